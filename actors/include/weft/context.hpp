@@ -1,0 +1,54 @@
+// The root object: settings, memory and keys.
+#pragma once
+
+#include <weft/buffer.hpp>
+#include <weft/settings.hpp>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace weft {
+namespace detail {
+class ContextCore;
+}
+
+/// Such as "0.1.0".
+std::string_view version() noexcept;
+
+struct TransportInfo {
+  std::string name;
+  bool usable = false;
+  std::vector<std::string> details;  ///< Lines for people: what it can do here, its rails, or why it is not usable.
+};
+
+/// Owns the settings, and the keys that all its workers serve. Copies share one context.
+///
+/// Threading: any thread may call. Workers and regions keep what they need of it, so it may be destroyed first.
+/// Errors:    each function throws `weft::Exception`; `weft::attempt` turns that into a `Result`.
+class Context {
+ public:
+  explicit Context(const Settings& settings = {});
+
+  /// Zeroed, page-aligned memory that peers on this host can map: the fastest kind. It holds one file descriptor,
+  /// so allocate pools and slice them. `access` is what its key allows.
+  [[nodiscard]] Region allocate(std::size_t size, Access access = Access::read_write) const;
+
+  /// Makes the caller's memory a region. Keep it alive until the region is destroyed and its operations are done.
+  [[nodiscard]] Region register_memory(MutableBuffer memory, Access access = Access::read_write) const;
+  /// Memory that must not be written, by peers or by local reads into it.
+  [[nodiscard]] Region register_read_only(ConstBuffer memory) const;
+
+  /// Opens a key from `Region::key` or `Grant::key`, as bytes or as text. Needs no connection.
+  [[nodiscard]] RemoteRegion import_key(ConstBuffer key) const;
+
+  [[nodiscard]] std::vector<SettingInfo> settings() const;
+  [[nodiscard]] std::vector<TransportInfo> transports() const;
+
+ private:
+  friend detail::Internals;
+  std::shared_ptr<detail::ContextCore> core_;
+};
+
+}  // namespace weft

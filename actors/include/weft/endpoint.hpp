@@ -1,0 +1,98 @@
+// One peer, over all the lanes that reach it.
+#pragma once
+
+#include <weft/metrics.hpp>
+#include <weft/page_table.hpp>
+#include <weft/signal.hpp>
+
+#include <compare>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace weft {
+namespace detail {
+class Peer;
+}
+struct Message;
+
+struct Tag {
+  std::uint64_t value = 0;
+  friend auto operator<=>(Tag, Tag) = default;
+};
+
+/// What the future of a put stands for.
+enum class Completion : std::uint8_t {
+  source_reusable,    ///< At least: the source may be changed.
+  visible_at_target,  ///< The data, and the signal if there is one, have reached the target.
+};
+
+/// A handle: copies share one connection, and dropping the last one closes it gracefully in the background.
+///
+/// Ownership: lists, index arrays, signals and active-message headers may be freed when a call returns. Keep the
+///            payload alive, and a source unchanged, until the future completes.
+/// Threading: any thread may call. On the worker's own thread an operation starts before the call returns.
+///            Operations posted by one thread start in the order posted.
+/// Errors:    all come through the future. An argument error is found before any byte moves.
+class Endpoint {
+ public:
+  /// The largest header of an active message.
+  static constexpr std::size_t max_header_size = 4096;
+
+  Endpoint() = default;
+  explicit operator bool() const noexcept { return peer_ != nullptr; }
+  friend bool operator==(const Endpoint&, const Endpoint&) = default;
+
+  /// Completes when `payload` may be reused: for a small message usually at once, for a large one when received.
+  Future<void> send(Tag tag, ConstBuffer payload) const;
+  /// Completes only after a receive has matched the message, at any size.
+  Future<void> send_sync(Tag tag, ConstBuffer payload) const;
+  /// `Worker::receive` for this source alone.
+  Future<Message> receive(Tag tag, MutableBuffer buffer) const;
+
+  /// Runs the peer's handler for `id`. Messages with one id arrive in order, and wait there until it has a handler.
+  /// Completes when `payload` may be reused.
+  Future<void> send_active(std::uint16_t id, ConstBuffer header, ConstBuffer payload = {}) const;
+
+  /// Writes local bytes to the peer's memory, then raises `signal`. Puts are unordered until a flush or a signal.
+  /// One bad element fails a whole list before any byte moves; after a later failure the target is undefined.
+  Future<void> put(ConstBuffer local, const RemoteSlice& remote, const Signal& signal = {},
+                   Completion completion = Completion::source_reusable) const;
+  Future<void> put(std::span<const Element> elements, const Signal& signal = {},
+                   Completion completion = Completion::source_reusable) const;
+  Future<void> put(const Pages& local, const RemotePages& remote, const Signal& signal = {},
+                   Completion completion = Completion::source_reusable) const;
+
+  /// Reads the peer's memory, over several paths if it is large, then raises `signal`. Completes when the data is here.
+  Future<void> read(MutableBuffer local, const RemoteSlice& remote, const Signal& signal = {}) const;
+  Future<void> read(std::span<const Element> elements, const Signal& signal = {}) const;
+  Future<void> read(const Pages& local, const RemotePages& remote, const Signal& signal = {}) const;
+
+  /// Atomics on an aligned 8-byte word, atomic across all peers and lanes. Each gives the value from before.
+  /// One that is cancelled, or loses its peer, after it was sent may have been applied; its message says so.
+  Future<std::uint64_t> fetch_add(const RemoteSlice& word, std::uint64_t amount) const;
+  Future<std::uint64_t> swap(const RemoteSlice& word, std::uint64_t value) const;
+  Future<std::uint64_t> compare_swap(const RemoteSlice& word, std::uint64_t expected, std::uint64_t desired) const;
+
+  /// Completes when all earlier puts, reads, signals and atomics are done at the target, and all earlier messages have
+  /// reached its worker (of a large one, the announcement). Fails if one of the former failed with its future dropped.
+  Future<void> flush() const;
+
+  /// Refuses new operations, lets those in flight finish on both sides, and ends the connection. Messages that had
+  /// arrived can still be received. Cancelling it, or `WEFT_CLOSE_TIMEOUT`, cuts the connection instead.
+  Future<void> close() const;
+  /// Completes when the connection has ended: with success after a close by either side, or with why it was lost.
+  Future<void> closed() const;
+
+  /// The peer's `host:port`.
+  [[nodiscard]] std::string name() const;
+  /// The lanes and paths, the protocol for each size with its cost, and any fallback with its reason.
+  [[nodiscard]] std::string explain() const;
+  [[nodiscard]] Metrics metrics() const;
+
+ private:
+  friend detail::Internals;
+  std::shared_ptr<detail::Peer> peer_;
+};
+
+}  // namespace weft

@@ -1,0 +1,117 @@
+// The worker: one actor on one thread, which owns connections and matches what arrives on them.
+#pragma once
+
+#include <weft/context.hpp>
+#include <weft/message.hpp>
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+namespace weft {
+namespace detail {
+class WorkerCore;
+class ListenerCore;
+}  // namespace detail
+
+enum class Mode : std::uint8_t {
+  threaded,        ///< The worker owns a thread.
+  inline_progress  ///< It runs only while a thread calls `progress()` or waits on a future.
+};
+
+struct WorkerOptions {
+  Mode mode = Mode::threaded;
+  /// Pins a threaded worker's thread.
+  std::optional<int> cpu = std::nullopt;
+  /// How long to poll without work before sleeping, in place of `WEFT_SPIN`. `max()` never sleeps.
+  std::optional<std::chrono::nanoseconds> spin = std::nullopt;
+};
+
+/// A listening socket. Peers connect whether or not `accept` is waiting, and their messages can be received at once.
+/// Destroying it frees the port, and closes the endpoints that nobody accepted or holds.
+/// Keep it for as long as its tcp peers may need to dial a lost path again.
+class Listener {
+ public:
+  Listener() = default;
+
+  /// The next peer, in the order that they connected.
+  Future<Endpoint> accept() const;
+  /// `host:port`, with the port that was picked.
+  [[nodiscard]] std::string address() const;
+  [[nodiscard]] std::uint16_t port() const;
+
+ private:
+  friend detail::Internals;
+  std::shared_ptr<detail::ListenerCore> core_;
+};
+
+/// Threading: any thread may call. An inline worker belongs to the thread that drove it last.
+/// Lifetime:  destroying it fails its unfinished operations with `Errc::closed` and ends its connections; sends that
+///            had completed still arrive. Its endpoints, listeners and futures may outlive it.
+class Worker {
+ public:
+  explicit Worker(const Context& context, const WorkerOptions& options = {});
+  Worker(const Context& context, Mode mode) : Worker(context, WorkerOptions{.mode = mode}) {}
+  Worker(Worker&&) noexcept = default;
+  Worker& operator=(Worker&& other) noexcept;
+  ~Worker();
+
+  /// Listens on `host:port`, `[ipv6]:port`, or `:port` for loopback. Port 0 picks one. Throws `weft::Exception`.
+  [[nodiscard]] Listener listen(std::string_view address = "127.0.0.1:0") const;
+  /// Connects to a listener, this worker's own included, and finds the lanes that reach it.
+  Future<Endpoint> connect(std::string_view address) const;
+
+  /// Receives the first message that fits `match`. Messages from one endpoint match in the order sent, and the earliest
+  /// posted receive that fits wins. A message larger than `buffer` fills it and fails with `Errc::truncated`.
+  /// If a cancel takes effect, the message stays for the next receive.
+  Future<Message> receive(const Match& match, MutableBuffer buffer) const;
+  /// The same, into memory that Weft allocates, up to `WEFT_MAX_ALLOCATED_MESSAGE`.
+  Future<OwnedMessage> receive(const Match& match) const;
+  /// Receives a claimed message. After an argument error the claim is still the caller's.
+  Future<Message> receive(Claim&& claim, MutableBuffer buffer) const;
+
+  /// Describes the message that a receive would take now, if there is one, and leaves it. Does not wait for one.
+  Future<std::optional<Message>> probe(const Match& match) const;
+  /// Waits and matches as a receive does, but leaves the payload until the caller has found room for it.
+  Future<Claim> claim(const Match& match) const;
+
+  /// Sets the handler for active messages with this id, or removes it. It is called with the whole payload.
+  /// A handler runs on the worker's thread. It may post operations, but must not wait for a future.
+  void on_active_message(std::uint16_t id, std::function<void(const ActiveMessage&)> handler) const;
+  /// The same, but called as soon as the header is here, so that the payload can land in the handler's own memory.
+  void on_active_header(std::uint16_t id, std::function<void(std::span<const std::byte> header, Claim)> handler) const;
+
+  /// The next note from any peer.
+  Future<Note> next_note() const;
+  /// Completes, with the value seen, when signals or atomics have brought an aligned 8-byte counter to `target` or more.
+  Future<std::uint64_t> wait_counter(const Slice& counter, std::uint64_t target) const;
+
+  /// Calls `function` on the worker's thread, where posting skips the mailbox. It may be a coroutine.
+  template <class Function>
+  auto run(Function function) const {
+    Future<void> turn = prepare_turn();
+    detail::StateBase* state = turn.detail_state();
+    auto outcome = turn.then(std::move(function));
+    request_turn(state);
+    return outcome;
+  }
+
+  /// Drives an inline worker once without blocking, and says whether there was work. Does nothing on a threaded one.
+  bool progress() const;  // NOLINT(modernize-use-nodiscard)
+  /// The same, but waits up to `timeout` for work: it spins, then sleeps.
+  bool progress(std::chrono::nanoseconds timeout) const;  // NOLINT(modernize-use-nodiscard)
+
+  /// The sum over all its endpoints, closed ones too.
+  [[nodiscard]] Metrics metrics() const;
+
+ private:
+  friend detail::Internals;
+  [[nodiscard]] Future<void> prepare_turn() const;
+  static void request_turn(detail::StateBase* state);
+
+  std::shared_ptr<detail::WorkerCore> core_;
+};
+
+}  // namespace weft

@@ -1,0 +1,59 @@
+// The settings in force, as typed values.
+#pragma once
+
+#include <weft/settings.hpp>
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace weft::detail {
+
+enum class LogLevel : std::uint8_t { off, error, warning, info, debug };
+enum class RendezvousChoice : std::uint8_t { automatic, direct, read, fragments };
+/// How shm moves memory that the peer cannot map.
+enum class ShmCopyChoice : std::uint8_t { automatic, pull, ring };
+enum class PackingChoice : std::uint8_t { automatic, always, never };
+
+struct TransportSet {
+  bool shm = false;
+  bool tcp = false;
+  bool verbs = false;
+  bool cuda_ipc = false;
+};
+
+/// Every field is set by `resolve_config`, from the table that holds its default. An empty optional is `auto`.
+struct Config {
+  TransportSet transports;
+  std::vector<std::string> net_devices;  ///< Empty: all.
+  std::optional<unsigned> paths;
+  std::optional<unsigned> max_rails;
+  std::optional<std::uint64_t> min_chunk;
+  std::string hints_file;
+
+  std::optional<std::uint64_t> rendezvous_threshold;
+  RendezvousChoice rendezvous_protocol{};
+  PackingChoice packing{};
+  std::uint64_t eager_credit{};
+  std::uint64_t max_unexpected{};
+  std::uint64_t max_allocated_message{};
+
+  ShmCopyChoice shm_copy{};
+  std::string shm_directory;
+  bool allow_fallback{};
+
+  std::chrono::nanoseconds spin{};
+  std::chrono::nanoseconds connect_timeout{};
+  std::chrono::nanoseconds close_timeout{};
+  std::chrono::nanoseconds path_timeout{};
+  LogLevel log{};
+
+  std::vector<SettingInfo> listing;
+};
+
+/// Merges code, WEFT_* variables, the settings file and defaults. Throws `Errc::invalid_setting`.
+Config resolve_config(const Settings& settings);
+
+}  // namespace weft::detail

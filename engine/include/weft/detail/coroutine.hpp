@@ -1,0 +1,127 @@
+// What lets a Future be awaited, be returned by a coroutine, and be chained. Not part of the API.
+#pragma once
+
+#include <weft/future.hpp>
+
+#include <functional>
+
+namespace weft::detail {
+
+template <class T>
+class CoroutineState final : public State<T> {
+ public:
+  void interrupt(Errc reason, Clock::time_point when) override { relay.interrupt(reason, when); }
+  Executor* driver() noexcept override { return relay.driver(); }
+  Relay relay;
+};
+
+template <class T>
+class PromiseBase : public Pooled, Immovable {
+ public:
+  PromiseBase() = default;
+  /// Runs after the coroutine's locals are gone, so that whoever waits finds them released.
+  ~PromiseBase() {
+    if (value_) {
+      state_->succeed(std::move(*value_));
+    } else {
+      state_->fail(std::move(failure_));
+    }
+  }
+
+  Future<T> get_return_object() { return Future<T>{state_}; }
+  std::suspend_never initial_suspend() noexcept { return {}; }
+  std::suspend_never final_suspend() noexcept { return {}; }
+  void unhandled_exception() {
+    value_.reset();
+    failure_ = Error::from_current_exception();
+  }
+  Relay& relay() noexcept { return state_->relay; }
+
+ protected:
+  std::optional<Stored<T>> value_;
+
+ private:
+  CoroutineState<T>* state_ = new CoroutineState<T>;
+  Error failure_;
+};
+
+template <class T>
+class Promise : public PromiseBase<T> {
+ public:
+  void return_value(T value) { this->value_.emplace(std::move(value)); }
+};
+
+template <>
+class Promise<void> : public PromiseBase<void> {
+ public:
+  void return_void() { value_.emplace(); }
+};
+
+template <class T, bool Throws>
+class Awaiter final : Continuation {
+ public:
+  explicit Awaiter(Future<T> future) : future_(std::move(future)) {}
+
+  [[nodiscard]] bool await_ready() const noexcept { return future_.ready(); }
+  template <class AnyPromise>
+  bool await_suspend(std::coroutine_handle<AnyPromise> coroutine) {
+    coroutine_ = coroutine;
+    if constexpr (requires { { coroutine.promise().relay() } -> std::same_as<Relay&>; }) {
+      relay_ = &coroutine.promise().relay();
+      relay_->follow(future_.detail_state());
+    }
+    return future_.detail_state()->attach(*this);
+  }
+  auto await_resume() {
+    if (relay_ != nullptr) relay_->follow(nullptr);
+    if constexpr (Throws) {
+      return future_.get();
+    } else {
+      return future_.result();
+    }
+  }
+
+ private:
+  void resume() noexcept override { coroutine_.resume(); }
+
+  Future<T> future_;
+  std::coroutine_handle<> coroutine_;
+  Relay* relay_ = nullptr;
+};
+
+template <class T>
+struct Unwrapped {
+  using type = T;
+};
+template <class T>
+struct Unwrapped<Future<T>> {
+  using type = T;
+};
+
+/// The coroutine behind `Future::then`.
+template <class T, class Function>
+struct Chain {
+  static auto call(Function& function, Result<T>& result) {
+    if constexpr (std::invocable<Function&, Result<T>>) {
+      return function(std::move(result));
+    } else if constexpr (std::is_void_v<T>) {
+      std::move(result).value();
+      return function();
+    } else {
+      return function(std::move(result).value());
+    }
+  }
+  using Returned = decltype(call(std::declval<Function&>(), std::declval<Result<T>&>()));
+  using Value = typename Unwrapped<Returned>::type;
+
+  static Future<Value> run(Future<T> input, Function function) {
+    Result<T> result = co_await input.as_result();
+    if constexpr (std::is_same_v<Returned, Value>) {
+      co_return call(function, result);
+    } else {
+      co_return co_await call(function, result);
+    }
+  }
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,135 @@
+// The outcome of an asynchronous operation, and the ways to wait for it.
+#pragma once
+
+#include <weft/detail/future_state.hpp>
+
+#include <concepts>
+#include <coroutine>
+
+namespace weft {
+
+template <class T = void>
+class Future;
+
+namespace detail {
+template <class T, bool Throws>
+class Awaiter;
+template <class T>
+class Promise;
+template <class T, class Function>
+struct Chain;
+}  // namespace detail
+
+/// Completes exactly once: with a value or an error. After that Weft never touches the operation's buffers.
+///
+/// Ownership: move-only. Dropping a future neither cancels its operation nor leaks. `get`, `result`, `then` and
+///            `co_await` take the outcome and leave the future empty.
+/// Threading: one thread at a time uses a future, and it may be any thread. Waiting drives inline workers.
+///            Continuations and coroutines resume on the thread that drives the worker, or at once if it is ready.
+///
+/// A function that returns a `Future` may be a coroutine. It starts at once, and what it throws becomes its error.
+template <class T>
+class Future {
+ public:
+  using value_type = T;
+  using promise_type = detail::Promise<T>;
+
+  /// An empty future: `valid()` is false, and waiting on it gives `Errc::invalid_argument`.
+  Future() = default;
+  /// A future that is ready, and holds no shared state.
+  explicit Future(std::in_place_t /*ready*/, detail::Stored<T> value = {}) : value_(std::move(value)) {}
+  /// A future that has failed.
+  explicit Future(Error failure) : Future(detail::failed_state<T>(std::move(failure))) {}
+  explicit Future(detail::State<T>* adopted) noexcept : state_(detail::Ref<detail::State<T>>::adopt(adopted)) {}
+
+  Future(Future&& other) noexcept : state_(std::move(other.state_)), value_(std::move(other.value_)) {
+    other.value_.reset();
+  }
+  Future& operator=(Future&& other) noexcept {
+    if (this == &other) return *this;
+    state_ = std::move(other.state_);
+    value_ = std::move(other.value_);
+    other.value_.reset();
+    return *this;
+  }
+  ~Future() = default;
+
+  [[nodiscard]] bool valid() const noexcept { return value_ || state_; }
+  /// True if taking the outcome would not block. Drives no worker.
+  [[nodiscard]] bool ready() const noexcept { return !state_ || state_->ready(); }
+
+  /// Waits, then returns the value or throws `weft::Exception`.
+  T get() {
+    if (!value_) await_value();
+    if constexpr (std::is_void_v<T>) {
+      value_.reset();
+    } else {
+      T value = std::move(*value_);  // NOLINT(bugprone-unchecked-optional-access): `await_value` stores it or throws.
+      value_.reset();
+      return value;
+    }
+  }
+
+  /// Waits, then returns the value or the error.
+  Result<T> result() {
+    if (Error failure = settle()) return failure;
+    return *std::exchange(value_, std::nullopt);  // NOLINT(bugprone-unchecked-optional-access): `settle` stored it.
+  }
+
+  /// Waits at most `duration`, and says whether the future is ready. The operation goes on either way.
+  template <class Rep, class Period>
+  bool wait_for(std::chrono::duration<Rep, Period> duration) {
+    return ready() || state_->wait_until(detail::time_after(duration));
+  }
+
+  /// Asks the operation to stop. It then fails with `Errc::cancelled` once nothing can touch its buffers, unless it
+  /// finished first. For a coroutine, this cancels what it awaits now and later.
+  void cancel() {
+    if (!ready()) state_->interrupt(Errc::cancelled, {});
+  }
+
+  /// Sets a deadline: like `cancel()` after `duration`, with `Errc::timed_out`. The earliest deadline holds.
+  template <class Rep, class Period>
+  Future& timeout(std::chrono::duration<Rep, Period> duration) & {
+    if (!ready()) state_->interrupt(Errc::timed_out, detail::time_after(duration));
+    return *this;
+  }
+  template <class Rep, class Period>
+  Future timeout(std::chrono::duration<Rep, Period> duration) && {
+    return std::move(timeout(duration));
+  }
+
+  /// Calls `function` on completion, and returns a future of what it returns (a returned future is awaited).
+  /// A function that takes a `Result<T>` always runs. One that takes the value is skipped by an error, which passes on.
+  template <class Function>
+  auto then(Function function) {
+    return detail::Chain<T, Function>::run(std::move(*this), std::move(function));
+  }
+
+  /// `co_await future` gives the value or throws; `co_await future.as_result()` gives a `Result<T>`.
+  detail::Awaiter<T, true> operator co_await() { return detail::Awaiter<T, true>{std::move(*this)}; }
+  detail::Awaiter<T, false> as_result() { return detail::Awaiter<T, false>{std::move(*this)}; }
+
+  /// The shared state, if there is one. Not part of the API.
+  [[nodiscard]] detail::State<T>* detail_state() const noexcept { return state_.get(); }
+
+ private:
+  /// Waits, and moves the value out of the shared state or returns why there is none.
+  Error settle() {
+    if (!state_) return value_ ? Error{} : detail::empty_future_error();
+    if (!state_->ready()) state_->wait_until(detail::Clock::time_point::max());
+    const auto state = std::move(state_);
+    value_ = std::move(state->value);
+    return std::move(state->failure);
+  }
+  void await_value() {
+    if (const Error failure = settle()) failure.raise();
+  }
+
+  detail::Ref<detail::State<T>> state_;
+  std::optional<detail::Stored<T>> value_;
+};
+
+}  // namespace weft
+
+#include <weft/detail/coroutine.hpp>

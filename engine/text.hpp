@@ -1,0 +1,40 @@
+// Building messages for people.
+#pragma once
+
+#include <weft/error.hpp>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace weft::detail {
+
+inline void append(std::string& text, std::string_view part) { text += part; }
+template <class Number>
+  requires std::is_integral_v<Number>
+void append(std::string& text, Number number) {
+  text += std::to_string(number);
+}
+
+/// Joins strings and integers.
+template <class... Parts>
+[[gnu::cold]] std::string concat(const Parts&... parts) {
+  std::string text;
+  (append(text, parts), ...);
+  return text;
+}
+
+template <class... Parts>
+[[gnu::cold]] Error make_error(Errc code, const Parts&... parts) {
+  return {code, concat(parts...)};
+}
+
+/// The system's words for an `errno` value.
+std::string system_message(int error_number);
+/// "576 B", "32 KiB", "1.5 MiB".
+std::string size_text(std::uint64_t bytes);
+/// `number` with a fixed count of decimals.
+std::string decimal_text(double number, int decimals);
+
+}  // namespace weft::detail
