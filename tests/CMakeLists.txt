@@ -1,0 +1,57 @@
+# One test binary for each folder, made of every source file in it.
+#
+# Two kinds of case get their own treatment, by name:
+#   - a suite or case with "Alone" in its name runs while nothing else does: it needs gigabytes, or both cores;
+#   - every other case must be content with a busy machine.
+#
+# clang-tidy cannot read GCC's precompiled headers: configure its tree with -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON.
+
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(weft_test_support STATIC ${support_sources})
+target_include_directories(weft_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(weft_test_support PUBLIC weft::weft GTest::gmock)
+target_compile_definitions(weft_test_support PRIVATE WEFT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+function(weft_suite folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  set(target weft_${folder}_tests)
+  add_executable(${target} ${sources})
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${target} PRIVATE ${ARGN} GTest::gmock)
+  target_compile_definitions(${target} PRIVATE WEFT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  # Optimising the cases takes far longer than running them. Loops over many bytes belong in support/.
+  target_compile_options(${target} PRIVATE -O0)
+  list(LENGTH sources count)
+  if(count GREATER 2)
+    target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <chrono> <thread>)
+  endif()
+
+  set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_PREFIX ${folder}.)
+  gtest_discover_tests(${target} ${discovery} TEST_FILTER -*Alone* PROPERTIES TIMEOUT 180)
+  gtest_discover_tests(${target} ${discovery} TEST_FILTER *Alone* PROPERTIES TIMEOUT 600 RUN_SERIAL TRUE)
+endfunction()
+
+weft_suite(engine weft_engine weft_internals GTest::gtest_main)
+weft_suite(transports weft_transports weft_internals GTest::gtest_main)
+weft_suite(actors weft_test_support weft_internals GTest::gtest_main)
+# Has its own main, since the binary also plays the peer.
+weft_suite(processes weft_test_support)
+# Replaces malloc, which no other suite should run on.
+weft_suite(allocation weft_test_support GTest::gtest_main)
+weft_suite(apps weft_test_support GTest::gtest_main)
+
+function(weft_program_under_test program macro)
+  if(TARGET weft_apps_tests AND TARGET ${program})
+    add_dependencies(weft_apps_tests ${program})
+    target_compile_definitions(weft_apps_tests PRIVATE ${macro}="$<TARGET_FILE:${program}>")
+  endif()
+endfunction()
+
+weft_program_under_test(weft WEFT_COMMAND)
+weft_program_under_test(weft_hello WEFT_HELLO)
