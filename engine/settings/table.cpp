@@ -1,0 +1,124 @@
+// Every setting, one entry each. A new one needs a field in `Config`, an entry here and a row in docs/settings.md.
+#include "engine/settings/table.hpp"
+
+#include "engine/settings/values.hpp"
+
+#include <algorithm>
+
+namespace weft::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+bool means_all(std::string_view text) {
+  const std::string word = folded(text);
+  return word == "all" || word == "auto";
+}
+
+struct TransportsValue {
+  static std::optional<TransportSet> parse(std::string_view text) {
+    if (means_all(text)) return TransportSet{true, true, true, true};
+    const ChoiceValue<bool TransportSet::*> lanes{{{"shm", &TransportSet::shm},
+                                                   {"tcp", &TransportSet::tcp},
+                                                   {"verbs", &TransportSet::verbs},
+                                                   {"cuda_ipc", &TransportSet::cuda_ipc}}};
+    const auto names = split_list(text);
+    if (names.empty()) return std::nullopt;
+    TransportSet chosen;
+    for (const auto& name : names) {
+      const auto lane = lanes.parse(name);
+      if (!lane) return std::nullopt;
+      chosen.*(*lane) = true;
+    }
+    return chosen;
+  }
+  static std::string range() { return "all, or a comma list of shm, tcp, verbs, cuda_ipc"; }
+};
+
+struct InterfacesValue {
+  static std::optional<std::vector<std::string>> parse(std::string_view text) {
+    if (means_all(text)) return std::vector<std::string>{};
+    auto names = split_list(text);
+    if (names.empty() || std::ranges::any_of(names, means_all)) return std::nullopt;
+    return names;
+  }
+  static std::string range() { return "all, or a comma list of network interfaces"; }
+};
+
+struct PathValue {
+  static std::optional<std::string> parse(std::string_view text) { return std::string(text); }
+  static std::string range() { return "a path, or nothing"; }
+};
+
+template <class Field, class Kind>
+SettingDefinition setting(const char* name, Field Config::* field, const char* default_value, Kind kind,
+                          const char* help) {
+  return {name, default_value, kind.range(), help,
+          [=](Config& config, const Assignment& given) { config.*field = read_value(kind, name, given); }};
+}
+
+}  // namespace
+
+std::vector<SettingDefinition> setting_table() {
+  const ChoiceValue<RendezvousChoice> rendezvous_protocols{{{"auto", RendezvousChoice::automatic},
+                                                            {"direct", RendezvousChoice::direct},
+                                                            {"read", RendezvousChoice::read},
+                                                            {"fragments", RendezvousChoice::fragments}}};
+  const ChoiceValue<PackingChoice> packings{
+      {{"auto", PackingChoice::automatic}, {"always", PackingChoice::always}, {"never", PackingChoice::never}}};
+  const ChoiceValue<ShmCopyChoice> shm_copies{
+      {{"auto", ShmCopyChoice::automatic}, {"pull", ShmCopyChoice::pull}, {"ring", ShmCopyChoice::ring}}};
+  const ChoiceValue<bool> fallbacks{{{"allow", true}, {"error", false}}};
+  const ChoiceValue<LogLevel> log_levels{{{"off", LogLevel::off},
+                                          {"error", LogLevel::error},
+                                          {"warning", LogLevel::warning},
+                                          {"info", LogLevel::info},
+                                          {"debug", LogLevel::debug}}};
+  return {
+      setting("WEFT_TRANSPORTS", &Config::transports, "all", TransportsValue{},
+              "The lanes that may be used. verbs and cuda_ipc have no lane yet."),
+      setting("WEFT_NET_DEVICES", &Config::net_devices, "all", InterfacesValue{}, "The interfaces that may be rails."),
+      setting("WEFT_PATHS", &Config::paths, "auto", OrAuto<CountValue>{path_or_rail_count},
+              "Paths on each rail. auto follows the hints, by default 2. On shm, 1 means that the peer's core never "
+              "helps with a copy."),
+      setting("WEFT_MAX_RAILS", &Config::max_rails, "auto", OrAuto<CountValue>{path_or_rail_count},
+              "The most rails to one peer. auto is up to two."),
+      setting("WEFT_MIN_CHUNK", &Config::min_chunk, "auto", OrAuto<SizeValue>{chunk_size},
+              "The smallest chunk of a striped transfer. auto follows the hints, by default 128 KiB."),
+      setting("WEFT_HINTS_FILE", &Config::hints_file, "", PathValue{}, "The site's hints file."),
+      // It has no field, because `resolve_config` has read the file by the time that values are stored.
+      {std::string(config_file_setting), "", PathValue::range(), "The settings file. Name it in code or as a variable.",
+       [](Config&, const Assignment&) {}},
+
+      setting("WEFT_RENDEZVOUS_THRESHOLD", &Config::rendezvous_threshold, "auto", OrAuto<SizeValue>{},
+              "Messages this large go by rendezvous, as do those that do not fit the lane's largest frame."),
+      setting("WEFT_RENDEZVOUS_PROTOCOL", &Config::rendezvous_protocol, "auto", rendezvous_protocols,
+              "How a rendezvous moves its data. Set it on both sides."),
+      setting("WEFT_PACKING", &Config::packing, "auto", packings,
+              "Whether puts and reads are packed into frames and unpacked by the target."),
+      setting("WEFT_EAGER_CREDIT", &Config::eager_credit, "4 MiB", SizeValue{0, 1 << 30},
+              "Unexpected eager payload that each peer may have waiting here."),
+      setting("WEFT_MAX_UNEXPECTED", &Config::max_unexpected, "131072", CountValue{16, 1 << 24},
+              "Unexpected messages that each peer may have waiting here. Past it, that sender waits."),
+      setting("WEFT_MAX_ALLOCATED_MESSAGE", &Config::max_allocated_message, "1 GiB", SizeValue{},
+              "The largest payload that Weft allocates for a receive or an active-message handler."),
+
+      setting("WEFT_SHM_COPY", &Config::shm_copy, "auto", shm_copies,
+              "How shm moves memory that a peer cannot map: pull is process_vm_readv, ring is two copies."),
+      setting("WEFT_SHM_DIRECTORY", &Config::shm_directory, "", PathValue{},
+              "A folder shared between containers, for shm's Unix socket."),
+      setting("WEFT_FALLBACK", &Config::allow_fallback, "allow", fallbacks, "Whether a slower way may stand in."),
+
+      setting("WEFT_SPIN", &Config::spin, "200us", DurationValue{},
+              "How long a worker polls without work before it sleeps."),
+      setting("WEFT_CONNECT_TIMEOUT", &Config::connect_timeout, "10s", DurationValue{1ms, 1h},
+              "How long setting up a connection may take."),
+      setting("WEFT_CLOSE_TIMEOUT", &Config::close_timeout, "30s", DurationValue{1ms},
+              "How long a graceful close may take."),
+      setting("WEFT_PATH_TIMEOUT", &Config::path_timeout, "5s", DurationValue{50ms, 1h},
+              "Silence after which a tcp path with work outstanding counts as dead."),
+      setting("WEFT_LOG", &Config::log, "warning", log_levels, "How much is written to standard error."),
+  };
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,89 @@
+// The rules that give devices their hints: those built in, and those in the site's file.
+#include "transports/topology/topology.hpp"
+
+#include "engine/settings/key_value_file.hpp"
+#include "engine/settings/values.hpp"
+
+#include <algorithm>
+#include <functional>
+
+namespace weft::detail {
+namespace {
+
+HintRule connectx9_at_xdr() {
+  HintRule rule;
+  rule.pci_vendor = 0x15b3;
+  rule.pci_device = 0x1025;
+  rule.min_lane_gbps = 200;
+  rule.paths = 2;
+  rule.read_paths = 4;
+  rule.origin = "the built-in rule for ConnectX-9 at XDR speed";
+  return rule;
+}
+
+struct DeviceNameValue {
+  static std::optional<std::string> parse(std::string_view text) {
+    // A list or a pattern would match no device, and nothing would say so.
+    if (text.empty() || text.find_first_of(" \t,;#*?") != std::string_view::npos) return std::nullopt;
+    return std::string(text);
+  }
+  static std::string range() { return "the exact name of one device"; }
+};
+
+struct HintKey {
+  std::string name;
+  std::function<void(HintRule&, const Assignment&)> store;
+};
+
+template <class Field, class Kind>
+HintKey key(const char* name, Field HintRule::* field, Kind kind) {
+  return {name, [=](HintRule& rule, const Assignment& given) { rule.*field = read_value(kind, name, given); }};
+}
+
+void store(const Assignment& given, HintRule& rule) {
+  const std::vector keys{key("name", &HintRule::name, DeviceNameValue{}),
+                         key("pci_vendor", &HintRule::pci_vendor, PciIdValue{}),
+                         key("pci_device", &HintRule::pci_device, PciIdValue{}),
+                         key("min_lane_gbps", &HintRule::min_lane_gbps, SpeedValue{}),
+                         key("min_link_gbps", &HintRule::min_link_gbps, SpeedValue{}),
+                         key("paths", &HintRule::paths, path_or_rail_count),
+                         key("read_paths", &HintRule::read_paths, path_or_rail_count),
+                         key("min_chunk", &HintRule::min_chunk, chunk_size)};
+  const auto found = std::ranges::find(keys, folded(given.name), &HintKey::name);
+  if (found == keys.end()) {
+    std::vector<std::string> names(keys.size());
+    std::ranges::transform(keys, names.begin(), &HintKey::name);
+    refuse_setting(given.source, ": \"", given.name, "\" is not a condition or a hint. ",
+                   spelling_advice(given.name, names));
+  }
+  found->store(rule, given);
+}
+
+HintRule rule_in(const Section& section) {
+  refuse_conflicts(section.assignments, folded);
+  HintRule rule;
+  rule.origin = concat("rule [", section.label, "] at ", section.source);
+  for (const Assignment& given : section.assignments) store(given, rule);
+  if (!rule.paths && !rule.read_paths && !rule.min_chunk) {
+    refuse_setting(rule.origin, " gives no hint. Add paths, read_paths or min_chunk.");
+  }
+  return rule;
+}
+
+}  // namespace
+
+HintTable load_hints(const std::string& file) {
+  HintTable table{connectx9_at_xdr()};
+  if (file.empty()) return table;
+
+  const KeyValueFile site = read_key_value_file(file, "WEFT_HINTS_FILE");
+  if (!site.assignments.empty()) {
+    const Assignment& stray = site.assignments.front();
+    refuse_setting(stray.source, ": \"", stray.name,
+                   "\" belongs to no rule. Put a heading such as [my rule] above it.");
+  }
+  for (const Section& section : site.sections) table.push_back(rule_in(section));
+  return table;
+}
+
+}  // namespace weft::detail
