@@ -37,8 +37,8 @@ struct SizeValue {
 
 /// `200us`, `1.5 s`. Only zero may go without a unit.
 struct DurationValue {
-  /// What `inf` reads as. It is accepted only where it is the `max`. Adding it to a time overflows.
-  static constexpr std::chrono::nanoseconds infinite = std::chrono::nanoseconds::max();
+  /// What `inf` reads as. It is a century, so that adding it to the present cannot overflow.
+  static constexpr std::chrono::nanoseconds infinite = std::chrono::years(100);
 
   std::chrono::nanoseconds min{};
   std::chrono::nanoseconds max = infinite;
