@@ -1,0 +1,285 @@
+// Settings: their values, their sources, the settings file, and the errors for each.
+#include "engine/config.hpp"
+
+#include "engine/text.hpp"
+#include "support/scratch_folder.hpp"
+#include "support/setting_refusal.hpp"
+
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+namespace weft::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace std::string_literals;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+/// Gives each test an empty environment, whatever the shell that runs it has set.
+class ConfigTest : public testing::Test {
+ protected:
+  ConfigTest() { set_environment({}); }
+  ~ConfigTest() override { environ = original_environment_; }
+
+  void set_environment(std::vector<std::string> variables) {
+    variables_ = std::move(variables);
+    pointers_.clear();
+    for (auto& variable : variables_) pointers_.push_back(variable.data());
+    pointers_.push_back(nullptr);
+    environ = pointers_.data();
+  }
+
+  Settings file_with(std::string_view bytes) { return {{"config_file", folder.write("weft.conf", bytes)}}; }
+
+  static Config with(const std::string& name, const std::string& value) { return resolve_config({{name, value}}); }
+  static std::string refusal(const Settings& settings) {
+    return test::setting_refusal([&] { resolve_config(settings); });
+  }
+  static std::string source_of(const Config& config, const std::string& name) {
+    const auto found = std::ranges::find(config.listing, name, &SettingInfo::name);
+    return found == config.listing.end() ? "not listed" : found->source;
+  }
+
+  test::ScratchFolder folder;
+
+ private:
+  char** original_environment_ = environ;
+  std::vector<std::string> variables_;
+  std::vector<char*> pointers_;
+};
+
+using SettingValues = ConfigTest;
+using SettingSources = ConfigTest;
+using SettingsFile = ConfigTest;
+using SettingsPage = ConfigTest;
+
+TEST_F(SettingValues, DefaultsNeedNoInput) {
+  const Config config = resolve_config({});
+  EXPECT_TRUE(config.transports.shm && config.transports.tcp);
+  EXPECT_THAT(config.net_devices, IsEmpty());
+  EXPECT_FALSE(config.paths || config.max_rails || config.min_chunk || config.rendezvous_threshold);
+  EXPECT_EQ(config.eager_credit, 4U << 20);
+  EXPECT_EQ(config.max_unexpected, 131072U);
+  EXPECT_EQ(config.max_allocated_message, 1U << 30);
+  EXPECT_TRUE(config.allow_fallback);
+  EXPECT_EQ(config.spin, 200us);
+  EXPECT_EQ(config.connect_timeout, 10s);
+  EXPECT_EQ(config.close_timeout, 30s);
+  EXPECT_EQ(config.path_timeout, 5s);
+  EXPECT_EQ(config.log, LogLevel::warning);
+}
+
+TEST_F(SettingValues, KeywordsAndPathsReachTheirFields) {
+  const Config config = resolve_config({{"rendezvous_protocol", "Fragments"},
+                                        {"packing", "never"},
+                                        {"shm_copy", "RING"},
+                                        {"fallback", "error"},
+                                        {"log", " debug "},
+                                        {"hints_file", "/etc/My Hints"},
+                                        {"shm_directory", "/run/Weft"}});
+  EXPECT_EQ(config.rendezvous_protocol, RendezvousChoice::fragments);
+  EXPECT_EQ(config.packing, PackingChoice::never);
+  EXPECT_EQ(config.shm_copy, ShmCopyChoice::ring);
+  EXPECT_FALSE(config.allow_fallback);
+  EXPECT_EQ(config.log, LogLevel::debug);
+  EXPECT_EQ(config.hints_file, "/etc/My Hints");
+  EXPECT_EQ(config.shm_directory, "/run/Weft");
+  EXPECT_THAT(refusal({{"log", "loud"}}), HasSubstr("off, error, warning, info, debug"));
+}
+
+TEST_F(SettingValues, ListsTakeCommasAndSpaces) {
+  const TransportSet chosen = with("transports", "TCP, cuda_ipc,").transports;
+  EXPECT_TRUE(chosen.tcp && chosen.cuda_ipc);
+  EXPECT_FALSE(chosen.shm || chosen.verbs);
+  EXPECT_TRUE(with("transports", "auto").transports.verbs);
+  EXPECT_THAT(with("net_devices", "enP1s0, br-lan").net_devices, ElementsAre("enP1s0", "br-lan"));
+
+  for (const char* value : {"shm,udp", ",", ""}) {
+    EXPECT_THAT(refusal({{"transports", value}}), HasSubstr("shm, tcp, verbs, cuda_ipc"));
+  }
+  EXPECT_THAT(refusal({{"net_devices", "all,eth0"}}), HasSubstr("WEFT_NET_DEVICES"));
+}
+
+TEST_F(SettingValues, PathsAndRailsRunFromOneTo64) {
+  EXPECT_EQ(with("paths", "1").paths, 1U);
+  EXPECT_EQ(with("max_rails", "64").max_rails, 64U);
+  for (const char* name : {"WEFT_PATHS", "WEFT_MAX_RAILS"}) {
+    for (const char* value :
+         {"0", "65", "255", "256", "300", "inf", "-1", "2.5", "2k", "4294967298", "18446744073709551618", ""}) {
+      EXPECT_THAT(refusal({{name, value}}),
+                  AllOf(HasSubstr(concat(name, " = \"", value, "\"")), HasSubstr("1..64"), HasSubstr("from code")));
+    }
+  }
+}
+
+TEST_F(SettingValues, ASizeMayBeSpelledInManyWays) {
+  for (const char* value : {"4096", "4k", "4K", "4KB", "4KiB", "4 kib", "4Ki", "4096 B", "4.0k"}) {
+    EXPECT_EQ(with("min_chunk", value).min_chunk, 4096U) << value;
+  }
+  EXPECT_EQ(with("eager_credit", "1.5M").eager_credit, 3U << 19);
+  EXPECT_EQ(with("eager_credit", "0").eager_credit, 0U);
+  EXPECT_EQ(with("rendezvous_threshold", "9007199254740993").rendezvous_threshold, (1ULL << 53) + 1);
+  EXPECT_EQ(with("rendezvous_threshold", "inf").rendezvous_threshold, std::numeric_limits<std::uint64_t>::max());
+}
+
+TEST_F(SettingValues, ASizeThatIsUnclearOrOverflowsIsRefused) {
+  for (const char* value : {"4,096", "4.096", "4 096", "1e6", "0x1000", "k", ".k", "1.2.3k", "-4k", "4 pages",
+                            "18446744073709551616", "16777216T"}) {
+    EXPECT_THAT(refusal({{"rendezvous_threshold", value}}), HasSubstr(value));
+  }
+  for (const char* value : {"4095", "67108865", "inf"}) {
+    EXPECT_THAT(refusal({{"min_chunk", value}}), HasSubstr("4 KiB..64 MiB"));
+  }
+}
+
+TEST_F(SettingValues, ATimeNeedsItsUnit) {
+  const std::map<std::string, std::chrono::nanoseconds> times{{"0", 0s},        {"50ns", 50ns},   {"200 µs", 200us},
+                                                              {"0.3ms", 300us}, {"1.5S", 1500ms}, {"2min", 2min}};
+  for (const auto& [value, time] : times) EXPECT_EQ(with("spin", value).spin, time) << value;
+  for (const char* value : {"10", "1.5", "1,5s", "-1s", "18446744074s", "9223372037s"}) {
+    EXPECT_THAT(refusal({{"spin", value}}), HasSubstr("with its unit"));
+  }
+  for (const char* value : {"0", "999us", "61min", "inf"}) {
+    EXPECT_THAT(refusal({{"connect_timeout", value}}), HasSubstr("1ms..1h"));
+  }
+}
+
+TEST_F(SettingValues, AnInfiniteTimeCanStillBeAddedToThePresent) {
+  const auto now = std::chrono::steady_clock::now();
+  EXPECT_GT(now + with("close_timeout", "inf").close_timeout, now + std::chrono::years(50));
+}
+
+TEST_F(SettingSources, CodeBeatsVariablesWhichBeatTheFile) {
+  const std::string file = folder.write("site.conf", "paths = 3\nmax_rails = 3\nlog = info\n");
+  set_environment({"WEFT_CONFIG_FILE=" + file, "WEFT_PATHS=5", "WEFT_MAX_RAILS=5"});
+  const Config config = with("paths", "7");
+  EXPECT_EQ(config.paths, 7U);
+  EXPECT_EQ(config.max_rails, 5U);
+  EXPECT_EQ(config.log, LogLevel::info);
+  EXPECT_EQ(source_of(config, "WEFT_PATHS"), "code");
+  EXPECT_EQ(source_of(config, "WEFT_MAX_RAILS"), "environment");
+  EXPECT_EQ(source_of(config, "WEFT_LOG"), file + ":3");
+  EXPECT_EQ(source_of(config, "WEFT_SPIN"), "default");
+}
+
+TEST_F(SettingSources, CodeCanUndoAVariable) {
+  set_environment({"WEFT_PATHS=5", "WEFT_CONFIG_FILE=/no/such/file"});
+  EXPECT_EQ(resolve_config({{"paths", "auto"}, {"config_file", ""}}).paths, std::nullopt);
+}
+
+TEST_F(SettingSources, TheLastValueInCodeHoldsHoweverItsNameIsSpelled) {
+  EXPECT_EQ(resolve_config(Settings{}.set("WEFT_MAX_RAILS", 2).set("Max-Rails", 3)).max_rails, 3U);
+}
+
+TEST_F(SettingSources, AnEmptyVariableIsUnset) {
+  set_environment({"WEFT_PATHS=", "WEFT_LOG= ", "WEFT_UNKNOWN="});
+  EXPECT_EQ(resolve_config(file_with("paths = 3")).paths, 3U);
+}
+
+TEST_F(SettingSources, AWrongVariableSaysThatItIsOne) {
+  set_environment({"WEFT_PATHS=300"});
+  EXPECT_THAT(refusal({}), AllOf(HasSubstr("WEFT_PATHS = \"300\""), HasSubstr("from environment")));
+}
+
+TEST_F(SettingSources, AnUnknownNameGetsTheNearSpellingOrElseAllNames) {
+  EXPECT_THAT(refusal({{"path", "2"}}), HasSubstr("Did you mean WEFT_PATHS?"));
+  EXPECT_THAT(refusal({{"rndv_threshold", "2"}}), HasSubstr("Did you mean WEFT_RENDEZVOUS_THRESHOLD?"));
+  EXPECT_THAT(refusal({{"background_colour", "red"}}), HasSubstr("The names are WEFT_TRANSPORTS, "));
+  set_environment({"WEFT_TRANSPORT=tcp"});
+  EXPECT_THAT(refusal({}), HasSubstr("Did you mean WEFT_TRANSPORTS?"));
+}
+
+TEST_F(SettingSources, VariablesThatKubernetesAddsForAServiceAreIgnored) {
+  set_environment({"WEFT_SERVICE_HOST=host", "WEFT_SERVICE_PORT=7400", "WEFT_SERVICE_PORT_DATA=7400",
+                   "WEFT_PORT=tcp://host:7400", "WEFT_PORT_7400_TCP_PROTO=tcp", "WEFT_DECODE_SERVICE_HOST=host",
+                   "WEFT_DECODE_PORT=tcp://host:7400", "WEFT_PATHS=3"});
+  EXPECT_EQ(resolve_config({}).paths, 3U);
+}
+
+TEST_F(SettingsFile, ReadsTheSameHoweverItWasSavedOrTyped) {
+  for (const char* bytes : {
+           "paths = 4\ntransports = tcp\n",
+           "paths=4\ntransports=tcp",
+           "paths = 4\r\ntransports = tcp\r\n",
+           "paths = 4\rtransports = tcp\r",
+           "\ufeffpaths\u00a0= 4\n\n \t\n\ttransports\t=\ttcp  \n",
+           "PATHS = 4\nWeft_Transports = TCP\n",
+           "export WEFT_PATHS=\"4\"\nexport  WEFT_TRANSPORTS='tcp' # no shm\n",
+           "# paths = 9\n; log = loud\npaths = 4 # it's enough\ntransports = tcp\t; for now\n",
+           "paths = 4\ntransports = tcp\npaths = 4\n",
+       }) {
+    SCOPED_TRACE(bytes);
+    const Config config = resolve_config(file_with(bytes));
+    EXPECT_EQ(config.paths, 4U);
+    EXPECT_TRUE(config.transports.tcp && !config.transports.shm);
+  }
+}
+
+TEST_F(SettingsFile, MayBeUtf16InEitherByteOrder) {
+  std::string little_endian;
+  std::string big_endian;
+  for (const char16_t unit : std::u16string(u"\ufeffshm_directory = /données\r\n")) {
+    const auto low = static_cast<char>(unit);
+    const auto high = static_cast<char>(unit >> 8);
+    little_endian += {low, high};
+    big_endian += {high, low};
+  }
+  EXPECT_EQ(resolve_config(file_with(little_endian)).shm_directory, "/données");
+  EXPECT_EQ(resolve_config(file_with(big_endian)).shm_directory, "/données");
+}
+
+TEST_F(SettingsFile, APathKeepsItsOddCharacters) {
+  const Config config = resolve_config(file_with("shm_directory = /run/a#1=b\nhints_file = \"/etc/x #2\"\n"));
+  EXPECT_EQ(config.shm_directory, "/run/a#1=b");
+  EXPECT_EQ(config.hints_file, "/etc/x #2");
+}
+
+TEST_F(SettingsFile, AWrongLineIsNamedWithItsNumber) {
+  const std::map<std::string, std::string> causes{
+      {"paths = 65", "1..64"},
+      {"paths =", "1..64"},
+      {"pahts = 4", "Did you mean WEFT_PATHS?"},
+      {"paths 4", "name = value"},
+      {"= 4", "name = value"},
+      {"paths = \"4", "closing \" is missing"},
+      {"transports = \"shm\", \"tcp\"", "only a comment may follow"},
+      {"[rails]", "no sections"},
+      {"config_file = other.conf", "only in code or as a variable"},
+      {"WEFT_LOG = debug", "set twice"},
+      {"p\0a\0t\0h\0s\0"s, "UTF-8"},
+  };
+  for (const auto& [line, cause] : causes) {
+    EXPECT_THAT(refusal(file_with("log = info\r\n\r\n" + line)), AllOf(HasSubstr("weft.conf:3"), HasSubstr(cause)));
+  }
+}
+
+TEST_F(SettingsFile, OneThatCannotBeReadIsAnError) {
+  EXPECT_THAT(refusal({{"config_file", folder.path() + "/absent"}}),
+              AllOf(HasSubstr("WEFT_CONFIG_FILE"), HasSubstr("/absent"), HasSubstr(system_message(ENOENT))));
+  EXPECT_THAT(refusal({{"config_file", folder.path()}}), HasSubstr(system_message(EISDIR)));
+  EXPECT_THAT(refusal(file_with(std::string((1 << 20) + 1, '\n'))), HasSubstr("larger than 1 MiB"));
+}
+
+TEST_F(SettingsPage, HasTheTableRowForRow) {
+  std::vector<std::string> documented;
+  std::ifstream page(WEFT_SOURCE_DIR "/docs/settings.md");
+  for (std::string line; std::getline(page, line);) {
+    if (line.starts_with("| `WEFT_")) documented.push_back(line);
+  }
+  std::vector<std::string> expected;
+  for (const SettingInfo& setting : resolve_config({}).listing) {
+    expected.push_back(concat("| `", setting.name, "` | ", setting.value.empty() ? "(none)" : setting.value, " | ",
+                              setting.range, " | ", setting.help, " |"));
+  }
+  EXPECT_THAT(documented, testing::ElementsAreArray(expected));
+}
+
+}  // namespace
+}  // namespace weft::detail
