@@ -83,6 +83,14 @@ void Pair::settle() const {
   }
 }
 
+void Pair::advance(int steps) const {
+  if (mode() == Mode::threaded) return std::this_thread::sleep_for(steps * 20us);
+  for (int step = 0; step < steps; ++step) {
+    a->worker.progress();
+    b->worker.progress();
+  }
+}
+
 ProtocolMetrics used(const Metrics& metrics, std::string_view protocol, std::string_view route) {
   ProtocolMetrics sum{std::string{protocol}, std::string{route}};
   for (const ProtocolMetrics& row : metrics.protocols) {

@@ -85,6 +85,8 @@ class Pair : public ::testing::TestWithParam<Link> {
   /// Makes a round trip each way between `a` and `b`, so that what either had sent is handled and answered.
   /// A future that is still not ready after this is waiting for something else.
   void settle() const;
+  /// Lets `a` and `b` work a little: inline workers get `steps` turns each, and threaded ones a short time.
+  void advance(int steps) const;
 
   std::unique_ptr<Side> a;
   std::unique_ptr<Side> b;

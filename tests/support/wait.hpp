@@ -78,7 +78,7 @@ template <class T>
 }
 template <class Outcome>
 ::testing::AssertionResult fails(Outcome&& outcome, Errc code, std::string_view words = {}) {
-  return fails(std::forward<Outcome>(outcome), {code}, words);
+  return fails(std::forward<Outcome>(outcome), std::initializer_list<Errc>{code}, words);
 }
 
 }  // namespace weft::test
