@@ -51,7 +51,7 @@ struct PathValue {
 };
 
 template <class Field, class Kind>
-SettingDefinition setting(const char* name, Field Config::* field, const char* default_value, Kind kind,
+SettingDefinition setting(const char* name, Field Config::* field, const char* default_value, const Kind& kind,
                           const char* help) {
   return {name, default_value, kind.range(), help,
           [=](Config& config, const Assignment& given) { config.*field = read_value(kind, name, given); }};

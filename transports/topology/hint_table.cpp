@@ -36,7 +36,7 @@ struct HintKey {
 };
 
 template <class Field, class Kind>
-HintKey key(const char* name, Field HintRule::* field, Kind kind) {
+HintKey key(const char* name, Field HintRule::* field, const Kind& kind) {
   return {name, [=](HintRule& rule, const Assignment& given) { rule.*field = read_value(kind, name, given); }};
 }
 
