@@ -1,0 +1,68 @@
+# shellcheck shell=bash
+# Installs what is missing from the system's packages, for ./run and tools/lint, which source this file.
+# It looks for the programs and headers themselves, so a copy that came from elsewhere counts, and apt is left alone.
+
+fail() {
+  echo "${0##*/}: $*" >&2
+  exit 1
+}
+
+has_program() { command -v "$1" >/dev/null; }
+
+preprocesses() { printf '%s\n' "$@" | "${CXX:-c++}" -std=c++20 -x c++ -E - >/dev/null 2>&1; }
+
+has_header() { preprocesses "#if !__has_include(<$1>)" '#error' '#endif'; }
+
+has_boost() { preprocesses '#include <boost/version.hpp>' '#if BOOST_VERSION < 108100' '#error' '#endif'; }
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Prints the default Boost if it is new enough (Ubuntu 24.04), or else the one that has a name of its own (Debian 12).
+boost_package() {
+  local version
+  version=$(LC_ALL=C apt-cache policy libboost-dev | sed -n 's/^ *Candidate: \([0-9]\)/\1/p')
+  if dpkg --compare-versions "${version:-0}" ge 1.81; then echo libboost-dev; else echo libboost1.81-dev; fi
+}
+
+# Takes the names of Debian packages. "boost" stands for whichever holds Boost 1.81 or newer.
+install_packages() {
+  (($# > 0)) || return 0
+  has_program apt-get || fail "this system has no apt-get. Install these and try again: $*"
+  ((EUID == 0)) || has_program sudo || fail "there is no sudo. Run this once as root, or have these installed: $*"
+
+  echo "Installing $*" >&2
+  # One broken source fails the whole update, and the packages may well come from another.
+  as_root apt-get update -qq >&2 || echo "Going on with the package lists that are here." >&2
+  local packages=() name
+  for name in "$@"; do
+    [[ $name != boost ]] || name=$(boost_package)
+    packages+=("$name")
+  done
+  # --no-remove: Boost's packages conflict with older ones, and giving those up is the user's decision.
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends --no-remove \
+    -o DPkg::Lock::Timeout=120 "${packages[@]}" >&2 ||
+    fail "the packages were not installed. To see why, or to replace older ones: sudo apt-get install ${packages[*]}"
+}
+
+# Takes programs whose packages have the same names.
+install_programs() {
+  local missing=() program
+  for program in "$@"; do has_program "$program" || missing+=("$program"); done
+  install_packages "${missing[@]}"
+}
+
+install_build_packages() {
+  local missing=()
+  has_program "${CXX:-c++}" || missing+=(g++)
+  has_program cmake || missing+=(cmake)
+  has_program ninja || missing+=(ninja-build)
+  PATH=$PATH:/usr/sbin:/sbin has_program ip || missing+=(iproute2)
+  has_boost || missing+=(boost)
+  has_header CLI/CLI.hpp || missing+=(libcli11-dev)
+  has_header gtest/gtest.h || missing+=(libgtest-dev)
+  has_header gmock/gmock.h || missing+=(libgmock-dev)
+  has_header benchmark/benchmark.h || missing+=(libbenchmark-dev)
+  install_packages "${missing[@]}"
+}
