@@ -30,6 +30,8 @@ template <class... Parts>
   return {code, concat(parts...)};
 }
 
+inline Errc code_of(const Error& error) noexcept { return static_cast<Errc>(error.code().value()); }
+
 /// The system's words for an `errno` value.
 std::string system_message(int error_number);
 /// "576 B", "32 KiB", "1.5 MiB".

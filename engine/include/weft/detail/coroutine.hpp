@@ -10,9 +10,12 @@ namespace weft::detail {
 template <class T>
 class CoroutineState final : public State<T> {
  public:
-  void interrupt(Errc reason, Clock::time_point when) override { relay.interrupt(reason, when); }
-  Executor* driver() noexcept override { return relay.driver(); }
-  Relay relay;
+  void interrupt(Errc reason, Clock::time_point when) override { relay_.interrupt(reason, when); }
+  Executor* driver() noexcept override { return relay_.driver(); }
+  Relay* relay() noexcept override { return &relay_; }
+
+ private:
+  Relay relay_;
 };
 
 template <class T>
@@ -35,7 +38,7 @@ class PromiseBase : public Pooled, Immovable {
     value_.reset();
     failure_ = Error::from_current_exception();
   }
-  Relay& relay() noexcept { return state_->relay; }
+  Relay& relay() noexcept { return *state_->relay(); }
 
  protected:
   std::optional<Stored<T>> value_;

@@ -12,6 +12,7 @@ namespace weft::detail {
 
 using Clock = std::chrono::steady_clock;
 class Executor;
+class Relay;
 
 /// The time `duration` from now, saturating where the sum would overflow.
 template <class Rep, class Period>
@@ -40,6 +41,10 @@ class StateBase : public Pooled, Immovable {
   virtual void interrupt(Errc reason, Clock::time_point when) = 0;
   /// The worker that must run for this to complete, if there is one.
   virtual Executor* driver() noexcept = 0;
+  /// True if that worker is always the same, and is the one that completes this.
+  [[nodiscard]] virtual bool has_fixed_driver() const noexcept { return false; }
+  /// For a coroutine, the way to what it awaits.
+  virtual Relay* relay() noexcept { return nullptr; }
 
   // Acquire: sees the outcome stored before the addition in `publish`.
   [[nodiscard]] bool ready() const noexcept { return (word_.load(std::memory_order_acquire) & is_ready) != 0; }

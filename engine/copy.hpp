@@ -1,0 +1,16 @@
+// Copying for transfers that are too large for the cache.
+#pragma once
+
+#include <cstddef>
+
+namespace weft::detail {
+
+/// True if a transfer of `size` bytes, with its source and destination, would flush the last-level cache.
+bool outgrows_cache(std::size_t size) noexcept;
+
+/// `memcpy` with stores that bypass the cache, which saves reading the destination first.
+/// Call `finish_streaming` before telling anyone that the bytes are there.
+void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept;
+void finish_streaming() noexcept;
+
+}  // namespace weft::detail

@@ -1,0 +1,186 @@
+// Opening, driving, handing over and closing an executor.
+#include "engine/executor.hpp"
+
+#include <sched.h>
+#include <sys/eventfd.h>
+
+namespace weft::detail {
+namespace {
+constinit std::mutex registry_mutex;
+constinit std::atomic<Executor*> all_executors{nullptr};
+constinit Executor* spare_executors = nullptr;
+
+void run_task(Task& task) { task.run(); }
+}  // namespace
+
+/// The parts that exist between `open` and `close`: the loop, and the mailbox's poller.
+class Executor::Running final {
+ public:
+  explicit Running(Executor& executor) : poller(executor, loop, bell.get()) {}
+
+  EventLoop loop;
+  Fd bell = make_event_fd();
+
+  class MailboxPoller final : Poller {
+   public:
+    MailboxPoller(Executor& executor, EventLoop& event_loop, int bell_fd)
+        : Poller(event_loop), executor_(executor), bell_(bell_fd), watch_(event_loop, bell_fd, Callback::to<&MailboxPoller::on_bell>(this)) {
+      watch_.await_readable();
+      activate();
+    }
+
+   private:
+    bool poll() override { return executor_.mailbox_.drain_batch(run_task) != 0; }
+    WakeUp arm() override {
+      executor_.armed_ = true;
+      return WakeUp::racy;
+    }
+    // Relaxed: a poster that misses this only rings once too often.
+    void disarm() override { executor_.armed_.store(false, std::memory_order_relaxed); }
+    void on_bell() {
+      eventfd_t count = 0;
+      ::eventfd_read(bell_, &count);
+      watch_.await_readable();
+      activate();
+    }
+
+    Executor& executor_;
+    int bell_;
+    Watch watch_;
+  } poller;
+};
+
+Executor::Executor() = default;
+Executor::~Executor() = default;
+
+Executor::Lease Executor::open(bool is_inline, std::chrono::nanoseconds spin) {
+  SplitFence::prepare();
+  Lease executor;
+  {
+    const std::scoped_lock lock{registry_mutex};
+    if (spare_executors != nullptr) {
+      executor.reset(std::exchange(spare_executors, spare_executors->next_spare_));
+    } else {
+      executor.reset(new Executor);
+      executor->next_ever_ = all_executors;
+      all_executors = executor.get();
+    }
+  }
+  executor->running_ = std::make_unique<Running>(*executor);
+  executor->is_inline_ = is_inline;
+  executor->spin_ = spin;
+  executor->open_ = true;
+  executor->adopt();
+  return executor;
+}
+
+void Executor::Recycle::operator()(Executor* executor) const noexcept {
+  if (executor->open_) executor->close();  // A worker that never came to life.
+  const std::scoped_lock lock{registry_mutex};
+  executor->next_spare_ = std::exchange(spare_executors, executor);
+}
+
+EventLoop& Executor::loop() const noexcept { return running_->loop; }
+
+void Executor::post(Task& task) {
+  Mailbox::Producer& me = mailbox_.producer();
+  for (;;) {
+    me.posting.store(true, std::memory_order_relaxed);
+    // With the heavy half in `close`: either it waits for this push, or this thread sees the executor closed.
+    SplitFence::light();
+    if (!open_.load(std::memory_order_acquire)) [[unlikely]] {
+      me.posting.store(false, std::memory_order_release);
+      return task.reject();
+    }
+    bool pushed = me.try_push(task);
+    if (!pushed && (ThisThread::is_held() || ThisThread::is_resuming())) [[unlikely]] {
+      me.push_overflow(task);
+      pushed = true;
+    }
+    // No fence: the loop allows for a poster that misses the flag. Relaxed: the ring publishes the task.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (armed_.load(std::memory_order_relaxed) && armed_.exchange(false)) ring_event_fd(running_->bell.get());
+    // Release: publishes the push to the acquire load in `close`.
+    me.posting.store(false, std::memory_order_release);
+    me.has_posted = true;
+    if (pushed) [[likely]] return;
+    if (turn() == Outcome::unavailable) ::sched_yield();
+  }
+}
+
+void Executor::drain_mailbox() { mailbox_.drain_all(run_task); }
+
+void Executor::catch_up(Mailbox::Producer& me) {
+  me.has_posted = false;
+  drain_mailbox();
+}
+
+bool Executor::take_over(Mailbox::Producer& me) {
+  if (!is_inline()) return false;
+  const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
+  Mailbox::Producer* owner = owner_;
+  if (!lock || owner == nullptr || !is_inline() || owner->depth != 0) return false;
+  owner_ = nullptr;
+  SplitFence::heavy();
+  // Acquire: sees the worker's state as the owner left it in `~Entry`.
+  const bool is_outside = owner->depth.load(std::memory_order_acquire) == 0;
+  owner_ = is_outside ? &me : owner;
+  return is_outside;
+}
+
+template <class Step>
+Executor::Outcome Executor::drive(Step step) {
+  Mailbox::Producer& me = mailbox_.producer();
+  // Relaxed: `Entry` checks the owner properly. A turn within a turn would meet half-changed state.
+  if (me.depth.load(std::memory_order_relaxed) != 0) return Outcome::unavailable;
+  if (owner_.load(std::memory_order_relaxed) != &me && !take_over(me)) return Outcome::unavailable;
+  const Entry entry{*this};
+  if (!entry) return Outcome::unavailable;
+  const bool worked = step(running_->loop);
+  if (closing_ != nullptr) [[unlikely]] {
+    State<void>* closed = std::exchange(closing_, nullptr);
+    close();
+    closed->succeed();
+  }
+  return worked ? Outcome::worked : Outcome::idle;
+}
+
+Executor::Outcome Executor::turn() {
+  return drive([](EventLoop& loop) { return loop.turn(); });
+}
+
+Executor::Outcome Executor::sleep(Clock::time_point deadline) {
+  // Entering may have run tasks whose continuations are now waiting.
+  return drive([=](EventLoop& loop) { return ThisThread::has_continuations() || loop.sleep(deadline); });
+}
+
+Executor::Outcome Executor::turn_others(const Executor* except) {
+  Outcome outcome = Outcome::unavailable;
+  const std::uint32_t me = ThisThread::number();
+  for (Executor* executor = all_executors; executor != nullptr; executor = executor->next_ever_) {
+    const Mailbox::Producer* owner = executor->owner_;
+    if (executor == except || owner == nullptr || owner->thread != me || !executor->is_inline()) continue;
+    outcome = std::min(outcome, executor->turn());
+  }
+  return outcome;
+}
+
+void Executor::close() {
+  {
+    const std::scoped_lock lock{takeover_mutex_};
+    owner_ = nullptr;
+  }
+  open_ = false;
+  SplitFence::heavy();
+  mailbox_.for_each_producer([](const Mailbox::Producer& producer) {
+    while (producer.posting.load(std::memory_order_acquire)) ::sched_yield();
+  });
+  // What a rejection posts in turn must be rejected too, so this thread no longer counts as inside.
+  Mailbox::Producer& me = mailbox_.producer();
+  const std::uint32_t depth = me.depth.exchange(0);
+  mailbox_.drain_all([](Task& task) { task.reject(); });
+  me.depth = depth;
+  running_.reset();
+}
+
+}  // namespace weft::detail

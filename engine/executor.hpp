@@ -1,0 +1,117 @@
+// What makes a worker an actor: its mailbox, its event loop, and the rule that one thread at a time is inside it.
+//
+// One thread owns an executor, and enters it without an atomic read-modify-write. Other threads post to the mailbox.
+// An inline executor changes hands when another thread drives it while the owner is outside; that thread pays for
+// the fence. Executors are recycled and never freed, so a future may point at one for as long as it likes.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+
+#include "engine/event_loop.hpp"
+#include "engine/mailbox.hpp"
+
+namespace weft::detail {
+
+class Executor : Immovable {
+ public:
+  struct Recycle {
+    void operator()(Executor* executor) const noexcept;
+  };
+  using Lease = std::unique_ptr<Executor, Recycle>;
+  enum class Outcome : std::uint8_t { worked, idle, unavailable };
+
+  /// The calling thread owns the executor until `disown`, or until an inline one is taken over.
+  static Lease open(bool is_inline, std::chrono::nanoseconds spin);
+
+  /// While true, the calling thread is inside the executor and may touch the worker's state.
+  class Entry : Immovable {
+   public:
+    explicit Entry(Executor& executor) : producer_(executor.mailbox_.producer()), entered_(executor.enter(producer_)) {}
+    ~Entry() {
+      if (!entered_) return;
+      // Release: publishes the worker's state to the acquire load in `take_over`.
+      producer_.depth.store(producer_.depth.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+      ThisThread::unhold();
+    }
+    explicit operator bool() const noexcept { return entered_; }
+
+   private:
+    Mailbox::Producer& producer_;
+    bool entered_;
+  };
+
+  /// Runs `task` at once if this thread owns the executor, and posts it otherwise.
+  void submit(Task& task) {
+    if (const Entry entry{*this}; entry) return task.run();
+    post(task);
+  }
+  /// Through the mailbox, waiting for room.
+  void post(Task& task);
+
+  /// One turn of the loop, if this thread owns the executor or can take it over. Continuations run after it.
+  Outcome turn();
+  /// The same, but blocks until there is work or `deadline`.
+  Outcome sleep(Clock::time_point deadline);
+  /// Turns the other inline executors that this thread owns. `unavailable` if it owns none.
+  static Outcome turn_others(const Executor* except);
+
+  /// Hands a threaded executor to its thread: the opener disowns it, and that thread adopts it.
+  void disown() noexcept { owner_ = nullptr; }
+  void adopt() { owner_ = &mailbox_.producer(); }
+
+  // For the thread that is inside.
+  [[nodiscard]] EventLoop& loop() const noexcept;
+  /// Runs everything that was posted before the call. Not from within a task.
+  void drain_mailbox();
+  /// After this turn, rejects all tasks for good, destroys the loop, and completes `closed`.
+  void close_after_turn(State<void>& closed) noexcept { closing_ = &closed; }
+
+  // Relaxed: hints for waiters, which cope with a recycled executor.
+  [[nodiscard]] bool is_inline() const noexcept { return is_inline_.load(std::memory_order_relaxed); }
+  [[nodiscard]] std::chrono::nanoseconds spin() const noexcept { return spin_.load(std::memory_order_relaxed); }
+
+ private:
+  class Running;
+  Executor();
+  ~Executor();
+
+  bool enter(Mailbox::Producer& me) {
+    // Relaxed: only this thread writes its depth, and the owner is checked again behind the fence.
+    const std::uint32_t depth = me.depth.load(std::memory_order_relaxed);
+    if (depth == 0 && owner_.load(std::memory_order_relaxed) != &me) return false;
+    me.depth.store(depth + 1, std::memory_order_relaxed);
+    // With the heavy half in `take_over`: either that thread sees this one inside, or this one sees the owner gone.
+    SplitFence::light();
+    if (depth == 0 && owner_.load(std::memory_order_acquire) != &me) [[unlikely]] {
+      me.depth.store(0, std::memory_order_release);
+      return false;
+    }
+    ThisThread::hold();
+    // What this thread posted while it was not the owner goes first.
+    if (me.has_posted && depth == 0) [[unlikely]] catch_up(me);
+    return true;
+  }
+  void catch_up(Mailbox::Producer& me);
+  bool take_over(Mailbox::Producer& me);
+  template <class Step>
+  Outcome drive(Step step);
+  void close();
+
+  // Read by every poster, and rarely written.
+  std::atomic<Mailbox::Producer*> owner_{nullptr};
+  std::atomic<bool> open_{false};
+  std::atomic<bool> armed_{false};
+  std::atomic<bool> is_inline_{false};
+  std::atomic<std::chrono::nanoseconds> spin_{};
+  std::unique_ptr<Running> running_;
+  Mailbox mailbox_;
+
+  State<void>* closing_ = nullptr;
+  std::mutex takeover_mutex_;
+  Executor* next_ever_ = nullptr;
+  Executor* next_spare_ = nullptr;
+};
+
+}  // namespace weft::detail

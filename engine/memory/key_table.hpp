@@ -1,0 +1,135 @@
+// A context's table of the memory that peers may reach: regions, grants, and the windows of rendezvous in progress.
+//
+// Each entry has two halves. The private half, with the secret, is what this context's workers check when they serve
+// a peer. The public half lies in a memory file that peers on this host map read-only, so that they can check a key
+// themselves before and after they copy.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "engine/memory/key.hpp"
+#include "engine/memory/mapping.hpp"
+
+namespace weft::detail {
+
+class RegionState;
+
+/// Why a peer may not do what it asked. The values travel on the wire.
+enum class Refusal : std::uint8_t { none, gone, denied, out_of_bounds, misaligned };
+
+/// Memory behind a handle.
+struct Exposure {
+  std::byte* data = nullptr;
+  std::uint64_t size = 0;
+  Access access = Access::none;
+  /// A peer that copies by itself must announce each use, so that the owner can tell when it has stopped.
+  bool is_guarded = false;
+  /// The allocated region that holds it, if any.
+  const RegionState* shared = nullptr;
+};
+
+/// The layout of the memory file.
+struct PublicTable {
+  static constexpr std::uint32_t capacity = 1U << 20U;
+
+  /// The fields are valid if `generation` is the expected one both before and after reading them.
+  struct alignas(cache_line) Entry {
+    std::atomic<std::uint32_t> generation;
+    std::atomic<Access> access;
+    std::atomic<bool> is_guarded;
+    std::atomic<std::uint64_t> address;
+    std::atomic<std::uint64_t> size;
+    std::atomic<std::uint64_t> file;  ///< The id of the entry that stands for its memory file, or 0.
+    std::atomic<std::uint64_t> file_offset;
+  };
+
+  /// Workers that are asleep while they wait for a counter. Whoever moves a counter then rings the counter bell.
+  alignas(cache_line) std::atomic<std::uint32_t> sleeping_watchers;
+  std::array<Entry, capacity> entries;
+
+  [[nodiscard]] bool is_live(std::uint64_t id) const noexcept {
+    const auto slot = static_cast<std::uint32_t>(id);
+    const auto generation = static_cast<std::uint32_t>(id >> 32U);
+    // Sequentially consistent: with a peer's announcement before it, this is one half of the revocation handshake.
+    return slot < capacity && generation % 2 == 1 && entries[slot].generation.load() == generation;
+  }
+};
+
+/// A peer that can copy to and from this context's memory without its workers.
+class DirectPeer {
+ public:
+  virtual ~DirectPeer() = default;
+  /// The id of the guarded entry that it is using now; 0 if none, or if it is dead. Any thread may call.
+  [[nodiscard]] virtual std::uint64_t entry_in_use() const noexcept = 0;
+};
+
+/// Any thread may call.
+class KeyTable : Immovable {
+  struct Entry;
+
+ public:
+  /// Keeps an entry's memory from being withdrawn. Hold it for one copy or one system call, never across a wait.
+  class Pin : Immovable {
+   public:
+    Pin(KeyTable& table, const Handle& handle, Access wanted) noexcept;
+    ~Pin();
+
+    [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
+    explicit operator bool() const noexcept { return refusal_ == Refusal::none; }
+    const Exposure* operator->() const noexcept { return exposure_; }
+
+   private:
+    Entry* entry_ = nullptr;
+    const Exposure* exposure_ = nullptr;
+    Refusal refusal_ = Refusal::gone;
+  };
+
+  KeyTable();
+
+  /// An empty handle if the table is full.
+  Handle expose(const Exposure& exposure);
+  /// On return no worker of this context touches the memory through `handle`, and no direct peer starts to.
+  /// Withdrawing twice is harmless.
+  void withdraw(const Handle& handle) noexcept;
+  /// After `withdraw`: true once no direct peer is still in the middle of a copy.
+  [[nodiscard]] bool is_quiet(const Handle& handle);
+
+  void add(std::shared_ptr<const DirectPeer> peer);
+  /// For a peer that will start no new use. It is forgotten once the present one has ended.
+  void retire(const DirectPeer& peer);
+
+  /// Call after changing a word that may be a counter.
+  void counter_moved() const noexcept {
+    // Sequentially consistent, like the change itself and the watcher's side: no wake-up is lost.
+    if (public_table().sleeping_watchers.load() != 0) ring_event_fd(counter_bell_.get());
+  }
+  [[nodiscard]] PublicTable& public_table() const noexcept { return *reinterpret_cast<PublicTable*>(public_.data()); }
+  [[nodiscard]] int public_fd() const noexcept { return public_file_.get(); }
+  [[nodiscard]] int counter_bell() const noexcept { return counter_bell_.get(); }
+
+ private:
+  struct KnownPeer {
+    std::shared_ptr<const DirectPeer> peer;
+    bool is_retired;
+  };
+  [[nodiscard]] Entry& entry(std::uint32_t slot) const noexcept;
+  std::uint64_t next_secret();
+  void forget_retired_peers();
+
+  Fd public_file_;
+  Mapping public_;
+  Mapping private_;
+  Fd counter_bell_;
+  std::atomic<std::uint32_t> slots_used_{0};
+
+  std::mutex mutex_;
+  std::uint32_t first_free_ = PublicTable::capacity;
+  std::array<std::uint64_t, 32> secrets_{};
+  std::size_t secrets_left_ = 0;
+  std::vector<KnownPeer> peers_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,106 @@
+// The system calls behind mapping.hpp.
+#include "engine/memory/mapping.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "engine/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+constexpr int advise_collapse = 25;  // MADV_COLLAPSE, which older C libraries lack.
+
+std::size_t page_size() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+int reserve(int fd, std::size_t offset, std::size_t size) {
+  int result = 0;
+  do {
+    result = ::fallocate(fd, 0, static_cast<off_t>(offset), static_cast<off_t>(size));
+  } while (result != 0 && errno == EINTR);
+  return result;
+}
+
+}  // namespace
+
+Mapping::~Mapping() {
+  if (data_ != nullptr) ::munmap(data_, size_);
+}
+
+Mapping Mapping::anonymous(std::size_t size) {
+  void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) throw_system_error(concat("map ", size_text(size)));
+  ::madvise(data, size, MADV_NOHUGEPAGE);  // Or one touch would cost two megabytes.
+  return {data, size};
+}
+
+Mapping Mapping::of_file(int fd, Rights rights) {
+  struct stat status {};
+  const int seals = ::fcntl(fd, F_GET_SEALS);
+  if (::fstat(fd, &status) != 0 || status.st_size <= 0 || seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
+    make_error(Errc::protocol_error, "the peer's shared memory is not a sealed memory file").raise();
+  }
+  const auto size = round_up(static_cast<std::size_t>(status.st_size), page_size());
+  // A huge page can only be mapped whole at an address that is a multiple of its size.
+  const std::size_t slack = size >= huge_page ? huge_page : 0;
+  void* room = ::mmap(nullptr, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) throw_system_error(concat("map ", size_text(size)));
+  const std::size_t before = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(room) % huge_page;
+  Mapping mapping{static_cast<std::byte*>(room) + before, size};
+  if (before != 0) ::munmap(room, before);
+  if (before != slack) ::munmap(mapping.data_ + size, slack - before);
+  const int protection = rights == Rights::read ? PROT_READ : PROT_READ | PROT_WRITE;
+  if (::mmap(mapping.data_, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    throw_system_error(concat("map ", size_text(size), " of shared memory"));
+  }
+  return mapping;
+}
+
+void Mapping::populate() const noexcept {
+  // A read fault maps its neighbours too, writable, and so is many times faster than a write fault.
+  ::madvise(data_, size_, MADV_POPULATE_READ);
+}
+
+Fd make_memory_file(const char* name, std::size_t size) {
+  struct sysinfo machine {};
+  if (::sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap) {
+    make_error(Errc::out_of_resources, "cannot allocate ", size, " bytes: this machine has only ",
+               size_text((machine.totalram + machine.totalswap) * machine.mem_unit))
+        .raise();
+  }
+  Fd fd{::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)};
+  if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(round_up(std::max<std::size_t>(size, 1), page_size()))) != 0 ||
+      ::fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
+    throw_system_error(concat("create ", size_text(size), " of shared memory"));
+  }
+  return fd;
+}
+
+void reserve_pages(int fd, const Mapping& mapping) {
+  // Collapsing works even where memory files get no huge pages by themselves. It needs one small page to start from.
+  for (std::size_t offset = 0; offset + huge_page <= mapping.size(); offset += huge_page) {
+    if (reserve(fd, offset, 1) != 0) break;
+    static_cast<void>(*static_cast<const volatile std::byte*>(mapping.data() + offset));
+    if (::madvise(mapping.data() + offset, huge_page, advise_collapse) != 0 && errno != EAGAIN) break;
+  }
+  // In steps, because a signal undoes the whole call that it interrupts.
+  for (std::size_t offset = 0; offset < mapping.size(); offset += huge_page) {
+    if (reserve(fd, offset, std::min(huge_page, mapping.size() - offset)) != 0 && errno != EOPNOTSUPP) {
+      throw_system_error(concat("reserve ", size_text(mapping.size()), " of shared memory"));
+    }
+  }
+  mapping.populate();
+}
+
+void discard_pages(int fd, std::size_t size) noexcept {
+  ::fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size));
+}
+
+void forbid_new_writers(int fd) noexcept { ::fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE); }
+
+}  // namespace weft::detail

@@ -1,0 +1,53 @@
+// Memory files and their mappings.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "engine/system.hpp"
+
+namespace weft::detail {
+
+/// Owns a mapping. The functions that make one throw `Errc::out_of_resources`.
+class Mapping {
+ public:
+  enum class Rights : std::uint8_t { read, read_write };
+
+  Mapping() = default;
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~Mapping();
+
+  /// Private zeroed memory, which costs nothing until it is touched.
+  static Mapping anonymous(std::size_t size);
+  /// All of a memory file. Refuses one that could shrink, because touching its lost end would raise SIGBUS.
+  static Mapping of_file(int fd, Rights rights);
+
+  /// Faults every page in now, so that the first transfer runs at full speed.
+  void populate() const noexcept;
+
+  [[nodiscard]] std::byte* data() const noexcept { return data_; }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  explicit operator bool() const noexcept { return data_ != nullptr; }
+
+ private:
+  Mapping(void* data, std::size_t size) noexcept : data_(static_cast<std::byte*>(data)), size_(size) {}
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+/// A memory file of at least `size` bytes, sealed at that size. Its pages come when first touched.
+Fd make_memory_file(const char* name, std::size_t size);
+/// Gives a mapped file all its pages, huge ones where the kernel will, so that lack of memory is an error now.
+void reserve_pages(int fd, const Mapping& mapping);
+/// Frees a file's pages, even while others still map it.
+void discard_pages(int fd, std::size_t size) noexcept;
+/// Lets nobody map the file for writing from now on.
+void forbid_new_writers(int fd) noexcept;
+
+}  // namespace weft::detail

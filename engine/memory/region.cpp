@@ -1,0 +1,155 @@
+// Regions, local and remote, and their slices.
+#include <unistd.h>
+
+#include "engine/memory/region_state.hpp"
+#include "engine/text.hpp"
+
+namespace weft {
+namespace detail {
+namespace {
+
+Handle checked(const Handle& handle) {
+  if (handle) return handle;
+  make_error(Errc::limit_exceeded, "a context holds at most ", PublicTable::capacity,
+             " regions, grants and rendezvous at once. Release some first.")
+      .raise();
+}
+
+Region handle_for(RegionState* state) {
+  Region region;
+  Internals::state(region) = Ref<Counted>{state};
+  return region;
+}
+
+}  // namespace
+
+Region Domain::allocate(std::size_t size, Access access) {
+  auto* state = new RegionState{shared_from_this(), size, access};
+  Region region = handle_for(state);
+  const std::scoped_lock lock{mutex_};
+  allocated_.emplace(state->data(), state);
+  return region;
+}
+
+Region Domain::register_memory(std::span<std::byte> memory, Access access, bool is_writable, Location location) {
+  return handle_for(new RegionState{shared_from_this(), memory, access, is_writable, location});
+}
+
+Ref<RegionState> Domain::find_allocated(const std::byte* data, std::size_t size) {
+  const std::scoped_lock lock{mutex_};
+  const auto after = allocated_.upper_bound(data);
+  if (after == allocated_.begin()) return {};
+  RegionState* region = std::prev(after)->second;
+  const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(region->data());
+  return fits(offset, size, region->size()) ? Ref<RegionState>{region} : Ref<RegionState>{};
+}
+
+RegionState::RegionState(std::shared_ptr<Domain> domain, std::size_t size, Access access)
+    : location_{MemoryKind::shared},
+      access_(access),
+      domain_(std::move(domain)),
+      file_(make_memory_file("weft-region", size)),
+      mapping_(Mapping::of_file(file_.get(), Mapping::Rights::read_write)),
+      process_(::getpid()) {
+  reserve_pages(file_.get(), mapping_);
+  memory_ = {mapping_.data(), size};
+  file_entry_ = checked(domain_->keys.expose({}));
+  try {
+    handle_ = expose(0, size, access, false);
+  } catch (...) {
+    domain_->keys.withdraw(file_entry_);
+    throw;
+  }
+}
+
+RegionState::RegionState(std::shared_ptr<Domain> domain, std::span<std::byte> memory, Access access, bool is_writable,
+                         Location location)
+    : memory_(memory),
+      location_(location),
+      access_(access),
+      is_writable_(is_writable),
+      domain_(std::move(domain)),
+      handle_(expose(0, memory.size(), access, false)) {}
+
+RegionState::~RegionState() {
+  // A forked child shares the pages with its parent, who still needs them.
+  if (!file_ || process_ != ::getpid()) return;
+  domain_->keys.withdraw(file_entry_);
+  // Peers may keep their mappings for a while. A late write of theirs lands in a fresh page that nobody reads.
+  discard_pages(file_.get(), mapping_.size());
+}
+
+Handle RegionState::expose(std::size_t offset, std::size_t size, Access access, bool is_guarded) const {
+  return checked(domain_->keys.expose({data() + offset, size, access, is_guarded, file_ ? this : nullptr}));
+}
+
+Key RegionState::key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,
+                         bool is_grant) const {
+  const auto misalignment = static_cast<std::uint8_t>((reinterpret_cast<std::uintptr_t>(data()) + offset) % 8);
+  return encode_key({domain_->id, handle, size, access, location_, is_grant, misalignment});
+}
+
+void RegionState::add(GrantState& grant) {
+  const std::scoped_lock lock{domain_->mutex_};
+  grants_.push_back(grant);
+}
+
+void RegionState::remove(GrantState& grant) noexcept {
+  const std::scoped_lock lock{domain_->mutex_};
+  grant.unlink();
+}
+
+void RegionState::close() noexcept {
+  const std::scoped_lock lock{domain_->mutex_};
+  if (file_) domain_->allocated_.erase(data());
+  domain_->keys.withdraw(handle_);
+  for (const GrantState& grant : grants_) domain_->keys.withdraw(grant.handle);
+}
+
+RemoteRegion import_key(Bytes key) {
+  const KeyFields fields = decode_key(key);
+  RemoteRegion region;
+  Internals::state(region) = Ref<Counted>{new RemoteState{fields}};
+  return region;
+}
+
+}  // namespace detail
+
+using detail::RegionState;
+using detail::RemoteState;
+
+std::span<std::byte> Slice::bytes() const {
+  const RegionState* region = RegionState::of(detail_region());
+  const std::size_t region_size = region != nullptr ? region->size() : 0;
+  if (!detail::fits(offset(), size(), region_size)) {
+    detail::make_error(Errc::out_of_bounds, "the slice asks for ", size(), " bytes at offset ", offset(), " of a ",
+                       region_size, "-byte region")
+        .raise();
+  }
+  return region != nullptr ? std::span{region->data() + offset(), size()} : std::span<std::byte>{};
+}
+
+Region& Region::operator=(Region&& other) noexcept {
+  if (this == &other) return *this;
+  release();
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+void Region::release() noexcept {
+  if (state_) RegionState::of(state_.get())->close();
+  state_ = {};
+}
+
+std::byte* Region::data() const noexcept { return state_ ? RegionState::of(state_.get())->data() : nullptr; }
+std::size_t Region::size() const noexcept { return state_ ? RegionState::of(state_.get())->size() : 0; }
+
+Key Region::key() const {
+  if (!state_) detail::make_error(Errc::invalid_argument, "key: the region is empty or was released").raise();
+  return RegionState::of(state_.get())->key();
+}
+
+std::size_t RemoteRegion::size() const noexcept { return state_ ? RemoteState::of(state_.get())->size : 0; }
+Access RemoteRegion::access() const noexcept { return state_ ? RemoteState::of(state_.get())->access : Access::none; }
+
+}  // namespace weft

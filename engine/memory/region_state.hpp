@@ -1,0 +1,102 @@
+// What stands behind the public memory handles, and the domain that they all belong to.
+#pragma once
+
+#include <weft/buffer.hpp>
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "engine/memory/internals.hpp"
+#include "engine/memory/key_table.hpp"
+
+namespace weft::detail {
+
+class GrantState;
+
+/// A context's memory: its identity, its key table and its allocated regions. Any thread may call.
+class Domain : public std::enable_shared_from_this<Domain>, Immovable {
+ public:
+  [[nodiscard]] Region allocate(std::size_t size, Access access);
+  [[nodiscard]] Region register_memory(std::span<std::byte> memory, Access access, bool is_writable, Location location);
+  /// The allocated region that holds these bytes, if one does.
+  [[nodiscard]] Ref<RegionState> find_allocated(const std::byte* data, std::size_t size);
+
+  const ContextId id = random_value<ContextId>();
+  KeyTable keys;
+
+ private:
+  friend RegionState;
+  std::mutex mutex_;  // Also guards each region's grants.
+  std::map<const std::byte*, RegionState*> allocated_;
+};
+
+class RegionState final : public Counted {
+ public:
+  /// Allocated memory.
+  RegionState(std::shared_ptr<Domain> domain, std::size_t size, Access access);
+  /// The caller's memory.
+  RegionState(std::shared_ptr<Domain> domain, std::span<std::byte> memory, Access access, bool is_writable,
+              Location location);
+  ~RegionState() override;
+
+  static RegionState* of(Counted* state) noexcept { return static_cast<RegionState*>(state); }
+
+  [[nodiscard]] std::byte* data() const noexcept { return memory_.data(); }
+  [[nodiscard]] std::size_t size() const noexcept { return memory_.size(); }
+  [[nodiscard]] Location location() const noexcept { return location_; }
+  [[nodiscard]] Access access() const noexcept { return access_; }
+  [[nodiscard]] bool is_writable() const noexcept { return is_writable_; }
+  [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
+
+  /// Whether the peers of `domain` can map it.
+  [[nodiscard]] bool is_shared_in(const Domain& domain) const noexcept { return file_ && domain_.get() == &domain; }
+  [[nodiscard]] int file() const noexcept { return file_.get(); }
+  /// Live in the key table for as long as the memory is, which tells peers when to unmap it.
+  [[nodiscard]] std::uint64_t file_id() const noexcept { return file_entry_.id(); }
+
+  [[nodiscard]] Key key() const { return key_for(handle_, 0, size(), access_, false); }
+  [[nodiscard]] Key key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,
+                            bool is_grant) const;
+  [[nodiscard]] Handle expose(std::size_t offset, std::size_t size, Access access, bool is_guarded) const;
+
+  void add(GrantState& grant);
+  void remove(GrantState& grant) noexcept;
+  /// Ends the region's key and grants.
+  void close() noexcept;
+
+ private:
+  std::span<std::byte> memory_;
+  Location location_;
+  Access access_;
+  bool is_writable_ = true;
+  std::shared_ptr<Domain> domain_;
+  Fd file_;
+  Mapping mapping_;
+  int process_ = 0;
+  Handle file_entry_;
+  Handle handle_;
+  List<GrantState> grants_;
+};
+
+class GrantState final : public Counted, public Link<GrantState> {
+ public:
+  GrantState(RegionState& owner, std::size_t first, std::size_t length, Access rights);
+  ~GrantState() override;
+
+  const Ref<RegionState> region;
+  const std::size_t offset;
+  const std::size_t size;
+  const Access access;
+  const Handle handle;
+};
+
+class RemoteState final : public Counted, public KeyFields {
+ public:
+  explicit RemoteState(const KeyFields& fields) : KeyFields(fields) {}
+  static const RemoteState* of(const Counted* state) noexcept { return static_cast<const RemoteState*>(state); }
+};
+
+RemoteRegion import_key(Bytes key);
+
+}  // namespace weft::detail

@@ -1,0 +1,111 @@
+// An operation: a future's state that is also a task for a worker, and can be cancelled or given a deadline there.
+#pragma once
+
+#include <weft/future.hpp>
+
+#include <string>
+
+#include "engine/executor.hpp"
+#include "engine/text.hpp"
+
+namespace weft::detail {
+
+/// The part of an operation that does not depend on its value's type. Apart from `reject`, all of it runs on the worker.
+class Stoppable : public Task {
+ protected:
+  explicit Stoppable(Executor& executor) noexcept : executor_(executor) {}
+  ~Stoppable() = default;
+
+  virtual void start() = 0;
+  /// Ends the operation with `reason` as soon as its buffers are safe. Called at most once, after `start`.
+  virtual void stop(Errc reason) = 0;
+  /// How an error message begins: "put to 127.0.0.1:7400".
+  [[nodiscard]] virtual std::string describe() const = 0;
+  /// Completes the future with an error.
+  virtual void finish_with(Error error) noexcept = 0;
+
+  /// "put to 127.0.0.1:7400: `parts`".
+  template <class... Parts>
+  [[nodiscard]] Error error(Errc code, const Parts&... parts) const {
+    return make_error(code, describe(), ": ", parts...);
+  }
+  /// The same for a cause that has a message of its own.
+  [[nodiscard]] Error error(const Error& cause) const { return error(code_of(cause), cause.message()); }
+  /// The same for a cancellation or a deadline.
+  [[nodiscard]] Error stopped(Errc reason, std::string_view aftermath = {}) const;
+
+  void request_stop(StateBase& state, Errc reason, Clock::time_point when);
+  void drop_deadline() noexcept {
+    if (deadline_ != nullptr) delete_deadline();
+  }
+
+  Executor& executor_;
+
+ public:
+  void run() noexcept final;
+  void reject() noexcept final;
+
+ private:
+  class Interruption;
+  void interrupt_now(Errc reason);
+  void delete_deadline() noexcept;
+
+  Interruption* deadline_ = nullptr;
+  Errc stop_reason_{};
+  bool started_ = false;
+};
+
+template <class T>
+class Operation : public Stoppable, public State<T> {
+ public:
+  using Value = T;
+
+  /// Exactly one `finish` or `finish_with` ends an operation. `this` may be gone on return.
+  void finish(Stored<T> outcome = {}) noexcept {
+    drop_deadline();
+    this->succeed(std::move(outcome));
+  }
+  void finish_with(Error cause) noexcept override {
+    drop_deadline();
+    this->fail(std::move(cause));
+  }
+
+ protected:
+  using Stoppable::Stoppable;
+
+ private:
+  void interrupt(Errc reason, Clock::time_point when) final { request_stop(*this, reason, when); }
+  Executor* driver() noexcept final { return &executor_; }
+  [[nodiscard]] bool has_fixed_driver() const noexcept final { return true; }
+};
+
+/// Makes an operation and hands it to its worker.
+template <class Kind, class... Arguments>
+Future<typename Kind::Value> launch(Executor& executor, Arguments&&... arguments) {
+  auto* operation = new Kind{std::forward<Arguments>(arguments)...};
+  Future<typename Kind::Value> future{operation};
+  executor.submit(*operation);
+  return future;
+}
+
+/// Has the worker call `function` at the end of a turn, after everything that any thread posted before.
+/// If the worker is gone, `function` is only destroyed.
+template <class Function>
+void run_after_earlier_posts(Executor& executor, Function function) {
+  struct Call final : Task, Pooled {
+    Call(Executor& owner, Function&& body) : executor(owner), function(std::move(body)) {}
+    void run() noexcept override { executor.loop().defer(later); }
+    void reject() noexcept override { delete this; }
+    void call() {
+      executor.drain_mailbox();
+      function();
+      delete this;
+    }
+    Executor& executor;
+    Function function;
+    Deferred later{Callback::to<&Call::call>(this)};
+  };
+  executor.submit(*new Call{executor, std::move(function)});
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,126 @@
+// Thin owners and helpers over what Linux and the processor provide.
+#pragma once
+
+#include <weft/error.hpp>
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#ifdef __has_feature
+#define WEFT_HAS_FEATURE(feature) __has_feature(feature)
+#else
+#define WEFT_HAS_FEATURE(feature) 0
+#endif
+
+#if defined(__SANITIZE_THREAD__) || WEFT_HAS_FEATURE(thread_sanitizer)
+#define WEFT_THREAD_SANITIZER 1
+#endif
+
+namespace weft::detail {
+
+#if defined(__SANITIZE_ADDRESS__) || WEFT_HAS_FEATURE(address_sanitizer)
+inline constexpr bool address_sanitizer = true;
+#else
+inline constexpr bool address_sanitizer = false;
+#endif
+
+inline constexpr std::size_t kib = 1024, mib = 1024 * kib;
+inline constexpr std::size_t cache_line = 64;
+inline constexpr std::size_t huge_page = 2 * mib;
+
+constexpr std::size_t round_up(std::size_t size, std::size_t unit) noexcept { return (size + unit - 1) / unit * unit; }
+
+/// True if `length` bytes at `offset` lie within `size` bytes. Cannot wrap.
+constexpr bool fits(std::uint64_t offset, std::uint64_t length, std::uint64_t size) noexcept {
+  return offset <= size && length <= size - offset;
+}
+
+inline void cpu_relax() noexcept {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Owns a file descriptor.
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int number) noexcept : number_(number) {}
+  Fd(Fd&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Fd();
+
+  [[nodiscard]] int get() const noexcept { return number_; }
+  explicit operator bool() const noexcept { return number_ >= 0; }
+
+ private:
+  int number_ = -1;
+};
+
+/// Throws `Errc::out_of_resources` for the current `errno`: "cannot WHAT: reason".
+[[noreturn]] void throw_system_error(std::string_view what);
+
+Fd make_event_fd();
+void ring_event_fd(int fd) noexcept;
+
+/// Unguessable bytes from the kernel.
+void fill_random(std::span<std::byte> bytes);
+template <class T>
+T random_value() {
+  T value{};
+  fill_random(std::as_writable_bytes(std::span{&value, 1}));
+  return value;
+}
+
+/// A thread of Weft's own. It takes none of the host's signals.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+/// Runs a function when a thread that has armed it exits. Unlike a `thread_local` destructor, it may be armed again
+/// while the thread is exiting.
+class ThreadExitHook {
+ public:
+  explicit ThreadExitHook(void (*function)(void*)) noexcept : usable_(::pthread_key_create(&key_, function) == 0) {}
+  void arm() const noexcept {
+    if (usable_) ::pthread_setspecific(key_, this);
+  }
+
+ private:
+  pthread_key_t key_{};
+  bool usable_;
+};
+
+/// A fence in two halves, for a handshake with one hot side and one rare side: if each side stores, runs its half and
+/// then loads, at least one sees the other's store. The light half is free where the kernel has `membarrier`.
+class SplitFence {
+ public:
+  /// Call before any thread uses either half.
+  static void prepare() noexcept;
+  static void light() noexcept {
+    // Relaxed: set once in `prepare`.
+    if (kernel_helps.load(std::memory_order_relaxed)) {
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+    } else {
+      full();
+    }
+  }
+  static void heavy() noexcept;
+
+ private:
+  static void full() noexcept;
+  static inline std::atomic<bool> kernel_helps{false};
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,56 @@
+// What Weft keeps for each thread: a small number, and the continuations that wait for it to leave protocol code.
+#pragma once
+
+#include <weft/detail/future_state.hpp>
+
+namespace weft::detail {
+
+class ThisThread {
+ public:
+  static constexpr std::uint32_t max_threads = 65536;
+
+  /// Unique among living threads, and never 0. An exited thread's number is given out again.
+  static std::uint32_t number() { return state.number != 0 ? state.number : take_number(); }
+
+  /// Between `hold` and `unhold` the thread is inside a worker, whose state may be half-changed, so continuations wait.
+  static void hold() noexcept { ++state.holds; }
+  static void unhold() noexcept {
+    if (--state.holds == 0 && state.first != nullptr && !state.running) run_continuations();
+  }
+  static bool is_held() noexcept { return state.holds != 0; }
+  static bool is_resuming() noexcept { return state.running; }
+  static bool has_continuations() noexcept { return state.first != nullptr; }
+
+  /// Resumes `continuation` as soon as that is safe. A chain of any length uses no more stack than one link.
+  static void schedule(Continuation& continuation) noexcept;
+  /// Runs the queue, also from inside a continuation that blocks. Says whether it held any.
+  static bool run_continuations() noexcept;
+
+ private:
+  struct State {
+    std::uint32_t number;
+    std::uint32_t holds;
+    bool running;
+    Continuation* first;
+    Continuation* last;
+  };
+  static std::uint32_t take_number();
+  static inline constinit thread_local State state{};
+};
+
+/// Calls `function` as a continuation: at once, or when this thread has left protocol code.
+template <class Function>
+void when_safe(Function function) {
+  struct Call final : Continuation, Pooled {
+    explicit Call(Function&& body) : function(std::move(body)) {}
+    void resume() noexcept override {
+      function();
+      delete this;
+    }
+    Function function;
+  };
+  if (!ThisThread::is_held()) return function();
+  ThisThread::schedule(*new Call{std::move(function)});
+}
+
+}  // namespace weft::detail
