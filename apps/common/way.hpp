@@ -1,0 +1,18 @@
+// Which protocol and route a piece of work took, read from the metrics before and after it.
+#pragma once
+
+#include <weft/metrics.hpp>
+
+#include <string>
+
+namespace weft::apps {
+
+struct Way {
+  std::string protocol;
+  std::string route;  ///< Empty for a rendezvous whose bytes the peer moved: its metrics name the route.
+};
+
+/// The way that carried the most between the two snapshots.
+Way way_taken(const Metrics& before, const Metrics& after);
+
+}  // namespace weft::apps

@@ -1,0 +1,112 @@
+// How client and server meet. The server cannot make its workers until it has the plan, so a first, short connection
+// carries that, and brings back a port for each pair. The first pair uses the same port again.
+#include "perf/perf.hpp"
+
+#include <iostream>
+#include <sstream>
+#include <stdexcept>
+
+#include "common/conversation.hpp"
+#include "common/two_processes.hpp"
+#include "perf/team.hpp"
+
+namespace weft::apps::perf {
+namespace {
+
+constexpr Tag plan_tag{0x7065'7266};
+constexpr std::chrono::seconds meeting_timeout{15};
+
+void run_server(const Place& place, const Announce& announce) {
+  const Context context;
+  std::optional<Team> team;
+  std::vector<Listener> listeners;
+  {
+    const Worker reception{context, Mode::inline_progress};
+    Listener listener = reception.listen(place.address(place.port));
+    const std::uint16_t port = listener.port();
+    announce(port);
+    // From any source: a visitor that brings no plan, such as `weft info`, does not use up the one run.
+    const OwnedMessage request = reception.receive(plan_tag).get();
+    listener = {};
+
+    std::string ports;
+    const Result<void> ready = attempt([&] {
+      const Plan plan = Plan::decode(request.bytes);
+      team.emplace(context, plan, Role::server, place);
+      for (std::size_t pair = 0; pair < plan.pairs; ++pair) {
+        listeners.push_back(team->link(pair).worker().listen(place.address(pair == 0 ? port : 0)));
+        if (pair > 0) ports += std::to_string(listeners.back().port()) + ' ';
+      }
+    });
+    tell(request.source, ready.message());
+    ready.value();
+    tell(request.source, ports);
+  }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `ready.value()` has thrown if there is no team.
+  team->serve([&](std::size_t pair) {
+    Result<Endpoint> peer = listeners[pair].accept().timeout(meeting_timeout).result();
+    if (peer.error() == Errc::timed_out) throw std::runtime_error{"the client sent a test, but did not come to run it"};
+    return std::move(peer).value();
+  });
+}
+
+/// Returns the port of each pair.
+std::vector<std::uint16_t> send_plan(const Context& context, const Place& place, const Plan& plan) {
+  const Worker worker{context, Mode::inline_progress};
+  const std::string address = place.address(place.port);
+  const Endpoint server = worker.connect(address).get();
+  const std::vector<std::uint64_t> words = plan.encode();
+  // Any Weft listener takes the connection, but only a waiting server takes the plan.
+  const Result<void> taken = server.send_sync(plan_tag, words).timeout(meeting_timeout).result();
+  if (taken.error() == Errc::timed_out) throw std::runtime_error{address + " is not a waiting weft perf server"};
+  taken.value();
+  if (const std::string refusal = hear(worker, server); !refusal.empty()) {
+    throw std::runtime_error{"at the server: " + refusal};
+  }
+
+  std::vector<std::uint16_t> ports{place.port};
+  std::istringstream others{hear(worker, server)};
+  for (std::uint16_t port = 0; others >> port;) ports.push_back(port);
+  if (ports.size() != plan.pairs) throw std::runtime_error{address + " did not name a port for each pair"};
+  return ports;
+}
+
+void run_client(const Place& place, const Plan& plan, const Output& output) {
+  const Context context;
+  const std::vector<std::uint16_t> ports = send_plan(context, place, plan);
+  Team team{context, plan, Role::client, place};
+  Report report{output};
+  team.drive([&](std::size_t pair) { return team.link(pair).worker().connect(place.address(ports[pair])).get(); },
+             report);
+}
+
+/// The CPUs are dealt out in turn, the first to the server.
+Place local_side(Place place, Role role) {
+  std::vector<int> cpus;
+  for (std::size_t at = role == Role::server ? 0 : 1; at < place.cpus.size(); at += 2) cpus.push_back(place.cpus[at]);
+  place.cpus = cpus;
+  return place;
+}
+
+}  // namespace
+
+void run(const Flags& flags) {
+  refuse_cuda(flags);
+  const Place place = read_place(flags);
+  const Output output = read_output(flags);
+  if (flags.host) return run_client(place, read_plan(flags), output);
+  if (flags.local) {
+    const Plan plan = read_plan(flags);
+    return run_two_processes([&](const Announce& announce) { run_server(local_side(place, Role::server), announce); },
+                             [&](std::uint16_t port) {
+                               Place client = local_side(place, Role::client);
+                               client.port = port;
+                               run_client(client, plan, output);
+                             });
+  }
+  run_server(place, [&](std::uint16_t port) {
+    std::cout << "listening on " << place.address(port) << '\n' << std::flush;
+  });
+}
+
+}  // namespace weft::apps::perf
