@@ -1,0 +1,50 @@
+// `weft info`, and the command's own help.
+#include <gmock/gmock.h>
+
+#include <weft/context.hpp>
+
+#include "apps/program.hpp"
+
+namespace weft::test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+std::string printed(const std::string& arguments, const Variables& variables = {}) {
+  const Finished run = weft_command(arguments, variables);
+  EXPECT_TRUE(ran_cleanly(run));
+  return run.out;
+}
+
+TEST(Info, NamesTheVersionAndTheTransports) {
+  const std::string title = "Weft " + std::string{version()} + '\n';
+  EXPECT_THAT(printed("info"), AllOf(HasSubstr(title), HasSubstr("shm: usable"), HasSubstr("tcp: usable")));
+  EXPECT_EQ(printed("--version"), title);
+}
+
+TEST(Info, ListsEverySettingWithItsValueAndSource) {
+  const std::string listing = printed("info --settings", {"WEFT_PATHS=3"});
+  EXPECT_THAT(listing, HasSubstr("# From: environment\nWEFT_PATHS=3\n"));
+  for (const SettingInfo& setting : Context{}.settings()) {
+    EXPECT_THAT(listing, AllOf(HasSubstr('\n' + setting.name + '='), HasSubstr(setting.help)));
+  }
+}
+
+TEST(Info, ExplainsAPeerWithoutUsingUpItsRun) {
+  PerfServer server{"--bind 127.0.0.2"};
+  for (const std::string lane : {"shm", "tcp"}) {
+    EXPECT_THAT(printed("info 127.0.0.2:" + server.port, {"WEFT_TRANSPORTS=" + lane}),
+                AllOf(HasSubstr(lane), HasSubstr("eager"), HasSubstr("rendezvous")));
+  }
+  EXPECT_THAT(printed("perf 127.0.0.2 -t tag_lat -n 5 -E sleep -p " + server.port), HasSubstr("eager"));
+  EXPECT_EQ(server.finish().status, 0);
+}
+
+TEST(Help, ListsTheSubcommandsAndTheTests) {
+  EXPECT_THAT(printed("--help"), AllOf(HasSubstr("info"), HasSubstr("perf"), HasSubstr("demo")));
+  EXPECT_THAT(printed("perf --help"), AllOf(HasSubstr("--verify"), HasSubstr("ucp_cswap")));
+}
+
+}  // namespace
+}  // namespace weft::test
