@@ -174,9 +174,8 @@ TEST_P(Descriptor, SignalsMayBeFreedOnReturn) {
 TEST_P(Descriptor, ActiveMessageHeaderMayBeFreedOnReturn) {
   const auto seen = std::make_shared<std::promise<Bytes>>();
   std::future<Bytes> header_seen = seen->get_future();
-  b->worker.on_active_message(1, [seen](const ActiveMessage& message) {
-    seen->set_value({message.header.begin(), message.header.end()});
-  });
+  b->worker.on_active_message(
+      1, [seen](const ActiveMessage& message) { seen->set_value({message.header.begin(), message.header.end()}); });
   {
     const Freeze freeze{a->worker};
     Bytes header = pattern(Endpoint::max_header_size, 1);

@@ -51,6 +51,8 @@ TEST_P(Interrupting, StopsSendsThatNobodyReceives) {
 }
 
 TEST_P(Interrupting, NeedsNoAnswerFromThePeer) {
+  // A read that pulls could finish without the peer.
+  connect({{"shm_copy", "ring"}});
   const Region local = a->filled(Memory::heap, large_size, 1);
   const Region target = b->memory(Memory::heap, large_size);
   const RemoteRegion remote = a->import(target);

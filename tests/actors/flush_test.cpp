@@ -73,8 +73,8 @@ TEST_P(Flush, FailsIfAnOperationFailedWithItsFutureDropped) {
   const Region source = a->filled(Memory::heap, small_size, 1);
   const RemoteRegion released = a->import(b->memory(Memory::heap, small_size));
   {
-    // The answer must not come before the future is dropped.
-    const Freeze freeze{b->worker};
+    // The put must not fail before its future is dropped.
+    const Freeze freeze{a->worker};
     a->peer.put(source, released);
   }
   EXPECT_TRUE(fails(a->peer.flush(), Errc::stale_key));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "support/pattern.hpp"
+#include "support/sanitizers.hpp"
 #include "support/wait.hpp"
 
 #include <deque>
@@ -11,14 +12,6 @@
 #include <vector>
 
 namespace weft::test {
-
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-inline constexpr bool sanitized = true;
-#elif defined(__has_feature)
-inline constexpr bool sanitized = __has_feature(address_sanitizer) || __has_feature(thread_sanitizer);
-#else
-inline constexpr bool sanitized = false;
-#endif
 
 struct Link {
   std::string lane;

@@ -10,9 +10,11 @@
 
 namespace weft::test {
 
+// NOLINTBEGIN(readability-identifier-naming): units keep their own spelling.
 inline constexpr std::size_t KiB = 1024;
 inline constexpr std::size_t MiB = 1024 * KiB;
 inline constexpr std::size_t GiB = 1024 * MiB;
+// NOLINTEND(readability-identifier-naming)
 
 using Bytes = std::vector<std::byte>;
 
