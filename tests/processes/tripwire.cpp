@@ -1,0 +1,43 @@
+// The tripwire is a page without access rights, and a fault handler that stops the process before it restores them.
+#include "processes/tripwire.hpp"
+
+#include "support/pattern.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <system_error>
+
+namespace weft::test {
+namespace {
+
+std::atomic<std::byte*> wire{nullptr};
+
+void on_fault(int /*signal*/) {
+  std::raise(SIGSTOP);
+  ::mprotect(wire, 1, PROT_READ | PROT_WRITE);
+}
+
+}  // namespace
+
+std::span<std::byte> lay_tripwire(std::size_t size, std::uint64_t seed) {
+  void* start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  const std::span bytes{static_cast<std::byte*>(start), size};
+  fill(bytes, seed);
+
+  struct sigaction action{};
+  action.sa_handler = on_fault;
+  action.sa_flags = SA_RESETHAND;  // A second fault is a real one.
+  ::sigaction(SIGSEGV, &action, nullptr);
+
+  // A page past the half, so that it lies inside a chunk and not at its start.
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  wire = &bytes[(size / 2 / page + 1) * page];
+  ::mprotect(wire, 1, PROT_NONE);
+  return bytes;
+}
+
+}  // namespace weft::test

@@ -1,0 +1,14 @@
+// Stops a process in the middle of a copy, which a signal from outside could do only by luck.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace weft::test {
+
+/// Returns memory that holds the pattern for `seed`. The first access to its middle stops this process as SIGSTOP does,
+/// and goes ahead when the process is continued. The memory lasts as long as the process, which can have only one.
+std::span<std::byte> lay_tripwire(std::size_t size, std::uint64_t seed);
+
+}  // namespace weft::test
