@@ -178,7 +178,7 @@ TEST_P(Closing, CutsTheConnectionWhenCancelledOrTimedOut) {
   }
 }
 
-TEST_P(Closing, LeavesOtherConnectionsAlone) {
+TEST_P(Closing, DoesNotDisturbOtherConnections) {
   const Guest& guest = add_peer();
   must(b->peer.close());
   EXPECT_TRUE(delivers(guest.peer, b->worker));

@@ -149,8 +149,9 @@ TEST_P(Connecting, ToASilentPortTimesOutOrCanBeCancelled) {
 TEST_P(Connecting, RefusesTextThatIsNotAnAddressAndQuotesIt) {
   // A careless parser would find this test's listener in each of these.
   const std::string port = std::to_string(listener.port());
-  for (const std::string& text : {"127.0.0.1:" + std::to_string(listener.port() + 65536), "127.0.0.1:" + port + "x",
-                                  "127.0.0.1:" + port + ":" + port, "[127.0.0.1:" + port, "[127.0.0.1]" + port}) {
+  const std::array texts{"127.0.0.1:" + std::to_string(listener.port() + 65536), "127.0.0.1:" + port + "x",
+                         "127.0.0.1:" + port + ":" + port, "[127.0.0.1:" + port, "[127.0.0.1]" + port};
+  for (const std::string& text : texts) {
     EXPECT_TRUE(fails(a->worker.connect(text), Errc::invalid_argument, text));
     EXPECT_TRUE(fails(try_listen(text), Errc::invalid_argument, text));
   }

@@ -144,9 +144,9 @@ TEST_P(Grants, AreManyAndIndependent) {
   for (const Memory kind : all_memory) {
     const Region pool = b->memory(kind, 8 * count);
     std::vector<Grant> grants;
-    std::vector<RemoteRegion> remotes;
+    std::vector<RemoteRegion> remotes(count);
     for (std::size_t i = 0; i < count; ++i) {
-      remotes.push_back(a->import(grants.emplace_back(pool.grant(8 * i, 8, Access::read_write))));
+      remotes[i] = a->import(grants.emplace_back(pool.grant(8 * i, 8, Access::read_write)));
     }
     for (std::size_t i = 0; i < count; i += 2) must(grants[i].revoke());
     // These may take the revoked ones' places, and must not revive their keys.
