@@ -104,8 +104,20 @@ void Executor::post(Task& task) {
     me.posting.store(false, std::memory_order_release);
     me.has_posted = true;
     if (pushed) [[likely]] return;
-    if (turn() == Outcome::unavailable) ::sched_yield();
+    make_room(me);
   }
+}
+
+/// An inline worker that nobody drives would never empty its mailbox, so this thread borrows it for that.
+void Executor::make_room(Mailbox::Producer& me) {
+  Mailbox::Producer* lender = take_over(me);
+  if (lender == nullptr) {
+    ::sched_yield();
+    return;
+  }
+  static_cast<void>(Entry{*this});  // Entering runs what this thread has posted.
+  const std::scoped_lock lock{takeover_mutex_};
+  if (owner_ == &me) owner_ = lender;
 }
 
 void Executor::drain_mailbox() { mailbox_.drain_all(run_task); }
@@ -115,17 +127,18 @@ void Executor::catch_up(Mailbox::Producer& me) {
   drain_mailbox();
 }
 
-bool Executor::take_over(Mailbox::Producer& me) {
-  if (!is_inline()) return false;
+/// Returns the owner so far, or null if that one stays.
+Mailbox::Producer* Executor::take_over(Mailbox::Producer& me) {
+  if (!is_inline()) return nullptr;
   const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
   Mailbox::Producer* owner = owner_;
-  if (!lock || owner == nullptr || !is_inline() || owner->depth != 0) return false;
+  if (!lock || owner == nullptr || !is_inline() || owner->depth != 0) return nullptr;
   owner_ = nullptr;
   SplitFence::heavy();
   // Acquire: sees the worker's state as the owner left it in `~Entry`.
   const bool is_outside = owner->depth.load(std::memory_order_acquire) == 0;
   owner_ = is_outside ? &me : owner;
-  return is_outside;
+  return is_outside ? owner : nullptr;
 }
 
 template <class Step>
@@ -133,7 +146,7 @@ Executor::Outcome Executor::drive(Step step) {
   Mailbox::Producer& me = mailbox_.producer();
   // Relaxed: `Entry` checks the owner properly. A turn within a turn would meet half-changed state.
   if (me.depth.load(std::memory_order_relaxed) != 0) return Outcome::unavailable;
-  if (owner_.load(std::memory_order_relaxed) != &me && !take_over(me)) return Outcome::unavailable;
+  if (owner_.load(std::memory_order_relaxed) != &me && take_over(me) == nullptr) return Outcome::unavailable;
   const Entry entry{*this};
   if (!entry) return Outcome::unavailable;
   const bool worked = step(running_->loop);

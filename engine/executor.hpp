@@ -94,7 +94,8 @@ class Executor : Immovable {
     return true;
   }
   void catch_up(Mailbox::Producer& me);
-  bool take_over(Mailbox::Producer& me);
+  Mailbox::Producer* take_over(Mailbox::Producer& me);
+  void make_room(Mailbox::Producer& me);
   template <class Step>
   Outcome drive(Step step);
   void close();

@@ -74,7 +74,7 @@ Handle KeyTable::expose(const Exposure& exposure) {
   PublicTable::Entry& shown = public_table().entries[slot];
   const RegionState* shared = exposure.shared;
   shown.access.store(exposure.access, release);
-  shown.is_guarded.store(exposure.is_guarded, release);
+  shown.is_guarded.store(exposure.is_guarded ? 1 : 0, release);
   shown.address.store(reinterpret_cast<std::uintptr_t>(exposure.data), release);
   shown.size.store(exposure.size, release);
   shown.file.store(shared != nullptr ? shared->file_id() : 0, release);

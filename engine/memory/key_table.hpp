@@ -39,7 +39,7 @@ struct PublicTable {
   struct alignas(cache_line) Entry {
     std::atomic<std::uint32_t> generation;
     std::atomic<Access> access;
-    std::atomic<bool> is_guarded;
+    std::atomic<std::uint8_t> is_guarded;
     std::atomic<std::uint64_t> address;
     std::atomic<std::uint64_t> size;
     std::atomic<std::uint64_t> file;  ///< The id of the entry that stands for its memory file, or 0.

@@ -1,0 +1,100 @@
+// What a lane says about itself: limits, paths, and the cost of each way that it can move bytes.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "engine/memory/key.hpp"
+
+namespace weft::detail {
+
+enum class Direction : std::uint8_t { write, read };
+
+constexpr Access access_for(Direction direction) noexcept {
+  return direction == Direction::write ? Access::write : Access::read;
+}
+
+/// An estimate of time, linear in bytes and in list segments.
+struct Cost {
+  double fixed_ns = 0;
+  double ns_per_byte = 0;
+  double ns_per_segment = 0;
+
+  [[nodiscard]] double at(double bytes, double segments = 1) const noexcept {
+    return fixed_ns + ns_per_byte * bytes + ns_per_segment * segments;
+  }
+  [[nodiscard]] Cost plus(double more_fixed_ns) const noexcept {
+    return {fixed_ns + more_fixed_ns, ns_per_byte, ns_per_segment};
+  }
+  /// The same work spread wider, at a lower cost per byte, which pays for the wider start from `break_even` bytes on.
+  [[nodiscard]] Cost widened(double lower_ns_per_byte, std::uint64_t break_even) const noexcept {
+    const double start_ns = (ns_per_byte - lower_ns_per_byte) * (static_cast<double>(break_even) - 0.5);
+    return {fixed_ns + start_ns, lower_ns_per_byte, ns_per_segment};
+  }
+};
+
+class KindSet {
+ public:
+  constexpr KindSet(std::initializer_list<MemoryKind> kinds) noexcept {
+    for (const MemoryKind kind : kinds) bits_ |= 1U << static_cast<unsigned>(kind);
+  }
+  [[nodiscard]] constexpr bool has(MemoryKind kind) const noexcept {
+    return ((bits_ >> static_cast<unsigned>(kind)) & 1U) != 0;
+  }
+
+ private:
+  unsigned bits_ = 0;
+};
+inline constexpr KindSet host_memory{MemoryKind::heap, MemoryKind::shared};
+
+/// One way for a lane to move chunks.
+struct Route {
+  std::string name;
+  Direction direction;
+  std::uint8_t method;  ///< The lane's own number, handed back to it in each chunk.
+  KindSet local;
+  KindSet remote;
+  Cost cost;
+  /// It may use the paths whose rank is in this range.
+  unsigned first_rank = 0;
+  unsigned end_rank = 1;
+  /// Whether a transfer is cut so that all those paths get a share. If not, it is cut only at the lane's limits.
+  bool is_striped = false;
+  /// A setting asks for it, whatever it costs.
+  bool is_forced = false;
+};
+
+struct Path {
+  std::string name;
+  std::string rail;
+  unsigned rank = 0;  ///< Its place among its rail's paths.
+  std::uint64_t min_chunk = 0;
+  bool is_up = false;
+};
+
+struct Capabilities {
+  std::string name;
+  double latency_ns = 0;  ///< Of a small frame, one way.
+
+  std::string frame_route;  ///< What moving bytes in frames is called.
+  std::string immediate_route;  ///< What `copy_now` and `atomic_now` are called, if the lane has them.
+  Cost frame_cost;          ///< Without the latency. It includes the copies into and out of the frame.
+  std::size_t max_frame = 0;
+  std::size_t max_eager = 0;     ///< The largest payload that may share a frame with its headers.
+  std::size_t packed_frame = 0;  ///< The frame size at which a long stream flows best.
+  /// Whether a send can go straight into a receive buffer that the peer has named.
+  bool has_direct_send = false;
+
+  std::size_t max_segments = 0;  ///< In one chunk.
+  std::uint64_t max_chunk = 0;
+  unsigned path_depth = 0;        ///< Chunks in flight on one path.
+  std::uint64_t path_window = 0;  ///< Bytes in flight that keep one path busy.
+
+  std::vector<Path> paths;  ///< Only ever grows, so an index stays good.
+  std::vector<Route> routes;
+  std::vector<std::string> remarks;  ///< For `explain()`.
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,67 @@
+// The unit of bulk work that a lane is given.
+#pragma once
+
+#include <algorithm>
+
+#include "engine/memory/key_table.hpp"
+#include "transports/capabilities.hpp"
+
+namespace weft::detail {
+
+/// Local bytes, and where they belong in the memory behind a key.
+struct Segment {
+  std::byte* local;
+  std::uint64_t offset;
+  std::uint64_t size;
+};
+
+/// A run of bytes through a list of segments. It may begin and end inside one.
+struct SegmentRange {
+  const Segment* first = nullptr;
+  std::uint64_t skip = 0;
+  std::uint64_t bytes = 0;
+  std::size_t count = 0;
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    std::uint64_t left = bytes;
+    for (std::uint64_t i = 0, start = skip; i < count; ++i, start = 0) {
+      const std::uint64_t size = std::min(first[i].size - start, left);
+      visit(Segment{first[i].local + start, first[i].offset + start, size});
+      left -= size;
+    }
+  }
+};
+
+/// A segment's remote half, as it crosses the wire.
+struct Extent {
+  std::uint64_t offset;
+  std::uint64_t size;
+};
+
+enum class ChunkStatus : std::uint8_t {
+  done,
+  refused,    ///< The target said no; `Chunk::refusal` says why.
+  path_lost,  ///< Nothing of it can still land, so it may be posted again.
+  unusable,   ///< Its route does not work for this memory. Frames always do.
+  dropped,    ///< It was abandoned, or the lane closed.
+};
+
+/// The poster owns a chunk, and lends it to the lane from `Lane::post` until its completion.
+struct Chunk : Link<Chunk> {
+  Direction direction = Direction::write;
+  std::uint8_t method = 0;
+  bool is_streaming = false;  ///< Part of a transfer that is too large for the cache.
+  std::uint32_t path = 0;     ///< A lane that moves it to another path says so here.
+  Handle key;
+  SegmentRange range;
+  Location location;                    ///< Of the local bytes.
+  const RegionState* shared = nullptr;  ///< The allocated region that holds them all, if one does.
+
+  // Set by the lane.
+  Refusal refusal = Refusal::none;
+  bool is_abandoned = false;
+  std::uint64_t lane_mark = 0;
+};
+
+}  // namespace weft::detail

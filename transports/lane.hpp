@@ -1,0 +1,98 @@
+// A lane: one way to reach one peer. It is all that a protocol knows of a transport.
+//
+// A lane carries two things. Frames are small, and arrive whole, in order and exactly once, whichever paths die.
+// Chunks move bytes between local memory and the memory behind a key, on a path that the caller picks, in no order.
+// A lane knows nothing of tags, lists or striping.
+//
+// Each lane is a completion-queue poller in its worker's loop. It calls its sink only from there, never from inside
+// one of the functions below, and the sink may call any of them.
+#pragma once
+
+#include <string>
+
+#include "transports/chunk.hpp"
+
+namespace weft::detail {
+
+enum class AtomicKind : std::uint8_t { add, swap, compare_swap };
+
+struct AtomicRequest {
+  AtomicKind kind = AtomicKind::add;
+  std::uint64_t operand = 0;
+  std::uint64_t expected = 0;
+
+  /// Applies it with the processor's own instructions, which makes it atomic across every lane. Gives the old value.
+  std::uint64_t apply(std::byte* word) const noexcept {
+    // Sequentially consistent: it follows the data that it may signal, and precedes the look at sleeping watchers.
+    const std::atomic_ref target{*reinterpret_cast<std::uint64_t*>(word)};
+    if (kind == AtomicKind::add) return target.fetch_add(operand);
+    if (kind == AtomicKind::swap) return target.exchange(operand);
+    std::uint64_t seen = expected;
+    target.compare_exchange_strong(seen, operand);
+    return seen;
+  }
+};
+
+class LaneSink {
+ public:
+  /// `frame` is valid until the call returns. It may lie in memory that the peer can write: copy before checking.
+  virtual void on_frame(Bytes frame) = 0;
+  /// `reserve` may succeed again.
+  virtual void on_room() = 0;
+  /// The frames up to `mark` have left, and would arrive even if this process stopped driving its worker.
+  virtual void on_sent(std::uint64_t mark) = 0;
+  virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
+  /// The paths or routes in the capabilities have changed.
+  virtual void on_change() = 0;
+  virtual void on_path_lost(const std::string& reason) = 0;
+  /// A slower way has to stand in.
+  virtual void on_fallback(const std::string& reason) = 0;
+  /// The peer is gone, and all its frames were delivered. The lane goes on to close.
+  virtual void on_lost(const Error& cause) = 0;
+  /// The last call: every chunk has completed, and the lane may be destroyed once the call has returned.
+  virtual void on_closed() = 0;
+
+ protected:
+  ~LaneSink() = default;
+};
+
+class Lane : Immovable {
+ public:
+  /// Whether a frame may wait for others to share its system call. Only a frame that a future waits for may.
+  enum class Urgency : std::uint8_t { now, may_wait };
+
+  virtual ~Lane() = default;
+
+  [[nodiscard]] const Capabilities& capabilities() const noexcept { return capabilities_; }
+  /// Until then the lane is silent.
+  virtual void start(LaneSink& sink) = 0;
+
+  /// Room for one frame of up to `max_frame` bytes, or null while the lane is busy. `commit` must follow.
+  virtual std::byte* reserve(std::size_t size) = 0;
+  /// Sends the reserved frame. Returns 0 if it has left, and otherwise the mark that `on_sent` will reach.
+  virtual std::uint64_t commit(Urgency urgency) = 0;
+
+  /// Starts a chunk, within the lane's limits and on a path that is up. It completes exactly once, whatever happens.
+  virtual void post(Chunk& chunk) = 0;
+  /// Gives up on a posted chunk. True if its local bytes and segments are free now; if not, its completion says so.
+  virtual bool abandon(Chunk& chunk) = 0;
+
+  /// One-sided access that finishes inside the call. False means only "not this way": nothing was changed, and the
+  /// general way will either work or say why not.
+  virtual bool copy_now(Direction /*direction*/, const Handle& /*key*/, const Segment& /*segment*/) { return false; }
+  virtual bool atomic_now(const Handle& /*key*/, std::uint64_t /*offset*/, const AtomicRequest& /*request*/,
+                          std::uint64_t& /*before*/) {
+    return false;
+  }
+  /// Looks, without waiting, whether the peer is known to be gone. If so, `on_lost` follows.
+  virtual bool is_peer_gone() { return false; }
+
+  /// Takes no more work, delivers no more frames, and lets those that were committed drain for a short while.
+  virtual void close() = 0;
+
+ protected:
+  Lane() = default;
+  Capabilities capabilities_;
+};
+
+}  // namespace weft::detail

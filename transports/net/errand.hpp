@@ -1,0 +1,70 @@
+// Set-up work that waits for the network, written as a coroutine that its owner can end at any moment.
+#pragma once
+
+#include <coroutine>
+#include <functional>
+
+#include "engine/event_loop.hpp"
+#include "engine/text.hpp"
+
+namespace weft::detail {
+
+/// The return type of such a coroutine. It reports failure by throwing.
+class Routine {
+ public:
+  struct promise_type {  // NOLINT(readability-identifier-naming)
+    Routine get_return_object() { return Routine{std::coroutine_handle<promise_type>::from_promise(*this)}; }
+    static std::suspend_always initial_suspend() noexcept { return {}; }
+    [[nodiscard]] std::suspend_always final_suspend() const noexcept {
+      loop->defer(*on_end);
+      return {};
+    }
+    void return_void() noexcept {}
+    void unhandled_exception() { failure = Error::from_current_exception(); }
+
+    EventLoop* loop = nullptr;
+    Deferred* on_end = nullptr;
+    Error failure;
+  };
+
+  Routine(Routine&& other) noexcept : coroutine_(std::exchange(other.coroutine_, {})) {}
+  Routine& operator=(Routine&&) = delete;
+  ~Routine() {
+    if (coroutine_) coroutine_.destroy();
+  }
+
+ private:
+  friend class Errand;
+  explicit Routine(std::coroutine_handle<promise_type> coroutine) noexcept : coroutine_(coroutine) {}
+  std::coroutine_handle<promise_type> coroutine_;
+};
+
+/// Runs a routine within a time limit. Destroying the errand ends the routine where it stands.
+class Errand : Immovable {
+ public:
+  /// `on_end` is called once, from the loop, with the failure if there was one. It must destroy the errand.
+  Errand(EventLoop& loop, Routine routine, std::chrono::nanoseconds limit, std::function<void(Error)> on_end)
+      : routine_(std::move(routine)), limit_(limit), on_end_(std::move(on_end)) {
+    routine_.coroutine_.promise().loop = &loop;
+    routine_.coroutine_.promise().on_end = &ended_;
+    loop.set(timer_, limit);
+    routine_.coroutine_.resume();
+  }
+
+ private:
+  void end() {
+    Error failure = routine_.coroutine_.promise().failure;
+    if (!routine_.coroutine_.done()) {
+      failure = make_error(Errc::timed_out, "no answer within ", limit_.count() / 1'000'000, " ms (WEFT_CONNECT_TIMEOUT)");
+    }
+    std::exchange(on_end_, nullptr)(std::move(failure));
+  }
+
+  Routine routine_;
+  std::chrono::nanoseconds limit_;
+  std::function<void(Error)> on_end_;
+  Deferred ended_{Callback::to<&Errand::end>(this)};
+  Timer timer_{Callback::to<&Errand::end>(this)};
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,28 @@
+// TCP sockets, made the way that an embedded library must: non-blocking and closed on exec.
+#pragma once
+
+#include <chrono>
+
+#include "engine/system.hpp"
+#include "transports/net/address.hpp"
+
+namespace weft::detail {
+
+/// Throws `Errc::address_unavailable`.
+Fd listen_tcp(const Address& address);
+/// Starts connecting, out of `device` if it is not empty. Throws if that fails at once.
+Fd start_connect(const Address& address, const std::string& device = {});
+/// Throws if the socket, which has become writable, did not connect.
+void check_connected(int socket);
+/// Sets a connected socket up for low latency, and has the kernel notice a peer that vanishes while it is idle.
+void tune_socket(int socket, std::chrono::nanoseconds patience) noexcept;
+
+/// What the kernel knows of a connection.
+struct SocketHealth {
+  std::uint64_t unacknowledged_bytes = 0;
+  /// How long it has been resending without an answer.
+  std::chrono::milliseconds unanswered{0};
+};
+SocketHealth health_of(int socket) noexcept;
+
+}  // namespace weft::detail

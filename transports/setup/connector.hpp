@@ -1,0 +1,24 @@
+// The connecting side of a handshake.
+#pragma once
+
+#include "transports/net/errand.hpp"
+#include "transports/setup/handshake.hpp"
+
+namespace weft::detail {
+
+/// Destroying it gives the attempt up.
+class Connector : Immovable {
+ public:
+  /// `on_end` is called once, from the loop. It must destroy the connector.
+  Connector(const Environment& environment, std::string address, std::function<void(Result<Connection>)> on_end);
+
+ private:
+  Routine run();
+
+  Environment environment_;
+  std::string address_;
+  Connection connection_;
+  Errand errand_;
+};
+
+}  // namespace weft::detail

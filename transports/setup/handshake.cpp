@@ -1,0 +1,100 @@
+// What both sides of a handshake decide in the same way.
+#include "transports/setup/handshake.hpp"
+
+#include <fstream>
+
+#include "engine/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+std::string boot_id() {
+  static const std::string id = [] {
+    std::string line;
+    std::getline(std::ifstream{"/proc/sys/kernel/random/boot_id"}, line);
+    return line;
+  }();
+  return id;
+}
+
+/// Why a side that has not tried process_vm_readv makes no use of it.
+constexpr std::string_view ring_by_choice = "WEFT_SHM_COPY is ring";
+
+}  // namespace
+
+Introduction Introduction::of(const Environment& environment) {
+  const Config& config = environment.config;
+  return {.context = environment.domain.id,
+          .host = std::string_view{boot_id()},
+          .eager_credit = config.eager_credit,
+          .max_unexpected = config.max_unexpected,
+          .allows_shm = static_cast<std::uint8_t>(config.transports.shm),
+          .allows_tcp = static_cast<std::uint8_t>(config.transports.tcp)};
+}
+
+Negotiation::Negotiation(const Environment& environment, const Introduction& peer) : environment_(environment), peer_(peer) {
+  const Introduction mine = Introduction::of(environment);
+  if (peer.oldest_version > mine.version || mine.oldest_version > peer.version) {
+    make_error(Errc::protocol_error, "one side speaks version ", mine.version, " of Weft's protocol and the other version ",
+               peer.version, ". Upgrade the older one.")
+        .raise();
+  }
+  // Where a side does not know its host, trying is the way to find out.
+  const bool is_near = peer.host.text() == boot_id() || peer.host.text().empty() || boot_id().empty();
+  may_share_memory_ = mine.allows_shm != 0 && peer.allows_shm != 0 && is_near;
+}
+
+ShmStep Negotiation::report(const Result<std::shared_ptr<shm::PeerLink>>& link) {
+  link_ = link ? *link : nullptr;
+  no_shm_ = link.message();
+  if (link_) {
+    const bool is_ring = environment_.config.shm_copy == ShmCopyChoice::ring;
+    no_pull_here_ = is_ring ? std::string{ring_by_choice} : link_->probe_pull(peer_.context);
+  }
+  return {std::string_view{no_shm_}, std::string_view{no_pull_here_}};
+}
+
+void Negotiation::hear(const ShmStep& theirs) {
+  no_pull_there_ = theirs.no_pull.text();
+  if (theirs.failure.text().empty()) return;
+  link_ = nullptr;
+  no_shm_ = theirs.failure.text();
+}
+
+std::vector<std::string> Negotiation::fallbacks() const {
+  if (!has_shm() && may_share_memory_) return {concat("tcp stands in for shm, though the peer is on this host: ", no_shm_)};
+  std::vector<std::string> reasons;
+  if (!has_shm() || environment_.config.shm_copy == ShmCopyChoice::ring) return reasons;
+  for (const auto& [side, reason] : {std::pair{"here", no_pull_here_}, std::pair{"at the peer", no_pull_there_}}) {
+    if (reason.empty() || reason == ring_by_choice) continue;
+    reasons.push_back(concat("process_vm_readv fails ", side, " (", reason, "), so heap memory goes through the ring"));
+  }
+  return reasons;
+}
+
+void Negotiation::check() const {
+  const Config& config = environment_.config;
+  if (!has_shm() && (!config.transports.tcp || peer_.allows_tcp == 0)) {
+    const bool both_allow_shm = config.transports.shm && peer_.allows_shm != 0;
+    const std::string shm = may_share_memory_ ? no_shm_ : both_allow_shm ? "they are on different hosts" : "one side does not allow it";
+    make_error(Errc::unreachable, "the two sides share no lane. No tcp: one side does not allow it. No shm: ", shm,
+               ". Check WEFT_TRANSPORTS on both.")
+        .raise();
+  }
+  // The ring is no slower than process_vm_readv, so it counts as a fallback to refuse only if pull was asked for.
+  const std::vector<std::string> reasons = fallbacks();
+  if (!config.allow_fallback && !reasons.empty() && (!has_shm() || config.shm_copy == ShmCopyChoice::pull)) {
+    make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and ", reasons.front()).raise();
+  }
+}
+
+Connection Negotiation::conclude(std::string name) {
+  Connection connection{std::move(name), peer_, {}, fallbacks()};
+  if (has_shm()) {
+    const bool is_ring = environment_.config.shm_copy == ShmCopyChoice::ring;
+    connection.lanes.push_back(shm::make_lane(environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}));
+  }
+  return connection;
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,116 @@
+// The handshake on a new connection, in which two workers find the lanes between them.
+//
+//   connecting side                          listening side
+//   Hello                              ->
+//                                      <-    Welcome
+//   knocks on the Unix socket, ShmStep ->                                 only if shm may work
+//                                      <-    admits it, ShmStep
+//   dials the first rail's paths       ->                                 only if shm does not
+//   Choice                             ->
+//                                      <-    Ready
+#pragma once
+
+#include <memory>
+
+#include "transports/environment.hpp"
+#include "transports/lane.hpp"
+#include "transports/net/conversation.hpp"
+#include "transports/shm/shm_lane.hpp"
+#include "transports/tcp/rails.hpp"
+
+namespace weft::detail {
+
+/// What each side says of itself.
+struct Introduction {
+  static constexpr std::uint32_t current_version = 1;
+
+  std::uint32_t version = current_version;
+  std::uint32_t oldest_version = 1;
+  ContextId context{};
+  WireText<40> host;  ///< Differs between machines, and is the same in all containers on one.
+  std::uint64_t eager_credit = 0;
+  std::uint64_t max_unexpected = 0;
+  std::uint8_t allows_shm = 0;
+  std::uint8_t allows_tcp = 0;
+  std::array<std::uint8_t, 6> unused{};
+
+  static Introduction of(const Environment& environment);
+};
+
+using Reason = WireText<320>;
+
+struct Hello {
+  static constexpr std::uint16_t type = 1;
+  Introduction side;
+};
+
+struct Welcome {
+  static constexpr std::uint16_t type = 2;
+  Introduction side;
+  ContextId token{};
+  WireText<40> door;  ///< The Unix socket's name, or empty, with the reason in `no_door`.
+  Reason no_door;
+  tcp::RailOffer rails;
+};
+
+struct ShmStep {
+  static constexpr std::uint16_t type = 3;
+  Reason failure;  ///< Empty while shm works.
+  Reason no_pull;  ///< Empty if the sender may call process_vm_readv on the receiver.
+};
+
+struct Choice {
+  static constexpr std::uint16_t type = 4;
+  ShmStep shm;
+};
+
+struct Ready {
+  static constexpr std::uint16_t type = 5;
+  std::uint64_t unused = 0;
+};
+
+/// May come in place of any of the listening side's messages.
+struct Rejection {
+  static constexpr std::uint16_t type = 6;
+  std::uint64_t code = 0;
+  Reason reason;
+};
+
+/// The outcome of a handshake. The lanes have not been started.
+struct Connection {
+  std::string name;
+  Introduction peer;
+  std::vector<std::unique_ptr<Lane>> lanes;
+  std::vector<std::string> fallbacks;  ///< Where a slower way stands in, and why.
+};
+
+/// The steps that are the same on both sides. Each throws if the two cannot go on.
+class Negotiation {
+ public:
+  Negotiation(const Environment& environment, const Introduction& peer);
+
+  /// Whether both sides allow shm and are on one host.
+  [[nodiscard]] bool may_share_memory() const noexcept { return may_share_memory_; }
+  /// This side's report, after it has set up `link` or failed to.
+  ShmStep report(const Result<std::shared_ptr<shm::PeerLink>>& link);
+  void hear(const ShmStep& theirs);
+
+  [[nodiscard]] bool has_shm() const noexcept { return link_ != nullptr; }
+  /// Throws unless the lane that has been settled on is allowed.
+  void check() const;
+  /// With the shm lane, if there is one.
+  Connection conclude(std::string name);
+
+ private:
+  [[nodiscard]] std::vector<std::string> fallbacks() const;
+
+  Environment environment_;
+  Introduction peer_;
+  bool may_share_memory_;
+  std::shared_ptr<shm::PeerLink> link_;
+  std::string no_shm_;
+  std::string no_pull_here_;
+  std::string no_pull_there_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,22 @@
+// What each transport can do on this machine, for people.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "transports/topology/topology.hpp"
+
+namespace weft::detail {
+
+struct TransportSurvey {
+  std::string name;
+  bool is_usable;
+  std::vector<std::string> details;
+};
+
+std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints);
+
+/// Throws `Errc::invalid_setting` for settings that are well-formed, but name nothing that exists here.
+void check_against_machine(const Config& config);
+
+}  // namespace weft::detail

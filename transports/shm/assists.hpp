@@ -1,0 +1,100 @@
+// The asking side of assists: the chunks that this end has handed to the peer's core.
+#pragma once
+
+#include <bit>
+
+#include "transports/shm/copier.hpp"
+#include "transports/shm/ring.hpp"
+
+namespace weft::detail::shm {
+
+class Assists : Immovable {
+ public:
+  struct Completion {
+    Chunk* chunk = nullptr;
+    AssistWord word;
+  };
+
+  Assists(Side& mine, RingWriter& ring, Courier& courier) noexcept : mine_(mine), ring_(ring), courier_(courier) {}
+
+  [[nodiscard]] bool empty() const noexcept { return in_use_ == 0; }
+
+  /// False if there is no room now.
+  bool try_post(Chunk& chunk) {
+    const auto index = static_cast<std::size_t>(std::countr_one(in_use_));
+    if (index >= assist_count) return false;
+    if (chunk.method != by_pull) courier_.give(*chunk.shared);
+    std::byte* frame = ring_.reserve(Copier::request_size(chunk));
+    if (frame == nullptr) return false;
+    in_use_ |= 1U << index;
+    chunks_[index] = &chunk;
+    chunk.lane_mark = ++tickets_;
+    // Relaxed: the frame's commit publishes it.
+    mine_.assists[index].state.store(posted(chunk), std::memory_order_relaxed);
+    Copier::write_request(frame, chunk, index, tickets_);
+    ring_.commit(Slot::for_the_lane);
+    courier_.wake_peer(Side::wake_for_frames);
+    return true;
+  }
+
+  /// One that the peer has finished, if there is one.
+  Completion poll() noexcept {
+    for (unsigned left = in_use_; left != 0; left &= left - 1) {
+      const auto index = static_cast<std::size_t>(std::countr_zero(left));
+      // Acquire: sees the copy that the release store in `Copier::assist` published.
+      const AssistWord word = AssistWord::unpack(mine_.assists[index].state.load(std::memory_order_acquire));
+      if (word.phase != AssistWord::over) continue;
+      note_acquire();
+      return {release(index), word};
+    }
+    return {};
+  }
+
+  /// Takes back the latest one that fits `wanted` and that the peer has not begun.
+  template <class Wanted>
+  Chunk* take_back(Wanted wanted) noexcept {
+    for (unsigned left = in_use_; left != 0;) {
+      std::size_t latest = assist_count;
+      for (unsigned rest = left; rest != 0; rest &= rest - 1) {
+        const auto index = static_cast<std::size_t>(std::countr_zero(rest));
+        if (latest == assist_count || chunks_[index]->lane_mark > chunks_[latest]->lane_mark) latest = index;
+      }
+      left &= ~(1U << latest);
+      std::atomic<std::uint64_t>& word = mine_.assists[latest].state;
+      std::uint64_t expected = posted(*chunks_[latest]);
+      // Acquire-release: one of this and the peer's beginning wins, and the other knows.
+      if (wanted(*chunks_[latest]) && word.load(std::memory_order_relaxed) == expected &&
+          word.compare_exchange_strong(expected, 0, std::memory_order_acq_rel)) {
+        return release(latest);
+      }
+    }
+    return nullptr;
+  }
+
+  /// Forgets one that fits `wanted`, whatever the peer is doing with it. For a lane that is closing.
+  template <class Wanted>
+  Chunk* forget(Wanted wanted) noexcept {
+    for (std::size_t index = 0; index < assist_count; ++index) {
+      if (chunks_[index] != nullptr && wanted(*chunks_[index])) return release(index);
+    }
+    return nullptr;
+  }
+
+ private:
+  static std::uint64_t posted(const Chunk& chunk) noexcept {
+    return AssistWord{.phase = AssistWord::posted, .ticket = static_cast<std::uint32_t>(chunk.lane_mark)}.pack();
+  }
+  Chunk* release(std::size_t index) noexcept {
+    in_use_ &= ~(1U << index);
+    return std::exchange(chunks_[index], nullptr);
+  }
+
+  Side& mine_;
+  RingWriter& ring_;
+  Courier& courier_;
+  unsigned in_use_ = 0;
+  std::uint32_t tickets_ = 0;
+  std::array<Chunk*, assist_count> chunks_{};
+};
+
+}  // namespace weft::detail::shm

@@ -1,0 +1,142 @@
+// Checks a chunk or an assist against its key, and copies it.
+#include "transports/shm/copier.hpp"
+
+#include <cerrno>
+
+#include "engine/copy.hpp"
+#include "transports/iovecs.hpp"
+
+namespace weft::detail::shm {
+namespace {
+
+Copier::Outcome refused(Refusal refusal) { return {ChunkStatus::refused, refusal}; }
+
+void move_bytes(std::byte* to, const std::byte* from, std::size_t size, bool is_streaming) noexcept {
+  if (is_streaming) return copy_streaming(to, from, size);
+  std::memcpy(to, from, size);
+}
+
+iovec remote_piece(std::uint64_t address, std::uint64_t size) noexcept {
+  return {reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace
+
+std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
+  const bool is_write = chunk.direction == Direction::write;
+  const PeerMemory::View* view = memory_.find(chunk.key);
+  if (view == nullptr) return refused(Refusal::gone);
+  if (!allows(view->access, access_for(chunk.direction))) return refused(Refusal::denied);
+  bool is_inside = true;
+  chunk.range.for_each([&](const Segment& segment) { is_inside &= fits(segment.offset, segment.size, view->size); });
+  if (!is_inside) return refused(Refusal::out_of_bounds);
+
+  if (chunk.method == by_mapping && view->mapped == nullptr) {
+    if (view->file == 0 || memory_.state_of(view->file) == PeerMemory::FileState::unmappable) {
+      return Outcome{ChunkStatus::unusable};
+    }
+    courier_.ask_for(view->file, chunk.key);
+    return std::nullopt;
+  }
+
+  const PeerMemory::Use use{memory_, *view};
+  if (!use.is_allowed()) return refused(Refusal::gone);
+  Outcome outcome;
+  if (chunk.method == by_mapping) {
+    chunk.range.for_each([&](const Segment& segment) {
+      std::byte* remote = view->mapped + segment.offset;
+      move_bytes(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size, chunk.is_streaming);
+    });
+    if (chunk.is_streaming) finish_streaming();
+  } else {
+    chunk.range.for_each([&](const Segment& segment) {
+      local_.push_back({segment.local, segment.size});
+      remote_.push_back(remote_piece(view->address + segment.offset, segment.size));
+    });
+    outcome = pull();
+  }
+  finish_reading();
+  return is_write || use.is_allowed() ? outcome : refused(Refusal::gone);
+}
+
+Copier::Outcome Copier::pull() {
+  const int error = memory_.pull(local_, remote_);
+  local_.clear();
+  remote_.clear();
+  if (error == 0) return {};
+  const bool is_forbidden = error == EPERM || error == ENOSYS || error == EACCES;
+  return {ChunkStatus::unusable, Refusal::none, is_forbidden ? error : 0};
+}
+
+void Copier::write_request(std::byte* frame, const Chunk& chunk, std::size_t index, std::uint32_t ticket) noexcept {
+  const bool is_mapped = chunk.method != by_pull;
+  const AssistRequest request{.key = chunk.key,
+                              .file = is_mapped ? chunk.shared->file_id() : 0,
+                              .ticket = ticket,
+                              .index = static_cast<std::uint8_t>(index),
+                              .direction = chunk.direction,
+                              .is_streaming = static_cast<std::uint8_t>(chunk.is_streaming),
+                              .unused = 0};
+  const std::uintptr_t base = is_mapped ? reinterpret_cast<std::uintptr_t>(chunk.shared->data()) : 0;
+  frame = put_bytes(frame, bytes_of(request));
+  chunk.range.for_each([&](const Segment& segment) {
+    const AssistRequest::Piece piece{reinterpret_cast<std::uintptr_t>(segment.local) - base, {segment.offset, segment.size}};
+    frame = put_bytes(frame, bytes_of(piece));
+  });
+}
+
+std::optional<Copier::Outcome> Copier::assist(Bytes frame) {
+  AssistRequest request{};
+  if (!take_front(frame, request) || request.index >= assist_count || request.direction > Direction::read ||
+      frame.size() > max_iovecs * sizeof(AssistRequest::Piece) ||
+      (request.file == 0 && request.direction == Direction::read)) {
+    return std::nullopt;
+  }
+  // The file was sent ahead of the frame. Mapping it takes long, so that is done before the asker has to wait.
+  if (request.file != 0 && memory_.state_of(request.file) < PeerMemory::FileState::mapped) courier_.receive();
+
+  std::atomic<std::uint64_t>& word = link_.theirs().assists[request.index].state;
+  std::uint64_t expected = AssistWord{.phase = AssistWord::posted, .ticket = request.ticket}.pack();
+  // Acquire-release: one of this and the asker's taking back wins, and the other knows.
+  if (!word.compare_exchange_strong(expected, AssistWord{.phase = AssistWord::copying, .ticket = request.ticket}.pack(),
+                                    std::memory_order_acq_rel)) {
+    return Outcome{};
+  }
+  const Outcome outcome = serve(request, frame);
+  note_release();
+  // Release: publishes the copy to the acquire load in `Assists::poll`.
+  word.store(AssistWord{AssistWord::over, outcome.status, outcome.refusal, request.ticket}.pack(), std::memory_order_release);
+  courier_.wake_peer(Side::wake_for_progress);
+  return outcome;
+}
+
+Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
+  const bool is_write = request.direction == Direction::write;
+  const KeyTable::Pin pin{keys_, request.key, access_for(request.direction)};
+  if (!pin) return refused(pin.refusal());
+  const std::span<std::byte> file = memory_.bytes_of_file(request.file);
+  if (request.file != 0 && file.empty()) return {ChunkStatus::unusable};
+
+  Outcome outcome;
+  for (AssistRequest::Piece piece{}; take_front(pieces, piece);) {
+    const auto [offset, size] = piece.extent;
+    if (!fits(offset, size, pin->size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
+      outcome = refused(Refusal::out_of_bounds);
+      break;
+    }
+    std::byte* mine = pin->data + offset;
+    if (request.file == 0) {
+      local_.push_back({mine, size});
+      remote_.push_back(remote_piece(piece.place, size));
+    } else {
+      std::byte* theirs = file.data() + piece.place;
+      move_bytes(is_write ? mine : theirs, is_write ? theirs : mine, size, request.is_streaming != 0);
+    }
+  }
+  if (request.is_streaming != 0) finish_streaming();
+  if (request.file != 0) return outcome;
+  const Outcome pulled = pull();
+  return outcome.status == ChunkStatus::done ? pulled : outcome;
+}
+
+}  // namespace weft::detail::shm

@@ -1,0 +1,84 @@
+// The copies of an shm lane: those that this end makes for itself, and those that it makes to assist the other.
+//
+// An assist is a chunk that one end asks the other to copy. It lets two cores share a large copy, and it is how heap
+// memory is written: only ever by its owner. The request travels as a frame; its fate is a word in shared memory.
+#pragma once
+
+#include "transports/shm/courier.hpp"
+
+namespace weft::detail::shm {
+
+enum Method : std::uint8_t {
+  by_mapping,   ///< The remote memory is mapped here.
+  by_assist,    ///< The local memory is mapped there.
+  by_pull,      ///< Neither: the owner of the destination calls process_vm_readv.
+};
+
+/// The word of one assist: a ticket that tells it from earlier ones, a phase, and once it is over, how it went.
+struct AssistWord {
+  enum Phase : std::uint8_t { idle, posted, copying, over };
+  Phase phase = idle;
+  ChunkStatus status = ChunkStatus::done;
+  Refusal refusal = Refusal::none;
+  std::uint32_t ticket = 0;
+
+  [[nodiscard]] std::uint64_t pack() const noexcept {
+    return (std::uint64_t{ticket} << 32U) | (static_cast<unsigned>(refusal) << 16U) |
+           (static_cast<unsigned>(status) << 8U) | phase;
+  }
+  static AssistWord unpack(std::uint64_t word) noexcept {
+    return {static_cast<Phase>(word & 3U), static_cast<ChunkStatus>((word >> 8U) & 7U),
+            static_cast<Refusal>((word >> 16U) & 7U), static_cast<std::uint32_t>(word >> 32U)};
+  }
+};
+
+/// An assist's frame. Pieces follow it.
+struct AssistRequest {
+  struct Piece {
+    std::uint64_t place;  ///< In the asker's memory: an offset in `file`, or an address if there is none.
+    Extent extent;
+  };
+  Handle key;
+  std::uint64_t file;
+  std::uint32_t ticket;
+  std::uint8_t index;
+  Direction direction;  ///< As the asker sees it.
+  std::uint8_t is_streaming;
+  std::uint8_t unused;
+};
+static_assert(sizeof(AssistRequest) == 32 && sizeof(AssistRequest::Piece) == 24);
+
+class Copier : Immovable {
+ public:
+  struct Outcome {
+    ChunkStatus status = ChunkStatus::done;
+    Refusal refusal = Refusal::none;
+    int pull_error = 0;  ///< Set if the kernel has stopped allowing process_vm_readv.
+  };
+
+  Copier(KeyTable& keys, const PeerLink& link, PeerMemory& memory, Courier& courier) noexcept
+      : keys_(keys), link_(link), memory_(memory), courier_(courier) {}
+
+  /// Nothing if the chunk must wait for its memory file, which has been asked for.
+  std::optional<Outcome> copy(const Chunk& chunk);
+  /// Does what the peer asks in `frame`, unless it has taken the request back. Nothing if the frame is malformed.
+  std::optional<Outcome> assist(Bytes frame);
+
+  static std::size_t request_size(const Chunk& chunk) noexcept {
+    return sizeof(AssistRequest) + chunk.range.count * sizeof(AssistRequest::Piece);
+  }
+  static void write_request(std::byte* frame, const Chunk& chunk, std::size_t index, std::uint32_t ticket) noexcept;
+
+ private:
+  Outcome serve(const AssistRequest& request, Bytes pieces);
+  Outcome pull();
+
+  KeyTable& keys_;
+  const PeerLink& link_;
+  PeerMemory& memory_;
+  Courier& courier_;
+  PoolVector<iovec> local_;
+  PoolVector<iovec> remote_;
+};
+
+}  // namespace weft::detail::shm

@@ -1,0 +1,66 @@
+// Talks over an shm lane's Unix socket: doorbells, and the memory files that each end asks of or gives to the other.
+#pragma once
+
+#include <unordered_set>
+
+#include "transports/environment.hpp"
+#include "transports/shm/peer_memory.hpp"
+
+namespace weft::detail::shm {
+
+class Courier : Immovable {
+ public:
+  /// What came in since the last `take_news`.
+  struct News {
+    bool has_answers = false;
+    std::vector<Handle> refused_keys;
+    std::vector<std::string> failures;
+  };
+
+  /// `on_arrival` is called when there is something for `receive`.
+  Courier(const Environment& environment, const PeerLink& link, PeerMemory& memory, Callback on_arrival);
+
+  /// Wakes the peer if it sleeps and has this wish.
+  void wake_peer(Side::Wish wish) noexcept {
+    // No fence: the peer's loop allows for a sender that misses the flag. Relaxed: the ring publishes the work.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if ((their_armed_.load(std::memory_order_relaxed) & wish) != 0) [[unlikely]] ring_doorbell();
+  }
+
+  /// Asks for the file that holds the memory behind `key`, unless that has been done.
+  void ask_for(std::uint64_t file, const Handle& key);
+  /// Sends a region's file, unless the peer has it.
+  void give(const RegionState& region);
+
+  /// Handles what has arrived. False once the peer has died or closed its end.
+  bool receive();
+  News take_news() { return std::exchange(news_, {}); }
+
+ private:
+  struct Letter {
+    enum class Kind : std::uint64_t { doorbell, request, file, refusal };
+    Kind kind;
+    std::uint64_t file;
+    Handle key;
+  };
+  struct Outgoing {
+    Letter letter;
+    Fd descriptor;
+  };
+
+  void ring_doorbell() noexcept;
+  void send(const Letter& letter, int descriptor = -1);
+  bool try_send(const Letter& letter, int descriptor) const;
+  void handle(const Letter& letter, const Fd& descriptor);
+
+  KeyTable& keys_;
+  const PeerLink& link_;
+  PeerMemory& memory_;
+  std::atomic<std::uint32_t>& their_armed_;
+  Watch socket_watch_;
+  std::vector<Outgoing> backlog_;
+  std::unordered_set<std::uint64_t> given_;
+  News news_;
+};
+
+}  // namespace weft::detail::shm

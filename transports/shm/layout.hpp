@@ -1,0 +1,73 @@
+// The shared memory between the two ends of an shm lane. It starts zeroed, and its pages come when first touched.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "engine/system.hpp"
+
+#ifdef WEFT_THREAD_SANITIZER
+#include <sanitizer/tsan_interface.h>
+#endif
+
+namespace weft::detail::shm {
+
+inline constexpr std::uint32_t slot_count = 2048;
+inline constexpr std::size_t data_size = 512 * kib;
+inline constexpr std::size_t max_frame = 72 * kib;
+inline constexpr std::size_t assist_count = 16;
+
+/// One frame. Its flag, its size and, if it is small, all of its bytes share a cache line.
+struct alignas(cache_line) Slot {
+  static constexpr std::size_t inline_size = 56;
+  static constexpr std::uint32_t for_the_lane = 1U << 31U;  ///< In `size`: the frame is not the sink's.
+
+  std::atomic<std::uint32_t> sequence;  ///< Frame n is there when this is n + 1.
+  std::atomic<std::uint32_t> size;
+  std::array<std::byte, inline_size> bytes;
+};
+static_assert(sizeof(Slot) == cache_line);
+
+/// One direction's frames. Those too large for their slot lie in `data`, back to back on cache lines.
+struct Ring {
+  /// How far the reader has come. The writer looks only when it believes the ring to be full.
+  alignas(2 * cache_line) std::atomic<std::uint32_t> slots_read;
+  std::atomic<std::uint64_t> data_read;
+  alignas(2 * cache_line) std::array<Slot, slot_count> slots;
+  std::array<std::byte, data_size> data;
+};
+
+/// What one end tells the other. Groups that change at different times keep off each other's pair of cache lines.
+struct Side {
+  enum Wish : std::uint32_t { wake_for_frames = 1, wake_for_progress = 2 };
+
+  /// Set while this end does not poll. Whoever clears it rings the doorbell.
+  alignas(2 * cache_line) std::atomic<std::uint32_t> armed;
+  std::atomic<bool> is_closed;
+  /// The guarded entry of the other end's key table that this end is copying through.
+  alignas(2 * cache_line) std::atomic<std::uint64_t> entry_in_use;
+
+  struct alignas(cache_line) Assist {
+    std::atomic<std::uint64_t> state;
+  };
+  /// The copies that this end has asked the other to make.
+  alignas(2 * cache_line) std::array<Assist, assist_count> assists;
+};
+
+struct Layout {
+  std::array<Side, 2> sides;
+  std::array<Ring, 2> rings;  ///< Each is written by the side with its index.
+};
+
+/// The two ends map the memory at different addresses, so ThreadSanitizer has to be told what orders them.
+#ifdef WEFT_THREAD_SANITIZER
+inline char ordering_token;
+inline void note_release() noexcept { __tsan_release(&ordering_token); }
+inline void note_acquire() noexcept { __tsan_acquire(&ordering_token); }
+#else
+inline void note_release() noexcept {}
+inline void note_acquire() noexcept {}
+#endif
+
+}  // namespace weft::detail::shm

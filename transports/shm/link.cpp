@@ -1,0 +1,123 @@
+// Setting up shared memory. No step waits: the TCP handshake says when the other end has done its part.
+#include "transports/shm/link.hpp"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "engine/text.hpp"
+#include "transports/shm/unix_socket.hpp"
+
+namespace weft::detail::shm {
+namespace {
+
+constexpr unsigned connecting_side = 0, listening_side = 1;
+
+[[noreturn]] void give_up(const std::string& reason) { Error{Errc::unreachable, reason}.raise(); }
+
+Mapping map_at_least(const Fd& file, std::size_t size, Mapping::Rights rights) {
+  if (!file) give_up("a descriptor did not arrive: this process is at its limit on open files (ulimit -n)");
+  Mapping mapping = Mapping::of_file(file.get(), rights);
+  if (mapping.size() < size) give_up("the peer's shared memory is too small");
+  return mapping;
+}
+
+}  // namespace
+
+PeerLink::Door::Door(const std::string& name, const std::string& directory) : abstract_(listen_unix("@" + name)) {
+  if (directory.empty()) return;
+  const std::string path = directory + "/" + name;
+  in_directory_ = listen_unix(path);
+  path_ = path;
+  ::chmod(path_.c_str(), 0666);  // The folder's permissions decide who may come in.
+}
+
+PeerLink::Door::~Door() {
+  if (!path_.empty()) ::unlink(path_.c_str());
+}
+
+std::shared_ptr<PeerLink> PeerLink::Door::admit(const Domain& domain, const ContextId& token) {
+  const auto accept = [](const Fd& door) { return Fd{::accept4(door.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)}; };
+  Fd socket = in_directory_ ? accept(in_directory_) : Fd{};
+  const bool is_abstract = !socket;
+  if (is_abstract) socket = accept(abstract_);
+  if (!socket) throw_system_error("accept on the Unix socket");
+  auto link = std::make_shared<PeerLink>(std::move(socket), listening_side);
+  if (is_abstract) link->require_same_user();
+  link->receive_greeting(token);
+  link->send_greeting(domain, token, -1);
+  return link;
+}
+
+std::shared_ptr<PeerLink> PeerLink::knock(const std::string& name, const std::string& directory, const Domain& domain,
+                                          const ContextId& token) {
+  Result<Fd> socket = attempt([&] { return connect_unix(directory.empty() ? "@" + name : directory + "/" + name); });
+  const bool is_abstract = directory.empty() || !socket;
+  if (!socket && !directory.empty()) socket = attempt([&] { return connect_unix("@" + name); });
+  if (!socket) {
+    give_up(concat(socket.message(), ". If the peer is in another network namespace, set WEFT_SHM_DIRECTORY on both "
+                                     "sides to a folder that they share"));
+  }
+  auto link = std::make_shared<PeerLink>(std::move(*socket), connecting_side);
+  if (is_abstract) link->require_same_user();
+  const Fd file = make_memory_file("weft-rings", sizeof(Layout));
+  link->layout_ = Mapping::of_file(file.get(), Mapping::Rights::read_write);
+  link->send_greeting(domain, token, file.get());
+  return link;
+}
+
+void PeerLink::require_same_user() const {
+  const uid_t uid = peer_credentials(socket()).uid;
+  if (uid == ::geteuid()) return;
+  give_up(concat("the two sides run as different users (", ::geteuid(), " and ", uid,
+                 "). To share memory all the same, set WEFT_SHM_DIRECTORY on both to a folder that both can write"));
+}
+
+void PeerLink::send_greeting(const Domain& domain, const ContextId& token, int layout_file) const {
+  const Greeting greeting{token, reinterpret_cast<std::uintptr_t>(&domain.id)};
+  const std::array descriptors{domain.keys.public_fd(), domain.keys.counter_bell(), layout_file};
+  if (!send_message(socket(), bytes_of(greeting), std::span{descriptors}.first(layout_file < 0 ? 2 : 3))) {
+    throw_system_error("pass descriptors over the Unix socket");
+  }
+}
+
+void PeerLink::receive_greeting(const ContextId& token) {
+  Greeting greeting{};
+  Received received = receive_message(socket(), std::as_writable_bytes(std::span{&greeting, 1}));
+  if (received.size != sizeof greeting || greeting.token != token) give_up("someone else is on the Unix socket");
+  probe_address_ = greeting.probe_address;
+  their_keys_ = map_at_least(received.descriptors[0], sizeof(PublicTable), Mapping::Rights::read);
+  their_counter_bell_ = std::move(received.descriptors[1]);
+  if (!their_counter_bell_) give_up("a descriptor did not arrive: this process is at its limit on open files");
+  if (!layout_) layout_ = map_at_least(received.descriptors[2], sizeof(Layout), Mapping::Rights::read_write);
+  pid_ = peer_credentials(socket()).pid;
+  if (pid_ > 0 && pid_ != ::getpid()) process_ = Fd{static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0))};
+}
+
+std::string PeerLink::probe_pull(const ContextId& peer) const {
+  if (pid_ <= 0) return "the peer is in another PID namespace";
+  ContextId seen{};
+  const iovec local{&seen, sizeof seen};
+  const iovec remote{reinterpret_cast<void*>(probe_address_), sizeof seen};  // NOLINT(performance-no-int-to-ptr)
+  if (::process_vm_readv(pid_, &local, 1, &remote, 1, 0) < 0) return system_message(errno);
+  return seen == peer ? "" : "the peer's process id names another process here";
+}
+
+bool PeerLink::has_ended() const noexcept {
+  std::array<pollfd, 2> ends{pollfd{socket(), POLLRDHUP, 0}, pollfd{process(), POLLIN, 0}};
+  return ::poll(ends.data(), ends.size(), 0) > 0;
+}
+
+std::uint64_t PeerLink::entry_in_use() const noexcept {
+  // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in `PeerMemory::Use`.
+  const std::uint64_t id = theirs().entry_in_use.load();
+  note_acquire();
+  return id != 0 && !has_ended() ? id : 0;
+}
+
+}  // namespace weft::detail::shm

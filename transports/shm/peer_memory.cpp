@@ -1,0 +1,77 @@
+// Looking up the peer's keys, and keeping its files mapped.
+#include "transports/shm/peer_memory.hpp"
+
+#include <cerrno>
+
+#include "transports/iovecs.hpp"
+
+namespace weft::detail::shm {
+namespace {
+/// Mapping a larger file's pages up front would hold the worker up for too long.
+constexpr std::size_t most_populated = 2048 * mib;
+}  // namespace
+
+const PeerMemory::View* PeerMemory::load(const Handle& key, View& view) noexcept {
+  view = {};
+  if (!keys_.is_live(key.id())) return nullptr;
+  // Acquire: a field from the slot's next life makes the second check fail.
+  constexpr auto acquire = std::memory_order_acquire;
+  const PublicTable::Entry& entry = keys_.entries[key.slot];
+  const std::uint64_t file_offset = entry.file_offset.load(acquire);
+  const View seen{.id = key.id(),
+                  .size = entry.size.load(acquire),
+                  .access = entry.access.load(acquire),
+                  .is_guarded = entry.is_guarded.load(acquire) != 0,
+                  .address = entry.address.load(acquire),
+                  .file = entry.file.load(acquire)};
+  if (!keys_.is_live(key.id())) return nullptr;
+  view = seen;
+  const std::span<std::byte> file = view.file != 0 ? bytes_of_file(view.file) : std::span<std::byte>{};
+  if (!file.empty() && !fits(file_offset, view.size, file.size())) return nullptr;
+  if (!file.empty()) view.mapped = file.data() + file_offset;
+  return &view;
+}
+
+PeerMemory::FileState PeerMemory::state_of(std::uint64_t file) const {
+  const auto found = files_.find(file);
+  return found != files_.end() ? found->second.state : FileState::unknown;
+}
+
+std::span<std::byte> PeerMemory::bytes_of_file(std::uint64_t file) const {
+  const auto found = files_.find(file);
+  if (found == files_.end()) return {};
+  return {found->second.mapping.data(), found->second.mapping.size()};
+}
+
+void PeerMemory::set_state(std::uint64_t file, FileState state) {
+  if (File& known = files_[file]; known.state != FileState::mapped) known.state = state;
+}
+
+std::string PeerMemory::add_file(std::uint64_t file, const Fd& descriptor) {
+  sweep();
+  if (!keys_.is_live(file) || state_of(file) == FileState::mapped) return {};
+  set_state(file, FileState::unmappable);
+  if (!descriptor) return "its descriptor did not arrive: a side is at its limit on open files (ulimit -n)";
+  Result<Mapping> mapping = attempt([&] { return Mapping::of_file(descriptor.get(), Mapping::Rights::read_write); });
+  if (!mapping) return mapping.message();
+  if (mapping->size() <= most_populated) mapping->populate();
+  files_[file] = {FileState::mapped, std::move(*mapping)};
+  return {};
+}
+
+void PeerMemory::sweep() {
+  if (std::erase_if(files_, [&](const auto& file) { return !keys_.is_live(file.first); }) != 0) views_ = {};
+}
+
+int PeerMemory::pull(std::span<iovec> local, std::span<iovec> remote) const noexcept {
+  while (!local.empty()) {
+    const ssize_t count = ::process_vm_readv(link_.pid(), local.data(), local.size(), remote.data(), remote.size(), 0);
+    if (count <= 0) return count == 0 ? EFAULT : errno;
+    local = advance(local, static_cast<std::size_t>(count));
+    remote = advance(remote, static_cast<std::size_t>(count));
+  }
+  // A process id is given out again, so what was read is the peer's only if the peer still lives.
+  return link_.has_ended() ? ESRCH : 0;
+}
+
+}  // namespace weft::detail::shm

@@ -1,0 +1,106 @@
+// The two ends of a single-producer, single-consumer ring of frames. Each keeps its positions to itself, so nothing
+// that the other end writes can lead it outside the ring.
+#pragma once
+
+#include "engine/containers.hpp"
+#include "transports/shm/layout.hpp"
+
+namespace weft::detail::shm {
+
+/// Where a frame of `size` bytes starts, if the one before it ended at `position`: frames do not wrap.
+inline std::uint64_t place_frame(std::uint64_t position, std::size_t size) noexcept {
+  return position % data_size + size <= data_size ? position : round_up(position, data_size);
+}
+
+class RingWriter {
+ public:
+  explicit RingWriter(Ring& ring) noexcept : ring_(ring) {}
+
+  /// Null while the ring is full.
+  std::byte* reserve(std::size_t size) noexcept {
+    if (next_ - slots_read_ >= slot_count && !find_slot()) [[unlikely]] return nullptr;
+    size_ = static_cast<std::uint32_t>(size);
+    if (size <= Slot::inline_size) return slot().bytes.data();
+    const std::uint64_t start = place_frame(data_written_, size);
+    const std::uint64_t end = start + round_up(size, cache_line);
+    if (end - data_read_ > data_size) {
+      // Acquire: the reader is done with these bytes, by the release store in `RingReader::publish`.
+      data_read_ = ring_.data_read.load(std::memory_order_acquire);
+      if (end - data_read_ > data_size) return nullptr;
+    }
+    data_written_ = end;
+    return &ring_.data[start % data_size];
+  }
+
+  void commit(std::uint32_t flags = 0) noexcept {
+    Slot& current = slot();
+    current.size.store(size_ | flags, std::memory_order_relaxed);
+    note_release();
+    // Release: publishes the size and the bytes to the acquire load in `RingReader::peek`.
+    current.sequence.store(++next_, std::memory_order_release);
+  }
+
+  /// True once there is room for any frame, and for enough more to be worth a writer's while.
+  bool has_room() noexcept {
+    find_slot();
+    data_read_ = ring_.data_read.load(std::memory_order_acquire);
+    return next_ - slots_read_ <= slot_count - slot_count / 16 && data_written_ - data_read_ <= data_size - 2 * max_frame;
+  }
+
+ private:
+  Slot& slot() noexcept { return ring_.slots[next_ % slot_count]; }
+  bool find_slot() noexcept {
+    slots_read_ = ring_.slots_read.load(std::memory_order_acquire);
+    return next_ - slots_read_ < slot_count;
+  }
+
+  Ring& ring_;
+  std::uint32_t next_ = 0;
+  std::uint32_t slots_read_ = 0;
+  std::uint32_t size_ = 0;
+  std::uint64_t data_written_ = 0;
+  std::uint64_t data_read_ = 0;
+};
+
+class RingReader {
+ public:
+  struct Frame {
+    Bytes bytes;
+    bool is_for_the_lane;
+    bool is_malformed;
+  };
+
+  explicit RingReader(Ring& ring) noexcept : ring_(ring) {}
+
+  [[nodiscard]] bool peek() const noexcept {
+    // Acquire: sees the frame that the release store in `RingWriter::commit` published.
+    return ring_.slots[next_ % slot_count].sequence.load(std::memory_order_acquire) == next_ + 1;
+  }
+
+  /// After a successful `peek`. The bytes stay until `publish`.
+  Frame take() noexcept {
+    note_acquire();
+    const Slot& slot = ring_.slots[next_++ % slot_count];
+    const std::uint32_t word = slot.size.load(std::memory_order_relaxed);
+    const std::uint32_t size = word & ~Slot::for_the_lane;
+    if (size <= Slot::inline_size) return {{slot.bytes.data(), size}, word != size, false};
+    if (size > max_frame) return {{}, false, true};
+    const std::uint64_t start = place_frame(data_read_, size);
+    data_read_ = start + round_up(size, cache_line);
+    return {{&ring_.data[start % data_size], size}, word != size, false};
+  }
+
+  /// Gives the frames that were taken back to the writer.
+  void publish() noexcept {
+    // Release: this end's reads come before the writer's reuse.
+    ring_.data_read.store(data_read_, std::memory_order_release);
+    ring_.slots_read.store(next_, std::memory_order_release);
+  }
+
+ private:
+  Ring& ring_;
+  std::uint32_t next_ = 0;
+  std::uint64_t data_read_ = 0;
+};
+
+}  // namespace weft::detail::shm

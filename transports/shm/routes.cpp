@@ -1,0 +1,61 @@
+// The costs were measured between two cores of an AMD EPYC (Zen 3) that share their last-level cache.
+#include "transports/shm/routes.hpp"
+
+#include "transports/iovecs.hpp"
+#include "transports/shm/copier.hpp"
+
+namespace weft::detail::shm {
+namespace {
+
+constexpr double latency_ns = 100;
+constexpr Cost ring_cost{20, 0.075, 6};
+constexpr Cost mapped_cost{10, 0.035, 4};
+constexpr Cost assist_cost{3 * latency_ns, 0.035, 8};
+/// The kernel pins each remote segment by itself.
+constexpr Cost pull_cost{700, 0.12, 350};
+constexpr std::uint64_t default_min_chunk = 128 * kib;
+
+}  // namespace
+
+Capabilities describe(const Config& config, PullRights pull) {
+  const std::uint64_t min_chunk = config.min_chunk.value_or(default_min_chunk);
+  const bool has_help = config.paths.value_or(2) > 1;
+  Capabilities lane{.name = "shm",
+                    .latency_ns = latency_ns,
+                    .frame_route = "shm ring",
+                    .immediate_route = "shm mapped",
+                    .frame_cost = ring_cost,
+                    .max_frame = max_frame,
+                    .max_eager = 64 * kib,
+                    .packed_frame = 32 * kib,
+                    .has_direct_send = true,
+                    .max_segments = max_iovecs,
+                    .max_chunk = std::max<std::uint64_t>(256 * kib, 2 * min_chunk),
+                    .path_depth = assist_count / 2,
+                    .path_window = std::max<std::uint64_t>(mib, 4 * min_chunk),
+                    .paths = {{"this core", "memory", this_core, min_chunk, true},
+                              {"peer core", "memory", peer_core, min_chunk, true}},
+                    .routes = {},
+                    .remarks = {}};
+  constexpr KindSet shared{MemoryKind::shared};
+  constexpr KindSet heap{MemoryKind::heap};
+  for (const Direction direction : {Direction::write, Direction::read}) {
+    lane.routes.push_back({"shm mapped", direction, by_mapping, host_memory, shared, mapped_cost});
+    if (has_help) {
+      const Cost both = mapped_cost.widened(mapped_cost.ns_per_byte / 2, 2 * min_chunk);
+      lane.routes.push_back({"shm mapped, 2 paths", direction, by_mapping, shared, shared, both, this_core, peer_core + 1, true});
+    }
+    if (has_help && config.shm_copy == ShmCopyChoice::automatic) {
+      lane.routes.push_back({"shm peer copies", direction, by_assist, shared, heap, assist_cost, peer_core, peer_core + 1});
+    }
+    const bool is_read = direction == Direction::read;
+    if (is_read ? pull.here : pull.there) {
+      const unsigned core = is_read ? this_core : peer_core;
+      lane.routes.push_back({"shm pull", direction, by_pull, host_memory, heap, pull_cost.plus(is_read ? 0 : 2 * latency_ns),
+                             core, core + 1, false, config.shm_copy == ShmCopyChoice::pull});
+    }
+  }
+  return lane;
+}
+
+}  // namespace weft::detail::shm

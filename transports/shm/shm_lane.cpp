@@ -1,0 +1,376 @@
+// The shm lane's poller: it reads the ring, runs this end's chunks, and collects the peer's assists.
+#include "transports/shm/shm_lane.hpp"
+
+#include <sys/socket.h>
+
+#include "engine/text.hpp"
+#include "transports/shm/assists.hpp"
+
+namespace weft::detail::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned frames_per_poll = 64;
+constexpr std::uint64_t bytes_per_poll = 256 * kib;
+/// A caller whose operations all finish at once never drives the loop. So that it still learns of a dead peer, the
+/// lane looks after this many bytes, counting each operation as at least `bytes_per_operation`.
+constexpr std::int64_t bytes_between_looks = 64 * mib;
+constexpr std::int64_t bytes_per_operation = 4 * kib;
+
+class ShmLane final : public Lane, Poller {
+ public:
+  ShmLane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull)
+      : Poller(environment.loop),
+        writer_(link->outgoing()),
+        reader_(link->incoming()),
+        link_(std::move(link)),
+        memory_(*link_),
+        courier_(environment, *link_, memory_, Callback::to<&ShmLane::on_socket>(this)),
+        assists_(link_->mine(), writer_, courier_),
+        copier_(environment.domain.keys, *link_, memory_, courier_),
+        keys_(environment.domain.keys),
+        config_(environment.config),
+        pull_(pull) {
+    capabilities_ = describe(config_, pull_);
+    if (link_->process() >= 0) {
+      // A child that the peer forked would keep the socket open after the peer's death.
+      process_watch_.emplace(loop(), link_->process(), Callback::to<&ShmLane::on_peer_ended>(this)).await_readable();
+    }
+    keys_.add(link_);
+  }
+
+  ~ShmLane() override {
+    shut_out_peer();
+    keys_.retire(*link_);
+  }
+
+  void start(LaneSink& sink) override {
+    sink_ = &sink;
+    activate();
+  }
+
+  std::byte* reserve(std::size_t size) override {
+    std::byte* frame = writer_.reserve(size);
+    if (frame == nullptr) [[unlikely]] {
+      wants_room_ = true;
+      stay_awake();
+    }
+    return frame;
+  }
+
+  std::uint64_t commit(Urgency /*urgency*/) override {
+    writer_.commit();
+    courier_.wake_peer(Side::wake_for_frames);
+    activate();  // An answer is likely.
+    return 0;
+  }
+
+  void post(Chunk& chunk) override {
+    if (chunk.path == this_core) {
+      own_.push_back(chunk);
+    } else if (!unposted_.empty() || !assists_.try_post(chunk)) {
+      unposted_.push_back(chunk);
+    }
+    stay_awake();
+  }
+
+  bool abandon(Chunk& chunk) override {
+    chunk.is_abandoned = true;
+    stay_awake();
+    if (chunk.is_linked() || assists_.take_back([&](const Chunk& other) { return &other == &chunk; }) != nullptr) {
+      chunk.unlink();
+      dropped_.push_back(chunk);
+      return true;
+    }
+    // The peer is copying it. If that only reads this end's memory, it harms nobody here.
+    return chunk.direction == Direction::write;
+  }
+
+  bool copy_now(Direction direction, const Handle& key, const Segment& segment) override {
+    if (segment.size >= capabilities_.max_chunk) return false;
+    const PeerMemory::View* view = open(key, access_for(direction), segment.offset, segment.size);
+    if (view == nullptr) return false;
+    const PeerMemory::Use use{memory_, *view};
+    if (!use.is_allowed()) return false;
+    if (direction == Direction::write) {
+      copy_bytes(view->mapped + segment.offset, segment.local, segment.size);
+      return true;
+    }
+    copy_bytes(segment.local, view->mapped + segment.offset, segment.size);
+    finish_reading();
+    return use.is_allowed();
+  }
+
+  bool atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) override {
+    const PeerMemory::View* view = open(key, Access::write, offset, sizeof before);
+    if (view == nullptr || reinterpret_cast<std::uintptr_t>(view->mapped + offset) % sizeof before != 0) return false;
+    const PeerMemory::Use use{memory_, *view};
+    if (!use.is_allowed()) return false;
+    note_release();
+    before = request.apply(view->mapped + offset);
+    if (link_->their_keys().sleeping_watchers != 0) ring_event_fd(link_->their_counter_bell());
+    return true;
+  }
+
+  bool is_peer_gone() override {
+    if (!has_peer_ended_ && (link_->theirs().is_closed || link_->has_ended())) on_peer_ended();
+    return has_peer_ended_;
+  }
+
+  void close() override {
+    if (std::exchange(is_closing_, true)) return;
+    park();
+    loop().defer(start_closing_);
+  }
+
+ private:
+  /// For the rare work that `poll` does after the ring.
+  void stay_awake() {
+    has_chores_ = true;
+    activate();
+  }
+
+  /// The view of mapped memory that holds these bytes, or null.
+  const PeerMemory::View* open(const Handle& key, Access access, std::uint64_t offset, std::uint64_t size) {
+    const PeerMemory::View* view = memory_.find(key);
+    if (view == nullptr || !allows(view->access, access) || !fits(offset, size, view->size)) return nullptr;
+    if (view->mapped == nullptr) [[unlikely]] {
+      if (view->file != 0) courier_.ask_for(view->file, key);
+      return nullptr;
+    }
+    bytes_until_look_ -= static_cast<std::int64_t>(size) + bytes_per_operation;
+    if (bytes_until_look_ < 0) [[unlikely]] {
+      if (is_peer_gone()) return nullptr;
+      bytes_until_look_ = bytes_between_looks;
+    }
+    return view;
+  }
+
+  bool poll() override {
+    if (is_closing_) [[unlikely]] return false;
+    const bool has_frames = reader_.peek();
+    if (has_frames) read_frames();
+    return (has_chores_ && !is_closing_ && do_chores()) || has_frames;
+  }
+
+  void read_frames() {
+    std::uint64_t bytes = 0;
+    for (unsigned count = 1;; ++count) {
+      const RingReader::Frame frame = reader_.take();
+      if (frame.is_for_the_lane || frame.is_malformed) [[unlikely]] {
+        assist(frame);
+        break;
+      }
+      sink_->on_frame(frame.bytes);
+      bytes += frame.bytes.size();
+      if (count == frames_per_poll || bytes >= bytes_per_poll || is_closing_ || !reader_.peek()) break;
+      if (frame.bytes.size() >= 8 * kib) reader_.publish();  // Keeps the writer going.
+    }
+    reader_.publish();
+    courier_.wake_peer(Side::wake_for_progress);
+  }
+
+  void assist(const RingReader::Frame& frame) {
+    const auto outcome = frame.is_malformed ? std::nullopt : copier_.assist(frame.bytes);
+    if (!outcome) return lose(make_error(Errc::protocol_error, "it wrote a malformed frame to the ring"));
+    if (outcome->pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
+    has_news_ = has_chores_ = true;  // The assist may have read the socket.
+  }
+
+  bool do_chores() {
+    // A peer that has ended wrote its last frame before, so an empty ring now stays empty.
+    if (has_peer_ended_) {
+      if (!reader_.peek()) lose(why_ended());
+      return true;
+    }
+    bool worked = std::exchange(has_news_, false) && read_news();
+    while (Chunk* chunk = pop_front(dropped_)) worked |= complete(*chunk, {ChunkStatus::dropped});
+    while (!is_closing_ && collect_assist()) worked = true;
+    while (!is_closing_ && !unposted_.empty() && assists_.try_post(unposted_.front())) unposted_.pop_front();
+    worked |= run_own_chunks();
+    if (wants_room_ && !is_closing_ && writer_.has_room()) {
+      wants_room_ = false;
+      sink_->on_room();
+      worked = true;
+    }
+    has_chores_ = has_news_ || has_peer_ended_ || !own_.empty() || !dropped_.empty() || awaits_peer();
+    return worked;
+  }
+
+  [[nodiscard]] bool awaits_peer() const noexcept { return wants_room_ || !assists_.empty() || !unposted_.empty(); }
+
+  bool read_news() {
+    const Courier::News news = courier_.take_news();
+    for (const std::string& failure : news.failures) sink_->on_fallback("cannot map the peer's region: " + failure);
+    if (!news.has_answers) return false;
+    own_.splice(own_.begin(), unmapped_);
+    for (const Handle& key : news.refused_keys) {
+      const auto has_key = [&](const Chunk& chunk) { return chunk.key == key && chunk.method == by_mapping; };
+      for (auto found = own_.begin(); (found = std::find_if(own_.begin(), own_.end(), has_key)) != own_.end();) {
+        Chunk& chunk = *found;
+        chunk.unlink();
+        complete(chunk, {ChunkStatus::refused, Refusal::gone});
+      }
+    }
+    return true;
+  }
+
+  bool collect_assist() {
+    const auto [chunk, word] = assists_.poll();
+    if (chunk == nullptr) return false;
+    if (word.status == ChunkStatus::refused) return complete(*chunk, {word.status, word.refusal});
+    if (word.status == ChunkStatus::done || chunk->is_abandoned) return complete(*chunk, {});
+    if (chunk->method == by_pull) stop_pulling(pull_.there, "at the peer");
+    if (chunk->method != by_mapping) return complete(*chunk, {ChunkStatus::unusable});
+    chunk->path = this_core;
+    own_.push_back(*chunk);
+    return true;
+  }
+
+  bool run_own_chunks() {
+    std::uint64_t bytes = 0;
+    while (bytes < bytes_per_poll / 2 && !is_closing_) {
+      Chunk* chunk = pop_front(own_);
+      if (chunk == nullptr && bytes == 0 && unmapped_.empty()) chunk = steal();
+      if (chunk == nullptr) break;
+      bytes += chunk->range.bytes + 4 * kib;
+      const auto outcome = copier_.copy(*chunk);
+      if (outcome && outcome->pull_error != 0) {
+        stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
+      }
+      if (!outcome) {
+        unmapped_.push_back(*chunk);
+      } else if (outcome->status != ChunkStatus::done && is_peer_gone()) {
+        unmapped_.push_back(*chunk);  // The loss of the peer is the cause to report, and follows.
+      } else {
+        complete(*chunk, *outcome);
+      }
+    }
+    return bytes != 0;
+  }
+
+  /// With nothing else to copy, this core takes back what the peer's has not begun. So help is never waited for.
+  Chunk* steal() {
+    const auto is_mapped = [](const Chunk& chunk) { return chunk.method == by_mapping; };
+    Chunk* chunk = nullptr;
+    if (const auto found = std::find_if(unposted_.begin(), unposted_.end(), is_mapped); found != unposted_.end()) {
+      chunk = &*found;
+      chunk->unlink();
+    } else {
+      chunk = assists_.take_back(is_mapped);
+    }
+    if (chunk != nullptr) chunk->path = this_core;
+    return chunk;
+  }
+
+  bool complete(Chunk& chunk, const Copier::Outcome& outcome) {
+    chunk.refusal = outcome.refusal;
+    sink_->on_chunk(chunk, outcome.status);
+    return true;
+  }
+
+  void stop_pulling(bool& right, const std::string& detail) {
+    if (!std::exchange(right, false)) return;
+    capabilities_.routes = describe(config_, pull_).routes;
+    sink_->on_fallback(concat("process_vm_readv fails ", detail, ". Heap memory goes through the ring"));
+    sink_->on_change();
+  }
+
+  WakeUp arm() override {
+    if (is_closing_) return WakeUp::certain;
+    memory_.sweep();
+    link_->mine().armed = Side::wake_for_frames | (awaits_peer() ? Side::wake_for_progress : 0U);
+    return WakeUp::racy;
+  }
+
+  // Relaxed: a peer that misses this only rings once too often.
+  void disarm() override { link_->mine().armed.store(0, std::memory_order_relaxed); }
+
+  void on_socket() {
+    if (is_closing_) return;
+    if (!courier_.receive()) return on_peer_ended();
+    has_news_ = true;
+    stay_awake();
+  }
+
+  void on_peer_ended() {
+    has_peer_ended_ = true;
+    bytes_until_look_ = -1;
+    stay_awake();
+  }
+
+  [[nodiscard]] Error why_ended() const {
+    if (link_->theirs().is_closed) return make_error(Errc::closed, "it closed the connection");
+    return make_error(Errc::peer_lost, "its process exited");
+  }
+
+  void lose(const Error& cause) {
+    if (is_closing_) return;
+    close();
+    sink_->on_lost(cause);
+  }
+
+  void shut_out_peer() noexcept {
+    // Sequentially consistent: like a revocation of every key, for this peer alone.
+    link_->mine().is_closed = true;
+    ::shutdown(link_->socket(), SHUT_WR);
+  }
+
+  void start_closing() {
+    shut_out_peer();
+    finish_closing();
+  }
+
+  /// Hands every chunk back. One that the peer is writing into has to wait until the peer is done, or dead.
+  void finish_closing() {
+    const bool has_ended = link_->has_ended();
+    const auto is_harmless = [&](const Chunk& chunk) { return has_ended || chunk.direction == Direction::write; };
+    for (List<Chunk>* list : {&own_, &unmapped_, &unposted_}) dropped_.splice(dropped_.end(), *list);
+    for (;;) {
+      Chunk* chunk = pop_front(dropped_);
+      if (chunk == nullptr) chunk = assists_.take_back([](const Chunk& /*any*/) { return true; });
+      if (chunk == nullptr) chunk = assists_.poll().chunk;
+      if (chunk == nullptr) chunk = assists_.forget(is_harmless);
+      if (chunk == nullptr) break;
+      complete(*chunk, {ChunkStatus::dropped});
+    }
+    if (!assists_.empty()) return loop().set(closing_timer_, 1ms);
+    sink_->on_closed();
+  }
+
+  LaneSink* sink_ = nullptr;
+  bool is_closing_ = false;
+  bool has_chores_ = false;
+  bool wants_room_ = false;
+  bool has_news_ = false;
+  bool has_peer_ended_ = false;
+  std::int64_t bytes_until_look_ = bytes_between_looks;
+  RingWriter writer_;
+  RingReader reader_;
+  std::shared_ptr<PeerLink> link_;
+  PeerMemory memory_;
+  Courier courier_;
+  Assists assists_;
+  Copier copier_;
+  KeyTable& keys_;
+  const Config& config_;
+  PullRights pull_;
+
+  List<Chunk> own_;       // For this core.
+  List<Chunk> unmapped_;  // Waiting for their memory file.
+  List<Chunk> unposted_;  // For the peer's core, waiting for room in the ring.
+  List<Chunk> dropped_;   // Abandoned, and waiting to complete.
+
+  std::optional<Watch> process_watch_;
+  Deferred start_closing_{Callback::to<&ShmLane::start_closing>(this)};
+  Timer closing_timer_{Callback::to<&ShmLane::finish_closing>(this)};
+};
+
+}  // namespace
+
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull) {
+  return std::make_unique<ShmLane>(environment, std::move(link), pull);
+}
+
+}  // namespace weft::detail::shm

@@ -1,0 +1,13 @@
+// The lane between two processes on one host.
+#pragma once
+
+#include "transports/environment.hpp"
+#include "transports/lane.hpp"
+#include "transports/shm/link.hpp"
+#include "transports/shm/routes.hpp"
+
+namespace weft::detail::shm {
+
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull);
+
+}  // namespace weft::detail::shm

@@ -1,0 +1,97 @@
+// The system calls behind unix_socket.hpp.
+#include "transports/shm/unix_socket.hpp"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cerrno>
+
+#include "engine/text.hpp"
+
+namespace weft::detail::shm {
+namespace {
+
+using Attach = int (*)(int, const sockaddr*, socklen_t);
+
+Fd open_unix(const std::string& name, Attach attach, const char* verb) {
+  sockaddr_un address{};
+  address.sun_family = AF_UNIX;
+  if (name.size() >= sizeof address.sun_path) {
+    make_error(Errc::invalid_setting, "the socket path ", name, " is too long: shorten WEFT_SHM_DIRECTORY").raise();
+  }
+  name.copy(address.sun_path, name.size());
+  if (name.starts_with('@')) address.sun_path[0] = '\0';
+  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size());
+  Fd fd{::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
+  if (!fd || attach(fd.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0) {
+    throw_system_error(concat(verb, " the Unix socket ", name));
+  }
+  return fd;
+}
+
+struct alignas(cmsghdr) ControlBuffer {
+  std::array<char, CMSG_SPACE(sizeof(int) * max_descriptors)> bytes{};
+};
+
+}  // namespace
+
+Fd listen_unix(const std::string& name) {
+  const Attach attach = [](int fd, const sockaddr* address, socklen_t size) {
+    return ::bind(fd, address, size) == 0 ? ::listen(fd, 8) : -1;
+  };
+  return open_unix(name, attach, "listen on");
+}
+
+Fd connect_unix(const std::string& name) { return open_unix(name, ::connect, "reach"); }
+
+bool send_message(int socket, Bytes bytes, std::span<const int> descriptors) noexcept {
+  iovec piece{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  msghdr message{};
+  message.msg_iov = &piece;
+  message.msg_iovlen = 1;
+  ControlBuffer control;
+  if (!descriptors.empty()) {
+    message.msg_control = control.bytes.data();
+    message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+    cmsghdr* header = CMSG_FIRSTHDR(&message);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+    std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
+  }
+  return ::sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0;
+}
+
+Received receive_message(int socket, std::span<std::byte> bytes) noexcept {
+  iovec piece{bytes.data(), bytes.size()};
+  ControlBuffer control;
+  msghdr message{};
+  message.msg_iov = &piece;
+  message.msg_iovlen = 1;
+  message.msg_control = control.bytes.data();
+  message.msg_controllen = control.bytes.size();
+  Received received;
+  const ssize_t size = ::recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  if (size < 0 && (errno == EAGAIN || errno == EINTR)) return received;
+  received.status = size > 0 ? Received::Status::message : Received::Status::ended;
+  if (size <= 0) return received;
+  received.size = static_cast<std::size_t>(size);
+  const cmsghdr* header = CMSG_FIRSTHDR(&message);
+  if (header == nullptr || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) return received;
+  for (std::size_t i = 0; i < (header->cmsg_len - CMSG_LEN(0)) / sizeof(int); ++i) {
+    int number = -1;
+    std::memcpy(&number, CMSG_DATA(header) + i * sizeof(int), sizeof number);
+    Fd fd{number};
+    if (i < max_descriptors) received.descriptors[i] = std::move(fd);
+  }
+  return received;
+}
+
+Credentials peer_credentials(int socket) {
+  ucred credentials{};
+  socklen_t size = sizeof credentials;
+  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0) throw_system_error("identify the peer");
+  return {credentials.pid, credentials.uid};
+}
+
+}  // namespace weft::detail::shm

@@ -1,0 +1,98 @@
+// Dialling a tcp lane's further sockets.
+#include "transports/tcp/dialer.hpp"
+
+#include "engine/log.hpp"
+#include "transports/net/sockets.hpp"
+
+namespace weft::detail::tcp {
+namespace {
+using namespace std::chrono_literals;
+constexpr std::chrono::nanoseconds first_pause = 10ms, longest_pause = 10s;
+/// A socket that lived this long was no false dawn, so its back-off starts afresh.
+constexpr auto proof_of_health = 1s;
+constexpr std::chrono::nanoseconds dial_limit = 2s;
+}  // namespace
+
+Dialer::Dialer(const Environment& environment, const ContextId& token, RailPlan plan, std::function<void(JoinedSocket)> on_joined)
+    : environment_(environment), token_(token), plan_(std::move(plan)), on_joined_(std::move(on_joined)), has_answered_(plan_.used) {
+  has_answered_[0] = true;
+  lines_.push_back(std::make_unique<Line>(*this, Join{token_, {0, 0}, PathRole::on(plan_.rails[0], 0, 0)}));
+  for (std::size_t rail = 0; rail < plan_.used; ++rail) add_lines(rail);
+}
+
+std::vector<Join> Dialer::first_joins(const RailPlan& plan, const ContextId& token) {
+  std::vector<Join> joins;
+  for (unsigned rank = 0; rank < plan.rails[0].hints.read_paths; ++rank) {
+    joins.push_back({token, {1 + rank, 0}, PathRole::on(plan.rails[0], 0, rank)});
+  }
+  return joins;
+}
+
+void Dialer::add_lines(std::size_t rail) {
+  for (unsigned rank = 0; rank < plan_.rails[rail].hints.read_paths; ++rank) {
+    const SocketId id{static_cast<std::uint32_t>(lines_.size()), 0};
+    lines_.push_back(std::make_unique<Line>(*this, Join{token_, id, PathRole::on(plan_.rails[rail], rail, rank)}));
+  }
+}
+
+void Dialer::start(const std::function<bool(std::uint32_t)>& is_up) {
+  for (const auto& line : lines_) {
+    if (!is_up(line->join.socket.index)) line->dial();
+  }
+}
+
+void Dialer::redial(std::uint32_t index) {
+  Line& line = *lines_.at(index);
+  if (Clock::now() - line.joined_at > proof_of_health) line.pause = {};
+  line.on_end(make_error(Errc::peer_lost, "it was lost"));
+}
+
+/// A rail that has never answered changes places with a spare, if there is one.
+void Dialer::try_spare(std::size_t rail, std::chrono::nanoseconds pause) {
+  if (has_answered_[rail] || plan_.rails.size() == plan_.used) return;
+  const auto spares = plan_.rails.begin() + static_cast<std::ptrdiff_t>(plan_.used);
+  std::swap(plan_.rails[rail], *spares);
+  std::rotate(spares, spares + 1, plan_.rails.end());
+  // Its other sockets start over too, so that they all end up on one rail.
+  for (const auto& line : lines_) {
+    if (line->join.role.rail != rail) continue;
+    line->errand.reset();
+    environment_.loop.set(line->timer, pause);
+  }
+}
+
+void Dialer::Line::dial() {
+  timer.cancel();
+  errand.reset();
+  ++join.socket.epoch;
+  const Environment& environment = dialer.environment_;
+  errand.emplace(environment.loop, run(), std::min(dial_limit, environment.config.connect_timeout),
+                 [this](const Error& failure) { on_end(failure); });
+}
+
+Routine Dialer::Line::run() {
+  const Rail rail = dialer.plan_.rails[join.role.rail];
+  Conversation conversation{dialer.environment_.loop, start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
+  co_await conversation.connected();
+  conversation.send(join);
+  co_await conversation.next();
+  static_cast<void>(conversation.take<Joined>());
+  socket = conversation.release();
+}
+
+void Dialer::Line::on_end(const Error& failure) {
+  errand.reset();
+  if (!failure) {
+    joined_at = Clock::now();
+    dialer.has_answered_[join.role.rail] = true;
+    return dialer.on_joined_({join, std::move(socket)});
+  }
+  const Environment& environment = dialer.environment_;
+  log(environment.config, LogLevel::debug, "socket ", join.socket.index, " to ", dialer.plan_.rails[join.role.rail].address.text(),
+      " will be dialled again: ", failure.message());
+  pause = std::clamp(2 * pause, first_pause, longest_pause);
+  environment.loop.set(timer, pause);
+  dialer.try_spare(join.role.rail, pause);
+}
+
+}  // namespace weft::detail::tcp

@@ -1,0 +1,49 @@
+// The connecting side's care for its sockets: it dials those that are missing, again and again with back-off.
+#pragma once
+
+#include "transports/environment.hpp"
+#include "transports/net/errand.hpp"
+#include "transports/tcp/join.hpp"
+
+namespace weft::detail::tcp {
+
+class Dialer : Immovable {
+ public:
+  Dialer(const Environment& environment, const ContextId& token, RailPlan plan, std::function<void(JoinedSocket)> on_joined);
+
+  /// The sockets of the first rail, which the handshake dials: the message socket is not among them.
+  static std::vector<Join> first_joins(const RailPlan& plan, const ContextId& token);
+
+  /// Dials every planned socket that `is_up` does not know.
+  void start(const std::function<bool(std::uint32_t index)>& is_up);
+  void redial(std::uint32_t index);
+  [[nodiscard]] const RailPlan& plan() const noexcept { return plan_; }
+
+ private:
+  struct Line : Immovable {
+    Line(Dialer& owner, const Join& first) : dialer(owner), join(first) {}
+    void dial();
+    void on_end(const Error& failure);
+    Routine run();
+
+    Dialer& dialer;
+    Join join;
+    Fd socket;
+    std::chrono::nanoseconds pause{};
+    Clock::time_point joined_at;
+    std::optional<Errand> errand;
+    Timer timer{Callback::to<&Line::dial>(this)};
+  };
+
+  void add_lines(std::size_t rail);
+  void try_spare(std::size_t rail, std::chrono::nanoseconds pause);
+
+  Environment environment_;
+  ContextId token_;
+  RailPlan plan_;
+  std::function<void(JoinedSocket)> on_joined_;
+  std::vector<bool> has_answered_;  // For each rail in use.
+  std::vector<std::unique_ptr<Line>> lines_;
+};
+
+}  // namespace weft::detail::tcp

@@ -1,0 +1,182 @@
+// What one socket does with each record.
+#include "transports/tcp/path_socket.hpp"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+
+#include "engine/text.hpp"
+#include "transports/net/sockets.hpp"
+
+namespace weft::detail::tcp {
+namespace {
+/// Far above what a peer that keeps to `path_depth` can cause.
+constexpr std::size_t most_queued = std::size_t{64} * path_depth;
+}  // namespace
+
+PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
+    : Poller(environment.loop),
+      socket_(std::move(socket)),
+      watch_(environment.loop, socket_.get(), Callback::to<&PathSocket::on_ready>(this)),
+      owner_(owner),
+      keys_(environment.domain.keys),
+      sender_(socket_.get(), keys_),
+      receiver_(socket_.get(), keys_, *this) {
+  tune_socket(socket_.get(), environment.config.path_timeout);
+}
+
+bool PathSocket::poll() {
+  if (failure_) return false;
+  const std::uint64_t sent_before = bytes_sent();
+  // A full socket is tried again when Asio says that it has room, not on every turn.
+  if (!is_blocked_) flush();
+  Receiver::Result result = Receiver::Result::idle;
+  if (is_deaf_) {
+    const ssize_t count = ::recv(fd(), nullptr, mib, MSG_DONTWAIT | MSG_TRUNC);
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) result = Receiver::Result::ended;
+  } else if (!failure_) {
+    result = receiver_.receive();
+  }
+  if (result == Receiver::Result::ended) fail(make_error(Errc::peer_lost, "the other end closed the socket"));
+  if (result == Receiver::Result::failed) fail({Errc::peer_lost, system_message(errno)});
+  if (result == Receiver::Result::malformed) malformed();
+  if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
+  owner_.on_progress();
+  return true;
+}
+
+void PathSocket::flush() {
+  if (failure_) return;
+  const Sender::Result result = sender_.flush();
+  // A socket that cannot send may still hold what the peer sent last. Reading finds its end after that.
+  is_blocked_ = result == Sender::Result::blocked || result == Sender::Result::failed;
+  if (result == Sender::Result::blocked) watch_.await_writable();
+  if (result == Sender::Result::failed) ::shutdown(fd(), SHUT_RD);
+  if (result != Sender::Result::idle) activate();
+}
+
+void PathSocket::flush_and_tell() {
+  if (!is_blocked_) flush();
+  owner_.on_progress();
+}
+
+Poller::WakeUp PathSocket::arm() {
+  receiver_.rest();
+  if (!failure_) watch_.await_readable();
+  return WakeUp::certain;
+}
+
+void PathSocket::on_ready() {
+  is_blocked_ = false;
+  activate();
+}
+
+void PathSocket::fail(Error failure) {
+  if (failure_) return;
+  failure_ = std::move(failure);
+  owner_.on_failure();
+}
+
+void PathSocket::malformed() { fail(make_error(Errc::protocol_error, "it sent a malformed record")); }
+
+void PathSocket::add(const Record& record) {
+  sender_.add(record);
+  flush_soon();
+}
+
+void PathSocket::post(Chunk& chunk) {
+  chunks_.push_back(chunk);
+  sender_.add(chunk);
+  flush_soon();
+}
+
+void PathSocket::abandon(Chunk& chunk) {
+  if (chunk.direction == Direction::write) sender_.detach(chunk);
+  if (is_landing_data_ && &chunks_.front() == &chunk) receiver_.discard();
+}
+
+void PathSocket::give_up_chunks(List<Chunk>& into) {
+  sender_.disown_chunks(!failure_);
+  into.splice(into.end(), chunks_);
+  is_landing_data_ = false;
+  is_deaf_ = true;
+}
+
+bool PathSocket::on_record(const Record& record, Bytes body) {
+  switch (record.type) {
+    case Record::Type::ping:
+      if (!sender_.has_work()) add(owner_.pong());  // Anything else that is on its way answers as well.
+      break;
+    case Record::Type::pong:
+      owner_.on_acknowledged(record.acknowledged);
+      break;
+    case Record::Type::write:
+    case Record::Type::read:
+      serve(record, body);
+      break;
+    case Record::Type::data:
+      land_data(record);
+      break;
+    case Record::Type::done:
+      complete_oldest(record.refusal);
+      break;
+    default:
+      owner_.on_numbered(record, body);
+  }
+  return !failure_ && !is_deaf_;
+}
+
+void PathSocket::serve(const Record& record, Bytes body) {
+  const bool is_write = record.type == Record::Type::write;
+  Handle key;
+  if (!take_front(body, key) || sender_.queued() > most_queued) return malformed();
+  const KeyTable::Pin pin{keys_, key, is_write ? Access::write : Access::read};
+  Refusal refusal = pin.refusal();
+  PoolVector<iovec>& pieces = receiver_.landing_place();
+  std::uint64_t total = 0;
+  for (Extent extent{}; take_front(body, extent); total += extent.size) {
+    if (extent.size == 0 || extent.size > max_chunk) return malformed();
+    if (refusal == Refusal::none && !fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
+    if (refusal == Refusal::none) pieces.push_back({pin->data + extent.offset, extent.size});
+  }
+  if (total != record.size) return malformed();
+  if (is_write) return receiver_.land(key, refusal);
+  if (refusal == Refusal::none) {
+    sender_.add(key, pieces, record.size);
+    flush_soon();
+  } else {
+    add({.type = Record::Type::done, .refusal = refusal});
+  }
+  pieces.clear();
+}
+
+void PathSocket::land_data(const Record& record) {
+  if (chunks_.empty() || chunks_.front().direction != Direction::read || chunks_.front().range.bytes != record.size) {
+    return malformed();
+  }
+  const Chunk& chunk = chunks_.front();
+  if (!chunk.is_abandoned) {
+    PoolVector<iovec>& pieces = receiver_.landing_place();
+    chunk.range.for_each([&](const Segment& segment) { pieces.push_back({segment.local, segment.size}); });
+  }
+  is_landing_data_ = true;
+  receiver_.land({}, chunk.is_abandoned ? Refusal::gone : Refusal::none);
+}
+
+void PathSocket::on_landed(const Record& record, Refusal refusal) {
+  if (record.type == Record::Type::write) return add({.type = Record::Type::done, .refusal = refusal});
+  is_landing_data_ = false;
+  has_data_landed_ = true;
+}
+
+void PathSocket::complete_oldest(Refusal refusal) {
+  if (chunks_.empty() || chunks_.front().lane_mark != 0) return malformed();
+  Chunk& chunk = chunks_.front();
+  const bool has_data = std::exchange(has_data_landed_, false);
+  if (refusal == Refusal::none && chunk.direction == Direction::read && !has_data) return malformed();
+  chunks_.pop_front();
+  chunk.refusal = refusal;
+  owner_.on_chunk(chunk, refusal == Refusal::none ? ChunkStatus::done : ChunkStatus::refused);
+}
+
+}  // namespace weft::detail::tcp

@@ -1,0 +1,80 @@
+// Choosing rails.
+#include "transports/tcp/rails.hpp"
+
+#include <algorithm>
+
+#include "engine/text.hpp"
+
+namespace weft::detail::tcp {
+namespace {
+
+bool is_allowed(const std::string& interface, const Config& config) {
+  return config.net_devices.empty() || std::ranges::find(config.net_devices, interface) != config.net_devices.end();
+}
+
+/// An explicit setting wins over `auto`, and the lower of two explicit ones over the higher.
+void narrow(std::optional<unsigned>& mine, unsigned theirs) {
+  if (theirs != 0) mine = std::min({mine.value_or(theirs), theirs, 64U});
+}
+
+}  // namespace
+
+std::string interface_of(const Address& local, std::span<const Interface> interfaces) {
+  auto found = std::ranges::find_if(interfaces, [&](const Interface& each) { return each.address.same_ip(local); });
+  if (found == interfaces.end()) {
+    found = std::ranges::find_if(interfaces, [&](const Interface& each) { return each.is_on_subnet(local); });
+  }
+  return found != interfaces.end() ? found->name : "unknown";
+}
+
+RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces, const Config& config) {
+  RailOffer offer;
+  offer.paths = static_cast<std::uint16_t>(config.paths.value_or(0));
+  offer.max_rails = static_cast<std::uint16_t>(config.max_rails.value_or(0));
+  if (!bound.is_wildcard() || arrival.is_loopback()) return offer;
+  const std::string taken = interface_of(arrival, interfaces);
+  for (const Interface& interface : interfaces) {
+    const bool is_reachable = !interface.address.is_loopback() && interface.address.is_v6 <= bound.is_v6;
+    if (!is_reachable || interface.name == taken || !is_allowed(interface.name, config)) continue;
+    if (offer.address_count == RailOffer::max_addresses) break;
+    offer.addresses[offer.address_count] = interface.address;
+    offer.addresses[offer.address_count++].port = bound.port;
+  }
+  return offer;
+}
+
+RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer, std::span<const Interface> interfaces,
+                    const HintTable& hints, Config config, DeviceDescription (*describe)(const std::string&)) {
+  narrow(config.paths, offer.paths);
+  narrow(config.max_rails, offer.max_rails);
+  RailPlan plan;
+  const std::string first = interface_of(local, interfaces);
+  plan.rails.push_back({first, remote, hints_for(describe(first), hints, config)});
+  if (!is_allowed(first, config)) {
+    plan.remarks.push_back(concat("rail ", first, " is not in WEFT_NET_DEVICES, but the address that was given leads over it"));
+  }
+
+  std::vector<DeviceDescription> devices;
+  std::vector<Address> addresses;
+  const std::size_t offered = remote.is_loopback() ? 0 : std::min<std::size_t>(offer.address_count, RailOffer::max_addresses);
+  for (const Address& address : std::span{offer.addresses}.first(offered)) {
+    if (std::ranges::any_of(interfaces, [&](const Interface& each) { return each.address.same_ip(address); })) {
+      plan.remarks.push_back(concat("skipped the rail to ", address.text(), ": this host has that address too"));
+      continue;
+    }
+    const auto way = std::ranges::find_if(interfaces, [&](const Interface& each) {
+      const bool is_taken = each.name == first || std::ranges::count(devices, each.name, &DeviceDescription::name) != 0;
+      return !is_taken && !each.address.is_loopback() && each.is_on_subnet(address) && is_allowed(each.name, config);
+    });
+    if (way == interfaces.end()) continue;
+    devices.push_back(describe(way->name));
+    addresses.push_back(address);
+  }
+  for (const std::size_t index : rank_rails(devices, config)) {
+    plan.rails.push_back({devices[index].name, addresses[index], hints_for(devices[index], hints, config)});
+  }
+  plan.used = std::min<std::size_t>(plan.rails.size(), rail_limit(config));
+  return plan;
+}
+
+}  // namespace weft::detail::tcp

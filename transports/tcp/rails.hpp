@@ -1,0 +1,41 @@
+// Which rails a tcp lane uses, and how many paths on each. The connecting side decides.
+#pragma once
+
+#include "transports/net/address.hpp"
+#include "transports/topology/topology.hpp"
+
+namespace weft::detail::tcp {
+
+struct Rail {
+  std::string interface;
+  Address address;  ///< The peer's.
+  RailHints hints;
+};
+
+struct RailPlan {
+  /// The rail of the address that the user gave comes first. Those after the first `used` are spares.
+  std::vector<Rail> rails;
+  std::size_t used = 1;
+  std::vector<std::string> remarks;
+};
+
+/// What the listening side says about rails. A zero is `auto`.
+struct RailOffer {
+  static constexpr std::size_t max_addresses = 64;
+  std::array<Address, max_addresses> addresses{};
+  std::uint32_t address_count = 0;
+  std::uint16_t paths = 0;
+  std::uint16_t max_rails = 0;
+};
+
+/// For a connection that arrived at `arrival` on a listener bound to `bound`.
+RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces, const Config& config);
+
+/// For a connection from `local` to `remote`. Only `describe` looks at the system.
+RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer, std::span<const Interface> interfaces,
+                    const HintTable& hints, Config config, DeviceDescription (*describe)(const std::string&));
+
+/// The name of the interface that has this address.
+std::string interface_of(const Address& local, std::span<const Interface> interfaces);
+
+}  // namespace weft::detail::tcp

@@ -1,0 +1,134 @@
+// Reading records from a socket.
+#include "transports/tcp/receiver.hpp"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <optional>
+
+namespace weft::detail::tcp {
+namespace {
+
+constexpr std::size_t buffer_size = 512 * kib;
+constexpr std::size_t most_per_read = 256 * kib;
+constexpr std::size_t read_ahead_of_bulk = 2 * kib;
+/// What one poll lands before the worker's other pollers get their turn.
+constexpr std::uint64_t share = 2 * mib;
+
+/// The bytes between a record's head and its payload, or nothing if no such record exists.
+std::optional<std::size_t> body_size(const Record& record) {
+  if (record.is_numbered()) return record.size <= max_frame ? std::optional{record.size} : std::nullopt;
+  if (record.type > Record::Type::done || record.size > max_chunk || record.extents > max_iovecs) return std::nullopt;
+  const bool is_request = record.type == Record::Type::write || record.type == Record::Type::read;
+  return is_request ? sizeof(Handle) + record.extents * sizeof(Extent) : 0;
+}
+
+}  // namespace
+
+Receiver::Result Receiver::receive() {
+  if (buffer_.size() == 0) buffer_ = Block{buffer_size};
+  for (const std::uint64_t before = bytes_received_;;) {
+    const ssize_t count = read_socket();
+    if (count == 0) return Result::ended;
+    if (count < 0 && errno != EAGAIN && errno != EINTR) return Result::failed;
+    if (count < 0) return bytes_received_ != before ? Result::worked : Result::idle;
+    bytes_received_ += static_cast<std::uint64_t>(count);
+    if (const Result result = parse(); result != Result::idle) return result;
+    if (is_drained_ || !is_landing_ || bytes_received_ - before >= share) return Result::worked;
+  }
+}
+
+ssize_t Receiver::read_socket() {
+  if (begin_ == end_) begin_ = end_ = 0;
+  if (buffer_size - end_ < std::max(missing_, most_per_read / 2)) {
+    std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
+    end_ -= std::exchange(begin_, 0);
+  }
+  std::optional<KeyTable::Pin> pin;
+  // Served memory is pinned for just this call, so a writer that stalls cannot hold up a revocation.
+  if (is_landing_ && refusal_ == Refusal::none && key_) refusal_ = pin.emplace(keys_, key_, Access::write).refusal();
+  if (!is_landing_ || refusal_ != Refusal::none) {
+    const std::size_t wanted = expects_bulk_ && !is_landing_ ? missing_ + read_ahead_of_bulk : most_per_read;
+    const std::size_t room = std::min(wanted, buffer_size - end_);
+    const ssize_t count = ::recv(socket_, buffer_.data() + end_, room, MSG_DONTWAIT);
+    if (count > 0) end_ += static_cast<std::size_t>(count);
+    is_drained_ = static_cast<std::size_t>(count) != room;
+    return count;
+  }
+
+  // The last piece is the buffer, for whatever follows the payload.
+  pieces_.back() = {buffer_.data(), read_ahead_of_bulk};
+  msghdr message{};
+  message.msg_iov = rest_.data();
+  message.msg_iovlen = std::min(rest_.size() + 1, max_iovecs);
+  const ssize_t count = ::recvmsg(socket_, &message, MSG_DONTWAIT);
+  if (count <= 0) return count;
+  const std::uint64_t landed = std::min(static_cast<std::uint64_t>(count), left_);
+  rest_ = advance(rest_, landed);
+  left_ -= landed;
+  end_ = static_cast<std::size_t>(count) - landed;
+  is_drained_ = left_ != 0;
+  return count;
+}
+
+/// `idle` if it has used up what there is, and more may be read.
+Receiver::Result Receiver::parse() {
+  for (missing_ = 0;;) {
+    if (is_landing_) {
+      land_buffered();
+      if (left_ != 0) return Result::idle;
+      is_landing_ = false;
+      pieces_.clear();
+      handler_.on_landed(landing_, refusal_);
+    }
+    Bytes bytes{buffer_.data() + begin_, end_ - begin_};
+    Record record;
+    if (!take_front(bytes, record)) return Result::idle;
+    const std::optional<std::size_t> size = body_size(record);
+    if (!size) return Result::malformed;
+    if (bytes.size() < *size) {
+      missing_ = *size - bytes.size();
+      return Result::idle;
+    }
+    begin_ += sizeof record + *size;
+    if (record.type == Record::Type::write || record.type == Record::Type::data) {
+      landing_ = record;
+      expects_bulk_ = record.size >= 16 * kib;
+    } else if (record.type == Record::Type::frame) {
+      expects_bulk_ = false;
+    }
+    if (!handler_.on_record(record, bytes.first(*size))) return Result::worked;
+  }
+}
+
+void Receiver::land(const Handle& key, Refusal refusal) noexcept {
+  is_landing_ = true;
+  left_ = landing_.size;
+  key_ = key;
+  refusal_ = refusal;
+  pieces_.push_back({});
+  rest_ = std::span{pieces_}.first(pieces_.size() - 1);
+}
+
+void Receiver::land_buffered() {
+  std::size_t size = std::min<std::uint64_t>(left_, end_ - begin_);
+  if (size == 0) return;
+  const std::byte* from = buffer_.data() + begin_;
+  begin_ += size;
+  left_ -= size;
+  std::optional<KeyTable::Pin> pin;
+  if (refusal_ == Refusal::none && key_) refusal_ = pin.emplace(keys_, key_, Access::write).refusal();
+  while (refusal_ == Refusal::none && size != 0) {
+    const std::size_t part = std::min(size, rest_.front().iov_len);
+    copy_bytes(rest_.front().iov_base, from, part);
+    rest_ = advance(rest_, part);
+    from += part;
+    size -= part;
+  }
+}
+
+void Receiver::rest() noexcept {
+  if (begin_ == end_) buffer_ = {};
+}
+
+}  // namespace weft::detail::tcp

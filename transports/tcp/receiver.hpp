@@ -1,0 +1,67 @@
+// The receiving half of one socket: it cuts the bytes into records, and lands payloads straight in their memory.
+#pragma once
+
+#include "transports/chunk.hpp"
+#include "transports/tcp/record.hpp"
+
+namespace weft::detail::tcp {
+
+class Receiver : Immovable {
+ public:
+  class Handler {
+   public:
+    /// `body` is all that follows the head, except the payload of a write or of data: for those, call `land`.
+    /// Returns false to stop reading.
+    virtual bool on_record(const Record& record, Bytes body) = 0;
+    /// The payload is in place, or was thrown away.
+    virtual void on_landed(const Record& record, Refusal refusal) = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+
+  enum class Result : std::uint8_t { idle, worked, ended, failed, malformed };
+
+  Receiver(int socket, KeyTable& keys, Handler& handler) noexcept : socket_(socket), keys_(keys), handler_(handler) {}
+
+  /// Reads once, or until it has had its share of a long payload. `errno` says why it failed.
+  Result receive();
+
+  /// Fill this with where the payload goes, and then call `land`.
+  PoolVector<iovec>& landing_place() noexcept { return pieces_; }
+  /// If there is a `key`, the memory is checked against it before each write. With a refusal, it is not written at all.
+  void land(const Handle& key, Refusal refusal) noexcept;
+  /// Throws the rest of the present payload away.
+  void discard() noexcept { refusal_ = Refusal::gone; }
+
+  /// Gives the buffer back if it is empty, so that an idle socket holds none.
+  void rest() noexcept;
+  [[nodiscard]] std::uint64_t bytes_received() const noexcept { return bytes_received_; }
+
+ private:
+  ssize_t read_socket();
+  Result parse();
+  void land_buffered();
+
+  int socket_;
+  KeyTable& keys_;
+  Handler& handler_;
+  std::uint64_t bytes_received_ = 0;
+
+  Block buffer_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+  std::size_t missing_ = 0;    // Of the record at `begin_`, once its head is known.
+  bool expects_bulk_ = false;  // Then little is read ahead, since it would have to be copied.
+  bool is_drained_ = false;
+
+  Record landing_;
+  bool is_landing_ = false;
+  std::uint64_t left_ = 0;
+  PoolVector<iovec> pieces_;
+  std::span<iovec> rest_;
+  Handle key_;
+  Refusal refusal_ = Refusal::none;
+};
+
+}  // namespace weft::detail::tcp

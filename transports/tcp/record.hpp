@@ -1,0 +1,53 @@
+// What travels on a tcp lane's sockets: records, each a head and what its type says follows.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/memory/key_table.hpp"
+#include "transports/iovecs.hpp"
+
+namespace weft::detail::tcp {
+
+inline constexpr std::size_t max_frame = 136 * kib;
+inline constexpr std::uint64_t max_chunk = 64 * mib;
+/// Chunks that one end may have in flight on one socket.
+inline constexpr unsigned path_depth = 64;
+
+struct Record {
+  enum class Type : std::uint8_t {
+    // Numbered: these travel in one stream, which any socket may carry. `size` bytes follow.
+    frame,
+    socket_closed,     ///< A `SocketId`: the sender has given that socket up, and asks the receiver to.
+    socket_forgotten,  ///< A `SocketId`: the answer. Nothing more from that socket will land.
+    goodbye,           ///< The sender closes on purpose.
+    // These belong to their socket. Answers come in the order of the requests.
+    ping,
+    pong,   ///< Also sent unasked, to acknowledge.
+    write,  ///< A `Handle`, `extents` extents, and `size` bytes.
+    read,   ///< A `Handle` and `extents` extents.
+    data,   ///< The `size` bytes of a read. Its `done` follows.
+    done,
+  };
+
+  Type type = Type::frame;
+  Refusal refusal = Refusal::none;
+  std::uint16_t extents = 0;
+  std::uint32_t size = 0;
+  std::uint32_t number = 0;
+  std::uint32_t acknowledged = 0;  ///< In numbered records and pongs: how many numbered ones the sender has had.
+
+  [[nodiscard]] bool is_numbered() const noexcept { return type <= Type::goodbye; }
+};
+static_assert(sizeof(Record) == 16);
+
+struct SocketId {
+  std::uint32_t index;
+  std::uint32_t epoch;  ///< Counts the dials for that index.
+};
+
+/// Compares numbers that wrap.
+constexpr bool is_before(std::uint32_t left, std::uint32_t right) noexcept {
+  return static_cast<std::int32_t>(left - right) < 0;
+}
+
+}  // namespace weft::detail::tcp

@@ -1,0 +1,153 @@
+// Gathering records into as few system calls as possible.
+#include "transports/tcp/sender.hpp"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <optional>
+
+namespace weft::detail::tcp {
+namespace {
+/// What one flush sends before the worker's other pollers get their turn.
+constexpr std::uint64_t share = 2 * mib;
+}  // namespace
+
+Outgoing& Sender::enqueue(std::size_t head_size) {
+  auto* record = new Outgoing;
+  queue_.push_back(*record);
+  ++queued_;
+  record->head = Block{head_size};
+  record->pieces.push_back({record->head.data(), head_size});
+  return *record;
+}
+
+void Sender::add(const Record& record) { put_bytes(enqueue(sizeof record).head.data(), bytes_of(record)); }
+
+void Sender::add(Chunk& chunk) {
+  const bool is_write = chunk.direction == Direction::write;
+  Outgoing& record = enqueue(sizeof(Record) + sizeof(Handle) + chunk.range.count * sizeof(Extent));
+  const Record head{.type = is_write ? Record::Type::write : Record::Type::read,
+                    .extents = static_cast<std::uint16_t>(chunk.range.count),
+                    .size = static_cast<std::uint32_t>(chunk.range.bytes)};
+  std::byte* at = put_bytes(put_bytes(record.head.data(), bytes_of(head)), bytes_of(chunk.key));
+  if (is_write) record.pieces.reserve(1 + chunk.range.count);
+  chunk.range.for_each([&](const Segment& segment) {
+    at = put_bytes(at, bytes_of(Extent{segment.offset, segment.size}));
+    if (is_write) record.pieces.push_back({segment.local, segment.size});
+  });
+  record.chunk = &chunk;
+  chunk.lane_mark = 1;
+}
+
+void Sender::add(const Handle& key, std::span<const iovec> payload, std::uint32_t bytes) {
+  Outgoing& record = enqueue(sizeof(Record));
+  put_bytes(record.head.data(), bytes_of(Record{.type = Record::Type::data, .size = bytes}));
+  record.key = key;
+  record.pieces.reserve(payload.size() + 2);
+  record.pieces.insert(record.pieces.end(), payload.begin(), payload.end());
+  record.pieces.push_back({&record.trailer, sizeof record.trailer});
+}
+
+void Sender::detach(const Chunk& chunk) {
+  for (Outgoing& record : queue_) {
+    if (record.chunk == &chunk) replace_payload(record, true);
+  }
+}
+
+void Sender::disown_chunks(bool goes_on) {
+  queue_.remove_and_dispose_if([&](const Outgoing& record) { return !goes_on || !record.is_begun; },
+                               std::default_delete<Outgoing>{});
+  queued_ = queue_.size();
+  if (queue_.empty() || std::exchange(queue_.front().chunk, nullptr) == nullptr) return;
+  replace_payload(queue_.front(), true);
+}
+
+void Sender::replace_payload(Outgoing& record, bool keep_bytes) {
+  const auto first = record.pieces.begin() + static_cast<std::ptrdiff_t>(std::max<std::size_t>(record.next, 1));
+  const auto last = record.pieces.end() - (record.key ? 1 : 0);
+  record.key = {};
+  if (first >= last) return;
+  std::size_t size = 0;
+  for (auto piece = first; piece != last; ++piece) size += piece->iov_len;
+  Block stand_in{size};
+  std::byte* at = stand_in.data();
+  for (auto piece = first; keep_bytes && piece != last; ++piece) {
+    at = put_bytes(at, {static_cast<const std::byte*>(piece->iov_base), piece->iov_len});
+  }
+  if (!keep_bytes) {
+    std::ranges::fill(stand_in.bytes(), std::byte{});
+    record.trailer.refusal = Refusal::gone;
+  }
+  *first = {stand_in.data(), size};
+  record.pieces.erase(first + 1, last);
+  record.stand_in = std::move(stand_in);
+}
+
+Sender::Result Sender::flush() {
+  if (!has_work()) return Result::idle;
+  for (const std::uint64_t enough = bytes_sent_ + share; has_work() && bytes_sent_ < enough;) {
+    // The two take turns only between records, and the stream goes first.
+    const bool is_mid_record = !queue_.empty() && queue_.front().is_begun;
+    const bool has_stream = stream_ != nullptr && stream_->unsent() != 0;
+    const ssize_t sent = has_stream && !is_mid_record ? send_stream() : send_records();
+    if (sent < 0) return errno == EAGAIN || errno == EINTR ? Result::blocked : Result::failed;
+    bytes_sent_ += static_cast<std::uint64_t>(sent);
+    if (was_cut_short_) return Result::blocked;
+  }
+  return Result::drained;
+}
+
+ssize_t Sender::send_stream() {
+  stream_->gather_unsent(gathered_);
+  const ssize_t sent = send_gathered();
+  if (sent > 0) stream_->mark_sent(static_cast<std::uint64_t>(sent));
+  return sent;
+}
+
+ssize_t Sender::send_records() {
+  std::optional<KeyTable::Pin> pin;
+  for (Outgoing& record : queue_) {
+    // Served memory is pinned for just this call, so a peer that does not read cannot hold up a revocation.
+    if (record.key && !pin.emplace(keys_, record.key, Access::read)) replace_payload(record, false);
+    const std::size_t count = std::min(record.pieces.size() - record.next, max_iovecs - gathered_.size());
+    const std::span pieces = std::span{record.pieces}.subspan(record.next, count);
+    gathered_.insert(gathered_.end(), pieces.begin(), pieces.end());
+    if (pin || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0)) break;
+  }
+  const ssize_t sent = send_gathered();
+  if (sent > 0) retire(static_cast<std::size_t>(sent));
+  return sent;
+}
+
+ssize_t Sender::send_gathered() {
+  constexpr int flags = MSG_NOSIGNAL | MSG_DONTWAIT;
+  std::size_t size = 0;
+  for (const iovec& piece : gathered_) size += piece.iov_len;
+  msghdr message{};
+  message.msg_iov = gathered_.data();
+  message.msg_iovlen = gathered_.size();
+  const ssize_t sent = gathered_.size() == 1 ? ::send(socket_, gathered_[0].iov_base, size, flags) : ::sendmsg(socket_, &message, flags);
+  gathered_.clear();
+  was_cut_short_ = static_cast<std::size_t>(sent) != size;
+  return sent;
+}
+
+void Sender::retire(std::size_t bytes) {
+  while (bytes != 0) {
+    Outgoing& record = queue_.front();
+    record.is_begun = true;
+    for (; record.next < record.pieces.size(); ++record.next) {
+      iovec& piece = record.pieces[record.next];
+      if (bytes < piece.iov_len) {
+        advance({&piece, 1}, bytes);
+        return;
+      }
+      bytes -= piece.iov_len;
+    }
+    if (record.chunk != nullptr) record.chunk->lane_mark = 0;
+    --queued_;
+    delete &record;
+  }
+}
+
+}  // namespace weft::detail::tcp

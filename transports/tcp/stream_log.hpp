@@ -1,0 +1,67 @@
+// The numbered records that a tcp lane has sent. They lie back to back, so that one system call sends many, and stay
+// until the peer has acknowledged them, so that another socket can send them again.
+#pragma once
+
+#include "engine/containers.hpp"
+#include "transports/tcp/record.hpp"
+
+namespace weft::detail::tcp {
+
+class StreamLog {
+ public:
+  /// Adds a record, and returns where its `size` bytes go.
+  std::byte* append(Record::Type type, std::size_t size, std::uint32_t acknowledged) {
+    const std::size_t whole = sizeof(Record) + size;
+    if (pages_.empty() || pages_.back().used + whole > page_size) pages_.push_back({Block{page_size}, written_, 0, 0});
+    Page& page = pages_.back();
+    const Record head{.type = type, .size = static_cast<std::uint32_t>(size), .number = next_number_++, .acknowledged = acknowledged};
+    std::byte* body = put_bytes(page.block.data() + page.used, bytes_of(head));
+    page.used += whole;
+    page.end_number = next_number_;
+    written_ += whole;
+    return body;
+  }
+
+  /// Positions count bytes from the lane's start.
+  [[nodiscard]] std::uint64_t written() const noexcept { return written_; }
+  [[nodiscard]] std::uint64_t sent() const noexcept { return sent_; }
+  [[nodiscard]] std::uint64_t unsent() const noexcept { return written_ - sent_; }
+  [[nodiscard]] bool is_acknowledged() const noexcept { return pages_.empty(); }
+
+  void gather_unsent(PoolVector<iovec>& pieces) const {
+    for (const Page& page : pages_) {
+      const std::uint64_t skip = sent_ > page.start ? sent_ - page.start : 0;
+      if (skip < page.used && pieces.size() < max_iovecs) pieces.push_back({page.block.data() + skip, page.used - skip});
+    }
+  }
+  void mark_sent(std::uint64_t bytes) noexcept { sent_ += bytes; }
+
+  void acknowledge(std::uint32_t count) {
+    if (is_before(acknowledged_, count)) acknowledged_ = count;
+    // A page that is being sent again stays, or its socket would be left in mid-record.
+    const auto is_needed = [&](const Page& page) { return is_before(acknowledged_, page.end_number) || page.start + page.used > sent_; };
+    if (!pages_.empty() && !is_needed(pages_.front())) pages_.erase(pages_.begin(), std::ranges::find_if(pages_, is_needed));
+  }
+
+  /// Starts over, for a new socket, from a record that the peer has had or needs next. It drops those that it has had.
+  void rewind() noexcept { sent_ = pages_.empty() ? written_ : pages_.front().start; }
+
+ private:
+  static constexpr std::size_t page_size = 256 * kib;
+  static_assert(sizeof(Record) + max_frame <= page_size);
+
+  struct Page {
+    Block block;
+    std::uint64_t start;
+    std::size_t used;
+    std::uint32_t end_number;
+  };
+
+  PoolVector<Page> pages_;
+  std::uint64_t written_ = 0;
+  std::uint64_t sent_ = 0;
+  std::uint32_t next_number_ = 0;
+  std::uint32_t acknowledged_ = 0;
+};
+
+}  // namespace weft::detail::tcp

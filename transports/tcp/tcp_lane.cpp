@@ -1,0 +1,386 @@
+// The tcp lane: the stream of numbered records, and what happens when a socket dies or joins.
+#include "transports/tcp/tcp_lane.hpp"
+
+#include "engine/text.hpp"
+#include "transports/tcp/dialer.hpp"
+#include "transports/tcp/routes.hpp"
+#include "transports/tcp/watchdog.hpp"
+
+namespace weft::detail::tcp {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// With this much waiting the stream is sent without delay, and if the socket is full the lane is busy.
+constexpr std::uint64_t most_unsent = 128 * kib;
+constexpr std::uint64_t most_unacknowledged = 512 * kib;
+/// A frame that follows a send this closely, with no turn between, is part of a burst and may wait for company.
+constexpr auto burst_gap = 20us;
+constexpr auto longest_linger = 1s;
+
+class TcpLane final : public Lane, PathSocket::Owner {
+ public:
+  TcpLane(const Environment& environment, LaneSetup setup)
+      : environment_(environment), token_(setup.token), desk_(std::move(setup.desk)) {
+    capabilities_ = describe();
+    const PathRole role = setup.paths.empty() ? PathRole{128 * kib, 0, 0, 1} : setup.paths.front().join.role;
+    install({{token_, {0, 0}, {role.min_chunk, 0, 0, 1}}, std::move(setup.message_socket)});
+    for (JoinedSocket& path : setup.paths) install(std::move(path));
+    carry_on(0);
+    const auto on_joined = [this](JoinedSocket joined) { adopt(std::move(joined)); };
+    if (setup.plan) dialer_.emplace(environment, token_, std::move(*setup.plan), on_joined);
+    describe_paths();
+    if (desk_) (*desk_)[token_] = on_joined;
+  }
+
+  ~TcpLane() override {
+    if (desk_) desk_->erase(token_);
+  }
+
+  void start(LaneSink& sink) override {
+    sink_ = &sink;
+    for_each_socket([](Slot& slot) { slot.socket->activate(); });
+    if (dialer_) dialer_->start([&](std::uint32_t index) { return index < slots_.size() && slots_[index].socket; });
+  }
+
+  std::byte* reserve(std::size_t size) override {
+    if (stream_.unsent() >= most_unsent) {
+      wants_room_ = true;
+      return nullptr;
+    }
+    return append(Record::Type::frame, size);
+  }
+
+  std::uint64_t commit(Urgency urgency) override {
+    EventLoop& loop = environment_.loop;
+    bool may_wait = loop.in_turn();
+    if (!may_wait && urgency == Urgency::may_wait && loop.turns() == sent_in_turn_) {
+      may_wait = is_gathering_ || Clock::now() - sent_at_ < burst_gap;
+    }
+    if ((!may_wait || stream_.unsent() >= most_unsent) && !carrier_->is_blocked()) {
+      carrier_->flush();
+      sent_in_turn_ = loop.turns();
+      sent_at_ = Clock::now();
+    }
+    is_gathering_ = stream_.unsent() != 0;
+    if (is_gathering_ || owes_report_) carrier_->flush_soon();
+    owes_report_ |= is_gathering_;
+    return is_gathering_ ? stream_.written() : 0;
+  }
+
+  void post(Chunk& chunk) override {
+    slots_[chunk.path].socket->post(chunk);
+    keep_watch();
+    if (!environment_.loop.in_turn() && !slots_[chunk.path].socket->is_blocked()) slots_[chunk.path].socket->flush();
+  }
+
+  bool abandon(Chunk& chunk) override {
+    chunk.is_abandoned = true;
+    if (PathSocket* socket = slots_[chunk.path].socket.get()) socket->abandon(chunk);
+    return true;
+  }
+
+  void close() override {
+    if (std::exchange(is_closing_, true)) return;
+    if (!is_peer_gone_) append(Record::Type::goodbye, 0);
+    environment_.loop.defer(start_closing_);
+  }
+
+ private:
+  struct Slot {
+    std::unique_ptr<PathSocket> socket;
+    std::uint32_t epoch = 0;
+    Vitals vitals;
+  };
+  /// Writes whose socket has died. They come back once the peer has closed its end too.
+  struct Stranded {
+    SocketId socket;
+    List<Chunk> chunks;
+  };
+
+  template <class Visit>
+  void for_each_socket(Visit visit) {
+    for (Slot& slot : slots_) {
+      if (slot.socket) visit(slot);
+    }
+  }
+
+  // The stream.
+
+  std::byte* append(Record::Type type, std::size_t size) {
+    unacknowledged_bytes_ = 0;
+    keep_watch();
+    return stream_.append(type, size, received_);
+  }
+
+  void tell(Record::Type type, const SocketId& id) {
+    put_bytes(append(type, sizeof id), bytes_of(id));
+    carrier_->flush_soon();
+  }
+
+  void carry_on(std::size_t index) {
+    if (carrier_ != nullptr) carrier_->carry(nullptr);
+    carrier_ = slots_[index].socket.get();
+    stream_.rewind();
+    carrier_->carry(&stream_);
+    if (sink_ != nullptr) carrier_->flush_soon();
+  }
+
+  void on_numbered(const Record& record, Bytes body) override {
+    stream_.acknowledge(record.acknowledged);
+    if (is_before(record.number, received_) || is_closing_) return;  // It came on another socket before.
+    if (record.number != received_++) return lose(make_error(Errc::protocol_error, "it skipped a record"));
+    unacknowledged_bytes_ += sizeof record + body.size();
+    if (record.type == Record::Type::frame) return sink_->on_frame(body);
+    if (record.type == Record::Type::goodbye) return lose(make_error(Errc::closed, "it closed the connection"));
+    SocketId id{};
+    if (!take_front(body, id)) return lose(make_error(Errc::protocol_error, "it sent a malformed record"));
+    (record.type == Record::Type::socket_closed ? to_forget_ : forgotten_).push_back(id);
+    on_failure();
+  }
+
+  void on_acknowledged(std::uint32_t count) override { stream_.acknowledge(count); }
+
+  Record pong() override {
+    unacknowledged_bytes_ = 0;
+    return {.type = Record::Type::pong, .acknowledged = received_};
+  }
+
+  void on_progress() override {
+    if (is_closing_) return;
+    if (unacknowledged_bytes_ >= most_unacknowledged) carrier_->add(pong());
+    if (owes_report_ && stream_.sent() > reported_) {
+      reported_ = stream_.sent();
+      owes_report_ = stream_.unsent() != 0;
+      sink_->on_sent(reported_);
+    }
+    // The message socket takes the stream back between two records.
+    if (carrier_ != slots_[0].socket.get() && slots_[0].socket && stream_.unsent() == 0) carry_on(0);
+    if (wants_room_ && stream_.unsent() < most_unsent) {
+      wants_room_ = false;
+      sink_->on_room();
+    }
+  }
+
+  void on_chunk(Chunk& chunk, ChunkStatus status) override { sink_->on_chunk(chunk, status); }
+
+  // Sockets that come and go.
+
+  void install(JoinedSocket joined) {
+    const std::uint32_t index = joined.join.socket.index;
+    const PathRole& role = joined.join.role;
+    std::string rail = interface_of(Address::local_of(joined.socket.get()), list_interfaces());
+    auto socket = std::make_unique<PathSocket>(environment_, std::move(joined.socket), static_cast<Owner&>(*this));
+    while (slots_.size() <= index) {
+      capabilities_.paths.push_back({.name = concat("socket ", slots_.size()), .rail = {}});
+      slots_.emplace_back();
+      roles_.emplace_back();
+    }
+    slots_[index] = {std::move(socket), joined.join.socket.epoch, {}};
+    roles_[index] = role;
+    Path& path = capabilities_.paths[index];
+    path.rail = std::move(rail);
+    path.rank = role.rank;
+    path.min_chunk = std::clamp<std::uint64_t>(role.min_chunk, 4 * kib, max_chunk);
+    capabilities_.max_chunk = std::clamp(2 * path.min_chunk, capabilities_.max_chunk, max_chunk);
+    capabilities_.path_window = std::max(capabilities_.path_window, 2 * capabilities_.max_chunk);
+  }
+
+  void adopt(JoinedSocket joined) {
+    arrivals_.push_back(std::move(joined));
+    on_failure();
+  }
+
+  void describe_paths() {
+    bool has_path = false;
+    for (std::size_t index = 1; index < slots_.size(); ++index) {
+      capabilities_.paths[index].is_up = slots_[index].socket != nullptr;
+      has_path |= capabilities_.paths[index].is_up;
+    }
+    capabilities_.paths[0].is_up = !has_path && slots_[0].socket;
+    capabilities_.routes = routes_over(capabilities_.paths, roles_);
+    if (!dialer_) return;
+    const RailPlan& plan = dialer_->plan();
+    capabilities_.remarks = plan.remarks;
+    for (const Rail& rail : std::span{plan.rails}.first(plan.used)) {
+      capabilities_.remarks.push_back(concat("rail ", rail.interface, " to ", rail.address.text(), ": ", rail.hints.reason));
+    }
+  }
+
+  void on_failure() override { environment_.loop.defer(reorganise_); }
+
+  /// All changes to the set of sockets happen here, outside every socket's own code.
+  void reorganise() {
+    // A peer that closes on purpose ends all its sockets at once: its goodbye is to be read first.
+    for_each_socket([](Slot& slot) { slot.socket->poll(); });
+    if (is_closing_) return;
+    std::vector<JoinedSocket> arrivals = std::exchange(arrivals_, {});
+    const std::vector<SocketId> to_forget = std::exchange(to_forget_, {});
+    for (const SocketId& id : to_forget) give_up(id, "the peer gave it up");
+    for (const JoinedSocket& joined : arrivals) give_up(joined.join.socket, "the peer dialled it again");
+
+    List<Chunk> lost;
+    std::vector<SocketId> closed;
+    Error last_failure;
+    for (std::uint32_t index = 0; index < slots_.size(); ++index) {
+      if (!slots_[index].socket || !slots_[index].socket->failure()) continue;
+      last_failure = slots_[index].socket->failure();
+      if (code_of(last_failure) == Errc::protocol_error) break;
+      closed.push_back({index, slots_[index].epoch});
+      remove(index, lost);
+    }
+    for (JoinedSocket& joined : arrivals) admit(std::move(joined), closed);
+    if (carrier_ == nullptr) choose_carrier();
+    describe_paths();
+    if (carrier_ == nullptr || last_failure.code() == Errc::protocol_error) {
+      dropped_.splice(dropped_.end(), lost);
+      return lose(last_failure);
+    }
+
+    sink_->on_change();
+    for (const SocketId& id : to_forget) tell(Record::Type::socket_forgotten, id);
+    for (const SocketId& id : closed) {
+      tell(Record::Type::socket_closed, id);
+      if (dialer_ && !slots_[id.index].socket) dialer_->redial(id.index);
+      if (last_failure) sink_->on_path_lost(concat("socket ", id.index, ": ", last_failure.message()));
+    }
+    for (const SocketId& id : std::exchange(forgotten_, {})) release_stranded(id, lost);
+    while (Chunk* chunk = pop_front(lost)) sink_->on_chunk(*chunk, ChunkStatus::path_lost);
+  }
+
+  void give_up(const SocketId& id, const char* reason) {
+    if (id.index >= slots_.size() || !slots_[id.index].socket || slots_[id.index].epoch > id.epoch) return;
+    slots_[id.index].socket->fail({Errc::peer_lost, reason});
+  }
+
+  void admit(JoinedSocket joined, std::vector<SocketId>& closed) {
+    const SocketId id = joined.join.socket;
+    if (id.index < slots_.size() && slots_[id.index].socket) return;  // A later dial got here first.
+    if (attempt([&] { install(std::move(joined)); })) {
+      slots_[id.index].socket->activate();
+    } else if (id.index < slots_.size()) {
+      closed.push_back(id);
+    }
+  }
+
+  void remove(std::uint32_t index, List<Chunk>& lost) {
+    const std::unique_ptr<PathSocket> socket = std::move(slots_[index].socket);
+    if (carrier_ == socket.get()) carrier_ = nullptr;
+    List<Chunk> chunks;
+    socket->give_up_chunks(chunks);
+    Stranded writes{{index, slots_[index].epoch}, {}};
+    while (Chunk* chunk = pop_front(chunks)) (chunk->direction == Direction::write ? writes.chunks : lost).push_back(*chunk);
+    if (!writes.chunks.empty()) stranded_.push_back(std::move(writes));
+  }
+
+  void release_stranded(const SocketId& id, List<Chunk>& lost) {
+    for (Stranded& writes : stranded_) {
+      if (writes.socket.index == id.index && writes.socket.epoch <= id.epoch) lost.splice(lost.end(), writes.chunks);
+    }
+    std::erase_if(stranded_, [](const Stranded& writes) { return writes.chunks.empty(); });
+  }
+
+  /// The socket that has been silent for the shortest time.
+  void choose_carrier() {
+    const auto silence = [](const Slot& slot) { return slot.socket ? slot.vitals.silent_looks() : ~0U; };
+    const auto best = std::ranges::min_element(slots_, {}, silence);
+    if (best->socket) carry_on(static_cast<std::size_t>(best - slots_.begin()));
+  }
+
+  void keep_watch() {
+    if (!watchdog_.is_set()) environment_.loop.set(watchdog_, environment_.config.path_timeout / Vitals::looks_per_timeout);
+  }
+
+  void check_vitals() {
+    bool was_any_heard = false;
+    bool is_any_owed = false;
+    bool is_any_silent = false;
+    for_each_socket([&](Slot& slot) {
+      const PathSocket& socket = *slot.socket;
+      const bool is_owed = socket.has_chunks() || (&socket == carrier_ && !stream_.is_acknowledged());
+      was_any_heard |= slot.vitals.look(socket, is_owed);
+      is_any_owed |= is_owed || slot.vitals.is_pinged();
+      is_any_silent |= slot.vitals.is_silent();
+    });
+    for_each_socket([&](Slot& slot) {
+      slot.vitals.judge(*slot.socket, was_any_heard, environment_.config.path_timeout);
+      if (is_any_silent) slot.vitals.ping(*slot.socket);
+    });
+    if (is_any_owed) keep_watch();
+  }
+
+  // The end.
+
+  void lose(const Error& cause) {
+    if (is_closing_) return;
+    is_peer_gone_ = true;
+    close();
+    sink_->on_lost(cause);
+  }
+
+  void start_closing() {
+    watchdog_.cancel();
+    dialer_.reset();
+    if (desk_) desk_->erase(token_);
+    for (Stranded& writes : stranded_) dropped_.splice(dropped_.end(), writes.chunks);
+    for_each_socket([&](Slot& slot) { slot.socket->give_up_chunks(dropped_); });
+    while (Chunk* chunk = pop_front(dropped_)) sink_->on_chunk(*chunk, ChunkStatus::dropped);
+    linger_until_ = time_after(longest_linger);
+    linger();
+  }
+
+  /// Closing a socket that still has input resets it, and loses what the kernel has not yet delivered.
+  void linger() {
+    if (!is_peer_gone_ && carrier_ != nullptr && Clock::now() < linger_until_) {
+      carrier_->flush();
+      carrier_->poll();
+      const bool is_on_its_way = carrier_->has_unsent() || health_of(carrier_->fd()).unacknowledged_bytes != 0;
+      if (is_on_its_way && !carrier_->failure()) return environment_.loop.set(linger_timer_, 500us);
+    }
+    carrier_ = nullptr;
+    slots_.clear();
+    sink_->on_closed();
+  }
+
+  LaneSink* sink_ = nullptr;
+  Environment environment_;
+  ContextId token_;
+  std::shared_ptr<JoinDesk> desk_;
+
+  StreamLog stream_;
+  PathSocket* carrier_ = nullptr;
+  std::uint32_t received_ = 0;
+  std::uint64_t unacknowledged_bytes_ = 0;
+  std::uint64_t reported_ = 0;
+  bool owes_report_ = false;
+  bool wants_room_ = false;
+  bool is_gathering_ = false;
+  std::uint64_t sent_in_turn_ = 0;
+  Clock::time_point sent_at_;
+
+  std::vector<Slot> slots_;
+  std::vector<PathRole> roles_;
+  std::vector<Stranded> stranded_;
+  std::vector<JoinedSocket> arrivals_;
+  std::vector<SocketId> to_forget_;
+  std::vector<SocketId> forgotten_;
+  std::optional<Dialer> dialer_;
+
+  bool is_closing_ = false;
+  bool is_peer_gone_ = false;
+  List<Chunk> dropped_;
+  Clock::time_point linger_until_;
+
+  Deferred reorganise_{Callback::to<&TcpLane::reorganise>(this)};
+  Deferred start_closing_{Callback::to<&TcpLane::start_closing>(this)};
+  Timer watchdog_{Callback::to<&TcpLane::check_vitals>(this)};
+  Timer linger_timer_{Callback::to<&TcpLane::linger>(this)};
+};
+
+}  // namespace
+
+std::unique_ptr<Lane> make_lane(const Environment& environment, LaneSetup setup) {
+  return std::make_unique<TcpLane>(environment, std::move(setup));
+}
+
+}  // namespace weft::detail::tcp

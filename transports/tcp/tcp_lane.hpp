@@ -1,0 +1,21 @@
+// The lane over TCP: one socket for frames, so that they never queue behind bulk data, and one for each path.
+// Any socket may die. Frames then move to another, and chunks come back to be posted again.
+#pragma once
+
+#include "transports/environment.hpp"
+#include "transports/lane.hpp"
+#include "transports/tcp/join.hpp"
+
+namespace weft::detail::tcp {
+
+struct LaneSetup {
+  ContextId token{};
+  Fd message_socket;
+  std::vector<JoinedSocket> paths;
+  std::optional<RailPlan> plan;   ///< On the connecting side.
+  std::shared_ptr<JoinDesk> desk; ///< On the listening side.
+};
+
+std::unique_ptr<Lane> make_lane(const Environment& environment, LaneSetup setup);
+
+}  // namespace weft::detail::tcp

@@ -1,0 +1,63 @@
+// Finds the sockets of a tcp lane that have died without saying so.
+//
+// A silent socket proves nothing by itself: the peer may be stopped, or busy with something else. So it is given up
+// only if the peer keeps answering on another socket, or if the kernel's own resending goes unanswered.
+#pragma once
+
+#include "transports/net/sockets.hpp"
+#include "transports/tcp/path_socket.hpp"
+
+namespace weft::detail::tcp {
+
+class Vitals {
+ public:
+  /// The looks that one path timeout is divided into.
+  static constexpr unsigned looks_per_timeout = 5;
+
+  /// First, for every socket. Says whether the peer was heard on it since the last look.
+  bool look(const PathSocket& socket, bool is_owed_an_answer) {
+    const SocketHealth health = health_of(socket.fd());
+    const std::uint64_t delivered = socket.bytes_sent() - health.unacknowledged_bytes;
+    const bool was_heard = std::exchange(received_, socket.bytes_received()) != socket.bytes_received();
+    const bool is_draining = std::exchange(had_backlog_, health.unacknowledged_bytes != 0) && delivered != delivered_;
+    delivered_ = delivered;
+    unanswered_ = health.unanswered;
+    if (was_heard) is_pinged_ = false;
+    if (was_heard || is_draining || !(is_owed_an_answer || is_pinged_)) {
+      silent_looks_ = looks_heard_elsewhere_ = 0;
+    } else {
+      ++silent_looks_;
+    }
+    return was_heard;
+  }
+
+  /// Then, for every socket. Fails the socket if it is dead.
+  void judge(PathSocket& socket, bool was_any_heard, std::chrono::nanoseconds timeout) {
+    if (is_silent() && was_any_heard) ++looks_heard_elsewhere_;
+    if (silent_looks_ >= looks_per_timeout && looks_heard_elsewhere_ >= looks_per_timeout - 2) {
+      socket.fail({Errc::peer_lost, "it stayed silent while the peer answered on another (WEFT_PATH_TIMEOUT)"});
+    } else if (unanswered_ > 2 * timeout && silent_looks_ >= 2 * looks_per_timeout) {
+      socket.fail({Errc::peer_lost, "the network delivered nothing for twice WEFT_PATH_TIMEOUT"});
+    }
+  }
+
+  void ping(PathSocket& socket) {
+    if (!socket.has_unsent() && !had_backlog_) socket.add({.type = Record::Type::ping});
+    is_pinged_ = true;
+  }
+
+  [[nodiscard]] bool is_silent() const noexcept { return silent_looks_ != 0; }
+  [[nodiscard]] bool is_pinged() const noexcept { return is_pinged_; }
+  [[nodiscard]] unsigned silent_looks() const noexcept { return silent_looks_; }
+
+ private:
+  std::uint64_t received_ = 0;
+  std::uint64_t delivered_ = 0;
+  std::chrono::milliseconds unanswered_{0};
+  unsigned silent_looks_ = 0;
+  unsigned looks_heard_elsewhere_ = 0;
+  bool had_backlog_ = false;
+  bool is_pinged_ = false;
+};
+
+}  // namespace weft::detail::tcp
