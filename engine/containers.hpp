@@ -21,8 +21,8 @@ using Link = boost::intrusive::list_base_hook<boost::intrusive::tag<Tag>,
                                               boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
 
 template <class T, class Tag = T>
-using List = boost::intrusive::list<T, boost::intrusive::base_hook<Link<Tag>>,
-                                    boost::intrusive::constant_time_size<false>>;
+using List =
+    boost::intrusive::list<T, boost::intrusive::base_hook<Link<Tag>>, boost::intrusive::constant_time_size<false>>;
 
 template <class T, class... Options>
 T* pop_front(boost::intrusive::list<T, Options...>& list) noexcept {
@@ -57,6 +57,14 @@ template <class T>
 inline std::byte* put_bytes(std::byte* to, Bytes bytes) noexcept {
   copy_bytes(to, bytes.data(), bytes.size());
   return to + bytes.size();
+}
+
+/// The same for what is often a word or two, where the call to `memcpy` would cost more than the copy.
+inline void copy_small(std::byte* to, Bytes bytes) noexcept {
+  const std::size_t size = bytes.size();
+  if (size - 8 > 8) return copy_bytes(to, bytes.data(), size);
+  std::memcpy(to, bytes.data(), 8);
+  std::memcpy(to + size - 8, bytes.data() + size - 8, 8);
 }
 
 /// Uninitialised bytes from the pool.

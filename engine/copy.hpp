@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 
 namespace weft::detail {
 
@@ -12,5 +13,10 @@ bool outgrows_cache(std::size_t size) noexcept;
 /// Call `finish_streaming` before telling anyone that the bytes are there.
 void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept;
 void finish_streaming() noexcept;
+
+inline void copy_payload(std::byte* to, const std::byte* from, std::size_t size, bool is_streaming) noexcept {
+  if (is_streaming) return copy_streaming(to, from, size);
+  std::memcpy(to, from, size);
+}
 
 }  // namespace weft::detail

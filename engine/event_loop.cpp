@@ -197,7 +197,9 @@ bool EventLoop::prepare_to_sleep() {
     racy = Clock::now() < enough;
     if (poll_all()) return false;
   }
-  const auto is_awake = [](const Poller* poller) { return poller != nullptr && poller->state_ == Poller::State::awake; };
+  const auto is_awake = [](const Poller* poller) {
+    return poller != nullptr && poller->state_ == Poller::State::awake;
+  };
   return deferred_.empty() && std::none_of(pollers_.begin(), pollers_.end(), is_awake);
 }
 

@@ -24,7 +24,10 @@ class Executor::Running final {
   class MailboxPoller final : Poller {
    public:
     MailboxPoller(Executor& executor, EventLoop& event_loop, int bell_fd)
-        : Poller(event_loop), executor_(executor), bell_(bell_fd), watch_(event_loop, bell_fd, Callback::to<&MailboxPoller::on_bell>(this)) {
+        : Poller(event_loop),
+          executor_(executor),
+          bell_(bell_fd),
+          watch_(event_loop, bell_fd, Callback::to<&MailboxPoller::on_bell>(this)) {
       watch_.await_readable();
       activate();
     }
@@ -103,7 +106,8 @@ void Executor::post(Task& task) {
     // Release: publishes the push to the acquire load in `close`.
     me.posting.store(false, std::memory_order_release);
     me.has_posted = true;
-    if (pushed) [[likely]] return;
+    if (pushed) [[likely]]
+      return;
     make_room(me);
   }
 }

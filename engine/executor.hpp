@@ -90,7 +90,8 @@ class Executor : Immovable {
     }
     ThisThread::hold();
     // What this thread posted while it was not the owner goes first.
-    if (me.has_posted && depth == 0) [[unlikely]] catch_up(me);
+    if (me.has_posted && depth == 0) [[unlikely]]
+      catch_up(me);
     return true;
   }
   void catch_up(Mailbox::Producer& me);

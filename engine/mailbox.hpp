@@ -64,7 +64,8 @@ class Mailbox : Immovable {
     const std::uint32_t number = ThisThread::number();
     // Acquire: sees the page as `add_producer` cleared it. The entry itself is only ever this thread's.
     const Page* page = pages_[number / page_size].load(std::memory_order_acquire);
-    if (page != nullptr && (*page)[number % page_size] != nullptr) [[likely]] return *(*page)[number % page_size];
+    if (page != nullptr && (*page)[number % page_size] != nullptr) [[likely]]
+      return *(*page)[number % page_size];
     return add_producer(number);
   }
 
@@ -75,7 +76,8 @@ class Mailbox : Immovable {
     for_each_producer([&](Producer& producer) {
       total += pop_batch(producer, handle);
       // Relaxed: the overflow is read under its mutex.
-      if (producer.has_overflow_.load(std::memory_order_relaxed)) [[unlikely]] total += pop_all(producer, handle);
+      if (producer.has_overflow_.load(std::memory_order_relaxed)) [[unlikely]]
+        total += pop_all(producer, handle);
     });
     return total;
   }

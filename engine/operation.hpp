@@ -10,7 +10,8 @@
 
 namespace weft::detail {
 
-/// The part of an operation that does not depend on its value's type. Apart from `reject`, all of it runs on the worker.
+/// The part of an operation that does not depend on its value's type. Apart from `reject`, all of it runs on the
+/// worker.
 class Stoppable : public Task {
  protected:
   explicit Stoppable(Executor& executor) noexcept : executor_(executor) {}
@@ -31,8 +32,8 @@ class Stoppable : public Task {
   }
   /// The same for a cause that has a message of its own.
   [[nodiscard]] Error error(const Error& cause) const { return error(code_of(cause), cause.message()); }
-  /// The same for a cancellation or a deadline.
-  [[nodiscard]] Error stopped(Errc reason, std::string_view aftermath = {}) const;
+  /// The cause for a cancellation or a deadline.
+  [[nodiscard]] static Error stopped(Errc reason, std::string_view aftermath = {});
 
   void request_stop(StateBase& state, Errc reason, Clock::time_point when);
   void drop_deadline() noexcept {

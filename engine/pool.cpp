@@ -127,7 +127,8 @@ void* pool_allocate(std::size_t size) {
   const unsigned size_class = class_of(size);
   if (size_class >= small_classes) return allocate_large(size_class, size);
   Cache& cache = caches[size_class];
-  if (cache.size == 0) [[unlikely]] refill(size_class);
+  if (cache.size == 0) [[unlikely]]
+    refill(size_class);
   --cache.size;
   return std::exchange(cache.first, cache.first->next);
 }
@@ -139,7 +140,8 @@ void pool_free(void* block, std::size_t size) noexcept {
   Cache& cache = caches[size_class];
   auto* freed = new (block) FreeBlock;
   freed->next = std::exchange(cache.first, freed);
-  if (++cache.size == 2 * batch) [[unlikely]] spill(size_class, batch);
+  if (++cache.size == 2 * batch) [[unlikely]]
+    spill(size_class, batch);
   // A thread that only frees never refills, so it is enrolled here.
   static constinit thread_local bool enrolled = false;
   if (!enrolled) [[unlikely]] {

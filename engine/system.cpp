@@ -68,9 +68,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
 
 void SplitFence::prepare() noexcept {
   static std::once_flag once;
-  std::call_once(once, [] {
-    kernel_helps = ::syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
-  });
+  std::call_once(
+      once, [] { kernel_helps = ::syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0; });
 }
 
 void SplitFence::heavy() noexcept {

@@ -70,7 +70,8 @@ bool Waiter::wait(StateBase& state, Clock::time_point deadline) {
     if (worked || others_worked || driver != before || idleness.keep_spinning(now, spin)) continue;
 
     // Sleeping without a limit is safe only if the one thing slept on is all that could need this thread.
-    const bool drives_alone = outcome == Outcome::idle ? state.has_fixed_driver() : driver == nullptr || !driver->is_inline();
+    const bool drives_alone =
+        outcome == Outcome::idle ? state.has_fixed_driver() : driver == nullptr || !driver->is_inline();
     const bool is_sure = others == Outcome::unavailable && drives_alone;
     const Clock::time_point until = is_sure ? deadline : std::min(deadline, idleness.next_look(now));
     if (outcome == Outcome::idle) outcome = driver->sleep(until);

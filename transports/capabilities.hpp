@@ -78,9 +78,9 @@ struct Capabilities {
   std::string name;
   double latency_ns = 0;  ///< Of a small frame, one way.
 
-  std::string frame_route;  ///< What moving bytes in frames is called.
+  std::string frame_route;      ///< What moving bytes in frames is called.
   std::string immediate_route;  ///< What `copy_now` and `atomic_now` are called, if the lane has them.
-  Cost frame_cost;          ///< Without the latency. It includes the copies into and out of the frame.
+  Cost frame_cost;              ///< Without the latency. It includes the copies into and out of the frame.
   std::size_t max_frame = 0;
   std::size_t max_eager = 0;     ///< The largest payload that may share a frame with its headers.
   std::size_t packed_frame = 0;  ///< The frame size at which a long stream flows best.

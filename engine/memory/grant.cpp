@@ -34,8 +34,9 @@ class Revocation final : public State<void> {
       if (Clock::now() >= give_up_at_) {
         const Errc reason = reason_;
         lock.unlock();
-        return fail(make_error(reason, "revoke: gave up waiting for a peer that is stopped in mid-copy. The grant is "
-                                       "revoked, but that copy may still land: do not reuse the memory yet."));
+        return fail(make_error(reason,
+                               "revoke: gave up waiting for a peer that is stopped in mid-copy. The grant is "
+                               "revoked, but that copy may still land: do not reuse the memory yet."));
       }
       interrupted_.wait_for(lock, pause);
     }

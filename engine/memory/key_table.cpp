@@ -98,8 +98,8 @@ void KeyTable::withdraw(const Handle& handle) noexcept {
 bool KeyTable::is_quiet(const Handle& handle) {
   const std::scoped_lock lock{mutex_};
   forget_retired_peers();
-  return !handle ||
-         std::ranges::none_of(peers_, [&](const KnownPeer& known) { return known.peer->entry_in_use() == handle.id(); });
+  return !handle || std::ranges::none_of(
+                        peers_, [&](const KnownPeer& known) { return known.peer->entry_in_use() == handle.id(); });
 }
 
 void KeyTable::add(std::shared_ptr<const DirectPeer> peer) {

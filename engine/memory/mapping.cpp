@@ -40,7 +40,7 @@ Mapping Mapping::anonymous(std::size_t size) {
 }
 
 Mapping Mapping::of_file(int fd, Rights rights) {
-  struct stat status {};
+  struct stat status{};
   const int seals = ::fcntl(fd, F_GET_SEALS);
   if (::fstat(fd, &status) != 0 || status.st_size <= 0 || seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
     make_error(Errc::protocol_error, "the peer's shared memory is not a sealed memory file").raise();
@@ -67,7 +67,7 @@ void Mapping::populate() const noexcept {
 }
 
 Fd make_memory_file(const char* name, std::size_t size) {
-  struct sysinfo machine {};
+  struct sysinfo machine{};
   if (::sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap) {
     make_error(Errc::out_of_resources, "cannot allocate ", size, " bytes: this machine has only ",
                size_text((machine.totalram + machine.totalswap) * machine.mem_unit))

@@ -43,8 +43,8 @@ BasicPageTable<SliceType>& BasicPageTable<SliceType>::add(const SliceType& memor
   std::size_t last_offset = 0;
   if (count != 0 && (__builtin_mul_overflow(count - 1, stride, &last_offset) ||
                      !detail::fits(last_offset, page_size, memory.size()))) {
-    refuse(Errc::out_of_bounds, "has ", count, " pages of ", page_size, " bytes, ", stride, " apart, which do not fit in ",
-           memory.size(), " bytes");
+    refuse(Errc::out_of_bounds, "has ", count, " pages of ", page_size, " bytes, ", stride,
+           " apart, which do not fit in ", memory.size(), " bytes");
   }
   if (!runs_.empty() && !region.location.mixes_with(region_of(runs_.front().memory).location)) {
     refuse(Errc::mixed_memory, "lies in ", region.location.name(), ", but the earlier runs in ",

@@ -51,6 +51,10 @@ class RegionState final : public Counted {
 
   /// Whether the peers of `domain` can map it.
   [[nodiscard]] bool is_shared_in(const Domain& domain) const noexcept { return file_ && domain_.get() == &domain; }
+  /// To the workers of another context, allocated memory is like any other.
+  [[nodiscard]] Location location_in(const Domain& domain) const noexcept {
+    return file_ && domain_.get() != &domain ? Location{} : location_;
+  }
   [[nodiscard]] int file() const noexcept { return file_.get(); }
   /// Live in the key table for as long as the memory is, which tells peers when to unmap it.
   [[nodiscard]] std::uint64_t file_id() const noexcept { return file_entry_.id(); }

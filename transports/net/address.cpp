@@ -39,7 +39,8 @@ Address name_of(int socket, int (*get)(int, sockaddr*, socklen_t*)) {
 
 HostPort HostPort::parse(std::string_view text) {
   const auto refuse = [&](const char* reason) {
-    make_error(Errc::invalid_argument, "the address \"", text, "\" ", reason, ". Write host:port, or [ipv6]:port.").raise();
+    make_error(Errc::invalid_argument, "the address \"", text, "\" ", reason, ". Write host:port, or [ipv6]:port.")
+        .raise();
   };
   const std::size_t colon = text.rfind(':');
   if (colon == std::string_view::npos || text.ends_with(']')) refuse("has no port");
@@ -82,7 +83,8 @@ Address Address::peer_of(int socket) { return name_of(socket, ::getpeername); }
 
 socklen_t Address::to(sockaddr_storage& storage) const noexcept {
   if (is_v6 != 0) {
-    sockaddr_in6 v6{.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_flowinfo = 0, .sin6_addr = {}, .sin6_scope_id = scope};
+    sockaddr_in6 v6{
+        .sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_flowinfo = 0, .sin6_addr = {}, .sin6_scope_id = scope};
     std::memcpy(&v6.sin6_addr, ip.data(), 16);
     std::memcpy(&storage, &v6, sizeof v6);
     return sizeof v6;

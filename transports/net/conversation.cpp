@@ -26,7 +26,8 @@ Error hung_up(int number) {
 }  // namespace
 
 Conversation::Conversation(EventLoop& loop, Fd socket)
-    : socket_(std::move(socket)), watch_(std::in_place, loop, socket_.get(), Callback::to<&Conversation::on_ready>(this)) {}
+    : socket_(std::move(socket)),
+      watch_(std::in_place, loop, socket_.get(), Callback::to<&Conversation::on_ready>(this)) {}
 
 Fd Conversation::release() {
   watch_.reset();
@@ -65,7 +66,8 @@ bool Conversation::has_message() {
     }
     const std::size_t wanted = sizeof(Head) + (has_head ? buffer_.head.size : 0);
     if (received_ == wanted) return true;
-    const ssize_t count = ::recv(socket(), reinterpret_cast<std::byte*>(&buffer_) + received_, wanted - received_, MSG_DONTWAIT);
+    const ssize_t count =
+        ::recv(socket(), reinterpret_cast<std::byte*>(&buffer_) + received_, wanted - received_, MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) break;
     if (count <= 0) return fail(hung_up(count < 0 ? errno : 0));
     received_ += static_cast<std::size_t>(count);

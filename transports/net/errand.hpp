@@ -55,7 +55,8 @@ class Errand : Immovable {
   void end() {
     Error failure = routine_.coroutine_.promise().failure;
     if (!routine_.coroutine_.done()) {
-      failure = make_error(Errc::timed_out, "no answer within ", limit_.count() / 1'000'000, " ms (WEFT_CONNECT_TIMEOUT)");
+      failure =
+          make_error(Errc::timed_out, "no answer within ", limit_.count() / 1'000'000, " ms (WEFT_CONNECT_TIMEOUT)");
     }
     std::exchange(on_end_, nullptr)(std::move(failure));
   }

@@ -26,8 +26,9 @@ Fd open_socket(const Address& address, Errc unsupported) {
 
 [[noreturn]] void throw_connect_error(int number) {
   if (number == ECONNREFUSED) {
-    make_error(Errc::connection_refused, "connection refused: nothing listens there. Check the address, and that the "
-                                         "peer listens before this side connects.")
+    make_error(Errc::connection_refused,
+               "connection refused: nothing listens there. Check the address, and that the "
+               "peer listens before this side connects.")
         .raise();
   }
   Error{number == ETIMEDOUT ? Errc::timed_out : Errc::unreachable, system_message(number)}.raise();
@@ -87,10 +88,12 @@ SocketHealth health_of(int socket) noexcept {
   int queued = 0;
   tcp_info info{};
   socklen_t size = sizeof info;
-  if (::ioctl(socket, SIOCOUTQ, &queued) != 0 || ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return health;
+  if (::ioctl(socket, SIOCOUTQ, &queued) != 0 || ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0)
+    return health;
   if (info.tcpi_state != TCP_CLOSE) health.unacknowledged_bytes = static_cast<std::uint64_t>(queued);
   // A live receiver answers the probes of its closed window, which sets their count back.
-  if (info.tcpi_retransmits > 1 || info.tcpi_probes > 1) health.unanswered = std::chrono::milliseconds{info.tcpi_last_ack_recv};
+  if (info.tcpi_retransmits > 1 || info.tcpi_probes > 1)
+    health.unanswered = std::chrono::milliseconds{info.tcpi_last_ack_recv};
   return health;
 }
 

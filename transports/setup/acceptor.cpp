@@ -57,19 +57,25 @@ class Acceptor::Guest : public Link<Guest>, Immovable {
 
   Welcome welcome(const Negotiation& negotiation, std::optional<shm::PeerLink::Door>& door) {
     const Config& config = acceptor_.environment_.config;
-    Welcome message{.side = Introduction::of(acceptor_.environment_), .token = random_value<ContextId>(), .door = {}, .no_door = {}, .rails = {}};
+    Welcome message{.side = Introduction::of(acceptor_.environment_),
+                    .token = random_value<ContextId>(),
+                    .door = {},
+                    .no_door = {},
+                    .rails = {}};
     if (negotiation.may_share_memory()) {
       const std::string name = concat("weft-", random_value<std::uint64_t>());
       const Result<void> opened = attempt([&] { door.emplace(name, config.shm_directory); });
       if (opened) message.door = std::string_view{name};
       message.no_door = std::string_view{opened.message()};
     }
-    message.rails = tcp::offer_rails(acceptor_.bound_, Address::local_of(conversation_.socket()), list_interfaces(), config);
+    message.rails =
+        tcp::offer_rails(acceptor_.bound_, Address::local_of(conversation_.socket()), list_interfaces(), config);
     tcp_.token = message.token;
     tcp_.desk = acceptor_.desk_;
     holds_desk_ = true;
     (*tcp_.desk)[tcp_.token] = [this](tcp::JoinedSocket path) {
-      if (path.join.socket.index != 0 && tcp_.paths.size() < tcp::PathRole::max_index) tcp_.paths.push_back(std::move(path));
+      if (path.join.socket.index != 0 && tcp_.paths.size() < tcp::PathRole::max_index)
+        tcp_.paths.push_back(std::move(path));
     };
     return message;
   }
@@ -85,7 +91,8 @@ class Acceptor::Guest : public Link<Guest>, Immovable {
   }
 
   void on_end(const Error& failure) {
-    if (failure) log(acceptor_.environment_.config, LogLevel::info, "dropped a connection from ", name_, ": ", failure.message());
+    if (failure)
+      log(acceptor_.environment_.config, LogLevel::info, "dropped a connection from ", name_, ": ", failure.message());
     if (failure && speaks_weft_) {
       const Rejection rejection{static_cast<std::uint64_t>(code_of(failure)), std::string_view{failure.message()}};
       static_cast<void>(attempt([&] { conversation_.send(rejection); }));

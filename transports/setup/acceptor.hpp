@@ -1,8 +1,6 @@
 // The listening side: it accepts sockets, and takes each through a handshake or hands it to the lane that it joins.
 #pragma once
 
-
-
 #include "transports/net/errand.hpp"
 #include "transports/setup/handshake.hpp"
 #include "transports/tcp/join.hpp"

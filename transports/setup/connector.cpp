@@ -56,18 +56,21 @@ DeviceDescription describe_device(const std::string& name) { return describe_int
 
 }  // namespace
 
-Connector::Connector(const Environment& environment, std::string address, std::function<void(Result<Connection>)> on_end)
+Connector::Connector(const Environment& environment, std::string address,
+                     std::function<void(Result<Connection>)> on_end)
     : environment_(environment),
       address_(std::move(address)),
-      errand_(environment.loop, run(), environment.config.connect_timeout, [this, then = std::move(on_end)](Error failure) {
-        then(failure ? Result<Connection>{std::move(failure)} : Result<Connection>{std::move(connection_)});
-      }) {}
+      errand_(environment.loop, run(), environment.config.connect_timeout,
+              [this, then = std::move(on_end)](Error failure) {
+                then(failure ? Result<Connection>{std::move(failure)} : Result<Connection>{std::move(connection_)});
+              }) {}
 
 Routine Connector::run() {
   EventLoop& loop = environment_.loop;
   const Config& config = environment_.config;
   const HostPort name = HostPort::parse(address_);
-  if (name.port == 0) make_error(Errc::invalid_argument, "port 0 is for listening. Use the port that the listener got.").raise();
+  if (name.port == 0)
+    make_error(Errc::invalid_argument, "port 0 is for listening. Use the port that the listener got.").raise();
   std::vector<Address> addresses = resolve_at_once(name);
   if (addresses.empty()) {
     const auto look_up = LookUp::start(name);
@@ -119,12 +122,13 @@ Routine Connector::run() {
   tcp::LaneSetup tcp{.token = welcome.token, .message_socket = {}, .paths = {}, .plan = {}, .desk = {}};
   if (!negotiation.has_shm()) {
     const Address remote = Address::peer_of(main->socket());
-    tcp.plan = tcp::plan_rails(Address::local_of(main->socket()), remote, welcome.rails, list_interfaces(), environment_.hints,
-                               config, describe_device);
+    tcp.plan = tcp::plan_rails(Address::local_of(main->socket()), remote, welcome.rails, list_interfaces(),
+                               environment_.hints, config, describe_device);
     // The paths are dialled side by side. One that fails is left to the lane's dialer.
     std::list<std::pair<tcp::Join, std::unique_ptr<Conversation>>> dials;
     for (const tcp::Join& join : tcp::Dialer::first_joins(*tcp.plan, welcome.token)) {
-      static_cast<void>(attempt([&] { dials.emplace_back(join, std::make_unique<Conversation>(loop, start_connect(remote))); }));
+      static_cast<void>(
+          attempt([&] { dials.emplace_back(join, std::make_unique<Conversation>(loop, start_connect(remote))); }));
     }
     for (const bool is_sent : {false, true}) {
       for (auto& dial : dials) {

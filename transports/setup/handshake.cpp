@@ -32,11 +32,12 @@ Introduction Introduction::of(const Environment& environment) {
           .allows_tcp = static_cast<std::uint8_t>(config.transports.tcp)};
 }
 
-Negotiation::Negotiation(const Environment& environment, const Introduction& peer) : environment_(environment), peer_(peer) {
+Negotiation::Negotiation(const Environment& environment, const Introduction& peer)
+    : environment_(environment), peer_(peer) {
   const Introduction mine = Introduction::of(environment);
   if (peer.oldest_version > mine.version || mine.oldest_version > peer.version) {
-    make_error(Errc::protocol_error, "one side speaks version ", mine.version, " of Weft's protocol and the other version ",
-               peer.version, ". Upgrade the older one.")
+    make_error(Errc::protocol_error, "one side speaks version ", mine.version,
+               " of Weft's protocol and the other version ", peer.version, ". Upgrade the older one.")
         .raise();
   }
   // Where a side does not know its host, trying is the way to find out.
@@ -62,7 +63,8 @@ void Negotiation::hear(const ShmStep& theirs) {
 }
 
 std::vector<std::string> Negotiation::fallbacks() const {
-  if (!has_shm() && may_share_memory_) return {concat("tcp stands in for shm, though the peer is on this host: ", no_shm_)};
+  if (!has_shm() && may_share_memory_)
+    return {concat("tcp stands in for shm, though the peer is on this host: ", no_shm_)};
   std::vector<std::string> reasons;
   if (!has_shm() || environment_.config.shm_copy == ShmCopyChoice::ring) return reasons;
   for (const auto& [side, reason] : {std::pair{"here", no_pull_here_}, std::pair{"at the peer", no_pull_there_}}) {
@@ -76,7 +78,9 @@ void Negotiation::check() const {
   const Config& config = environment_.config;
   if (!has_shm() && (!config.transports.tcp || peer_.allows_tcp == 0)) {
     const bool both_allow_shm = config.transports.shm && peer_.allows_shm != 0;
-    const std::string shm = may_share_memory_ ? no_shm_ : both_allow_shm ? "they are on different hosts" : "one side does not allow it";
+    const std::string shm = may_share_memory_ ? no_shm_
+                            : both_allow_shm  ? "they are on different hosts"
+                                              : "one side does not allow it";
     make_error(Errc::unreachable, "the two sides share no lane. No tcp: one side does not allow it. No shm: ", shm,
                ". Check WEFT_TRANSPORTS on both.")
         .raise();
@@ -89,10 +93,11 @@ void Negotiation::check() const {
 }
 
 Connection Negotiation::conclude(std::string name) {
-  Connection connection{std::move(name), peer_, {}, fallbacks()};
+  Connection connection{std::move(name), peer_.context, peer_.max_unexpected, peer_.eager_credit, {}, fallbacks()};
   if (has_shm()) {
     const bool is_ring = environment_.config.shm_copy == ShmCopyChoice::ring;
-    connection.lanes.push_back(shm::make_lane(environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}));
+    connection.lanes.push_back(
+        shm::make_lane(environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}));
   }
   return connection;
 }

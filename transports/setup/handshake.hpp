@@ -13,8 +13,8 @@
 #include <memory>
 
 #include "transports/environment.hpp"
-#include "transports/lane.hpp"
 #include "transports/net/conversation.hpp"
+#include "transports/setup/connection.hpp"
 #include "transports/shm/shm_lane.hpp"
 #include "transports/tcp/rails.hpp"
 
@@ -74,14 +74,6 @@ struct Rejection {
   static constexpr std::uint16_t type = 6;
   std::uint64_t code = 0;
   Reason reason;
-};
-
-/// The outcome of a handshake. The lanes have not been started.
-struct Connection {
-  std::string name;
-  Introduction peer;
-  std::vector<std::unique_ptr<Lane>> lanes;
-  std::vector<std::string> fallbacks;  ///< Where a slower way stands in, and why.
 };
 
 /// The steps that are the same on both sides. Each throws if the two cannot go on.

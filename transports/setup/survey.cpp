@@ -63,12 +63,15 @@ void check_against_machine(const Config& config) {
   }
   for (const std::string& name : config.net_devices) {
     if (::if_nametoindex(name.c_str()) != 0 || errno == EMFILE) continue;
-    make_error(Errc::invalid_setting, "WEFT_NET_DEVICES names \"", name, "\", which is no network interface here. "
-               "`weft info` lists them.").raise();
+    make_error(Errc::invalid_setting, "WEFT_NET_DEVICES names \"", name,
+               "\", which is no network interface here. "
+               "`weft info` lists them.")
+        .raise();
   }
   std::error_code ignored;
   if (!config.shm_directory.empty() && !std::filesystem::is_directory(config.shm_directory, ignored)) {
-    make_error(Errc::invalid_setting, "WEFT_SHM_DIRECTORY is \"", config.shm_directory, "\", which is not a folder").raise();
+    make_error(Errc::invalid_setting, "WEFT_SHM_DIRECTORY is \"", config.shm_directory, "\", which is not a folder")
+        .raise();
   }
 }
 

@@ -11,11 +11,6 @@ namespace {
 
 Copier::Outcome refused(Refusal refusal) { return {ChunkStatus::refused, refusal}; }
 
-void move_bytes(std::byte* to, const std::byte* from, std::size_t size, bool is_streaming) noexcept {
-  if (is_streaming) return copy_streaming(to, from, size);
-  std::memcpy(to, from, size);
-}
-
 iovec remote_piece(std::uint64_t address, std::uint64_t size) noexcept {
   return {reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
 }
@@ -45,7 +40,8 @@ std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
   if (chunk.method == by_mapping) {
     chunk.range.for_each([&](const Segment& segment) {
       std::byte* remote = view->mapped + segment.offset;
-      move_bytes(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size, chunk.is_streaming);
+      copy_payload(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size,
+                   chunk.is_streaming);
     });
     if (chunk.is_streaming) finish_streaming();
   } else {
@@ -80,7 +76,8 @@ void Copier::write_request(std::byte* frame, const Chunk& chunk, std::size_t ind
   const std::uintptr_t base = is_mapped ? reinterpret_cast<std::uintptr_t>(chunk.shared->data()) : 0;
   frame = put_bytes(frame, bytes_of(request));
   chunk.range.for_each([&](const Segment& segment) {
-    const AssistRequest::Piece piece{reinterpret_cast<std::uintptr_t>(segment.local) - base, {segment.offset, segment.size}};
+    const AssistRequest::Piece piece{reinterpret_cast<std::uintptr_t>(segment.local) - base,
+                                     {segment.offset, segment.size}};
     frame = put_bytes(frame, bytes_of(piece));
   });
 }
@@ -105,7 +102,8 @@ std::optional<Copier::Outcome> Copier::assist(Bytes frame) {
   const Outcome outcome = serve(request, frame);
   note_release();
   // Release: publishes the copy to the acquire load in `Assists::poll`.
-  word.store(AssistWord{AssistWord::over, outcome.status, outcome.refusal, request.ticket}.pack(), std::memory_order_release);
+  word.store(AssistWord{AssistWord::over, outcome.status, outcome.refusal, request.ticket}.pack(),
+             std::memory_order_release);
   courier_.wake_peer(Side::wake_for_progress);
   return outcome;
 }
@@ -130,7 +128,7 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
       remote_.push_back(remote_piece(piece.place, size));
     } else {
       std::byte* theirs = file.data() + piece.place;
-      move_bytes(is_write ? mine : theirs, is_write ? theirs : mine, size, request.is_streaming != 0);
+      copy_payload(is_write ? mine : theirs, is_write ? theirs : mine, size, request.is_streaming != 0);
     }
   }
   if (request.is_streaming != 0) finish_streaming();

@@ -9,9 +9,9 @@
 namespace weft::detail::shm {
 
 enum Method : std::uint8_t {
-  by_mapping,   ///< The remote memory is mapped here.
-  by_assist,    ///< The local memory is mapped there.
-  by_pull,      ///< Neither: the owner of the destination calls process_vm_readv.
+  by_mapping,  ///< The remote memory is mapped here.
+  by_assist,   ///< The local memory is mapped there.
+  by_pull,     ///< Neither: the owner of the destination calls process_vm_readv.
 };
 
 /// The word of one assist: a ticket that tells it from earlier ones, a phase, and once it is over, how it went.

@@ -24,7 +24,8 @@ class Courier : Immovable {
   void wake_peer(Side::Wish wish) noexcept {
     // No fence: the peer's loop allows for a sender that misses the flag. Relaxed: the ring publishes the work.
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if ((their_armed_.load(std::memory_order_relaxed) & wish) != 0) [[unlikely]] ring_doorbell();
+    if ((their_armed_.load(std::memory_order_relaxed) & wish) != 0) [[unlikely]]
+      ring_doorbell();
   }
 
   /// Asks for the file that holds the memory behind `key`, unless that has been done.

@@ -7,10 +7,6 @@
 
 #include "engine/system.hpp"
 
-#ifdef WEFT_THREAD_SANITIZER
-#include <sanitizer/tsan_interface.h>
-#endif
-
 namespace weft::detail::shm {
 
 inline constexpr std::uint32_t slot_count = 2048;
@@ -59,15 +55,5 @@ struct Layout {
   std::array<Side, 2> sides;
   std::array<Ring, 2> rings;  ///< Each is written by the side with its index.
 };
-
-/// The two ends map the memory at different addresses, so ThreadSanitizer has to be told what orders them.
-#ifdef WEFT_THREAD_SANITIZER
-inline char ordering_token;
-inline void note_release() noexcept { __tsan_release(&ordering_token); }
-inline void note_acquire() noexcept { __tsan_acquire(&ordering_token); }
-#else
-inline void note_release() noexcept {}
-inline void note_acquire() noexcept {}
-#endif
 
 }  // namespace weft::detail::shm

@@ -42,7 +42,9 @@ PeerLink::Door::~Door() {
 }
 
 std::shared_ptr<PeerLink> PeerLink::Door::admit(const Domain& domain, const ContextId& token) {
-  const auto accept = [](const Fd& door) { return Fd{::accept4(door.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)}; };
+  const auto accept = [](const Fd& door) {
+    return Fd{::accept4(door.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
+  };
   Fd socket = in_directory_ ? accept(in_directory_) : Fd{};
   const bool is_abstract = !socket;
   if (is_abstract) socket = accept(abstract_);
@@ -60,8 +62,9 @@ std::shared_ptr<PeerLink> PeerLink::knock(const std::string& name, const std::st
   const bool is_abstract = directory.empty() || !socket;
   if (!socket && !directory.empty()) socket = attempt([&] { return connect_unix("@" + name); });
   if (!socket) {
-    give_up(concat(socket.message(), ". If the peer is in another network namespace, set WEFT_SHM_DIRECTORY on both "
-                                     "sides to a folder that they share"));
+    give_up(concat(socket.message(),
+                   ". If the peer is in another network namespace, set WEFT_SHM_DIRECTORY on both "
+                   "sides to a folder that they share"));
   }
   auto link = std::make_shared<PeerLink>(std::move(*socket), connecting_side);
   if (is_abstract) link->require_same_user();

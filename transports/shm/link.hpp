@@ -15,8 +15,8 @@ class PeerLink final : public DirectPeer, Immovable {
  public:
   /// What an end sends with its descriptors.
   struct Greeting {
-    ContextId token;             ///< From the handshake: abstract sockets have no permissions of their own.
-    std::uint64_t probe_address; ///< Where its context's id lies, for a trial `process_vm_readv`.
+    ContextId token;              ///< From the handshake: abstract sockets have no permissions of their own.
+    std::uint64_t probe_address;  ///< Where its context's id lies, for a trial `process_vm_readv`.
   };
 
   /// The listening end's sockets, which exist for the length of one handshake.

@@ -26,7 +26,8 @@ class PeerMemory : Immovable {
   /// The right to copy through a view, for the length of one copy.
   class Use : Immovable {
    public:
-    Use(const PeerMemory& memory, const View& view) noexcept : memory_(memory), id_(view.id), is_guarded_(view.is_guarded) {
+    Use(const PeerMemory& memory, const View& view) noexcept
+        : memory_(memory), id_(view.id), is_guarded_(view.is_guarded) {
       // Sequentially consistent: either the owner's revocation sees this, or the check below sees the revocation.
       if (is_guarded_) memory_.mine_.entry_in_use.store(id_);
     }
@@ -50,7 +51,8 @@ class PeerMemory : Immovable {
   explicit PeerMemory(const PeerLink& link) noexcept
       : link_(link), keys_(link.their_keys()), mine_(link.mine()), theirs_(link.theirs()) {}
 
-  /// Null if there is no such entry. The view may be out of date, which a `Use` finds out, and lasts until the next call.
+  /// Null if there is no such entry. The view may be out of date, which a `Use` finds out, and lasts until the next
+  /// call.
   const View* find(const Handle& key) noexcept {
     View& view = views_[key.slot % views_.size()];
     return view.id == key.id() && view.mapped != nullptr ? &view : load(key, view);

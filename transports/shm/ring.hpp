@@ -18,7 +18,8 @@ class RingWriter {
 
   /// Null while the ring is full.
   std::byte* reserve(std::size_t size) noexcept {
-    if (next_ - slots_read_ >= slot_count && !find_slot()) [[unlikely]] return nullptr;
+    if (next_ - slots_read_ >= slot_count && !find_slot()) [[unlikely]]
+      return nullptr;
     size_ = static_cast<std::uint32_t>(size);
     if (size <= Slot::inline_size) return slot().bytes.data();
     const std::uint64_t start = place_frame(data_written_, size);
@@ -44,7 +45,8 @@ class RingWriter {
   bool has_room() noexcept {
     find_slot();
     data_read_ = ring_.data_read.load(std::memory_order_acquire);
-    return next_ - slots_read_ <= slot_count - slot_count / 16 && data_written_ - data_read_ <= data_size - 2 * max_frame;
+    return next_ - slots_read_ <= slot_count - slot_count / 16 &&
+           data_written_ - data_read_ <= data_size - 2 * max_frame;
   }
 
  private:

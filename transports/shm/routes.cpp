@@ -43,16 +43,19 @@ Capabilities describe(const Config& config, PullRights pull) {
     lane.routes.push_back({"shm mapped", direction, by_mapping, host_memory, shared, mapped_cost});
     if (has_help) {
       const Cost both = mapped_cost.widened(mapped_cost.ns_per_byte / 2, 2 * min_chunk);
-      lane.routes.push_back({"shm mapped, 2 paths", direction, by_mapping, shared, shared, both, this_core, peer_core + 1, true});
+      lane.routes.push_back(
+          {"shm mapped, 2 paths", direction, by_mapping, shared, shared, both, this_core, peer_core + 1, true});
     }
     if (has_help && config.shm_copy == ShmCopyChoice::automatic) {
-      lane.routes.push_back({"shm peer copies", direction, by_assist, shared, heap, assist_cost, peer_core, peer_core + 1});
+      lane.routes.push_back(
+          {"shm peer copies", direction, by_assist, shared, heap, assist_cost, peer_core, peer_core + 1});
     }
     const bool is_read = direction == Direction::read;
     if (is_read ? pull.here : pull.there) {
       const unsigned core = is_read ? this_core : peer_core;
-      lane.routes.push_back({"shm pull", direction, by_pull, host_memory, heap, pull_cost.plus(is_read ? 0 : 2 * latency_ns),
-                             core, core + 1, false, config.shm_copy == ShmCopyChoice::pull});
+      lane.routes.push_back({"shm pull", direction, by_pull, host_memory, heap,
+                             pull_cost.plus(is_read ? 0 : 2 * latency_ns), core, core + 1, false,
+                             config.shm_copy == ShmCopyChoice::pull});
     }
   }
   return lane;

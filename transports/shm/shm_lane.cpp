@@ -94,15 +94,16 @@ class ShmLane final : public Lane, Poller {
     const PeerMemory::Use use{memory_, *view};
     if (!use.is_allowed()) return false;
     if (direction == Direction::write) {
-      copy_bytes(view->mapped + segment.offset, segment.local, segment.size);
+      copy_small(view->mapped + segment.offset, {segment.local, segment.size});
       return true;
     }
-    copy_bytes(segment.local, view->mapped + segment.offset, segment.size);
+    copy_small(segment.local, {view->mapped + segment.offset, segment.size});
     finish_reading();
     return use.is_allowed();
   }
 
-  bool atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) override {
+  bool atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request,
+                  std::uint64_t& before) override {
     const PeerMemory::View* view = open(key, Access::write, offset, sizeof before);
     if (view == nullptr || reinterpret_cast<std::uintptr_t>(view->mapped + offset) % sizeof before != 0) return false;
     const PeerMemory::Use use{memory_, *view};
@@ -148,7 +149,8 @@ class ShmLane final : public Lane, Poller {
   }
 
   bool poll() override {
-    if (is_closing_) [[unlikely]] return false;
+    if (is_closing_) [[unlikely]]
+      return false;
     const bool has_frames = reader_.peek();
     if (has_frames) read_frames();
     return (has_chores_ && !is_closing_ && do_chores()) || has_frames;
@@ -220,7 +222,8 @@ class ShmLane final : public Lane, Poller {
     const auto [chunk, word] = assists_.poll();
     if (chunk == nullptr) return false;
     if (word.status == ChunkStatus::refused) return complete(*chunk, {word.status, word.refusal});
-    if (word.status == ChunkStatus::done || chunk->is_abandoned) return complete(*chunk, {});
+    if (word.status == ChunkStatus::done) return complete(*chunk, {});
+    if (chunk->is_abandoned) return complete(*chunk, {ChunkStatus::dropped});
     if (chunk->method == by_pull) stop_pulling(pull_.there, "at the peer");
     if (chunk->method != by_mapping) return complete(*chunk, {ChunkStatus::unusable});
     chunk->path = this_core;

@@ -13,8 +13,13 @@ constexpr auto proof_of_health = 1s;
 constexpr std::chrono::nanoseconds dial_limit = 2s;
 }  // namespace
 
-Dialer::Dialer(const Environment& environment, const ContextId& token, RailPlan plan, std::function<void(JoinedSocket)> on_joined)
-    : environment_(environment), token_(token), plan_(std::move(plan)), on_joined_(std::move(on_joined)), has_answered_(plan_.used) {
+Dialer::Dialer(const Environment& environment, const ContextId& token, RailPlan plan,
+               std::function<void(JoinedSocket)> on_joined)
+    : environment_(environment),
+      token_(token),
+      plan_(std::move(plan)),
+      on_joined_(std::move(on_joined)),
+      has_answered_(plan_.used) {
   has_answered_[0] = true;
   lines_.push_back(std::make_unique<Line>(*this, Join{token_, {0, 0}, PathRole::on(plan_.rails[0], 0, 0)}));
   for (std::size_t rail = 0; rail < plan_.used; ++rail) add_lines(rail);
@@ -72,7 +77,8 @@ void Dialer::Line::dial() {
 
 Routine Dialer::Line::run() {
   const Rail rail = dialer.plan_.rails[join.role.rail];
-  Conversation conversation{dialer.environment_.loop, start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
+  Conversation conversation{dialer.environment_.loop,
+                            start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
   co_await conversation.connected();
   conversation.send(join);
   co_await conversation.next();
@@ -88,8 +94,8 @@ void Dialer::Line::on_end(const Error& failure) {
     return dialer.on_joined_({join, std::move(socket)});
   }
   const Environment& environment = dialer.environment_;
-  log(environment.config, LogLevel::debug, "socket ", join.socket.index, " to ", dialer.plan_.rails[join.role.rail].address.text(),
-      " will be dialled again: ", failure.message());
+  log(environment.config, LogLevel::debug, "socket ", join.socket.index, " to ",
+      dialer.plan_.rails[join.role.rail].address.text(), " will be dialled again: ", failure.message());
   pause = std::clamp(2 * pause, first_pause, longest_pause);
   environment.loop.set(timer, pause);
   dialer.try_spare(join.role.rail, pause);

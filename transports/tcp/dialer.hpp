@@ -9,7 +9,8 @@ namespace weft::detail::tcp {
 
 class Dialer : Immovable {
  public:
-  Dialer(const Environment& environment, const ContextId& token, RailPlan plan, std::function<void(JoinedSocket)> on_joined);
+  Dialer(const Environment& environment, const ContextId& token, RailPlan plan,
+         std::function<void(JoinedSocket)> on_joined);
 
   /// The sockets of the first rail, which the handshake dials: the message socket is not among them.
   static std::vector<Join> first_joins(const RailPlan& plan, const ContextId& token);

@@ -39,7 +39,8 @@ class PathSocket final : Poller, Receiver::Handler {
   void add(const Record& record);
   void post(Chunk& chunk);
   void abandon(Chunk& chunk);
-  /// Takes all unfinished chunks away, and touches their memory no more. From then on it only sends, and drops what comes.
+  /// Takes all unfinished chunks away, and touches their memory no more. From then on it only sends, and drops what
+  /// comes.
   void give_up_chunks(List<Chunk>& into);
   void fail(Error failure);
 

@@ -27,7 +27,8 @@ std::string interface_of(const Address& local, std::span<const Interface> interf
   return found != interfaces.end() ? found->name : "unknown";
 }
 
-RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces, const Config& config) {
+RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces,
+                      const Config& config) {
   RailOffer offer;
   offer.paths = static_cast<std::uint16_t>(config.paths.value_or(0));
   offer.max_rails = static_cast<std::uint16_t>(config.max_rails.value_or(0));
@@ -43,20 +44,23 @@ RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<co
   return offer;
 }
 
-RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer, std::span<const Interface> interfaces,
-                    const HintTable& hints, Config config, DeviceDescription (*describe)(const std::string&)) {
+RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer,
+                    std::span<const Interface> interfaces, const HintTable& hints, Config config,
+                    DeviceDescription (*describe)(const std::string&)) {
   narrow(config.paths, offer.paths);
   narrow(config.max_rails, offer.max_rails);
   RailPlan plan;
   const std::string first = interface_of(local, interfaces);
   plan.rails.push_back({first, remote, hints_for(describe(first), hints, config)});
   if (!is_allowed(first, config)) {
-    plan.remarks.push_back(concat("rail ", first, " is not in WEFT_NET_DEVICES, but the address that was given leads over it"));
+    plan.remarks.push_back(
+        concat("rail ", first, " is not in WEFT_NET_DEVICES, but the address that was given leads over it"));
   }
 
   std::vector<DeviceDescription> devices;
   std::vector<Address> addresses;
-  const std::size_t offered = remote.is_loopback() ? 0 : std::min<std::size_t>(offer.address_count, RailOffer::max_addresses);
+  const std::size_t offered =
+      remote.is_loopback() ? 0 : std::min<std::size_t>(offer.address_count, RailOffer::max_addresses);
   for (const Address& address : std::span{offer.addresses}.first(offered)) {
     if (std::ranges::any_of(interfaces, [&](const Interface& each) { return each.address.same_ip(address); })) {
       plan.remarks.push_back(concat("skipped the rail to ", address.text(), ": this host has that address too"));

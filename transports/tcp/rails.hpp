@@ -29,11 +29,13 @@ struct RailOffer {
 };
 
 /// For a connection that arrived at `arrival` on a listener bound to `bound`.
-RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces, const Config& config);
+RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces,
+                      const Config& config);
 
 /// For a connection from `local` to `remote`. Only `describe` looks at the system.
-RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer, std::span<const Interface> interfaces,
-                    const HintTable& hints, Config config, DeviceDescription (*describe)(const std::string&));
+RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer,
+                    std::span<const Interface> interfaces, const HintTable& hints, Config config,
+                    DeviceDescription (*describe)(const std::string&));
 
 /// The name of the interface that has this address.
 std::string interface_of(const Address& local, std::span<const Interface> interfaces);

@@ -51,7 +51,8 @@ std::vector<Route> routes_over(std::span<const Path> paths, std::span<const Path
     rails.insert(roles[index].rail);
   }
   const auto count_below = [&](unsigned rank) {
-    return static_cast<unsigned>(std::ranges::count_if(paths, [&](const Path& path) { return path.is_up && path.rank < rank; }));
+    return static_cast<unsigned>(
+        std::ranges::count_if(paths, [&](const Path& path) { return path.is_up && path.rank < rank; }));
   };
   if (count_below(put_ranks) == 0) put_ranks = read_ranks;  // With their own paths down, puts take any.
 
@@ -65,7 +66,8 @@ std::vector<Route> routes_over(std::span<const Path> paths, std::span<const Path
       widest = count;
       const double share = (1 - divisible_share) / static_cast<double>(rails.size()) + divisible_share / count;
       // Each width pays for itself once every path gets a chunk of the smallest size.
-      const Cost cost = routes.back().cost.widened(chunk_cost.ns_per_byte * share, (routes.back().is_striped ? count : 2) * min_chunk);
+      const Cost cost = routes.back().cost.widened(chunk_cost.ns_per_byte * share,
+                                                   (routes.back().is_striped ? count : 2) * min_chunk);
       routes.push_back({concat("tcp ", count, " paths"), direction, 0, host_memory, host_memory, cost, 0, ranks, true});
     }
   }

@@ -126,7 +126,8 @@ ssize_t Sender::send_gathered() {
   msghdr message{};
   message.msg_iov = gathered_.data();
   message.msg_iovlen = gathered_.size();
-  const ssize_t sent = gathered_.size() == 1 ? ::send(socket_, gathered_[0].iov_base, size, flags) : ::sendmsg(socket_, &message, flags);
+  const ssize_t sent =
+      gathered_.size() == 1 ? ::send(socket_, gathered_[0].iov_base, size, flags) : ::sendmsg(socket_, &message, flags);
   gathered_.clear();
   was_cut_short_ = static_cast<std::size_t>(sent) != size;
   return sent;

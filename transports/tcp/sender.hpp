@@ -40,7 +40,9 @@ class Sender : Immovable {
   /// Sends until there is nothing left, the socket is full, or it has had its share. `errno` says why it failed.
   Result flush();
 
-  [[nodiscard]] bool has_work() const noexcept { return !queue_.empty() || (stream_ != nullptr && stream_->unsent() != 0); }
+  [[nodiscard]] bool has_work() const noexcept {
+    return !queue_.empty() || (stream_ != nullptr && stream_->unsent() != 0);
+  }
   [[nodiscard]] std::size_t queued() const noexcept { return queued_; }
   [[nodiscard]] std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
 

@@ -14,7 +14,8 @@ class StreamLog {
     const std::size_t whole = sizeof(Record) + size;
     if (pages_.empty() || pages_.back().used + whole > page_size) pages_.push_back({Block{page_size}, written_, 0, 0});
     Page& page = pages_.back();
-    const Record head{.type = type, .size = static_cast<std::uint32_t>(size), .number = next_number_++, .acknowledged = acknowledged};
+    const Record head{
+        .type = type, .size = static_cast<std::uint32_t>(size), .number = next_number_++, .acknowledged = acknowledged};
     std::byte* body = put_bytes(page.block.data() + page.used, bytes_of(head));
     page.used += whole;
     page.end_number = next_number_;
@@ -31,7 +32,8 @@ class StreamLog {
   void gather_unsent(PoolVector<iovec>& pieces) const {
     for (const Page& page : pages_) {
       const std::uint64_t skip = sent_ > page.start ? sent_ - page.start : 0;
-      if (skip < page.used && pieces.size() < max_iovecs) pieces.push_back({page.block.data() + skip, page.used - skip});
+      if (skip < page.used && pieces.size() < max_iovecs)
+        pieces.push_back({page.block.data() + skip, page.used - skip});
     }
   }
   void mark_sent(std::uint64_t bytes) noexcept { sent_ += bytes; }
@@ -39,8 +41,11 @@ class StreamLog {
   void acknowledge(std::uint32_t count) {
     if (is_before(acknowledged_, count)) acknowledged_ = count;
     // A page that is being sent again stays, or its socket would be left in mid-record.
-    const auto is_needed = [&](const Page& page) { return is_before(acknowledged_, page.end_number) || page.start + page.used > sent_; };
-    if (!pages_.empty() && !is_needed(pages_.front())) pages_.erase(pages_.begin(), std::ranges::find_if(pages_, is_needed));
+    const auto is_needed = [&](const Page& page) {
+      return is_before(acknowledged_, page.end_number) || page.start + page.used > sent_;
+    };
+    if (!pages_.empty() && !is_needed(pages_.front()))
+      pages_.erase(pages_.begin(), std::ranges::find_if(pages_, is_needed));
   }
 
   /// Starts over, for a new socket, from a record that the peer has had or needs next. It drops those that it has had.

@@ -203,7 +203,8 @@ class TcpLane final : public Lane, PathSocket::Owner {
     const RailPlan& plan = dialer_->plan();
     capabilities_.remarks = plan.remarks;
     for (const Rail& rail : std::span{plan.rails}.first(plan.used)) {
-      capabilities_.remarks.push_back(concat("rail ", rail.interface, " to ", rail.address.text(), ": ", rail.hints.reason));
+      capabilities_.remarks.push_back(
+          concat("rail ", rail.interface, " to ", rail.address.text(), ": ", rail.hints.reason));
     }
   }
 
@@ -269,7 +270,8 @@ class TcpLane final : public Lane, PathSocket::Owner {
     List<Chunk> chunks;
     socket->give_up_chunks(chunks);
     Stranded writes{{index, slots_[index].epoch}, {}};
-    while (Chunk* chunk = pop_front(chunks)) (chunk->direction == Direction::write ? writes.chunks : lost).push_back(*chunk);
+    while (Chunk* chunk = pop_front(chunks))
+      (chunk->direction == Direction::write ? writes.chunks : lost).push_back(*chunk);
     if (!writes.chunks.empty()) stranded_.push_back(std::move(writes));
   }
 
@@ -288,7 +290,8 @@ class TcpLane final : public Lane, PathSocket::Owner {
   }
 
   void keep_watch() {
-    if (!watchdog_.is_set()) environment_.loop.set(watchdog_, environment_.config.path_timeout / Vitals::looks_per_timeout);
+    if (!watchdog_.is_set())
+      environment_.loop.set(watchdog_, environment_.config.path_timeout / Vitals::looks_per_timeout);
   }
 
   void check_vitals() {

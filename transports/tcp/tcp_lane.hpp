@@ -12,8 +12,8 @@ struct LaneSetup {
   ContextId token{};
   Fd message_socket;
   std::vector<JoinedSocket> paths;
-  std::optional<RailPlan> plan;   ///< On the connecting side.
-  std::shared_ptr<JoinDesk> desk; ///< On the listening side.
+  std::optional<RailPlan> plan;    ///< On the connecting side.
+  std::shared_ptr<JoinDesk> desk;  ///< On the listening side.
 };
 
 std::unique_ptr<Lane> make_lane(const Environment& environment, LaneSetup setup);

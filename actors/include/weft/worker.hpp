@@ -85,7 +85,8 @@ class Worker {
 
   /// The next note from any peer.
   Future<Note> next_note() const;
-  /// Completes, with the value seen, when signals or atomics have brought an aligned 8-byte counter to `target` or more.
+  /// Completes, with the value seen, when signals or atomics have brought an aligned 8-byte counter to `target` or
+  /// more.
   Future<std::uint64_t> wait_counter(const Slice& counter, std::uint64_t target) const;
 
   /// Calls `function` on the worker's thread, where posting skips the mailbox. It may be a coroutine.

@@ -33,15 +33,16 @@ struct StartAsioWait {
     }
     auto guard = boost::asio::make_work_guard(boost::asio::get_associated_executor(handler));
     future.then([handler = std::move(handler), guard = std::move(guard), slot](Result<T> result) mutable {
-      boost::asio::post(guard.get_executor(), [handler = std::move(handler), result = std::move(result), slot]() mutable {
-        slot.clear();
-        const boost::system::error_code error = result ? boost::system::error_code{} : result.error();
-        if constexpr (std::is_void_v<T>) {
-          std::move(handler)(error);
-        } else {
-          std::move(handler)(error, result ? std::move(*result) : T{});
-        }
-      });
+      boost::asio::post(guard.get_executor(),
+                        [handler = std::move(handler), result = std::move(result), slot]() mutable {
+                          slot.clear();
+                          const boost::system::error_code error = result ? boost::system::error_code{} : result.error();
+                          if constexpr (std::is_void_v<T>) {
+                            std::move(handler)(error);
+                          } else {
+                            std::move(handler)(error, result ? std::move(*result) : T{});
+                          }
+                        });
     });
   }
 };

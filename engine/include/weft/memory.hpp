@@ -151,7 +151,8 @@ class RemoteRegion {
 /// One entry of a scatter-gather list: two slices of equal length.
 struct Element {
   Element() = default;
-  Element(Slice local_slice, RemoteSlice remote_slice) : local(std::move(local_slice)), remote(std::move(remote_slice)) {}
+  Element(Slice local_slice, RemoteSlice remote_slice)
+      : local(std::move(local_slice)), remote(std::move(remote_slice)) {}
   Slice local;
   RemoteSlice remote;
 };

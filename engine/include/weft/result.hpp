@@ -18,7 +18,9 @@ using Stored = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
 template <class T>
 class [[nodiscard]] Result {
  public:
-  Result() requires std::is_void_v<T> : value_(std::in_place) {}
+  Result()
+    requires std::is_void_v<T>
+      : value_(std::in_place) {}
   Result(detail::Stored<T> value) : value_(std::move(value)) {}
   Result(Error failure) : failure_(std::move(failure)) {}
 

@@ -69,7 +69,9 @@ class Awaiter final : Continuation {
   template <class AnyPromise>
   bool await_suspend(std::coroutine_handle<AnyPromise> coroutine) {
     coroutine_ = coroutine;
-    if constexpr (requires { { coroutine.promise().relay() } -> std::same_as<Relay&>; }) {
+    if constexpr (requires {
+                    { coroutine.promise().relay() } -> std::same_as<Relay&>;
+                  }) {
       relay_ = &coroutine.promise().relay();
       relay_->follow(future_.detail_state());
     }

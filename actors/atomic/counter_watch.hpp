@@ -1,0 +1,65 @@
+// The waits for counters on one worker. A peer that has a counter mapped moves it without this worker's help, so the
+// worker polls the words, and asks for the context's counter bell before it sleeps.
+#pragma once
+
+#include <weft/memory.hpp>
+
+#include <boost/intrusive/set.hpp>
+
+#include "engine/event_loop.hpp"
+#include "engine/memory/key_table.hpp"
+
+namespace weft::detail {
+
+class WorkerCore;
+
+Future<std::uint64_t> wait_counter(WorkerCore& worker, const Slice& counter, std::uint64_t target);
+
+class CounterWatch final : Poller {
+ public:
+  class Wait : public boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
+   public:
+    Wait(std::uint64_t* counter, std::uint64_t goal) noexcept : word(counter), target(goal) {}
+    virtual void on_reached(std::uint64_t value) = 0;
+    virtual void give_up(const Error& cause) = 0;
+    /// Sequentially consistent: it sees the data before the signal, and follows the announcement of sleep.
+    [[nodiscard]] std::uint64_t value() const noexcept { return std::atomic_ref{*word}.load(); }
+
+    std::uint64_t* word;
+    std::uint64_t target;
+
+   protected:
+    ~Wait() = default;
+  };
+
+  CounterWatch(EventLoop& loop, KeyTable& keys);
+  ~CounterWatch() { disarm(); }
+
+  void add(Wait& wait) {
+    waits_.insert(wait);
+    activate();
+  }
+  void give_up_all(const Error& cause);
+
+ private:
+  struct ByWordAndTarget {
+    bool operator()(const Wait& left, const Wait& right) const noexcept {
+      return left.word != right.word ? std::less<>{}(left.word, right.word) : left.target < right.target;
+    }
+  };
+
+  bool poll() override;
+  WakeUp arm() override;
+  void disarm() final;
+  void on_bell();
+
+  KeyTable& keys_;
+  boost::intrusive::multiset<Wait, boost::intrusive::constant_time_size<false>,
+                             boost::intrusive::compare<ByWordAndTarget>>
+      waits_;
+  bool is_counted_asleep_ = false;
+  Fd edges_;
+  Watch watch_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,100 @@
+// The public Endpoint: each function hands over to its protocol actor.
+#include <weft/endpoint.hpp>
+
+#include "actors/atomic/atomic.hpp"
+#include "actors/peer/barriers.hpp"
+#include "actors/peer/peer.hpp"
+#include "actors/sgl_put/scatter_gather.hpp"
+#include "actors/tag/receive.hpp"
+#include "actors/tag/send.hpp"
+#include "actors/worker/worker_core.hpp"
+
+namespace weft {
+namespace {
+
+using detail::AtomicKind;
+using detail::Direction;
+using detail::scatter_gather;
+
+template <class T = void>
+[[gnu::cold]] Future<T> empty() {
+  return Future<T>{
+      detail::make_error(Errc::invalid_argument, "the endpoint is empty: it was never connected, or was moved from")};
+}
+
+}  // namespace
+
+Future<void> Endpoint::send(Tag tag, ConstBuffer payload) const {
+  return peer_ ? send_tagged(*peer_, tag.value, payload, false) : empty();
+}
+
+Future<void> Endpoint::send_sync(Tag tag, ConstBuffer payload) const {
+  return peer_ ? send_tagged(*peer_, tag.value, payload, true) : empty();
+}
+
+Future<Message> Endpoint::receive(Tag tag, MutableBuffer buffer) const {
+  return peer_ ? detail::receive(peer_->worker, tag, Match::all_bits, *this, buffer) : empty<Message>();
+}
+
+Future<void> Endpoint::send_active(std::uint16_t id, ConstBuffer header, ConstBuffer payload) const {
+  return peer_ ? detail::send_active(*peer_, id, header, payload) : empty();
+}
+
+Future<void> Endpoint::put(ConstBuffer local, const RemoteSlice& remote, const Signal& signal,
+                           Completion completion) const {
+  return peer_ ? scatter_gather({*peer_, Direction::write, signal, completion}, local, remote) : empty();
+}
+
+Future<void> Endpoint::put(std::span<const Element> elements, const Signal& signal, Completion completion) const {
+  return peer_ ? scatter_gather({*peer_, Direction::write, signal, completion}, elements) : empty();
+}
+
+Future<void> Endpoint::put(const Pages& local, const RemotePages& remote, const Signal& signal,
+                           Completion completion) const {
+  return peer_ ? scatter_gather({*peer_, Direction::write, signal, completion}, local, remote) : empty();
+}
+
+Future<void> Endpoint::read(MutableBuffer local, const RemoteSlice& remote, const Signal& signal) const {
+  return peer_ ? scatter_gather({*peer_, Direction::read, signal}, local, remote) : empty();
+}
+
+Future<void> Endpoint::read(std::span<const Element> elements, const Signal& signal) const {
+  return peer_ ? scatter_gather({*peer_, Direction::read, signal}, elements) : empty();
+}
+
+Future<void> Endpoint::read(const Pages& local, const RemotePages& remote, const Signal& signal) const {
+  return peer_ ? scatter_gather({*peer_, Direction::read, signal}, local, remote) : empty();
+}
+
+Future<std::uint64_t> Endpoint::fetch_add(const RemoteSlice& word, std::uint64_t amount) const {
+  return peer_ ? detail::atomic(*peer_, word, {AtomicKind::add, amount, 0}) : empty<std::uint64_t>();
+}
+
+Future<std::uint64_t> Endpoint::swap(const RemoteSlice& word, std::uint64_t value) const {
+  return peer_ ? detail::atomic(*peer_, word, {AtomicKind::swap, value, 0}) : empty<std::uint64_t>();
+}
+
+Future<std::uint64_t> Endpoint::compare_swap(const RemoteSlice& word, std::uint64_t expected,
+                                             std::uint64_t desired) const {
+  return peer_ ? detail::atomic(*peer_, word, {AtomicKind::compare_swap, desired, expected}) : empty<std::uint64_t>();
+}
+
+Future<void> Endpoint::flush() const { return peer_ ? detail::flush(*peer_) : empty(); }
+Future<void> Endpoint::close() const { return peer_ ? detail::close(*peer_) : empty(); }
+Future<void> Endpoint::closed() const { return peer_ ? detail::closed(*peer_) : empty(); }
+
+std::string Endpoint::name() const { return peer_ ? peer_->name : ""; }
+
+std::string Endpoint::explain() const {
+  std::string text = "an empty endpoint\n";
+  if (peer_) peer_->worker.call([&] { text = peer_->explain(); });
+  return text;
+}
+
+Metrics Endpoint::metrics() const {
+  Metrics metrics;
+  if (peer_) peer_->worker.call([&] { peer_->add_to(metrics); });
+  return metrics;
+}
+
+}  // namespace weft

@@ -1,0 +1,66 @@
+// Decides which path takes the next chunk, and how large that chunk is. It reads no clock and touches no lane.
+//
+// Paths take chunks as they finish earlier ones, and each is weighed by its own completions: a link's nominal speed
+// says nothing of a rate limit or a busy neighbour. Near the end of the work, a slow path is passed over if the
+// others would be done before it.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <vector>
+
+#include "transports/capabilities.hpp"
+
+namespace weft::detail {
+
+class PathPicker {
+ public:
+  using TimePoint = std::chrono::steady_clock::time_point;
+
+  struct Demand {
+    std::uint64_t total;    ///< Bytes in the whole transfer.
+    std::uint64_t left;     ///< Of those, not yet started.
+    std::uint64_t backlog;  ///< Not yet started, over all transfers.
+    unsigned first_rank;
+    unsigned end_rank;
+    bool is_striped;
+  };
+  struct Pick {
+    std::uint32_t path;
+    std::uint64_t bytes;
+  };
+  struct Load {
+    std::uint64_t bytes = 0;  ///< In flight.
+    unsigned chunks = 0;
+    std::uint64_t total_bytes = 0;
+    std::uint64_t total_chunks = 0;
+
+    // Sums that fade, so that their ratio is the recent rate even when completions come in bursts.
+    double recent_bytes = 0;
+    double recent_ns = 0;
+    double quickest_ns = 0;
+    TimePoint last_done;
+  };
+
+  explicit PathPicker(const Capabilities& lane) : lane_(lane), loads_(lane.paths.size()) {}
+
+  /// Nothing if the work should wait for a completion, or for a path to come up.
+  std::optional<Pick> pick(const Demand& demand);
+  void on_start(std::uint32_t path, std::uint64_t bytes) noexcept;
+  /// `finisher` is the path that did the work, or nothing if the chunk failed.
+  void on_end(std::uint32_t path, std::optional<std::uint32_t> finisher, std::uint64_t bytes, TimePoint started,
+              TimePoint now) noexcept;
+  /// After the lane's paths have changed.
+  void on_change();
+
+  [[nodiscard]] const Load& load(std::size_t path) const noexcept { return loads_[path]; }
+
+ private:
+  [[nodiscard]] std::uint64_t window(std::size_t path) const noexcept;
+  [[nodiscard]] std::uint64_t chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept;
+
+  const Capabilities& lane_;
+  std::vector<Load> loads_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,120 @@
+// Cutting, posting and collecting chunks.
+#include "actors/multipath_read/striper.hpp"
+
+namespace weft::detail {
+namespace {
+/// Transfers go in order, which is kindest to the cache, but none keeps the others waiting for more than this.
+constexpr std::uint64_t turn_bytes = 4 * mib;
+}  // namespace
+
+void Striper::add(Transfer& transfer) {
+  queue_.push_back(transfer);
+  backlog_ += transfer.cursor_.left();
+  pump();
+}
+
+void Striper::dequeue(Transfer& transfer) noexcept {
+  if (transfer.is_linked()) backlog_ -= transfer.cursor_.left();
+  transfer.unlink();
+}
+
+void Striper::stop(Transfer& transfer) {
+  dequeue(transfer);
+  transfer.pieces_.remove_and_dispose_if([](const Piece& piece) { return !piece.is_posted; },
+                                         std::default_delete<Piece>{});
+  for (Piece& piece : transfer.pieces_) {
+    if (!piece.is_abandoned) piece.holds_buffer = !lane_.abandon(piece);
+    if (piece.holds_buffer || piece.direction == Direction::write) transfer.has_moved_bytes_ = true;
+  }
+}
+
+PathPicker::Demand Striper::demand_of(const Transfer& transfer) const noexcept {
+  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_,
+          transfer.first_rank_, transfer.end_rank_,      transfer.is_striped_};
+}
+
+void Striper::pump() {
+  while (!to_repost_.empty() && !is_closed_) {
+    auto& piece = static_cast<Piece&>(to_repost_.front());
+    PathPicker::Demand demand = demand_of(*piece.transfer);
+    demand.left = piece.range.bytes;
+    const auto pick = picker_.pick(demand);
+    if (!pick) return;
+    to_repost_.pop_front();
+    post(piece, pick->path);
+  }
+  // Transfers differ in the paths that they may take, so one that has to wait lets the next few try.
+  unsigned refusals = 0;
+  for (auto at = queue_.begin(); at != queue_.end() && refusals < 2 && !is_closed_;) {
+    Transfer& transfer = *at++;
+    while (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < turn_bytes && post_next(transfer)) {
+    }
+    if (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < turn_bytes) {
+      ++refusals;
+      continue;
+    }
+    transfer.unlink();
+    transfer.turn_bytes_ = 0;
+    if (transfer.cursor_.left() == 0) continue;
+    queue_.push_back(transfer);
+    if (at == queue_.end()) --at;
+  }
+}
+
+bool Striper::post_next(Transfer& transfer) {
+  const auto pick = picker_.pick(demand_of(transfer));
+  if (!pick) return false;
+  auto* piece = new Piece;
+  piece->transfer = &transfer;
+  piece->direction = transfer.plan_.direction;
+  piece->method = transfer.method_;
+  piece->is_streaming = transfer.is_streaming_;
+  piece->key = transfer.plan_.key;
+  piece->location = transfer.plan_.local;
+  piece->shared = transfer.plan_.shared;
+  piece->range = transfer.cursor_.take(pick->bytes, lane_.capabilities().max_segments);
+  transfer.pieces_.push_back(*piece);
+  transfer.turn_bytes_ += piece->range.bytes;
+  backlog_ -= piece->range.bytes;
+  post(*piece, pick->path);
+  return true;
+}
+
+void Striper::post(Piece& piece, std::uint32_t path) {
+  piece.path = piece.posted_path = path;
+  piece.posted_at = Clock::now();
+  piece.is_posted = true;
+  picker_.on_start(path, piece.range.bytes);
+  lane_.post(piece);
+}
+
+void Striper::on(Chunk& chunk, ChunkStatus status) {
+  auto& piece = static_cast<Piece&>(chunk);
+  Transfer& transfer = *piece.transfer;
+  const bool is_done = status == ChunkStatus::done;
+  picker_.on_end(piece.posted_path, is_done ? std::optional{piece.path} : std::nullopt, piece.range.bytes,
+                 piece.posted_at, Clock::now());
+  piece.is_posted = false;
+  transfer.has_moved_bytes_ |= is_done && piece.holds_buffer;
+  const bool is_wanted = transfer.outcome_ == Transfer::Outcome::success;
+  const Refusal refusal = piece.refusal;
+  if (is_wanted && status == ChunkStatus::path_lost) {
+    to_repost_.push_back(piece);
+  } else {
+    delete &piece;
+  }
+  if (is_wanted && status == ChunkStatus::refused) transfer.fail(Transfer::Outcome::refused, refusal);
+  if (is_wanted && (status == ChunkStatus::unusable || status == ChunkStatus::dropped)) {
+    transfer.must_repack_ = true;
+    dequeue(transfer);
+  }
+  pump();
+  transfer.review(transfer.outcome_ != Transfer::Outcome::success);
+}
+
+void Striper::on_change() {
+  picker_.on_change();
+  pump();
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,36 @@
+// One lane of a peer, with its striper: it passes what the lane says on to the actor that it concerns.
+#pragma once
+
+#include "actors/peer/peer.hpp"
+
+namespace weft::detail {
+
+class Peer::Attachment final : public LaneSink {
+ public:
+  Attachment(Peer& peer, std::unique_ptr<Lane> attached) : lane(std::move(attached)), striper(*lane), peer_(peer) {}
+
+  std::unique_ptr<Lane> lane;
+  Striper striper;
+  bool is_closed = false;
+
+ private:
+  void on_frame(Bytes frame) override;
+  void on_room() override { peer_.outbox.on_room(); }
+  void on_sent(std::uint64_t mark) override { peer_.messenger.on_sent(mark); }
+  void on_chunk(Chunk& chunk, ChunkStatus status) override { striper.on(chunk, status); }
+  void on_change() override {
+    peer_.select();
+    striper.on_change();
+  }
+  void on_path_lost(const std::string& reason) override;
+  void on_fallback(const std::string& reason) override { peer_.note_fallback(reason); }
+  void on_lost(const Error& cause) override;
+  void on_closed() override {
+    is_closed = true;
+    peer_.review_soon();
+  }
+
+  Peer& peer_;
+};
+
+}  // namespace weft::detail

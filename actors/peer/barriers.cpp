@@ -1,0 +1,102 @@
+// Flush and close.
+#include "actors/peer/barriers.hpp"
+
+#include "actors/peer/peer_operation.hpp"
+
+namespace weft::detail {
+namespace {
+
+/// Waits for two things side by side: the earlier one-sided operations, and the peer's word on the earlier messages.
+/// With neither outstanding it needs nothing from the peer.
+class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Entry, Request {
+ public:
+  explicit Flushing(Peer& peer) noexcept : PeerOperation(peer, "flush to") {}
+
+ private:
+  void start() override {
+    if (is_turned_away()) return;
+    Messenger& messenger = peer_.messenger;
+    awaits_peer_ = messenger.has_queue() || messenger.sent != messenger.confirmed;
+    if (awaits_peer_) messenger.enqueue(*this);
+    if (peer_.ledger.empty()) return on_first();
+    peer_.ledger.add_barrier(*this);
+  }
+
+  bool try_send() override {
+    Messenger::Entry::unlink();
+    messages_ = peer_.messenger.sent;
+    id_ = peer_.requests.add(*this);
+    peer_.outbox.send(Flush{.id = id_});
+    return true;
+  }
+
+  void on_answer(const Answer& /*answer*/) override {
+    peer_.requests.remove(std::exchange(id_, 0));
+    peer_.messenger.confirmed = messages_;
+    awaits_peer_ = false;
+    if (is_first_) conclude();
+  }
+
+  void on_first() override {
+    is_first_ = true;
+    // A copy into mapped memory succeeds even if its owner has died.
+    if (!awaits_peer_ && !peer_.is_gone()) return conclude();
+    peer_.ledger.add(*this, false);  // To hear of the end, and to hold a close back.
+  }
+
+  void conclude() {
+    const Error unseen = std::exchange(peer_.ledger.unseen_failure, {});
+    leave();
+    if (!unseen) return finish();
+    finish_with(
+        error(code_of(unseen), "an earlier operation, whose future was dropped, has failed: ", unseen.message()));
+  }
+
+  void stop(Errc reason) override { on_end(stopped(reason)); }
+  void on_end(const Error& cause) override {
+    leave();
+    fail_late(cause);
+  }
+
+  void leave() {
+    if (id_ != 0) peer_.requests.remove(id_);
+    if (Messenger::Entry::is_linked()) peer_.messenger.remove(*this);
+    peer_.ledger.remove(*this);
+  }
+
+  bool awaits_peer_ = false;
+  bool is_first_ = false;
+  std::uint64_t id_ = 0;
+  std::uint64_t messages_ = 0;
+};
+
+class Closing final : public PeerOperation<void>, Peer::Mourner {
+ public:
+  Closing(Peer& peer, bool is_active) noexcept
+      : PeerOperation(peer, is_active ? "close of" : "connection to"), is_active_(is_active) {}
+
+ private:
+  void start() override {
+    if (is_active_) peer_.close();
+    peer_.await_end(*this);
+  }
+  void stop(Errc reason) override {
+    if (is_active_) return peer_.cut(stopped(reason, "The connection was cut."));
+    unlink();
+    on_gone(stopped(reason));
+  }
+  void on_gone(const Error& cause) override {
+    if (cause) return finish_with(error(cause));
+    finish();
+  }
+
+  bool is_active_;
+};
+
+}  // namespace
+
+Future<void> flush(Peer& peer) { return launch<Flushing>(peer.executor, peer); }
+Future<void> close(Peer& peer) { return launch<Closing>(peer.executor, peer, true); }
+Future<void> closed(Peer& peer) { return launch<Closing>(peer.executor, peer, false); }
+
+}  // namespace weft::detail

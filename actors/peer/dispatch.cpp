@@ -1,0 +1,72 @@
+// Hands each frame to its protocol actor.
+#include "actors/peer/attachment.hpp"
+#include "engine/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+/// Copies the head out, and calls `handle` with it and, if it takes them, the bytes that follow.
+template <class Frame, class Handler>
+[[gnu::always_inline]] inline bool parse(Bytes bytes, Handler handle) {
+  Frame frame;
+  if (!take_front(bytes, frame)) return false;
+  if constexpr (std::is_invocable_v<Handler, const Frame&, Bytes>) {
+    return handle(frame, bytes);
+  } else if constexpr (std::is_void_v<std::invoke_result_t<Handler, const Frame&>>) {
+    handle(frame);
+    return true;
+  } else {
+    return handle(frame);
+  }
+}
+
+}  // namespace
+
+inline bool Peer::dispatch(Bytes bytes) {
+  if (bytes.empty()) return false;
+  const auto to_inbox = [&](const auto& frame, Bytes rest) { return inbox.on(frame, rest); };
+  const auto to_messenger = [&](const auto& frame) { return messenger.on(frame); };
+  const auto kind = static_cast<FrameKind>(bytes[0]);
+  if (kind == FrameKind::eager) [[likely]]
+    return parse<Eager>(bytes, to_inbox);
+  switch (kind) {
+    case FrameKind::ready_to_send:
+      return parse<ReadyToSend>(bytes, to_inbox);
+    case FrameKind::sent:
+      return parse<Sent>(bytes, [&](const Sent& frame) { inbox.on(frame); });
+    case FrameKind::withdraw:
+      return parse<Withdraw>(bytes, [&](const Withdraw& frame) { inbox.on(frame); });
+    case FrameKind::clear_to_send:
+      return parse<ClearToSend>(bytes, to_messenger);
+    case FrameKind::receipt:
+      return parse<Receipt>(bytes, to_messenger);
+    case FrameKind::credit:
+      return parse<Credit>(bytes, to_messenger);
+    case FrameKind::packed_put:
+    case FrameKind::packed_read:
+      return parse<Packed>(bytes, [&](const Packed& frame, Bytes rest) { return server.on(frame, rest); });
+    case FrameKind::packed_data:
+      return parse<PackedData>(bytes, [&](const PackedData& frame, Bytes rest) { return packer.on(frame, rest); });
+    case FrameKind::atomic:
+      return parse<Atomic>(bytes, [&](const Atomic& frame) { return server.on(frame); });
+    case FrameKind::flush:
+      return parse<Flush>(bytes, [&](const Flush& frame) { outbox.send(Answer{.id = frame.id}); });
+    case FrameKind::answer:
+      return parse<Answer>(bytes, [&](const Answer& frame) {
+        if (Request* request = requests.find(frame.id)) request->on_answer(frame);
+      });
+    case FrameKind::close:
+      has_heard_close_ = true;
+      begin_closing();
+      return true;
+    default:
+      return false;
+  }
+}
+
+void Peer::Attachment::on_frame(Bytes frame) {
+  if (!peer_.dispatch(frame)) [[unlikely]]
+    on_lost(make_error(Errc::protocol_error, "it sent a malformed frame"));
+}
+
+}  // namespace weft::detail

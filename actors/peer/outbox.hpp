@@ -1,0 +1,94 @@
+// The one way from a peer's protocol actors into its message lane. It waits out a busy lane on their behalf.
+//
+// Control frames go first and need no credit. Then each source of frames gets its turn, messages before bulk.
+#pragma once
+
+#include <array>
+
+#include "actors/peer/frames.hpp"
+#include "engine/event_loop.hpp"
+
+namespace weft::detail {
+
+class Outbox final : Poller {
+ public:
+  class Source {
+   public:
+    /// Sends a bounded amount. Says whether it has more that it could send on the next turn.
+    virtual bool pump() = 0;
+
+   protected:
+    ~Source() = default;
+  };
+
+  /// `on_drained` is called when control frames that had to wait have all gone.
+  Outbox(EventLoop& loop, Lane& lane, std::array<Source*, 3> sources, Callback on_drained) noexcept
+      : Poller(loop), lane_(&lane), sources_(sources), on_drained_(on_drained) {}
+  ~Outbox() { close(); }
+
+  /// Never fails, and keeps its order with other control frames.
+  template <class Frame>
+  void send(const Frame& frame, Lane::Urgency urgency = Lane::Urgency::now) {
+    if (std::byte* room = reserve(sizeof frame)) {
+      std::memcpy(room, &frame, sizeof frame);
+      lane_->commit(urgency);
+    } else if (lane_ != nullptr) {
+      backlog_.push_back(*new Waiting{{}, {}, Block{bytes_of(frame)}});
+    }
+  }
+
+  /// For sources. After null, `pump` is called when there is room again.
+  std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
+  std::uint64_t commit(Lane::Urgency urgency) { return lane_->commit(urgency); }
+  /// Has the sources pumped on the next turn.
+  void pump_soon() {
+    is_wanted_ = lane_ != nullptr;
+    if (is_wanted_) activate();
+  }
+
+  [[nodiscard]] bool is_free() const noexcept { return backlog_.empty() && lane_ != nullptr; }
+  void on_room() { pump_soon(); }
+  /// From now on, frames go nowhere.
+  void close() noexcept {
+    lane_ = nullptr;
+    backlog_.clear_and_dispose(std::default_delete<Waiting>{});
+    park();
+  }
+
+ private:
+  struct Waiting : Link<Waiting>, Pooled {
+    Block frame;
+  };
+
+  bool poll() override {
+    is_wanted_ = false;
+    if (!backlog_.empty()) send_backlog();
+    for (Source* source : sources_) {
+      if (is_free() && source->pump()) is_wanted_ = true;
+    }
+    if (!is_wanted_) park();
+    return true;
+  }
+
+  void send_backlog() {
+    while (!backlog_.empty()) {
+      std::byte* room = lane_->reserve(backlog_.front().frame.size());
+      if (room == nullptr) return;
+      put_bytes(room, backlog_.front().frame.bytes());
+      lane_->commit(Lane::Urgency::now);
+      backlog_.pop_front_and_dispose(std::default_delete<Waiting>{});
+    }
+    on_drained_();
+  }
+
+  /// Only sources with more to send keep it in the loop, so it is never idle there.
+  WakeUp arm() override { return WakeUp::racy; }
+
+  Lane* lane_;
+  bool is_wanted_ = false;
+  List<Waiting> backlog_;
+  std::array<Source*, 3> sources_;
+  Callback on_drained_;
+};
+
+}  // namespace weft::detail

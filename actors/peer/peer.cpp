@@ -1,0 +1,164 @@
+// A peer's life, from its first handle to its deletion.
+#include "actors/peer/attachment.hpp"
+#include "actors/worker/worker_core.hpp"
+#include "engine/log.hpp"
+
+namespace weft::detail {
+
+Peer::Peer(WorkerCore& owner, Connection connection)
+    : executor(*owner.executor),
+      domain(owner.domain),
+      context(connection.context),
+      worker(owner),
+      config(owner.config),
+      name(std::move(connection.name)),
+      frame_route(connection.lanes.front()->capabilities().frame_route),
+      may_copy_now_(config.packing != PackingChoice::always),
+      message_lane_(connection.lanes.front().get()),
+      loop(owner.loop()),
+      immediate_atomics(tallies.of(Protocol::atomic, message_lane_->capabilities().immediate_route)),
+      outbox(loop, *message_lane_, {&messenger, &server, &packer}, Callback::to<&Peer::on_idle>(this)),
+      messenger(outbox, tallies.of(Protocol::eager, frame_route), connection.message_credit, connection.byte_credit,
+                Callback::to<&Peer::on_idle>(this)),
+      inbox(*this),
+      ledger(loop, Callback::to<&Peer::on_idle>(this)),
+      packer(*this, message_lane_->capabilities().packed_frame),
+      server(outbox, domain.keys, message_lane_->capabilities().max_frame),
+      immediate_puts_(tallies.of(Protocol::put, message_lane_->capabilities().immediate_route)),
+      immediate_reads_(tallies.of(Protocol::read, message_lane_->capabilities().immediate_route)) {
+  for (auto& lane : connection.lanes) lanes_.push_back(std::make_unique<Attachment>(*this, std::move(lane)));
+  select();
+  for (const std::string& reason : connection.fallbacks) note_fallback(reason);
+  for (const auto& attachment : lanes_) attachment->lane->start(*attachment);
+  log(config, LogLevel::info, "connected to ", name, " over ", message_lane_->capabilities().name);
+}
+
+Peer::~Peer() = default;
+
+Striper& Peer::striper(std::size_t lane) noexcept { return lanes_[lane]->striper; }
+
+void Peer::select() {
+  std::vector<const Capabilities*> lanes;
+  lanes.reserve(lanes_.size());
+  for (const auto& attachment : lanes_) lanes.push_back(&attachment->lane->capabilities());
+  selection = Selection{lanes, config};
+}
+
+void Peer::note_fallback(const std::string& reason) {
+  ++tallies.fallbacks;
+  if (std::ranges::find(fallbacks_, reason) != fallbacks_.end() || fallbacks_.size() == 16) return;
+  fallbacks_.push_back(reason);
+  log(config, LogLevel::info, name, ": ", reason);
+}
+
+Error Peer::forbidden_fallback() const {
+  return make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and ",
+                    fallbacks_.empty() ? "the peer cannot map this side's region" : fallbacks_.back());
+}
+
+void Peer::Attachment::on_path_lost(const std::string& reason) {
+  ++peer_.tallies.paths_lost;
+  log(peer_.config, LogLevel::info, "lost a path to ", peer_.name, ", and goes on without it: ", reason);
+}
+
+void Peer::Attachment::on_lost(const Error& cause) {
+  const bool is_on_purpose = code_of(cause) == Errc::closed;
+  const Error named =
+      make_error(code_of(cause), is_on_purpose ? "the peer is gone: " : "the peer was lost: ", cause.message());
+  if (!peer_.has_ended()) log(peer_.config, LogLevel::info, peer_.name, ": ", named.message());
+  peer_.end(named, is_on_purpose ? Error{} : named);
+}
+
+// Handles.
+
+std::shared_ptr<Peer> Peer::make_handle() {
+  ++handles_;
+  // The worker's core owns its peers, and a handle keeps that alive. The weak pointer here keeps the deleter, so the
+  // deleter has to let go of the core.
+  const auto on_dropped = [core = worker.shared_from_this()](Peer* peer) mutable {
+    const auto keep = std::move(core);
+    run_after_earlier_posts(peer->executor, [peer] { peer->on_handle_dropped(); });
+  };
+  std::shared_ptr<Peer> handle{this, on_dropped, PoolAllocator<Peer>{}};
+  handle_ = handle;
+  return handle;
+}
+
+void Peer::on_handle_dropped() {
+  if (--handles_ != 0) return;
+  close();
+  review_soon();
+}
+
+// Closing.
+
+Error Peer::why_not_open() const {
+  if (has_ended()) return cause_;
+  return make_error(Errc::closed, has_heard_close_ ? "the peer is closing the connection" : "the endpoint was closed");
+}
+
+void Peer::close() {
+  if (has_ended()) return;
+  inbox.refuse_announcements();
+  begin_closing();
+}
+
+void Peer::begin_closing() {
+  if (phase_ == Phase::open) {
+    phase_ = Phase::closing;
+    loop.set(close_timer_, config.close_timeout);
+  }
+  review_soon();
+}
+
+void Peer::on_close_timeout() {
+  cut(make_error(
+      Errc::timed_out,
+      "operations were still in flight, or the peer silent, after WEFT_CLOSE_TIMEOUT. The connection was cut."));
+}
+
+void Peer::on_idle() {
+  if (phase_ != Phase::open) review_soon();
+}
+
+void Peer::cut(const Error& cause) { end({Errc::closed, "the connection was closed: " + cause.message()}, cause); }
+
+void Peer::end(const Error& cause, const Error& verdict) {
+  if (has_ended()) return;
+  phase_ = Phase::ended;
+  cause_ = cause;
+  verdict_ = verdict;
+  close_timer_.cancel();
+  outbox.close();
+  for (const auto& attachment : lanes_) attachment->striper.close();
+  ledger.end(cause);
+  messenger.end(cause);
+  inbox.end(cause);
+  for (const auto& attachment : lanes_) attachment->lane->close();
+}
+
+void Peer::await_end(Mourner& mourner) {
+  if (phase_ == Phase::gone) return mourner.on_gone(verdict_);
+  mourners_.push_back(mourner);
+}
+
+void Peer::review() {
+  if (phase_ == Phase::closing && ledger.empty() && messenger.is_idle()) {
+    if (!std::exchange(has_sent_close_, true)) outbox.send(Close{});
+    if (has_heard_close_ && outbox.is_free()) end(make_error(Errc::closed, "the connection was closed"), {});
+  }
+  if (phase_ == Phase::ended && inbox.rendezvous == 0 && std::ranges::all_of(lanes_, &Attachment::is_closed)) {
+    Metrics paths;
+    add_paths_to(paths);
+    last_paths_ = std::move(paths.paths);
+    for (PathMetrics& path : last_paths_) path.up = false;
+    phase_ = Phase::gone;
+    message_lane_ = nullptr;
+    lanes_.clear();
+    while (Mourner* mourner = pop_front(mourners_)) mourner->on_gone(verdict_);
+    worker.on_peer_gone();
+  }
+  if (phase_ == Phase::gone && handles_ == 0 && inbox.empty()) worker.delete_peer(*this);
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,135 @@
+// One connection, as its worker sees it: the lanes, and the protocol actors that share them.
+//
+// open -> closing -> ended -> gone. Closing is graceful: each side sends `Close` once its own operations are done,
+// and serves the other's until then. A peer that is lost ends at once. It is gone when its lanes have handed every
+// chunk back, and is deleted when no handle or unreceived message refers to it.
+#pragma once
+
+#include <weft/endpoint.hpp>
+
+#include "actors/multipath_read/striper.hpp"
+#include "actors/peer/ledger.hpp"
+#include "actors/sgl_put/packer.hpp"
+#include "actors/tag/inbox.hpp"
+#include "actors/tag/messenger.hpp"
+#include "actors/transfer/memory_server.hpp"
+#include "engine/executor.hpp"
+#include "engine/memory/region_state.hpp"
+#include "transports/setup/connection.hpp"
+
+namespace weft::detail {
+
+class WorkerCore;
+
+class Peer : public Link<Peer>, Immovable {
+ public:
+  /// Waits until the peer is gone.
+  class Mourner : public Link<Mourner> {
+   public:
+    /// `cause` is empty after a close by either side.
+    virtual void on_gone(const Error& cause) = 0;
+
+   protected:
+    ~Mourner() = default;
+  };
+
+  Peer(WorkerCore& owner, Connection connection);
+  ~Peer();
+
+  // These never change, so any thread may read them.
+  alignas(cache_line) Executor& executor;
+  Domain& domain;
+  const ContextId context;
+  WorkerCore& worker;
+  const Config& config;
+  const std::string name;
+  const std::string frame_route;
+
+  // The rest is the worker's.
+  [[nodiscard]] Endpoint handle() {
+    Endpoint endpoint;
+    Internals::peer(endpoint) = handle_.lock();
+    if (!endpoint) [[unlikely]]
+      Internals::peer(endpoint) = make_handle();
+    return endpoint;
+  }
+
+  [[nodiscard]] bool is_open() const noexcept { return phase_ == Phase::open; }
+  [[nodiscard]] bool has_ended() const noexcept { return phase_ >= Phase::ended; }
+  /// Asks the lane, which may know before the loop has noticed.
+  [[nodiscard]] bool is_gone() { return has_ended() || message_lane_->is_peer_gone(); }
+  [[nodiscard]] Error why_not_open() const;
+  [[nodiscard]] Error forbidden_fallback() const;
+
+  bool try_copy_now(Direction direction, const Handle& key, const Segment& segment) {
+    if (!may_copy_now_ || !message_lane_->copy_now(direction, key, segment)) return false;
+    (direction == Direction::write ? immediate_puts_ : immediate_reads_).count(segment.size);
+    return true;
+  }
+  bool try_atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
+    return ledger.served_atomics == 0 && message_lane_->atomic_now(key, offset, request, before);
+  }
+  Striper& striper(std::size_t lane) noexcept;
+
+  /// Starts a graceful close, unless one has begun.
+  void close();
+  /// Ends the connection at once. `cause` is what its operations and mourners are told.
+  void cut(const Error& cause);
+  void await_end(Mourner& mourner);
+  /// Looks, at the end of the turn, whether the next phase has come.
+  void review_soon() noexcept { loop.defer(review_); }
+
+  [[nodiscard]] std::string explain() const;
+  void add_to(Metrics& metrics) const;
+
+ private:
+  enum class Phase : std::uint8_t { open, closing, ended, gone };
+  class Attachment;
+
+  alignas(cache_line) Phase phase_ = Phase::open;
+  bool may_copy_now_;
+  Lane* message_lane_;
+  std::weak_ptr<Peer> handle_;
+
+ public:
+  EventLoop& loop;
+  Tallies tallies;
+  Tally& immediate_atomics;
+  Outbox outbox;
+  Messenger messenger;
+  Inbox inbox;
+  Ledger ledger;
+  Packer packer;
+  MemoryServer server;
+  IdTable<Request> requests;
+  Selection selection;
+
+ private:
+  std::shared_ptr<Peer> make_handle();
+  void on_handle_dropped();
+  bool dispatch(Bytes frame);
+  void select();
+  void note_fallback(const std::string& reason);
+  void begin_closing();
+  void on_close_timeout();
+  void on_idle();
+  void end(const Error& cause, const Error& verdict);
+  void review();
+  void add_paths_to(Metrics& metrics) const;
+
+  Tally& immediate_puts_;
+  Tally& immediate_reads_;
+  std::vector<std::unique_ptr<Attachment>> lanes_;
+  std::vector<std::string> fallbacks_;
+  std::vector<PathMetrics> last_paths_;
+  unsigned handles_ = 0;
+  bool has_sent_close_ = false;
+  bool has_heard_close_ = false;
+  Error cause_;    // Why operations fail, once it has ended.
+  Error verdict_;  // What mourners are told.
+  List<Mourner> mourners_;
+  Timer close_timer_{Callback::to<&Peer::on_close_timeout>(this)};
+  Deferred review_{Callback::to<&Peer::review>(this)};
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,42 @@
+// The base of operations on one peer.
+#pragma once
+
+#include "actors/peer/peer.hpp"
+#include "engine/operation.hpp"
+
+namespace weft::detail {
+
+/// The peer outlives it: a dropped handle is dealt with only after everything that was posted before.
+template <class T>
+class PeerOperation : public Operation<T> {
+ protected:
+  /// `verb` goes before the peer's name in messages: "put to".
+  PeerOperation(Peer& peer, const char* verb) noexcept : Operation<T>(peer.executor), peer_(peer), verb_(verb) {}
+
+  [[nodiscard]] std::string describe() const override { return concat(verb_, " ", peer_.name); }
+
+  /// Fails the operation, and returns true, if the peer takes no new ones.
+  bool is_turned_away() {
+    if (peer_.is_open()) return false;
+    this->finish_with(this->error(peer_.why_not_open()));
+    return true;
+  }
+  /// For a failure after the start.
+  void fail_late(const Error& cause) {
+    ++peer_.tallies.errors;
+    this->finish_with(this->error(cause));
+  }
+  /// The same for an operation that a flush vouches for.
+  void fail_for_flush(const Error& cause, unsigned own_references) {
+    const bool is_unseen = this->references() == own_references && code_of(cause) != Errc::cancelled;
+    if (is_unseen && !peer_.ledger.unseen_failure) peer_.ledger.unseen_failure = this->error(cause);
+    fail_late(cause);
+  }
+
+  Peer& peer_;
+
+ private:
+  const char* verb_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,77 @@
+// The selection table as text.
+#include <algorithm>
+
+#include "actors/selection/envelope.hpp"
+#include "actors/selection/selection.hpp"
+#include "engine/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+constexpr std::array host_kinds{MemoryKind::shared, MemoryKind::heap};
+
+const char* kind_name(MemoryKind kind) { return kind == MemoryKind::shared ? "allocated" : "heap"; }
+
+std::string padded(std::string text, std::size_t width) {
+  text.resize(std::max(width, text.size() + 1), ' ');
+  return text;
+}
+
+std::string row(std::uint64_t from, const std::string& way, const Cost& cost) {
+  return concat("    ", padded(concat("from ", from, " B"), 18), padded(way, 44), decimal_text(cost.fixed_ns / 1000, 2),
+                " us + ", decimal_text(1 / cost.ns_per_byte, 1), " GB/s + ", decimal_text(cost.ns_per_segment, 0),
+                " ns a segment\n");
+}
+
+/// A section for each pair of memory kinds, or a single one if they are all alike.
+template <class Rows>
+std::string sections(const char* title, const char* between, Rows rows) {
+  const std::string first = rows(host_kinds[0], host_kinds[0]);
+  std::string text;
+  bool are_alike = true;
+  for (const MemoryKind mine : host_kinds) {
+    for (const MemoryKind theirs : host_kinds) {
+      const std::string these = rows(mine, theirs);
+      are_alike &= these == first;
+      text += concat("  ", title, ", ", kind_name(mine), " memory here ", between, " ", kind_name(theirs),
+                     " memory there\n", these);
+    }
+  }
+  return are_alike ? concat("  ", title, "\n", first) : text;
+}
+
+}  // namespace
+
+std::string Selection::describe() const {
+  const auto messages = [&](MemoryKind source, MemoryKind destination) {
+    const std::vector<RendezvousWay>& candidates = rendezvous_[index(source)][index(destination)];
+    std::vector<Cost> lines;
+    lines.reserve(candidates.size());
+    for (const RendezvousWay& way : candidates) lines.push_back(way.cost.plus(announcement_ns_));
+    std::string text = eager_below(source) != 0 ? row(0, concat("eager, ", eager_.route), eager_.cost) : "";
+    for (const auto& [from, line] : lowest_lines(lines, eager_below(source))) {
+      text += row(from, concat(protocol_name(candidates[line].protocol), ", ", candidates[line].route), lines[line]);
+    }
+    return text;
+  };
+  std::string text = "protocols, the cheapest for each size:\n" + sections("send", "to", messages);
+
+  for (const Direction direction : {Direction::write, Direction::read}) {
+    const char* verb = direction == Direction::write ? "put" : "read";
+    text += sections(verb, direction == Direction::write ? "to" : "from", [&](MemoryKind local, MemoryKind remote) {
+      const std::span<const Way> candidates = ways(direction, local, remote, Limit::as_set);
+      const auto name = [](const Way& way) { return way.is_packed ? "packed, " + way.route.name : way.route.name; };
+      std::vector<Cost> lines;
+      for (const Way& way : candidates) lines.push_back(way.route.cost);
+      std::string rows;
+      for (const auto& [from, line] : lowest_lines(lines)) rows += row(from, name(candidates[line]), lines[line]);
+      return rows;
+    });
+  }
+  text += concat("  the eager limit: ", threshold_reason_, "\n");
+  if (forced_ != RendezvousChoice::automatic) text += "  the rendezvous protocol: WEFT_RENDEZVOUS_PROTOCOL\n";
+  if (packing_ != PackingChoice::automatic) text += "  packing: WEFT_PACKING\n";
+  return text + "  a list is costed with its segments, so many small ones may be packed where one large one is not\n";
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,80 @@
+// Selection by cost: a pure function from what the lanes say of themselves to the protocol for each size.
+#pragma once
+
+#include <array>
+
+#include "actors/peer/frames.hpp"
+#include "engine/config.hpp"
+
+namespace weft::detail {
+
+/// One way to move a transfer's bytes: a lane's route, or packed into frames.
+struct Way {
+  Route route;
+  std::size_t lane = 0;
+  bool is_packed = false;
+};
+
+/// One way to carry out a rendezvous, with its cost from the match on.
+struct RendezvousWay {
+  Protocol protocol;
+  std::string route;
+  Cost cost;
+};
+
+class Selection {
+ public:
+  enum class Limit : std::uint8_t { as_set, to_routes, to_frames };
+
+  Selection() = default;
+  /// Frames travel on the first lane.
+  Selection(std::span<const Capabilities* const> lanes, const Config& config);
+
+  /// The cheapest way for a transfer. Frames stand in where there is no route.
+  [[nodiscard]] const Way& choose(Direction direction, MemoryKind local, MemoryKind remote, std::uint64_t bytes,
+                                  std::size_t segments, Limit limit = Limit::as_set) const noexcept;
+  /// The receiver's choice.
+  [[nodiscard]] Protocol choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
+                                           bool can_fetch) const noexcept;
+
+  /// Messages smaller than this go eagerly.
+  [[nodiscard]] std::uint64_t eager_below(MemoryKind source) const noexcept { return eager_below_[index(source)]; }
+  /// The same, whatever memory they come from.
+  [[nodiscard]] std::uint64_t always_eager_below() const noexcept { return always_eager_below_; }
+  /// Whether a sender should open its buffer for the receiver to read.
+  [[nodiscard]] bool offers_window(std::uint64_t bytes) const noexcept {
+    return forced_ == RendezvousChoice::read ||
+           (forced_ == RendezvousChoice::automatic && bytes >= always_eager_below_);
+  }
+
+  /// The table, for `explain()`.
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  template <class T>
+  using ByKinds = std::array<std::array<T, memory_kinds>, memory_kinds>;
+  static std::size_t index(MemoryKind kind) noexcept { return static_cast<std::size_t>(kind) % memory_kinds; }
+
+  /// Frames come first.
+  [[nodiscard]] std::span<const Way> all_ways(Direction direction, MemoryKind local, MemoryKind remote) const noexcept {
+    return ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+  }
+  [[nodiscard]] std::span<const Way> ways(Direction direction, MemoryKind local, MemoryKind remote,
+                                          Limit limit) const noexcept;
+  void add_ways(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local, MemoryKind remote);
+  void add_rendezvous(const Capabilities& messages, MemoryKind source, MemoryKind destination);
+  [[nodiscard]] std::uint64_t break_even(MemoryKind source) const;
+
+  std::uint64_t always_eager_below_ = 0;
+  std::array<std::uint64_t, memory_kinds> eager_below_{};
+  RendezvousChoice forced_ = RendezvousChoice::automatic;
+  PackingChoice packing_ = PackingChoice::automatic;
+  std::array<ByKinds<std::vector<Way>>, 2> ways_;
+  ByKinds<std::vector<RendezvousWay>> rendezvous_;
+
+  RendezvousWay eager_{};
+  double announcement_ns_ = 0;
+  std::string threshold_reason_;
+};
+
+}  // namespace weft::detail

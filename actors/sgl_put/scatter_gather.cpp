@@ -1,0 +1,156 @@
+// One put or read: moving -> waiting for earlier data -> signalling -> done. A failure skips to the end, where the
+// future completes as soon as the buffers are free, and the operation stays until nothing of it is in flight.
+#include "actors/sgl_put/scatter_gather.hpp"
+
+#include "actors/peer/peer_operation.hpp"
+#include "actors/transfer/segment_list.hpp"
+#include "actors/transfer/signaller.hpp"
+
+namespace weft::detail {
+namespace {
+
+const char* verb_for(Direction direction) { return direction == Direction::write ? "put to" : "read from"; }
+
+class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer::Owner {
+ public:
+  ScatterGather(const Move& move, SegmentList list)
+      : PeerOperation(move.peer, verb_for(move.direction)),
+        list_(std::move(list)),
+        signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
+                   Callback::to<&ScatterGather::advance>(this)) {}
+
+ private:
+  void start() override {
+    if (is_turned_away()) return;
+    add_ref();
+    peer_.ledger.add(*this, true);
+    peer_.tallies.list_segments += list_.segment_count();
+    const auto groups = list_.groups();
+    const bool is_one_segment = list_.segment_count() == 1;
+    if (is_one_segment && peer_.try_copy_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0]))
+      return advance();
+
+    transfers_ = PoolVector<Transfer>(groups.size());
+    unsettled_ = groups.size();
+    const Protocol protocol = list_.direction() == Direction::write ? Protocol::put : Protocol::read;
+    for (std::size_t index = 0; index < groups.size(); ++index)
+      transfers_[index].start(peer_, *this, list_.plan(groups[index]), protocol);
+    // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
+    const std::uint64_t after_put = groups.size() == 1 ? transfers_[0].id_if_all_sent() : 0;
+    if (after_put != 0 && signaller_.is_counter() && peer_.ledger.may_signal(*this)) signaller_.raise(after_put);
+    advance();
+  }
+
+  void on_transfer(Transfer& transfer) override {
+    if (transfer.outcome() == Transfer::Outcome::refused) {
+      const auto index = static_cast<std::size_t>(&transfer - transfers_.data());
+      return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
+    }
+    if (transfer.outcome() == Transfer::Outcome::forbidden_fallback) return abort(peer_.forbidden_fallback());
+    --unsettled_;
+    advance();
+  }
+
+  void stop(Errc reason) override { abort(stopped(reason, "The destination may be part written.")); }
+  void on_end(const Error& cause) override { abort(cause); }
+  void on_first_to_signal() override {
+    if (unsettled_ == 0) advance();
+  }
+
+  void abort(const Error& cause) {
+    if (!cause_ || peer_.has_ended()) {
+      if (!cause_) cause_ = cause;
+      for (Transfer& transfer : transfers_) transfer.abort();
+      signaller_.stop();
+      peer_.ledger.stop_moving(*this);
+    }
+    advance();
+  }
+
+  void advance() {
+    if (!cause_ && unsettled_ == 0 && signaller_.is_unraised() && peer_.ledger.may_signal(*this)) signaller_.raise();
+    if (!cause_ && unsettled_ == 0 && !signaller_.is_unraised()) {
+      peer_.ledger.stop_moving(*this);
+      cause_ = signaller_.failure();
+    }
+    if (cause_) return wind_down();
+    if (unsettled_ != 0 || !signaller_.is_done()) return;
+    if (!transfers_.empty()) ++transfers_[0].tally().operations;
+    list_.release_regions();
+    finish();
+    leave();
+  }
+
+  void wind_down() {
+    if (!ready()) {
+      if (std::ranges::any_of(transfers_, &Transfer::holds_buffer)) return;
+      list_.release_regions();
+      fail_for_flush(cause_, 2);
+    }
+    if (signaller_.is_done() && std::ranges::all_of(transfers_, &Transfer::is_settled)) leave();
+  }
+
+  void leave() {
+    peer_.ledger.remove(*this);
+    release();
+  }
+
+  SegmentList list_;
+  PoolVector<Transfer> transfers_;
+  std::size_t unsettled_ = 0;
+  Error cause_;
+  Signaller signaller_;
+};
+
+template <class... Sides>
+[[gnu::noinline]] Future<void> check_and_launch(const Move& move, const Sides&... sides) {
+  Peer& peer = move.peer;
+  SegmentList list{move.direction, peer.domain, peer.context};
+  Error error = list.assign(sides...);
+  if (!error) error = check_signal(move.signal, peer.context);
+  if (!error) return launch<ScatterGather>(peer.executor, move, std::move(list));
+  return Future<void>{make_error(code_of(error), verb_for(move.direction), " ", peer.name, ": ", error.message(),
+                                 " Nothing was ", move.direction == Direction::write ? "written." : "read.")};
+}
+
+/// The data has moved inside the call, so only the signal is left.
+Future<void> raise_signal(const Move& move, const RemoteState* counter) {
+  Peer& peer = move.peer;
+  const AtomicRequest add{AtomicKind::add, Internals::number(move.signal), 0};
+  std::uint64_t before = 0;
+  if (counter != nullptr && !peer.ledger.is_any_moving() &&
+      peer.try_atomic_now(counter->handle, Internals::counter(move.signal).offset(), add, before)) {
+    return Future<void>{std::in_place};
+  }
+  return launch<ScatterGather>(peer.executor, move, SegmentList{move.direction, peer.domain, peer.context});
+}
+
+}  // namespace
+
+Future<void> scatter_gather(const Move& move, const ConstBuffer& local, const RemoteSlice& remote) {
+  Peer& peer = move.peer;
+  // The fast path: on the worker's own thread, a small copy to or from mapped memory happens inside the call.
+  if (const Executor::Entry entry{peer.executor}; entry && peer.is_open()) {
+    LocalBytes bytes;
+    const RemoteState* region = resolve(remote, peer.context, access_for(move.direction));
+    const bool has_signal = Internals::is_set(move.signal);
+    if (region != nullptr && resolve(local, move.direction == Direction::read, bytes) && bytes.size == remote.size() &&
+        bytes.size != 0 && !(has_signal && check_signal(move.signal, peer.context)) &&
+        peer.try_copy_now(move.direction, region->handle, {bytes.data, remote.offset(), bytes.size})) [[likely]] {
+      ++peer.tallies.list_segments;
+      if (!has_signal) return Future<void>{std::in_place};
+      return raise_signal(move, RemoteState::of(Internals::counter(move.signal).detail_region()));
+    }
+  }
+  return check_and_launch(move, local, remote);
+}
+
+Future<void> scatter_gather(const Move& move, std::span<const Element> elements) {
+  return check_and_launch(move, elements);
+}
+
+Future<void> scatter_gather(const Move& move, const Pages& local, const RemotePages& remote) {
+  return check_and_launch(move, local, remote);
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,21 @@
+// The scatter-gather actor: a put or a read of one slice, a list of elements, or pages, with its signal.
+#pragma once
+
+#include <weft/endpoint.hpp>
+
+#include "transports/capabilities.hpp"
+
+namespace weft::detail {
+
+struct Move {
+  Peer& peer;
+  Direction direction;
+  const Signal& signal;
+  Completion completion = Completion::source_reusable;
+};
+
+Future<void> scatter_gather(const Move& move, const ConstBuffer& local, const RemoteSlice& remote);
+Future<void> scatter_gather(const Move& move, std::span<const Element> elements);
+Future<void> scatter_gather(const Move& move, const Pages& local, const RemotePages& remote);
+
+}  // namespace weft::detail

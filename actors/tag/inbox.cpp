@@ -1,0 +1,191 @@
+// What happens to a message when it arrives, and when its sender gives it up.
+#include "actors/tag/inbox.hpp"
+
+#include "actors/peer/peer.hpp"
+#include "actors/tag/rendezvous_receive.hpp"
+#include "actors/worker/worker_core.hpp"
+
+namespace weft::detail {
+namespace {
+
+bool is_well_formed(Space space, std::uint64_t tag, std::size_t header_size, std::uint64_t payload_size) noexcept {
+  if (space == Space::tag) return header_size == 0;
+  if (space == Space::active) return header_size <= Endpoint::max_header_size && tag <= UINT16_MAX;
+  return space == Space::note && header_size <= Signal::max_note_size && payload_size == 0 && tag == 0;
+}
+
+std::uint32_t index_in(std::uint64_t send_id) noexcept { return static_cast<std::uint32_t>(send_id) - 1; }
+
+}  // namespace
+
+Inbox::Inbox(Peer& peer) noexcept
+    : peer_(peer),
+      messages_{peer.config.max_unexpected, std::min<std::uint64_t>(peer.config.max_unexpected / 4, 4096)},
+      bytes_{peer.config.eager_credit, peer.config.eager_credit / 8 + 1} {}
+
+inline bool Inbox::charge(std::uint64_t bytes) noexcept {
+  ++messages_.spent;
+  bytes_.spent += bytes;
+  return messages_.spent <= messages_.limit && bytes_.spent <= bytes_.limit;
+}
+
+inline void Inbox::refund(std::uint64_t bytes) {
+  ++messages_.owed;
+  bytes_.owed += bytes;
+  // Credit goes back in batches, but at once to a sender that has run out.
+  if (messages_.owed >= messages_.batch || bytes_.owed >= bytes_.batch || messages_.spent == messages_.limit)
+    send_credit();
+}
+
+void Inbox::send_credit() {
+  peer_.outbox.send(Credit{.messages = static_cast<std::uint32_t>(messages_.owed), .bytes = bytes_.owed});
+  for (Account* account : {&messages_, &bytes_}) account->spent -= std::exchange(account->owed, 0);
+}
+
+bool Inbox::on(const Eager& frame, Bytes rest) {
+  if (frame.header_size > rest.size()) return false;
+  const Bytes payload = rest.subspan(frame.header_size);
+  if (!is_well_formed(frame.space, frame.tag, frame.header_size, payload.size()) || !charge(payload.size()))
+    return false;
+  WorkerCore& worker = peer_.worker;
+  Posted* receive = frame.space == Space::tag ? worker.tags.take_receive(frame.tag, &peer_) : nullptr;
+  const bool is_delivered = receive != nullptr ? receive->deliver(peer_, frame.tag, payload)
+                                               : frame.space == Space::active &&
+                                                     worker.active_messages.try_deliver(
+                                                         peer_, frame.tag, rest.first(frame.header_size), payload);
+  if (is_delivered) [[likely]] {
+    peer_.tallies.received.count(payload.size());
+    refund(payload.size());
+    return true;
+  }
+  Arrival& arrival = keep(frame.space, frame.tag, payload.size(), frame.header_size, rest);
+  if (receive != nullptr) {
+    receive->take(arrival);
+  } else {
+    route(arrival);
+  }
+  return true;
+}
+
+bool Inbox::on(const ReadyToSend& frame, Bytes rest) {
+  const std::uint64_t carried = frame.has_payload != 0 ? frame.size : 0;
+  const std::uint32_t index = index_in(frame.send_id);
+  // The sender gives out the lowest new index first, and reuses one only after it has given its message up.
+  if (frame.header_size > rest.size() || rest.size() - frame.header_size != carried || frame.space == Space::note ||
+      !is_well_formed(frame.space, frame.tag, frame.header_size, frame.size) || index > announced_.size() ||
+      (index < announced_.size() && announced_[index] != nullptr) || !charge(carried)) {
+    return false;
+  }
+  Arrival& arrival = keep(frame.space, frame.tag, frame.size, frame.header_size, rest);
+  arrival.has_payload = frame.has_payload != 0;
+  arrival.send_id = frame.send_id;
+  arrival.window = frame.window;
+  arrival.source = frame.source;
+  if (index == announced_.size()) announced_.emplace_back();
+  announced_[index] = &arrival;
+  route(arrival);
+  if (is_refusing_ && announced_[index] != nullptr) refuse_if_waiting(arrival);
+  return true;
+}
+
+Arrival& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes) {
+  auto* arrival = new Arrival{peer_, space, tag, size};
+  arrival->header_size = static_cast<std::uint16_t>(header_size);
+  arrival->bytes = Block{bytes};
+  arrivals_.push_back(*arrival);
+  peer_.tallies.unexpected.count(arrival->carried().size());
+  if (messages_.spent == messages_.limit && messages_.owed != 0) send_credit();
+  return *arrival;
+}
+
+void Inbox::route(Arrival& arrival) {
+  WorkerCore& worker = peer_.worker;
+  if (arrival.space == Space::active) return worker.active_messages.offer(arrival);
+  (arrival.space == Space::tag ? worker.tags : worker.notes).offer(arrival);
+}
+
+Arrival* Inbox::find(std::uint64_t send_id) const noexcept {
+  Arrival* arrival = index_in(send_id) < announced_.size() ? announced_[index_in(send_id)] : nullptr;
+  return arrival != nullptr && arrival->send_id == send_id ? arrival : nullptr;
+}
+
+void Inbox::forget_sender(Arrival& arrival) noexcept {
+  if (arrival.send_id != 0) announced_[index_in(std::exchange(arrival.send_id, 0))] = nullptr;
+}
+
+void Inbox::on(const Sent& frame) {
+  const Arrival* arrival = find(frame.send_id);
+  if (arrival != nullptr && arrival->receiving != nullptr) arrival->receiving->on(frame);
+}
+
+void Inbox::on(const Withdraw& frame) {
+  Arrival* arrival = find(frame.send_id);
+  if (arrival == nullptr) return;  // Its receipt is on the way.
+  peer_.outbox.send(Receipt{.fate = Receipt::Fate::withdrawn, .send_id = frame.send_id});
+  revoke(*arrival, make_error(Errc::withdrawn, peer_.name, " cancelled the message after it had been matched"),
+         frame.has_written != 0);
+}
+
+void Inbox::revoke(Arrival& arrival, const Error& cause, bool has_written) {
+  forget_sender(arrival);
+  arrival.failure = cause;
+  if (arrival.receiving != nullptr) return arrival.receiving->on_revoked(has_written);
+  if (arrival.is_queued()) release(arrival, Receipt::Fate::withdrawn);
+}
+
+void Inbox::send_receipt(Arrival& arrival, Receipt::Fate fate, Protocol protocol) {
+  if (arrival.send_id != 0) peer_.outbox.send(Receipt{.fate = fate, .protocol = protocol, .send_id = arrival.send_id});
+  forget_sender(arrival);
+}
+
+void Inbox::release(Arrival& arrival, Receipt::Fate fate, Protocol protocol) {
+  send_receipt(arrival, fate, protocol);
+  Tallies& tallies = peer_.tallies;
+  if (fate == Receipt::Fate::received && arrival.space != Space::note) tallies.received.count(arrival.size);
+  const std::size_t held = arrival.carried().size();
+  --tallies.unexpected.operations;
+  tallies.unexpected.bytes -= held;
+  delete &arrival;
+  refund(held);
+  if (peer_.has_ended()) peer_.review_soon();
+}
+
+void Inbox::put_back(Arrival& arrival) {
+  if (arrival.failure) return release(arrival, Receipt::Fate::withdrawn);
+  const std::uint64_t send_id = arrival.send_id;
+  route(arrival);
+  if (is_refusing_ && find(send_id) != nullptr) refuse_if_waiting(arrival);
+}
+
+void Inbox::refuse_if_waiting(Arrival& arrival) {
+  const bool has_handler = arrival.space == Space::active && peer_.worker.active_messages.has_handler(arrival.tag);
+  if (arrival.is_queued() && !has_handler) release(arrival, Receipt::Fate::closing);
+}
+
+void Inbox::refuse_announcements() {
+  is_refusing_ = true;
+  for (Arrival* arrival : announced_) {
+    if (arrival != nullptr) refuse_if_waiting(*arrival);
+  }
+}
+
+void Inbox::end(const Error& cause) {
+  const Error named = make_error(code_of(cause), "the sender, ", peer_.name, ", is gone: ", cause.message());
+  // First the queued ones, so that no receive which is set free below can take one of them.
+  for (const bool is_queued : {true, false}) {
+    for (Arrival* arrival : announced_) {
+      if (arrival == nullptr || arrival->is_queued() != is_queued) continue;
+      if (arrival->has_payload) {
+        forget_sender(*arrival);
+      } else {
+        revoke(*arrival, named, true);
+      }
+    }
+  }
+  while (Posted* receive = pop_front(receives)) {
+    receive->unpost();
+    receive->give_up(cause);
+  }
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,65 @@
+// The receiving side of all messages from one peer: it passes them to the worker's matchers and handlers, owns those
+// that have to wait, and gives the sender its credit back.
+#pragma once
+
+#include "actors/tag/matcher.hpp"
+
+namespace weft::detail {
+
+class Inbox : Immovable {
+ public:
+  explicit Inbox(Peer& peer) noexcept;
+  ~Inbox() { arrivals_.clear_and_dispose(std::default_delete<Arrival>{}); }
+
+  /// Each returns false if the frame is malformed, or was sent without credit.
+  bool on(const Eager& frame, Bytes rest);
+  bool on(const ReadyToSend& frame, Bytes rest);
+  void on(const Sent& frame);
+  void on(const Withdraw& frame);
+
+  /// Tells the sender, if that still waits.
+  void send_receipt(Arrival& arrival, Receipt::Fate fate, Protocol protocol);
+  /// The end of an arrival: sends the receipt, and deletes it.
+  void release(Arrival& arrival, Receipt::Fate fate, Protocol protocol = Protocol::eager);
+  /// Puts a tagged message that a receive has let go of back in its place.
+  void put_back(Arrival& arrival);
+
+  /// This side is closing, so nothing will be received that its sender still waits on.
+  void refuse_announcements();
+  void end(const Error& cause);
+
+  [[nodiscard]] bool empty() const noexcept { return arrivals_.empty(); }
+
+  /// The receives that name this peer as their source.
+  List<Posted, OfPeer> receives;
+  /// Rendezvous in progress, which may outlive their arrival.
+  unsigned rendezvous = 0;
+
+ private:
+  /// What the sender has spent and not got back: on what is held here, and on what is owed to it.
+  struct Account {
+    std::uint64_t limit;
+    std::uint64_t batch;
+    std::uint64_t spent = 0;
+    std::uint64_t owed = 0;
+  };
+
+  bool charge(std::uint64_t bytes) noexcept;
+  void refund(std::uint64_t bytes);
+  void send_credit();
+  Arrival& keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes);
+  void route(Arrival& arrival);
+  void refuse_if_waiting(Arrival& arrival);
+  void revoke(Arrival& arrival, const Error& cause, bool has_written);
+  [[nodiscard]] Arrival* find(std::uint64_t send_id) const noexcept;
+  void forget_sender(Arrival& arrival) noexcept;
+
+  Peer& peer_;
+  Account messages_;
+  Account bytes_;
+  bool is_refusing_ = false;
+  List<Arrival, OfPeer> arrivals_;
+  PoolVector<Arrival*> announced_;  // By the index in the sender's id.
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,106 @@
+// The sending side of all messages to one peer: it keeps their order, and spends the credits that the peer has given.
+//
+// Each message takes one message credit, and an eager one also a credit for each byte of payload. Without byte credit
+// only the announcement is sent. Without message credit the sender waits.
+#pragma once
+
+#include "actors/peer/outbox.hpp"
+#include "actors/peer/tallies.hpp"
+
+namespace weft::detail {
+
+class Peer;
+class RendezvousSend;
+
+class Messenger final : public Outbox::Source, Immovable {
+ public:
+  /// Waits for its place in the order, or after that for its frame to leave.
+  class Entry : public Link<Entry> {
+   public:
+    /// It is first in the queue. Returns false if it has to go on waiting; otherwise it has unlinked itself.
+    virtual bool try_send() = 0;
+    virtual void on_departed() {}
+    /// It has been unlinked, because the connection has ended.
+    virtual void on_dropped(const Error& /*cause*/) {}
+
+   protected:
+    ~Entry() = default;
+
+   private:
+    friend Messenger;
+    std::uint64_t mark_ = 0;
+  };
+
+  Messenger(Outbox& outbox, Tally& eager, std::uint64_t message_credit, std::uint64_t byte_credit,
+            Callback on_idle) noexcept
+      : outbox_(outbox), eager_(eager), message_credit_(message_credit), byte_credit_(byte_credit), on_idle_(on_idle) {}
+
+  [[nodiscard]] bool has_queue() const noexcept { return !queue_.empty(); }
+  [[nodiscard]] bool is_idle() const noexcept { return queue_.empty() && rendezvous.empty(); }
+  [[nodiscard]] bool has_byte_credit(std::size_t size) const noexcept { return size <= byte_credit_; }
+  /// Credit may be waiting unread in the lane. True until the loop has turned once since it ran out.
+  bool may_get_credit_soon();
+
+  /// For the first in line. Sets `mark` as `Lane::commit` does, or returns false if credit or room is lacking.
+  template <class Frame>
+  bool try_send(const Frame& frame, Bytes header, Bytes payload, std::uint64_t& mark) {
+    if (message_credit_ == 0 || payload.size() > byte_credit_) return false;
+    std::byte* at = outbox_.reserve(sizeof frame + header.size() + payload.size());
+    if (at == nullptr) return false;
+    std::memcpy(at, &frame, sizeof frame);
+    copy_small(put_bytes(at + sizeof frame, header), payload);
+    --message_credit_;
+    byte_credit_ -= payload.size();
+    ++sent;
+    mark = outbox_.commit(Lane::Urgency::may_wait);
+    return true;
+  }
+  bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload, std::uint64_t& mark) {
+    const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
+    if (!try_send(frame, header, payload, mark)) return false;
+    if (space != Space::note) eager_.count(payload.size());
+    return true;
+  }
+  [[nodiscard]] bool has_message_credit() const noexcept { return message_credit_ != 0; }
+
+  /// Sends it now if nothing is ahead of it and it can go.
+  void enqueue(Entry& entry) {
+    if (queue_.empty() && entry.try_send()) return;
+    queue_.push_back(entry);
+  }
+  /// Takes it out of line.
+  void remove(Entry& entry) {
+    entry.unlink();
+    outbox_.pump_soon();
+  }
+  void await_departure(Entry& entry, std::uint64_t mark) noexcept {
+    entry.mark_ = mark;
+    departing_.push_back(entry);
+  }
+
+  void on_sent(std::uint64_t mark);
+  void on(const Credit& credit);
+  /// Each returns false if the frame is malformed.
+  bool on(const ClearToSend& frame);
+  bool on(const Receipt& frame);
+  void forget(std::uint64_t send_id);
+  void end(const Error& cause);
+
+  IdTable<RendezvousSend> rendezvous;
+  std::uint64_t sent = 0;       ///< Messages so far.
+  std::uint64_t confirmed = 0;  ///< Of those, how many a flush has seen arrive.
+
+ private:
+  bool pump() override;
+
+  Outbox& outbox_;
+  Tally& eager_;
+  std::uint64_t message_credit_;
+  std::uint64_t byte_credit_;
+  List<Entry> queue_;
+  List<Entry> departing_;
+  unsigned turns_without_credit_ = 0;
+  Callback on_idle_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,56 @@
+// The receiving side of one matched rendezvous. It picks the protocol, and then either reads the sender's buffer, or
+// opens a window on its own and waits for the sender to fill it.
+#pragma once
+
+#include "actors/tag/arrival.hpp"
+#include "actors/transfer/arguments.hpp"
+#include "actors/transfer/transfer.hpp"
+#include "engine/event_loop.hpp"
+
+namespace weft::detail {
+
+class RendezvousReceive final : public Pooled, Transfer::Owner {
+ public:
+  /// Exactly one of these is called, once nothing can touch the buffer, and never from inside `start`.
+  class Owner {
+   public:
+    /// The owner releases the arrival, naming the protocol.
+    virtual void on_landed(Arrival& arrival, Protocol protocol) = 0;
+    /// The arrival is the owner's again. It can still be received unless it has a `failure`.
+    virtual void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched) = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  /// Fetches as much of the payload as `buffer` holds. The receive deletes itself.
+  static void start(Arrival& arrival, HeldBytes buffer, Owner& owner);
+
+  void on(const Sent& frame);
+  /// The arrival has got a `failure`.
+  void on_revoked(bool has_written);
+  void stop(Error reason);
+
+ private:
+  RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& owner) noexcept;
+  void begin();
+  void on_transfer(Transfer& transfer) override;
+  void conclude(Error failure);
+  void advance();
+
+  Peer& peer_;
+  Arrival* arrival_;
+  Owner& owner_;
+  HeldBytes buffer_;
+  Protocol protocol_ = Protocol::direct;
+  Handle window_;
+  Segment segment_{};
+  Transfer transfer_;
+  bool is_concluded_ = false;
+  bool may_be_written_ = false;
+  Error failure_;
+  Timer timer_{Callback::to<&RendezvousReceive::advance>(this)};
+  Deferred soon_{Callback::to<&RendezvousReceive::advance>(this)};
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,134 @@
+// The sender's handlers.
+#include "actors/tag/rendezvous_send.hpp"
+
+#include "actors/peer/peer.hpp"
+
+namespace weft::detail {
+namespace {
+/// How long a withdrawal waits to hear whether it came in time. A stopped receiver must not hold up a deadline.
+constexpr std::chrono::milliseconds patience{50};
+}  // namespace
+
+RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& envelope, Bytes header,
+                                         HeldBytes& payload, bool is_eager) {
+  if (!peer.messenger.has_message_credit()) return nullptr;
+  const RegionState* shared = is_eager ? nullptr : payload.find_shared(peer.domain);
+  std::unique_ptr<RendezvousSend> send{new RendezvousSend{peer, owner, payload}};
+  send->shared_ = shared;
+  send->id_ = peer.messenger.rendezvous.add(*send);
+  if (!is_eager && peer.selection.offers_window(payload.size)) {
+    send->window_ = peer.domain.keys.expose({payload.data, payload.size, Access::read, false, shared});
+  }
+  const ReadyToSend frame{.space = envelope.space,
+                          .header_size = static_cast<std::uint16_t>(header.size()),
+                          .source = payload.location(peer.domain),
+                          .has_payload = static_cast<std::uint16_t>(is_eager),
+                          .tag = envelope.tag,
+                          .size = payload.size,
+                          .send_id = send->id_,
+                          .window = send->window_};
+  std::uint64_t mark = 0;
+  if (peer.messenger.try_send(frame, header, is_eager ? Bytes{payload.data, payload.size} : Bytes{}, mark))
+    return send.release();
+  send->close_window();
+  peer.messenger.rendezvous.remove(send->id_);
+  return nullptr;
+}
+
+bool RendezvousSend::on(const ClearToSend& frame) {
+  const bool is_known = frame.protocol == Protocol::direct || frame.protocol == Protocol::fragments;
+  if (!is_known || frame.size == 0 || frame.size > payload_.size) return false;
+  if (withdrawal_ || is_concluded_) return true;
+  request_ = frame;
+  has_request_ = true;
+  transfer_.abort();  // It served a receive that has since been cancelled.
+  if (transfer_.is_settled()) send_payload();
+  return true;
+}
+
+void RendezvousSend::send_payload() {
+  has_request_ = false;
+  has_sent_ = true;
+  landing_window_ = request_.window.id();
+  segment_ = {payload_.data, 0, request_.size};
+  const Transfer::Plan plan{
+      Direction::write,     request_.window, {&segment_, 1}, request_.size, payload_.location(peer_.domain),
+      request_.destination, shared_};
+  const bool is_direct = request_.protocol == Protocol::direct;
+  transfer_.start(peer_, *this, plan, request_.protocol,
+                  is_direct ? Selection::Limit::to_routes : Selection::Limit::to_frames);
+}
+
+void RendezvousSend::on_transfer(Transfer& /*transfer*/) {
+  if (withdrawal_ || is_concluded_) return advance();
+  if (!transfer_.is_settled()) return;
+  if (has_request_) return send_payload();
+  // A refusal means that the receive was cancelled. The message stays announced.
+  if (transfer_.outcome() == Transfer::Outcome::success)
+    peer_.outbox.send(Sent{.send_id = id_, .window_id = landing_window_});
+  if (transfer_.outcome() == Transfer::Outcome::forbidden_fallback) withdraw(peer_.forbidden_fallback());
+}
+
+void RendezvousSend::on(const Receipt& frame) {
+  if (is_concluded_) return;
+  switch (frame.fate) {
+    case Receipt::Fate::received:
+      if (has_sent_ && frame.protocol == request_.protocol) {
+        ++transfer_.tally().operations;
+      } else {
+        const bool is_eager = frame.protocol == Protocol::eager;
+        peer_.tallies.of(frame.protocol, is_eager ? std::string_view{peer_.frame_route} : "").count(payload_.size);
+      }
+      return conclude({});
+    case Receipt::Fate::closing:
+      return conclude({Errc::closed, "the peer closed the connection without receiving the message"});
+    case Receipt::Fate::too_large:
+      return conclude(make_error(Errc::limit_exceeded, "the payload's ", payload_.size,
+                                 " bytes are more than the peer's WEFT_MAX_ALLOCATED_MESSAGE. It was not delivered."));
+    default:
+      return conclude(withdrawal_ ? withdrawal_ : Error{Errc::withdrawn, "the receiver discarded the message"});
+  }
+}
+
+void RendezvousSend::withdraw(Error reason) {
+  if (withdrawal_ || is_concluded_) return;
+  withdrawal_ = std::move(reason);
+  close_window();
+  transfer_.abort();
+  peer_.outbox.send(Withdraw{.has_written = static_cast<std::uint8_t>(transfer_.has_moved_bytes()), .send_id = id_});
+  peer_.loop.set(patience_, patience);
+}
+
+void RendezvousSend::on_no_answer() { conclude(withdrawal_); }
+
+void RendezvousSend::on_end(const Error& cause) {
+  if (is_concluded_) {
+    transfer_.abort();
+    return advance();
+  }
+  conclude(withdrawal_ ? withdrawal_ : cause);
+}
+
+void RendezvousSend::conclude(Error failure) {
+  is_concluded_ = true;
+  failure_ = std::move(failure);
+  patience_.cancel();
+  close_window();
+  transfer_.abort();
+  advance();
+}
+
+void RendezvousSend::close_window() noexcept { peer_.domain.keys.withdraw(std::exchange(window_, {})); }
+
+void RendezvousSend::advance() {
+  if (!is_concluded_ || transfer_.holds_buffer()) return;
+  if (Owner* owner = std::exchange(owner_, nullptr)) {
+    payload_ = {};
+    owner->on_outcome(failure_);
+  }
+  if (!transfer_.is_settled()) return;
+  peer_.messenger.forget(id_);
+  delete this;
+}
+
+}  // namespace weft::detail

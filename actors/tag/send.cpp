@@ -1,0 +1,130 @@
+// A send that cannot finish inside its call: it waits for its turn, and then goes eagerly or is announced.
+#include "actors/tag/send.hpp"
+
+#include <weft/endpoint.hpp>
+
+#include "actors/peer/peer_operation.hpp"
+#include "actors/tag/rendezvous_send.hpp"
+
+namespace weft::detail {
+namespace {
+
+const char* verb_for(Space space) { return space == Space::tag ? "send to" : "active message to"; }
+
+class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend::Owner {
+ public:
+  Send(Peer& peer, Space space, std::uint64_t tag, Bytes header, const LocalBytes& payload, bool is_synchronous)
+      : PeerOperation(peer, verb_for(space)),
+        tag_(tag),
+        payload_(payload),
+        header_(header),
+        space_(space),
+        is_synchronous_(is_synchronous) {}
+  /// For a message that is in the lane already, but has not left.
+  Send(Peer& peer, Space space, std::uint64_t mark)
+      : PeerOperation(peer, verb_for(space)), departure_(mark), space_(space) {}
+
+ private:
+  void start() override {
+    if (departure_ != 0) return peer_.messenger.await_departure(*this, departure_);
+    if (!is_turned_away()) peer_.messenger.enqueue(*this);
+  }
+
+  bool try_send() override {
+    Messenger& messenger = peer_.messenger;
+    bool is_eager = payload_.size < peer_.selection.always_eager_below();
+    if (!is_eager && payload_.size < peer_.selection.eager_below(MemoryKind::heap))
+      is_eager = payload_.find_shared(peer_.domain) == nullptr;
+    if (is_eager && !messenger.has_byte_credit(payload_.size)) {
+      if (messenger.may_get_credit_soon()) return false;
+      is_eager = false;
+    }
+    if (!is_eager || is_synchronous_) {
+      rendezvous_ =
+          RendezvousSend::announce(peer_, *this, {.space = space_, .tag = tag_}, header_.bytes(), payload_, is_eager);
+      if (rendezvous_ != nullptr) unlink();
+      return rendezvous_ != nullptr;
+    }
+    if (!messenger.try_send_eager(space_, tag_, header_.bytes(), {payload_.data, payload_.size}, departure_))
+      return false;
+    unlink();
+    if (departure_ == 0) {
+      on_departed();
+    } else {
+      messenger.await_departure(*this, departure_);
+    }
+    return true;
+  }
+
+  void stop(Errc reason) override {
+    if (rendezvous_ != nullptr) return rendezvous_->withdraw(stopped(reason));
+    peer_.messenger.remove(*this);
+    // A message that is in the lane cannot be taken back, and its payload has been copied.
+    on_outcome(departure_ != 0 ? Error{} : stopped(reason, "Nothing was sent."));
+  }
+
+  void on_departed() override { on_outcome({}); }
+  void on_dropped(const Error& cause) override { on_outcome(cause); }
+  void on_outcome(const Error& cause) override {
+    payload_ = {};
+    if (cause) return fail_late(cause);
+    finish();
+  }
+
+  std::uint64_t tag_ = 0;
+  HeldBytes payload_;
+  Block header_;
+  std::uint64_t departure_ = 0;
+  RendezvousSend* rendezvous_ = nullptr;
+  Space space_;
+  bool is_synchronous_ = false;
+};
+
+[[gnu::noinline]] Future<void> await_departure(Peer& peer, Space space, std::uint64_t mark) {
+  return launch<Send>(peer.executor, peer, space, mark);
+}
+
+[[gnu::noinline]] Future<void> send_later(Peer& peer, Space space, std::uint64_t tag, Bytes header,
+                                          const LocalBytes& payload, bool is_synchronous) {
+  return launch<Send>(peer.executor, peer, space, tag, header, payload, is_synchronous);
+}
+
+/// The fast path: on the worker's own thread, a small message goes straight into the lane.
+[[gnu::always_inline]] inline Future<void> send(Peer& peer, Space space, std::uint64_t tag, Bytes header,
+                                                const LocalBytes& payload) {
+  if (const Executor::Entry entry{peer.executor}; entry) {
+    std::uint64_t mark = 0;
+    if (payload.size < peer.selection.always_eager_below() && peer.is_open() && !peer.messenger.has_queue() &&
+        peer.messenger.try_send_eager(space, tag, header, payload.bytes(), mark)) [[likely]] {
+      return mark == 0 ? Future<void>{std::in_place} : await_departure(peer, space, mark);
+    }
+  }
+  return send_later(peer, space, tag, header, payload, false);
+}
+
+[[gnu::cold]] Future<void> refuse(const Peer& peer, Space space, const char* subject, const Error& cause) {
+  return Future<void>{blame(concat(verb_for(space), " ", peer.name), subject, cause)};
+}
+
+}  // namespace
+
+Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload, bool is_synchronous) {
+  LocalBytes bytes;
+  if (!resolve(payload, false, bytes)) return refuse(peer, Space::tag, "the payload", why_unusable(payload));
+  return is_synchronous ? send_later(peer, Space::tag, tag, {}, bytes, true) : send(peer, Space::tag, tag, {}, bytes);
+}
+
+Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) {
+  LocalBytes head;
+  LocalBytes bytes;
+  if (!resolve(header, false, head)) return refuse(peer, Space::active, "the header", why_unusable(header));
+  if (!resolve(payload, false, bytes)) return refuse(peer, Space::active, "the payload", why_unusable(payload));
+  if (head.size > Endpoint::max_header_size) {
+    return refuse(peer, Space::active, "the header",
+                  make_error(Errc::limit_exceeded, "has ", head.size, " bytes, and the limit is ",
+                             Endpoint::max_header_size, ". Send the rest as payload."));
+  }
+  return send(peer, Space::active, id, head.bytes(), bytes);
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,79 @@
+// Checks of what a caller passes. Each has a quick test, and a slow twin that says what is wrong.
+#pragma once
+
+#include "engine/memory/region_state.hpp"
+#include "engine/text.hpp"
+
+namespace weft::detail {
+
+/// A caller's buffer that has passed its checks.
+struct LocalBytes {
+  std::byte* data = nullptr;
+  std::size_t size = 0;
+  RegionState* region = nullptr;  ///< If the caller named one.
+
+  [[nodiscard]] Bytes bytes() const noexcept { return {data, size}; }
+};
+
+[[nodiscard]] inline bool resolve(const ConstBuffer& buffer, bool is_written, LocalBytes& local) noexcept {
+  local.size = buffer.size();
+  local.region = RegionState::of(Internals::region(buffer));
+  if (local.region == nullptr) {
+    local.data = static_cast<std::byte*>(const_cast<void*>(Internals::data(buffer)));
+    return local.size == 0 || (local.data != nullptr && local.size <= PTRDIFF_MAX);
+  }
+  if (!fits(Internals::offset(buffer), local.size, local.region->size())) return false;
+  local.data = local.region->data() + Internals::offset(buffer);
+  return !is_written || local.region->is_writable();
+}
+/// Like all that follow, its message goes on from a subject: "... asks for 64 bytes at ...".
+Error why_unusable(const ConstBuffer& buffer);
+
+/// Null unless the slice lies inside a region of `peer`, and its key has the rights.
+inline const RemoteState* resolve(const RemoteSlice& slice, const ContextId& peer, Access wanted) noexcept {
+  const RemoteState* remote = RemoteState::of(slice.detail_region());
+  const bool is_good = remote != nullptr && remote->context[0] == peer[0] && remote->context[1] == peer[1] &&
+                       allows(remote->access, wanted) && fits(slice.offset(), slice.size(), remote->size);
+  return is_good ? remote : nullptr;
+}
+Error why_unusable(const RemoteSlice& slice, const ContextId& peer, Access wanted);
+
+/// The same for a counter or an atomic's word.
+inline const RemoteState* resolve_word(const RemoteSlice& slice, const ContextId& peer, Access wanted) noexcept {
+  const RemoteState* remote = resolve(slice, peer, wanted);
+  return remote != nullptr && slice.size() == 8 && (remote->misalignment + slice.offset()) % 8 == 0 ? remote : nullptr;
+}
+Error why_no_word(const RemoteSlice& slice, const ContextId& peer, Access wanted);
+
+/// Why the target refused a key that had passed the checks here.
+Error why_refused(Refusal refusal, bool is_grant);
+
+/// "`operation`: `subject` `cause`".
+inline Error blame(std::string_view operation, std::string_view subject, const Error& cause) {
+  return make_error(code_of(cause), operation, ": ", subject, " ", cause.message());
+}
+
+/// A buffer as an operation holds it: a region that the caller named stays alive.
+class HeldBytes {
+ public:
+  HeldBytes() = default;
+  explicit HeldBytes(const LocalBytes& local) noexcept : data(local.data), size(local.size), region_(local.region) {}
+
+  /// Finds out whether the bytes lie in a region that the peers of `domain` can map, and if so keeps that alive too.
+  const RegionState* find_shared(Domain& domain) {
+    if (!region_ && size != 0) region_ = domain.find_allocated(data, size);
+    return region_ && region_->is_shared_in(domain) ? region_.get() : nullptr;
+  }
+  /// After `find_shared`.
+  [[nodiscard]] Location location(const Domain& domain) const noexcept {
+    return region_ ? region_->location_in(domain) : Location{};
+  }
+
+  std::byte* data = nullptr;
+  std::size_t size = 0;
+
+ private:
+  Ref<RegionState> region_;
+};
+
+}  // namespace weft::detail

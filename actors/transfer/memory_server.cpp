@@ -1,0 +1,93 @@
+// Serving a peer's one-sided frames.
+#include "actors/transfer/memory_server.hpp"
+
+#include "engine/copy.hpp"
+
+namespace weft::detail {
+
+bool MemoryServer::put(const Packed& frame, Bytes elements) {
+  Refusal refusal = Refusal::none;
+  if (!elements.empty()) {
+    const KeyTable::Pin pin{keys_, frame.key, Access::write};
+    refusal = pin.refusal();
+    while (!elements.empty() && refusal == Refusal::none) {
+      PackedExtent extent{};
+      if (!take_front(elements, extent) || extent.size > elements.size()) return false;
+      if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
+      if (refusal == Refusal::none)
+        copy_payload(pin->data + extent.offset, elements.data(), extent.size, frame.is_streaming != 0);
+      elements = elements.subspan(extent.size);
+    }
+    if (frame.is_streaming != 0) finish_streaming();
+  }
+  if (refusal != Refusal::none) refused_put_ = frame.id;
+  if (frame.is_last != 0 || refusal != Refusal::none) {
+    outbox_.send(Answer{.refusal = refusal, .is_final = frame.is_last, .id = frame.id});
+  }
+  return true;
+}
+
+bool MemoryServer::read(const Packed& frame, Bytes extents) {
+  // The copy is what gets checked and used, so the peer cannot change it in between.
+  auto request = std::make_unique<WaitingRead>(WaitingRead{{}, {}, frame, 0, Block{extents}});
+  Bytes rest = request->extents.bytes();
+  for (PackedExtent extent{}; take_front(rest, extent);) request->bytes += extent.size;
+  if (!rest.empty() || request->bytes > max_frame_ - sizeof(PackedData) || waiting_count_ == max_packed_reads)
+    return false;
+  if (waiting_.empty() && try_answer(*request)) return true;
+  waiting_.push_back(*request.release());
+  ++waiting_count_;
+  return true;
+}
+
+bool MemoryServer::try_answer(const WaitingRead& request) {
+  const KeyTable::Pin pin{keys_, request.frame.key, Access::read};
+  Refusal refusal = pin.refusal();
+  PackedExtent extent{};
+  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);) {
+    if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
+  }
+  std::byte* at = outbox_.reserve(sizeof(PackedData) + (refusal == Refusal::none ? request.bytes : 0));
+  if (at == nullptr) return false;
+  at = put_bytes(at, bytes_of(PackedData{.refusal = refusal, .id = request.frame.id}));
+  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);) {
+    at = put_bytes(at, {pin->data + extent.offset, extent.size});
+  }
+  outbox_.commit(Lane::Urgency::now);
+  return true;
+}
+
+bool MemoryServer::pump() {
+  for (unsigned budget = 8; !waiting_.empty(); --budget) {
+    if (budget == 0) return true;
+    if (!try_answer(waiting_.front())) break;
+    waiting_.pop_front_and_dispose(std::default_delete<WaitingRead>{});
+    --waiting_count_;
+  }
+  return false;
+}
+
+bool MemoryServer::on(const Atomic& frame) {
+  const bool is_signal = frame.is_signal != 0;
+  if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add)) return false;
+  Answer answer{.id = frame.id};
+  {
+    const KeyTable::Pin pin{keys_, frame.key, is_signal ? Access::write : Access::read_write};
+    if (!pin) {
+      answer.refusal = pin.refusal();
+    } else if (!fits(frame.offset, sizeof answer.value, pin->size)) {
+      answer.refusal = Refusal::out_of_bounds;
+    } else if (reinterpret_cast<std::uintptr_t>(pin->data + frame.offset) % sizeof answer.value != 0) {
+      answer.refusal = Refusal::misaligned;
+    } else if (!is_signal || frame.expected == 0 || frame.expected != refused_put_) {
+      const std::uint64_t before =
+          AtomicRequest{frame.operation, frame.operand, frame.expected}.apply(pin->data + frame.offset);
+      answer.value = is_signal ? 0 : before;
+      keys_.counter_moved();
+    }
+  }
+  outbox_.send(answer);
+  return true;
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,40 @@
+// The target's side of packed puts, packed reads and atomics: it checks each against its key, and carries it out.
+#pragma once
+
+#include "actors/peer/outbox.hpp"
+
+namespace weft::detail {
+
+class MemoryServer final : public Outbox::Source, Immovable {
+ public:
+  MemoryServer(Outbox& outbox, KeyTable& keys, std::size_t max_frame) noexcept
+      : outbox_(outbox), keys_(keys), max_frame_(max_frame) {}
+  ~MemoryServer() { waiting_.clear_and_dispose(std::default_delete<WaitingRead>{}); }
+
+  /// Each returns false if the frame is malformed.
+  bool on(const Packed& frame, Bytes rest) {
+    return frame.kind == FrameKind::packed_put ? put(frame, rest) : read(frame, rest);
+  }
+  bool on(const Atomic& frame);
+
+ private:
+  struct WaitingRead : Link<WaitingRead>, Pooled {
+    Packed frame;
+    std::uint64_t bytes;
+    Block extents;
+  };
+
+  bool put(const Packed& frame, Bytes elements);
+  bool read(const Packed& frame, Bytes extents);
+  bool try_answer(const WaitingRead& request);
+  bool pump() override;
+
+  Outbox& outbox_;
+  KeyTable& keys_;
+  std::size_t max_frame_;
+  List<WaitingRead> waiting_;
+  unsigned waiting_count_ = 0;
+  std::uint64_t refused_put_ = 0;
+};
+
+}  // namespace weft::detail

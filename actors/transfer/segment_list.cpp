@@ -1,0 +1,199 @@
+// Checking, merging and grouping elements and pages.
+#include "actors/transfer/segment_list.hpp"
+
+#include <algorithm>
+
+namespace weft::detail {
+namespace {
+
+/// Below this, the look-up would cost more than a second core could gain.
+constexpr std::size_t worth_finding_region = 16 * kib;
+
+template <class... Parts>
+Error about(const Error& cause, const Parts&... subject) {
+  return make_error(code_of(cause), subject..., " ", cause.message());
+}
+
+/// Walks a page table by an index array.
+template <class SliceType>
+class PageWalk {
+ public:
+  explicit PageWalk(const BasicPages<SliceType>& pages) noexcept
+      : pages_(pages), run_(Internals::runs(*pages.table).data()) {}
+
+  /// False if the index at `position` is no page of the table.
+  bool seek(std::size_t position) noexcept {
+    page_ = index_at(position);
+    if (page_ >= pages_.table->size()) return false;
+    if (page_ - run_->first_page < run_->count) return true;
+    const auto& runs = Internals::runs(*pages_.table);
+    run_ = &*std::ranges::partition_point(runs, [&](const auto& run) { return run.first_page + run.count <= page_; });
+    return true;
+  }
+  [[nodiscard]] const SliceType& memory() const noexcept { return run_->memory; }
+  [[nodiscard]] std::size_t offset() const noexcept {
+    return run_->memory.offset() + (page_ - run_->first_page) * run_->stride;
+  }
+  [[nodiscard]] std::size_t size() const noexcept { return run_->page_size; }
+
+  [[nodiscard]] Error why_missing(const char* side) const {
+    const std::string number =
+        Internals::is_signed(pages_.indices) ? concat(static_cast<std::int64_t>(page_)) : concat(page_);
+    return make_error(Errc::out_of_bounds, "asks for page ", number, " of a ", side, " table of ", pages_.table->size(),
+                      " pages.");
+  }
+
+ private:
+  /// A negative index becomes one that is too large.
+  [[nodiscard]] std::uint64_t index_at(std::size_t position) const noexcept {
+    const auto* data = static_cast<const std::byte*>(Internals::data(pages_.indices));
+    const auto load = [&]<class Index>(Index index) {
+      std::memcpy(&index, data + position * sizeof index, sizeof index);
+      return static_cast<std::uint64_t>(index);
+    };
+    if (Internals::is_wide(pages_.indices)) return load(std::uint64_t{});
+    return Internals::is_signed(pages_.indices) ? load(std::int32_t{}) : load(std::uint32_t{});
+  }
+
+  const BasicPages<SliceType>& pages_;
+  decltype(Internals::runs(*pages_.table).data()) run_;
+  std::uint64_t page_ = 0;
+};
+
+Error unequal(std::size_t local, std::size_t remote) {
+  return make_error(Errc::length_mismatch, "has ", local, " local bytes but ", remote,
+                    " remote ones. Make them equal.");
+}
+
+}  // namespace
+
+inline bool SegmentList::add(const Segment& segment, RegionState* local, const RemoteState& remote) {
+  if ((local != last_local_ || &remote != last_remote_) && !begin_run(local, remote)) return false;
+  Group& group = groups_.back();
+  group.bytes += segment.size;
+  if (group.count != 0) {
+    Segment& last = segments_.back();
+    if (last.local + last.size == segment.local && last.offset + last.size == segment.offset) {
+      last.size += segment.size;
+      return true;
+    }
+  }
+  ++group.count;
+  segments_.push_back(segment);
+  return true;
+}
+
+inline Error SegmentList::check_and_add(const ConstBuffer& local, const RemoteSlice& remote) {
+  LocalBytes bytes;
+  if (!resolve(local, direction_ == Direction::read, bytes)) return why_unusable(local);
+  const RemoteState* theirs = resolve(remote, peer_, access_for(direction_));
+  const bool is_nothing = remote.detail_region() == nullptr && remote.size() == 0 && bytes.size == 0;
+  if (theirs == nullptr && !is_nothing) return why_unusable(remote, peer_, access_for(direction_));
+  if (bytes.size != remote.size()) return unequal(bytes.size, remote.size());
+  if (bytes.size == 0) return {};
+  Ref<RegionState> found;
+  if (bytes.region == nullptr && bytes.size >= worth_finding_region)
+    found = domain_->find_allocated(bytes.data, bytes.size);
+  RegionState* region = found ? found.get() : bytes.region;
+  return add({bytes.data, remote.offset(), bytes.size}, region, *theirs) ? Error{} : why_mixed(region, *theirs);
+}
+
+bool SegmentList::begin_run(RegionState* local, const RemoteState& remote) {
+  const Location here = local != nullptr ? local->location_in(*domain_) : Location{};
+  if (!groups_.empty() &&
+      !(here.mixes_with(groups_.front().local) && remote.location.mixes_with(groups_.front().remote)))
+    return false;
+  const auto recent = std::span{regions_}.last(std::min<std::size_t>(regions_.size(), 4));
+  if (local != nullptr && std::ranges::find(recent, local, &Ref<RegionState>::get) == recent.end())
+    regions_.emplace_back(local);
+  const RegionState* shared = here.kind == MemoryKind::shared ? local : nullptr;
+  groups_.push_back({remote.handle, remote.location, remote.is_grant, here, shared, segments_.size(), 0, 0});
+  last_local_ = local;
+  last_remote_ = &remote;
+  return true;
+}
+
+Error SegmentList::why_mixed(const RegionState* local, const RemoteState& remote) const {
+  const Group& first = groups_.front();
+  const bool is_remote = !remote.location.mixes_with(first.remote);
+  const Location odd = is_remote ? remote.location : local != nullptr ? local->location() : Location{};
+  return make_error(Errc::mixed_memory, "has its ", is_remote ? "remote" : "local", " side in ", odd.name(),
+                    ", but the earlier ones in ", (is_remote ? first.remote : first.local).name(), ". Make two lists.");
+}
+
+/// So far each change of region has begun a group. Order within a list means nothing, so those with one key can join.
+void SegmentList::group_by_key() {
+  if (groups_.size() < 2) return;
+  std::ranges::sort(groups_, {},
+                    [](const Group& group) { return std::tuple{group.key.id(), group.key.secret, group.first}; });
+  PoolVector<Segment> sorted;
+  sorted.reserve(segments_.size());
+  PoolVector<Group> joined;
+  for (const Group& group : groups_) {
+    if (joined.empty() || joined.back().key != group.key) {
+      joined.push_back(group);
+      joined.back().first = sorted.size();
+    } else {
+      Group& whole = joined.back();
+      whole.count += group.count;
+      whole.bytes += group.bytes;
+      if (whole.shared != group.shared) {
+        whole.shared = nullptr;
+        whole.local = {};
+      }
+    }
+    const auto segments = std::span{segments_}.subspan(group.first, group.count);
+    sorted.insert(sorted.end(), segments.begin(), segments.end());
+  }
+  segments_ = std::move(sorted);
+  groups_ = std::move(joined);
+}
+
+Error SegmentList::assign(const ConstBuffer& local, const RemoteSlice& remote) {
+  const Error error = check_and_add(local, remote);
+  return error ? about(error, "the slice") : Error{};
+}
+
+Error SegmentList::assign(std::span<const Element> elements) {
+  segments_.reserve(elements.size());
+  for (std::size_t index = 0; index < elements.size(); ++index) {
+    if (const Error error = check_and_add(elements[index].local, elements[index].remote)) [[unlikely]] {
+      return about(error, "element ", index);
+    }
+  }
+  group_by_key();
+  return {};
+}
+
+Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
+  if (local.indices.size() != remote.indices.size()) {
+    return make_error(Errc::length_mismatch, "there are ", local.indices.size(), " local page indices but ",
+                      remote.indices.size(), " remote ones. Make them equal.");
+  }
+  segments_.reserve(local.indices.size());
+  PageWalk mine{local};
+  PageWalk theirs{remote};
+  const auto add_page = [&](std::size_t position) -> Error {
+    if (!mine.seek(position)) return mine.why_missing("local");
+    if (!theirs.seek(position)) return theirs.why_missing("remote");
+    if (mine.size() != theirs.size()) return unequal(mine.size(), theirs.size());
+    // The bounds were checked when the tables were made. The rights are checked once for each change of region.
+    RegionState* region = RegionState::of(mine.memory().detail_region());
+    const RemoteState* key = RemoteState::of(theirs.memory().detail_region());
+    if (region != last_local_ && direction_ == Direction::read && !region->is_writable())
+      return why_unusable(mine.memory());
+    if (key != last_remote_ && resolve(theirs.memory(), peer_, access_for(direction_)) == nullptr) {
+      return why_unusable(theirs.memory(), peer_, access_for(direction_));
+    }
+    return add({region->data() + mine.offset(), theirs.offset(), mine.size()}, region, *key) ? Error{}
+                                                                                             : why_mixed(region, *key);
+  };
+  for (std::size_t position = 0; position < local.indices.size(); ++position) {
+    if (const Error error = add_page(position)) [[unlikely]]
+      return about(error, "the page at position ", position);
+  }
+  group_by_key();
+  return {};
+}
+
+}  // namespace weft::detail

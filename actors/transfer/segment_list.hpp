@@ -1,0 +1,62 @@
+// The checked form of a put's or a read's elements, made on the caller's thread so that they may be freed at once.
+// Neighbours that are contiguous on both sides are merged, and segments are grouped by key.
+#pragma once
+
+#include <weft/page_table.hpp>
+
+#include "actors/transfer/arguments.hpp"
+#include "actors/transfer/transfer.hpp"
+
+namespace weft::detail {
+
+class SegmentList {
+ public:
+  /// The segments behind one key.
+  struct Group {
+    Handle key;
+    Location remote;
+    bool is_grant;
+    Location local;
+    const RegionState* shared;
+    std::size_t first;
+    std::size_t count;
+    std::uint64_t bytes;
+  };
+
+  SegmentList(Direction direction, Domain& domain, const ContextId& peer) noexcept
+      : direction_(direction), domain_(&domain), peer_(peer) {}
+
+  /// Call one of these, once. An error's message begins with the culprit: "element 1 asks for ...".
+  Error assign(const ConstBuffer& local, const RemoteSlice& remote);
+  Error assign(std::span<const Element> elements);
+  Error assign(const Pages& local, const RemotePages& remote);
+
+  [[nodiscard]] Direction direction() const noexcept { return direction_; }
+  [[nodiscard]] std::span<const Group> groups() const noexcept { return groups_; }
+  [[nodiscard]] std::size_t segment_count() const noexcept { return segments_.size(); }
+  [[nodiscard]] Transfer::Plan plan(const Group& group) const noexcept {
+    return {direction_,   group.key,   std::span{segments_}.subspan(group.first, group.count), group.bytes, group.local,
+            group.remote, group.shared};
+  }
+  /// Once no transfer needs the caller's memory.
+  void release_regions() noexcept { regions_.clear(); }
+
+ private:
+  Error check_and_add(const ConstBuffer& local, const RemoteSlice& remote);
+  /// False, with nothing added, if the kinds of memory do not mix.
+  bool add(const Segment& segment, RegionState* local, const RemoteState& remote);
+  bool begin_run(RegionState* local, const RemoteState& remote);
+  [[nodiscard]] Error why_mixed(const RegionState* local, const RemoteState& remote) const;
+  void group_by_key();
+
+  Direction direction_;
+  Domain* domain_;
+  ContextId peer_;
+  PoolVector<Segment> segments_;
+  PoolVector<Group> groups_;
+  PoolVector<Ref<RegionState>> regions_;
+  const RegionState* last_local_ = nullptr;
+  const RemoteState* last_remote_ = nullptr;
+};
+
+}  // namespace weft::detail

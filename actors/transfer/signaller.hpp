@@ -1,0 +1,50 @@
+// Raises the signal of one put or read.
+#pragma once
+
+#include <weft/signal.hpp>
+
+#include "actors/tag/messenger.hpp"
+#include "actors/transfer/transfer.hpp"
+
+namespace weft::detail {
+
+/// Empty if the signal is good. The message begins with the culprit.
+Error check_signal(const Signal& signal, const ContextId& peer);
+
+class Signaller final : Messenger::Entry, Request, Immovable {
+ public:
+  /// `signal` has been checked. `on_done` is not called from inside `raise`.
+  Signaller(Peer& peer, const Signal& signal, bool must_arrive, Callback on_done) noexcept;
+
+  /// `after_put` is the id of a packed put whose last frame has just been sent, or 0 if the data is known to be there.
+  void raise(std::uint64_t after_put = 0);
+  /// Takes it back if it has not been sent. If the peer has ended, also stops waiting for the answer.
+  void stop();
+
+  [[nodiscard]] bool is_unraised() const noexcept { return phase_ == Phase::unraised; }
+  [[nodiscard]] bool is_done() const noexcept { return phase_ == Phase::done; }
+  [[nodiscard]] bool is_counter() const noexcept { return bool{key_}; }
+  /// Once it is done.
+  [[nodiscard]] Error failure() const;
+
+ private:
+  enum class Phase : std::uint8_t { unraised, raising, queued, sent, done };
+
+  bool try_send() override;
+  void on_answer(const Answer& answer) override;
+  void forget_request() noexcept;
+
+  Peer& peer_;
+  Callback on_done_;
+  Phase phase_;
+  bool must_arrive_;
+  bool is_grant_ = false;
+  Refusal refusal_ = Refusal::none;
+  Handle key_;
+  std::uint64_t offset_ = 0;
+  std::uint64_t number_;
+  std::uint64_t id_ = 0;
+  std::array<std::byte, Signal::max_note_size> note_;
+};
+
+}  // namespace weft::detail

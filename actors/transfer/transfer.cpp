@@ -1,0 +1,69 @@
+// A transfer's life: it picks a way, falls back to frames if that way fails it, and tells its owner the end.
+#include "actors/transfer/transfer.hpp"
+
+#include "actors/peer/peer.hpp"
+#include "engine/copy.hpp"
+
+namespace weft::detail {
+
+void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protocol, Selection::Limit limit) {
+  peer_ = &peer;
+  owner_ = &owner;
+  plan_ = plan;
+  protocol_ = protocol;
+  outcome_ = Outcome::success;
+  is_streaming_ = outgrows_cache(plan.bytes);
+  take(peer.selection.choose(plan.direction, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(),
+                             limit));
+}
+
+void Transfer::take(const Way& way) {
+  cursor_ = landing_ = Cursor{plan_.segments, plan_.bytes};
+  turn_bytes_ = 0;
+  reads_unanswered_ = 0;
+  must_repack_ = false;
+  is_packed_ = way.is_packed;
+  tally_ = &peer_->tallies.of(protocol_, way.route.name);
+  if (is_packed_) return peer_->packer.add(*this);
+  lane_ = way.lane;
+  method_ = way.route.method;
+  is_striped_ = way.route.is_striped;
+  first_rank_ = way.route.first_rank;
+  end_rank_ = way.route.end_rank;
+  peer_->striper(lane_).add(*this);
+}
+
+void Transfer::abort() {
+  if (!is_settled()) fail(Outcome::aborted);
+}
+
+void Transfer::fail(Outcome outcome, Refusal refusal) {
+  if (outcome_ == Outcome::success) {
+    outcome_ = outcome;
+    refusal_ = refusal;
+  }
+  if (is_packed_) return peer_->packer.stop(*this);
+  peer_->striper(lane_).stop(*this);
+}
+
+bool Transfer::holds_buffer() const noexcept {
+  if (outcome_ == Outcome::success) return !is_settled();
+  return std::ranges::any_of(pieces_, &Piece::holds_buffer);
+}
+
+void Transfer::review(bool has_changed) {
+  if (is_settled() && outcome_ == Outcome::success) {
+    // Every chunk is back, and moving the same bytes twice does no harm.
+    if (must_repack_ && peer_->config.allow_fallback) {
+      return take(peer_->selection.choose(plan_.direction, plan_.local.kind, plan_.remote.kind, 0, 0,
+                                          Selection::Limit::to_frames));
+    }
+    if (must_repack_) outcome_ = Outcome::forbidden_fallback;
+    if (!must_repack_) tally_->bytes += plan_.bytes;
+  }
+  if (has_changed || is_settled()) owner_->on_transfer(*this);
+}
+
+void Transfer::on_answer(const Answer& answer) { peer_->packer.on(*this, answer); }
+
+}  // namespace weft::detail

@@ -1,0 +1,127 @@
+// The public Worker: each function hands over to the worker's core or to a protocol actor.
+#include <weft/worker.hpp>
+
+#include "actors/tag/receive.hpp"
+#include "actors/worker/connections.hpp"
+#include "actors/worker/worker_core.hpp"
+#include "engine/waiter.hpp"
+
+namespace weft {
+namespace {
+
+using detail::ActiveMessages;
+using detail::WorkerCore;
+
+[[gnu::cold]] Error moved_from() { return detail::make_error(Errc::invalid_argument, "the worker was moved from"); }
+
+WorkerCore& checked(const std::shared_ptr<WorkerCore>& core) {
+  if (!core) moved_from().raise();
+  return *core;
+}
+
+/// Completes when the worker gets to it, so that its continuation runs there.
+class Turn final : public detail::Operation<void> {
+ public:
+  explicit Turn(detail::Executor& executor) noexcept : Operation(executor) {}
+  void request() { executor_.submit(*this); }
+
+ private:
+  void start() override { finish(); }
+  void stop(Errc /*reason*/) override {}
+  [[nodiscard]] std::string describe() const override { return "run"; }
+};
+
+void set_handler(WorkerCore& core, std::uint16_t id, ActiveMessages::Handler handler) {
+  const bool is_set = handler.whole || handler.header;
+  auto shared = is_set ? std::make_shared<const ActiveMessages::Handler>(std::move(handler)) : nullptr;
+  core.call([&] {
+    if (!core.is_stopping()) core.active_messages.set(id, std::move(shared));
+  });
+}
+
+}  // namespace
+
+Worker::Worker(const Context& context, const WorkerOptions& options) {
+  if (!detail::Internals::core(context))
+    detail::make_error(Errc::invalid_argument, "the context was moved from").raise();
+  core_ = WorkerCore::start(detail::Internals::core(context), options);
+}
+
+Worker& Worker::operator=(Worker&& other) noexcept {
+  Worker taken{std::move(other)};
+  core_.swap(taken.core_);
+  return *this;
+}
+
+Worker::~Worker() {
+  // Continuations that run meanwhile may still use this worker, and get a clean error.
+  if (core_) WorkerCore::stop(core_);
+}
+
+Listener Worker::listen(std::string_view address) const { return detail::listen(checked(core_), address); }
+
+Future<Endpoint> Worker::connect(std::string_view address) const {
+  return core_ ? detail::connect(*core_, address) : Future<Endpoint>{moved_from()};
+}
+
+Future<Message> Worker::receive(const Match& match, MutableBuffer buffer) const {
+  return core_ ? detail::receive(*core_, match.tag, match.mask, match.source, buffer) : Future<Message>{moved_from()};
+}
+
+Future<OwnedMessage> Worker::receive(const Match& match) const {
+  return core_ ? receive_allocating(*core_, match) : Future<OwnedMessage>{moved_from()};
+}
+
+// NOLINTNEXTLINE(cppcoreguidelines-rvalue-reference-param-not-moved): it is moved only if the arguments are good.
+Future<Message> Worker::receive(Claim&& claim, MutableBuffer buffer) const {
+  return core_ ? receive_claimed(*core_, claim, buffer) : Future<Message>{moved_from()};
+}
+
+Future<std::optional<Message>> Worker::probe(const Match& match) const {
+  if (!core_) return Future<std::optional<Message>>{moved_from()};
+  const auto core = core_;  // A continuation may destroy this worker.
+  progress();               // Or a loop of probes would never see a message.
+  return detail::probe(*core, match);
+}
+
+Future<Claim> Worker::claim(const Match& match) const {
+  return core_ ? detail::claim(*core_, match) : Future<Claim>{moved_from()};
+}
+
+void Worker::on_active_message(std::uint16_t id, std::function<void(const ActiveMessage&)> handler) const {
+  set_handler(checked(core_), id, {std::move(handler), nullptr});
+}
+
+void Worker::on_active_header(std::uint16_t id, std::function<void(std::span<const std::byte>, Claim)> handler) const {
+  set_handler(checked(core_), id, {nullptr, std::move(handler)});
+}
+
+Future<Note> Worker::next_note() const { return core_ ? detail::next_note(*core_) : Future<Note>{moved_from()}; }
+
+Future<std::uint64_t> Worker::wait_counter(const Slice& counter, std::uint64_t target) const {
+  return core_ ? detail::wait_counter(*core_, counter, target) : Future<std::uint64_t>{moved_from()};
+}
+
+Future<void> Worker::prepare_turn() const { return Future<void>{new Turn{*checked(core_).executor}}; }
+
+void Worker::request_turn(detail::StateBase* state) { static_cast<Turn*>(state)->request(); }
+
+bool Worker::progress() const {
+  if (!core_ || !core_->is_inline) return false;
+  const bool has_worked = core_->executor->turn() == detail::Executor::Outcome::worked;
+  return (detail::ThisThread::has_continuations() && detail::ThisThread::run_continuations()) || has_worked;
+}
+
+bool Worker::progress(std::chrono::nanoseconds timeout) const {
+  if (!core_ || !core_->is_inline || detail::ThisThread::is_held()) return false;
+  const auto core = core_;  // A continuation may destroy this worker.
+  return detail::Waiter::wait_for_work(*core->executor, detail::time_after(timeout));
+}
+
+Metrics Worker::metrics() const {
+  Metrics metrics;
+  checked(core_).call([&] { metrics = core_->metrics(); });
+  return metrics;
+}
+
+}  // namespace weft

@@ -1,0 +1,150 @@
+// Turns handshakes into endpoints.
+#include "actors/worker/connections.hpp"
+
+#include <deque>
+
+#include "actors/peer/peer.hpp"
+#include "actors/worker/worker_core.hpp"
+#include "transports/net/sockets.hpp"
+#include "transports/setup/acceptor.hpp"
+#include "transports/setup/connector.hpp"
+
+namespace weft {
+namespace detail {
+namespace {
+
+class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
+ public:
+  Connect(WorkerCore& worker, std::string_view address)
+      : Operation(*worker.executor), worker_(worker), address_(address) {}
+
+ private:
+  void start() override {
+    if (worker_.is_stopping()) return evict();
+    worker_.tenants.push_back(*this);
+    connector_ = std::make_unique<Connector>(worker_.environment(), address_, [this](Result<Connection> connection) {
+      if (!connection) return give_up(connection.failure());
+      leave();
+      finish(worker_.add_peer(std::move(*connection)));
+    });
+  }
+  void stop(Errc reason) override { give_up(stopped(reason)); }
+  void evict() override { give_up(WorkerCore::destroyed()); }
+  void give_up(const Error& cause) {
+    leave();
+    finish_with(error(cause));
+  }
+  void leave() noexcept {
+    unlink();
+    connector_.reset();
+  }
+  [[nodiscard]] std::string describe() const override { return "connect to " + address_; }
+
+  WorkerCore& worker_;
+  std::string address_;
+  std::unique_ptr<Connector> connector_;
+};
+
+}  // namespace
+
+class ListenerCore final : WorkerCore::Tenant, Immovable {
+ public:
+  class Accept;
+
+  ListenerCore(WorkerCore& owner, const Address& bound) noexcept : worker(owner), address(bound) {}
+
+  void open(Fd socket) {
+    if (worker.is_stopping()) make_error(Errc::closed, "listen: ", WorkerCore::destroyed().message()).raise();
+    acceptor_ = std::make_unique<Acceptor>(worker.environment(), std::move(socket), [this](Connection connection) {
+      on_peer(worker.add_peer(std::move(connection)));
+    });
+    worker.tenants.push_back(*this);
+  }
+  void evict() override;
+
+  WorkerCore& worker;
+  const Address address;
+
+ private:
+  /// A service that never accepts must not collect the endpoints of all the clients that it has ever had.
+  static constexpr std::size_t most_ended_kept = 1024;
+  void on_peer(Endpoint endpoint);
+
+  std::unique_ptr<Acceptor> acceptor_;
+  List<Accept> accepts_;
+  std::deque<Endpoint> unaccepted_;
+  std::size_t prune_at_ = 2 * most_ended_kept;
+};
+
+class ListenerCore::Accept final : public Operation<Endpoint>, public Link<Accept> {
+ public:
+  explicit Accept(ListenerCore& listener)
+      : Operation(*listener.worker.executor), listener_(listener), address_(listener.address) {}
+
+  void give_up(const Error& cause) {
+    unlink();
+    finish_with(error(cause));
+  }
+
+ private:
+  void start() override {
+    if (!listener_.acceptor_) return give_up(make_error(Errc::closed, "the listener was closed"));
+    if (listener_.unaccepted_.empty()) return listener_.accepts_.push_back(*this);
+    Endpoint endpoint = std::move(listener_.unaccepted_.front());
+    listener_.unaccepted_.pop_front();
+    finish(std::move(endpoint));
+  }
+  void stop(Errc reason) override { give_up(stopped(reason)); }
+  [[nodiscard]] std::string describe() const override { return "accept on " + address_.text(); }
+
+  ListenerCore& listener_;
+  Address address_;
+};
+
+void ListenerCore::on_peer(Endpoint endpoint) {
+  if (Accept* accept = pop_front(accepts_)) return accept->finish(std::move(endpoint));
+  unaccepted_.push_back(std::move(endpoint));
+  if (unaccepted_.size() < prune_at_) return;
+  const auto has_ended = [](const Endpoint& waiting) { return Internals::peer(waiting)->has_ended(); };
+  const auto recent = unaccepted_.end() - most_ended_kept;
+  unaccepted_.erase(std::remove_if(unaccepted_.begin(), recent, has_ended), recent);
+  prune_at_ = 2 * unaccepted_.size();
+}
+
+void ListenerCore::evict() {
+  if (!acceptor_) return;
+  unlink();
+  acceptor_.reset();
+  unaccepted_.clear();
+  while (!accepts_.empty()) accepts_.front().give_up(make_error(Errc::closed, "the listener was closed"));
+}
+
+Future<Endpoint> connect(WorkerCore& worker, std::string_view address) {
+  return launch<Connect>(*worker.executor, worker, address);
+}
+
+Listener listen(WorkerCore& worker, std::string_view address) {
+  const std::vector<Address> candidates = resolve(HostPort::parse(address));
+  Fd socket = listen_tcp(candidates.front());
+  auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
+  worker.call([&] { core->open(std::move(socket)); });
+  Listener listener;
+  Internals::core(listener).reset(core.release(), [owner = worker.shared_from_this()](ListenerCore* dropped) {
+    owner->call([&] { dropped->evict(); });
+    // An accept that another thread posted may still be on its way.
+    run_after_earlier_posts(*owner->executor, [gone = std::unique_ptr<ListenerCore>{dropped}] {});
+  });
+  return listener;
+}
+
+}  // namespace detail
+
+Future<Endpoint> Listener::accept() const {
+  if (!core_) return Future<Endpoint>{detail::make_error(Errc::invalid_argument, "accept: the listener is empty")};
+  return detail::launch<detail::ListenerCore::Accept>(*core_->worker.executor, *core_);
+}
+
+std::string Listener::address() const { return core_ ? core_->address.text() : ""; }
+std::uint16_t Listener::port() const { return core_ ? core_->address.port : 0; }
+
+}  // namespace weft

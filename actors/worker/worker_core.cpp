@@ -1,0 +1,154 @@
+// Starting and stopping a worker, and keeping its peers.
+#include "actors/worker/worker_core.hpp"
+
+#include <sched.h>
+
+#include "actors/peer/peer.hpp"
+#include "engine/waiter.hpp"
+
+namespace weft::detail {
+namespace {
+/// Longer than a lane lingers. Past it, a stopped peer is in the middle of a copy, which may take for ever.
+constexpr std::chrono::milliseconds longest_stop{1500};
+}  // namespace
+
+/// Completes when the executor has closed. Waiting for it drives the worker.
+class WorkerCore::Stopped final : public State<void> {
+ public:
+  explicit Stopped(Executor& executor) noexcept : executor_(executor) {}
+
+ private:
+  void interrupt(Errc /*reason*/, Clock::time_point /*when*/) override {}
+  Executor* driver() noexcept override { return &executor_; }
+  [[nodiscard]] bool has_fixed_driver() const noexcept override { return true; }
+  Executor& executor_;
+};
+
+Error WorkerCore::destroyed() { return make_error(Errc::closed, "the worker was destroyed"); }
+
+WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions& options)
+    : context(std::move(shared)),
+      config(context->config),
+      domain(*context->domain),
+      is_inline(options.mode == Mode::inline_progress),
+      executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
+      counters_(std::make_unique<CounterWatch>(loop(), domain.keys)),
+      stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {}
+
+WorkerCore::~WorkerCore() {
+  peers_.clear_and_dispose(std::default_delete<Peer>{});
+  if (!stopped_->ready()) stopped_->succeed();  // It never started.
+}
+
+std::shared_ptr<WorkerCore> WorkerCore::start(std::shared_ptr<ContextCore> context, const WorkerOptions& options) {
+  auto core = std::make_shared<WorkerCore>(std::move(context), options);
+  if (!core->is_inline) core->launch_thread(options.cpu);
+  return core;
+}
+
+void WorkerCore::launch_thread(std::optional<int> cpu) {
+  executor->disown();
+  thread_ = start_thread("weft-worker", [core = shared_from_this()] {
+    core->executor->adopt();
+    Waiter::wait(*core->stopped_, Clock::time_point::max());
+  });
+  if (!cpu) return;
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  if (*cpu >= 0 && *cpu < CPU_SETSIZE) CPU_SET(static_cast<unsigned>(*cpu), &cpus);
+  if (::pthread_setaffinity_np(thread_.native_handle(), sizeof cpus, &cpus) == 0) return;
+  stop(shared_from_this());
+  make_error(Errc::invalid_argument, "cannot pin the worker to CPU ", *cpu,
+             ": there is no such CPU, or this process may not use it")
+      .raise();
+}
+
+void WorkerCore::stop(std::shared_ptr<WorkerCore> core) noexcept {
+  when_safe([core = std::move(core)] {
+    run_after_earlier_posts(*core->executor, [self = core.get()] { self->begin_stopping(); });
+    const bool has_stopped = Waiter::wait(*core->stopped_, time_after(longest_stop));
+    if (core->thread_.joinable()) {
+      if (has_stopped && core->thread_.get_id() != std::this_thread::get_id()) return core->thread_.join();
+      return core->thread_.detach();
+    }
+    // The operations that are left complete when the peer goes on or dies. Nobody else will drive them.
+    const auto drive = [core] { Waiter::wait(*core->stopped_, Clock::time_point::max()); };
+    if (!has_stopped && !attempt([&] { start_thread("weft-closer", drive).detach(); })) drive();
+  });
+}
+
+void WorkerCore::begin_stopping() {
+  is_stopping_ = true;
+  const Error cause = destroyed();
+  while (Tenant* tenant = pop_front(tenants)) tenant->evict();
+  active_messages.stop();
+  counters_->give_up_all(cause);
+  counters_.reset();
+  List<Posted> receives;
+  tags.take_all(receives);
+  notes.take_all(receives);
+  while (Posted* receive = pop_front(receives)) {
+    receive->unpost();
+    receive->give_up(cause);
+  }
+  for (Peer& peer : peers_) peer.cut(cause);
+  if (peers_not_gone_ == 0) executor->close_after_turn(*stopped_);
+}
+
+void WorkerCore::call(const std::function<void()>& function) {
+  class Call final : public Operation<void> {
+   public:
+    Call(Executor& executor, const std::function<void()>& body) : Operation(executor), body_(body) {}
+
+   private:
+    void start() override {
+      const Result<void> result = attempt(body_);
+      if (result) return finish();
+      Operation::finish_with(result.failure());
+    }
+    void finish_with(Error /*rejection*/) noexcept override { start(); }
+    void stop(Errc /*reason*/) override {}
+    [[nodiscard]] std::string describe() const override { return "call"; }
+    const std::function<void()>& body_;
+  };
+  Future<void> done = launch<Call>(*executor, *executor, function);
+  Waiter::wait(*done.detail_state(), Clock::time_point::max());
+  done.get();
+}
+
+Result<Block> WorkerCore::allocate_for(const Arrival& arrival) const {
+  if (arrival.size <= config.max_allocated_message) return attempt([&] { return Block{arrival.size}; });
+  return make_error(Errc::limit_exceeded, "the message from ", arrival.peer.name, " has ", arrival.size,
+                    " bytes, and WEFT_MAX_ALLOCATED_MESSAGE is ", config.max_allocated_message, ".");
+}
+
+Endpoint WorkerCore::add_peer(Connection connection) {
+  auto* peer = new Peer{*this, std::move(connection)};
+  peers_.push_back(*peer);
+  ++peers_not_gone_;
+  return peer->handle();
+}
+
+void WorkerCore::on_peer_gone() {
+  if (--peers_not_gone_ == 0 && is_stopping_) executor->close_after_turn(*stopped_);
+}
+
+void WorkerCore::delete_peer(Peer& peer) {
+  peer.tallies.add_to(of_deleted_peers_);
+  active_messages.forget(peer);
+  delete &peer;
+}
+
+Metrics WorkerCore::metrics() const {
+  Metrics sum = of_deleted_peers_;
+  for (const Peer& peer : peers_) {
+    if (peer.has_ended()) {
+      peer.tallies.add_to(sum);
+    } else {
+      peer.add_to(sum);
+    }
+  }
+  return sum;
+}
+
+}  // namespace weft::detail

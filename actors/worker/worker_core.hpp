@@ -1,0 +1,82 @@
+// The worker actor: it owns the executor, the peers, and the protocol state that all its peers share.
+// Handles keep it alive after it has stopped, so that they can still be used, and fail cleanly.
+#pragma once
+
+#include <weft/worker.hpp>
+
+#include <thread>
+
+#include "actors/active_message/active_messages.hpp"
+#include "actors/atomic/counter_watch.hpp"
+#include "actors/tag/matcher.hpp"
+#include "actors/worker/context_core.hpp"
+#include "engine/operation.hpp"
+#include "transports/environment.hpp"
+#include "transports/setup/connection.hpp"
+
+namespace weft::detail {
+
+class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
+ public:
+  /// Something that lives on the worker until the worker stops, unless it unlinks itself before.
+  class Tenant : public Link<Tenant> {
+   public:
+    virtual void evict() = 0;
+
+   protected:
+    ~Tenant() = default;
+  };
+
+  static std::shared_ptr<WorkerCore> start(std::shared_ptr<ContextCore> context, const WorkerOptions& options);
+  /// Fails what is unfinished, ends the connections and the thread. Any thread may call, from a handler too.
+  static void stop(std::shared_ptr<WorkerCore> core) noexcept;
+  /// The cause for what a stopping worker fails.
+  static Error destroyed();
+
+  WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions& options);
+  ~WorkerCore();
+
+  /// Runs `function` on the worker and waits, passing on what it throws. Once the worker has stopped its state no
+  /// longer changes, and `function` runs on this thread.
+  void call(const std::function<void()>& function);
+
+  // These never change, so any thread may read them.
+  const std::shared_ptr<ContextCore> context;
+  const Config& config;
+  Domain& domain;
+  const bool is_inline;
+  const Executor::Lease executor;
+
+  // The rest is the worker's.
+  alignas(cache_line) Matcher tags;
+  Matcher notes;
+  ActiveMessages active_messages{*this};
+  List<Tenant> tenants;
+
+  [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
+  [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }
+  [[nodiscard]] Environment environment() const noexcept { return {loop(), domain, config, context->hints}; }
+  [[nodiscard]] CounterWatch& counters() const noexcept { return *counters_; }
+  /// Room for a message's payload, within the limit that the settings give.
+  [[nodiscard]] Result<Block> allocate_for(const Arrival& arrival) const;
+
+  Endpoint add_peer(Connection connection);
+  void on_peer_gone();
+  void delete_peer(Peer& peer);
+  [[nodiscard]] Metrics metrics() const;
+
+ private:
+  class Stopped;
+  void launch_thread(std::optional<int> cpu);
+  void begin_stopping();
+
+  bool is_stopping_ = false;
+  std::unique_ptr<CounterWatch> counters_;
+  List<Peer> peers_;
+  std::size_t peers_not_gone_ = 0;
+  Metrics of_deleted_peers_;
+  Ref<Stopped> stopped_;
+  std::thread thread_;
+};
+
+}  // namespace weft::detail

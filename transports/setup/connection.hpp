@@ -1,0 +1,20 @@
+// The outcome of a handshake.
+#pragma once
+
+#include <memory>
+
+#include "transports/lane.hpp"
+
+namespace weft::detail {
+
+struct Connection {
+  std::string name;
+  ContextId context{};  ///< The peer's.
+  /// How many messages, and how many bytes of their payload, the peer will hold unreceived.
+  std::uint64_t message_credit = 0;
+  std::uint64_t byte_credit = 0;
+  std::vector<std::unique_ptr<Lane>> lanes;  ///< Not yet started. The first carries the frames.
+  std::vector<std::string> fallbacks;        ///< Where a slower way stands in, and why.
+};
+
+}  // namespace weft::detail
