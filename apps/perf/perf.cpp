@@ -42,7 +42,6 @@ void run_server(const Place& place, const Announce& announce) {
     ready.value();
     tell(request.source, ports);
   }
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): `ready.value()` has thrown if there is no team.
   team->serve([&](std::size_t pair) {
     Result<Endpoint> peer = listeners[pair].accept().timeout(meeting_timeout).result();
     if (peer.error() == Errc::timed_out) throw std::runtime_error{"the client sent a test, but did not come to run it"};

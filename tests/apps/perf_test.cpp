@@ -35,7 +35,8 @@ class OnLane : public ::testing::TestWithParam<std::tuple<std::string, More...>>
     const Finished run = weft_command("perf --local --json -E sleep -w 3 " + flags, variables());
     EXPECT_TRUE(ran_cleanly(run)) << flags;
     auto result = json_fields(run.out);
-    EXPECT_THAT(result["route"], StartsWith(lane())) << flags;
+    const bool has_route = result["size"] != "0" || result["protocol"] == "eager";  // An empty put needs none.
+    EXPECT_THAT(result["route"], StartsWith(has_route ? lane() : "")) << flags;
     EXPECT_GT(std::stod(result["messages_per_s"]), 0) << flags;
     return result;
   }
