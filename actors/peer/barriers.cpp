@@ -18,8 +18,9 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
     Messenger& messenger = peer_.messenger;
     awaits_peer_ = messenger.has_queue() || messenger.sent != messenger.confirmed;
     if (awaits_peer_) messenger.enqueue(*this);
-    if (peer_.ledger.empty()) return on_first();
-    peer_.ledger.add_barrier(*this);
+    if (!peer_.ledger.empty()) return peer_.ledger.add_barrier(*this);
+    peer_.ledger.add(*this, false);
+    on_first();
   }
 
   bool try_send() override {
@@ -40,8 +41,7 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
   void on_first() override {
     is_first_ = true;
     // A copy into mapped memory succeeds even if its owner has died.
-    if (!awaits_peer_ && !peer_.is_gone()) return conclude();
-    peer_.ledger.add(*this, false);  // To hear of the end, and to hold a close back.
+    if (!awaits_peer_ && !peer_.is_gone()) conclude();
   }
 
   void conclude() {

@@ -18,7 +18,7 @@ class Ledger : Immovable {
     virtual void on_end(const Error& cause) = 0;
     /// All earlier data has moved.
     virtual void on_first_to_signal() {}
-    /// For a barrier: all earlier entries have left, and so has this one.
+    /// For a barrier: all earlier entries have left.
     virtual void on_first() {}
 
    protected:
@@ -72,7 +72,7 @@ class Ledger : Immovable {
   void review() {
     // An entry that takes its turn stops moving, which brings this back for the next.
     if (!moving_.empty()) moving_.front().on_first_to_signal();
-    while (!in_flight_.empty() && in_flight_.front().is_barrier_) pop_front(in_flight_)->on_first();
+    while (!in_flight_.empty() && std::exchange(in_flight_.front().is_barrier_, false)) in_flight_.front().on_first();
     if (in_flight_.empty()) on_empty_();
   }
 
