@@ -40,6 +40,9 @@ function(weft_room room below)
   add_library(weft_${room} STATIC ${sources})
   target_compile_features(weft_${room} PUBLIC cxx_std_20)
   target_link_libraries(weft_${room} PUBLIC ${below} PRIVATE weft_internals)
+  target_precompile_headers(weft_${room} PRIVATE <algorithm> <atomic> <chrono> <coroutine> <functional> <map> <memory> <mutex>
+                            <optional> <span> <string> <system_error> <thread> <variant> <vector>
+                            <boost/intrusive/list.hpp> <boost/intrusive/set.hpp> <boost/lockfree/spsc_queue.hpp>)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${room}/include)
     target_include_directories(weft_${room} PUBLIC ${room}/include)
   endif()

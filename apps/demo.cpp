@@ -153,13 +153,8 @@ void run_demo(bool small) {
   std::cout << "Weft " << version() << " between two processes on this machine\n\n";
   print_row("lane", "job", {"protocol", "route"}, "speed");
   for (const std::string lane : {"shm", "tcp"}) {
-    run_two_processes(
-        [&](const Announce& announce) {
-          serve(Process{lane, pool_size, 1}, announce);
-        },
-        [&](std::uint16_t port) {
-          drive(Process{lane, pool_size, 2}, lane, port);
-        });
+    run_two_processes([&](const Announce& announce) { serve(Process{lane, pool_size, 1}, announce); },
+                      [&](std::uint16_t port) { drive(Process{lane, pool_size, 2}, lane, port); });
   }
   std::cout << "\nEvery byte was verified.\n";
 }

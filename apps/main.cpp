@@ -30,9 +30,8 @@ void add_perf(CLI::App& app, perf::Flags& flags) {
   CLI::App& command = *app.add_subcommand("perf", "Measure latency, bandwidth and message rate");
   command.footer("Tests: " + perf::test_names());
   const auto option = [&](const char* name, std::optional<std::string>& value, const char* form, const char* help) {
-    command
-        .add_option_function<std::string>(
-            name, [&value](const std::string& text) { value = text; }, help)
+    command.add_option_function<std::string>(
+               name, [&value](const std::string& text) { value = text; }, help)
         ->type_name(form)
         ->take_last();
   };

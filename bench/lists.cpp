@@ -45,8 +45,9 @@ void put_list(benchmark::State& state, Form form, bool until_done) {
   const Paged paged{static_cast<std::size_t>(state.range(0))};
   for ([[maybe_unused]] auto round : state) {
     const auto start = std::chrono::steady_clock::now();
-    Future<void> put = form == Form::elements ? paged.link.out.put(paged.elements)
-                                              : paged.link.out.put(paged.local_pages[paged.from], paged.remote_pages[paged.to]);
+    Future<void> put = form == Form::elements
+                           ? paged.link.out.put(paged.elements)
+                           : paged.link.out.put(paged.local_pages[paged.from], paged.remote_pages[paged.to]);
     const auto posted = std::chrono::steady_clock::now();
     put.get();
     const auto end = until_done ? std::chrono::steady_clock::now() : posted;
@@ -55,7 +56,9 @@ void put_list(benchmark::State& state, Form form, bool until_done) {
   state.SetItemsProcessed(state.iterations() * state.range(0));
 }
 
-void lengths(benchmark::internal::Benchmark* benchmark) { benchmark->Arg(16)->Arg(2048)->Arg(100'000)->UseManualTime()->MinTime(0.05); }
+void lengths(benchmark::internal::Benchmark* benchmark) {
+  benchmark->Arg(16)->Arg(2048)->Arg(100'000)->UseManualTime()->MinTime(0.05);
+}
 BENCHMARK_CAPTURE(put_list, post_elements, Form::elements, false)->Apply(lengths);
 BENCHMARK_CAPTURE(put_list, post_pages, Form::pages, false)->Apply(lengths);
 BENCHMARK_CAPTURE(put_list, whole_pages, Form::pages, true)->Apply(lengths);

@@ -76,8 +76,14 @@ void Join::interrupt(Errc reason, Clock::time_point when) {
   }
 }
 
+/// The parts may need different workers, and each other, so each call names the next unfinished one's.
 Executor* Join::driver() noexcept {
-  return parts_.empty() ? nullptr : parts_[next_.load(std::memory_order_relaxed)]->driver();
+  const std::size_t first = next_.load(std::memory_order_relaxed);
+  for (std::size_t tries = std::min<std::size_t>(parts_.size(), 64); tries != 0; --tries) {
+    StateBase& part = *parts_[first + turn_.fetch_add(1, std::memory_order_relaxed) % (parts_.size() - first)];
+    if (!part.ready()) return part.driver();
+  }
+  return parts_.empty() ? nullptr : parts_[first]->driver();
 }
 
 }  // namespace weft::detail

@@ -37,7 +37,7 @@ class Category final : public std::error_category {
                                       "out of resources",
                                       "fallback forbidden",
                                       "would deadlock",
-                                      "outcome unknown",
+
                                       "exception"};
     static_assert(names.size() == static_cast<std::size_t>(Errc::exception) + 1);
     const auto index = static_cast<std::size_t>(code);

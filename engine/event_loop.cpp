@@ -16,6 +16,8 @@ using namespace std::chrono_literals;
 
 /// Polling Asio is a system call, so a spinning loop does it only this often: about every 20 microseconds.
 constexpr std::uint64_t ticks_between_tending = 50'000;
+/// Polling again costs far less than entering and leaving the worker, and so notices a message sooner.
+constexpr unsigned tries_per_turn = 12;
 constexpr auto idle_before_arming = 2ms;
 constexpr auto polling_after_arming = 1us;
 constexpr auto armed_before_parking = 1ms;
@@ -108,20 +110,7 @@ EventLoop::EventLoop() : reactor_(with_asio("start an event loop", [] { return s
 
 EventLoop::~EventLoop() = default;
 
-bool EventLoop::turn() {
-  ++turns_;
-  in_turn_ = true;
-  bool worked = poll_all();
-  if (ticks() - tended_at_ticks_ > ticks_between_tending) [[unlikely]] {
-    if (!deferred_.empty()) worked |= run_deferred();  // Answers go out before the system call.
-    worked |= tend(Clock::now());
-  }
-  if (!deferred_.empty()) worked |= run_deferred();
-  in_turn_ = false;
-  return worked;
-}
-
-bool EventLoop::poll_all() {
+[[gnu::always_inline]] inline bool EventLoop::poll_all() {
   bool worked = false;
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.
     Poller* poller = pollers_[index];
@@ -129,6 +118,23 @@ bool EventLoop::poll_all() {
     worked = true;
     if (pollers_[index] != nullptr) poller->activate();
   }
+  return worked;
+}
+
+bool EventLoop::turn() {
+  ++turns_;
+  in_turn_ = true;
+  tries_left_ = tries_per_turn;
+  bool worked = false;
+  while (!(worked = poll_all()) && tries_left_-- > 1 && deferred_.empty()) is_spinning_ = true;
+  // Whoever waited for that work should not wait for the clock as well.
+  is_spinning_ = !worked;
+  if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending) [[unlikely]] {
+    if (!deferred_.empty()) worked |= run_deferred();  // Answers go out before the system call.
+    worked |= tend(Clock::now());
+  }
+  if (!deferred_.empty()) worked |= run_deferred();
+  in_turn_ = false;
   return worked;
 }
 
@@ -145,10 +151,12 @@ void EventLoop::set(Timer& timer, Clock::time_point when) {
 
 /// Everything that is not worth doing on each turn: descriptors, timers, and putting idle pollers away.
 bool EventLoop::tend(Clock::time_point now) {
+  is_spinning_ = false;
   reactor_->context.poll();
   while (!timers_.empty() && timers_.begin()->when_ <= now) {
     Timer& timer = *timers_.begin();
     timer.cancel();
+    woken_ = true;
     Callback{timer.callback_}();
   }
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.

@@ -114,7 +114,7 @@ class EventLoop : Immovable {
   EventLoop();
   ~EventLoop();
 
-  /// Polls everything that is awake once, and says whether there was work.
+  /// Polls everything that is awake, a few times if that is cheap and finds nothing. Says whether there was work.
   bool turn();
   /// Blocks until there is work, a timer is due, or `deadline`. It may return early. Says whether there was work.
   bool sleep(Clock::time_point deadline);
@@ -127,6 +127,10 @@ class EventLoop : Immovable {
 
   /// Inside a turn, deferred calls are sure to run soon; outside, only when the application next drives the worker.
   [[nodiscard]] bool in_turn() const noexcept { return in_turn_; }
+  /// For a poller whose poll is a system call: the turn then does not try again.
+  void note_slow_poll() noexcept { tries_left_ = 0; }
+  /// True if the pollers found nothing a moment ago, and will be asked again in a moment.
+  [[nodiscard]] bool is_spinning() const noexcept { return is_spinning_; }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
 
  private:
@@ -148,6 +152,8 @@ class EventLoop : Immovable {
   std::uint64_t turns_ = 0;
   std::uint64_t tended_at_ticks_ = 0;
   bool in_turn_ = false;
+  unsigned tries_left_ = 0;
+  bool is_spinning_ = false;
   bool woken_ = false;
 };
 

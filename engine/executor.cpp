@@ -146,7 +146,7 @@ Mailbox::Producer* Executor::take_over(Mailbox::Producer& me) {
 }
 
 template <class Step>
-Executor::Outcome Executor::drive(Step step) {
+[[gnu::always_inline]] inline Executor::Outcome Executor::drive(Step step) {
   Mailbox::Producer& me = mailbox_.producer();
   // Relaxed: `Entry` checks the owner properly. A turn within a turn would meet half-changed state.
   if (me.depth.load(std::memory_order_relaxed) != 0) return Outcome::unavailable;
@@ -166,9 +166,11 @@ Executor::Outcome Executor::turn() {
   return drive([](EventLoop& loop) { return loop.turn(); });
 }
 
-Executor::Outcome Executor::sleep(Clock::time_point deadline) {
-  // Entering may have run tasks whose continuations are now waiting.
-  return drive([=](EventLoop& loop) { return ThisThread::has_continuations() || loop.sleep(deadline); });
+Executor::Outcome Executor::sleep(Clock::time_point deadline, const StateBase* awaited) {
+  return drive([=](EventLoop& loop) {
+    // Entering may have run tasks, and another thread may have driven the worker since this one last looked.
+    return ThisThread::has_continuations() || (awaited != nullptr && awaited->ready()) || loop.sleep(deadline);
+  });
 }
 
 Executor::Outcome Executor::turn_others(const Executor* except) {
@@ -176,7 +178,7 @@ Executor::Outcome Executor::turn_others(const Executor* except) {
   const std::uint32_t me = ThisThread::number();
   for (Executor* executor = all_executors; executor != nullptr; executor = executor->next_ever_) {
     const Mailbox::Producer* owner = executor->owner_;
-    if (executor == except || owner == nullptr || owner->thread != me || !executor->is_inline()) continue;
+    if (executor == except || owner == nullptr || owner->thread != me) continue;
     outcome = std::min(outcome, executor->turn());
   }
   return outcome;

@@ -52,9 +52,9 @@ class Executor : Immovable {
 
   /// One turn of the loop, if this thread owns the executor or can take it over. Continuations run after it.
   Outcome turn();
-  /// The same, but blocks until there is work or `deadline`.
-  Outcome sleep(Clock::time_point deadline);
-  /// Turns the other inline executors that this thread owns. `unavailable` if it owns none.
+  /// The same, but blocks until there is work or `deadline`, unless `awaited` is ready.
+  Outcome sleep(Clock::time_point deadline, const StateBase* awaited = nullptr);
+  /// Turns the other executors that this thread owns. `unavailable` if it owns none.
   static Outcome turn_others(const Executor* except);
 
   /// Hands a threaded executor to its thread: the opener disowns it, and that thread adopts it.

@@ -3,9 +3,14 @@
 
 namespace weft::detail {
 
-Mailbox::~Mailbox() {
-  for (const Producer* producer = first_; producer != nullptr;) delete std::exchange(producer, producer->next_);
-  for (const auto& page : pages_) delete page.load();
+Mailbox::Producer& Mailbox::find_producer() {
+  const std::uint32_t number = ThisThread::number();
+  // Acquire: sees the page as `add_producer` cleared it. The entry itself is only ever this thread's.
+  const Page* page = pages_[number / page_size].load(std::memory_order_acquire);
+  Producer* producer = page != nullptr ? (*page)[number % page_size] : nullptr;
+  if (producer == nullptr) producer = &add_producer(number);
+  ThisThread::memo() = {this, producer};
+  return *producer;
 }
 
 Mailbox::Producer& Mailbox::add_producer(std::uint32_t number) {

@@ -56,17 +56,13 @@ class Mailbox : Immovable {
     alignas(cache_line) boost::lockfree::spsc_queue<Task*, boost::lockfree::capacity<capacity>> ring_;
   };
 
+  /// Threads remember their producers, so a mailbox must never be destroyed.
   Mailbox() = default;
-  ~Mailbox();
 
   /// The calling thread's.
   Producer& producer() {
-    const std::uint32_t number = ThisThread::number();
-    // Acquire: sees the page as `add_producer` cleared it. The entry itself is only ever this thread's.
-    const Page* page = pages_[number / page_size].load(std::memory_order_acquire);
-    if (page != nullptr && (*page)[number % page_size] != nullptr) [[likely]]
-      return *(*page)[number % page_size];
-    return add_producer(number);
+    const ThisThread::Memo& memo = ThisThread::memo();
+    return memo.mailbox == this ? *static_cast<Producer*>(memo.producer) : find_producer();
   }
 
   /// Hands `handle` one batch from each producer, and returns the number of tasks. One consumer at a time.
@@ -105,7 +101,7 @@ class Mailbox : Immovable {
     std::array<Task*, batch_size> tasks;
     const std::size_t count = producer.ring_.pop(tasks.data(), batch_size);
     // Each task sits in the producer's cache: fetch them all at once, not one after the other.
-    for (std::size_t i = 0; i < count; ++i) __builtin_prefetch(tasks[i], 1);
+    for (std::size_t i = 0; i < count; ++i) prefetch_to_write(tasks[i]);
     for (std::size_t i = 0; i < count; ++i) handle(*tasks[i]);
     return count;
   }
@@ -125,6 +121,7 @@ class Mailbox : Immovable {
   }
 
   static std::vector<Task*> take_overflow(Producer& producer);
+  Producer& find_producer();
   Producer& add_producer(std::uint32_t number);
 
   std::atomic<Producer*> first_{nullptr};

@@ -44,13 +44,6 @@ void Stoppable::interrupt_now(Errc reason) {
 
 void Stoppable::delete_deadline() noexcept { delete std::exchange(deadline_, nullptr); }
 
-void Stoppable::run() noexcept {
-  if (stop_reason_ != Errc{}) [[unlikely]]
-    return finish_with(error(stopped(stop_reason_)));
-  started_ = true;
-  start();
-}
-
 void Stoppable::reject() noexcept { finish_with(error(Errc::closed, "the worker was destroyed")); }
 
 Error Stoppable::stopped(Errc reason, std::string_view aftermath) {

@@ -37,13 +37,20 @@ class Stoppable : public Task {
 
   void request_stop(StateBase& state, Errc reason, Clock::time_point when);
   void drop_deadline() noexcept {
-    if (deadline_ != nullptr) delete_deadline();
+    if (deadline_ != nullptr) [[unlikely]]
+      delete_deadline();
   }
 
   Executor& executor_;
 
  public:
-  void run() noexcept final;
+  void run() noexcept final {
+    if (stop_reason_ != Errc{}) [[unlikely]]
+      return finish_with(error(stopped(stop_reason_)));
+    mark_started();
+    start();
+  }
+  void mark_started() noexcept { started_ = true; }
   void reject() noexcept final;
 
  private:
@@ -80,13 +87,25 @@ class Operation : public Stoppable, public State<T> {
   [[nodiscard]] bool has_fixed_driver() const noexcept final { return true; }
 };
 
-/// Makes an operation and hands it to its worker.
+/// Makes an operation and hands it to its worker, for a caller that has tried to enter it.
 template <class Kind, class... Arguments>
-Future<typename Kind::Value> launch(Executor& executor, Arguments&&... arguments) {
+Future<typename Kind::Value> launch(const Executor::Entry& entry, Executor& executor, Arguments&&... arguments) {
   auto* operation = new Kind{std::forward<Arguments>(arguments)...};
   Future<typename Kind::Value> future{operation};
-  executor.submit(*operation);
+  if (!entry) {
+    executor.post(*operation);
+  } else if constexpr (requires { operation->start(); }) {
+    operation->mark_started();  // What `run` does, for a kind that lets its start be inlined.
+    operation->start();
+  } else {
+    operation->run();
+  }
   return future;
+}
+
+template <class Kind, class... Arguments>
+Future<typename Kind::Value> launch(Executor& executor, Arguments&&... arguments) {
+  return launch<Kind>(Executor::Entry{executor}, executor, std::forward<Arguments>(arguments)...);
 }
 
 /// Has the worker call `function` at the end of a turn, after everything that any thread posted before.

@@ -63,6 +63,15 @@ inline void note_release() noexcept {}
 inline void note_acquire() noexcept {}
 #endif
 
+/// Fetches a cache line that is about to be written, taking it from other cores.
+inline void prefetch_to_write(const void* address) noexcept {
+#ifdef __x86_64__
+  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 /// Owns a file descriptor.
 class Fd {
  public:

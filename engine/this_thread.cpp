@@ -17,6 +17,7 @@ std::uint32_t ThisThread::take_number() {
   static const ThreadExitHook hook{[](void* /*unused*/) {
     const std::scoped_lock lock{numbers_mutex};
     numbers_taken[std::exchange(state.number, 0)] = false;
+    state.memo = {};
   }};
   const std::scoped_lock lock{numbers_mutex};
   for (std::uint32_t number = 1; number < max_threads; ++number) {

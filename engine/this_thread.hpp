@@ -26,8 +26,16 @@ class ThisThread {
   /// Runs the queue, also from inside a continuation that blocks. Says whether it held any.
   static bool run_continuations() noexcept;
 
+  /// What a mailbox last looked up for this thread's number, which saves doing it again.
+  struct Memo {
+    const void* mailbox;
+    void* producer;
+  };
+  static Memo& memo() noexcept { return state.memo; }
+
  private:
   struct State {
+    Memo memo;
     std::uint32_t number;
     std::uint32_t holds;
     bool running;
@@ -35,7 +43,7 @@ class ThisThread {
     Continuation* last;
   };
   static std::uint32_t take_number();
-  static inline constinit thread_local State state{};
+  [[gnu::tls_model("initial-exec")]] static inline constinit thread_local State state{};
 };
 
 /// Calls `function` as a continuation: at once, or when this thread has left protocol code.

@@ -20,13 +20,13 @@ using Outcome = Executor::Outcome;
 class Idleness {
  public:
   void reset() noexcept { since_ = {}; }
-  /// True for all but one call in 32, so that a short wait reads no clock.
-  bool spin_blindly() noexcept { return ++spins_ % 32 != 0; }
+  /// True for all but one call in 8, so that a short wait reads no clock.
+  bool spin_blindly() noexcept { return ++spins_ % 8 != 0; }
   /// True while less than `spin` has passed. With more threads than cores, the one waited for may need this core.
   bool keep_spinning(Clock::time_point now, std::chrono::nanoseconds spin) noexcept {
     if (since_ == Clock::time_point{}) since_ = now;
     if (now - since_ >= spin) {
-      spins_ = 31;
+      spins_ = 7;
       return false;
     }
     if (now - since_ > 2us) ::sched_yield();
@@ -64,19 +64,18 @@ bool Waiter::wait(StateBase& state, Clock::time_point deadline) {
     others_worked = others == Outcome::worked;
     const Clock::time_point now = Clock::now();
     if (now >= deadline || state.ready()) break;
-    Executor* const before = std::exchange(driver, state.driver());
-    if (others_worked || driver != before) idleness.reset();
-    const auto spin = driver == nullptr ? bystander_spin : driver->spin();
-    if (worked || others_worked || driver != before || idleness.keep_spinning(now, spin)) continue;
-
-    // Sleeping without a limit is safe only if the one thing slept on is all that could need this thread.
-    const bool drives_alone =
-        outcome == Outcome::idle ? state.has_fixed_driver() : driver == nullptr || !driver->is_inline();
-    const bool is_sure = others == Outcome::unavailable && drives_alone;
-    const Clock::time_point until = is_sure ? deadline : std::min(deadline, idleness.next_look(now));
-    if (outcome == Outcome::idle) outcome = driver->sleep(until);
-    if (outcome == Outcome::unavailable) sleep_on(state, until);
-    if (outcome == Outcome::worked) idleness.reset();
+    if (others_worked) idleness.reset();
+    if (!worked && !others_worked &&
+        !idleness.keep_spinning(now, driver == nullptr ? bystander_spin : driver->spin())) {
+      // Sleeping without a limit is safe only if the one thing slept on is all that could need this thread.
+      const bool is_sure = others == Outcome::unavailable && state.has_fixed_driver() &&
+                           (outcome == Outcome::idle || !driver->is_inline());
+      const Clock::time_point until = is_sure ? deadline : std::min(deadline, idleness.next_look(now));
+      if (outcome == Outcome::idle) outcome = driver->sleep(until, &state);
+      if (outcome == Outcome::unavailable) sleep_on(state, until);
+      if (outcome == Outcome::worked) idleness.reset();
+    }
+    driver = state.driver();
   }
   return state.ready();
 }

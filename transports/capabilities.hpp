@@ -84,6 +84,9 @@ struct Capabilities {
   std::size_t max_frame = 0;
   std::size_t max_eager = 0;     ///< The largest payload that may share a frame with its headers.
   std::size_t packed_frame = 0;  ///< The frame size at which a long stream flows best.
+  /// Whether another core reads a frame where it was written. A long stream then bypasses the writer's cache, which
+  /// costs a quarter between cores that share a cache, but is three times faster between those that do not.
+  bool has_shared_frames = false;
   /// Whether a send can go straight into a receive buffer that the peer has named.
   bool has_direct_send = false;
 

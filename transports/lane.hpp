@@ -36,7 +36,8 @@ struct AtomicRequest {
 class LaneSink {
  public:
   /// `frame` is valid until the call returns. It may lie in memory that the peer can write: copy before checking.
-  virtual void on_frame(Bytes frame) = 0;
+  /// False says that the next frame would cost less after the application has had a turn. A lane may ignore that.
+  virtual bool on_frame(Bytes frame) = 0;
   /// `reserve` may succeed again.
   virtual void on_room() = 0;
   /// The frames up to `mark` have left, and would arrive even if this process stopped driving its worker.
@@ -71,6 +72,11 @@ class Lane : Immovable {
   virtual std::byte* reserve(std::size_t size) = 0;
   /// Sends the reserved frame. Returns 0 if it has left, and otherwise the mark that `on_sent` will reach.
   virtual std::uint64_t commit(Urgency urgency) = 0;
+
+  /// The next frame, if the lane can show it without a system call, so that a receive can take it and need no state.
+  /// Only outside a turn of the loop. `skip_frame` may follow, and then the sink never sees that frame.
+  virtual Bytes peek_frame() { return {}; }
+  virtual void skip_frame() {}
 
   /// Starts a chunk, within the lane's limits and on a path that is up. It completes exactly once, whatever happens.
   virtual void post(Chunk& chunk) = 0;

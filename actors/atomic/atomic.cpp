@@ -54,7 +54,7 @@ class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, R
   }
 
   void leave(const Error& cause) {
-    if (!ready()) fail_for_flush(cause, 2);
+    if (!ready()) fail_for_flush(cause);
     peer_.requests.remove(id_);
     peer_.ledger.remove(*this);
     --peer_.ledger.served_atomics;

@@ -14,7 +14,7 @@ class Peer::Attachment final : public LaneSink {
   bool is_closed = false;
 
  private:
-  void on_frame(Bytes frame) override;
+  bool on_frame(Bytes frame) override;
   void on_room() override { peer_.outbox.on_room(); }
   void on_sent(std::uint64_t mark) override { peer_.messenger.on_sent(mark); }
   void on_chunk(Chunk& chunk, ChunkStatus status) override { striper.on(chunk, status); }

@@ -17,6 +17,7 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
     if (is_turned_away()) return;
     Messenger& messenger = peer_.messenger;
     awaits_peer_ = messenger.has_queue() || messenger.sent != messenger.confirmed;
+    notes_ = messenger.notes_sent;
     if (awaits_peer_) messenger.enqueue(*this);
     if (!peer_.ledger.empty()) return peer_.ledger.add_barrier(*this);
     peer_.ledger.add(*this, false);
@@ -26,6 +27,7 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
   bool try_send() override {
     Messenger::Entry::unlink();
     messages_ = peer_.messenger.sent;
+    notes_ = peer_.messenger.notes_sent;
     id_ = peer_.requests.add(*this);
     peer_.outbox.send(Flush{.id = id_});
     return true;
@@ -35,17 +37,21 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
     peer_.requests.remove(std::exchange(id_, 0));
     peer_.messenger.confirmed = messages_;
     awaits_peer_ = false;
-    if (is_first_) conclude();
+    if (is_first_) on_first();
   }
 
   void on_first() override {
-    is_first_ = true;
+    if (!std::exchange(is_first_, true)) notes_wanted_ = peer_.messenger.notes_sent;
+    if (!awaits_peer_ && notes_ < notes_wanted_) {  // An earlier operation has raised its note meanwhile.
+      awaits_peer_ = true;
+      return peer_.messenger.enqueue(*this);
+    }
     // A copy into mapped memory succeeds even if its owner has died.
-    if (!awaits_peer_ && !peer_.is_gone()) conclude();
+    if (!awaits_peer_ && (messages_ != 0 || !peer_.is_gone())) conclude();
   }
 
   void conclude() {
-    const Error unseen = std::exchange(peer_.ledger.unseen_failure, {});
+    const Error unseen = peer_.ledger.failures.take();
     leave();
     if (!unseen) return finish();
     finish_with(
@@ -67,7 +73,9 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
   bool awaits_peer_ = false;
   bool is_first_ = false;
   std::uint64_t id_ = 0;
-  std::uint64_t messages_ = 0;
+  std::uint64_t messages_ = 0;  // Sent before its frame.
+  std::uint64_t notes_ = 0;
+  std::uint64_t notes_wanted_ = 0;
 };
 
 class Closing final : public PeerOperation<void>, Peer::Mourner {

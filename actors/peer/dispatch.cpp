@@ -1,9 +1,13 @@
 // Hands each frame to its protocol actor.
 #include "actors/peer/attachment.hpp"
+#include "actors/worker/worker_core.hpp"
 #include "engine/text.hpp"
 
 namespace weft::detail {
 namespace {
+
+/// About a tenth of a millisecond of copying.
+constexpr std::int64_t direct_bytes_per_turn = 2 * mib;
 
 /// Copies the head out, and calls `handle` with it and, if it takes them, the bytes that follow.
 template <class Frame, class Handler>
@@ -22,14 +26,13 @@ template <class Frame, class Handler>
 
 }  // namespace
 
-inline bool Peer::dispatch(Bytes bytes) {
+[[gnu::noinline]] bool Peer::dispatch(Bytes bytes) {
   if (bytes.empty()) return false;
   const auto to_inbox = [&](const auto& frame, Bytes rest) { return inbox.on(frame, rest); };
   const auto to_messenger = [&](const auto& frame) { return messenger.on(frame); };
-  const auto kind = static_cast<FrameKind>(bytes[0]);
-  if (kind == FrameKind::eager) [[likely]]
-    return parse<Eager>(bytes, to_inbox);
-  switch (kind) {
+  switch (static_cast<FrameKind>(bytes[0])) {
+    case FrameKind::eager:
+      return parse<Eager>(bytes, to_inbox);
     case FrameKind::ready_to_send:
       return parse<ReadyToSend>(bytes, to_inbox);
     case FrameKind::sent:
@@ -64,9 +67,19 @@ inline bool Peer::dispatch(Bytes bytes) {
   }
 }
 
-void Peer::Attachment::on_frame(Bytes frame) {
-  if (!peer_.dispatch(frame)) [[unlikely]]
+bool Peer::Attachment::on_frame(Bytes bytes) {
+  // The fast path: a small tagged message, for a receive that is waiting.
+  Bytes payload = bytes;
+  if (Eager frame; take_front(payload, frame) && frame.is_plain_tagged()) [[likely]] {
+    WorkerCore& worker = peer_.worker;
+    worker.last_sender = &peer_;
+    worker.direct_bytes_left = direct_bytes_per_turn;
+    if (peer_.inbox.try_deliver(worker.tags, frame.tag, payload)) [[likely]]
+      return worker.tags.has_receives();
+  }
+  if (!peer_.dispatch(bytes)) [[unlikely]]
     on_lost(make_error(Errc::protocol_error, "it sent a malformed frame"));
+  return true;
 }
 
 }  // namespace weft::detail

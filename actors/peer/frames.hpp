@@ -35,6 +35,10 @@ struct Eager {
   std::uint16_t header_size = 0;
   std::uint32_t unused = 0;
   std::uint64_t tag = 0;
+
+  [[nodiscard]] bool is_plain_tagged() const noexcept {
+    return kind == FrameKind::eager && space == Space::tag && header_size == 0;
+  }
 };
 static_assert(sizeof(Eager) == 16);
 

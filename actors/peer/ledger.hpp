@@ -3,6 +3,7 @@
 
 #include <weft/error.hpp>
 
+#include "actors/peer/unseen_failures.hpp"
 #include "engine/event_loop.hpp"
 
 namespace weft::detail {
@@ -63,8 +64,7 @@ class Ledger : Immovable {
     }
   }
 
-  /// A failure that nobody was there to see, kept for the next flush.
-  Error unseen_failure;
+  UnseenFailures failures;
   /// Atomics that the peer's worker has yet to answer. Later ones go the same way, so that they keep their order.
   unsigned served_atomics = 0;
 

@@ -1,8 +1,9 @@
 // The one way from a peer's protocol actors into its message lane. It waits out a busy lane on their behalf.
 //
-// Control frames go first and need no credit. Then each source of frames gets its turn, messages before bulk.
+// Control frames go first and need no credit. Then each source of frames gets its turn.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "actors/peer/frames.hpp"
@@ -40,6 +41,10 @@ class Outbox final : Poller {
   /// For sources. After null, `pump` is called when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
   std::uint64_t commit(Lane::Urgency urgency) { return lane_->commit(urgency); }
+  /// Whether to fill a frame with streaming stores.
+  [[nodiscard]] bool streams(bool is_transfer_streaming) const noexcept {
+    return is_transfer_streaming && lane_->capabilities().has_shared_frames;
+  }
   /// Has the sources pumped on the next turn.
   void pump_soon() {
     is_wanted_ = lane_ != nullptr;
@@ -63,6 +68,8 @@ class Outbox final : Poller {
   bool poll() override {
     is_wanted_ = false;
     if (!backlog_.empty()) send_backlog();
+    // Whichever goes first may use up the room, so they take turns at that.
+    std::rotate(sources_.begin(), sources_.begin() + 1, sources_.end());
     for (Source* source : sources_) {
       if (is_free() && source->pump()) is_wanted_ = true;
     }

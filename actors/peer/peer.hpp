@@ -69,6 +69,8 @@ class Peer : public Link<Peer>, Immovable {
   bool try_atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
     return ledger.served_atomics == 0 && message_lane_->atomic_now(key, offset, request, before);
   }
+  /// Only while the peer has not ended.
+  [[nodiscard]] Lane& message_lane() const noexcept { return *message_lane_; }
   Striper& striper(std::size_t lane) noexcept;
 
   /// Starts a graceful close, unless one has begun.

@@ -27,10 +27,10 @@ class PeerOperation : public Operation<T> {
     this->finish_with(this->error(cause));
   }
   /// The same for an operation that a flush vouches for.
-  void fail_for_flush(const Error& cause, unsigned own_references) {
-    const bool is_unseen = this->references() == own_references && code_of(cause) != Errc::cancelled;
-    if (is_unseen && !peer_.ledger.unseen_failure) peer_.ledger.unseen_failure = this->error(cause);
+  void fail_for_flush(const Error& cause) {
+    Ref<StateBase> state{this};
     fail_late(cause);
+    if (code_of(cause) != Errc::cancelled) peer_.ledger.failures.add(std::move(state));
   }
 
   Peer& peer_;

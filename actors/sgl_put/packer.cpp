@@ -57,10 +57,13 @@ std::uint64_t Packer::send_put(Transfer& transfer) {
                                      .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
                                      .id = transfer.id_,
                                      .key = transfer.plan_.key}));
+  const bool is_streaming = peer_.outbox.streams(transfer.is_streaming_);
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-    at = put_bytes(at, {segment.local, segment.size});
+    copy_payload(at, segment.local, segment.size, is_streaming);
+    at += segment.size;
   });
+  if (is_streaming) finish_streaming();
   peer_.outbox.commit(Lane::Urgency::may_wait);
   return range.bytes;
 }
@@ -74,7 +77,10 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   transfer.cursor_ = after;
   ++transfer.reads_unanswered_;
   ++reads_unanswered_;
-  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read, .id = transfer.id_, .key = transfer.plan_.key}));
+  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read,
+                                     .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+                                     .id = transfer.id_,
+                                     .key = transfer.plan_.key}));
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
   });

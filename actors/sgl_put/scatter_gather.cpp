@@ -83,11 +83,13 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
 
   void wind_down() {
     if (!ready()) {
-      if (std::ranges::any_of(transfers_, &Transfer::holds_buffer)) return;
+      while (released_ < transfers_.size() && !transfers_[released_].holds_buffer()) ++released_;
+      if (released_ < transfers_.size()) return;
       list_.release_regions();
-      fail_for_flush(cause_, 2);
+      fail_for_flush(cause_);
     }
-    if (signaller_.is_done() && std::ranges::all_of(transfers_, &Transfer::is_settled)) leave();
+    while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
+    if (signaller_.is_done() && settled_ == transfers_.size()) leave();
   }
 
   void leave() {
@@ -98,6 +100,9 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
   SegmentList list_;
   PoolVector<Transfer> transfers_;
   std::size_t unsettled_ = 0;
+  // After a failure: how many transfers, counting from the first, have let go of the buffers, and have settled.
+  std::size_t released_ = 0;
+  std::size_t settled_ = 0;
   Error cause_;
   Signaller signaller_;
 };

@@ -20,22 +20,9 @@ std::uint32_t index_in(std::uint64_t send_id) noexcept { return static_cast<std:
 
 Inbox::Inbox(Peer& peer) noexcept
     : peer_(peer),
+      received_(peer.tallies.received),
       messages_{peer.config.max_unexpected, std::min<std::uint64_t>(peer.config.max_unexpected / 4, 4096)},
       bytes_{peer.config.eager_credit, peer.config.eager_credit / 8 + 1} {}
-
-inline bool Inbox::charge(std::uint64_t bytes) noexcept {
-  ++messages_.spent;
-  bytes_.spent += bytes;
-  return messages_.spent <= messages_.limit && bytes_.spent <= bytes_.limit;
-}
-
-inline void Inbox::refund(std::uint64_t bytes) {
-  ++messages_.owed;
-  bytes_.owed += bytes;
-  // Credit goes back in batches, but at once to a sender that has run out.
-  if (messages_.owed >= messages_.batch || bytes_.owed >= bytes_.batch || messages_.spent == messages_.limit)
-    send_credit();
-}
 
 void Inbox::send_credit() {
   peer_.outbox.send(Credit{.messages = static_cast<std::uint32_t>(messages_.owed), .bytes = bytes_.owed});
@@ -44,25 +31,14 @@ void Inbox::send_credit() {
 
 bool Inbox::on(const Eager& frame, Bytes rest) {
   if (frame.header_size > rest.size()) return false;
+  const Bytes header = rest.first(frame.header_size);
   const Bytes payload = rest.subspan(frame.header_size);
-  if (!is_well_formed(frame.space, frame.tag, frame.header_size, payload.size()) || !charge(payload.size()))
-    return false;
-  WorkerCore& worker = peer_.worker;
-  Posted* receive = frame.space == Space::tag ? worker.tags.take_receive(frame.tag, &peer_) : nullptr;
-  const bool is_delivered = receive != nullptr ? receive->deliver(peer_, frame.tag, payload)
-                                               : frame.space == Space::active &&
-                                                     worker.active_messages.try_deliver(
-                                                         peer_, frame.tag, rest.first(frame.header_size), payload);
-  if (is_delivered) [[likely]] {
-    peer_.tallies.received.count(payload.size());
+  if (!is_well_formed(frame.space, frame.tag, header.size(), payload.size()) || !charge(payload.size())) return false;
+  if (frame.space == Space::active && peer_.worker.active_messages.try_deliver(peer_, frame.tag, header, payload)) {
+    received_.count(payload.size());
     refund(payload.size());
-    return true;
-  }
-  Arrival& arrival = keep(frame.space, frame.tag, payload.size(), frame.header_size, rest);
-  if (receive != nullptr) {
-    receive->take(arrival);
   } else {
-    route(arrival);
+    route(keep(frame.space, frame.tag, payload.size(), header.size(), rest));
   }
   return true;
 }
@@ -182,10 +158,7 @@ void Inbox::end(const Error& cause) {
       }
     }
   }
-  while (Posted* receive = pop_front(receives)) {
-    receive->unpost();
-    receive->give_up(cause);
-  }
+  peer_.worker.tags.give_up(&peer_, cause);
 }
 
 }  // namespace weft::detail

@@ -2,6 +2,7 @@
 // that have to wait, and gives the sender its credit back.
 #pragma once
 
+#include "actors/peer/tallies.hpp"
 #include "actors/tag/matcher.hpp"
 
 namespace weft::detail {
@@ -10,6 +11,22 @@ class Inbox : Immovable {
  public:
   explicit Inbox(Peer& peer) noexcept;
   ~Inbox() { arrivals_.clear_and_dispose(std::default_delete<Arrival>{}); }
+
+  /// Copies a tagged message straight from the lane into a waiting receive. False if it has to go through `on`.
+  bool try_deliver(Matcher& tags, std::uint64_t tag, Bytes payload) {
+    Posted* receive = tags.find_receive(tag, &peer_);
+    if (receive == nullptr || !receive->has_buffer) return false;
+    tags.take_receive(*receive);
+    receive->deliver(peer_, tag, payload);
+    count_delivered(payload.size());
+    return true;
+  }
+  /// For a message that went straight to its receiver. Nothing is held, so the sender's credit needs no check.
+  void count_delivered(std::size_t size) {
+    received_.count(size);
+    charge(size);
+    refund(size);
+  }
 
   /// Each returns false if the frame is malformed, or was sent without credit.
   bool on(const Eager& frame, Bytes rest);
@@ -30,8 +47,6 @@ class Inbox : Immovable {
 
   [[nodiscard]] bool empty() const noexcept { return arrivals_.empty(); }
 
-  /// The receives that name this peer as their source.
-  List<Posted, OfPeer> receives;
   /// Rendezvous in progress, which may outlive their arrival.
   unsigned rendezvous = 0;
 
@@ -44,8 +59,18 @@ class Inbox : Immovable {
     std::uint64_t owed = 0;
   };
 
-  bool charge(std::uint64_t bytes) noexcept;
-  void refund(std::uint64_t bytes);
+  bool charge(std::uint64_t bytes) noexcept {
+    ++messages_.spent;
+    bytes_.spent += bytes;
+    return messages_.spent <= messages_.limit && bytes_.spent <= bytes_.limit;
+  }
+  void refund(std::uint64_t bytes) {
+    ++messages_.owed;
+    bytes_.owed += bytes;
+    // Credit goes back in batches, but at once to a sender that has run out.
+    if (messages_.owed >= messages_.batch || bytes_.owed >= bytes_.batch || messages_.spent >= messages_.limit)
+      send_credit();
+  }
   void send_credit();
   Arrival& keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes);
   void route(Arrival& arrival);
@@ -55,6 +80,7 @@ class Inbox : Immovable {
   void forget_sender(Arrival& arrival) noexcept;
 
   Peer& peer_;
+  Tally& received_;
   Account messages_;
   Account bytes_;
   bool is_refusing_ = false;

@@ -19,21 +19,18 @@ struct Selector {
 };
 
 /// A receive that waits in a matcher. By the time of any of these calls it has been taken out.
-class Posted : public Link<Posted>, public Link<OfPeer> {
+class Posted : public Link<Posted> {
  public:
-  /// A whole message, in the lane's memory. False if it needs an `Arrival` instead.
-  virtual bool deliver(Peer& /*source*/, std::uint64_t /*tag*/, Bytes /*payload*/) { return false; }
-  virtual void take(Arrival& arrival) = 0;
+  /// For a receive that `has_buffer`: a whole message, in the lane's memory.
+  virtual void deliver(Peer& /*source*/, std::uint64_t /*tag*/, Bytes /*payload*/) {}
+  /// False if the receive has failed instead, which leaves the message to others.
+  virtual bool take(Arrival& arrival) = 0;
   /// No message can come any more.
   virtual void give_up(const Error& cause) = 0;
 
-  void unpost() noexcept {
-    Link<Posted>::unlink();
-    Link<OfPeer>::unlink();
-  }
-
   Selector selector;
   std::uint64_t order = 0;
+  bool has_buffer = false;
 
  protected:
   ~Posted() = default;
@@ -41,20 +38,20 @@ class Posted : public Link<Posted>, public Link<OfPeer> {
 
 class Matcher : Immovable {
  public:
-  /// Takes out the earliest receive that fits, if there is one.
-  Posted* take_receive(std::uint64_t tag, const Peer* source) noexcept {
-    Posted* best = from_any_.first(tag, nullptr);
-    Posted* other = from_one_.first(tag, source);
+  /// The earliest receive that fits, if there is one. It stays.
+  Posted* find_receive(std::uint64_t tag, const Peer* source) noexcept {
+    Posted* best = from_any_count_ != 0 ? from_any_.first(tag, nullptr) : nullptr;
+    Posted* other = from_one_count_ != 0 ? from_one_.first(tag, source) : nullptr;
     if (other != nullptr && (best == nullptr || other->order < best->order)) best = other;
-    for (Posted& masked : masked_) {
-      if (best != nullptr && best->order < masked.order) break;
-      if (masked.selector.fits(tag, source)) best = &masked;
-    }
-    if (best == nullptr) return nullptr;
-    best->unpost();
-    ++matches_;
-    return best;
+    return masked_.empty() ? best : earlier_masked(tag, source, best);
   }
+  void take_receive(Posted& receive) noexcept {
+    unpost(receive);
+    ++matches_;
+  }
+  /// For a message that a new receive has taken straight from its lane.
+  void count_match() noexcept { ++matches_; }
+  [[nodiscard]] bool has_receives() const noexcept { return (from_any_count_ | from_one_count_) != 0; }
 
   /// The earliest message that fits, if there is one. It stays.
   Arrival* find_arrival(const Selector& selector) noexcept { return unexpected_.empty() ? nullptr : search(selector); }
@@ -68,31 +65,49 @@ class Matcher : Immovable {
 
   /// Gives a receive its place in the order. `post` may follow, also once more after a match that came to nothing.
   void number(Posted& receive) noexcept { receive.order = ++next_order_; }
-  void post(Posted& receive) {
+  [[gnu::always_inline]] void post(Posted& receive) {
     const Selector& selector = receive.selector;
+    ++count_for(selector);
     auto& table = selector.source == nullptr ? from_any_ : from_one_;
     insert_in_order(selector.is_exact() ? table.queue(selector.tag, selector.source) : masked_, receive);
   }
 
+  void unpost(Posted& receive) noexcept {
+    receive.unlink();
+    --count_for(receive.selector);
+  }
+
   /// Hands a message to the receive that fits, or keeps it. One that comes back from a receive regains its place.
   void offer(Arrival& arrival);
-  /// Takes out every receive.
-  void take_all(List<Posted>& all) noexcept;
+  /// Fails the receives that name `source`, or with null all of them. It looks at every receive.
+  void give_up(const Peer* source, const Error& cause);
 
   /// Counts the matches, so that a receive can tell whether another has been served since its own.
   [[nodiscard]] std::uint64_t matches() const noexcept { return matches_; }
 
  private:
-  /// New items belong at the back. One that returns belongs at or near the front.
+  /// New items belong at the back. One that returns usually belongs near one end, so both are searched.
   template <class Queue, class Item>
   static void insert_in_order(Queue& queue, Item& item) noexcept {
     auto place = queue.end();
     if (!queue.empty() && queue.back().order > item.order) [[unlikely]] {
-      for (place = queue.begin(); place->order < item.order;) ++place;
+      auto from_front = queue.begin();
+      while (from_front->order < item.order && std::prev(place)->order > item.order) {
+        ++from_front;
+        --place;
+      }
+      if (from_front->order > item.order) place = from_front;
     }
     queue.insert(place, item);
   }
   Arrival* search(const Selector& selector) noexcept;
+  Posted* earlier_masked(std::uint64_t tag, const Peer* source, Posted* best) noexcept;
+  std::size_t& count_for(const Selector& selector) noexcept {
+    return selector.source == nullptr ? from_any_count_ : from_one_count_;
+  }
+
+  std::size_t from_any_count_ = 0;
+  std::size_t from_one_count_ = 0;
 
   TagQueues<Posted, Posted> from_any_;
   TagQueues<Posted, Posted> from_one_;

@@ -24,6 +24,7 @@ bool Messenger::pump() {
 
 void Messenger::on_sent(std::uint64_t mark) {
   while (!departing_.empty() && departing_.front().mark_ <= mark) pop_front(departing_)->on_departed();
+  if (is_idle()) on_idle_();
 }
 
 void Messenger::on(const Credit& credit) {

@@ -36,7 +36,7 @@ class Messenger final : public Outbox::Source, Immovable {
       : outbox_(outbox), eager_(eager), message_credit_(message_credit), byte_credit_(byte_credit), on_idle_(on_idle) {}
 
   [[nodiscard]] bool has_queue() const noexcept { return !queue_.empty(); }
-  [[nodiscard]] bool is_idle() const noexcept { return queue_.empty() && rendezvous.empty(); }
+  [[nodiscard]] bool is_idle() const noexcept { return queue_.empty() && departing_.empty() && rendezvous.empty(); }
   [[nodiscard]] bool has_byte_credit(std::size_t size) const noexcept { return size <= byte_credit_; }
   /// Credit may be waiting unread in the lane. True until the loop has turned once since it ran out.
   bool may_get_credit_soon();
@@ -58,7 +58,11 @@ class Messenger final : public Outbox::Source, Immovable {
   bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload, std::uint64_t& mark) {
     const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
     if (!try_send(frame, header, payload, mark)) return false;
-    if (space != Space::note) eager_.count(payload.size());
+    if (space == Space::note) {
+      ++notes_sent;
+    } else {
+      eager_.count(payload.size());
+    }
     return true;
   }
   [[nodiscard]] bool has_message_credit() const noexcept { return message_credit_ != 0; }
@@ -87,8 +91,9 @@ class Messenger final : public Outbox::Source, Immovable {
   void end(const Error& cause);
 
   IdTable<RendezvousSend> rendezvous;
-  std::uint64_t sent = 0;       ///< Messages so far.
-  std::uint64_t confirmed = 0;  ///< Of those, how many a flush has seen arrive.
+  std::uint64_t sent = 0;  ///< Messages so far.
+  std::uint64_t notes_sent = 0;
+  std::uint64_t confirmed = 0;  ///< How many messages a flush has seen arrive.
 
  private:
   bool pump() override;

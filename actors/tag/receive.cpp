@@ -10,6 +10,12 @@ namespace {
 
 Message message_of(const Arrival& arrival) { return {arrival.peer.handle(), Tag{arrival.tag}, arrival.size}; }
 
+/// From any thread, which must hold a handle of the sender until this returns.
+void discard(Arrival& arrival) {
+  run_after_earlier_posts(arrival.peer.executor,
+                          [&arrival] { arrival.peer.inbox.release(arrival, Receipt::Fate::discarded); });
+}
+
 /// Waits for a match. What happens then is up to the class below.
 template <class T>
 class Matching : public Operation<T>, public Posted {
@@ -19,23 +25,27 @@ class Matching : public Operation<T>, public Posted {
     selector = {tag.value, mask, Internals::peer(source).get()};
   }
 
-  void start() override {
+  [[gnu::always_inline]] void start() override {
     matcher_.number(*this);
     wait();
   }
 
-  void wait() {
-    if (Arrival* arrival = matcher_.take_arrival(selector)) return take(*arrival);
-    if (worker_.is_stopping()) return give_up(WorkerCore::destroyed());
-    if (selector.source != nullptr) {
-      if (selector.source->has_ended()) return give_up(selector.source->why_not_open());
-      selector.source->inbox.receives.push_back(*this);
+  [[gnu::cold, gnu::noinline]] void give_up_at_once() {
+    give_up(worker_.is_stopping() ? WorkerCore::destroyed() : selector.source->why_not_open());
+  }
+
+  [[gnu::always_inline]] void wait() {
+    if (Arrival* arrival = matcher_.take_arrival(selector)) {
+      if (!take(*arrival)) arrival->peer.inbox.put_back(*arrival);
+      return;
     }
+    if (worker_.is_stopping() || (selector.source != nullptr && selector.source->has_ended())) [[unlikely]]
+      return give_up_at_once();
     matcher_.post(*this);
   }
 
   void stop(Errc reason) override {
-    unpost();
+    matcher_.unpost(*this);
     give_up(this->stopped(reason));
   }
 
@@ -62,12 +72,13 @@ class Matching : public Operation<T>, public Posted {
 template <class T>
 class Landing : public Matching<T>, RendezvousReceive::Owner {
  protected:
-  using Matching<T>::Matching;
+  Landing(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& buffer)
+      : Matching<T>(worker, worker.tags, tag, mask, source), buffer_(buffer) {}
 
   /// The payload is in the buffer, as far as it fits.
   virtual void complete(Peer& source, std::uint64_t tag, std::uint64_t size) = 0;
 
-  void land(Arrival& arrival) {
+  [[gnu::noinline]] void land(Arrival& arrival) {
     if (arrival.failure) return on_not_landed(arrival, Error{arrival.failure}, true);
     if (arrival.has_payload) {
       copy_bytes(buffer_.data, arrival.payload().data(), std::min<std::uint64_t>(buffer_.size, arrival.size));
@@ -91,10 +102,12 @@ class Landing : public Matching<T>, RendezvousReceive::Owner {
   }
 
   HeldBytes buffer_;
+  Arrival* arrival_ = nullptr;
   bool is_claimed_ = false;
 
  private:
   void on_landed(Arrival& arrival, Protocol protocol) override {
+    arrival_ = nullptr;
     Peer& source = arrival.peer;
     const std::uint64_t tag = arrival.tag;
     const std::uint64_t size = arrival.size;
@@ -120,34 +133,52 @@ class Landing : public Matching<T>, RendezvousReceive::Owner {
   }
 
   bool is_stopping_ = false;
-  Arrival* arrival_ = nullptr;
   std::uint64_t matched_at_ = 0;
 };
 
-class Receive : public Landing<Message> {
+class Receive final : public Landing<Message> {
  public:
   Receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& buffer)
-      : Landing(worker, worker.tags, tag, mask, source) {
-    buffer_ = HeldBytes{buffer};
+      : Landing(worker, tag, mask, source, buffer) {
+    has_buffer = true;
+  }
+  /// For a claimed message, which is now this receive's. The source keeps it alive.
+  Receive(WorkerCore& worker, Claim claim, const LocalBytes& buffer)
+      : Receive(worker, claim.message().tag, Match::all_bits, claim.message().source, buffer) {
+    arrival_ = std::exchange(Internals::arrival(claim), nullptr);
+    is_claimed_ = true;
+  }
+
+  [[gnu::always_inline]] void start() override {
+    if (is_claimed_) [[unlikely]]
+      return land(*std::exchange(arrival_, nullptr));
+    Landing::start();
   }
 
  private:
-  bool deliver(Peer& source, std::uint64_t tag, Bytes payload) final {
+  void finish_with(Error cause) noexcept override {
+    if (arrival_ != nullptr) discard(*std::exchange(arrival_, nullptr));  // It was claimed, but this never started.
+    Landing::finish_with(std::move(cause));
+  }
+
+  void deliver(Peer& source, std::uint64_t tag, Bytes payload) override {
     copy_small(buffer_.data, payload.first(std::min(payload.size(), buffer_.size)));
     complete(source, tag, payload.size());
+  }
+
+  bool take(Arrival& arrival) override {
+    land(arrival);
     return true;
   }
 
-  void take(Arrival& arrival) final { land(arrival); }
-
-  void complete(Peer& source, std::uint64_t tag, std::uint64_t size) final {
+  void complete(Peer& source, std::uint64_t tag, std::uint64_t size) override {
     if (size > buffer_.size) [[unlikely]]
       return truncated(source, size);
-    buffer_ = {};
+    buffer_.release();
     finish({handle_of(source), Tag{tag}, size});
   }
 
-  [[gnu::cold]] void truncated(Peer& source, std::uint64_t size) {
+  [[gnu::cold, gnu::noinline]] void truncated(Peer& source, std::uint64_t size) {
     ++source.tallies.errors;
     const std::string message =
         concat(describe(), ": the message from ", source.name, " has ", size, " bytes, but the buffer only ",
@@ -158,45 +189,28 @@ class Receive : public Landing<Message> {
   }
 };
 
-class ClaimedReceive final : public Receive {
- public:
-  ClaimedReceive(WorkerCore& worker, Claim claim, const LocalBytes& buffer)
-      : Receive(worker, claim.message().tag, Match::all_bits, claim.message().source, buffer),
-        claim_(std::move(claim)) {
-    is_claimed_ = true;
-  }
-
- private:
-  void start() override {
-    Arrival& arrival = *std::exchange(Internals::arrival(claim_), nullptr);
-    claim_ = {};
-    land(arrival);
-  }
-
-  Claim claim_;
-};
-
 class AllocatingReceive final : public Landing<OwnedMessage> {
  public:
   AllocatingReceive(WorkerCore& worker, const Match& match)
-      : Landing(worker, worker.tags, match.tag, match.mask, match.source) {}
+      : Landing(worker, match.tag, match.mask, match.source, {}) {}
 
  private:
   struct Storage final : Counted {
     Block block;
   };
 
-  void take(Arrival& arrival) override {
+  bool take(Arrival& arrival) override {
     Result<Block> block = worker_.allocate_for(arrival);
     if (!block) {
-      const Error cause{code_of(block.failure()), block.message() + " It stays for the next receive.", arrival.size};
-      arrival.peer.inbox.put_back(arrival);
+      const Error cause = error(code_of(block.failure()), block.message(), " It stays for the next receive.");
       source_ = {};
-      return finish_with({code_of(cause), error(cause).message(), cause.real_size()});
+      finish_with({code_of(cause), cause.message(), arrival.size});
+      return false;
     }
     block_ = std::move(*block);
     buffer_ = HeldBytes{{block_.data(), block_.size(), nullptr}};
     land(arrival);
+    return true;
   }
 
   void complete(Peer& source, std::uint64_t tag, std::uint64_t size) override {
@@ -214,10 +228,11 @@ class Claiming final : public Matching<Claim> {
       : Matching(worker, worker.tags, match.tag, match.mask, match.source) {}
 
  private:
-  void take(Arrival& arrival) override {
+  bool take(Arrival& arrival) override {
     Claim claim = claim_for(arrival);
     source_ = {};
     finish(std::move(claim));
+    return true;
   }
 };
 
@@ -226,12 +241,13 @@ class NoteWait final : public Matching<Note> {
   explicit NoteWait(WorkerCore& worker) : Matching(worker, worker.notes, Tag{}, Match::all_bits, {}) {}
 
  private:
-  void take(Arrival& arrival) override {
+  bool take(Arrival& arrival) override {
     Note note;
     note.source = arrival.peer.handle();
     put_bytes(Internals::resize(note, arrival.header_size), arrival.header());
     arrival.peer.inbox.release(arrival, Receipt::Fate::received);
     finish(std::move(note));
+    return true;
   }
   [[nodiscard]] std::string describe() const override { return "next_note"; }
 };
@@ -242,14 +258,15 @@ class Probe final : public Matching<std::optional<Message>> {
 
  private:
   void start() override {
-    if (Arrival* arrival = matcher_.find_arrival(selector)) return take(*arrival);
+    if (Arrival* arrival = matcher_.find_arrival(selector); arrival != nullptr && take(*arrival)) return;
     source_ = {};
     finish(std::nullopt);
   }
-  void take(Arrival& arrival) override {
+  bool take(Arrival& arrival) override {
     Message message = message_of(arrival);
     source_ = {};
     finish(std::move(message));
+    return true;
   }
 };
 
@@ -266,6 +283,31 @@ template <class Kind>
 Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& match) {
   if (is_foreign(worker, match.source)) return foreign_source<typename Kind::Value>();
   return launch<Kind>(*worker.executor, worker, match);
+}
+
+/// The fast path: the next frame in the lane is the very message, so the receive finishes inside its call.
+/// Returns the sender, or null. Only on the worker.
+[[gnu::always_inline]] inline Peer* take_from_lane(WorkerCore& worker, const Selector& selector,
+                                                   const LocalBytes& buffer, Message& message) {
+  constexpr std::int64_t bytes_per_message = 256;
+  Peer* peer = selector.source != nullptr ? selector.source : worker.last_sender;
+  if (worker.tags.has_receives() || peer == nullptr || peer->has_ended() || worker.direct_bytes_left <= 0 ||
+      peer->loop.in_turn() || worker.tags.find_arrival(selector) != nullptr) {
+    return nullptr;
+  }
+  Bytes bytes = peer->message_lane().peek_frame();
+  Eager frame;
+  if (!take_front(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
+      bytes.size() > buffer.size)
+    return nullptr;
+  copy_small(buffer.data, bytes);
+  peer->message_lane().skip_frame();
+  worker.direct_bytes_left -= static_cast<std::int64_t>(bytes.size()) + bytes_per_message;
+  worker.tags.count_match();
+  peer->inbox.count_delivered(bytes.size());
+  message.tag = Tag{frame.tag};
+  message.size = bytes.size();
+  return peer;
 }
 
 [[gnu::cold]] Future<Message> bad_buffer(const MutableBuffer& buffer) {
@@ -286,7 +328,14 @@ Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const E
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes)) return bad_buffer(buffer);
   if (is_foreign(worker, source)) return foreign_source<Message>();
-  return launch<Receive>(*worker.executor, worker, tag, mask, source, bytes);
+  const Executor::Entry entry{*worker.executor};
+  if (Message message; entry) {
+    if (Peer* sender = take_from_lane(worker, {tag.value, mask, Internals::peer(source).get()}, bytes, message)) {
+      message.source = source ? source : sender->handle();
+      return Future<Message>{std::in_place, std::move(message)};
+    }
+  }
+  return launch<Receive>(entry, *worker.executor, worker, tag, mask, source, bytes);
 }
 
 Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableBuffer& buffer) {
@@ -296,7 +345,7 @@ Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableB
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes)) return bad_buffer(buffer);
   if (is_foreign(worker, claim.message().source)) return foreign_source<Message>();
-  return launch<ClaimedReceive>(*worker.executor, worker, std::move(claim), bytes);
+  return launch<Receive>(*worker.executor, worker, std::move(claim), bytes);
 }
 
 Future<OwnedMessage> receive_allocating(WorkerCore& worker, const Match& match) {
@@ -320,11 +369,7 @@ Claim& Claim::operator=(Claim&& other) noexcept {
 }
 
 Claim::~Claim() {
-  if (arrival_ == nullptr) return;
-  // The message's source keeps the arrival's peer alive until this has been posted.
-  detail::run_after_earlier_posts(arrival_->peer.executor, [arrival = arrival_] {
-    arrival->peer.inbox.release(*arrival, detail::Receipt::Fate::discarded);
-  });
+  if (arrival_ != nullptr) detail::discard(*arrival_);
 }
 
 }  // namespace weft

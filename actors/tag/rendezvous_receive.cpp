@@ -79,7 +79,7 @@ void RendezvousReceive::conclude(Error failure) {
 void RendezvousReceive::advance() {
   if (transfer_.holds_buffer()) return;
   // A sender that has the buffer mapped may be in the middle of a copy.
-  if (window_ && !peer_.domain.keys.is_quiet(window_)) return peer_.loop.set(timer_, std::chrono::microseconds{200});
+  if (window_ && !peer_.domain.keys.is_quiet(window_)) return peer_.loop.set(timer_, std::chrono::milliseconds{1});
   window_ = {};
   if (Arrival* arrival = std::exchange(arrival_, nullptr)) {
     arrival->receiving = nullptr;

@@ -37,8 +37,8 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
 
 bool RendezvousSend::on(const ClearToSend& frame) {
   const bool is_known = frame.protocol == Protocol::direct || frame.protocol == Protocol::fragments;
-  if (!is_known || frame.size == 0 || frame.size > payload_.size) return false;
   if (withdrawal_ || is_concluded_) return true;
+  if (!is_known || frame.size == 0 || frame.size > payload_.size) return false;
   request_ = frame;
   has_request_ = true;
   transfer_.abort();  // It served a receive that has since been cancelled.
@@ -99,7 +99,11 @@ void RendezvousSend::withdraw(Error reason) {
   peer_.loop.set(patience_, patience);
 }
 
-void RendezvousSend::on_no_answer() { conclude(withdrawal_); }
+void RendezvousSend::on_no_answer() {
+  conclude(
+      make_error(code_of(withdrawal_), withdrawal_.message(),
+                 ". The receiver has not answered: if it had all of the message by then, it may still deliver it."));
+}
 
 void RendezvousSend::on_end(const Error& cause) {
   if (is_concluded_) {

@@ -10,7 +10,7 @@ namespace weft::detail {
 class Peer;
 
 /// An item leaves by unlinking itself. An emptied queue keeps its slot until the table is rebuilt, so that a tag
-/// which is used over and over costs one probe and no bookkeeping.
+/// which is used over and over costs one comparison and no bookkeeping.
 template <class T, class Tag>
 class TagQueues {
  public:
@@ -18,21 +18,20 @@ class TagQueues {
 
   /// The first item, or null.
   T* first(std::uint64_t tag, const Peer* source) noexcept {
-    if (used_ == 0) return nullptr;
-    Queue& queue = find(tag, source).queue;
+    if (last_ == nullptr) return nullptr;
+    Queue& queue = (is_last(tag, source) ? *last_ : find(tag, source)).queue;
     return queue.empty() ? nullptr : &queue.front();
   }
 
   /// Good until the next call.
   Queue& queue(std::uint64_t tag, const Peer* source) {
-    if (2 * used_ >= slots_.size()) [[unlikely]]
-      rebuild();
-    return claim(tag, source).queue;
+    if (last_ == nullptr || !is_last(tag, source)) remember(tag, source);
+    return last_->queue;
   }
 
-  /// Moves every item to `all`.
-  void take_all(Queue& all) noexcept {
-    for (Slot& slot : slots_) all.splice(all.end(), slot.queue);
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (Slot& slot : slots_) visit(slot.queue);
   }
 
  private:
@@ -43,13 +42,20 @@ class TagQueues {
     Queue queue;
   };
 
+  [[nodiscard]] bool is_last(std::uint64_t tag, const Peer* source) const noexcept {
+    return last_->tag == tag && last_->source == source;
+  }
+  [[gnu::noinline]] void remember(std::uint64_t tag, const Peer* source) {
+    if (used_ == most_used_) [[unlikely]]
+      rebuild();
+    last_ = &claim(tag, source);
+  }
+
   Slot& find(std::uint64_t tag, const Peer* source) noexcept {
-    // The folded product mixes every bit of the tag into the low ones, wherever users put their fields.
-    __extension__ using Wide = unsigned __int128;
-    const Wide product = Wide{tag ^ (reinterpret_cast<std::uintptr_t>(source) << 17U)} * 0x9e3779b97f4a7c15U;
+    // The product's top bits depend on every bit of the tag, wherever users put their fields.
     const std::uint64_t mixed =
-        (static_cast<std::uint64_t>(product >> 64U) ^ static_cast<std::uint64_t>(product)) * 0xd6e8feb86659fd93U;
-    for (std::size_t index = mixed >> shift_;; index = (index + 1) & (slots_.size() - 1)) {
+        (tag ^ (tag >> 29U) ^ (reinterpret_cast<std::uintptr_t>(source) << 11U)) * 0x9e3779b97f4a7c15U;
+    for (std::size_t index = mixed >> shift_;; index = (index + 1) & (~std::size_t{0} >> shift_)) {
       Slot& slot = slots_[index];
       if ((slot.tag == tag && slot.source == source) || !slot.is_used) return slot;
     }
@@ -73,13 +79,16 @@ class TagQueues {
     old.swap(slots_);
     shift_ = static_cast<unsigned>(std::countl_zero(slots_.size() - 1));
     used_ = 0;
+    most_used_ = slots_.size() / 2;
     for (Slot& slot : old) {
       if (!slot.queue.empty()) claim(slot.tag, slot.source).queue.swap(slot.queue);
     }
   }
 
+  Slot* last_ = nullptr;  // Where the last item went.
   PoolVector<Slot> slots_;
   std::size_t used_ = 0;
+  std::size_t most_used_ = 0;
   unsigned shift_ = 0;
 };
 

@@ -64,6 +64,7 @@ class HeldBytes {
     if (!region_ && size != 0) region_ = domain.find_allocated(data, size);
     return region_ && region_->is_shared_in(domain) ? region_.get() : nullptr;
   }
+  void release() noexcept { region_ = {}; }
   /// After `find_shared`.
   [[nodiscard]] Location location(const Domain& domain) const noexcept {
     return region_ ? region_->location_in(domain) : Location{};

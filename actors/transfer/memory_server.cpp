@@ -50,9 +50,11 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
   std::byte* at = outbox_.reserve(sizeof(PackedData) + (refusal == Refusal::none ? request.bytes : 0));
   if (at == nullptr) return false;
   at = put_bytes(at, bytes_of(PackedData{.refusal = refusal, .id = request.frame.id}));
-  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);) {
-    at = put_bytes(at, {pin->data + extent.offset, extent.size});
+  const bool is_streaming = outbox_.streams(request.frame.is_streaming != 0);
+  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent); at += extent.size) {
+    copy_payload(at, pin->data + extent.offset, extent.size, is_streaming);
   }
+  if (is_streaming) finish_streaming();
   outbox_.commit(Lane::Urgency::now);
   return true;
 }

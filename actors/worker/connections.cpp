@@ -130,9 +130,11 @@ Listener listen(WorkerCore& worker, std::string_view address) {
   worker.call([&] { core->open(std::move(socket)); });
   Listener listener;
   Internals::core(listener).reset(core.release(), [owner = worker.shared_from_this()](ListenerCore* dropped) {
-    owner->call([&] { dropped->evict(); });
-    // An accept that another thread posted may still be on its way.
-    run_after_earlier_posts(*owner->executor, [gone = std::unique_ptr<ListenerCore>{dropped}] {});
+    when_safe([owner, dropped] {
+      owner->call([&] { dropped->evict(); });
+      // An accept that another thread posted may still be on its way.
+      run_after_earlier_posts(*owner->executor, [gone = std::unique_ptr<ListenerCore>{dropped}] {});
+    });
   });
   return listener;
 }

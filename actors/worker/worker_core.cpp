@@ -84,13 +84,8 @@ void WorkerCore::begin_stopping() {
   active_messages.stop();
   counters_->give_up_all(cause);
   counters_.reset();
-  List<Posted> receives;
-  tags.take_all(receives);
-  notes.take_all(receives);
-  while (Posted* receive = pop_front(receives)) {
-    receive->unpost();
-    receive->give_up(cause);
-  }
+  tags.give_up(nullptr, cause);
+  notes.give_up(nullptr, cause);
   for (Peer& peer : peers_) peer.cut(cause);
   if (peers_not_gone_ == 0) executor->close_after_turn(*stopped_);
 }
@@ -111,6 +106,12 @@ void WorkerCore::call(const std::function<void()>& function) {
     [[nodiscard]] std::string describe() const override { return "call"; }
     const std::function<void()>& body_;
   };
+  if (ThisThread::is_held() && !stopped_->ready() && !Executor::Entry{*executor}) {
+    make_error(Errc::would_deadlock,
+               "an active-message handler made a call that waits for another worker. Make it "
+               "through that worker's run().")
+        .raise();
+  }
   Future<void> done = launch<Call>(*executor, *executor, function);
   Waiter::wait(*done.detail_state(), Clock::time_point::max());
   done.get();
@@ -136,6 +137,7 @@ void WorkerCore::on_peer_gone() {
 void WorkerCore::delete_peer(Peer& peer) {
   peer.tallies.add_to(of_deleted_peers_);
   active_messages.forget(peer);
+  if (last_sender == &peer) last_sender = nullptr;
   delete &peer;
 }
 

@@ -52,6 +52,10 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Matcher notes;
   ActiveMessages active_messages{*this};
   List<Tenant> tenants;
+  /// Where a receive from any source looks first: the peer that a tagged message last came from.
+  Peer* last_sender = nullptr;
+  /// What receives may still take straight from lanes before the loop has to turn, for the other peers' sake.
+  std::int64_t direct_bytes_left = 0;
 
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }

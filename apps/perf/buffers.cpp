@@ -51,8 +51,8 @@ Buffers::Buffers(const Context& context, const Plan& run, Role owner) : sizes_(r
 
   for (std::size_t slot = 0; slot < layout_.slots; ++slot) {
     const Slice slice = region_.slice(layout_.offset(slot, 0), sizes_[0]);
-    // Heap memory goes to Weft as a bare pointer, the way that a caller with no region passes it.
-    payloads_.push_back(run.heap ? MutableBuffer{slice.bytes()} : MutableBuffer{slice});
+    // A payload goes to Weft as a bare pointer, as it does to UCX.
+    payloads_.emplace_back(slice.bytes());
   }
 }
 

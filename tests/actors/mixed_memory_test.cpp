@@ -13,11 +13,12 @@ using ::testing::HasSubstr;
 class MixedMemory : public Pair {
  protected:
   Region on_gpu(const Context& context, std::uint8_t gpu) {
-    return detail::Internals::core(context)->domain->register_memory(bytes_, Access::read_write, true, {detail::MemoryKind::cuda, gpu});
+    return detail::Internals::core(context)->domain->register_memory(bytes_, Access::read_write, true,
+                                                                     {detail::MemoryKind::cuda, gpu});
   }
 
-  void expect_refused(const Region& first_local, const Region& second_local, const Region& first_remote, const Region& second_remote,
-                      const char* culprit) {
+  void expect_refused(const Region& first_local, const Region& second_local, const Region& first_remote,
+                      const Region& second_remote, const char* culprit) {
     const auto element = [&](const Region& local, const Region& remote) {
       return Element{local.slice(0, 64), a->context.import_key(remote.key()).slice(0, 64)};
     };

@@ -14,7 +14,8 @@ constexpr std::uint64_t min_chunk = 128U << 10U;
 class SimulatedPaths {
  public:
   /// In bytes a nanosecond.
-  explicit SimulatedPaths(std::vector<double> rates) : rates_(std::move(rates)), lane_(lane_of(rates_.size())), free_at_(rates_.size()) {}
+  explicit SimulatedPaths(std::vector<double> rates)
+      : rates_(std::move(rates)), lane_(lane_of(rates_.size())), free_at_(rates_.size()) {}
 
   /// Returns the share of the paths' summed rate that one transfer reached.
   double run(std::uint64_t total) {
@@ -23,7 +24,8 @@ class SimulatedPaths {
     for (std::uint64_t left = total; left != 0 || !in_flight.empty();) {
       const auto pick = left != 0 ? picker_.pick({total, left, left, 0, 64, true}) : std::nullopt;
       if (pick) {
-        const std::chrono::nanoseconds takes{static_cast<std::int64_t>(static_cast<double>(pick->bytes) / rates_[pick->path])};
+        const std::chrono::nanoseconds takes{
+            static_cast<std::int64_t>(static_cast<double>(pick->bytes) / rates_[pick->path])};
         free_at_[pick->path] = std::max(free_at_[pick->path], now_) + takes;
         in_flight.emplace(free_at_[pick->path], std::pair{*pick, now_});
         picker_.on_start(pick->path, pick->bytes);
@@ -61,7 +63,8 @@ class SimulatedPaths {
 };
 
 TEST(PathPicker, ReachesTheSumOfEqualAndUnequalPathsOnTheFirstTransfer) {
-  for (const std::vector<double>& rates : {std::vector{1.0, 1.0}, {1.0, 0.25}, {0.002, 0.008}, {10.0, 10.0, 1.0, 0.1}}) {
+  for (const std::vector<double>& rates :
+       {std::vector{1.0, 1.0}, {1.0, 0.25}, {0.002, 0.008}, {10.0, 10.0, 1.0, 0.1}}) {
     EXPECT_GT(SimulatedPaths{rates}.run(128U << 20U), 0.9) << "with a last path of " << rates.back() << " GB/s";
   }
 }

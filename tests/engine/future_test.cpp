@@ -79,7 +79,8 @@ TEST(Future, DroppedBeforeItCompletesStillFreesItsValue) {
 TEST(Then, PassesValuesOnAndAwaitsReturnedFutures) {
   Source<int> first;
   Source<int> second;
-  Future<int> sum = first.future.then([&](int one) { return second.future.then([one](int two) { return one + two; }); });
+  Future<int> sum =
+      first.future.then([&](int one) { return second.future.then([one](int two) { return one + two; }); });
   first.state->succeed(1);
   EXPECT_FALSE(sum.ready());
   second.state->succeed(2);
@@ -88,7 +89,10 @@ TEST(Then, PassesValuesOnAndAwaitsReturnedFutures) {
 
 TEST(Then, AnErrorSkipsFunctionsOfTheValueButNotOfTheResult) {
   bool has_run = false;
-  const auto code = Future<int>{lost()}.then([&](int) { has_run = true; }).then([](const Result<void>& result) { return result.error(); }).get();
+  const auto code = Future<int>{lost()}
+                        .then([&](int) { has_run = true; })
+                        .then([](const Result<void>& result) { return result.error(); })
+                        .get();
   EXPECT_FALSE(has_run);
   EXPECT_EQ(code, Errc::peer_lost);
 }
@@ -105,7 +109,8 @@ TEST(Then, AChainLongerThanTheStackCompletesAndCancels) {
   for (const bool cancels : {false, true}) {
     Source<int> source;
     Future<int> last = std::move(source.future);
-    for (int link = 0; link < 100'000; ++link) last = last.then([](const Result<int>& value) { return value ? *value + 1 : 0; });
+    for (int link = 0; link < 100'000; ++link)
+      last = last.then([](const Result<int>& value) { return value ? *value + 1 : 0; });
     if (cancels) {
       last.cancel();
     } else {
@@ -203,7 +208,9 @@ TEST(AsioAdapter, WorksInAnAsioCoroutine) {
   EXPECT_EQ(code, Errc::peer_lost);
 }
 
-TEST(AsioAdapter, GivesAStandardFuture) { EXPECT_EQ(async_wait(Future<int>{std::in_place, 4}, asio::use_future).get(), 4); }
+TEST(AsioAdapter, GivesAStandardFuture) {
+  EXPECT_EQ(async_wait(Future<int>{std::in_place, 4}, asio::use_future).get(), 4);
+}
 
 TEST(AsioAdapter, AsioCancellationCancelsTheOperation) {
   asio::io_context context;
@@ -211,7 +218,8 @@ TEST(AsioAdapter, AsioCancellationCancelsTheOperation) {
   Source<void> source;
   std::error_code code;
   const auto handler = [&](boost::system::error_code error) { code = error; };
-  async_wait(std::move(source.future), asio::bind_cancellation_slot(signal.slot(), asio::bind_executor(context, handler)));
+  async_wait(std::move(source.future),
+             asio::bind_cancellation_slot(signal.slot(), asio::bind_executor(context, handler)));
   signal.emit(asio::cancellation_type::terminal);
   context.run();
   EXPECT_EQ(code, Errc::cancelled);

@@ -77,6 +77,10 @@ void check_connected(int socket) {
 void tune_socket(int socket, std::chrono::nanoseconds patience) noexcept {
   const auto seconds = static_cast<int>(std::chrono::ceil<std::chrono::seconds>(patience).count());
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  // Loopback cannot be congested, and the pacing of BBR only slows it down.
+  if (constexpr std::string_view plain = "reno"; Address::peer_of(socket).is_loopback()) {
+    ::setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, plain.data(), plain.size());
+  }
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, std::max(1, seconds / 3));

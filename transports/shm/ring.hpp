@@ -12,6 +12,9 @@ inline std::uint64_t place_frame(std::uint64_t position, std::size_t size) noexc
   return position % data_size + size <= data_size ? position : round_up(position, data_size);
 }
 
+/// In slots. It covers a cache miss at the highest message rate.
+inline constexpr std::uint32_t lookahead = 8;
+
 class RingWriter {
  public:
   explicit RingWriter(Ring& ring) noexcept : ring_(ring) {}
@@ -39,7 +42,12 @@ class RingWriter {
     note_release();
     // Release: publishes the size and the bytes to the acquire load in `RingReader::peek`.
     current.sequence.store(++next_, std::memory_order_release);
+    // The reader's core still has the free slots. Taking them ahead of time keeps later stores from waiting in line.
+    if (next_ - slots_read_ < slot_count - lookahead) prefetch_to_write(&ring_.slots[(next_ + lookahead) % slot_count]);
   }
+
+  /// Starts to take the next slot from the reader, which keeps looking at it.
+  void prefetch() noexcept { prefetch_to_write(&slot()); }
 
   /// True once there is room for any frame, and for enough more to be worth a writer's while.
   bool has_room() noexcept {
@@ -92,6 +100,24 @@ class RingReader {
     return {{&ring_.data[start % data_size], size}, word != size, false};
   }
 
+  /// Like `take`, but leaves the frame, and gives nothing if it is not there or not the sink's.
+  [[nodiscard]] Bytes look() noexcept {
+    if (!peek()) return {};
+    RingReader ahead = *this;
+    const Frame frame = ahead.take();
+    data_looked_at_ = ahead.data_read_;
+    return frame.is_for_the_lane ? Bytes{} : frame.bytes;
+  }
+  /// Takes the frame that `look` gave. True if it is time to `publish`.
+  bool skip() noexcept {
+    constexpr std::uint64_t step = 8 * kib;
+    const std::uint64_t before = std::exchange(data_read_, data_looked_at_);
+    return ++next_ % 32 == 0 || before / step != data_read_ / step;
+  }
+
+  /// Only for a reader that is well behind: otherwise it would take a line that the writer is about to need.
+  void prefetch() const noexcept { __builtin_prefetch(&ring_.slots[(next_ + lookahead) % slot_count]); }
+
   /// Gives the frames that were taken back to the writer.
   void publish() noexcept {
     // Release: this end's reads come before the writer's reuse.
@@ -103,6 +129,7 @@ class RingReader {
   Ring& ring_;
   std::uint32_t next_ = 0;
   std::uint64_t data_read_ = 0;
+  std::uint64_t data_looked_at_ = 0;
 };
 
 }  // namespace weft::detail::shm

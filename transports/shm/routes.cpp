@@ -28,6 +28,7 @@ Capabilities describe(const Config& config, PullRights pull) {
                     .max_frame = max_frame,
                     .max_eager = 64 * kib,
                     .packed_frame = 32 * kib,
+                    .has_shared_frames = true,
                     .has_direct_send = true,
                     .max_segments = max_iovecs,
                     .max_chunk = std::max<std::uint64_t>(256 * kib, 2 * min_chunk),

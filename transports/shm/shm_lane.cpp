@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr unsigned frames_per_poll = 64;
+constexpr unsigned frames_per_poll = 256;
 constexpr std::uint64_t bytes_per_poll = 256 * kib;
 /// A caller whose operations all finish at once never drives the loop. So that it still learns of a dead peer, the
 /// lane looks after this many bytes, counting each operation as at least `bytes_per_operation`.
@@ -64,6 +64,15 @@ class ShmLane final : public Lane, Poller {
     courier_.wake_peer(Side::wake_for_frames);
     activate();  // An answer is likely.
     return 0;
+  }
+
+  Bytes peek_frame() override { return reader_.look(); }
+
+  void skip_frame() override {
+    reader_.prefetch();
+    if (!reader_.skip()) return;
+    reader_.publish();
+    courier_.wake_peer(Side::wake_for_progress);
   }
 
   void post(Chunk& chunk) override {
@@ -152,22 +161,37 @@ class ShmLane final : public Lane, Poller {
     if (is_closing_) [[unlikely]]
       return false;
     const bool has_frames = reader_.peek();
-    if (has_frames) read_frames();
+    if (has_frames) {
+      // A lone message is likely to be answered, and taking the answer's slot now saves 50 ns between two dies.
+      if (loop().is_spinning()) writer_.prefetch();
+      // It does not wait for the next slot to come from the writer's cache, only to find it empty.
+      read_frames(loop().is_spinning() ? 1 : frames_per_poll);
+    } else {
+      is_behind_ = false;
+    }
     return (has_chores_ && !is_closing_ && do_chores()) || has_frames;
   }
 
-  void read_frames() {
-    std::uint64_t bytes = 0;
-    for (unsigned count = 1;; ++count) {
+  void read_frames(unsigned most) {
+    unsigned count = 0;
+    for (std::uint64_t bytes = 0;;) {
       const RingReader::Frame frame = reader_.take();
       if (frame.is_for_the_lane || frame.is_malformed) [[unlikely]] {
         assist(frame);
         break;
       }
-      sink_->on_frame(frame.bytes);
-      bytes += frame.bytes.size();
-      if (count == frames_per_poll || bytes >= bytes_per_poll || is_closing_ || !reader_.peek()) break;
-      if (frame.bytes.size() >= 8 * kib) reader_.publish();  // Keeps the writer going.
+      if (is_behind_) reader_.prefetch();
+      if (!sink_->on_frame(frame.bytes) || ++count == most || is_closing_) break;
+      if (frame.bytes.size() >= kib) {
+        bytes += frame.bytes.size();
+        if (bytes >= bytes_per_poll) break;
+        if (frame.bytes.size() >= 8 * kib) reader_.publish();  // Keeps the writer going.
+      }
+      if (!reader_.peek()) {
+        is_behind_ = false;
+        break;
+      }
+      if (count == lookahead) is_behind_ = true;
     }
     reader_.publish();
     courier_.wake_peer(Side::wake_for_progress);
@@ -345,6 +369,7 @@ class ShmLane final : public Lane, Poller {
   LaneSink* sink_ = nullptr;
   bool is_closing_ = false;
   bool has_chores_ = false;
+  bool is_behind_ = false;
   bool wants_room_ = false;
   bool has_news_ = false;
   bool has_peer_ended_ = false;

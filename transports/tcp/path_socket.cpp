@@ -27,6 +27,7 @@ PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
 
 bool PathSocket::poll() {
   if (failure_) return false;
+  loop().note_slow_poll();
   const std::uint64_t sent_before = bytes_sent();
   // A full socket is tried again when Asio says that it has room, not on every turn.
   if (!is_blocked_) flush();
@@ -108,6 +109,7 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
       if (!sender_.has_work()) add(owner_.pong());  // Anything else that is on its way answers as well.
       break;
     case Record::Type::pong:
+      ++answers_;
       owner_.on_acknowledged(record.acknowledged);
       break;
     case Record::Type::write:
@@ -118,6 +120,7 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
       land_data(record);
       break;
     case Record::Type::done:
+      ++answers_;
       complete_oldest(record.refusal);
       break;
     default:

@@ -49,6 +49,8 @@ class PathSocket final : Poller, Receiver::Handler {
   [[nodiscard]] bool is_blocked() const noexcept { return is_blocked_; }
   [[nodiscard]] bool has_unsent() const noexcept { return sender_.has_work(); }
   [[nodiscard]] bool has_chunks() const noexcept { return !chunks_.empty(); }
+  /// Counts the proofs that the peer reads, which a peer that only sends does not give.
+  [[nodiscard]] std::uint64_t answers() const noexcept { return answers_; }
   [[nodiscard]] std::uint64_t bytes_sent() const noexcept { return sender_.bytes_sent(); }
   [[nodiscard]] std::uint64_t bytes_received() const noexcept { return receiver_.bytes_received(); }
 
@@ -70,6 +72,7 @@ class PathSocket final : Poller, Receiver::Handler {
   Sender sender_;
   Receiver receiver_;
   List<Chunk> chunks_;  // In the order that the peer answers them.
+  std::uint64_t answers_ = 0;
   bool is_landing_data_ = false;
   bool has_data_landed_ = false;
   bool is_blocked_ = false;

@@ -40,7 +40,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
   void start(LaneSink& sink) override {
     sink_ = &sink;
     for_each_socket([](Slot& slot) { slot.socket->activate(); });
-    if (dialer_) dialer_->start([&](std::uint32_t index) { return index < slots_.size() && slots_[index].socket; });
+    if (dialer_) dialer_->start([&](std::uint32_t index) { return is_up(index); });
   }
 
   std::byte* reserve(std::size_t size) override {
@@ -98,6 +98,8 @@ class TcpLane final : public Lane, PathSocket::Owner {
     List<Chunk> chunks;
   };
 
+  [[nodiscard]] bool is_up(std::uint32_t index) const noexcept { return index < slots_.size() && slots_[index].socket; }
+
   template <class Visit>
   void for_each_socket(Visit visit) {
     for (Slot& slot : slots_) {
@@ -131,7 +133,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
     if (is_before(record.number, received_) || is_closing_) return;  // It came on another socket before.
     if (record.number != received_++) return lose(make_error(Errc::protocol_error, "it skipped a record"));
     unacknowledged_bytes_ += sizeof record + body.size();
-    if (record.type == Record::Type::frame) return sink_->on_frame(body);
+    if (record.type == Record::Type::frame) return static_cast<void>(sink_->on_frame(body));
     if (record.type == Record::Type::goodbye) return lose(make_error(Errc::closed, "it closed the connection"));
     SocketId id{};
     if (!take_front(body, id)) return lose(make_error(Errc::protocol_error, "it sent a malformed record"));
@@ -217,7 +219,11 @@ class TcpLane final : public Lane, PathSocket::Owner {
     if (is_closing_) return;
     std::vector<JoinedSocket> arrivals = std::exchange(arrivals_, {});
     const std::vector<SocketId> to_forget = std::exchange(to_forget_, {});
-    for (const SocketId& id : to_forget) give_up(id, "the peer gave it up");
+    for (const SocketId& id : to_forget) {
+      give_up(id, "the peer gave it up");
+      if (id.index <= PathRole::max_index)
+        first_good_epoch_[id.index] = std::max(first_good_epoch_[id.index], id.epoch + 1);
+    }
     for (const JoinedSocket& joined : arrivals) give_up(joined.join.socket, "the peer dialled it again");
 
     List<Chunk> lost;
@@ -242,7 +248,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
     for (const SocketId& id : to_forget) tell(Record::Type::socket_forgotten, id);
     for (const SocketId& id : closed) {
       tell(Record::Type::socket_closed, id);
-      if (dialer_ && !slots_[id.index].socket) dialer_->redial(id.index);
+      if (dialer_ && !is_up(id.index)) dialer_->redial(id.index);
       if (last_failure) sink_->on_path_lost(concat("socket ", id.index, ": ", last_failure.message()));
     }
     for (const SocketId& id : std::exchange(forgotten_, {})) release_stranded(id, lost);
@@ -250,16 +256,17 @@ class TcpLane final : public Lane, PathSocket::Owner {
   }
 
   void give_up(const SocketId& id, const char* reason) {
-    if (id.index >= slots_.size() || !slots_[id.index].socket || slots_[id.index].epoch > id.epoch) return;
+    if (!is_up(id.index) || slots_[id.index].epoch > id.epoch) return;
     slots_[id.index].socket->fail({Errc::peer_lost, reason});
   }
 
   void admit(JoinedSocket joined, std::vector<SocketId>& closed) {
     const SocketId id = joined.join.socket;
-    if (id.index < slots_.size() && slots_[id.index].socket) return;  // A later dial got here first.
-    if (attempt([&] { install(std::move(joined)); })) {
+    if (is_up(id.index)) return;  // A later dial got here first.
+    // A socket that the peer has given up may still hold writes, which it has since sent again.
+    if (id.epoch >= first_good_epoch_[id.index] && attempt([&] { install(std::move(joined)); })) {
       slots_[id.index].socket->activate();
-    } else if (id.index < slots_.size()) {
+    } else {
       closed.push_back(id);
     }
   }
@@ -367,6 +374,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
   std::vector<JoinedSocket> arrivals_;
   std::vector<SocketId> to_forget_;
   std::vector<SocketId> forgotten_;
+  std::map<std::uint32_t, std::uint32_t> first_good_epoch_;
   std::optional<Dialer> dialer_;
 
   bool is_closing_ = false;

@@ -14,7 +14,7 @@ class Vitals {
   /// The looks that one path timeout is divided into.
   static constexpr unsigned looks_per_timeout = 5;
 
-  /// First, for every socket. Says whether the peer was heard on it since the last look.
+  /// First, for every socket. Says whether the peer has answered on it since the last look.
   bool look(const PathSocket& socket, bool is_owed_an_answer) {
     const SocketHealth health = health_of(socket.fd());
     const std::uint64_t delivered = socket.bytes_sent() - health.unacknowledged_bytes;
@@ -28,7 +28,7 @@ class Vitals {
     } else {
       ++silent_looks_;
     }
-    return was_heard;
+    return std::exchange(answers_, socket.answers()) != socket.answers();
   }
 
   /// Then, for every socket. Fails the socket if it is dead.
@@ -52,6 +52,7 @@ class Vitals {
 
  private:
   std::uint64_t received_ = 0;
+  std::uint64_t answers_ = 0;
   std::uint64_t delivered_ = 0;
   std::chrono::milliseconds unanswered_{0};
   unsigned silent_looks_ = 0;

@@ -13,8 +13,13 @@ namespace detail {
 template <class Range>
 using ElementOf = std::remove_pointer_t<decltype(std::data(std::declval<Range&>()))>;
 
+/// Pointers and views are not plain: their bytes would be sent, and not what they point to.
+template <class T>
+concept Plain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
+                !std::ranges::enable_borrowed_range<std::remove_cv_t<T>>;
+
 template <class Range>
-concept PlainRange = requires(Range& range) { std::size(range); } && std::is_trivially_copyable_v<ElementOf<Range>>;
+concept PlainRange = requires(Range& range) { std::size(range); } && Plain<ElementOf<Range>>;
 }  // namespace detail
 
 /// Bytes to send.

@@ -37,7 +37,6 @@ enum class Errc : std::uint8_t {
   out_of_resources,      ///< The system has no more memory or descriptors to give.
   fallback_forbidden,    ///< Only a slower way works, and the settings forbid it.
   would_deadlock,        ///< An active-message handler tried to block.
-  outcome_unknown,       ///< An atomic was sent, but no answer says whether it was applied.
   exception,             ///< A continuation or coroutine threw something of its own.
 };
 
@@ -56,7 +55,7 @@ class Error {
   explicit operator bool() const noexcept { return body_ != nullptr; }
   [[nodiscard]] std::error_code code() const noexcept;
   [[nodiscard]] const std::string& message() const noexcept;
-  /// With `Errc::truncated`, the size of the whole message. Otherwise 0.
+  /// For a message that was too large for its receive, the size of all of it. Otherwise 0.
   [[nodiscard]] std::uint64_t real_size() const noexcept;
   [[noreturn]] void raise() const;
 

@@ -42,14 +42,12 @@ class Future {
   explicit Future(Error failure) : Future(detail::failed_state<T>(std::move(failure))) {}
   explicit Future(detail::State<T>* adopted) noexcept : state_(detail::Ref<detail::State<T>>::adopt(adopted)) {}
 
-  Future(Future&& other) noexcept : state_(std::move(other.state_)), value_(std::move(other.value_)) {
-    other.value_.reset();
-  }
+  Future(Future&& other) noexcept : state_(std::move(other.state_)) { take_value(other.value_); }
   Future& operator=(Future&& other) noexcept {
     if (this == &other) return *this;
     state_ = std::move(other.state_);
-    value_ = std::move(other.value_);
-    other.value_.reset();
+    value_.reset();
+    take_value(other.value_);
     return *this;
   }
   ~Future() = default;
@@ -60,20 +58,20 @@ class Future {
 
   /// Waits, then returns the value or throws `weft::Exception`.
   T get() {
-    if (!value_) await_value();
-    if constexpr (std::is_void_v<T>) {
-      value_.reset();
-    } else {
-      T value = std::move(*value_);  // NOLINT(bugprone-unchecked-optional-access): `await_value` stores it or throws.
-      value_.reset();
-      return value;
-    }
+    if (state_ && !state_->ready()) state_->wait_until(detail::Clock::time_point::max());
+    const Emptier emptier{*this};
+    auto& value = state_ ? state_->value : value_;
+    if (!value) failure().raise();
+    return static_cast<T>(std::move(*value));
   }
 
   /// Waits, then returns the value or the error.
   Result<T> result() {
-    if (Error failure = settle()) return failure;
-    return *std::exchange(value_, std::nullopt);  // NOLINT(bugprone-unchecked-optional-access): `settle` stored it.
+    if (state_ && !state_->ready()) state_->wait_until(detail::Clock::time_point::max());
+    const Emptier emptier{*this};
+    auto& value = state_ ? state_->value : value_;
+    if (!value) return failure();
+    return std::move(*value);
   }
 
   /// Waits at most `duration`, and says whether the future is ready. The operation goes on either way.
@@ -114,16 +112,21 @@ class Future {
   [[nodiscard]] detail::State<T>* detail_state() const noexcept { return state_.get(); }
 
  private:
-  /// Waits, and moves the value out of the shared state or returns why there is none.
-  Error settle() {
-    if (!state_) return value_ ? Error{} : detail::empty_future_error();
-    if (!state_->ready()) state_->wait_until(detail::Clock::time_point::max());
-    const auto state = std::move(state_);
-    value_ = std::move(state->value);
-    return std::move(state->failure);
-  }
-  void await_value() {
-    if (const Error failure = settle()) failure.raise();
+  /// Empties the future once its outcome has been moved out.
+  struct Emptier {
+    Future& future;
+    ~Emptier() {
+      future.state_ = {};
+      future.value_.reset();
+    }
+  };
+
+  [[nodiscard]] Error failure() const { return state_ ? state_->read_failure() : detail::empty_future_error(); }
+
+  /// Not the optional's own move: that loads in one piece what was just stored in several, which stalls the processor.
+  void take_value(std::optional<detail::Stored<T>>& other) noexcept {
+    if (other) value_.emplace(std::move(*other));
+    other.reset();
   }
 
   detail::Ref<detail::State<T>> state_;

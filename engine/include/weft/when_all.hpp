@@ -25,6 +25,7 @@ class Join final : public State<void>, Continuation {
 
   std::vector<Ref<StateBase>, PoolAllocator<Ref<StateBase>>> parts_;
   std::atomic<std::size_t> next_{0};
+  std::atomic<std::size_t> turn_{0};
 };
 
 template <class T>

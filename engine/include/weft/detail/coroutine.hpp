@@ -113,7 +113,7 @@ struct Chain {
       std::move(result).value();
       return function();
     } else {
-      return function(std::move(result).value());
+      return function(std::move(*result));  // It lives on while a returned future is awaited.
     }
   }
   using Returned = decltype(call(std::declval<Function&>(), std::declval<Result<T>&>()));

@@ -60,12 +60,19 @@ class StateBase : public Pooled, Immovable {
   // Relaxed: the caller already holds a reference.
   void add_ref() noexcept { word_.fetch_add(one_ref, std::memory_order_relaxed); }
   void release() noexcept {
-    // Acquire, here and below: the other holders' writes happen before the destructor. A sole holder skips the write.
-    if (word_.load(std::memory_order_acquire) < 2 * one_ref ||
-        word_.fetch_sub(one_ref, std::memory_order_acq_rel) < 2 * one_ref) {
+    // Acquire, in both tests: the other holders' writes happen before the destructor. A sole holder skips the write.
+    if (is_sole_holder() || word_.fetch_sub(one_ref, std::memory_order_acq_rel) < 2 * one_ref) {
       delete this;
     }
   }
+
+  // Relaxed: read only by a sole holder, after the acquire load in `is_sole_holder`, or as a hint.
+  [[nodiscard]] Error read_failure() noexcept {
+    was_failure_read_.store(true, std::memory_order_relaxed);
+    return failure;
+  }
+  [[nodiscard]] bool was_failure_read() const noexcept { return was_failure_read_.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool is_sole_holder() const noexcept { return word_.load(std::memory_order_acquire) < 2 * one_ref; }
 
   Error failure;
 
@@ -76,8 +83,6 @@ class StateBase : public Pooled, Immovable {
     const std::uint32_t before = word_.fetch_sub(one_ref - is_ready, std::memory_order_acq_rel);
     if (before != 2 * one_ref) notify(before);
   }
-  // Relaxed: a hint only.
-  [[nodiscard]] std::uint32_t references() const noexcept { return word_.load(std::memory_order_relaxed) / one_ref; }
 
  private:
   friend class Waiter;
@@ -85,6 +90,7 @@ class StateBase : public Pooled, Immovable {
   void notify(std::uint32_t before) noexcept;
 
   std::atomic<std::uint32_t> word_{2 * one_ref};
+  std::atomic<bool> was_failure_read_{false};
   Continuation* continuation_ = nullptr;
 };
 
@@ -130,7 +136,7 @@ State<T>* failed_state(Error error) {
     Executor* driver() noexcept override { return nullptr; }
   };
   auto* state = new Failed;
-  state->fail(std::move(error));
+  state->fail(error ? std::move(error) : Error{Errc::invalid_argument, "a future was made from an empty error"});
   return state;
 }
 

@@ -1,16 +1,53 @@
 // Recycled memory and shared ownership for the state behind handles. Not part of the API.
 #pragma once
 
+#include <array>
 #include <atomic>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 
 namespace weft::detail {
 
+/// The free blocks of one small size that this thread holds, each pointing to the next.
+struct PoolCache {
+  static constexpr unsigned classes = 7;  // 64 bytes to 4 KiB.
+  /// Blocks come in powers of two, from 64 bytes up.
+  static constexpr unsigned class_of(std::size_t size) noexcept {
+    return static_cast<unsigned>(std::bit_width((size - (size != 0 ? 1 : 0)) / 64));
+  }
+
+  void* first;
+  std::size_t room;  ///< How many more it takes.
+};
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local std::array<PoolCache, PoolCache::classes> pool_caches;
+
+void* pool_allocate_slowly(std::size_t size);
+void pool_free_slowly(void* block, std::size_t size) noexcept;
+
 /// Returns a block aligned to a cache line. Any thread may give it back, naming the same size.
-void* pool_allocate(std::size_t size);
-void pool_free(void* block, std::size_t size) noexcept;
+inline void* pool_allocate(std::size_t size) {
+  const unsigned size_class = PoolCache::class_of(size);
+  if (size_class >= PoolCache::classes || pool_caches[size_class].first == nullptr) [[unlikely]]
+    return pool_allocate_slowly(size);
+  PoolCache& cache = pool_caches[size_class];
+  void* block = cache.first;
+  std::memcpy(static_cast<void*>(&cache.first), block, sizeof cache.first);
+  ++cache.room;
+  return block;
+}
+
+inline void pool_free(void* block, std::size_t size) noexcept {
+  const unsigned size_class = PoolCache::class_of(size);
+  if (size_class >= PoolCache::classes || pool_caches[size_class].room == 0) [[unlikely]]
+    return pool_free_slowly(block, size);
+  PoolCache& cache = pool_caches[size_class];
+  std::memcpy(block, static_cast<const void*>(&cache.first), sizeof cache.first);
+  cache.first = block;
+  --cache.room;
+}
 
 /// Makes `new` and `delete` of a derived class use the pool.
 struct Pooled {
