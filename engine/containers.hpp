@@ -59,14 +59,6 @@ inline std::byte* put_bytes(std::byte* to, Bytes bytes) noexcept {
   return to + bytes.size();
 }
 
-/// The same for what is often a word or two, where the call to `memcpy` would cost more than the copy.
-inline void copy_small(std::byte* to, Bytes bytes) noexcept {
-  const std::size_t size = bytes.size();
-  if (size - 8 > 8) return copy_bytes(to, bytes.data(), size);
-  std::memcpy(to, bytes.data(), 8);
-  std::memcpy(to + size - 8, bytes.data() + size - 8, 8);
-}
-
 /// Uninitialised bytes from the pool.
 class Block {
  public:

@@ -1,4 +1,4 @@
-// Non-temporal copies, on processors that have AVX2.
+// Copy loops for processors that have AVX2.
 #include "engine/copy.hpp"
 
 #include <unistd.h>
@@ -27,20 +27,27 @@ bool outgrows_cache(std::size_t size) noexcept {
 #ifdef __x86_64__
 namespace {
 // NOLINTBEGIN(portability-simd-intrinsics)
-[[gnu::target("avx2")]] void stream_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+/// Whole lines, to an aligned place.
+template <bool IsStreaming>
+[[gnu::target("avx2")]] void copy_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
   for (std::size_t done = 0; done < size; done += cache_line) {
     const auto* source = reinterpret_cast<const __m256i*>(from + done);
     auto* destination = reinterpret_cast<__m256i*>(to + done);
     const __m256i low = _mm256_loadu_si256(source);
     const __m256i high = _mm256_loadu_si256(source + 1);
-    _mm256_stream_si256(destination, low);
-    _mm256_stream_si256(destination + 1, high);
+    if constexpr (IsStreaming) {
+      _mm256_stream_si256(destination, low);
+      _mm256_stream_si256(destination + 1, high);
+    } else {
+      _mm256_store_si256(destination, low);
+      _mm256_store_si256(destination + 1, high);
+    }
   }
 }
 // NOLINTEND(portability-simd-intrinsics)
-}  // namespace
 
-void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+template <bool IsStreaming>
+void copy_by_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
   if (size < kib || __builtin_cpu_supports("avx2") == 0) {
     std::memcpy(to, from, size);
     return;
@@ -48,12 +55,20 @@ void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noex
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
   const std::size_t body = (size - head) / cache_line * cache_line;
   std::memcpy(to, from, head);
-  stream_lines(to + head, from + head, body);
+  copy_lines<IsStreaming>(to + head, from + head, body);
   std::memcpy(to + head + body, from + head + body, size - head - body);
 }
+}  // namespace
 
+void copy_medium(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  copy_by_lines<false>(to, from, size);
+}
+void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  copy_by_lines<true>(to, from, size);
+}
 void finish_streaming() noexcept { _mm_sfence(); }
 #else
+void copy_medium(std::byte* to, const std::byte* from, std::size_t size) noexcept { std::memcpy(to, from, size); }
 void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept { std::memcpy(to, from, size); }
 void finish_streaming() noexcept {}
 #endif

@@ -6,6 +6,7 @@
 
 #include "actors/peer/outbox.hpp"
 #include "actors/peer/tallies.hpp"
+#include "engine/copy.hpp"
 
 namespace weft::detail {
 
@@ -48,7 +49,7 @@ class Messenger final : public Outbox::Source, Immovable {
     std::byte* at = outbox_.reserve(sizeof frame + header.size() + payload.size());
     if (at == nullptr) return false;
     std::memcpy(at, &frame, sizeof frame);
-    copy_small(put_bytes(at + sizeof frame, header), payload);
+    copy_payload(put_bytes(at + sizeof frame, header), payload.data(), payload.size());
     --message_credit_;
     byte_credit_ -= payload.size();
     ++sent;

@@ -162,7 +162,7 @@ class Receive final : public Landing<Message> {
   }
 
   void deliver(Peer& source, std::uint64_t tag, Bytes payload) override {
-    copy_small(buffer_.data, payload.first(std::min(payload.size(), buffer_.size)));
+    copy_payload(buffer_.data, payload.data(), std::min(payload.size(), buffer_.size));
     complete(source, tag, payload.size());
   }
 
@@ -300,7 +300,7 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
   if (!take_front(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
       bytes.size() > buffer.size)
     return nullptr;
-  copy_small(buffer.data, bytes);
+  copy_payload(buffer.data, bytes.data(), bytes.size());
   peer->message_lane().skip_frame();
   worker.direct_bytes_left -= static_cast<std::int64_t>(bytes.size()) + bytes_per_message;
   worker.tags.count_match();

@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include "engine/copy.hpp"
 #include "engine/text.hpp"
 #include "transports/shm/assists.hpp"
 
@@ -103,10 +104,10 @@ class ShmLane final : public Lane, Poller {
     const PeerMemory::Use use{memory_, *view};
     if (!use.is_allowed()) return false;
     if (direction == Direction::write) {
-      copy_small(view->mapped + segment.offset, {segment.local, segment.size});
+      copy_payload(view->mapped + segment.offset, segment.local, segment.size);
       return true;
     }
-    copy_small(segment.local, {view->mapped + segment.offset, segment.size});
+    copy_payload(segment.local, view->mapped + segment.offset, segment.size);
     finish_reading();
     return use.is_allowed();
   }

@@ -36,7 +36,8 @@ struct StartAsioWait {
       boost::asio::post(guard.get_executor(),
                         [handler = std::move(handler), result = std::move(result), slot]() mutable {
                           slot.clear();
-                          const boost::system::error_code error = result ? boost::system::error_code{} : result.error();
+                          boost::system::error_code error;
+                          if (!result) error = result.error();
                           if constexpr (std::is_void_v<T>) {
                             std::move(handler)(error);
                           } else {
