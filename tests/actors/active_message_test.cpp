@@ -235,6 +235,19 @@ TEST_P(ActiveMessages, RefuseToBlockInAHandler) {
   EXPECT_TRUE(delivers(a->peer, b->worker));
 }
 
+TEST_P(ActiveMessages, RefuseToWaitForAnotherWorkersMetricsInAHandler) {
+  const Worker other{b->context, Mode::threaded};
+  Result<void> outcome;
+  b->worker.on_active_message(1, [&](const ActiveMessage& message) {
+    outcome = attempt([&] { static_cast<void>(other.metrics()); });
+    message.source.send(Tag{1}, {});
+  });
+  a->peer.send_active(1, {});
+  must(a->worker.receive(Tag{1}));
+  catch_up(b->worker);
+  EXPECT_TRUE(fails(outcome, Errc::would_deadlock));
+}
+
 WEFT_ON_EVERY_LINK(ActiveMessages);
 
 }  // namespace

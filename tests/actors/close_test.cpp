@@ -130,6 +130,24 @@ TEST_P(Closing, LeavesMessagesThatHadArrivedToBeReceived) {
   });
 }
 
+TEST_P(Closing, LetsThePeersEagerSendsLeaveFirst) {
+  // Far more than a socket or a ring holds, and all within the credit.
+  constexpr std::size_t count = 512;
+  constexpr std::size_t size = 32 * KiB;
+  connect({{"eager_credit", std::to_string(2 * count * size)}, {"rendezvous_threshold", "inf"}});
+  Sends sends;
+  Future<void> close;
+  {
+    const Freeze freeze{b->worker};
+    for (std::size_t i = 0; i < count; ++i) sends.add(a->peer, Tag{1}, size, i);
+    catch_up(a->worker);
+    close = b->peer.close();
+  }
+  EXPECT_TRUE(sends.finish());
+  EXPECT_TRUE(succeeds(close));
+  for (std::size_t i = 0; i < count; ++i) ASSERT_TRUE(receives(b->worker, Tag{1}, size, i)) << i;
+}
+
 TEST_P(Closing, FailsReceivesThatOnlyThatPeerCouldMatch) {
   from_each_side([&](Side& closer, Side& other) {
     auto at_closer = closer.peer.receive(Tag{1}, {});

@@ -87,6 +87,32 @@ TEST_P(Flush, DoesNotRepeatAFailureThatTheCallerSaw) {
   EXPECT_TRUE(succeeds(a->peer.flush()));
 }
 
+TEST_P(Flush, ReportsAFailedPutWithADeadlineOnlyIfNobodyReadIt) {
+  const Region source = a->filled(Memory::heap, small_size, 1);
+  const Region target = b->memory(Memory::heap, small_size);
+  Grant grant = target.grant();
+  const RemoteRegion revoked = a->import(grant);
+  must(grant.revoke());
+
+  a->peer.put(source, revoked).timeout(1h);
+  EXPECT_TRUE(fails(a->peer.flush(), Errc::revoked));
+  EXPECT_TRUE(fails(a->peer.put(source, revoked).timeout(1h), Errc::revoked));
+  EXPECT_TRUE(succeeds(a->peer.flush()));
+}
+
+TEST_P(Flush, WaitsForTheNoteOfALargePut) {
+  for (const Memory kind : all_memory) {
+    const Region source = a->filled(kind, long_size, 1);
+    const Region target = b->memory(kind, long_size);
+    auto note = b->worker.next_note();
+    catch_up(b->worker);
+    a->peer.put(source, a->import(target), Signal::note(7));
+    must(a->peer.flush());
+    EXPECT_TRUE(note.ready()) << kind;
+    EXPECT_EQ(must(note).id(), 7U);
+  }
+}
+
 WEFT_ON_EVERY_LINK(Flush);
 
 using VisibleAtTarget = Pair;

@@ -201,6 +201,93 @@ TEST_P(MatchingOverMixedLanes, KeepsAnAnySourceReceiveOpenWhenOnePeerGoes) {
 
 WEFT_ON_EVERY_LINK(MatchingOverMixedLanes);
 
+/// A receive may take its message straight from the ring, before the receiver's worker has seen it.
+class MatchingInTheRing : public Pair {
+ protected:
+  /// The shortcut is for the peer whose message the worker read last.
+  void SetUp() override {
+    Pair::SetUp();
+    warm_up();
+  }
+  void warm_up() {
+    auto receive = b->worker.receive(Tag{0}, buffer);
+    put_in_ring(*a, Tag{0}, 0);
+    must(receive);
+  }
+
+  /// Does not drive `b`.
+  static void put_in_ring(const Side& sender, Tag tag, std::uint64_t seed) {
+    const Bytes payload = pattern(small_size, seed);
+    auto send = sender.peer.send(tag, payload);
+    sender.worker.progress();
+    EXPECT_TRUE(send.ready());
+    must(send);
+  }
+
+  ::testing::AssertionResult next_holds(const Match& match, std::uint64_t seed) {
+    must(b->worker.receive(match, buffer));
+    return holds(buffer, seed);
+  }
+
+  Bytes buffer = Bytes(small_size);
+};
+
+TEST_P(MatchingInTheRing, CompletesTheReceiveInsideItsCall) {
+  put_in_ring(*a, Tag{1}, 1);
+  auto receive = b->worker.receive(Match::any(), buffer);
+  EXPECT_TRUE(receive.ready());
+  const Message message = must(receive);
+  EXPECT_TRUE(message.source == b->peer);
+  EXPECT_EQ(message.tag.value, 1U);
+  EXPECT_EQ(message.size, small_size);
+  EXPECT_TRUE(holds(buffer, 1));
+}
+
+TEST_P(MatchingInTheRing, ComesAfterAnEarlierUnexpectedMessage) {
+  put_in_ring(*a, Tag{1}, 1);
+  warm_up();
+  put_in_ring(*a, Tag{1}, 2);
+  EXPECT_TRUE(next_holds(Tag{1}, 1));
+  EXPECT_TRUE(next_holds(Tag{1}, 2));
+}
+
+TEST_P(MatchingInTheRing, ComesAfterAnEarlierWildcardReceive) {
+  auto wildcard = b->worker.receive(Match::any());
+  put_in_ring(*a, Tag{1}, 1);
+  put_in_ring(*a, Tag{1}, 2);
+  EXPECT_TRUE(next_holds(Tag{1}, 2));
+  EXPECT_TRUE(holds(must(wildcard).bytes, 1));
+}
+
+TEST_P(MatchingInTheRing, TruncatesLikeAnyOther) {
+  put_in_ring(*a, Tag{1}, 1);
+  put_in_ring(*a, Tag{1}, 2);
+  clear(buffer);
+  const std::span room = std::span{buffer}.first(small_size - 1);
+  const Result<Message> result = wait(b->worker.receive(Tag{1}, room));
+  EXPECT_TRUE(fails(result, Errc::truncated));
+  EXPECT_EQ(result.failure().real_size(), small_size);
+  EXPECT_TRUE(holds(room, 1));
+  EXPECT_TRUE(untouched(std::span{buffer}.subspan(room.size())));
+  EXPECT_TRUE(next_holds(Tag{1}, 2));
+}
+
+TEST_P(MatchingInTheRing, LetsNoEndlessStreamStarveAnotherPeer) {
+  const Guest& other = add_peer();
+  warm_up();
+  put_in_ring(other, Tag{1}, 2);
+  for (int streamed = 0; streamed < 100'000; ++streamed) {
+    put_in_ring(*a, Tag{1}, 1);
+    if (must(b->worker.receive(Tag{1}, buffer)).source == other.at_b) {
+      EXPECT_TRUE(holds(buffer, 2));
+      return;
+    }
+  }
+  FAIL() << "the other peer's message was never received";
+}
+
+WEFT_ON_LINKS(MatchingInTheRing, (std::vector<Link>{{"shm", Mode::inline_progress}}));
+
 /// Every message has a tag of its own, and carries that number. How the cost grows is for the benchmarks to show.
 class MatchingAtDepth : public Pair {
  protected:

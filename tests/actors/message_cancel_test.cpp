@@ -2,6 +2,8 @@
 #include "support/freeze.hpp"
 #include "support/traffic.hpp"
 
+#include <future>
+
 namespace weft::test {
 namespace {
 
@@ -178,6 +180,44 @@ TEST_P(CancellingASend, RacesCleanlyWithItsMatch) {
 }
 
 WEFT_ON_EVERY_LINK(CancellingASend);
+
+using CancellingOnBothSides = Pair;
+
+TEST_P(CancellingOnBothSides, KeepsTheConnectionWhenAFailedSendIsMatchedAgain) {
+  connect({{"rendezvous_protocol", "fragments"}});
+  Sends sends;
+  Future<void>& send = sends.add(a->peer, Tag{1}, large_size, 1);
+  settle();
+
+  Bytes buffer(large_size);
+  Future<Message> first;
+  Future<Message> second;
+  std::promise<void> matched;
+  std::promise<void> send_failed;
+  const std::future<void> has_matched = matched.get_future();
+  const std::future<void> has_failed = send_failed.get_future();
+  // All in one call, so that the receiver cannot read the withdrawal in between.
+  auto frozen = b->worker.run([&] {
+    first = b->worker.receive(Tag{1}, buffer);
+    matched.set_value();
+    has_failed.wait();
+    first.cancel();
+    second = b->worker.receive(Tag{1}, buffer);
+  });
+  has_matched.wait();
+  send.cancel();
+  EXPECT_TRUE(fails(send, Errc::cancelled));
+  send_failed.set_value();
+  must(frozen);
+
+  EXPECT_TRUE(fails(first, Errc::cancelled));
+  settle();
+  second.cancel();
+  EXPECT_TRUE(fails(second, {Errc::withdrawn, Errc::cancelled}));
+  EXPECT_TRUE(delivers(a->peer, b->worker));
+}
+
+WEFT_ON_LINKS(CancellingOnBothSides, links(Mode::threaded));
 
 }  // namespace
 }  // namespace weft::test

@@ -134,6 +134,35 @@ TEST_P(AllocatingReceive, StopsAtTheLimitAndNamesIt) {
   EXPECT_TRUE(holds(must(b->worker.receive(Tag{2})).bytes, 2));
 }
 
+TEST_P(AllocatingReceive, LeavesAMessageOverTheLimitAfterItFailed100000Receives) {
+  connect({{"max_allocated_message", std::to_string(small_size - 1)}});
+  std::vector<Future<OwnedMessage>> posted(100'000);
+  for (auto& receive : posted) receive = b->worker.receive(Tag{1});
+  catch_up(b->worker);
+  Sends sends;
+  sends.add(a->peer, Tag{1}, small_size, 1);
+  for (auto& receive : posted) ASSERT_TRUE(fails(receive, Errc::limit_exceeded));
+
+  Bytes buffer(small_size);
+  EXPECT_TRUE(succeeds(b->worker.receive(Tag{1}, buffer)));
+  EXPECT_TRUE(holds(buffer, 1));
+  EXPECT_TRUE(sends.finish());
+}
+
+TEST_P(AllocatingReceive, KeepsItsBytesForASendThatItsContinuationReturns) {
+  auto echo =
+      b->worker.receive(Tag{1}).then([&](const OwnedMessage& message) { return b->peer.send(Tag{2}, message.bytes); });
+  Sends sends;
+  EXPECT_TRUE(succeeds(a->peer.send(Tag{1}, a->filled(Memory::heap, large_size, 1))));
+  // Would reuse the first message's memory, if that had been freed.
+  sends.add(a->peer, Tag{3}, large_size, 2);
+  EXPECT_TRUE(holds(must(b->worker.receive(Tag{3})).bytes, 2));
+
+  EXPECT_TRUE(receives(a->worker, Tag{2}, large_size, 1));
+  EXPECT_TRUE(succeeds(echo));
+  EXPECT_TRUE(sends.finish());
+}
+
 WEFT_ON_EVERY_LINK(AllocatingReceive);
 
 }  // namespace

@@ -217,7 +217,36 @@ TEST_P(InlineWorker, MayBeDestroyedByAThreadThatNeverDroveIt) {
   EXPECT_TRUE(fails(receive, Errc::closed));
 }
 
+TEST_P(InlineWorker, AndItsPeerAreBothDrivenByAWaitingThreadThatMadeNeither) {
+  const Bytes payload = pattern(large_size, 1);
+  Bytes buffer(large_size);
+  std::thread{[&] {
+    EXPECT_TRUE(succeeds(when_all(a->peer.send(Tag{1}, payload), b->worker.receive(Tag{1}, buffer))));
+  }}.join();
+  EXPECT_TRUE(holds(buffer, 1));
+}
+
+TEST_P(InlineWorker, ReturnsFromALongProgressWhenADeadlinePasses) {
+  auto receive = b->worker.receive(Tag{1}).timeout(10ms);
+  while (!receive.ready()) b->worker.progress(1h);
+  EXPECT_TRUE(fails(receive, Errc::timed_out));
+}
+
 WEFT_ON_LINKS(InlineWorker, links(Mode::inline_progress));
+
+using BlockingContinuation = Pair;
+
+TEST_P(BlockingContinuation, KeepsItsOwnWorkerRunningForTheSendThatItWaitsFor) {
+  const Bytes payload = pattern(large_size, 1);
+  auto receive = b->worker.receive(Tag{1});
+  auto blocked =
+      b->worker.receive(Tag{2}).then([&](const OwnedMessage& /*message*/) { must(a->peer.send(Tag{1}, payload)); });
+  a->peer.send(Tag{2}, {});
+  EXPECT_TRUE(succeeds(wait(blocked, 2 * patience)));
+  EXPECT_TRUE(holds(must(receive).bytes, 1));
+}
+
+WEFT_ON_LINKS(BlockingContinuation, links(Mode::threaded));
 
 TEST(ThreadedWorker, IsPinnedToTheCpuThatItIsGiven) {
   const int cpu = ::sched_getcpu();

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <weft/asio.hpp>
+#include <weft/buffer.hpp>
 #include <weft/when_all.hpp>
 
 #include <boost/asio/bind_cancellation_slot.hpp>
@@ -13,7 +14,10 @@
 #include <boost/asio/use_future.hpp>
 #include <memory>
 #include <stdexcept>
+#include <string_view>
 #include <thread>
+#include <type_traits>
+#include <vector>
 
 namespace weft {
 namespace {
@@ -57,6 +61,15 @@ TEST(Future, ThrowsOrReturnsTheSameError) {
     EXPECT_STREQ(error.what(), "it is gone");
   }
 }
+
+TEST(Future, MadeFromAnEmptyErrorFailsAsAnInvalidArgument) {
+  EXPECT_EQ(Future<int>{Error{}}.result().error(), Errc::invalid_argument);
+}
+
+// Sending these would send addresses, and not what they point to.
+static_assert(!std::is_convertible_v<std::vector<int*>&, ConstBuffer>);
+static_assert(!std::is_convertible_v<std::vector<std::string_view>&, ConstBuffer>);
+static_assert(std::is_convertible_v<std::vector<int>&, ConstBuffer>);
 
 TEST(Future, WakesAThreadThatSleepsOnIt) {
   Source<int> source;
