@@ -37,7 +37,7 @@ void Stoppable::request_stop(StateBase& state, Errc reason, Clock::time_point wh
 }
 
 void Stoppable::interrupt_now(Errc reason) {
-  if (stop_reason_ != Errc{}) return;
+  if (stop_reason_) return;
   stop_reason_ = reason;
   if (started_) stop(reason);  // Otherwise it overtook the operation, which another thread posted.
 }

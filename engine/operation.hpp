@@ -45,8 +45,8 @@ class Stoppable : public Task {
 
  public:
   void run() noexcept final {
-    if (stop_reason_ != Errc{}) [[unlikely]]
-      return finish_with(error(stopped(stop_reason_)));
+    if (stop_reason_) [[unlikely]]
+      return finish_with(error(stopped(*stop_reason_)));
     mark_started();
     start();
   }
@@ -59,7 +59,7 @@ class Stoppable : public Task {
   void delete_deadline() noexcept;
 
   Interruption* deadline_ = nullptr;
-  Errc stop_reason_{};
+  std::optional<Errc> stop_reason_;
   bool started_ = false;
 };
 

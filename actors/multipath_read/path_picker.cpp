@@ -12,8 +12,11 @@ constexpr double horizon_ns = 25e6;
 constexpr double fading = 0.85;
 /// Estimates are rough, so a path that would finish only a little later still helps.
 constexpr double tolerance = 1.2;
-/// An idle path that is passed over looks this much better each time, so that one bad sample does not retire it.
-constexpr double forgiveness = 0.97;
+/// A path that looks slow is measured afresh after resting for this many of its smallest chunks' time. So one bad
+/// sample does not retire it, and trying it again costs a few percent at worst.
+constexpr double rest_in_chunks = 64;
+
+using Nanoseconds = std::chrono::duration<double, std::nano>;
 
 double rate_of(const PathPicker::Load& load) { return load.recent_ns > 0 ? load.recent_bytes / load.recent_ns : 0; }
 
@@ -63,7 +66,11 @@ std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
   for (std::uint32_t path = 0; path < loads_.size(); ++path) {
     if (!is_usable(path)) continue;
     Load& load = loads_[path];
-    if (load.chunks == 0 && rate_of(load) < best_rate * forgiveness) load.recent_ns *= forgiveness;
+    const double rested_bytes = Nanoseconds{latest_ - load.last_done}.count() * rate_of(load);
+    if (load.chunks == 0 && rate_of(load) < best_rate / 2 &&
+        rested_bytes > rest_in_chunks * static_cast<double>(lane_.paths[path].min_chunk)) {
+      load.forget_rate();
+    }
     const double rate = rate_of(load) > 0 ? rate_of(load) : best_rate;
     const std::uint64_t size = chunk_size(path, demand, paths);
     const double done_ns = static_cast<double>(load.bytes + size) / rate;
@@ -88,11 +95,12 @@ void PathPicker::on_end(std::uint32_t path, std::optional<std::uint32_t> finishe
   Load& load = loads_[path];
   load.bytes -= bytes;
   --load.chunks;
+  latest_ = now;
   if (!finisher) return;
   loads_[*finisher].total_bytes += bytes;
   ++loads_[*finisher].total_chunks;
   if (*finisher != path) return;
-  using Nanoseconds = std::chrono::duration<double, std::nano>;
+
   const double busy_ns = Nanoseconds{now - std::max(started, std::exchange(load.last_done, now))}.count();
   const double whole_ns = Nanoseconds{now - started}.count();
   load.recent_bytes = load.recent_bytes * fading + static_cast<double>(bytes);
@@ -103,7 +111,7 @@ void PathPicker::on_end(std::uint32_t path, std::optional<std::uint32_t> finishe
 void PathPicker::on_change() {
   loads_.resize(lane_.paths.size());
   for (std::size_t path = 0; path < loads_.size(); ++path) {
-    if (!lane_.paths[path].is_up) loads_[path].recent_bytes = loads_[path].recent_ns = loads_[path].quickest_ns = 0;
+    if (!lane_.paths[path].is_up) loads_[path].forget_rate();
   }
 }
 

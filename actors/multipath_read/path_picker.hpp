@@ -40,6 +40,8 @@ class PathPicker {
     double recent_ns = 0;
     double quickest_ns = 0;
     TimePoint last_done;
+
+    void forget_rate() noexcept { recent_bytes = recent_ns = quickest_ns = 0; }
   };
 
   explicit PathPicker(const Capabilities& lane) : lane_(lane), loads_(lane.paths.size()) {}
@@ -61,6 +63,7 @@ class PathPicker {
 
   const Capabilities& lane_;
   std::vector<Load> loads_;
+  TimePoint latest_;
 };
 
 }  // namespace weft::detail

@@ -71,11 +71,11 @@ bool Peer::Attachment::on_frame(Bytes bytes) {
   // The fast path: a small tagged message, for a receive that is waiting.
   Bytes payload = bytes;
   if (Eager frame; take_front(payload, frame) && frame.is_plain_tagged()) [[likely]] {
-    WorkerCore& worker = peer_.worker;
-    worker.last_sender = &peer_;
-    worker.direct_bytes_left = direct_bytes_per_turn;
-    if (peer_.inbox.try_deliver(worker.tags, frame.tag, payload)) [[likely]]
-      return worker.tags.has_receives();
+    WorkerCore& core = peer_.worker;
+    core.last_sender = &peer_;
+    core.direct_bytes_left = direct_bytes_per_turn;
+    if (peer_.inbox.try_deliver(core.tags, frame.tag, payload)) [[likely]]
+      return core.tags.has_receives();
   }
   if (!peer_.dispatch(bytes)) [[unlikely]]
     on_lost(make_error(Errc::protocol_error, "it sent a malformed frame"));

@@ -43,7 +43,7 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
 
   void on_transfer(Transfer& transfer) override {
     if (transfer.outcome() == Transfer::Outcome::refused) {
-      const auto index = static_cast<std::size_t>(&transfer - transfers_.data());
+      const auto index = static_cast<std::size_t>(std::distance(transfers_.data(), &transfer));
       return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
     }
     if (transfer.outcome() == Transfer::Outcome::forbidden_fallback) return abort(peer_.forbidden_fallback());

@@ -43,6 +43,8 @@ class SimulatedPaths {
     return static_cast<double>(total) / taken_ns / std::accumulate(rates_.begin(), rates_.end(), 0.0);
   }
 
+  void set_rate(std::size_t path, double rate) { rates_[path] = rate; }
+
   std::uint64_t smallest_chunk = UINT64_MAX;
 
  private:
@@ -73,6 +75,14 @@ TEST(PathPicker, LeavesAPathOutWhenTheOthersWouldBeDoneBeforeIt) {
   SimulatedPaths paths{{1.0, 0.001}};
   paths.run(4U << 20U);
   for (int again = 0; again < 100; ++again) ASSERT_GT(paths.run(1U << 20U), 0.9) << "transfer " << again;
+}
+
+TEST(PathPicker, TakesAPathBackThatWasSlowOnce) {
+  SimulatedPaths paths{{1.0, 0.01}};
+  paths.run(4U << 20U);
+  paths.set_rate(1, 1.0);
+  for (int again = 0; again < 1000; ++again) paths.run(1U << 20U);
+  EXPECT_GT(paths.run(1U << 20U), 0.9);
 }
 
 TEST(PathPicker, CutsNoChunkBelowTheMinimum) {

@@ -26,7 +26,8 @@ Error hung_up(int number) {
 }  // namespace
 
 Conversation::Conversation(EventLoop& loop, Fd socket)
-    : socket_(std::move(socket)),
+    : loop_(loop),
+      socket_(std::move(socket)),
       watch_(std::in_place, loop, socket_.get(), Callback::to<&Conversation::on_ready>(this)) {}
 
 Fd Conversation::release() {
@@ -84,6 +85,11 @@ bool Conversation::fail(Error failure) {
 
 void Conversation::on_ready() {
   if (routine_ && (this->*is_done_)()) std::exchange(routine_, {}).resume();
+}
+
+void Conversation::on_limit() {
+  failure_ = make_error(Errc::timed_out, "no answer within its share of WEFT_CONNECT_TIMEOUT");
+  if (routine_) std::exchange(routine_, {}).resume();
 }
 
 void Conversation::throw_out_of_turn() {

@@ -16,6 +16,9 @@ class Conversation : Immovable {
   Conversation(EventLoop& loop, Fd socket);
 
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
+  /// What is awaited then, or later, fails. For a step that the handshake can do without.
+  void give_up_at(Clock::time_point when) { loop_.set(limit_, when); }
+  void never_give_up() noexcept { limit_.cancel(); }
   /// Ends the conversation, and hands the socket on.
   Fd release();
 
@@ -30,7 +33,9 @@ class Conversation : Immovable {
     Awaiter(Conversation& conversation, bool (Conversation::*is_done)()) : conversation_(conversation) {
       conversation.is_done_ = is_done;
     }
-    [[nodiscard]] bool await_ready() const { return (conversation_.*conversation_.is_done_)(); }
+    [[nodiscard]] bool await_ready() const {
+      return conversation_.failure_ || (conversation_.*conversation_.is_done_)();
+    }
     void await_suspend(std::coroutine_handle<> routine) const noexcept { conversation_.routine_ = routine; }
     void await_resume() const {
       if (conversation_.failure_) conversation_.failure_.raise();
@@ -80,14 +85,17 @@ class Conversation : Immovable {
   bool has_message();
   bool fail(Error failure);
   void on_ready();
+  void on_limit();
   [[noreturn]] static void throw_out_of_turn();
 
+  EventLoop& loop_;
   Fd socket_;
   std::optional<Watch> watch_;
   bool (Conversation::*is_done_)() = nullptr;
   std::coroutine_handle<> routine_;
   Error failure_;
   std::size_t received_ = 0;
+  Timer limit_{Callback::to<&Conversation::on_limit>(this)};
   Buffer buffer_{};
 };
 

@@ -84,7 +84,10 @@ Routine Connector::run() {
   for (const Address& address : addresses) {
     try {
       auto candidate = std::make_unique<Conversation>(loop, start_connect(address));
+      // An address that swallows packets must leave time for the others.
+      if (&address != &addresses.back()) candidate->give_up_at(time_after(config.connect_timeout / 4));
       co_await candidate->connected();
+      candidate->never_give_up();
       main = std::move(candidate);
       break;
     } catch (const Exception& failure) {
@@ -124,12 +127,13 @@ Routine Connector::run() {
     const Address remote = Address::peer_of(main->socket());
     tcp.plan = tcp::plan_rails(Address::local_of(main->socket()), remote, welcome.rails, list_interfaces(),
                                environment_.hints, config, describe_device);
-    // The paths are dialled side by side. One that fails is left to the lane's dialer.
+    // The paths are dialled side by side. One that fails or stalls is left to the lane's dialer.
     std::list<std::pair<tcp::Join, std::unique_ptr<Conversation>>> dials;
     for (const tcp::Join& join : tcp::Dialer::first_joins(*tcp.plan, welcome.token)) {
       static_cast<void>(
           attempt([&] { dials.emplace_back(join, std::make_unique<Conversation>(loop, start_connect(remote))); }));
     }
+    for (auto& dial : dials) dial.second->give_up_at(time_after(config.connect_timeout / 4));
     for (const bool is_sent : {false, true}) {
       for (auto& dial : dials) {
         if (!dial.second) continue;

@@ -267,10 +267,9 @@ class ShmLane final : public Lane, Poller {
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }
-      if (!outcome) {
+      // It waits for its memory file, or for the loss of the peer, which is then the cause to report.
+      if (!outcome || (outcome->status != ChunkStatus::done && is_peer_gone())) {
         unmapped_.push_back(*chunk);
-      } else if (outcome->status != ChunkStatus::done && is_peer_gone()) {
-        unmapped_.push_back(*chunk);  // The loss of the peer is the cause to report, and follows.
       } else {
         complete(*chunk, *outcome);
       }

@@ -27,6 +27,7 @@ Dialer::Dialer(const Environment& environment, const ContextId& token, RailPlan 
 
 std::vector<Join> Dialer::first_joins(const RailPlan& plan, const ContextId& token) {
   std::vector<Join> joins;
+  joins.reserve(plan.rails[0].hints.read_paths);
   for (unsigned rank = 0; rank < plan.rails[0].hints.read_paths; ++rank) {
     joins.push_back({token, {1 + rank, 0}, PathRole::on(plan.rails[0], 0, rank)});
   }

@@ -38,7 +38,7 @@ class ConstBuffer {
 
  private:
   friend detail::Internals;
-  const void* data_ = nullptr;
+  [[maybe_unused]] const void* data_ = nullptr;  // Read through `Internals`, which some compilers cannot see.
   detail::Counted* region_ = nullptr;
   std::size_t offset_ = 0;
   std::size_t size_ = 0;

@@ -21,10 +21,11 @@ class Indices {
 
  private:
   friend detail::Internals;
-  const void* data_;
+  // Read through `Internals`, which some compilers cannot see.
+  [[maybe_unused]] const void* data_;
   std::size_t size_;
-  bool wide_;
-  bool signed_;
+  [[maybe_unused]] bool wide_;
+  [[maybe_unused]] bool signed_;
 };
 
 template <class SliceType>

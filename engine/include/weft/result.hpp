@@ -50,7 +50,7 @@ class [[nodiscard]] Result {
 
 /// Calls `function` and catches what it throws: `attempt([&] { return context.import_key(bytes); })`.
 template <class Function>
-Result<std::invoke_result_t<Function&>> attempt(Function function) {
+Result<std::invoke_result_t<Function&>> attempt(Function&& function) {
   try {
     if constexpr (std::is_void_v<std::invoke_result_t<Function&>>) {
       function();
