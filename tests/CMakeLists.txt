@@ -32,6 +32,15 @@ function(weft_suite folder)
     target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <chrono> <thread>)
   endif()
 
+  # Under a sanitizer, starting this binary takes longer than most of its cases do, so they share a few processes.
+  if(WEFT_SANITIZE AND folder STREQUAL actors)
+    foreach(shard RANGE 7)
+      add_test(NAME ${folder}.shard_${shard} COMMAND ${target} --gtest_brief=1)
+      set_tests_properties(${folder}.shard_${shard} PROPERTIES TIMEOUT 900
+                           ENVIRONMENT "GTEST_TOTAL_SHARDS=8;GTEST_SHARD_INDEX=${shard}")
+    endforeach()
+    return()
+  endif()
   set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_PREFIX ${folder}.)
   gtest_discover_tests(${target} ${discovery} TEST_FILTER -*Alone* PROPERTIES TIMEOUT 180)
   gtest_discover_tests(${target} ${discovery} TEST_FILTER *Alone* PROPERTIES TIMEOUT 600 RUN_SERIAL TRUE)

@@ -205,5 +205,21 @@ TEST_P(Closing, DoesNotDisturbOtherConnections) {
 
 WEFT_ON_EVERY_LINK(Closing);
 
+using LeavingPeer = Pair;
+
+TEST_P(LeavingPeer, DoesNotFailTheSendsThatItHasReceived) {
+  // The second send waits for company and leaves with the flush, while `a` gets no turn in which to notice.
+  const auto first = a->peer.send(Tag{1}, {});
+  auto second = a->peer.send(Tag{2}, {});
+  a->peer.flush();
+  std::thread{[&] {
+    must(b->worker.receive(Tag{2}));
+    b.reset();
+  }}.join();
+  EXPECT_TRUE(succeeds(second));
+}
+
+WEFT_ON_LINKS(LeavingPeer, links(Mode::inline_progress));
+
 }  // namespace
 }  // namespace weft::test

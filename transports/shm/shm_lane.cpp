@@ -208,7 +208,7 @@ class ShmLane final : public Lane, Poller {
   bool do_chores() {
     // A peer that has ended wrote its last frame before, so an empty ring now stays empty.
     if (has_peer_ended_) {
-      if (!reader_.peek()) lose(why_ended());
+      if (!collect_assist() && !reader_.peek()) lose(why_ended());
       return true;
     }
     bool worked = std::exchange(has_news_, false) && read_news();

@@ -148,14 +148,17 @@ class TcpLane final : public Lane, PathSocket::Owner {
     return {.type = Record::Type::pong, .acknowledged = received_};
   }
 
+  void report_sent() {
+    if (!owes_report_ || stream_.sent() <= reported_) return;
+    reported_ = stream_.sent();
+    owes_report_ = stream_.unsent() != 0;
+    sink_->on_sent(reported_);
+  }
+
   void on_progress() override {
     if (is_closing_) return;
     if (unacknowledged_bytes_ >= most_unacknowledged) carrier_->add(pong());
-    if (owes_report_ && stream_.sent() > reported_) {
-      reported_ = stream_.sent();
-      owes_report_ = stream_.unsent() != 0;
-      sink_->on_sent(reported_);
-    }
+    report_sent();
     // The message socket takes the stream back between two records.
     if (carrier_ != slots_[0].socket.get() && slots_[0].socket && stream_.unsent() == 0) carry_on(0);
     if (wants_room_ && stream_.unsent() < most_unsent) {
@@ -323,6 +326,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
 
   void lose(const Error& cause) {
     if (is_closing_) return;
+    report_sent();  // The peer may be leaving because it has had those very frames.
     is_peer_gone_ = true;
     close();
     sink_->on_lost(cause);
