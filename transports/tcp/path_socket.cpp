@@ -33,7 +33,8 @@ bool PathSocket::poll() {
   if (!is_blocked_) flush();
   Receiver::Result result = Receiver::Result::idle;
   if (is_deaf_) {
-    const ssize_t count = ::recv(fd(), nullptr, mib, MSG_DONTWAIT | MSG_TRUNC);
+    const Block waste{256 * kib};
+    const ssize_t count = ::recv(fd(), waste.data(), waste.size(), MSG_DONTWAIT | MSG_TRUNC);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) result = Receiver::Result::ended;
   } else if (!failure_) {
     result = receiver_.receive();
