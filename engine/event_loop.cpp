@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 /// Polling Asio is a system call, so a spinning loop does it only this often: about every 20 microseconds.
 constexpr std::uint64_t ticks_between_tending = 50'000;
 /// Polling again costs far less than entering and leaving the worker, and so notices a message sooner.
-constexpr unsigned tries_per_turn = 12;
+constexpr unsigned tries_per_turn = 32;
 constexpr auto idle_before_arming = 2ms;
 constexpr auto polling_after_arming = 1us;
 constexpr auto armed_before_parking = 1ms;

@@ -53,6 +53,7 @@ bool Waiter::wait(StateBase& state, Clock::time_point deadline) {
   bool others_worked = false;
   for (Idleness idleness; !state.ready();) {
     Outcome outcome = driver != nullptr ? driver->turn() : Outcome::unavailable;
+    if (state.ready() && !ThisThread::has_continuations()) return true;
     const bool resumed = ThisThread::has_continuations() && ThisThread::run_continuations();
     if (state.ready()) break;
     const bool worked = outcome == Outcome::worked || resumed;

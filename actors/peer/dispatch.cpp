@@ -68,14 +68,21 @@ template <class Frame, class Handler>
 }
 
 bool Peer::Attachment::on_frame(Bytes bytes) {
-  // The fast path: a small tagged message, for a receive that is waiting.
-  Bytes payload = bytes;
-  if (Eager frame; take_front(payload, frame) && frame.is_plain_tagged()) [[likely]] {
+  // The fast paths: a small message, for a receive that is waiting or for a handler.
+  Bytes rest = bytes;
+  if (Eager frame; take_front(rest, frame) && frame.kind == FrameKind::eager) [[likely]] {
     WorkerCore& core = peer_.worker;
-    core.last_sender = &peer_;
-    core.direct_bytes_left = direct_bytes_per_turn;
-    if (peer_.inbox.try_deliver(core.tags, frame.tag, payload)) [[likely]]
-      return core.tags.has_receives();
+    if (frame.is_plain_tagged()) {
+      core.last_sender = &peer_;
+      core.direct_bytes_left = direct_bytes_per_turn;
+      if (peer_.inbox.try_deliver(core.tags, frame.tag, rest)) [[likely]]
+        return core.tags.has_receives();
+    } else if (frame.space == Space::active && frame.header_size <= std::min(rest.size(), Endpoint::max_header_size) &&
+               core.active_messages.try_deliver(peer_, frame.tag, rest.first(frame.header_size),
+                                                rest.subspan(frame.header_size))) {
+      peer_.inbox.count_delivered(rest.size() - frame.header_size);
+      return true;
+    }
   }
   if (!peer_.dispatch(bytes)) [[unlikely]]
     on_lost(make_error(Errc::protocol_error, "it sent a malformed frame"));

@@ -8,6 +8,8 @@ namespace weft::detail {
 namespace {
 constexpr std::uint64_t bytes_per_pump = 256 * kib;
 constexpr std::uint64_t turn_bytes = mib;
+/// From here on, frames are filled with streaming stores where another core reads them in place.
+constexpr std::uint64_t long_stream = 512 * kib;
 }  // namespace
 
 void Packer::add(Transfer& transfer) {
@@ -57,7 +59,7 @@ std::uint64_t Packer::send_put(Transfer& transfer) {
                                      .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
                                      .id = transfer.id_,
                                      .key = transfer.plan_.key}));
-  const bool is_streaming = peer_.outbox.streams(transfer.is_streaming_);
+  const bool is_streaming = peer_.outbox.streams(transfer.plan_.bytes >= long_stream);
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
     copy_payload(at, segment.local, segment.size, is_streaming);
@@ -78,7 +80,7 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   ++transfer.reads_unanswered_;
   ++reads_unanswered_;
   at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read,
-                                     .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+                                     .is_streaming = static_cast<std::uint8_t>(transfer.plan_.bytes >= long_stream),
                                      .id = transfer.id_,
                                      .key = transfer.plan_.key}));
   range.for_each([&](const Segment& segment) {

@@ -34,12 +34,7 @@ bool Inbox::on(const Eager& frame, Bytes rest) {
   const Bytes header = rest.first(frame.header_size);
   const Bytes payload = rest.subspan(frame.header_size);
   if (!is_well_formed(frame.space, frame.tag, header.size(), payload.size()) || !charge(payload.size())) return false;
-  if (frame.space == Space::active && peer_.worker.active_messages.try_deliver(peer_, frame.tag, header, payload)) {
-    received_.count(payload.size());
-    refund(payload.size());
-  } else {
-    route(keep(frame.space, frame.tag, payload.size(), header.size(), rest));
-  }
+  route(keep(frame.space, frame.tag, payload.size(), header.size(), rest));
   return true;
 }
 

@@ -71,9 +71,7 @@ class ShmLane final : public Lane, Poller {
 
   void skip_frame() override {
     reader_.prefetch();
-    if (!reader_.skip()) return;
-    reader_.publish();
-    courier_.wake_peer(Side::wake_for_progress);
+    if (reader_.skip()) give_room_back();
   }
 
   void post(Chunk& chunk) override {
@@ -162,18 +160,31 @@ class ShmLane final : public Lane, Poller {
     if (is_closing_) [[unlikely]]
       return false;
     const bool has_frames = reader_.peek();
-    if (has_frames) {
-      // A lone message is likely to be answered, and taking the answer's slot now saves 50 ns between two dies.
-      if (loop().is_spinning()) writer_.prefetch();
-      // It does not wait for the next slot to come from the writer's cache, only to find it empty.
-      read_frames(loop().is_spinning() ? 1 : frames_per_poll);
-    } else {
+    if (!has_frames) {
       is_behind_ = false;
+    } else if (!loop().is_spinning() || !read_lone_frame()) {
+      read_frames();
     }
     return (has_chores_ && !is_closing_ && do_chores()) || has_frames;
   }
 
-  void read_frames(unsigned most) {
+  /// For a frame that the loop was waiting for. It does not fetch the next slot from the writer's cache, only to find
+  /// it empty. And since an answer is likely, it starts to take the answer's slot, which saves 90 ns between two dies.
+  bool read_lone_frame() {
+    writer_.prefetch();
+    const Bytes frame = reader_.look();
+    if (frame.empty()) return false;
+    sink_->on_frame(frame);
+    if (reader_.skip()) give_room_back();
+    return true;
+  }
+
+  void give_room_back() {
+    reader_.publish();
+    courier_.wake_peer(Side::wake_for_progress);
+  }
+
+  [[gnu::noinline]] void read_frames() {
     unsigned count = 0;
     for (std::uint64_t bytes = 0;;) {
       const RingReader::Frame frame = reader_.take();
@@ -182,7 +193,7 @@ class ShmLane final : public Lane, Poller {
         break;
       }
       if (is_behind_) reader_.prefetch();
-      if (!sink_->on_frame(frame.bytes) || ++count == most || is_closing_) break;
+      if (!sink_->on_frame(frame.bytes) || ++count == frames_per_poll || is_closing_) break;
       if (frame.bytes.size() >= kib) {
         bytes += frame.bytes.size();
         if (bytes >= bytes_per_poll) break;
@@ -194,8 +205,7 @@ class ShmLane final : public Lane, Poller {
       }
       if (count == lookahead) is_behind_ = true;
     }
-    reader_.publish();
-    courier_.wake_peer(Side::wake_for_progress);
+    give_room_back();
   }
 
   void assist(const RingReader::Frame& frame) {
@@ -205,7 +215,7 @@ class ShmLane final : public Lane, Poller {
     has_news_ = has_chores_ = true;  // The assist may have read the socket.
   }
 
-  bool do_chores() {
+  [[gnu::noinline]] bool do_chores() {
     // A peer that has ended wrote its last frame before, so an empty ring now stays empty.
     if (has_peer_ended_) {
       if (!collect_assist() && !reader_.peek()) lose(why_ended());
