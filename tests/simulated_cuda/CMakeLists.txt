@@ -1,0 +1,12 @@
+# A stand-in for the CUDA driver, so that the GPU layer is tested where there is no GPU, and under the sanitizers.
+# A process gets it by having its folder in LD_LIBRARY_PATH. calls.hpp says what it simulates.
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(weft_simulated_cuda MODULE ${sources})
+target_include_directories(weft_simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/device/include)
+target_link_libraries(weft_simulated_cuda PRIVATE weft_cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(weft_simulated_cuda PRIVATE -O1)
+# Its streams' threads outlive any dlclose.
+target_link_options(weft_simulated_cuda PRIVATE LINKER:-soname,libcuda.so.1 LINKER:-z,nodelete)
+set_target_properties(weft_simulated_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated_cuda)

@@ -1,0 +1,70 @@
+// What every call of the simulated CUDA driver has in common: its preconditions, and how it fails.
+//
+// The driver has two GPUs, and is at least as strict as a real one. Each stream is a thread, and Weft's own kernels run
+// on it. The processor cannot touch GPU memory, unless SIMULATED_CUDA_OPEN=1 lets host threads play kernels.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+
+namespace weft::simulated {
+
+inline constexpr int device_count = 2;
+
+/// Ends a call with `result`. On a stream, it poisons the context.
+struct Failure {
+  CUresult result;
+};
+
+inline void require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALUE) {
+  if (!condition) throw Failure{otherwise};
+}
+
+/// The bit for a GPU, in a set of them.
+inline unsigned bit_of(int device) {
+  require(device >= 0 && device < device_count, CUDA_ERROR_INVALID_DEVICE);
+  return 1U << device;
+}
+
+bool is_initialised();
+bool is_memory_open();
+
+/// The body of a driver function.
+template <class Body>
+CUresult call(Body body) {
+  if (!is_initialised()) return CUDA_ERROR_NOT_INITIALIZED;
+  try {
+    body();
+    return CUDA_SUCCESS;
+  } catch (const Failure& failure) {
+    return failure.result;
+  }
+}
+
+/// The calling thread's context. Fails if it has none, or if that is poisoned.
+CUctx_st& current();
+
+template <class Body>
+CUresult call_in_context(Body body) {
+  return call([&] { body(current()); });
+}
+
+/// The one instance of `State`. It is never destroyed, since streams may still run when the process exits.
+template <class State>
+State& the() {
+  static auto* const state = new State;
+  return *state;
+}
+
+}  // namespace weft::simulated
+
+struct CUctx_st {
+  int device = 0;
+  std::atomic<unsigned> peers{0};  ///< The other GPUs whose plain allocations its kernels may touch.
+  std::atomic<CUresult> poison{CUDA_SUCCESS};
+
+  void require_healthy() const { weft::simulated::require(poison == CUDA_SUCCESS, poison); }
+};

@@ -1,0 +1,65 @@
+// Copies and stores, in a stream or at once.
+#include "address_space.hpp"
+#include "streams.hpp"
+
+using namespace weft::simulated;
+
+namespace {
+
+CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+CUdeviceptr side(CUmemorytype type, const void* on_host, CUdeviceptr on_device) {
+  require(type == CU_MEMORYTYPE_HOST || type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED);
+  return type == CU_MEMORYTYPE_HOST ? address_of(on_host) : on_device;
+}
+
+}  // namespace
+
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
+  return call_in_context([&](CUctx_st& context) {
+    finish(CU_STREAM_LEGACY);
+    copy(context, Agent::caller, to, from, size);
+  });
+}
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, std::size_t size) {
+  return cuMemcpy(to, address_of(from), size);
+}
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t size) { return cuMemcpy(address_of(to), from, size); }
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+  return call([&] { enqueue(stream, [=](auto& context) { copy(context, Agent::copy_engine, to, from, size); }); });
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
+  return call([&] {
+    const CUDA_MEMCPY2D rows = *request;
+    constexpr std::size_t max_pitch = 0x7fffffff;
+    for (const std::size_t pitch : {rows.srcPitch, rows.dstPitch})
+      require(pitch >= rows.WidthInBytes && pitch <= max_pitch);
+    const CUdeviceptr to = side(rows.dstMemoryType, rows.dstHost, rows.dstDevice) + rows.dstXInBytes;
+    const CUdeviceptr from = side(rows.srcMemoryType, rows.srcHost, rows.srcDevice) + rows.srcXInBytes;
+    enqueue(stream, [=](auto& context) {
+      for (std::size_t row = 0; row < rows.Height; ++row) {
+        copy(context, Agent::copy_engine, to + (rows.dstY + row) * rows.dstPitch,
+             from + (rows.srcY + row) * rows.srcPitch, rows.WidthInBytes);
+      }
+    });
+  });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t size, CUstream stream) {
+  return call([&] { enqueue(stream, [=](auto& context) { fill(context, to, value, size); }); });
+}
+/// As on a GPU, it returns before the bytes are there.
+CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, std::size_t size) {
+  return cuMemsetD8Async(to, value, size, CU_STREAM_LEGACY);
+}
+
+CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned /*flags*/) {
+  return call([&] {
+    enqueue(stream, [=](auto& context) {
+      // Release: publishes the stream's earlier work to whoever polls the word.
+      __atomic_store_n(reach(context, reinterpret_cast<std::uint64_t*>(address)), value, __ATOMIC_RELEASE);
+    });
+  });
+}

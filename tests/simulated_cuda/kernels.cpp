@@ -1,0 +1,146 @@
+// Weft's own kernels, run by a stream's thread.
+#include <weft/device/counters.hpp>
+
+#include <algorithm>
+#include <string_view>
+#include <thread>
+
+#include "address_space.hpp"
+#include "device/kernels/arguments.hpp"
+#include "streams.hpp"
+
+using namespace weft::simulated;
+using namespace weft::detail::kernels;
+namespace device = weft::device;
+namespace words = weft::device::detail;
+
+namespace {
+
+std::atomic<unsigned> widest_copy_grid{0};
+
+/// Last item first, since a kernel promises no order.
+template <class ItemAt>
+void copy_items(const CUctx_st& context, std::uint64_t count, std::uint32_t per_block, ItemAt item_at) {
+  require(per_block >= 1 && per_block <= copy_threads, CUDA_ERROR_ILLEGAL_ADDRESS);
+  while (count-- > 0) {
+    const Item item = item_at(count);
+    require(item.size <= tile_size, CUDA_ERROR_ILLEGAL_ADDRESS);
+    copy(context, Agent::kernel, reinterpret_cast<CUdeviceptr>(item.to), reinterpret_cast<CUdeviceptr>(item.from),
+         item.size);
+  }
+}
+
+void run(const CUctx_st& context, const CopyList& list) {
+  const Item* items = reach(context, list.items, list.count);
+  copy_items(context, list.count, list.per_block, [&](std::uint64_t index) { return items[index]; });
+}
+
+void run(const CUctx_st& context, const CopyPages& pages) {
+  const std::uint32_t* to = reach(context, pages.to_pages, pages.count);
+  const std::uint32_t* from = reach(context, pages.from_pages, pages.count);
+  copy_items(context, pages.count * pages.tiles_per_page, pages.per_block, [&](std::uint64_t index) {
+    const std::uint64_t page = index / pages.tiles_per_page, offset = index % pages.tiles_per_page * tile_size;
+    return Item{pages.to + to[page] * pages.to_stride + offset, pages.from + from[page] * pages.from_stride + offset,
+                std::min<std::uint64_t>(pages.page_size - offset, tile_size)};
+  });
+}
+
+/// With closed memory the real code gets a copy of the inbox, one entry at a time, that points where the driver can go.
+bool try_drain(const CUctx_st& context, const words::Inbox& inbox) {
+  const words::Inbox reached{reach(context, inbox.entries, words::Inbox::capacity), reach(context, inbox.posted),
+                             reach(context, inbox.applied), reach(context, inbox.lock)};
+  if (is_memory_open()) return words::try_drain(reached);
+  if (words::compare_swap(reached.lock, 0, 1) != 0) return false;
+  const std::uint64_t end = words::load_acquire(reached.posted);
+  for (std::uint64_t next = words::load_relaxed(reached.applied); next != end; ++next) {
+    words::InboxEntry entry = reached.entries[next % words::Inbox::capacity];
+    entry.word = reach(context, entry.word);
+    entry.result = reach(context, entry.result);
+    std::uint64_t posted = 1, applied = 0, lock = 0;
+    words::try_drain({&entry, &posted, &applied, &lock});
+  }
+  words::store_release(reached.applied, end, words::Scope::system);
+  words::store_release(reached.lock, 0, words::Scope::gpu);
+  return true;
+}
+
+void run(const CUctx_st& context, const Drain& drain) {
+  words::store_relaxed(reach(context, drain.started), drain.launch);
+  while (!try_drain(context, drain.inbox)) std::this_thread::yield();
+}
+
+device::Status wait_in_closed_memory(const CUctx_st& context, const Wait& wait) {
+  if (const auto status = words::check(wait.counters, wait.index); status != device::Status::ok) return status;
+  for (const std::uint64_t since_ns = words::now_ns();; std::this_thread::sleep_for(std::chrono::microseconds{50})) {
+    const std::uint64_t verdict = words::load_acquire(&reach(context, wait.counters.verdict)->refusal);
+    const bool is_drained = try_drain(context, wait.counters.inbox);
+    if (words::load_acquire(reach(context, wait.counters.words + wait.index)) >= wait.target) return device::Status::ok;
+    if (is_drained && verdict != 0) return static_cast<device::Status>(verdict);
+    if (words::now_ns() - since_ns >= wait.limit_ns) return device::Status::timed_out;
+  }
+}
+
+void run(const CUctx_st& context, const Wait& wait) {
+  const device::Status status =
+      is_memory_open() ? device::wait(device::Thread{}, wait.counters, wait.index, wait.target, wait.limit_ns)
+                       : wait_in_closed_memory(context, wait);
+  if (wait.status != nullptr) *reach(context, wait.status) = status;
+}
+
+/// The arguments are copied now, and what they point to is read when the kernel runs.
+template <class Arguments>
+void launch(CUstream stream, const void* arguments) {
+  enqueue(stream, [copied = *static_cast<const Arguments*>(arguments)](auto& context) { run(context, copied); });
+}
+
+}  // namespace
+
+struct CUfunc_st {
+  std::string_view name;
+  unsigned threads;
+  void (*launch)(CUstream, const void*);
+  CUcontext context;
+};
+
+struct CUmod_st {
+  std::array<CUfunc_st, 4> functions;
+  CUmodule previous;  ///< Keeps them all reachable: none is ever unloaded.
+};
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  return call_in_context([&](CUctx_st& context) {
+    static std::atomic<CUmodule> last{nullptr};
+    require(image != nullptr);
+    *module = new CUmod_st{{{{CopyList::name, copy_threads, launch<CopyList>, &context},
+                             {CopyPages::name, copy_threads, launch<CopyPages>, &context},
+                             {Drain::name, 1, launch<Drain>, &context},
+                             {Wait::name, 1, launch<Wait>, &context}}},
+                           nullptr};
+    (*module)->previous = last.exchange(*module);
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  return call_in_context([&](CUctx_st&) {
+    const auto found = std::ranges::find(module->functions, std::string_view{name}, &CUfunc_st::name);
+    require(found != module->functions.end(), CUDA_ERROR_NOT_FOUND);
+    *function = &*found;
+  });
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                        unsigned block_y, unsigned block_z, unsigned /*shared_size*/, CUstream stream,
+                        void** parameters, void** /*extra*/) {
+  return call_in_context([&](CUctx_st& context) {
+    require(function->context == &context, CUDA_ERROR_INVALID_HANDLE);
+    require(blocks >= 1 && blocks <= (threads == 1 ? 1U : 0x7fffffffU) && threads == function->threads);
+    require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && parameters != nullptr);
+    function->launch(stream, parameters[0]);
+    for (unsigned widest = widest_copy_grid; threads == copy_threads && widest < blocks;) {
+      if (widest_copy_grid.compare_exchange_weak(widest, blocks)) break;
+    }
+  });
+}
+
+/// For tests: the most blocks that a copy kernel has had since the last call.
+extern "C" unsigned simulated_cuda_take_widest_copy_grid() { return widest_copy_grid.exchange(0); }

@@ -1,0 +1,217 @@
+// Streams and events.
+#include "streams.hpp"
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace weft::simulated {
+namespace {
+
+enum class Kind { legacy, blocking, non_blocking };
+
+class Stream : public std::enable_shared_from_this<Stream> {
+ public:
+  Stream(CUctx_st& owner, Kind of_kind) : context(owner), kind(of_kind) {}
+
+  void post(std::function<void(const CUctx_st&)> work) {
+    const std::lock_guard lock{mutex_};
+    queue_.push_back(std::move(work));
+    if (posted_++ == 0) std::thread{[self = shared_from_this()] { self->run(); }}.detach();
+    has_work_.notify_one();
+  }
+  void close() {
+    const std::lock_guard lock{mutex_};
+    is_closed_ = true;
+    has_work_.notify_one();
+  }
+  std::uint64_t posted() {
+    const std::lock_guard lock{mutex_};
+    return posted_;
+  }
+  bool has_done(std::uint64_t count) {
+    const std::lock_guard lock{mutex_};
+    return done_ >= count;
+  }
+  void await(std::uint64_t count) {
+    std::unique_lock lock{mutex_};
+    has_moved_.wait(lock, [&] { return done_ >= count; });
+  }
+
+  CUctx_st& context;
+  const Kind kind;
+
+ private:
+  void run() {
+    for (std::unique_lock lock{mutex_};; ++done_, has_moved_.notify_all()) {
+      has_work_.wait(lock, [&] { return is_closed_ || !queue_.empty(); });
+      if (queue_.empty()) return;
+      const auto work = std::move(queue_.front());
+      queue_.pop_front();
+      lock.unlock();
+      try {
+        if (context.poison == CUDA_SUCCESS) work(context);
+      } catch (const Failure& failure) {
+        context.poison = failure.result;
+      }
+      lock.lock();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable has_work_, has_moved_;
+  std::deque<std::function<void(const CUctx_st&)>> queue_;
+  std::uint64_t posted_ = 0, done_ = 0;
+  bool is_closed_ = false;
+};
+
+/// The end of a stream's work at some moment.
+struct Mark {
+  explicit Mark(std::shared_ptr<Stream> of) : stream(std::move(of)), count(stream->posted()) {}
+  void await() const { stream->await(count); }
+  [[nodiscard]] bool is_reached() const { return stream->has_done(count); }
+
+  std::shared_ptr<Stream> stream;
+  std::uint64_t count;
+};
+using Marks = std::vector<Mark>;
+
+/// By handle, and a legacy stream by its context.
+struct Streams {
+  std::mutex mutex;
+  std::map<const void*, std::shared_ptr<Stream>> all;
+};
+
+std::shared_ptr<Stream> stream_of(CUstream handle) {
+  auto& [mutex, all] = the<Streams>();
+  const std::lock_guard lock{mutex};
+  if (handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
+    auto& legacy = all[&current()];
+    if (!legacy) legacy = std::make_shared<Stream>(current(), Kind::legacy);
+    return legacy;
+  }
+  require(all.contains(handle), CUDA_ERROR_INVALID_HANDLE);
+  return all[handle];
+}
+
+Marks marks_of(const CUctx_st& context, const std::function<bool(const Stream&)>& is_wanted) {
+  const std::lock_guard lock{the<Streams>().mutex};
+  Marks marks;
+  for (const auto& [handle, stream] : the<Streams>().all) {
+    if (&stream->context == &context && is_wanted(*stream)) marks.emplace_back(stream);
+  }
+  return marks;
+}
+
+/// What new work in `stream` would follow: the legacy stream and the blocking ones wait for each other.
+Marks marks_ahead(const std::shared_ptr<Stream>& stream) {
+  if (stream->kind == Kind::non_blocking) return {Mark{stream}};
+  const Kind rival = stream->kind == Kind::legacy ? Kind::blocking : Kind::legacy;
+  return marks_of(stream->context, [&](const Stream& other) { return &other == stream.get() || other.kind == rival; });
+}
+
+void await(const Marks& marks) {
+  for (const Mark& mark : marks) mark.await();
+}
+
+void require_reached(const Marks& marks) {
+  for (const Mark& mark : marks) {
+    const bool is_reached = mark.is_reached();
+    mark.stream->context.require_healthy();
+    require(is_reached, CUDA_ERROR_NOT_READY);
+  }
+}
+
+void finish(const Marks& marks) {
+  await(marks);
+  require_reached(marks);
+}
+
+}  // namespace
+
+void enqueue(CUstream handle, std::function<void(const CUctx_st&)> work) {
+  const auto stream = stream_of(handle);
+  require(&stream->context == &current(), CUDA_ERROR_INVALID_HANDLE);
+  if (stream->kind != Kind::non_blocking) stream->post([ahead = marks_ahead(stream)](auto&) { await(ahead); });
+  stream->post(std::move(work));
+}
+
+void finish(CUstream stream) { finish(marks_ahead(stream_of(stream))); }
+void finish_all(const CUctx_st& context) {
+  finish(marks_of(context, [](const Stream&) { return true; }));
+}
+
+}  // namespace weft::simulated
+
+using namespace weft::simulated;
+
+struct CUevent_st {
+  CUcontext context;
+  Marks marks;
+};
+
+CUresult cuStreamCreateWithPriority(CUstream* handle, unsigned flags, int /*priority*/) {
+  return call_in_context([&](CUctx_st& context) {
+    auto stream = std::make_shared<Stream>(context, flags == CU_STREAM_DEFAULT ? Kind::blocking : Kind::non_blocking);
+    *handle = reinterpret_cast<CUstream>(stream.get());
+    const std::lock_guard lock{the<Streams>().mutex};
+    the<Streams>().all[*handle] = std::move(stream);
+  });
+}
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) { return cuStreamCreateWithPriority(stream, flags, 0); }
+CUresult cuStreamDestroy(CUstream handle) {
+  return call([&] {
+    const auto stream = stream_of(handle);
+    require(stream->kind != Kind::legacy, CUDA_ERROR_INVALID_HANDLE);
+    stream->close();
+    const std::lock_guard lock{the<Streams>().mutex};
+    the<Streams>().all.erase(handle);
+  });
+}
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  return call([&] { *context = &stream_of(stream)->context; });
+}
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return call([&] {
+    stream_of(stream);
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  });
+}
+CUresult cuStreamQuery(CUstream stream) {
+  return call([&] { require_reached(marks_ahead(stream_of(stream))); });
+}
+CUresult cuStreamSynchronize(CUstream stream) {
+  return call([&] { finish(stream); });
+}
+CUresult cuCtxSynchronize() { return call_in_context(finish_all); }
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return call([&] { enqueue(stream, [=](auto&) { function(argument); }); });
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
+  return call_in_context([&](CUctx_st& context) { *event = new CUevent_st{&context, {}}; });
+}
+CUresult cuEventDestroy(CUevent event) {
+  return call([&] { delete event; });
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return call_in_context([&](CUctx_st& context) {
+    require(event->context == &context, CUDA_ERROR_INVALID_HANDLE);
+    enqueue(stream, [](auto&) {});  // Even in an idle stream, an event takes a moment.
+    event->marks = {Mark{stream_of(stream)}};
+  });
+}
+CUresult cuEventQuery(CUevent event) {
+  return call([&] { require_reached(event->marks); });
+}
+CUresult cuEventSynchronize(CUevent event) {
+  return call([&] { finish(event->marks); });
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  return call([&] { enqueue(stream, [marks = event->marks](auto&) { await(marks); }); });
+}

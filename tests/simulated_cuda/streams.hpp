@@ -1,0 +1,18 @@
+// Work that runs later, in order, on a stream's own thread.
+#pragma once
+
+#include <functional>
+
+#include "calls.hpp"
+
+namespace weft::simulated {
+
+/// `stream` must be of the current context. A `Failure` from `work` poisons that, and nothing more runs in it.
+void enqueue(CUstream stream, std::function<void(const CUctx_st&)> work);
+
+/// Waits for what is in `stream` now.
+void finish(CUstream stream);
+/// The same for every stream of a context, as a real driver does before it frees memory.
+void finish_all(const CUctx_st& context);
+
+}  // namespace weft::simulated
