@@ -3,8 +3,14 @@
 # Two kinds of case get their own treatment, by name:
 #   - a suite or case with "Alone" in its name runs while nothing else does: it needs gigabytes, or both cores;
 #   - every other case must be content with a busy machine.
-#
-# clang-tidy cannot read GCC's precompiled headers: configure its tree with -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON.
+
+# Most of a file's compile time goes to the headers and templates that all of them use, so a folder's files are
+# compiled in batches. A name at namespace scope, even in an unnamed namespace, must therefore be unique in its folder.
+# With -DCMAKE_UNITY_BUILD=OFF each file is compiled by itself, which is how clang-tidy sees them.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
@@ -27,10 +33,6 @@ function(weft_suite folder)
   target_compile_definitions(${target} PRIVATE WEFT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Optimising the cases takes far longer than running them. Loops over many bytes belong in support/.
   target_compile_options(${target} PRIVATE -O0)
-  list(LENGTH sources count)
-  if(count GREATER 2)
-    target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <chrono> <thread>)
-  endif()
 
   # Under a sanitizer, starting this binary takes longer than most of its cases do, so they share a few processes.
   if(WEFT_SANITIZE AND folder STREQUAL actors)

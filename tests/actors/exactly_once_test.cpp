@@ -11,9 +11,9 @@ namespace {
 
 using Futures = std::vector<Future<void>>;
 
-constexpr std::size_t rounds = 12;
+constexpr std::size_t cut_rounds = 12;
 constexpr std::size_t per_round = 32;
-constexpr std::size_t total = rounds * per_round;
+constexpr std::size_t total_steps = cut_rounds * per_round;
 constexpr std::size_t largest = 300 * KiB;
 
 /// Mostly small, with some that are cut into several frames or chunks.
@@ -26,12 +26,12 @@ class SocketsCut : public ForwardedPair {
 
   void SetUp() override { connect_through_proxy(); }
 
-  /// Runs `total` steps each way. In each round the oldest socket swallows bytes and is then cut. Since it is replaced
+  /// Runs `total_steps` each way. In each round the oldest socket swallows bytes and is then cut. Since it is replaced
   /// before the next round, every socket gets its turns, and so does the one that has taken over the messages.
   void run_under_cuts(const Step& step) {
     std::mt19937 random{1};
     std::size_t lossy_cuts = 0;
-    for (std::size_t round = 0; round < rounds; ++round) {
+    for (std::size_t round = 0; round < cut_rounds; ++round) {
       SCOPED_TRACE(::testing::Message() << "round " << round);
       const std::size_t victim = proxy->open_connections().at(0);
       const auto has_swallowed = [&] {
@@ -61,7 +61,7 @@ class SocketsCut : public ForwardedPair {
       ASSERT_TRUE(succeeds(done));
       ASSERT_TRUE(heals());
     }
-    EXPECT_GE(lossy_cuts, rounds / (1 + default_paths));
+    EXPECT_GE(lossy_cuts, cut_rounds / (1 + default_paths));
     settle();
   }
 
@@ -90,7 +90,7 @@ TEST_P(SocketsCut, MessagesArriveOnceAndInOrder) {
   });
   for (const Side* side : {a.get(), b.get()}) {
     EXPECT_TRUE(nothing_waits(side->worker));
-    EXPECT_EQ(side->peer.metrics().messages_received, total);
+    EXPECT_EQ(side->peer.metrics().messages_received, total_steps);
   }
 }
 
@@ -112,8 +112,8 @@ TEST_P(SocketsCut, ActiveMessagesAreHandledOnceAndInOrder) {
     futures.push_back(from.peer.send_active(1, std::array{number}, payload.bytes().first(size_of(number))));
   });
   for (const std::atomic<std::uint64_t>& count : *handled) {
-    EXPECT_TRUE(eventually([&] { return count >= total; }));
-    EXPECT_EQ(count, total);
+    EXPECT_TRUE(eventually([&] { return count >= total_steps; }));
+    EXPECT_EQ(count, total_steps);
   }
 }
 
@@ -135,7 +135,7 @@ TEST_P(SocketsCut, NotesArriveOnceAndInOrderEachAfterItsData) {
 
 TEST_P(SocketsCut, CounterSignalsOfPutsAndReadsAreAppliedOnce) {
   // Each operation has its own counter, so that a lost signal and a repeated one cannot make up for each other.
-  std::array counters = on_each_side(8 * total);
+  std::array counters = on_each_side(8 * total_steps);
   std::deque<Region> regions;
   run_under_cuts([&](Side& from, Side& to, std::uint64_t number, Futures& futures) {
     const std::size_t size = size_of(number) + 1;
@@ -145,7 +145,7 @@ TEST_P(SocketsCut, CounterSignalsOfPutsAndReadsAreAppliedOnce) {
     futures.push_back(number % 3 == 0 ? from.peer.read(local, remote, signal) : from.peer.put(local, remote, signal));
   });
   for (const Region& words : counters) {
-    for (std::size_t number = 0; number < total; ++number)
+    for (std::size_t number = 0; number < total_steps; ++number)
       ASSERT_EQ(load_word(words.bytes(), 8 * number), 1U) << number;
   }
 }
@@ -160,7 +160,7 @@ TEST_P(SocketsCut, AtomicsAreAppliedOnceAndInOrder) {
                                                      : from.peer.compare_swap(word, number, number + 1);
     futures.push_back(before.then([number](std::uint64_t value) { EXPECT_EQ(value, number); }));
   });
-  for (const Region& word : words) EXPECT_EQ(load_word(word.bytes()), total);
+  for (const Region& word : words) EXPECT_EQ(load_word(word.bytes()), total_steps);
 }
 
 WEFT_ON_LINKS(SocketsCut, links("tcp"));

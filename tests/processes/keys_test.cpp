@@ -5,7 +5,7 @@ namespace weft::test {
 namespace {
 
 /// Does the same on every start, so that only its life tells its keys apart.
-const auto owner = [](const Channel& parent) {
+const auto key_owner = [](const Channel& parent) {
   Host host{hear_settings(parent)};
   const Region memory = host.filled(hear_choice<Memory>(parent), large_size, 1);
   tell_key(parent, host, memory.key());
@@ -40,7 +40,7 @@ class PassedKey : public Processes {
 TEST_P(PassedKey, IsImportedBeforeConnectingAndSurvivesAReconnection) {
   for (const Memory kind : all_memory) {
     SCOPED_TRACE(kind);
-    const Child child{owner};
+    const Child child{key_owner};
     const RemoteRegion key = meet(child, kind);
     EXPECT_TRUE(opens(key));
     must(side.peer.close());
@@ -52,12 +52,12 @@ TEST_P(PassedKey, IsImportedBeforeConnectingAndSurvivesAReconnection) {
 TEST_P(PassedKey, IsRefusedAfterARestart) {
   for (const Memory kind : all_memory) {
     SCOPED_TRACE(kind);
-    Child first{owner};
+    Child first{key_owner};
     const RemoteRegion old_key = meet(first, kind);
     EXPECT_TRUE(opens(old_key));
     first.kill();
 
-    const Child second{owner};
+    const Child second{key_owner};
     const RemoteRegion new_key = meet(second, kind);
     const Region local = side.memory(Memory::heap, large_size);
     EXPECT_TRUE(fails(side.peer.read(local, old_key), Errc::wrong_peer));

@@ -13,14 +13,14 @@ using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::SizeIs;
 
-constexpr std::size_t size = FarHost::memory_size;
+constexpr std::size_t far_size = FarHost::memory_size;
 
 /// Reads all of the far host's memory, and returns the links that carried a share of it by the kernel's count.
 std::vector<std::string> rails_of_a_read(const Network& network, const FarHost& far, int links, const Settings& here,
                                          const Settings& there) {
   Side side{here, Mode::threaded};
   const RemoteRegion remote = far.connect(side, there).value();
-  const Region local = side.memory(Memory::heap, size);
+  const Region local = side.memory(Memory::heap, far_size);
   EXPECT_TRUE(succeeds(side.peer.read(local, remote)));
   EXPECT_TRUE(holds(local.bytes(), FarHost::seed));
 
@@ -108,7 +108,7 @@ void lose_each_rail(const Network& network, bool putting) {
   const Settings settings{{"path_timeout", "300ms"}};
   Side side{settings, Mode::inline_progress};
   const RemoteRegion remote = far.connect(side, settings).value();
-  const Region local = side.memory(Memory::heap, size);
+  const Region local = side.memory(Memory::heap, far_size);
   const auto all_paths_are_up = [&] {
     side.worker.progress();
     return paths_up(side.peer.metrics()) == 4;

@@ -63,6 +63,8 @@ void close_with_reset(int socket) {
   ::close(socket);
 }
 
+}  // namespace
+
 /// One direction of a connection.
 struct Stream {
   int from = -1;
@@ -79,8 +81,6 @@ struct Stream {
 
   [[nodiscard]] std::size_t waiting() const { return end - begin; }
 };
-
-}  // namespace
 
 class Proxy::Connection {
  public:
