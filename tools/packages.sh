@@ -1,6 +1,9 @@
 # shellcheck shell=bash
-# Installs what is missing from the system's packages, for ./run and tools/lint, which source this file.
+# Installs what is missing from the system's packages, for the scripts that source this file.
 # It looks for the programs and headers themselves, so a copy that came from elsewhere counts, and apt is left alone.
+
+# Pinned, since releases format differently. clang-tidy 22 also skips system headers, which saves most of its time.
+llvm_version=22
 
 fail() {
   echo "${0##*/}: $*" >&2
@@ -64,5 +67,14 @@ install_build_packages() {
   has_header gtest/gtest.h || missing+=(libgtest-dev)
   has_header gmock/gmock.h || missing+=(libgmock-dev)
   has_header benchmark/benchmark.h || missing+=(libbenchmark-dev)
+  install_packages "${missing[@]}"
+}
+
+install_clang_with_sanitizers() {
+  local missing=()
+  has_program "clang++-$llvm_version" || missing+=("clang-$llvm_version")
+  CXX=clang++-$llvm_version has_header sanitizer/tsan_interface.h || missing+=("libclang-rt-$llvm_version-dev")
+  # Without it a report shows addresses instead of names and lines.
+  has_program "llvm-symbolizer-$llvm_version" || missing+=("llvm-$llvm_version")
   install_packages "${missing[@]}"
 }
