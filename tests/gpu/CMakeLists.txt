@@ -1,0 +1,25 @@
+# GPU memory through Weft's public API. One binary runs twice: on the machine's driver, and on the simulated one.
+
+find_package(GTest CONFIG REQUIRED)
+
+file(GLOB cases CONFIGURE_DEPENDS *.cpp)
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_executable(weft_gpu_tests ${cases} ${support} ../processes/child.cpp ../processes/party.cpp ../processes/main.cpp)
+target_link_libraries(weft_gpu_tests PRIVATE weft_test_support weft_cuda_headers ${CMAKE_DL_LIBS})
+target_compile_options(weft_gpu_tests PRIVATE -O0)
+# Each file would spend longer on the headers than on itself.
+set_target_properties(weft_gpu_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(support/image.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O2)
+add_dependencies(weft_gpu_tests weft_simulated_cuda)
+
+# Starting CUDA takes longer than most cases do, so they share a process.
+add_test(NAME gpu.all COMMAND weft_gpu_tests --gtest_brief=1)
+set_tests_properties(gpu.all PROPERTIES LABELS gpu TIMEOUT 600 RESOURCE_LOCK gpu SKIP_REGULAR_EXPRESSION "no usable GPU")
+
+foreach(shard RANGE 3)
+  add_test(NAME simulated.gpu.shard_${shard} COMMAND weft_gpu_tests --gtest_brief=1)
+  set_tests_properties(simulated.gpu.shard_${shard} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "no usable GPU"
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}"
+    ENVIRONMENT_MODIFICATION
+    "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
+endforeach()
