@@ -1,0 +1,17 @@
+// Which thread runs where.
+#pragma once
+
+#include <cstdint>
+
+namespace weft::bench {
+
+enum class Role : std::uint8_t { caller, worker, peer_caller, peer_worker };
+
+/// A CPU of its own, if the process may use enough of them.
+int cpu_for(Role role);
+
+void pin_this_thread(Role role);
+/// Threads inherit their maker's CPUs, so set-up, in which CUDA and Weft may start some, runs unpinned.
+void unpin_this_thread();
+
+}  // namespace weft::bench
