@@ -56,12 +56,12 @@ install_programs() {
   install_packages "${missing[@]}"
 }
 
-install_build_packages() {
-  local missing=()
+# Installs what the build lacks, and the packages that it is given.
+install_compiler_packages() {
+  local missing=("$@")
   has_program "${CXX:-c++}" || missing+=(g++)
   has_program cmake || missing+=(cmake)
   has_program ninja || missing+=(ninja-build)
-  PATH=$PATH:/usr/sbin:/sbin has_program ip || missing+=(iproute2)
   has_boost || missing+=(boost)
   has_header CLI/CLI.hpp || missing+=(libcli11-dev)
   has_header gtest/gtest.h || missing+=(libgtest-dev)
@@ -77,4 +77,11 @@ install_clang_with_sanitizers() {
   # Without it a report shows addresses instead of names and lines.
   has_program "llvm-symbolizer-$llvm_version" || missing+=("llvm-$llvm_version")
   install_packages "${missing[@]}"
+}
+
+# Some of the host's tests also need `ip`.
+install_build_packages() {
+  local missing=()
+  PATH=$PATH:/usr/sbin:/sbin has_program ip || missing+=(iproute2)
+  install_compiler_packages "${missing[@]}"
 }
