@@ -14,6 +14,10 @@ class AfterAStream : public GpuPair {
     expect_still_working();
     must(after(here->worker, stream->handle()));
   }
+  void TearDown() override {
+    stream.reset();
+    GpuPair::TearDown();
+  }
 
   std::optional<Stream> stream;
 };

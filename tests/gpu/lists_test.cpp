@@ -78,8 +78,8 @@ TEST_P(GpuLists, MegabytesMoveAloneAndAmongSmallElements) {
 
 TEST_P(GpuLists, OneListSpansManyRegionsOnEachSide) {
   for_each_way(main_pairings, [&](Verb verb, Pairing pairing) {
-    std::vector<Move> moves;
-    for (std::size_t i = 0; i < 12; ++i) moves.push_back(prepare(verb, pairing, scattered(3, {100 + 500 * i, 7})));
+    std::vector<Move> moves(12);
+    for (std::size_t i = 0; i < moves.size(); ++i) moves[i] = prepare(verb, pairing, scattered(3, {100 + 500 * i, 7}));
     std::vector<Element> list;
     for (std::size_t turn = 0; turn < 3; ++turn) {
       for (const Move& move : moves) {

@@ -35,7 +35,8 @@ class GpuTakingBack : public GpuPair {
         }
         EXPECT_TRUE(fails(start(move), refusal));
         settle();
-        ASSERT_TRUE(verb == Verb::put ? untouched(destination(move)) : arrived(move));
+        // A read that is refused on its way may be padded with zeroes.
+        ASSERT_TRUE(verb == Verb::put ? untouched(destination(move)) : partly_equal(destination(move), image(move)));
       }
     });
   }

@@ -94,9 +94,11 @@ CUdeviceptr AddressSpace::reserve(std::size_t size) {
 void AddressSpace::give_back(CUdeviceptr address) { given_back.emplace(reservations.at(address), address); }
 
 std::pair<CUdeviceptr, std::size_t> AddressSpace::reservation_at(CUdeviceptr address) const {
-  auto next = reservations.upper_bound(address);
-  if (next == reservations.begin() || (--next, address - next->first >= next->second)) return {};
-  return *next;
+  const auto next = reservations.upper_bound(address);
+  if (next == reservations.begin()) return {};
+  const auto [start, size] = *std::prev(next);
+  if (address - start >= size) return {};
+  return {start, size};
 }
 
 Mapping& AddressSpace::map(CUdeviceptr address, Mapping mapping) {
@@ -118,9 +120,10 @@ void AddressSpace::unmap(const Mapping& mapping) {
 }
 
 Mapping* AddressSpace::find(CUdeviceptr address) {
-  auto next = mappings.upper_bound(address);
-  if (next == mappings.begin() || (--next, address - next->first >= next->second.size)) return nullptr;
-  return &next->second;
+  const auto next = mappings.upper_bound(address);
+  if (next == mappings.begin()) return nullptr;
+  Mapping& mapping = std::prev(next)->second;
+  return address - mapping.address < mapping.size ? &mapping : nullptr;
 }
 
 Mapping& AddressSpace::get(CUdeviceptr address, Origin origin) {

@@ -58,7 +58,10 @@ CUdeviceptr allocate_on_host(AddressSpace& space, Origin origin, std::size_t siz
 void release(AddressSpace& space, CUdeviceptr address, bool (*is_right_kind)(const Mapping&)) {
   Mapping* mapping = space.find(address);
   require(mapping != nullptr && mapping->address == address && is_right_kind(*mapping));
-  if (mapping->openings > 0 && --mapping->openings > 0) return;
+  if (mapping->openings > 1) {
+    --mapping->openings;
+    return;
+  }
   if (mapping->physical) space.give_back(address);
   space.unmap(*mapping);
 }

@@ -9,7 +9,7 @@ namespace {
 
 template <class T>
 void answer(void* place, T value) {
-  std::memcpy(place, &value, sizeof(T));
+  std::memcpy(place, static_cast<const void*>(&value), sizeof(T));
 }
 
 void describe(AddressSpace& space, CUdeviceptr address, CUpointer_attribute attribute, void* place) {
