@@ -8,6 +8,7 @@ endif()
 option(WEFT_BUILD_APPS "Build the weft command and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_BUILD_BENCHMARKS "Build the microbenchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(WEFT_USE_CUDA "Support GPUs, if the CUDA Toolkit is found" ON)
 option(WEFT_WERROR "Treat warnings as errors" OFF)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
@@ -20,7 +21,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-add_compile_options(-Wall -Wextra -Wshadow -fno-semantic-interposition $<$<BOOL:${WEFT_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-fno-semantic-interposition>"
+                    $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${WEFT_WERROR}>>:-Werror>)
 if(WEFT_SANITIZE)
   add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${WEFT_SANITIZE})
@@ -29,14 +31,18 @@ endif()
 find_package(Threads REQUIRED)
 find_package(Boost 1.81 CONFIG REQUIRED)
 
-# One library for each room, made of every source file in its folder. Internal headers are found from the
-# project's root, which only the rooms, their tests and the benchmarks can see.
+# One library for each room, made of every source file in its folder but those that a third argument matches.
+# Internal headers are found from the project's root,
+# which only the rooms, their tests and the benchmarks can see.
 add_library(weft_internals INTERFACE)
 target_include_directories(weft_internals INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(weft_internals INTERFACE Boost::headers)
 
 function(weft_room room below)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${room}/*.cpp)
+  if(ARGN)
+    list(FILTER sources EXCLUDE REGEX ${ARGN})
+  endif()
   add_library(weft_${room} STATIC ${sources})
   target_compile_features(weft_${room} PUBLIC cxx_std_20)
   target_link_libraries(weft_${room} PUBLIC ${below} PRIVATE weft_internals)
@@ -56,7 +62,8 @@ set_property(SOURCE actors/context.cpp PROPERTY COMPILE_DEFINITIONS WEFT_VERSION
 if(WEFT_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   set_property(SOURCE engine/event_loop.cpp PROPERTY COMPILE_OPTIONS -Wno-tsan)
 endif()
-add_library(weft::weft ALIAS weft_actors)
+include(device/cuda.cmake)
+add_library(weft::weft ALIAS weft_device)
 
 if(WEFT_BUILD_APPS)
   add_subdirectory(apps)
@@ -64,6 +71,11 @@ endif()
 if(WEFT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  foreach(suite simulated_cuda gpu kernels channels)
+    if(WEFT_CUDA AND EXISTS ${PROJECT_SOURCE_DIR}/tests/${suite}/CMakeLists.txt)
+      add_subdirectory(tests/${suite})
+    endif()
+  endforeach()
 endif()
 if(WEFT_BUILD_BENCHMARKS)
   add_subdirectory(bench)

@@ -44,6 +44,11 @@ struct Config {
   std::string shm_directory;
   bool allow_fallback{};
 
+  unsigned channels{};
+  std::uint64_t channel_size{};
+  std::chrono::nanoseconds channel_timeout{};
+  std::optional<unsigned> copy_blocks;
+
   std::chrono::nanoseconds spin{};
   std::chrono::nanoseconds connect_timeout{};
   std::chrono::nanoseconds close_timeout{};

@@ -37,9 +37,9 @@ class Category final : public std::error_category {
                                       "out of resources",
                                       "fallback forbidden",
                                       "would deadlock",
-
-                                      "exception"};
-    static_assert(names.size() == static_cast<std::size_t>(Errc::exception) + 1);
+                                      "exception",
+                                      "GPU failure"};
+    static_assert(names.size() == static_cast<std::size_t>(Errc::gpu_failure) + 1);
     const auto index = static_cast<std::size_t>(code);
     return index < names.size() ? names[index] : "unknown error";
   }

@@ -156,7 +156,7 @@ bool EventLoop::tend(Clock::time_point now) {
   while (!timers_.empty() && timers_.begin()->when_ <= now) {
     Timer& timer = *timers_.begin();
     timer.cancel();
-    woken_ = true;
+    woken_ |= timer.kind_ == Timer::Kind::plain;
     Callback{timer.callback_}();
   }
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.
@@ -214,7 +214,9 @@ bool EventLoop::prepare_to_sleep() {
 bool EventLoop::sleep(Clock::time_point deadline) {
   ++turns_;
   in_turn_ = true;
+  is_about_to_sleep_ = true;
   bool worked = !prepare_to_sleep();
+  is_about_to_sleep_ = false;
   if (!worked) {
     if (!timers_.empty()) deadline = std::min(deadline, timers_.begin()->when_);
     for (const Poller* poller : pollers_) {

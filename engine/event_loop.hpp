@@ -83,7 +83,10 @@ class Deferred : public Link<Deferred> {
 /// Destroying a timer cancels it.
 class Timer : public boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
  public:
-  explicit Timer(Callback callback) noexcept : callback_(callback) {}
+  /// A quiet timer only looks for work, so its firing does not make an idle worker spin again.
+  enum class Kind : std::uint8_t { plain, quiet };
+
+  explicit Timer(Callback callback, Kind kind = Kind::plain) noexcept : callback_(callback), kind_(kind) {}
   void cancel() noexcept { unlink(); }
   [[nodiscard]] bool is_set() const noexcept { return is_linked(); }
   [[nodiscard]] Clock::time_point when() const noexcept { return when_; }
@@ -93,6 +96,7 @@ class Timer : public boost::intrusive::set_base_hook<boost::intrusive::link_mode
   friend EventLoop;
   Callback callback_;
   Clock::time_point when_;
+  Kind kind_;
 };
 
 /// Calls back once for each request, when a descriptor is ready. Destroy it before closing the descriptor.
@@ -131,6 +135,8 @@ class EventLoop : Immovable {
   void note_slow_poll() noexcept { tries_left_ = 0; }
   /// True if the pollers found nothing a moment ago, and will be asked again in a moment.
   [[nodiscard]] bool is_spinning() const noexcept { return is_spinning_; }
+  /// For a poller that is being armed: whether that is for a sleep, or only because it has been idle.
+  [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
 
  private:
@@ -154,6 +160,7 @@ class EventLoop : Immovable {
   bool in_turn_ = false;
   unsigned tries_left_ = 0;
   bool is_spinning_ = false;
+  bool is_about_to_sleep_ = false;
   bool woken_ = false;
 };
 

@@ -48,6 +48,7 @@ class KindSet {
   unsigned bits_ = 0;
 };
 inline constexpr KindSet host_memory{MemoryKind::heap, MemoryKind::shared};
+inline constexpr KindSet gpu_memory{MemoryKind::cuda};
 
 /// One way for a lane to move chunks.
 struct Route {
@@ -62,8 +63,12 @@ struct Route {
   unsigned end_rank = 1;
   /// Whether a transfer is cut so that all those paths get a share. If not, it is cut only at the lane's limits.
   bool is_striped = false;
-  /// A setting asks for it, whatever it costs.
+  /// It is taken whatever it costs: a setting asks for it, or it alone needs nothing of the peer.
   bool is_forced = false;
+  /// It always works, so it stands in where another fails, as frames do for host memory.
+  bool is_last_resort = false;
+  /// Its chunks may be page lists.
+  bool takes_pages = false;
 };
 
 struct Path {

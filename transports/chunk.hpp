@@ -5,6 +5,7 @@
 
 #include "engine/memory/key_table.hpp"
 #include "transports/capabilities.hpp"
+#include "transports/page_list.hpp"
 
 namespace weft::detail {
 
@@ -13,6 +14,13 @@ struct Segment {
   std::byte* local;
   std::uint64_t offset;
   std::uint64_t size;
+
+  /// Grows by `next` if that follows it on both sides.
+  bool try_append(const Segment& next) noexcept {
+    if (local + size != next.local || offset + size != next.offset) return false;
+    size += next.size;
+    return true;
+  }
 };
 
 /// A run of bytes through a list of segments. It may begin and end inside one.
@@ -43,18 +51,21 @@ enum class ChunkStatus : std::uint8_t {
   done,
   refused,    ///< The target said no; `Chunk::refusal` says why.
   path_lost,  ///< Nothing of it can still land, so it may be posted again.
-  unusable,   ///< Its route does not work for this memory. Frames always do.
+  unusable,   ///< Its route does not work for this memory. Frames or staging always do.
   dropped,    ///< It was abandoned, or the lane closed.
+  failed,     ///< `Chunk::failure` says why.
 };
 
 /// The poster owns a chunk, and lends it to the lane from `Lane::post` until its completion.
 struct Chunk : Link<Chunk> {
   Direction direction = Direction::write;
   std::uint8_t method = 0;
-  bool is_streaming = false;  ///< Part of a transfer that is too large for the cache.
-  std::uint32_t path = 0;     ///< A lane that moves it to another path says so here.
+  bool is_streaming = false;    ///< Part of a transfer that is too large for the cache.
+  bool spares_kernels = false;  ///< A kernel may be waiting for it, so it must not wait for one.
+  std::uint32_t path = 0;       ///< A lane that moves it to another path says so here.
   Handle key;
   SegmentRange range;
+  const PageList* pages = nullptr;      ///< If set, it stands for the range, of which only the size holds.
   Location location;                    ///< Of the local bytes.
   const RegionState* shared = nullptr;  ///< The allocated region that holds them all, if one does.
 
@@ -62,6 +73,7 @@ struct Chunk : Link<Chunk> {
   Refusal refusal = Refusal::none;
   bool is_abandoned = false;
   std::uint64_t lane_mark = 0;
+  Error failure;
 };
 
 }  // namespace weft::detail

@@ -8,12 +8,18 @@
 
 namespace weft::detail {
 
+class GpuQueue;
+class GpuSupport;
+
 /// All of it outlives the lanes.
 struct Environment {
   EventLoop& loop;
   Domain& domain;
   const Config& config;
   const HintTable& hints;
+  // Both are null without a driver.
+  const GpuSupport* gpu_support = nullptr;
+  GpuQueue* gpu_queue = nullptr;
 };
 
 }  // namespace weft::detail

@@ -69,9 +69,10 @@ class Lane : Immovable {
   virtual void start(LaneSink& sink) = 0;
 
   /// Room for one frame of up to `max_frame` bytes, or null while the lane is busy. `commit` must follow.
-  virtual std::byte* reserve(std::size_t size) = 0;
+  /// Only an endpoint's first lane carries frames.
+  virtual std::byte* reserve(std::size_t /*size*/) { return nullptr; }
   /// Sends the reserved frame. Returns 0 if it has left, and otherwise the mark that `on_sent` will reach.
-  virtual std::uint64_t commit(Urgency urgency) = 0;
+  virtual std::uint64_t commit(Urgency /*urgency*/) { return 0; }
 
   /// The next frame, if the lane can show it without a system call, so that a receive can take it and need no state.
   /// Only outside a turn of the loop. `skip_frame` may follow, and then the sink never sees that frame.
@@ -80,6 +81,8 @@ class Lane : Immovable {
 
   /// Starts a chunk, within the lane's limits and on a path that is up. It completes exactly once, whatever happens.
   virtual void post(Chunk& chunk) = 0;
+  /// While it is corked, a lane may hold chunks back so as to start them together.
+  virtual void cork(bool /*is_corked*/) {}
   /// Gives up on a posted chunk. True if its local bytes and segments are free now; if not, its completion says so.
   virtual bool abandon(Chunk& chunk) = 0;
 

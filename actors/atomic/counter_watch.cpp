@@ -3,7 +3,7 @@
 
 #include <sys/epoll.h>
 
-#include "actors/transfer/arguments.hpp"
+#include "actors/atomic/gpu_counter_wait.hpp"
 #include "actors/worker/worker_core.hpp"
 
 namespace weft::detail {
@@ -69,6 +69,7 @@ Future<std::uint64_t> wait_counter(WorkerCore& worker, const Slice& counter, std
   if (!error && &bytes.region->domain() != &worker.domain)
     error = {Errc::invalid_argument, "lies in a region of another context."};
   if (error) return Future<std::uint64_t>{blame("wait_counter", "the counter", error)};
+  if (!is_on_host(bytes)) return wait_gpu_counter(worker, bytes, target);
   return launch<CounterWait>(*worker.executor, worker, bytes, target);
 }
 

@@ -1,6 +1,8 @@
 // Cutting, posting and collecting chunks.
 #include "actors/multipath_read/striper.hpp"
 
+#include "actors/transfer/paged.hpp"
+
 namespace weft::detail {
 namespace {
 /// Transfers go in order, which is kindest to the cache, but none keeps the others waiting for more than this.
@@ -72,6 +74,8 @@ bool Striper::post_next(Transfer& transfer) {
   piece->key = transfer.plan_.key;
   piece->location = transfer.plan_.local;
   piece->shared = transfer.plan_.shared;
+  piece->pages = transfer.plan_.pages;
+  piece->spares_kernels = transfer.plan_.spares_kernels;
   piece->range = transfer.cursor_.take(pick->bytes, lane_.capabilities().max_segments);
   transfer.pieces_.push_back(*piece);
   transfer.turn_bytes_ += piece->range.bytes;
@@ -98,12 +102,14 @@ void Striper::on(Chunk& chunk, ChunkStatus status) {
   transfer.has_moved_bytes_ |= is_done && piece.holds_buffer;
   const bool is_wanted = transfer.outcome_ == Transfer::Outcome::success;
   const Refusal refusal = piece.refusal;
+  const Error failure = std::move(piece.failure);
   if (is_wanted && status == ChunkStatus::path_lost) {
     to_repost_.push_back(piece);
   } else {
     delete &piece;
   }
   if (is_wanted && status == ChunkStatus::refused) transfer.fail(Transfer::Outcome::refused, refusal);
+  if (is_wanted && status == ChunkStatus::failed) transfer.fail(failure);
   if (is_wanted && (status == ChunkStatus::unusable || status == ChunkStatus::dropped)) {
     transfer.must_repack_ = true;
     dequeue(transfer);

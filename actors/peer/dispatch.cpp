@@ -51,7 +51,9 @@ template <class Frame, class Handler>
     case FrameKind::packed_data:
       return parse<PackedData>(bytes, [&](const PackedData& frame, Bytes rest) { return packer.on(frame, rest); });
     case FrameKind::atomic:
-      return parse<Atomic>(bytes, [&](const Atomic& frame) { return server.on(frame); });
+      return parse<Atomic>(bytes, [&](const Atomic& frame) { return server.on(frame, gpu_server); });
+    case FrameKind::staged:
+      return parse<Staged>(bytes, [&](const Staged& frame, Bytes rest) { return gpu_server.on(frame, rest); });
     case FrameKind::flush:
       return parse<Flush>(bytes, [&](const Flush& frame) { outbox.send(Answer{.id = frame.id}); });
     case FrameKind::answer:

@@ -20,12 +20,13 @@ enum class FrameKind : std::uint8_t {
   flush,
   answer,
   close,
+  staged,
 };
 
 /// Who a message is for. All three kinds share one order and one set of credits.
 enum class Space : std::uint8_t { tag, active, note };
 
-enum class Protocol : std::uint8_t { eager, direct, fetch, fragments, put, read, atomic };
+enum class Protocol : std::uint8_t { eager, direct, fetch, fragments, put, read, atomic, staging };
 const char* protocol_name(Protocol protocol) noexcept;
 
 /// A whole message. Its header and payload follow.
@@ -139,8 +140,25 @@ struct Atomic {
   std::uint64_t offset = 0;
   std::uint64_t operand = 0;
   std::uint64_t expected = 0;  ///< For a signal: the id of the packed put just before it, which must not have failed.
+
+  [[nodiscard]] Access access() const noexcept { return is_signal != 0 ? Access::write : Access::read_write; }
+  [[nodiscard]] AtomicRequest request() const noexcept { return {operation, operand, expected}; }
 };
 static_assert(sizeof(Atomic) == 56);
+
+/// Asks for a chunk of the receiver's GPU memory to be filled from `window`, or copied there. Its extents follow, and
+/// for a write without a window, the bytes.
+struct Staged {
+  FrameKind kind = FrameKind::staged;
+  Direction direction = Direction::write;
+  std::uint8_t spares_kernels = 0;
+  std::uint8_t unused = 0;
+  std::uint32_t extents = 0;
+  std::uint64_t id = 0;
+  Handle key{};
+  Handle window{};
+};
+static_assert(sizeof(Staged) == 48);
 
 /// Is answered when all frames before it have been handled.
 struct Flush {
@@ -149,7 +167,7 @@ struct Flush {
   std::uint64_t id = 0;
 };
 
-/// To a packed put, an atomic or a flush.
+/// To a packed put, a staged chunk, an atomic or a flush.
 struct Answer {
   FrameKind kind = FrameKind::answer;
   Refusal refusal = Refusal::none;

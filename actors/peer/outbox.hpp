@@ -38,6 +38,15 @@ class Outbox final : Poller {
     }
   }
 
+  void send_block(Block frame) {
+    if (std::byte* room = reserve(frame.size())) {
+      put_bytes(room, frame.bytes());
+      lane_->commit(Lane::Urgency::now);
+    } else if (lane_ != nullptr) {
+      backlog_.push_back(*new Waiting{{}, {}, std::move(frame)});
+    }
+  }
+
   /// For sources. After null, `pump` is called when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
   std::uint64_t commit(Lane::Urgency urgency) { return lane_->commit(urgency); }

@@ -1,5 +1,6 @@
 // A peer's life, from its first handle to its deletion.
 #include "actors/peer/attachment.hpp"
+#include "actors/staging/stager.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/log.hpp"
 
@@ -13,6 +14,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       config(owner.config),
       name(std::move(connection.name)),
       frame_route(connection.lanes.front()->capabilities().frame_route),
+      no_gpu_lane(std::move(connection.no_gpu_lane)),
       may_copy_now_(config.packing != PackingChoice::always),
       message_lane_(connection.lanes.front().get()),
       loop(owner.loop()),
@@ -25,7 +27,9 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       packer(*this, message_lane_->capabilities().packed_frame),
       server(outbox, domain.keys, message_lane_->capabilities().max_frame),
       immediate_puts_(tallies.of(Protocol::put, message_lane_->capabilities().immediate_route)),
-      immediate_reads_(tallies.of(Protocol::read, message_lane_->capabilities().immediate_route)) {
+      immediate_reads_(tallies.of(Protocol::read, message_lane_->capabilities().immediate_route)),
+      may_use_gpus_(connection.may_use_gpus) {
+  if (may_use_gpus_) connection.lanes.push_back(make_stager(*this));
   for (auto& lane : connection.lanes) lanes_.push_back(std::make_unique<Attachment>(*this, std::move(lane)));
   select();
   for (const std::string& reason : connection.fallbacks) note_fallback(reason);
@@ -36,6 +40,17 @@ Peer::Peer(WorkerCore& owner, Connection connection)
 Peer::~Peer() = default;
 
 Striper& Peer::striper(std::size_t lane) noexcept { return lanes_[lane]->striper; }
+
+Lane* Peer::find_lane(std::string_view lane_name) const noexcept {
+  for (const auto& attachment : lanes_) {
+    if (attachment->lane->capabilities().name == lane_name) return attachment->lane.get();
+  }
+  return nullptr;
+}
+
+void Peer::cork(bool is_corked) {
+  for (const auto& attachment : lanes_) attachment->lane->cork(is_corked);
+}
 
 void Peer::select() {
   std::vector<const Capabilities*> lanes;
@@ -134,6 +149,7 @@ void Peer::end(const Error& cause, const Error& verdict) {
   ledger.end(cause);
   messenger.end(cause);
   inbox.end(cause);
+  gpu_server.end();
   for (const auto& attachment : lanes_) attachment->lane->close();
 }
 
@@ -147,7 +163,7 @@ void Peer::review() {
     if (!std::exchange(has_sent_close_, true)) outbox.send(Close{});
     if (has_heard_close_ && outbox.is_free()) end(make_error(Errc::closed, "the connection was closed"), {});
   }
-  if (phase_ == Phase::ended && inbox.rendezvous == 0 && std::ranges::all_of(lanes_, &Attachment::is_closed)) {
+  if (phase_ == Phase::ended && holds_ == 0 && std::ranges::all_of(lanes_, &Attachment::is_closed)) {
     Metrics paths;
     add_paths_to(paths);
     last_paths_ = std::move(paths.paths);

@@ -44,6 +44,7 @@ class Peer : public Link<Peer>, Immovable {
   const Config& config;
   const std::string name;
   const std::string frame_route;
+  const std::string no_gpu_lane;  ///< Why, or empty if there is one.
 
   // The rest is the worker's.
   [[nodiscard]] Endpoint handle() {
@@ -72,6 +73,15 @@ class Peer : public Link<Peer>, Immovable {
   /// Only while the peer has not ended.
   [[nodiscard]] Lane& message_lane() const noexcept { return *message_lane_; }
   Striper& striper(std::size_t lane) noexcept;
+  /// The lane of that name, or null.
+  [[nodiscard]] Lane* find_lane(std::string_view lane_name) const noexcept;
+  void cork(bool is_corked);
+
+  /// Keeps the peer from being gone, for work that outlives its end: a rendezvous, or a copy on a GPU.
+  void hold() noexcept { ++holds_; }
+  void let_go() noexcept {
+    if (--holds_ == 0 && has_ended()) review_soon();
+  }
 
   /// Starts a graceful close, unless one has begun.
   void close();
@@ -103,6 +113,7 @@ class Peer : public Link<Peer>, Immovable {
   Ledger ledger;
   Packer packer;
   MemoryServer server;
+  GpuServer gpu_server{*this};
   IdTable<Request> requests;
   Selection selection;
 
@@ -125,6 +136,8 @@ class Peer : public Link<Peer>, Immovable {
   std::vector<std::string> fallbacks_;
   std::vector<PathMetrics> last_paths_;
   unsigned handles_ = 0;
+  unsigned holds_ = 0;
+  bool may_use_gpus_;
   bool has_sent_close_ = false;
   bool has_heard_close_ = false;
   Error cause_;    // Why operations fail, once it has ended.

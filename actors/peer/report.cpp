@@ -6,9 +6,11 @@ namespace weft::detail {
 namespace {
 
 std::string describe(const Capabilities& lane) {
-  std::string text =
-      concat("lane ", lane.name, ": latency ", decimal_text(lane.latency_ns / 1000, 2), " us, chunks of up to ",
-             size_text(lane.max_chunk), " and ", lane.max_segments, " segments\n");
+  std::string text = concat("lane ", lane.name, ": ");
+  if (lane.max_frame != 0) text += concat("latency ", decimal_text(lane.latency_ns / 1000, 2), " us, ");
+  text += lane.max_segments == SIZE_MAX
+              ? "whole lists at once\n"
+              : concat("chunks of up to ", size_text(lane.max_chunk), " and ", lane.max_segments, " segments\n");
   for (const Path& path : lane.paths) {
     if (path.rail.empty()) continue;
     text += concat(
@@ -24,8 +26,10 @@ std::string describe(const Capabilities& lane) {
 std::string Peer::explain() const {
   std::string text = concat("endpoint ", name, is_open() ? "" : concat(" (", why_not_open().message(), ")"), "\n");
   for (const auto& attachment : lanes_) text += describe(attachment->lane->capabilities());
+  if (may_use_gpus_ && !no_gpu_lane.empty())
+    text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane, "\n");
   for (const std::string& reason : fallbacks_) text += concat("fallback: ", reason, "\n");
-  return text + selection.describe();
+  return text + selection.describe(may_use_gpus_);
 }
 
 void Peer::add_paths_to(Metrics& metrics) const {
@@ -34,7 +38,8 @@ void Peer::add_paths_to(Metrics& metrics) const {
     for (std::size_t index = 0; index < lane.paths.size(); ++index) {
       const Path& path = lane.paths[index];
       const PathPicker::Load& load = attachment->striper.picker().load(index);
-      if (path.is_up || load.total_chunks != 0 || (index != 0 && !path.rail.empty())) {
+      const bool is_notable = path.is_up || (index != 0 && !path.rail.empty());
+      if (load.total_chunks != 0 || (is_notable && attachment == lanes_.front())) {
         metrics.paths.push_back({lane.name, path.rail, path.name, path.is_up, load.total_chunks, load.total_bytes});
       }
     }

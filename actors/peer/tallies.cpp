@@ -7,7 +7,7 @@ namespace weft::detail {
 
 const char* protocol_name(Protocol protocol) noexcept {
   static constexpr std::array names{
-      "eager", "rendezvous direct", "rendezvous read", "rendezvous fragments", "put", "read", "atomic"};
+      "eager", "rendezvous direct", "rendezvous read", "rendezvous fragments", "put", "read", "atomic", "staging"};
   return names[static_cast<std::size_t>(protocol)];
 }
 

@@ -25,7 +25,7 @@ std::string row(std::uint64_t from, const std::string& way, const Cost& cost) {
 
 /// A section for each pair of memory kinds, or a single one if they are all alike.
 template <class Rows>
-std::string sections(const char* title, const char* between, Rows rows) {
+std::string host_sections(const char* title, const char* between, Rows rows) {
   const std::string first = rows(host_kinds[0], host_kinds[0]);
   std::string text;
   bool are_alike = true;
@@ -40,9 +40,23 @@ std::string sections(const char* title, const char* between, Rows rows) {
   return are_alike ? concat("  ", title, "\n", first) : text;
 }
 
+template <class Rows>
+std::string gpu_sections(const char* title, const char* between, Rows rows) {
+  constexpr MemoryKind gpu = MemoryKind::cuda, host = MemoryKind::heap;
+  std::string text;
+  for (const auto& [mine, theirs] : {std::pair{gpu, gpu}, std::pair{gpu, host}, std::pair{host, gpu}}) {
+    text += concat("  ", title, ", ", mine == gpu ? "GPU" : "host", " memory here ", between, " ",
+                   theirs == gpu ? "GPU" : "host", " memory there\n", rows(mine, theirs));
+  }
+  return text;
+}
+
 }  // namespace
 
-std::string Selection::describe() const {
+std::string Selection::describe(bool with_gpus) const {
+  const auto sections = [&](const char* title, const char* between, auto rows) {
+    return host_sections(title, between, rows) + (with_gpus ? gpu_sections(title, between, rows) : "");
+  };
   const auto messages = [&](MemoryKind source, MemoryKind destination) {
     const std::vector<RendezvousWay>& candidates = rendezvous_[index(source)][index(destination)];
     std::vector<Cost> lines;

@@ -11,6 +11,9 @@ namespace {
 
 /// Opening and closing a window, and keeping a rendezvous's state at both ends.
 constexpr double rendezvous_overhead_ns = 400;
+/// Up to here, copying a GPU's message out and in again takes 20 us. Kernels of two processes take 140 us to change
+/// places on one GPU, so a mapped copy has nothing to offer. The cost lines know nothing of that.
+constexpr std::uint64_t most_eager_from_gpu = 32 * kib;
 constexpr std::array all_kinds{MemoryKind::heap, MemoryKind::shared, MemoryKind::cuda};
 
 }  // namespace
@@ -46,8 +49,12 @@ void Selection::add_ways(std::span<const Capabilities* const> lanes, Direction d
   ways.push_back({{messages.frame_route, direction, 0, host_memory, host_memory, round_trip}, 0, true});
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
     for (const Route& route : lanes[lane]->routes) {
-      if (route.direction == direction && route.local.has(local) && route.remote.has(remote))
+      if (route.direction != direction || !route.local.has(local) || !route.remote.has(remote)) continue;
+      if (route.is_last_resort) {
+        ways.front() = {route, lane, false};
+      } else {
         ways.push_back({route, lane, false});
+      }
     }
   }
 }
@@ -74,6 +81,7 @@ void Selection::add_rendezvous(const Capabilities& messages, MemoryKind source, 
 
 /// The sender does not know the receiver's memory, and takes it to be like its own.
 std::uint64_t Selection::break_even(MemoryKind source) const {
+  if (source == MemoryKind::cuda) return most_eager_from_gpu + 1;
   std::vector<Cost> lines{eager_.cost};
   for (const RendezvousWay& way : rendezvous_[index(source)][index(source)])
     lines.push_back(way.cost.plus(announcement_ns_));

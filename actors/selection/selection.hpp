@@ -30,7 +30,7 @@ class Selection {
   /// Frames travel on the first lane.
   Selection(std::span<const Capabilities* const> lanes, const Config& config);
 
-  /// The cheapest way for a transfer. Frames stand in where there is no route.
+  /// The cheapest way for a transfer. Frames stand in where there is no route, or for GPU memory, staging.
   [[nodiscard]] const Way& choose(Direction direction, MemoryKind local, MemoryKind remote, std::uint64_t bytes,
                                   std::size_t segments, Limit limit = Limit::as_set) const noexcept;
   /// The receiver's choice.
@@ -39,23 +39,23 @@ class Selection {
 
   /// Messages smaller than this go eagerly.
   [[nodiscard]] std::uint64_t eager_below(MemoryKind source) const noexcept { return eager_below_[index(source)]; }
-  /// The same, whatever memory they come from.
+  /// The same, whatever host memory they come from.
   [[nodiscard]] std::uint64_t always_eager_below() const noexcept { return always_eager_below_; }
   /// Whether a sender should open its buffer for the receiver to read.
-  [[nodiscard]] bool offers_window(std::uint64_t bytes) const noexcept {
+  [[nodiscard]] bool offers_window(std::uint64_t bytes, MemoryKind source) const noexcept {
     return forced_ == RendezvousChoice::read ||
-           (forced_ == RendezvousChoice::automatic && bytes >= always_eager_below_);
+           (forced_ == RendezvousChoice::automatic && (bytes >= always_eager_below_ || source == MemoryKind::cuda));
   }
 
   /// The table, for `explain()`.
-  [[nodiscard]] std::string describe() const;
+  [[nodiscard]] std::string describe(bool with_gpus = false) const;
 
  private:
   template <class T>
   using ByKinds = std::array<std::array<T, memory_kinds>, memory_kinds>;
   static std::size_t index(MemoryKind kind) noexcept { return static_cast<std::size_t>(kind) % memory_kinds; }
 
-  /// Frames come first.
+  /// What stands in for the others comes first.
   [[nodiscard]] std::span<const Way> all_ways(Direction direction, MemoryKind local, MemoryKind remote) const noexcept {
     return ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
   }

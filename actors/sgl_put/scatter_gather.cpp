@@ -26,15 +26,17 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
     peer_.ledger.add(*this, true);
     peer_.tallies.list_segments += list_.segment_count();
     const auto groups = list_.groups();
-    const bool is_one_segment = list_.segment_count() == 1;
+    const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu();
     if (is_one_segment && peer_.try_copy_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0]))
       return advance();
 
     transfers_ = PoolVector<Transfer>(groups.size());
     unsettled_ = groups.size();
     const Protocol protocol = list_.direction() == Direction::write ? Protocol::put : Protocol::read;
+    if (groups.size() > 1) peer_.cork(true);
     for (std::size_t index = 0; index < groups.size(); ++index)
       transfers_[index].start(peer_, *this, list_.plan(groups[index]), protocol);
+    if (groups.size() > 1) peer_.cork(false);
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
     const std::uint64_t after_put = groups.size() == 1 ? transfers_[0].id_if_all_sent() : 0;
     if (after_put != 0 && signaller_.is_counter() && peer_.ledger.may_signal(*this)) signaller_.raise(after_put);
@@ -46,7 +48,7 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
       const auto index = static_cast<std::size_t>(std::distance(transfers_.data(), &transfer));
       return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
     }
-    if (transfer.outcome() == Transfer::Outcome::forbidden_fallback) return abort(peer_.forbidden_fallback());
+    if (transfer.outcome() == Transfer::Outcome::failed) return abort(transfer.failure());
     --unsettled_;
     advance();
   }
@@ -140,7 +142,7 @@ Future<void> scatter_gather(const Move& move, const ConstBuffer& local, const Re
     const RemoteState* region = resolve(remote, peer.context, access_for(move.direction));
     const bool has_signal = Internals::is_set(move.signal);
     if (region != nullptr && resolve(local, move.direction == Direction::read, bytes) && bytes.size == remote.size() &&
-        bytes.size != 0 && !(has_signal && check_signal(move.signal, peer.context)) &&
+        bytes.size != 0 && is_on_host(bytes) && !(has_signal && check_signal(move.signal, peer.context)) &&
         peer.try_copy_now(move.direction, region->handle, {bytes.data, remote.offset(), bytes.size})) [[likely]] {
       ++peer.tallies.list_segments;
       if (!has_signal) return Future<void>{std::in_place};
@@ -148,6 +150,10 @@ Future<void> scatter_gather(const Move& move, const ConstBuffer& local, const Re
     }
   }
   return check_and_launch(move, local, remote);
+}
+
+Future<void> scatter_gather(const Move& move, SegmentList list) {
+  return launch<ScatterGather>(move.peer.executor, move, std::move(list));
 }
 
 Future<void> scatter_gather(const Move& move, std::span<const Element> elements) {

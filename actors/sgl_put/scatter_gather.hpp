@@ -18,4 +18,8 @@ Future<void> scatter_gather(const Move& move, const ConstBuffer& local, const Re
 Future<void> scatter_gather(const Move& move, std::span<const Element> elements);
 Future<void> scatter_gather(const Move& move, const Pages& local, const RemotePages& remote);
 
+class SegmentList;
+/// For a list and a signal that have been checked.
+Future<void> scatter_gather(const Move& move, SegmentList list);
+
 }  // namespace weft::detail

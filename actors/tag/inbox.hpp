@@ -47,9 +47,6 @@ class Inbox : Immovable {
 
   [[nodiscard]] bool empty() const noexcept { return arrivals_.empty(); }
 
-  /// Rendezvous in progress, which may outlive their arrival.
-  unsigned rendezvous = 0;
-
  private:
   /// What the sender has spent and not got back: on what is held here, and on what is owed to it.
   struct Account {

@@ -94,6 +94,7 @@ class Messenger final : public Outbox::Source, Immovable {
   IdTable<RendezvousSend> rendezvous;
   std::uint64_t sent = 0;  ///< Messages so far.
   std::uint64_t notes_sent = 0;
+  unsigned downloads = 0;       ///< Payloads that have been, or are being, copied out of GPU memory.
   std::uint64_t confirmed = 0;  ///< How many messages a flush has seen arrive.
 
  private:

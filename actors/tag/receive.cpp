@@ -80,7 +80,7 @@ class Landing : public Matching<T>, RendezvousReceive::Owner {
 
   [[gnu::noinline]] void land(Arrival& arrival) {
     if (arrival.failure) return on_not_landed(arrival, Error{arrival.failure}, true);
-    if (arrival.has_payload) {
+    if (arrival.has_payload && (buffer_.gpu() == nullptr || arrival.size == 0)) {
       copy_bytes(buffer_.data, arrival.payload().data(), std::min<std::uint64_t>(buffer_.size, arrival.size));
       return on_landed(arrival, Protocol::eager);
     }
@@ -140,7 +140,7 @@ class Receive final : public Landing<Message> {
  public:
   Receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& buffer)
       : Landing(worker, tag, mask, source, buffer) {
-    has_buffer = true;
+    has_buffer = buffer_.gpu() == nullptr;
   }
   /// For a claimed message, which is now this receive's. The source keeps it alive.
   Receive(WorkerCore& worker, Claim claim, const LocalBytes& buffer)
@@ -310,8 +310,15 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
   return peer;
 }
 
-[[gnu::cold]] Future<Message> bad_buffer(const MutableBuffer& buffer) {
-  return Future<Message>{blame("receive", "the buffer", why_unusable(buffer))};
+[[gnu::cold]] Future<Message> bad_buffer(const Error& cause) {
+  return Future<Message>{blame("receive", "the buffer", cause)};
+}
+
+[[gnu::noinline]] Future<Message> receive_on_gpu(WorkerCore& worker, Tag tag, std::uint64_t mask,
+                                                 const Endpoint& source, LocalBytes bytes) {
+  Ref<RegionState> keeper;
+  if (const Error error = locate_on_gpu(bytes, worker.domain, keeper)) return bad_buffer(error);
+  return launch<Receive>(*worker.executor, worker, tag, mask, source, bytes);
 }
 
 }  // namespace
@@ -326,8 +333,10 @@ Claim claim_for(Arrival& arrival) {
 Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
                         const MutableBuffer& buffer) {
   LocalBytes bytes;
-  if (!resolve(buffer, true, bytes)) return bad_buffer(buffer);
+  if (!resolve(buffer, true, bytes)) return bad_buffer(why_unusable(buffer));
   if (is_foreign(worker, source)) return foreign_source<Message>();
+  if (!is_on_host(bytes)) [[unlikely]]
+    return receive_on_gpu(worker, tag, mask, source, bytes);
   const Executor::Entry entry{*worker.executor};
   if (Message message; entry) {
     if (Peer* sender = take_from_lane(worker, {tag.value, mask, Internals::peer(source).get()}, bytes, message)) {
@@ -343,8 +352,11 @@ Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableB
     return Future<Message>{make_error(Errc::invalid_argument, "receive: the claim is empty, or was received already")};
   }
   LocalBytes bytes;
-  if (!resolve(buffer, true, bytes)) return bad_buffer(buffer);
+  if (!resolve(buffer, true, bytes)) return bad_buffer(why_unusable(buffer));
   if (is_foreign(worker, claim.message().source)) return foreign_source<Message>();
+  Ref<RegionState> keeper;
+  if (const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, worker.domain, keeper))
+    return bad_buffer(error);
   return launch<Receive>(*worker.executor, worker, std::move(claim), bytes);
 }
 

@@ -2,6 +2,7 @@
 #include "actors/tag/rendezvous_receive.hpp"
 
 #include "actors/peer/peer.hpp"
+#include "actors/worker/worker_core.hpp"
 
 namespace weft::detail {
 
@@ -9,14 +10,34 @@ RendezvousReceive::RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& 
     : peer_(arrival.peer), arrival_(&arrival), owner_(owner), buffer_(std::move(buffer)) {
   buffer_.size = std::min<std::uint64_t>(buffer_.size, arrival.size);
   arrival.receiving = this;
-  ++peer_.inbox.rendezvous;
+  peer_.hold();
 }
 
 void RendezvousReceive::start(Arrival& arrival, HeldBytes buffer, Owner& owner) {
   (new RendezvousReceive{arrival, std::move(buffer), owner})->begin();
 }
 
+void RendezvousReceive::upload() {
+  protocol_ = Protocol::eager;
+  may_be_written_ = true;
+  const std::uint8_t device = buffer_.gpu()->device;
+  Result<PinnedBlock> stage = peer_.worker.is_stopping()
+                                  ? Result<PinnedBlock>{WorkerCore::destroyed()}
+                                  : attempt([&] { return Gpus::get()->pin(device, buffer_.size); });
+  if (!stage) return conclude_soon(stage.failure());
+  stage_ = std::move(*stage);
+  put_bytes(stage_.data(), arrival_->payload().first(buffer_.size));
+  const GpuCopy copy{buffer_.data, stage_.data(), buffer_.size};
+  peer_.worker.gpu().copy(upload_, device, GpuMove::to_gpu, {&copy, 1});
+}
+
+void RendezvousReceive::on_uploaded() {
+  if (is_concluded_) return advance();
+  conclude(upload_.failure);
+}
+
 void RendezvousReceive::begin() {
+  if (arrival_->has_payload) return upload();
   Domain& domain = peer_.domain;
   const RegionState* shared = buffer_.find_shared(domain);
   const Location destination = buffer_.location(domain);
@@ -28,7 +49,8 @@ void RendezvousReceive::begin() {
                               destination,     arrival_->source, shared};
     return transfer_.start(peer_, *this, plan, protocol_, Selection::Limit::to_routes);
   }
-  if (buffer_.size != 0) window_ = domain.keys.expose({buffer_.data, buffer_.size, Access::write, true, shared});
+  if (buffer_.size != 0)
+    window_ = domain.keys.expose({buffer_.data, buffer_.size, Access::write, true, shared, buffer_.gpu()});
   if (window_) {
     may_be_written_ = true;
     return peer_.outbox.send(ClearToSend{.protocol = protocol_,
@@ -37,9 +59,12 @@ void RendezvousReceive::begin() {
                                          .size = buffer_.size,
                                          .window = window_});
   }
+  conclude_soon(buffer_.size != 0 ? keys_used_up() : Error{});
+}
+
+void RendezvousReceive::conclude_soon(Error failure) {
   is_concluded_ = true;
-  if (buffer_.size != 0)
-    failure_ = make_error(Errc::limit_exceeded, "the context's ", PublicTable::capacity, " keys are all in use");
+  failure_ = std::move(failure);
   peer_.loop.defer(soon_);
 }
 
@@ -54,11 +79,11 @@ void RendezvousReceive::on_transfer(Transfer& /*transfer*/) {
   if (is_concluded_) return advance();
   // A refusal means that the sender has closed its window. Its withdrawal, or the end of the connection, follows.
   if (transfer_.outcome() == Transfer::Outcome::success) return conclude({});
-  if (transfer_.outcome() == Transfer::Outcome::forbidden_fallback) return conclude(peer_.forbidden_fallback());
+  if (transfer_.outcome() == Transfer::Outcome::failed) return conclude(transfer_.failure());
 }
 
 void RendezvousReceive::on_revoked(bool has_written) {
-  may_be_written_ &= has_written;
+  may_be_written_ &= has_written || protocol_ == Protocol::eager;
   if (!is_concluded_ || !failure_) return conclude(arrival_->failure);
   transfer_.abort();
   advance();
@@ -77,7 +102,7 @@ void RendezvousReceive::conclude(Error failure) {
 }
 
 void RendezvousReceive::advance() {
-  if (transfer_.holds_buffer()) return;
+  if (transfer_.holds_buffer() || upload_.is_running()) return;
   // A sender that has the buffer mapped may be in the middle of a copy.
   if (window_ && !peer_.domain.keys.is_quiet(window_)) return peer_.loop.set(timer_, std::chrono::milliseconds{1});
   window_ = {};
@@ -89,15 +114,14 @@ void RendezvousReceive::advance() {
     } else {
       if (protocol_ == Protocol::fetch && size != 0) {
         ++transfer_.tally().operations;
-      } else {
+      } else if (protocol_ != Protocol::eager) {
         peer_.tallies.of(protocol_, "").count(size);
       }
       owner_.on_landed(*arrival, protocol_);
     }
   }
   if (!transfer_.is_settled()) return;
-  --peer_.inbox.rendezvous;
-  if (peer_.has_ended()) peer_.review_soon();
+  peer_.let_go();
   delete this;
 }
 

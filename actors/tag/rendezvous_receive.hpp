@@ -1,11 +1,12 @@
 // The receiving side of one matched rendezvous. It picks the protocol, and then either reads the sender's buffer, or
-// opens a window on its own and waits for the sender to fill it.
+// opens a window on its own and waits for the sender to fill it. A payload that came whole passes through here too if
+// it is bound for a GPU, because that copy takes time as well.
 #pragma once
 
 #include "actors/tag/arrival.hpp"
 #include "actors/transfer/arguments.hpp"
 #include "actors/transfer/transfer.hpp"
-#include "engine/event_loop.hpp"
+#include "transports/gpu.hpp"
 
 namespace weft::detail {
 
@@ -34,6 +35,9 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
  private:
   RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& owner) noexcept;
   void begin();
+  void upload();
+  void on_uploaded();
+  void conclude_soon(Error failure);
   void on_transfer(Transfer& transfer) override;
   void conclude(Error failure);
   void advance();
@@ -49,6 +53,8 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   bool is_concluded_ = false;
   bool may_be_written_ = false;
   Error failure_;
+  PinnedBlock stage_;
+  GpuJob upload_{Callback::to<&RendezvousReceive::on_uploaded>(this)};
   Timer timer_{Callback::to<&RendezvousReceive::advance>(this)};
   Deferred soon_{Callback::to<&RendezvousReceive::advance>(this)};
 };

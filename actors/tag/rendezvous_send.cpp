@@ -16,8 +16,8 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
   std::unique_ptr<RendezvousSend> send{new RendezvousSend{peer, owner, payload}};
   send->shared_ = shared;
   send->id_ = peer.messenger.rendezvous.add(*send);
-  if (!is_eager && peer.selection.offers_window(payload.size)) {
-    send->window_ = peer.domain.keys.expose({payload.data, payload.size, Access::read, false, shared});
+  if (!is_eager && peer.selection.offers_window(payload.size, payload.location(peer.domain).kind)) {
+    send->window_ = peer.domain.keys.expose({payload.data, payload.size, Access::read, false, shared, payload.gpu()});
   }
   const ReadyToSend frame{.space = envelope.space,
                           .header_size = static_cast<std::uint16_t>(header.size()),
@@ -66,7 +66,7 @@ void RendezvousSend::on_transfer(Transfer& /*transfer*/) {
   // A refusal means that the receive was cancelled. The message stays announced.
   if (transfer_.outcome() == Transfer::Outcome::success)
     peer_.outbox.send(Sent{.send_id = id_, .window_id = landing_window_});
-  if (transfer_.outcome() == Transfer::Outcome::forbidden_fallback) withdraw(peer_.forbidden_fallback());
+  if (transfer_.outcome() == Transfer::Outcome::failed) withdraw(transfer_.failure());
 }
 
 void RendezvousSend::on(const Receipt& frame) {
@@ -122,10 +122,13 @@ void RendezvousSend::conclude(Error failure) {
   advance();
 }
 
-void RendezvousSend::close_window() noexcept { peer_.domain.keys.withdraw(std::exchange(window_, {})); }
+void RendezvousSend::close_window() noexcept { peer_.domain.keys.withdraw(window_); }
 
 void RendezvousSend::advance() {
   if (!is_concluded_ || transfer_.holds_buffer()) return;
+  // A copy that a GPU has begun cannot be stopped, and would fault if the memory were freed.
+  if (payload_.gpu() != nullptr && !peer_.domain.keys.is_quiet(window_))
+    return peer_.loop.set(quiet_, std::chrono::milliseconds{1});
   if (Owner* owner = std::exchange(owner_, nullptr)) {
     payload_ = {};
     owner->on_outcome(failure_);

@@ -61,6 +61,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   bool is_concluded_ = false;
   Error failure_;
   Timer patience_{Callback::to<&RendezvousSend::on_no_answer>(this)};
+  Timer quiet_{Callback::to<&RendezvousSend::advance>(this)};
 };
 
 }  // namespace weft::detail

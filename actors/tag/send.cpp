@@ -4,6 +4,7 @@
 #include <weft/endpoint.hpp>
 
 #include "actors/peer/peer_operation.hpp"
+#include "actors/tag/download.hpp"
 #include "actors/tag/rendezvous_send.hpp"
 
 namespace weft::detail {
@@ -27,14 +28,38 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
  private:
   void start() override {
     if (departure_ != 0) return peer_.messenger.await_departure(*this, departure_);
-    if (!is_turned_away()) peer_.messenger.enqueue(*this);
+    if (is_turned_away()) return;
+    if (wants_download() && peer_.messenger.downloads < Download::most_ahead) start_download();
+    peer_.messenger.enqueue(*this);
+  }
+
+  [[nodiscard]] bool wants_download() const noexcept {
+    return payload_.gpu() != nullptr && payload_.size < peer_.selection.eager_below(MemoryKind::cuda);
+  }
+  void start_download() {
+    download_ = std::make_unique<Download>(peer_, payload_, Callback::to<&Send::on_downloaded>(this));
+  }
+  void on_downloaded() {
+    if (!cause_ && download_->failure()) {
+      cause_ = download_->failure();
+      peer_.messenger.remove(*this);
+    }
+    if (cause_) return on_outcome(cause_);
+    payload_ = HeldBytes{{download_->data(), payload_.size, nullptr}};
+    peer_.outbox.pump_soon();
   }
 
   bool try_send() override {
     Messenger& messenger = peer_.messenger;
+    if (wants_download()) [[unlikely]] {
+      if (!download_) start_download();
+      return false;
+    }
     bool is_eager = payload_.size < peer_.selection.always_eager_below();
     if (!is_eager && payload_.size < peer_.selection.eager_below(MemoryKind::heap))
       is_eager = payload_.find_shared(peer_.domain) == nullptr;
+    if (download_ || payload_.gpu() != nullptr) [[unlikely]]
+      is_eager = download_ != nullptr;
     if (is_eager && !messenger.has_byte_credit(payload_.size)) {
       if (messenger.may_get_credit_soon()) return false;
       is_eager = false;
@@ -66,6 +91,13 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
   void on_departed() override { on_outcome({}); }
   void on_dropped(const Error& cause) override { on_outcome(cause); }
   void on_outcome(const Error& cause) override {
+    if (download_) [[unlikely]] {
+      if (download_->is_running()) {  // The GPU still reads the payload.
+        if (!cause_) cause_ = cause;
+        return;
+      }
+      download_.reset();
+    }
     payload_ = {};
     if (cause) return fail_late(cause);
     finish();
@@ -76,6 +108,8 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
   Block header_;
   std::uint64_t departure_ = 0;
   RendezvousSend* rendezvous_ = nullptr;
+  std::unique_ptr<Download> download_;
+  Error cause_;
   Space space_;
   bool is_synchronous_ = false;
 };
@@ -106,24 +140,36 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
   return Future<void>{blame(concat(verb_for(space), " ", peer.name), subject, cause)};
 }
 
+[[gnu::noinline]] Future<void> send_from_gpu(Peer& peer, Space space, std::uint64_t tag, Bytes header,
+                                             LocalBytes payload, bool is_synchronous) {
+  Ref<RegionState> keeper;
+  if (const Error error = locate_on_gpu(payload, peer.domain, keeper)) return refuse(peer, space, "the payload", error);
+  return send_later(peer, space, tag, header, payload, is_synchronous);
+}
+
 }  // namespace
 
 Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload, bool is_synchronous) {
   LocalBytes bytes;
   if (!resolve(payload, false, bytes)) return refuse(peer, Space::tag, "the payload", why_unusable(payload));
+  if (!is_on_host(bytes)) [[unlikely]]
+    return send_from_gpu(peer, Space::tag, tag, {}, bytes, is_synchronous);
   return is_synchronous ? send_later(peer, Space::tag, tag, {}, bytes, true) : send(peer, Space::tag, tag, {}, bytes);
 }
 
 Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) {
   LocalBytes head;
   LocalBytes bytes;
-  if (!resolve(header, false, head)) return refuse(peer, Space::active, "the header", why_unusable(header));
+  if (!resolve(header, false, head) || !is_on_host(head))
+    return refuse(peer, Space::active, "the header", resolve_on_host(header, head));
   if (!resolve(payload, false, bytes)) return refuse(peer, Space::active, "the payload", why_unusable(payload));
   if (head.size > Endpoint::max_header_size) {
     return refuse(peer, Space::active, "the header",
                   make_error(Errc::limit_exceeded, "has ", head.size, " bytes, and the limit is ",
                              Endpoint::max_header_size, ". Send the rest as payload."));
   }
+  if (!is_on_host(bytes)) [[unlikely]]
+    return send_from_gpu(peer, Space::active, id, head.bytes(), bytes, false);
   return send(peer, Space::active, id, head.bytes(), bytes);
 }
 

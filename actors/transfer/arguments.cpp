@@ -18,6 +18,25 @@ Error why_unusable(const ConstBuffer& buffer) {
   return make_error(Errc::access_denied, "would write to local memory that was registered read-only.");
 }
 
+Error freed_gpu_memory() {
+  return make_error(Errc::invalid_argument,
+                    "lies in GPU memory that has been freed since it was registered. Register the new memory.");
+}
+
+Error resolve_on_host(const ConstBuffer& buffer, LocalBytes& local) {
+  if (!resolve(buffer, false, local)) return why_unusable(buffer);
+  return is_on_host(local) ? Error{} : make_error(Errc::invalid_argument, "must be in host memory.");
+}
+
+Error locate_on_gpu(LocalBytes& local, Domain& domain, Ref<RegionState>& keeper) {
+  if (local.region != nullptr) return local.region->is_freed() ? freed_gpu_memory() : Error{};
+  const Result<GpuAllocation> allocation = Gpus::get()->identify(local.data, local.size);
+  if (!allocation) return allocation.failure();
+  keeper = domain.wrap({local.data, local.size}, *allocation);
+  local.region = keeper.get();
+  return {};
+}
+
 Error why_unusable(const RemoteSlice& slice, const ContextId& peer, Access wanted) {
   const RemoteState* remote = RemoteState::of(slice.detail_region());
   if (remote == nullptr) return make_error(Errc::invalid_argument, "has no remote region. Import a key first.");
@@ -49,6 +68,10 @@ Error why_refused(Refusal refusal, bool is_grant) {
       return make_error(Errc::out_of_bounds, "the peer says that the slice lies outside the key's memory");
     case Refusal::misaligned:
       return make_error(Errc::misaligned, "the peer says that the word is not 8-byte aligned");
+    case Refusal::freed:
+      return make_error(Errc::stale_key, "the GPU memory behind the key has been freed. Ask the peer for a new key.");
+    case Refusal::failed:
+      return make_error(Errc::gpu_failure, "the peer could not copy its GPU memory. Its log says why.");
     default:
       return is_grant ? make_error(Errc::revoked,
                                    "the grant was revoked, or its region released. Ask the peer for a new key.")

@@ -26,8 +26,19 @@ struct LocalBytes {
   local.data = local.region->data() + Internals::offset(buffer);
   return !is_written || local.region->is_writable();
 }
+/// After `resolve`. False for GPU memory, and for what may have been some.
+[[nodiscard]] inline bool is_on_host(const LocalBytes& local) noexcept {
+  return local.size == 0 || (local.region != nullptr ? local.region->gpu() == nullptr : is_host_pointer(local.data));
+}
 /// Like all that follow, its message goes on from a subject: "... asks for 64 bytes at ...".
 Error why_unusable(const ConstBuffer& buffer);
+
+Error freed_gpu_memory();
+/// For bytes that the processor has to read itself.
+Error resolve_on_host(const ConstBuffer& buffer, LocalBytes& local);
+/// For bytes that are not on the host: checks that they are still allocated, and gives a bare buffer a region, which
+/// `keeper` holds.
+Error locate_on_gpu(LocalBytes& local, Domain& domain, Ref<RegionState>& keeper);
 
 /// Null unless the slice lies inside a region of `peer`, and its key has the rights.
 inline const RemoteState* resolve(const RemoteSlice& slice, const ContextId& peer, Access wanted) noexcept {
@@ -65,9 +76,11 @@ class HeldBytes {
     return region_ && region_->is_shared_in(domain) ? region_.get() : nullptr;
   }
   void release() noexcept { region_ = {}; }
+  /// Null for host memory, and for no bytes at all.
+  [[nodiscard]] const GpuAllocation* gpu() const noexcept { return region_ && size != 0 ? region_->gpu() : nullptr; }
   /// After `find_shared`.
   [[nodiscard]] Location location(const Domain& domain) const noexcept {
-    return region_ ? region_->location_in(domain) : Location{};
+    return region_ && size != 0 ? region_->location_in(domain) : Location{};
   }
 
   std::byte* data = nullptr;

@@ -69,12 +69,13 @@ bool MemoryServer::pump() {
   return false;
 }
 
-bool MemoryServer::on(const Atomic& frame) {
+bool MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
   const bool is_signal = frame.is_signal != 0;
   if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add)) return false;
   Answer answer{.id = frame.id};
+  bool is_on_gpu = false;
   {
-    const KeyTable::Pin pin{keys_, frame.key, is_signal ? Access::write : Access::read_write};
+    const KeyTable::Pin pin{keys_, frame.key, frame.access(), KeyTable::Reach::gpu_too};
     if (!pin) {
       answer.refusal = pin.refusal();
     } else if (!fits(frame.offset, sizeof answer.value, pin->size)) {
@@ -82,13 +83,17 @@ bool MemoryServer::on(const Atomic& frame) {
     } else if (reinterpret_cast<std::uintptr_t>(pin->data + frame.offset) % sizeof answer.value != 0) {
       answer.refusal = Refusal::misaligned;
     } else if (!is_signal || frame.expected == 0 || frame.expected != refused_put_) {
-      const std::uint64_t before =
-          AtomicRequest{frame.operation, frame.operand, frame.expected}.apply(pin->data + frame.offset);
+      is_on_gpu = pin->gpu != nullptr;
+      const std::uint64_t before = is_on_gpu ? 0 : frame.request().apply(pin->data + frame.offset);
       answer.value = is_signal ? 0 : before;
       keys_.counter_moved();
     }
   }
-  outbox_.send(answer);
+  if (is_on_gpu) {
+    gpu_server.on(frame);
+  } else {
+    outbox_.send(answer);
+  }
   return true;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "actors/peer/outbox.hpp"
+#include "actors/staging/gpu_server.hpp"
 
 namespace weft::detail {
 
@@ -15,7 +16,8 @@ class MemoryServer final : public Outbox::Source, Immovable {
   bool on(const Packed& frame, Bytes rest) {
     return frame.kind == FrameKind::packed_put ? put(frame, rest) : read(frame, rest);
   }
-  bool on(const Atomic& frame);
+  /// One on GPU memory is checked here and passed on.
+  bool on(const Atomic& frame, GpuServer& gpu_server);
 
  private:
   struct WaitingRead : Link<WaitingRead>, Pooled {

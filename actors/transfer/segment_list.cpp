@@ -71,13 +71,7 @@ inline bool SegmentList::add(const Segment& segment, RegionState* local, const R
   if ((local != last_local_ || &remote != last_remote_) && !begin_run(local, remote)) return false;
   Group& group = groups_.back();
   group.bytes += segment.size;
-  if (group.count != 0) {
-    Segment& last = segments_.back();
-    if (last.local + last.size == segment.local && last.offset + last.size == segment.offset) {
-      last.size += segment.size;
-      return true;
-    }
-  }
+  if (group.count != 0 && segments_.back().try_append(segment)) return true;
   ++group.count;
   segments_.push_back(segment);
   return true;
@@ -92,8 +86,11 @@ inline Error SegmentList::check_and_add(const ConstBuffer& local, const RemoteSl
   if (bytes.size != remote.size()) return unequal(bytes.size, remote.size());
   if (bytes.size == 0) return {};
   Ref<RegionState> found;
-  if (bytes.region == nullptr && bytes.size >= worth_finding_region)
+  if (bytes.region == nullptr && !is_on_host(bytes)) {
+    if (Error error = locate_on_gpu(bytes, *domain_, found)) return error;
+  } else if (bytes.region == nullptr && bytes.size >= worth_finding_region) {
     found = domain_->find_allocated(bytes.data, bytes.size);
+  }
   RegionState* region = found ? found.get() : bytes.region;
   return add({bytes.data, remote.offset(), bytes.size}, region, *theirs) ? Error{} : why_mixed(region, *theirs);
 }
@@ -151,7 +148,34 @@ void SegmentList::group_by_key() {
 
 Error SegmentList::assign(const ConstBuffer& local, const RemoteSlice& remote) {
   const Error error = check_and_add(local, remote);
-  return error ? about(error, "the slice") : Error{};
+  return error ? about(error, "the slice") : conclude();
+}
+
+void SegmentList::append_posted(const Segment& segment, const RemoteState& remote) {
+  is_posted_ = true;
+  // Each key has a transfer of its own, so here kinds of memory may mix.
+  if (&remote != last_remote_)
+    groups_.push_back({remote.handle, remote.location, remote.is_grant, {}, nullptr, segments_.size(), 0, 0});
+  last_remote_ = &remote;
+  add(segment, nullptr, remote);
+}
+
+Error SegmentList::conclude() {
+  if (std::ranges::any_of(regions_, [](const Ref<RegionState>& region) { return region->is_freed(); }))
+    return about(freed_gpu_memory(), "the local side");
+  group_by_key();
+  return {};
+}
+
+bool SegmentList::try_assign_paged(const Pages& local, const RemotePages& remote) {
+  std::unique_ptr<Paged> paged = Paged::make(local, remote);
+  if (!paged) return false;
+  RegionState* region = RegionState::of(paged->local_memory->detail_region());
+  const RemoteState* key = resolve(*paged->remote_memory, peer_, access_for(direction_));
+  if (key == nullptr || (direction_ == Direction::read && !region->is_writable())) return false;
+  add({nullptr, 0, paged->count * paged->page_size}, region, *key);
+  paged_ = std::move(paged);
+  return true;
 }
 
 Error SegmentList::assign(std::span<const Element> elements) {
@@ -161,8 +185,7 @@ Error SegmentList::assign(std::span<const Element> elements) {
       return about(error, "element ", index);
     }
   }
-  group_by_key();
-  return {};
+  return conclude();
 }
 
 Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
@@ -170,6 +193,7 @@ Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
     return make_error(Errc::length_mismatch, "there are ", local.indices.size(), " local page indices but ",
                       remote.indices.size(), " remote ones. Make them equal.");
   }
+  if (try_assign_paged(local, remote)) return conclude();
   segments_.reserve(local.indices.size());
   PageWalk mine{local};
   PageWalk theirs{remote};
@@ -192,8 +216,7 @@ Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
     if (const Error error = add_page(position)) [[unlikely]]
       return about(error, "the page at position ", position);
   }
-  group_by_key();
-  return {};
+  return conclude();
 }
 
 }  // namespace weft::detail

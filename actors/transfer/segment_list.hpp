@@ -5,6 +5,7 @@
 #include <weft/page_table.hpp>
 
 #include "actors/transfer/arguments.hpp"
+#include "actors/transfer/paged.hpp"
 #include "actors/transfer/transfer.hpp"
 
 namespace weft::detail {
@@ -31,12 +32,17 @@ class SegmentList {
   Error assign(std::span<const Element> elements);
   Error assign(const Pages& local, const RemotePages& remote);
 
+  /// In place of those, for the device actor: host bytes that have been checked, in the order of their keys.
+  /// Their way avoids kernels.
+  void append_posted(const Segment& segment, const RemoteState& remote);
+
   [[nodiscard]] Direction direction() const noexcept { return direction_; }
   [[nodiscard]] std::span<const Group> groups() const noexcept { return groups_; }
-  [[nodiscard]] std::size_t segment_count() const noexcept { return segments_.size(); }
+  [[nodiscard]] std::size_t segment_count() const noexcept { return paged_ ? paged_->count : segments_.size(); }
   [[nodiscard]] Transfer::Plan plan(const Group& group) const noexcept {
-    return {direction_,   group.key,   std::span{segments_}.subspan(group.first, group.count), group.bytes, group.local,
-            group.remote, group.shared};
+    return {direction_,   group.key,    std::span{segments_}.subspan(group.first, group.count),
+            group.bytes,  group.local,  group.remote,
+            group.shared, paged_.get(), is_posted_};
   }
   /// Once no transfer needs the caller's memory.
   void release_regions() noexcept { regions_.clear(); }
@@ -47,6 +53,8 @@ class SegmentList {
   bool add(const Segment& segment, RegionState* local, const RemoteState& remote);
   bool begin_run(RegionState* local, const RemoteState& remote);
   [[nodiscard]] Error why_mixed(const RegionState* local, const RemoteState& remote) const;
+  [[nodiscard]] bool try_assign_paged(const Pages& local, const RemotePages& remote);
+  Error conclude();
   void group_by_key();
 
   Direction direction_;
@@ -57,6 +65,8 @@ class SegmentList {
   PoolVector<Ref<RegionState>> regions_;
   const RegionState* last_local_ = nullptr;
   const RemoteState* last_remote_ = nullptr;
+  std::unique_ptr<Paged> paged_;
+  bool is_posted_ = false;
 };
 
 }  // namespace weft::detail

@@ -21,7 +21,7 @@ Signal Signal::note(ConstBuffer bytes) {
   signal.kind_ = Kind::note;
   detail::LocalBytes local;
   // A bad note fails the operation that carries it, like any other bad argument.
-  signal.number_ = detail::resolve(bytes, false, local) ? local.size : UINT64_MAX;
+  signal.number_ = detail::resolve(bytes, false, local) && detail::is_on_host(local) ? local.size : UINT64_MAX;
   if (signal.number_ <= max_note_size) detail::put_bytes(signal.note_.data(), local.bytes());
   return signal;
 }
@@ -37,7 +37,8 @@ Error check_signal(const Signal& signal, const ContextId& peer) {
   }
   const std::uint64_t size = Internals::number(signal);
   if (size == UINT64_MAX)
-    return make_error(Errc::invalid_argument, "the signal's note is a null pointer, or a slice out of range.");
+    return make_error(Errc::invalid_argument,
+                      "the signal's note is a null pointer, a slice out of range, or not in host memory.");
   if (size <= Signal::max_note_size) return {};
   return make_error(Errc::limit_exceeded, "the signal's note has ", size, " bytes, and the limit is ",
                     Signal::max_note_size, ".");

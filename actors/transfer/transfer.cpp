@@ -2,6 +2,8 @@
 #include "actors/transfer/transfer.hpp"
 
 #include "actors/peer/peer.hpp"
+#include "actors/transfer/arguments.hpp"
+#include "actors/transfer/paged.hpp"
 #include "engine/copy.hpp"
 
 namespace weft::detail {
@@ -12,12 +14,15 @@ void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protoc
   plan_ = plan;
   protocol_ = protocol;
   outcome_ = Outcome::success;
+  refusal_ = Refusal::none;
   is_streaming_ = outgrows_cache(plan.bytes);
   take(peer.selection.choose(plan.direction, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(),
                              limit));
 }
 
 void Transfer::take(const Way& way) {
+  if (plan_.pages != nullptr && !way.route.takes_pages)
+    plan_.segments = std::exchange(plan_.pages, nullptr)->segments();
   cursor_ = landing_ = Cursor{plan_.segments, plan_.bytes};
   turn_bytes_ = 0;
   reads_unanswered_ = 0;
@@ -37,7 +42,14 @@ void Transfer::abort() {
   if (!is_settled()) fail(Outcome::aborted);
 }
 
+void Transfer::fail(const Error& cause) {
+  if (outcome_ == Outcome::success) failure_ = cause;
+  fail(Outcome::failed);
+}
+
 void Transfer::fail(Outcome outcome, Refusal refusal) {
+  // These say nothing of the key, so a rendezvous must not take them for a closed window.
+  if (refusal == Refusal::freed || refusal == Refusal::failed) return fail(why_refused(refusal, false));
   if (outcome_ == Outcome::success) {
     outcome_ = outcome;
     refusal_ = refusal;
@@ -58,8 +70,12 @@ void Transfer::review(bool has_changed) {
       return take(peer_->selection.choose(plan_.direction, plan_.local.kind, plan_.remote.kind, 0, 0,
                                           Selection::Limit::to_frames));
     }
-    if (must_repack_) outcome_ = Outcome::forbidden_fallback;
-    if (!must_repack_) tally_->bytes += plan_.bytes;
+    if (must_repack_) {
+      outcome_ = Outcome::failed;
+      failure_ = peer_->forbidden_fallback();
+    } else {
+      tally_->bytes += plan_.bytes;
+    }
   }
   if (has_changed || is_settled()) owner_->on_transfer(*this);
 }

@@ -8,6 +8,7 @@
 
 namespace weft::detail {
 
+class Paged;
 class Peer;
 class Transfer;
 
@@ -48,9 +49,11 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     Location local{};
     Location remote{};
     const RegionState* shared = nullptr;
+    Paged* pages = nullptr;  ///< If set, it stands for the segments, which are one of the whole size.
+    bool spares_kernels = false;
   };
 
-  enum class Outcome : std::uint8_t { success, refused, aborted, forbidden_fallback };
+  enum class Outcome : std::uint8_t { success, refused, aborted, failed };
 
   /// It must be settled, as a new one is.
   void start(Peer& peer, Owner& owner, const Plan& plan, Protocol protocol,
@@ -64,6 +67,8 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   /// So far; `success` is final only once it is settled.
   [[nodiscard]] Outcome outcome() const noexcept { return outcome_; }
   [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
+  /// For `Outcome::failed`.
+  [[nodiscard]] const Error& failure() const noexcept { return failure_; }
   /// Whether any byte may have reached the destination.
   [[nodiscard]] bool has_moved_bytes() const noexcept { return has_moved_bytes_; }
   /// For a packed put whose frames are all in the lane, its id. A frame sent now follows them directly.
@@ -78,6 +83,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   friend class Packer;
   void take(const Way& way);
   void fail(Outcome outcome, Refusal refusal = Refusal::none);
+  void fail(const Error& cause);
   /// A mover calls this last, after each completion. The transfer may be gone on return.
   void review(bool has_changed);
   void on_answer(const Answer& answer) override;
@@ -92,6 +98,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   bool is_streaming_ = false;
   bool is_packed_ = false;
   bool has_moved_bytes_ = false;
+  Error failure_;
   Tally* tally_ = nullptr;
   std::uint64_t turn_bytes_ = 0;  // Started since it came to the front of its queue.
 

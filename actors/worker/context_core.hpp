@@ -3,18 +3,25 @@
 
 #include "engine/config.hpp"
 #include "engine/memory/region_state.hpp"
+#include "transports/gpu.hpp"
 #include "transports/topology/topology.hpp"
 
 namespace weft::detail {
 
 class ContextCore {
  public:
-  explicit ContextCore(const Settings& settings)
-      : config(resolve_config(settings)), hints(load_hints(config.hints_file)) {}
+  ContextCore(const Settings& settings, const GpuSupport* support)
+      : config(resolve_config(settings)), hints(load_hints(config.hints_file)), gpu_support(support) {}
 
   const Config config;
   const HintTable hints;
+  const GpuSupport* const gpu_support;  ///< Null without a driver.
   const std::shared_ptr<Domain> domain = std::make_shared<Domain>();
 };
+
+inline ContextCore& checked(const std::shared_ptr<ContextCore>& core) {
+  if (!core) Error{Errc::invalid_argument, "the context was moved from"}.raise();
+  return *core;
+}
 
 }  // namespace weft::detail

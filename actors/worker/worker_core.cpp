@@ -33,7 +33,10 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       is_inline(options.mode == Mode::inline_progress),
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys)),
-      stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {}
+      stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
+  if (context->gpu_support != nullptr)
+    gpu_ = context->gpu_support->open_queue(loop(), config, Callback::to<&WorkerCore::close_if_stopped>(this));
+}
 
 WorkerCore::~WorkerCore() {
   peers_.clear_and_dispose(std::default_delete<Peer>{});
@@ -87,7 +90,11 @@ void WorkerCore::begin_stopping() {
   tags.give_up(nullptr, cause);
   notes.give_up(nullptr, cause);
   for (Peer& peer : peers_) peer.cut(cause);
-  if (peers_not_gone_ == 0) executor->close_after_turn(*stopped_);
+  close_if_stopped();
+}
+
+void WorkerCore::close_if_stopped() {
+  if (is_stopping_ && peers_not_gone_ == 0 && (!gpu_ || gpu_->is_idle())) executor->close_after_turn(*stopped_);
 }
 
 void WorkerCore::call(const std::function<void()>& function) {
@@ -131,7 +138,8 @@ Endpoint WorkerCore::add_peer(Connection connection) {
 }
 
 void WorkerCore::on_peer_gone() {
-  if (--peers_not_gone_ == 0 && is_stopping_) executor->close_after_turn(*stopped_);
+  --peers_not_gone_;
+  close_if_stopped();
 }
 
 void WorkerCore::delete_peer(Peer& peer) {

@@ -52,6 +52,8 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Matcher notes;
   ActiveMessages active_messages{*this};
   List<Tenant> tenants;
+  /// The device layer's, once it has made one.
+  Tenant* device_actor = nullptr;
   /// Where a receive from any source looks first: the peer that a tagged message last came from.
   Peer* last_sender = nullptr;
   /// What receives may still take straight from lanes before the loop has to turn, for the other peers' sake.
@@ -59,7 +61,12 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
 
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }
-  [[nodiscard]] Environment environment() const noexcept { return {loop(), domain, config, context->hints}; }
+  [[nodiscard]] Environment environment() const noexcept {
+    return {loop(), domain, config, context->hints, context->gpu_support, gpu_.get()};
+  }
+  /// Only for GPU memory, which a process without a driver has none of.
+  [[nodiscard]] GpuQueue& gpu() const noexcept { return *gpu_; }
+  [[nodiscard]] List<Peer>& peers() noexcept { return peers_; }
   [[nodiscard]] CounterWatch& counters() const noexcept { return *counters_; }
   /// Room for a message's payload, within the limit that the settings give.
   [[nodiscard]] Result<Block> allocate_for(const Arrival& arrival) const;
@@ -73,9 +80,11 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   class Stopped;
   void launch_thread(std::optional<int> cpu);
   void begin_stopping();
+  void close_if_stopped();
 
   bool is_stopping_ = false;
   std::unique_ptr<CounterWatch> counters_;
+  std::unique_ptr<GpuQueue> gpu_;
   List<Peer> peers_;
   std::size_t peers_not_gone_ = 0;
   Metrics of_deleted_peers_;

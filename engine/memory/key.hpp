@@ -20,10 +20,10 @@ struct Location {
   MemoryKind kind = MemoryKind::heap;
   std::uint8_t device = 0;  ///< Which GPU.
 
+  [[nodiscard]] bool is_gpu() const noexcept { return kind == MemoryKind::cuda; }
   /// Whether both may stand on one side of a list: all host memory may, and the memory of one GPU.
   [[nodiscard]] bool mixes_with(Location other) const noexcept {
-    const bool on_gpu = kind == MemoryKind::cuda;
-    return on_gpu == (other.kind == MemoryKind::cuda) && (!on_gpu || device == other.device);
+    return is_gpu() == other.is_gpu() && (!is_gpu() || device == other.device);
   }
   [[nodiscard]] std::string name() const;
 };

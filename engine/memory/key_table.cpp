@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "engine/memory/region_state.hpp"
+#include "engine/text.hpp"
 
 namespace weft::detail {
 
@@ -29,7 +30,7 @@ KeyTable::Entry& KeyTable::entry(std::uint32_t slot) const noexcept {
   return reinterpret_cast<Entry*>(private_.data())[slot];
 }
 
-KeyTable::Pin::Pin(KeyTable& table, const Handle& handle, Access wanted) noexcept {
+KeyTable::Pin::Pin(KeyTable& table, const Handle& handle, Access wanted, Reach reach) noexcept {
   // Relaxed: only keeps a made-up slot from touching pages that were never used.
   if (handle.slot >= table.slots_used_.load(std::memory_order_relaxed) || handle.generation % 2 == 0) return;
   entry_ = &table.entry(handle.slot);
@@ -37,7 +38,8 @@ KeyTable::Pin::Pin(KeyTable& table, const Handle& handle, Access wanted) noexcep
   entry_->pins.fetch_add(1);
   if (entry_->generation.load() != handle.generation || entry_->secret != handle.secret) return;
   exposure_ = &entry_->exposure;
-  refusal_ = allows(exposure_->access, wanted) ? Refusal::none : Refusal::denied;
+  const bool is_in_reach = exposure_->gpu == nullptr || reach == Reach::gpu_too;
+  refusal_ = is_in_reach && allows(exposure_->access, wanted) ? Refusal::none : Refusal::denied;
 }
 
 KeyTable::Pin::~Pin() {
@@ -78,7 +80,13 @@ Handle KeyTable::expose(const Exposure& exposure) {
   shown.address.store(reinterpret_cast<std::uintptr_t>(exposure.data), release);
   shown.size.store(exposure.size, release);
   shown.file.store(shared != nullptr ? shared->file_id() : 0, release);
-  shown.file_offset.store(shared != nullptr ? static_cast<std::uint64_t>(exposure.data - shared->data()) : 0, release);
+  const GpuAllocation gpu = exposure.gpu != nullptr ? *exposure.gpu : GpuAllocation{};
+  const std::byte* base = shared != nullptr ? shared->data() : gpu.base;
+  shown.file_offset.store(base != nullptr ? static_cast<std::uint64_t>(exposure.data - base) : 0, release);
+  shown.gpu_sharing.store(gpu.sharing, release);
+  shown.gpu_device.store(gpu.device, release);
+  shown.gpu_allocation.store(gpu.id, release);
+  shown.gpu_first_buffer.store(gpu.first_buffer, release);
   shown.generation.store(handle.generation, release);
   return handle;
 }
@@ -98,8 +106,8 @@ void KeyTable::withdraw(const Handle& handle) noexcept {
 bool KeyTable::is_quiet(const Handle& handle) {
   const std::scoped_lock lock{mutex_};
   forget_retired_peers();
-  return !handle || std::ranges::none_of(
-                        peers_, [&](const KnownPeer& known) { return known.peer->entry_in_use() == handle.id(); });
+  return !handle ||
+         std::ranges::none_of(peers_, [&](const KnownPeer& known) { return known.peer->is_using(handle.id()); });
 }
 
 void KeyTable::add(std::shared_ptr<const DirectPeer> peer) {
@@ -114,7 +122,12 @@ void KeyTable::retire(const DirectPeer& peer) {
 }
 
 void KeyTable::forget_retired_peers() {
-  std::erase_if(peers_, [](const KnownPeer& known) { return known.is_retired && known.peer->entry_in_use() == 0; });
+  std::erase_if(peers_, [](const KnownPeer& known) { return known.is_retired && !known.peer->is_using(0); });
+}
+
+Error keys_used_up() {
+  return make_error(Errc::limit_exceeded, "a context holds at most ", PublicTable::capacity,
+                    " regions, grants and rendezvous at once. Release some first.");
 }
 
 }  // namespace weft::detail

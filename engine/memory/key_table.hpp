@@ -10,6 +10,7 @@
 #include <mutex>
 #include <vector>
 
+#include "engine/gpu/gpus.hpp"
 #include "engine/memory/key.hpp"
 #include "engine/memory/mapping.hpp"
 
@@ -18,7 +19,7 @@ namespace weft::detail {
 class RegionState;
 
 /// Why a peer may not do what it asked. The values travel on the wire.
-enum class Refusal : std::uint8_t { none, gone, denied, out_of_bounds, misaligned };
+enum class Refusal : std::uint8_t { none, gone, denied, out_of_bounds, misaligned, freed, failed };
 
 /// Memory behind a handle.
 struct Exposure {
@@ -29,6 +30,8 @@ struct Exposure {
   bool is_guarded = false;
   /// The allocated region that holds it, if any.
   const RegionState* shared = nullptr;
+  /// For GPU memory, its allocation.
+  const GpuAllocation* gpu = nullptr;
 };
 
 /// The layout of the memory file.
@@ -40,11 +43,16 @@ struct PublicTable {
     std::atomic<std::uint32_t> generation;
     std::atomic<Access> access;
     std::atomic<std::uint8_t> is_guarded;
+    std::atomic<Sharing> gpu_sharing;
+    std::atomic<std::uint8_t> gpu_device;
     std::atomic<std::uint64_t> address;
     std::atomic<std::uint64_t> size;
-    std::atomic<std::uint64_t> file;  ///< The id of the entry that stands for its memory file, or 0.
-    std::atomic<std::uint64_t> file_offset;
+    std::atomic<std::uint64_t> file;            ///< The id of the entry that stands for its memory file, or 0.
+    std::atomic<std::uint64_t> file_offset;     ///< In that file, or in the GPU allocation.
+    std::atomic<std::uint64_t> gpu_allocation;  ///< Its id, or 0.
+    std::atomic<std::uint64_t> gpu_first_buffer;
   };
+  static_assert(sizeof(Entry) == cache_line);
 
   /// Workers that are asleep while they wait for a counter. Whoever moves a counter then rings the counter bell.
   alignas(cache_line) std::atomic<std::uint32_t> sleeping_watchers;
@@ -58,12 +66,13 @@ struct PublicTable {
   }
 };
 
-/// A peer that can copy to and from this context's memory without its workers.
+/// A peer or a GPU that can copy to and from this context's memory without its workers.
 class DirectPeer {
  public:
   virtual ~DirectPeer() = default;
-  /// The id of the guarded entry that it is using now; 0 if none, or if it is dead. Any thread may call.
-  [[nodiscard]] virtual std::uint64_t entry_in_use() const noexcept = 0;
+  /// Whether it lives and is using that entry now, which is guarded or GPU memory. 0 asks about any entry.
+  /// Any thread may call.
+  [[nodiscard]] virtual bool is_using(std::uint64_t entry) const noexcept = 0;
 };
 
 /// Any thread may call.
@@ -71,10 +80,13 @@ class KeyTable : Immovable {
   struct Entry;
 
  public:
+  /// The processor must never touch GPU memory, whatever a peer asks for.
+  enum class Reach : std::uint8_t { host_only, gpu_too };
+
   /// Keeps an entry's memory from being withdrawn. Hold it for one copy or one system call, never across a wait.
   class Pin : Immovable {
    public:
-    Pin(KeyTable& table, const Handle& handle, Access wanted) noexcept;
+    Pin(KeyTable& table, const Handle& handle, Access wanted, Reach reach = Reach::host_only) noexcept;
     ~Pin();
 
     [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
@@ -131,5 +143,8 @@ class KeyTable : Immovable {
   std::size_t secrets_left_ = 0;
   std::vector<KnownPeer> peers_;
 };
+
+/// For when `KeyTable::expose` gives nothing.
+Error keys_used_up();
 
 }  // namespace weft::detail

@@ -9,10 +9,8 @@ namespace detail {
 namespace {
 
 Handle checked(const Handle& handle) {
-  if (handle) return handle;
-  make_error(Errc::limit_exceeded, "a context holds at most ", PublicTable::capacity,
-             " regions, grants and rendezvous at once. Release some first.")
-      .raise();
+  if (!handle) keys_used_up().raise();
+  return handle;
 }
 
 Region handle_for(RegionState* state) {
@@ -31,8 +29,17 @@ Region Domain::allocate(std::size_t size, Access access) {
   return region;
 }
 
-Region Domain::register_memory(std::span<std::byte> memory, Access access, bool is_writable, Location location) {
-  return handle_for(new RegionState{shared_from_this(), memory, access, is_writable, location});
+Region Domain::register_memory(std::span<std::byte> memory, Access access, bool is_writable, Location location,
+                               const GpuAllocation& gpu) {
+  auto* state = new RegionState{shared_from_this(), memory, access, is_writable, location, gpu};
+  Region region = handle_for(state);
+  state->open();
+  return region;
+}
+
+Ref<RegionState> Domain::wrap(std::span<std::byte> memory, const GpuAllocation& gpu) {
+  return Ref<RegionState>{
+      new RegionState{shared_from_this(), memory, Access::none, true, {MemoryKind::cuda, gpu.device}, gpu}};
 }
 
 Ref<RegionState> Domain::find_allocated(const std::byte* data, std::size_t size) {
@@ -63,13 +70,13 @@ RegionState::RegionState(std::shared_ptr<Domain> domain, std::size_t size, Acces
 }
 
 RegionState::RegionState(std::shared_ptr<Domain> domain, std::span<std::byte> memory, Access access, bool is_writable,
-                         Location location)
+                         Location location, const GpuAllocation& gpu)
     : memory_(memory),
       location_(location),
       access_(access),
       is_writable_(is_writable),
       domain_(std::move(domain)),
-      handle_(expose(0, memory.size(), access, false)) {}
+      gpu_(gpu) {}
 
 RegionState::~RegionState() {
   // A forked child shares the pages with its parent, who still needs them.
@@ -80,7 +87,7 @@ RegionState::~RegionState() {
 }
 
 Handle RegionState::expose(std::size_t offset, std::size_t size, Access access, bool is_guarded) const {
-  return checked(domain_->keys.expose({data() + offset, size, access, is_guarded, file_ ? this : nullptr}));
+  return checked(domain_->keys.expose({data() + offset, size, access, is_guarded, file_ ? this : nullptr, gpu()}));
 }
 
 Key RegionState::key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,
@@ -97,13 +104,31 @@ void RegionState::add(GrantState& grant) {
 void RegionState::remove(GrantState& grant) noexcept {
   const std::scoped_lock lock{domain_->mutex_};
   grant.unlink();
+  if (gpu() == nullptr) return;
+  dropped_in_use_.push_back(grant.handle);
+  std::erase_if(dropped_in_use_, [&](const Handle& handle) { return domain_->keys.is_quiet(handle); });
 }
 
 void RegionState::close() noexcept {
-  const std::scoped_lock lock{domain_->mutex_};
+  std::unique_lock lock{domain_->mutex_};
   if (file_) domain_->allocated_.erase(data());
   domain_->keys.withdraw(handle_);
   for (const GrantState& grant : grants_) domain_->keys.withdraw(grant.handle);
+  if (gpu() == nullptr) return;
+  std::vector<Handle> handles = std::exchange(dropped_in_use_, {});
+  handles.push_back(handle_);
+  for (const GrantState& grant : grants_) handles.push_back(grant.handle);
+  lock.unlock();
+  await_quiet(handles);
+}
+
+/// A copy on a GPU cannot be stopped, and the caller is about to reuse the memory. It takes milliseconds at most,
+/// unless its process is stopped just before the launch, or other kernels keep it from running.
+void RegionState::await_quiet(const std::vector<Handle>& handles) const noexcept {
+  const Clock::time_point limit = time_after(std::chrono::seconds{5});
+  for (const Handle& handle : handles) {
+    while (!domain_->keys.is_quiet(handle) && Clock::now() < limit) std::this_thread::yield();
+  }
 }
 
 RemoteRegion import_key(Bytes key) {

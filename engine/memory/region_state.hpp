@@ -18,7 +18,10 @@ class GrantState;
 class Domain : public std::enable_shared_from_this<Domain>, Immovable {
  public:
   [[nodiscard]] Region allocate(std::size_t size, Access access);
-  [[nodiscard]] Region register_memory(std::span<std::byte> memory, Access access, bool is_writable, Location location);
+  [[nodiscard]] Region register_memory(std::span<std::byte> memory, Access access, bool is_writable, Location location,
+                                       const GpuAllocation& gpu = {});
+  /// Stands for a bare buffer in GPU memory, for the length of one operation. It has no key.
+  [[nodiscard]] Ref<RegionState> wrap(std::span<std::byte> memory, const GpuAllocation& gpu);
   /// The allocated region that holds these bytes, if one does.
   [[nodiscard]] Ref<RegionState> find_allocated(const std::byte* data, std::size_t size);
 
@@ -37,7 +40,7 @@ class RegionState final : public Counted {
   RegionState(std::shared_ptr<Domain> domain, std::size_t size, Access access);
   /// The caller's memory.
   RegionState(std::shared_ptr<Domain> domain, std::span<std::byte> memory, Access access, bool is_writable,
-              Location location);
+              Location location, const GpuAllocation& gpu);
   ~RegionState() override;
 
   static RegionState* of(Counted* state) noexcept { return static_cast<RegionState*>(state); }
@@ -48,6 +51,11 @@ class RegionState final : public Counted {
   [[nodiscard]] Access access() const noexcept { return access_; }
   [[nodiscard]] bool is_writable() const noexcept { return is_writable_; }
   [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
+
+  /// Null for host memory.
+  [[nodiscard]] const GpuAllocation* gpu() const noexcept { return gpu_.size != 0 ? &gpu_ : nullptr; }
+  /// Whether it is GPU memory that the caller has freed.
+  [[nodiscard]] bool is_freed() const noexcept { return gpu_.size != 0 && !Gpus::get()->is_intact(gpu_); }
 
   /// Whether the peers of `domain` can map it.
   [[nodiscard]] bool is_shared_in(const Domain& domain) const noexcept { return file_ && domain_.get() == &domain; }
@@ -64,12 +72,16 @@ class RegionState final : public Counted {
                             bool is_grant) const;
   [[nodiscard]] Handle expose(std::size_t offset, std::size_t size, Access access, bool is_guarded) const;
 
+  /// Gives the caller's memory its key.
+  void open() { handle_ = expose(0, size(), access_, false); }
   void add(GrantState& grant);
   void remove(GrantState& grant) noexcept;
   /// Ends the region's key and grants.
   void close() noexcept;
 
  private:
+  void await_quiet(const std::vector<Handle>& handles) const noexcept;
+
   std::span<std::byte> memory_;
   Location location_;
   Access access_;
@@ -81,6 +93,8 @@ class RegionState final : public Counted {
   Handle file_entry_;
   Handle handle_;
   List<GrantState> grants_;
+  GpuAllocation gpu_;
+  std::vector<Handle> dropped_in_use_;  // Grants of GPU memory that were dropped while a copy was under way.
 };
 
 class GrantState final : public Counted, public Link<GrantState> {

@@ -76,7 +76,7 @@ std::vector<SettingDefinition> setting_table() {
                                           {"debug", LogLevel::debug}}};
   return {
       setting("WEFT_TRANSPORTS", &Config::transports, "all", TransportsValue{},
-              "The lanes that may be used. verbs and cuda_ipc have no lane yet."),
+              "The lanes that may be used. verbs has no lane yet."),
       setting("WEFT_NET_DEVICES", &Config::net_devices, "all", InterfacesValue{}, "The interfaces that may be rails."),
       setting("WEFT_PATHS", &Config::paths, "auto", OrAuto<CountValue>{path_or_rail_count},
               "Paths on each rail. auto follows the hints, by default 2. On shm, 1 means that the peer's core never "
@@ -108,6 +108,15 @@ std::vector<SettingDefinition> setting_table() {
       setting("WEFT_SHM_DIRECTORY", &Config::shm_directory, "", PathValue{},
               "A folder shared between containers, for shm's Unix socket."),
       setting("WEFT_FALLBACK", &Config::allow_fallback, "allow", fallbacks, "Whether a slower way may stand in."),
+
+      setting("WEFT_CHANNELS", &Config::channels, "16", CountValue{1, 1024},
+              "Channels that kernels can post to, for each worker and GPU."),
+      setting("WEFT_CHANNEL_SIZE", &Config::channel_size, "256 KiB", SizeValue{64 << 10, 64 << 20},
+              "The pinned ring of each channel's queue, rounded up to a power of two."),
+      setting("WEFT_CHANNEL_TIMEOUT", &Config::channel_timeout, "30s", DurationValue{1ms},
+              "How long a peer may take over operations from a channel's queue before they fail."),
+      setting("WEFT_COPY_BLOCKS", &Config::copy_blocks, "auto", OrAuto<CountValue>{{1, 65535}},
+              "The most blocks of Weft's copy kernel, and so the most SMs that it takes. auto is no limit."),
 
       setting("WEFT_SPIN", &Config::spin, "200us", DurationValue{},
               "How long a worker polls without work before it sleeps."),

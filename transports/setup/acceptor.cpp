@@ -36,11 +36,16 @@ class Acceptor::Guest : public Link<Guest>, Immovable {
     std::optional<shm::PeerLink::Door> door;
     conversation_.send(welcome(negotiation, door));
     co_await conversation_.next();
-    if (door && conversation_.holds<ShmStep>()) {
-      conversation_.send(negotiation.report(attempt([&] { return door->admit(environment.domain, tcp_.token); })));
+    if (door && negotiation.may_share_memory() && conversation_.holds<ShmStep>()) {
+      conversation_.send(negotiation.report(admit(*door)));
+      co_await conversation_.next();
+    }
+    if (door && negotiation.may_share_gpus() && conversation_.holds<GpuStep>()) {
+      conversation_.send(negotiation.report_gpu(admit(*door)));
       co_await conversation_.next();
     }
     negotiation.hear(conversation_.take<Choice>().shm);
+    negotiation.hear(conversation_.take<Choice>().gpu);
     negotiation.check();
 
     acceptor_.desk_->erase(tcp_.token);
@@ -49,10 +54,14 @@ class Acceptor::Guest : public Link<Guest>, Immovable {
     conversation_.send(Ready{});
     if (!negotiation.has_shm()) {
       tcp_.message_socket = conversation_.release();
-      connection.lanes.push_back(tcp::make_lane(environment, std::move(tcp_)));
+      connection.lanes.insert(connection.lanes.begin(), tcp::make_lane(environment, std::move(tcp_)));
     }
     // At once: the peer takes itself for connected, so the listener must not be able to go first.
     acceptor_.on_connection_(std::move(connection));
+  }
+
+  Result<std::shared_ptr<shm::PeerLink>> admit(shm::PeerLink::Door& door) const {
+    return attempt([&] { return door.admit(acceptor_.environment_.domain, tcp_.token); });
   }
 
   Welcome welcome(const Negotiation& negotiation, std::optional<shm::PeerLink::Door>& door) {
@@ -62,7 +71,7 @@ class Acceptor::Guest : public Link<Guest>, Immovable {
                     .door = {},
                     .no_door = {},
                     .rails = {}};
-    if (negotiation.may_share_memory()) {
+    if (negotiation.may_share_memory() || negotiation.may_share_gpus()) {
       const std::string name = concat("weft-", random_value<std::uint64_t>());
       const Result<void> opened = attempt([&] { door.emplace(name, config.shm_directory); });
       if (opened) message.door = std::string_view{name};

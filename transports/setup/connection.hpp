@@ -15,6 +15,8 @@ struct Connection {
   std::uint64_t byte_credit = 0;
   std::vector<std::unique_ptr<Lane>> lanes;  ///< Not yet started. The first carries the frames.
   std::vector<std::string> fallbacks;        ///< Where a slower way stands in, and why.
+  bool may_use_gpus = false;                 ///< Whether either side has a driver.
+  std::string no_gpu_lane;                   ///< Why there is no cuda_ipc lane.
 };
 
 }  // namespace weft::detail

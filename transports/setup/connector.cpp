@@ -52,6 +52,23 @@ Message take_answer(const Conversation& conversation) {
   make_error(is_known ? code : Errc::connection_refused, "the peer refused: ", rejection.reason.text()).raise();
 }
 
+Result<std::shared_ptr<shm::PeerLink>> knock(const Environment& environment, const Welcome& welcome) {
+  if (welcome.door.text().empty()) return Error{Errc::unreachable, welcome.no_door.text()};
+  return attempt([&] {
+    return shm::PeerLink::knock(welcome.door.text(), environment.config.shm_directory, environment.domain,
+                                welcome.token);
+  });
+}
+
+Result<std::shared_ptr<shm::PeerLink>> complete(std::shared_ptr<shm::PeerLink> link, const Welcome& welcome,
+                                                const Reason& their_failure) {
+  if (!their_failure.text().empty()) return Error{Errc::unreachable, their_failure.text()};
+  return attempt([&] {
+    link->complete(welcome.token);
+    return link;
+  });
+}
+
 DeviceDescription describe_device(const std::string& name) { return describe_interface(name); }
 
 }  // namespace
@@ -103,22 +120,24 @@ Routine Connector::run() {
 
   Choice choice;
   if (negotiation.may_share_memory()) {
-    auto link = attempt([&] {
-      if (welcome.door.text().empty()) Error{Errc::unreachable, welcome.no_door.text()}.raise();
-      return shm::PeerLink::knock(welcome.door.text(), config.shm_directory, environment_.domain, welcome.token);
-    });
+    auto link = knock(environment_, welcome);
     if (link) {
       main->send(ShmStep{});
       co_await main->next();
       const auto theirs = take_answer<ShmStep>(*main);
       negotiation.hear(theirs);
-      link = attempt([&] {
-        if (!theirs.failure.text().empty()) Error{Errc::unreachable, theirs.failure.text()}.raise();
-        (*link)->complete(welcome.token);
-        return *link;
-      });
+      link = complete(*link, welcome, theirs.failure);
     }
     choice.shm = negotiation.report(link);
+  }
+  if (negotiation.may_share_gpus()) {
+    auto link = knock(environment_, welcome);
+    if (link) {
+      main->send(GpuStep{});
+      co_await main->next();
+      link = complete(*link, welcome, take_answer<GpuStep>(*main).failure);
+    }
+    choice.gpu = negotiation.report_gpu(link);
   }
   negotiation.check();
 
@@ -160,7 +179,7 @@ Routine Connector::run() {
   connection_ = negotiation.conclude(address_);
   if (negotiation.has_shm()) co_return;
   tcp.message_socket = main->release();
-  connection_.lanes.push_back(tcp::make_lane(environment_, std::move(tcp)));
+  connection_.lanes.insert(connection_.lanes.begin(), tcp::make_lane(environment_, std::move(tcp)));
 }
 
 }  // namespace weft::detail

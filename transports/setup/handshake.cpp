@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include "engine/text.hpp"
+#include "transports/gpu.hpp"
 
 namespace weft::detail {
 namespace {
@@ -29,7 +30,9 @@ Introduction Introduction::of(const Environment& environment) {
           .eager_credit = config.eager_credit,
           .max_unexpected = config.max_unexpected,
           .allows_shm = static_cast<std::uint8_t>(config.transports.shm),
-          .allows_tcp = static_cast<std::uint8_t>(config.transports.tcp)};
+          .allows_tcp = static_cast<std::uint8_t>(config.transports.tcp),
+          .has_gpu_driver = static_cast<std::uint8_t>(environment.gpu_support != nullptr),
+          .allows_cuda_ipc = static_cast<std::uint8_t>(config.transports.cuda_ipc)};
 }
 
 Negotiation::Negotiation(const Environment& environment, const Introduction& peer)
@@ -43,6 +46,14 @@ Negotiation::Negotiation(const Environment& environment, const Introduction& pee
   // Where a side does not know its host, trying is the way to find out.
   const bool is_near = peer.host.text() == boot_id() || peer.host.text().empty() || boot_id().empty();
   may_share_memory_ = mine.allows_shm != 0 && peer.allows_shm != 0 && is_near;
+  if (mine.has_gpu_driver == 0 || peer.has_gpu_driver == 0) {
+    no_gpu_lane_ = "one side has no CUDA driver";
+  } else if (mine.allows_cuda_ipc == 0 || peer.allows_cuda_ipc == 0) {
+    no_gpu_lane_ = "one side's WEFT_TRANSPORTS leaves it out";
+  } else if (!is_near) {
+    no_gpu_lane_ = "the peer is on another host";
+  }
+  may_share_gpus_ = no_gpu_lane_.empty();
 }
 
 ShmStep Negotiation::report(const Result<std::shared_ptr<shm::PeerLink>>& link) {
@@ -60,6 +71,18 @@ void Negotiation::hear(const ShmStep& theirs) {
   if (theirs.failure.text().empty()) return;
   link_ = nullptr;
   no_shm_ = theirs.failure.text();
+}
+
+GpuStep Negotiation::report_gpu(const Result<std::shared_ptr<shm::PeerLink>>& link) {
+  gpu_link_ = link ? *link : nullptr;
+  no_gpu_lane_ = link.message();
+  return {std::string_view{no_gpu_lane_}};
+}
+
+void Negotiation::hear(const GpuStep& theirs) {
+  if (theirs.failure.text().empty()) return;
+  gpu_link_ = nullptr;
+  no_gpu_lane_ = theirs.failure.text();
 }
 
 std::vector<std::string> Negotiation::fallbacks() const {
@@ -93,12 +116,20 @@ void Negotiation::check() const {
 }
 
 Connection Negotiation::conclude(std::string name) {
-  Connection connection{std::move(name), peer_.context, peer_.max_unexpected, peer_.eager_credit, {}, fallbacks()};
+  Connection connection{.name = std::move(name),
+                        .context = peer_.context,
+                        .message_credit = peer_.max_unexpected,
+                        .byte_credit = peer_.eager_credit,
+                        .lanes = {},
+                        .fallbacks = fallbacks(),
+                        .may_use_gpus = environment_.gpu_support != nullptr || peer_.has_gpu_driver != 0,
+                        .no_gpu_lane = no_gpu_lane_};
   if (has_shm()) {
     const bool is_ring = environment_.config.shm_copy == ShmCopyChoice::ring;
     connection.lanes.push_back(
         shm::make_lane(environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}));
   }
+  if (gpu_link_) connection.lanes.push_back(environment_.gpu_support->make_lane(environment_, gpu_link_));
   return connection;
 }
 

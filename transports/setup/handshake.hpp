@@ -5,6 +5,8 @@
 //                                      <-    Welcome
 //   knocks on the Unix socket, ShmStep ->                                 only if shm may work
 //                                      <-    admits it, ShmStep
+//   knocks again, GpuStep              ->                                 only if cuda_ipc may work
+//                                      <-    admits it, GpuStep
 //   dials the first rail's paths       ->                                 only if shm does not
 //   Choice                             ->
 //                                      <-    Ready
@@ -32,7 +34,9 @@ struct Introduction {
   std::uint64_t max_unexpected = 0;
   std::uint8_t allows_shm = 0;
   std::uint8_t allows_tcp = 0;
-  std::array<std::uint8_t, 6> unused{};
+  std::uint8_t has_gpu_driver = 0;
+  std::uint8_t allows_cuda_ipc = 0;
+  std::array<std::uint8_t, 4> unused{};
 
   static Introduction of(const Environment& environment);
 };
@@ -59,9 +63,16 @@ struct ShmStep {
   Reason no_pull;  ///< Empty if the sender may call process_vm_readv on the receiver.
 };
 
+/// The cuda_ipc lane has a link of its own, so it works beside either of the others.
+struct GpuStep {
+  static constexpr std::uint16_t type = 7;
+  Reason failure;
+};
+
 struct Choice {
   static constexpr std::uint16_t type = 4;
   ShmStep shm;
+  GpuStep gpu;
 };
 
 struct Ready {
@@ -87,10 +98,15 @@ class Negotiation {
   ShmStep report(const Result<std::shared_ptr<shm::PeerLink>>& link);
   void hear(const ShmStep& theirs);
 
+  /// The same for cuda_ipc.
+  [[nodiscard]] bool may_share_gpus() const noexcept { return may_share_gpus_; }
+  GpuStep report_gpu(const Result<std::shared_ptr<shm::PeerLink>>& link);
+  void hear(const GpuStep& theirs);
+
   [[nodiscard]] bool has_shm() const noexcept { return link_ != nullptr; }
   /// Throws unless the lane that has been settled on is allowed.
   void check() const;
-  /// With the shm lane, if there is one.
+  /// With the shm and cuda_ipc lanes, if there are any. A tcp lane goes in front.
   Connection conclude(std::string name);
 
  private:
@@ -103,6 +119,9 @@ class Negotiation {
   std::string no_shm_;
   std::string no_pull_here_;
   std::string no_pull_there_;
+  bool may_share_gpus_;
+  std::shared_ptr<shm::PeerLink> gpu_link_;
+  std::string no_gpu_lane_;
 };
 
 }  // namespace weft::detail

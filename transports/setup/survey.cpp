@@ -53,13 +53,13 @@ std::vector<TransportSurvey> survey_transports(const Config& config, const HintT
   const Lines shm{"memory from Context::allocate is mapped by the peer, and copied once", pull_outlook(config)};
   return {{"shm", config.transports.shm, config.transports.shm ? shm : left_out},
           {"tcp", config.transports.tcp, config.transports.tcp ? rails(config, hints) : left_out},
-          {"verbs", false, not_built},
-          {"cuda_ipc", false, not_built}};
+          {"verbs", false, not_built}};
 }
 
 void check_against_machine(const Config& config) {
   if (!config.transports.shm && !config.transports.tcp) {
-    make_error(Errc::invalid_setting, "WEFT_TRANSPORTS leaves no lane that this version has. Add shm or tcp.").raise();
+    make_error(Errc::invalid_setting, "WEFT_TRANSPORTS leaves no lane that can carry messages. Add shm or tcp.")
+        .raise();
   }
   for (const std::string& name : config.net_devices) {
     if (::if_nametoindex(name.c_str()) != 0 || errno == EMFILE) continue;

@@ -14,6 +14,7 @@ struct TransportSurvey {
   std::vector<std::string> details;
 };
 
+/// All but cuda_ipc, which the device layer knows about.
 std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints);
 
 /// Throws `Errc::invalid_setting` for settings that are well-formed, but name nothing that exists here.

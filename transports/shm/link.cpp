@@ -116,11 +116,13 @@ bool PeerLink::has_ended() const noexcept {
   return ::poll(ends.data(), ends.size(), 0) > 0;
 }
 
-std::uint64_t PeerLink::entry_in_use() const noexcept {
+bool PeerLink::is_this_process() const noexcept { return pid_ == ::getpid(); }
+
+bool PeerLink::is_using(std::uint64_t entry) const noexcept {
   // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in `PeerMemory::Use`.
   const std::uint64_t id = theirs().entry_in_use.load();
   note_acquire();
-  return id != 0 && !has_ended() ? id : 0;
+  return id != 0 && (entry == 0 || id == entry) && !has_ended();
 }
 
 }  // namespace weft::detail::shm

@@ -47,6 +47,8 @@ class PeerLink final : public DirectPeer, Immovable {
   [[nodiscard]] const PublicTable& their_keys() const noexcept {
     return *reinterpret_cast<const PublicTable*>(their_keys_.data());
   }
+  /// Whether both ends are in one process.
+  [[nodiscard]] bool is_this_process() const noexcept;
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
   [[nodiscard]] int their_counter_bell() const noexcept { return their_counter_bell_.get(); }
   [[nodiscard]] int pid() const noexcept { return pid_; }
@@ -55,7 +57,7 @@ class PeerLink final : public DirectPeer, Immovable {
 
   /// True once the peer has died, or has closed its end and so makes no more copies. A system call.
   [[nodiscard]] bool has_ended() const noexcept;
-  [[nodiscard]] std::uint64_t entry_in_use() const noexcept override;
+  [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override;
 
   PeerLink(Fd socket, unsigned side) noexcept : socket_(std::move(socket)), side_(side) {}
 

@@ -34,7 +34,7 @@ class PeerMemory : Immovable {
     ~Use() {
       if (!is_guarded_) return;
       note_release();
-      // Release: the copy happens before the owner learns, in `PeerLink::entry_in_use`, that it has ended.
+      // Release: the copy happens before the owner learns, in `PeerLink::is_using`, that it has ended.
       memory_.mine_.entry_in_use.store(0, std::memory_order_release);
     }
     /// Check before a copy, and again after a read, whose source may have been given up meanwhile.

@@ -35,7 +35,8 @@ class Context {
   /// so allocate pools and slice them. `access` is what its key allows.
   [[nodiscard]] Region allocate(std::size_t size, Access access = Access::read_write) const;
 
-  /// Makes the caller's memory a region. Keep it alive until the region is destroyed and its operations are done.
+  /// Makes the caller's memory a region, on the host or on a GPU.
+  /// Keep it alive until the region is destroyed and its operations are done.
   [[nodiscard]] Region register_memory(MutableBuffer memory, Access access = Access::read_write) const;
   /// Memory that must not be written, by peers or by local reads into it.
   [[nodiscard]] Region register_read_only(ConstBuffer memory) const;

@@ -38,6 +38,7 @@ enum class Errc : std::uint8_t {
   fallback_forbidden,    ///< Only a slower way works, and the settings forbid it.
   would_deadlock,        ///< An active-message handler tried to block.
   exception,             ///< A continuation or coroutine threw something of its own.
+  gpu_failure,           ///< CUDA is missing, or a call of it failed, here or at the peer.
 };
 
 const std::error_category& error_category() noexcept;

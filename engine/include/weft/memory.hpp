@@ -102,6 +102,7 @@ class Grant {
 ///
 /// Destroying it ends its key and grants at once, so registered memory may be freed afterwards. Allocated memory
 /// stays until the last slice of it, and the last operation that was given the region or a slice, is gone too.
+/// For GPU memory it first waits, for up to five seconds, for copies that a GPU has begun through those keys.
 class Region {
  public:
   Region() = default;

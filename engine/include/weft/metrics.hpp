@@ -10,6 +10,7 @@ namespace weft {
 /// Work done one way. A message counts at its sender; a rendezvous counts at both ends.
 struct ProtocolMetrics {
   /// `eager`, `rendezvous direct`, `rendezvous read`, `rendezvous fragments`, `put`, `read` or `atomic`.
+  /// Or `staging`: the bytes of those whose route is `staged`, once more, as they cross between the pinned buffers.
   std::string protocol;
   /// The lane, and how it moved the bytes: `shm ring`, `shm mapped`, `shm pull`, `tcp frames`, `tcp 2 paths`, ...
   /// Empty at the end of a rendezvous that leaves the moving to the other.

@@ -22,7 +22,10 @@ struct PoolCache {
   void* first;
   std::size_t room;  ///< How many more it takes.
 };
-[[gnu::tls_model("initial-exec")]] extern constinit thread_local std::array<PoolCache, PoolCache::classes> pool_caches;
+#ifndef __CUDACC__  // nvcc warns of it.
+[[gnu::tls_model("initial-exec")]]
+#endif
+extern constinit thread_local std::array<PoolCache, PoolCache::classes> pool_caches;
 
 void* pool_allocate_slowly(std::size_t size);
 void pool_free_slowly(void* block, std::size_t size) noexcept;

@@ -1,0 +1,239 @@
+// A staged write is fetched from the peer's window and then scattered. A staged read is gathered and then written
+// there.
+#include "actors/staging/gpu_server.hpp"
+
+#include "actors/peer/peer.hpp"
+#include "actors/staging/stager.hpp"
+#include "actors/worker/worker_core.hpp"
+#include "engine/log.hpp"
+
+namespace weft::detail {
+
+/// Lets whoever withdraws a key find out when the GPU is done with it.
+class GpuServer::InFlight final : public DirectPeer {
+ public:
+  explicit InFlight(const Board& board) noexcept : board_(board) {}
+  [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override { return table_.is_using(entry, board_); }
+
+ private:
+  const Board& board_;
+  UseTable table_{};
+
+ public:
+  Uses uses{table_};
+};
+
+/// One request, from its frame to its answer. It deletes itself.
+class GpuServer::Task : public Pooled {
+ public:
+  Task(GpuServer& server, std::uint64_t id, const Handle& key) noexcept
+      : server_(server), peer_(server.peer_), key_(key), id_(id) {
+    peer_.hold();
+  }
+  virtual ~Task() { peer_.let_go(); }
+
+  void answer(Refusal refusal, std::uint64_t value = 0) {
+    peer_.outbox.send(Answer{.refusal = refusal, .id = id_, .value = value});
+    delete this;
+  }
+
+ protected:
+  /// Calls `start` with the memory behind the key, while that cannot be withdrawn. It starts the job, or refuses.
+  template <class Start>
+  Refusal use_key(Access access, Start start) {
+    Uses& uses = server_.in_flight().uses;  // Before the pin: it may take the lock that a withdrawal holds.
+    const KeyTable::Pin pin{peer_.domain.keys, key_, access, KeyTable::Reach::gpu_too};
+    if (!pin) return pin.refusal();
+    if (!Gpus::get()->is_intact(*pin->gpu)) return Refusal::freed;
+    use_ = uses.begin(key_.id());
+    const Refusal refusal = start(*pin.operator->());
+    if (refusal == Refusal::none) {
+      uses.started(use_, job_.ticket);
+    } else {
+      uses.end(use_);
+    }
+    return refusal;
+  }
+  Refusal refusal_for(const Error& failure) {
+    log(peer_.config, LogLevel::warning, "cannot serve ", peer_.name, " from GPU memory: ", failure.message());
+    return Refusal::failed;
+  }
+  virtual void on_job_done() = 0;
+
+  GpuServer& server_;
+  Peer& peer_;
+  GpuJob job_{Callback::to<&Task::on_gpu>(this)};
+
+ private:
+  void on_gpu() {
+    server_.in_flight().uses.end(use_);
+    on_job_done();
+  }
+
+  Handle key_;
+  std::uint64_t id_;
+  std::uint32_t use_ = 0;
+};
+
+class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer::Owner {
+ public:
+  ChunkTask(GpuServer& server, const Staged& frame, Block extents, std::uint64_t bytes) noexcept
+      : Task(server, frame.id, frame.key), frame_(frame), extents_(std::move(extents)), bytes_(bytes) {
+    server.chunks_.push_back(*this);
+    ++server.chunk_count_;
+  }
+  ~ChunkTask() override { --server_.chunk_count_; }
+
+  void start(std::uint8_t device, Bytes carried) {
+    Result<PinnedBlock> stage = attempt([&] { return Gpus::get()->pin(device, bytes_); });
+    if (!stage) return answer(refusal_for(stage.failure()));
+    stage_ = std::move(*stage);
+    put_bytes(stage_.data(), carried);
+    if (is_write() && carried.empty()) return cross();
+    copy();
+  }
+
+  void end() {
+    if (transfer_.is_settled()) return;
+    transfer_.abort();
+    if (transfer_.is_settled()) delete this;
+  }
+
+ private:
+  [[nodiscard]] bool is_write() const noexcept { return frame_.direction == Direction::write; }
+
+  void copy() {
+    const Refusal refusal = use_key(access_for(frame_.direction), [&](const Exposure& memory) {
+      CopyList copies;
+      std::byte* at = stage_.data();
+      Bytes rest = extents_.bytes();
+      for (PackedExtent extent{}; take_front(rest, extent); at += extent.size) {
+        if (!fits(extent.offset, extent.size, memory.size)) return Refusal::out_of_bounds;
+        std::byte* place = memory.data + extent.offset;
+        copies.add(is_write() ? place : at, is_write() ? at : place, extent.size);
+      }
+      peer_.worker.gpu().copy(job_, memory.gpu->device, is_write() ? GpuMove::to_gpu : GpuMove::to_host, copies.all(),
+                              frame_.spares_kernels != 0);
+      return Refusal::none;
+    });
+    if (refusal != Refusal::none) answer(refusal);
+  }
+
+  void on_job_done() override {
+    if (job_.failure) return answer(refusal_for(job_.failure));
+    if (is_write() || peer_.has_ended()) return answer(Refusal::none);
+    cross();
+  }
+
+  void cross() {
+    segment_ = {stage_.data(), 0, bytes_};
+    transfer_.start(peer_, *this,
+                    {is_write() ? Direction::read : Direction::write, frame_.window, {&segment_, 1}, bytes_},
+                    Protocol::staging);
+  }
+
+  void on_transfer(Transfer& /*transfer*/) override {
+    if (!transfer_.is_settled()) return;
+    if (transfer_.outcome() == Transfer::Outcome::failed) return answer(refusal_for(transfer_.failure()));
+    if (transfer_.outcome() != Transfer::Outcome::success) return answer(Refusal::gone);  // The peer has given it up.
+    ++transfer_.tally().operations;
+    if (is_write()) return copy();
+    answer(Refusal::none);
+  }
+
+  Staged frame_;
+  Block extents_;
+  std::uint64_t bytes_;
+  PinnedBlock stage_;
+  Segment segment_{};
+  Transfer transfer_;
+};
+
+class GpuServer::AtomicTask final : public Task, public Link<AtomicTask> {
+ public:
+  AtomicTask(GpuServer& server, const Atomic& frame) noexcept : Task(server, frame.id, frame.key), frame_(frame) {}
+
+  void start() {
+    const Refusal refusal = use_key(frame_.access(), [&](const Exposure& memory) {
+      peer_.worker.gpu().apply(job_, memory.gpu->device, memory.data + frame_.offset, frame_.request());
+      return Refusal::none;
+    });
+    if (refusal != Refusal::none) return answer(refusal);
+    ++server_.running_atomics_;
+  }
+
+ private:
+  void on_job_done() override {
+    --server_.running_atomics_;
+    GpuServer& server = server_;
+    answer(job_.failure ? refusal_for(job_.failure) : Refusal::none, frame_.is_signal != 0 ? 0 : job_.result);
+    server.start_atomics();
+  }
+
+  Atomic frame_;
+};
+
+GpuServer::GpuServer(Peer& peer) noexcept : peer_(peer) {}
+
+GpuServer::~GpuServer() {
+  if (in_flight_) peer_.domain.keys.retire(*in_flight_);
+}
+
+GpuServer::InFlight& GpuServer::in_flight() {
+  if (!in_flight_) {
+    in_flight_ = std::make_shared<InFlight>(peer_.worker.context->gpu_support->board());
+    peer_.domain.keys.add(in_flight_);
+  }
+  return *in_flight_;
+}
+
+bool GpuServer::on(const Staged& frame, Bytes rest) {
+  const std::size_t extents_size = std::size_t{frame.extents} * sizeof(PackedExtent);
+  if (frame.direction > Direction::read || extents_size > rest.size() || chunk_count_ == Staging::depth) return false;
+  // The copy is what gets checked and used, so the peer cannot change it in between.
+  Block extents{rest.first(extents_size)};
+  const Bytes carried = rest.subspan(extents_size);
+  std::uint64_t bytes = 0;
+  Bytes unread = extents.bytes();
+  for (PackedExtent extent{}; take_front(unread, extent); bytes += extent.size) {
+    if (extent.size == 0) return false;
+  }
+  const bool has_window = bool{frame.window};
+  if (bytes == 0 || bytes > Staging::max_chunk || carried.size() != (has_window ? 0 : bytes) ||
+      (!has_window && frame.direction == Direction::read)) {
+    return false;
+  }
+
+  Refusal refusal = Refusal::none;
+  std::uint8_t device = 0;
+  if (const KeyTable::Pin pin{peer_.domain.keys, frame.key, access_for(frame.direction), KeyTable::Reach::gpu_too};
+      pin && pin->gpu != nullptr) {
+    device = pin->gpu->device;
+  } else {
+    refusal = pin ? Refusal::denied : pin.refusal();
+  }
+  auto* task = new ChunkTask{*this, frame, std::move(extents), bytes};
+  if (refusal == Refusal::none) {
+    task->start(device, carried);
+  } else {
+    task->answer(refusal);
+  }
+  return true;
+}
+
+void GpuServer::on(const Atomic& frame) {
+  waiting_atomics_.push_back(*new AtomicTask{*this, frame});
+  start_atomics();
+}
+
+void GpuServer::start_atomics() {
+  while (running_atomics_ < UseTable::capacity - Staging::depth && !waiting_atomics_.empty())
+    pop_front(waiting_atomics_)->start();
+}
+
+void GpuServer::end() {
+  waiting_atomics_.clear_and_dispose(std::default_delete<AtomicTask>{});
+  for (auto at = chunks_.begin(); at != chunks_.end();) (at++)->end();
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,40 @@
+// Serves a peer's staged chunks and atomics on this context's GPU memory.
+#pragma once
+
+#include <memory>
+
+#include "actors/peer/frames.hpp"
+
+namespace weft::detail {
+
+class Peer;
+
+class GpuServer : Immovable {
+ public:
+  explicit GpuServer(Peer& peer) noexcept;
+  ~GpuServer();
+
+  /// False if the frame is malformed, or one too many.
+  bool on(const Staged& frame, Bytes rest);
+  /// For a word that is in GPU memory.
+  void on(const Atomic& frame);
+  /// The connection has ended. The peer is held until the GPU has finished what it began.
+  void end();
+
+ private:
+  class InFlight;
+  class Task;
+  class ChunkTask;
+  class AtomicTask;
+  InFlight& in_flight();
+  void start_atomics();
+
+  Peer& peer_;
+  std::shared_ptr<InFlight> in_flight_;
+  List<ChunkTask> chunks_;
+  List<AtomicTask> waiting_atomics_;
+  unsigned chunk_count_ = 0;
+  unsigned running_atomics_ = 0;
+};
+
+}  // namespace weft::detail

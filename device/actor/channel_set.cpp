@@ -1,0 +1,149 @@
+// Reading records. They come from the application's own kernels, but a stray write there must not become one here.
+#include "device/actor/channel_set.hpp"
+
+#include "device/cuda/atomics.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+// NOLINTNEXTLINE(google-build-using-namespace)
+using namespace device::detail;
+
+/// Then the other channels get their turn, and the writers hear of the room.
+constexpr std::uint64_t units_per_turn = 512;
+/// The GPU's writes land in memory or the last-level cache, so each line is a long way off.
+constexpr std::uint64_t units_ahead = 32;
+
+std::uint32_t units_in(const Config& config) noexcept {
+  return static_cast<std::uint32_t>(std::bit_ceil(config.channel_size) / unit_size);
+}
+
+}  // namespace
+
+ChannelSet::ChannelSet(Device& device, const Config& config)
+    : state_(device, KernelMemory::Place::gpu, config.channels * sizeof(ChannelState)),
+      queues_(device, KernelMemory::Place::host, config.channels * Queue::size_for(units_in(config))),
+      handle_{.states = state_.at<ChannelState>(),
+              .inbox = Atomics::get(device.ordinal()).inbox(),
+              .queues = queues_.at(),
+              // The device actor gives up first, and so makes room.
+              .patience_ns = 2 * static_cast<std::uint64_t>(config.channel_timeout.count()),
+              .count = config.channels,
+              .units = units_in(config)} {
+  channels_.reserve(handle_.count);
+  for (std::uint32_t id = 0; id < handle_.count; ++id) channels_.push_back({Queue{handle_, id}});
+}
+
+bool ChannelSet::drain(const ListTable& lists) {
+  bool has_records = false;
+  for (Channel& channel : channels_) has_records |= drain(channel, lists);
+  return has_records;
+}
+
+bool ChannelSet::drain(Channel& channel, const ListTable& lists) {
+  const Queue& queue = channel.queue;
+  const std::uint64_t start = channel.consumed;
+  const ListState* list = nullptr;
+  while (channel.consumed - start < units_per_turn) {
+    // Acquire: pairs with the release in `Queue::post`.
+    const std::uint64_t stamp = load_acquire(queue.stamp(channel.consumed));
+    if (!Stamp::is_for(stamp, channel.consumed) || Stamp::size(stamp) > max_payload) break;
+    if (channel.consumed != start) __builtin_prefetch(queue.record(channel.consumed + units_ahead));
+    RecordHead head{};
+    std::memcpy(&head, queue.record(channel.consumed), sizeof head);
+    if (list == nullptr || list->id != head.list) {
+      const auto found = lists.find(head.list);
+      list = found != lists.end() ? found->second.get() : nullptr;
+    }
+    if (list != nullptr && !take(channel, *list, head, stamp)) break;
+    channel.consumed += units_for(Stamp::size(stamp));
+  }
+  if (channel.consumed == start) return false;
+  // Release: the records have been copied before a writer that sees this reuses their room.
+  store_release(&queue.head().consumed, channel.consumed, Scope::system);
+  return true;
+}
+
+bool ChannelSet::take(Channel& channel, const ListState& list, const RecordHead& head, std::uint64_t stamp) {
+  if (head.element >= list.targets.size()) return true;
+  const ListState::Target& target = list.targets[head.element];
+  Flow& flow = *target.flow;
+  Bytes payload{channel.queue.record(channel.consumed) + sizeof head, Stamp::size(stamp)};
+  if (flow.refusal() || flow.peer() == nullptr || !fits(head.offset, payload.size(), target.size)) [[unlikely]] {
+    flow.lose(flow.refusal() ? flow.refusal()
+                             : Error{Errc::invalid_argument, "a channel's queue has been overwritten"});
+    return true;
+  }
+  Stake* stake = stake_in(channel, flow);
+  if (stake == nullptr) return false;
+  Batch::Addition addition{target.key, target.offset + head.offset, 0};
+  const bool is_taken = (stamp & Stamp::is_add) != 0 && take_front(payload, addition.amount)
+                            ? flow.filling().try_add(addition, stake->last_addition)
+                            : flow.filling().try_write(target.key, addition.offset, payload);
+  if (!is_taken || (stamp & Stamp::is_urgent) != 0) flow.hurry();
+  return is_taken;
+}
+
+ChannelSet::Stake* ChannelSet::stake_in(Channel& channel, Flow& flow) {
+  const auto is_wanted = [&](const Stake& stake) {
+    return stake.flow == &flow && stake.batch == flow.filling_number();
+  };
+  if (!channel.stakes.empty() && is_wanted(channel.stakes.back())) [[likely]]
+    return &channel.stakes.back();
+  for (Stake& stake : channel.stakes) {
+    if (is_wanted(stake)) return &stake;
+    // Flows do not wait for each other, so the channel's order is kept here.
+    if (stake.flow != &flow && stake.flow->peer() == flow.peer()) {
+      stake.flow->hurry();
+      return nullptr;
+    }
+  }
+  return &channel.stakes.emplace_back(Stake{&flow, flow.filling_number(), channel.consumed, 0});
+}
+
+void ChannelSet::report() {
+  if (is_closed_) return;
+  for (Channel& channel : channels_) {
+    if (channel.done == channel.consumed && channel.stakes.empty()) continue;
+    std::erase_if(channel.stakes, [](const Stake& stake) { return stake.flow->is_done(stake.batch); });
+    const std::uint64_t done = channel.stakes.empty() ? channel.consumed : channel.stakes.front().first_position;
+    // Release: publishes the verdicts, and what has landed, to the acquire in `Queue::look`.
+    if (std::exchange(channel.done, done) != done) store_release(&channel.queue.head().done, done, Scope::system);
+  }
+}
+
+ChannelSet::Horizon ChannelSet::horizon() const {
+  Horizon ends;
+  ends.reserve(channels_.size());
+  for (const Channel& channel : channels_) {
+    // A kernel that still runs may have claimed units before those of one that has finished.
+    std::uint64_t end = channel.consumed;
+    for (std::uint64_t at = end; at < channel.consumed + handle_.units; ++at) {
+      if (Stamp::is_for(load_relaxed(channel.queue.stamp(at)), at)) end = at + 1;
+    }
+    ends.push_back(end);
+  }
+  return ends;
+}
+
+bool ChannelSet::is_done(const Horizon& horizon) const noexcept {
+  for (std::size_t id = 0; id < horizon.size(); ++id) {
+    if (channels_[id].done < horizon[id]) return false;
+  }
+  return true;
+}
+
+bool ChannelSet::is_broken() const noexcept {
+  return std::ranges::any_of(channels_,
+                             [](const Channel& channel) { return load_relaxed(&channel.queue.head().is_broken) != 0; });
+}
+
+void ChannelSet::close() noexcept {
+  is_closed_ = true;
+  for (Channel& channel : channels_) {
+    channel.stakes.clear();
+    store_relaxed(&channel.queue.head().is_closed, 1);
+  }
+}
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,204 @@
+// The device actor's turn, and the lives of its lists and counters.
+#include "device/actor/device_actor.hpp"
+
+#include "actors/transfer/arguments.hpp"
+#include "device/ipc/ipc_lane.hpp"
+#include "engine/log.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+using device::Status;
+using device::detail::Verdict;
+
+constexpr std::chrono::milliseconds look_every{5};
+
+/// A peer that has closed the connection has had all that was sent before.
+Error first_failure(const ListState& list) {
+  for (const Flow& flow : list.flows) {
+    if (flow.loss()) return flow.loss();
+    if (flow.refusal() && code_of(flow.refusal()) != Errc::closed) return flow.refusal();
+  }
+  return {};
+}
+
+/// One that is lost ends every wait. One that has closed ends none while another could still move the counter.
+void look_at_sources(CountersState& counters) {
+  bool have_all_ended = !counters.sources.empty();
+  std::uint64_t& verdict = counters.verdict->at<Verdict>()->refusal;
+  for (CountersState::Source& source : counters.sources) {
+    source.look();
+    if (source.status != Status::ok && source.status != Status::closed) announce(verdict, source.status);
+    have_all_ended &= source.status != Status::ok;
+  }
+  if (have_all_ended) announce(verdict, Status::closed);
+}
+
+void end_waits(CountersState& counters) {
+  announce(counters.verdict->at<Verdict>()->refusal, Status::closed);
+  counters.sources.clear();
+}
+
+}  // namespace
+
+DeviceActor& DeviceActor::of(WorkerCore& worker) {
+  if (worker.device_actor == nullptr) {
+    worker.device_actor = new DeviceActor{worker};
+    worker.tenants.push_back(*worker.device_actor);
+  }
+  return static_cast<DeviceActor&>(*worker.device_actor);
+}
+
+std::shared_ptr<ChannelSet> DeviceActor::channels_on(Device& device, bool& are_new) {
+  are_new = !channels_.contains(device.ordinal());
+  if (are_new) channels_.emplace(device.ordinal(), std::make_shared<ChannelSet>(device, worker_.config));
+  return channels_.at(device.ordinal());
+}
+
+void DeviceActor::add(const std::shared_ptr<ListState>& list) {
+  do {
+    list->id = ++last_id_;
+  } while (!lists_.emplace(list->id, list).second);
+  if (list->has_queued) {
+    queued_.push_back(list.get());
+    keep_vigil();
+  }
+  keep_looking();
+}
+
+void DeviceActor::drop(ListState& list) {
+  if (!list.has_queued || list.channels->is_closed()) {
+    return remove(list, {Errc::closed, "the device list was dropped"});
+  }
+  leaving_.push_back({&list, list.channels->horizon()});
+  keep_vigil();
+}
+
+void DeviceActor::remove(ListState& list, const Error& cause) {
+  for (Flow& flow : list.flows) flow.abandon(cause);
+  list.channels->report();  // So that no channel refers to the flows.
+  std::erase(queued_, &list);
+  lists_.erase(std::uint32_t{list.id});
+}
+
+void DeviceActor::await(Barrier& barrier, ListState& list) {
+  look_at(list);
+  if (!list.has_queued || list.channels->is_closed()) return barrier.on_passed(first_failure(list));
+  barrier.list_ = &list;
+  barrier.horizon_ = list.channels->horizon();
+  barriers_.push_back(barrier);
+  keep_vigil();
+}
+
+void DeviceActor::add(std::shared_ptr<CountersState> counters) {
+  look_at_sources(*counters);
+  counters_.push_back(std::move(counters));
+  keep_looking();
+}
+
+void DeviceActor::drop(CountersState& counters) {
+  end_waits(counters);
+  std::erase_if(counters_, [&](const auto& known) { return known.get() == &counters; });
+}
+
+bool DeviceActor::poll() {
+  bool has_worked = false;
+  for (const auto& [ordinal, channels] : channels_) has_worked |= channels->drain(lists_);
+  Clock::time_point now;
+  for (ListState* list : queued_) {
+    for (Flow& flow : list->flows) {
+      if (flow.is_idle()) continue;
+      if (now == Clock::time_point{}) now = Clock::now();
+      has_worked |= flow.advance(now, worker_.config.channel_timeout);
+    }
+  }
+  if (has_worked) {
+    for (const auto& [ordinal, channels] : channels_) channels->report();
+    keep_vigil();
+  }
+  if (!barriers_.empty() || !leaving_.empty()) has_worked |= settle();
+  if (queued_.empty()) end_vigil();
+  return has_worked;
+}
+
+bool DeviceActor::settle() {
+  bool has_worked = false;
+  for (auto at = barriers_.begin(); at != barriers_.end();) {
+    Barrier& barrier = *at++;
+    const ChannelSet& channels = *barrier.list_->channels;
+    // Another list's peer may hold the channel up. So may this list's, after it has been given up.
+    if (!channels.is_closed() && !channels.is_done(barrier.horizon_)) continue;
+    barrier.unlink();
+    barrier.on_passed(first_failure(*barrier.list_));
+    has_worked = true;
+  }
+  std::erase_if(leaving_, [&](const Leaving& leaving) {
+    ListState& list = *leaving.list;
+    const bool is_over = list.channels->is_done(leaving.horizon) && std::ranges::all_of(list.flows, &Flow::is_idle);
+    const bool is_awaited =
+        std::ranges::any_of(barriers_, [&](const Barrier& barrier) { return barrier.list_ == &list; });
+    if ((!is_over && !list.channels->is_closed()) || is_awaited) return false;
+    if (const Error failure = first_failure(list))
+      log(worker_.config, LogLevel::info, "a device list was dropped after a failure: ", failure.message());
+    remove(list, {Errc::closed, "the device list was dropped"});
+    return true;
+  });
+  return has_worked;
+}
+
+void DeviceActor::keep_looking() {
+  if (!look_.is_set() && (!lists_.empty() || !counters_.empty())) loop().set(look_, look_every);
+}
+
+void DeviceActor::look_at(ListState& list) const {
+  for (Flow& flow : list.flows) {
+    if (Peer* peer = flow.peer(); peer != nullptr && peer->has_ended() && !flow.refusal()) {
+      const Error cause = peer->why_not_open();
+      flow.refuse(make_error(code_of(cause), "put to ", peer->name, ": ", cause.message()));
+    }
+  }
+  for (const ListState::MappedKey& key : list.mapped_keys) {
+    if (key.flow->refusal()) continue;
+    const Peer* peer = key.flow->peer();
+    const bool is_live = peer == nullptr ? worker_.domain.keys.public_table().is_live(key.handle.id())
+                                         : static_cast<IpcLane*>(peer->find_lane(IpcLane::name))->is_live(key.handle);
+    if (!is_live) key.flow->refuse(why_refused(Refusal::gone, false));
+  }
+}
+
+void DeviceActor::look_at_peers() {
+  for (const auto& [id, list] : lists_) look_at(*list);
+  for (const auto& counters : counters_) look_at_sources(*counters);
+  std::erase_if(channels_, [&](const auto& entry) {
+    if (!entry.second->is_broken()) return false;
+    close(*entry.second, {Errc::timed_out,
+                          "a kernel gave up on a full queue after twice WEFT_CHANNEL_TIMEOUT, because the worker was "
+                          "not running. Make the list again."});
+    return true;
+  });
+  keep_looking();
+}
+
+void DeviceActor::close(ChannelSet& channels, const Error& cause) {
+  const bool is_done = channels.is_done(channels.horizon());
+  for (const auto& [id, list] : lists_) {
+    if (list->channels.get() != &channels) continue;
+    for (Flow& flow : list->flows) {
+      if (!is_done && list->has_queued) flow.lose(cause);
+      flow.abandon(cause);
+    }
+    std::erase(queued_, list.get());
+  }
+  channels.close();
+  settle();
+}
+
+void DeviceActor::evict() {
+  for (const auto& [ordinal, channels] : channels_) close(*channels, WorkerCore::destroyed());
+  while (!lists_.empty()) remove(*lists_.begin()->second, WorkerCore::destroyed());
+  for (const auto& counters : counters_) end_waits(*counters);
+  worker_.device_actor = nullptr;
+  delete this;
+}
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,66 @@
+// One list's operations to one peer. One batch is on its way while the next fills, so batches grow with the load.
+// A batch goes: its writes and first addition -> its other additions -> done. After a failure nothing more is sent.
+#pragma once
+
+#include <weft/device/handles.hpp>
+#include <weft/endpoint.hpp>
+
+#include "device/actor/batch.hpp"
+
+namespace weft::detail::cuda {
+
+device::Status status_for(const Error& cause) noexcept;
+/// Tells kernels, unless they have been told something else before.
+void announce(std::uint64_t& verdict, device::Status status) noexcept;
+
+class Flow : Immovable {
+ public:
+  /// `peer` is empty for the context's own memory. `mine` and `whole` are the verdicts for it and for its list.
+  Flow(Endpoint peer, device::detail::Verdict& mine, device::detail::Verdict& whole) noexcept
+      : peer_(std::move(peer)), mine_(mine), whole_(whole) {}
+
+  [[nodiscard]] Peer* peer() const noexcept;
+  std::vector<RemoteRegion> keys;
+
+  /// The batch that takes operations now. Batches are numbered from 1.
+  Batch& filling();
+  [[nodiscard]] std::uint64_t filling_number() const noexcept { return started_ + 1; }
+  [[nodiscard]] bool is_done(std::uint64_t number) const noexcept { return number <= finished_; }
+  [[nodiscard]] bool is_idle() const noexcept { return started_ == finished_ && (!filling_ || filling_->empty()); }
+  /// The batch does not wait for more.
+  void hurry() noexcept { is_hurried_ = true; }
+  /// Says whether it has moved on.
+  bool advance(Clock::time_point now, std::chrono::nanoseconds timeout);
+
+  /// Takes no more operations.
+  void refuse(const Error& cause);
+  /// An operation that was posted will not arrive.
+  void lose(const Error& cause);
+  [[nodiscard]] const Error& refusal() const noexcept { return refusal_; }
+  [[nodiscard]] const Error& loss() const noexcept { return loss_; }
+  /// For a worker that stops. What is on its way keeps its memory by itself.
+  void abandon(const Error& cause);
+
+ private:
+  void send(Clock::time_point now);
+  void send_additions(std::size_t first);
+  [[nodiscard]] Signal signal_for(const Batch::Addition& addition) const;
+  bool collect(Clock::time_point now, std::chrono::nanoseconds timeout);
+
+  Endpoint peer_;
+  device::detail::Verdict& mine_;
+  device::detail::Verdict& whole_;
+  std::shared_ptr<Batch> filling_;
+  std::shared_ptr<Batch> flying_;
+  PoolVector<Future<void>> futures_;
+  std::uint64_t started_ = 0;
+  std::uint64_t finished_ = 0;
+  bool has_more_additions_ = false;
+  bool is_hurried_ = false;
+  Clock::time_point filling_since_;
+  Clock::time_point sent_at_;
+  Error refusal_;
+  Error loss_;
+};
+
+}  // namespace weft::detail::cuda

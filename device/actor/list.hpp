@@ -1,0 +1,12 @@
+// What stands behind a DeviceList.
+#pragma once
+
+#include "device/actor/list_state.hpp"
+#include "device/support.hpp"
+
+namespace weft::detail::cuda {
+
+/// For a list that the worker's device actor has. Dropping the last handle tells the actor.
+std::shared_ptr<ListCore> make_list_core(WorkerCore& worker, std::shared_ptr<ListState> state);
+
+}  // namespace weft::detail::cuda

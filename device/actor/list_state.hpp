@@ -1,0 +1,44 @@
+// A device list as its worker knows it. Its memory lasts as long as a handle does, even after the worker has gone.
+#pragma once
+
+#include <deque>
+
+#include "device/actor/flow.hpp"
+#include "device/cuda/janitor.hpp"
+#include "device/ipc/import.hpp"
+
+namespace weft::detail::cuda {
+
+class ChannelSet;
+
+struct ListState : Immovable {
+  /// What a record's element stands for.
+  struct Target {
+    Flow* flow;
+    std::uint32_t key;
+    std::uint64_t offset;
+    std::uint64_t size;
+  };
+  /// A key that kernels write through themselves, so that nothing refuses them when it has died.
+  struct MappedKey {
+    Flow* flow;
+    Handle handle;
+    std::shared_ptr<const Import> import;
+  };
+
+  Janitor::Ban ban;
+  std::optional<KernelMemory> on_gpu;
+  std::optional<KernelMemory> verdicts;
+  std::shared_ptr<ChannelSet> channels;
+
+  std::deque<Flow> flows;
+  std::vector<Target> targets;
+  std::vector<MappedKey> mapped_keys;
+  bool has_queued = false;  ///< Whether kernels may post through it at all.
+  std::uint32_t id = 0;
+};
+
+/// The lists of one worker, by the ids in their records.
+using ListTable = std::unordered_map<std::uint32_t, std::shared_ptr<ListState>>;
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,249 @@
+// Making a device list: its elements are checked on the caller's thread, and given their routes on the worker.
+#include <map>
+#include <ranges>
+
+#include "device/actor/list.hpp"
+#include "device/actor/setup.hpp"
+#include "device/ipc/ipc_lane.hpp"
+
+namespace weft {
+namespace detail::cuda {
+namespace {
+
+using device::detail::Verdict;
+constexpr const char* operation_name = "make_device_list";
+
+struct CheckedElement {
+  std::byte* local;  ///< Null if it has none.
+  std::uint64_t local_size;
+  RemoteSlice remote;
+
+  [[nodiscard]] const RemoteState& key() const noexcept { return *RemoteState::of(remote.detail_region()); }
+};
+
+class MakeList final : public Setup<DeviceList> {
+ public:
+  MakeList(WorkerCore& worker, Device& device, std::vector<CheckedElement> elements)
+      : Setup(worker, device, operation_name), elements_(std::move(elements)) {}
+
+ private:
+  /// The way to one key.
+  struct Way {
+    Endpoint peer;  ///< Empty for the context's own memory.
+    Reach reach;
+    std::uint32_t link = 0;
+    std::uint32_t key = 0;
+    std::size_t first_element = 0;
+    std::size_t elements = 0;
+  };
+  using KeyName = std::tuple<ContextId, std::uint64_t, std::uint64_t>;
+  static KeyName name_of(const RemoteState& key) { return {key.context, key.handle.id(), key.handle.secret}; }
+
+  void build() override {
+    ways_.clear();
+    bool must_wait = false;
+    for (std::size_t index = 0; index < elements_.size(); ++index) {
+      const auto [place, is_new] = ways_.try_emplace(name_of(elements_[index].key()));
+      if (is_new) place->second = find_way(index);
+      ++place->second.elements;
+      must_wait |= place->second.reach.state == Reach::State::asked_for;
+    }
+    if (must_wait) return try_again();
+    make_flows();
+    fill_and_upload();
+  }
+
+  /// The latest open endpoint that reaches a context.
+  [[nodiscard]] Peer* find_peer(const ContextId& context) const {
+    for (Peer& peer : std::views::reverse(worker_.peers())) {
+      if (peer.context == context && peer.is_open()) return &peer;
+    }
+    return nullptr;
+  }
+
+  [[nodiscard]] Reach reach(Peer* peer, const RemoteState& key) const {
+    const auto queued = [](std::string reason) {
+      return Reach{.state = Reach::State::unmappable, .reason = std::move(reason)};
+    };
+    if (!key.location.is_gpu()) return queued("host memory");
+    if (key.is_grant) return queued("a grant, which could not be taken back from a kernel");
+    if (peer == nullptr)
+      return reach_in_process(worker_.domain.keys.public_table(), key.handle, Access::write, device_.ordinal());
+    auto* lane = static_cast<IpcLane*>(peer->find_lane(IpcLane::name));
+    if (lane == nullptr) return queued("there is no cuda_ipc lane: " + peer->no_gpu_lane);
+    Reach found = lane->reach(key.handle, Access::write, device_.ordinal());
+    if (found.state == Reach::State::unmappable && !worker_.config.allow_fallback)
+      make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and GPU memory cannot be mapped: ", found.reason)
+          .raise();
+    return found;
+  }
+
+  [[nodiscard]] Way find_way(std::size_t index) const {
+    const RemoteState& key = elements_[index].key();
+    Peer* peer = find_peer(key.context);
+    Way way{.peer = peer != nullptr ? peer->handle() : Endpoint{}, .reach = {}, .first_element = index};
+    if (peer != nullptr || key.context == worker_.domain.id) way.reach = reach(peer, key);
+    const bool needs_queue = way.reach.state != Reach::State::mapped || !way.reach.takes_atomics;
+    const bool is_own_and_dead = key.context == worker_.domain.id && way.reach.state == Reach::State::refused;
+    if (peer == nullptr && needs_queue && !is_own_and_dead) {
+      refuse({Errc::wrong_peer,
+              "has a key that none of the worker's open endpoints reaches. Connect to its context first."},
+             "element ", index);
+    }
+    if (way.reach.state == Reach::State::refused)
+      refuse(why_refused(way.reach.refusal, key.is_grant), "element ", index, ":");
+    return way;
+  }
+
+  void make_flows() {
+    std::map<ContextId, std::uint32_t> links;
+    for (auto& [name, way] : ways_)
+      way.link = links.try_emplace(std::get<ContextId>(name), static_cast<std::uint32_t>(links.size())).first->second;
+    auto* verdicts = state_->verdicts.emplace(device_, KernelMemory::Place::host, (links.size() + 1) * sizeof(Verdict))
+                         .at<Verdict>();
+    for (auto& [name, way] : ways_) {  // They are in the order of their contexts.
+      if (way.link == state_->flows.size()) state_->flows.emplace_back(way.peer, verdicts[way.link + 1], verdicts[0]);
+      Flow& flow = state_->flows[way.link];
+      const CheckedElement& element = elements_[way.first_element];
+      way.key = static_cast<std::uint32_t>(flow.keys.size());
+      Internals::state(flow.keys.emplace_back()) = Ref<Counted>{element.remote.detail_region()};
+      const bool is_mapped = way.reach.state == Reach::State::mapped;
+      if (is_mapped) state_->mapped_keys.push_back({&flow, element.key().handle, way.reach.import});
+      state_->has_queued |= !is_mapped || !way.reach.takes_atomics;
+    }
+  }
+
+  void fill_and_upload() {
+    using device::detail::Element;
+    const KernelMemory& memory = state_->on_gpu.emplace(device_, KernelMemory::Place::gpu,
+                                                        sizeof(KernelState) + elements_.size() * sizeof(Element));
+    const std::size_t channel_states = worker_.config.channels * sizeof(device::detail::ChannelState);
+    std::byte* image = make_image(memory.size() + channel_states);
+    auto* next = reinterpret_cast<Element*>(image + sizeof(KernelState));
+    for (const CheckedElement& element : elements_) {
+      const Way& way = ways_.at(name_of(element.key()));
+      const RemoteSlice& remote = element.remote;
+      const bool is_mapped = way.reach.state == Reach::State::mapped;
+      if (is_mapped && !fits(remote.offset(), remote.size(), way.reach.size))
+        why_refused(Refusal::out_of_bounds, false).raise();
+      std::byte* const mapped = is_mapped ? way.reach.data + remote.offset() : nullptr;
+      const std::uint64_t address = is_mapped ? address_of(mapped) : element.key().misalignment + remote.offset();
+      *next++ = {.local = element.local,
+                 .mapped = mapped,
+                 .local_size = element.local_size,
+                 .remote_size = remote.size(),
+                 .key_offset = remote.offset(),
+                 .link = way.link,
+                 .misalignment = static_cast<std::uint16_t>(address % 8),
+                 .is_on_this_gpu = static_cast<std::uint8_t>(is_mapped && way.reach.is_on_same_gpu),
+                 .takes_atomics = static_cast<std::uint8_t>(is_mapped && way.reach.takes_atomics)};
+      state_->targets.push_back({&state_->flows[way.link], way.key, remote.offset(), remote.size()});
+    }
+    bool are_new = false;
+    state_->channels = DeviceActor::of(worker_).channels_on(device_, are_new);
+    // Uploads keep their order, so a list that finds the channels there need not wait for their zeros.
+    const std::array<GpuCopy, 2> copies{
+        {{memory.at(), image, memory.size()}, {state_->channels->state().at(), image + memory.size(), channel_states}}};
+    upload(std::span{copies}.first(are_new ? 2 : 1));
+  }
+
+  [[nodiscard]] std::string explain() const {
+    std::map<std::pair<std::string, std::string>, std::size_t> counts;
+    for (const auto& [name, way] : ways_) {
+      const std::string route =
+          way.reach.state != Reach::State::mapped ? "queued for the device actor: " + way.reach.reason
+          : way.reach.takes_atomics               ? "mapped, so kernels write them"
+                                                  : "mapped, but counters are queued: the bus carries no atomics";
+      counts[{way.peer ? way.peer.name() : "this context", route}] += way.elements;
+    }
+    std::string text =
+        concat("device list on GPU ", device_.ordinal(), ", with ", worker_.config.channels, " channels\n");
+    for (const auto& [what, count] : counts)
+      text += concat("  to ", what.first, ": ", count, count == 1 ? " element, " : " elements, ", what.second, "\n");
+    return text;
+  }
+
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): `build` has made them.
+  DeviceList conclude() override {
+    DeviceActor::of(worker_).add(state_);
+    auto core = make_list_core(worker_, state_);
+    auto* on_gpu = state_->on_gpu->at<KernelState>();
+    core->handle = {.elements = state_->on_gpu->at<device::detail::Element>(sizeof(KernelState)),
+                    .hearsay = &on_gpu->hearsay,
+                    .arrivals = on_gpu->arrivals.data(),
+                    .verdicts = state_->verdicts->at<Verdict>(),
+                    .channels = state_->channels->handle(),
+                    .element_count = static_cast<std::uint32_t>(elements_.size()),
+                    .id = state_->id};
+    core->gpu = device_.ordinal();
+    core->explanation = explain();
+    DeviceList list;
+    Internals::core(list) = std::move(core);
+    return list;
+  }
+  // NOLINTEND(bugprone-unchecked-optional-access)
+
+  void clear() noexcept override {
+    state_.reset();
+    ways_.clear();
+    elements_.clear();
+  }
+
+  std::vector<CheckedElement> elements_;
+  std::map<KeyName, Way> ways_;
+  std::shared_ptr<ListState> state_ = std::make_shared<ListState>();
+};
+
+std::uint8_t current_gpu() {
+  CUcontext context = nullptr;
+  CUdevice device = 0;
+  if (!why_no_driver().empty()) Error{Errc::gpu_failure, why_no_driver()}.raise();
+  if (driver().cuCtxGetCurrent(&context) != CUDA_SUCCESS || context == nullptr) {
+    Error{Errc::invalid_argument,
+          "no element has local memory, and this thread has no current CUDA context, so there is no telling which GPU "
+          "the list is for. Call cudaSetDevice first."}
+        .raise();
+  }
+  check(driver().cuCtxGetDevice(&device), "find the current GPU");
+  return static_cast<std::uint8_t>(device);
+}
+
+Future<DeviceList> start(WorkerCore& worker, std::span<const Element> elements) {
+  if (elements.empty()) Error{Errc::invalid_argument, "the list is empty."}.raise();
+  if (elements.size() > INT32_MAX)
+    make_error(Errc::limit_exceeded, "a list has at most ", INT32_MAX, " elements.").raise();
+  std::optional<Location> location;
+  std::vector<CheckedElement> checked;
+  checked.reserve(elements.size());
+  for (const auto& [local, remote] : elements) {
+    const std::size_t index = checked.size();
+    const RemoteState* key = RemoteState::of(remote.detail_region());
+    const ContextId owner = key != nullptr ? key->context : ContextId{};
+    if (resolve(remote, owner, Access::write) == nullptr)
+      refuse(why_unusable(remote, owner, Access::write), "element ", index);
+    LocalBytes bytes;
+    if (local.detail_region() != nullptr || local.size() != 0) {
+      bytes = resolve_for_kernels(local, false, "element ", index, "'s local side");
+      if (!location) location = bytes.region->location();
+      if (!location->mixes_with(bytes.region->location())) {
+        make_error(Errc::mixed_memory, "element ", index, " has its local side in ", bytes.region->location().name(),
+                   ", but the earlier ones in ", location->name(), ". Make two lists.")
+            .raise();
+      }
+    }
+    checked.push_back({bytes.data, bytes.size, remote});
+  }
+  Device& device = prepare_for_kernels(location ? location->device : current_gpu());
+  return launch<MakeList>(*worker.executor, worker, device, std::move(checked));
+}
+
+}  // namespace
+}  // namespace detail::cuda
+
+Future<DeviceList> make_device_list(const Worker& worker, std::span<const Element> elements) {
+  return detail::cuda::start_setup<DeviceList>(detail::cuda::operation_name, worker, [&](detail::WorkerCore& core) {
+    return detail::cuda::start(core, elements);
+  });
+}
+
+}  // namespace weft

@@ -1,0 +1,19 @@
+// Starting copies in a stream, on the copy engines or as one kernel. Call these in the GPU's context. They throw.
+#pragma once
+
+#include "device/cuda/device.hpp"
+#include "transports/gpu.hpp"
+
+namespace weft::detail::cuda {
+
+/// Whether the driver's own copies are the better way.
+bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept;
+void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copies);
+
+/// Sets `scratch` to the memory that the kernel reads its list from.
+void copy_by_kernel(Device& device, CUstream stream, std::span<const GpuCopy> copies, const Config& config,
+                    PinnedBlock& scratch);
+void copy_by_kernel(Device& device, CUstream stream, Direction direction, const PageList& pages, std::byte* remote,
+                    const Config& config);
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,51 @@
+// Loading the driver.
+#include "device/cuda/driver.hpp"
+
+#include <dlfcn.h>
+
+#include "engine/text.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+/// The signatures that `Driver` declares have not changed since this version, so older drivers serve too.
+constexpr int interface_version = 12000;
+
+constinit Driver functions{};
+
+std::string load() {
+  void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr)
+    return concat("there is no CUDA driver (", ::dlerror(), ")");  // NOLINT(concurrency-mt-unsafe)
+  const auto find = reinterpret_cast<decltype(&::cuGetProcAddress)>(::dlsym(library, "cuGetProcAddress_v2"));
+  if (find == nullptr) return "the CUDA driver is older than CUDA 12";
+  std::string missing;
+  const auto resolve = [&]<class Function>(const char* name, Function& function) {
+    void* address = nullptr;
+    find(name, &address, interface_version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+    function = reinterpret_cast<Function>(address);
+    if (address == nullptr) missing = concat("the CUDA driver lacks ", name);
+  };
+#define WEFT_RESOLVE(name) resolve(#name, functions.name);
+  WEFT_DRIVER_FUNCTIONS(WEFT_RESOLVE)
+#undef WEFT_RESOLVE
+  return missing;
+}
+
+}  // namespace
+
+const std::string& why_no_driver() {
+  static const auto* const reason = new std::string{load()};  // Workers may ask while the process exits.
+  return *reason;
+}
+
+const Driver& driver() noexcept { return functions; }
+
+Error failure_of(CUresult result, const char* what) {
+  const char* name = nullptr;
+  functions.cuGetErrorName(result, &name);
+  return make_error(result == CUDA_ERROR_OUT_OF_MEMORY ? Errc::out_of_resources : Errc::gpu_failure, "cannot ", what,
+                    ": ", name != nullptr ? name : concat("CUDA error ", static_cast<int>(result)));
+}
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,70 @@
+// The CUDA driver, found at run time, so that one build runs with and without it.
+#pragma once
+
+#include <cuda.h>
+#include <weft/error.hpp>
+
+#include <cstddef>
+#include <string>
+
+namespace weft::detail::cuda {
+
+// Many of these names are macros for versioned ones. A field takes the expanded name, and so does a call of it.
+// clang-format off
+#define WEFT_DRIVER_FUNCTIONS(X)                                                                                    \
+  X(cuInit) X(cuGetErrorName) X(cuDeviceGet) X(cuDeviceGetCount) X(cuDeviceGetName) X(cuDeviceGetUuid)              \
+  X(cuDeviceGetP2PAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent)   \
+  X(cuCtxPopCurrent) X(cuCtxEnablePeerAccess) X(cuCtxGetStreamPriorityRange) X(cuThreadExchangeStreamCaptureMode)   \
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel) X(cuStreamCreateWithPriority) X(cuStreamQuery)       \
+  X(cuStreamSynchronize) X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuStreamWriteValue64) X(cuEventCreate)          \
+  X(cuEventRecord) X(cuEventQuery) X(cuEventDestroy) X(cuMemAlloc) X(cuMemHostAlloc) X(cuMemHostRegister)           \
+  X(cuMemHostGetDevicePointer) X(cuMemcpyAsync) X(cuMemcpy2DAsync) X(cuPointerGetAttributes) X(cuIpcGetMemHandle)   \
+  X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle) X(cuMemRetainAllocationHandle) X(cuMemExportToShareableHandle)       \
+  X(cuMemImportFromShareableHandle) X(cuMemRelease) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemMap)          \
+  X(cuMemUnmap) X(cuMemSetAccess) X(cuMemPoolExportToShareableHandle) X(cuMemPoolImportFromShareableHandle)         \
+  X(cuMemPoolExportPointer) X(cuMemPoolImportPointer) X(cuMemPoolSetAccess) X(cuMemPoolDestroy) X(cuMemFree)
+// clang-format on
+
+struct Driver {
+#define WEFT_DRIVER_FIELD(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
+  WEFT_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)
+#undef WEFT_DRIVER_FIELD
+};
+
+/// Loads libcuda.so.1 at the first call. That does not initialise CUDA, so the process may still fork.
+/// Empty if there is a driver, and otherwise why not.
+const std::string& why_no_driver();
+/// Only if there is one.
+const Driver& driver() noexcept;
+
+/// "cannot WHAT: CUDA_ERROR_...", as `Errc::gpu_failure`, or `Errc::out_of_resources` for lack of memory.
+Error failure_of(CUresult result, const char* what);
+inline void check(CUresult result, const char* what) {
+  if (result != CUDA_SUCCESS) failure_of(result, what).raise();
+}
+
+inline CUdeviceptr address_of(const void* pointer) noexcept { return reinterpret_cast<CUdeviceptr>(pointer); }
+inline std::byte* pointer_to(CUdeviceptr address) noexcept {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Makes a context current for a while, and leaves the thread as it was. Meanwhile its calls cannot break a stream
+/// capture that another thread has begun.
+class InContext {
+ public:
+  explicit InContext(CUcontext context) noexcept : is_pushed_(driver().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
+    driver().cuThreadExchangeStreamCaptureMode(&mode_);
+  }
+  InContext(const InContext&) = delete;
+  InContext& operator=(const InContext&) = delete;
+  ~InContext() {
+    driver().cuThreadExchangeStreamCaptureMode(&mode_);
+    if (CUcontext popped = nullptr; is_pushed_) driver().cuCtxPopCurrent(&popped);
+  }
+
+ private:
+  bool is_pushed_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,31 @@
+// What the driver knows of an address. Nothing is cached by address: the memory behind one may change at any time.
+#pragma once
+
+#include "device/cuda/driver.hpp"
+#include "engine/gpu/gpus.hpp"
+
+namespace weft::detail::cuda {
+
+struct PointerFacts {
+  unsigned memory_type = 0;  ///< 0 if the driver knows no memory there.
+  int ordinal = 0;
+  unsigned long long buffer = 0;  // NOLINT(google-runtime-int)
+  CUdeviceptr base = 0;
+  std::size_t size = 0;
+  /// For virtual memory, the physical allocation that is mapped there.
+  CUdeviceptr mapping_base = 0;
+  std::size_t mapping_size = 0;
+  CUcontext context = nullptr;
+  CUmemoryPool pool = nullptr;
+  unsigned long long handle_types = 0;  // NOLINT(google-runtime-int)
+  unsigned is_ipc_capable = 0;
+
+  static PointerFacts of(const void* pointer) noexcept;
+};
+
+/// As in `Gpus`.
+bool is_host(const void* pointer) noexcept;
+Result<GpuAllocation> identify(const std::byte* data, std::size_t size);
+bool is_intact(const GpuAllocation& allocation) noexcept;
+
+}  // namespace weft::detail::cuda

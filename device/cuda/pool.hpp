@@ -1,0 +1,65 @@
+// Pinned or GPU memory that is never given back to the driver: freeing waits for every running kernel, and holds up
+// all other CUDA calls of the process meanwhile. Any thread may call.
+#pragma once
+
+#include <weft/detail/future_state.hpp>
+
+#include <array>
+#include <bit>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+#include "engine/system.hpp"
+
+namespace weft::detail::cuda {
+
+class Pool : Immovable {
+ public:
+  /// `grow(size)` gets more from the driver, or throws.
+  template <class Grow>
+  std::byte* take(std::size_t size, Grow grow) {
+    const std::size_t whole = rounded(size);
+    std::unique_lock lock{mutex_};
+    for (; !resting_.empty() && resting_.front().until <= Clock::now(); resting_.pop_front())
+      shelf(resting_.front().size).push_back(resting_.front().data);
+    if (shelf(size).empty()) {
+      const std::size_t slab = std::max(whole, std::min(64 * whole, 2 * mib));
+      lock.unlock();  // It takes milliseconds.
+      std::byte* data = grow(slab);
+      lock.lock();
+      for (std::size_t offset = 0; offset < slab; offset += whole) shelf(size).push_back(data + offset);
+    }
+    std::byte* block = shelf(size).back();
+    shelf(size).pop_back();
+    return block;
+  }
+
+  void give(std::byte* data, std::size_t size) {
+    const std::scoped_lock lock{mutex_};
+    shelf(size).push_back(data);
+  }
+  /// For memory that a kernel may still look at, to find that its handle has been closed.
+  void give_after_rest(std::byte* data, std::size_t size) {
+    const std::scoped_lock lock{mutex_};
+    resting_.push_back({data, size, time_after(std::chrono::seconds{1})});
+  }
+
+ private:
+  struct Resting {
+    std::byte* data;
+    std::size_t size;
+    Clock::time_point until;
+  };
+
+  static std::size_t rounded(std::size_t size) noexcept { return std::bit_ceil(std::max<std::size_t>(size, 256)); }
+  std::vector<std::byte*>& shelf(std::size_t size) noexcept {
+    return shelves_[static_cast<std::size_t>(std::countr_zero(rounded(size)))];
+  }
+
+  std::mutex mutex_;
+  std::array<std::vector<std::byte*>, 64> shelves_;
+  std::deque<Resting> resting_;
+};
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,112 @@
+// Mapping the three kinds of GPU memory.
+#include "device/ipc/import.hpp"
+
+#include "device/cuda/janitor.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+template <class Handle>
+Handle handle_in(const Letter& letter) noexcept {
+  Handle handle{};
+  std::memcpy(&handle, letter.handle.data(), sizeof handle);
+  return handle;
+}
+
+}  // namespace
+
+bool has_atomics_to(const Device& device, const CUuuid& gpu) {
+  if (is_same(device.uuid(), gpu)) return true;
+  CUdevice other = 0;
+  for (int ordinal = 0; driver().cuDeviceGet(&other, ordinal) == CUDA_SUCCESS; ++ordinal) {
+    if (CUuuid uuid{}; driver().cuDeviceGetUuid(&uuid, other) != CUDA_SUCCESS || !is_same(uuid, gpu)) continue;
+    int is_native = 0;
+    driver().cuDeviceGetP2PAttribute(&is_native, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, device.handle(),
+                                     other);
+    return is_native != 0;
+  }
+  return false;  // It is hidden from this process.
+}
+
+Import::Import(Device& device, const Letter& first)
+    : is_on_same_gpu(is_same(device.uuid(), first.gpu)),
+      takes_atomics(has_atomics_to(device, first.gpu)),
+      device_(device),
+      held_{device.context(), first.sharing, first.size} {}
+
+Import::~Import() {
+  if (held_.address != 0 || held_.pool != nullptr) Janitor::add([held = held_] { held.release(); });
+}
+
+void Import::Held::release() const noexcept {
+  const InContext in{context};
+  if (sharing == Sharing::ipc) driver().cuIpcCloseMemHandle(address);
+  if (sharing == Sharing::pool && address != 0) driver().cuMemFree(address);
+  if (pool != nullptr) driver().cuMemPoolDestroy(pool);
+  if (sharing == Sharing::virtual_memory && mapped != 0) driver().cuMemUnmap(address, mapped);
+  if (sharing == Sharing::virtual_memory) driver().cuMemAddressFree(address, size);
+}
+
+void Import::add(const Letter& piece, const Fd& descriptor) {
+  const bool is_in_pieces = held_.sharing == Sharing::virtual_memory;
+  if (piece.sharing != held_.sharing || piece.sharing > Sharing::pool || piece.piece_offset != held_.mapped ||
+      piece.piece_size == 0 || !fits(piece.piece_offset, piece.piece_size, held_.size) ||
+      (!is_in_pieces && piece.piece_size != held_.size)) {
+    Error{Errc::protocol_error, "the peer described it wrongly"}.raise();
+  }
+  if (piece.sharing != Sharing::ipc && !descriptor)
+    Error{Errc::out_of_resources, "its descriptor did not arrive: a side is at its limit on open files"}.raise();
+  void* const number = reinterpret_cast<void*>(std::intptr_t{descriptor.get()});  // NOLINT(performance-no-int-to-ptr)
+  const InContext in{held_.context};
+  if (piece.sharing == Sharing::ipc) open_ipc(piece);
+  if (piece.sharing == Sharing::pool) open_pool(piece, number);
+  if (is_in_pieces) return open_virtual(piece, number);
+  held_.mapped = held_.size;
+}
+
+void Import::open_ipc(const Letter& piece) {
+  const auto open = [&] {
+    return driver().cuIpcOpenMemHandle(&held_.address, handle_in<CUipcMemHandle>(piece),
+                                       CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  };
+  CUresult result = open();
+  if (result == CUDA_ERROR_ALREADY_MAPPED) {  // What the peer had at that address before has yet to be closed here.
+    Janitor::await();
+    result = open();
+  }
+  if (result != CUDA_SUCCESS) held_.address = 0;
+  check(result, "open its IPC handle");
+}
+
+void Import::open_pool(const Letter& piece, void* descriptor) {
+  check(
+      driver().cuMemPoolImportFromShareableHandle(&held_.pool, descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+      "import its pool");
+  const CUmemAccessDesc rights = access();
+  if (!is_on_same_gpu) check(driver().cuMemPoolSetAccess(held_.pool, &rights, 1), "reach its pool from this GPU");
+  auto data = handle_in<CUmemPoolPtrExportData>(piece);
+  check(driver().cuMemPoolImportPointer(&held_.address, held_.pool, &data), "import it from its pool");
+}
+
+void Import::open_virtual(const Letter& piece, void* descriptor) {
+  if (held_.address == 0) check(driver().cuMemAddressReserve(&held_.address, held_.size, 0, 0, 0), "reserve addresses");
+  CUmemGenericAllocationHandle physical = 0;
+  check(driver().cuMemImportFromShareableHandle(&physical, descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+        "import it");
+  const CUresult result = driver().cuMemMap(held_.address + held_.mapped, piece.piece_size, 0, physical, 0);
+  driver().cuMemRelease(physical);  // The mapping keeps it.
+  check(result, "map it");
+  held_.mapped += piece.piece_size;
+  const CUmemAccessDesc rights = access();
+  if (is_whole()) check(driver().cuMemSetAccess(held_.address, held_.size, &rights, 1), "reach it from this GPU");
+}
+
+CUmemAccessDesc Import::access() const noexcept {
+  CUmemAccessDesc rights{};
+  rights.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  rights.location.id = device_.ordinal();
+  rights.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  return rights;
+}
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,34 @@
+// What the two ends of a cuda_ipc lane tell each other over its Unix socket.
+#pragma once
+
+#include "device/cuda/driver.hpp"
+#include "engine/memory/key_table.hpp"
+
+namespace weft::detail::cuda {
+
+struct Letter {
+  enum class Kind : std::uint8_t {
+    board,       ///< Comes first, with the descriptor of the sender's board.
+    request,     ///< Asks for the allocation behind `key`.
+    piece,       ///< Answers with all of it, or for virtual memory, with one physical allocation after the other.
+    refusal,     ///< Answers that `key` is no good.
+    unmappable,  ///< Answers that the driver will not export it.
+    forget,      ///< The allocation has been freed.
+  };
+
+  Kind kind = Kind::board;
+  Sharing sharing = Sharing::other;
+  Refusal refusal = Refusal::none;
+  std::uint8_t device = 0;  ///< The asker's GPU.
+  std::uint32_t result = 0;
+  std::uint64_t allocation = 0;
+  Handle key{};
+  std::uint64_t size = 0;
+  std::uint64_t piece_offset = 0;
+  std::uint64_t piece_size = 0;
+  CUuuid gpu{};
+  std::array<std::byte, 64> handle{};
+};
+static_assert(sizeof(Letter) == 136);
+
+}  // namespace weft::detail::cuda

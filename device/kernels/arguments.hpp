@@ -1,0 +1,59 @@
+// What Weft's own kernels are given. Each takes one of these by value, and is found in the module by its `name`.
+#pragma once
+
+#include <weft/device/handles.hpp>
+
+namespace weft::detail::kernels {
+
+inline constexpr std::uint32_t copy_threads = 256;
+/// A block moves about this much at a time, and no single item is larger.
+inline constexpr std::uint32_t tile_size = 32768;
+
+/// In pinned memory.
+struct Item {
+  std::byte* to;
+  const std::byte* from;
+  std::uint64_t size;
+};
+
+struct CopyList {
+  static constexpr const char* name = "weft_copy_list";
+  const Item* items;
+  std::uint64_t count;
+  std::uint32_t per_block;  ///< At most `copy_threads`.
+};
+
+/// Page `from_pages[i]` goes to page `to_pages[i]`. The two arrays are in pinned memory.
+struct CopyPages {
+  static constexpr const char* name = "weft_copy_pages";
+  std::byte* to;
+  const std::byte* from;
+  const std::uint32_t* to_pages;
+  const std::uint32_t* from_pages;
+  std::uint64_t to_stride;
+  std::uint64_t from_stride;
+  std::uint64_t page_size;
+  std::uint64_t count;
+  std::uint32_t tiles_per_page;
+  std::uint32_t per_block;
+};
+
+/// One thread. It stores `launch` in `started`, in pinned memory, and then drains the inbox.
+struct Drain {
+  static constexpr const char* name = "weft_drain";
+  device::detail::Inbox inbox;
+  std::uint64_t* started;
+  std::uint64_t launch;
+};
+
+/// One thread, which calls `device::wait`.
+struct Wait {
+  static constexpr const char* name = "weft_wait";
+  device::Counters counters;
+  std::uint64_t target;
+  std::uint64_t limit_ns;
+  device::Status* status;  ///< May be null.
+  std::uint32_t index;
+};
+
+}  // namespace weft::detail::kernels

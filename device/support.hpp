@@ -1,0 +1,36 @@
+// What differs between a build with CUDA and one without.
+#pragma once
+
+#include <weft/cuda.hpp>
+
+#include "transports/gpu.hpp"
+#include "transports/setup/survey.hpp"
+
+namespace weft::detail {
+
+/// Null without a driver. It does not initialise CUDA.
+const GpuSupport* find_gpu_support();
+/// This does.
+TransportSurvey survey_gpus(const Config& config);
+
+/// What the copies of a `DeviceList` share.
+class ListCore : Immovable {
+ public:
+  virtual ~ListCore() = default;
+  virtual Future<void> flush() = 0;
+
+  device::List handle;
+  int gpu = -1;
+  std::string explanation;
+};
+
+class CountersCore : Immovable {
+ public:
+  virtual ~CountersCore() = default;
+  virtual void launch_wait(CUstream_st* stream, std::uint32_t index, std::uint64_t target, device::Status* status,
+                           std::uint64_t limit_ns) = 0;
+
+  device::Counters handle;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,25 @@
+// The device layer of a build that found no CUDA Toolkit. It can still reach a peer's GPU memory, by staging.
+#include "device/support.hpp"
+
+namespace weft {
+namespace {
+constexpr const char* reason = "Weft was built without the CUDA Toolkit";
+}  // namespace
+
+const detail::GpuSupport* detail::find_gpu_support() { return nullptr; }
+detail::TransportSurvey detail::survey_gpus(const Config& /*config*/) { return {"cuda_ipc", false, {reason}}; }
+
+Future<void> after(const Worker& /*worker*/, CUstream_st* /*stream*/) {
+  return Future<void>{Error{Errc::gpu_failure, reason}};
+}
+
+Future<DeviceList> make_device_list(const Worker& /*worker*/, std::span<const Element> /*elements*/) {
+  return Future<DeviceList>{Error{Errc::gpu_failure, reason}};
+}
+
+Future<DeviceCounters> make_device_counters(const Worker& /*worker*/, const Slice& /*words*/,
+                                            std::span<const Endpoint> /*sources*/) {
+  return Future<DeviceCounters>{Error{Errc::gpu_failure, reason}};
+}
+
+}  // namespace weft

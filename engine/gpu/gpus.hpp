@@ -1,0 +1,84 @@
+// What the library knows of GPU memory without knowing CUDA. The device layer stands behind it.
+#pragma once
+
+#include <weft/result.hpp>
+
+#include <atomic>
+#include <cstdint>
+
+#include "engine/containers.hpp"
+
+namespace weft::detail {
+
+/// How another process can map an allocation, or why it cannot. The values are seen by peers.
+enum class Sharing : std::uint8_t { ipc, virtual_memory, pool, private_virtual_memory, private_pool, other };
+
+/// The allocation that holds some bytes, or for virtual memory, the run of physical ones.
+struct GpuAllocation {
+  std::byte* base = nullptr;
+  std::uint64_t size = 0;
+  std::uint64_t id = 0;  ///< Never given out again, unlike the address.
+  /// The driver's ids for the first and the last byte.
+  std::uint64_t first_buffer = 0;
+  std::uint64_t last_buffer = 0;
+  std::uint8_t device = 0;
+  Sharing sharing = Sharing::other;
+};
+
+class PinnedBlock;
+
+/// Any thread may call.
+class Gpus {
+ public:
+  /// Null in a process without a driver, and until its first context is made.
+  // Acquire: pairs with `install`.
+  static Gpus* get() noexcept { return installed.load(std::memory_order_acquire); }
+  static void install(Gpus& gpus) noexcept { installed.store(&gpus, std::memory_order_release); }
+
+  /// False for GPU memory, and for an address that may have been some and is none now.
+  [[nodiscard]] virtual bool is_host(const void* pointer) noexcept = 0;
+  /// For what is not host memory. An error's message goes on from a subject: "... has been freed".
+  [[nodiscard]] virtual Result<GpuAllocation> identify(const std::byte* data, std::size_t size) = 0;
+  /// False once it has been freed, even if its address is in use again.
+  [[nodiscard]] virtual bool is_intact(const GpuAllocation& allocation) noexcept = 0;
+  /// Does now what the first transfer would have to, which waits for running kernels. Throws.
+  virtual void prepare(std::uint8_t device) = 0;
+  /// Throws.
+  [[nodiscard]] virtual PinnedBlock pin(std::uint8_t device, std::size_t size) = 0;
+  virtual void unpin(std::byte* data, std::size_t size) noexcept = 0;
+
+ protected:
+  ~Gpus() = default;
+
+ private:
+  static inline constinit std::atomic<Gpus*> installed{nullptr};
+};
+
+inline bool is_host_pointer(const void* pointer) noexcept {
+  Gpus* gpus = Gpus::get();
+  return gpus == nullptr || gpus->is_host(pointer);
+}
+
+/// Uninitialised host memory that every GPU can reach at the same address. It comes from a pool.
+class PinnedBlock {
+ public:
+  PinnedBlock() = default;
+  PinnedBlock(std::byte* data, std::size_t size) noexcept : data_(data), size_(size) {}
+  PinnedBlock(PinnedBlock&& other) noexcept : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+  PinnedBlock& operator=(PinnedBlock other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~PinnedBlock() {
+    if (data_ != nullptr) Gpus::get()->unpin(data_, size_);
+  }
+
+  [[nodiscard]] std::byte* data() const noexcept { return data_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+}  // namespace weft::detail

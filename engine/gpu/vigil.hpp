@@ -1,0 +1,46 @@
+// A poller for what cannot wake the loop, as a GPU cannot. It keeps the loop awake for a while after it last had
+// work, and from then on has a sleeping loop look once a millisecond.
+#pragma once
+
+#include "engine/event_loop.hpp"
+
+namespace weft::detail {
+
+class Vigil : public Poller {
+ protected:
+  explicit Vigil(EventLoop& loop) noexcept : Poller(loop) {}
+  ~Vigil() = default;
+
+  /// Something is to be expected soon.
+  void keep_vigil() {
+    is_fresh_ = true;
+    activate();
+  }
+  /// Nothing is to be expected until the next `keep_vigil`.
+  void end_vigil() noexcept {
+    timer_.cancel();
+    park();
+  }
+
+ private:
+  /// Most copies are done well within this.
+  static constexpr std::chrono::milliseconds alert_for{5};
+
+  WakeUp arm() final {
+    const Clock::time_point now = Clock::now();
+    if (std::exchange(is_fresh_, false)) alert_until_ = now + alert_for;
+    if (now < alert_until_ || !loop().is_about_to_sleep()) {
+      activate();
+    } else {
+      loop().set(timer_, now + std::chrono::microseconds{900});
+    }
+    return WakeUp::certain;
+  }
+  void on_timer() { activate(); }
+
+  bool is_fresh_ = false;
+  Clock::time_point alert_until_;
+  Timer timer_{Callback::to<&Vigil::on_timer>(this), Timer::Kind::quiet};
+};
+
+}  // namespace weft::detail

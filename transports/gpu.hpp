@@ -1,0 +1,91 @@
+// What the device layer gives to workers: a queue for work on GPUs, and the lane between two processes' GPU memory.
+#pragma once
+
+#include <memory>
+
+#include "engine/config.hpp"
+#include "engine/event_loop.hpp"
+#include "engine/gpu/gpus.hpp"
+#include "engine/gpu/uses.hpp"
+#include "transports/lane.hpp"
+
+namespace weft::detail {
+
+namespace shm {
+class PeerLink;
+}
+struct Environment;
+
+/// Its owner lends it to a queue, and has to last until it is called back. That happens once, from the loop.
+class GpuJob : public Link<GpuJob> {
+ public:
+  explicit GpuJob(Callback callback) noexcept : on_done(callback) {}
+  [[nodiscard]] bool is_running() const noexcept { return is_linked(); }
+
+  Callback on_done;
+  Ticket ticket = Board::done;  ///< Set when it is started.
+  Error failure;
+  std::uint64_t result = 0;  ///< Of an atomic.
+  PinnedBlock scratch;       ///< The queue's.
+};
+
+/// The host's side of a copy is pinned memory.
+struct GpuCopy {
+  std::byte* to;
+  const std::byte* from;
+  std::uint64_t size;
+};
+
+/// Joins copies that follow each other on both sides.
+class CopyList {
+ public:
+  void add(std::byte* to, const std::byte* from, std::uint64_t size) {
+    if (GpuCopy* last = copies_.empty() ? nullptr : &copies_.back();
+        last != nullptr && last->to + last->size == to && last->from + last->size == from) {
+      last->size += size;
+    } else {
+      copies_.push_back({to, from, size});
+    }
+  }
+  [[nodiscard]] std::span<const GpuCopy> all() const noexcept { return copies_; }
+
+ private:
+  PoolVector<GpuCopy> copies_;
+};
+
+enum class GpuMove : std::uint8_t { to_host, to_gpu, between_gpus };
+
+/// One for each worker.
+class GpuQueue : Immovable {
+ public:
+  virtual ~GpuQueue() = default;
+
+  /// A copy to or from the host that `spares_kernels` uses the copy engines alone, so no kernel can keep it waiting.
+  virtual void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies,
+                    bool spares_kernels = false) = 0;
+  /// `remote` is where the memory behind the list's key is mapped.
+  virtual void copy(GpuJob& job, std::uint8_t device, Direction direction, const PageList& pages,
+                    std::byte* remote) = 0;
+  /// Atomics on one GPU are applied in their order.
+  virtual void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) = 0;
+  [[nodiscard]] virtual bool is_idle() const noexcept = 0;
+
+ protected:
+  GpuQueue() = default;
+};
+
+/// There is one, for good, if the process has a driver.
+class GpuSupport {
+ public:
+  [[nodiscard]] virtual std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config,
+                                                             Callback on_idle) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Lane> make_lane(const Environment& environment,
+                                                        std::shared_ptr<shm::PeerLink> link) const = 0;
+  /// Only once a GPU has been prepared.
+  [[nodiscard]] virtual const Board& board() const noexcept = 0;
+
+ protected:
+  ~GpuSupport() = default;
+};
+
+}  // namespace weft::detail
