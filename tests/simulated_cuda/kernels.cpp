@@ -48,24 +48,26 @@ void run(const CUctx_st& context, const CopyPages& pages) {
 /// With closed memory the real code gets a copy of the inbox, one entry at a time, that points where the driver can go.
 bool try_drain(const CUctx_st& context, const words::Inbox& inbox) {
   const words::Inbox reached{reach(context, inbox.entries, words::Inbox::capacity), reach(context, inbox.posted),
-                             reach(context, inbox.applied), reach(context, inbox.lock)};
+                             reach(context, inbox.applied), reach(context, inbox.state)};
   if (is_memory_open()) return words::try_drain(reached);
-  if (words::compare_swap(reached.lock, 0, 1) != 0) return false;
+  if (words::compare_swap(&reached.state->lock, 0, 1) != 0) return false;
   const std::uint64_t end = words::load_acquire(reached.posted);
   for (std::uint64_t next = words::load_relaxed(reached.applied); next != end; ++next) {
     words::InboxEntry entry = reached.entries[next % words::Inbox::capacity];
     entry.word = reach(context, entry.word);
     entry.result = reach(context, entry.result);
-    std::uint64_t posted = 1, applied = 0, lock = 0;
-    words::try_drain({&entry, &posted, &applied, &lock});
+    std::uint64_t posted = 1, applied = 0;
+    words::Inbox::State state{};
+    words::try_drain({&entry, &posted, &applied, &state});
   }
   words::store_release(reached.applied, end, words::Scope::system);
-  words::store_release(reached.lock, 0, words::Scope::gpu);
+  words::store_release(&reached.state->lock, 0, words::Scope::gpu);
   return true;
 }
 
 void run(const CUctx_st& context, const Drain& drain) {
-  words::store_relaxed(reach(context, drain.started), drain.launch);
+  // Stands for the store and the fence behind it, which ThreadSanitizer would not follow.
+  __atomic_exchange_n(reach(context, drain.started), drain.launch, __ATOMIC_SEQ_CST);
   while (!try_drain(context, drain.inbox)) std::this_thread::yield();
 }
 
