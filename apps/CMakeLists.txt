@@ -1,13 +1,29 @@
 # The weft command and the examples. They see the public API alone.
 find_package(CLI11 2.1 CONFIG REQUIRED)
 
-file(GLOB command_sources CONFIGURE_DEPENDS *.cpp common/*.cpp perf/*.cpp)
+# All of the command but its main file and the small subcommands, so that tests can call the parts.
+file(GLOB part_sources CONFIGURE_DEPENDS common/*.cpp perf/*.cpp)
+add_library(weft_command_parts STATIC ${part_sources})
+target_include_directories(weft_command_parts PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(weft_command_parts PUBLIC weft::weft)
+if(WEFT_CUDA_PROGRAMS)
+  target_sources(weft_command_parts PRIVATE perf/cuda/gpu.cu)
+  target_link_libraries(weft_command_parts PRIVATE CUDA::cudart_static)
+  add_subdirectory(moe)
+else()
+  target_sources(weft_command_parts PRIVATE perf/cuda/absent.cpp)
+endif()
+if(WEFT_BUILD_TESTS)
+  cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR}
+                 CALL target_link_libraries weft_apps_tests PRIVATE weft_command_parts)
+endif()
+
+file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(weft ${command_sources})
-target_include_directories(weft PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(weft PRIVATE weft::weft CLI11::CLI11)
+target_link_libraries(weft PRIVATE weft_command_parts CLI11::CLI11)
 # As one file it compiles several times faster. That changes what is inlined, so a build that measures goes without.
 if(WEFT_SANITIZE)
-  set_target_properties(weft PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(weft weft_command_parts PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 
 add_executable(weft_hello examples/hello.cpp)

@@ -38,13 +38,14 @@ void add_perf(CLI::App& app, perf::Flags& flags) {
   option("host", flags.host, "HOST", "The server to run against. Without it, serve one client");
   option("-t", flags.test, "TEST", "The test; ucp_ may be left out");
   option("-s", flags.sizes, "SIZES", "Bytes (8, 4k, 1M), or a scatter-gather list: a,b,c or SIZE:COUNT (8)");
-  option("-n", flags.iterations, "COUNT", "Iterations (1000000)");
+  option("-n", flags.iterations, "COUNT", "Iterations (1000000; with a GPU, at most 10000)");
   option("-w", flags.warm_up, "COUNT", "Warm-up iterations (a tenth of -n, at most 10000)");
   option("-O", flags.window, "COUNT", "Operations in flight (by test and size)");
-  option("-m", flags.memory_kinds, "KIND[,KIND]", "Memory on the sending and the receiving side (host)");
+  option("-m", flags.memory_kinds, "KIND[,KIND]",
+         "host or cuda: memory on the sending and the receiving side (host; cuda with -a)");
   option("-c", flags.cpus, "CPU[,CPU...]", "Pin this side's workers");
   option("-p", flags.port, "PORT", "The server's port; 0 picks one (13337)");
-  option("-T", flags.pairs, "COUNT", "Pairs of workers (1)");
+  option("-T", flags.pairs, "COUNT[:BLOCKS]", "Pairs of workers (1); with -a, threads in a block, and blocks");
   option("-E", flags.wait, "poll|sleep", "How workers wait (poll)");
   command.add_flag("-C", flags.wildcard, "Receive with a wildcard tag");
   command.add_flag("-U", flags.unexpected, "Post each receive only after its message has arrived");
@@ -58,10 +59,10 @@ void add_perf(CLI::App& app, perf::Flags& flags) {
   command.add_flag("--sweep", flags.sweep, "Run each power of two up to -s (64M)");
   command.add_flag("--local", flags.local, "Start the server too, on this machine");
   option("--bind", flags.bind, "ADDRESS", "The address that the server listens on (127.0.0.1)");
-  option("-a", flags.accelerator, "cuda[:ID]", "Post from a kernel; needs CUDA");
-  option("-L", flags.level, "LEVEL", "With -a: thread, warp, block or grid");
-  option("-F", flags.flow_control, "COUNT", "With -a: the flow-control window");
-  option("-Y", flags.channels, "CHOICE", "With -a: single, random[:SEED] or per-thread");
+  option("-a", flags.accelerator, "cuda[:ID]", "Post from a kernel, on this GPU (0)");
+  option("-L", flags.level, "LEVEL", "With -a: thread, warp, block or grid (thread)");
+  option("-F", flags.flow_control, "COUNT", "With -a: posts for each one that takes a request (4)");
+  option("-Y", flags.channels, "CHOICE", "With -a: single, random[:SEED] or per-thread (single)");
   command.callback([&flags] { perf::run(flags); });
 }
 
@@ -70,7 +71,7 @@ int run(int argc, char** argv) {
   perf::Flags perf_flags;
   bool small_demo = false;
 
-  CLI::App app{"Weft moves bytes between processes and hosts.", "weft"};
+  CLI::App app{"Weft moves bytes between processes, hosts and GPUs.", "weft"};
   app.set_version_flag("--version", "Weft " + std::string{version()});
   app.require_subcommand(0, 1);
   add_info(app, info_flags);

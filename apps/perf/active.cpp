@@ -1,5 +1,6 @@
 // The tests of active messages: ucp_am_lat and ucp_am_bw. As in UCX's tool, a handler only counts what arrives, and
-// has a large payload land in the test's own buffer; answers come from the measuring loop.
+// has a large payload, or any that is bound for a GPU, land in the test's own buffer; answers come from the measuring
+// loop.
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
@@ -18,7 +19,7 @@ class Active final : public Workload {
       : Workload(link, run), has_sleeper_(run.threaded && run.sleep), landings_(run.window) {}
 
   void open() override {
-    if (run_.bytes() < large_payload) {
+    if (run_.bytes() < large_payload && !run_.target_on_gpu) {
       link_.worker().on_active_message(handler_id, [this](const ActiveMessage& message) { on_message(message); });
     } else {
       link_.worker().on_active_header(
@@ -67,16 +68,18 @@ class Active final : public Workload {
     Future<Message> receiving = link_.worker().receive(std::move(claim), target_->payload(iteration));
     const Result<Message> message = co_await receiving.as_result();
     if (failure_) co_return;
-    if (!message) {
-      failure_ = message.failure();
+    // Verifying GPU memory can fail too, and nobody would look at this coroutine's own error.
+    failure_ = message && run_.verify ? attempt([&] { verify(iteration, *message); }).failure() : message.failure();
+    if (failure_) {
       failed_.store(true, std::memory_order_release);  // Publishes `failure_` to `await_arrivals`.
       co_return;
     }
-    if (run_.verify) {
-      verify_number(iteration, "the size", message->size, run_.sizes.front());
-      verify_target(iteration);
-    }
     count_arrival();
+  }
+
+  void verify(std::uint64_t iteration, const Message& message) {
+    verify_number(iteration, "the size", message.size, run_.sizes.front());
+    verify_target(iteration);
   }
 
   void count_arrival() {

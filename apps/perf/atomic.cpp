@@ -1,6 +1,4 @@
 // The tests of atomics: ucp_add, ucp_fadd, ucp_swap and ucp_cswap. In each, iteration i takes the word from i to i + 1.
-#include <cstring>
-
 #include "perf/workload.hpp"
 
 namespace weft::apps::perf {
@@ -42,7 +40,7 @@ class Atomic final : public Workload {
     if (!run_.verify) return;
     await_turn();
     std::uint64_t word = 0;
-    std::memcpy(&word, target_->counter().bytes().data(), sizeof word);
+    target_->memory().read(target_->layout().counter_offset(), std::as_writable_bytes(std::span{&word, 1}));
     verify_number(iterations.end - 1, "the word", word, iterations.end);
   }
 

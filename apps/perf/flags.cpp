@@ -99,24 +99,97 @@ std::string read_host(std::string_view flag, const std::string& host) {
   return colons > 1 && !host.starts_with('[') ? '[' + host + ']' : host;
 }
 
-}  // namespace
-
-void refuse_cuda(const Flags& flags) {
-  const std::string no_cuda = "this build has no CUDA support";
-  if (flags.accelerator) refuse("-a", *flags.accelerator, no_cuda);
-  if (flags.level) refuse("-L", *flags.level, no_cuda);
-  if (flags.flow_control) refuse("-F", *flags.flow_control, no_cuda);
-  if (flags.channels) refuse("-Y", *flags.channels, no_cuda);
-  if (flags.pairs && split(*flags.pairs, ':').size() > 1) {
-    refuse("-T", *flags.pairs, "blocks are for kernels, and " + no_cuda);
-  }
-  if (!flags.memory_kinds) return;
-  const auto kinds = split(*flags.memory_kinds, ',');
-  for (const std::string_view kind : kinds) {
-    if (kind.starts_with("cuda")) refuse("-m", *flags.memory_kinds, no_cuda);
-    if (kind != "host" || kinds.size() > 2) refuse("-m", *flags.memory_kinds, "expected host or cuda, or one a side");
-  }
+/// One value for both sides, or one for each.
+std::array<std::string_view, 2> read_sides(std::string_view flag, std::string_view text, const std::string& expected) {
+  const auto parts = split(text, ',');
+  if (parts.size() > 2) refuse(flag, text, expected);
+  return {parts.front(), parts.back()};
 }
+
+void read_memory_kinds(std::string_view text, Plan& plan) {
+  const std::string expected = "expected host or cuda, or one a side";
+  const auto kinds = read_sides("-m", text, expected);
+  for (const std::string_view kind : kinds) {
+    if (kind != "host" && kind != "cuda") refuse("-m", text, expected);
+  }
+  // As in UCX's tool the first is the kind of the buffer that an operation is posted with, which a read fills.
+  const bool reads = plan.test().operation == Operation::get;
+  plan.source_on_gpu = kinds[reads ? 1 : 0] == "cuda";
+  plan.target_on_gpu = kinds[reads ? 0 : 1] == "cuda";
+}
+
+void read_gpus(std::string_view text, Plan& plan) {
+  const std::string expected = "expected cuda or cuda:ID, or one a side";
+  const auto read = [&](std::string_view gpu) {
+    const auto parts = split(gpu, ':');
+    if (parts[0] != "cuda" || parts.size() > 2) refuse("-a", text, expected);
+    return parts.size() == 1 ? 0 : number("-a id", parts[1], 0, Plan::max_gpu);
+  };
+  const auto gpus = read_sides("-a", text, expected);
+  plan.client_gpu = read(gpus[0]);
+  plan.server_gpu = read(gpus[1]);
+}
+
+template <class Enum>
+std::optional<Enum> named(std::span<const std::string_view> names, std::string_view text) {
+  const auto found = std::ranges::find(names, text);
+  return found == names.end() ? std::nullopt : std::optional{static_cast<Enum>(found - names.begin())};
+}
+
+Posting read_posting(const Flags& flags) {
+  Posting posting;
+  if (flags.level) {
+    const auto level = named<Level>(level_names, *flags.level);
+    if (!level) refuse("-L", *flags.level, "expected thread, warp, block or grid");
+    posting.level = *level;
+  }
+  if (posting.level != Level::thread) posting.threads = posting.level == Level::warp ? Posting::warp_size : 256;
+  if (flags.pairs) {
+    const auto parts = split(*flags.pairs, ':');
+    if (parts.size() > 2) refuse("-T", *flags.pairs, "expected THREADS or THREADS:BLOCKS");
+    posting.threads = static_cast<std::uint32_t>(number("-T threads", parts[0], 1, Plan::max_threads));
+    if (parts.size() > 1)
+      posting.blocks = static_cast<std::uint32_t>(number("-T blocks", parts[1], 1, Plan::max_blocks));
+  }
+  if (flags.flow_control) {
+    posting.flow_window = static_cast<std::uint32_t>(number("-F", *flags.flow_control, 1, Plan::max_window));
+  }
+  if (flags.channels) {
+    const auto parts = split(*flags.channels, ':');
+    const auto chosen = named<ChannelChoice>(channel_choice_names, parts[0]);
+    if (!chosen || parts.size() > (chosen == ChannelChoice::random ? 2 : 1)) {
+      refuse("-Y", *flags.channels, "expected single, random, random:SEED or per-thread");
+    }
+    posting.channel_choice = *chosen;
+    if (parts.size() > 1) posting.seed = number("-Y seed", parts[1], 0, std::numeric_limits<std::uint64_t>::max());
+  }
+  return posting;
+}
+
+void refuse_kernel_flags(const Flags& flags) {
+  const std::string why = "this is for kernels, so it needs -a cuda";
+  if (flags.level) refuse("-L", *flags.level, why);
+  if (flags.flow_control) refuse("-F", *flags.flow_control, why);
+  if (flags.channels) refuse("-Y", *flags.channels, why);
+  if (flags.pairs && split(*flags.pairs, ':').size() > 1) refuse("-T", *flags.pairs, why);
+}
+
+/// Every poster of a kernel takes a buffer of the size.
+std::string default_sizes(const Plan& plan) {
+  if (!plan.sweep) return "8";
+  if (!plan.from_kernel) return "64M";
+  return std::to_string(std::min<std::uint64_t>(1 << 20, (256 << 20) / plan.posters()));
+}
+
+/// For a run of a few seconds at most. Two processes take turns on a GPU, at up to 2 ms a turn.
+std::uint64_t default_iterations(const Plan& plan, bool is_local) {
+  if (!plan.uses_gpu()) return plan.sweep ? 100'000 : 1'000'000;
+  std::uint64_t count = plan.test().shape == Shape::stream ? 10'000 : 2'000;
+  if (plan.from_kernel && plan.ping_pong()) count = is_local ? 10'000 : 500;
+  return plan.sweep ? count / 10 : std::min(count, plan.modest_iterations());
+}
+
+}  // namespace
 
 Place read_place(const Flags& flags) {
   if (flags.host && flags.local) refuse("HOST", *flags.host, "--local starts its own server");
@@ -144,22 +217,30 @@ Plan read_plan(const Flags& flags) {
 
   Plan plan;
   plan.test_index = *test;
-  const std::string sizes = flags.sizes.value_or(flags.sweep ? "64M" : "8");
+  plan.sweep = flags.sweep;
+  plan.from_kernel = flags.accelerator.has_value();
+  if (plan.from_kernel) {
+    read_gpus(*flags.accelerator, plan);
+    plan.posting = read_posting(flags);
+  } else {
+    refuse_kernel_flags(flags);
+    plan.pairs = number("-T", flags.pairs.value_or("1"), 1, Plan::max_pairs);
+  }
+  read_memory_kinds(flags.memory_kinds.value_or(plan.from_kernel ? "cuda" : "host"), plan);
+  const std::string sizes = flags.sizes.value_or(default_sizes(plan));
   plan.sizes = read_sizes(sizes);
   plan.list = sizes.find_first_of(",:") != std::string::npos;
-  plan.iterations =
-      number("-n", flags.iterations.value_or(flags.sweep ? "100000" : "1000000"), 0, Plan::max_iterations);
+  plan.iterations = flags.iterations ? number("-n", *flags.iterations, 0, Plan::max_iterations)
+                                     : default_iterations(plan, flags.local);
   plan.warm_up = flags.warm_up ? number("-w", *flags.warm_up, 0, Plan::max_iterations)
                                : std::min<std::uint64_t>((plan.iterations + 9) / 10, 10'000);
   plan.window = number("-O", flags.window.value_or("0"), 0, Plan::max_window);
-  plan.pairs = number("-T", flags.pairs.value_or("1"), 1, Plan::max_pairs);
   plan.sleep = choice("-E", flags.wait, "poll", "sleep");
   plan.threaded = choice("--mode", flags.mode, "inline", "threaded");
   plan.heap = choice("--memory", flags.memory, "library", "heap");
   plan.wildcard = flags.wildcard;
   plan.unexpected = flags.unexpected;
   plan.verify = flags.verify;
-  plan.sweep = flags.sweep;
   plan.check();
   return plan;
 }

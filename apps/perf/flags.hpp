@@ -39,7 +39,6 @@ struct Output {
 };
 
 /// Each of these throws an error that names the flag at fault.
-void refuse_cuda(const Flags& flags);
 Place read_place(const Flags& flags);
 Plan read_plan(const Flags& flags);
 Output read_output(const Flags& flags);

@@ -66,6 +66,14 @@ void Link::report_gone() {
   Error{Errc::closed, peer_.name() + " closed the connection in the middle of the test"}.raise();
 }
 
+void Link::poll() const {
+  if (threaded_) {
+    std::this_thread::yield();
+  } else {
+    worker_.progress();
+  }
+}
+
 void Link::rest() const {
   if (threaded_) {
     std::this_thread::yield();

@@ -11,6 +11,7 @@
 namespace weft::apps::perf {
 
 enum class Role : std::uint8_t { client, server };
+constexpr Role other_side(Role role) { return role == Role::client ? Role::server : Role::client; }
 
 class Link {
  public:
@@ -49,6 +50,9 @@ class Link {
       worker_.progress();
     }
   }
+
+  /// One turn of a wait for something that cannot wake the worker, such as a kernel.
+  void poll() const;
 
   /// For a future that is tied to no peer, and so would outlast this one.
   template <class T>

@@ -2,12 +2,14 @@
 // carries that, and brings back a port for each pair. The first pair uses the same port again.
 #include "perf/perf.hpp"
 
+#include <cstdlib>
 #include <iostream>
 #include <sstream>
 #include <stdexcept>
 
 #include "common/conversation.hpp"
 #include "common/two_processes.hpp"
+#include "common/two_threads.hpp"
 #include "perf/team.hpp"
 
 namespace weft::apps::perf {
@@ -16,7 +18,8 @@ namespace {
 constexpr Tag plan_tag{0x7065'7266};
 constexpr std::chrono::seconds meeting_timeout{15};
 
-void run_server(const Place& place, const Announce& announce) {
+/// A local server gives up on a client that does not come, since that one has failed.
+void run_server(const Place& place, const Announce& announce, bool is_local) {
   const Context context;
   std::optional<Team> team;
   std::vector<Listener> listeners;
@@ -26,7 +29,9 @@ void run_server(const Place& place, const Announce& announce) {
     const std::uint16_t port = listener.port();
     announce(port);
     // From any source: a visitor that brings no plan, such as `weft info`, does not use up the one run.
-    const OwnedMessage request = reception.receive(plan_tag).get();
+    Future<OwnedMessage> receiving = reception.receive(plan_tag);
+    if (is_local) receiving.timeout(meeting_timeout);
+    const OwnedMessage request = receiving.get();
     listener = {};
 
     std::string ports;
@@ -87,25 +92,32 @@ Place local_side(Place place, Role role) {
   return place;
 }
 
+/// Nothing has started CUDA yet, which would not survive a fork.
+void run_both(const Place& place, const Plan& plan, const Output& output) {
+  const auto server = [&](const Announce& announce) { run_server(local_side(place, Role::server), announce, true); };
+  const auto client = [&](std::uint16_t port) {
+    Place own = local_side(place, Role::client);
+    own.port = port;
+    run_client(own, plan, output);
+  };
+  // Kernels of two processes take turns on a GPU, and a ping-pong between them would measure only that.
+  if (!plan.from_kernel || !plan.ping_pong()) return run_two_processes(server, client);
+  // Streams that shared one of the GPU's queues could find themselves behind a kernel that waits for them.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);  // NOLINT(concurrency-mt-unsafe): there is one thread so far.
+  run_two_threads(server, client);
+}
+
 }  // namespace
 
 void run(const Flags& flags) {
-  refuse_cuda(flags);
   const Place place = read_place(flags);
   const Output output = read_output(flags);
   if (flags.host) return run_client(place, read_plan(flags), output);
-  if (flags.local) {
-    const Plan plan = read_plan(flags);
-    return run_two_processes([&](const Announce& announce) { run_server(local_side(place, Role::server), announce); },
-                             [&](std::uint16_t port) {
-                               Place client = local_side(place, Role::client);
-                               client.port = port;
-                               run_client(client, plan, output);
-                             });
-  }
-  run_server(place, [&](std::uint16_t port) {
+  if (flags.local) return run_both(place, read_plan(flags), output);
+  const auto announce = [&](std::uint16_t port) {
     std::cout << "listening on " << place.address(port) << '\n' << std::flush;
-  });
+  };
+  run_server(place, announce, false);
 }
 
 }  // namespace weft::apps::perf

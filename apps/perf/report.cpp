@@ -46,11 +46,11 @@ double percentile(std::vector<Sample> samples, double rank) {
 }
 
 struct Speed {
-  /// `iterations` is the sum over all pairs, which run side by side.
+  /// `iterations` is the sum over all pairs, which run side by side, as the posters of a kernel do.
   Speed(const Plan& run, std::uint64_t iterations, Seconds time) {
     const double messages = static_cast<double>(iterations) * messages_per_iteration(run);
     latency_us = ratio(time.count() * static_cast<double>(run.pairs), messages) * 1e6;
-    messages_per_s = ratio(messages, time.count());
+    messages_per_s = ratio(messages * static_cast<double>(run.posters()), time.count());
     mib_per_s = messages_per_s * static_cast<double>(run.bytes()) / (1 << 20);
   }
 
@@ -77,6 +77,17 @@ void print_line(Format format, const Plan& run, const std::string& size, const C
 const char* mode_name(const Plan& run) { return run.threaded ? "threaded" : "inline"; }
 const char* memory_name(const Plan& run) { return run.heap ? "heap" : "library"; }
 const char* wait_name(const Plan& run) { return run.sleep ? "sleep" : "poll"; }
+const char* kind_name(bool on_gpu) { return on_gpu ? "cuda" : "host"; }
+std::string_view level_name(const Posting& posting) { return level_names.at(static_cast<std::size_t>(posting.level)); }
+std::string_view choice_name(const Posting& posting) {
+  return channel_choice_names.at(static_cast<std::size_t>(posting.channel_choice));
+}
+
+void print_posting(const Posting& posting) {
+  std::cout << ", kernel of " << posting.threads << ':' << posting.blocks << " threads:blocks, " << level_name(posting)
+            << " level, flow control " << posting.flow_window << ", channel " << choice_name(posting);
+  if (posting.channel_choice == ChannelChoice::random) std::cout << ':' << posting.seed;
+}
 
 }  // namespace
 
@@ -103,7 +114,7 @@ void Report::progress(const Plan& run, const Meter& meter) {
   iterations_at_last_line_ = so_far.iterations;
 }
 
-void Report::result(const Plan& run, std::span<const Measurement> pairs, const Way& way) {
+void Report::result(const Plan& run, std::span<const Measurement> pairs, const Findings& findings) {
   Measurement all = pairs.front();
   for (const Measurement& pair : pairs.subspan(1)) {
     all.start = std::min(all.start, pair.start);
@@ -112,12 +123,12 @@ void Report::result(const Plan& run, std::span<const Measurement> pairs, const W
     all.samples.insert(all.samples.end(), pair.samples.begin(), pair.samples.end());
   }
   const Speed speed{run, all.iterations, all.end - all.start};
-  print(run, {all.iterations, percentile(std::move(all.samples), output_.percentile), speed, speed}, way);
+  print(run, {all.iterations, percentile(std::move(all.samples), output_.percentile), speed, speed}, findings);
 }
 
-void Report::print(const Plan& run, const Figures& figures, const Way& way) {
+void Report::print(const Plan& run, const Figures& figures, const Findings& findings) {
   if (output_.format == Format::json) {
-    print_json(run, figures, way);
+    print_json(run, figures, findings);
   } else {
     if (!std::exchange(has_heading_, true)) print_heading(run);
     const int places = output_.format == Format::csv ? 3 : 0;  // Programs get more than people do.
@@ -126,7 +137,7 @@ void Report::print(const Plan& run, const Figures& figures, const Way& way) {
                 decimal(figures.recent.latency_us, places + 3), decimal(figures.overall.latency_us, places + 3),
                 decimal(figures.recent.mib_per_s, places + 2), decimal(figures.overall.mib_per_s, places + 2),
                 decimal(figures.recent.messages_per_s, places), decimal(figures.overall.messages_per_s, places)},
-               way);
+               findings.way);
   }
   std::cout.flush();
 }
@@ -147,15 +158,17 @@ void Report::print_heading(const Plan& run) const {
     std::cout << ", window " << run.window;
   }
   if (run.pairs > 1) std::cout << ", " << run.pairs << " pairs";
-  std::cout << ", " << mode_name(run) << ", " << wait_name(run) << ", " << memory_name(run) << " memory"
-            << (run.verify ? ", verifying\n" : "\n");
+  if (run.from_kernel) print_posting(run.posting);
+  std::cout << ", " << mode_name(run) << ", " << wait_name(run) << ", ";
+  if (run.uses_gpu()) std::cout << (run.source_on_gpu ? "cuda" : memory_name(run)) << " to ";
+  std::cout << (run.target_on_gpu ? "cuda" : memory_name(run)) << " memory" << (run.verify ? ", verifying\n" : "\n");
   print_line(
       Format::table, run, "bytes",
       {"iterations", rank + "% us", "avg us", "overall us", "avg MiB/s", "overall MiB/s", "avg msg/s", "overall msg/s"},
       {"protocol", "route"});
 }
 
-void Report::print_json(const Plan& run, const Figures& figures, const Way& way) const {
+void Report::print_json(const Plan& run, const Figures& figures, const Findings& findings) const {
   char separator = '{';
   const auto field = [&](std::string_view name, const auto& value) {
     std::cout << std::exchange(separator, ',') << '"' << name << "\":" << value;
@@ -171,13 +184,27 @@ void Report::print_json(const Plan& run, const Figures& figures, const Way& way)
   field("wait", std::quoted(wait_name(run)));
   field("memory", std::quoted(memory_name(run)));
   field("verified", run.verify ? "true" : "false");
-  field("protocol", std::quoted(way.protocol));
-  field("route", std::quoted(way.route));
+  field("protocol", std::quoted(findings.way.protocol));
+  field("route", std::quoted(findings.way.route));
   field("percentile", rank_text(output_.percentile));
   field("percentile_latency_us", decimal(figures.percentile_us(run), 6));
   field("latency_us", decimal(figures.overall.latency_us, 6));
   field("mib_per_s", decimal(figures.overall.mib_per_s, 5));
   field("messages_per_s", decimal(figures.overall.messages_per_s, 3));
+  if (run.uses_gpu()) {
+    field("source_memory", std::quoted(kind_name(run.source_on_gpu)));
+    field("target_memory", std::quoted(kind_name(run.target_on_gpu)));
+  }
+  if (run.from_kernel) {
+    field("level", std::quoted(level_name(run.posting)));
+    field("threads", run.posting.threads);
+    field("blocks", run.posting.blocks);
+    field("posters", run.posters());
+    field("flow_control", run.posting.flow_window);
+    field("channel_choice", std::quoted(choice_name(run.posting)));
+    field("seed", run.posting.seed);
+    field("channels", findings.channels);
+  }
   std::cout << "}\n";
 }
 

@@ -9,6 +9,12 @@
 
 namespace weft::apps::perf {
 
+/// What only the run itself could tell.
+struct Findings {
+  Way way;
+  std::uint32_t channels = 0;  ///< That a kernel had.
+};
+
 class Report {
  public:
   explicit Report(const Output& output) : output_(output) {}
@@ -16,13 +22,13 @@ class Report {
   /// Prints a line if one is due. Call it as often as is convenient.
   void progress(const Plan& run, const Meter& meter);
   /// The last line of a run, from the measurement of each pair.
-  void result(const Plan& run, std::span<const Measurement> pairs, const Way& way);
+  void result(const Plan& run, std::span<const Measurement> pairs, const Findings& findings);
 
  private:
   struct Figures;
-  void print(const Plan& run, const Figures& figures, const Way& way);
+  void print(const Plan& run, const Figures& figures, const Findings& findings);
   void print_heading(const Plan& run) const;
-  void print_json(const Plan& run, const Figures& figures, const Way& way) const;
+  void print_json(const Plan& run, const Figures& figures, const Findings& findings) const;
 
   Output output_;
   bool has_heading_ = false;

@@ -54,13 +54,14 @@ void Team::drive(const Meet& meet, Report& report) {
       meter.start();
       workload.drive(timed_part_of(run), meter);
       measurements[pair] = meter.read();
-      Way way = way_taken(before, own.peer().metrics());
+      Findings findings{way_taken(before, own.peer().metrics())};
+      workload.describe(findings);
       own.agree(workload.fault());
       const std::string their_route = own.exchange({});
-      if (way.route.empty() && !way.protocol.empty()) way.route = their_route;
+      if (findings.way.route.empty() && !findings.way.protocol.empty()) findings.way.route = their_route;
 
       together.arrive_and_wait();
-      if (pair == 0 && complete) report.result(run, measurements, way);
+      if (pair == 0 && complete) report.result(run, measurements, findings);
     }
   };
   on_each_thread(meet, work, [&] {

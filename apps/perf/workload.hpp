@@ -8,6 +8,7 @@
 #include "perf/link.hpp"
 #include "perf/loops.hpp"
 #include "perf/meter.hpp"
+#include "perf/report.hpp"
 
 namespace weft::apps::perf {
 
@@ -26,6 +27,9 @@ class Workload {
   /// The server's part. The server goes on driving its worker afterwards, until the client has finished.
   virtual void serve(Iterations iterations) = 0;
 
+  /// The client adds what the metrics cannot show.
+  virtual void describe(Findings& /*findings*/) const {}
+
   /// The first thing that verifying found wrong, or nothing.
   [[nodiscard]] const std::string& fault() const { return fault_; }
 
@@ -37,8 +41,19 @@ class Workload {
     }
   }
   void verify_target(std::uint64_t iteration);
-  void verify_element(std::uint64_t iteration, std::size_t element, std::span<const std::byte> bytes);
+  void verify_element(std::uint64_t iteration, std::size_t element, std::span<const std::byte> bytes,
+                      std::size_t poster = 0);
   void verify_number(std::uint64_t iteration, const char* what, std::uint64_t found, std::uint64_t expected);
+
+  /// The server sees nothing of a one-sided transfer, so to verify, the sides take turns: a window at a time.
+  template <class Function>
+  void for_each_round(Iterations iterations, Function function) const {
+    for (std::uint64_t first = iterations.first; first < iterations.end; first += run_.window) {
+      function(Iterations{first, std::min(first + run_.window, iterations.end)});
+    }
+  }
+  void prepare_round(Iterations round) const;
+  void verify_round(Iterations round);
 
   /// The two ends of a stream of messages: the server says when the last one has been received.
   template <class Send>
@@ -52,6 +67,7 @@ class Workload {
   Link& link_;
   const Plan run_;
   const bool ping_pong_;
+  std::unique_ptr<Gpu> gpu_;         ///< Null on a side that needs none, which then never starts CUDA.
   std::unique_ptr<Buffers> source_;  ///< Null on the side that only receives.
   std::unique_ptr<Buffers> target_;  ///< Null on the side that only sends.
   std::vector<Future<void>> in_flight_;
@@ -67,6 +83,7 @@ std::unique_ptr<Workload> make_tagged(Link& link, const Plan& run);
 std::unique_ptr<Workload> make_active(Link& link, const Plan& run);
 std::unique_ptr<Workload> make_put_or_get(Link& link, const Plan& run);
 std::unique_ptr<Workload> make_atomic(Link& link, const Plan& run);
+std::unique_ptr<Workload> make_from_kernel(Link& link, const Plan& run);
 
 /// The one of those that the test needs.
 std::unique_ptr<Workload> make_workload(Link& link, const Plan& run);

@@ -23,6 +23,11 @@ TEST(Info, NamesTheVersionAndTheTransports) {
   EXPECT_EQ(printed("--version"), title);
 }
 
+TEST(Info, SaysWhyCudaIsNotUsable) {
+  EXPECT_THAT(printed("info", {"CUDA_VISIBLE_DEVICES=-1"}),
+              ::testing::ContainsRegex("\ncuda_ipc: not usable\n  [^\n]+\n"));
+}
+
 TEST(Info, ListsEverySettingWithItsValueAndSource) {
   const std::string listing = printed("info --settings", {"WEFT_PATHS=3"});
   EXPECT_THAT(listing, HasSubstr("# From: environment\nWEFT_PATHS=3\n"));

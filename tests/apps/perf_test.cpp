@@ -163,7 +163,7 @@ class PerfPeerDies : public OnLane<std::string> {
     quiet.emplace_back("WEFT_LOG=off");
     server_.emplace("", quiet);
     const std::string flags = " -v -E sleep -w 1 -n 1000000000000 -t " + std::get<1>(GetParam());
-    client_.emplace(WEFT_COMMAND, "perf 127.0.0.1 -p " + server_->port + flags, quiet);
+    client_.emplace(weft_path(), "perf 127.0.0.1 -p " + server_->port + flags, quiet);
     ASSERT_THAT(split(client_->await_line(2), ','), ::testing::SizeIs(8));
   }
 

@@ -6,8 +6,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <filesystem>
 #include <regex>
 #include <sstream>
 #include <thread>
@@ -46,7 +48,12 @@ Program::Program(const std::string& path, const std::string& arguments, const Va
   words.insert(words.begin(), path);
   Variables environment = variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!std::string_view{*entry}.starts_with("WEFT_")) environment.emplace_back(*entry);
+    const std::string_view inherited{*entry};
+    const auto replaces_it = [name = inherited.substr(0, inherited.find('=') + 1)](const std::string& variable) {
+      return variable.starts_with(name);
+    };
+    if (!inherited.starts_with("WEFT_") && std::ranges::none_of(variables, replaces_it))
+      environment.emplace_back(inherited);
   }
 
   const std::string out = folder_.write("out", "");
@@ -96,12 +103,17 @@ std::string Program::printed(const std::string& stream) const {
   return text.str();
 }
 
+std::string weft_path() {
+  const std::filesystem::path name = std::filesystem::path{WEFT_COMMAND}.filename();
+  return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
+}
+
 Finished weft_command(const std::string& arguments, const Variables& variables) {
-  return Program{WEFT_COMMAND, arguments, variables}.finish();
+  return Program{weft_path(), arguments, variables}.finish();
 }
 
 PerfServer::PerfServer(const std::string& arguments, const Variables& variables)
-    : Program(WEFT_COMMAND, "perf -p 0 " + arguments, variables), port(split(await_line(1), ':').back()) {}
+    : Program(weft_path(), "perf -p 0 " + arguments, variables), port(split(await_line(1), ':').back()) {}
 
 ::testing::AssertionResult ran_cleanly(const Finished& finished) {
   return judge(finished.status == 0 && finished.err.empty(), finished);

@@ -45,6 +45,8 @@ class Program {
   pid_t pid_ = 0;
 };
 
+/// The `weft` command beside this test program, wherever the two have been copied to.
+std::string weft_path();
 /// Runs the `weft` command to its end.
 Finished weft_command(const std::string& arguments, const Variables& variables = {});
 
