@@ -11,7 +11,7 @@ target_link_libraries(weft_kernel_cases PUBLIC weft_test_support)
 target_compile_options(weft_kernel_cases PRIVATE -O0)
 set_target_properties(weft_kernel_cases PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
-add_executable(weft_channel_tests host_threads.cpp simulated_driver.cpp)
+add_executable(weft_channel_tests host_threads.cpp simulated_driver.cpp ../gpu/support/cuda.cpp)
 target_link_libraries(weft_channel_tests PRIVATE weft_kernel_cases weft_cuda_headers ${CMAKE_DL_LIBS})
 target_compile_options(weft_channel_tests PRIVATE -O1)
 add_dependencies(weft_channel_tests weft_simulated_cuda)
@@ -23,8 +23,8 @@ endif()
 # With these variables no case has a reason to skip.
 foreach(shard RANGE 3)
   add_test(NAME channels.shard_${shard} COMMAND weft_channel_tests --gtest_brief=1)
-  set(environment LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/simulated_cuda SIMULATED_CUDA_OPEN=1 GTEST_TOTAL_SHARDS=4
-                  GTEST_SHARD_INDEX=${shard})
-  set_tests_properties(channels.shard_${shard} PROPERTIES TIMEOUT 600 ENVIRONMENT "${environment}"
-                       FAIL_REGULAR_EXPRESSION "Skipped")
+  set_tests_properties(channels.shard_${shard} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Skipped"
+    ENVIRONMENT "SIMULATED_CUDA_OPEN=1;GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}"
+    ENVIRONMENT_MODIFICATION
+    "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
 endforeach()

@@ -64,7 +64,7 @@ TEST_P(BadArguments, WriteNothing) {
 
   for (const DeviceList& each : {with_uneven, with_two_peers, plain}) EXPECT_TRUE(succeeds(each.flush()));
   EXPECT_TRUE(has_arrived(0));
-  EXPECT_TRUE(untouched(download(words.bytes())));
+  EXPECT_TRUE(untouched(look_at(words)));
   EXPECT_TRUE(untouched(elsewhere.bytes()));
 
   // The list still works, up to the very limits.
@@ -75,7 +75,7 @@ TEST_P(BadArguments, WriteNothing) {
   EXPECT_EQ(word_at(words, 1), 9);
 }
 
-WEFT_ON_WAYS(BadArguments, some_ways());
+WEFT_IN_SCENES(BadArguments, some_scenes());
 
 }  // namespace
 }  // namespace weft::test

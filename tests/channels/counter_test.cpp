@@ -46,7 +46,7 @@ TEST_P(KernelCounters, AWaitEndsAtItsLimitAndNoSooner) {
   EXPECT_TRUE(plays(shape(), {increment(list, {tally}), wait_counter(counters, 0, 1)}));
 }
 
-WEFT_ON_WAYS(KernelCounters, ways({Route::mapped}));
+WEFT_IN_SCENES(KernelCounters, scenes({Route::mapped}));
 
 using ConcurrentHost = Rig;
 
@@ -62,7 +62,7 @@ TEST_P(ConcurrentHost, ItsPutAndSignalWakeAWaitingKernel) {
   EXPECT_TRUE(launch.finish());
 }
 
-WEFT_ON_WAYS(ConcurrentHost, ways(routes_to_gpu, {Level::warp, Level::grid}));
+WEFT_IN_SCENES(ConcurrentHost, scenes(routes_to_gpu, {Level::warp, Level::grid}));
 
 }  // namespace
 }  // namespace weft::test

@@ -38,7 +38,7 @@ TEST_P(Crowds, AFullQueueHoldsThemUpAndLosesNothing) {
   put_from_all(crowd, rounds.at(static_cast<std::size_t>(level())), 20'000);
 }
 
-WEFT_WAITING_ON_WAYS(Crowds, ways(every_route));
+WEFT_WAITING_IN_SCENES(Crowds, scenes(every_route));
 
 using Oversize = Crowds;
 
@@ -52,7 +52,7 @@ TEST_P(Oversize, AGridNeedNotFitOnTheGpu) {
   }
 }
 
-WEFT_ON_WAYS(Oversize, ways({Route::mapped, Route::tcp_to_host}));
+WEFT_IN_SCENES(Oversize, scenes({Route::mapped, Route::tcp_to_host}));
 
 using Grids = Rig;
 
@@ -64,7 +64,7 @@ TEST_P(Grids, SignalOnceForEachOfThousandsOfCalls) {
   EXPECT_TRUE(has_arrived(2UL * rounds * (1 + (1 << 20))));
 }
 
-WEFT_ON_WAYS(Grids, ways({Route::mapped, Route::shm_to_host}, {Level::grid}));
+WEFT_IN_SCENES(Grids, scenes({Route::mapped, Route::shm_to_host}, {Level::grid}));
 
 using ConcurrentPeers = Rig;
 
@@ -99,7 +99,7 @@ TEST_P(ConcurrentPeers, OneCallReachesThemAllByTheirOwnRoutes) {
   }
 }
 
-WEFT_ON_WAYS(ConcurrentPeers, ways({Route::mapped}));
+WEFT_IN_SCENES(ConcurrentPeers, scenes({Route::mapped}));
 
 }  // namespace
 }  // namespace weft::test

@@ -47,7 +47,7 @@ TEST_P(Failures, PutsEndWhenTheRegionIsReleased) {
   EXPECT_TRUE(delivers(a->peer, b->worker));
 }
 
-WEFT_WAITING_ON_WAYS(Failures, some_ways());
+WEFT_WAITING_IN_SCENES(Failures, some_scenes());
 
 using Revocation = Failures;
 
@@ -68,8 +68,8 @@ TEST_P(Revocation, EndsThePutsAndNothingLandsAfterIt) {
   EXPECT_TRUE(is_as_expected());
 }
 
-WEFT_WAITING_ON_WAYS(Revocation,
-                     ways({Route::shm_to_gpu, Route::shm_to_host, Route::tcp_to_host}, {Level::thread, Level::grid}));
+WEFT_WAITING_IN_SCENES(Revocation, scenes({Route::shm_to_gpu, Route::shm_to_host, Route::tcp_to_host},
+                                          {Level::thread, Level::grid}));
 
 using ConcurrentRefusal = Rig;
 
@@ -90,7 +90,7 @@ TEST_P(ConcurrentRefusal, ACounterNeverFollowsDataThatWasRefused) {
   EXPECT_EQ(word_at(words), 0);
 }
 
-WEFT_ON_WAYS(ConcurrentRefusal, ways({Route::mapped}, below_grid));
+WEFT_IN_SCENES(ConcurrentRefusal, scenes({Route::mapped}, below_grid));
 
 using FreedTarget = Rig;
 
@@ -106,7 +106,7 @@ TEST_P(FreedTarget, FailsTheRequestAndTheFlush) {
   EXPECT_EQ(word_at(words), 0);
 }
 
-WEFT_WAITING_ON_WAYS(FreedTarget, ways({Route::shm_to_gpu, Route::tcp_to_gpu}, {Level::block}));
+WEFT_WAITING_IN_SCENES(FreedTarget, scenes({Route::shm_to_gpu, Route::tcp_to_gpu}, {Level::block}));
 
 class WaitingKernel : public Rig {
  protected:
@@ -138,7 +138,7 @@ TEST_P(WaitingKernel, GoesOnWhileOneOfItsSourcesIsOpen) {
                               wait_counter(from_both, 0, 1).within(20ms).gives(Status::timed_out)}));
 }
 
-WEFT_ON_WAYS(WaitingKernel, ways({Route::mapped, Route::tcp_to_gpu}));
+WEFT_IN_SCENES(WaitingKernel, scenes({Route::mapped, Route::tcp_to_gpu}));
 
 class StuckQueue : public Rig {
  protected:
@@ -177,7 +177,7 @@ TEST_P(StuckQueue, IsGivenUpWhenNobodyDrivesTheWorker) {
   EXPECT_EQ(word_at(words), 0);
 }
 
-WEFT_ON_WAYS(StuckQueue, ways(served_routes, {Level::thread, Level::warp, Level::grid}));
+WEFT_IN_SCENES(StuckQueue, scenes(served_routes, {Level::thread, Level::warp, Level::grid}));
 
 using GridFailures = Rig;
 
@@ -201,7 +201,7 @@ TEST_P(GridFailures, AGridThatStoppedAtAFailureLeavesLaterGridsUnharmed) {
   EXPECT_EQ(word_at(own), 1100);
 }
 
-WEFT_ON_WAYS(GridFailures, ways({Route::mapped}, {Level::grid}));
+WEFT_IN_SCENES(GridFailures, scenes({Route::mapped}, {Level::grid}));
 
 }  // namespace
 }  // namespace weft::test

@@ -15,11 +15,11 @@
 namespace weft::test {
 namespace {
 
-constexpr std::array verb_names{
+constexpr std::array action_names{
     "put_single",   "put_multi",    "put_multi_partial", "counter_inc", "test_request", "poll_request", "wait_request",
     "read_counter", "wait_counter", "reset_counter",     "compare",     "wipe",         "mark",         "hold",
     "rest"};
-static_assert(verb_names.size() == static_cast<std::size_t>(Verb::rest) + 1);
+static_assert(action_names.size() == static_cast<std::size_t>(Action::rest) + 1);
 
 Report* fresh_report() {
   constexpr std::size_t count = 16;  // More than any case has plans at once.
@@ -61,14 +61,14 @@ std::string Plan::faults() const {
     Report::Fault& fault = script_.report->faults[index];
     if (load(fault.is_set) == 0) continue;
     const Step& step = script_.steps[index];
-    text << "\n  step " << index << " (" << verb_names.at(static_cast<std::size_t>(step.verb)) << ") answered \""
+    text << "\n  step " << index << " (" << action_names.at(static_cast<std::size_t>(step.action)) << ") answered \""
          << device::name(static_cast<Status>(load(fault.status))) << "\" to team " << load(fault.team) << " in round "
          << load(fault.round) << " of " << script_.rounds << "; right is";
     for (std::uint32_t status = 0; status <= static_cast<std::uint32_t>(Status::failed); ++status) {
       if ((step.allowed >> status & 1U) != 0) text << " \"" << device::name(static_cast<Status>(status)) << '"';
     }
-    if (step.verb == Verb::read_counter) text << "; the counter was " << load(fault.value);
-    if (step.verb == Verb::compare) text << "; byte " << load(fault.value) << " of the part is wrong";
+    if (step.action == Action::read_counter) text << "; the counter was " << load(fault.value);
+    if (step.action == Action::compare) text << "; byte " << load(fault.value) << " of the part is wrong";
   }
   return text.str();
 }

@@ -102,7 +102,7 @@ TEST_P(Lists, MayComeAndGoWhileTheirPostsAreOnTheWay) {
   EXPECT_TRUE(has_arrived(count));
 }
 
-WEFT_ON_WAYS(Lists, ways({Route::mapped, Route::tcp_to_host}, {Level::block}));
+WEFT_IN_SCENES(Lists, scenes({Route::mapped, Route::tcp_to_host}, {Level::block}));
 
 using OwnKeys = Rig;
 
@@ -118,7 +118,7 @@ TEST_P(OwnKeys, NeedNoEndpoint) {
   EXPECT_TRUE(has_arrived(1));
 }
 
-WEFT_ON_WAYS(OwnKeys, ways({Route::mapped}));
+WEFT_IN_SCENES(OwnKeys, scenes({Route::mapped}));
 
 using BadCounters = Rig;
 
@@ -133,7 +133,7 @@ TEST_P(BadCounters, AreRefused) {
   EXPECT_TRUE(fails(make_device_counters(b->worker, words.slice(8, words.size())), Errc::out_of_bounds));
 }
 
-WEFT_ON_WAYS(BadCounters, ways({Route::mapped}, {Level::thread}));
+WEFT_IN_SCENES(BadCounters, scenes({Route::mapped}, {Level::thread}));
 
 }  // namespace
 }  // namespace weft::test

@@ -11,9 +11,9 @@ class Order : public Rig {
  protected:
   static constexpr std::uint32_t channels = 3;
 
-  /// In each round, puts through `first` and then through `list` to places that overlap. `first` reaches the target
-  /// from byte `first_starts` on. The channel ids differ, and all name one channel.
-  void overwrite_in_turn(const DeviceList& first, std::uint64_t first_starts) {
+  /// In each round, puts through `element` of `first` and then through `list` to places that overlap. That element
+  /// reaches the target from byte `first_starts` on. The channel ids differ, and all name one channel.
+  void overwrite_in_turn(const DeviceList& first, std::uint64_t first_starts, std::uint32_t element = data) {
     const std::uint32_t rounds = scaled(150, 40);
     std::mt19937 random{1};
     std::array<std::vector<Job>, 2> jobs;
@@ -22,7 +22,7 @@ class Order : public Rig {
       const std::uint64_t place = first_starts + i / 2 * 64UL;
       Part part{data, random() % 1000, place + random() % 16, i % 14 < 2 ? 20'000 : 24 + random() % 200};
       expect(part);
-      if (i % 2 == 0) part.remote_offset -= first_starts;
+      if (i % 2 == 0) part = {element, part.local_offset, part.remote_offset - first_starts, part.size};
       jobs.at(i % 2).push_back({part, {}, i % 3 == 0 ? 0 : ~std::uint32_t{0} - channels * i});
     }
     EXPECT_TRUE(plays(shape(), {put(first).for_each(upload(jobs[0])), put(list).for_each(upload(jobs[1]))}, rounds));
@@ -94,7 +94,18 @@ TEST_P(Order, TheSourceMayBeChangedAfterTheCall) {
   EXPECT_TRUE(untouched(download(source.bytes())));
 }
 
-WEFT_WAITING_ON_WAYS(Order, ways(every_route));
+WEFT_WAITING_IN_SCENES(Order, scenes(every_route));
+
+using TwoKeys = Order;
+
+TEST_P(TwoKeys, TheLastPutOnAChannelWinsAcrossKeys) {
+  prepare(64 * KiB, {{"channels", std::to_string(channels)}});
+  const Grant grant = target.grant();
+  list = list_of({{source, a->import(target)}, {{}, a->import(words)}, {source, a->import(grant)}});
+  overwrite_in_turn(list, 0, 2);
+}
+
+WEFT_IN_SCENES(TwoKeys, scenes({Route::tcp_to_host}, {Level::thread}));
 
 using ConcurrentRoutes = Order;
 
@@ -114,7 +125,7 @@ TEST_P(ConcurrentRoutes, AMappedCounterDoesNotOvertakeQueuedData) {
   read_in_kernel({put(queued).for_each(upload(wholes)), increment(list, {tally})}, wholes);
 }
 
-WEFT_ON_WAYS(ConcurrentRoutes, ways({Route::mapped}));
+WEFT_IN_SCENES(ConcurrentRoutes, scenes({Route::mapped}));
 
 using Independence = Rig;
 
@@ -140,7 +151,7 @@ TEST_P(Independence, APeerThatStandsStillHoldsUpOnlyItsOwnChannel) {
   EXPECT_TRUE(has_arrived(1));
 }
 
-WEFT_ON_WAYS(Independence, ways(served_routes, below_grid));
+WEFT_IN_SCENES(Independence, scenes(served_routes, below_grid));
 
 }  // namespace
 }  // namespace weft::test

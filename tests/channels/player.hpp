@@ -48,43 +48,43 @@ class Player {
     const device::Options options{job.channel, step.no_delay, step.request != 0 ? &request : nullptr};
     const std::uint64_t value = step.value + round_ * step.value_per_round;
     seen_ = 0;
-    switch (step.verb) {
-      case Verb::put_single:
+    switch (step.action) {
+      case Action::put_single:
         return device::put_single(group_, step.list, job.part, job.counter, options);
-      case Verb::put_multi:
+      case Action::put_multi:
         return device::put_multi(group_, step.list, job.counter, options);
-      case Verb::put_multi_partial:
+      case Action::put_multi_partial:
         return device::put_multi_partial(group_, step.list, step.parts, step.number, job.counter, options);
-      case Verb::counter_inc:
+      case Action::counter_inc:
         return device::counter_inc(group_, step.list, job.counter, options);
-      case Verb::test_request:
+      case Action::test_request:
         return device::test(group_, step.list, request);
-      case Verb::poll_request:
+      case Action::poll_request:
         return poll(step, request);
-      case Verb::wait_request:
+      case Action::wait_request:
         return device::wait(group_, step.list, request, step.limit_ns);
-      case Verb::read_counter: {
+      case Action::read_counter: {
         const Status status = device::read(group_, step.counters, step.number, seen_);
         return status == Status::ok && seen_ != value ? Status::failed : status;
       }
-      case Verb::wait_counter:
+      case Action::wait_counter:
         return device::wait(group_, step.counters, step.number, value, step.limit_ns);
-      case Verb::reset_counter:
+      case Action::reset_counter:
         return device::reset(group_, step.counters, step.number);
-      case Verb::compare:
+      case Action::compare:
         return compare(step.bytes + job.part.remote_offset, step.original + job.part.local_offset, job.part.size);
-      case Verb::wipe:
+      case Action::wipe:
         // Backwards, so that a thread spoils bytes that another would still be copying.
         for (std::uint64_t at = group_.rank(); at < value; at += group_.size())
           step.bytes[value - 1 - at] = std::byte{};
         return Status::ok;
-      case Verb::mark:
+      case Action::mark:
         if (group_.rank() == 0)
           device::detail::store_release(&script_.report->marks, round_ + 1, device::detail::Scope::system);
         return Status::ok;
-      case Verb::hold:
+      case Action::hold:
         return await_permit(round_ + 1, step.limit_ns);
-      case Verb::rest:
+      case Action::rest:
         await_permit(~std::uint64_t{0}, step.limit_ns);
         return Status::ok;
     }

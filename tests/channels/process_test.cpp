@@ -52,8 +52,9 @@ TEST_P(OtherProcess, SeesTheDataWithTheCounterAtEveryLevel) {
   Child child{lend_memory};
   meet(child);
   std::uint64_t count = 0;
-  for (const Way& way : ways({route()})) {
-    const Shape one_team{way.level, way.level == Level::grid ? 3U : 1U, way.level == Level::thread ? 1 : scaled(32, 2)};
+  for (const Scene& scene : scenes({route()})) {
+    const Shape one_team{scene.level, scene.level == Level::grid ? 3U : 1U,
+                         scene.level == Level::thread ? 1 : scaled(32, 2)};
     ++count;
     ASSERT_TRUE(
         plays(one_team,
@@ -81,7 +82,7 @@ TEST_P(OtherProcess, KilledEndsTheKernelsThatWaitAndPut) {
   EXPECT_TRUE(holds(download(source.bytes()), source_seed));
 }
 
-WEFT_ON_WAYS(OtherProcess, ways({Route::tcp_to_host, Route::shm_to_heap, Route::mapped}, {Level::block}));
+WEFT_IN_SCENES(OtherProcess, scenes({Route::tcp_to_host, Route::shm_to_heap, Route::mapped}, {Level::block}));
 
 }  // namespace
 }  // namespace weft::test

@@ -130,7 +130,7 @@ TEST_P(Puts, ACounterMovesOnceForTheWholeGroup) {
   for (std::size_t i = 1; i < word_count; ++i) EXPECT_EQ(word_at(words, i), i == 1 ? 3 * huge : i == 7 ? 6 : 0) << i;
 }
 
-WEFT_ON_WAYS(Puts, ways(every_route));
+WEFT_IN_SCENES(Puts, scenes(every_route));
 
 }  // namespace
 }  // namespace weft::test

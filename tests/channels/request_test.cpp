@@ -42,7 +42,7 @@ TEST_P(Requests, AreNotNeededForAPostToGoOut) {
   EXPECT_TRUE(is_as_expected());
 }
 
-WEFT_WAITING_ON_WAYS(Requests, some_ways());
+WEFT_WAITING_IN_SCENES(Requests, some_scenes());
 
 using SlowPeer = Rig;
 
@@ -82,7 +82,7 @@ TEST_P(SlowPeer, HoldsUpAFlush) {
   EXPECT_TRUE(is_as_expected());
 }
 
-WEFT_ON_WAYS(SlowPeer, ways(served_routes));
+WEFT_IN_SCENES(SlowPeer, scenes(served_routes));
 
 using InlineWorker = Rig;
 
@@ -98,7 +98,7 @@ TEST_P(InlineWorker, SendsWhatADroppedListLeftOnceItIsDriven) {
   EXPECT_TRUE(is_as_expected());
 }
 
-WEFT_ON_WAYS(InlineWorker, ways({Route::shm_to_gpu, Route::shm_to_heap, Route::tcp_to_host}, {Level::block}));
+WEFT_IN_SCENES(InlineWorker, scenes({Route::shm_to_gpu, Route::shm_to_heap, Route::tcp_to_host}, {Level::block}));
 
 }  // namespace
 }  // namespace weft::test

@@ -13,13 +13,13 @@ const char* transports_of(Route route) {
   return route == Route::tcp_to_gpu || route == Route::tcp_to_host ? "tcp" : "shm";
 }
 
-std::ostream& operator<<(std::ostream& stream, const Way& way) {
+std::ostream& operator<<(std::ostream& stream, const Scene& scene) {
   constexpr std::array names{"mapped", "shm_to_gpu", "tcp_to_gpu", "shm_to_host", "shm_to_heap", "tcp_to_host"};
-  return stream << names.at(static_cast<std::size_t>(way.route)) << '_' << name_of(way.level);
+  return stream << names.at(static_cast<std::size_t>(scene.route)) << '_' << name_of(scene.level);
 }
 
-std::vector<Way> ways(const Routes& routes, const Levels& levels) {
-  std::vector<Way> all;
+std::vector<Scene> scenes(const Routes& routes, const Levels& levels) {
+  std::vector<Scene> all;
   for (const Route route : routes) {
     for (const Level level : levels) {
       if (level != Level::warp || machine::is_real()) all.push_back({route, level});
@@ -28,21 +28,21 @@ std::vector<Way> ways(const Routes& routes, const Levels& levels) {
   return all;
 }
 
-std::vector<Way> some_ways() {
-  std::vector<Way> some;
+std::vector<Scene> some_scenes() {
+  std::vector<Scene> some;
   std::size_t turn = 0;
-  for (const Way& mapped : ways({Route::mapped})) {
+  for (const Scene& mapped : scenes({Route::mapped})) {
     some.push_back(mapped);
     for (int i = 0; i < 2; ++i, turn += 2) some.push_back({every_route[1 + turn % 5], mapped.level});
   }
   return some;
 }
 
-std::string way_name(const ::testing::TestParamInfo<Way>& info) { return ::testing::PrintToString(info.param); }
+std::string scene_name(const ::testing::TestParamInfo<Scene>& info) { return ::testing::PrintToString(info.param); }
 
-std::string waiting_way_name(const ::testing::TestParamInfo<Way>& info) {
+std::string waiting_scene_name(const ::testing::TestParamInfo<Scene>& info) {
   const Route route = info.param.route;
-  return way_name(info) + (route != Route::mapped && ends_in_gpu(route) ? "_Concurrent" : "");
+  return scene_name(info) + (route != Route::mapped && ends_in_gpu(route) ? "_Concurrent" : "");
 }
 
 GpuMemory::GpuMemory(std::size_t size, int gpu) : memory_(machine::allocate(size, gpu), machine::release), size_(size) {
@@ -124,9 +124,16 @@ void Rig::expect(const Part& part) {
   std::memcpy(expected_.data() + part.remote_offset, original_.data() + part.local_offset, part.size);
 }
 
+Bytes Rig::look_at(const Region& region) const {
+  // ThreadSanitizer cannot follow an order that runs through a lane, neither from the last write nor to the next.
+  if (b != nullptr) catch_up(b->worker);
+  Bytes content = download(region.bytes());
+  if (b != nullptr) catch_up(b->worker);
+  return content;
+}
+
 ::testing::AssertionResult Rig::is_as_expected() const {
-  if (b != nullptr) catch_up(b->worker);  // ThreadSanitizer cannot follow an order that runs through a lane.
-  const Bytes content = download(target.bytes());
+  const Bytes content = look_at(target);
   if (std::memcmp(content.data(), expected_.data(), content.size()) == 0) return ::testing::AssertionSuccess();
   const auto [got, wanted] = std::ranges::mismatch(content, expected_);
   const auto right_again = std::mismatch(got, content.end(), wanted, std::not_equal_to{}).first;
@@ -138,7 +145,8 @@ void Rig::expect(const Part& part) {
 ::testing::AssertionResult Rig::has_arrived(std::uint64_t count) const {
   if (auto flushed = succeeds(list.flush()); !flushed) return flushed << " (in the flush)";
   if (auto matched = is_as_expected(); !matched) return matched;
-  if (const std::uint64_t seen = word_at(words); seen != count)
+  Bytes counted = look_at(words);
+  if (const std::uint64_t seen = load_word(counted); seen != count)
     return ::testing::AssertionFailure() << "the counter is " << seen << ", not " << count;
   return ::testing::AssertionSuccess();
 }

@@ -28,20 +28,20 @@ inline const Levels below_grid{Level::thread, Level::warp, Level::block};
 bool ends_in_gpu(Route route);
 const char* transports_of(Route route);
 
-struct Way {
+struct Scene {
   Route route;
   Level level;
 };
-std::ostream& operator<<(std::ostream& stream, const Way& way);
+std::ostream& operator<<(std::ostream& stream, const Scene& scene);
 
 /// Every pair. Host threads leave out the warp, which to them is just another block.
-std::vector<Way> ways(const Routes& routes, const Levels& levels = every_level);
+std::vector<Scene> scenes(const Routes& routes, const Levels& levels = every_level);
 /// Each level mapped, and on two of the queued routes in turn.
-std::vector<Way> some_ways();
+std::vector<Scene> some_scenes();
 
-std::string way_name(const ::testing::TestParamInfo<Way>& info);
+std::string scene_name(const ::testing::TestParamInfo<Scene>& info);
 /// For kernels that wait for the queue. Into GPU memory, that takes Weft's kernels beside them.
-std::string waiting_way_name(const ::testing::TestParamInfo<Way>& info);
+std::string waiting_scene_name(const ::testing::TestParamInfo<Scene>& info);
 
 /// Host threads take far longer over a call than a GPU does.
 inline std::uint32_t scaled(std::uint32_t on_gpu, std::uint32_t on_host) {
@@ -66,7 +66,7 @@ std::uint64_t word_at(const Region& region, std::size_t index = 0);
 
 inline constexpr std::uint64_t source_seed = 7;
 
-class Rig : public ::testing::TestWithParam<Way> {
+class Rig : public ::testing::TestWithParam<Scene> {
   std::deque<GpuMemory> gpu_memory_;  // Outlives the regions and the workers.
 
  protected:
@@ -106,6 +106,8 @@ class Rig : public ::testing::TestWithParam<Way> {
   /// With the elements `data` and `tally`.
   [[nodiscard]] DeviceList list_to(const RemoteSlice& remote) const;
 
+  /// What a region of `b` holds.
+  [[nodiscard]] Bytes look_at(const Region& region) const;
   /// Notes that this part of `source` is to be in `target`.
   void expect(const Part& part);
   /// `target` holds what is expected, and zeroes everywhere else.
@@ -130,7 +132,7 @@ class Rig : public ::testing::TestWithParam<Way> {
 
 }  // namespace weft::test
 
-#define WEFT_ON_WAYS(suite, chosen) \
-  INSTANTIATE_TEST_SUITE_P(Ways, suite, ::testing::ValuesIn(chosen), ::weft::test::way_name)
-#define WEFT_WAITING_ON_WAYS(suite, chosen) \
-  INSTANTIATE_TEST_SUITE_P(Ways, suite, ::testing::ValuesIn(chosen), ::weft::test::waiting_way_name)
+#define WEFT_IN_SCENES(suite, chosen) \
+  INSTANTIATE_TEST_SUITE_P(Scenes, suite, ::testing::ValuesIn(chosen), ::weft::test::scene_name)
+#define WEFT_WAITING_IN_SCENES(suite, chosen) \
+  INSTANTIATE_TEST_SUITE_P(Scenes, suite, ::testing::ValuesIn(chosen), ::weft::test::waiting_scene_name)

@@ -29,7 +29,7 @@ struct Job {
   std::uint32_t channel = 0;
 };
 
-enum class Verb : std::uint8_t {
+enum class Action : std::uint8_t {
   put_single,
   put_multi,
   put_multi_partial,
@@ -53,7 +53,7 @@ WEFT_ANYWHERE constexpr std::uint32_t bit_of(Status status) { return 1U << stati
 struct Step {
   static constexpr std::uint32_t every_block = ~std::uint32_t{0};
 
-  Verb verb = Verb::rest;
+  Action action = Action::rest;
   device::List list{};
   device::Counters counters{};
   Job job{};

@@ -43,53 +43,56 @@ struct Call {
 };
 
 inline Call put(const DeviceList& list, const Part& part = {}, const Counter& counter = {}) {
-  return {{.verb = Verb::put_single, .list = list.handle(), .job = {part, counter}}};
+  return {{.action = Action::put_single, .list = list.handle(), .job = {part, counter}}};
 }
 inline Call put_all(const DeviceList& list, const Counter& counter = {}) {
-  return {{.verb = Verb::put_multi, .list = list.handle(), .job = {{}, counter}}};
+  return {{.action = Action::put_multi, .list = list.handle(), .job = {{}, counter}}};
 }
 inline Call put_parts(const DeviceList& list, const Part* parts, std::uint32_t count, const Counter& counter = {}) {
-  return {
-      {.verb = Verb::put_multi_partial, .list = list.handle(), .job = {{}, counter}, .parts = parts, .number = count}};
+  return {{.action = Action::put_multi_partial,
+           .list = list.handle(),
+           .job = {{}, counter},
+           .parts = parts,
+           .number = count}};
 }
 inline Call increment(const DeviceList& list, const Counter& counter) {
-  return {{.verb = Verb::counter_inc, .list = list.handle(), .job = {{}, counter}}};
+  return {{.action = Action::counter_inc, .list = list.handle(), .job = {{}, counter}}};
 }
 
 inline Call test_request(const DeviceList& list, std::uint32_t which = 1) {
-  return {{.verb = Verb::test_request, .list = list.handle(), .request = which}};
+  return {{.action = Action::test_request, .list = list.handle(), .request = which}};
 }
 /// Tests until the answer is no longer `pending`.
 inline Call poll_request(const DeviceList& list) {
-  return {{.verb = Verb::poll_request, .list = list.handle(), .request = 1}};
+  return {{.action = Action::poll_request, .list = list.handle(), .request = 1}};
 }
 inline Call wait_request(const DeviceList& list, std::uint32_t which = 1) {
-  return {{.verb = Verb::wait_request, .list = list.handle(), .request = which}};
+  return {{.action = Action::wait_request, .list = list.handle(), .request = which}};
 }
 
 /// Answers `failed` if the counter has another value.
 inline Call read_counter(const DeviceCounters& counters, std::uint32_t index, std::uint64_t value) {
-  return {{.verb = Verb::read_counter, .counters = counters.handle(), .value = value, .number = index}};
+  return {{.action = Action::read_counter, .counters = counters.handle(), .value = value, .number = index}};
 }
 inline Call wait_counter(const DeviceCounters& counters, std::uint32_t index, std::uint64_t target) {
-  return {{.verb = Verb::wait_counter, .counters = counters.handle(), .value = target, .number = index}};
+  return {{.action = Action::wait_counter, .counters = counters.handle(), .value = target, .number = index}};
 }
 inline Call reset_counter(const DeviceCounters& counters, std::uint32_t index) {
-  return {{.verb = Verb::reset_counter, .counters = counters.handle(), .number = index}};
+  return {{.action = Action::reset_counter, .counters = counters.handle(), .number = index}};
 }
 
 /// Answers `failed` unless the part is in `target`, which is GPU memory.
 inline Call compare(const Region& source, const Region& target, const Part& part = {}) {
-  return {{.verb = Verb::compare, .job = {part}, .original = source.data(), .bytes = target.data()}};
+  return {{.action = Action::compare, .job = {part}, .original = source.data(), .bytes = target.data()}};
 }
 inline Call wipe(const Region& region) {
-  return {{.verb = Verb::wipe, .bytes = region.data(), .value = region.size()}};
+  return {{.action = Action::wipe, .bytes = region.data(), .value = region.size()}};
 }
 
 /// Lets `Plan::await_mark` return.
-inline Call mark() { return {{.verb = Verb::mark}}; }
+inline Call mark() { return {{.action = Action::mark}}; }
 /// Waits for `Plan::let_go`.
-inline Call hold() { return {{.verb = Verb::hold}}; }
-inline Call rest(std::chrono::nanoseconds time) { return Call{{.verb = Verb::rest}}.within(time); }
+inline Call hold() { return {{.action = Action::hold}}; }
+inline Call rest(std::chrono::nanoseconds time) { return Call{{.action = Action::rest}}.within(time); }
 
 }  // namespace weft::test

@@ -21,4 +21,4 @@ endif()
 
 # One entry, since starting CUDA takes longer than most cases do.
 add_test(NAME kernels COMMAND weft_kernel_tests)
-set_tests_properties(kernels PROPERTIES LABELS gpu TIMEOUT 600 RUN_SERIAL TRUE SKIP_REGULAR_EXPRESSION "no usable GPU: ")
+set_tests_properties(kernels PROPERTIES LABELS gpu TIMEOUT 600 RESOURCE_LOCK gpu SKIP_REGULAR_EXPRESSION "no usable GPU: ")

@@ -42,7 +42,7 @@ TEST_P(Graphs, AreCapturedAmidTrafficAndReplayed) {
   }
 }
 
-WEFT_ON_WAYS(Graphs, some_ways());
+WEFT_IN_SCENES(Graphs, some_scenes());
 
 using ConcurrentGrids = Rig;
 
@@ -75,7 +75,7 @@ TEST_P(ConcurrentGrids, KeepTheirArrivalsApartInStreamsAndInGraphs) {
   }
 }
 
-WEFT_ON_WAYS(ConcurrentGrids, ways({Route::mapped}, {Level::grid}));
+WEFT_IN_SCENES(ConcurrentGrids, scenes({Route::mapped}, {Level::grid}));
 
 }  // namespace
 }  // namespace weft::test

@@ -57,7 +57,7 @@ TEST_P(ConcurrentFullGpu, WaitsForItsRequests) {
   EXPECT_TRUE(has_arrived(teams));
 }
 
-WEFT_ON_WAYS(ConcurrentFullGpu, ways({Route::tcp_to_host, Route::tcp_to_gpu}, {Level::block, Level::grid}));
+WEFT_IN_SCENES(ConcurrentFullGpu, scenes({Route::tcp_to_host, Route::tcp_to_gpu}, {Level::block, Level::grid}));
 
 using BlockedDriver = Rig;
 
@@ -79,7 +79,7 @@ TEST_P(BlockedDriver, ASynchronousCopyBehindTheKernelDoesNotStopItsQueue) {
   EXPECT_TRUE(has_arrived(1));
 }
 
-WEFT_ON_WAYS(BlockedDriver, ways({Route::shm_to_host, Route::shm_to_heap, Route::tcp_to_host}, {Level::block}));
+WEFT_IN_SCENES(BlockedDriver, scenes({Route::shm_to_host, Route::shm_to_heap, Route::tcp_to_host}, {Level::block}));
 
 }  // namespace
 }  // namespace weft::test

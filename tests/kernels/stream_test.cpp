@@ -49,8 +49,7 @@ TEST_P(StreamWaits, RefuseBadArguments) {
   prepare(payload_size);
   const Stream stream;
   Status pageable = Status::pending;
-  EXPECT_TRUE(
-      fails(attempt([&] { counters.wait_on(stream, word_count, 0); }), {Errc::out_of_bounds, Errc::invalid_argument}));
+  EXPECT_TRUE(fails(attempt([&] { counters.wait_on(stream, word_count, 0); }), Errc::out_of_bounds));
   EXPECT_TRUE(fails(attempt([&] { DeviceCounters{}.wait_on(stream, 0, 0); }), Errc::invalid_argument));
   EXPECT_TRUE(fails(attempt([&] { counters.wait_on(stream, 0, 0, &pageable); }), Errc::invalid_argument));
   stream.synchronize();
@@ -91,7 +90,7 @@ TEST_P(StreamWaits, ConcurrentPutsReleaseThemAlsoInAGraph) {
   }
 }
 
-WEFT_ON_WAYS(StreamWaits, ways({Route::mapped, Route::tcp_to_gpu}, {Level::block}));
+WEFT_IN_SCENES(StreamWaits, scenes({Route::mapped, Route::tcp_to_gpu}, {Level::block}));
 
 }  // namespace
 }  // namespace weft::test
