@@ -48,7 +48,13 @@ void channel_queue_from_producers(benchmark::State& state) {
   const auto producers = static_cast<std::uint64_t>(state.range(0));
   const Region memory = Context{}.allocate(Queue::size_for(units));
   ChannelState channel{};
-  const Queue queue{Channels{&channel, nullptr, memory.data(), default_limit_ns, 1, units}, 0};
+  const Channels channels{.states = &channel,
+                          .inbox = {},
+                          .queues = memory.data(),
+                          .patience_ns = default_limit_ns,
+                          .count = 1,
+                          .units = units};
+  const Queue queue{channels, 0};
   std::uint64_t position = 0;
   for ([[maybe_unused]] auto round : state) {
     std::vector<std::jthread> threads;

@@ -6,6 +6,7 @@
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace moe {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 void run_layer(const Bf16* token, const float* scores, unsigned experts, Bf16* output) {
   std::vector<unsigned> chosen(experts);
   std::iota(chosen.begin(), chosen.end(), 0U);
-  std::ranges::stable_sort(chosen, [&](unsigned a, unsigned b) { return scores[a] > scores[b]; });
+  std::ranges::sort(chosen, {}, [&](unsigned expert) { return std::pair{-scores[expert], expert}; });
   chosen.resize(top_k);
   float total = 0;
   for (const unsigned expert : chosen) total += scores[expert];

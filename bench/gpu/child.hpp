@@ -34,7 +34,7 @@ void start(const Function& function) {
     } else {
       const auto value = arrived();
       static_assert(std::is_trivially_copyable_v<decltype(value)> && sizeof value <= sizeof(Parcel::bytes));
-      std::memcpy(parcel.bytes.data(), &value, sizeof value);
+      std::memcpy(parcel.bytes.data(), static_cast<const void*>(&value), sizeof value);
     }
   }};
   new (request.bytes.data()) Function{function};
@@ -48,7 +48,7 @@ auto call(const Function& function) {
   [[maybe_unused]] const Parcel answer = finish();
   if constexpr (!std::is_void_v<decltype(function())>) {
     decltype(function()) value{};
-    std::memcpy(&value, answer.bytes.data(), sizeof value);
+    std::memcpy(static_cast<void*>(&value), answer.bytes.data(), sizeof value);
     return value;
   }
 }

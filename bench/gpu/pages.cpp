@@ -46,25 +46,33 @@ Figures move_pages(benchmark::State& state, Direction direction, const Layout& l
                            [&] { return verified(is_put ? near : far, is_put ? far : near, layout, timed); });
 }
 
+cudaError_t copy_batch(void** to, void** from, std::size_t* sizes, std::size_t count, cudaStream_t stream) {
+  cudaMemcpyAttributes attributes{};
+  attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+  std::size_t first = 0;
+#if CUDART_VERSION < 13000
+  std::size_t failed = 0;
+  return cudaMemcpyBatchAsync(to, from, sizes, count, &attributes, &first, 1, &failed, stream);
+#else
+  return cudaMemcpyBatchAsync(to, from, sizes, count, &attributes, &first, 1, stream);
+#endif
+}
+
 /// What CUDA offers for the same put.
 Figures copy_pages(benchmark::State& state, const Layout& layout, bool is_batch) {
   const Gpu& gpu = Gpu::get();
   cudaStream_t stream = gpu.launch().stream;
   const Shuffle shuffle{layout.count};
   std::vector<void*> to(layout.count);
-  std::vector<const void*> from(layout.count);
-  const std::vector<std::size_t> sizes(layout.count, layout.size);
+  std::vector<void*> from(layout.count);
+  std::vector<std::size_t> sizes(layout.count, layout.size);
   for (std::size_t i = 0; i < layout.count; ++i) {
     to[i] = peer_spare().mapped + shuffle.to[i] * layout.size;
     from[i] = gpu.memory() + shuffle.from[i] * layout.size;
   }
   const auto copy = [&] {
     if (is_batch) {
-      cudaMemcpyAttributes attributes{};
-      attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
-      std::size_t first = 0;
-      check(cudaMemcpyBatchAsync(to.data(), from.data(), sizes.data(), layout.count, &attributes, &first, 1, stream),
-            "cudaMemcpyBatchAsync");
+      check(copy_batch(to.data(), from.data(), sizes.data(), layout.count, stream), "cudaMemcpyBatchAsync");
     } else {
       for (std::size_t i = 0; i < layout.count; ++i)
         check(cudaMemcpyAsync(to[i], from[i], layout.size, cudaMemcpyDeviceToDevice, stream), "cudaMemcpyAsync");
