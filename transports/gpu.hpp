@@ -1,6 +1,7 @@
 // What the device layer gives to workers: a queue for work on GPUs, and the lane between two processes' GPU memory.
 #pragma once
 
+#include <bit>
 #include <memory>
 
 #include "engine/config.hpp"
@@ -39,6 +40,7 @@ struct GpuCopy {
 /// Joins copies that follow each other on both sides.
 class CopyList {
  public:
+  void reserve_more(std::size_t count) { copies_.reserve(std::bit_ceil(copies_.size() + count)); }
   void add(std::byte* to, const std::byte* from, std::uint64_t size) {
     if (GpuCopy* last = copies_.empty() ? nullptr : &copies_.back();
         last != nullptr && last->to + last->size == to && last->from + last->size == from) {
@@ -60,7 +62,7 @@ class GpuQueue : Immovable {
  public:
   virtual ~GpuQueue() = default;
 
-  /// A copy to or from the host that `spares_kernels` uses the copy engines alone, so no kernel can keep it waiting.
+  /// A copy to or from the host that `spares_kernels` cannot be held up by a kernel that waits for Weft.
   virtual void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies,
                     bool spares_kernels = false) = 0;
   /// `remote` is where the memory behind the list's key is mapped.

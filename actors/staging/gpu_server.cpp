@@ -105,6 +105,7 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
   void copy() {
     const Refusal refusal = use_key(access_for(frame_.direction), [&](const Exposure& memory) {
       CopyList copies;
+      copies.reserve_more(frame_.extents);
       std::byte* at = stage_.data();
       Bytes rest = extents_.bytes();
       for (PackedExtent extent{}; take_front(rest, extent); at += extent.size) {

@@ -95,6 +95,7 @@ class Stager final : public Lane {
     bool copy_locally() {
       if (pinned_.data() == nullptr && packed_.data() == nullptr) return true;
       CopyList copies;
+      copies.reserve_more(chunk->range.count);
       std::byte* at = stage_;
       chunk->range.for_each([&](const Segment& segment) {
         copies.add(is_write() ? at : segment.local, is_write() ? segment.local : at, segment.size);

@@ -37,6 +37,8 @@ void RendezvousReceive::on_uploaded() {
 }
 
 void RendezvousReceive::begin() {
+  if (buffer_.gpu() != nullptr && !Gpus::get()->is_intact(*buffer_.gpu()))
+    return conclude_soon({Errc::invalid_argument, "the buffer was freed while the receive waited"});
   if (arrival_->has_payload) return upload();
   Domain& domain = peer_.domain;
   const RegionState* shared = buffer_.find_shared(domain);

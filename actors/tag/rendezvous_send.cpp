@@ -127,14 +127,17 @@ void RendezvousSend::close_window() noexcept { peer_.domain.keys.withdraw(window
 void RendezvousSend::advance() {
   if (!is_concluded_ || transfer_.holds_buffer()) return;
   // A copy that a GPU has begun cannot be stopped, and would fault if the memory were freed.
-  if (payload_.gpu() != nullptr && !peer_.domain.keys.is_quiet(window_))
+  if (payload_.gpu() != nullptr && !peer_.domain.keys.is_quiet(window_)) {
+    if (!std::exchange(holds_peer_, true)) peer_.hold();
     return peer_.loop.set(quiet_, std::chrono::milliseconds{1});
+  }
   if (Owner* owner = std::exchange(owner_, nullptr)) {
     payload_ = {};
     owner->on_outcome(failure_);
   }
   if (!transfer_.is_settled()) return;
   peer_.messenger.forget(id_);
+  if (holds_peer_) peer_.let_go();
   delete this;
 }
 

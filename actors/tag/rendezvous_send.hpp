@@ -59,6 +59,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
 
   Error withdrawal_;
   bool is_concluded_ = false;
+  bool holds_peer_ = false;
   Error failure_;
   Timer patience_{Callback::to<&RendezvousSend::on_no_answer>(this)};
   Timer quiet_{Callback::to<&RendezvousSend::advance>(this)};

@@ -1,6 +1,10 @@
 // Narrowing and checking page indices at the speed of a copy.
 #include "actors/transfer/paged.hpp"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include "engine/copy.hpp"
 #include "engine/memory/region_state.hpp"
 
@@ -12,40 +16,45 @@ constexpr std::size_t fewest_pages = 16;
 /// A GPU that reads a line takes it out of the core's cache, so writing it again the plain way means fetching it first.
 /// On a Sapphire Rapids core, 1.3 MB take 180 us that way and 80 us with streaming stores.
 constexpr std::size_t streaming_from = 48 * kib;
-constexpr std::size_t batch = 256;
+constexpr std::size_t per_line = cache_line / sizeof(std::uint32_t);
+using Line = std::array<std::uint32_t, per_line>;
 
-/// Writes each index less `first`, and says whether all lie below `count`. A negative one is too large.
-template <class Index>
-[[gnu::always_inline]] inline bool narrow(const std::byte* from, std::size_t size, Index first, Index count,
-                                          std::uint32_t* to) noexcept {
-  // No branch and no comparison, so that it vectorises for any width: either subtraction that wraps sets the top bit.
-  Index wrapped = 0;
-  for (std::size_t i = 0; i < size; ++i) {
-    Index index = 0;
-    std::memcpy(&index, from + i * sizeof index, sizeof index);
-    index -= first;
-    wrapped |= index | (count - 1 - index);
-    to[i] = static_cast<std::uint32_t>(index);
-  }
-  return wrapped >> (8 * sizeof(Index) - 1) == 0;
+[[gnu::always_inline]] inline void store(std::uint32_t* to, const Line& line, bool is_streaming) noexcept {
+#ifdef __x86_64__
+  // NOLINTBEGIN(portability-simd-intrinsics)
+  for (std::size_t at = 0; is_streaming && at < per_line; at += 4)
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), _mm_loadu_si128(reinterpret_cast<const __m128i*>(&line[at])));
+  // NOLINTEND(portability-simd-intrinsics)
+  if (is_streaming) return;
+#endif
+  std::memcpy(to, line.data(), sizeof line);
 }
 
+/// Writes each index less `first`, and says whether all lie below `count`. A negative one is too large.
 template <class Index>
 [[gnu::always_inline]] inline bool narrow_all(const Indices& indices, std::size_t first, std::size_t count,
                                               std::uint32_t* to) noexcept {
   const auto* from = static_cast<const std::byte*>(Internals::data(indices));
-  const auto narrow_from = [&](std::size_t at, std::size_t size, std::uint32_t* out) __attribute__((always_inline)) {
-    return narrow(from + at * sizeof(Index), size, static_cast<Index>(first), static_cast<Index>(count), out);
+  const std::size_t size = indices.size();
+  // No branch and no comparison, so that it vectorises for any width: either subtraction that wraps sets the top bit.
+  std::array<Index, per_line> wrapped{};
+  const auto narrow = [&](std::size_t at, Index& flags) __attribute__((always_inline)) {
+    Index index = 0;
+    std::memcpy(&index, from + at * sizeof index, sizeof index);
+    index -= static_cast<Index>(first);
+    flags |= index | (static_cast<Index>(count - 1) - index);
+    return static_cast<std::uint32_t>(index);
   };
-  bool are_inside = true;
   std::size_t at = 0;
-  for (; indices.size() >= streaming_from && at + batch <= indices.size(); at += batch) {
-    alignas(cache_line) std::array<std::uint32_t, batch> narrowed;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-    are_inside &= narrow_from(at, batch, narrowed.data());
-    copy_streaming(reinterpret_cast<std::byte*>(to + at), bytes_of(narrowed).data(), sizeof narrowed);
+  for (; at + per_line <= size; at += per_line) {
+    Line line{};
+#pragma GCC unroll 1
+    for (std::size_t i = 0; i < per_line; ++i) line[i] = narrow(at + i, wrapped[i]);
+    store(to + at, line, size >= streaming_from);
   }
-  if (at != 0) finish_streaming();
-  return narrow_from(at, indices.size() - at, to + at) && are_inside;
+  for (; at < size; ++at) to[at] = narrow(at, wrapped[0]);
+  if (size >= streaming_from) finish_streaming();
+  return std::ranges::none_of(wrapped, [](Index flags) { return flags >> (8 * sizeof flags - 1) != 0; });
 }
 
 [[gnu::always_inline]] inline bool narrow_any(const Indices& indices, std::size_t first, std::size_t count,

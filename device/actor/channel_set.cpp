@@ -70,6 +70,7 @@ bool ChannelSet::take(Channel& channel, const ListState& list, const RecordHead&
   Flow& flow = *target.flow;
   Bytes payload{channel.queue.record(channel.consumed) + sizeof head, Stamp::size(stamp)};
   if (flow.refusal() || flow.peer() == nullptr || !fits(head.offset, payload.size(), target.size)) [[unlikely]] {
+    channel.has_new_loss = true;
     flow.lose(flow.refusal() ? flow.refusal()
                              : Error{Errc::invalid_argument, "a channel's queue has been overwritten"});
     return true;
@@ -105,11 +106,21 @@ void ChannelSet::report() {
   if (is_closed_) return;
   for (Channel& channel : channels_) {
     if (channel.done == channel.consumed && channel.stakes.empty()) continue;
-    std::erase_if(channel.stakes, [](const Stake& stake) { return stake.flow->is_done(stake.batch); });
+    std::erase_if(channel.stakes, [&](const Stake& stake) {
+      const bool is_over = stake.flow->is_done(stake.batch);
+      if (is_over && stake.flow->loss()) channel.has_new_loss = true;
+      return is_over;
+    });
     const std::uint64_t done = channel.stakes.empty() ? channel.consumed : channel.stakes.front().first_position;
-    // Release: publishes the verdicts, and what has landed, to the acquire in `Queue::look`.
-    if (std::exchange(channel.done, done) != done) store_release(&channel.queue.head().done, done, Scope::system);
+    if (std::exchange(channel.done, done) != done) tell(channel, 0);
   }
+}
+
+void ChannelSet::tell(Channel& channel, std::uint64_t flags) noexcept {
+  // Many may have failed since the last word, and their number must not come round to look like none.
+  if (std::exchange(channel.has_new_loss, false)) ++channel.losses;
+  // Release: publishes the verdicts, and what has landed, to the acquire in `Queue::ask_for_progress`.
+  store_release(&channel.queue.head().progress, Progress::make(channel.done, channel.losses) | flags, Scope::system);
 }
 
 ChannelSet::Horizon ChannelSet::horizon() const {
@@ -142,7 +153,7 @@ void ChannelSet::close() noexcept {
   is_closed_ = true;
   for (Channel& channel : channels_) {
     channel.stakes.clear();
-    store_relaxed(&channel.queue.head().is_closed, 1);
+    tell(channel, Progress::is_closed);
   }
 }
 

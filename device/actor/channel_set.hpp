@@ -45,6 +45,8 @@ class ChannelSet : Immovable {
     device::detail::Queue queue;
     std::uint64_t consumed = 0;
     std::uint64_t done = 0;
+    std::uint64_t losses = 0;
+    bool has_new_loss = false;
     PoolVector<Stake> stakes{};
   };
 
@@ -52,6 +54,7 @@ class ChannelSet : Immovable {
   /// False if the record has to wait.
   static bool take(Channel& channel, const ListState& list, const device::detail::RecordHead& head,
                    std::uint64_t stamp);
+  static void tell(Channel& channel, std::uint64_t flags) noexcept;
   /// Null if the record has to wait.
   static Stake* stake_in(Channel& channel, Flow& flow);
 

@@ -47,17 +47,17 @@ class MakeCounters final : public Setup<DeviceCounters> {
     }
     for (CountersState::Source& source : state_->sources) source.peer->await_end(source);
     state_->verdict.emplace(device_, KernelMemory::Place::host, sizeof(device::detail::Verdict));
-    const KernelMemory& memory = state_->on_gpu.emplace(device_, KernelMemory::Place::gpu, sizeof(KernelState));
+    const KernelMemory& memory = state_->on_gpu.emplace(device_, KernelMemory::Place::gpu, elements_offset(1));
     const GpuCopy zeros{memory.at(), make_image(memory.size()), memory.size()};
     upload({&zeros, 1});
   }
 
   DeviceCounters conclude() override {
     auto core = std::make_shared<Counters>(worker_, device_, state_, allocation_);
-    auto* on_gpu = state_->on_gpu->at<KernelState>();  // NOLINT(bugprone-unchecked-optional-access)
+    const KernelMemory& on_gpu = *state_->on_gpu;  // NOLINT(bugprone-unchecked-optional-access)
     core->handle = {.words = reinterpret_cast<std::uint64_t*>(words_.data),
-                    .hearsay = &on_gpu->hearsay,
-                    .arrivals = on_gpu->arrivals.data(),
+                    .hearsay = on_gpu.at<device::detail::Hearsay>(hearsay_offset),
+                    .arrivals = on_gpu.at<std::uint64_t>(),
                     .verdict = state_->verdict->at<device::detail::Verdict>(),
                     .inbox = Atomics::get(device_.ordinal()).inbox(),
                     .word_count = static_cast<std::uint32_t>(words_.size / sizeof(std::uint64_t))};

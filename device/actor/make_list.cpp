@@ -115,11 +115,12 @@ class MakeList final : public Setup<DeviceList> {
 
   void fill_and_upload() {
     using device::detail::Element;
-    const KernelMemory& memory = state_->on_gpu.emplace(device_, KernelMemory::Place::gpu,
-                                                        sizeof(KernelState) + elements_.size() * sizeof(Element));
+    const KernelMemory& memory =
+        state_->on_gpu.emplace(device_, KernelMemory::Place::gpu,
+                               elements_offset(state_->flows.size() + 1) + elements_.size() * sizeof(Element));
     const std::size_t channel_states = worker_.config.channels * sizeof(device::detail::ChannelState);
     std::byte* image = make_image(memory.size() + channel_states);
-    auto* next = reinterpret_cast<Element*>(image + sizeof(KernelState));
+    auto* next = reinterpret_cast<Element*>(image + elements_offset(state_->flows.size() + 1));
     for (const CheckedElement& element : elements_) {
       const Way& way = ways_.at(name_of(element.key()));
       const RemoteSlice& remote = element.remote;
@@ -167,10 +168,10 @@ class MakeList final : public Setup<DeviceList> {
   DeviceList conclude() override {
     DeviceActor::of(worker_).add(state_);
     auto core = make_list_core(worker_, state_);
-    auto* on_gpu = state_->on_gpu->at<KernelState>();
-    core->handle = {.elements = state_->on_gpu->at<device::detail::Element>(sizeof(KernelState)),
-                    .hearsay = &on_gpu->hearsay,
-                    .arrivals = on_gpu->arrivals.data(),
+    const KernelMemory& on_gpu = *state_->on_gpu;
+    core->handle = {.elements = on_gpu.at<device::detail::Element>(elements_offset(state_->flows.size() + 1)),
+                    .hearsay = on_gpu.at<device::detail::Hearsay>(hearsay_offset),
+                    .arrivals = on_gpu.at<std::uint64_t>(),
                     .verdicts = state_->verdicts->at<Verdict>(),
                     .channels = state_->channels->handle(),
                     .element_count = static_cast<std::uint32_t>(elements_.size()),

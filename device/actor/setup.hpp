@@ -9,11 +9,11 @@
 
 namespace weft::detail::cuda {
 
-/// How a handle's GPU memory begins.
-struct KernelState {
-  alignas(128) device::detail::Hearsay hearsay;
-  alignas(128) std::array<std::uint64_t, device::detail::Arrival::slots> arrivals;
-};
+/// A handle's GPU memory begins with its slots for arrivals. Its hearsay follows, and then a list's elements.
+inline constexpr std::size_t hearsay_offset = device::detail::Arrival::slots * sizeof(std::uint64_t);
+constexpr std::size_t elements_offset(std::size_t verdicts) noexcept {
+  return round_up(hearsay_offset + verdicts * sizeof(device::detail::Hearsay), 128);
+}
 
 template <class T>
 class Setup : public Operation<T>, WorkerCore::Tenant {

@@ -5,6 +5,7 @@
 #include "device/cuda/pointers.hpp"
 #include "device/cuda/queue.hpp"
 #include "device/ipc/ipc_lane.hpp"
+#include "engine/gpu/own_ranges.hpp"
 #include "engine/text.hpp"
 
 namespace weft::detail {
@@ -16,7 +17,7 @@ using cuda::driver;
 
 class Cuda final : public Gpus, public GpuSupport {
  public:
-  bool is_host(const void* pointer) noexcept override { return cuda::is_host(pointer); }
+  bool is_host(const void* pointer) noexcept override { return OwnRanges::hold(pointer) || cuda::is_host(pointer); }
   Result<GpuAllocation> identify(const std::byte* data, std::size_t size) override {
     return cuda::identify(data, size);
   }

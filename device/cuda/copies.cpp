@@ -27,18 +27,52 @@ Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Config& config) 
           std::min<std::uint64_t>((items + per_block - 1) / per_block, config.copy_blocks.value_or(INT32_MAX))};
 }
 
+/// Copies of one size at even distances on both sides, as when each thread of a kernel writes a slot of its own.
+struct Rows {
+  GpuCopy first;
+  std::uint64_t to_pitch;
+  std::uint64_t from_pitch;
+  std::size_t count;
+
+  /// The longest that `copies` begin with.
+  static Rows at(std::span<const GpuCopy> copies) noexcept {
+    Rows rows{copies[0], copies[0].size, copies[0].size, 1};
+    for (; rows.count < copies.size(); ++rows.count) {
+      const GpuCopy& last = copies[rows.count - 1];
+      const GpuCopy& next = copies[rows.count];
+      const std::uint64_t to_step = address_of(next.to) - address_of(last.to);
+      const std::uint64_t from_step = address_of(next.from) - address_of(last.from);
+      const bool is_even = rows.count == 1
+                               ? std::min(to_step, from_step) >= next.size && std::max(to_step, from_step) <= mib
+                               : to_step == rows.to_pitch && from_step == rows.from_pitch;
+      if (next.size != last.size || !is_even) break;
+      rows.to_pitch = to_step;
+      rows.from_pitch = from_step;
+    }
+    return rows;
+  }
+};
+
+void upload(CUstream stream, const Rows& rows) {
+  CUDA_MEMCPY2D copy{};
+  copy.srcMemoryType = CU_MEMORYTYPE_HOST;
+  copy.srcHost = rows.first.from;
+  copy.srcPitch = rows.from_pitch;
+  copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+  copy.dstDevice = address_of(rows.first.to);
+  copy.dstPitch = rows.to_pitch;
+  copy.WidthInBytes = rows.first.size;
+  copy.Height = rows.count;
+  check(driver().cuMemcpy2DAsync(&copy, stream), "start a copy");
+}
+
 /// The driver writes a small upload into the compute engine's own command stream, and that engine serves one process
 /// at a time: it costs 140 us if another process was last, and 2.2 ms if that has a kernel running. A copy of two rows
 /// always goes to a copy engine, and takes 8 us.
-void upload_in_two_rows(CUstream stream, std::byte* to, const std::byte* from, std::uint64_t even_size) {
-  CUDA_MEMCPY2D rows{};
-  rows.srcMemoryType = CU_MEMORYTYPE_HOST;
-  rows.srcHost = from;
-  rows.dstMemoryType = CU_MEMORYTYPE_DEVICE;
-  rows.dstDevice = address_of(to);
-  rows.srcPitch = rows.dstPitch = rows.WidthInBytes = even_size / 2;
-  rows.Height = 2;
-  check(driver().cuMemcpy2DAsync(&rows, stream), "start a copy");
+void upload_in_two_rows(CUstream stream, const GpuCopy& copy) {
+  const std::uint64_t half = copy.size / 2;
+  upload(stream, {{copy.to, copy.from, half}, half, half, 2});
+  if (copy.size % 2 != 0) upload(stream, {{copy.to + copy.size - 2, copy.from + copy.size - 2, 1}, 1, 1, 2});
 }
 
 }  // namespace
@@ -50,14 +84,25 @@ bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& c
   return copies.size() <= 4 || total_size(copies) / copies.size() >= 256 * kib;
 }
 
+bool are_regular(std::span<const GpuCopy> copies) noexcept {
+  constexpr unsigned most_calls = 256;
+  for (unsigned calls = 0; !copies.empty() && calls < most_calls; ++calls)
+    copies = copies.subspan(Rows::at(copies).count);
+  return copies.empty();
+}
+
 void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copies) {
-  for (const auto& [to, from, size] : copies) {
-    if (move != GpuMove::to_gpu || size == 1 || size > 64 * kib) {
+  while (!copies.empty()) {
+    const Rows rows = Rows::at(copies.first(move == GpuMove::to_gpu ? copies.size() : 1));
+    const auto& [to, from, size] = rows.first;
+    if (rows.count > 1) {
+      upload(stream, rows);
+    } else if (move == GpuMove::to_gpu && size > 1 && size <= 64 * kib) {
+      upload_in_two_rows(stream, rows.first);
+    } else {
       check(driver().cuMemcpyAsync(address_of(to), address_of(from), size, stream), "start a copy");
-      continue;
     }
-    upload_in_two_rows(stream, to, from, size - size % 2);
-    if (size % 2 != 0) upload_in_two_rows(stream, to + size - 2, from + size - 2, 2);
+    copies = copies.subspan(rows.count);
   }
 }
 

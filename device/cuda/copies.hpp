@@ -8,6 +8,8 @@ namespace weft::detail::cuda {
 
 /// Whether the driver's own copies are the better way.
 bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept;
+/// Whether few calls of the driver would upload them all.
+bool are_regular(std::span<const GpuCopy> copies) noexcept;
 void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copies);
 
 /// Sets `scratch` to the memory that the kernel reads its list from.

@@ -26,6 +26,10 @@ class Chores {
     ++bans_;
     has_stopped_.wait(lock, [&] { return !is_running_; });
   }
+  bool is_banned() {
+    const std::scoped_lock lock{mutex_};
+    return bans_ != 0;
+  }
   void allow() {
     const std::scoped_lock lock{mutex_};
     --bans_;
@@ -83,6 +87,7 @@ class Chores {
 
 Janitor::Ban::Ban() { Chores::get().ban(); }
 Janitor::Ban::~Ban() { Chores::get().allow(); }
+bool Janitor::is_banned() { return Chores::get().is_banned(); }
 void Janitor::add(std::function<void()> chore) { Chores::get().add(std::move(chore)); }
 void Janitor::await() { Chores::get().await(); }
 

@@ -19,6 +19,7 @@ class Janitor {
     ~Ban();
   };
 
+  [[nodiscard]] static bool is_banned();
   static void add(std::function<void()> chore);
   /// Waits until the chores are done, unless they are banned.
   static void await();

@@ -5,6 +5,7 @@
 
 #include "device/cuda/atomics.hpp"
 #include "device/cuda/copies.hpp"
+#include "device/cuda/janitor.hpp"
 #include "engine/gpu/vigil.hpp"
 
 namespace weft::detail::cuda {
@@ -28,6 +29,8 @@ class Queue final : public GpuQueue, Vigil {
 
   void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies,
             bool spares_kernels) override {
+    // Without a handle for kernels in this process, none of them can be waiting.
+    if (spares_kernels && copies.size() > 4) spares_kernels = Janitor::is_banned() || are_regular(copies);
     if (!spares_kernels && !suits_driver(move, copies, config_)) {
       return start(job, device, Role::kernels, [&](Track& track) {
         copy_by_kernel(track.device, track.stream.handle, copies, config_, job.scratch);

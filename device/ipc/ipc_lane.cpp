@@ -166,6 +166,7 @@ void IpcLane::launch_all() {
         Chunk& chunk = *pop_front(ready_);
         std::byte* remote = admit(chunk, *launch);
         if (remote == nullptr) continue;
+        copies.reserve_more(chunk.range.count);
         const bool is_write = chunk.direction == Direction::write;
         chunk.range.for_each([&](const Segment& segment) {
           std::byte* theirs = remote + segment.offset;

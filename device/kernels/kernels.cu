@@ -27,6 +27,35 @@ WEFT_DEVICE void copy_items(std::uint64_t count, std::uint32_t per_block, ItemAt
   }
 }
 
+/// Aligned pages of one size, as one run of vectors: no thread idles, however small they are.
+WEFT_DEVICE void copy_aligned_pages(const CopyPages& pages) {
+  __shared__ uint4* targets[copy_threads];        // NOLINT(modernize-avoid-c-arrays)
+  __shared__ const uint4* sources[copy_threads];  // NOLINT(modernize-avoid-c-arrays)
+  const auto per_page = static_cast<std::uint32_t>(pages.page_size / sizeof(uint4));
+  for (std::uint64_t first = std::uint64_t{blockIdx.x} * pages.per_block; first < pages.count;
+       first += std::uint64_t{gridDim.x} * pages.per_block) {
+    const auto taken = static_cast<std::uint32_t>(min(pages.count - first, std::uint64_t{pages.per_block}));
+    if (threadIdx.x < taken) {
+      const std::uint64_t to = pages.to_pages[first + threadIdx.x], from = pages.from_pages[first + threadIdx.x];
+      targets[threadIdx.x] = reinterpret_cast<uint4*>(pages.to + to * pages.to_stride);
+      sources[threadIdx.x] = reinterpret_cast<const uint4*>(pages.from + from * pages.from_stride);
+    }
+    __syncthreads();
+    for (std::uint32_t at = threadIdx.x; at < taken * per_page; at += 4 * copy_threads) {
+      uint4 vectors[4];  // NOLINT(modernize-avoid-c-arrays)
+#pragma unroll
+      for (std::uint32_t i = 0, place = at; i < 4; ++i, place += copy_threads) {
+        if (place < taken * per_page) vectors[i] = __ldcs(sources[place / per_page] + place % per_page);
+      }
+#pragma unroll
+      for (std::uint32_t i = 0, place = at; i < 4; ++i, place += copy_threads) {
+        if (place < taken * per_page) __stcs(targets[place / per_page] + place % per_page, vectors[i]);
+      }
+    }
+    __syncthreads();
+  }
+}
+
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_list(CopyList list) {
@@ -34,6 +63,9 @@ extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_list(Cop
 }
 
 extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_pages(CopyPages pages) {
+  const std::uint64_t bits = reinterpret_cast<std::uintptr_t>(pages.to) | reinterpret_cast<std::uintptr_t>(pages.from) |
+                             pages.to_stride | pages.from_stride | pages.page_size;
+  if (bits % sizeof(uint4) == 0 && pages.tiles_per_page == 1) return copy_aligned_pages(pages);
   copy_items(pages.count * pages.tiles_per_page, pages.per_block, [&](std::uint64_t index) {
     const std::uint64_t page = pages.tiles_per_page == 1 ? index : index / pages.tiles_per_page;
     const std::uint64_t offset = (index - page * pages.tiles_per_page) * tile_size;

@@ -1,6 +1,7 @@
 // Regions, local and remote, and their slices.
 #include <unistd.h>
 
+#include "engine/gpu/own_ranges.hpp"
 #include "engine/memory/region_state.hpp"
 #include "engine/text.hpp"
 
@@ -67,6 +68,7 @@ RegionState::RegionState(std::shared_ptr<Domain> domain, std::size_t size, Acces
     domain_->keys.withdraw(file_entry_);
     throw;
   }
+  OwnRanges::add(data(), size);
 }
 
 RegionState::RegionState(std::shared_ptr<Domain> domain, std::span<std::byte> memory, Access access, bool is_writable,
@@ -79,6 +81,7 @@ RegionState::RegionState(std::shared_ptr<Domain> domain, std::span<std::byte> me
       gpu_(gpu) {}
 
 RegionState::~RegionState() {
+  if (file_) OwnRanges::remove(data());
   // A forked child shares the pages with its parent, who still needs them.
   if (!file_ || process_ != ::getpid()) return;
   domain_->keys.withdraw(file_entry_);

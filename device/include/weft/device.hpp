@@ -7,8 +7,10 @@
 // Completion: when a call returns, the source may be changed. A request says when the data is at the target.
 // Order:      operations on one channel take effect at a peer in their order, and channels are independent. Whoever
 //             sees a counter move sees the data of its operation, and of the earlier ones on that channel.
+//             Writes to the same bytes through two different keys are not ordered.
 // Errors:     a bad argument writes nothing. Once an operation has failed at a peer, all later ones of that list to
 //             that peer fail too. No call waits for ever unless it is given `no_limit`.
+// Registers:  a call needs about 72, so a kernel with more than 768 threads in a block needs `__launch_bounds__`.
 #pragma once
 
 #include <weft/device/counters.hpp>
@@ -22,7 +24,8 @@ template <class Group>
 WEFT_DEVICE Status put_single(Group&& group, const List& list, const Part& part, const Counter& counter = {},
                               const Options& options = {}) {
   if constexpr (!detail::spans_grid<Group>) {
-    if (detail::try_put_mapped(group, list, part, counter, options.channel)) return detail::answer(options, {});
+    if (Request request; detail::try_put(group, list, part, counter, options, request))
+      return detail::answer(options, request);
   }
   const Part copy = part;  // Only this way needs it in memory.
   return detail::carry_out(static_cast<Group&&>(group), list, {&copy, 1}, counter, options);

@@ -66,6 +66,9 @@ WEFT_DEVICE std::uint64_t compare_swap(std::uint64_t* word, std::uint64_t expect
   release_fence(Scope::gpu);
   return before;
 }
+WEFT_DEVICE bool try_replace_relaxed(std::uint64_t* word, std::uint64_t expected, std::uint64_t desired) {
+  return atomicCAS(native(word), expected, desired) == expected;
+}
 /// Makes the word at least `value`. Release.
 WEFT_DEVICE void raise_to(std::uint64_t* word, std::uint64_t value) {
   release_fence(Scope::gpu);
@@ -104,6 +107,9 @@ inline std::uint64_t compare_swap(std::uint64_t* word, std::uint64_t expected, s
   __atomic_compare_exchange_n(word, &expected, desired, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
   return expected;
 }
+inline bool try_replace_relaxed(std::uint64_t* word, std::uint64_t expected, std::uint64_t desired) {
+  return __atomic_compare_exchange_n(word, &expected, desired, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
 // NOLINTEND(readability-non-const-parameter)
 inline void raise_to(std::uint64_t* word, std::uint64_t value) {
   for (std::uint64_t seen = load_relaxed(word); seen < value; seen = load_relaxed(word))
@@ -118,7 +124,14 @@ inline void pause(std::uint32_t /*duration_ns*/) { std::this_thread::yield(); }
 
 #endif
 
-/// Paces a loop that reads host memory: thousands of threads doing so flat out would crowd out the writes on the bus.
+/// True for one caller in each period. Relaxed: it publishes nothing.
+WEFT_DEVICE bool is_due(std::uint64_t& asked_at_ns, std::uint64_t period_ns) {
+  const std::uint64_t last_ns = load_relaxed(&asked_at_ns);
+  const std::uint64_t time_ns = now_ns();
+  return time_ns - last_ns >= period_ns && try_replace_relaxed(&asked_at_ns, last_ns, time_ns);
+}
+
+/// Paces a wait, and ends it.
 class Patience {
  public:
   WEFT_DEVICE explicit Patience(std::uint64_t limit_ns) : limit_ns_(limit_ns), since_ns_(now_ns()) {}
@@ -127,7 +140,7 @@ class Patience {
   WEFT_DEVICE bool wait() {
     if (now_ns() - since_ns_ >= limit_ns_) return false;
     pause(pause_ns_);
-    if (pause_ns_ < 4096) pause_ns_ *= 2;
+    if (pause_ns_ < 1024) pause_ns_ *= 2;
     return true;
   }
   /// Starts the limit again if `progress` has changed.

@@ -32,14 +32,14 @@ WEFT_DEVICE void copy_vectors(std::byte* to, const std::byte* from, std::uint64_
 }
 
 /// The ends go byte by byte. Between them, each vector is shifted out of the five aligned words that hold it.
-WEFT_DEVICE_APART void copy_unaligned(std::byte* to, const std::byte* from, std::uint64_t size, std::uint32_t rank,
-                                      std::uint32_t threads) {
+WEFT_DEVICE void copy_unaligned(std::byte* to, const std::byte* from, std::uint64_t size, std::uint32_t rank,
+                                std::uint32_t threads) {
   constexpr std::uint64_t margin = 4;  // Keeps those words inside the source.
   const std::uint64_t head = size < 48 ? size : margin + (0 - reinterpret_cast<std::uintptr_t>(to) - margin) % 16;
   const std::uint64_t count = size < 48 ? 0 : (size - head - margin) / 16;
   const auto skew = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(from + head) % 4);
   const auto* source = reinterpret_cast<const std::uint32_t*>(from + head - skew);
-#pragma unroll 2
+#pragma unroll 1
   for (std::uint64_t i = rank; i < count; i += threads) {
     const std::uint32_t* at = source + 4 * i;
     const std::uint32_t a = at[0], b = at[1], c = at[2], d = at[3], e = at[4];

@@ -22,7 +22,7 @@ WEFT_DEVICE Status await_counter(const Counters& counters, const std::uint64_t* 
     const std::uint64_t time_ns = now_ns();
     const bool is_late = time_ns - since_ns >= limit_ns;
     if (!is_late && time_ns - since_ns < ask_every_ns) continue;
-    if (is_due(counters.hearsay->heard_at_ns)) {
+    if (is_due(counters.hearsay->asked_at_ns, ask_every_ns)) {
       const std::uint64_t verdict = load_acquire(&counters.verdict->refusal);
       // What a peer sent before it went counts.
       if (try_drain(counters.inbox) && verdict != 0) store_release(&counters.hearsay->status, verdict, Scope::gpu);

@@ -7,13 +7,13 @@
 #ifdef __CUDACC__
 #define WEFT_ANYWHERE __host__ __device__
 #define WEFT_DEVICE __device__ __forceinline__
-// For rare or long code, which would cost the caller's kernel registers, and its build time.
-#define WEFT_DEVICE_APART inline __device__ __noinline__
+// Unrolling such a loop, like a call that is not inlined, would cost the caller's kernel registers.
+#define WEFT_ROLLED _Pragma("unroll 1")
 #else
 // Without nvcc the same code runs on host threads, which is how ThreadSanitizer gets to see it.
 #define WEFT_ANYWHERE
 #define WEFT_DEVICE inline
-#define WEFT_DEVICE_APART inline
+#define WEFT_ROLLED
 #endif
 
 namespace weft::device {
@@ -65,11 +65,14 @@ inline constexpr std::uint64_t no_limit = ~std::uint64_t{0};
 namespace detail {
 
 // Each shared word has writers on one side only, because PCIe has no atomics between processor and GPU.
+// Reads of one word in host memory take over a microsecond each, one after the other. So one thread at a time reads
+// it, and leaves what it has seen in GPU memory for the rest.
 
-/// In GPU memory. What kernels last learnt from a word in host memory, which takes over a microsecond to read.
-struct alignas(16) Hearsay {
+/// In GPU memory. What kernels last learnt from a verdict.
+struct alignas(32) Hearsay {
   std::uint64_t heard_at_ns;
   std::uint64_t status;
+  std::uint64_t asked_at_ns;
   std::uint64_t has_grid_failed;
 };
 
@@ -95,9 +98,11 @@ struct Verdict {
 /// In GPU memory. Positions count a queue's units, and only grow.
 struct alignas(128) ChannelState {
   std::uint64_t claimed;
-  std::uint64_t done_seen;
-  std::uint64_t done_seen_at_ns;
   std::uint64_t consumed_seen;
+  std::uint64_t progress_seen;
+  std::uint64_t news_at_ns;  ///< When a new loss was last seen there. What was heard of peers before no longer holds.
+  std::uint64_t consumed_asked_at_ns;
+  std::uint64_t progress_asked_at_ns;
   std::uint64_t is_broken;
 };
 
@@ -105,8 +110,7 @@ struct alignas(128) ChannelState {
 struct alignas(64) QueueHead {
   // Written by the worker.
   std::uint64_t consumed;  ///< Units before this may be written again.
-  std::uint64_t done;      ///< Records before this are at their target, or have failed.
-  std::uint64_t is_closed;
+  std::uint64_t progress;  ///< A `Progress`.
   // Written by kernels.
   alignas(64) std::uint64_t is_broken;  ///< A kernel gave up waiting for room, and left a gap.
 };
@@ -149,7 +153,7 @@ struct Channels {
 /// From `DeviceList::handle`. Pass it to kernels by value. Its fields are not part of the API.
 struct List {
   const detail::Element* elements = nullptr;
-  detail::Hearsay* hearsay = nullptr;
+  detail::Hearsay* hearsay = nullptr;  ///< One for each verdict.
   std::uint64_t* arrivals = nullptr;
   const detail::Verdict* verdicts = nullptr;
   detail::Channels channels{};

@@ -9,12 +9,13 @@
 namespace weft::device::detail {
 
 /// False if another thread holds the lock.
-WEFT_DEVICE_APART bool try_drain(Inbox inbox) {
+WEFT_DEVICE bool try_drain(const Inbox& inbox) {
   if (compare_swap(&inbox.state->lock, 0, 1) != 0) return false;
   // Acquire: sees the entries that the workers wrote before.
   const std::uint64_t end = load_acquire(inbox.posted);
   std::uint64_t next = load_relaxed(inbox.applied);
   const bool has_work = next != end;
+  WEFT_ROLLED
   for (; next != end; ++next) {
     const InboxEntry entry = inbox.entries[next % Inbox::capacity];
     std::uint64_t before = 0;
@@ -32,17 +33,9 @@ WEFT_DEVICE_APART bool try_drain(Inbox inbox) {
 /// Between them, the waiting threads ask the host this often.
 inline constexpr std::uint64_t ask_every_ns = 20'000;
 
-/// True for about one caller in each such period. Relaxed: at worst, two of them ask.
-WEFT_DEVICE bool is_due(std::uint64_t& asked_at_ns) {
-  const std::uint64_t time_ns = now_ns();
-  if (time_ns < load_relaxed(&asked_at_ns) + ask_every_ns) return false;
-  store_relaxed(&asked_at_ns, time_ns);
-  return true;
-}
-
 /// For every thread that waits or polls.
 WEFT_DEVICE void help(const Inbox& inbox) {
-  if (inbox.state != nullptr && is_due(inbox.state->helped_at_ns)) try_drain(inbox);
+  if (inbox.state != nullptr && is_due(inbox.state->helped_at_ns, ask_every_ns)) try_drain(inbox);
 }
 
 }  // namespace weft::device::detail

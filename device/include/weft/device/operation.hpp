@@ -4,27 +4,10 @@
 #include <weft/device/arguments.hpp>
 #include <weft/device/arrival.hpp>
 #include <weft/device/groups.hpp>
+#include <weft/device/hearsay.hpp>
 #include <weft/device/queue.hpp>
 
 namespace weft::device::detail {
-
-/// A mapped peer's loss is noticed at most this long after the worker has noticed it.
-inline constexpr std::uint64_t hearsay_lasts_ns = 100'000;
-
-/// Whether any peer of the list is known to take no more operations. Hearsay from before `news_at_ns` is not trusted.
-WEFT_DEVICE bool is_troubled(const List& list, Hearsay heard, std::uint64_t news_at_ns) {
-  // Relaxed: the status only ever goes from good to bad, and publishes nothing.
-  const std::uint64_t time_ns = now_ns();
-  if (heard.status != 0) return true;
-  if (heard.heard_at_ns > news_at_ns && time_ns < heard.heard_at_ns + hearsay_lasts_ns) return false;
-  const std::uint64_t status = load_relaxed(&list.verdicts[0].refusal);
-  store_relaxed(status != 0 ? &list.hearsay->status : &list.hearsay->heard_at_ns, status != 0 ? status : time_ns);
-  return status != 0;
-}
-
-WEFT_DEVICE Hearsay hearsay_of(const List& list) {
-  return {load_relaxed(&list.hearsay->heard_at_ns), load_relaxed(&list.hearsay->status), 0};
-}
 
 WEFT_DEVICE Scope scope_of(const Element& element) { return element.is_on_this_gpu != 0 ? Scope::gpu : Scope::system; }
 
@@ -33,38 +16,59 @@ WEFT_DEVICE void add_to_mapped(const Element& element, const Counter& counter, S
   add_release(reinterpret_cast<std::uint64_t*>(element.mapped + counter.offset), counter.amount, scope);
 }
 
-/// The fast path, for one part to a mapped peer that is well, on a channel with nothing queued.
+/// By one thread.
+WEFT_DEVICE Status post_addition(const List& list, const Counter& counter, const Options& options, std::uint64_t& end) {
+  const Thread alone;
+  const std::uint64_t amount = counter.amount;
+  return Queue{list.channels, options.channel}.post(alone, {list.id, counter.element, counter.offset},
+                                                    reinterpret_cast<const std::byte*>(&amount), sizeof amount,
+                                                    Stamp::is_add | (options.no_delay ? Stamp::is_urgent : 0), end);
+}
+
+/// The fast path, for one part to a peer that is well: mapped on a channel with nothing queued, or one record.
 /// False means only "not this way": nothing was written, and the general way will either work or say why not.
 template <class Group>
-WEFT_DEVICE bool try_put_mapped(Group& group, const List& list, const Part& part, const Counter& counter,
-                                std::uint32_t channel) {
+WEFT_DEVICE bool try_put(Group& group, const List& list, const Part& part, const Counter& counter,
+                         const Options& options, Request& request) {
   const bool has_counter = counter.element != Counter::none;
   if (part.element >= list.size() || (has_counter && counter.element >= list.size())) return false;
-  // All the loads start before the first is looked at, so together they cost one trip to the cache.
   const Element data = list.elements[part.element];
   const Element word = list.elements[has_counter ? counter.element : part.element];
+  const Queue queue{list.channels, options.channel};
+  const bool is_mapped = data.mapped != nullptr;
   bool must_wait = false;
   if (group.rank() == 0) {
-    const ChannelState& state = Queue{list.channels, channel}.state();
-    const std::uint64_t claimed = load_relaxed(&state.claimed);
-    const Hearsay heard = hearsay_of(list);
-    // Acquire: what the device actor has written happens before this write to the same place.
-    must_wait = claimed != 0 && claimed > load_acquire(&state.done_seen);
-    must_wait = must_wait || is_troubled(list, heard, claimed != 0 ? load_relaxed(&state.done_seen_at_ns) : 0);
+    // Relaxed: what matters here are the group's own earlier posts.
+    const std::uint64_t claimed = is_mapped ? load_relaxed(&queue.state().claimed) : 0;
+    must_wait =
+        !queue.is_done(claimed) ||
+        refusal_of(list, data.link + 1, claimed != 0 ? load_relaxed(&queue.state().news_at_ns) : 0) != Status::ok;
   }
-  if (data.mapped == nullptr || (has_counter && word.takes_atomics == 0) || data.link != word.link ||
-      check(part, data) != Status::ok || (has_counter && check(counter, word) != Status::ok) ||
-      group.share(must_wait ? 1 : 0) != 0) {
+  const bool is_simple = is_mapped ? !has_counter || word.takes_atomics != 0 : part.size - 1 < max_payload;
+  if (!is_simple || data.link != word.link || check(part, data) != Status::ok ||
+      (has_counter && check(counter, word) != Status::ok) || group.share(must_wait ? 1 : 0) != 0) {
     return false;
   }
-  copy_bytes(data.mapped + part.remote_offset, data.local + part.local_offset, part.size, group.rank(), group.size());
-  group.sync();
-  if (has_counter && group.rank() == 0)
-    add_to_mapped(word, counter, data.is_on_this_gpu != 0 ? scope_of(word) : Scope::system);
+  if (is_mapped) {
+    copy_bytes(data.mapped + part.remote_offset, data.local + part.local_offset, part.size, group.rank(), group.size());
+    group.sync();
+    if (has_counter && group.rank() == 0)
+      add_to_mapped(word, counter, data.is_on_this_gpu != 0 ? scope_of(word) : Scope::system);
+    return true;
+  }
+  request.channel = options.channel;
+  request.verdict = data.link + 1;
+  request.status = queue.post(group, {list.id, part.element, part.remote_offset}, data.local + part.local_offset,
+                              static_cast<std::uint32_t>(part.size),
+                              options.no_delay && !has_counter ? Stamp::is_urgent : 0, request.end);
+  if (!has_counter || request.status != Status::ok) return true;
+  if (group.rank() == 0) request.status = post_addition(list, counter, options, request.end);
+  request.status = share(group, request.status);
+  request.end = group.share(group.rank() == 0 ? request.end : 0);
   return true;
 }
 
-/// One call by one group, the general way. Its steps are functions apart, which keeps the registers few.
+/// One call by one group, the general way.
 template <class Group>
 class Operation {
  public:
@@ -72,10 +76,11 @@ class Operation {
                         const Options& options)
       : group_(group), list_(list), parts_(parts), counter_(counter), options_(options) {}
 
-  WEFT_DEVICE_APART Request run() {
+  WEFT_DEVICE Request run() {
     Request request{0, 0, options_.channel, 0, check_arguments()};
     if (request.status != Status::ok) return request;
     request.status = prepare();
+    WEFT_ROLLED
     for (std::uint32_t index = 0; index < parts_.count && request.status == Status::ok; ++index)
       request.status = move(index);
     group_.sync();
@@ -106,24 +111,26 @@ class Operation {
     return !has_queued_ && list_.elements[counter_.element].takes_atomics != 0;
   }
 
-  WEFT_DEVICE_APART Status check_arguments() {
+  WEFT_DEVICE Status check_arguments() {
     if constexpr (spans_grid<Group>) {
       if (group_.blocks() > Arrival::max_blocks) return Status::invalid_argument;
     }
     if (has_counter() && counter_.element >= list_.size()) return Status::bad_index;
     Status status = has_counter() ? check(counter_, list_.elements[counter_.element]) : Status::ok;
+    WEFT_ROLLED
     for (std::uint64_t index = group_.rank(); index < parts_.count && status == Status::ok; index += group_.size())
       status = check(list_, parts_, static_cast<std::uint32_t>(index), counter_);
     return share(group_, status);
   }
 
   /// Finds out which routes and peers the operation takes, and whether it may.
-  WEFT_DEVICE_APART Status prepare() {
+  WEFT_DEVICE Status prepare() {
     bool has_mapped = false;
     const auto note = [&](const Element& element) {
       link_ = link_ == no_link || link_ == element.link ? element.link : many_links;
       if (element.mapped != nullptr && element.is_on_this_gpu == 0) scope_ = Scope::system;
     };
+    WEFT_ROLLED
     for (std::uint32_t index = 0; index < parts_.count; ++index) {
       (element_of(index).mapped != nullptr ? has_mapped : has_queued_) = true;
       note(element_of(index));
@@ -139,21 +146,23 @@ class Operation {
       const std::uint64_t claimed = has_mapped || may_post_nothing ? load_relaxed(&state.claimed) : 0;
       if (may_post_nothing) end_ = claimed;  // If it posts nothing, its request still stands for the earlier ones.
       if (has_mapped && claimed != 0) status = queue().await_done(claimed);
-      const std::uint64_t news_at_ns = has_mapped ? load_relaxed(&state.done_seen_at_ns) : 0;
-      if (status == Status::ok && is_troubled(list_, hearsay_of(list_), news_at_ns)) status = ask_about_peers();
+      if (status == Status::ok) status = ask_about_peers(has_mapped ? load_relaxed(&state.news_at_ns) : 0);
     }
     return share(group_, status);
   }
 
-  [[nodiscard]] WEFT_DEVICE Status ask_about_peers() const {
+  [[nodiscard]] WEFT_DEVICE Status ask_about_peers(std::uint64_t news_at_ns) const {
     if (link_ == no_link) return Status::ok;
-    std::uint64_t refusal = link_ == many_links ? 0 : load_relaxed(&list_.verdicts[link_ + 1].refusal);
-    for (std::uint32_t index = 0; link_ == many_links && index < parts_.count && refusal == 0; ++index)
-      refusal = load_relaxed(&list_.verdicts[element_of(index).link + 1].refusal);
-    return static_cast<Status>(refusal);
+    Status status = refusal_of(list_, link_ == many_links ? 0 : link_ + 1, news_at_ns);
+    if (link_ != many_links || status == Status::ok) return status;
+    status = Status::ok;
+    WEFT_ROLLED
+    for (std::uint32_t index = 0; index < parts_.count && status == Status::ok; ++index)
+      status = refusal_of(list_, element_of(index).link + 1, news_at_ns);
+    return status;
   }
 
-  WEFT_DEVICE_APART Status move(std::uint32_t index) {
+  WEFT_DEVICE Status move(std::uint32_t index) {
     const Part part = parts_.at(index, list_, counter_);
     const Element& element = list_.elements[part.element];
     const bool is_last = index + 1 == parts_.count;
@@ -166,7 +175,6 @@ class Operation {
                  is_dealt ? group_.rank() % warp_size : group_.rank(), is_dealt ? warp_size : group_.size());
       return Status::ok;
     }
-    if (!spans_grid<Group> && part.size <= max_payload) return move_tile(part, is_last);
 
     // In a grid, a tile's place behind the key says which block moves it. So two calls through one key keep their
     // order.
@@ -178,6 +186,7 @@ class Operation {
       tile += (group_.block() + step - tile % step) % step;
     }
     Status status = Status::ok;
+    WEFT_ROLLED
     for (; tile * max_payload < start + part.size && status == Status::ok; tile += step) {
       const std::uint64_t from = tile * max_payload > start ? tile * max_payload - start : 0;
       const std::uint64_t to =
@@ -188,7 +197,7 @@ class Operation {
     return status;
   }
 
-  WEFT_DEVICE_APART Status move_tile(Part tile, bool is_last) {
+  WEFT_DEVICE Status move_tile(Part tile, bool is_last) {
     const Element& element = list_.elements[tile.element];
     const std::byte* source = element.local + tile.local_offset;
     if (spans_grid<Group> && element.mapped != nullptr) {
@@ -201,7 +210,7 @@ class Operation {
   }
 
   /// By one thread of each block.
-  WEFT_DEVICE_APART Status arrive(std::uint64_t tag, Status status) {
+  WEFT_DEVICE Status arrive(std::uint64_t tag, Status status) {
     const Arrival arrival{list_.arrivals, tag};
     // Relaxed, twice: arriving and leaving publish it to the other blocks' requests.
     if (status != Status::ok) store_relaxed(&list_.hearsay->has_grid_failed, 1);
@@ -214,16 +223,13 @@ class Operation {
   }
 
   /// By one thread, after all the data.
-  WEFT_DEVICE_APART Status signal() {
+  WEFT_DEVICE Status signal() {
     if (!has_counter()) return Status::ok;
     if (is_counter_mapped()) {
       add_to_mapped(list_.elements[counter_.element], counter_, scope_);
       return Status::ok;
     }
-    const Thread alone;
-    return queue().post(alone, {list_.id, counter_.element, counter_.offset},
-                        reinterpret_cast<const std::byte*>(&counter_.amount), sizeof counter_.amount,
-                        Stamp::is_add | (options_.no_delay ? Stamp::is_urgent : 0), end_);
+    return post_addition(list_, counter_, options_, end_);
   }
 
   Group& group_;
@@ -250,28 +256,25 @@ WEFT_DEVICE Status carry_out(Group&& group, const List& list, const Parts& parts
   return answer(options, Operation<std::remove_reference_t<Group>>{group, list, parts, counter, options}.run());
 }
 
-WEFT_DEVICE Status refusal_for(const List& list, const Request& request) {
-  return static_cast<Status>(load_relaxed(&list.verdicts[request.verdict].refusal));
-}
-
 /// By one thread.
 WEFT_DEVICE Status look_at(const List& list, Request& request) {
   if (request.status != Status::ok || (request.end == 0 && request.grid_tag == 0)) return request.status;
   if (list.elements == nullptr) return Status::invalid_argument;
   const Queue queue{list.channels, request.channel};
   if (request.grid_tag != 0) {
-    if (!Arrival{list.arrivals, request.grid_tag}.is_over()) {
-      // A block that has met a failure may have left the kernel, and will never arrive.
-      const auto refusal = is_troubled(list, hearsay_of(list), 0) ? refusal_for(list, request) : Status::ok;
-      return refusal != Status::ok ? refusal : Status::pending;
-    }
-    request.grid_tag = 0;
-    if (load_relaxed(&list.hearsay->has_grid_failed) != 0) request.status = refusal_for(list, request);
+    const bool is_over = Arrival{list.arrivals, request.grid_tag}.is_over();
+    // A block that has met a failure may have left the kernel, and then never arrives.
+    if (!is_over || load_relaxed(&list.hearsay->has_grid_failed) != 0)
+      request.status = refusal_of(list, request.verdict, 0);
     if (request.status != Status::ok) return request.status;
+    if (!is_over) return Status::pending;
+    request.grid_tag = 0;
     request.end = load_relaxed(&queue.state().claimed);  // Whatever the other blocks have queued lies before it.
   }
   if (const Status status = queue.test(request.end); status != Status::ok) return status;
-  // Relaxed: the device actor wrote it before it moved `done`, which has been acquired.
+  // Relaxed: the device actor announced any loss before it reported its progress, which has been acquired.
+  const std::uint64_t news_at_ns = load_relaxed(&queue.state().news_at_ns);
+  if (news_at_ns == 0 || refusal_of(list, request.verdict, news_at_ns) == Status::ok) return Status::ok;
   return static_cast<Status>(load_relaxed(&list.verdicts[request.verdict].loss));
 }
 

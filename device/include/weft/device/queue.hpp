@@ -35,6 +35,19 @@ struct Stamp {
   WEFT_ANYWHERE static constexpr std::uint32_t size(std::uint64_t stamp) { return stamp & 0xffffU; }
 };
 
+/// What the reader reports, as one word that only grows: the position before which all records are at their target
+/// or have failed, whether it has closed, and the low bits of how often some have failed.
+struct Progress {
+  static constexpr std::uint64_t is_closed = 1U << 15U;
+
+  WEFT_ANYWHERE static constexpr std::uint64_t make(std::uint64_t done, std::uint64_t losses = 0) {
+    return done << 16U | losses % is_closed;
+  }
+  WEFT_ANYWHERE static constexpr bool has_news(std::uint64_t before, std::uint64_t after) {
+    return ((before ^ after) & 0xffffU) != 0;
+  }
+};
+
 WEFT_ANYWHERE constexpr std::uint32_t units_for(std::uint32_t payload_size) {
   return (static_cast<std::uint32_t>(sizeof(RecordHead)) + payload_size + unit_size - 1) / unit_size;
 }
@@ -89,51 +102,62 @@ class Queue {
     return Status::ok;
   }
 
-  /// Whether the records before `end` are done.
+  /// Whether the records before `end` are known to be done. Acquire: so is what the reader did with them.
+  [[nodiscard]] WEFT_DEVICE bool is_done(std::uint64_t end) const {
+    return end == 0 || load_acquire(&state_->progress_seen) >= Progress::make(end);
+  }
+  /// The same, but asks the reader.
   [[nodiscard]] WEFT_DEVICE Status test(std::uint64_t end) const {
-    return look(end, state_->done_seen, head().done) ? Status::ok : why_not_yet();
+    if (is_done(end)) return Status::ok;
+    const Status status = outlook();
+    return is_done(end) ? Status::ok : status;
   }
   [[nodiscard]] WEFT_DEVICE Status await_done(std::uint64_t end) const {
-    return await(end, state_->done_seen, head().done);
+    return is_done(end) ? Status::ok : await(state_->progress_seen, Progress::make(end));
   }
 
  private:
-  /// Whether the reader's `word` has reached `goal`. `seen` saves most callers the way over the bus.
-  WEFT_DEVICE bool look(std::uint64_t goal, std::uint64_t& seen, const std::uint64_t& word) const {
-    // Acquire, twice: what the reader did before it moved the word happens before this thread goes on.
-    const std::uint64_t known = load_acquire(&seen);
-    if (known >= goal) return true;
-    const std::uint64_t fresh = load_acquire(&word);
-    // Some of what is done may have failed, so what was heard of the peers before now no longer holds.
-    if (fresh > known && &seen == &state_->done_seen) raise_to(&state_->done_seen_at_ns, now_ns());
-    if (fresh > known) raise_to(&seen, fresh);
-    return fresh >= goal;
+  static constexpr std::uint64_t bus_trip_ns = 1000;
+
+  // Acquire, and release in `raise_to`: the waiting threads follow the reader as if each had looked itself.
+  WEFT_DEVICE void ask_for_room() const {
+    if (is_due(state_->consumed_asked_at_ns, bus_trip_ns))
+      raise_to(&state_->consumed_seen, load_acquire(&head().consumed));
+  }
+  WEFT_DEVICE void ask_for_progress() const {
+    if (!is_due(state_->progress_asked_at_ns, bus_trip_ns)) return;
+    const std::uint64_t fresh = load_acquire(&head().progress);
+    if (Progress::has_news(load_acquire(&state_->progress_seen), fresh)) raise_to(&state_->news_at_ns, now_ns());
+    raise_to(&state_->progress_seen, fresh);
   }
 
-  /// What it waits for may hang on an atomic for this GPU, so it helps. Relaxed: the flags publish nothing.
-  [[nodiscard]] WEFT_DEVICE Status why_not_yet() const {
+  /// `pending` while the reader may still move on. That may hang on an atomic for this GPU, so it helps.
+  [[nodiscard]] WEFT_DEVICE Status outlook() const {
+    ask_for_progress();
     help(inbox_);
+    // Relaxed: the flags publish nothing.
     if (load_relaxed(&state_->is_broken) != 0) return Status::timed_out;
-    return load_relaxed(&head().is_closed) != 0 ? Status::closed : Status::pending;
+    return (load_relaxed(&state_->progress_seen) & Progress::is_closed) != 0 ? Status::closed : Status::pending;
   }
 
-  WEFT_DEVICE Status await(std::uint64_t goal, std::uint64_t& seen, const std::uint64_t& word) const {
-    return load_acquire(&seen) >= goal ? Status::ok : await_slowly(*this, goal, seen, word);
-  }
-  WEFT_DEVICE_APART static Status await_slowly(Queue queue, std::uint64_t goal, std::uint64_t& seen,
-                                               const std::uint64_t& word) {
-    Patience patience{queue.patience_ns_};
+  [[nodiscard]] WEFT_DEVICE Status await(const std::uint64_t& seen, std::uint64_t goal) const {
+    const bool is_for_room = &seen == &state_->consumed_seen;
+    Patience patience{patience_ns_};
     for (std::uint32_t round = 1; round == 1 || patience.wait(); ++round) {
-      const Status status = round % 16 == 0 ? queue.why_not_yet() : Status::pending;
-      if (queue.look(goal, seen, word)) return Status::ok;
+      if (is_for_room) ask_for_room();
+      const Status status = !is_for_room || round % 16 == 0 ? outlook() : Status::pending;
+      const std::uint64_t value = load_acquire(&seen);
+      if (value >= goal) return Status::ok;
       if (status != Status::pending) return status;
-      patience.note(load_relaxed(&seen));
+      patience.note(value);
     }
     return Status::timed_out;
   }
 
   [[nodiscard]] WEFT_DEVICE Status await_room(std::uint64_t end) const {
-    const Status status = await(end > units_ ? end - units_ : 0, state_->consumed_seen, head().consumed);
+    // Acquire: the reader has copied what lay there.
+    if (end <= units_ + load_acquire(&state_->consumed_seen)) return Status::ok;
+    const Status status = await(state_->consumed_seen, end - units_);
     if (status == Status::timed_out) {  // The units are claimed and will stay empty, so the reader can never pass.
       store_relaxed(&state_->is_broken, 1);
       store_relaxed(&head().is_broken, 1);
