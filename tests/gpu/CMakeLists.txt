@@ -16,10 +16,16 @@ add_dependencies(weft_gpu_tests weft_simulated_cuda)
 add_test(NAME gpu.all COMMAND weft_gpu_tests --gtest_brief=1)
 set_tests_properties(gpu.all PROPERTIES LABELS gpu TIMEOUT 600 RESOURCE_LOCK gpu SKIP_REGULAR_EXPRESSION "no usable GPU")
 
-foreach(shard RANGE 3)
-  add_test(NAME simulated.gpu.shard_${shard} COMMAND weft_gpu_tests --gtest_brief=1)
-  set_tests_properties(simulated.gpu.shard_${shard} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "no usable GPU"
-    ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}"
-    ENVIRONMENT_MODIFICATION
+function(weft_simulated_gpu_test name filter environment)
+  add_test(NAME simulated.gpu.${name} COMMAND weft_gpu_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(simulated.gpu.${name} PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "no usable GPU"
+    ENVIRONMENT "${environment}" ENVIRONMENT_MODIFICATION
     "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
+endfunction()
+
+# These interrupt operations, which a slow GPU keeps in flight for longer.
+set(races *Cancelling*:*Endings*:*PeerDeath*:*TakingBack*)
+weft_simulated_gpu_test(races ${races} SIMULATED_CUDA_LAG_US=100)
+foreach(shard RANGE 2)
+  weft_simulated_gpu_test(shard_${shard} -${races} "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX=${shard}")
 endforeach()

@@ -83,6 +83,7 @@ TEST_P(AfterAStream, DestroyingTheWorkerEndsTheWait) {
   EXPECT_FALSE(held.wait_for(2ms));
   worker.reset();
   EXPECT_TRUE(fails(held, Errc::closed));
+  const OnGpu scope;
   EXPECT_EQ(WEFT_TRY_CUDA(cuStreamQuery, stream->handle()), CUDA_ERROR_NOT_READY) << "the worker waited for the stream";
 }
 

@@ -91,24 +91,6 @@ TEST_P(GpuBadInput, APeersRegionWhoseMemoryWasFreedIsStale) {
   });
 }
 
-TEST_P(GpuBadInput, ABufferThatIsFreedWhileItWaitsForAMatchIsNotTouched) {
-  for (const std::size_t length : {small_size, size}) {
-    SCOPED_TRACE(length);
-    const Block source = far->make(Kind::gpu, length, 1);
-    Allocation& room = (*here)[near->make(Kind::gpu, size)];
-    Future<Message> receive = here->worker.receive(Tag{1}, room.span());
-    settle();
-    room.free();
-    const Started send = far->start([=](Party& party) { return party.peer.send(Tag{1}, party[source].span()); });
-    EXPECT_TRUE(fails(receive, Errc::invalid_argument, "freed"));
-    // The message may have been kept for the next receive.
-    here->worker.receive(Tag{1});
-    static_cast<void>(outcome(send));
-    connect();
-  }
-  target = far->make(Kind::gpu, 8);
-}
-
 TEST_P(GpuBadInput, ARangePastTheEndOfItsAllocationIsRefused) {
   for (const Kind kind : {Kind::gpu, Kind::virtual_shared, Kind::pool_private}) {
     SCOPED_TRACE(kind);

@@ -57,6 +57,17 @@ std::span<std::byte> first_piece(const CUctx_st& context, Agent agent, CUdevicep
   return {mapping->bytes + offset, std::min(size, left)};
 }
 
+/// A GPU reads an aligned word whole, so a copy of a counter does not race with the atomics on it.
+void move_bytes(std::span<std::byte> to, const std::byte* from) {
+  std::uint64_t word = 0;
+  if (to.size() == sizeof word && reinterpret_cast<std::uintptr_t>(from) % sizeof word == 0) {
+    // Acquire: sees the data that a counter stands for.
+    word = __atomic_load_n(reinterpret_cast<const std::uint64_t*>(from), __ATOMIC_ACQUIRE);
+    from = reinterpret_cast<const std::byte*>(&word);
+  }
+  std::memmove(to.data(), from, to.size());
+}
+
 }  // namespace
 
 Physical::Physical(std::size_t bytes, int on_device, unsigned types)
@@ -137,7 +148,7 @@ void copy(const CUctx_st& context, Agent agent, CUdeviceptr to, CUdeviceptr from
   for (std::size_t done = 0; done < size;) {
     const auto source = first_piece(context, agent, from + done, size - done);
     const auto target = first_piece(context, agent, to + done, source.size());
-    std::memmove(target.data(), source.data(), target.size());
+    move_bytes(target, source.data());
     done += target.size();
   }
 }

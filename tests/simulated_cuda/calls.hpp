@@ -2,12 +2,14 @@
 //
 // The driver has two GPUs, and is at least as strict as a real one. Each stream is a thread, and Weft's own kernels run
 // on it. The processor cannot touch GPU memory, unless SIMULATED_CUDA_OPEN=1 lets host threads play kernels.
+// SIMULATED_CUDA_LAG_US=N delays each piece of work in a non-blocking stream, which widens the window for races.
 #pragma once
 
 #include <cuda.h>
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 
 namespace weft::simulated {
@@ -31,6 +33,7 @@ inline unsigned bit_of(int device) {
 
 bool is_initialised();
 bool is_memory_open();
+std::chrono::microseconds lag();
 
 /// The body of a driver function.
 template <class Body>

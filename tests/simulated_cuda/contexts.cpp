@@ -8,7 +8,6 @@
 #include <list>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <utility>
 
 #include "calls.hpp"
@@ -30,6 +29,11 @@ thread_local std::array<CUcontext, 64> stack{};
 thread_local std::size_t depth = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
+int number_in(const char* variable) {
+  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? std::stoi(value) : 0;
+}
+
 CUcontext top() { return depth == 0 ? nullptr : stack[depth - 1]; }
 
 void push(CUcontext context) {
@@ -50,9 +54,13 @@ CUresult call_for(CUdevice device, Body body) {
 bool is_initialised() { return life == Life::initialised; }
 
 bool is_memory_open() {
-  static const char* const value = std::getenv("SIMULATED_CUDA_OPEN");  // NOLINT(concurrency-mt-unsafe)
-  static const bool is_open = value != nullptr && std::string_view{value} == "1";
+  static const bool is_open = number_in("SIMULATED_CUDA_OPEN") != 0;
   return is_open;
+}
+
+std::chrono::microseconds lag() {
+  static const std::chrono::microseconds delay{number_in("SIMULATED_CUDA_LAG_US")};
+  return delay;
 }
 
 CUctx_st& current() {

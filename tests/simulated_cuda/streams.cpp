@@ -54,6 +54,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
       const auto work = std::move(queue_.front());
       queue_.pop_front();
       lock.unlock();
+      if (kind == Kind::non_blocking) std::this_thread::sleep_for(lag());
       try {
         if (context.poison == CUDA_SUCCESS) work(context);
       } catch (const Failure& failure) {

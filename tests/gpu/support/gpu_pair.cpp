@@ -69,6 +69,8 @@ std::vector<Route> mapping_routes() {
 
 void GpuPair::SetUp() {
   if (!why_no_gpu().empty()) GTEST_SKIP() << why_no_gpu();
+  // That case has failed, and hundreds more would only bury it.
+  if (!attempt(require_healthy_gpu)) GTEST_SKIP() << "an earlier case has poisoned the CUDA context";
   connect();
 }
 
@@ -138,6 +140,7 @@ void GpuPair::advance(int steps) {
 }
 
 void GpuPair::settle() {
+  must(here->peer.flush());
   // An atomic on memory that cannot be mapped always needs the peer's worker.
   const RemoteRegion word = import(far->make(Kind::heap, 8));
   for (int trip = 0; trip < 2; ++trip) {

@@ -75,7 +75,7 @@ class GpuPair : public ::testing::TestWithParam<Route> {
   [[nodiscard]] bool eventually(const std::function<bool()>& condition);
   /// Lets the workers and the GPU work a little.
   void advance(int steps);
-  /// Makes two round trips, and waits for the GPU, so that whatever was on its way has landed.
+  /// Flushes, makes two round trips, and waits for the GPU, so that whatever was on its way has landed.
   void settle();
 
   Move prepare(Verb verb, Pairing pairing, Layout layout, int near_gpu = 0, int far_gpu = 0);
