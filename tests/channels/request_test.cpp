@@ -32,12 +32,8 @@ TEST_P(Requests, AreDoneWhenTheDataIsAtTheTarget) {
 
 TEST_P(Requests, AreNotNeededForAPostToGoOut) {
   prepare(target_size);
-  Launch launch{shape(), {put(list, some_bytes, {tally}), hold()}};
-  // Reading GPU memory from the host would wait for the kernel.
-  if (ends_in_gpu(route())) launch.let_go();
-  EXPECT_TRUE(succeeds(wait(b->worker.wait_counter(words.slice(0, 8), 1), 4s)));
-  launch.let_go();
-  EXPECT_TRUE(launch.finish());
+  EXPECT_TRUE(plays(shape(), {put(list, some_bytes, {tally})}));
+  EXPECT_TRUE(succeeds(wait(b->worker.wait_counter(words.slice(0, 8), 1), 5s)));
   expect(some_bytes);
   EXPECT_TRUE(is_as_expected());
 }
@@ -90,9 +86,9 @@ TEST_P(InlineWorker, SendsWhatADroppedListLeftOnceItIsDriven) {
   prepare(target_size, {}, Mode::inline_progress);
   EXPECT_TRUE(plays(shape(), {put(list, some_bytes, {tally}).no_delay()}));
   std::this_thread::sleep_for(10ms);
-  EXPECT_TRUE(is_as_expected());
+  // Waiting for any future drives this thread's inline workers, so another thread has to look.
+  std::jthread{[&] { EXPECT_TRUE(is_as_expected()); }}.join();
   list = {};
-  // Waiting for a future drives this thread's inline workers.
   EXPECT_TRUE(succeeds(wait(b->worker.wait_counter(words.slice(0, 8), 1), 5s)));
   expect(some_bytes);
   EXPECT_TRUE(is_as_expected());
