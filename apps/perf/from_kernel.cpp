@@ -14,7 +14,7 @@ class FromKernel final : public Workload {
  public:
   FromKernel(Link& link, const Plan& run)
       : Workload(link, run), adds_(run.verb() == Verb::counter_inc), posts_(source_ != nullptr) {
-    if (posts_) check_fit(gpu_->load(run.posting));
+    if (posts_) check_fit(gpu_->load(run.posting, run.verb()));
     if (!target_ || !(ping_pong_ || adds_)) return;
     // A kernel can wait only for words in GPU memory, wherever the data goes.
     const std::vector<std::byte> zeros(run.posters() * word_size);

@@ -25,7 +25,7 @@ class Gpu {
 
   /// Loads the kernel, which could not be done later while another one waits. Returns how many of its blocks the GPU
   /// can run at once.
-  virtual std::uint64_t load(const Posting& posting) = 0;
+  virtual std::uint64_t load(const Posting& posting, Verb verb) = 0;
   virtual void launch(const Job& job) = 0;
   /// Does not wait, and seldom calls CUDA. Once the status is not `pending`, the kernel has ended.
   virtual Progress progress() = 0;

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "perf/cuda/poster.hpp"
+#include "perf/cuda/poster.cuh"
 #include "perf/gpu.hpp"
 
 namespace weft::apps::perf {
@@ -39,13 +39,14 @@ class Reporter {
   std::uint32_t last_;
 };
 
-template <class Group>
-__global__ void __launch_bounds__(1024)
+// Without the second bound the compiler may aim at two blocks a processor, and halve the registers.
+template <class Group, bool IsSingle>
+__global__ void __launch_bounds__(1024, 1)
     measure(const __grid_constant__ Job job, volatile Bulletin* bulletin, unsigned* ended_blocks) {
   Group group;
-  Poster<Group> poster{group, job, job.posting.poster_of(blockIdx.x, threadIdx.x)};
+  Poster<Group, IsSingle> poster{group, job, job.posting.poster_of(blockIdx.x, threadIdx.x)};
   Reporter reporter{bulletin};
-  const device::Status status = job.turn == Turn::none ? poster.stream(reporter) : poster.ping_pong(reporter);
+  const device::Status status = poster.run(reporter);
   if (status != device::Status::ok) bulletin->failure = static_cast<std::uint32_t>(status);
 
   // Only a hint that the stream is about to be idle, so it needs no fence. The count wraps to 0 for the next launch.
@@ -53,10 +54,15 @@ __global__ void __launch_bounds__(1024)
   if (threadIdx.x == 0 && atomicInc(ended_blocks, gridDim.x - 1) == gridDim.x - 1) bulletin->has_ended = 1;
 }
 
-auto kernel_for(Level level) {
-  if (level == Level::thread) return measure<device::Thread>;
-  if (level == Level::warp) return measure<device::Warp>;
-  return level == Level::block ? measure<device::Block> : measure<device::Grid>;
+template <bool IsSingle>
+auto kernel_at(Level level) {
+  if (level == Level::thread) return measure<device::Thread, IsSingle>;
+  if (level == Level::warp) return measure<device::Warp, IsSingle>;
+  return level == Level::block ? measure<device::Block, IsSingle> : measure<device::Grid, IsSingle>;
+}
+
+auto kernel_for(const Job& job) {
+  return job.verb == Verb::put_single ? kernel_at<true>(job.posting.level) : kernel_at<false>(job.posting.level);
 }
 
 void check(cudaError_t error, const std::string& what) {
@@ -85,7 +91,7 @@ class CudaGpu final : public Gpu {
     check(cudaStreamSynchronize(stream_.get()), "a copy between host and GPU failed");
   }
 
-  std::uint64_t load(const Posting& posting) override {
+  std::uint64_t load(const Posting& posting, Verb verb) override {
     void* bulletin = nullptr;
     check(cudaHostAlloc(&bulletin, sizeof(Bulletin), cudaHostAllocMapped), "cannot allocate pinned memory");
     bulletin_.reset(static_cast<Bulletin*>(bulletin), cudaFreeHost);
@@ -95,13 +101,14 @@ class CudaGpu final : public Gpu {
     // A launch of no iterations also has CUDA set the kernel's stack aside.
     Job nothing;
     nothing.posting = posting;
+    nothing.verb = verb;
     launch(nothing);
     check(cudaStreamSynchronize(stream_.get()), "the kernel failed");
 
     int processors = 0;
     int blocks_each = 0;
     check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, id_), "cannot query the GPU");
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_each, kernel_for(posting.level),
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_each, kernel_for(nothing),
                                                         static_cast<int>(posting.threads), 0),
           "cannot query the kernel");
     return static_cast<std::uint64_t>(processors) * static_cast<std::uint64_t>(blocks_each);
@@ -109,7 +116,8 @@ class CudaGpu final : public Gpu {
 
   void launch(const Job& job) override {
     *bulletin_ = {};
-    kernel_for(job.posting.level)<<<job.posting.blocks, job.posting.threads, 0, stream_.get()>>>(
+    cudaGetLastError();  // Forgets a "not ready" from `progress`.
+    kernel_for(job)<<<job.posting.blocks, job.posting.threads, 0, stream_.get()>>>(
         job, bulletin_.get(), reinterpret_cast<unsigned*>(ended_blocks_.get()));
     check(cudaGetLastError(), "cannot launch the kernel");
     asked_at_ = Clock::now();
