@@ -151,13 +151,15 @@ Error SegmentList::assign(const ConstBuffer& local, const RemoteSlice& remote) {
   return error ? about(error, "the slice") : conclude();
 }
 
-void SegmentList::append_posted(const Segment& segment, const RemoteState& remote) {
+void SegmentList::assign_posted(PoolVector<Segment> segments, std::span<const PostedRun> runs) {
   is_posted_ = true;
+  segments_ = std::move(segments);
   // Each key has a transfer of its own, so here kinds of memory may mix.
-  if (&remote != last_remote_)
-    groups_.push_back({remote.handle, remote.location, remote.is_grant, {}, nullptr, segments_.size(), 0, 0});
-  last_remote_ = &remote;
-  add(segment, nullptr, remote);
+  for (std::size_t index = 0; index < runs.size(); ++index) {
+    const auto& [remote, first, bytes] = runs[index];
+    const std::size_t end = index + 1 < runs.size() ? runs[index + 1].first : segments_.size();
+    groups_.push_back({remote->handle, remote->location, remote->is_grant, {}, nullptr, first, end - first, bytes});
+  }
 }
 
 Error SegmentList::conclude() {

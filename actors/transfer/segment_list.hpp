@@ -32,9 +32,14 @@ class SegmentList {
   Error assign(std::span<const Element> elements);
   Error assign(const Pages& local, const RemotePages& remote);
 
-  /// In place of those, for the device actor: host bytes that have been checked, in the order of their keys.
-  /// Their way avoids kernels.
-  void append_posted(const Segment& segment, const RemoteState& remote);
+  /// In place of those, for the device actor: segments of host memory that have been checked, in a run for each key.
+  /// Their way is not held up by a kernel that waits for them.
+  struct PostedRun {
+    const RemoteState* remote;
+    std::size_t first;
+    std::uint64_t bytes;
+  };
+  void assign_posted(PoolVector<Segment> segments, std::span<const PostedRun> runs);
 
   [[nodiscard]] Direction direction() const noexcept { return direction_; }
   [[nodiscard]] std::span<const Group> groups() const noexcept { return groups_; }

@@ -1,27 +1,7 @@
 // Combining writes and additions.
 #include "device/actor/batch.hpp"
 
-#include <bit>
-
-#include "engine/copy.hpp"
-
 namespace weft::detail::cuda {
-
-void Batch::Page::mark(std::size_t from, std::size_t to) noexcept {
-  while (from < to) {
-    const std::size_t count = std::min(to - from, 64 - from % 64);
-    written[from / 64] |= ~std::uint64_t{0} >> (64 - count) << (from % 64);
-    from += count;
-  }
-}
-
-std::size_t Batch::Page::next(std::size_t from, bool is_written) const noexcept {
-  for (; from < page_size; from += 64 - from % 64) {
-    const std::uint64_t bits = (is_written ? written[from / 64] : ~written[from / 64]) >> (from % 64);
-    if (bits != 0) return from + static_cast<std::size_t>(std::countr_zero(bits));
-  }
-  return page_size;
-}
 
 std::size_t Batch::page_for(std::uint32_t key, std::uint64_t number) {
   std::size_t slot = ((number + (std::uint64_t{key} << 40U)) * 0x9e3779b97f4a7c15U >> 40U) % slots_.size();
@@ -44,7 +24,7 @@ bool Batch::covers_a_counter(std::uint32_t key, std::uint64_t offset, std::uint6
   });
 }
 
-bool Batch::try_write(std::uint32_t key, std::uint64_t offset, Bytes bytes) {
+bool Batch::try_write_anywhere(std::uint32_t key, std::uint64_t offset, Bytes bytes) {
   // The additions follow all the writes, so a write over an earlier one's word would come too soon.
   if (pages_.size() + bytes.size() / page_size + 2 > max_pages || covers_a_counter(key, offset, bytes.size()))
     return false;
@@ -52,8 +32,11 @@ bool Batch::try_write(std::uint32_t key, std::uint64_t offset, Bytes bytes) {
     const std::size_t index = page_for(key, offset / page_size);
     const std::size_t from = offset % page_size;
     const std::size_t size = std::min(bytes.size(), page_size - from);
-    copy_payload(data_.data() + index * page_size + from, bytes.data(), size);
-    pages_[index].mark(from, from + size);
+    last_ = &pages_[index];
+    last_data_ = data_.data() + index * page_size;
+    copy_payload(last_data_ + from, bytes.data(), size);
+    for (std::size_t at = from; at < from + size; at += 64 - at % 64)
+      last_->written[at / 64] |= bits(at % 64, std::min(from + size - at, 64 - at % 64));
     bytes = bytes.subspan(size);
     offset += size;
   }
@@ -80,6 +63,7 @@ bool Batch::try_add(const Addition& addition, std::uint32_t& place) {
 void Batch::clear() noexcept {
   for (const Page& page : pages_) slots_[page.slot] = 0;
   pages_.clear();
+  last_ = nullptr;
   order_.clear();
   if (!additions_.empty()) last_addition_.clear();
   additions_.clear();

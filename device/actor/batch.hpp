@@ -4,8 +4,10 @@
 // on copies of the pages that they touch. What is sent is the outcome, in which neighbours have joined.
 #pragma once
 
+#include <bit>
 #include <unordered_map>
 
+#include "engine/copy.hpp"
 #include "engine/memory/mapping.hpp"
 #include "transports/chunk.hpp"
 
@@ -21,7 +23,17 @@ class Batch : Immovable {
   };
 
   /// Each returns false, with nothing changed, if it has to go into the next batch.
-  bool try_write(std::uint32_t key, std::uint64_t offset, Bytes bytes);
+  bool try_write(std::uint32_t key, std::uint64_t offset, Bytes bytes) {
+    // The fast path: a few bytes, on the page of the write before.
+    const std::size_t from = offset % page_size;
+    if (last_ == nullptr || last_->number != offset / page_size || last_->key != key ||
+        bytes.size() - 1 >= 64 - from % 64 || !additions_.empty()) {
+      return try_write_anywhere(key, offset, bytes);
+    }
+    copy_payload(last_data_ + from, bytes.data(), bytes.size());
+    last_->written[from / 64] |= bits(from % 64, bytes.size());
+    return true;
+  }
   /// It joins an earlier addition to that word, unless that would overtake the one at `place`, which is then updated.
   bool try_add(const Addition& addition, std::uint32_t& place);
 
@@ -34,10 +46,15 @@ class Batch : Immovable {
                       [&](std::uint16_t index) { return std::pair{pages_[index].key, pages_[index].number}; });
     for (const std::uint16_t index : order_) {
       const Page& page = pages_[index];
-      for (std::size_t from = page.next(0, true); from != page_size;) {
-        const std::size_t to = page.next(from, false);
-        visit(page.key, Segment{data_.data() + index * page_size + from, page.number * page_size + from, to - from});
-        from = page.next(to, true);
+      std::byte* const data = data_.data() + index * page_size;
+      for (std::size_t word = 0; word < page.written.size(); ++word) {
+        for (std::uint64_t left = page.written[word]; left != 0;) {
+          const auto first = static_cast<std::size_t>(std::countr_zero(left));
+          const auto size = static_cast<std::size_t>(std::countr_one(left >> first));
+          const std::size_t from = 64 * word + first;
+          visit(page.key, Segment{data + from, page.number * page_size + from, size});
+          left &= ~bits(first, size);
+        }
       }
     }
   }
@@ -51,10 +68,6 @@ class Batch : Immovable {
     std::uint16_t slot;
     std::uint64_t number;
     std::array<std::uint64_t, page_size / 64> written;
-
-    void mark(std::size_t from, std::size_t to) noexcept;
-    /// The first byte from there on that is written, or is not. `page_size` if there is none.
-    [[nodiscard]] std::size_t next(std::size_t from, bool is_written) const noexcept;
   };
   struct Word {
     std::uint32_t key;
@@ -63,11 +76,18 @@ class Batch : Immovable {
     std::size_t operator()(const Word& word) const noexcept { return word.offset + word.key * 0x9e3779b9U; }
   };
 
+  /// `count` is 1 to 64.
+  static std::uint64_t bits(std::size_t first, std::size_t count) noexcept {
+    return ~std::uint64_t{0} >> (64 - count) << first;
+  }
+  bool try_write_anywhere(std::uint32_t key, std::uint64_t offset, Bytes bytes);
   std::size_t page_for(std::uint32_t key, std::uint64_t number);
   [[nodiscard]] bool covers_a_counter(std::uint32_t key, std::uint64_t offset, std::uint64_t size) const noexcept;
 
   Mapping data_ = Mapping::anonymous(page_size * max_pages);
   PoolVector<Page> pages_;
+  Page* last_ = nullptr;
+  std::byte* last_data_ = nullptr;
   PoolVector<std::uint16_t> order_;
   std::array<std::uint16_t, 2 * max_pages> slots_{};  // A hash table of page indices, plus one.
 

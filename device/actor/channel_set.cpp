@@ -41,35 +41,47 @@ bool ChannelSet::drain(const ListTable& lists) {
 }
 
 bool ChannelSet::drain(Channel& channel, const ListTable& lists) {
-  const Queue& queue = channel.queue;
+  const Queue queue = channel.queue;
   const std::uint64_t start = channel.consumed;
-  const ListState* list = nullptr;
-  while (channel.consumed - start < units_per_turn) {
+  // Most records are plain writes through the element of the record before, which has been looked up and let in.
+  RecordHead known{};
+  const ListState::Target* target = nullptr;
+  Batch* batch = nullptr;
+  std::uint64_t at = start;
+  for (std::uint64_t stamp = 0; at - start < units_per_turn; at += units_for(Stamp::size(stamp))) {
     // Acquire: pairs with the release in `Queue::post`.
-    const std::uint64_t stamp = load_acquire(queue.stamp(channel.consumed));
-    if (!Stamp::is_for(stamp, channel.consumed) || Stamp::size(stamp) > max_payload) break;
-    if (channel.consumed != start) __builtin_prefetch(queue.record(channel.consumed + units_ahead));
+    stamp = load_acquire(queue.stamp(at));
+    if (!Stamp::is_for(stamp, at) || Stamp::size(stamp) > max_payload) break;
+    __builtin_prefetch(queue.record(at + units_ahead));
+    __builtin_prefetch(queue.stamp(at + 2 * units_ahead));
     RecordHead head{};
-    std::memcpy(&head, queue.record(channel.consumed), sizeof head);
-    if (list == nullptr || list->id != head.list) {
-      const auto found = lists.find(head.list);
-      list = found != lists.end() ? found->second.get() : nullptr;
+    std::memcpy(&head, queue.record(at), sizeof head);
+    const Bytes payload{queue.record(at) + sizeof head, Stamp::size(stamp)};
+    if (batch != nullptr && head.list == known.list && head.element == known.element &&
+        (stamp & (Stamp::is_add | Stamp::is_urgent)) == 0 && fits(head.offset, payload.size(), target->size) &&
+        batch->try_write(target->key, target->offset + head.offset, payload)) [[likely]] {
+      continue;
     }
-    if (list != nullptr && !take(channel, *list, head, stamp)) break;
-    channel.consumed += units_for(Stamp::size(stamp));
+    batch = nullptr;
+    const auto list = lists.find(head.list);
+    if (list == lists.end() || head.element >= list->second->targets.size()) continue;
+    known = head;
+    target = &list->second->targets[head.element];
+    channel.consumed = at;
+    if (!take(channel, *target, head.offset, payload, stamp)) break;
+    if (!target->flow->refusal()) batch = &target->flow->filling();
   }
+  channel.consumed = at;
   if (channel.consumed == start) return false;
   // Release: the records have been copied before a writer that sees this reuses their room.
   store_release(&queue.head().consumed, channel.consumed, Scope::system);
   return true;
 }
 
-bool ChannelSet::take(Channel& channel, const ListState& list, const RecordHead& head, std::uint64_t stamp) {
-  if (head.element >= list.targets.size()) return true;
-  const ListState::Target& target = list.targets[head.element];
+bool ChannelSet::take(Channel& channel, const ListState::Target& target, std::uint64_t offset, Bytes payload,
+                      std::uint64_t stamp) {
   Flow& flow = *target.flow;
-  Bytes payload{channel.queue.record(channel.consumed) + sizeof head, Stamp::size(stamp)};
-  if (flow.refusal() || flow.peer() == nullptr || !fits(head.offset, payload.size(), target.size)) [[unlikely]] {
+  if (flow.refusal() || flow.peer() == nullptr || !fits(offset, payload.size(), target.size)) [[unlikely]] {
     channel.has_new_loss = true;
     flow.lose(flow.refusal() ? flow.refusal()
                              : Error{Errc::invalid_argument, "a channel's queue has been overwritten"});
@@ -77,7 +89,7 @@ bool ChannelSet::take(Channel& channel, const ListState& list, const RecordHead&
   }
   Stake* stake = stake_in(channel, flow);
   if (stake == nullptr) return false;
-  Batch::Addition addition{target.key, target.offset + head.offset, 0};
+  Batch::Addition addition{target.key, target.offset + offset, 0};
   const bool is_taken = (stamp & Stamp::is_add) != 0 && take_front(payload, addition.amount)
                             ? flow.filling().try_add(addition, stake->last_addition)
                             : flow.filling().try_write(target.key, addition.offset, payload);

@@ -52,7 +52,7 @@ class ChannelSet : Immovable {
 
   static bool drain(Channel& channel, const ListTable& lists);
   /// False if the record has to wait.
-  static bool take(Channel& channel, const ListState& list, const device::detail::RecordHead& head,
+  static bool take(Channel& channel, const ListState::Target& target, std::uint64_t offset, Bytes payload,
                    std::uint64_t stamp);
   static void tell(Channel& channel, std::uint64_t flags) noexcept;
   /// Null if the record has to wait.

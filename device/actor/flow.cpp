@@ -40,11 +40,6 @@ void announce(std::uint64_t& verdict, Status status) noexcept {
 
 Peer* Flow::peer() const noexcept { return Internals::peer(peer_).get(); }
 
-Batch& Flow::filling() {
-  if (!filling_) filling_ = std::make_shared<Batch>();
-  return *filling_;
-}
-
 bool Flow::advance(Clock::time_point now, std::chrono::nanoseconds timeout) {
   const bool has_moved = started_ != finished_ && collect(now, timeout);
   if (!filling_ || filling_->empty()) return has_moved;
@@ -65,9 +60,18 @@ void Flow::send(Clock::time_point now) {
 
   Peer& to = *peer();
   SegmentList writes{Direction::write, to.domain, to.context};
+  PoolVector<Segment> segments;
+  segments.reserve(most_segments_);
+  PoolVector<SegmentList::PostedRun> runs;
+  std::size_t last_key = SIZE_MAX;
   flying_->for_each_write([&](std::uint32_t key, const Segment& segment) {
-    writes.append_posted(segment, *RemoteState::of(Internals::state(keys[key]).get()));
+    const bool is_new = std::exchange(last_key, key) != key;
+    if (is_new) runs.push_back({RemoteState::of(Internals::state(keys[key]).get()), segments.size(), 0});
+    if (is_new || !segments.back().try_append(segment)) segments.push_back(segment);
+    runs.back().bytes += segment.size;
   });
+  most_segments_ = std::max(segments.size(), most_segments_ / 2);
+  writes.assign_posted(std::move(segments), runs);
   if (writes.segment_count() == 0) return send_additions(0);
   const auto additions = flying_->additions();
   const Signal first = additions.empty() ? Signal{} : signal_for(additions.front());

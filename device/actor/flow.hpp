@@ -23,7 +23,10 @@ class Flow : Immovable {
   std::vector<RemoteRegion> keys;
 
   /// The batch that takes operations now. Batches are numbered from 1.
-  Batch& filling();
+  Batch& filling() {
+    if (!filling_) filling_ = std::make_shared<Batch>();
+    return *filling_;
+  }
   [[nodiscard]] std::uint64_t filling_number() const noexcept { return started_ + 1; }
   [[nodiscard]] bool is_done(std::uint64_t number) const noexcept { return number <= finished_; }
   [[nodiscard]] bool is_idle() const noexcept { return started_ == finished_ && (!filling_ || filling_->empty()); }
@@ -55,6 +58,7 @@ class Flow : Immovable {
   PoolVector<Future<void>> futures_;
   std::uint64_t started_ = 0;
   std::uint64_t finished_ = 0;
+  std::size_t most_segments_ = 0;  // In a recent batch.
   bool has_more_additions_ = false;
   bool is_hurried_ = false;
   Clock::time_point filling_since_;

@@ -12,16 +12,12 @@ Atomics::Atomics(std::uint8_t ordinal)
     : device_(Device::get(ordinal)),
       entries_(device_, KernelMemory::Place::host, Inbox::capacity * sizeof(InboxEntry)),
       words_(device_, KernelMemory::Place::host, sizeof(Words)),
-      state_(device_, KernelMemory::Place::gpu, sizeof(Inbox::State)),
+
       stream_(device_.take_stream()),
       inbox_{entries_.at<InboxEntry>(), &words_.at<Words>()->posted, device_.count_of(stream_),
-             state_.at<Inbox::State>()} {
+             reinterpret_cast<Inbox::State*>(device_.take_zeroed_memory(sizeof(Inbox::State)))} {
   device_.load_kernels();
   words_.at<Words>()->posted = stream_.count;
-  const InContext in{device_.context()};
-  check(driver().cuMemcpyAsync(address_of(state_.at()), address_of(entries_.at()), state_.size(), stream_.handle),
-        "clear GPU memory");
-  check(driver().cuStreamSynchronize(stream_.handle), "clear GPU memory");
 }
 
 Ticket Atomics::post(const InboxEntry& entry) {

@@ -25,7 +25,7 @@ class Atomics : Immovable {
   Device& device_;
   KernelMemory entries_;
   KernelMemory words_;
-  KernelMemory state_;
+
   std::mutex mutex_;
   Stream stream_;  // Its count is what has been posted.
   device::detail::Inbox inbox_;

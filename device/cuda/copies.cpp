@@ -106,8 +106,8 @@ void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copi
   }
 }
 
-void copy_by_kernel(Device& device, CUstream stream, std::span<const GpuCopy> copies, const Config& config,
-                    PinnedBlock& scratch) {
+Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, const Config& config,
+                      PinnedBlock& scratch) {
   std::uint64_t count = 0;
   for (const GpuCopy& copy : copies) count += tiles_in(copy.size);
   scratch = Gpus::get()->pin(device.ordinal(), count * sizeof(kernels::Item));
@@ -118,26 +118,27 @@ void copy_by_kernel(Device& device, CUstream stream, std::span<const GpuCopy> co
       *next++ = {to + at, from + at, std::min<std::uint64_t>(size - at, tile_size)};
   }
   const Shape shape = shape_for(count, total_size(copies), config);
-  device.launch(stream, shape.blocks, kernels::copy_threads, kernels::CopyList{items, count, shape.per_block});
+  return device.launch_copy(stream, shape.blocks, kernels::CopyList{items, count, shape.per_block, {}});
 }
 
-void copy_by_kernel(Device& device, CUstream stream, Direction direction, const PageList& pages, std::byte* remote,
-                    const Config& config) {
+Ticket copy_by_kernel(Device& device, Stream& stream, Direction direction, const PageList& pages, std::byte* remote,
+                      const Config& config) {
   const std::uint64_t tiles = tiles_in(pages.page_size);
   const Shape shape = shape_for(pages.count * tiles, pages.count * pages.page_size, config);
   std::byte* const theirs = remote + pages.remote_offset;
   const bool is_write = direction == Direction::write;
-  device.launch(stream, shape.blocks, kernels::copy_threads,
-                kernels::CopyPages{.to = is_write ? theirs : pages.local,
-                                   .from = is_write ? pages.local : theirs,
-                                   .to_pages = is_write ? pages.remote_pages() : pages.local_pages(),
-                                   .from_pages = is_write ? pages.local_pages() : pages.remote_pages(),
-                                   .to_stride = is_write ? pages.remote_stride : pages.local_stride,
-                                   .from_stride = is_write ? pages.local_stride : pages.remote_stride,
-                                   .page_size = pages.page_size,
-                                   .count = pages.count,
-                                   .tiles_per_page = static_cast<std::uint32_t>(tiles),
-                                   .per_block = shape.per_block});
+  return device.launch_copy(stream, shape.blocks,
+                            kernels::CopyPages{.to = is_write ? theirs : pages.local,
+                                               .from = is_write ? pages.local : theirs,
+                                               .to_pages = is_write ? pages.remote_pages() : pages.local_pages(),
+                                               .from_pages = is_write ? pages.local_pages() : pages.remote_pages(),
+                                               .to_stride = is_write ? pages.remote_stride : pages.local_stride,
+                                               .from_stride = is_write ? pages.local_stride : pages.remote_stride,
+                                               .page_size = pages.page_size,
+                                               .count = pages.count,
+                                               .tiles_per_page = static_cast<std::uint32_t>(tiles),
+                                               .per_block = shape.per_block,
+                                               .mark = {}});
 }
 
 }  // namespace weft::detail::cuda

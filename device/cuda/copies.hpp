@@ -13,9 +13,9 @@ bool are_regular(std::span<const GpuCopy> copies) noexcept;
 void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copies);
 
 /// Sets `scratch` to the memory that the kernel reads its list from.
-void copy_by_kernel(Device& device, CUstream stream, std::span<const GpuCopy> copies, const Config& config,
-                    PinnedBlock& scratch);
-void copy_by_kernel(Device& device, CUstream stream, Direction direction, const PageList& pages, std::byte* remote,
-                    const Config& config);
+Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, const Config& config,
+                      PinnedBlock& scratch);
+Ticket copy_by_kernel(Device& device, Stream& stream, Direction direction, const PageList& pages, std::byte* remote,
+                      const Config& config);
 
 }  // namespace weft::detail::cuda

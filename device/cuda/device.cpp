@@ -71,6 +71,7 @@ void Device::load_kernels() {
   for (std::size_t index = 0; index < kernel_names.size(); ++index)
     check(driver().cuModuleGetFunction(&functions_[index], module, std::string{kernel_names[index]}.c_str()),
           "load a kernel");
+  finished_blocks_ = reinterpret_cast<std::uint32_t*>(take_zeroed_memory(Board::capacity * sizeof(std::uint32_t)));
   is_loaded_.store(true, std::memory_order_release);
 }
 
@@ -135,6 +136,17 @@ std::byte* Device::take_memory(std::size_t size) {
     check(driver().cuMemAlloc(&address, slab), "allocate GPU memory");
     return pointer_to(address);
   });
+}
+
+std::byte* Device::take_zeroed_memory(std::size_t size) {
+  const KernelMemory zeros{*this, KernelMemory::Place::host, size};
+  std::byte* memory = take_memory(size);
+  const Stream stream = take_stream();
+  const InContext in{context_};
+  check(driver().cuMemcpyAsync(address_of(memory), address_of(zeros.at()), size, stream.handle), "clear GPU memory");
+  check(driver().cuStreamSynchronize(stream.handle), "clear GPU memory");
+  give(stream);
+  return memory;
 }
 
 KernelMemory::KernelMemory(Device& device, Place place, std::size_t size)

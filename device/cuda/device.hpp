@@ -49,6 +49,15 @@ class Device : Immovable {
           "launch a kernel");
   }
 
+  /// In this context: a copy kernel, which marks its own end.
+  template <class Arguments>
+  Ticket launch_copy(Stream& stream, std::uint64_t blocks, Arguments arguments) {
+    load_kernels();
+    arguments.mark = {finished_blocks_ + stream.line, count_of(stream), stream.count + 1};
+    launch(stream.handle, blocks, kernels::copy_threads, arguments);
+    return Board::ticket(stream.line, ++stream.count);
+  }
+
   Stream take_stream();
   /// With nothing left in it.
   void give(const Stream& stream);
@@ -61,6 +70,8 @@ class Device : Immovable {
 
   std::byte* take_pinned(std::size_t size);
   std::byte* take_memory(std::size_t size);
+  /// Waits until it is zeroed, and is never given back.
+  std::byte* take_zeroed_memory(std::size_t size);
   Pool& memory_pool() noexcept { return memory_; }
 
   explicit Device(std::uint8_t ordinal);
@@ -81,6 +92,7 @@ class Device : Immovable {
   std::mutex loading_;
   std::atomic<bool> is_loaded_{false};
   std::array<CUfunction, 4> functions_{};
+  std::uint32_t* finished_blocks_ = nullptr;  // One for each line of the board.
 };
 
 /// Memory that kernels reach through a handle: pinned, or on a GPU.

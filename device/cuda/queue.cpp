@@ -33,16 +33,19 @@ class Queue final : public GpuQueue, Vigil {
     if (spares_kernels && copies.size() > 4) spares_kernels = Janitor::is_banned() || are_regular(copies);
     if (!spares_kernels && !suits_driver(move, copies, config_)) {
       return start(job, device, Role::kernels, [&](Track& track) {
-        copy_by_kernel(track.device, track.stream.handle, copies, config_, job.scratch);
+        return copy_by_kernel(track.device, track.stream, copies, config_, job.scratch);
       });
     }
     const Role role = move == GpuMove::to_host ? Role::to_host : move == GpuMove::to_gpu ? Role::to_gpu : Role::kernels;
-    start(job, device, role, [&](const Track& track) { copy_by_driver(track.stream.handle, move, copies); });
+    start(job, device, role, [&](Track& track) {
+      copy_by_driver(track.stream.handle, move, copies);
+      return track.device.mark(track.stream);
+    });
   }
 
   void copy(GpuJob& job, std::uint8_t device, Direction direction, const PageList& pages, std::byte* remote) override {
     start(job, device, Role::kernels,
-          [&](Track& track) { copy_by_kernel(track.device, track.stream.handle, direction, pages, remote, config_); });
+          [&](Track& track) { return copy_by_kernel(track.device, track.stream, direction, pages, remote, config_); });
   }
 
   void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) override {
@@ -97,8 +100,7 @@ class Queue final : public GpuQueue, Vigil {
     enlist(job, device, role, [&](Track& track) {
       const InContext in{track.device.context()};
       try {
-        issue(track);
-        job.ticket = track.device.mark(track.stream);
+        job.ticket = issue(track);
       } catch (...) {
         driver().cuStreamSynchronize(track.stream.handle);  // Part of it may have started.
         throw;

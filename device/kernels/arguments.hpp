@@ -16,11 +16,19 @@ struct Item {
   std::uint64_t size;
 };
 
+/// The last block to finish stores `count` in `line`. That is sooner than a separate mark in the stream could.
+struct Mark {
+  std::uint32_t* finished_blocks;  ///< In GPU memory, and 0 between kernels.
+  std::uint64_t* line;
+  std::uint64_t count;
+};
+
 struct CopyList {
   static constexpr const char* name = "weft_copy_list";
   const Item* items;
   std::uint64_t count;
   std::uint32_t per_block;  ///< At most `copy_threads`.
+  Mark mark;
 };
 
 /// Page `from_pages[i]` goes to page `to_pages[i]`. The two arrays are in pinned memory.
@@ -36,6 +44,7 @@ struct CopyPages {
   std::uint64_t count;
   std::uint32_t tiles_per_page;
   std::uint32_t per_block;
+  Mark mark;
 };
 
 /// One thread. It stores `launch` in `started`, in pinned memory, and then drains the inbox.

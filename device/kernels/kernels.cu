@@ -45,27 +45,39 @@ WEFT_DEVICE void copy_aligned_pages(const CopyPages& pages) {
       uint4 vectors[4];  // NOLINT(modernize-avoid-c-arrays)
 #pragma unroll
       for (std::uint32_t i = 0, place = at; i < 4; ++i, place += copy_threads) {
-        if (place < taken * per_page) vectors[i] = __ldcs(sources[place / per_page] + place % per_page);
+        if (place < taken * per_page) vectors[i] = sources[place / per_page][place % per_page];
       }
 #pragma unroll
       for (std::uint32_t i = 0, place = at; i < 4; ++i, place += copy_threads) {
-        if (place < taken * per_page) __stcs(targets[place / per_page] + place % per_page, vectors[i]);
+        if (place < taken * per_page) targets[place / per_page][place % per_page] = vectors[i];
       }
     }
     __syncthreads();
   }
 }
 
+/// After a barrier of the block.
+WEFT_DEVICE void finish(const Mark& mark) {
+  if (threadIdx.x != 0) return;
+  __threadfence();  // The last block sees the others' copies, and passes them on with its release.
+  if (atomicInc(mark.finished_blocks, gridDim.x - 1) == gridDim.x - 1)
+    device::detail::store_release(mark.line, mark.count, device::detail::Scope::system);
+}
+
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_list(CopyList list) {
   copy_items(list.count, list.per_block, [&](std::uint64_t index) { return list.items[index]; });
+  finish(list.mark);
 }
 
 extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_pages(CopyPages pages) {
   const std::uint64_t bits = reinterpret_cast<std::uintptr_t>(pages.to) | reinterpret_cast<std::uintptr_t>(pages.from) |
                              pages.to_stride | pages.from_stride | pages.page_size;
-  if (bits % sizeof(uint4) == 0 && pages.tiles_per_page == 1) return copy_aligned_pages(pages);
+  if (bits % sizeof(uint4) == 0 && pages.tiles_per_page == 1) {
+    copy_aligned_pages(pages);
+    return finish(pages.mark);
+  }
   copy_items(pages.count * pages.tiles_per_page, pages.per_block, [&](std::uint64_t index) {
     const std::uint64_t page = pages.tiles_per_page == 1 ? index : index / pages.tiles_per_page;
     const std::uint64_t offset = (index - page * pages.tiles_per_page) * tile_size;
@@ -73,6 +85,7 @@ extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_pages(Co
                 pages.from + pages.from_pages[page] * pages.from_stride + offset,
                 pages.page_size - offset < tile_size ? pages.page_size - offset : tile_size};
   });
+  finish(pages.mark);
 }
 
 extern "C" __global__ void weft_drain(Drain drain) {

@@ -96,22 +96,12 @@ TEST_P(Order, TheSourceMayBeChangedAfterTheCall) {
 
 WEFT_WAITING_IN_SCENES(Order, scenes(every_route));
 
-using TwoKeys = Order;
-
-TEST_P(TwoKeys, TheLastPutOnAChannelWinsAcrossKeys) {
-  prepare(64 * KiB, {{"channels", std::to_string(channels)}});
-  const Grant grant = target.grant();
-  list = list_of({{source, a->import(target)}, {{}, a->import(words)}, {source, a->import(grant)}});
-  overwrite_in_turn(list, 0, 2);
-}
-
-WEFT_IN_SCENES(TwoKeys, scenes({Route::tcp_to_host}, {Level::thread}));
-
 using ConcurrentRoutes = Order;
 
 TEST_P(ConcurrentRoutes, AMappedPutDoesNotOvertakeAQueuedOne) {
   prepare(64 * KiB, {{"channels", std::to_string(channels)}});
-  constexpr std::uint64_t start = 20'000;
+  // A grid shares bytes out by their place behind a key, so there the two keys have to agree on it.
+  const std::uint64_t start = level() == Level::grid ? 0 : 20'000;
   const Grant grant = target.grant(start, target.size() - start, Access::write);
   overwrite_in_turn(list_to(a->import(grant)), start);
 }

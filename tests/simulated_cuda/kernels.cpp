@@ -30,9 +30,15 @@ void copy_items(const CUctx_st& context, std::uint64_t count, std::uint32_t per_
   }
 }
 
+void finish(const CUctx_st& context, const Mark& mark) {
+  static_cast<void>(reach(context, mark.finished_blocks));
+  words::store_release(reach(context, mark.line), mark.count, words::Scope::system);
+}
+
 void run(const CUctx_st& context, const CopyList& list) {
   const Item* items = reach(context, list.items, list.count);
   copy_items(context, list.count, list.per_block, [&](std::uint64_t index) { return items[index]; });
+  finish(context, list.mark);
 }
 
 void run(const CUctx_st& context, const CopyPages& pages) {
@@ -43,6 +49,7 @@ void run(const CUctx_st& context, const CopyPages& pages) {
     return Item{pages.to + to[page] * pages.to_stride + offset, pages.from + from[page] * pages.from_stride + offset,
                 std::min<std::uint64_t>(pages.page_size - offset, tile_size)};
   });
+  finish(context, pages.mark);
 }
 
 /// With closed memory the real code gets a copy of the inbox, one entry at a time, that points where the driver can go.
