@@ -13,10 +13,6 @@ if(WEFT_CUDA_PROGRAMS)
 else()
   target_sources(weft_command_parts PRIVATE perf/cuda/absent.cpp)
 endif()
-if(WEFT_BUILD_TESTS)
-  cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR}
-                 CALL target_link_libraries weft_apps_tests PRIVATE weft_command_parts)
-endif()
 
 file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(weft ${command_sources})

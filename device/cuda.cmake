@@ -25,13 +25,20 @@ set(nvcc_warnings $<$<BOOL:${WEFT_WERROR}>:-Werror=all-warnings>)
 set(targets)
 foreach(architecture ${WEFT_CUDA_ARCHITECTURES})
   string(REGEX MATCH "^[0-9]+[af]?" number ${architecture})
-  if(NOT architecture MATCHES real)
+  if(NOT number) # native, all or all-major
+    list(APPEND targets -arch=${architecture})
+  endif()
+  if(number AND NOT architecture MATCHES real)
     list(APPEND targets -gencode=arch=compute_${number},code=compute_${number})
   endif()
-  if(NOT architecture MATCHES virtual)
+  if(number AND NOT architecture MATCHES virtual)
     list(APPEND targets -gencode=arch=compute_${number},code=sm_${number})
   endif()
 endforeach()
+
+if(CMAKE_CUDA_HOST_COMPILER)
+  list(APPEND targets -ccbin=${CMAKE_CUDA_HOST_COMPILER})
+endif()
 
 set(kernels ${PROJECT_BINARY_DIR}/weft_kernels.fatbin)
 add_custom_command(

@@ -20,6 +20,7 @@ class ListCore : Immovable {
   virtual Future<void> flush() = 0;
 
   device::List handle;
+  std::vector<GpuAllocation> allocations;  ///< Those of this process that kernels would touch.
   int gpu = -1;
   std::string explanation;
 };
@@ -31,6 +32,7 @@ class CountersCore : Immovable {
                            std::uint64_t limit_ns) = 0;
 
   device::Counters handle;
+  GpuAllocation allocation;
 };
 
 }  // namespace weft::detail

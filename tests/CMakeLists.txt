@@ -55,7 +55,9 @@ weft_suite(actors weft_test_support weft_internals GTest::gtest_main)
 weft_suite(processes weft_test_support)
 # Replaces malloc, which no other suite should run on.
 weft_suite(allocation weft_test_support GTest::gtest_main)
-weft_suite(apps weft_test_support GTest::gtest_main)
+if(WEFT_BUILD_APPS)
+  weft_suite(apps weft_test_support weft_command_parts GTest::gtest_main)
+endif()
 
 function(weft_program_under_test program macro)
   if(TARGET weft_apps_tests AND TARGET ${program})

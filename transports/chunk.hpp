@@ -62,6 +62,7 @@ struct Chunk : Link<Chunk> {
   std::uint8_t method = 0;
   bool is_streaming = false;    ///< Part of a transfer that is too large for the cache.
   bool spares_kernels = false;  ///< A kernel may be waiting for it, so it must not wait for one.
+  bool spans_regions = false;   ///< Its local bytes may lie in more than one.
   std::uint32_t path = 0;       ///< A lane that moves it to another path says so here.
   Handle key;
   SegmentRange range;

@@ -57,14 +57,19 @@ class CopyList {
 
 enum class GpuMove : std::uint8_t { to_host, to_gpu, between_gpus };
 
+enum class CopyWay : std::uint8_t {
+  cheapest,
+  sparing_kernels,  ///< To or from the host, in a way that a kernel which waits for Weft cannot hold up.
+  by_kernel,        ///< The copies may run from one allocation into the next, which the driver's own would refuse.
+};
+
 /// One for each worker.
 class GpuQueue : Immovable {
  public:
   virtual ~GpuQueue() = default;
 
-  /// A copy to or from the host that `spares_kernels` cannot be held up by a kernel that waits for Weft.
   virtual void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies,
-                    bool spares_kernels = false) = 0;
+                    CopyWay way = CopyWay::cheapest) = 0;
   /// `remote` is where the memory behind the list's key is mapped.
   virtual void copy(GpuJob& job, std::uint8_t device, Direction direction, const PageList& pages,
                     std::byte* remote) = 0;

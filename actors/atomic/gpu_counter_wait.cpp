@@ -32,7 +32,7 @@ class GpuCounterWait final : public Operation<std::uint64_t>, WorkerCore::Tenant
     if (!Gpus::get()->is_intact(*counter_.gpu()))
       return give_up({Errc::invalid_argument, "the counter " + freed_gpu_memory().message()});
     const GpuCopy copy{copy_.data(), counter_.data, sizeof seen_};
-    worker_.gpu().copy(job_, counter_.gpu()->device, GpuMove::to_host, {&copy, 1}, true);
+    worker_.gpu().copy(job_, counter_.gpu()->device, GpuMove::to_host, {&copy, 1});
   }
 
   void on_fetched() {

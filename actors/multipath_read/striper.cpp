@@ -74,6 +74,7 @@ bool Striper::post_next(Transfer& transfer) {
   piece->key = transfer.plan_.key;
   piece->location = transfer.plan_.local;
   piece->shared = transfer.plan_.shared;
+  piece->spans_regions = transfer.plan_.spans_regions;
   piece->pages = transfer.plan_.pages;
   piece->spares_kernels = transfer.plan_.spares_kernels;
   piece->range = transfer.cursor_.take(pick->bytes, lane_.capabilities().max_segments);

@@ -15,6 +15,7 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
  private:
   void start() override {
     if (is_turned_away()) return;
+    peer_.await_kernel_posts();
     Messenger& messenger = peer_.messenger;
     awaits_peer_ = messenger.has_queue() || messenger.sent != messenger.confirmed;
     notes_ = messenger.notes_sent;

@@ -52,6 +52,10 @@ void Peer::cork(bool is_corked) {
   for (const auto& attachment : lanes_) attachment->lane->cork(is_corked);
 }
 
+void Peer::await_kernel_posts() {
+  if (worker.device_actor != nullptr) worker.device_actor->vouch_for_posts(*this);
+}
+
 void Peer::select() {
   std::vector<const Capabilities*> lanes;
   lanes.reserve(lanes_.size());
@@ -121,6 +125,7 @@ void Peer::close() {
 void Peer::begin_closing() {
   if (phase_ == Phase::open) {
     phase_ = Phase::closing;
+    await_kernel_posts();
     loop.set(close_timer_, config.close_timeout);
   }
   review_soon();

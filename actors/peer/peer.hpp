@@ -57,6 +57,8 @@ class Peer : public Link<Peer>, Immovable {
 
   [[nodiscard]] bool is_open() const noexcept { return phase_ == Phase::open; }
   [[nodiscard]] bool has_ended() const noexcept { return phase_ >= Phase::ended; }
+  /// While it is closing, what kernels had posted before still goes out.
+  [[nodiscard]] bool takes_kernel_posts() const noexcept { return !has_ended() && !has_sent_close_; }
   /// Asks the lane, which may know before the loop has noticed.
   [[nodiscard]] bool is_gone() { return has_ended() || message_lane_->is_peer_gone(); }
   [[nodiscard]] Error why_not_open() const;
@@ -76,6 +78,8 @@ class Peer : public Link<Peer>, Immovable {
   /// The lane of that name, or null.
   [[nodiscard]] Lane* find_lane(std::string_view lane_name) const noexcept;
   void cork(bool is_corked);
+  /// Has a flush or a close wait for what kernels have posted so far.
+  void await_kernel_posts();
 
   /// Keeps the peer from being gone, for work that outlives its end: a rendezvous, or a copy on a GPU.
   void hold() noexcept { ++holds_; }

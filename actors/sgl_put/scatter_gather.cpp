@@ -21,7 +21,7 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
 
  private:
   void start() override {
-    if (is_turned_away()) return;
+    if (!(list_.is_posted() && peer_.takes_kernel_posts()) && is_turned_away()) return;
     add_ref();
     peer_.ledger.add(*this, true);
     peer_.tallies.list_segments += list_.segment_count();
@@ -39,7 +39,7 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
     if (groups.size() > 1) peer_.cork(false);
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
     const std::uint64_t after_put = groups.size() == 1 ? transfers_[0].id_if_all_sent() : 0;
-    if (after_put != 0 && signaller_.is_counter() && peer_.ledger.may_signal(*this)) signaller_.raise(after_put);
+    if (after_put != 0 && signaller_.is_counter() && may_signal()) signaller_.raise(after_put);
     advance();
   }
 
@@ -59,6 +59,9 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
     if (unsettled_ == 0) advance();
   }
 
+  /// A channel keeps its own order, and must not wait for a copy that its kernel may be keeping off the GPU.
+  [[nodiscard]] bool may_signal() const noexcept { return list_.is_posted() || peer_.ledger.may_signal(*this); }
+
   void abort(const Error& cause) {
     if (!cause_ || peer_.has_ended()) {
       if (!cause_) cause_ = cause;
@@ -70,7 +73,7 @@ class ScatterGather final : public PeerOperation<void>, Ledger::Entry, Transfer:
   }
 
   void advance() {
-    if (!cause_ && unsettled_ == 0 && signaller_.is_unraised() && peer_.ledger.may_signal(*this)) signaller_.raise();
+    if (!cause_ && unsettled_ == 0 && signaller_.is_unraised() && may_signal()) signaller_.raise();
     if (!cause_ && unsettled_ == 0 && !signaller_.is_unraised()) {
       peer_.ledger.stop_moving(*this);
       cause_ = signaller_.failure();

@@ -114,7 +114,7 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
         copies.add(is_write() ? place : at, is_write() ? at : place, extent.size);
       }
       peer_.worker.gpu().copy(job_, memory.gpu->device, is_write() ? GpuMove::to_gpu : GpuMove::to_host, copies.all(),
-                              frame_.spares_kernels != 0);
+                              frame_.spares_kernels != 0 ? CopyWay::sparing_kernels : CopyWay::cheapest);
       return Refusal::none;
     });
     if (refusal != Refusal::none) answer(refusal);

@@ -106,7 +106,8 @@ class Stager final : public Lane {
         return true;
       }
       peer_.worker.gpu().copy(job_, chunk->location.device, is_write() ? GpuMove::to_host : GpuMove::to_gpu,
-                              copies.all());
+                              copies.all(),
+                              chunk->spans_regions && chunk->range.count > 1 ? CopyWay::by_kernel : CopyWay::cheapest);
       return false;
     }
 
@@ -159,7 +160,8 @@ class Stager final : public Lane {
 
     void on_transfer(Transfer& /*transfer*/) override {
       if (!transfer_.is_settled()) return;
-      if (transfer_.outcome() == Transfer::Outcome::failed) return fail(transfer_.failure());
+      if (transfer_.outcome() == Transfer::Outcome::failed && transfer_.refusal() == Refusal::none)
+        return fail(transfer_.failure());
       if (transfer_.outcome() == Transfer::Outcome::success) ++transfer_.tally().operations;
       on_crossed(transfer_.refusal());
     }

@@ -81,7 +81,10 @@ void RendezvousReceive::on_transfer(Transfer& /*transfer*/) {
   if (is_concluded_) return advance();
   // A refusal means that the sender has closed its window. Its withdrawal, or the end of the connection, follows.
   if (transfer_.outcome() == Transfer::Outcome::success) return conclude({});
-  if (transfer_.outcome() == Transfer::Outcome::failed) return conclude(transfer_.failure());
+  if (transfer_.outcome() != Transfer::Outcome::failed) return;
+  // No other receive would fare better with a sender whose memory has failed.
+  if (transfer_.refusal() != Refusal::none) arrival_->failure = transfer_.failure();
+  conclude(transfer_.failure());
 }
 
 void RendezvousReceive::on_revoked(bool has_written) {
@@ -92,7 +95,8 @@ void RendezvousReceive::on_revoked(bool has_written) {
 }
 
 void RendezvousReceive::stop(Error reason) {
-  if (!is_concluded_) conclude(std::move(reason));
+  // An upload cannot be stopped, and putting its message back would let later ones overtake it for nothing.
+  if (!is_concluded_ && !upload_.is_running()) conclude(std::move(reason));
 }
 
 void RendezvousReceive::conclude(Error failure) {

@@ -195,6 +195,10 @@ Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
     return make_error(Errc::length_mismatch, "there are ", local.indices.size(), " local page indices but ",
                       remote.indices.size(), " remote ones. Make them equal.");
   }
+  if (local.indices.size() != 0 &&
+      !(is_host_pointer(Internals::data(local.indices)) && is_host_pointer(Internals::data(remote.indices)))) {
+    return make_error(Errc::invalid_argument, "the page indices must be in host memory.");
+  }
   if (try_assign_paged(local, remote)) return conclude();
   segments_.reserve(local.indices.size());
   PageWalk mine{local};

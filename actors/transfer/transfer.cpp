@@ -49,7 +49,10 @@ void Transfer::fail(const Error& cause) {
 
 void Transfer::fail(Outcome outcome, Refusal refusal) {
   // These say nothing of the key, so a rendezvous must not take them for a closed window.
-  if (refusal == Refusal::freed || refusal == Refusal::failed) return fail(why_refused(refusal, false));
+  if ((refusal == Refusal::freed || refusal == Refusal::failed) && outcome_ == Outcome::success) {
+    outcome = Outcome::failed;
+    failure_ = why_refused(refusal, false);
+  }
   if (outcome_ == Outcome::success) {
     outcome_ = outcome;
     refusal_ = refusal;

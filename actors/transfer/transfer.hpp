@@ -51,6 +51,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     const RegionState* shared = nullptr;
     Paged* pages = nullptr;  ///< If set, it stands for the segments, which are one of the whole size.
     bool spares_kernels = false;
+    bool spans_regions = false;
   };
 
   enum class Outcome : std::uint8_t { success, refused, aborted, failed };
@@ -67,7 +68,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   /// So far; `success` is final only once it is settled.
   [[nodiscard]] Outcome outcome() const noexcept { return outcome_; }
   [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
-  /// For `Outcome::failed`.
+  /// For `Outcome::failed`. If it is the peer that failed, there is a refusal too.
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
   /// Whether any byte may have reached the destination.
   [[nodiscard]] bool has_moved_bytes() const noexcept { return has_moved_bytes_; }

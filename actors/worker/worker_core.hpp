@@ -27,6 +27,16 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
     ~Tenant() = default;
   };
 
+  /// The device layer's actor, which holds what kernels have posted.
+  class DeviceTenant : public Tenant {
+   public:
+    /// Keeps an entry in the peer's ledger until what has been posted so far is done.
+    virtual void vouch_for_posts(Peer& peer) = 0;
+
+   protected:
+    ~DeviceTenant() = default;
+  };
+
   static std::shared_ptr<WorkerCore> start(std::shared_ptr<ContextCore> context, const WorkerOptions& options);
   /// Fails what is unfinished, ends the connections and the thread. Any thread may call, from a handler too.
   static void stop(std::shared_ptr<WorkerCore> core) noexcept;
@@ -52,8 +62,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Matcher notes;
   ActiveMessages active_messages{*this};
   List<Tenant> tenants;
-  /// The device layer's, once it has made one.
-  Tenant* device_actor = nullptr;
+  DeviceTenant* device_actor = nullptr;  ///< Once there is one.
   /// Where a receive from any source looks first: the peer that a tagged message last came from.
   Peer* last_sender = nullptr;
   /// What receives may still take straight from lanes before the loop has to turn, for the other peers' sake.

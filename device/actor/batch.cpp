@@ -24,7 +24,7 @@ bool Batch::covers_a_counter(std::uint32_t key, std::uint64_t offset, std::uint6
   });
 }
 
-bool Batch::try_write_anywhere(std::uint32_t key, std::uint64_t offset, Bytes bytes) {
+bool Batch::try_write(std::uint32_t key, std::uint64_t offset, Bytes bytes) {
   // The additions follow all the writes, so a write over an earlier one's word would come too soon.
   if (pages_.size() + bytes.size() / page_size + 2 > max_pages || covers_a_counter(key, offset, bytes.size()))
     return false;
@@ -32,11 +32,9 @@ bool Batch::try_write_anywhere(std::uint32_t key, std::uint64_t offset, Bytes by
     const std::size_t index = page_for(key, offset / page_size);
     const std::size_t from = offset % page_size;
     const std::size_t size = std::min(bytes.size(), page_size - from);
-    last_ = &pages_[index];
-    last_data_ = data_.data() + index * page_size;
-    copy_payload(last_data_ + from, bytes.data(), size);
+    copy_payload(data_.data() + index * page_size + from, bytes.data(), size);
     for (std::size_t at = from; at < from + size; at += 64 - at % 64)
-      last_->written[at / 64] |= bits(at % 64, std::min(from + size - at, 64 - at % 64));
+      pages_[index].written[at / 64] |= bits(at % 64, std::min(from + size - at, 64 - at % 64));
     bytes = bytes.subspan(size);
     offset += size;
   }
@@ -60,10 +58,38 @@ bool Batch::try_add(const Addition& addition, std::uint32_t& place) {
   return true;
 }
 
+void Batch::sort_pages() {
+  std::ranges::sort(order_, {},
+                    [&](std::uint16_t index) { return std::pair{pages_[index].key, pages_[index].number}; });
+}
+
+std::uint64_t Batch::append_segments(std::span<const std::uint16_t> indices, PoolVector<Segment>& segments) const {
+  const std::size_t first_segment = segments.size();
+  std::uint64_t bytes = 0;
+  for (const std::uint16_t index : indices) {
+    std::byte* data = data_.data() + index * page_size;
+    std::uint64_t offset = pages_[index].number * page_size;
+    for (const std::uint64_t written : pages_[index].written) {
+      // The first and the last byte of each run.
+      std::uint64_t firsts = written & ~(written << 1U);
+      for (std::uint64_t lasts = written & ~(written >> 1U); firsts != 0; firsts &= firsts - 1, lasts &= lasts - 1) {
+        const auto first = static_cast<std::uint64_t>(std::countr_zero(firsts));
+        const std::uint64_t size = static_cast<std::uint64_t>(std::countr_zero(lasts)) + 1 - first;
+        bytes += size;
+        if (first != 0 || segments.size() == first_segment || !segments.back().try_append({data, offset, size}))
+          segments.emplace_back(data + first, offset + first, size);
+      }
+      data += 64;
+      offset += 64;
+    }
+  }
+  return bytes;
+}
+
 void Batch::clear() noexcept {
   for (const Page& page : pages_) slots_[page.slot] = 0;
   pages_.clear();
-  last_ = nullptr;
+
   order_.clear();
   if (!additions_.empty()) last_addition_.clear();
   additions_.clear();

@@ -22,40 +22,56 @@ class Batch : Immovable {
     std::uint64_t amount;
   };
 
-  /// Each returns false, with nothing changed, if it has to go into the next batch.
-  bool try_write(std::uint32_t key, std::uint64_t offset, Bytes bytes) {
-    // The fast path: a few bytes, on the page of the write before.
-    const std::size_t from = offset % page_size;
-    if (last_ == nullptr || last_->number != offset / page_size || last_->key != key ||
-        bytes.size() - 1 >= 64 - from % 64 || !additions_.empty()) {
-      return try_write_anywhere(key, offset, bytes);
+  /// A quicker way for many writes of a few bytes, all of one size and through one key, while nothing else is done to
+  /// the batch. It keeps the page of the last write at hand.
+  class Pen {
+   public:
+    Pen(Batch& batch, std::uint32_t key, std::size_t size) noexcept
+        : batch_(batch), key_(key), size_(size), mask_(bits(0, size)) {}
+
+    bool try_write(std::uint64_t offset, const std::byte* bytes) {
+      if (offset % 64 + size_ > 64 || (offset / page_size != number_ && !try_turn_to(offset / page_size))) return false;
+      copy_payload(data_ + offset % page_size, bytes, size_);
+      written_[offset % page_size / 64] |= mask_ << (offset % 64);
+      return true;
     }
-    copy_payload(last_data_ + from, bytes.data(), bytes.size());
-    last_->written[from / 64] |= bits(from % 64, bytes.size());
-    return true;
-  }
+
+   private:
+    bool try_turn_to(std::uint64_t number) {
+      if (batch_.pages_.size() == max_pages || batch_.covers_a_counter(key_, number * page_size, page_size))
+        return false;
+      const std::size_t index = batch_.page_for(key_, number_ = number);
+      data_ = batch_.data_.data() + index * page_size;
+      written_ = batch_.pages_[index].written.data();
+      return true;
+    }
+
+    Batch& batch_;
+    std::uint32_t key_;
+    std::size_t size_;
+    std::uint64_t mask_;
+    std::uint64_t number_ = UINT64_MAX;
+    std::byte* data_ = nullptr;
+    std::uint64_t* written_ = nullptr;
+  };
+
+  /// Each returns false, with nothing changed, if it has to go into the next batch.
+  bool try_write(std::uint32_t key, std::uint64_t offset, Bytes bytes);
   /// It joins an earlier addition to that word, unless that would overtake the one at `place`, which is then updated.
   bool try_add(const Addition& addition, std::uint32_t& place);
 
   [[nodiscard]] bool empty() const noexcept { return pages_.empty() && additions_.empty(); }
   [[nodiscard]] std::span<const Addition> additions() const noexcept { return additions_; }
-  /// Calls `visit(key, segment)` in the order of the places. Then nothing more may be written until `clear`.
-  template <class Visit>
-  void for_each_write(Visit visit) {
-    std::ranges::sort(order_, {},
-                      [&](std::uint16_t index) { return std::pair{pages_[index].key, pages_[index].number}; });
-    for (const std::uint16_t index : order_) {
-      const Page& page = pages_[index];
-      std::byte* const data = data_.data() + index * page_size;
-      for (std::size_t word = 0; word < page.written.size(); ++word) {
-        for (std::uint64_t left = page.written[word]; left != 0;) {
-          const auto first = static_cast<std::size_t>(std::countr_zero(left));
-          const auto size = static_cast<std::size_t>(std::countr_one(left >> first));
-          const std::size_t from = 64 * word + first;
-          visit(page.key, Segment{data + from, page.number * page_size + from, size});
-          left &= ~bits(first, size);
-        }
-      }
+  /// Appends segments in the order of their places, and calls `on_key(key, first segment, bytes)` for each key.
+  template <class OnKey>
+  void list_writes(PoolVector<Segment>& segments, OnKey on_key) {
+    sort_pages();
+    for (auto first = order_.begin(); first != order_.end();) {
+      const std::uint32_t key = pages_[*first].key;
+      const auto end = std::find_if(first, order_.end(), [&](std::uint16_t index) { return pages_[index].key != key; });
+      const std::size_t start = segments.size();
+      on_key(key, start, append_segments({first, end}, segments));
+      first = end;
     }
   }
   void clear() noexcept;
@@ -80,14 +96,15 @@ class Batch : Immovable {
   static std::uint64_t bits(std::size_t first, std::size_t count) noexcept {
     return ~std::uint64_t{0} >> (64 - count) << first;
   }
-  bool try_write_anywhere(std::uint32_t key, std::uint64_t offset, Bytes bytes);
+  void sort_pages();
+  /// Returns their bytes.
+  std::uint64_t append_segments(std::span<const std::uint16_t> indices, PoolVector<Segment>& segments) const;
   std::size_t page_for(std::uint32_t key, std::uint64_t number);
   [[nodiscard]] bool covers_a_counter(std::uint32_t key, std::uint64_t offset, std::uint64_t size) const noexcept;
 
   Mapping data_ = Mapping::anonymous(page_size * max_pages);
   PoolVector<Page> pages_;
-  Page* last_ = nullptr;
-  std::byte* last_data_ = nullptr;
+
   PoolVector<std::uint16_t> order_;
   std::array<std::uint16_t, 2 * max_pages> slots_{};  // A hash table of page indices, plus one.
 

@@ -12,10 +12,31 @@ using namespace device::detail;
 /// Then the other channels get their turn, and the writers hear of the room.
 constexpr std::uint64_t units_per_turn = 512;
 /// The GPU's writes land in memory or the last-level cache, so each line is a long way off.
-constexpr std::uint64_t units_ahead = 32;
+constexpr std::uint64_t units_ahead = 64;
 
 std::uint32_t units_in(const Config& config) noexcept {
   return static_cast<std::uint32_t>(std::bit_ceil(config.channel_size) / unit_size);
+}
+
+/// The fast path: small writes mostly come in runs that differ only in their offsets and bytes. The first has been
+/// looked up and let in. Returns the position after the run.
+std::uint64_t take_more_like(const RecordHead first, std::uint32_t size, const ListState::Target target,
+                             const Queue queue, std::uint64_t position, std::uint64_t end) {
+  Batch::Pen pen{target.flow->filling(), target.key, size};
+  // Acquire: pairs with the release in `Queue::post`.
+  for (; position < end && load_acquire(queue.stamp(position)) == Stamp::make(position, size, 0);
+       position += units_for(size)) {
+    __builtin_prefetch(queue.record(position + units_ahead));
+    __builtin_prefetch(queue.stamp(position + units_ahead));
+    const std::byte* record = queue.record(position);
+    RecordHead head{};
+    std::memcpy(&head, record, sizeof head);
+    if (head.list != first.list || head.element != first.element || head.offset > target.size - size ||
+        !pen.try_write(target.offset + head.offset, record + sizeof head)) {
+      break;
+    }
+  }
+  return position;
 }
 
 }  // namespace
@@ -41,37 +62,25 @@ bool ChannelSet::drain(const ListTable& lists) {
 }
 
 bool ChannelSet::drain(Channel& channel, const ListTable& lists) {
-  const Queue queue = channel.queue;
+  const Queue& queue = channel.queue;
   const std::uint64_t start = channel.consumed;
-  // Most records are plain writes through the element of the record before, which has been looked up and let in.
-  RecordHead known{};
-  const ListState::Target* target = nullptr;
-  Batch* batch = nullptr;
-  std::uint64_t at = start;
-  for (std::uint64_t stamp = 0; at - start < units_per_turn; at += units_for(Stamp::size(stamp))) {
+  while (channel.consumed - start < units_per_turn) {
     // Acquire: pairs with the release in `Queue::post`.
-    stamp = load_acquire(queue.stamp(at));
-    if (!Stamp::is_for(stamp, at) || Stamp::size(stamp) > max_payload) break;
-    __builtin_prefetch(queue.record(at + units_ahead));
-    __builtin_prefetch(queue.stamp(at + 2 * units_ahead));
+    const std::uint64_t stamp = load_acquire(queue.stamp(channel.consumed));
+    if (!Stamp::is_for(stamp, channel.consumed) || Stamp::size(stamp) > max_payload) break;
     RecordHead head{};
-    std::memcpy(&head, queue.record(at), sizeof head);
-    const Bytes payload{queue.record(at) + sizeof head, Stamp::size(stamp)};
-    if (batch != nullptr && head.list == known.list && head.element == known.element &&
-        (stamp & (Stamp::is_add | Stamp::is_urgent)) == 0 && fits(head.offset, payload.size(), target->size) &&
-        batch->try_write(target->key, target->offset + head.offset, payload)) [[likely]] {
-      continue;
-    }
-    batch = nullptr;
+    std::memcpy(&head, queue.record(channel.consumed), sizeof head);
+    const Bytes payload{queue.record(channel.consumed) + sizeof head, Stamp::size(stamp)};
     const auto list = lists.find(head.list);
-    if (list == lists.end() || head.element >= list->second->targets.size()) continue;
-    known = head;
-    target = &list->second->targets[head.element];
-    channel.consumed = at;
-    if (!take(channel, *target, head.offset, payload, stamp)) break;
-    if (!target->flow->refusal()) batch = &target->flow->filling();
+    const ListState::Target* target = list != lists.end() && head.element < list->second->targets.size()
+                                          ? &list->second->targets[head.element]
+                                          : nullptr;
+    if (target != nullptr && !take(channel, *target, head.offset, payload, stamp)) break;
+    channel.consumed += units_for(Stamp::size(stamp));
+    if (target != nullptr && !target->flow->refusal() && (stamp & Stamp::is_add) == 0 && payload.size() - 1 < 64)
+      channel.consumed =
+          take_more_like(head, Stamp::size(stamp), *target, queue, channel.consumed, start + units_per_turn);
   }
-  channel.consumed = at;
   if (channel.consumed == start) return false;
   // Release: the records have been copied before a writer that sees this reuses their room.
   store_release(&queue.head().consumed, channel.consumed, Scope::system);

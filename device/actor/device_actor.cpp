@@ -13,14 +13,38 @@ using device::detail::Verdict;
 
 constexpr std::chrono::milliseconds look_every{5};
 
+Error broken_queue() {
+  return {Errc::timed_out,
+          "a kernel gave up on a full queue after twice WEFT_CHANNEL_TIMEOUT, because the worker was not running. Make "
+          "the list again."};
+}
+
 /// A peer that has closed the connection has had all that was sent before.
 Error first_failure(const ListState& list) {
   for (const Flow& flow : list.flows) {
     if (flow.loss()) return flow.loss();
-    if (flow.refusal() && code_of(flow.refusal()) != Errc::closed) return flow.refusal();
+    // What a kernel wrote itself is not acknowledged, so it is in doubt.
+    const auto is_its = [&](const ListState::MappedKey& key) { return key.flow == &flow; };
+    if (flow.refusal() && code_of(flow.refusal()) != Errc::closed && std::ranges::any_of(list.mapped_keys, is_its))
+      return flow.refusal();
   }
   return {};
 }
+
+/// Stands in a peer's ledger for what is still in the queues. It deletes itself.
+class Voucher final : public DeviceActor::Barrier, Ledger::Entry, public Pooled {
+ public:
+  explicit Voucher(Peer& peer) noexcept : ledger_(peer.ledger) { ledger_.add(*this, false); }
+
+ private:
+  void on_passed(const Error& /*cause*/) override {
+    ledger_.remove(*this);
+    delete this;
+  }
+  void on_end(const Error& cause) override { on_passed(cause); }
+
+  Ledger& ledger_;
+};
 
 /// One that is lost ends every wait. One that has closed ends none while another could still move the counter.
 void look_at_sources(CountersState& counters) {
@@ -50,6 +74,7 @@ DeviceActor& DeviceActor::of(WorkerCore& worker) {
 }
 
 std::shared_ptr<ChannelSet> DeviceActor::channels_on(Device& device, bool& are_new) {
+  close_broken_channels();
   are_new = !channels_.contains(device.ordinal());
   if (are_new) channels_.emplace(device.ordinal(), std::make_shared<ChannelSet>(device, worker_.config));
   return channels_.at(device.ordinal());
@@ -59,7 +84,9 @@ void DeviceActor::add(const std::shared_ptr<ListState>& list) {
   do {
     list->id = ++last_id_;
   } while (!lists_.emplace(list->id, list).second);
-  if (list->has_queued) {
+  if (list->channels->is_closed()) {  // They broke while it was being made.
+    for (Flow& flow : list->flows) flow.abandon(broken_queue());
+  } else if (list->has_queued) {
     queued_.push_back(list.get());
     keep_vigil();
   }
@@ -88,6 +115,17 @@ void DeviceActor::await(Barrier& barrier, ListState& list) {
   barrier.horizon_ = list.channels->horizon();
   barriers_.push_back(barrier);
   keep_vigil();
+}
+
+void DeviceActor::vouch_for_posts(Peer& peer) {
+  // A barrier covers all the lists on its channels.
+  for (const auto& [ordinal, channels] : channels_) {
+    const auto list = std::ranges::find_if(queued_, [&, set = channels.get()](const ListState* candidate) {
+      return candidate->channels.get() == set &&
+             std::ranges::find(candidate->flows, &peer, &Flow::peer) != candidate->flows.end();
+    });
+    if (list != queued_.end()) await(*new Voucher{peer}, **list);
+  }
 }
 
 void DeviceActor::add(std::shared_ptr<CountersState> counters) {
@@ -163,20 +201,23 @@ void DeviceActor::look_at(ListState& list) const {
     const bool is_live = peer == nullptr ? worker_.domain.keys.public_table().is_live(key.handle.id())
                                          : static_cast<IpcLane*>(peer->find_lane(IpcLane::name))->is_live(key.handle);
     if (!is_live) key.flow->refuse(why_refused(Refusal::gone, false));
+    if (key.import && key.import->is_freed) key.flow->refuse(why_refused(Refusal::freed, false));
   }
 }
 
 void DeviceActor::look_at_peers() {
   for (const auto& [id, list] : lists_) look_at(*list);
   for (const auto& counters : counters_) look_at_sources(*counters);
+  close_broken_channels();
+  keep_looking();
+}
+
+void DeviceActor::close_broken_channels() {
   std::erase_if(channels_, [&](const auto& entry) {
     if (!entry.second->is_broken()) return false;
-    close(*entry.second, {Errc::timed_out,
-                          "a kernel gave up on a full queue after twice WEFT_CHANNEL_TIMEOUT, because the worker was "
-                          "not running. Make the list again."});
+    close(*entry.second, broken_queue());
     return true;
   });
-  keep_looking();
 }
 
 void DeviceActor::close(ChannelSet& channels, const Error& cause) {

@@ -34,7 +34,7 @@ struct CountersState : Immovable {
   std::deque<Source> sources;
 };
 
-class DeviceActor final : public WorkerCore::Tenant, Vigil {
+class DeviceActor final : public WorkerCore::DeviceTenant, Vigil {
  public:
   /// Waits until what has been posted so far is done.
   class Barrier : public Link<Barrier> {
@@ -74,6 +74,8 @@ class DeviceActor final : public WorkerCore::Tenant, Vigil {
   explicit DeviceActor(WorkerCore& worker) : Vigil(worker.loop()), worker_(worker) {}
   ~DeviceActor() = default;
 
+  void vouch_for_posts(Peer& peer) override;
+  void close_broken_channels();
   bool poll() override;
   bool settle();
   void remove(ListState& list, const Error& cause);

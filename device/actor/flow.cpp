@@ -12,6 +12,7 @@ using device::Status;
 
 /// How long operations that were posted without `no_delay` wait for company.
 constexpr std::chrono::microseconds gathering{10};
+constexpr std::chrono::milliseconds standstill{100};
 
 }  // namespace
 
@@ -41,6 +42,9 @@ void announce(std::uint64_t& verdict, Status status) noexcept {
 Peer* Flow::peer() const noexcept { return Internals::peer(peer_).get(); }
 
 bool Flow::advance(Clock::time_point now, std::chrono::nanoseconds timeout) {
+  // The time that this worker stood still is not the peer's fault.
+  if (now - looked_at_ > standstill) sent_at_ = now;
+  looked_at_ = now;
   const bool has_moved = started_ != finished_ && collect(now, timeout);
   if (!filling_ || filling_->empty()) return has_moved;
   if (filling_since_ == Clock::time_point{}) filling_since_ = now;
@@ -56,6 +60,7 @@ void Flow::send(Clock::time_point now) {
   is_hurried_ = false;
   filling_since_ = {};
   sent_at_ = now;
+  next_addition_ = 0;
   if (refusal_) return lose(refusal_);
 
   Peer& to = *peer();
@@ -63,19 +68,15 @@ void Flow::send(Clock::time_point now) {
   PoolVector<Segment> segments;
   segments.reserve(most_segments_);
   PoolVector<SegmentList::PostedRun> runs;
-  std::size_t last_key = SIZE_MAX;
-  flying_->for_each_write([&](std::uint32_t key, const Segment& segment) {
-    const bool is_new = std::exchange(last_key, key) != key;
-    if (is_new) runs.push_back({RemoteState::of(Internals::state(keys[key]).get()), segments.size(), 0});
-    if (is_new || !segments.back().try_append(segment)) segments.push_back(segment);
-    runs.back().bytes += segment.size;
+  flying_->list_writes(segments, [&](std::uint32_t key, std::size_t first, std::uint64_t bytes) {
+    runs.push_back({key_state(key), first, bytes});
   });
   most_segments_ = std::max(segments.size(), most_segments_ / 2);
   writes.assign_posted(std::move(segments), runs);
-  if (writes.segment_count() == 0) return send_additions(0);
+  if (writes.segment_count() == 0) return;
   const auto additions = flying_->additions();
   const Signal first = additions.empty() ? Signal{} : signal_for(additions.front());
-  has_more_additions_ = additions.size() > 1;
+  next_addition_ = 1;
   futures_.push_back(scatter_gather({to, Direction::write, first, Completion::visible_at_target}, std::move(writes)));
 }
 
@@ -83,9 +84,23 @@ Signal Flow::signal_for(const Batch::Addition& addition) const {
   return Signal::add(keys[addition.key].slice(addition.offset, sizeof addition.amount), addition.amount);
 }
 
-void Flow::send_additions(std::size_t first) {
-  for (const Batch::Addition& addition : flying_->additions().subspan(first))
-    futures_.push_back(peer_.put(std::span<const Element>{}, signal_for(addition), Completion::visible_at_target));
+/// The target applies those for one kind of memory in their order, but a GPU's later than the host's.
+void Flow::send_additions() {
+  const auto additions = flying_->additions();
+  const auto location = [&](std::size_t index) { return key_state(additions[index].key)->location; };
+  const Location first = location(next_addition_);
+  for (Peer& to = *peer(); next_addition_ < additions.size() && location(next_addition_).mixes_with(first);
+       ++next_addition_) {
+    SegmentList nothing{Direction::write, to.domain, to.context};
+    nothing.assign_posted({}, {});
+    futures_.push_back(
+        scatter_gather({to, Direction::write, signal_for(additions[next_addition_]), Completion::visible_at_target},
+                       std::move(nothing)));
+  }
+}
+
+const RemoteState* Flow::key_state(std::uint32_t key) const noexcept {
+  return RemoteState::of(Internals::state(keys[key]).get());
 }
 
 bool Flow::collect(Clock::time_point now, std::chrono::nanoseconds timeout) {
@@ -99,8 +114,9 @@ bool Flow::collect(Clock::time_point now, std::chrono::nanoseconds timeout) {
       for (Future<void>& future : futures_) future.cancel();
       return true;
     }
-    if (!std::exchange(has_more_additions_, false) || loss_) break;
-    send_additions(1);
+    if (next_addition_ >= flying_->additions().size() || loss_) break;
+    sent_at_ = now;
+    send_additions();
   }
   flying_->clear();
   ++finished_;

@@ -6,6 +6,7 @@
 #include <weft/endpoint.hpp>
 
 #include "device/actor/batch.hpp"
+#include "engine/memory/region_state.hpp"
 
 namespace weft::detail::cuda {
 
@@ -46,7 +47,8 @@ class Flow : Immovable {
 
  private:
   void send(Clock::time_point now);
-  void send_additions(std::size_t first);
+  void send_additions();
+  [[nodiscard]] const RemoteState* key_state(std::uint32_t key) const noexcept;
   [[nodiscard]] Signal signal_for(const Batch::Addition& addition) const;
   bool collect(Clock::time_point now, std::chrono::nanoseconds timeout);
 
@@ -59,10 +61,11 @@ class Flow : Immovable {
   std::uint64_t started_ = 0;
   std::uint64_t finished_ = 0;
   std::size_t most_segments_ = 0;  // In a recent batch.
-  bool has_more_additions_ = false;
+  std::size_t next_addition_ = 0;
   bool is_hurried_ = false;
   Clock::time_point filling_since_;
   Clock::time_point sent_at_;
+  Clock::time_point looked_at_;
   Error refusal_;
   Error loss_;
 };

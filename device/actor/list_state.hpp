@@ -26,7 +26,7 @@ struct ListState : Immovable {
     std::shared_ptr<const Import> import;
   };
 
-  Janitor::Ban ban;
+  std::optional<Janitor::Ban> ban;  ///< Not before it is mapped, which may need an old mapping closed.
   std::optional<KernelMemory> on_gpu;
   std::optional<KernelMemory> verdicts;
   std::shared_ptr<ChannelSet> channels;

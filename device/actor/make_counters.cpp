@@ -11,13 +11,12 @@ constexpr const char* operation_name = "make_device_counters";
 
 class Counters final : public CountersCore {
  public:
-  Counters(WorkerCore& worker, Device& device, std::shared_ptr<CountersState> state, const GpuAllocation& allocation)
-      : worker_(worker.shared_from_this()), device_(device), state_(std::move(state)), allocation_(allocation) {}
+  Counters(WorkerCore& worker, Device& device, std::shared_ptr<CountersState> state)
+      : worker_(worker.shared_from_this()), device_(device), state_(std::move(state)) {}
   ~Counters() override { drop_on_worker(*worker_, std::move(state_)); }
 
   void launch_wait(CUstream_st* stream, std::uint32_t index, std::uint64_t target, device::Status* status,
                    std::uint64_t limit_ns) override {
-    if (!is_intact(allocation_)) refuse(freed_gpu_memory(), "wait_on: the counter");
     if (status != nullptr && PointerFacts::of(status).memory_type == 0)
       Error{Errc::invalid_argument, "wait_on: the status must be in GPU memory or pinned"}.raise();
     const InContext in{device_.context()};
@@ -28,7 +27,6 @@ class Counters final : public CountersCore {
   std::shared_ptr<WorkerCore> worker_;
   Device& device_;
   std::shared_ptr<CountersState> state_;
-  GpuAllocation allocation_;
 };
 
 class MakeCounters final : public Setup<DeviceCounters> {
@@ -53,7 +51,8 @@ class MakeCounters final : public Setup<DeviceCounters> {
   }
 
   DeviceCounters conclude() override {
-    auto core = std::make_shared<Counters>(worker_, device_, state_, allocation_);
+    auto core = std::make_shared<Counters>(worker_, device_, state_);
+    core->allocation = allocation_;
     const KernelMemory& on_gpu = *state_->on_gpu;  // NOLINT(bugprone-unchecked-optional-access)
     core->handle = {.words = reinterpret_cast<std::uint64_t*>(words_.data),
                     .hearsay = on_gpu.at<device::detail::Hearsay>(hearsay_offset),

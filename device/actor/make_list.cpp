@@ -21,10 +21,12 @@ struct CheckedElement {
   [[nodiscard]] const RemoteState& key() const noexcept { return *RemoteState::of(remote.detail_region()); }
 };
 
+using Allocations = std::map<std::uint64_t, GpuAllocation>;
+
 class MakeList final : public Setup<DeviceList> {
  public:
-  MakeList(WorkerCore& worker, Device& device, std::vector<CheckedElement> elements)
-      : Setup(worker, device, operation_name), elements_(std::move(elements)) {}
+  MakeList(WorkerCore& worker, Device& device, std::vector<CheckedElement> elements, Allocations local)
+      : Setup(worker, device, operation_name), elements_(std::move(elements)), allocations_(std::move(local)) {}
 
  private:
   /// The way to one key.
@@ -49,6 +51,7 @@ class MakeList final : public Setup<DeviceList> {
       must_wait |= place->second.reach.state == Reach::State::asked_for;
     }
     if (must_wait) return try_again();
+    state_->ban.emplace();
     make_flows();
     fill_and_upload();
   }
@@ -109,6 +112,8 @@ class MakeList final : public Setup<DeviceList> {
       Internals::state(flow.keys.emplace_back()) = Ref<Counted>{element.remote.detail_region()};
       const bool is_mapped = way.reach.state == Reach::State::mapped;
       if (is_mapped) state_->mapped_keys.push_back({&flow, element.key().handle, way.reach.import});
+      if (const auto& target = way.reach.in_process; is_mapped && target)
+        allocations_.emplace(target->first_buffer, *target);
       state_->has_queued |= !is_mapped || !way.reach.takes_atomics;
     }
   }
@@ -176,6 +181,7 @@ class MakeList final : public Setup<DeviceList> {
                     .channels = state_->channels->handle(),
                     .element_count = static_cast<std::uint32_t>(elements_.size()),
                     .id = state_->id};
+    for (const auto& [id, allocation] : allocations_) core->allocations.push_back(allocation);
     core->gpu = device_.ordinal();
     core->explanation = explain();
     DeviceList list;
@@ -191,6 +197,7 @@ class MakeList final : public Setup<DeviceList> {
   }
 
   std::vector<CheckedElement> elements_;
+  Allocations allocations_;
   std::map<KeyName, Way> ways_;
   std::shared_ptr<ListState> state_ = std::make_shared<ListState>();
 };
@@ -214,6 +221,7 @@ Future<DeviceList> start(WorkerCore& worker, std::span<const Element> elements) 
   if (elements.size() > INT32_MAX)
     make_error(Errc::limit_exceeded, "a list has at most ", INT32_MAX, " elements.").raise();
   std::optional<Location> location;
+  Allocations allocations;
   std::vector<CheckedElement> checked;
   checked.reserve(elements.size());
   for (const auto& [local, remote] : elements) {
@@ -225,6 +233,7 @@ Future<DeviceList> start(WorkerCore& worker, std::span<const Element> elements) 
     LocalBytes bytes;
     if (local.detail_region() != nullptr || local.size() != 0) {
       bytes = resolve_for_kernels(local, false, "element ", index, "'s local side");
+      allocations.emplace(bytes.region->gpu()->id, *bytes.region->gpu());
       if (!location) location = bytes.region->location();
       if (!location->mixes_with(bytes.region->location())) {
         make_error(Errc::mixed_memory, "element ", index, " has its local side in ", bytes.region->location().name(),
@@ -235,7 +244,7 @@ Future<DeviceList> start(WorkerCore& worker, std::span<const Element> elements) 
     checked.push_back({bytes.data, bytes.size, remote});
   }
   Device& device = prepare_for_kernels(location ? location->device : current_gpu());
-  return launch<MakeList>(*worker.executor, worker, device, std::move(checked));
+  return launch<MakeList>(*worker.executor, worker, device, std::move(checked), std::move(allocations));
 }
 
 }  // namespace

@@ -36,9 +36,7 @@ class Setup : public Operation<T>, WorkerCore::Tenant {
     std::memset(image_.data(), 0, size);
     return image_.data();
   }
-  void upload(std::span<const GpuCopy> copies) {
-    worker_.gpu().copy(job_, device_.ordinal(), GpuMove::to_gpu, copies, true);
-  }
+  void upload(std::span<const GpuCopy> copies) { worker_.gpu().copy(job_, device_.ordinal(), GpuMove::to_gpu, copies); }
 
   WorkerCore& worker_;
   Device& device_;

@@ -22,6 +22,7 @@ Atomics::Atomics(std::uint8_t ordinal)
 
 Ticket Atomics::post(const InboxEntry& entry) {
   const std::scoped_lock lock{mutex_};
+  if (failure_) failure_.raise();
   if (stream_.count >= Inbox::capacity &&
       !device_.board().is_done(Board::ticket(stream_.line, stream_.count - Inbox::capacity + 1)))
     make_error(Errc::limit_exceeded, Inbox::capacity, " atomics are waiting for the GPU already").raise();
@@ -35,7 +36,8 @@ Ticket Atomics::post(const InboxEntry& entry) {
     try {
       device_.launch(stream_.handle, 1, 1, kernels::Drain{inbox_, &words.started, launches_ + 1});
     } catch (...) {
-      device_.write_off(stream_);
+      std::atomic_ref{words.posted} = --stream_.count;
+      write_off(Error::from_current_exception());
       throw;
     }
     ++launches_;
@@ -43,12 +45,24 @@ Ticket Atomics::post(const InboxEntry& entry) {
   return Board::ticket(stream_.line, stream_.count);
 }
 
-CUresult Atomics::check_health() {
+void Atomics::check_health() {
   const std::scoped_lock lock{mutex_};
   const InContext in{device_.context()};
   const CUresult result = driver().cuStreamQuery(stream_.handle);
-  if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY) device_.write_off(stream_);
-  return result;
+  if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY)
+    write_off(cuda::failure_of(result, "apply an atomic on the GPU"));
+}
+
+void Atomics::write_off(const Error& cause) {
+  if (failure_) return;
+  failure_ = cause;
+  applied_before_failure_ = device_.board().count(stream_.line);
+  device_.write_off(stream_);
+}
+
+Error Atomics::failure_of(Ticket ticket) {
+  const std::scoped_lock lock{mutex_};
+  return ticket > Board::ticket(stream_.line, applied_before_failure_) ? failure_ : Error{};
 }
 
 }  // namespace weft::detail::cuda

@@ -6,6 +6,8 @@ namespace {
 
 using kernels::tile_size;
 
+constexpr std::size_t few = 4;
+
 std::uint64_t total_size(std::span<const GpuCopy> copies) noexcept {
   std::uint64_t bytes = 0;
   for (const GpuCopy& copy : copies) bytes += copy.size;
@@ -81,7 +83,7 @@ bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& c
   // Within a GPU the driver copies with a kernel too, which knows no cap.
   if (move == GpuMove::between_gpus) return copies.size() == 1 && copies[0].size >= mib && !config.copy_blocks;
   // Each call costs 3 us, in which the bus moves 150 KiB.
-  return copies.size() <= 4 || total_size(copies) / copies.size() >= 256 * kib;
+  return copies.size() <= few || total_size(copies) / copies.size() >= 256 * kib;
 }
 
 bool are_regular(std::span<const GpuCopy> copies) noexcept {
@@ -92,8 +94,10 @@ bool are_regular(std::span<const GpuCopy> copies) noexcept {
 }
 
 void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copies) {
+  // A few copies may each lie in an allocation of its own.
+  const bool joins_rows = move == GpuMove::to_gpu && copies.size() > few;
   while (!copies.empty()) {
-    const Rows rows = Rows::at(copies.first(move == GpuMove::to_gpu ? copies.size() : 1));
+    const Rows rows = Rows::at(joins_rows ? copies : copies.first(1));
     const auto& [to, from, size] = rows.first;
     if (rows.count > 1) {
       upload(stream, rows);

@@ -2,6 +2,7 @@
 #include "device/cuda/pointers.hpp"
 
 #include <pthread.h>
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -9,8 +10,6 @@
 
 #include "device/cuda/device.hpp"
 #include "engine/text.hpp"
-
-extern "C" char __executable_start;  // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
 
 namespace weft::detail::cuda {
 namespace {
@@ -33,8 +32,9 @@ bool is_plainly_host(std::uintptr_t address) noexcept {
     const std::size_t sure = std::min(size, 8 * mib);
     return Stack{reinterpret_cast<std::uintptr_t>(start) + size - sure, sure};
   }();
-  return address - stack.start < stack.size || (address >= reinterpret_cast<std::uintptr_t>(&__executable_start) &&
-                                                address < reinterpret_cast<std::uintptr_t>(::sbrk(0)));
+  static const std::uintptr_t program = ::getauxval(AT_PHDR);
+  return address - stack.start < stack.size ||
+         (program != 0 && address >= program && address < reinterpret_cast<std::uintptr_t>(::sbrk(0)));
 }
 
 /// The driver has forgotten a freed buffer, so only the kernel can tell it from host memory. This call reads its
@@ -138,10 +138,16 @@ Result<GpuAllocation> identify(const std::byte* data, std::size_t size) {
       "belongs to a CUDA context that is not its GPU's primary one, which is the only one that Weft uses.");
 }
 
+bool is_whole(const GpuAllocation& allocation) noexcept {
+  if (allocation.last_buffer == allocation.first_buffer) return has_buffer(allocation.base, allocation.first_buffer);
+  const Result<GpuAllocation> now = identify(allocation.base, allocation.size);
+  return now && now->id == allocation.id;
+}
+
 bool is_intact(const GpuAllocation& allocation) noexcept {
+  if (allocation.size <= most_walked || allocation.last_buffer == allocation.first_buffer) return is_whole(allocation);
   return has_buffer(allocation.base, allocation.first_buffer) &&
-         (allocation.last_buffer == allocation.first_buffer ||
-          has_buffer(allocation.base + allocation.size - 1, allocation.last_buffer));
+         has_buffer(allocation.base + allocation.size - 1, allocation.last_buffer);
 }
 
 }  // namespace weft::detail::cuda

@@ -28,4 +28,9 @@ bool is_host(const void* pointer) noexcept;
 Result<GpuAllocation> identify(const std::byte* data, std::size_t size);
 bool is_intact(const GpuAllocation& allocation) noexcept;
 
+/// Each physical allocation of a virtual range takes 0.3 us to look at, so of a longer one `is_intact` checks the ends.
+inline constexpr std::uint64_t most_walked = std::uint64_t{64} << 20U;
+/// Like `is_intact`, but it checks all, whatever that takes.
+bool is_whole(const GpuAllocation& allocation) noexcept;
+
 }  // namespace weft::detail::cuda

@@ -27,11 +27,10 @@ class Queue final : public GpuQueue, Vigil {
     }
   }
 
-  void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies,
-            bool spares_kernels) override {
+  void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies, CopyWay way) override {
     // Without a handle for kernels in this process, none of them can be waiting.
-    if (spares_kernels && copies.size() > 4) spares_kernels = Janitor::is_banned() || are_regular(copies);
-    if (!spares_kernels && !suits_driver(move, copies, config_)) {
+    if (way == CopyWay::sparing_kernels && !Janitor::is_banned() && !are_regular(copies)) way = CopyWay::cheapest;
+    if (way == CopyWay::by_kernel || (way == CopyWay::cheapest && !suits_driver(move, copies, config_))) {
       return start(job, device, Role::kernels, [&](Track& track) {
         return copy_by_kernel(track.device, track.stream, copies, config_, job.scratch);
       });
@@ -114,7 +113,10 @@ class Queue final : public GpuQueue, Vigil {
     for (Track& track : tracks_) {
       while (!track.jobs.empty() && track.device.board().is_done(track.jobs.front().ticket)) {
         GpuJob& job = *pop_front(track.jobs);
-        if (track.role == Role::atomics) std::memcpy(&job.result, job.scratch.data(), sizeof job.result);
+        if (track.role == Role::atomics) {
+          job.failure = Atomics::get(track.device.ordinal()).failure_of(job.ticket);
+          std::memcpy(&job.result, job.scratch.data(), sizeof job.result);
+        }
         complete(job);
       }
     }
@@ -139,18 +141,21 @@ class Queue final : public GpuQueue, Vigil {
     for (Track& track : tracks_) {
       if (track.jobs.empty() || std::exchange(track.suspected, track.jobs.front().ticket) != track.jobs.front().ticket)
         continue;
-      const CUresult result = query(track);
-      if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) continue;
-      for (GpuJob& job : track.jobs) job.failure = failure_of(result, "finish the work on the GPU");
-      if (track.role != Role::atomics) track.device.write_off(track.stream);
+      if (track.role == Role::atomics) {
+        Atomics::get(track.device.ordinal()).check_health();
+      } else {
+        check_stream(track);
+      }
     }
     loop().set(health_, suspect_after);
   }
 
-  static CUresult query(const Track& track) {
-    if (track.role == Role::atomics) return Atomics::get(track.device.ordinal()).check_health();
+  static void check_stream(Track& track) {
     const InContext in{track.device.context()};
-    return driver().cuStreamQuery(track.stream.handle);
+    const CUresult result = driver().cuStreamQuery(track.stream.handle);
+    if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) return;
+    for (GpuJob& job : track.jobs) job.failure = failure_of(result, "finish a copy on the GPU");
+    track.device.write_off(track.stream);
   }
 
   const Config& config_;

@@ -69,7 +69,7 @@ void Exporter::on_request(const Letter& request) {
   if (const KeyTable::Pin pin{keys_, request.key, Access::none, KeyTable::Reach::gpu_too};
       pin && pin->gpu != nullptr && pin->gpu->id == request.allocation) {
     answer.allocation = *pin->gpu;
-    answer.letter.refusal = is_intact(answer.allocation) ? Refusal::none : Refusal::freed;
+    answer.letter.refusal = is_whole(answer.allocation) ? Refusal::none : Refusal::freed;
   }
   if (answer.letter.refusal == Refusal::none) {
     answer.letter.kind = Letter::Kind::piece;
@@ -110,7 +110,7 @@ void Exporter::flush() {
 
 void Exporter::sweep() {
   std::erase_if(exported_, [&](const auto& entry) {
-    if (is_intact(entry.second)) return false;
+    if (is_whole(entry.second)) return false;
     backlog_.push_back({{.kind = Letter::Kind::forget, .allocation = entry.first}, {}});
     return true;
   });

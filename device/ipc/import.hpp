@@ -26,6 +26,7 @@ class Import : Immovable {
 
   const bool is_on_same_gpu;
   const bool takes_atomics;
+  bool is_freed = false;  ///< By its owner. The mapping still holds, but nobody sees what is written there.
 
  private:
   struct Held {

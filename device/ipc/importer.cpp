@@ -66,7 +66,11 @@ Reach reach_in_process(const PublicTable& keys, const Handle& key, Access access
                             .first_buffer = view.first_buffer,
                             .last_buffer = view.first_buffer};
   if (!is_intact(start)) return refused(Refusal::freed);
-  Reach reach{.state = Reach::State::mapped, .data = pointer_to(view.address), .size = view.size};
+  if (view.allocation != view.first_buffer && view.size != 0) {  // It is a range of several physical allocations.
+    const std::uint64_t checked = view.size <= most_walked ? view.size : 1;
+    if (!identify(pointer_to(view.address + view.size - checked), checked)) return refused(Refusal::freed);
+  }
+  Reach reach{.state = Reach::State::mapped, .data = pointer_to(view.address), .size = view.size, .in_process = start};
   if (view.device == device) return reach;
   const Result<void> enabled = attempt([&] {
     enable_peer_access(Device::get(device), Device::get(view.device), view.sharing);
@@ -101,7 +105,10 @@ Reach Importer::reach(const Handle& key, Access access, std::uint8_t device) {
 
 void Importer::on(const Letter& letter, const Fd& descriptor) {
   if (letter.kind == Letter::Kind::forget) {
-    known_.erase(known_.lower_bound({letter.allocation, 0}), known_.upper_bound({letter.allocation, UINT8_MAX}));
+    const auto end = known_.upper_bound({letter.allocation, UINT8_MAX});
+    for (auto at = known_.lower_bound({letter.allocation, 0}); at != end; at = known_.erase(at)) {
+      if (at->second.import) at->second.import->is_freed = true;
+    }
     return;
   }
   const auto place = known_.find({letter.allocation, letter.device});

@@ -20,7 +20,8 @@ struct Reach {
   std::uint64_t size = 0;
   bool is_on_same_gpu = true;
   bool takes_atomics = true;
-  std::shared_ptr<const Import> import{};  ///< Keeps it mapped. Null within one process.
+  std::shared_ptr<const Import> import{};     ///< Keeps it mapped. Null within one process.
+  std::optional<GpuAllocation> in_process{};  ///< Within one process, where its allocation begins.
 };
 
 /// For a key table of this very process, whose addresses hold as they are.

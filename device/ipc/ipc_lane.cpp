@@ -173,7 +173,10 @@ void IpcLane::launch_all() {
           copies.add(is_write ? theirs : segment.local, is_write ? segment.local : theirs, segment.size);
         });
       }
-      if (!copies.all().empty()) queue_.copy(launch->job, device, GpuMove::between_gpus, copies.all());
+      if (launch->members.empty()) continue;
+      const bool is_plain = launch->members.size() == 1 && !launch->members[0].chunk->spans_regions;
+      queue_.copy(launch->job, device, GpuMove::between_gpus, copies.all(),
+                  is_plain ? CopyWay::cheapest : CopyWay::by_kernel);
     }
     if (launch->job.is_running()) launch.release()->started();
   }

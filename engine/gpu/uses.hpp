@@ -27,10 +27,11 @@ struct Board {
   std::array<Line, capacity> lines;
 
   static constexpr Ticket ticket(std::uint32_t line, std::uint64_t count) noexcept { return count * capacity + line; }
-  [[nodiscard]] bool is_done(Ticket ticket) const noexcept {
-    // Acquire: the work's writes to host memory happen before whatever follows.
-    return __atomic_load_n(&lines[ticket % capacity].count, __ATOMIC_ACQUIRE) >= ticket / capacity;
+  /// Acquire: the work's writes to host memory happen before whatever follows.
+  [[nodiscard]] std::uint64_t count(std::uint64_t line) const noexcept {
+    return __atomic_load_n(&lines[line].count, __ATOMIC_ACQUIRE);
   }
+  [[nodiscard]] bool is_done(Ticket ticket) const noexcept { return count(ticket % capacity) >= ticket / capacity; }
 };
 
 /// Written by one worker, and read by any thread of the owner. It starts zeroed, and may lie in shared memory.

@@ -76,6 +76,7 @@ class Endpoint {
 
   /// Completes when all earlier puts, reads, signals and atomics are done at the target, and all earlier messages have
   /// reached its worker (of a large one, the announcement). Fails if one of the former failed with its future dropped.
+  /// It also waits, as `close` does, for what finished kernels have posted through the queues of device lists.
   Future<void> flush() const;
 
   /// Refuses new operations, lets those in flight finish on both sides, and ends the connection. Messages that had

@@ -25,13 +25,16 @@ Future<void> after(const Worker& worker, CUstream_st* stream);
 
 /// Elements that kernels can put through. A handle: copies share one list, and any thread may call.
 ///
-/// Lifetime: keep it, and its local memory, until the kernels and graphs that use it have finished. It keeps its
-///           endpoints open. What was posted through it still goes out after it is dropped.
+/// Lifetime: keep it, its local memory, and remote memory that is in this process, until the kernels and graphs that
+/// use
+///           it have finished. It keeps its endpoints open. What was posted through it still goes out after it is
+///           dropped, unless the worker is destroyed first.
 class DeviceList {
  public:
   DeviceList() = default;
 
-  /// The same for the list's whole life, so a CUDA graph may hold it.
+  /// The same for the list's whole life, so a CUDA graph may hold it. But once memory of this process that kernels
+  /// would touch has been freed, it is an empty one, on which every call gives `Status::invalid_argument`.
   [[nodiscard]] device::List handle() const noexcept;
   /// The GPU whose kernels may use it, or -1 for an empty handle.
   [[nodiscard]] int gpu() const noexcept;
@@ -59,6 +62,7 @@ class DeviceCounters {
  public:
   DeviceCounters() = default;
 
+  /// An empty one once the counters' memory has been freed.
   [[nodiscard]] device::Counters handle() const noexcept;
   /// Holds `stream` up until the counter is `target` or more, or until `device::wait` would give up. It can be captured
   /// in a graph. `status`, in GPU or pinned memory, is told which. Throws `weft::Exception`.

@@ -33,7 +33,7 @@ struct Request {
 struct Options {
   /// Any value: it is taken modulo the number of channels.
   std::uint32_t channel = 0;
-  /// Sends at once. Without it the device actor may wait some microseconds for more.
+  /// Has the device actor send it as soon as it sees it. Without, it may wait some microseconds for more.
   bool no_delay = false;
   Request* request = nullptr;
 };

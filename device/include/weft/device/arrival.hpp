@@ -36,7 +36,8 @@ class Arrival {
                                            std::uint64_t limit_ns) const {
     // Relaxed: the additions below order the blocks' work. Once the slot has this tag, it keeps it for this block.
     for (Patience patience{limit_ns}; !holds_tag(load_relaxed(slot_));) {
-      if (compare_swap(slot_, 0, tag_) != 0 && !patience.wait()) return {Status::timed_out, false};
+      if (compare_swap(slot_, 0, tag_) != 0 && (status != Status::ok || !patience.wait()))
+        return {status != Status::ok ? status : Status::timed_out, false};
     }
     for (std::uint64_t seen = 0; status != Status::ok && (seen & has_failed) == 0; seen = load_relaxed(slot_)) {
       if (seen != 0) compare_swap(slot_, seen, seen | has_failed);

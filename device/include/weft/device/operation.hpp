@@ -141,11 +141,12 @@ class Operation {
     Status status = Status::ok;
     if (group_.rank() == 0) {
       // A write to mapped memory must not overtake what the channel has queued.
-      const ChannelState& state = queue().state();
+      const Queue channel = queue();
+      const ChannelState& state = channel.state();
       const bool may_post_nothing = !has_mapped && !has_counter() && options_.request != nullptr;
       const std::uint64_t claimed = has_mapped || may_post_nothing ? load_relaxed(&state.claimed) : 0;
       if (may_post_nothing) end_ = claimed;  // If it posts nothing, its request still stands for the earlier ones.
-      if (has_mapped && claimed != 0) status = queue().await_done(claimed);
+      if (has_mapped && claimed != 0) status = channel.await_done(claimed);
       if (status == Status::ok) status = ask_about_peers(has_mapped ? load_relaxed(&state.news_at_ns) : 0);
     }
     return share(group_, status);
