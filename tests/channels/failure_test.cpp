@@ -108,6 +108,27 @@ TEST_P(FreedTarget, FailsTheRequestAndTheFlush) {
 
 WEFT_WAITING_IN_SCENES(FreedTarget, scenes({Route::shm_to_gpu, Route::tcp_to_gpu}, {Level::block}));
 
+using FreedMemory = Rig;
+
+TEST_P(FreedMemory, EmptiesTheHandlesThatWouldTouchIt) {
+  prepare(small_part.size);
+  std::optional<GpuMemory> local{small_part.size}, remote{small_part.size};
+  const Region mine = a->context.register_memory(local->bytes());
+  const Region theirs = b->context.register_memory(remote->bytes());
+  const DeviceList from_freed = list_of({{mine, a->import(target)}}), to_freed = list_to(a->import(theirs));
+  const DeviceCounters in_freed = must(make_device_counters(a->worker, mine.slice(0, 8)));
+  local.reset();
+  remote.reset();
+  constexpr Status refused = Status::invalid_argument;
+  EXPECT_TRUE(plays(shape(), {put(from_freed, small_part).gives(refused), put(to_freed, small_part).gives(refused),
+                              read_counter(in_freed, 0, 0).gives(refused), reset_counter(in_freed, 0).gives(refused),
+                              put(list, small_part, {tally})}));
+  expect(small_part);
+  EXPECT_TRUE(has_arrived(1));
+}
+
+WEFT_IN_SCENES(FreedMemory, scenes({Route::mapped}, {Level::block}));
+
 class WaitingKernel : public Rig {
  protected:
   void expect_closed_by(const std::function<void()>& blow) {
@@ -178,6 +199,23 @@ TEST_P(StuckQueue, IsGivenUpWhenNobodyDrivesTheWorker) {
 }
 
 WEFT_IN_SCENES(StuckQueue, scenes(served_routes, {Level::thread, Level::warp, Level::grid}));
+
+using AbandonedQueue = StuckQueue;
+
+TEST_P(AbandonedQueue, IsReplacedForAListMadeRightAfterwards) {
+  prepare(more_than_fits.size, smallest_queues().set("channel_timeout", "500ms"), Mode::inline_progress);
+  // Some of the first put may still land, so it has a target of its own.
+  const Region elsewhere = region_for(route(), *b, more_than_fits.size);
+  catch_up(b->worker);
+  const DeviceList abandoned = list_to(a->import(elsewhere));
+  ASSERT_TRUE(plays(shape(), {put(abandoned, more_than_fits).gives(Status::timed_out)}));
+  list = list_to(a->import(target));
+  EXPECT_TRUE(plays(shape(), {put(list, small_part, {tally})}));
+  expect(small_part);
+  EXPECT_TRUE(has_arrived(1));
+}
+
+WEFT_IN_SCENES(AbandonedQueue, scenes({Route::tcp_to_host}, {Level::thread}));
 
 using GridFailures = Rig;
 

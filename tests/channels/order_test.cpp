@@ -117,6 +117,61 @@ TEST_P(ConcurrentRoutes, AMappedCounterDoesNotOvertakeQueuedData) {
 
 WEFT_IN_SCENES(ConcurrentRoutes, scenes({Route::mapped}));
 
+/// The worker is inline, so all that a kernel posts is still in the queue when the kernel ends.
+class Backlog : public Rig {
+ protected:
+  static constexpr std::uint64_t part_size = 5000;
+
+  void SetUp() override {
+    Rig::SetUp();
+    if (!IsSkipped()) prepare(3 * part_size, {}, Mode::inline_progress);
+  }
+
+  void expect_delivered_by(const std::function<Future<void>()>& barrier) {
+    Calls calls;
+    for (std::uint32_t i = 0; i < 3; ++i) {
+      const Part part{data, i, i * part_size, part_size};
+      calls.push_back(put(list, part, {tally, i + 1, i * sizeof(std::uint64_t)}).on_channel(i / 2));
+      expect(part);
+    }
+    ASSERT_TRUE(plays(shape(), calls));
+    ASSERT_TRUE(succeeds(barrier()));
+    Bytes counted = look_at(words);
+    for (std::size_t i = 0; i < 3; ++i) EXPECT_EQ(load_word(counted, i * sizeof(std::uint64_t)), i + 1);
+    EXPECT_TRUE(is_as_expected());
+  }
+};
+
+TEST_P(Backlog, IsDeliveredByTheEndpointsFlush) {
+  expect_delivered_by([&] { return a->peer.flush(); });
+}
+
+TEST_P(Backlog, IsDeliveredByTheEndpointsClose) {
+  expect_delivered_by([&] { return a->peer.close(); });
+}
+
+WEFT_IN_SCENES(Backlog, scenes({Route::shm_to_gpu, Route::shm_to_host, Route::tcp_to_host}, {Level::block}));
+
+using MixedCounters = Backlog;
+
+TEST_P(MixedCounters, OneOnTheHostDoesNotOvertakeOneOnTheGpu) {
+  const Region on_host = b->memory(Memory::heap, 8);
+  catch_up(b->worker);
+  list = list_of({{{}, a->import(on_host)}, {{}, a->import(words)}});
+  for (std::uint64_t round = 1; round <= 20; ++round) {
+    ASSERT_TRUE(plays(shape(), {increment(list, {tally}), increment(list, {0})}));
+    Future<void> flushed = list.flush();
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    while (load_word(on_host.bytes()) != round && std::chrono::steady_clock::now() < deadline) a->worker.progress();
+    ASSERT_EQ(word_at(words), round);
+    ASSERT_EQ(load_word(on_host.bytes()), round);
+    ASSERT_TRUE(succeeds(flushed));
+    catch_up(b->worker);
+  }
+}
+
+WEFT_IN_SCENES(MixedCounters, scenes({Route::shm_to_gpu, Route::tcp_to_gpu}, {Level::thread}));
+
 using Independence = Rig;
 
 TEST_P(Independence, APeerThatStandsStillHoldsUpOnlyItsOwnChannel) {

@@ -8,7 +8,7 @@ namespace {
 constexpr Part lent_part{0, 5, 67, 100'000};
 constexpr std::size_t lent_size = 101'000;
 
-/// Lends its memory, whose first word is the counter, and checks it when told to.
+/// Lends its memory, whose first word is the counter, and checks or frees it when told to.
 constexpr auto lend_memory = [](const Channel& parent) {
   const auto route = hear_choice<Route>(parent);
   std::optional<GpuMemory> memory;
@@ -20,6 +20,11 @@ constexpr auto lend_memory = [](const Channel& parent) {
   const Region region = memory ? self.context.register_memory(memory->bytes()) : self.memory(Memory::heap, lent_size);
   tell_key(parent, self, region.key());
   while (const std::optional<std::string> command = parent.next_command()) {
+    if (*command == "free") {
+      memory.reset();
+      parent.tell("freed");
+      continue;
+    }
     const std::uint64_t count = std::stoull(*command);
     EXPECT_EQ(must(self.worker.wait_counter(region.slice(0, 8), count)), count);
     const Bytes content = memory ? download(region.bytes()) : Bytes{region.bytes().begin(), region.bytes().end()};
@@ -47,6 +52,37 @@ class OtherProcess : public Rig {
     EXPECT_THAT(list.explain(), ::testing::HasSubstr(route() == Route::mapped ? "mapped" : "queued"));
   }
 };
+
+using QueuedProcess = OtherProcess;
+
+TEST_P(QueuedProcess, KilledAfterThePutsArrivedDoesNotFailTheFlush) {
+  Child child{lend_memory};
+  meet(child);
+  words = gpu_region(*a, 8);
+  counters = must(make_device_counters(a->worker, words));
+  ASSERT_TRUE(plays(shape(), {put(list, lent_part, {tally}).with_request(), wait_request(list)}));
+  child.kill();
+  ASSERT_TRUE(plays(shape(), {wait_counter(counters, 0, 1).gives(Status::peer_lost)}));
+  EXPECT_TRUE(succeeds(list.flush()));
+}
+
+WEFT_IN_SCENES(QueuedProcess, scenes(served_routes, {Level::block}));
+
+using MappedProcess = OtherProcess;
+
+TEST_P(MappedProcess, ThatFreesItsMemoryButKeepsTheRegionEndsThePuts) {
+  Child child{lend_memory};
+  meet(child);
+  constexpr Part part{data, 0, 8, 2000};
+  ASSERT_TRUE(plays(shape(), {put(list, part)}));
+  child.tell("free");
+  child.await("freed");
+  EXPECT_TRUE(plays(shape(), {put(list, part).until(Status::stale_key), rest(1ms)}, 5000));
+  EXPECT_TRUE(fails(list.flush(), Errc::stale_key, "freed"));
+  list = {};
+}
+
+WEFT_IN_SCENES(MappedProcess, scenes({Route::mapped}, {Level::block}));
 
 TEST_P(OtherProcess, SeesTheDataWithTheCounterAtEveryLevel) {
   Child child{lend_memory};

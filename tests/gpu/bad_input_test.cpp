@@ -91,6 +91,68 @@ TEST_P(GpuBadInput, APeersRegionWhoseMemoryWasFreedIsStale) {
   });
 }
 
+TEST_P(GpuBadInput, AVirtualRangeThatHasLostAPieceIsRefusedAtBothEnds) {
+  for (const std::size_t piece : {1, 2}) {
+    SCOPED_TRACE(::testing::Message{} << "without piece " << piece << " of 0 to 2");
+    Allocation& memory = (*here)[near->make(Kind::virtual_shared, 3 * size)];
+    const Region& region = memory.region();
+    memory.unmap_granule(piece);
+    expect_refused_everywhere(region.slice(piece * size, 64), {Errc::invalid_argument}, "freed");
+
+    const Pairing pairing{Kind::gpu, Kind::virtual_shared};
+    const Move move = prepare(Verb::put, pairing, {{0, 0, 100}, {100, size, 100}, {200, 2 * size, 100}});
+    // Another process's mapping would keep the piece alive.
+    if (!is_apart() || route_for(pairing) == "staged") must(start(move));
+    far->run([block = move.remote, piece](Party& party) { party[block].unmap_granule(piece); });
+    EXPECT_TRUE(fails(start(move), Errc::stale_key));
+  }
+}
+
+TEST_P(GpuBadInput, AReceiveWhoseBufferWasFreedWhileItWaitedLeavesTheMessage) {
+  for (const std::size_t length : small_and_large) {
+    SCOPED_TRACE(length);
+    const Block source = far->make(Kind::gpu, length, 1);
+    const Block doomed = near->make(Kind::gpu, length), spare = near->make(Kind::gpu, length);
+    Future<Message> receive = here->worker.receive(Tag{1}, (*here)[doomed].span());
+    catch_up(here->worker);
+    (*here)[doomed].free();
+    const Started send = far->start([=](Party& party) { return party.peer.send(Tag{1}, party[source].span()); });
+    EXPECT_TRUE(fails(receive, Errc::invalid_argument, "freed"));
+    ASSERT_TRUE(succeeds(here->worker.receive(Tag{1}, (*here)[spare].span())));
+    EXPECT_TRUE(holds(near->contents(spare), 1));
+    EXPECT_TRUE(succeeds(outcome(send)));
+  }
+}
+
+TEST_P(GpuBadInput, APayloadFreedAfterItsAnnouncementFailsBothEndsAndMakesWayForTheNext) {
+  const Block doomed = far->make(Kind::gpu, large_size, 1), next = far->make(Kind::gpu, large_size, 2);
+  const Block landing = near->make(Kind::gpu, large_size);
+  const auto send = [&](Block block) {
+    return far->start([=](Party& party) { return party.peer.send(Tag{1}, party[block].span()); });
+  };
+  const Started failing = send(doomed);
+  ASSERT_TRUE(succeeds(outcome(far->start([](Party& party) { return party.peer.flush(); }))));
+  far->run([=](Party& party) { party[doomed].free(); });
+  EXPECT_TRUE(fails(here->worker.receive(Tag{1}, (*here)[landing].span()), Errc::stale_key, "freed")) << report();
+  EXPECT_FALSE(succeeds(outcome(failing)));
+
+  const Started following = send(next);
+  ASSERT_TRUE(succeeds(here->worker.receive(Tag{1}, (*here)[landing].span()))) << report();
+  EXPECT_TRUE(holds(near->contents(landing), 2));
+  EXPECT_TRUE(succeeds(outcome(following)));
+}
+
+TEST_P(GpuBadInput, PageIndicesInGpuMemoryAreRefused) {
+  const PageTable mine{(*here)[near->make(Kind::gpu, size, 1)].region(), 4096};
+  const RemotePageTable theirs{remote, 4096};
+  const std::array on_host{0, 1};
+  const std::span on_gpu{reinterpret_cast<const int*>((*here)[near->make(Kind::gpu, 8)].span().data()), on_host.size()};
+  for (const Verb verb : all_verbs) {
+    EXPECT_TRUE(fails(post(here->peer, verb, mine[on_gpu], theirs[on_host]), Errc::invalid_argument, "host memory"));
+    EXPECT_TRUE(fails(post(here->peer, verb, mine[on_host], theirs[on_gpu]), Errc::invalid_argument, "host memory"));
+  }
+}
+
 TEST_P(GpuBadInput, ARangePastTheEndOfItsAllocationIsRefused) {
   for (const Kind kind : {Kind::gpu, Kind::virtual_shared, Kind::pool_private}) {
     SCOPED_TRACE(kind);

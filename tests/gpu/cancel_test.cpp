@@ -65,6 +65,24 @@ TEST_P(GpuCancelling, AReceiveGetsTheMessageOrLeavesItForTheNext) {
   }
 }
 
+TEST_P(GpuCancelling, ACancelledReceiveLetsNoMessageOvertakeAnother) {
+  const std::array sources{far->make(Kind::heap, small_size, 1), far->make(Kind::heap, small_size, 2)};
+  for (const int steps : gpu_race_steps) {
+    SCOPED_TRACE(::testing::Message{} << "after " << steps << " steps");
+    const Block first = near->make(Kind::gpu, small_size), second = near->make(Kind::gpu, small_size);
+    for (const Block source : sources)
+      outcome(far->start([=](Party& party) { return party.peer.send(Tag{1}, party[source].span()); })).value();
+    outcome(far->start([](Party& party) { return party.peer.flush(); })).value();
+    Future<Message> earlier = here->worker.receive(Tag{1}, (*here)[first].span());
+    Future<Message> later = here->worker.receive(Tag{1}, (*here)[second].span());
+    const bool has_received = static_cast<bool>(interrupt(earlier, steps));
+    ASSERT_TRUE(succeeds(later));
+    if (!has_received) must(here->worker.receive(Tag{1}, (*here)[first].span()));
+    EXPECT_TRUE(holds(near->contents(first), has_received ? 1 : 2));
+    EXPECT_TRUE(holds(near->contents(second), has_received ? 2 : 1));
+  }
+}
+
 TEST_P(GpuCancelling, ASendArrivesWholeOrNotAtAll) {
   std::uint64_t tag = 0;
   for (const std::size_t size : {small_size, bulk}) {

@@ -93,6 +93,28 @@ TEST_P(GpuLists, OneListSpansManyRegionsOnEachSide) {
   });
 }
 
+// The driver lays such allocations side by side, and refuses a copy of its own that runs from one into the next.
+TEST_P(GpuLists, NeighbouringAllocationsMoveToAndFromOneRemoteRange) {
+  for_each_way(std::span{main_pairings}.first(2), [&](Verb verb, Pairing pairing) {
+    for (const auto& [count, size] : {std::pair<std::size_t, std::size_t>{2, 4 * KiB}, {2, MiB}, {3, MiB}, {6, 256}}) {
+      SCOPED_TRACE(::testing::Message{} << count << " allocations of " << size << " bytes");
+      const Block remote = far->make(pairing.second, count * size, verb == Verb::put ? 0 : 1);
+      const RemoteRegion key = import(remote);
+      std::vector<Block> blocks(count);
+      for (Block& block : blocks) block = near->make(Kind::gpu, size);
+      const Bytes whole = pattern(count * size, 1);
+      std::vector<Element> list;
+      for (std::size_t i = 0; i < count; ++i) {
+        if (verb == Verb::put) (*here)[blocks[i]].assign(std::span{whole}.subspan(i * size, size));
+        list.emplace_back((*here)[blocks[i]].region(), key.slice(i * size, size));
+      }
+      ASSERT_TRUE(succeeds(post(here->peer, verb, list))) << report();
+      EXPECT_TRUE(equal(far->contents(remote), whole));
+      for (std::size_t i = 0; i < count; ++i) EXPECT_TRUE(holds(near->contents(blocks[i]), 1, i * size)) << i;
+    }
+  });
+}
+
 TEST_P(GpuLists, AFlushCoversManyTransfersWhoseFuturesWereDropped) {
   for_each_way(main_pairings, [&](Verb verb, Pairing pairing) {
     const Move move = prepare(verb, pairing, scattered(200, {8, 700, 9000}));

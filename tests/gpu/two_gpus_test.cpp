@@ -74,7 +74,9 @@ TEST_P(TwoGpus, OneSideOfAListCannotBeOnBoth) {
   expect_still_working();
 }
 
-WEFT_ON_ROUTES(TwoGpus, main_routes());
+WEFT_ON_ROUTES(TwoGpus, (std::vector<Route>{{"shm,cuda_ipc", Mode::inline_progress, Place::same_process},
+                                            {"shm,cuda_ipc", Mode::threaded, Place::other_process},
+                                            {"tcp", Mode::threaded, Place::same_process}}));
 
 }  // namespace
 }  // namespace weft::test

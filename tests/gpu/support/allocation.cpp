@@ -136,6 +136,12 @@ void Allocation::grow() {
   map_granules(size_);
 }
 
+void Allocation::unmap_granule(std::size_t index) {
+  const OnGpu scope{gpu_};
+  hole_ = index * granule_;
+  WEFT_CUDA_CALL(cuMemUnmap, base_ + hole_, granule_);
+}
+
 void Allocation::discard() {
   region_ = {};
   heap_ = Bytes{};
@@ -149,7 +155,9 @@ void Allocation::free() {
   if (kind_ == Kind::pinned) {
     WEFT_CUDA_CALL(cuMemFreeHost, data_);
   } else if (reserved_ > 0) {
-    for (std::size_t at = 0; at < mapped_; at += granule_) WEFT_CUDA_CALL(cuMemUnmap, base + at, granule_);
+    for (std::size_t at = 0; at < mapped_; at += granule_) {
+      if (at != hole_) WEFT_CUDA_CALL(cuMemUnmap, base + at, granule_);
+    }
     WEFT_CUDA_CALL(cuMemAddressFree, base, reserved_);
   } else if (kind_ == Kind::pool_shared || kind_ == Kind::pool_private) {
     WEFT_CUDA_CALL(cuMemFreeAsync, base, CU_STREAM_LEGACY);

@@ -47,6 +47,8 @@ class Allocation {
 
   /// Doubles virtual memory in place, once, as a framework grows a segment. Its region ends.
   void grow();
+  /// Takes one physical allocation out of virtual memory, once, without telling Weft.
+  void unmap_granule(std::size_t index);
   /// Gives the memory back without telling Weft, so its region stays.
   void free();
   /// Ends its region first, as a careful program does.
@@ -62,6 +64,7 @@ class Allocation {
   std::byte* data_ = nullptr;
   unsigned long long base_ = 0;  ///< What the driver gave, until it is freed.
   std::size_t granule_ = 0, mapped_ = 0, reserved_ = 0;
+  std::size_t hole_ = SIZE_MAX;  ///< Where a granule has been unmapped.
   Bytes heap_;
   Region region_;
 };
