@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t fewest_pages = 16;
 /// A GPU that reads a line takes it out of the core's cache, so writing it again the plain way means fetching it first.
 /// On a Sapphire Rapids core, 1.3 MB take 180 us that way and 80 us with streaming stores.
-constexpr std::size_t streaming_from = 48 * kib;
+constexpr std::size_t streaming_from = kib;
 constexpr std::size_t per_line = cache_line / sizeof(std::uint32_t);
 using Line = std::array<std::uint32_t, per_line>;
 

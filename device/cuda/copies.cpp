@@ -21,10 +21,12 @@ struct Shape {
   std::uint64_t blocks;
 };
 
-/// A block takes about a tile's worth, and there are as many blocks as that needs: the GPU balances them best.
+/// A block takes about a tile's worth, and there are as many blocks as that needs: the GPU balances them best. But each
+/// reads its part of the list over the bus, which carries about 100 M reads a second, so in a long list it takes more.
 Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Config& config) noexcept {
-  const auto per_block =
-      static_cast<std::uint32_t>(std::clamp<std::uint64_t>(tile_size / (bytes / items), 1, kernels::copy_threads / 4));
+  constexpr std::uint64_t enough_blocks = 8192, most_per_block = 64;
+  const auto per_block = static_cast<std::uint32_t>(
+      std::clamp<std::uint64_t>(std::max(tile_size / (bytes / items), items / enough_blocks), 1, most_per_block));
   return {per_block,
           std::min<std::uint64_t>((items + per_block - 1) / per_block, config.copy_blocks.value_or(INT32_MAX))};
 }
@@ -56,7 +58,7 @@ struct Rows {
 };
 
 void upload(CUstream stream, const Rows& rows) {
-  CUDA_MEMCPY2D copy{};
+  CUDA_MEMCPY2D copy{};  // NOLINT(bugprone-invalid-enum-default-initialization): both are set below.
   copy.srcMemoryType = CU_MEMORYTYPE_HOST;
   copy.srcHost = rows.first.from;
   copy.srcPitch = rows.from_pitch;

@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "engine/memory/mapping.hpp"
 #include "engine/text.hpp"
 

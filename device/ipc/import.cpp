@@ -1,6 +1,8 @@
 // Mapping the three kinds of GPU memory.
 #include "device/ipc/import.hpp"
 
+#include <map>
+
 #include "device/cuda/janitor.hpp"
 
 namespace weft::detail::cuda {
@@ -12,6 +14,40 @@ Handle handle_in(const Letter& letter) noexcept {
   std::memcpy(&handle, letter.handle.data(), sizeof handle);
   return handle;
 }
+
+/// A small allocation that takes a freed one's place is mapped at the address that the old one still has here. Closing
+/// goes by address, so it is put off until all that were opened there are to go.
+class OpenHandles {
+ public:
+  static OpenHandles& get() {
+    static auto* const handles = new OpenHandles;  // Workers may outlive `main`.
+    return *handles;
+  }
+
+  CUdeviceptr open(const CUipcMemHandle& handle) {
+    const std::scoped_lock lock{mutex_};
+    CUdeviceptr address = 0;
+    check(driver().cuIpcOpenMemHandle(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS), "open its IPC handle");
+    ++counts_[address].opened;
+    return address;
+  }
+
+  void close(CUdeviceptr address) noexcept {
+    const std::scoped_lock lock{mutex_};
+    const auto place = counts_.find(address);
+    if (++place->second.given_up != place->second.opened) return;
+    for (unsigned left = place->second.opened; left != 0; --left) driver().cuIpcCloseMemHandle(address);
+    counts_.erase(place);
+  }
+
+ private:
+  struct Counts {
+    unsigned opened = 0;
+    unsigned given_up = 0;
+  };
+  std::mutex mutex_;
+  std::map<CUdeviceptr, Counts> counts_;
+};
 
 }  // namespace
 
@@ -40,7 +76,7 @@ Import::~Import() {
 
 void Import::Held::release() const noexcept {
   const InContext in{context};
-  if (sharing == Sharing::ipc) driver().cuIpcCloseMemHandle(address);
+  if (sharing == Sharing::ipc) OpenHandles::get().close(address);
   if (sharing == Sharing::pool && address != 0) driver().cuMemFree(address);
   if (pool != nullptr) driver().cuMemPoolDestroy(pool);
   if (sharing == Sharing::virtual_memory && mapped != 0) driver().cuMemUnmap(address, mapped);
@@ -65,17 +101,9 @@ void Import::add(const Letter& piece, const Fd& descriptor) {
 }
 
 void Import::open_ipc(const Letter& piece) {
-  const auto open = [&] {
-    return driver().cuIpcOpenMemHandle(&held_.address, handle_in<CUipcMemHandle>(piece),
-                                       CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-  };
-  CUresult result = open();
-  if (result == CUDA_ERROR_ALREADY_MAPPED) {  // What the peer had at that address before has yet to be closed here.
-    Janitor::await();
-    result = open();
-  }
-  if (result != CUDA_SUCCESS) held_.address = 0;
-  check(result, "open its IPC handle");
+  // What the peer had at that address before is closed first, where that is allowed: the driver may refuse otherwise.
+  Janitor::await();
+  held_.address = OpenHandles::get().open(handle_in<CUipcMemHandle>(piece));
 }
 
 void Import::open_pool(const Letter& piece, void* descriptor) {

@@ -1,4 +1,6 @@
 // The kinds of memory that CUDA offers: mapped where that is possible, staged where not, and never stale.
+#include <weft/cuda.hpp>
+
 #include "gpu/support/gpu_pair.hpp"
 
 #include <set>
@@ -101,6 +103,29 @@ TEST_P(GpuMappings, VirtualMemoryThatHasGrownIsMappedToItsNewEnd) {
   move.key = import(move.remote);
   move.layout = {{0, 2 * MiB - 100, 600}, {600, 4 * MiB - 400, 400}};
   expect_arrival(move);
+}
+
+TEST_P(GpuMappings, ClosingOldMappingsLateLeavesTheNewOneAtTheirAddress) {
+  constexpr std::size_t size = 300 * KiB;
+  const Block local = near->make(Kind::gpu, size);
+  const Block words = near->make(Kind::gpu, 8);
+  // While this exists, no mapping is closed.
+  DeviceCounters counters = must(make_device_counters(here->worker, (*here)[words].region()));
+  Block block = far->make(Kind::gpu, size, 1);
+  for (std::uint64_t round = 1; round <= 3; ++round) {
+    must(here->peer.read((*here)[local].span(), import(block)));
+    ASSERT_TRUE(holds(near->contents(local), round));
+    far->discard(block);
+    block = far->make(Kind::gpu, size, round + 1);
+  }
+  const RemoteRegion last = import(block);
+  must(here->peer.read((*here)[local].span(), last));
+  counters = {};
+  for (std::uint64_t seed = 10; seed < 20; ++seed) {
+    near->refill(local, seed);
+    must(here->peer.put((*here)[local].span(), last, {}, Completion::visible_at_target));
+    ASSERT_TRUE(holds(far->contents(block), seed));
+  }
 }
 
 TEST_P(GpuMappings, NewMemoryAtAnOldAddressIsNeverStale) {
