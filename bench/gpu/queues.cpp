@@ -16,9 +16,11 @@ struct Load {
   ChannelMode mode = ChannelMode::per_thread;
   std::int64_t channels = 16;
 
-  /// Each put has an address of its own, with a gap to the next, so none can be dropped or merged on the way.
+  bool has_gaps = false;
+
+  /// Each put has an address of its own, so none can be dropped on the way. With gaps, none can be joined either.
   [[nodiscard]] Layout layout() const {
-    return {.count = threads == 1 ? 16 * kib : 512 * kib, .size = 8, .stride = 16};
+    return {.count = threads == 1 ? 16 * kib : 512 * kib, .size = 8, .stride = has_gaps ? 16U : 8U};
   }
 };
 
@@ -77,11 +79,13 @@ Figures post(benchmark::State& state, const Load& load, const Timed& baseline) {
 
 void add_queue_cases() {
   for (const Kind target : {Kind::host, Kind::gpu}) {
-    for (const unsigned threads : {1U, 1024U}) {
-      const Load load{threads, target};
-      add({.name = (target == Kind::host ? "queue/host/" : "queue/gpu/") + std::to_string(threads),
+    for (const Load& load : {Load{1, target}, Load{1024, target}, Load{.target = target, .has_gaps = true}}) {
+      const unsigned threads = load.threads;
+      add({.name = (target == Kind::host ? "queue/host/" : "queue/gpu/") + std::to_string(threads) +
+                   (load.has_gaps ? "/gaps" : ""),
            .title = "queued 8-byte puts from " + std::to_string(threads) + (threads == 1 ? " thread" : " threads") +
-                    (target == Kind::host ? " to host memory" : " to GPU memory"),
+                    (target == Kind::host ? " to host memory" : " to GPU memory") +
+                    (load.has_gaps ? ", with gaps" : ""),
            .baseline = "bare ring",
            .run = [=](benchmark::State& state) { return post(state, load, [&] { return bare_ring(load); }); }});
     }

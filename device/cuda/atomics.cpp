@@ -11,22 +11,30 @@ using device::detail::InboxEntry;
 Atomics::Atomics(std::uint8_t ordinal)
     : device_(Device::get(ordinal)),
       entries_(device_, KernelMemory::Place::host, Inbox::capacity * sizeof(InboxEntry)),
+      results_(device_, KernelMemory::Place::host, Inbox::capacity * sizeof(std::uint64_t)),
       words_(device_, KernelMemory::Place::host, sizeof(Words)),
 
       stream_(device_.take_stream()),
       inbox_{entries_.at<InboxEntry>(), &words_.at<Words>()->posted, device_.count_of(stream_),
              reinterpret_cast<Inbox::State*>(device_.take_zeroed_memory(sizeof(Inbox::State)))} {
   device_.load_kernels();
+  for (std::uint32_t place = 0; place < Inbox::capacity; ++place) free_results_.push_back(place);
   words_.at<Words>()->posted = stream_.count;
 }
 
-Ticket Atomics::post(const InboxEntry& entry) {
+void Atomics::post(GpuJob& job, std::byte* word, const AtomicRequest& request) {
+  static_assert(InboxEntry::swap == static_cast<int>(AtomicKind::swap) &&
+                InboxEntry::compare_swap == static_cast<int>(AtomicKind::compare_swap));
   const std::scoped_lock lock{mutex_};
   if (failure_) failure_.raise();
-  if (stream_.count >= Inbox::capacity &&
-      !device_.board().is_done(Board::ticket(stream_.line, stream_.count - Inbox::capacity + 1)))
+  // Each entry that is still to be applied holds a result's place, so with one of those there is room in the ring too.
+  if (free_results_.empty())
     make_error(Errc::limit_exceeded, Inbox::capacity, " atomics are waiting for the GPU already").raise();
-  entries_.at<InboxEntry>()[stream_.count % Inbox::capacity] = entry;
+  job.result = free_results_.back();
+  free_results_.pop_back();
+  entries_.at<InboxEntry>()[stream_.count % Inbox::capacity] = {
+      reinterpret_cast<std::uint64_t*>(word), results_.at<std::uint64_t>() + job.result, request.operand,
+      request.expected, static_cast<std::uint64_t>(request.kind)};
   // Sequentially consistent, with the kernel's fence: if one has yet to start, it will see this entry. So however long
   // other kernels keep it out, no more launches pile up.
   Words& words = *words_.at<Words>();
@@ -42,7 +50,7 @@ Ticket Atomics::post(const InboxEntry& entry) {
     }
     ++launches_;
   }
-  return Board::ticket(stream_.line, stream_.count);
+  job.ticket = Board::ticket(stream_.line, stream_.count);
 }
 
 void Atomics::check_health() {
@@ -50,7 +58,7 @@ void Atomics::check_health() {
   const InContext in{device_.context()};
   const CUresult result = driver().cuStreamQuery(stream_.handle);
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY)
-    write_off(cuda::failure_of(result, "apply an atomic on the GPU"));
+    write_off(failure_of(result, "apply an atomic on the GPU"));
 }
 
 void Atomics::write_off(const Error& cause) {
@@ -60,9 +68,11 @@ void Atomics::write_off(const Error& cause) {
   device_.write_off(stream_);
 }
 
-Error Atomics::failure_of(Ticket ticket) {
+void Atomics::collect(GpuJob& job) {
   const std::scoped_lock lock{mutex_};
-  return ticket > Board::ticket(stream_.line, applied_before_failure_) ? failure_ : Error{};
+  if (job.ticket > Board::ticket(stream_.line, applied_before_failure_)) job.failure = failure_;
+  free_results_.push_back(static_cast<std::uint32_t>(job.result));
+  job.result = results_.at<std::uint64_t>()[job.result];
 }
 
 }  // namespace weft::detail::cuda

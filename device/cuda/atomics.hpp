@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/cuda/device.hpp"
+#include "transports/gpu.hpp"
 
 namespace weft::detail::cuda {
 
@@ -11,12 +12,12 @@ class Atomics : Immovable {
   explicit Atomics(std::uint8_t ordinal);
 
   [[nodiscard]] const device::detail::Inbox& inbox() const noexcept { return inbox_; }
-  /// Throws if the inbox is full, or the GPU has failed.
-  Ticket post(const device::detail::InboxEntry& entry);
+  /// Sets the job's ticket. Throws if the inbox is full, or the GPU has failed.
+  void post(GpuJob& job, std::byte* word, const AtomicRequest& request);
+  /// Once the ticket is done: sets the job's result, or its failure.
+  void collect(GpuJob& job);
   /// If the GPU has failed, writes off all that any worker has posted, for good.
   void check_health();
-  /// For a ticket that is done: why it was written off, if it was.
-  [[nodiscard]] Error failure_of(Ticket ticket);
 
  private:
   struct Words {
@@ -28,12 +29,14 @@ class Atomics : Immovable {
 
   Device& device_;
   KernelMemory entries_;
+  KernelMemory results_;
   KernelMemory words_;
 
   std::mutex mutex_;
   Stream stream_;  // Its count is what has been posted.
   device::detail::Inbox inbox_;
   std::uint64_t launches_ = 0;
+  std::vector<std::uint32_t> free_results_;  // A job holds its place there in `result` meanwhile.
   Error failure_;
   std::uint64_t applied_before_failure_ = 0;
 };

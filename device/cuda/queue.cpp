@@ -11,8 +11,6 @@
 namespace weft::detail::cuda {
 namespace {
 
-using device::detail::InboxEntry;
-
 /// A GPU that has failed marks nothing, so the driver is asked about a stream that has not moved for this long.
 constexpr std::chrono::milliseconds suspect_after{20};
 
@@ -48,14 +46,7 @@ class Queue final : public GpuQueue, Vigil {
   }
 
   void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) override {
-    static_assert(InboxEntry::swap == static_cast<int>(AtomicKind::swap) &&
-                  InboxEntry::compare_swap == static_cast<int>(AtomicKind::compare_swap));
-    enlist(job, device, Role::atomics, [&](Track& /*track*/) {
-      job.scratch = Gpus::get()->pin(device, sizeof job.result);
-      job.ticket = Atomics::get(device).post({reinterpret_cast<std::uint64_t*>(word),
-                                              reinterpret_cast<std::uint64_t*>(job.scratch.data()), request.operand,
-                                              request.expected, static_cast<std::uint64_t>(request.kind)});
-    });
+    enlist(job, device, Role::atomics, [&](Track& /*track*/) { Atomics::get(device).post(job, word, request); });
   }
 
   [[nodiscard]] bool is_idle() const noexcept override { return running_ == 0; }
@@ -113,10 +104,7 @@ class Queue final : public GpuQueue, Vigil {
     for (Track& track : tracks_) {
       while (!track.jobs.empty() && track.device.board().is_done(track.jobs.front().ticket)) {
         GpuJob& job = *pop_front(track.jobs);
-        if (track.role == Role::atomics) {
-          job.failure = Atomics::get(track.device.ordinal()).failure_of(job.ticket);
-          std::memcpy(&job.result, job.scratch.data(), sizeof job.result);
-        }
+        if (track.role == Role::atomics) Atomics::get(track.device.ordinal()).collect(job);
         complete(job);
       }
     }
