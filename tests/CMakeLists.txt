@@ -68,3 +68,12 @@ endfunction()
 
 weft_program_under_test(weft WEFT_COMMAND)
 weft_program_under_test(weft_hello WEFT_HELLO)
+
+# A sanitizer's runtime belongs to the program, so a library that is built with one cannot stand by itself.
+if(NOT WEFT_SANITIZE)
+  add_library(weft_test_plugin MODULE plugin/module/plugin.cpp)
+  target_link_libraries(weft_test_plugin PRIVATE weft::weft)
+  weft_suite(plugin GTest::gtest_main ${CMAKE_DL_LIBS})
+  add_dependencies(weft_plugin_tests weft_test_plugin)
+  target_compile_definitions(weft_plugin_tests PRIVATE WEFT_PLUGIN="$<TARGET_FILE:weft_test_plugin>")
+endif()

@@ -18,7 +18,7 @@ Capabilities describe() {
   lane.max_segments = Staging::max_segments;
   lane.max_chunk = Staging::max_chunk;
   lane.path_depth = Staging::depth;
-  lane.path_window = 2 * Staging::max_chunk;
+  lane.path_window = 4 * Staging::max_chunk;  // One for each step of the way, and one to spare.
   lane.paths = {{.name = "pinned buffers", .rail = {}, .min_chunk = mib, .is_up = true}};
   constexpr KindSet any{MemoryKind::heap, MemoryKind::shared, MemoryKind::cuda};
   for (const Direction direction : {Direction::write, Direction::read}) {

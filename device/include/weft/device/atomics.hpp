@@ -29,7 +29,7 @@ WEFT_DEVICE void store_relaxed(std::uint64_t* word, std::uint64_t value) {
   asm volatile("st.relaxed.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
 WEFT_DEVICE void release_fence(Scope scope) {
-  if (scope == Scope::gpu) {
+  if (scope == Scope::gpu) {  // NOLINT(bugprone-branch-clone): the instructions differ.
     asm volatile("fence.acq_rel.gpu;" : : : "memory");
   } else {
     asm volatile("fence.acq_rel.sys;" : : : "memory");
