@@ -6,7 +6,7 @@
 
 # Most of a file's compile time goes to the headers and templates that all of them use, so a folder's files are
 # compiled in batches. A name at namespace scope, even in an unnamed namespace, must therefore be unique in its folder.
-# With -DCMAKE_UNITY_BUILD=OFF each file is compiled by itself, which is how clang-tidy sees them.
+# With -DCMAKE_UNITY_BUILD=OFF each file is compiled by itself.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(CMAKE_UNITY_BUILD ON)
 endif()

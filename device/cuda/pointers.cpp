@@ -33,8 +33,10 @@ bool is_plainly_host(std::uintptr_t address) noexcept {
     return Stack{reinterpret_cast<std::uintptr_t>(start) + size - sure, sure};
   }();
   static const std::uintptr_t program = ::getauxval(AT_PHDR);
-  return address - stack.start < stack.size ||
-         (program != 0 && address >= program && address < reinterpret_cast<std::uintptr_t>(::sbrk(0)));
+  // A program that was started through the dynamic loader has its heap far away, with other mappings in between.
+  constexpr std::uintptr_t most_adjacent = std::uintptr_t{1} << 40U;
+  const std::uintptr_t span = reinterpret_cast<std::uintptr_t>(::sbrk(0)) - program;
+  return address - stack.start < stack.size || (program != 0 && span < most_adjacent && address - program < span);
 }
 
 /// The driver has forgotten a freed buffer, so only the kernel can tell it from host memory. This call reads its

@@ -8,7 +8,9 @@ add_executable(weft_gpu_tests ${cases} ${support} ../processes/child.cpp ../proc
 target_link_libraries(weft_gpu_tests PRIVATE weft_test_support weft_cuda_headers ${CMAKE_DL_LIBS})
 target_compile_options(weft_gpu_tests PRIVATE -O0)
 # Each file would spend longer on the headers than on itself.
-set_target_properties(weft_gpu_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set_target_properties(weft_gpu_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
 set_source_files_properties(support/image.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O2)
 add_dependencies(weft_gpu_tests weft_simulated_cuda)
 
