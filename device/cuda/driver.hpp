@@ -27,7 +27,7 @@ namespace weft::detail::cuda {
 
 struct Driver {
 #define WEFT_DRIVER_FIELD(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
-  WEFT_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)
+  WEFT_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)  // NOLINT(readability-identifier-naming): they are the driver's names.
 #undef WEFT_DRIVER_FIELD
 };
 
