@@ -74,7 +74,8 @@ TEST_P(Claims, DiscardTheMessageAndFreeItsSenderWhenDropped) {
     const Result<void> result = wait(send);
     EXPECT_TRUE(result ? succeeds(result) : fails(result, Errc::withdrawn));
     EXPECT_TRUE(nothing_waits(b->worker));
-    EXPECT_EQ(b->worker.metrics().unexpected_messages, 0U);
+    // A claim is discarded at the end of a turn, so a later call may be served first.
+    EXPECT_TRUE(eventually([&] { return b->worker.metrics().unexpected_messages == 0; }));
   }
   EXPECT_TRUE(delivers(a->peer, b->worker));
 }
