@@ -32,8 +32,7 @@ find_package(Threads REQUIRED)
 find_package(Boost 1.81 CONFIG REQUIRED)
 
 # One library for each room, made of every source file in its folder but those that a third argument matches.
-# Internal headers are found from the project's root,
-# which only the rooms, their tests and the benchmarks can see.
+# Internal headers are found from the project's root, which only the rooms, their tests and the benchmarks can see.
 add_library(weft_internals INTERFACE)
 target_include_directories(weft_internals INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(weft_internals INTERFACE Boost::headers)

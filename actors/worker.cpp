@@ -42,8 +42,7 @@ void set_handler(WorkerCore& core, std::uint16_t id, ActiveMessages::Handler han
 }  // namespace
 
 Worker::Worker(const Context& context, const WorkerOptions& options) {
-  if (!detail::Internals::core(context))
-    detail::make_error(Errc::invalid_argument, "the context was moved from").raise();
+  detail::checked(detail::Internals::core(context));
   core_ = WorkerCore::start(detail::Internals::core(context), options);
 }
 

@@ -20,7 +20,7 @@ class GpuCounterWait final : public Operation<std::uint64_t>, WorkerCore::Tenant
  private:
   void start() override {
     if (worker_.is_stopping()) return give_up(WorkerCore::destroyed());
-    Result<PinnedBlock> copy = attempt([&] { return Gpus::get()->pin(counter_.gpu()->device, sizeof seen_); });
+    Result<PinnedBlock> copy = try_pin(counter_.gpu()->device, sizeof seen_);
     if (!copy) return give_up(copy.failure());
     copy_ = std::move(*copy);
     worker_.tenants.push_back(*this);
@@ -29,8 +29,7 @@ class GpuCounterWait final : public Operation<std::uint64_t>, WorkerCore::Tenant
   }
 
   void fetch() {
-    if (!Gpus::get()->is_intact(*counter_.gpu()))
-      return give_up({Errc::invalid_argument, "the counter " + freed_gpu_memory().message()});
+    if (counter_.is_freed()) return give_up({Errc::invalid_argument, "the counter " + freed_gpu_memory().message()});
     const GpuCopy copy{copy_.data(), counter_.data, sizeof seen_};
     worker_.gpu().copy(job_, counter_.gpu()->device, GpuMove::to_host, {&copy, 1});
   }

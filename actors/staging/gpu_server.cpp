@@ -85,7 +85,7 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
   ~ChunkTask() override { --server_.chunk_count_; }
 
   void start(std::uint8_t device, Bytes carried) {
-    Result<PinnedBlock> stage = attempt([&] { return Gpus::get()->pin(device, bytes_); });
+    Result<PinnedBlock> stage = try_pin(device, bytes_);
     if (!stage) return answer(refusal_for(stage.failure()));
     stage_ = std::move(*stage);
     put_bytes(stage_.data(), carried);

@@ -60,7 +60,7 @@ class Stager final : public Lane {
     void start() {
       const SegmentRange& range = chunk->range;
       if (chunk->location.is_gpu()) {
-        Result<PinnedBlock> pinned = attempt([&] { return Gpus::get()->pin(chunk->location.device, range.bytes); });
+        Result<PinnedBlock> pinned = try_pin(chunk->location.device, range.bytes);
         if (!pinned) return fail(pinned.failure());
         pinned_ = std::move(*pinned);
         stage_ = pinned_.data();

@@ -17,7 +17,7 @@ class Download final : public Pooled, Immovable {
     peer.hold();
     ++peer.messenger.downloads;
     const std::uint8_t device = payload.gpu()->device;
-    if (Result<PinnedBlock> bytes = attempt([&] { return Gpus::get()->pin(device, payload.size); })) {
+    if (Result<PinnedBlock> bytes = try_pin(device, payload.size)) {
       bytes_ = std::move(*bytes);
       const GpuCopy copy{bytes_.data(), payload.data, payload.size};
       peer.worker.gpu().copy(job_, device, GpuMove::to_host, {&copy, 1});

@@ -21,9 +21,8 @@ void RendezvousReceive::upload() {
   protocol_ = Protocol::eager;
   may_be_written_ = true;
   const std::uint8_t device = buffer_.gpu()->device;
-  Result<PinnedBlock> stage = peer_.worker.is_stopping()
-                                  ? Result<PinnedBlock>{WorkerCore::destroyed()}
-                                  : attempt([&] { return Gpus::get()->pin(device, buffer_.size); });
+  Result<PinnedBlock> stage =
+      peer_.worker.is_stopping() ? Result<PinnedBlock>{WorkerCore::destroyed()} : try_pin(device, buffer_.size);
   if (!stage) return conclude_soon(stage.failure());
   stage_ = std::move(*stage);
   put_bytes(stage_.data(), arrival_->payload().first(buffer_.size));
@@ -37,7 +36,7 @@ void RendezvousReceive::on_uploaded() {
 }
 
 void RendezvousReceive::begin() {
-  if (buffer_.gpu() != nullptr && !Gpus::get()->is_intact(*buffer_.gpu()))
+  if (buffer_.is_freed())
     return conclude_soon({Errc::invalid_argument, "the buffer was freed while the receive waited"});
   if (arrival_->has_payload) return upload();
   Domain& domain = peer_.domain;

@@ -48,8 +48,7 @@ bool RendezvousSend::on(const ClearToSend& frame) {
 
 void RendezvousSend::send_payload() {
   has_request_ = false;
-  if (payload_.gpu() != nullptr && !Gpus::get()->is_intact(*payload_.gpu()))
-    return withdraw({Errc::invalid_argument, "the payload was freed while the send waited"});
+  if (payload_.is_freed()) return withdraw({Errc::invalid_argument, "the payload was freed while the send waited"});
   has_sent_ = true;
   landing_window_ = request_.window.id();
   segment_ = {payload_.data, 0, request_.size};

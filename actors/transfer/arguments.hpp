@@ -78,6 +78,7 @@ class HeldBytes {
   void release() noexcept { region_ = {}; }
   /// Null for host memory, and for no bytes at all.
   [[nodiscard]] const GpuAllocation* gpu() const noexcept { return region_ && size != 0 ? region_->gpu() : nullptr; }
+  [[nodiscard]] bool is_freed() const noexcept { return gpu() != nullptr && region_->is_freed(); }
   /// After `find_shared`.
   [[nodiscard]] Location location(const Domain& domain) const noexcept {
     return region_ && size != 0 ? region_->location_in(domain) : Location{};

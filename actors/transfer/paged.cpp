@@ -21,10 +21,8 @@ using Line = std::array<std::uint32_t, per_line>;
 
 [[gnu::always_inline]] inline void store(std::uint32_t* to, const Line& line, bool is_streaming) noexcept {
 #ifdef __x86_64__
-  // NOLINTBEGIN(portability-simd-intrinsics)
   for (std::size_t at = 0; is_streaming && at < per_line; at += 4)
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), _mm_loadu_si128(reinterpret_cast<const __m128i*>(&line[at])));
-  // NOLINTEND(portability-simd-intrinsics)
   if (is_streaming) return;
 #endif
   std::memcpy(to, line.data(), sizeof line);
@@ -98,8 +96,7 @@ std::unique_ptr<Paged> Paged::make(const Pages& local, const RemotePages& remote
   const RegionState& region = *RegionState::of(mine->memory.detail_region());
   if (region.gpu() == nullptr || !RemoteState::of(theirs->memory.detail_region())->location.is_gpu()) return nullptr;
 
-  Result<PinnedBlock> indices =
-      attempt([&] { return Gpus::get()->pin(region.location().device, 2 * padded(count) * sizeof(std::uint32_t)); });
+  Result<PinnedBlock> indices = try_pin(region.location().device, 2 * padded(count) * sizeof(std::uint32_t));
   if (!indices) return nullptr;
   auto paged = std::make_unique<Paged>();
   static_cast<PageList&>(*paged) = {

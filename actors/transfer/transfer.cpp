@@ -48,14 +48,14 @@ void Transfer::fail(const Error& cause) {
 }
 
 void Transfer::fail(Outcome outcome, Refusal refusal) {
-  // These say nothing of the key, so a rendezvous must not take them for a closed window.
-  if ((refusal == Refusal::freed || refusal == Refusal::failed) && outcome_ == Outcome::success) {
-    outcome = Outcome::failed;
-    failure_ = why_refused(refusal, false);
-  }
   if (outcome_ == Outcome::success) {
     outcome_ = outcome;
     refusal_ = refusal;
+    // These say nothing of the key, so a rendezvous must not take them for a closed window.
+    if (refusal == Refusal::freed || refusal == Refusal::failed) {
+      outcome_ = Outcome::failed;
+      failure_ = why_refused(refusal, false);
+    }
   }
   if (is_packed_) return peer_->packer.stop(*this);
   peer_->striper(lane_).stop(*this);

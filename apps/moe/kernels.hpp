@@ -7,7 +7,7 @@
 
 namespace moe {
 
-// NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not for kernels.
+// std::array is not for kernels.
 
 /// As much of a token as a thread loads at once.
 struct alignas(16) Piece {
@@ -37,8 +37,6 @@ struct Memory {
   /// One for each token's answers, and a last one for all that is dispatched to this rank. They only grow.
   alignas(128) std::uint64_t counters[tokens_per_rank + 1];
 };
-
-// NOLINTEND(modernize-avoid-c-arrays)
 
 /// What every kernel is given.
 struct Job {

@@ -111,7 +111,6 @@ Figures compare(benchmark::State& state, Work work, const Timed& weft, const Tim
 }
 
 void add(const Case& entry) {
-  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the library keeps what it registers.
   benchmark::RegisterBenchmark(entry.name.c_str(), [entry](benchmark::State& state) { run(state, entry); })
       ->Iterations(entry.repetitions)
       ->UseManualTime();

@@ -70,7 +70,7 @@ struct BareRing {
     std::uint64_t stamp;  ///< Its position, plus 1.
   };
   alignas(64) std::uint64_t consumed;
-  alignas(64) Slot slots[size];  // NOLINT(modernize-avoid-c-arrays): std::array is not for kernels.
+  alignas(64) Slot slots[size];  // std::array is not for kernels.
 };
 /// `claimed` is a word of GPU memory that holds 0.
 void post_to_ring(const Launch& launch, BareRing* ring, std::uint64_t* claimed, std::uint64_t count, unsigned threads);

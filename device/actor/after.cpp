@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 class Event : Immovable {
  public:
   explicit Event(CUstream stream) {
-    if (!why_no_driver().empty()) Error{Errc::gpu_failure, why_no_driver()}.raise();
+    require_driver();
     check(driver().cuStreamGetCtx(stream, &context_), "find the stream's context");
     const InContext in{context_};
     CUstreamCaptureStatus capture{};
@@ -94,7 +94,7 @@ class After final : public Operation<void>, WorkerCore::Tenant {
 }  // namespace detail::cuda
 
 Future<void> after(const Worker& worker, CUstream_st* stream) {
-  using namespace detail;  // NOLINT(google-build-using-namespace)
+  using namespace detail;
   const std::shared_ptr<WorkerCore>& core = Internals::core(worker);
   if (!core) return Future<void>{make_error(Errc::invalid_argument, "after: the worker was moved from")};
   auto event = attempt([&] { return std::make_unique<cuda::Event>(stream); });

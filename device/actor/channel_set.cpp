@@ -6,7 +6,6 @@
 namespace weft::detail::cuda {
 namespace {
 
-// NOLINTNEXTLINE(google-build-using-namespace)
 using namespace device::detail;
 
 /// Then the other channels get their turn, and the writers hear of the room.

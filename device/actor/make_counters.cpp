@@ -53,7 +53,7 @@ class MakeCounters final : public Setup<DeviceCounters> {
   DeviceCounters conclude() override {
     auto core = std::make_shared<Counters>(worker_, device_, state_);
     core->allocation = allocation_;
-    const KernelMemory& on_gpu = *state_->on_gpu;  // NOLINT(bugprone-unchecked-optional-access)
+    const KernelMemory& on_gpu = *state_->on_gpu;
     core->handle = {.words = reinterpret_cast<std::uint64_t*>(words_.data),
                     .hearsay = on_gpu.at<device::detail::Hearsay>(hearsay_offset),
                     .arrivals = on_gpu.at<std::uint64_t>(),

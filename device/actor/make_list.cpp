@@ -65,15 +65,12 @@ class MakeList final : public Setup<DeviceList> {
   }
 
   [[nodiscard]] Reach reach(Peer* peer, const RemoteState& key) const {
-    const auto queued = [](std::string reason) {
-      return Reach{.state = Reach::State::unmappable, .reason = std::move(reason)};
-    };
-    if (!key.location.is_gpu()) return queued("host memory");
-    if (key.is_grant) return queued("a grant, which could not be taken back from a kernel");
+    if (!key.location.is_gpu()) return unmappable("host memory");
+    if (key.is_grant) return unmappable("a grant, which could not be taken back from a kernel");
     if (peer == nullptr)
       return reach_in_process(worker_.domain.keys.public_table(), key.handle, Access::write, device_.ordinal());
     auto* lane = static_cast<IpcLane*>(peer->find_lane(IpcLane::name));
-    if (lane == nullptr) return queued("there is no cuda_ipc lane: " + peer->no_gpu_lane);
+    if (lane == nullptr) return unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane);
     Reach found = lane->reach(key.handle, Access::write, device_.ordinal());
     if (found.state == Reach::State::unmappable && !worker_.config.allow_fallback)
       make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and GPU memory cannot be mapped: ", found.reason)
@@ -169,7 +166,6 @@ class MakeList final : public Setup<DeviceList> {
     return text;
   }
 
-  // NOLINTBEGIN(bugprone-unchecked-optional-access): `build` has made them.
   DeviceList conclude() override {
     DeviceActor::of(worker_).add(state_);
     auto core = make_list_core(worker_, state_);
@@ -188,7 +184,6 @@ class MakeList final : public Setup<DeviceList> {
     Internals::core(list) = std::move(core);
     return list;
   }
-  // NOLINTEND(bugprone-unchecked-optional-access)
 
   void clear() noexcept override {
     state_.reset();
@@ -205,7 +200,7 @@ class MakeList final : public Setup<DeviceList> {
 std::uint8_t current_gpu() {
   CUcontext context = nullptr;
   CUdevice device = 0;
-  if (!why_no_driver().empty()) Error{Errc::gpu_failure, why_no_driver()}.raise();
+  require_driver();
   if (driver().cuCtxGetCurrent(&context) != CUDA_SUCCESS || context == nullptr) {
     Error{Errc::invalid_argument,
           "no element has local memory, and this thread has no current CUDA context, so there is no telling which GPU "

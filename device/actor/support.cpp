@@ -41,7 +41,7 @@ class Cuda final : public Gpus, public GpuSupport {
 constinit Cuda support;
 
 std::vector<std::string> list_gpus() {
-  if (!cuda::why_no_driver().empty()) Error{Errc::gpu_failure, cuda::why_no_driver()}.raise();
+  cuda::require_driver();
   check(driver().cuInit(0), "start CUDA");
   int count = 0;
   check(driver().cuDeviceGetCount(&count), "count the GPUs");

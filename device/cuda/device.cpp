@@ -8,7 +8,7 @@
 #include "engine/memory/mapping.hpp"
 #include "engine/text.hpp"
 
-extern "C" const char weft_kernel_image[];  // NOLINT(modernize-avoid-c-arrays)
+extern "C" const char weft_kernel_image[];
 
 namespace weft::detail::cuda {
 namespace {

@@ -34,6 +34,9 @@ struct Driver {
 /// Loads libcuda.so.1 at the first call. That does not initialise CUDA, so the process may still fork.
 /// Empty if there is a driver, and otherwise why not.
 const std::string& why_no_driver();
+inline void require_driver() {
+  if (!why_no_driver().empty()) Error{Errc::gpu_failure, why_no_driver()}.raise();
+}
 /// Only if there is one.
 const Driver& driver() noexcept;
 
@@ -44,9 +47,7 @@ inline void check(CUresult result, const char* what) {
 }
 
 inline CUdeviceptr address_of(const void* pointer) noexcept { return reinterpret_cast<CUdeviceptr>(pointer); }
-inline std::byte* pointer_to(CUdeviceptr address) noexcept {
-  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
+inline std::byte* pointer_to(CUdeviceptr address) noexcept { return reinterpret_cast<std::byte*>(address); }
 
 /// Makes a context current for a while, and leaves the thread as it was. Meanwhile its calls cannot break a stream
 /// capture that another thread has begun.

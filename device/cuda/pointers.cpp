@@ -57,7 +57,7 @@ CUresult query(const void* pointer, std::array<CUpointer_attribute, sizeof...(Va
 }
 
 bool has_buffer(const std::byte* place, std::uint64_t id) noexcept {
-  unsigned long long buffer = 0;  // NOLINT(google-runtime-int)
+  unsigned long long buffer = 0;
   query(place, {CU_POINTER_ATTRIBUTE_BUFFER_ID}, buffer);
   return buffer == id;
 }

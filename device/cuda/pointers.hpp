@@ -9,7 +9,7 @@ namespace weft::detail::cuda {
 struct PointerFacts {
   unsigned memory_type = 0;  ///< 0 if the driver knows no memory there.
   int ordinal = 0;
-  unsigned long long buffer = 0;  // NOLINT(google-runtime-int)
+  unsigned long long buffer = 0;
   CUdeviceptr base = 0;
   std::size_t size = 0;
   /// For virtual memory, the physical allocation that is mapped there.
@@ -17,7 +17,7 @@ struct PointerFacts {
   std::size_t mapping_size = 0;
   CUcontext context = nullptr;
   CUmemoryPool pool = nullptr;
-  unsigned long long handle_types = 0;  // NOLINT(google-runtime-int)
+  unsigned long long handle_types = 0;
   unsigned is_ipc_capable = 0;
 
   static PointerFacts of(const void* pointer) noexcept;

@@ -92,7 +92,7 @@ void Import::add(const Letter& piece, const Fd& descriptor) {
   }
   if (piece.sharing != Sharing::ipc && !descriptor)
     Error{Errc::out_of_resources, "its descriptor did not arrive: a side is at its limit on open files"}.raise();
-  void* const number = reinterpret_cast<void*>(std::intptr_t{descriptor.get()});  // NOLINT(performance-no-int-to-ptr)
+  void* const number = reinterpret_cast<void*>(std::intptr_t{descriptor.get()});
   const InContext in{held_.context};
   if (piece.sharing == Sharing::ipc) open_ipc(piece);
   if (piece.sharing == Sharing::pool) open_pool(piece, number);

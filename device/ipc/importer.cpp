@@ -39,7 +39,6 @@ View look_up(const PublicTable& keys, const Handle& key, Access access) noexcept
 }
 
 Reach refused(Refusal refusal) { return {.refusal = refusal}; }
-Reach unmappable(std::string reason) { return {.state = Reach::State::unmappable, .reason = std::move(reason)}; }
 
 const char* why_private(Sharing sharing) noexcept {
   if (sharing == Sharing::private_virtual_memory)

@@ -24,6 +24,8 @@ struct Reach {
   std::optional<GpuAllocation> in_process{};  ///< Within one process, where its allocation begins.
 };
 
+inline Reach unmappable(std::string reason) { return {.state = Reach::State::unmappable, .reason = std::move(reason)}; }
+
 /// For a key table of this very process, whose addresses hold as they are.
 Reach reach_in_process(const PublicTable& keys, const Handle& key, Access access, std::uint8_t device);
 

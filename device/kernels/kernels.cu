@@ -11,7 +11,7 @@ namespace {
 template <class ItemAt>
 WEFT_DEVICE void copy_items(std::uint64_t count, std::uint32_t per_block, ItemAt item_at) {
   constexpr std::uint32_t warp_size = 32, warps = copy_threads / warp_size;
-  __shared__ Item items[copy_threads];  // NOLINT(modernize-avoid-c-arrays)
+  __shared__ Item items[copy_threads];
   const bool is_dealt = per_block >= warps;
   const std::uint32_t threads = is_dealt ? warp_size : copy_threads;
   for (std::uint64_t first = std::uint64_t{blockIdx.x} * per_block; first < count;
@@ -29,8 +29,8 @@ WEFT_DEVICE void copy_items(std::uint64_t count, std::uint32_t per_block, ItemAt
 
 /// Aligned pages of one size, as one run of vectors: no thread idles, however small they are.
 WEFT_DEVICE void copy_aligned_pages(const CopyPages& pages) {
-  __shared__ uint4* targets[copy_threads];        // NOLINT(modernize-avoid-c-arrays)
-  __shared__ const uint4* sources[copy_threads];  // NOLINT(modernize-avoid-c-arrays)
+  __shared__ uint4* targets[copy_threads];
+  __shared__ const uint4* sources[copy_threads];
   const auto per_page = static_cast<std::uint32_t>(pages.page_size / sizeof(uint4));
   for (std::uint64_t first = std::uint64_t{blockIdx.x} * pages.per_block; first < pages.count;
        first += std::uint64_t{gridDim.x} * pages.per_block) {
@@ -42,7 +42,7 @@ WEFT_DEVICE void copy_aligned_pages(const CopyPages& pages) {
     }
     __syncthreads();
     for (std::uint32_t at = threadIdx.x; at < taken * per_page; at += 4 * copy_threads) {
-      uint4 vectors[4];  // NOLINT(modernize-avoid-c-arrays)
+      uint4 vectors[4];
 #pragma unroll
       for (std::uint32_t i = 0, place = at; i < 4; ++i, place += copy_threads) {
         if (place < taken * per_page) vectors[i] = sources[place / per_page][place % per_page];

@@ -81,4 +81,9 @@ class PinnedBlock {
   std::size_t size_ = 0;
 };
 
+/// Only in a process that has a driver.
+inline Result<PinnedBlock> try_pin(std::uint8_t device, std::size_t size) {
+  return attempt([&] { return Gpus::get()->pin(device, size); });
+}
+
 }  // namespace weft::detail

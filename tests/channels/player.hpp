@@ -122,8 +122,8 @@ class Player {
   std::uint32_t block_;
   std::uint32_t team_;
   std::uint32_t round_ = 0;
-  std::uint64_t seen_ = 0;       // The counter's value, or where the bytes differ.
-  device::Request requests_[3];  // NOLINT(modernize-avoid-c-arrays)
+  std::uint64_t seen_ = 0;  // The counter's value, or where the bytes differ.
+  device::Request requests_[3];
 };
 
 }  // namespace weft::test

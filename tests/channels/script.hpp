@@ -84,11 +84,11 @@ struct Report {
   std::uint64_t runs;
   std::uint64_t marks;      ///< How many rounds have come to a `mark`.
   std::uint64_t permits;    ///< How many rounds may pass a `hold`.
-  Fault faults[max_steps];  // NOLINT(modernize-avoid-c-arrays): std::array is not for kernels.
+  Fault faults[max_steps];  // std::array is not for kernels.
 };
 
 struct Script {
-  Step steps[Report::max_steps];  // NOLINT(modernize-avoid-c-arrays)
+  Step steps[Report::max_steps];
   Report* report = nullptr;
   std::uint32_t count = 0;
   std::uint32_t rounds = 1;

@@ -124,7 +124,7 @@ Mapping& AddressSpace::map(CUdeviceptr address, Mapping mapping) {
 void AddressSpace::unmap(const Mapping& mapping) {
   if (mapping.physical && is_memory_open()) {
     map_pages(mapping.address, mapping.size);
-  } else if (!mapping.is_registered) {
+  } else {
     munmap(mapping.bytes, mapping.size);
   }
   mappings.erase(mappings.find(mapping.address));

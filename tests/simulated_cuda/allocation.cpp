@@ -183,10 +183,6 @@ CUresult cuMemHostRegister(void* pointer, std::size_t size, unsigned /*flags*/) 
     space.map(address, {.origin = Origin::pinned, .size = size, .context = &current(), .is_registered = true});
   });
 }
-CUresult cuMemHostUnregister(void* pointer) {
-  return release_when_idle(reinterpret_cast<CUdeviceptr>(pointer),
-                           [](const Mapping& mapping) { return mapping.is_registered; });
-}
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pointer, unsigned /*flags*/) {
   return change([&](AddressSpace& space) {
     current();

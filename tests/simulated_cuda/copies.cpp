@@ -21,10 +21,6 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
     copy(context, Agent::caller, to, from, size);
   });
 }
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, std::size_t size) {
-  return cuMemcpy(to, address_of(from), size);
-}
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t size) { return cuMemcpy(address_of(to), from, size); }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
   return call([&] { enqueue(stream, [=](auto& context) { copy(context, Agent::copy_engine, to, from, size); }); });
@@ -49,10 +45,6 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t size, CUstream stream) {
   return call([&] { enqueue(stream, [=](auto& context) { fill(context, to, value, size); }); });
-}
-/// As on a GPU, it returns before the bytes are there.
-CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, std::size_t size) {
-  return cuMemsetD8Async(to, value, size, CU_STREAM_LEGACY);
 }
 
 CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned /*flags*/) {

@@ -210,9 +210,3 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 CUresult cuEventQuery(CUevent event) {
   return call([&] { require_reached(event->marks); });
 }
-CUresult cuEventSynchronize(CUevent event) {
-  return call([&] { finish(event->marks); });
-}
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
-  return call([&] { enqueue(stream, [marks = event->marks](auto&) { await(marks); }); });
-}

@@ -66,7 +66,7 @@ void close_with_reset(int socket) {
 }  // namespace
 
 /// One direction of a connection.
-struct Stream {
+struct ProxyStream {
   int from = -1;
   int to = -1;
   std::vector<std::byte> buffer = {};
@@ -85,28 +85,28 @@ struct Stream {
 class Proxy::Connection {
  public:
   Connection(int connector, int listener)
-      : streams_{Stream{.from = connector, .to = listener}, Stream{.from = listener, .to = connector}} {
+      : streams_{ProxyStream{.from = connector, .to = listener}, ProxyStream{.from = listener, .to = connector}} {
     const int on = 1;
-    for (const Stream& stream : streams_) ::setsockopt(stream.to, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    for (const ProxyStream& stream : streams_) ::setsockopt(stream.to, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   }
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection() { inject(Fault::reset); }
 
   [[nodiscard]] bool is_open() const { return !closed_ && !finishing_; }
-  Stream& stream(Direction direction) { return streams_[static_cast<std::size_t>(direction)]; }
+  ProxyStream& stream(Direction direction) { return streams_[static_cast<std::size_t>(direction)]; }
 
   void inject(Fault fault) {
     if (closed_) return;
     if (fault == Fault::reset) {
       closed_ = true;
-      for (const Stream& stream : streams_) close_with_reset(stream.from);
+      for (const ProxyStream& stream : streams_) close_with_reset(stream.from);
     } else if (fault == Fault::finish) {
       // Closing a socket with unread bytes would send an RST, so both stay open, and are drained, until their ends
       // close.
       finishing_ = true;
       release();
-      for (const Stream& stream : streams_) ::shutdown(stream.to, SHUT_WR);
+      for (const ProxyStream& stream : streams_) ::shutdown(stream.to, SHUT_WR);
     } else {
       pause_ = fault;
     }
@@ -115,27 +115,27 @@ class Proxy::Connection {
   void release() {
     pause_.reset();
     bytes_per_second_ = unlimited;
-    for (Stream& stream : streams_) stream.fault_at = unlimited;
+    for (ProxyStream& stream : streams_) stream.fault_at = unlimited;
   }
 
   void limit_rate(std::uint64_t bytes_per_second) { bytes_per_second_ = bytes_per_second; }
 
   void move_bytes() {
-    for (Stream& stream : streams_) {
+    for (ProxyStream& stream : streams_) {
       if (wants_input(stream)) take(stream);
       if (finishing_) stream.begin = stream.end = 0;
       if (!closed_ && !pause_) deliver(stream);
     }
     if (!closed_ && streams_[0].end_passed_on && streams_[1].end_passed_on) {
       closed_ = true;
-      for (const Stream& stream : streams_) ::close(stream.from);
+      for (const ProxyStream& stream : streams_) ::close(stream.from);
     }
   }
 
   /// Adds the sockets to wait for, and says whether the wait must also end with time.
   bool add_waits(std::vector<pollfd>& waits) const {
     bool paced = false;
-    for (const Stream& stream : streams_) {
+    for (const ProxyStream& stream : streams_) {
       if (wants_input(stream)) waits.push_back({.fd = stream.from, .events = POLLIN, .revents = 0});
       if (closed_ || pause_ || stream.waiting() == 0) continue;
       if (bytes_per_second_ == unlimited) {
@@ -148,11 +148,11 @@ class Proxy::Connection {
   }
 
  private:
-  [[nodiscard]] bool wants_input(const Stream& stream) const {
+  [[nodiscard]] bool wants_input(const ProxyStream& stream) const {
     return !closed_ && !stream.source_ended && (pause_ ? pause_ == Fault::hold : stream.waiting() == 0);
   }
 
-  void take(Stream& stream) {
+  void take(ProxyStream& stream) {
     if (stream.waiting() == 0) stream.begin = stream.end = 0;
     stream.buffer.resize(std::max(stream.buffer.size(), stream.end + block_size));
     const ssize_t count = ::recv(stream.from, stream.buffer.data() + stream.end, block_size, MSG_DONTWAIT);
@@ -164,7 +164,7 @@ class Proxy::Connection {
     }
   }
 
-  void deliver(Stream& stream) {
+  void deliver(ProxyStream& stream) {
     if (const std::uint64_t allowed = allowance(stream); allowed > 0) {
       const ssize_t count =
           ::send(stream.to, stream.buffer.data() + stream.begin, allowed, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -184,20 +184,20 @@ class Proxy::Connection {
     }
   }
 
-  [[nodiscard]] std::uint64_t allowance(const Stream& stream) const {
+  [[nodiscard]] std::uint64_t allowance(const ProxyStream& stream) const {
     const std::uint64_t allowed = std::min<std::uint64_t>(stream.waiting(), stream.fault_at - stream.delivered);
     if (bytes_per_second_ == unlimited) return allowed;
     // Ten milliseconds' worth at a time, so that a slow connection is never a silent one.
     return Clock::now() < stream.next_turn ? 0 : std::min(allowed, bytes_per_second_ / 100 + 1);
   }
 
-  void account(Stream& stream, std::size_t count) const {
+  void account(ProxyStream& stream, std::size_t count) const {
     stream.begin += count;
     stream.delivered += count;
     stream.next_turn = Clock::now() + std::chrono::microseconds(count * 1'000'000 / bytes_per_second_);
   }
 
-  std::array<Stream, 2> streams_;
+  std::array<ProxyStream, 2> streams_;
   std::optional<Fault> pause_;
   std::uint64_t bytes_per_second_ = unlimited;
   bool finishing_ = false;
@@ -236,7 +236,7 @@ void Proxy::inject(std::size_t connection, Fault fault) {
 
 void Proxy::inject_after(std::size_t connection, Direction direction, std::uint64_t bytes, Fault fault) {
   const std::lock_guard lock{mutex_};
-  Stream& stream = connections_.at(connection)->stream(direction);
+  ProxyStream& stream = connections_.at(connection)->stream(direction);
   stream.fault_at = stream.delivered + bytes;
   stream.fault = fault;
   wake();

@@ -26,8 +26,7 @@ Future<void> after(const Worker& worker, CUstream_st* stream);
 /// Elements that kernels can put through. A handle: copies share one list, and any thread may call.
 ///
 /// Lifetime: keep it, its local memory, and remote memory that is in this process, until the kernels and graphs that
-/// use
-///           it have finished. It keeps its endpoints open. What was posted through it still goes out after it is
+///           use it have finished. It keeps its endpoints open. What was posted through it still goes out after it is
 ///           dropped, unless the worker is destroyed first.
 class DeviceList {
  public:

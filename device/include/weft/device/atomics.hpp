@@ -40,9 +40,7 @@ WEFT_DEVICE void store_release(std::uint64_t* word, std::uint64_t value, Scope s
   store_relaxed(word, value);
 }
 
-WEFT_DEVICE unsigned long long* native(std::uint64_t* word) {  // NOLINT(google-runtime-int)
-  return reinterpret_cast<unsigned long long*>(word);          // NOLINT(google-runtime-int)
-}
+WEFT_DEVICE unsigned long long* native(std::uint64_t* word) { return reinterpret_cast<unsigned long long*>(word); }
 WEFT_DEVICE std::uint64_t add_relaxed(std::uint64_t* word, std::uint64_t amount) {
   return atomicAdd(native(word), amount);
 }
@@ -84,7 +82,6 @@ WEFT_DEVICE void pause(std::uint32_t duration_ns) { __nanosleep(duration_ns); }
 
 #else
 
-// NOLINTBEGIN(readability-non-const-parameter): the built-ins write through their pointers.
 inline std::uint64_t load_relaxed(const std::uint64_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
 inline std::uint64_t load_acquire(const std::uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 inline void store_relaxed(std::uint64_t* word, std::uint64_t value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
@@ -110,7 +107,6 @@ inline std::uint64_t compare_swap(std::uint64_t* word, std::uint64_t expected, s
 inline bool try_replace_relaxed(std::uint64_t* word, std::uint64_t expected, std::uint64_t desired) {
   return __atomic_compare_exchange_n(word, &expected, desired, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
-// NOLINTEND(readability-non-const-parameter)
 inline void raise_to(std::uint64_t* word, std::uint64_t value) {
   for (std::uint64_t seen = load_relaxed(word); seen < value; seen = load_relaxed(word))
     compare_swap(word, seen, value);

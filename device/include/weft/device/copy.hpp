@@ -17,7 +17,7 @@ WEFT_DEVICE void copy_vectors(std::byte* to, const std::byte* from, std::uint64_
   const auto* source = reinterpret_cast<const uint4*>(from) + rank;
 #pragma unroll 1
   for (auto left = static_cast<std::int64_t>(count - rank); left > 0; left -= 4 * threads) {
-    uint4 vectors[4];  // NOLINT(modernize-avoid-c-arrays)
+    uint4 vectors[4];
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
       if (i * threads < left) vectors[i] = source[i * threads];

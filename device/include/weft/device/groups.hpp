@@ -6,7 +6,7 @@
 
 namespace weft::device {
 
-// NOLINTBEGIN(readability-convert-member-functions-to-static): all groups are used alike, through an object.
+// All groups are used alike, through an object.
 
 struct Thread {
   static constexpr bool spans_grid = false;
@@ -29,7 +29,7 @@ struct Block {
   [[nodiscard]] WEFT_DEVICE std::uint64_t share(std::uint64_t value) const {
     __shared__ std::uint64_t shared;
     if (__syncthreads_or(value != 0 ? 1 : 0) == 0) return 0;
-    if (value != 0) atomicExch(reinterpret_cast<unsigned long long*>(&shared), value);  // NOLINT(google-runtime-int)
+    if (value != 0) atomicExch(reinterpret_cast<unsigned long long*>(&shared), value);
     __syncthreads();
     return shared;
   }
@@ -82,8 +82,6 @@ class Grid : public Block {
 };
 
 #endif
-
-// NOLINTEND(readability-convert-member-functions-to-static)
 
 namespace detail {
 template <class Group>

@@ -19,7 +19,7 @@
 namespace weft::device {
 
 /// After one of the argument errors, from `invalid_argument` to `mixed_peers`, nothing was written.
-enum class Status : std::uint32_t {  // NOLINT(performance-enum-size): a GPU stores whole words best.
+enum class Status : std::uint32_t {  // A GPU stores whole words best.
   ok,
   pending,           ///< Only from `test`: the request is not done yet.
   invalid_argument,  ///< An empty handle, or a null array.
@@ -39,7 +39,7 @@ enum class Status : std::uint32_t {  // NOLINT(performance-enum-size): a GPU sto
 
 /// Such as "peer lost".
 WEFT_ANYWHERE constexpr const char* name(Status status) {
-  // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array is not for kernels.
+  // std::array is not for kernels.
   constexpr const char* names[] = {"ok",
                                    "pending",
                                    "invalid argument",

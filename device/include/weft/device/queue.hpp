@@ -75,7 +75,6 @@ class Queue {
   [[nodiscard]] WEFT_ANYWHERE std::byte* record(std::uint64_t position) const {
     return memory_ + sizeof(QueueHead) + units_ * sizeof(std::uint64_t) + (position & (units_ - 1)) * unit_size;
   }
-  [[nodiscard]] WEFT_ANYWHERE std::uint32_t units() const { return units_; }
 
   /// Posts one record, and sets `end` to the position after it. A full ring holds the group up.
   template <class Group>
