@@ -18,9 +18,15 @@ has_header() { preprocesses "#if !__has_include(<$1>)" '#error' '#endif'; }
 
 has_boost() { preprocesses '#include <boost/version.hpp>' '#if BOOST_VERSION < 108100' '#error' '#endif'; }
 
+# The drivers that libibverbs loads, one for each kind of device.
+has_verbs_providers() { compgen -G '/etc/libibverbs.d/*.driver' >/dev/null; }
+
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
+
+# One broken source fails the whole update, and the packages may well come from another.
+update_package_lists() { as_root apt-get update -qq >&2 || echo "Going on with the package lists that are here." >&2; }
 
 # Prints the default Boost if it is new enough (Ubuntu 24.04), or else the one that has a name of its own (Debian 12).
 boost_package() {
@@ -36,8 +42,7 @@ install_packages() {
   ((EUID == 0)) || has_program sudo || fail "there is no sudo. Run this once as root, or have these installed: $*"
 
   echo "Installing $*" >&2
-  # One broken source fails the whole update, and the packages may well come from another.
-  as_root apt-get update -qq >&2 || echo "Going on with the package lists that are here." >&2
+  update_package_lists
   local packages=() name
   for name in "$@"; do
     [[ $name != boost ]] || name=$(boost_package)
@@ -83,5 +88,6 @@ install_clang_with_sanitizers() {
 install_build_packages() {
   local missing=()
   PATH=$PATH:/usr/sbin:/sbin has_program ip || missing+=(iproute2)
+  has_header infiniband/verbs.h || missing+=(libibverbs-dev ibverbs-providers)
   install_compiler_packages "${missing[@]}"
 }
