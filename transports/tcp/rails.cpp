@@ -12,11 +12,6 @@ bool is_allowed(const std::string& interface, const Config& config) {
   return config.net_devices.empty() || std::ranges::find(config.net_devices, interface) != config.net_devices.end();
 }
 
-/// An explicit setting wins over `auto`, and the lower of two explicit ones over the higher.
-void narrow(std::optional<unsigned>& mine, unsigned theirs) {
-  if (theirs != 0) mine = std::min({mine.value_or(theirs), theirs, 64U});
-}
-
 }  // namespace
 
 std::string interface_of(const Address& local, std::span<const Interface> interfaces) {
@@ -47,8 +42,7 @@ RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<co
 RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer,
                     std::span<const Interface> interfaces, const HintTable& hints, Config config,
                     DeviceDescription (*describe)(const std::string&)) {
-  narrow(config.paths, offer.paths);
-  narrow(config.max_rails, offer.max_rails);
+  narrow_to_peer(config, offer.paths, offer.max_rails);
   RailPlan plan;
   const std::string first = interface_of(local, interfaces);
   plan.rails.push_back({first, remote, hints_for(describe(first), hints, config)});

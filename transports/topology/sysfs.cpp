@@ -1,9 +1,9 @@
-// Describing a network interface from what Linux shows of it in sysfs.
-#include "transports/topology/topology.hpp"
+// Describing a network interface or an RDMA port from what Linux shows of it in sysfs.
+#include "transports/topology/sysfs.hpp"
 
 #include "engine/settings/values.hpp"
+#include "transports/topology/topology.hpp"
 
-#include <filesystem>
 #include <fstream>
 
 namespace weft::detail {
@@ -11,17 +11,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Empty if it cannot be read, as happens with the speed of a link that is down.
-std::string first_line(const fs::path& file) {
-  std::string line;
-  std::ifstream stream(file);
-  std::getline(stream, line);
-  return line;
-}
-
 /// 0 for anything but a count, such as the -1 that stands for an unknown speed.
 unsigned count_in(std::string_view text) {
   return CountValue{0, std::numeric_limits<int>::max()}.parse(text).value_or(0);
+}
+
+/// RDMA counts ports from one.
+unsigned rdma_port_number(const fs::path& interface) { return count_in(first_line(interface / "dev_port")) + 1; }
+
+std::string port_rate(const fs::path& rdma_device, unsigned port) {
+  return first_line(rdma_device / "ports" / std::to_string(port) / "rate");
 }
 
 /// The `rate` of the RDMA port behind an interface. It is the only place where Linux shows the number of lanes.
@@ -29,8 +28,7 @@ std::string rdma_port_rate(const fs::path& interface) {
   std::error_code error;
   const fs::directory_iterator rdma_device(interface / "device/infiniband", error);
   if (rdma_device == fs::directory_iterator()) return {};
-  const unsigned port = count_in(first_line(interface / "dev_port")) + 1;  // RDMA counts ports from one.
-  return first_line(rdma_device->path() / "ports" / std::to_string(port) / "rate");
+  return port_rate(rdma_device->path(), rdma_port_number(interface));
 }
 
 /// `rate` reads like "800 Gb/sec (4X XDR)": the whole link's speed, then the number of its lanes.
@@ -43,18 +41,62 @@ void add_rate(std::string_view rate, DeviceDescription& device) {
   if (device.link_gbps == 0) device.link_gbps = *gbps;
 }
 
+DeviceDescription identify(const std::string& name, const fs::path& card) {
+  return {name, PciIdValue::parse(first_line(card / "vendor")).value_or(0),
+          PciIdValue::parse(first_line(card / "device")).value_or(0)};
+}
+
 }  // namespace
+
+std::string first_line(const fs::path& file) {
+  std::string line;
+  std::ifstream stream(file);
+  std::getline(stream, line);
+  return line;
+}
+
+bool is_pci_address(const fs::path& part) {
+  const std::string& name = part.native();
+  constexpr std::size_t length = std::string_view("0000:3b:00.0").size();
+  return name.size() >= length && name.find_first_not_of("0123456789abcdef:.") == std::string::npos &&
+         name[name.size() - 2] == '.' && name[name.size() - 5] == ':';
+}
+
+fs::path pci_function_of(const fs::path& device) {
+  std::error_code error;
+  for (fs::path folder = fs::canonical(device, error); folder.has_relative_path(); folder = folder.parent_path()) {
+    if (is_pci_address(folder.filename())) return folder;
+  }
+  return {};
+}
 
 DeviceDescription describe_interface(const std::string& name, const std::string& sysfs) {
   constexpr double megabits_per_gigabit = 1000;
   const fs::path interface = fs::path(sysfs) / "class/net" / name;
-  DeviceDescription device;
-  device.name = name;
-  device.pci_vendor = PciIdValue::parse(first_line(interface / "device/vendor")).value_or(0);
-  device.pci_device = PciIdValue::parse(first_line(interface / "device/device")).value_or(0);
+  DeviceDescription device = identify(name, interface / "device");
   device.link_gbps = count_in(first_line(interface / "speed")) / megabits_per_gigabit;
   add_rate(rdma_port_rate(interface), device);
   return device;
+}
+
+DeviceDescription describe_rdma_port(const std::string& name, unsigned port, const std::string& sysfs) {
+  const fs::path rdma_device = fs::path(sysfs) / "class/infiniband" / name;
+  const fs::path card = pci_function_of(rdma_device / "device");
+  DeviceDescription device = card.empty() ? DeviceDescription{name} : identify(name, card);
+  add_rate(port_rate(rdma_device, port), device);
+  return device;
+}
+
+std::string interface_of_rdma_port(const std::string& name, unsigned port, const std::string& sysfs) {
+  std::string found;
+  std::error_code error;
+  for (fs::directory_iterator each(fs::path(sysfs) / "class/infiniband" / name / "device/net", error);
+       each != fs::directory_iterator(); each.increment(error)) {
+    // The interfaces of partitions, such as ib0.8001, sort after their parent.
+    const std::string interface = each->path().filename();
+    if (rdma_port_number(each->path()) == port && (found.empty() || interface < found)) found = interface;
+  }
+  return found;
 }
 
 }  // namespace weft::detail

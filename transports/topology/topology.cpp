@@ -1,6 +1,7 @@
 // Choosing rails and paths from descriptions of devices. Nothing here looks at the machine.
 #include "transports/topology/topology.hpp"
 
+#include "engine/settings/values.hpp"
 #include "engine/settings/words.hpp"
 
 #include <algorithm>
@@ -29,6 +30,10 @@ struct Decision {
     if (other) *this = {*other, other_origin};
   }
 };
+
+void narrow(std::optional<unsigned>& mine, unsigned theirs) {
+  if (theirs != 0) mine = std::min({mine.value_or(theirs), theirs, path_or_rail_count.max});
+}
 
 }  // namespace
 
@@ -65,5 +70,10 @@ std::vector<std::size_t> rank_rails(std::span<const DeviceDescription> devices, 
 }
 
 unsigned rail_limit(const Config& config) { return config.max_rails.value_or(default_rails); }
+
+void narrow_to_peer(Config& config, unsigned paths, unsigned max_rails) {
+  narrow(config.paths, paths);
+  narrow(config.max_rails, max_rails);
+}
 
 }  // namespace weft::detail

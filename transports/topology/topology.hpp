@@ -55,8 +55,15 @@ RailHints hints_for(const DeviceDescription& device, const HintTable& table, con
 /// The first `rail_limit` of them are used; the others stand in for one that cannot be reached.
 std::vector<std::size_t> rank_rails(std::span<const DeviceDescription> devices, const Config& config);
 unsigned rail_limit(const Config& config);
+/// Takes in the peer's settings, where a zero is `auto`. An explicit setting wins over `auto`, and the lower of two
+/// explicit ones over the higher.
+void narrow_to_peer(Config& config, unsigned paths, unsigned max_rails);
 
 /// Reads a network interface's identity and speed. What `sysfs` lacks stays 0.
 DeviceDescription describe_interface(const std::string& name, const std::string& sysfs = "/sys");
+/// The same for a port of an RDMA device.
+DeviceDescription describe_rdma_port(const std::string& name, unsigned port, const std::string& sysfs = "/sys");
+/// The network interface that the same card has on that port, such as "ib0", or empty.
+std::string interface_of_rdma_port(const std::string& name, unsigned port, const std::string& sysfs = "/sys");
 
 }  // namespace weft::detail

@@ -1,0 +1,25 @@
+// Where memory and devices lie in the machine, and how far that is from each other.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace weft::detail {
+
+struct Place {
+  int numa_node = -1;
+  std::string pci_path;  ///< Of a GPU or a card, under sysfs's devices: "pci0000:3a/0000:3a:00.0/0000:3b:00.0".
+};
+
+/// Of host memory. Of this thread for null, and where the kernel has no page there or will not tell. Touches nothing.
+Place place_of_host(const void* memory);
+/// Of a PCI device such as "0000:3b:00.0".
+Place place_of_pci(const std::string& address, const std::string& sysfs = "/sys");
+/// Of an RDMA device. One in software, such as Soft-RoCE, lies where its network interface does.
+Place place_of_rdma_device(const std::string& name, const std::string& interface, const std::string& sysfs = "/sys");
+
+/// Linux's NUMA distance, which is 10 within a node, carried on downwards: 9 within a PCI root complex, and less under
+/// one switch. What is not known counts as 20, as another node does by default.
+std::uint8_t distance_between(const Place& from, const Place& to, const std::string& sysfs = "/sys");
+
+}  // namespace weft::detail
