@@ -7,6 +7,7 @@
 
 #include "device/cuda/device.hpp"
 #include "device/cuda/pointers.hpp"
+#include "device/ipc/shared_pools.hpp"
 #include "transports/shm/unix_socket.hpp"
 
 namespace weft::detail::cuda {
@@ -38,9 +39,7 @@ CUresult export_piece(const GpuAllocation& allocation, Letter& letter, Fd& descr
     store(letter, handle);
   } else if (allocation.sharing == Sharing::pool) {
     CUmemPoolPtrExportData data{};
-    result = cuda.cuMemPoolExportToShareableHandle(&number, PointerFacts::of(place).pool,
-                                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    if (result == CUDA_SUCCESS) result = cuda.cuMemPoolExportPointer(&data, address_of(place));
+    result = SharedPools::get().export_allocation(place, number, data);
     store(letter, data);
   } else if (CUmemGenericAllocationHandle physical = 0; allocation.sharing == Sharing::virtual_memory) {
     letter.piece_size = PointerFacts::of(place).mapping_size;

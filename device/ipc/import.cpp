@@ -1,9 +1,9 @@
 // Mapping the three kinds of GPU memory.
 #include "device/ipc/import.hpp"
 
-#include <map>
-
 #include "device/cuda/janitor.hpp"
+#include "device/ipc/openings.hpp"
+#include "device/ipc/shared_pools.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -15,8 +15,8 @@ Handle handle_in(const Letter& letter) noexcept {
   return handle;
 }
 
-/// A small allocation that takes a freed one's place is mapped at the address that the old one still has here. Closing
-/// goes by address, so it is put off until all that were opened there are to go.
+/// A small allocation that takes a freed one's place is mapped at the address that the old one still has here, and
+/// closing goes by address.
 class OpenHandles {
  public:
   static OpenHandles& get() {
@@ -28,25 +28,18 @@ class OpenHandles {
     const std::scoped_lock lock{mutex_};
     CUdeviceptr address = 0;
     check(driver().cuIpcOpenMemHandle(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS), "open its IPC handle");
-    ++counts_[address].opened;
+    openings_.add(address);
     return address;
   }
 
   void close(CUdeviceptr address) noexcept {
     const std::scoped_lock lock{mutex_};
-    const auto place = counts_.find(address);
-    if (++place->second.given_up != place->second.opened) return;
-    for (unsigned left = place->second.opened; left != 0; --left) driver().cuIpcCloseMemHandle(address);
-    counts_.erase(place);
+    for (unsigned left = openings_.give_up(address); left != 0; --left) driver().cuIpcCloseMemHandle(address);
   }
 
  private:
-  struct Counts {
-    unsigned opened = 0;
-    unsigned given_up = 0;
-  };
   std::mutex mutex_;
-  std::map<CUdeviceptr, Counts> counts_;
+  Openings<CUdeviceptr> openings_;
 };
 
 }  // namespace
@@ -77,8 +70,7 @@ Import::~Import() {
 void Import::Held::release() const noexcept {
   const InContext in{context};
   if (sharing == Sharing::ipc) OpenHandles::get().close(address);
-  if (sharing == Sharing::pool && address != 0) driver().cuMemFree(address);
-  if (pool != nullptr) driver().cuMemPoolDestroy(pool);
+  if (sharing == Sharing::pool) SharedPools::get().close(pool, address);
   if (sharing == Sharing::virtual_memory && mapped != 0) driver().cuMemUnmap(address, mapped);
   if (sharing == Sharing::virtual_memory) driver().cuMemAddressFree(address, size);
 }
@@ -94,26 +86,19 @@ void Import::add(const Letter& piece, const Fd& descriptor) {
     Error{Errc::out_of_resources, "its descriptor did not arrive: a side is at its limit on open files"}.raise();
   void* const number = reinterpret_cast<void*>(std::intptr_t{descriptor.get()});
   const InContext in{held_.context};
-  if (piece.sharing == Sharing::ipc) open_ipc(piece);
-  if (piece.sharing == Sharing::pool) open_pool(piece, number);
   if (is_in_pieces) return open_virtual(piece, number);
+  // What the peer had at that address before is closed first, where that is allowed: the driver may refuse otherwise.
+  Janitor::await();
+  if (piece.sharing == Sharing::ipc) held_.address = OpenHandles::get().open(handle_in<CUipcMemHandle>(piece));
+  if (piece.sharing == Sharing::pool) open_pool(piece, number);
   held_.mapped = held_.size;
 }
 
-void Import::open_ipc(const Letter& piece) {
-  // What the peer had at that address before is closed first, where that is allowed: the driver may refuse otherwise.
-  Janitor::await();
-  held_.address = OpenHandles::get().open(handle_in<CUipcMemHandle>(piece));
-}
-
 void Import::open_pool(const Letter& piece, void* descriptor) {
-  check(
-      driver().cuMemPoolImportFromShareableHandle(&held_.pool, descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
-      "import its pool");
-  const CUmemAccessDesc rights = access();
-  if (!is_on_same_gpu) check(driver().cuMemPoolSetAccess(held_.pool, &rights, 1), "reach its pool from this GPU");
-  auto data = handle_in<CUmemPoolPtrExportData>(piece);
-  check(driver().cuMemPoolImportPointer(&held_.address, held_.pool, &data), "import it from its pool");
+  SharedPools& pools = SharedPools::get();
+  held_.pool = pools.open_pool(descriptor);
+  if (!is_on_same_gpu) pools.allow(held_.pool, access());
+  held_.address = pools.open_allocation(held_.pool, handle_in<CUmemPoolPtrExportData>(piece));
 }
 
 void Import::open_virtual(const Letter& piece, void* descriptor) {

@@ -39,7 +39,6 @@ class Import : Immovable {
 
     void release() const noexcept;
   };
-  void open_ipc(const Letter& piece);
   void open_pool(const Letter& piece, void* descriptor);
   void open_virtual(const Letter& piece, void* descriptor);
   [[nodiscard]] CUmemAccessDesc access() const noexcept;

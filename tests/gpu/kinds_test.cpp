@@ -203,6 +203,32 @@ TEST_P(GpuUnmapping, MemoryThatItsOwnerFreedIsGivenBackByThePeerToo) {
       << size << " bytes, " << static_cast<std::int64_t>(free_memory() - before) << " came back";
 }
 
+TEST_P(GpuUnmapping, PoolMemoryThatTwoWorkersHaveMappedStaysForTheOneThatIsLeft) {
+  const Move move = prepare(Verb::put, {Kind::gpu, Kind::pool_shared}, one_block(100'000));
+  expect_arrival(move);
+  {
+    const Worker second{here->context};
+    const Endpoint peer = must(second.connect(far->run([](Party& party) { return party.listener.address(); })));
+    must(peer.read((*here)[near->make(Kind::gpu, 64)].span(), move.key.slice(0, 64)));
+    ASSERT_EQ(used(peer.metrics(), "read", "cuda_ipc").bytes, 64U);
+  }
+  expect_still_working();  // A new mapping waits until the old ones are closed.
+  far->refill(move.remote, 0);
+  expect_arrival(move);
+}
+
+TEST_P(GpuUnmapping, APeersPoolIsLetGoWithItsLastAllocation) {
+  for (int i = 0; i < 3; ++i) expect_arrival(prepare(Verb::put, {Kind::gpu, Kind::pool_shared}, one_block(100'000)));
+  if (is_simulated()) {
+    EXPECT_EQ(imported_pools(), 1U);
+  }
+  connect();
+  expect_still_working();
+  if (is_simulated()) {
+    EXPECT_EQ(imported_pools(), 0U);
+  }
+}
+
 WEFT_ON_ROUTES(GpuUnmapping, (std::vector<Route>{{"shm,cuda_ipc", Mode::threaded, Place::other_process},
                                                  {"tcp,cuda_ipc", Mode::inline_progress, Place::other_process}}));
 

@@ -92,4 +92,5 @@ T* reach(const CUctx_st& context, T* address, std::size_t count = 1) {
 struct CUmemPoolHandle_st {
   std::shared_ptr<weft::simulated::Physical> identity;  ///< An empty file, which is what gets exported.
   unsigned access;
+  unsigned imports = 0;  ///< Each needs a destroy of its own.
 };

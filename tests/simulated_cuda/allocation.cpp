@@ -4,9 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <list>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "address_space.hpp"
@@ -40,6 +44,31 @@ CUmemoryPool make_pool(const std::shared_ptr<Physical>& identity) {
   return &the<Handles>().pools.emplace_back(CUmemPoolHandle_st{identity, bit_of(identity->device)});
 }
 
+/// NVIDIA's driver has been seen to crash when two threads export, import or close shared pools at once. This one
+/// always does, and takes long enough over each call for them to meet.
+CUresult alone_with_pools(const std::function<CUresult()>& make_call) {
+  static std::atomic<bool> is_busy{false};
+  if (is_busy.exchange(true)) {
+    std::fputs("simulated CUDA: two threads export, import or close shared pools at once\n", stderr);
+    std::abort();
+  }
+  std::this_thread::sleep_for(std::chrono::microseconds{300});
+  const CUresult result = make_call();
+  is_busy = false;
+  return result;
+}
+
+template <class Body>
+CUresult change_shared_pools(Body body) {
+  return alone_with_pools([&] { return change(body); });
+}
+
+bool is_imported_from_pool(CUdeviceptr address) {
+  const std::shared_lock lock{the<AddressSpace>().mutex};
+  const Mapping* mapping = the<AddressSpace>().find(address);
+  return mapping != nullptr && mapping->origin == Origin::pool && mapping->openings > 0;
+}
+
 CUdeviceptr allocate(AddressSpace& space, Mapping mapping, int device) {
   require(mapping.size <= capacity, CUDA_ERROR_OUT_OF_MEMORY);
   mapping.physical = std::make_shared<Physical>(mapping.size, device, 0);
@@ -58,7 +87,8 @@ CUdeviceptr allocate_on_host(AddressSpace& space, Origin origin, std::size_t siz
 void release(AddressSpace& space, CUdeviceptr address, bool (*is_right_kind)(const Mapping&)) {
   Mapping* mapping = space.find(address);
   require(mapping != nullptr && mapping->address == address && is_right_kind(*mapping));
-  if (mapping->openings > 1) {
+  // The imports of a pool's allocation are not counted: the first free ends them all.
+  if (mapping->openings > 1 && mapping->origin != Origin::pool) {
     --mapping->openings;
     return;
   }
@@ -153,7 +183,10 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
 CUresult cuMemAllocManaged(CUdeviceptr* address, std::size_t size, unsigned /*flags*/) {
   return change([&](auto& space) { *address = allocate_on_host(space, Origin::managed, size); });
 }
-CUresult cuMemFree(CUdeviceptr address) { return release_when_idle(address, is_freeable); }
+CUresult cuMemFree(CUdeviceptr address) {
+  const auto free_it = [&] { return release_when_idle(address, is_freeable); };
+  return is_imported_from_pool(address) ? alone_with_pools(free_it) : free_it();
+}
 
 /// What other processes hold counts only where this one has it mapped.
 CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
@@ -281,10 +314,14 @@ CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice device) {
     *pool = known;
   });
 }
-/// Its allocations live on, so the record stays, and no later pool has its handle.
+/// Its allocations live on, so the record stays, and no later pool has its handle. An imported one must have none.
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
-  return change([&](auto&) {
+  return change_shared_pools([&](AddressSpace& space) {
     require(pool->identity->descriptor >= 0);
+    if (pool->imports > 0) {
+      require(std::ranges::none_of(space.mappings, [&](const auto& entry) { return entry.second.pool == pool; }));
+      if (--pool->imports > 0) return;
+    }
     close(std::exchange(pool->identity->descriptor, -1));
   });
 }
@@ -307,11 +344,19 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 CUresult cuMemPoolExportToShareableHandle(void* descriptor, CUmemoryPool pool, CUmemAllocationHandleType type,
                                           unsigned long long /*flags*/) {
-  return change([&](auto&) { export_file(descriptor, *pool->identity, type); });
+  return change_shared_pools([&](auto&) { export_file(descriptor, *pool->identity, type); });
 }
+/// All imports of a pool have one handle.
 CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* pool, void* descriptor, CUmemAllocationHandleType type,
                                             unsigned long long /*flags*/) {
-  return change([&](auto&) { *pool = make_pool(import_file(descriptor, type)); });
+  return change_shared_pools([&](auto&) {
+    const std::shared_ptr<Physical> identity = import_file(descriptor, type);
+    auto& pools = the<Handles>().pools;
+    const auto known = std::ranges::find_if(
+        pools, [&](const auto& other) { return other.imports > 0 && other.identity->inode == identity->inode; });
+    *pool = known != pools.end() ? &*known : make_pool(identity);
+    ++(*pool)->imports;
+  });
 }
 CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* data, CUdeviceptr address) {
   return change([&](AddressSpace& space) {
@@ -321,8 +366,15 @@ CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* data, CUdeviceptr addres
   });
 }
 CUresult cuMemPoolImportPointer(CUdeviceptr* address, CUmemoryPool pool, CUmemPoolPtrExportData* data) {
-  return change([&](auto& space) {
+  return change_shared_pools([&](auto& space) {
     require(pool->identity->descriptor >= 0);
     *address = open_ticket(space, data, {.origin = Origin::pool, .size = 0, .pool = pool}).address;
   });
+}
+
+/// For tests: how many pools have been imported and not destroyed.
+extern "C" unsigned simulated_cuda_imported_pools() {
+  const std::shared_lock lock{the<AddressSpace>().mutex};
+  return static_cast<unsigned>(
+      std::ranges::count_if(the<Handles>().pools, [](const auto& pool) { return pool.imports > 0; }));
 }

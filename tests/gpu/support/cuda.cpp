@@ -61,6 +61,9 @@ int gpu_count() {
 
 bool is_simulated() { return symbol_in_driver(widest_grid_symbol) != nullptr; }
 unsigned take_widest_copy_grid() { return reinterpret_cast<unsigned (*)()>(symbol_in_driver(widest_grid_symbol))(); }
+unsigned imported_pools() {
+  return reinterpret_cast<unsigned (*)()>(symbol_in_driver("simulated_cuda_imported_pools"))();
+}
 
 OnGpu::OnGpu(int gpu) {
   if (!why_no_gpu().empty()) throw std::runtime_error(why_no_gpu());

@@ -28,6 +28,8 @@ int gpu_count();
 bool is_simulated();
 /// Only in the simulation: the most blocks that one of Weft's copy kernels has had since the last call.
 unsigned take_widest_copy_grid();
+/// Only in the simulation: how many pools of other processes this one holds.
+unsigned imported_pools();
 
 /// Makes a GPU's primary context current. Outside such scopes a test's thread has none, and Weft must not need one.
 class OnGpu {
