@@ -2,10 +2,15 @@
 
 find_package(GTest CONFIG REQUIRED)
 
+# A program that links this says where it crashed. Its exported symbols name the frames even after `strip`.
+add_library(weft_crash_report OBJECT crash/report.cpp)
+target_link_libraries(weft_crash_report PRIVATE weft_test_support)
+target_link_options(weft_crash_report INTERFACE -rdynamic)
+
 file(GLOB cases CONFIGURE_DEPENDS *.cpp)
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_executable(weft_gpu_tests ${cases} ${support} ../processes/child.cpp ../processes/party.cpp ../processes/main.cpp)
-target_link_libraries(weft_gpu_tests PRIVATE weft_test_support weft_cuda_headers ${CMAKE_DL_LIBS})
+target_link_libraries(weft_gpu_tests PRIVATE weft_test_support weft_crash_report weft_internals weft_cuda_headers ${CMAKE_DL_LIBS})
 target_compile_options(weft_gpu_tests PRIVATE -O0)
 # Each file would spend longer on the headers than on itself.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
