@@ -146,13 +146,21 @@ void drive(const Process& self, std::string_view lane, std::uint16_t port) {
   print_outcome(lane, "remote block, " + pool_size, self.pool.size(), read);
 }
 
+std::vector<std::string> usable_lanes() {
+  std::vector<std::string> lanes;
+  for (const TransportInfo& transport : Context{Settings{{"transports", "shm,tcp,verbs"}}}.transports()) {
+    if (transport.usable) lanes.push_back(transport.name);
+  }
+  return lanes;
+}
+
 }  // namespace
 
 void run_demo(bool small) {
   const std::size_t pool_size = std::size_t{small ? 16U : 256U} << 20;
   std::cout << "Weft " << version() << " between two processes on this machine\n\n";
   print_row("lane", "job", {"protocol", "route"}, "speed");
-  for (const std::string lane : {"shm", "tcp"}) {
+  for (const std::string& lane : usable_lanes()) {
     run_two_processes([&](const Announce& announce) { serve(Process{lane, pool_size, 1}, announce); },
                       [&](std::uint16_t port) { drive(Process{lane, pool_size, 2}, lane, port); });
   }

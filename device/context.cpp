@@ -6,11 +6,12 @@ namespace weft {
 
 Context::Context(const Settings& settings)
     : core_(std::make_shared<detail::ContextCore>(settings, detail::find_gpu_support())) {
-  detail::check_against_machine(core_->config);
+  detail::check_against_machine(core_->config, core_->cards.get());
 }
 
 std::vector<TransportInfo> Context::transports() const {
-  std::vector<detail::TransportSurvey> surveys = detail::survey_transports(checked(core_).config, core_->hints);
+  std::vector<detail::TransportSurvey> surveys =
+      detail::survey_transports(checked(core_).config, core_->hints, core_->cards.get());
   surveys.push_back(detail::survey_gpus(core_->config));
   std::vector<TransportInfo> transports;
   transports.reserve(surveys.size());

@@ -44,6 +44,11 @@ struct Config {
   std::string shm_directory;
   bool allow_fallback{};
 
+  std::optional<unsigned> gid_index;
+  unsigned service_level{};
+  unsigned traffic_class{};
+  bool has_card_atomics{};
+
   unsigned channels{};
   std::uint64_t channel_size{};
   std::chrono::nanoseconds channel_timeout{};

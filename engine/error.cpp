@@ -38,8 +38,9 @@ class Category final : public std::error_category {
                                       "fallback forbidden",
                                       "would deadlock",
                                       "exception",
-                                      "GPU failure"};
-    static_assert(names.size() == static_cast<std::size_t>(Errc::gpu_failure) + 1);
+                                      "GPU failure",
+                                      "outcome unknown"};
+    static_assert(names.size() == static_cast<std::size_t>(Errc::outcome_unknown) + 1);
     const auto index = static_cast<std::size_t>(code);
     return index < names.size() ? names[index] : "unknown error";
   }

@@ -77,6 +77,8 @@ struct Path {
   unsigned rank = 0;  ///< Its place among its rail's paths.
   std::uint64_t min_chunk = 0;
   bool is_up = false;
+  unsigned rail_index = 0;
+  unsigned put_ranks = 0;  ///< On its rail, the ranks below this serve puts too.
 };
 
 struct Capabilities {
@@ -84,7 +86,7 @@ struct Capabilities {
   double latency_ns = 0;  ///< Of a small frame, one way.
 
   std::string frame_route;      ///< What moving bytes in frames is called.
-  std::string immediate_route;  ///< What `copy_now` and `atomic_now` are called, if the lane has them.
+  std::string immediate_route;  ///< What `copy_now`, `atomic_now` or `post_atomic` are called, if the lane has them.
   Cost frame_cost;              ///< Without the latency. It includes the copies into and out of the frame.
   std::size_t max_frame = 0;
   std::size_t max_eager = 0;     ///< The largest payload that may share a frame with its headers.
@@ -94,8 +96,12 @@ struct Capabilities {
   bool has_shared_frames = false;
   /// Whether a send can go straight into a receive buffer that the peer has named.
   bool has_direct_send = false;
+  /// A smaller buffer that lies in no region costs more to open to the peer than to copy.
+  std::uint64_t least_bare_window = 0;
 
   std::size_t max_segments = 0;  ///< In one chunk.
+  /// A chunk of a long list has about so many at least, because starting one has a price.
+  std::size_t long_list_segments = 0;
   std::uint64_t max_chunk = 0;
   unsigned path_depth = 0;        ///< Chunks in flight on one path.
   std::uint64_t path_window = 0;  ///< Bytes in flight that keep one path busy.

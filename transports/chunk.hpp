@@ -69,10 +69,13 @@ struct Chunk : Link<Chunk> {
   const PageList* pages = nullptr;      ///< If set, it stands for the range, of which only the size holds.
   Location location;                    ///< Of the local bytes.
   const RegionState* shared = nullptr;  ///< The allocated region that holds them all, if one does.
+  /// The regions that the caller named, by address. They last while the chunk holds its local bytes.
+  std::span<const Ref<RegionState>> regions;
 
   // Set by the lane.
   Refusal refusal = Refusal::none;
   bool is_abandoned = false;
+  std::uint8_t lane_state = 0;
   std::uint64_t lane_mark = 0;
   Error failure;
 };

@@ -10,6 +10,10 @@ namespace weft::detail {
 
 class GpuQueue;
 class GpuSupport;
+namespace verbs {
+class Cards;
+class Hub;
+}  // namespace verbs
 
 /// All of it outlives the lanes.
 struct Environment {
@@ -20,6 +24,9 @@ struct Environment {
   // Both are null without a driver.
   const GpuSupport* gpu_support = nullptr;
   GpuQueue* gpu_queue = nullptr;
+  // Both are null without an RDMA device, or if the settings leave verbs out.
+  verbs::Cards* cards = nullptr;
+  verbs::Hub* rdma = nullptr;
 };
 
 }  // namespace weft::detail

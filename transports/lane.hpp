@@ -8,6 +8,8 @@
 // one of the functions below, and the sink may call any of them.
 #pragma once
 
+#include <weft/metrics.hpp>
+
 #include <string>
 
 #include "transports/chunk.hpp"
@@ -33,6 +35,23 @@ struct AtomicRequest {
   }
 };
 
+/// An atomic that the peer's card may apply. Its owner lends it to the lane until the outcome.
+class LaneAtomic : public Link<LaneAtomic> {
+ public:
+  /// One that is declined was not applied, and is for the peer's worker.
+  enum class Outcome : std::uint8_t { applied, declined, in_doubt };
+  virtual void on_outcome(Outcome outcome, std::uint64_t before) = 0;
+
+  Handle key;
+  std::uint64_t offset;
+  AtomicRequest request;
+
+ protected:
+  LaneAtomic(const Handle& handle, std::uint64_t at, const AtomicRequest& what) noexcept
+      : key(handle), offset(at), request(what) {}
+  ~LaneAtomic() = default;
+};
+
 class LaneSink {
  public:
   /// `frame` is valid until the call returns. It may lie in memory that the peer can write: copy before checking.
@@ -50,6 +69,8 @@ class LaneSink {
   virtual void on_fallback(const std::string& reason) = 0;
   /// The peer is gone, and all its frames were delivered. The lane goes on to close.
   virtual void on_lost(const Error& cause) = 0;
+  /// The same, where the network has gone silent: the peer may live, and another network may still reach it.
+  virtual void on_unreachable(const Error& cause) { on_lost(cause); }
   /// The last call: every chunk has completed, and the lane may be destroyed once the call has returned.
   virtual void on_closed() = 0;
 
@@ -85,6 +106,12 @@ class Lane : Immovable {
   virtual void cork(bool /*is_corked*/) {}
   /// Gives up on a posted chunk. True if its local bytes and segments are free now; if not, its completion says so.
   virtual bool abandon(Chunk& chunk) = 0;
+
+  /// The next frame names this window of ours, so the peer is about to use it.
+  virtual void announce(const Handle& /*window*/) {}
+  /// False if the peer's worker has to apply it.
+  virtual bool post_atomic(LaneAtomic& /*atomic*/) { return false; }
+  [[nodiscard]] virtual RdmaMetrics rdma_metrics() const noexcept { return {}; }
 
   /// One-sided access that finishes inside the call. False means only "not this way": nothing was changed, and the
   /// general way will either work or say why not.

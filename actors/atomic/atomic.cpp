@@ -9,32 +9,45 @@ namespace {
 
 constexpr const char* verb = "atomic on";
 
-class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, Request {
+class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, Request, LaneAtomic {
  public:
-  RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t offset, const AtomicRequest& request)
-      : PeerOperation(peer, verb),
-        key_(region.handle),
-        offset_(offset),
-        request_(request),
-        is_grant_(region.is_grant) {}
+  RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t at, const AtomicRequest& what)
+      : PeerOperation(peer, verb), LaneAtomic(region.handle, at, what), is_grant_(region.is_grant) {}
 
  private:
   void start() override {
     if (is_turned_away()) return;
-    if (std::uint64_t before = 0; peer_.try_atomic_now(key_, offset_, request_, before)) {
+    if (std::uint64_t before = 0; peer_.try_atomic_now(key, offset, request, before)) {
       peer_.immediate_atomics.count(sizeof before);
       return finish(before);
     }
     add_ref();  // It stays in the ledger until it is answered, even if its future has completed.
-    id_ = peer_.requests.add(*this);
     peer_.ledger.add(*this, false);
+    is_with_lane_ = peer_.ledger.served_atomics == 0 && peer_.message_lane().post_atomic(*this);
+    if (!is_with_lane_) ask_worker();
+  }
+
+  void on_outcome(Outcome outcome, std::uint64_t before) override {
+    is_with_lane_ = false;
+    if (outcome == Outcome::applied) {
+      peer_.immediate_atomics.count(sizeof before);
+      if (!ready()) finish(before);
+      return leave({});
+    }
+    if (peer_.has_ended()) return on_end(peer_.why_not_open());
+    if (outcome == Outcome::declined) return ask_worker();
+    leave({Errc::outcome_unknown, "its RDMA path died, so it was applied once or not at all. Read the word to tell."});
+  }
+
+  void ask_worker() {
+    id_ = peer_.requests.add(*this);
     ++peer_.ledger.served_atomics;
-    peer_.outbox.send(Atomic{.operation = request_.kind,
+    peer_.outbox.send(Atomic{.operation = request.kind,
                              .id = id_,
-                             .key = key_,
-                             .offset = offset_,
-                             .operand = request_.operand,
-                             .expected = request_.expected},
+                             .key = key,
+                             .offset = offset,
+                             .operand = request.operand,
+                             .expected = request.expected},
                       Lane::Urgency::may_wait);
   }
 
@@ -50,21 +63,22 @@ class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, R
   }
 
   void on_end(const Error& cause) override {
+    if (is_with_lane_) return;  // It is about to hand it back.
     leave(make_error(code_of(cause), cause.message(), ". It may have been applied before."));
   }
 
   void leave(const Error& cause) {
     if (!ready()) fail_for_flush(cause);
-    peer_.requests.remove(id_);
+    if (id_ != 0) {
+      peer_.requests.remove(id_);
+      --peer_.ledger.served_atomics;
+    }
     peer_.ledger.remove(*this);
-    --peer_.ledger.served_atomics;
     release();
   }
 
-  Handle key_;
-  std::uint64_t offset_;
-  AtomicRequest request_;
   std::uint64_t id_ = 0;
+  bool is_with_lane_ = false;
   bool is_grant_;
 };
 

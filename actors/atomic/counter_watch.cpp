@@ -73,9 +73,10 @@ Future<std::uint64_t> wait_counter(WorkerCore& worker, const Slice& counter, std
   return launch<CounterWait>(*worker.executor, worker, bytes, target);
 }
 
-CounterWatch::CounterWatch(EventLoop& loop, KeyTable& keys)
+CounterWatch::CounterWatch(EventLoop& loop, KeyTable& keys, bool has_silent_writers)
     : Poller(loop),
       keys_(keys),
+      has_silent_writers_(has_silent_writers),
       edges_(listen_for_edges(keys.counter_bell())),
       watch_(loop, edges_.get(), Callback::to<&CounterWatch::on_bell>(this)) {}
 
@@ -99,6 +100,7 @@ Poller::WakeUp CounterWatch::arm() {
   if (waits_.empty()) return WakeUp::certain;
   if (!std::exchange(is_counted_asleep_, true)) ++keys_.public_table().sleeping_watchers;
   watch_.await_readable();
+  if (has_silent_writers_) loop().set(look_, std::chrono::milliseconds{1});
   return WakeUp::racy;  // It has to look once more, for a change that came before the announcement.
 }
 
@@ -110,6 +112,11 @@ void CounterWatch::on_bell() {
   epoll_event event{};
   ::epoll_wait(edges_.get(), &event, 1, 0);
   activate();
+}
+
+void CounterWatch::look() {
+  if (std::ranges::any_of(waits_, [](const Wait& wait) { return wait.value() >= wait.target; })) return activate();
+  if (!waits_.empty()) loop().set(look_, std::chrono::milliseconds{1});
 }
 
 void CounterWatch::give_up_all(const Error& cause) {

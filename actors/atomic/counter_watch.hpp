@@ -32,7 +32,8 @@ class CounterWatch final : Poller {
     ~Wait() = default;
   };
 
-  CounterWatch(EventLoop& loop, KeyTable& keys);
+  /// A card's atomics ring no bell. Where there may be some, a sleeper looks once a millisecond.
+  CounterWatch(EventLoop& loop, KeyTable& keys, bool has_silent_writers);
   ~CounterWatch() { disarm(); }
 
   void add(Wait& wait) {
@@ -52,14 +53,17 @@ class CounterWatch final : Poller {
   WakeUp arm() override;
   void disarm() final;
   void on_bell();
+  void look();
 
   KeyTable& keys_;
   boost::intrusive::multiset<Wait, boost::intrusive::constant_time_size<false>,
                              boost::intrusive::compare<ByWordAndTarget>>
       waits_;
   bool is_counted_asleep_ = false;
+  bool has_silent_writers_;
   Fd edges_;
   Watch watch_;
+  Timer look_{Callback::to<&CounterWatch::look>(this), Timer::Kind::quiet};
 };
 
 }  // namespace weft::detail

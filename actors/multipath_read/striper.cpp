@@ -63,6 +63,13 @@ void Striper::pump() {
   }
 }
 
+std::uint64_t Striper::least_chunk(const Transfer& transfer) const noexcept {
+  const Capabilities& lane = lane_.capabilities();
+  const std::size_t segments = transfer.plan_.segments.size();
+  if (lane.long_list_segments == 0 || segments < 4 * lane.long_list_segments) return 0;
+  return std::min(transfer.plan_.bytes / segments * lane.long_list_segments, lane.max_chunk);
+}
+
 bool Striper::post_next(Transfer& transfer) {
   const auto pick = picker_.pick(demand_of(transfer));
   if (!pick) return false;
@@ -75,9 +82,10 @@ bool Striper::post_next(Transfer& transfer) {
   piece->location = transfer.plan_.local;
   piece->shared = transfer.plan_.shared;
   piece->spans_regions = transfer.plan_.spans_regions;
+  piece->regions = transfer.plan_.regions;
   piece->pages = transfer.plan_.pages;
   piece->spares_kernels = transfer.plan_.spares_kernels;
-  piece->range = transfer.cursor_.take(pick->bytes, lane_.capabilities().max_segments);
+  piece->range = transfer.cursor_.take(std::max(pick->bytes, least_chunk(transfer)), lane_.capabilities().max_segments);
   transfer.pieces_.push_back(*piece);
   transfer.turn_bytes_ += piece->range.bytes;
   backlog_ -= piece->range.bytes;

@@ -23,6 +23,7 @@ class Striper : Immovable {
 
  private:
   void pump();
+  [[nodiscard]] std::uint64_t least_chunk(const Transfer& transfer) const noexcept;
   bool post_next(Transfer& transfer);
   void post(Piece& piece, std::uint32_t path);
   void dequeue(Transfer& transfer) noexcept;

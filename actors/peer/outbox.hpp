@@ -47,6 +47,11 @@ class Outbox final : Poller {
     }
   }
 
+  /// Ahead of a frame that names the window.
+  void announce(const Handle& window) {
+    if (is_free()) lane_->announce(window);
+  }
+
   /// For sources. After null, `pump` is called when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
   std::uint64_t commit(Lane::Urgency urgency) { return lane_->commit(urgency); }

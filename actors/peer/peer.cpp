@@ -174,6 +174,7 @@ void Peer::review() {
     last_paths_ = std::move(paths.paths);
     for (PathMetrics& path : last_paths_) path.up = false;
     phase_ = Phase::gone;
+    tallies.rdma = message_lane_->rdma_metrics();
     message_lane_ = nullptr;
     lanes_.clear();
     while (Mourner* mourner = pop_front(mourners_)) mourner->on_gone(verdict_);

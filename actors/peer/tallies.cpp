@@ -11,6 +11,15 @@ const char* protocol_name(Protocol protocol) noexcept {
   return names[static_cast<std::size_t>(protocol)];
 }
 
+void add_rdma(RdmaMetrics& sum, const RdmaMetrics& more) noexcept {
+  sum.work_requests += more.work_requests;
+  sum.inline_requests += more.inline_requests;
+  sum.doorbells += more.doorbells;
+  sum.completions += more.completions;
+  sum.registrations += more.registrations;
+  sum.bytes_copied += more.bytes_copied;
+}
+
 Tally& Tallies::of(Protocol protocol, std::string_view route) {
   for (Entry& entry : entries_) {
     if (entry.protocol == protocol && entry.route == route) return entry.tally;
@@ -38,6 +47,7 @@ void Tallies::add_to(Metrics& metrics) const {
   metrics.errors += errors;
   metrics.fallbacks += fallbacks;
   metrics.paths_lost += paths_lost;
+  add_rdma(metrics.rdma, rdma);
 }
 
 }  // namespace weft::detail

@@ -19,6 +19,8 @@ struct Tally {
   }
 };
 
+void add_rdma(RdmaMetrics& sum, const RdmaMetrics& more) noexcept;
+
 class Tallies {
  public:
   /// The reference stays good, so that a fast path can keep it.
@@ -32,6 +34,7 @@ class Tallies {
   std::uint64_t errors = 0;
   std::uint64_t fallbacks = 0;
   std::uint64_t paths_lost = 0;
+  RdmaMetrics rdma;  ///< Of lanes that are gone.
 
  private:
   struct Entry {

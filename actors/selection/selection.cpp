@@ -21,6 +21,7 @@ constexpr std::array all_kinds{MemoryKind::heap, MemoryKind::shared, MemoryKind:
 Selection::Selection(std::span<const Capabilities* const> lanes, const Config& config)
     : forced_(config.rendezvous_protocol), packing_(config.packing) {
   const Capabilities& messages = *lanes.front();
+  least_bare_window_ = messages.least_bare_window;
   eager_ = {Protocol::eager, messages.frame_route, messages.frame_cost.plus(messages.latency_ns)};
   announcement_ns_ = messages.latency_ns + 2 * messages.frame_cost.fixed_ns + rendezvous_overhead_ns;
   for (const MemoryKind local : all_kinds) {
@@ -107,12 +108,13 @@ const Way& Selection::choose(Direction direction, MemoryKind local, MemoryKind r
   return *std::ranges::min_element(ways(direction, local, remote, limit), {}, cost);
 }
 
-Protocol Selection::choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
-                                      bool can_fetch) const noexcept {
+Protocol Selection::choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes, bool can_fetch,
+                                      bool is_bare) const noexcept {
   const RendezvousWay* best = nullptr;
   const auto size = static_cast<double>(bytes);
   for (const RendezvousWay& way : rendezvous_[index(source)][index(destination)]) {
     if (way.protocol == Protocol::fetch && !can_fetch) continue;
+    if (way.protocol == Protocol::direct && is_better_copied(bytes, is_bare)) continue;
     if (best == nullptr || way.cost.at(size) < best->cost.at(size)) best = &way;
   }
   return best != nullptr ? best->protocol : Protocol::fragments;

@@ -35,16 +35,16 @@ class Selection {
                                   std::size_t segments, Limit limit = Limit::as_set) const noexcept;
   /// The receiver's choice.
   [[nodiscard]] Protocol choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
-                                           bool can_fetch) const noexcept;
+                                           bool can_fetch, bool is_bare = false) const noexcept;
 
   /// Messages smaller than this go eagerly.
   [[nodiscard]] std::uint64_t eager_below(MemoryKind source) const noexcept { return eager_below_[index(source)]; }
   /// The same, whatever host memory they come from.
   [[nodiscard]] std::uint64_t always_eager_below() const noexcept { return always_eager_below_; }
   /// Whether a sender should open its buffer for the receiver to read.
-  [[nodiscard]] bool offers_window(std::uint64_t bytes, MemoryKind source) const noexcept {
-    return forced_ == RendezvousChoice::read ||
-           (forced_ == RendezvousChoice::automatic && (bytes >= always_eager_below_ || source == MemoryKind::cuda));
+  [[nodiscard]] bool offers_window(std::uint64_t bytes, MemoryKind source, bool is_bare) const noexcept {
+    if (forced_ != RendezvousChoice::automatic) return forced_ == RendezvousChoice::read;
+    return source == MemoryKind::cuda || (bytes >= always_eager_below_ && !is_better_copied(bytes, is_bare));
   }
 
   /// The table, for `explain()`.
@@ -54,6 +54,10 @@ class Selection {
   template <class T>
   using ByKinds = std::array<std::array<T, memory_kinds>, memory_kinds>;
   static std::size_t index(MemoryKind kind) noexcept { return static_cast<std::size_t>(kind) % memory_kinds; }
+
+  [[nodiscard]] bool is_better_copied(std::uint64_t bytes, bool is_bare) const noexcept {
+    return is_bare && bytes < least_bare_window_ && forced_ == RendezvousChoice::automatic;
+  }
 
   /// What stands in for the others comes first.
   [[nodiscard]] std::span<const Way> all_ways(Direction direction, MemoryKind local, MemoryKind remote) const noexcept {
@@ -66,6 +70,7 @@ class Selection {
   [[nodiscard]] std::uint64_t break_even(MemoryKind source) const;
 
   std::uint64_t always_eager_below_ = 0;
+  std::uint64_t least_bare_window_ = 0;
   std::array<std::uint64_t, memory_kinds> eager_below_{};
   RendezvousChoice forced_ = RendezvousChoice::automatic;
   PackingChoice packing_ = PackingChoice::automatic;

@@ -12,10 +12,10 @@ enum Method : std::uint8_t { with_host_memory, with_gpu_memory };
 /// Two trips over PCIe and their launches, around what the lane below takes.
 constexpr Cost staged_cost{25'000, 0.2, 20};
 
-Capabilities describe() {
+Capabilities describe(std::size_t max_frame) {
   Capabilities lane;
   lane.name = "staging";
-  lane.max_segments = Staging::max_segments;
+  lane.max_segments = std::min(Staging::max_segments, (max_frame - sizeof(Staged)) / sizeof(PackedExtent));
   lane.max_chunk = Staging::max_chunk;
   lane.path_depth = Staging::depth;
   lane.path_window = 4 * Staging::max_chunk;  // One for each step of the way, and one to spare.
@@ -31,7 +31,7 @@ Capabilities describe() {
 
 class Stager final : public Lane {
  public:
-  explicit Stager(Peer& peer) : peer_(peer) { capabilities_ = describe(); }
+  explicit Stager(Peer& peer) : peer_(peer) { capabilities_ = describe(peer.message_lane().capabilities().max_frame); }
 
   void start(LaneSink& sink) override { sink_ = &sink; }
 
@@ -131,13 +131,16 @@ class Stager final : public Lane {
 
     void ask_peer() {
       const SegmentRange& range = chunk->range;
-      const bool is_carried = is_write() && range.bytes <= Staging::most_carried;
+      const std::size_t request = sizeof(Staged) + range.count * sizeof(PackedExtent);
+      const bool is_carried = is_write() && range.bytes <= Staging::most_carried &&
+                              request + range.bytes <= peer_.message_lane().capabilities().max_frame;
       if (!is_carried) {
         window_ = peer_.domain.keys.expose({stage_, range.bytes, is_write() ? Access::read : Access::write});
         if (!window_) return fail(keys_used_up());
+        peer_.outbox.announce(window_);
       }
       id_ = peer_.requests.add(*this);
-      Block frame{sizeof(Staged) + range.count * sizeof(PackedExtent) + (is_carried ? range.bytes : 0)};
+      Block frame{request + (is_carried ? range.bytes : 0)};
       std::byte* at = put_bytes(
           frame.data(), bytes_of(Staged{.direction = chunk->direction,
                                         .spares_kernels = chunk->spares_kernels ? std::uint8_t{1} : std::uint8_t{0},

@@ -42,18 +42,21 @@ void RendezvousReceive::begin() {
   Domain& domain = peer_.domain;
   const RegionState* shared = buffer_.find_shared(domain);
   const Location destination = buffer_.location(domain);
-  protocol_ =
-      peer_.selection.choose_rendezvous(arrival_->source.kind, destination.kind, buffer_.size, bool{arrival_->window});
+  protocol_ = peer_.selection.choose_rendezvous(arrival_->source.kind, destination.kind, buffer_.size,
+                                                bool{arrival_->window}, buffer_.region() == nullptr);
   if (buffer_.size != 0 && protocol_ == Protocol::fetch) {
     segment_ = {buffer_.data, 0, buffer_.size};
-    const Transfer::Plan plan{Direction::read, arrival_->window, {&segment_, 1}, buffer_.size,
-                              destination,     arrival_->source, shared};
+    Transfer::Plan plan{Direction::read, arrival_->window, {&segment_, 1}, buffer_.size,
+                        destination,     arrival_->source, shared};
+    plan.regions = buffer_.regions();
     return transfer_.start(peer_, *this, plan, protocol_, Selection::Limit::to_routes);
   }
   if (buffer_.size != 0)
-    window_ = domain.keys.expose({buffer_.data, buffer_.size, Access::write, true, shared, buffer_.gpu()});
+    window_ =
+        domain.keys.expose({buffer_.data, buffer_.size, Access::write, true, shared, buffer_.gpu(), buffer_.region()});
   if (window_) {
     may_be_written_ = true;
+    if (protocol_ == Protocol::direct) peer_.outbox.announce(window_);
     return peer_.outbox.send(ClearToSend{.protocol = protocol_,
                                          .destination = destination,
                                          .send_id = arrival_->send_id,

@@ -16,8 +16,11 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
   std::unique_ptr<RendezvousSend> send{new RendezvousSend{peer, owner, payload}};
   send->shared_ = shared;
   send->id_ = peer.messenger.rendezvous.add(*send);
-  if (!is_eager && peer.selection.offers_window(payload.size, payload.location(peer.domain).kind)) {
-    send->window_ = peer.domain.keys.expose({payload.data, payload.size, Access::read, false, shared, payload.gpu()});
+  if (!is_eager &&
+      peer.selection.offers_window(payload.size, payload.location(peer.domain).kind, payload.region() == nullptr)) {
+    send->window_ = peer.domain.keys.expose(
+        {payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
+    peer.outbox.announce(send->window_);
   }
   const ReadyToSend frame{.space = envelope.space,
                           .header_size = static_cast<std::uint16_t>(header.size()),
@@ -52,9 +55,10 @@ void RendezvousSend::send_payload() {
   has_sent_ = true;
   landing_window_ = request_.window.id();
   segment_ = {payload_.data, 0, request_.size};
-  const Transfer::Plan plan{
+  Transfer::Plan plan{
       Direction::write,     request_.window, {&segment_, 1}, request_.size, payload_.location(peer_.domain),
       request_.destination, shared_};
+  plan.regions = payload_.regions();
   const bool is_direct = request_.protocol == Protocol::direct;
   transfer_.start(peer_, *this, plan, request_.protocol,
                   is_direct ? Selection::Limit::to_routes : Selection::Limit::to_frames);

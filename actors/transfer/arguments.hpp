@@ -75,6 +75,9 @@ class HeldBytes {
     if (!region_ && size != 0) region_ = domain.find_allocated(data, size);
     return region_ && region_->is_shared_in(domain) ? region_.get() : nullptr;
   }
+  /// Null for a bare buffer.
+  [[nodiscard]] const RegionState* region() const noexcept { return region_.get(); }
+  [[nodiscard]] std::span<const Ref<RegionState>> regions() const noexcept { return {&region_, region_ ? 1U : 0U}; }
   void release() noexcept { region_ = {}; }
   /// Null for host memory, and for no bytes at all.
   [[nodiscard]] const GpuAllocation* gpu() const noexcept { return region_ && size != 0 ? region_->gpu() : nullptr; }

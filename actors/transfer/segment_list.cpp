@@ -165,6 +165,7 @@ void SegmentList::assign_posted(PoolVector<Segment> segments, std::span<const Po
 Error SegmentList::conclude() {
   if (std::ranges::any_of(regions_, [](const Ref<RegionState>& region) { return region->is_freed(); }))
     return about(freed_gpu_memory(), "the local side");
+  if (regions_.size() > 1) std::ranges::sort(regions_, std::less<>{}, &RegionState::data);
   group_by_key();
   return {};
 }

@@ -46,10 +46,10 @@ class SegmentList {
   [[nodiscard]] std::span<const Group> groups() const noexcept { return groups_; }
   [[nodiscard]] std::size_t segment_count() const noexcept { return paged_ ? paged_->count : segments_.size(); }
   [[nodiscard]] Transfer::Plan plan(const Group& group) const noexcept {
-    return {direction_,         group.key,    std::span{segments_}.subspan(group.first, group.count),
-            group.bytes,        group.local,  group.remote,
-            group.shared,       paged_.get(), is_posted_,
-            regions_.size() > 1};
+    return {direction_,          group.key,    std::span{segments_}.subspan(group.first, group.count),
+            group.bytes,         group.local,  group.remote,
+            group.shared,        paged_.get(), is_posted_,
+            regions_.size() > 1, regions_};
   }
   /// Once no transfer needs the caller's memory.
   void release_regions() noexcept { regions_.clear(); }

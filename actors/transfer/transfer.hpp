@@ -52,6 +52,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     Paged* pages = nullptr;  ///< If set, it stands for the segments, which are one of the whole size.
     bool spares_kernels = false;
     bool spans_regions = false;
+    std::span<const Ref<RegionState>> regions{};  ///< As in `Chunk`.
   };
 
   enum class Outcome : std::uint8_t { success, refused, aborted, failed };

@@ -4,7 +4,7 @@
 #include "engine/config.hpp"
 #include "engine/memory/region_state.hpp"
 #include "transports/gpu.hpp"
-#include "transports/topology/topology.hpp"
+#include "transports/verbs/support.hpp"
 
 namespace weft::detail {
 
@@ -17,6 +17,7 @@ class ContextCore {
   const HintTable hints;
   const GpuSupport* const gpu_support;  ///< Null without a driver.
   const std::shared_ptr<Domain> domain = std::make_shared<Domain>();
+  const std::shared_ptr<verbs::Cards> cards = config.transports.verbs ? verbs::find_cards() : nullptr;
 };
 
 inline ContextCore& checked(const std::shared_ptr<ContextCore>& core) {

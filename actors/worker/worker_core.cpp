@@ -32,8 +32,9 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       domain(*context->domain),
       is_inline(options.mode == Mode::inline_progress),
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
-      counters_(std::make_unique<CounterWatch>(loop(), domain.keys)),
+      counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->cards && config.has_card_atomics)),
       stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
+  if (context->cards) rdma_ = verbs::make_hub(loop(), context->cards);
   if (context->gpu_support != nullptr)
     gpu_ = context->gpu_support->open_queue(loop(), config, Callback::to<&WorkerCore::close_if_stopped>(this));
 }
@@ -94,7 +95,9 @@ void WorkerCore::begin_stopping() {
 }
 
 void WorkerCore::close_if_stopped() {
-  if (is_stopping_ && peers_not_gone_ == 0 && (!gpu_ || gpu_->is_idle())) executor->close_after_turn(*stopped_);
+  if (!is_stopping_ || peers_not_gone_ != 0 || (gpu_ && !gpu_->is_idle())) return;
+  rdma_.reset();
+  executor->close_after_turn(*stopped_);
 }
 
 void WorkerCore::call(const std::function<void()>& function) {

@@ -2,6 +2,7 @@
 #include "device/support.hpp"
 
 #include "device/cuda/device.hpp"
+#include "device/cuda/gpu_direct.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/cuda/queue.hpp"
 #include "device/ipc/ipc_lane.hpp"
@@ -27,6 +28,16 @@ class Cuda final : public Gpus, public GpuSupport {
     return {Device::get(device).take_pinned(size), size};
   }
   void unpin(std::byte* data, std::size_t size) noexcept override { cuda::pinned_pool().give(data, size); }
+
+  std::string pci_address(std::uint8_t device) override { return cuda::pci_address(device); }
+  bool allows_rdma(std::uint8_t device) override { return cuda::allows_rdma(device); }
+  Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data, std::size_t size) override {
+    return attempt([&] { return cuda::export_dma_buf(allocation, data, size); });
+  }
+  bool needs_rdma_flush(std::uint8_t device) override { return cuda::needs_rdma_flush(device); }
+  Error flush_rdma_writes(std::uint8_t device) override {
+    return attempt([&] { cuda::flush_rdma_writes(device); }).failure();
+  }
 
   std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config, Callback on_idle) const override {
     return cuda::open_queue(loop, config, on_idle);

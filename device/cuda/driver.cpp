@@ -24,11 +24,15 @@ std::string load() {
     void* address = nullptr;
     find(name, &address, interface_version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
     function = reinterpret_cast<Function>(address);
-    if (address == nullptr) missing = concat("the CUDA driver lacks ", name);
+    return address != nullptr;
   };
+#define WEFT_REQUIRE(name) \
+  if (!resolve(#name, functions.name)) missing = "the CUDA driver lacks " #name;
 #define WEFT_RESOLVE(name) resolve(#name, functions.name);
-  WEFT_DRIVER_FUNCTIONS(WEFT_RESOLVE)
+  WEFT_DRIVER_FUNCTIONS(WEFT_REQUIRE)
+  WEFT_OPTIONAL_DRIVER_FUNCTIONS(WEFT_RESOLVE)
 #undef WEFT_RESOLVE
+#undef WEFT_REQUIRE
   return missing;
 }
 

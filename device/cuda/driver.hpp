@@ -23,11 +23,15 @@ namespace weft::detail::cuda {
   X(cuMemImportFromShareableHandle) X(cuMemRelease) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemMap)          \
   X(cuMemUnmap) X(cuMemSetAccess) X(cuMemPoolExportToShareableHandle) X(cuMemPoolImportFromShareableHandle)         \
   X(cuMemPoolExportPointer) X(cuMemPoolImportPointer) X(cuMemPoolSetAccess) X(cuMemPoolDestroy) X(cuMemFree)
+/// Only RDMA needs these, so they are null where the driver lacks them.
+#define WEFT_OPTIONAL_DRIVER_FUNCTIONS(X)                                                                           \
+  X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId) X(cuMemGetHandleForAddressRange) X(cuFlushGPUDirectRDMAWrites)
 // clang-format on
 
 struct Driver {
 #define WEFT_DRIVER_FIELD(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   WEFT_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)  // NOLINT(readability-identifier-naming): they are the driver's names.
+  WEFT_OPTIONAL_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)  // NOLINT(readability-identifier-naming)
 #undef WEFT_DRIVER_FIELD
 };
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "engine/containers.hpp"
+#include "engine/system.hpp"
 
 namespace weft::detail {
 
@@ -23,6 +24,12 @@ struct GpuAllocation {
   std::uint64_t last_buffer = 0;
   std::uint8_t device = 0;
   Sharing sharing = Sharing::other;
+};
+
+/// GPU memory in the form that an RDMA card's driver takes.
+struct DmaBuf {
+  Fd file;
+  std::uint64_t offset = 0;  ///< Of the first byte that was asked for.
 };
 
 class PinnedBlock;
@@ -46,6 +53,16 @@ class Gpus {
   /// Throws.
   [[nodiscard]] virtual PinnedBlock pin(std::uint8_t device, std::size_t size) = 0;
   virtual void unpin(std::byte* data, std::size_t size) noexcept = 0;
+
+  // For RDMA cards.
+  /// Such as "0000:3b:00.0", or empty.
+  [[nodiscard]] virtual std::string pci_address(std::uint8_t device) = 0;
+  [[nodiscard]] virtual bool allows_rdma(std::uint8_t device) = 0;
+  [[nodiscard]] virtual Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data,
+                                                      std::size_t size) = 0;
+  /// Whether a running kernel may miss what a card has written, until `flush_rdma_writes`.
+  [[nodiscard]] virtual bool needs_rdma_flush(std::uint8_t device) = 0;
+  virtual Error flush_rdma_writes(std::uint8_t device) = 0;
 
  protected:
   ~Gpus() = default;

@@ -16,6 +16,7 @@ struct alignas(cache_line) KeyTable::Entry {
   std::uint64_t secret;
   Exposure exposure;
   std::uint32_t next_free;
+  Attachments attachments;
 };
 
 KeyTable::KeyTable()
@@ -46,6 +47,8 @@ KeyTable::Pin::~Pin() {
   // Release: this thread's copy happens before `withdraw` returns.
   if (entry_ != nullptr) entry_->pins.fetch_sub(1, std::memory_order_release);
 }
+
+Attachments& KeyTable::Pin::attachments() const noexcept { return entry_->attachments; }
 
 std::uint64_t KeyTable::next_secret() {
   if (secrets_left_ == 0) {
@@ -100,6 +103,7 @@ void KeyTable::withdraw(const Handle& handle) noexcept {
   public_table().entries[handle.slot].generation.store(handle.generation + 1);
   mine.generation.store(handle.generation + 1);
   while (mine.pins.load() != 0) ::sched_yield();
+  mine.attachments.end();
   mine.next_free = std::exchange(first_free_, handle.slot);
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "engine/gpu/gpus.hpp"
+#include "engine/memory/attachments.hpp"
 #include "engine/memory/key.hpp"
 #include "engine/memory/mapping.hpp"
 
@@ -32,6 +33,8 @@ struct Exposure {
   const RegionState* shared = nullptr;
   /// For GPU memory, its allocation.
   const GpuAllocation* gpu = nullptr;
+  /// The region of any kind that holds it, if any.
+  const RegionState* region = nullptr;
 };
 
 /// The layout of the memory file.
@@ -91,7 +94,10 @@ class KeyTable : Immovable {
 
     [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
     explicit operator bool() const noexcept { return refusal_ == Refusal::none; }
+    const Exposure& operator*() const noexcept { return *exposure_; }
     const Exposure* operator->() const noexcept { return exposure_; }
+    /// They end when the entry is withdrawn.
+    [[nodiscard]] Attachments& attachments() const noexcept;
 
    private:
     Entry* entry_ = nullptr;
@@ -103,8 +109,8 @@ class KeyTable : Immovable {
 
   /// An empty handle if the table is full.
   Handle expose(const Exposure& exposure);
-  /// On return no worker of this context touches the memory through `handle`, and no direct peer starts to.
-  /// Withdrawing twice is harmless.
+  /// On return no worker of this context touches the memory through `handle`, nor does a card, and no direct
+  /// peer starts to. Withdrawing twice is harmless.
   void withdraw(const Handle& handle) noexcept;
   /// After `withdraw`: true once no direct peer is still in the middle of a copy.
   [[nodiscard]] bool is_quiet(const Handle& handle);

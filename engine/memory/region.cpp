@@ -27,6 +27,7 @@ Region Domain::allocate(std::size_t size, Access access) {
   Region region = handle_for(state);
   const std::scoped_lock lock{mutex_};
   allocated_.emplace(state->data(), state);
+  if (size > bulk_.size) bulk_ = {state->data(), size, {}};
   return region;
 }
 
@@ -35,7 +36,14 @@ Region Domain::register_memory(std::span<std::byte> memory, Access access, bool 
   auto* state = new RegionState{shared_from_this(), memory, access, is_writable, location, gpu};
   Region region = handle_for(state);
   state->open();
+  const std::scoped_lock lock{mutex_};
+  if (memory.size() > bulk_.size) bulk_ = {memory.data(), memory.size(), location};
   return region;
+}
+
+Domain::Bulk Domain::bulk() {
+  const std::scoped_lock lock{mutex_};
+  return bulk_;
 }
 
 Ref<RegionState> Domain::wrap(std::span<std::byte> memory, const GpuAllocation& gpu) {
@@ -81,6 +89,7 @@ RegionState::RegionState(std::shared_ptr<Domain> domain, std::span<std::byte> me
       gpu_(gpu) {}
 
 RegionState::~RegionState() {
+  attachments_.end();
   if (file_) OwnRanges::remove(data());
   // A forked child shares the pages with its parent, who still needs them.
   if (!file_ || process_ != ::getpid()) return;
@@ -90,7 +99,8 @@ RegionState::~RegionState() {
 }
 
 Handle RegionState::expose(std::size_t offset, std::size_t size, Access access, bool is_guarded) const {
-  return checked(domain_->keys.expose({data() + offset, size, access, is_guarded, file_ ? this : nullptr, gpu()}));
+  return checked(
+      domain_->keys.expose({data() + offset, size, access, is_guarded, file_ ? this : nullptr, gpu(), this}));
 }
 
 Key RegionState::key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,

@@ -25,6 +25,14 @@ class Domain : public std::enable_shared_from_this<Domain>, Immovable {
   /// The allocated region that holds these bytes, if one does.
   [[nodiscard]] Ref<RegionState> find_allocated(const std::byte* data, std::size_t size);
 
+  /// Where the largest region so far lay, which is taken to be where most of the work is. It may be gone.
+  struct Bulk {
+    const std::byte* data = nullptr;
+    std::size_t size = 0;
+    Location location;
+  };
+  [[nodiscard]] Bulk bulk();
+
   const ContextId id = random_value<ContextId>();
   KeyTable keys;
 
@@ -32,6 +40,7 @@ class Domain : public std::enable_shared_from_this<Domain>, Immovable {
   friend RegionState;
   std::mutex mutex_;  // Also guards each region's grants.
   std::map<const std::byte*, RegionState*> allocated_;
+  Bulk bulk_;
 };
 
 class RegionState final : public Counted {
@@ -79,6 +88,9 @@ class RegionState final : public Counted {
   /// Ends the region's key and grants.
   void close() noexcept;
 
+  /// They end with this object.
+  [[nodiscard]] Attachments& attachments() const noexcept { return attachments_; }
+
  private:
   void await_quiet(const std::vector<Handle>& handles) const noexcept;
 
@@ -94,6 +106,7 @@ class RegionState final : public Counted {
   Handle handle_;
   List<GrantState> grants_;
   GpuAllocation gpu_;
+  mutable Attachments attachments_;
   std::vector<Handle> dropped_in_use_;  // Grants of GPU memory that were dropped while a copy was under way.
 };
 

@@ -42,7 +42,7 @@ struct InterfacesValue {
     if (names.empty() || std::ranges::any_of(names, means_all)) return std::nullopt;
     return names;
   }
-  static std::string range() { return "all, or a comma list of network interfaces"; }
+  static std::string range() { return "all, or a comma list of network interfaces and RDMA ports"; }
 };
 
 struct PathValue {
@@ -69,15 +69,16 @@ std::vector<SettingDefinition> setting_table() {
   const ChoiceValue<ShmCopyChoice> shm_copies{
       {{"auto", ShmCopyChoice::automatic}, {"pull", ShmCopyChoice::pull}, {"ring", ShmCopyChoice::ring}}};
   const ChoiceValue<bool> fallbacks{{{"allow", true}, {"error", false}}};
+  const ChoiceValue<bool> appliers{{{"worker", false}, {"card", true}}};
   const ChoiceValue<LogLevel> log_levels{{{"off", LogLevel::off},
                                           {"error", LogLevel::error},
                                           {"warning", LogLevel::warning},
                                           {"info", LogLevel::info},
                                           {"debug", LogLevel::debug}}};
   return {
-      setting("WEFT_TRANSPORTS", &Config::transports, "all", TransportsValue{},
-              "The lanes that may be used. verbs has no lane yet."),
-      setting("WEFT_NET_DEVICES", &Config::net_devices, "all", InterfacesValue{}, "The interfaces that may be rails."),
+      setting("WEFT_TRANSPORTS", &Config::transports, "all", TransportsValue{}, "The lanes that may be used."),
+      setting("WEFT_NET_DEVICES", &Config::net_devices, "all", InterfacesValue{},
+              "The network interfaces and RDMA ports that may be rails."),
       setting("WEFT_PATHS", &Config::paths, "auto", OrAuto<CountValue>{path_or_rail_count},
               "Paths on each rail. auto follows the hints, by default 2. On shm, 1 means that the peer's core never "
               "helps with a copy."),
@@ -109,6 +110,15 @@ std::vector<SettingDefinition> setting_table() {
               "A folder shared between containers, for shm's Unix socket."),
       setting("WEFT_FALLBACK", &Config::allow_fallback, "allow", fallbacks, "Whether a slower way may stand in."),
 
+      setting("WEFT_GID_INDEX", &Config::gid_index, "auto", OrAuto<CountValue>{{0, 255}},
+              "The GID of each RDMA port. auto prefers RoCE v2 with a routable address."),
+      setting("WEFT_SERVICE_LEVEL", &Config::service_level, "0", CountValue{0, 15},
+              "The service level of the RDMA packets that this side sends."),
+      setting("WEFT_TRAFFIC_CLASS", &Config::traffic_class, "0", CountValue{0, 255},
+              "Their traffic class. On RoCE v2 that is four times the DSCP, plus the ECN bits."),
+      setting("WEFT_RDMA_ATOMICS", &Config::has_card_atomics, "worker", appliers,
+              "Who applies RDMA peers' atomics to memory here. A card's are atomic only among themselves."),
+
       setting("WEFT_CHANNELS", &Config::channels, "16", CountValue{1, 1024},
               "Channels that kernels can post to, for each worker and GPU."),
       setting("WEFT_CHANNEL_SIZE", &Config::channel_size, "256 KiB", SizeValue{64 << 10, 64 << 20},
@@ -125,7 +135,7 @@ std::vector<SettingDefinition> setting_table() {
       setting("WEFT_CLOSE_TIMEOUT", &Config::close_timeout, "30s", DurationValue{1ms},
               "How long a graceful close may take."),
       setting("WEFT_PATH_TIMEOUT", &Config::path_timeout, "5s", DurationValue{50ms, 1h},
-              "Silence after which a tcp path with work outstanding counts as dead."),
+              "Silence after which a tcp or RDMA path with work outstanding counts as dead."),
       setting("WEFT_LOG", &Config::log, "warning", log_levels, "How much is written to standard error."),
   };
 }

@@ -13,7 +13,7 @@ add_library(weft_kernel_player OBJECT player.cu)
 target_include_directories(weft_kernel_player PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/device/include)
 
 add_executable(weft_kernel_tests runtime.cpp graph_test.cpp stream_test.cpp starvation_test.cpp)
-target_link_libraries(weft_kernel_tests PRIVATE weft_kernel_cases weft_kernel_player CUDA::cudart_static)
+target_link_libraries(weft_kernel_tests PRIVATE weft_kernel_cases weft_kernel_player weft_crash_report CUDA::cudart_static)
 target_compile_options(weft_kernel_tests PRIVATE -O0)
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set_target_properties(weft_kernel_tests PROPERTIES UNITY_BUILD ON)

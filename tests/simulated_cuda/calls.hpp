@@ -1,7 +1,8 @@
 // What every call of the simulated CUDA driver has in common: its preconditions, and how it fails.
 //
-// The driver has two GPUs, and is at least as strict as a real one. Each stream is a thread, and Weft's own kernels run
-// on it. The processor cannot touch GPU memory, unless SIMULATED_CUDA_OPEN=1 lets host threads play kernels.
+// The driver has two GPUs without GPUDirect RDMA, and is at least as strict as a real one. Each stream is a thread, and
+// Weft's own kernels run on it. The processor cannot touch GPU memory, unless SIMULATED_CUDA_OPEN=1 lets host threads
+// play kernels.
 // SIMULATED_CUDA_LAG_US=N delays each piece of work in a non-blocking stream, which widens the window for races.
 #pragma once
 

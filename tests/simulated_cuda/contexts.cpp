@@ -124,6 +124,19 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return call_for(device, [&] { std::memset(uuid->bytes, 'a' + device, sizeof uuid->bytes); });
 }
+CUresult cuDeviceGetPCIBusId(char* address, int size, CUdevice device) {
+  return call_for(device,
+                  [&] { std::snprintf(address, static_cast<std::size_t>(size), "0000:%02X:00.0", 0xfa + device); });
+}
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  return call_for(device, [&] {
+    require(attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED ||
+            attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS ||
+            attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING ||
+            attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+    *value = 0;
+  });
+}
 CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute /*attribute*/, CUdevice from, CUdevice to) {
   return call([&] {
     require(bit_of(from) != bit_of(to), CUDA_ERROR_INVALID_DEVICE);

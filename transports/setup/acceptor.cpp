@@ -44,6 +44,11 @@ class Acceptor::Guest : public Link<Guest>, Immovable {
       conversation_.send(negotiation.report_gpu(admit(*door)));
       co_await conversation_.next();
     }
+    if (negotiation.may_use_cards() && conversation_.holds<VerbsStep>()) {
+      conversation_.send(negotiation.offer_ports());
+      co_await conversation_.next();
+    }
+    negotiation.hear(conversation_.take<Choice>().verbs);
     negotiation.hear(conversation_.take<Choice>().shm);
     negotiation.hear(conversation_.take<Choice>().gpu);
     negotiation.check();
@@ -52,9 +57,11 @@ class Acceptor::Guest : public Link<Guest>, Immovable {
     holds_desk_ = false;
     Connection connection = negotiation.conclude(name_);
     conversation_.send(Ready{});
+    speaks_weft_ = false;  // The socket is the lane's from here on.
     if (!negotiation.has_shm()) {
       tcp_.message_socket = conversation_.release();
-      connection.lanes.insert(connection.lanes.begin(), tcp::make_lane(environment, std::move(tcp_)));
+      verbs::StartingLane* starting = negotiation.add_network(connection, tcp::make_lane(environment, std::move(tcp_)));
+      if (starting != nullptr) co_await *starting;
     }
     // At once: the peer takes itself for connected, so the listener must not be able to go first.
     acceptor_.on_connection_(std::move(connection));

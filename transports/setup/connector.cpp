@@ -139,6 +139,11 @@ Routine Connector::run() {
     }
     choice.gpu = negotiation.report_gpu(link);
   }
+  if (!negotiation.has_shm() && negotiation.may_use_cards()) {
+    main->send(VerbsStep{});
+    co_await main->next();
+    choice.verbs = negotiation.choose_ports(take_answer<VerbsOffer>(*main));
+  }
   negotiation.check();
 
   tcp::LaneSetup tcp{.token = welcome.token, .message_socket = {}, .paths = {}, .plan = {}, .desk = {}};
@@ -179,7 +184,8 @@ Routine Connector::run() {
   connection_ = negotiation.conclude(address_);
   if (negotiation.has_shm()) co_return;
   tcp.message_socket = main->release();
-  connection_.lanes.insert(connection_.lanes.begin(), tcp::make_lane(environment_, std::move(tcp)));
+  verbs::StartingLane* starting = negotiation.add_network(connection_, tcp::make_lane(environment_, std::move(tcp)));
+  if (starting != nullptr) co_await *starting;
 }
 
 }  // namespace weft::detail

@@ -32,7 +32,8 @@ Introduction Introduction::of(const Environment& environment) {
           .allows_shm = static_cast<std::uint8_t>(config.transports.shm),
           .allows_tcp = static_cast<std::uint8_t>(config.transports.tcp),
           .has_gpu_driver = static_cast<std::uint8_t>(environment.gpu_support != nullptr),
-          .allows_cuda_ipc = static_cast<std::uint8_t>(config.transports.cuda_ipc)};
+          .allows_cuda_ipc = static_cast<std::uint8_t>(config.transports.cuda_ipc),
+          .has_cards = static_cast<std::uint8_t>(environment.cards != nullptr)};
 }
 
 Negotiation::Negotiation(const Environment& environment, const Introduction& peer)
@@ -44,13 +45,13 @@ Negotiation::Negotiation(const Environment& environment, const Introduction& pee
         .raise();
   }
   // Where a side does not know its host, trying is the way to find out.
-  const bool is_near = peer.host.text() == boot_id() || peer.host.text().empty() || boot_id().empty();
-  may_share_memory_ = mine.allows_shm != 0 && peer.allows_shm != 0 && is_near;
+  is_near_ = peer.host.text() == boot_id() || peer.host.text().empty() || boot_id().empty();
+  may_share_memory_ = mine.allows_shm != 0 && peer.allows_shm != 0 && is_near_;
   if (mine.has_gpu_driver == 0 || peer.has_gpu_driver == 0) {
     no_gpu_lane_ = "one side has no CUDA driver";
   } else if (mine.allows_cuda_ipc == 0 || peer.allows_cuda_ipc == 0) {
     no_gpu_lane_ = "one side's WEFT_TRANSPORTS leaves it out";
-  } else if (!is_near) {
+  } else if (!is_near_) {
     no_gpu_lane_ = "the peer is on another host";
   }
   may_share_gpus_ = no_gpu_lane_.empty();
@@ -85,10 +86,17 @@ void Negotiation::hear(const GpuStep& theirs) {
   no_gpu_lane_ = theirs.failure.text();
 }
 
+void Negotiation::hear(const VerbsStep& theirs) {
+  if (rdma_) rdma_->hear(theirs);
+}
+
 std::vector<std::string> Negotiation::fallbacks() const {
-  if (!has_shm() && may_share_memory_)
-    return {concat("tcp stands in for shm, though the peer is on this host: ", no_shm_)};
   std::vector<std::string> reasons;
+  if (!has_shm() && may_share_memory_) {
+    reasons.push_back(
+        concat(has_verbs() ? "verbs" : "tcp", " stands in for shm, though the peer is on this host: ", no_shm_));
+  }
+  if (!has_shm() && rdma_ && !has_verbs()) reasons.push_back("tcp stands in for verbs: " + rdma_->failure());
   if (!has_shm() || environment_.config.shm_copy == ShmCopyChoice::ring) return reasons;
   for (const auto& [side, reason] : {std::pair{"here", no_pull_here_}, std::pair{"at the peer", no_pull_there_}}) {
     if (reason.empty() || reason == ring_by_choice) continue;
@@ -99,12 +107,13 @@ std::vector<std::string> Negotiation::fallbacks() const {
 
 void Negotiation::check() const {
   const Config& config = environment_.config;
-  if (!has_shm() && (!config.transports.tcp || peer_.allows_tcp == 0)) {
+  if (!has_shm() && !has_verbs() && !allows_tcp()) {
     const bool both_allow_shm = config.transports.shm && peer_.allows_shm != 0;
     const std::string shm = may_share_memory_ ? no_shm_
                             : both_allow_shm  ? "they are on different hosts"
                                               : "one side does not allow it";
     make_error(Errc::unreachable, "the two sides share no lane. No tcp: one side does not allow it. No shm: ", shm,
+               ". No verbs: ", rdma_ ? rdma_->failure() : "one side has no RDMA device, or does not allow it",
                ". Check WEFT_TRANSPORTS on both.")
         .raise();
   }
@@ -131,6 +140,17 @@ Connection Negotiation::conclude(std::string name) {
   }
   if (gpu_link_) connection.lanes.push_back(environment_.gpu_support->make_lane(environment_, gpu_link_));
   return connection;
+}
+
+verbs::StartingLane* Negotiation::add_network(Connection& connection, std::unique_ptr<Lane> tcp) {
+  verbs::StartingLane* starting = nullptr;
+  if (has_verbs()) {
+    auto lane = rdma_->make_lane(std::move(tcp), allows_tcp(), peer_.has_gpu_driver != 0);
+    starting = lane.get();
+    tcp = std::move(lane);
+  }
+  connection.lanes.insert(connection.lanes.begin(), std::move(tcp));
+  return starting;
 }
 
 }  // namespace weft::detail

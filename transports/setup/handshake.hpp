@@ -7,9 +7,12 @@
 //                                      <-    admits it, ShmStep
 //   knocks again, GpuStep              ->                                 only if cuda_ipc may work
 //                                      <-    admits it, GpuStep
+//   VerbsStep                          ->                                 only if shm does not, and verbs may
+//                                      <-    VerbsOffer
 //   dials the first rail's paths       ->                                 only if shm does not
 //   Choice                             ->
 //                                      <-    Ready
+//   the verbs lane, if there is one, connects its first rail
 #pragma once
 
 #include <memory>
@@ -17,6 +20,7 @@
 #include "transports/environment.hpp"
 #include "transports/net/conversation.hpp"
 #include "transports/setup/connection.hpp"
+#include "transports/setup/rdma.hpp"
 #include "transports/shm/shm_lane.hpp"
 #include "transports/tcp/rails.hpp"
 
@@ -36,12 +40,11 @@ struct Introduction {
   std::uint8_t allows_tcp = 0;
   std::uint8_t has_gpu_driver = 0;
   std::uint8_t allows_cuda_ipc = 0;
-  std::array<std::uint8_t, 4> unused{};
+  std::uint8_t has_cards = 0;  ///< And allows verbs.
+  std::array<std::uint8_t, 3> unused{};
 
   static Introduction of(const Environment& environment);
 };
-
-using Reason = WireText<320>;
 
 struct Hello {
   static constexpr std::uint16_t type = 1;
@@ -73,6 +76,7 @@ struct Choice {
   static constexpr std::uint16_t type = 4;
   ShmStep shm;
   GpuStep gpu;
+  VerbsStep verbs;
 };
 
 struct Ready {
@@ -103,17 +107,28 @@ class Negotiation {
   GpuStep report_gpu(const Result<std::shared_ptr<shm::PeerLink>>& link);
   void hear(const GpuStep& theirs);
 
+  /// The same for verbs.
+  [[nodiscard]] bool may_use_cards() const noexcept { return environment_.cards != nullptr && peer_.has_cards != 0; }
+  VerbsOffer offer_ports() { return rdma_.emplace(environment_).offer(); }
+  VerbsStep choose_ports(const VerbsOffer& offer) { return rdma_.emplace(environment_).choose(offer, is_near_); }
+  void hear(const VerbsStep& theirs);
+
   [[nodiscard]] bool has_shm() const noexcept { return link_ != nullptr; }
   /// Throws unless the lane that has been settled on is allowed.
   void check() const;
-  /// With the shm and cuda_ipc lanes, if there are any. A tcp lane goes in front.
+  /// With the shm and cuda_ipc lanes, if there are any.
   Connection conclude(std::string name);
+  /// Without shm, puts `tcp` in front, or a verbs lane around it. That one is returned, and has to be awaited.
+  verbs::StartingLane* add_network(Connection& connection, std::unique_ptr<Lane> tcp);
 
  private:
   [[nodiscard]] std::vector<std::string> fallbacks() const;
+  [[nodiscard]] bool has_verbs() const noexcept { return !has_shm() && rdma_ && rdma_->failure().empty(); }
+  [[nodiscard]] bool allows_tcp() const noexcept { return environment_.config.transports.tcp && peer_.allows_tcp != 0; }
 
   Environment environment_;
   Introduction peer_;
+  bool is_near_;
   bool may_share_memory_;
   std::shared_ptr<shm::PeerLink> link_;
   std::string no_shm_;
@@ -122,6 +137,7 @@ class Negotiation {
   bool may_share_gpus_;
   std::shared_ptr<shm::PeerLink> gpu_link_;
   std::string no_gpu_lane_;
+  std::optional<RdmaNegotiation> rdma_;
 };
 
 }  // namespace weft::detail

@@ -44,28 +44,46 @@ std::vector<std::string> rails(const Config& config, const HintTable& hints) {
   return lines;
 }
 
+TransportSurvey survey_cards(const Config& config, const HintTable& hints, verbs::Cards* cards) {
+  if (cards == nullptr) return {"verbs", false, {verbs::why_no_cards()}};
+  TransportSurvey survey{"verbs", false, {}};
+  for (const verbs::PortDescription& port : verbs::list_ports(*cards, config)) {
+    survey.is_usable |= port.problem.empty() && verbs::is_allowed(port, config);
+    survey.details.push_back(verbs::port_text(port, hints, config));
+  }
+  return survey;
+}
+
+/// "mlx5_0" or "mlx5_0:1". It need not be usable, or allowed: one settings file may serve many purposes.
+bool is_rdma_port(const std::string& name) {
+  const std::size_t colon = name.find(':');
+  const std::string port = colon == std::string::npos ? "" : concat("/ports/", name.substr(colon + 1));
+  std::error_code ignored;
+  return name.find('/') == std::string::npos && !name.starts_with('.') && colon != 0 && !name.ends_with(':') &&
+         std::filesystem::exists(concat("/sys/class/infiniband/", name.substr(0, colon), port), ignored);
+}
+
 }  // namespace
 
-std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints) {
+std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints, verbs::Cards* cards) {
   using Lines = std::vector<std::string>;
   const Lines left_out{"left out by WEFT_TRANSPORTS"};
-  const Lines not_built{"this version has no such lane"};
   const Lines shm{"memory from Context::allocate is mapped by the peer, and copied once", pull_outlook(config)};
   return {{"shm", config.transports.shm, config.transports.shm ? shm : left_out},
           {"tcp", config.transports.tcp, config.transports.tcp ? rails(config, hints) : left_out},
-          {"verbs", false, not_built}};
+          config.transports.verbs ? survey_cards(config, hints, cards) : TransportSurvey{"verbs", false, left_out}};
 }
 
-void check_against_machine(const Config& config) {
-  if (!config.transports.shm && !config.transports.tcp) {
-    make_error(Errc::invalid_setting, "WEFT_TRANSPORTS leaves no lane that can carry messages. Add shm or tcp.")
+void check_against_machine(const Config& config, verbs::Cards* cards) {
+  if (!config.transports.shm && !config.transports.tcp && cards == nullptr) {
+    make_error(Errc::invalid_setting, "WEFT_TRANSPORTS leaves no lane that can carry messages. Add shm or tcp.",
+               config.transports.verbs ? " As for verbs, " + verbs::why_no_cards() : "")
         .raise();
   }
   for (const std::string& name : config.net_devices) {
-    if (::if_nametoindex(name.c_str()) != 0 || errno == EMFILE) continue;
+    if (::if_nametoindex(name.c_str()) != 0 || errno == EMFILE || is_rdma_port(name)) continue;
     make_error(Errc::invalid_setting, "WEFT_NET_DEVICES names \"", name,
-               "\", which is no network interface here. "
-               "`weft info` lists them.")
+               "\", which is no network interface here, and no RDMA port. `weft info` lists them.")
         .raise();
   }
   std::error_code ignored;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "transports/topology/topology.hpp"
+#include "transports/verbs/support.hpp"
 
 namespace weft::detail {
 
@@ -15,9 +15,9 @@ struct TransportSurvey {
 };
 
 /// All but cuda_ipc, which the device layer knows about.
-std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints);
+std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints, verbs::Cards* cards);
 
 /// Throws `Errc::invalid_setting` for settings that are well-formed, but name nothing that exists here.
-void check_against_machine(const Config& config);
+void check_against_machine(const Config& config, verbs::Cards* cards);
 
 }  // namespace weft::detail

@@ -40,7 +40,11 @@ bool PathSocket::poll() {
     result = receiver_.receive();
   }
   if (result == Receiver::Result::ended) fail(make_error(Errc::peer_lost, "the other end closed the socket"));
-  if (result == Receiver::Result::failed) fail({Errc::peer_lost, system_message(errno)});
+  if (result == Receiver::Result::failed) {
+    const int number = errno;
+    const Error cause{Errc::peer_lost, system_message(number)};
+    number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
+  }
   if (result == Receiver::Result::malformed) malformed();
   if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
   owner_.on_progress();
@@ -77,6 +81,11 @@ void PathSocket::fail(Error failure) {
   if (failure_) return;
   failure_ = std::move(failure);
   owner_.on_failure();
+}
+
+void PathSocket::fail_for_silence(Error failure) {
+  has_gone_silent_ |= !failure_;
+  fail(std::move(failure));
 }
 
 void PathSocket::malformed() { fail(make_error(Errc::protocol_error, "it sent a malformed record")); }

@@ -43,9 +43,12 @@ class PathSocket final : Poller, Receiver::Handler {
   /// comes.
   void give_up_chunks(List<Chunk>& into);
   void fail(Error failure);
+  /// The same, where nothing says that the other end has closed.
+  void fail_for_silence(Error failure);
 
   [[nodiscard]] int fd() const noexcept { return socket_.get(); }
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
+  [[nodiscard]] bool has_gone_silent() const noexcept { return has_gone_silent_; }
   [[nodiscard]] bool is_blocked() const noexcept { return is_blocked_; }
   [[nodiscard]] bool has_unsent() const noexcept { return sender_.has_work(); }
   [[nodiscard]] bool has_chunks() const noexcept { return !chunks_.empty(); }
@@ -77,6 +80,7 @@ class PathSocket final : Poller, Receiver::Handler {
   bool has_data_landed_ = false;
   bool is_blocked_ = false;
   bool is_deaf_ = false;
+  bool has_gone_silent_ = false;
   Error failure_;
   Deferred flush_soon_{Callback::to<&PathSocket::flush_and_tell>(this)};
 };

@@ -179,13 +179,13 @@ class TcpLane final : public Lane, PathSocket::Owner {
     while (slots_.size() <= index) {
       capabilities_.paths.push_back({.name = concat("socket ", slots_.size()), .rail = {}});
       slots_.emplace_back();
-      roles_.emplace_back();
     }
     slots_[index] = {std::move(socket), joined.join.socket.epoch, {}};
-    roles_[index] = role;
     Path& path = capabilities_.paths[index];
     path.rail = std::move(rail);
     path.rank = role.rank;
+    path.rail_index = role.rail;
+    path.put_ranks = role.paths;
     path.min_chunk = std::clamp<std::uint64_t>(role.min_chunk, 4 * kib, max_chunk);
     capabilities_.max_chunk = std::clamp(2 * path.min_chunk, capabilities_.max_chunk, max_chunk);
     capabilities_.path_window = std::max(capabilities_.path_window, 2 * capabilities_.max_chunk);
@@ -203,7 +203,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
       has_path |= capabilities_.paths[index].is_up;
     }
     capabilities_.paths[0].is_up = !has_path && slots_[0].socket;
-    capabilities_.routes = routes_over(capabilities_.paths, roles_);
+    capabilities_.routes = routes_over(capabilities_.paths);
     if (!dialer_) return;
     const RailPlan& plan = dialer_->plan();
     capabilities_.remarks = plan.remarks;
@@ -232,9 +232,11 @@ class TcpLane final : public Lane, PathSocket::Owner {
     List<Chunk> lost;
     std::vector<SocketId> closed;
     Error last_failure;
+    bool is_silence = true;
     for (std::uint32_t index = 0; index < slots_.size(); ++index) {
       if (!slots_[index].socket || !slots_[index].socket->failure()) continue;
       last_failure = slots_[index].socket->failure();
+      is_silence &= slots_[index].socket->has_gone_silent();
       if (code_of(last_failure) == Errc::protocol_error) break;
       closed.push_back({index, slots_[index].epoch});
       remove(index, lost);
@@ -244,7 +246,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
     describe_paths();
     if (carrier_ == nullptr || last_failure.code() == Errc::protocol_error) {
       dropped_.splice(dropped_.end(), lost);
-      return lose(last_failure);
+      return lose(last_failure, is_silence);
     }
 
     sink_->on_change();
@@ -324,12 +326,12 @@ class TcpLane final : public Lane, PathSocket::Owner {
 
   // The end.
 
-  void lose(const Error& cause) {
+  void lose(const Error& cause, bool is_silence = false) {
     if (is_closing_) return;
     report_sent();  // The peer may be leaving because it has had those very frames.
     is_peer_gone_ = true;
     close();
-    sink_->on_lost(cause);
+    is_silence ? sink_->on_unreachable(cause) : sink_->on_lost(cause);
   }
 
   void start_closing() {
@@ -373,7 +375,6 @@ class TcpLane final : public Lane, PathSocket::Owner {
   Clock::time_point sent_at_;
 
   std::vector<Slot> slots_;
-  std::vector<PathRole> roles_;
   std::vector<Stranded> stranded_;
   std::vector<JoinedSocket> arrivals_;
   std::vector<SocketId> to_forget_;

@@ -35,9 +35,10 @@ class Vitals {
   void judge(PathSocket& socket, bool was_any_heard, std::chrono::nanoseconds timeout) {
     if (is_silent() && was_any_heard) ++looks_heard_elsewhere_;
     if (silent_looks_ >= looks_per_timeout && looks_heard_elsewhere_ >= looks_per_timeout - 2) {
-      socket.fail({Errc::peer_lost, "it stayed silent while the peer answered on another (WEFT_PATH_TIMEOUT)"});
+      socket.fail_for_silence(
+          {Errc::peer_lost, "it stayed silent while the peer answered on another (WEFT_PATH_TIMEOUT)"});
     } else if (unanswered_ > 2 * timeout && silent_looks_ >= 2 * looks_per_timeout) {
-      socket.fail({Errc::peer_lost, "the network delivered nothing for twice WEFT_PATH_TIMEOUT"});
+      socket.fail_for_silence({Errc::peer_lost, "the network delivered nothing for twice WEFT_PATH_TIMEOUT"});
     }
   }
 

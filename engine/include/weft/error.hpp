@@ -39,6 +39,7 @@ enum class Errc : std::uint8_t {
   would_deadlock,        ///< An active-message handler tried to block.
   exception,             ///< A continuation or coroutine threw something of its own.
   gpu_failure,           ///< CUDA is missing, or a call of it failed, here or at the peer.
+  outcome_unknown,       ///< An RDMA card's atomic lost its path: it was applied once or not at all.
 };
 
 const std::error_category& error_category() noexcept;

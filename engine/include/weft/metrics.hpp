@@ -29,6 +29,16 @@ struct PathMetrics {
   std::uint64_t bytes = 0;
 };
 
+/// What this side asked of RDMA cards. Receives are left out.
+struct RdmaMetrics {
+  std::uint64_t work_requests = 0;
+  std::uint64_t inline_requests = 0;  ///< Those that carried their bytes.
+  std::uint64_t doorbells = 0;
+  std::uint64_t completions = 0;
+  std::uint64_t registrations = 0;  ///< Of the application's memory, each on one device.
+  std::uint64_t bytes_copied = 0;   ///< Of unregistered memory, through Weft's own buffers.
+};
+
 struct Metrics {
   std::vector<ProtocolMetrics> protocols;  ///< Those used so far.
   std::vector<PathMetrics> paths;          ///< For a worker, those of its open endpoints.
@@ -40,6 +50,7 @@ struct Metrics {
   std::uint64_t errors = 0;               ///< Operations that failed after they had started.
   std::uint64_t fallbacks = 0;            ///< Times that a slower way had to stand in. `explain()` says why.
   std::uint64_t paths_lost = 0;
+  RdmaMetrics rdma;
 };
 
 }  // namespace weft

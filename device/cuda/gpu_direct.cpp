@@ -1,0 +1,90 @@
+// Asking the driver about GPUDirect RDMA. What it cannot be asked, it is taken not to have.
+#include "device/cuda/gpu_direct.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "device/cuda/device.hpp"
+#include "device/cuda/pointers.hpp"
+#include "engine/text.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+/// 0 if the driver does not say. It needs no context, so asking opens none.
+int attribute_of(std::uint8_t ordinal, CUdevice_attribute attribute) noexcept {
+  CUdevice device = 0;
+  int value = 0;
+  const bool is_known = driver().cuDeviceGetAttribute != nullptr &&
+                        driver().cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
+                        driver().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS;
+  return is_known ? value : 0;
+}
+
+bool has_dma_buf(std::uint8_t device) noexcept {
+  return driver().cuMemGetHandleForAddressRange != nullptr &&
+         attribute_of(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0;
+}
+
+bool orders_writes(std::uint8_t device) noexcept {
+  return attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+         CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
+}
+
+bool can_flush(std::uint8_t device) noexcept {
+  return driver().cuFlushGPUDirectRDMAWrites != nullptr &&
+         (attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+          CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
+}
+
+}  // namespace
+
+std::string pci_address(std::uint8_t device) {
+  CUdevice handle = 0;
+  std::array<char, 32> text{};
+  if (driver().cuDeviceGetPCIBusId == nullptr || driver().cuDeviceGet(&handle, device) != CUDA_SUCCESS ||
+      driver().cuDeviceGetPCIBusId(text.data(), text.size() - 1, handle) != CUDA_SUCCESS) {
+    return {};
+  }
+  // The driver writes capitals, and sysfs does not.
+  for (char& digit : text) {
+    if (digit >= 'A' && digit <= 'F') digit = static_cast<char>(digit - 'A' + 'a');
+  }
+  return text.data();
+}
+
+bool allows_rdma(std::uint8_t device) {
+  // Where a card's writes cannot be made visible, a kernel could see a signal before its data.
+  return (has_dma_buf(device) || attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0) &&
+         (orders_writes(device) || can_flush(device));
+}
+
+DmaBuf export_dma_buf(const GpuAllocation& allocation, const std::byte* data, std::size_t size) {
+  constexpr const char* what = "export GPU memory as a dma-buf";
+  if (!has_dma_buf(allocation.device)) check(CUDA_ERROR_NOT_SUPPORTED, what);
+  // Its address may be another allocation's by now.
+  if (!is_intact(allocation)) make_error(Errc::invalid_argument, "cannot ", what, ": it has been freed").raise();
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  const std::size_t offset = address_of(data) % page;
+  const InContext in{Device::get(allocation.device).context()};
+  int number = -1;
+  check(driver().cuMemGetHandleForAddressRange(&number, address_of(data) - offset, round_up(offset + size, page),
+                                               CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
+        what);
+  ::fcntl(number, F_SETFD, FD_CLOEXEC);
+  return {Fd{number}, offset};
+}
+
+bool needs_rdma_flush(std::uint8_t device) { return !orders_writes(device) && allows_rdma(device); }
+
+void flush_rdma_writes(std::uint8_t device) {
+  constexpr const char* what = "make an RDMA card's writes visible to the GPU";
+  if (orders_writes(device)) return;
+  if (!can_flush(device)) check(CUDA_ERROR_NOT_SUPPORTED, what);
+  const InContext in{Device::get(device).context()};
+  check(driver().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                            CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER),
+        what);
+}
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,28 @@
+# The transports room. Without libibverbs, it keeps only those parts of verbs/ that describe and pair ports.
+#
+# Sets WEFT_VERBS, and makes the target weft_ibverbs if that is on.
+
+set(WEFT_VERBS OFF)
+if(WEFT_USE_VERBS)
+  find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h)
+  find_library(IBVERBS_LIBRARY ibverbs)
+  if(IBVERBS_INCLUDE_DIR AND IBVERBS_LIBRARY)
+    # The newest function that is used, from rdma-core 35.
+    file(STRINGS ${IBVERBS_INCLUDE_DIR}/infiniband/verbs.h is_recent REGEX ibv_is_fork_initialized)
+  endif()
+endif()
+
+if(is_recent)
+  set(WEFT_VERBS ON)
+  add_library(weft_ibverbs INTERFACE)
+  target_include_directories(weft_ibverbs SYSTEM INTERFACE ${IBVERBS_INCLUDE_DIR})
+  target_link_libraries(weft_ibverbs INTERFACE ${IBVERBS_LIBRARY})
+  weft_room(transports weft_engine "/transports/verbs/without_verbs.cpp$")
+  target_link_libraries(weft_transports PRIVATE weft_ibverbs)
+else()
+  message(STATUS "Weft is built without RDMA support, which needs libibverbs of rdma-core 35 or newer")
+  weft_room(transports weft_engine "/transports/verbs/[^/]*$")
+  list(APPEND portable rails port_facts without_verbs)
+  list(TRANSFORM portable REPLACE .+ transports/verbs/\\0.cpp)
+  target_sources(weft_transports PRIVATE ${portable})
+endif()

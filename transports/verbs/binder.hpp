@@ -1,0 +1,38 @@
+// A card's memory windows. Opening or closing one costs no system call and pins nothing, whatever its size.
+//
+// Binding is a work request. The binder has a queue pair of its own for that, connected to itself, so that any thread
+// can close a window and know it closed, with no worker's help.
+#pragma once
+
+#include <mutex>
+
+#include "transports/verbs/objects.hpp"
+
+namespace weft::detail::verbs {
+
+class Binder : Immovable {
+ public:
+  /// The most that ConnectX cards take. No attribute of a device gives it.
+  static constexpr std::uint64_t max_window = std::uint64_t{1} << 31U;
+
+  explicit Binder(ibv_pd* domain) noexcept : domain_(domain) {}
+
+  /// Null if the card will not. `course` leads from any of its ports that is up.
+  Owned<ibv_mw> open(const Course& course, const ibv_mw_bind_info& range);
+  /// If it cannot be closed, it is destroyed.
+  void close(Owned<ibv_mw>& window, ibv_mr* region) noexcept;
+  /// For a closed window whose last key no peer will use any more. Its keys repeat after 128 uses.
+  void recycle(Owned<ibv_mw> window);
+
+ private:
+  void connect(Course course);
+  bool bind(ibv_mw* window, const ibv_mw_bind_info& range) noexcept;
+
+  ibv_pd* domain_;
+  std::mutex mutex_;
+  Owned<ibv_cq> completions_;
+  Owned<ibv_qp> pair_;
+  std::vector<Owned<ibv_mw>> spare_;
+};
+
+}  // namespace weft::detail::verbs

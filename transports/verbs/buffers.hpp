@@ -1,0 +1,75 @@
+// A worker's registered buffers: for packets on their way out and in, and for bytes that a card cannot reach in place.
+#pragma once
+
+#include "transports/verbs/card.hpp"
+
+namespace weft::detail::verbs {
+
+class BufferPool : Immovable {
+  struct Slab;
+
+ public:
+  struct Buffer : Link<Buffer> {
+    std::byte* data = nullptr;
+    std::size_t used = 0;
+    std::uint32_t ticket = 0;  ///< Its queue pair is done with it after so many requests.
+    Slab* slab = nullptr;
+
+    /// Throws if this is the first use of its slab on that card, and the card refuses.
+    [[nodiscard]] ibv_sge piece(Card& card, std::size_t offset, std::size_t size) const {
+      return slab->on(card).piece(data + offset, size);
+    }
+  };
+
+  Buffer& take() {
+    if (free_.empty()) grow();
+    Buffer& buffer = *pop_front(free_);
+    buffer.used = 0;
+    return buffer;
+  }
+  /// The last one back is the next one out, so that few stay in the cache.
+  void give_back(Buffer& buffer) noexcept {
+    buffer.unlink();
+    free_.push_front(buffer);
+  }
+  void give_back(List<Buffer>& buffers) noexcept { free_.splice(free_.begin(), buffers); }
+  /// No slab may be larger than what a card registers at once.
+  void fit(const Card& card) noexcept {
+    slab_buffers_ = std::clamp<std::uint64_t>(card.limits().max_mr_size / max_packet, 1, slab_buffers_);
+  }
+
+ private:
+  struct Slab {
+    explicit Slab(std::size_t count) : memory(Mapping::anonymous(count * max_packet)), buffers(count) {}
+
+    const Registration& on(Card& card) {
+      for (const auto& [known, registration] : registrations) {
+        if (known.get() == &card) return registration;
+      }
+      Registration made = card.enrol(memory.data(), buffers.size() * max_packet, IBV_ACCESS_LOCAL_WRITE);
+      return registrations.emplace_back(card.shared_from_this(), std::move(made)).second;
+    }
+
+    Mapping memory;
+    std::vector<Buffer> buffers;
+    std::vector<std::pair<std::shared_ptr<Card>, Registration>> registrations;
+  };
+
+  void grow() {
+    Slab& slab = *slabs_.emplace_back(std::make_unique<Slab>(slab_buffers_));
+    std::byte* data = slab.memory.data();
+    for (Buffer& buffer : slab.buffers) {
+      buffer.data = std::exchange(data, data + max_packet);
+      buffer.slab = &slab;
+      free_.push_back(buffer);
+    }
+  }
+
+  std::size_t slab_buffers_ = 32;
+  std::vector<std::unique_ptr<Slab>> slabs_;
+  List<Buffer> free_;
+};
+
+using Buffer = BufferPool::Buffer;
+
+}  // namespace weft::detail::verbs

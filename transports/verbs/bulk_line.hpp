@@ -1,0 +1,89 @@
+// A line that is a path: it turns chunks into RDMA writes and reads.
+//
+// A write's completion says only that the peer's card has the bytes, and nothing orders two queue pairs. So a chain
+// with writes ends in a small read, which cannot pass them. When that completes they are in memory, and a signal may
+// follow by any way.
+#pragma once
+
+#include "transports/verbs/descriptor.hpp"
+#include "transports/verbs/line.hpp"
+
+namespace weft::detail::verbs {
+
+/// Copying a bare buffer costs about 0.1 ns a byte. Registering it and taking that back costs about 25 us, and less
+/// than a third of that a byte.
+inline constexpr std::uint64_t worth_registering = 256 * kib;
+
+class BulkLine final : public Line {
+ public:
+  BulkLine(const QueuePair::Site& site, const Wiring& wiring, unsigned rail)
+      : Line(site, wiring, false), buffers_(site.hub.buffers), metrics_(site.metrics), rail_(rail) {}
+  ~BulkLine() override;
+
+  /// Each has been checked against `target`. They start at the next `flush`.
+  void add(Chunk& chunk, const Descriptor& target);
+  void add(LaneAtomic& atomic, const AtomicRequest& request, const Descriptor& target);
+  void flush();
+  void flush_soon() noexcept { loop_.defer(flush_); }
+  [[nodiscard]] bool is_idle() const noexcept { return posted_.empty(); }
+
+  /// For a chunk of any line, as `Lane::abandon`.
+  static bool abandon(Chunk& chunk);
+  bool give_back(bool is_shut_at_peer, ChunkStatus status) override;
+
+ private:
+  /// Bytes that a read has left in a buffer, and where they belong.
+  struct Landing {
+    std::byte* to;
+    const std::byte* from;
+    std::uint64_t size;
+  };
+  struct Job : Link<Job>, Pooled {
+    Job(BulkLine& owner, const Descriptor& told) noexcept : line(owner), target(&told) {}
+    ~Job() { line.buffers_.give_back(buffers); }
+
+    BulkLine& line;
+    Ref<const Descriptor> target;
+    Chunk* chunk = nullptr;
+    LaneAtomic* atomic = nullptr;  // Instead.
+    AtomicRequest request;
+    SegmentRange rest;
+    ChunkStatus status = ChunkStatus::done;
+    bool has_begun = false;
+    // Tickets: before its first request, of its last, and of the end of that chain.
+    std::uint32_t before = 0;
+    std::uint32_t last = 0;
+    std::uint32_t done_at = 0;
+    List<Buffer> buffers;
+    PoolVector<Landing> landings;
+    PoolVector<Registration> registrations;
+  };
+
+  [[nodiscard]] bool has_room_for(const Job& job) const noexcept;
+  void chain(Job& job);
+  void chain_piece(Job& job);
+  void chain_atomic(Job& job);
+  ibv_sge reach(Job& job, std::byte* data, std::uint64_t size);
+  ibv_sge bounce(Job& job, std::byte* data, std::uint64_t size);
+  void ring();
+  void on_completed() override;
+  void complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome);
+  void check_abandoned();
+
+  BufferPool& buffers_;
+  RdmaMetrics& metrics_;
+  unsigned rail_;
+  List<Job> queued_;
+  List<Job> chained_;
+  List<Job> posted_;
+  // Of the chain that is being built.
+  std::uint64_t chain_bytes_ = 0;
+  bool has_writes_ = false;
+  const Job* last_job_ = nullptr;  // Whose last request may take another piece.
+  std::uint64_t last_size_ = 0;
+  Error detour_;
+  Deferred flush_{Callback::to<&BulkLine::flush>(this)};
+  Timer patience_{Callback::to<&BulkLine::check_abandoned>(this)};
+};
+
+}  // namespace weft::detail::verbs

@@ -1,0 +1,170 @@
+// Opening devices, registering memory with them, and hearing their events.
+#include "transports/verbs/card.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "engine/text.hpp"
+#include "transports/verbs/binder.hpp"
+#include "transports/verbs/support.hpp"
+
+namespace weft::detail::verbs {
+namespace {
+
+class DeviceList : Immovable {
+ public:
+  // Asking libibverbs on a machine without RDMA has the kernel look for modules, which takes milliseconds.
+  DeviceList() : list_(::access("/sys/class/infiniband_verbs", F_OK) == 0 ? ibv_get_device_list(&count_) : nullptr) {}
+  ~DeviceList() {
+    if (list_ != nullptr) ibv_free_device_list(list_);
+  }
+  [[nodiscard]] std::span<ibv_device*> all() const noexcept {
+    return {list_, list_ != nullptr ? static_cast<std::size_t>(count_) : 0};
+  }
+
+ private:
+  int count_ = 0;
+  ibv_device** list_;
+};
+
+}  // namespace
+
+Card::Card(ibv_device* device) : context_(ibv_open_device(device)) {
+  if (!context_) {
+    make_error(Errc::unreachable, "it cannot be opened: ", system_message(errno),
+               ". Check the rights on /dev/infiniband")
+        .raise();
+  }
+  // Kernels before 5.12 would hand registered pages to a forked child, and leave the parent with copies.
+  if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
+  if (const int error = ibv_query_device(context(), &limits_)) refuse(context(), "describe itself", error);
+  if (::fcntl(context_->async_fd, F_SETFL, O_NONBLOCK) != 0) refuse(context(), "report its events", errno);
+  domain_ = own(ibv_alloc_pd(context()), context(), "make a protection domain");
+
+  // Only trying tells whether it has reliable queue pairs.
+  const auto queue = own(ibv_create_cq(context(), 2, nullptr, nullptr, 0), context(), "make a completion queue");
+  ibv_qp_init_attr wishes{};
+  wishes.send_cq = wishes.recv_cq = queue.get();
+  wishes.cap = {1, 1, 1, 1, 0};
+  static_cast<void>(make_pair(domain(), wishes));
+
+  flush_page_ = Mapping::anonymous(cache_line);
+  flush_registration_ = enrol(flush_page_.data(), cache_line, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
+  if ((limits_.device_cap_flags & IBV_DEVICE_MEM_WINDOW) != 0 && limits_.max_mw > 0)
+    binder_ = std::make_unique<Binder>(domain());
+}
+
+Card::~Card() = default;
+
+Registration Card::enrol(std::byte* data, std::size_t size, unsigned access, const GpuAllocation* gpu) {
+  // Cards soon give a key out again. With addresses that differ too, a peer's stale key reaches nothing.
+  const bool is_remote = (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0;
+  Registration made{nullptr, is_remote ? (registrations_++ % 0x7fff) << 48U : 0};
+  std::string no_dma_buf;
+  if (gpu != nullptr) {
+    if (!Gpus::get()->allows_rdma(gpu->device))
+      make_error(Errc::unreachable, "GPU ", gpu->device, " has no GPUDirect RDMA").raise();
+    const Result<DmaBuf> buffer = Gpus::get()->export_dma_buf(*gpu, data, size);
+    if (buffer) {
+      made.region.reset(ibv_reg_dmabuf_mr(domain(), (*buffer).offset, size, made.address_of(data), (*buffer).file.get(),
+                                          static_cast<int>(access)));
+    }
+    if (made.region) return made;
+    no_dma_buf = concat(" of GPU memory by dma-buf (", buffer ? system_message(errno) : buffer.message(),
+                        "), nor by the module nvidia-peermem");
+  }
+  made.region.reset(ibv_reg_mr_iova2(domain(), data, size, made.address_of(data), access));
+  if (!made.region && made.shift != 0 && (errno == EINVAL || errno == EOPNOTSUPP)) {
+    made.shift = 0;
+    made.region.reset(ibv_reg_mr_iova2(domain(), data, size, made.address_of(data), access));
+  }
+  if (made.region) return made;
+  const int error = errno;
+  refuse(context(), concat("register ", gpu != nullptr ? "a piece" + no_dma_buf : "memory"), error);
+}
+
+void Card::note(const ibv_async_event& event) {
+  const auto news = [&] { return static_cast<PairNews*>(event.element.qp->qp_context); };
+  switch (event.event_type) {
+    // The pair cannot be destroyed before its event is acknowledged. The binder's has no news.
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      if (news() != nullptr) news()->is_drained = true;
+      break;
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+      if (news() != nullptr) news()->has_failed = true;
+      break;
+    case IBV_EVENT_DEVICE_FATAL:
+    case IBV_EVENT_CQ_ERR:
+    case IBV_EVENT_SRQ_ERR:
+      is_dead_ = true;
+      break;
+    default:
+      break;  // Of a port: each listener asks for its state.
+  }
+}
+
+void Card::read_events() {
+  const std::scoped_lock lock{listeners_mutex_};
+  bool has_news = false;
+  for (ibv_async_event event{}; ibv_get_async_event(context(), &event) == 0; has_news = true) {
+    note(event);
+    ibv_ack_async_event(&event);
+  }
+  if (errno != EAGAIN && errno != EINTR) has_news = is_dead_ = true;
+  if (!has_news) return;
+  ++events_;
+  for (const int bell : bells_) ring_event_fd(bell);
+}
+
+void Card::add_listener(int bell) {
+  const std::scoped_lock lock{listeners_mutex_};
+  bells_.push_back(bell);
+}
+
+void Card::remove_listener(int bell) {
+  const std::scoped_lock lock{listeners_mutex_};
+  std::erase(bells_, bell);
+}
+
+std::vector<PortDescription> Cards::ports(const Config& config) {
+  const std::scoped_lock lock{mutex_};
+  std::vector<PortDescription> found;
+  const DeviceList devices;
+  for (ibv_device* device : devices.all()) {
+    const std::string name = ibv_get_device_name(device);
+    const Result<void> described = attempt([&] {
+      std::shared_ptr<Card>& card = open_[name];
+      if (!card || card->is_dead()) card = std::make_shared<Card>(device);
+      for (PortDescription& port : describe_ports(card->context(), config)) found.push_back(std::move(port));
+    });
+    if (described) continue;
+    PortDescription& port = found.emplace_back();
+    port.device.name = name;
+    port.address.name = std::string_view{name};
+    port.problem = described.message();
+  }
+  return found;
+}
+
+std::shared_ptr<Card> Cards::of(const PortDescription& port) {
+  const std::scoped_lock lock{mutex_};
+  return open_.at(port.device.name);
+}
+
+bool Cards::may_apply_atomics(const Card& card) noexcept {
+  const Card* first = nullptr;
+  return card.has_atomics() && (applier_.compare_exchange_strong(first, &card) || first == &card);
+}
+
+std::shared_ptr<Cards> find_cards() { return DeviceList{}.all().empty() ? nullptr : std::make_shared<Cards>(); }
+
+std::string why_no_cards() {
+  return "there is no RDMA device. A card needs its kernel driver and the package ibverbs-providers, and a container "
+         "needs /dev/infiniband.";
+}
+
+std::vector<PortDescription> list_ports(Cards& cards, const Config& config) { return cards.ports(config); }
+
+}  // namespace weft::detail::verbs

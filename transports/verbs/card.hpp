@@ -1,0 +1,95 @@
+// One open RDMA device with its protection domain, shared by a context's workers and regions. Any thread may call.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "transports/verbs/objects.hpp"
+
+namespace weft::detail::verbs {
+
+/// A queue pair's `qp_context`: what asynchronous events have said of it.
+struct PairNews {
+  std::atomic<bool> has_failed{false};
+  std::atomic<bool> is_drained{false};  ///< It will take nothing more from the shared receive queue.
+};
+
+/// Memory that a card can reach, at addresses of the registration's own.
+struct Registration {
+  Owned<ibv_mr> region;
+  std::uint64_t shift = 0;
+
+  [[nodiscard]] std::uint64_t address_of(const std::byte* data) const noexcept {
+    return reinterpret_cast<std::uintptr_t>(data) + shift;
+  }
+  [[nodiscard]] ibv_sge piece(const std::byte* data, std::uint64_t size) const noexcept {
+    return {address_of(data), static_cast<std::uint32_t>(size), region->lkey};
+  }
+};
+
+class Binder;
+
+class Card : public std::enable_shared_from_this<Card>, Immovable {
+ public:
+  /// Throws.
+  explicit Card(ibv_device* device);
+  ~Card();
+
+  [[nodiscard]] ibv_context* context() const noexcept { return context_.get(); }
+  [[nodiscard]] ibv_pd* domain() const noexcept { return domain_.get(); }
+  [[nodiscard]] const ibv_device_attr& limits() const noexcept { return limits_; }
+  [[nodiscard]] bool has_atomics() const noexcept { return limits_.atomic_cap != IBV_ATOMIC_NONE; }
+  /// Peers read it, and this side's own flushes land in it.
+  [[nodiscard]] const Registration& flush_word() const noexcept { return flush_registration_; }
+  [[nodiscard]] const std::byte* flush_data() const noexcept { return flush_page_.data(); }
+  /// Null on a card without memory windows.
+  [[nodiscard]] Binder* binder() const noexcept { return binder_.get(); }
+
+  /// At most the card's largest registration. Throws.
+  [[nodiscard]] Registration enrol(std::byte* data, std::size_t size, unsigned access,
+                                   const GpuAllocation* gpu = nullptr);
+  /// Held while a region or a key is registered, so that two workers do not both do it.
+  std::mutex registering;
+
+  /// Takes and acknowledges the asynchronous events, and rings every listener's bell if there were any.
+  void read_events();
+  void add_listener(int bell);
+  void remove_listener(int bell);
+  /// Goes up with each event, so a listener can tell whether to look again.
+  [[nodiscard]] std::uint64_t events() const noexcept { return events_; }
+  [[nodiscard]] bool is_dead() const noexcept { return is_dead_; }
+
+ private:
+  void note(const ibv_async_event& event);
+
+  Owned<ibv_context> context_;
+  Owned<ibv_pd> domain_;
+  ibv_device_attr limits_{};
+  Mapping flush_page_;
+  Registration flush_registration_;
+  std::unique_ptr<Binder> binder_;
+  std::atomic<std::uint64_t> registrations_{0};
+
+  std::mutex listeners_mutex_;
+  std::vector<int> bells_;
+  std::atomic<std::uint64_t> events_{0};
+  std::atomic<bool> is_dead_{false};
+};
+
+/// The devices of one context.
+class Cards : Immovable {
+ public:
+  /// Opens those that are not open yet. One that cannot be opened shows as a port with a problem.
+  std::vector<PortDescription> ports(const Config& config);
+  /// For a port from there that has no problem.
+  std::shared_ptr<Card> of(const PortDescription& port);
+  /// Two cards' atomics do not exclude each other, so only the first to ask may apply any.
+  bool may_apply_atomics(const Card& card) noexcept;
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<Card>> open_;
+  std::atomic<const Card*> applier_{nullptr};
+};
+
+}  // namespace weft::detail::verbs

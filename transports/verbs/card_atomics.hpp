@@ -1,0 +1,85 @@
+// Atomics that the peer's card applies. They go on one path, which keeps their order.
+#pragma once
+
+#include "transports/verbs/directory.hpp"
+
+namespace weft::detail::verbs {
+
+class CardAtomics : Immovable {
+ public:
+  CardAtomics(EventLoop& loop, Directory& directory, const Switchboard& board) noexcept
+      : loop_(loop), directory_(directory), board_(board) {}
+
+  void add(LaneAtomic& atomic) {
+    queue_.push_back(atomic);
+    pump_soon();
+  }
+  void pump_soon() noexcept {
+    if (!queue_.empty()) loop_.defer(pump_);
+  }
+
+  /// For a key that the peer has refused, its worker is left to say why.
+  void on_refused(const Handle& key) {
+    while (!queue_.empty() && queue_.front().key == key) pop_front(queue_)->on_outcome(Outcome::declined, 0);
+  }
+
+  void on_outcome(LaneAtomic& atomic, LaneAtomic::Outcome outcome, std::uint64_t before) {
+    if (--in_flight_ == 0) is_swapping_ = false;
+    // A card has no swap, so it compares with the last value seen until that holds.
+    const bool has_missed = atomic.request.kind == AtomicKind::swap && outcome == Outcome::applied &&
+                            std::exchange(atomic.request.expected, before) != before;
+    if (has_missed) queue_.push_front(atomic);
+    pump_soon();
+    if (!has_missed) atomic.on_outcome(outcome, before);
+  }
+
+  void close() noexcept {
+    is_closed_ = true;
+    pump_soon();
+  }
+
+ private:
+  using Outcome = LaneAtomic::Outcome;
+
+  void pump() {
+    while (!queue_.empty() && (!is_swapping_ || is_closed_)) {
+      LaneAtomic& atomic = queue_.front();
+      const Descriptor* target = is_closed_ ? nullptr : directory_.find(atomic.key);
+      if (target == nullptr && !is_closed_) return directory_.ask(atomic.key);
+      const bool is_possible = target != nullptr && is_for_card(atomic, *target);
+      auto* line = is_possible ? static_cast<BulkLine*>(board_.line(target->atomic_rail, 1)) : nullptr;
+      if (is_possible && line == nullptr && board_.rails()[target->atomic_rail].is_up)
+        return;  // It is being redialled.
+      if (line != last_line_ && in_flight_ != 0 && !is_closed_) return;
+      queue_.pop_front();
+      if (line == nullptr) {
+        atomic.on_outcome(Outcome::declined, 0);
+        continue;
+      }
+      ++in_flight_;
+      last_line_ = line;
+      is_swapping_ = atomic.request.kind == AtomicKind::swap;
+      line->add(atomic, atomic.request, *target);
+      line->flush_soon();
+    }
+  }
+
+  [[nodiscard]] bool is_for_card(const LaneAtomic& atomic, const Descriptor& target) const noexcept {
+    const std::size_t rail = target.atomic_rail;
+    return rail < board_.rails().size() && board_.rails()[rail].was_up && board_.rails()[rail].card->has_atomics() &&
+           target.access == Access::read_write && fits(atomic.offset, 8, target.size) &&
+           target.door(target.atomic_rail, atomic.offset) != nullptr;
+  }
+
+  EventLoop& loop_;
+  Directory& directory_;
+  const Switchboard& board_;
+  List<LaneAtomic> queue_;
+  unsigned in_flight_ = 0;
+  const BulkLine* last_line_ = nullptr;
+  bool is_swapping_ = false;
+  bool is_closed_ = false;
+  Deferred pump_{Callback::to<&CardAtomics::pump>(this)};
+};
+
+}  // namespace weft::detail::verbs

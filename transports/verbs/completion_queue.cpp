@@ -1,0 +1,137 @@
+// Polling completions, sleeping on them, and keeping the shared receive queue filled.
+#include "transports/verbs/completion_queue.hpp"
+
+#include <fcntl.h>
+
+#include "transports/verbs/queue_pair.hpp"
+
+namespace weft::detail::verbs {
+namespace {
+
+constexpr int batch = 32;
+constexpr std::uint64_t kind_bits = 3;
+
+Owned<ibv_comp_channel> open_channel(ibv_context* device) {
+  auto channel = own(ibv_create_comp_channel(device), device, "make a completion channel");
+  if (::fcntl(channel->fd, F_SETFL, O_NONBLOCK) != 0) refuse(device, "make a completion channel", errno);
+  return channel;
+}
+
+}  // namespace
+
+CompletionQueue::CompletionQueue(EventLoop& loop, std::shared_ptr<Card> card, BufferPool& buffers, unsigned size)
+    : Poller(loop),
+      card_(std::move(card)),
+      buffers_(buffers),
+      channel_(open_channel(card_->context())),
+      queue_(own(ibv_create_cq(card_->context(), static_cast<int>(size), nullptr, channel_.get(), 0), card_->context(),
+                 "make a completion queue")),
+      watch_(loop, channel_->fd, Callback::to<&CompletionQueue::on_event>(this)),
+      size_(size),
+      room_(size) {
+  if (card_->limits().max_srq == 0) return;
+  const unsigned wanted = std::min(size / 4, static_cast<unsigned>(card_->limits().max_srq_wr));
+  ibv_srq_init_attr wishes{nullptr, {wanted, 1, 0}};
+  receives_.reset(ibv_create_srq(card_->domain(), &wishes));
+  if (receives_) capacity_ = wanted;
+  room_ -= capacity_;
+}
+
+CompletionQueue::~CompletionQueue() { buried_.clear(); }
+
+std::uint32_t CompletionQueue::add(QueuePair& pair, unsigned completions) {
+  pairs_[pair.number()] = &pair;
+  room_ -= completions;
+  activate();
+  return ++serial_ & 0x3fff'ffffU;
+}
+
+void CompletionQueue::remove(QueuePair& pair, unsigned completions) noexcept {
+  pairs_.erase(pair.number());
+  room_ += completions;
+}
+
+void CompletionQueue::bury(std::unique_ptr<QueuePair> pair) {
+  pair->disown();
+  buried_.push_back(std::move(pair));
+  if (!sweep_.is_set()) loop().set(sweep_, std::chrono::milliseconds{1});
+}
+
+void CompletionQueue::sweep() {
+  std::vector<std::unique_ptr<QueuePair>> done;
+  for (auto& pair : buried_) {
+    if (pair->is_drained()) done.push_back(std::move(pair));
+  }
+  std::erase(buried_, nullptr);
+  drain();  // Destroying a pair discards its completions, and with them the receives that it took.
+  if (!buried_.empty()) loop().set(sweep_, std::chrono::milliseconds{20});
+}
+
+void CompletionQueue::post_receive(Buffer& buffer) {
+  try {
+    post_buffer(receives_.get(), ibv_post_srq_recv, *card_, buffer, RequestKind::shared_receive);
+    ++posted_;
+  } catch (const Exception&) {
+    buffers_.give_back(buffer);
+    throw;
+  }
+}
+
+void CompletionQueue::promise(unsigned count) {
+  while (posted_ < promised_ + count) post_receive(buffers_.take());
+  promised_ += count;
+}
+
+void CompletionQueue::on(const ibv_wc& completion) {
+  const auto found = pairs_.find(completion.qp_num);
+  QueuePair* pair = found != pairs_.end() ? found->second : nullptr;
+  const auto kind = static_cast<RequestKind>(completion.wr_id & kind_bits);
+  if (kind == RequestKind::send) {
+    if (pair != nullptr) pair->on_send(completion);
+    return;
+  }
+  auto& buffer = *reinterpret_cast<Buffer*>(completion.wr_id & ~kind_bits);
+  if (kind == RequestKind::own_receive) {
+    if (pair == nullptr) return;
+    pair->deliver(completion, buffer);
+    pair->post_again(buffer);
+  } else {
+    if (pair != nullptr) pair->deliver(completion, buffer);
+    if (--posted_ >= promised_) {
+      buffers_.give_back(buffer);
+    } else if (const Result<void> posted = attempt([&] { post_receive(buffer); }); !posted && pair != nullptr) {
+      pair->fail({posted.message()});
+    }
+  }
+  // Only now is there a receive for the credit that goes back.
+  if (pair != nullptr) pair->settle_credits(completion);
+}
+
+bool CompletionQueue::poll() {
+  std::array<ibv_wc, batch> completions;
+  const int count = ibv_poll_cq(queue_.get(), batch, completions.data());
+  for (int index = 0; index < count; ++index) on(completions[static_cast<std::size_t>(index)]);
+  return count > 0;
+}
+
+void CompletionQueue::drain() {
+  // Other peers may keep it filled, but what it holds now is at its front.
+  for (unsigned rounds = size_ / batch + 1; rounds != 0 && poll(); --rounds) activate();
+}
+
+Poller::WakeUp CompletionQueue::arm() {
+  if (card_->is_dead()) return WakeUp::certain;
+  if (!std::exchange(is_notifying_, true)) ibv_req_notify_cq(queue_.get(), 0);
+  watch_.await_readable();
+  return WakeUp::racy;  // Only completions that come from now on wake it.
+}
+
+void CompletionQueue::on_event() {
+  ibv_cq* queue = nullptr;
+  void* ignored = nullptr;
+  while (ibv_get_cq_event(channel_.get(), &queue, &ignored) == 0) ibv_ack_cq_events(queue, 1);
+  is_notifying_ = false;
+  activate();
+}
+
+}  // namespace weft::detail::verbs

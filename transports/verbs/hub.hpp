@@ -1,0 +1,47 @@
+// What one worker keeps on the cards, for all its lanes: buffers, completion queues, and an ear for the cards' events.
+#pragma once
+
+#include "transports/verbs/completion_queue.hpp"
+
+namespace weft::detail::verbs {
+
+class Hub : public std::enable_shared_from_this<Hub>, Immovable {
+ public:
+  class Listener : public Link<Listener> {
+   public:
+    /// The bell has rung. It may have been for another.
+    virtual void on_bell() = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  Hub(EventLoop& its_loop, std::shared_ptr<Cards> its_cards);
+  ~Hub();
+
+  /// One with room for that many more completions. Throws.
+  CompletionQueue& queue_on(const std::shared_ptr<Card>& card, unsigned completions);
+  /// Hands out all that has completed so far.
+  void drain();
+
+  /// Throws.
+  void add(Listener& listener);
+  /// An eventfd that any thread may ring, once there is a listener.
+  [[nodiscard]] const std::shared_ptr<Fd>& bell() const noexcept { return bell_; }
+
+  EventLoop& loop;
+  const std::shared_ptr<Cards> cards;
+  BufferPool buffers;
+
+ private:
+  class Ear;
+  void on_bell();
+
+  std::shared_ptr<Fd> bell_;
+  std::optional<Watch> bell_watch_;
+  List<Listener> listeners_;
+  std::vector<std::unique_ptr<Ear>> ears_;
+  std::vector<std::unique_ptr<CompletionQueue>> queues_;
+};
+
+}  // namespace weft::detail::verbs

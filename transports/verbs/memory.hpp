@@ -1,0 +1,80 @@
+// The application's memory, as a card knows it. Any thread may call.
+//
+// A region is registered once on a card, with no rights for peers, and stays so until the region is gone. Peers come in
+// through an opening, which lasts as long as their key does: memory windows on that registration, or where there can
+// be none, a registration of its own.
+#pragma once
+
+#include <weft/metrics.hpp>
+
+#include "engine/memory/region_state.hpp"
+#include "transports/verbs/card.hpp"
+
+namespace weft::detail::verbs {
+
+class EnrolledRegion final : public Counted, MemoryAttachment {
+ public:
+  /// Registers it at the first call.
+  static EnrolledRegion& of(const RegionState& region, Card& card, RdmaMetrics& metrics);
+
+  /// Why the card cannot reach it, or empty.
+  [[nodiscard]] const Error& failure() const noexcept { return failure_; }
+  /// The registration that holds `data`. Cuts `size` down to what lies in it.
+  const Registration& find(const std::byte* data, std::uint64_t& size) const noexcept {
+    const auto offset = static_cast<std::uint64_t>(data - data_);
+    if (parts_.size() == 1) return parts_.front();
+    size = std::min(size, part_size_ - offset % part_size_);
+    return parts_[offset / part_size_];
+  }
+
+ private:
+  EnrolledRegion(const RegionState& region, Card& card, RdmaMetrics& metrics);
+  void end() noexcept override { release(); }
+
+  std::shared_ptr<Card> card_;
+  const std::byte* data_;
+  std::uint64_t part_size_;
+  PoolVector<Registration> parts_;
+  Error failure_;
+};
+
+/// Whoever has told a peer of it holds on to it for as long as that peer may remember, so that its windows are not
+/// given to other memory.
+class Opening final : public Counted, MemoryAttachment {
+ public:
+  struct Place {
+    Card& card;
+    const Course& course;
+    bool has_atomics;
+  };
+  /// Opens the pinned entry at the first call.
+  static Opening& of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics);
+  ~Opening() override;
+
+  [[nodiscard]] const Error& failure() const noexcept { return failure_; }
+  /// Their rail is left for the caller to fill in.
+  [[nodiscard]] std::span<const Door> doors() const noexcept { return doors_; }
+
+ private:
+  struct Window {
+    Owned<ibv_mw> window;
+    ibv_mr* region;
+  };
+  explicit Opening(Card& card) : MemoryAttachment(&card), card_(card.shared_from_this()) {}
+  void open(const Exposure& memory, const Place& place, RdmaMetrics& metrics);
+  void close() noexcept;
+  void end() noexcept override;
+
+  std::shared_ptr<Card> card_;
+  Ref<EnrolledRegion> region_;
+  PoolVector<Window> windows_;
+  PoolVector<Registration> registrations_;
+  PoolVector<Door> doors_;
+  Error failure_;
+};
+
+/// The card's own writes may overtake each other. Nothing here counts on their order, and some hosts are much slower
+/// when it is kept.
+inline constexpr unsigned any_order = IBV_ACCESS_RELAXED_ORDERING;
+
+}  // namespace weft::detail::verbs

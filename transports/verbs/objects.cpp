@@ -1,0 +1,113 @@
+// Making and connecting queue pairs.
+#include "transports/verbs/objects.hpp"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "engine/text.hpp"
+
+namespace weft::detail::verbs {
+namespace {
+
+constexpr std::uint32_t most_inline = 128;
+/// Soft-RoCE takes 7 to mean for ever.
+constexpr std::uint8_t retries = 6;
+
+/// Each try waits 4.096 us times two to this power.
+std::uint8_t timeout_code(std::chrono::nanoseconds whole) {
+  const auto units = static_cast<std::uint64_t>(whole.count()) / (retries + 1) / 4096;
+  return static_cast<std::uint8_t>(std::clamp(static_cast<int>(std::bit_width(units)) - 1, 1, 31));
+}
+
+}  // namespace
+
+void refuse(const ibv_context* device, std::string_view what, int error_number) {
+  std::string advice;
+  rlimit limit{};
+  const bool may_be_limit = error_number == ENOMEM || error_number == EPERM || error_number == EAGAIN;
+  if (may_be_limit && ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    advice = concat(". The locked-memory limit is ", size_text(limit.rlim_cur),
+                    ": raise it with `ulimit -l unlimited`, systemd's LimitMEMLOCK or Docker's --ulimit memlock=-1");
+  }
+  make_error(Errc::out_of_resources, ibv_get_device_name(device->device), " cannot ", what, ": ",
+             system_message(error_number), advice)
+      .raise();
+}
+
+Course Course::from(ibv_context* device, const PortDescription& port, const PortAddress& remote, const Config& config) {
+  ibv_port_attr state{};
+  if (const int error = ibv_query_port(device, port.number, &state)) refuse(device, "describe its port", error);
+  const std::string name = port.address.name.text();
+  if (state.state != IBV_PORT_ACTIVE)
+    make_error(Errc::unreachable, "port ", name, " is down. Check its link and its cable").raise();
+  const int gid_index = find_gid_index(device, port);
+  if (gid_index < 0)
+    make_error(Errc::unreachable, "port ", name, " has lost its GID. Give its interface its address back").raise();
+  return {.port = port.number,
+          .gid_index = gid_index,
+          .max_message = state.max_msg_sz,
+          .local = port.address,
+          .remote = remote,
+          .service_level = static_cast<std::uint8_t>(config.service_level),
+          .traffic_class = static_cast<std::uint8_t>(config.traffic_class),
+          .timeout = config.path_timeout};
+}
+
+ibv_ah_attr Course::address(std::uint32_t flow_label) const noexcept {
+  ibv_ah_attr way{};
+  way.dlid = remote.lid;
+  way.sl = service_level;
+  way.port_num = port;
+  way.is_global = static_cast<std::uint8_t>(local.fabric != Fabric::infiniband || remote.lid == 0);
+  std::ranges::copy(remote.gid, std::begin(way.grh.dgid.raw));
+  way.grh.sgid_index = static_cast<std::uint8_t>(gid_index);
+  way.grh.flow_label = flow_label;
+  way.grh.hop_limit = 64;
+  way.grh.traffic_class = traffic_class;
+  return way;
+}
+
+Owned<ibv_qp> make_pair(ibv_pd* domain, ibv_qp_init_attr& wishes) {
+  wishes.qp_type = IBV_QPT_RC;
+  // No attribute of the device says how much inline data it takes.
+  for (std::uint32_t size = most_inline;; size = size > 32 ? size / 2 : 0) {
+    ibv_qp_init_attr asked = wishes;
+    asked.cap.max_inline_data = size;
+    ibv_qp* pair = ibv_create_qp(domain, &asked);
+    if (pair == nullptr && size != 0) continue;
+    wishes.cap.max_inline_data = std::min(asked.cap.max_inline_data, most_inline);
+    return own(pair, domain->context, "make a reliable (RC) queue pair");
+  }
+}
+
+void connect_pair(ibv_qp* pair, const Course& course, const PairAddress& mine, const PairAddress& theirs,
+                  unsigned access) {
+  ibv_qp_attr state{};
+  const auto go = [&](ibv_qp_state next, int fields) {
+    state.qp_state = next;
+    if (const int error = ibv_modify_qp(pair, &state, IBV_QP_STATE | fields))
+      refuse(pair->context, concat("connect to ", course.remote.name.text()), error);
+  };
+  state.port_num = course.port;
+  state.qp_access_flags = access;
+  go(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+
+  state.ah_attr = course.address(mine.flow_label);
+  state.path_mtu =
+      static_cast<ibv_mtu>(std::clamp<int>(std::min(course.local.mtu, course.remote.mtu), IBV_MTU_256, IBV_MTU_4096));
+  state.dest_qp_num = theirs.number;
+  state.rq_psn = theirs.first_packet;
+  state.max_rd_atomic = state.max_dest_rd_atomic = std::min(mine.max_reads, theirs.max_reads);
+  state.min_rnr_timer = 12;  // 0.64 ms. Credits see to it that nobody has to wait so.
+  go(IBV_QPS_RTR,
+     IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+
+  state.sq_psn = mine.first_packet;
+  state.timeout = timeout_code(course.timeout);
+  state.retry_cnt = state.rnr_retry = retries;
+  go(IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+}
+
+}  // namespace weft::detail::verbs

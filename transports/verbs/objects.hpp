@@ -1,0 +1,58 @@
+// Owners for the objects of libibverbs, and the steps that make and connect a queue pair.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <memory>
+
+#include "transports/verbs/wire.hpp"
+
+namespace weft::detail::verbs {
+
+struct Destroy {
+  void operator()(ibv_context* context) const noexcept { ibv_close_device(context); }
+  void operator()(ibv_pd* domain) const noexcept { ibv_dealloc_pd(domain); }
+  void operator()(ibv_mr* region) const noexcept { ibv_dereg_mr(region); }
+  void operator()(ibv_mw* window) const noexcept { ibv_dealloc_mw(window); }
+  void operator()(ibv_comp_channel* channel) const noexcept { ibv_destroy_comp_channel(channel); }
+  void operator()(ibv_cq* queue) const noexcept { ibv_destroy_cq(queue); }
+  void operator()(ibv_srq* queue) const noexcept { ibv_destroy_srq(queue); }
+  void operator()(ibv_qp* pair) const noexcept { ibv_destroy_qp(pair); }
+  void operator()(ibv_ah* handle) const noexcept { ibv_destroy_ah(handle); }
+};
+template <class Object>
+using Owned = std::unique_ptr<Object, Destroy>;
+
+/// Throws "DEVICE cannot WHAT: reason", and names the locked-memory limit where that may be the cause.
+[[noreturn]] void refuse(const ibv_context* device, std::string_view what, int error_number);
+
+/// For what a call has just returned.
+template <class Object>
+Owned<Object> own(Object* object, const ibv_context* device, std::string_view what) {
+  if (object == nullptr) refuse(device, what, errno);
+  return Owned<Object>{object};
+}
+
+/// The way from one port to another.
+struct Course {
+  std::uint8_t port = 1;
+  int gid_index = 0;
+  std::uint32_t max_message = 0;
+  PortAddress local;
+  PortAddress remote;
+  std::uint8_t service_level = 0;
+  std::uint8_t traffic_class = 0;
+  std::chrono::nanoseconds timeout{};
+
+  /// Throws, naming the fix, if the port cannot be used now.
+  static Course from(ibv_context* device, const PortDescription& port, const PortAddress& remote, const Config& config);
+  [[nodiscard]] ibv_ah_attr address(std::uint32_t flow_label) const noexcept;
+};
+
+/// Takes as much inline data as the device gives, and writes the sizes back. Throws.
+Owned<ibv_qp> make_pair(ibv_pd* domain, ibv_qp_init_attr& wishes);
+/// Takes a new pair to where it sends and receives. Throws.
+void connect_pair(ibv_qp* pair, const Course& course, const PairAddress& mine, const PairAddress& theirs,
+                  unsigned access);
+
+}  // namespace weft::detail::verbs

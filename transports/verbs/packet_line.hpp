@@ -1,0 +1,75 @@
+// The line that carries packets on one rail. A packet takes a credit, for which the peer has a receive posted.
+#pragma once
+
+#include <arpa/inet.h>
+
+#include "transports/verbs/line.hpp"
+
+namespace weft::detail::verbs {
+
+class PacketLine final : public Line {
+ public:
+  PacketLine(const QueuePair::Site& site, const Wiring& wiring)
+      : Line(site, wiring, true), window_(pair().address().credits) {}
+
+  /// Adds it to the pair's chain, unless there is no credit or no room.
+  bool try_add(Buffer& packet) {
+    QueuePair& mine = pair();
+    const std::uint64_t credits = mine.peer().credits + returned_ - spent_;
+    if (credits == 0 || mine.room() <= 1) return false;  // The last place is for credits, or a probe.
+    ibv_sge piece{};
+    const bool is_inline = packet.used <= mine.max_inline();
+    try {
+      if (!is_inline) piece = packet.piece(mine.queue().card(), 0, packet.used);
+    } catch (const Exception& failure) {
+      mine.fail({failure.what()});
+      return false;
+    }
+    add_send(credits == 1 ? starved_bit : 0);
+    is_inline ? mine.add_inline(packet.data, packet.used) : mine.add_piece(piece);
+    packet.ticket = mine.ticket();
+    ++spent_;
+    return true;
+  }
+
+ private:
+  /// 2 MiB of packets, which fills a link of 800 Gb/s for 20 us.
+  static constexpr unsigned most_credits = 128;
+
+  void add_send(std::uint32_t flags) {
+    pair().add(IBV_WR_SEND_WITH_IMM).imm_data = htonl(std::exchange(owed_, 0) | flags);
+  }
+
+  void on_packet(Bytes packet) override { sink_.on_packet(packet); }
+
+  void on_credits(std::uint32_t immediate, bool was_packet) override {
+    returned_ += immediate & credit_bits;
+    owed_ += was_packet ? 1 : 0;
+    if ((immediate & starved_bit) != 0 && window_ < most_credits && pair().add_receives(window_))
+      owed_ += std::exchange(window_, 2 * window_);
+    if (is_return_due()) loop_.defer(return_credits_);
+    if ((immediate & credit_bits) != 0) sink_.on_send_progress();
+  }
+
+  void on_completed() override {
+    note_completion();
+    if (is_return_due()) loop_.defer(return_credits_);
+    sink_.on_send_progress();
+  }
+
+  /// Half a window at a time, so that no more than two such sends are ever on their way.
+  [[nodiscard]] bool is_return_due() const noexcept { return 2 * owed_ >= window_; }
+  void return_credits() {
+    if (!is_return_due() || pair().room() == 0 || pair().peer().number == 0) return;
+    add_send(0);
+    pair().ring(false);
+  }
+
+  unsigned window_;
+  unsigned owed_ = 0;
+  std::uint64_t returned_ = 0;
+  std::uint64_t spent_ = 0;
+  Deferred return_credits_{Callback::to<&PacketLine::return_credits>(this)};
+};
+
+}  // namespace weft::detail::verbs

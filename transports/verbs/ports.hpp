@@ -1,0 +1,88 @@
+// RDMA ports: what is known of each, and which pairs of them make the rails to a peer.
+#pragma once
+
+#include "transports/net/conversation.hpp"
+#include "transports/topology/place.hpp"
+#include "transports/topology/topology.hpp"
+
+struct ibv_context;  // NOLINT(readability-identifier-naming): libibverbs names it.
+
+namespace weft::detail::verbs {
+
+using Gid = std::array<std::uint8_t, 16>;
+
+enum class Fabric : std::uint8_t { infiniband, roce_v1, roce_v2 };
+
+/// What a peer has to know of a port. It crosses the wire as it is.
+struct PortAddress {
+  WireText<32> name;  ///< "mlx5_0:1".
+  Gid gid{};
+  std::uint16_t lid = 0;
+  Fabric fabric = Fabric::infiniband;
+  std::uint8_t mtu = 0;          ///< An `ibv_mtu`.
+  std::uint8_t subnet_bits = 0;  ///< How many of the GID's leading bits name its subnet.
+  std::uint8_t distance = 0;     ///< From its side's memory. Less is nearer.
+  std::uint16_t link_gbps = 0;   ///< 0 if unknown.
+};
+static_assert(sizeof(PortAddress) == 56);
+
+struct PortDescription {
+  DeviceDescription device;  ///< Named as libibverbs names it: "mlx5_0".
+  std::uint8_t number = 1;
+  PortAddress address;
+  std::string interface;  ///< The network interface behind its GID, if there is one.
+  std::string pci_path;   ///< The device's place under sysfs's devices, or empty.
+  int numa_node = -1;
+  std::string problem;     ///< Why it cannot be a rail and what would mend that, or empty.
+  unsigned gid_index = 0;  ///< When it was described. See `find_gid_index`.
+
+  /// "mlx5_0:1". Unlike the name in `address`, it is never shortened.
+  [[nodiscard]] std::string name() const;
+};
+
+/// Every port of an open device, each with its best GID.
+std::vector<PortDescription> describe_ports(ibv_context* device, const Config& config);
+/// Where that GID stands in the port's table now, or -1. It may move when the link goes down and comes back.
+int find_gid_index(ibv_context* device, const PortDescription& port);
+/// Whether WEFT_NET_DEVICES allows it, by its device, its device and number, or its interface.
+bool is_allowed(const PortDescription& port, const Config& config);
+
+using detail::Place;
+using detail::place_of_host;
+using detail::place_of_pci;
+/// Sets each port's `address.distance`.
+void measure_distances(std::span<PortDescription> ports, const Place& place, const std::string& sysfs = "/sys");
+
+/// What the listening side says of its ports. A zero is `auto`.
+struct PortOffer {
+  static constexpr std::size_t max_ports = 32;
+  std::array<PortAddress, max_ports> ports{};
+  std::uint16_t count = 0;
+  std::uint16_t paths = 0;
+  std::uint16_t max_rails = 0;
+  std::uint16_t unused = 0;
+};
+
+struct RailChoice {
+  std::size_t local;   ///< An index into this side's ports.
+  std::size_t remote;  ///< An index into the offer.
+  RailHints hints;
+};
+
+struct RailPlan {
+  /// The best come first, and no port of either side is in two. Those after the first `used` are spares.
+  std::vector<RailChoice> rails;
+  std::size_t used = 0;
+  std::vector<std::string> remarks;  ///< For `explain()`.
+  std::string no_rail;               ///< If there is none: why, and what would mend that.
+};
+
+/// Pure. The connecting side decides. `ports` are all usable and allowed.
+RailPlan plan_rails(std::span<const PortDescription> ports, const PortOffer& offer, bool is_same_host,
+                    const HintTable& hints, Config config);
+
+/// One line for `weft info`.
+std::string port_text(const PortDescription& port, const HintTable& hints, const Config& config,
+                      const std::string& sysfs = "/sys");
+
+}  // namespace weft::detail::verbs

@@ -1,0 +1,203 @@
+// A queue pair's requests, completions and end.
+#include "transports/verbs/queue_pair.hpp"
+
+#include <arpa/inet.h>
+
+#include "engine/text.hpp"
+
+namespace weft::detail::verbs {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned send_depth = 256;
+constexpr unsigned most_unsignalled = 16;
+/// A shared queue starts a peer with few receives and adds more. A pair's own queue has them all from the start.
+constexpr unsigned first_shared_credits = 8, own_credits = 32;
+/// Not every card says when it has let go of the shared receive queue.
+constexpr auto longest_receive_drain = 100ms;
+constexpr auto longest_send_drain = 1s;
+
+bool is_requests_own_fault(ibv_wc_status status) {
+  return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR || status == IBV_WC_REM_OP_ERR ||
+         status == IBV_WC_LOC_PROT_ERR || status == IBV_WC_LOC_LEN_ERR;
+}
+
+}  // namespace
+
+QueuePair::QueuePair(const Site& site, Owner& owner, bool takes_packets)
+    : owner_(&owner), metrics_(site.metrics), course_(site.course) {
+  Card& card = *site.card;
+  const ibv_device_attr& limits = card.limits();
+  const auto longest = static_cast<unsigned>(std::min(limits.max_qp_wr, limits.max_cqe / 3));
+  if (longest < 2 * credit_sends) refuse(card.context(), "hold enough requests", ENOSPC);
+  depth_ = std::min(send_depth, longest);
+  const unsigned receives = takes_packets ? std::min(own_credits + credit_sends, longest) : 0;
+  queue_ = &site.hub.queue_on(site.card, depth_ + receives);
+  max_pieces_ = std::clamp<int>(std::min(limits.max_sge, limits.max_sge_rd), 1, CompletionQueue::max_pieces);
+
+  ibv_qp_init_attr wishes{};
+  wishes.qp_context = &news_;
+  wishes.send_cq = wishes.recv_cq = queue_->get();
+  wishes.srq = takes_packets ? queue_->shared_receives(first_shared_credits + credit_sends) : nullptr;
+  const unsigned own_receives = wishes.srq == nullptr ? receives : 0;
+  wishes.cap = {depth_, wishes.srq == nullptr ? std::max(own_receives, 1U) : 0, max_pieces_, 1, 0};
+  pair_ = make_pair(card.domain(), wishes);
+  max_inline_ = wishes.cap.max_inline_data;
+
+  const unsigned credits = wishes.srq != nullptr ? first_shared_credits : takes_packets ? receives - credit_sends : 0;
+  if (wishes.srq != nullptr) {
+    queue_->promise(credits + credit_sends);
+    shared_receives_ = credits + credit_sends;
+  }
+  address_ = {
+      .number = pair_->qp_num,
+      .first_packet = random_value<std::uint32_t>() & 0xff'ffffU,
+      .flow_label = site.flow_label,
+      .max_message = course_.max_message,
+      .flush_address = card.flush_word().address_of(card.flush_data()),
+      .flush_key = card.flush_word().region->rkey,
+      .credits = static_cast<std::uint16_t>(credits),
+      .max_reads = static_cast<std::uint8_t>(std::min({limits.max_qp_rd_atom, limits.max_qp_init_rd_atom, 128}))};
+  booked_ = depth_ + own_receives;
+  serial_ = queue_->add(*this, booked_);
+}
+
+QueuePair::~QueuePair() {
+  pair_.reset();
+  queue_->remove(*this, booked_);
+  queue_->release(shared_receives_);
+  queue_->buffers().give_back(own_receives_);
+}
+
+void QueuePair::connect(const PairAddress& theirs) {
+  if (std::min(address_.max_message, theirs.max_message) < max_packet ||
+      std::min(address_.max_reads, theirs.max_reads) == 0) {
+    make_error(Errc::unreachable, "one side's card has no RDMA reads, or no messages of ", max_packet, " bytes")
+        .raise();
+  }
+  peer_ = theirs;
+  const unsigned atomics = queue_->card().has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0;
+  connect_pair(pair_.get(), course_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
+  // The other side sends nothing before it has heard that this side is connected.
+  for (unsigned count = booked_ - depth_; count != 0; --count) {
+    own_receives_.push_back(queue_->buffers().take());
+    post_buffer(pair_.get(), ibv_post_recv, queue_->card(), own_receives_.back(), RequestKind::own_receive);
+  }
+}
+
+bool QueuePair::add_receives(unsigned count) {
+  if (shared_receives_ == 0 || !queue_->can_spare(count) || !attempt([&] { queue_->promise(count); })) return false;
+  shared_receives_ += count;
+  return true;
+}
+
+ibv_send_wr& QueuePair::add(ibv_wr_opcode opcode) noexcept {
+  ibv_send_wr& request = queue_->requests[chained_];
+  if (chained_ != 0) last().next = &request;
+  request.sg_list = queue_->pieces[chained_++].data();
+  request.wr_id = (std::uint64_t{ticket()} << 32U) | (serial_ << 2U) | static_cast<unsigned>(RequestKind::send);
+  request.next = nullptr;
+  request.num_sge = 0;
+  request.opcode = opcode;
+  request.send_flags = 0;
+  return request;
+}
+
+void QueuePair::add_inline(const std::byte* data, std::size_t size) noexcept {
+  add_piece({reinterpret_cast<std::uintptr_t>(data), static_cast<std::uint32_t>(size), 0});
+  last().send_flags |= IBV_SEND_INLINE;
+  ++metrics_.inline_requests;
+}
+
+void QueuePair::ring(bool is_signalled) {
+  if (chained_ == 0) return;
+  if (is_signalled || ticket() - signalled_ >= std::min(most_unsignalled, depth_ / 2)) {
+    last().send_flags |= IBV_SEND_SIGNALED;
+    signalled_ = ticket();
+  }
+  note_release();
+  ibv_send_wr* refused = nullptr;
+  const int error = ibv_post_send(pair_.get(), queue_->requests.data(), &refused);
+  metrics_.work_requests += chained_;
+  ++metrics_.doorbells;
+  posted_ += std::exchange(chained_, 0);
+  queue_->expect();
+  if (error != 0) fail({concat("the card refused a request: ", system_message(error))});
+}
+
+void QueuePair::probe() {
+  if (room() == 0) return;  // Then a completion is on its way as it is.
+  add(IBV_WR_RDMA_WRITE).wr.rdma = {peer_.flush_address, 0};
+  ring(true);
+}
+
+void QueuePair::on_send(const ibv_wc& completion) {
+  if (static_cast<std::uint32_t>(completion.wr_id) >> 2U != serial_ || owner_ == nullptr) return;
+  ++metrics_.completions;
+  completed_ = static_cast<std::uint32_t>(completion.wr_id >> 32U);
+  if (completion.status == IBV_WC_SUCCESS) {
+    note_acquire();
+    succeeded_ = completed_;
+    return owner_->on_completed();
+  }
+  const bool is_own = is_requests_own_fault(completion.status);
+  if (is_own && !culprit_) culprit_ = {completed_, completion.status};
+  if (completion.status == IBV_WC_RETRY_EXC_ERR) {
+    fail({concat("no answer from ", course_.remote.name.text(), " within WEFT_PATH_TIMEOUT")});
+  } else {
+    // A flush means that the pair was put in error, as happens when the peer has used a bad key.
+    fail({ibv_wc_status_str(completion.status), !is_own && completion.status != IBV_WC_WR_FLUSH_ERR});
+  }
+  owner_->on_fault();  // It may be waiting for the last of them.
+}
+
+void QueuePair::deliver(const ibv_wc& completion, const Buffer& buffer) {
+  if (owner_ == nullptr) return;
+  if (completion.status != IBV_WC_SUCCESS)
+    return fail({ibv_wc_status_str(completion.status), completion.status != IBV_WC_WR_FLUSH_ERR});
+  note_acquire();
+  if (completion.opcode == IBV_WC_RECV && completion.byte_len != 0)
+    owner_->on_packet({buffer.data, std::min<std::size_t>(completion.byte_len, max_packet)});
+}
+
+void QueuePair::post_again(Buffer& buffer) {
+  if (fault_) return queue_->buffers().give_back(buffer);
+  const Result<void> posted =
+      attempt([&] { post_buffer(pair_.get(), ibv_post_recv, queue_->card(), buffer, RequestKind::own_receive); });
+  if (!posted) fail({posted.message()});
+}
+
+void QueuePair::settle_credits(const ibv_wc& completion) {
+  if (owner_ != nullptr && !fault_) owner_->on_credits(ntohl(completion.imm_data), completion.byte_len != 0);
+}
+
+void QueuePair::fail(Fault fault) {
+  if (fault_) return;
+  fault_ = std::move(fault);
+  if (owner_ != nullptr) owner_->on_fault();
+}
+
+void QueuePair::hear_news() {
+  if (news_.has_failed) fail({"the card refused a request of the peer's", false});
+}
+
+void QueuePair::stop() {
+  if (stopped_at_) return;
+  if (!fault_) fault_ = Fault{};
+  ibv_qp_attr state{};
+  state.qp_state = IBV_QPS_ERR;
+  ibv_modify_qp(pair_.get(), &state, IBV_QP_STATE);  // It fails only on a card that is gone.
+  stopped_at_ = Clock::now();
+  queue_->expect();
+}
+
+bool QueuePair::is_drained() const noexcept {
+  if (!stopped_at_) return false;
+  const Clock::duration waited = Clock::now() - *stopped_at_;
+  if (address_.credits != 0) return news_.is_drained || waited > longest_receive_drain;
+  // Every chain of a pair without packets ends in a signalled request.
+  return completed_ == posted_ || waited > longest_send_drain;
+}
+
+}  // namespace weft::detail::verbs

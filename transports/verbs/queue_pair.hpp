@@ -1,0 +1,132 @@
+// One reliable queue pair, from its making to the end of its last request. It chains requests, and counts them: they
+// complete in order, so one completion speaks for all that came before it.
+#pragma once
+
+#include <weft/metrics.hpp>
+
+#include "transports/verbs/hub.hpp"
+
+namespace weft::detail::verbs {
+
+struct Fault {
+  std::string reason;
+  /// If not, it is one request's, and a new pair on this rail will do.
+  bool is_rail_fault = true;
+};
+
+class QueuePair : Immovable {
+ public:
+  /// It is called from the poller, except for `on_fault`, which should only take note.
+  class Owner {
+   public:
+    virtual void on_completed() = 0;
+    virtual void on_fault() = 0;
+    virtual void on_packet(Bytes /*packet*/) {}
+    virtual void on_credits(std::uint32_t /*immediate*/, bool /*was_packet*/) {}
+
+   protected:
+    ~Owner() = default;
+  };
+
+  struct Site {
+    Hub& hub;
+    std::shared_ptr<Card> card;
+    Course course;
+    std::uint32_t flow_label;
+    RdmaMetrics& metrics;
+  };
+
+  /// Sends that return credits need no credit themselves. At most so many can be on their way.
+  static constexpr unsigned credit_sends = 2;
+
+  /// Throws.
+  QueuePair(const Site& site, Owner& owner, bool takes_packets);
+  ~QueuePair();
+
+  [[nodiscard]] std::uint32_t number() const noexcept { return address_.number; }
+  [[nodiscard]] const PairAddress& address() const noexcept { return address_; }
+  [[nodiscard]] const PairAddress& peer() const noexcept { return peer_; }
+  [[nodiscard]] CompletionQueue& queue() const noexcept { return *queue_; }
+  /// Throws.
+  void connect(const PairAddress& theirs);
+  /// Posts receives for that many more credits, if they can be spared.
+  bool add_receives(unsigned count);
+
+  // Sending. A chain has to be rung before any other pair begins one.
+  [[nodiscard]] unsigned depth() const noexcept { return depth_; }
+  /// How many more requests the chain may take.
+  [[nodiscard]] unsigned room() const noexcept {
+    return fault_ ? 0 : std::min(depth_ - (posted_ - completed_), CompletionQueue::max_chain) - chained_;
+  }
+  [[nodiscard]] unsigned chained() const noexcept { return chained_; }
+  [[nodiscard]] unsigned max_pieces() const noexcept { return max_pieces_; }
+  [[nodiscard]] std::uint32_t max_inline() const noexcept { return max_inline_; }
+  [[nodiscard]] std::uint64_t max_message() const noexcept { return std::min(address_.max_message, peer_.max_message); }
+  ibv_send_wr& add(ibv_wr_opcode opcode) noexcept;
+  /// Gives the last request its bytes, which are copied when the chain is rung.
+  void add_inline(const std::byte* data, std::size_t size) noexcept;
+  void add_piece(const ibv_sge& piece) noexcept { last().sg_list[last().num_sge++] = piece; }
+  [[nodiscard]] ibv_send_wr& last() const noexcept { return queue_->requests[chained_ - 1]; }
+  /// Posts the chain with one doorbell. Its last request is signalled if that is asked for, or overdue.
+  void ring(bool is_signalled);
+  /// A write of no bytes. Its completion shows that the other end is there, and has had all that came before.
+  void probe();
+
+  /// The count of requests that includes the last one added.
+  [[nodiscard]] std::uint32_t ticket() const noexcept { return posted_ + chained_; }
+  [[nodiscard]] bool has_done(std::uint32_t ticket) const noexcept {
+    return static_cast<std::int32_t>(succeeded_ - ticket) >= 0;
+  }
+
+  // The end.
+  void fail(Fault fault);
+  [[nodiscard]] const std::optional<Fault>& fault() const noexcept { return fault_; }
+  /// The request that failed by its own fault, if one did.
+  struct Culprit {
+    std::uint32_t ticket;
+    ibv_wc_status status;
+  };
+  [[nodiscard]] const std::optional<Culprit>& culprit() const noexcept { return culprit_; }
+  /// Takes in what asynchronous events have said.
+  void hear_news();
+  /// Puts it in error: it takes nothing more from the peer, and its requests are flushed.
+  void stop();
+  /// After `stop`: the card is done with all its requests and receives, or has had time enough.
+  [[nodiscard]] bool is_drained() const noexcept;
+  void disown() noexcept { owner_ = nullptr; }
+
+ private:
+  friend CompletionQueue;
+  void on_send(const ibv_wc& completion);
+  void deliver(const ibv_wc& completion, const Buffer& buffer);
+  void post_again(Buffer& buffer);
+  void settle_credits(const ibv_wc& completion);
+
+  Owner* owner_;
+  RdmaMetrics& metrics_;
+  Course course_;
+  CompletionQueue* queue_ = nullptr;
+  PairNews news_;
+  Owned<ibv_qp> pair_;
+  PairAddress address_;
+  PairAddress peer_;
+  std::uint32_t serial_ = 0;
+  unsigned booked_ = 0;
+  unsigned shared_receives_ = 0;
+  List<Buffer> own_receives_;
+
+  unsigned depth_ = 0;
+  unsigned max_pieces_ = 1;
+  std::uint32_t max_inline_ = 0;
+  unsigned chained_ = 0;
+  std::uint32_t posted_ = 0;
+  std::uint32_t signalled_ = 0;
+  std::uint32_t completed_ = 0;
+  std::uint32_t succeeded_ = 0;
+
+  std::optional<Fault> fault_;
+  std::optional<Culprit> culprit_;
+  std::optional<Clock::time_point> stopped_at_;
+};
+
+}  // namespace weft::detail::verbs

@@ -1,0 +1,15 @@
+// What a verbs lane says of itself.
+#pragma once
+
+#include "transports/capabilities.hpp"
+
+namespace weft::detail::verbs {
+
+/// A route's `method`.
+enum Method : std::uint8_t { between_hosts, with_gpu };
+
+/// Without paths or routes. Its chunks are within tcp's limits too.
+Capabilities describe();
+std::vector<Route> routes_over(std::span<const Path> paths, bool has_gpus, bool peer_has_gpus);
+
+}  // namespace weft::detail::verbs

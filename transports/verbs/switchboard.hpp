@@ -1,0 +1,121 @@
+// A lane's rails, and the lines on them as they come and go. The connecting side dials.
+//
+//   Open (its queue pair)  ->
+//                          <-  Opened (its queue pair)
+//   probes, and Proven     ->
+//   Closed                <->  Closed                    whichever side finds the fault first
+//
+// A rail is up once all its lines are proven. A fault of the link takes the whole rail down, since its other lines
+// would each take as long to find out. A fault of one request costs only its line, which is dialled again at once.
+#pragma once
+
+#include "transports/verbs/bulk_line.hpp"
+#include "transports/verbs/packets.hpp"
+#include "transports/verbs/support.hpp"
+
+namespace weft::detail::verbs {
+
+class Switchboard final : Hub::Listener, Immovable {
+ public:
+  class Client : public LineSink {
+   public:
+    /// Lines or rails have come or gone. None that has gone is in use any more.
+    virtual void on_lines_changed() = 0;
+    virtual void on_line_lost(const std::string& reason) = 0;
+    /// After `close`: all work has been handed back.
+    virtual void on_lines_closed() = 0;
+
+   protected:
+    ~Client() = default;
+  };
+
+  struct Slot {
+    std::unique_ptr<Line> line;
+    std::uint32_t epoch = 0;
+    bool is_connected = false;
+    bool is_proven = false;
+  };
+  struct Rail {
+    const PortDescription* port = nullptr;  ///< Null until it is dialled.
+    std::shared_ptr<Card> card;
+    Course course;
+    RailHints hints;
+    std::vector<Slot> slots;  ///< The first is for packets.
+    bool is_up = false;
+    bool was_up = false;
+    std::string failure;  ///< The last.
+
+    [[nodiscard]] bool has_lines() const noexcept {
+      return std::ranges::any_of(slots, [](const Slot& slot) { return slot.line != nullptr; });
+    }
+  };
+
+  Switchboard(const Environment& environment, LaneSetup& setup, PacketSender& sender, Client& client,
+              RdmaMetrics& metrics);
+  ~Switchboard();
+
+  [[nodiscard]] std::span<const Rail> rails() const noexcept { return rails_; }
+  [[nodiscard]] bool has_rail() const noexcept { return std::ranges::any_of(rails_, &Rail::is_up); }
+  /// On the connecting side: whether every rail has failed at least once.
+  [[nodiscard]] bool has_tried_all() const noexcept;
+  [[nodiscard]] std::string failures() const;
+  [[nodiscard]] std::vector<std::string> remarks() const;
+  /// Null unless it is up.
+  [[nodiscard]] Line* line(std::size_t rail, std::size_t index) const noexcept {
+    const Slot& slot = rails_[rail].slots[index];
+    return rails_[rail].is_up && slot.is_proven ? slot.line.get() : nullptr;
+  }
+
+  /// False if it is malformed.
+  bool on(RecordType type, Bytes body);
+  /// Ends the paths, and dials no more. The lines for packets stay until this is destroyed.
+  void close();
+
+ private:
+  class Dialer;
+  struct Retired {
+    std::unique_ptr<Line> line;
+    LineId id;
+    bool is_shut_at_peer;
+  };
+
+  bool on(const Open& record);
+  void on(const Opened& record);
+  void on(const Closed& record, Bytes reason);
+  void on_bell() override;
+  [[nodiscard]] Slot* find(const LineId& id) noexcept;
+
+  void set_up(std::size_t rail, std::size_t port, const PortAddress& remote, const RailHints& hints);
+  void start_dialling(std::size_t rail);
+  Line& make_line(const LineId& id, std::uint32_t flow_label);
+  void dial_lines(std::size_t rail);
+  void retire(std::size_t rail, std::size_t index, const Fault& fault);
+  void fail_rail(std::size_t rail, const std::string& reason);
+
+  void review_soon() noexcept { environment_.loop.defer(review_); }
+  void review();
+  void review_rail(std::size_t rail);
+  void review_retired();
+
+  Environment environment_;
+  Hub& hub_;
+  std::vector<PortDescription> ports_;
+  std::unique_ptr<PortOffer> offer_;  // On the connecting side, as is the plan.
+  std::optional<RailPlan> plan_;
+  PacketSender& sender_;
+  Client& client_;
+  RdmaMetrics& metrics_;
+
+  std::vector<Rail> rails_;
+  std::vector<std::uint64_t> events_seen_;
+  std::vector<std::unique_ptr<Dialer>> dialers_;
+  std::vector<Retired> retired_;
+  std::vector<std::string> losses_;
+  bool has_changed_ = false;
+  bool is_closing_ = false;
+  bool has_closed_ = false;
+  Deferred review_{Callback::to<&Switchboard::review>(this)};
+  Timer drain_timer_{Callback::to<&Switchboard::review>(this), Timer::Kind::quiet};
+};
+
+}  // namespace weft::detail::verbs

@@ -1,0 +1,122 @@
+// What a verbs lane sends besides RDMA: numbered packets of records. Any rail may carry a packet, and so may tcp.
+//
+// A packet is its 8-byte number, and records. A record is a head and `size` bytes, padded to a multiple of 8.
+#pragma once
+
+#include "engine/memory/key_table.hpp"
+#include "transports/verbs/ports.hpp"
+
+namespace weft::detail::verbs {
+
+inline constexpr std::size_t max_packet = 16 * kib + 256;
+inline constexpr std::size_t max_record = max_packet - 16;
+
+enum class RecordType : std::uint32_t {
+  frame,
+  // For the switchboard.
+  open,
+  opened,
+  proven,
+  closed,
+  // For the directory.
+  ask,        ///< A `Handle`.
+  tell,       ///< A `Tell`, its doors, and why some are missing.
+  heard,      ///< How many tells the sender has had, in 8 bytes.
+  flush_gpu,  ///< A `Handle`: what was written through it has to be made visible to kernels.
+  // For the lane.
+  verdict,  ///< The connecting side has a rail, or has given up waiting. Why it has none follows.
+  welcome,  ///< The answer.
+  no_tcp,   ///< The network under the tcp connection has died, and the sender goes on without.
+  goodbye,
+};
+
+struct RecordHead {
+  RecordType type;
+  std::uint32_t size;
+};
+
+/// One queue pair, and what the other end has to know to use it.
+struct PairAddress {
+  std::uint32_t number = 0;
+  std::uint32_t first_packet = 0;
+  std::uint32_t flow_label = 0;
+  std::uint32_t max_message = 0;
+  /// A word that the other end may read, which pushes its earlier writes out of the card and into memory.
+  std::uint64_t flush_address = 0;
+  std::uint32_t flush_key = 0;
+  std::uint16_t credits = 0;
+  std::uint8_t max_reads = 0;
+  std::uint8_t unused = 0;
+};
+static_assert(sizeof(PairAddress) == 32);
+
+/// A line is a queue pair's place on a rail. The first of each rail carries packets, and the others are its paths.
+struct LineId {
+  std::uint16_t rail = 0;
+  std::uint16_t index = 0;
+  std::uint32_t epoch = 0;  ///< Counts the queue pairs that have been in that place.
+};
+
+struct Open {
+  static constexpr RecordType type = RecordType::open;
+  LineId line;
+  PairAddress pair;
+  PortAddress port;
+  std::uint64_t min_chunk = 0;
+  std::uint16_t offered_port = 0;
+  std::uint16_t put_paths = 0;
+  std::uint16_t read_paths = 0;
+  std::uint16_t unused = 0;
+};
+
+struct Opened {
+  static constexpr RecordType type = RecordType::opened;
+  LineId line;
+  PairAddress pair;
+};
+
+/// The connecting side's first request has completed.
+struct Proven {
+  static constexpr RecordType type = RecordType::proven;
+  LineId line;
+};
+
+/// The sender's queue pair takes nothing more. Each side sends one for each epoch. The reason follows.
+struct Closed {
+  static constexpr RecordType type = RecordType::closed;
+  LineId line;
+  std::uint64_t is_rail_fault = 0;
+};
+
+/// The way into one stretch of the memory behind a key, on one rail.
+struct Door {
+  std::uint64_t end = 0;   ///< It leads to the offsets from the last door's end to this.
+  std::uint64_t base = 0;  ///< What to add to an offset to get the card's address.
+  std::uint32_t key = 0;
+  std::uint32_t rail = 0;
+};
+
+struct Tell {
+  static constexpr RecordType type = RecordType::tell;
+  static constexpr std::uint8_t no_rail = 0xff;
+  Handle handle;
+  std::uint64_t size = 0;
+  std::uint32_t rails = 0;  ///< A bit for each that the answer covers. One without doors cannot reach the memory.
+  std::uint32_t doors = 0;
+  Refusal refusal = Refusal::none;
+  Access access = Access::none;
+  std::uint8_t needs_gpu_flush = 0;
+  std::uint8_t atomic_rail = no_rail;
+  std::array<std::uint8_t, 4> unused{};
+};
+static_assert(sizeof(Tell) == 40 && PortOffer::max_ports <= 32);
+
+/// The immediate data of every send: the credits that it returns, and whether it has used the sender's last.
+inline constexpr std::uint32_t credit_bits = 0xffff, starved_bit = 0x10000;
+
+/// A reason that a peer has sent, made fit for a terminal.
+inline std::string reason_in(Bytes bytes) {
+  return WireText<400>{std::string_view{reinterpret_cast<const char*>(bytes.data()), bytes.size()}}.text();
+}
+
+}  // namespace weft::detail::verbs

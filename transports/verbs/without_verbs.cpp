@@ -1,0 +1,21 @@
+// Stands for the lane in a build without libibverbs. With no cards, nothing else is asked for.
+#include "transports/verbs/support.hpp"
+
+namespace weft::detail::verbs {
+
+std::shared_ptr<Cards> find_cards() { return nullptr; }
+
+std::string why_no_cards() { return "Weft was built without libibverbs. Install libibverbs-dev, and build it again."; }
+
+std::vector<PortDescription> list_ports(Cards& /*cards*/, const Config& /*config*/) { return {}; }
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the signatures are those of the real lane.
+std::shared_ptr<Hub> make_hub(EventLoop& /*loop*/, std::shared_ptr<Cards> /*cards*/) { return nullptr; }
+
+std::unique_ptr<StartingLane> make_lane(const Environment& /*environment*/, std::unique_ptr<Lane> /*tcp*/,
+                                        LaneSetup /*setup*/) {
+  Error{Errc::unreachable, why_no_cards()}.raise();
+}
+// NOLINTEND(performance-unnecessary-value-param)
+
+}  // namespace weft::detail::verbs
