@@ -27,6 +27,19 @@ class BufferPool : Immovable {
     buffer.used = 0;
     return buffer;
   }
+  /// One that `card` can reach. At the locked-memory limit, only those that it knows already will do. Throws.
+  Buffer& take(Card& card) {
+    if (free_.empty()) grow();
+    try {
+      free_.front().slab->on(card);
+    } catch (const Exception&) {
+      const auto known =
+          std::ranges::find_if(free_, [&](const Buffer& each) { return each.slab->find(card) != nullptr; });
+      if (known == free_.end()) throw;
+      give_back(*known);
+    }
+    return take();
+  }
   /// The last one back is the next one out, so that few stay in the cache.
   void give_back(Buffer& buffer) noexcept {
     buffer.unlink();
@@ -42,10 +55,14 @@ class BufferPool : Immovable {
   struct Slab {
     explicit Slab(std::size_t count) : memory(Mapping::anonymous(count * max_packet)), buffers(count) {}
 
-    const Registration& on(Card& card) {
+    [[nodiscard]] const Registration* find(const Card& card) const noexcept {
       for (const auto& [known, registration] : registrations) {
-        if (known.get() == &card) return registration;
+        if (known.get() == &card) return &registration;
       }
+      return nullptr;
+    }
+    const Registration& on(Card& card) {
+      if (const Registration* known = find(card)) return *known;
       Registration made = card.enrol(memory.data(), buffers.size() * max_packet, IBV_ACCESS_LOCAL_WRITE);
       return registrations.emplace_back(card.shared_from_this(), std::move(made)).second;
     }

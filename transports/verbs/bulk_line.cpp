@@ -140,9 +140,10 @@ ibv_sge BulkLine::reach(Job& job, std::byte* data, std::uint64_t size) {
 }
 
 ibv_sge BulkLine::bounce(Job& job, std::byte* data, std::uint64_t size) {
-  if (job.buffers.empty() || job.buffers.back().used + size > bounce_size) job.buffers.push_back(buffers_.take());
+  Card& card = pair().queue().card();
+  if (job.buffers.empty() || job.buffers.back().used + size > bounce_size) job.buffers.push_back(buffers_.take(card));
   Buffer& buffer = job.buffers.back();
-  const ibv_sge piece = buffer.piece(pair().queue().card(), buffer.used, size);
+  const ibv_sge piece = buffer.piece(card, buffer.used, size);
   std::byte* copy = buffer.data + std::exchange(buffer.used, buffer.used + size);
   if (job.chunk->direction == Direction::write) {
     std::memcpy(copy, data, size);
@@ -157,8 +158,9 @@ void BulkLine::chain_atomic(Job& job) {
   const AtomicRequest& request = job.request;
   const std::uint64_t offset = job.atomic->offset;
   const Door& door = *job.target->door(rail_, offset);
-  job.buffers.push_back(buffers_.take());
-  const ibv_sge result = job.buffers.back().piece(pair().queue().card(), 0, sizeof request.operand);
+  Card& card = pair().queue().card();
+  job.buffers.push_back(buffers_.take(card));
+  const ibv_sge result = job.buffers.back().piece(card, 0, sizeof request.operand);
   const bool is_add = request.kind == AtomicKind::add;
   pair().add(is_add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP).wr.atomic = {
       door.base + offset, is_add ? request.operand : request.expected, is_add ? 0 : request.operand, door.key};

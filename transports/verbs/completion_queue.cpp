@@ -78,7 +78,7 @@ void CompletionQueue::post_receive(Buffer& buffer) {
 }
 
 void CompletionQueue::promise(unsigned count) {
-  while (posted_ < promised_ + count) post_receive(buffers_.take());
+  while (posted_ < promised_ + count) post_receive(buffers_.take(*card_));
   promised_ += count;
 }
 

@@ -10,23 +10,30 @@ namespace weft::detail::verbs {
 class PacketLine final : public Line {
  public:
   PacketLine(const QueuePair::Site& site, const Wiring& wiring)
-      : Line(site, wiring, true), window_(pair().address().credits) {}
+      : Line(site, wiring, true), window_(pair().address().credits), spare_(site.hub.buffers.take(*site.card)) {}
+  ~PacketLine() override {
+    pair().stop();
+    pair().queue().buffers().give_back(spare_);
+  }
 
   /// Adds it to the pair's chain, unless there is no credit or no room.
   bool try_add(Buffer& packet) {
     QueuePair& mine = pair();
     const std::uint64_t credits = mine.peer().credits + returned_ - spent_;
     if (credits == 0 || mine.room() <= 1) return false;  // The last place is for credits, or a probe.
-    ibv_sge piece{};
+    Card& card = mine.queue().card();
     const bool is_inline = packet.used <= mine.max_inline();
-    try {
-      if (!is_inline) piece = packet.piece(mine.queue().card(), 0, packet.used);
-    } catch (const Exception& failure) {
-      mine.fail({failure.what()});
-      return false;
-    }
+    const bool is_copied = !is_inline && !attempt([&] { return packet.piece(card, 0, packet.used); });
+    if (is_copied && is_spare_out_) return false;
     add_send(credits == 1 ? starved_bit : 0);
-    is_inline ? mine.add_inline(packet.data, packet.used) : mine.add_piece(piece);
+    if (is_copied) {
+      put_bytes(spare_.data, {packet.data, packet.used});
+      spare_.ticket = mine.ticket();
+      is_spare_out_ = true;
+      mine.last().send_flags |= IBV_SEND_SIGNALED;
+    }
+    is_inline ? mine.add_inline(packet.data, packet.used)
+              : mine.add_piece((is_copied ? spare_ : packet).piece(card, 0, packet.used));
     packet.ticket = mine.ticket();
     ++spent_;
     return true;
@@ -53,6 +60,7 @@ class PacketLine final : public Line {
 
   void on_completed() override {
     note_completion();
+    is_spare_out_ &= !pair().has_done(spare_.ticket);
     if (is_return_due()) loop_.defer(return_credits_);
     sink_.on_send_progress();
   }
@@ -66,6 +74,9 @@ class PacketLine final : public Line {
   }
 
   unsigned window_;
+  /// At the locked-memory limit, packets that the card cannot reach go through here, one at a time.
+  Buffer& spare_;
+  bool is_spare_out_ = false;
   unsigned owed_ = 0;
   std::uint64_t returned_ = 0;
   std::uint64_t spent_ = 0;

@@ -81,7 +81,7 @@ void QueuePair::connect(const PairAddress& theirs) {
   connect_pair(pair_.get(), course_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
   // The other side sends nothing before it has heard that this side is connected.
   for (unsigned count = booked_ - depth_; count != 0; --count) {
-    own_receives_.push_back(queue_->buffers().take());
+    own_receives_.push_back(queue_->buffers().take(queue_->card()));
     post_buffer(pair_.get(), ibv_post_recv, queue_->card(), own_receives_.back(), RequestKind::own_receive);
   }
 }
