@@ -62,6 +62,8 @@ class LaneSink {
   /// The frames up to `mark` have left, and would arrive even if this process stopped driving its worker.
   virtual void on_sent(std::uint64_t mark) = 0;
   virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
+  /// A chunk that `abandon` could not free has let go of its local bytes, ahead of its completion.
+  virtual void on_released(Chunk& /*chunk*/) {}
   /// The paths or routes in the capabilities have changed.
   virtual void on_change() = 0;
   virtual void on_path_lost(const std::string& reason) = 0;
@@ -104,7 +106,7 @@ class Lane : Immovable {
   virtual void post(Chunk& chunk) = 0;
   /// While it is corked, a lane may hold chunks back so as to start them together.
   virtual void cork(bool /*is_corked*/) {}
-  /// Gives up on a posted chunk. True if its local bytes and segments are free now; if not, its completion says so.
+  /// Gives up on a posted chunk. True if its local bytes and segments are free now; if not, the sink hears when.
   virtual bool abandon(Chunk& chunk) = 0;
 
   /// The next frame names this window of ours, so the peer is about to use it.

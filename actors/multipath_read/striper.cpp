@@ -127,6 +127,12 @@ void Striper::on(Chunk& chunk, ChunkStatus status) {
   transfer.review(transfer.outcome_ != Transfer::Outcome::success);
 }
 
+void Striper::on_released(Chunk& chunk) {
+  auto& piece = static_cast<Piece&>(chunk);
+  piece.holds_buffer = false;
+  piece.transfer->review(true);
+}
+
 void Striper::on_change() {
   picker_.on_change();
   pump();

@@ -15,6 +15,7 @@ class Striper : Immovable {
   /// Starts no more of it, and abandons what is in flight.
   void stop(Transfer& transfer);
   void on(Chunk& chunk, ChunkStatus status);
+  static void on_released(Chunk& chunk);
   void on_change();
   /// Posts nothing from now on.
   void close() noexcept { is_closed_ = true; }

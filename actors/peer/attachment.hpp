@@ -18,6 +18,7 @@ class Peer::Attachment final : public LaneSink {
   void on_room() override { peer_.outbox.on_room(); }
   void on_sent(std::uint64_t mark) override { peer_.messenger.on_sent(mark); }
   void on_chunk(Chunk& chunk, ChunkStatus status) override { striper.on(chunk, status); }
+  void on_released(Chunk& chunk) override { Striper::on_released(chunk); }
   void on_change() override {
     peer_.select();
     striper.on_change();

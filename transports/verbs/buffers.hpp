@@ -46,6 +46,10 @@ class BufferPool : Immovable {
     free_.push_front(buffer);
   }
   void give_back(List<Buffer>& buffers) noexcept { free_.splice(free_.begin(), buffers); }
+  /// Whether buffers may be set aside before they are needed.
+  [[nodiscard]] bool has_plenty() const noexcept {
+    return slabs_.size() * slab_buffers_ * max_packet < 16 * mib && !locked_memory_limit();
+  }
   /// No slab may be larger than what a card registers at once.
   void fit(const Card& card) noexcept {
     slab_buffers_ = std::clamp<std::uint64_t>(card.limits().max_mr_size / max_packet, 1, slab_buffers_);

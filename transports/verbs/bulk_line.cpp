@@ -55,7 +55,9 @@ bool BulkLine::has_room_for(const Job& job) const noexcept {
 void BulkLine::flush() {
   while (!queued_.empty()) {
     Job& job = queued_.front();
-    if (!has_room_for(job)) ring();
+    // A read pushes only the writes that take its own way over PCIe, so a GPU's have a chain to themselves.
+    const Descriptor* gpu_target = job.target->is_gpu != 0 ? job.target.get() : nullptr;
+    if (std::exchange(gpu_target_, gpu_target) != gpu_target || !has_room_for(job)) ring();
     if (!has_room_for(job)) return;
     chain(job);
     if (job.rest.bytes == 0) chained_.push_back(*pop_front(queued_));
@@ -105,7 +107,10 @@ void BulkLine::chain_piece(Job& job) {
   last_job_ = is_inline ? nullptr : &job;
   last_size_ += size;
   chain_bytes_ += size;
-  has_writes_ |= is_write;
+  if (is_write) {
+    const bool reads_back = gpu_target_ != nullptr && allows(gpu_target_->access, Access::read);
+    flush_at_ = reads_back ? Place{door->base + offset + size - 1, door->key} : flush_word();
+  }
 
   rest.bytes -= size;
   rest.skip += size;
@@ -172,16 +177,17 @@ void BulkLine::chain_atomic(Job& job) {
 void BulkLine::ring() {
   QueuePair& mine = pair();
   // Jobs that have added nothing still need a completion to wait for.
-  if (has_writes_ || (mine.chained() == 0 && !chained_.empty())) {
+  if (flush_at_ || (mine.chained() == 0 && !chained_.empty())) {
     const Card& card = mine.queue().card();
-    mine.add(IBV_WR_RDMA_READ).wr.rdma = {mine.peer().flush_address, mine.peer().flush_key};
+    const Place place = flush_at_.value_or(flush_word());
+    mine.add(IBV_WR_RDMA_READ).wr.rdma = {place.address, place.key};
     mine.add_piece(card.flush_word().piece(card.flush_data(), 1));
   }
   for (Job& job : chained_) job.done_at = mine.ticket();
   posted_.splice(posted_.end(), chained_);
   mine.ring(true);
   chain_bytes_ = 0;
-  has_writes_ = false;
+  flush_at_.reset();
   last_job_ = nullptr;
 }
 
@@ -209,7 +215,9 @@ void BulkLine::complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcom
   const Ref<const Descriptor> target = std::move(job.target);
   delete &job;  // Its registrations end before the buffer goes back to its owner.
   if (detour_) sink_.on_detour(std::exchange(detour_, {}).message());
-  atomic != nullptr ? sink_.on_atomic(*atomic, outcome, before) : sink_.on_moved(*chunk, *target, status);
+  if (atomic == nullptr) return sink_.on_moved(*chunk, *target, status);
+  const bool may_go_again = status == ChunkStatus::path_lost && outcome == LaneAtomic::Outcome::declined;
+  sink_.on_atomic(*atomic, may_go_again ? std::nullopt : std::optional{outcome}, before);
 }
 
 bool BulkLine::abandon(Chunk& chunk) {
@@ -217,8 +225,9 @@ bool BulkLine::abandon(Chunk& chunk) {
   BulkLine& line = job.line;
   if (job.rest.bytes != 0) job.status = ChunkStatus::dropped;
   job.rest = {};
-  if (job.has_begun && !line.patience_.is_set()) line.loop_.set(line.patience_, patience);
-  return !job.has_begun;
+  const bool is_free = !job.has_begun || job.is_released;
+  if (!is_free && !line.patience_.is_set()) line.loop_.set(line.patience_, patience);
+  return is_free;
 }
 
 void BulkLine::check_abandoned() {
@@ -238,9 +247,8 @@ bool BulkLine::give_back(bool is_shut_at_peer, ChunkStatus status) {
   List<Job> free;
   for (auto at = posted_.begin(); at != posted_.end();) {
     Job& job = *at++;
-    const bool is_harmless =
-        job.chunk != nullptr && (job.chunk->direction == Direction::read || job.chunk->is_abandoned);
-    if (job.has_begun && !is_harmless && !is_shut_at_peer) continue;
+    const bool is_read = job.chunk != nullptr && job.chunk->direction == Direction::read;
+    if (job.has_begun && !is_read && !is_shut_at_peer) continue;
     job.unlink();
     free.push_back(job);
   }
@@ -253,6 +261,11 @@ bool BulkLine::give_back(bool is_shut_at_peer, ChunkStatus status) {
       detour_ = make_error(Errc::unreachable, "a card failed on this memory: ", ibv_wc_status_str(culprit->status));
     complete(*job, is_culprit && !is_door_shut ? ChunkStatus::unusable : status,
              may_be_applied ? LaneAtomic::Outcome::in_doubt : LaneAtomic::Outcome::declined);
+  }
+  for (Job& job : posted_) {
+    job.registrations.clear();
+    if (job.chunk != nullptr && !std::exchange(job.is_released, true) && job.chunk->is_abandoned)
+      sink_.on_released(*job.chunk);
   }
   return posted_.empty();
 }

@@ -50,6 +50,7 @@ class BulkLine final : public Line {
     SegmentRange rest;
     ChunkStatus status = ChunkStatus::done;
     bool has_begun = false;
+    bool is_released = false;  // The card is done with it, and it only waits for the peer to shut its end.
     // Tickets: before its first request, of its last, and of the end of that chain.
     std::uint32_t before = 0;
     std::uint32_t last = 0;
@@ -59,6 +60,13 @@ class BulkLine final : public Line {
     PoolVector<Registration> registrations;
   };
 
+  /// In the peer's memory.
+  struct Place {
+    std::uint64_t address;
+    std::uint32_t key;
+  };
+
+  [[nodiscard]] Place flush_word() const noexcept { return {pair().peer().flush_address, pair().peer().flush_key}; }
   [[nodiscard]] bool has_room_for(const Job& job) const noexcept;
   void chain(Job& job);
   void chain_piece(Job& job);
@@ -78,7 +86,8 @@ class BulkLine final : public Line {
   List<Job> posted_;
   // Of the chain that is being built.
   std::uint64_t chain_bytes_ = 0;
-  bool has_writes_ = false;
+  std::optional<Place> flush_at_;  // If it has writes.
+  const Descriptor* gpu_target_ = nullptr;
   const Job* last_job_ = nullptr;  // Whose last request may take another piece.
   std::uint64_t last_size_ = 0;
   Error detour_;

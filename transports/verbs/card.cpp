@@ -11,6 +11,17 @@
 namespace weft::detail::verbs {
 namespace {
 
+/// Asking for the process id would be a system call for each rendezvous.
+unsigned forks_so_far() noexcept {
+  static std::atomic<unsigned> forks{0};
+  [[maybe_unused]] static const int hooked = ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
+
+void close_card(Card* card) {
+  if (!card->is_inherited()) delete card;
+}
+
 class DeviceList : Immovable {
  public:
   // Asking libibverbs on a machine without RDMA has the kernel look for modules, which takes milliseconds.
@@ -29,7 +40,7 @@ class DeviceList : Immovable {
 
 }  // namespace
 
-Card::Card(ibv_device* device) : context_(ibv_open_device(device)) {
+Card::Card(ibv_device* device) : forks_(forks_so_far()), context_(ibv_open_device(device)) {
   if (!context_) {
     make_error(Errc::unreachable, "it cannot be opened: ", system_message(errno),
                ". Check the rights on /dev/infiniband")
@@ -49,8 +60,11 @@ Card::Card(ibv_device* device) : context_(ibv_open_device(device)) {
   static_cast<void>(make_pair(domain(), wishes));
 
   flush_page_ = Mapping::anonymous(cache_line);
+  // As the first, it has no shift. Providers copy small reads to their local address themselves.
   flush_registration_ = enrol(flush_page_.data(), cache_line, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
-  if ((limits_.device_cap_flags & IBV_DEVICE_MEM_WINDOW) != 0 && limits_.max_mw > 0)
+  // Some drivers claim windows that their provider does not offer.
+  if ((limits_.device_cap_flags & IBV_DEVICE_MEM_WINDOW) != 0 && limits_.max_mw > 0 &&
+      Owned<ibv_mw>{ibv_alloc_mw(domain(), IBV_MW_TYPE_1)})
     binder_ = std::make_unique<Binder>(domain());
 }
 
@@ -83,38 +97,43 @@ Registration Card::enrol(std::byte* data, std::size_t size, unsigned access, con
   refuse(context(), concat("register ", gpu != nullptr ? "a piece" + no_dma_buf : "memory"), error);
 }
 
-void Card::note(const ibv_async_event& event) {
+bool Card::is_inherited() const noexcept { return forks_ != forks_so_far(); }
+
+/// Says whether the listeners have to hear of it.
+bool Card::note(const ibv_async_event& event) {
+  // A pair cannot be destroyed before its event is acknowledged. The binder's has no news.
   const auto news = [&] { return static_cast<PairNews*>(event.element.qp->qp_context); };
   switch (event.event_type) {
-    // The pair cannot be destroyed before its event is acknowledged. The binder's has no news.
     case IBV_EVENT_QP_LAST_WQE_REACHED:
       if (news() != nullptr) news()->is_drained = true;
-      break;
+      return false;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
       if (news() != nullptr) news()->has_failed = true;
-      break;
+      return true;
     case IBV_EVENT_DEVICE_FATAL:
     case IBV_EVENT_CQ_ERR:
     case IBV_EVENT_SRQ_ERR:
       is_dead_ = true;
-      break;
+      [[fallthrough]];
+    case IBV_EVENT_PORT_ACTIVE:
+    case IBV_EVENT_PORT_ERR:
+    case IBV_EVENT_GID_CHANGE:
+      ++port_events_;
+      return true;
     default:
-      break;  // Of a port: each listener asks for its state.
+      return false;
   }
 }
 
 void Card::read_events() {
   const std::scoped_lock lock{listeners_mutex_};
   bool has_news = false;
-  for (ibv_async_event event{}; ibv_get_async_event(context(), &event) == 0; has_news = true) {
-    note(event);
-    ibv_ack_async_event(&event);
-  }
-  if (errno != EAGAIN && errno != EINTR) has_news = is_dead_ = true;
+  for (ibv_async_event event{}; ibv_get_async_event(context(), &event) == 0; ibv_ack_async_event(&event))
+    has_news |= note(event);
+  if (errno != EAGAIN && errno != EINTR) has_news = note({.element = {}, .event_type = IBV_EVENT_DEVICE_FATAL});
   if (!has_news) return;
-  ++events_;
   for (const int bell : bells_) ring_event_fd(bell);
 }
 
@@ -136,7 +155,7 @@ std::vector<PortDescription> Cards::ports(const Config& config) {
     const std::string name = ibv_get_device_name(device);
     const Result<void> described = attempt([&] {
       std::shared_ptr<Card>& card = open_[name];
-      if (!card || card->is_dead()) card = std::make_shared<Card>(device);
+      if (!card || card->is_dead() || card->is_inherited()) card = {new Card{device}, close_card};
       for (PortDescription& port : describe_ports(card->context(), config)) found.push_back(std::move(port));
     });
     if (described) continue;

@@ -51,17 +51,20 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   /// Held while a region or a key is registered, so that two workers do not both do it.
   std::mutex registering;
 
-  /// Takes and acknowledges the asynchronous events, and rings every listener's bell if there were any.
+  /// Takes and acknowledges the asynchronous events, and rings every listener's bell if any was news.
   void read_events();
   void add_listener(int bell);
   void remove_listener(int bell);
-  /// Goes up with each event, so a listener can tell whether to look again.
-  [[nodiscard]] std::uint64_t events() const noexcept { return events_; }
+  /// Goes up with each event of a port or of the whole device. Asking a port for its state is slow.
+  [[nodiscard]] std::uint64_t port_events() const noexcept { return port_events_; }
+  /// Whether this process is a forked child of the one that opened it, whose objects it must leave alone.
+  [[nodiscard]] bool is_inherited() const noexcept;
   [[nodiscard]] bool is_dead() const noexcept { return is_dead_; }
 
  private:
-  void note(const ibv_async_event& event);
+  bool note(const ibv_async_event& event);
 
+  unsigned forks_;
   Owned<ibv_context> context_;
   Owned<ibv_pd> domain_;
   ibv_device_attr limits_{};
@@ -72,7 +75,7 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
 
   std::mutex listeners_mutex_;
   std::vector<int> bells_;
-  std::atomic<std::uint64_t> events_{0};
+  std::atomic<std::uint64_t> port_events_{0};
   std::atomic<bool> is_dead_{false};
 };
 

@@ -23,14 +23,17 @@ class CardAtomics : Immovable {
     while (!queue_.empty() && queue_.front().key == key) pop_front(queue_)->on_outcome(Outcome::declined, 0);
   }
 
-  void on_outcome(LaneAtomic& atomic, LaneAtomic::Outcome outcome, std::uint64_t before) {
-    if (--in_flight_ == 0) is_swapping_ = false;
+  void on_outcome(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) {
     // A card has no swap, so it compares with the last value seen until that holds.
     const bool has_missed = atomic.request.kind == AtomicKind::swap && outcome == Outcome::applied &&
                             std::exchange(atomic.request.expected, before) != before;
-    if (has_missed) queue_.push_front(atomic);
+    if (!outcome || has_missed) again_.push_back(atomic);
+    if (--in_flight_ == 0) {
+      is_swapping_ = false;
+      queue_.splice(queue_.begin(), again_);
+    }
     pump_soon();
-    if (!has_missed) atomic.on_outcome(outcome, before);
+    if (outcome && !has_missed) atomic.on_outcome(*outcome, before);
   }
 
   void close() noexcept {
@@ -75,6 +78,7 @@ class CardAtomics : Immovable {
   Directory& directory_;
   const Switchboard& board_;
   List<LaneAtomic> queue_;
+  List<LaneAtomic> again_;  // They go ahead of the queue, once none is in flight.
   unsigned in_flight_ = 0;
   const BulkLine* last_line_ = nullptr;
   bool is_swapping_ = false;

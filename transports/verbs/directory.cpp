@@ -69,12 +69,14 @@ void Teller::tell(const Handle& handle) {
 void Teller::describe(const KeyTable::Pin& pin, Tell& head, Openings& openings, Error& failure) {
   head.size = pin->size;
   head.access = pin->access;
+  head.is_gpu = static_cast<std::uint8_t>(pin->gpu != nullptr);
   head.needs_gpu_flush =
       static_cast<std::uint8_t>(pin->gpu != nullptr && Gpus::get()->needs_rdma_flush(pin->gpu->device));
   const std::span<const Switchboard::Rail> rails = board_.rails();
   for (std::uint32_t index = 0; index < rails.size(); ++index) {
     const Switchboard::Rail& rail = rails[index];
-    if (!rail.was_up && !rail.has_lines()) continue;
+    // The peer asks again for a rail that comes later, but not for the one that applies atomics.
+    if (!rail.has_lines() && !(rail.was_up && environment_.config.has_card_atomics)) continue;
     head.rails |= 1U << index;
     const bool has_atomics = environment_.config.has_card_atomics && pin->gpu == nullptr &&
                              environment_.rdma->cards->may_apply_atomics(*rail.card);

@@ -14,7 +14,9 @@ class LineSink {
   /// A line for packets has credits or room again, or has had sends acknowledged.
   virtual void on_send_progress() = 0;
   virtual void on_moved(Chunk& chunk, const Descriptor& target, ChunkStatus status) = 0;
-  virtual void on_atomic(LaneAtomic& atomic, LaneAtomic::Outcome outcome, std::uint64_t before) = 0;
+  virtual void on_released(Chunk& chunk) = 0;
+  /// With no outcome, it was not applied, and another line may take it.
+  virtual void on_atomic(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) = 0;
   /// The peer's card has refused a door of `target`.
   virtual void on_shut_door(const Descriptor& target) = 0;
   /// A slower way has to stand in.

@@ -109,6 +109,7 @@ void Opening::close() noexcept {
 }
 
 void Opening::end() noexcept {
+  if (card_->is_inherited()) return;
   close();
   release();
 }

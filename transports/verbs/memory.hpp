@@ -29,7 +29,9 @@ class EnrolledRegion final : public Counted, MemoryAttachment {
 
  private:
   EnrolledRegion(const RegionState& region, Card& card, RdmaMetrics& metrics);
-  void end() noexcept override { release(); }
+  void end() noexcept override {
+    if (!card_->is_inherited()) release();
+  }
 
   std::shared_ptr<Card> card_;
   const std::byte* data_;

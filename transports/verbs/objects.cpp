@@ -23,12 +23,17 @@ std::uint8_t timeout_code(std::chrono::nanoseconds whole) {
 
 }  // namespace
 
+std::optional<std::uint64_t> locked_memory_limit() noexcept {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return std::nullopt;
+  return limit.rlim_cur;
+}
+
 void refuse(const ibv_context* device, std::string_view what, int error_number) {
   std::string advice;
-  rlimit limit{};
   const bool may_be_limit = error_number == ENOMEM || error_number == EPERM || error_number == EAGAIN;
-  if (may_be_limit && ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    advice = concat(". The locked-memory limit is ", size_text(limit.rlim_cur),
+  if (const auto limit = locked_memory_limit(); limit && may_be_limit) {
+    advice = concat(". The locked-memory limit is ", size_text(*limit),
                     ": raise it with `ulimit -l unlimited`, systemd's LimitMEMLOCK or Docker's --ulimit memlock=-1");
   }
   make_error(Errc::out_of_resources, ibv_get_device_name(device->device), " cannot ", what, ": ",
@@ -48,6 +53,7 @@ Course Course::from(ibv_context* device, const PortDescription& port, const Port
   return {.port = port.number,
           .gid_index = gid_index,
           .max_message = state.max_msg_sz,
+          .needs_global_route = port.address.fabric != Fabric::infiniband || (state.flags & IBV_QPF_GRH_REQUIRED) != 0,
           .local = port.address,
           .remote = remote,
           .service_level = static_cast<std::uint8_t>(config.service_level),
@@ -60,7 +66,7 @@ ibv_ah_attr Course::address(std::uint32_t flow_label) const noexcept {
   way.dlid = remote.lid;
   way.sl = service_level;
   way.port_num = port;
-  way.is_global = static_cast<std::uint8_t>(local.fabric != Fabric::infiniband || remote.lid == 0);
+  way.is_global = static_cast<std::uint8_t>(needs_global_route || remote.lid == 0);
   std::ranges::copy(remote.gid, std::begin(way.grh.dgid.raw));
   way.grh.sgid_index = static_cast<std::uint8_t>(gid_index);
   way.grh.flow_label = flow_label;
@@ -95,6 +101,7 @@ void connect_pair(ibv_qp* pair, const Course& course, const PairAddress& mine, c
   go(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
 
   state.ah_attr = course.address(mine.flow_label);
+  if (theirs.needs_global_route != 0) state.ah_attr.is_global = 1;
   state.path_mtu =
       static_cast<ibv_mtu>(std::clamp<int>(std::min(course.local.mtu, course.remote.mtu), IBV_MTU_256, IBV_MTU_4096));
   state.dest_qp_num = theirs.number;
@@ -106,7 +113,8 @@ void connect_pair(ibv_qp* pair, const Course& course, const PairAddress& mine, c
 
   state.sq_psn = mine.first_packet;
   state.timeout = timeout_code(course.timeout);
-  state.retry_cnt = state.rnr_retry = retries;
+  state.retry_cnt = retries;
+  state.rnr_retry = 7;  // For ever: a peer that says "not ready" is there.
   go(IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 

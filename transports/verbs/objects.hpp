@@ -23,6 +23,9 @@ struct Destroy {
 template <class Object>
 using Owned = std::unique_ptr<Object, Destroy>;
 
+/// Nothing if there is none.
+std::optional<std::uint64_t> locked_memory_limit() noexcept;
+
 /// Throws "DEVICE cannot WHAT: reason", and names the locked-memory limit where that may be the cause.
 [[noreturn]] void refuse(const ibv_context* device, std::string_view what, int error_number);
 
@@ -38,6 +41,7 @@ struct Course {
   std::uint8_t port = 1;
   int gid_index = 0;
   std::uint32_t max_message = 0;
+  bool needs_global_route = false;  ///< Even on InfiniBand, as a virtual function does.
   PortAddress local;
   PortAddress remote;
   std::uint8_t service_level = 0;

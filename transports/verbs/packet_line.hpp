@@ -40,9 +40,6 @@ class PacketLine final : public Line {
   }
 
  private:
-  /// 2 MiB of packets, which fills a link of 800 Gb/s for 20 us.
-  static constexpr unsigned most_credits = 128;
-
   void add_send(std::uint32_t flags) {
     pair().add(IBV_WR_SEND_WITH_IMM).imm_data = htonl(std::exchange(owed_, 0) | flags);
   }
@@ -52,10 +49,20 @@ class PacketLine final : public Line {
   void on_credits(std::uint32_t immediate, bool was_packet) override {
     returned_ += immediate & credit_bits;
     owed_ += was_packet ? 1 : 0;
-    if ((immediate & starved_bit) != 0 && window_ < most_credits && pair().add_receives(window_))
-      owed_ += std::exchange(window_, 2 * window_);
+    if ((immediate & starved_bit) != 0) widen();
+    // Only this worker can widen the window, and it may be busy elsewhere when the peer's first burst comes.
+    if (!std::exchange(is_in_use_, true)) {
+      while (pair().queue().buffers().has_plenty() && widen()) {
+      }
+    }
     if (is_return_due()) loop_.defer(return_credits_);
     if ((immediate & credit_bits) != 0) sink_.on_send_progress();
+  }
+
+  bool widen() {
+    if (window_ >= QueuePair::most_credits || !pair().add_receives(window_)) return false;
+    owed_ += std::exchange(window_, 2 * window_);
+    return true;
   }
 
   void on_completed() override {
@@ -65,7 +72,7 @@ class PacketLine final : public Line {
     sink_.on_send_progress();
   }
 
-  /// Half a window at a time, so that no more than two such sends are ever on their way.
+  /// Half a window at a time, which bounds how many such sends are on their way.
   [[nodiscard]] bool is_return_due() const noexcept { return 2 * owed_ >= window_; }
   void return_credits() {
     if (!is_return_due() || pair().room() == 0 || pair().peer().number == 0) return;
@@ -77,6 +84,7 @@ class PacketLine final : public Line {
   /// At the locked-memory limit, packets that the card cannot reach go through here, one at a time.
   Buffer& spare_;
   bool is_spare_out_ = false;
+  bool is_in_use_ = false;
   unsigned owed_ = 0;
   std::uint64_t returned_ = 0;
   std::uint64_t spent_ = 0;

@@ -3,6 +3,8 @@
 
 #include <arpa/inet.h>
 
+#include <bit>
+
 #include "engine/text.hpp"
 
 namespace weft::detail::verbs {
@@ -13,7 +15,11 @@ using namespace std::chrono_literals;
 constexpr unsigned send_depth = 256;
 constexpr unsigned most_unsignalled = 16;
 /// A shared queue starts a peer with few receives and adds more. A pair's own queue has them all from the start.
-constexpr unsigned first_shared_credits = 8, own_credits = 32;
+constexpr unsigned first_shared_credits = 16, own_credits = 32;
+/// Sends that only return credits need none themselves. Two can be on their way, and one more for each doubling.
+constexpr unsigned credit_sends = 2;
+constexpr unsigned first_shared_receives =
+    first_shared_credits + credit_sends + std::countr_zero(QueuePair::most_credits / first_shared_credits);
 /// Not every card says when it has let go of the shared receive queue.
 constexpr auto longest_receive_drain = 100ms;
 constexpr auto longest_send_drain = 1s;
@@ -39,7 +45,7 @@ QueuePair::QueuePair(const Site& site, Owner& owner, bool takes_packets)
   ibv_qp_init_attr wishes{};
   wishes.qp_context = &news_;
   wishes.send_cq = wishes.recv_cq = queue_->get();
-  wishes.srq = takes_packets ? queue_->shared_receives(first_shared_credits + credit_sends) : nullptr;
+  wishes.srq = takes_packets ? queue_->shared_receives(first_shared_receives) : nullptr;
   const unsigned own_receives = wishes.srq == nullptr ? receives : 0;
   wishes.cap = {depth_, wishes.srq == nullptr ? std::max(own_receives, 1U) : 0, max_pieces_, 1, 0};
   pair_ = make_pair(card.domain(), wishes);
@@ -47,8 +53,8 @@ QueuePair::QueuePair(const Site& site, Owner& owner, bool takes_packets)
 
   const unsigned credits = wishes.srq != nullptr ? first_shared_credits : takes_packets ? receives - credit_sends : 0;
   if (wishes.srq != nullptr) {
-    queue_->promise(credits + credit_sends);
-    shared_receives_ = credits + credit_sends;
+    queue_->promise(first_shared_receives);
+    shared_receives_ = first_shared_receives;
   }
   address_ = {
       .number = pair_->qp_num,
@@ -58,7 +64,8 @@ QueuePair::QueuePair(const Site& site, Owner& owner, bool takes_packets)
       .flush_address = card.flush_word().address_of(card.flush_data()),
       .flush_key = card.flush_word().region->rkey,
       .credits = static_cast<std::uint16_t>(credits),
-      .max_reads = static_cast<std::uint8_t>(std::min({limits.max_qp_rd_atom, limits.max_qp_init_rd_atom, 128}))};
+      .max_reads = static_cast<std::uint8_t>(std::min({limits.max_qp_rd_atom, limits.max_qp_init_rd_atom, 128})),
+      .needs_global_route = static_cast<std::uint8_t>(course_.needs_global_route)};
   booked_ = depth_ + own_receives;
   serial_ = queue_->add(*this, booked_);
 }

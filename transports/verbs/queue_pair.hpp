@@ -36,8 +36,8 @@ class QueuePair : Immovable {
     RdmaMetrics& metrics;
   };
 
-  /// Sends that return credits need no credit themselves. At most so many can be on their way.
-  static constexpr unsigned credit_sends = 2;
+  /// 2 MiB of packets, which fills a link of 800 Gb/s for 20 us.
+  static constexpr unsigned most_credits = 128;
 
   /// Throws.
   QueuePair(const Site& site, Owner& owner, bool takes_packets);

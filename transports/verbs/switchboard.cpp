@@ -22,8 +22,7 @@ Switchboard::Switchboard(const Environment& environment, LaneSetup& setup, Packe
       sender_(sender),
       client_(client),
       metrics_(metrics),
-      rails_(plan_ ? plan_->rails.size() : ports_.size()),
-      events_seen_(rails_.size()) {
+      rails_(plan_ ? plan_->rails.size() : ports_.size()) {
   hub_.add(*this);
   if (!plan_) return;
   offer_ = std::make_unique<PortOffer>(setup.offer);
@@ -36,6 +35,7 @@ void Switchboard::set_up(std::size_t rail, std::size_t port, const PortAddress& 
   Rail& it = rails_[rail];
   it.port = &ports_[port];
   it.card = hub_.cards->of(*it.port);
+  it.port_events = it.card->port_events();
   it.course.remote = remote;
   it.hints = hints;
   it.slots.resize(1 + hints.read_paths);
@@ -176,18 +176,28 @@ void Switchboard::retire(std::size_t rail, std::size_t index, const Fault& fault
   const LineId id{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch};
   if (index != 0 && line(rail, index) != nullptr && !is_closing_)
     losses_.push_back(concat("a queue pair on ", rails_[rail].port->name(), ": ", fault.reason));
-  if (sender_.carrier() == slot.line.get()) sender_.carry_on(nullptr);
+  const bool was_carrier = sender_.carrier() == slot.line.get();
   slot.line->pair().stop();
   retired_.push_back({std::move(slot.line), id, false});
   slot = {nullptr, id.epoch};
+  if (was_carrier) choose_carrier();
   if (!is_closing_) sender_.say(Closed{id, fault.is_rail_fault ? 1U : 0U}, fault.reason);
   has_changed_ = true;
   review_soon();
 }
 
+/// At once, and tcp only if there is no rail: it may well lie on the link that has just died.
+void Switchboard::choose_carrier() {
+  Line* first = nullptr;
+  for (std::size_t rail = 0; rail < rails_.size() && first == nullptr; ++rail) {
+    if (rails_[rail].is_up) first = line(rail, 0);
+  }
+  sender_.carry_on(static_cast<PacketLine*>(first));
+}
+
 void Switchboard::fail_rail(std::size_t rail, const std::string& reason) {
   Rail& it = rails_[rail];
-  review_soon();  // Ahead of the sender's flush, so that a new carrier is chosen first.
+  review_soon();
   for (std::size_t index = 0; index < it.slots.size(); ++index) retire(rail, index, {reason});
   it.is_up = false;
   it.failure = reason;
@@ -203,15 +213,16 @@ void Switchboard::on_bell() {
   for (std::size_t rail = 0; rail < rails_.size() && !is_closing_; ++rail) {
     Rail& it = rails_[rail];
     if (rail < dialers_.size()) dialers_[rail]->on_bell();
-    if (!it.card || std::exchange(events_seen_[rail], it.card->events()) == events_seen_[rail]) continue;
+    for (const Slot& slot : it.slots) {
+      if (slot.line) slot.line->pair().hear_news();
+    }
+    if (!it.card || it.port_events == it.card->port_events()) continue;
+    it.port_events = it.card->port_events();
     const Result<Course> course =
         attempt([&] { return Course::from(it.card->context(), *it.port, it.course.remote, environment_.config); });
     if (it.has_lines() && (!course || it.card->is_dead()))
       fail_rail(rail, course ? "the device has failed" : course.message());
     if (course && rail < dialers_.size() && dialers_[rail]->is_pausing() && !it.card->is_dead()) dialers_[rail]->dial();
-    for (const Slot& slot : it.slots) {
-      if (slot.line) slot.line->pair().hear_news();
-    }
   }
 }
 
@@ -250,6 +261,7 @@ void Switchboard::review_rail(std::size_t rail) {
   if (!it.is_up && !it.slots.empty() && std::ranges::all_of(it.slots, &Slot::is_proven)) {
     it.is_up = it.was_up = has_changed_ = true;
     if (plan_) dialers_[rail]->on_up();
+    if (sender_.carrier() == nullptr) choose_carrier();
   }
   if (plan_ && !is_closing_ && it.has_lines()) dial_lines(rail);
 }

@@ -38,6 +38,7 @@ class Switchboard final : Hub::Listener, Immovable {
   struct Rail {
     const PortDescription* port = nullptr;  ///< Null until it is dialled.
     std::shared_ptr<Card> card;
+    std::uint64_t port_events = 0;  ///< The card's count at the last look.
     Course course;
     RailHints hints;
     std::vector<Slot> slots;  ///< The first is for packets.
@@ -90,6 +91,7 @@ class Switchboard final : Hub::Listener, Immovable {
   Line& make_line(const LineId& id, std::uint32_t flow_label);
   void dial_lines(std::size_t rail);
   void retire(std::size_t rail, std::size_t index, const Fault& fault);
+  void choose_carrier();
   void fail_rail(std::size_t rail, const std::string& reason);
 
   void review_soon() noexcept { environment_.loop.defer(review_); }
@@ -107,7 +109,6 @@ class Switchboard final : Hub::Listener, Immovable {
   RdmaMetrics& metrics_;
 
   std::vector<Rail> rails_;
-  std::vector<std::uint64_t> events_seen_;
   std::vector<std::unique_ptr<Dialer>> dialers_;
   std::vector<Retired> retired_;
   std::vector<std::string> losses_;

@@ -193,7 +193,8 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     sink_->on_chunk(chunk, chunk.failure ? ChunkStatus::failed : status);
   }
 
-  void on_atomic(LaneAtomic& atomic, LaneAtomic::Outcome outcome, std::uint64_t before) override {
+  void on_released(Chunk& chunk) override { sink_->on_released(chunk); }
+  void on_atomic(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) override {
     atomics_.on_outcome(atomic, outcome, before);
   }
   void on_shut_door(const Descriptor& target) override { directory_.doubt(target); }
@@ -247,9 +248,6 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
 
   void on_lines_changed() override {
     const bool has_rail = board_.has_rail();
-    for (std::size_t rail = 0; rail < board_.rails().size() && sender_.carrier() == nullptr; ++rail) {
-      if (board_.rails()[rail].is_up) sender_.carry_on(static_cast<PacketLine*>(board_.line(rail, 0)));
-    }
     if (is_closing_) return review_end();
     if (has_rail || board_.has_tried_all()) give_verdict();
     if (!is_welcome_ || !has_verdict_ || loss_) return;
@@ -267,7 +265,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   void report_fallback() { sink_->on_fallback("tcp stands in for verbs: " + no_rail_); }
 
   void publish() {
-    dispatcher_.describe(capabilities_.paths, tcp_stands_in_ && !tcp_loss_);
+    dispatcher_.describe(capabilities_.paths, tcp_stands_in_ && !tcp_loss_ && !last_words_);
     capabilities_.routes = tcp_stands_in_
                                ? tcp_->capabilities().routes
                                : routes_over(capabilities_.paths, environment_.gpu_support != nullptr, peer_has_gpus_);
@@ -283,6 +281,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   void on_tcp_lost(const Error& cause, bool is_silence) {
     sender_.on_tcp_gone();
     last_words_ = cause;
+    if (tcp_stands_in_) publish();  // It is about to hand its chunks back, and takes no more.
     is_tcp_silent_ = is_silence;
     loop().defer(mourn_tcp_);
   }

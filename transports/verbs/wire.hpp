@@ -46,7 +46,7 @@ struct PairAddress {
   std::uint32_t flush_key = 0;
   std::uint16_t credits = 0;
   std::uint8_t max_reads = 0;
-  std::uint8_t unused = 0;
+  std::uint8_t needs_global_route = 0;
 };
 static_assert(sizeof(PairAddress) == 32);
 
@@ -105,9 +105,10 @@ struct Tell {
   std::uint32_t doors = 0;
   Refusal refusal = Refusal::none;
   Access access = Access::none;
+  std::uint8_t is_gpu = 0;
   std::uint8_t needs_gpu_flush = 0;
   std::uint8_t atomic_rail = no_rail;
-  std::array<std::uint8_t, 4> unused{};
+  std::array<std::uint8_t, 3> unused{};
 };
 static_assert(sizeof(Tell) == 40 && PortOffer::max_ports <= 32);
 
