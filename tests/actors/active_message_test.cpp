@@ -66,7 +66,7 @@ class ActiveMessages : public Pair {
     EXPECT_TRUE(all_succeed(sends));
   }
 
-  static constexpr std::array series_sizes{small_size, large_size, std::size_t{0}, 200 * KiB, 60 * KiB, small_size};
+  static inline const std::array series_sizes{small_size, large_size, std::size_t{0}, 200 * KiB, 60 * KiB, small_size};
   std::vector<Future<void>> sends;
 
  private:
@@ -134,7 +134,7 @@ TEST_P(ActiveMessages, TakeAHeaderUpToTheLimitBesideAnyPayload) {
   EXPECT_TRUE(fails(a->peer.send_active(1, too_long), {Errc::invalid_argument, Errc::limit_exceeded}, "4096"));
 
   // With the header, some of these payloads no longer fit the frame that they would fit alone.
-  const std::array sizes{std::size_t{0}, 62 * KiB, 126 * KiB, large_size};
+  const std::array sizes{std::size_t{0}, verbs_eager_limit - 1, 62 * KiB, 126 * KiB, large_size};
   const Bytes header = pattern(Endpoint::max_header_size, 1);
   for (std::size_t i = 0; i < sizes.size(); ++i) {
     const Bytes payload = pattern(sizes[i], 2);

@@ -78,8 +78,8 @@ TEST_P(Interrupting, KeepsALateAnswerOutOfAReadsBuffer) {
       {
         const Freeze freeze{b->worker};
         const Result<void> result = wait(a->peer.read(copy, remote).timeout(5ms));
-        // Shared memory may have no need of the peer's worker.
-        EXPECT_TRUE(result && lane() == "shm" ? holds(copy.bytes(), 1) : fails(result, Errc::timed_out));
+        // Shared memory and a card may have no need of the peer's worker.
+        EXPECT_TRUE(result && lane() != "tcp" ? holds(copy.bytes(), 1) : fails(result, Errc::timed_out));
         clear(copy.bytes());
       }
       settle();

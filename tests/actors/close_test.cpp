@@ -133,7 +133,7 @@ TEST_P(Closing, LeavesMessagesThatHadArrivedToBeReceived) {
 TEST_P(Closing, LetsThePeersEagerSendsLeaveFirst) {
   // Far more than a socket or a ring holds, and all within the credit.
   constexpr std::size_t count = 512;
-  constexpr std::size_t size = 32 * KiB;
+  const std::size_t size = lane() == "verbs" ? verbs_eager_limit : 32 * KiB;
   connect({{"eager_credit", std::to_string(2 * count * size)}, {"rendezvous_threshold", "inf"}});
   Sends sends;
   Future<void> close;

@@ -161,11 +161,10 @@ TEST_P(Connecting, RefusesTextThatIsNotAnAddressAndQuotesIt) {
 }
 
 TEST_P(Connecting, FailsIfTheSidesShareNoLane) {
-  const std::string other_lane = lane() == "shm" ? "tcp" : "shm";
-  const Side stranger{{{"transports", other_lane}}, mode()};
+  const Side stranger{{{"transports", other_lane()}}, mode()};
   const Result<Endpoint> result = wait(stranger.worker.connect(listener.address()));
-  EXPECT_TRUE(fails(result, Errc::unreachable, "shm"));
-  EXPECT_TRUE(fails(result, Errc::unreachable, "tcp"));
+  EXPECT_TRUE(fails(result, Errc::unreachable, lane()));
+  EXPECT_TRUE(fails(result, Errc::unreachable, other_lane()));
   // The next accept gives the next real peer.
   expect_connection(listener, listener.address());
 }
@@ -175,11 +174,13 @@ TEST_P(Connecting, PicksTheBestLaneThatBothSidesAllow) {
   const auto lane_with = [&](const Settings& for_a, const Settings& for_b) {
     connect(for_a, for_b);
     must(a->peer.send(Tag{1}, {}));
-    return a->peer.metrics().protocols.at(0).route.substr(0, 3);
+    const std::string route = a->peer.metrics().protocols.at(0).route;
+    return route.substr(0, route.find(' '));
   };
   EXPECT_EQ(lane_with(all, all), "shm");
   EXPECT_EQ(lane_with(all, {}), lane());
   EXPECT_EQ(lane_with({}, all), lane());
+  EXPECT_EQ(lane_with({{"transports", lane() + ",tcp"}}, all), lane());
 }
 
 TEST_P(Connecting, APortInUseCannotBeListenedOnUntilItsListenerGoes) {

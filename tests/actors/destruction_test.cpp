@@ -54,7 +54,8 @@ TEST_P(Destroying, AWorkerTellsItsPeersThatItClosed) {
 }
 
 TEST_P(Destroying, AWorkerStillDeliversTheSendsThatHadCompleted) {
-  constexpr std::size_t count = 100;
+  // On verbs each takes a credit, and a peer that stands still returns none.
+  const std::size_t count = lane() == "verbs" ? 4 : 100;
   {
     const Freeze freeze{b->worker};
     Sends sends;
@@ -104,7 +105,7 @@ TEST_P(Destroying, AContextLeavesItsWorkerAndRegionsWorking) {
 }
 
 TEST_P(Destroying, EverythingIsSafeInAnyOrder) {
-  for (std::uint32_t seed = 0; seed < 24; ++seed) {
+  for (std::uint32_t seed = 0; seed < (emulated ? 12 : 24); ++seed) {
     std::vector<std::shared_ptr<void>> handles;
     const auto keep = [&]<class Handle>(Handle handle) -> Handle& {
       const auto kept = std::make_shared<Handle>(std::move(handle));

@@ -46,7 +46,7 @@ class ForcedProtocol : public Pair {
       // Heap to heap goes first and alone, since only there does the way to copy decide the route.
       std::uint64_t total = send_each_size(Memory::heap, Memory::heap);
       if (protocol == "fragments") {
-        EXPECT_GE(bytes_by(name, lane() == "shm" ? "shm ring" : "tcp frames"), total) << both_metrics();
+        EXPECT_GE(bytes_by(name, frames_route(lane())), total) << both_metrics();
       } else if (copy != "auto") {
         EXPECT_GE(bytes_by(name, "shm " + copy), total) << both_metrics();
       }
@@ -87,8 +87,8 @@ TEST_P(ForcedProtocol, PutsAndReadsGiveTheSameBytesPackedOrNot) {
       put_and_read_back(Memory::heap, Memory::heap, large_size);
       for (const char* protocol : {"put", "read"}) {
         const auto bytes_on = [&](std::string_view route) { return used(a->peer.metrics(), protocol, route).bytes; };
-        if (lane() == "tcp") {
-          EXPECT_EQ(bytes_on("tcp frames"), packing == "always" ? large_size : 0) << both_metrics();
+        if (lane() != "shm") {
+          EXPECT_EQ(bytes_on(frames_route(lane())), packing == "always" ? large_size : 0) << both_metrics();
         } else if (packing == "always" || copy == "ring") {
           EXPECT_EQ(bytes_on("shm ring"), large_size) << both_metrics();
         } else if (copy == "pull") {

@@ -34,7 +34,8 @@ TEST_P(IdleWorker, UsesUnderOnePercentOfACore) {
   EXPECT_FALSE(receive.wait_for(1s));
   const double cores = (process_cpu_time() - cpu_before) / (std::chrono::steady_clock::now() - start);
   constexpr int workers = 2;
-  EXPECT_LT(cores / workers, 0.01);
+  // Under emulation one heartbeat takes milliseconds. Workers that spun would take a half each.
+  EXPECT_LT(cores / workers, emulated ? 0.1 : 0.01);
 
   b->peer.send(Tag{1}, {});
   EXPECT_TRUE(succeeds(receive));

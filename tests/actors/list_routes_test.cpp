@@ -60,11 +60,11 @@ class ListRoutes : public ListPair {
     EXPECT_TRUE(Transfer(*a, *b, way, layout).run());
     return bytes() - before == total_size(layout);
   }
-  static const char* packed() { return lane() == "shm" ? "shm ring" : "tcp frames"; }
+  static std::string packed() { return frames_route(lane()); }
   [[nodiscard]] std::string routes() const { return describe(a->peer.metrics()); }
 
   const Layout tiny = scattered(4000, {8});
-  const Layout large = scattered(4, {MiB});
+  const Layout large = scattered(4, {emulated ? 256 * KiB : MiB});
 };
 
 TEST_P(ListRoutes, TinyElementsArePacked) {
@@ -72,7 +72,8 @@ TEST_P(ListRoutes, TinyElementsArePacked) {
 }
 
 TEST_P(ListRoutes, LargeElementsGoStraightBetweenTheBuffers) {
-  const char* route = lane() == "shm" ? "shm mapped" : "tcp 2 paths";
+  if (lane() == "verbs") connect({{"max_rails", "1"}});
+  const std::string route = lane() == "shm" ? "shm mapped" : lane() + " 2 paths";
   for (const Verb verb : all_verbs) {
     EXPECT_TRUE(goes_by(route, {verb, Memory::allocated, Memory::allocated}, large)) << routes();
   }

@@ -109,7 +109,7 @@ TEST_P(ListCutting, ListsAroundTheLanesLimitArriveWhole) {
 }
 
 TEST_P(ListCutting, AMillionElementsArriveWhole) {
-  const Layout layout = scattered(sanitized ? 50'000 : 1'000'000, {8, 3});
+  const Layout layout = scattered(emulated ? 10'000 : sanitized ? 50'000 : 1'000'000, {8, 3});
   for (const char* packing : {"always", "never"}) {
     for (const Verb verb : all_verbs) {
       connect({{"packing", packing}});
@@ -123,14 +123,14 @@ TEST_P(ListCutting, AMillionElementsArriveWhole) {
 }
 
 TEST_P(ListCutting, ElementsLongerThanTheLanesLargestFrameAreCut) {
-  const std::size_t frame = lane() == "shm" ? 64 * KiB : 128 * KiB;
+  const std::size_t frame = (lane() == "verbs" ? 16 : lane() == "shm" ? 64 : 128) * KiB;
   const Layout layout = scattered(6, {frame - 1, frame, 1, frame + 1, (sanitized ? 3 : 33) * frame + 5, 2});
   for_each_setting_and_way([&](const Way& way) { EXPECT_TRUE(Transfer(*a, *b, way, layout).run()); });
 }
 
 TEST_P(ListCutting, ALaneThatFillsUpInMidListResumesAtTheRightByte) {
   // Prime sizes, so that the lane fills inside an element; and in all more than a ring or a socket holds.
-  const Layout layout = scattered(sanitized ? 500 : 1500, {10'007, 13, 30'011});
+  const Layout layout = scattered(sanitized || emulated ? 500 : 1500, {10'007, 13, 30'011});
   for_each_setting([&] {
     for (const Verb verb : all_verbs) {
       SCOPED_TRACE(name_of(verb));

@@ -33,7 +33,7 @@ TEST_P(Matching, ComparesOnlyTheBitsOfTheMaskAndReportsTheRealTag) {
 }
 
 TEST_P(Matching, KeepsTheOrderSentWhateverTheSizeAndProtocol) {
-  constexpr std::array sizes{large_size, small_size, std::size_t{0}, 200 * KiB, std::size_t{1}, 16 * KiB, small_size};
+  const std::array sizes{large_size, small_size, std::size_t{0}, 200 * KiB, std::size_t{1}, 16 * KiB, small_size};
   for (const bool receives_first : {true, false}) {
     std::vector<Future<OwnedMessage>> messages(sizes.size());
     const auto post_receives = [&] {
@@ -291,7 +291,7 @@ WEFT_ON_LINKS(MatchingInTheRing, (std::vector<Link>{{"shm", Mode::inline_progres
 /// Every message has a tag of its own, and carries that number. How the cost grows is for the benchmarks to show.
 class MatchingAtDepth : public Pair {
  protected:
-  static constexpr std::size_t depth = 100'000;
+  static inline const std::size_t depth = emulated ? 5000 : 100'000;
 
   MatchingAtDepth() : numbers(depth), received(depth, depth) {
     std::iota(numbers.begin(), numbers.end(), 0);

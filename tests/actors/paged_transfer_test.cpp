@@ -191,6 +191,8 @@ TEST_P(PagedTransfer, ConsecutivePagesMergeUnlessTheyAreSpacedOut) {
 }
 
 TEST_P(PagedTransfer, ATableTakesNoMemoryPerPage) {
+  // Registering the region with a card would fault all of it in.
+  if (lane() == "verbs") connect({{"packing", "always"}});
   // Address space that is never touched, but for its last byte.
   constexpr std::size_t size = sanitized ? 256 * MiB : 4 * GiB + 1;
   void* space = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

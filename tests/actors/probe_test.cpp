@@ -137,7 +137,7 @@ TEST_P(AllocatingReceive, StopsAtTheLimitAndNamesIt) {
 
 TEST_P(AllocatingReceive, LeavesAMessageOverTheLimitAfterItFailed100000Receives) {
   connect({{"max_allocated_message", std::to_string(small_size - 1)}});
-  std::vector<Future<OwnedMessage>> posted(100'000);
+  std::vector<Future<OwnedMessage>> posted(emulated ? 5000 : 100'000);
   for (auto& receive : posted) receive = b->worker.receive(Tag{1});
   catch_up(b->worker);
   Sends sends;

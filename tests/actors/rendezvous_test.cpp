@@ -39,7 +39,7 @@ TEST_P(Rendezvous, StartsExactlyAtTheThresholdThatIsSet) {
 
 TEST_P(Rendezvous, WithoutAThresholdStillTakesWhatFitsNoFrame) {
   connect({{"rendezvous_threshold", "inf"}});
-  EXPECT_TRUE(goes_eagerly(60 * KiB));
+  EXPECT_TRUE(goes_eagerly(lane() == "verbs" ? verbs_eager_limit : 60 * KiB));
   EXPECT_FALSE(goes_eagerly(large_size));
 }
 
@@ -90,8 +90,8 @@ TEST_P(Rendezvous, NeedsNoBounceBufferWhereTheLaneReachesTheMemory) {
   for (const Metrics& metrics : {a->peer.metrics(), b->peer.metrics()}) {
     EXPECT_EQ(used(metrics, "rendezvous").bytes, long_size);
     EXPECT_EQ(used(metrics, "rendezvous fragments").bytes, 0U) << describe(metrics);
-    EXPECT_EQ(used(metrics, "rendezvous", "shm ring").bytes, 0U) << describe(metrics);
-    EXPECT_EQ(used(metrics, "rendezvous", "tcp frames").bytes, 0U) << describe(metrics);
+    EXPECT_EQ(used(metrics, "rendezvous", frames_route(lane())).bytes, 0U) << describe(metrics);
+    EXPECT_EQ(metrics.rdma.bytes_copied, 0U);
   }
 }
 

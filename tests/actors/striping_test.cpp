@@ -15,7 +15,7 @@ namespace {
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-constexpr std::size_t big = 16 * MiB;
+const std::size_t big = (emulated ? 4 : 16) * MiB;
 
 class Striping : public Pair {
  protected:
@@ -30,14 +30,16 @@ class Striping : public Pair {
 TEST_P(Striping, ASmallReadTakesOnePath) {
   const Metrics metrics = measure({{"packing", "never"}}, Verb::read, 16 * KiB);
   EXPECT_LE(paths_used(metrics), 1U) << describe(metrics);
-  EXPECT_EQ(used(metrics, "read", lane() == "shm" ? "shm mapped" : "tcp 1 path").bytes, 16 * KiB) << describe(metrics);
+  EXPECT_EQ(used(metrics, "read", lane() == "shm" ? "shm mapped" : lane() + " 1 path").bytes, 16 * KiB)
+      << describe(metrics);
 }
 
 TEST_P(Striping, WithOnePathALargeReadStaysOnIt) {
-  const Metrics metrics = measure({{"paths", "1"}}, Verb::read, big);
+  const Metrics metrics = measure({{"paths", "1"}, {"max_rails", "1"}}, Verb::read, big);
   EXPECT_LE(paths_used(metrics), 1U) << describe(metrics);
   EXPECT_EQ(used(metrics, "read").bytes, big);
-  for (const char* route : {"tcp 2 paths", "shm mapped, 2 paths"}) EXPECT_EQ(used(metrics, "read", route).bytes, 0U);
+  for (const char* route : {"tcp 2 paths", "verbs 2 paths", "shm mapped, 2 paths"})
+    EXPECT_EQ(used(metrics, "read", route).bytes, 0U);
 }
 
 TEST_P(Striping, ReadsOfSizesAroundTheChunksArriveWhole) {

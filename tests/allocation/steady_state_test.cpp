@@ -10,26 +10,31 @@ namespace weft::test {
 namespace {
 
 constexpr std::size_t in_flight = 8;
-constexpr std::size_t striped_size = 512 * KiB;
+const std::size_t striped_size = (emulated ? 32 : 512) * KiB;
+const int rounds = emulated ? 8 : 64;
 
 class SteadyState : public Pair {
  protected:
   void SetUp() override {
     if (const char* reason = why_allocations_are_not_counted()) GTEST_SKIP() << reason;
-    Pair::SetUp();
+    reconnect({});
   }
 
-  /// The allocations in 64 rounds after a warm-up: enough to catch a container that allocates only now and then.
+  /// Under emulation the transfers are smaller, and so must be the chunks that they are striped in.
+  void reconnect(Settings settings) { connect(emulated ? settings.set("min_chunk", "8192") : settings); }
+
+  /// The allocations in some rounds after a warm-up: enough to catch a container that allocates only now and then.
   static std::uint64_t allocations_in(const std::function<void()>& round) {
     const auto window = [&] {
       const std::uint64_t before = allocations();
-      for (int i = 0; i < 64; ++i) round();
+      for (int i = 0; i < rounds; ++i) round();
       return allocations() - before;
     };
     window();
     window();
-    // Among threads, timing decides when a pool reaches its full size. Allocating per operation fails every window.
-    const int windows = mode() == Mode::threaded ? 8 : 1;
+    // With threads or a card, timing decides when a pool reaches its full size. Allocating per operation fails every
+    // window.
+    const int windows = mode() == Mode::threaded || lane() == "verbs" ? 8 : 1;
     std::uint64_t count = window();
     for (int i = 1; i < windows && count != 0; ++i) count = window();
     return count;
@@ -114,14 +119,14 @@ TEST_P(SteadyState, TheCountSeesEveryWayToAllocateOnAnyThread) {
     delete kept(new int);
     delete kept(new Aligned);
   };
-  EXPECT_GE(allocations_in(allocate_six_times), 64U * 6);
-  EXPECT_GE(allocations_in([&] { must(b->worker.run(allocate_six_times)); }), 64U * 6);
+  EXPECT_GE(allocations_in(allocate_six_times), 6U * rounds);
+  EXPECT_GE(allocations_in([&] { must(b->worker.run(allocate_six_times)); }), 6U * rounds);
   EXPECT_EQ(allocations_in([] {}), 0U);
 }
 
 TEST_P(SteadyState, EagerMessagesDoNotAllocate) {
-  connect({{"rendezvous_threshold", "inf"}});
-  expect_none({8, 32 * KiB}, [&] { exchange_messages(); });
+  reconnect({{"rendezvous_threshold", "inf"}});
+  expect_none({8, lane() == "verbs" ? verbs_eager_limit : 32 * KiB}, [&] { exchange_messages(); });
   EXPECT_EQ(used(a->peer.metrics(), "rendezvous").operations, 0U);
 }
 
@@ -130,7 +135,7 @@ TEST_P(SteadyState, RendezvousDoesNotAllocateByAnyProtocol) {
     SCOPED_TRACE(protocol);
     local = {};
     target = {};
-    connect({{"rendezvous_protocol", protocol}});
+    reconnect({{"rendezvous_protocol", protocol}});
     expect_none({striped_size / 2}, [&] { exchange_messages(); });
     EXPECT_EQ(used(a->peer.metrics(), "eager").operations, 0U);
   }
@@ -200,7 +205,7 @@ TEST_P(SteadyState, PutsReadsAndFlushesDoNotAllocate) {
 }
 
 // Both go backwards, so that no two neighbours merge, and have more pieces than fit in one chunk.
-constexpr std::size_t pieces = 1280;
+const std::size_t pieces = emulated ? 80 : 1280;
 
 TEST_P(SteadyState, ListsDoNotAllocate) {
   std::vector<Element> elements(pieces);

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "apps/program.hpp"
+#include "support/lanes.hpp"
 
 namespace weft::test {
 namespace {
@@ -17,7 +18,7 @@ TEST(Demo, RunsEachJobOnEachLane) {
   const Finished run = weft_command("demo --small");
   ASSERT_TRUE(ran_cleanly(run));
   const auto lines = split(run.out);
-  for (const std::string lane : {"shm", "tcp"}) {
+  for (const std::string& lane : all_lanes()) {
     EXPECT_THAT(lines, has_row(lane, "KV cache, 128 x 32 KiB \\+ signal", "put", lane + " .*"));
     EXPECT_THAT(lines, has_row(lane, "message, 16 MiB", "rendezvous [a-z]+", lane + " .*"));
     EXPECT_THAT(lines, has_row(lane, "remote block, 16 MiB", "read", lane + " .*"));
@@ -35,7 +36,7 @@ TEST(Demo, ReportsTheWayThatWasReallyTaken) {
 }
 
 TEST(Hello, GreetsOnEachLane) {
-  for (const std::string lane : {"shm", "tcp"}) {
+  for (const std::string& lane : all_lanes()) {
     const Finished run = Program{WEFT_HELLO, "", {"WEFT_TRANSPORTS=" + lane}}.finish();
     EXPECT_TRUE(ran_cleanly(run));
     EXPECT_EQ(run.out, "request 42: hello, weft\n");

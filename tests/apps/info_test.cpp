@@ -4,6 +4,7 @@
 #include <weft/context.hpp>
 
 #include "apps/program.hpp"
+#include "support/lanes.hpp"
 
 namespace weft::test {
 namespace {
@@ -38,7 +39,7 @@ TEST(Info, ListsEverySettingWithItsValueAndSource) {
 
 TEST(Info, ExplainsAPeerWithoutUsingUpItsRun) {
   PerfServer server{"--bind 127.0.0.2"};
-  for (const std::string lane : {"shm", "tcp"}) {
+  for (const std::string& lane : all_lanes()) {
     EXPECT_THAT(printed("info 127.0.0.2:" + server.port, {"WEFT_TRANSPORTS=" + lane}),
                 AllOf(HasSubstr(lane), HasSubstr("eager"), HasSubstr("rendezvous")));
   }

@@ -6,6 +6,7 @@
 
 #include "apps/damaging_relay.hpp"
 #include "apps/program.hpp"
+#include "support/lanes.hpp"
 
 namespace weft::test {
 namespace {
@@ -51,12 +52,14 @@ class PerfEveryWay : public OnLane<std::string, std::string, std::string> {};
 TEST_P(PerfEveryWay, MovesWhatItWasAskedTo) {
   const auto& [lane_name, test, mode, memory] = GetParam();
   const bool atomic = ::testing::Value(atomic_tests(), ::testing::Contains(test));
-  const std::string flags = "--verify -n 70 -t " + test + " --mode " + mode + " --memory " + memory + " -s ";
+  const std::string iterations = emulated ? "10" : "70";
+  const std::string flags =
+      "--verify -n " + iterations + " -t " + test + " --mode " + mode + " --memory " + memory + " -s ";
   for (const std::string& size : atomic ? Words{"8"} : Words{"13", "300001"}) {
     auto result = measure(flags + size);
     EXPECT_EQ(result["test"], test);
     EXPECT_EQ(result["size"], size);
-    EXPECT_EQ(result["iterations"], "70");
+    EXPECT_EQ(result["iterations"], iterations);
     EXPECT_EQ(result["mode"], mode);
     EXPECT_EQ(result["memory"], memory);
     EXPECT_EQ(result["verified"], "true");
@@ -70,6 +73,14 @@ INSTANTIATE_TEST_SUITE_P(Payloads, PerfEveryWay,
 INSTANTIATE_TEST_SUITE_P(Atomics, PerfEveryWay,
                          Combine(ValuesIn(lanes()), ValuesIn(atomic_tests()), Values("inline", "threaded"),
                                  Values("library", "heap")),
+                         joined_name);
+// Each run starts two processes, which is slow in an emulated guest. So on verbs every test runs one way.
+INSTANTIATE_TEST_SUITE_P(PayloadsOneWay, PerfEveryWay,
+                         Combine(ValuesIn(and_verbs()), ValuesIn(payload_tests()), Values("inline"), Values("heap")),
+                         joined_name);
+INSTANTIATE_TEST_SUITE_P(AtomicsOneWay, PerfEveryWay,
+                         Combine(ValuesIn(and_verbs()), ValuesIn(atomic_tests()), Values("threaded"),
+                                 Values("library")),
                          joined_name);
 
 class PerfFlags : public OnLane<> {};

@@ -1,10 +1,8 @@
 // shm where the kernel forbids process_vm_readv, as the seccomp profile of a container may.
 #include "processes/party.hpp"
+#include "transports/forbidden_call.hpp"
 
 #include <gmock/gmock.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 
 namespace weft::test {
@@ -12,17 +10,7 @@ namespace {
 
 using ::testing::HasSubstr;
 
-/// Holds for the threads that this one starts later, too.
-bool forbid_process_vm_readv() {
-  std::array<sock_filter, 4> program{{
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  }};
-  const sock_fprog filter{.len = program.size(), .filter = program.data()};
-  return ::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0;
-}
+bool forbid_process_vm_readv() { return forbid_system_call(SYS_process_vm_readv); }
 
 class ForbiddenPull : public ::testing::Test {
  protected:

@@ -9,7 +9,7 @@ namespace {
 /// Every power of two up to a few chunks, with its neighbours.
 std::vector<std::size_t> all_sizes() {
   std::vector<std::size_t> sizes{0};
-  for (std::size_t size = 2; size <= (sanitized ? 1 : 4) * MiB; size *= 2) {
+  for (std::size_t size = 2; size <= (emulated ? 512 * KiB : sanitized ? MiB : 4 * MiB); size *= 2) {
     sizes.insert(sizes.end(), {size - 1, size, size + 1});
   }
   return sizes;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::size_t page_size = 4 * KiB + 1;
 constexpr std::size_t page_count = 1500;
+const std::size_t read_size = (emulated ? 4 : sanitized ? 8 : 32) * MiB + 5;
 
 /// Where each page goes: a permutation in which no neighbours stay together.
 std::vector<std::uint32_t> shuffled_pages() {
@@ -74,13 +75,12 @@ TEST_P(OneSided, AListIsPutAndReadBackWithSignalsThatComeAfterTheData) {
 }
 
 TEST_P(OneSided, ALargeReadArrivesWholeBetweenAllKindsOfMemory) {
-  static constexpr std::size_t size = (sanitized ? 8 : 32) * MiB + 5;
-  Host host{on_lane({{"paths", "4"}})};
+  Host host{on_lane({{"paths", "4"}, {"max_rails", "1"}})};
   const Child child{[](const Channel& parent) {
     Visitor visitor{parent};
     std::vector<Region> regions;
     for (const Memory kind : all_memory) {
-      tell_key(parent, visitor, regions.emplace_back(visitor.filled(kind, size, 1, Access::read)).key());
+      tell_key(parent, visitor, regions.emplace_back(visitor.filled(kind, read_size, 1, Access::read)).key());
     }
     parent.await_finish();
   }};
@@ -88,14 +88,14 @@ TEST_P(OneSided, ALargeReadArrivesWholeBetweenAllKindsOfMemory) {
   for (const Memory there : all_memory) {
     const RemoteRegion remote = hear_key(child, host);
     for (const Memory here : all_memory) {
-      const Region local = host.memory(here, size);
+      const Region local = host.memory(here, read_size);
       must(host.peer.read(local, remote));
       EXPECT_TRUE(holds(local.bytes(), 1)) << "from " << there << " to " << here;
     }
   }
   const Metrics metrics = host.peer.metrics();
-  EXPECT_EQ(used(metrics, "read", lane() == "shm" ? "shm mapped" : "tcp 4 paths").bytes,
-            (lane() == "shm" ? 2 : 4) * size)
+  EXPECT_EQ(used(metrics, "read", lane() == "shm" ? "shm mapped" : lane() + " 4 paths").bytes,
+            (lane() == "shm" ? 2 : 4) * read_size)
       << describe(metrics);
 }
 

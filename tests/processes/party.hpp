@@ -67,4 +67,4 @@ inline constexpr auto a_while = 100ms;
 }  // namespace weft::test
 
 #define WEFT_ON_EVERY_LANE(suite) \
-  INSTANTIATE_TEST_SUITE_P(Lanes, suite, ::testing::Values("shm", "tcp"), ::weft::test::lane_name)
+  INSTANTIATE_TEST_SUITE_P(Lanes, suite, ::testing::ValuesIn(::weft::test::all_lanes()), ::weft::test::lane_name)

@@ -31,7 +31,7 @@ void await_ending(const Channel& parent, const std::function<void()>& answer = {
 }
 
 /// Far more than a ring, or the buffers of all sockets, can hold.
-constexpr std::size_t endless = 32 * MiB;
+const std::size_t endless = (emulated ? 16 : 32) * MiB;
 
 bool has_begun(std::span<const std::byte> destination) {
   for (std::size_t at = 0; at < destination.size(); at += 4 * KiB) {
@@ -71,7 +71,10 @@ class PeerDeath : public Processes {
   static void expect_loss_in_mid_transfer(Part part, const Start& start) {
     for (const Ending ending : deaths) {
       SCOPED_TRACE(ending);
-      Host host{on_lane({{"shm_copy", "ring"}}), Mode::inline_progress};
+      // A card moves whatever has been posted to it, which on one path is only a part.
+      const Settings stepwise =
+          lane() == "verbs" ? Settings{{"paths", "1"}, {"max_rails", "1"}} : Settings{{"shm_copy", "ring"}};
+      Host host{on_lane(stepwise), Mode::inline_progress};
       const Region local =
           takes_data(part) ? host.filled(Memory::heap, endless, 1) : host.memory(Memory::heap, endless);
       Child child{stepper};

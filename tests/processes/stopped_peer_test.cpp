@@ -7,10 +7,15 @@ namespace {
 
 constexpr auto soon = 30ms;
 /// More than fits between the two processes, so that a transfer is stuck half way.
-constexpr std::size_t stuck_size = 16 * MiB;
+const std::size_t stuck_size = (emulated ? 4 : 16) * MiB;
 
 class StoppedPeer : public Processes {
  protected:
+  /// `extra`, with the data going by a way that needs the peer's worker. Pulling and a card's own access do not.
+  static Settings needing_the_peer(Settings extra = {}) {
+    return on_lane(lane() == "verbs" ? extra.set("packing", "always") : extra.set("shm_copy", "ring"));
+  }
+
   /// Meets a child that offers memory with the pattern for seed 1, uses the memory once, and stops the child.
   RemoteRegion meet_and_stop(Host& host, Memory kind) {
     host.admit(child);
@@ -30,7 +35,7 @@ class StoppedPeer : public Processes {
 };
 
 TEST_P(StoppedPeer, DoesNotKeepDeadlinesFromFiringAndIsUsableAfterwards) {
-  Host host{on_lane({{"shm_copy", "ring"}})};
+  Host host{needing_the_peer()};
   const RemoteRegion remote = meet_and_stop(host, Memory::heap);
   const Region source = host.filled(Memory::heap, stuck_size, 1);
   const Region room = host.memory(Memory::heap, stuck_size);
@@ -61,11 +66,12 @@ TEST_P(StoppedPeer, DoesNotKeepDeadlinesFromFiringAndIsUsableAfterwards) {
 
 TEST_P(StoppedPeer, IsWaitedForByOperationsWithoutADeadline) {
   // Silence on every socket is no reason to give up on any of them.
-  Host host{on_lane({{"shm_copy", "ring"}, {"path_timeout", "50ms"}})};
+  const auto path_timeout = emulated ? 400ms : 50ms;
+  Host host{needing_the_peer({{"path_timeout", std::to_string(path_timeout.count()) + "ms"}})};
   const RemoteRegion remote = meet_and_stop(host, Memory::heap);
   const Region room = host.memory(Memory::heap, stuck_size);
   Future<void> read = host.peer.read(room, remote);
-  EXPECT_FALSE(read.wait_for(3 * a_while));
+  EXPECT_FALSE(read.wait_for(6 * path_timeout));
   child.resume();
   ASSERT_TRUE(succeeds(read));
   EXPECT_TRUE(holds(room.bytes(), 1));
@@ -80,7 +86,7 @@ TEST_P(StoppedPeer, IsCutOffWhenACloseTimesOut) {
 TEST_P(StoppedPeer, DoesNotHoldUpTheWorkersDestructor) {
   Future<void> put;
   {
-    Host host{on_lane()};
+    Host host{lane() == "verbs" ? needing_the_peer() : on_lane()};
     const RemoteRegion remote = meet_and_stop(host, Memory::heap);
     put = host.peer.put(host.memory(Memory::heap, stuck_size).bytes(), remote);
     EXPECT_FALSE(put.wait_for(soon));
@@ -90,9 +96,9 @@ TEST_P(StoppedPeer, DoesNotHoldUpTheWorkersDestructor) {
 
 WEFT_ON_EVERY_LANE(StoppedPeer);
 
-using StoppedShmPeer = StoppedPeer;
+using StoppedPeerWithinReach = StoppedPeer;
 
-TEST_P(StoppedShmPeer, IsNotNeededForMemoryThatIsMappedAlready) {
+TEST_P(StoppedPeerWithinReach, IsNotNeededForMemoryThatIsMappedOrRegisteredAlready) {
   Host host{on_lane()};
   const RemoteRegion remote = meet_and_stop(host, Memory::allocated);
   // Large, and mappable by the peer, whose core would help with these copies if it ran.
@@ -103,7 +109,7 @@ TEST_P(StoppedShmPeer, IsNotNeededForMemoryThatIsMappedAlready) {
   EXPECT_TRUE(holds(local.bytes(), 2));
 }
 
-INSTANTIATE_TEST_SUITE_P(Lanes, StoppedShmPeer, ::testing::Values("shm"), lane_name);
+INSTANTIATE_TEST_SUITE_P(Lanes, StoppedPeerWithinReach, ::testing::ValuesIn(and_verbs({"shm"})), lane_name);
 
 using StoppedListener = Processes;
 

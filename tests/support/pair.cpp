@@ -15,7 +15,11 @@ std::ostream& operator<<(std::ostream& stream, Memory kind) {
   return stream << (kind == Memory::allocated ? "allocated memory" : "heap memory");
 }
 
-std::vector<Link> links(Mode mode) { return {{"shm", mode}, {"tcp", mode}}; }
+std::vector<Link> links(Mode mode) {
+  std::vector<Link> all;
+  for (const std::string& lane : all_lanes()) all.push_back({lane, mode});
+  return all;
+}
 
 std::vector<Link> links(const std::string& lane) { return {{lane, Mode::inline_progress}, {lane, Mode::threaded}}; }
 
@@ -52,6 +56,13 @@ void Pair::connect(const Settings& for_a, const Settings& for_b) {
   listener = b->worker.listen();
   a->peer = must(a->worker.connect(listener.address()));
   b->peer = must(listener.accept());
+  if (with_verbs && lane() == "verbs") await_rails();
+}
+
+// A connection is ready with its first rail, and most cases would be over before the next one is up.
+void Pair::await_rails() const {
+  const auto are_up = [](const Side& side) { return std::ranges::all_of(side.peer.metrics().paths, &PathMetrics::up); };
+  EXPECT_TRUE(eventually([&] { return are_up(*a) && are_up(*b); })) << describe(a->peer.metrics());
 }
 
 Guest& Pair::add_peer(const Settings& settings) {

@@ -1,6 +1,7 @@
 // The fixture that most suites use: two contexts and workers, connected over one lane and driven in one mode.
 #pragma once
 
+#include "support/lanes.hpp"
 #include "support/pattern.hpp"
 #include "support/sanitizers.hpp"
 #include "support/wait.hpp"
@@ -71,6 +72,8 @@ class Pair : public ::testing::TestWithParam<Link> {
   [[nodiscard]] static Settings on_lane(const Settings& extra = {});
 
   [[nodiscard]] static const std::string& lane() { return GetParam().lane; }
+  /// One that is not this test's: a network for shm, and shm for a network.
+  [[nodiscard]] static std::string other_lane() { return lane() == "shm" ? "tcp" : "shm"; }
   [[nodiscard]] static Mode mode() { return GetParam().mode; }
 
   /// Drives every worker until `condition` holds. False at the deadline.
@@ -86,6 +89,8 @@ class Pair : public ::testing::TestWithParam<Link> {
   Listener listener;  ///< `b`'s.
 
  private:
+  void await_rails() const;
+
   std::deque<Guest> guests_;
 };
 

@@ -56,8 +56,8 @@ Future<void>& Sends::add(const Endpoint& peer, Tag tag, std::size_t size, std::u
 }
 
 void MixedLanes::SetUp() {
-  connect({}, {{"transports", "shm,tcp"}});
-  other = &add_peer({{"transports", lane() == "shm" ? "tcp" : "shm"}});
+  connect({}, {{"transports", lane() + ',' + other_lane()}});
+  other = &add_peer({{"transports", other_lane()}});
 }
 
 }  // namespace weft::test

@@ -11,10 +11,10 @@ namespace weft::test {
 /// Eager on every lane.
 inline constexpr std::size_t small_size = 100;
 /// Too large for any lane's frame, and so always by rendezvous. Odd, so that the last chunk is a short one.
-inline constexpr std::size_t large_size = MiB + 3;
-inline constexpr std::array small_and_large{small_size, large_size};
+inline const std::size_t large_size = (emulated ? 256 * KiB : MiB) + 3;
+inline const std::array small_and_large{small_size, large_size};
 /// Long enough in flight for a test to interfere.
-inline constexpr std::size_t long_size = 4 * MiB;
+inline const std::size_t long_size = (emulated ? 1 : 4) * MiB;
 
 /// Values for `Pair::advance` that interrupt a transfer before it starts, at several points on its way, and after.
 inline constexpr std::array race_steps{0, 1, 2, 3, 5, 8, 16, 64};
@@ -47,7 +47,7 @@ class Sends {
   std::deque<Future<void>> futures_;
 };
 
-/// `b` has two peers: `a` on the test's lane, and `other` on the other lane.
+/// `b` has two peers: `a` on the test's lane, and `other` on another.
 class MixedLanes : public Pair {
  protected:
   void SetUp() override;

@@ -40,14 +40,16 @@ std::ostream& operator<<(std::ostream& stream, Pairing pairing) {
 std::vector<Route> main_routes() {
   constexpr Mode driven = Mode::inline_progress, threaded = Mode::threaded;
   constexpr Place together = Place::same_process, apart = Place::other_process;
-  return {{"shm,cuda_ipc", driven, together},
-          {"shm,cuda_ipc", threaded, apart},
-          {"shm", threaded, together},
-          {"shm", driven, apart},
-          {"tcp", driven, together},
-          {"tcp", threaded, apart},
-          {"tcp,cuda_ipc", threaded, together},
-          {"tcp,cuda_ipc", driven, apart}};
+  std::vector<Route> routes{{"shm,cuda_ipc", driven, together},
+                            {"shm,cuda_ipc", threaded, apart},
+                            {"shm", threaded, together},
+                            {"shm", driven, apart},
+                            {"tcp", driven, together},
+                            {"tcp", threaded, apart},
+                            {"tcp,cuda_ipc", threaded, together},
+                            {"tcp,cuda_ipc", driven, apart}};
+  if (with_verbs) routes.push_back({"verbs", driven, together});
+  return routes;
 }
 
 std::vector<Route> all_routes() {
