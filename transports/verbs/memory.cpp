@@ -89,6 +89,8 @@ void Opening::open(const Exposure& memory, const Place& place, RdmaMetrics& metr
       if (auto window = card.binder()->open(place.course, {whole.region.get(), whole.address_of(data), size, rights})) {
         doors_.push_back({at + size, whole.address_of(memory.data), window->rkey});
         windows_.push_back({std::move(window), whole.region.get()});
+        // The bind, and the one that will undo it, on whichever thread.
+        for (std::uint64_t* count : {&metrics.work_requests, &metrics.doorbells, &metrics.completions}) *count += 2;
         continue;
       }
     }
