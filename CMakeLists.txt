@@ -11,6 +11,7 @@ option(WEFT_BUILD_BENCHMARKS "Build the microbenchmarks" ${PROJECT_IS_TOP_LEVEL}
 option(WEFT_USE_CUDA "Support GPUs, if the CUDA Toolkit is found" ON)
 option(WEFT_USE_VERBS "Support RDMA, if libibverbs is found" ON)
 option(WEFT_WERROR "Treat warnings as errors" OFF)
+option(WEFT_BATCHES "Compile the library's files in batches, which is quicker from scratch" OFF)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -44,6 +45,9 @@ function(weft_room room below)
     list(FILTER sources EXCLUDE REGEX ${ARGN})
   endif()
   add_library(weft_${room} STATIC ${sources})
+  if(WEFT_BATCHES)
+    set_target_properties(weft_${room} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14 DISABLE_PRECOMPILE_HEADERS ON)
+  endif()
   target_compile_features(weft_${room} PUBLIC cxx_std_20)
   target_link_libraries(weft_${room} PUBLIC ${below} PRIVATE weft_internals)
   target_precompile_headers(weft_${room} PRIVATE <algorithm> <atomic> <chrono> <coroutine> <functional> <map> <memory> <mutex>

@@ -52,6 +52,8 @@ add_custom_command(
 
 weft_room(device weft_actors "/device/without_cuda.cpp$")
 target_link_libraries(weft_device PRIVATE weft_cuda_headers ${CMAKE_DL_LIBS})
+# Its neighbours bring the kernels' own Element into scope.
+set_source_files_properties(device/actor/make_list.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(device/cuda/image.cpp PROPERTIES OBJECT_DEPENDS ${kernels} SKIP_PRECOMPILE_HEADERS ON
                                                              COMPILE_DEFINITIONS WEFT_KERNELS="${kernels}")
 

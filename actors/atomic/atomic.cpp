@@ -7,12 +7,12 @@
 namespace weft::detail {
 namespace {
 
-constexpr const char* verb = "atomic on";
+constexpr const char* atomic_verb = "atomic on";
 
 class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, Request, LaneAtomic {
  public:
   RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t at, const AtomicRequest& what)
-      : PeerOperation(peer, verb), LaneAtomic(region.handle, at, what), is_grant_(region.is_grant) {}
+      : PeerOperation(peer, atomic_verb), LaneAtomic(region.handle, at, what), is_grant_(region.is_grant) {}
 
  private:
   void start() override {
@@ -88,7 +88,7 @@ Future<std::uint64_t> atomic(Peer& peer, const RemoteSlice& word, const AtomicRe
   const RemoteState* region = resolve_word(word, peer.context, Access::read_write);
   if (region == nullptr) {
     return Future<std::uint64_t>{
-        blame(concat(verb, " ", peer.name), "the word", why_no_word(word, peer.context, Access::read_write))};
+        blame(concat(atomic_verb, " ", peer.name), "the word", why_no_word(word, peer.context, Access::read_write))};
   }
   if (const Executor::Entry entry{peer.executor}; entry && peer.is_open()) {
     if (std::uint64_t before = 0; peer.try_atomic_now(region->handle, word.offset(), request, before)) {

@@ -7,7 +7,7 @@
 namespace weft::detail {
 namespace {
 constexpr std::uint64_t bytes_per_pump = 256 * kib;
-constexpr std::uint64_t turn_bytes = mib;
+constexpr std::uint64_t packed_per_turn = mib;
 /// From here on, frames are filled with streaming stores where another core reads them in place.
 constexpr std::uint64_t long_stream = 512 * kib;
 }  // namespace
@@ -34,7 +34,7 @@ bool Packer::pump() {
       if (bytes == 0) break;
       total += bytes + kib;
       transfer.turn_bytes_ += bytes;
-      if (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < turn_bytes) continue;
+      if (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < packed_per_turn) continue;
       transfer.turn_bytes_ = 0;
       queue->pop_front();
       if (transfer.cursor_.left() != 0) queue->push_back(transfer);

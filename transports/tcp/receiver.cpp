@@ -13,7 +13,7 @@ constexpr std::size_t buffer_size = 512 * kib;
 constexpr std::size_t most_per_read = 256 * kib;
 constexpr std::size_t read_ahead_of_bulk = 2 * kib;
 /// What one poll lands before the worker's other pollers get their turn.
-constexpr std::uint64_t share = 2 * mib;
+constexpr std::uint64_t receive_share = 2 * mib;
 
 /// The bytes between a record's head and its payload, or nothing if no such record exists.
 std::optional<std::size_t> body_size(const Record& record) {
@@ -34,7 +34,7 @@ Receiver::Result Receiver::receive() {
     if (count < 0) return bytes_received_ != before ? Result::worked : Result::idle;
     bytes_received_ += static_cast<std::uint64_t>(count);
     if (const Result result = parse(); result != Result::idle) return result;
-    if (is_drained_ || !is_landing_ || bytes_received_ - before >= share) return Result::worked;
+    if (is_drained_ || !is_landing_ || bytes_received_ - before >= receive_share) return Result::worked;
   }
 }
 

@@ -9,7 +9,7 @@
 namespace weft::detail::tcp {
 namespace {
 /// What one flush sends before the worker's other pollers get their turn.
-constexpr std::uint64_t share = 2 * mib;
+constexpr std::uint64_t send_share = 2 * mib;
 }  // namespace
 
 Outgoing& Sender::enqueue(std::size_t head_size) {
@@ -85,7 +85,7 @@ void Sender::replace_payload(Outgoing& record, bool keep_bytes) {
 
 Sender::Result Sender::flush() {
   if (!has_work()) return Result::idle;
-  for (const std::uint64_t enough = bytes_sent_ + share; has_work() && bytes_sent_ < enough;) {
+  for (const std::uint64_t enough = bytes_sent_ + send_share; has_work() && bytes_sent_ < enough;) {
     // The two take turns only between records, and the stream goes first.
     const bool is_mid_record = !queue_.empty() && queue_.front().is_begun;
     const bool has_stream = stream_ != nullptr && stream_->unsent() != 0;
