@@ -1,0 +1,127 @@
+// Work requests, doorbells and completions for each operation: the figures that hold on any card.
+#include "rdma/support/verbs_pair.hpp"
+
+namespace weft::test {
+namespace {
+
+class Counts : public VerbsPair {
+ protected:
+  /// What both sides ask of their cards for a second run of `operation`. The first has fetched the keys.
+  /// Also checks Weft's counts against what reached the driver.
+  RdmaMetrics cost_of(const std::function<void()>& operation) {
+    operation();
+    settle();
+    take_card_log();
+    const RdmaMetrics before = both_sides();
+    operation();
+    const RdmaMetrics after = both_sides();
+    seen = take_card_log();
+    const RdmaMetrics cost{.work_requests = after.work_requests - before.work_requests,
+                           .inline_requests = after.inline_requests - before.inline_requests,
+                           .doorbells = after.doorbells - before.doorbells,
+                           .completions = after.completions - before.completions,
+                           .registrations = after.registrations - before.registrations,
+                           .bytes_copied = after.bytes_copied - before.bytes_copied};
+    EXPECT_EQ(cost.work_requests, seen.work_requests);
+    EXPECT_EQ(cost.inline_requests, seen.inline_requests);
+    EXPECT_EQ(cost.doorbells, seen.doorbells);
+    return cost;
+  }
+
+  RdmaMetrics cost_of(Verb verb, const Layout& layout) {
+    const Transfer transfer{*a, *b, {verb}, layout};
+    return cost_of([&] {
+      clear(transfer.destination());
+      EXPECT_TRUE(transfer.run());
+    });
+  }
+
+  CardLog seen;
+
+ private:
+  [[nodiscard]] RdmaMetrics both_sides() const {
+    RdmaMetrics sum = a->worker.metrics().rdma;
+    const RdmaMetrics other = b->worker.metrics().rdma;
+    for (const auto count : {&RdmaMetrics::work_requests, &RdmaMetrics::inline_requests, &RdmaMetrics::doorbells,
+                             &RdmaMetrics::completions, &RdmaMetrics::registrations, &RdmaMetrics::bytes_copied}) {
+      sum.*count += other.*count;
+    }
+    return sum;
+  }
+};
+
+TEST_P(Counts, AListOfPagesTakesOneRequestAPageAndFewDoorbellsAndCompletions) {
+  constexpr std::size_t pages = 1024;
+  connect_rails();
+  for (const Verb verb : all_verbs) {
+    SCOPED_TRACE(name_of(verb));
+    const RdmaMetrics cost = cost_of(verb, scattered(pages, {4 * KiB}));
+    EXPECT_GE(cost.work_requests, pages);
+    EXPECT_LE(cost.work_requests, pages + 64);
+    EXPECT_LE(cost.doorbells, 32U);
+    EXPECT_LE(cost.completions, 32U);
+    EXPECT_GT(cost.completions, 0U);
+    EXPECT_LE(seen.signalled_requests, 32U);
+    EXPECT_GE(verb == Verb::put ? seen.bytes_written : seen.bytes_read, pages * 4 * KiB);
+    EXPECT_EQ(cost.bytes_copied, 0U);
+    EXPECT_EQ(cost.registrations, 0U);
+  }
+}
+
+TEST_P(Counts, TinyElementsArePackedIntoFarFewerRequests) {
+  connect_rails();
+  for (const Verb verb : all_verbs) EXPECT_LE(cost_of(verb, scattered(1024, {16})).work_requests, 32U) << name_of(verb);
+}
+
+TEST_P(Counts, PiecesThatAreNeighboursAtTheTargetShareRequests) {
+  constexpr std::size_t pieces = 64;
+  if (ports[0].limits.max_sge < 4) GTEST_SKIP() << "this card has too few scatter entries";
+  connect_rails({{"packing", "never"}});
+  Layout gathered;
+  for (std::size_t i = 0; i < pieces; ++i) gathered.push_back({i * 8 * KiB, i * 4 * KiB, 4 * KiB});
+  EXPECT_LE(cost_of(Verb::put, gathered).work_requests, pieces / 2);
+}
+
+TEST_P(Counts, SmallSendsAreInlineAndFewAreSignalled) {
+  constexpr std::size_t sends = 128;
+  connect_rails();
+  const RdmaMetrics cost = cost_of([&] {
+    for (std::size_t i = 0; i < sends; ++i) {
+      const Bytes payload = pattern(8, i);
+      EXPECT_TRUE(succeeds(a->peer.send(Tag{i}, payload)));
+      EXPECT_TRUE(receives(b->worker, Tag{i}, 8, i));
+    }
+  });
+  EXPECT_GE(cost.inline_requests, sends);
+  // The rest return credit.
+  EXPECT_LE(cost.work_requests, sends + sends / 2);
+  EXPECT_LE(cost.completions, sends / 4);
+  EXPECT_LE(seen.signalled_requests, sends / 4);
+}
+
+TEST_P(Counts, ARendezvousGoesStraightBetweenTheUsersBuffers) {
+  for (const std::string protocol : {"direct", "read"}) {
+    SCOPED_TRACE(protocol);
+    connect_rails({{"rendezvous_protocol", protocol}});
+    const Region source = a->filled(Memory::heap, MiB, 1);
+    const Region destination = b->memory(Memory::heap, MiB);
+    const RdmaMetrics cost = cost_of([&] {
+      clear(destination.bytes());
+      Future<Message> received = b->worker.receive(Tag{1}, destination);
+      EXPECT_TRUE(succeeds(a->peer.send(Tag{1}, source)));
+      EXPECT_TRUE(succeeds(received));
+      EXPECT_TRUE(holds(destination.bytes(), 1));
+    });
+    EXPECT_EQ(used(a->peer.metrics(), "rendezvous " + protocol).bytes, 2 * MiB) << describe(a->peer.metrics());
+    EXPECT_GE(protocol == "direct" ? seen.bytes_written : seen.bytes_read, MiB);
+    EXPECT_LT(seen.bytes_sent, 4 * KiB);
+    EXPECT_EQ(cost.bytes_copied, 0U);
+    EXPECT_THAT(seen.registrations_of(source.bytes()), IsEmpty());
+    EXPECT_THAT(seen.registrations_of(destination.bytes()), IsEmpty());
+  }
+}
+
+WEFT_ON_VERBS(Counts);
+
+}  // namespace
+}  // namespace weft::test
