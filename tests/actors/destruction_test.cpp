@@ -54,8 +54,7 @@ TEST_P(Destroying, AWorkerTellsItsPeersThatItClosed) {
 }
 
 TEST_P(Destroying, AWorkerStillDeliversTheSendsThatHadCompleted) {
-  // On verbs each takes a credit, and a peer that stands still returns none.
-  const std::size_t count = lane() == "verbs" ? 4 : 100;
+  constexpr std::size_t count = 100;
   {
     const Freeze freeze{b->worker};
     Sends sends;
