@@ -77,3 +77,13 @@ if(NOT WEFT_SANITIZE)
   add_dependencies(weft_plugin_tests weft_test_plugin)
   target_compile_definitions(weft_plugin_tests PRIVATE WEFT_PLUGIN="$<TARGET_FILE:weft_test_plugin>")
 endif()
+
+# What `./run test-rdma` runs.
+if(WEFT_VERBS AND WEFT_BUILD_APPS AND NOT WEFT_SANITIZE)
+  add_custom_target(weft_verbs_suites)
+  add_dependencies(weft_verbs_suites weft_actors_tests weft_processes_tests weft_allocation_tests weft_apps_tests
+                   weft_rdma_tests)
+  if(WEFT_CUDA)
+    add_dependencies(weft_verbs_suites weft_gpu_tests)
+  endif()
+endif()
