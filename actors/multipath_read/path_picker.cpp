@@ -10,8 +10,6 @@ namespace {
 /// A path is given about this much time's worth of work, or more if its round trip is long.
 constexpr double horizon_ns = 25e6;
 constexpr double fading = 0.85;
-/// Estimates are rough, so a path that would finish only a little later still helps.
-constexpr double tolerance = 1.2;
 /// A path that looks slow is measured afresh after resting for this many of its smallest chunks' time. So one bad
 /// sample does not retire it, and trying it again costs a few percent at worst.
 constexpr double rest_in_chunks = 64;
@@ -81,7 +79,7 @@ std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
     choice = {path, size};
     choice_ns = done_ns;
   }
-  if (!choice || choice_ns > tolerance * std::max(soonest_ns, all_bytes / all_rate)) return std::nullopt;
+  if (!choice || choice_ns > std::max(soonest_ns, all_bytes / all_rate)) return std::nullopt;
   return choice;
 }
 
