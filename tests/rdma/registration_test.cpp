@@ -2,6 +2,8 @@
 #include "rdma/support/verbs_pair.hpp"
 
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 namespace weft::test {
 namespace {
@@ -76,6 +78,34 @@ TEST_P(Registration, ARegionIsRegisteredOnceForEachDeviceHoweverItIsUsed) {
   EXPECT_THAT(log.registrations_of(local.bytes()), once_on_each);
   EXPECT_THAT(log.registrations_of(target.bytes()), once_on_each);
   EXPECT_EQ(a->worker.metrics().rdma.registrations, log.registrations_of(local.bytes()).size());
+}
+
+TEST_P(Registration, AForkedChildThatEndsItsCopiesLeavesTheParentsAlone) {
+  constexpr std::size_t size = 512 * KiB;
+  connect_rails();
+  Region local = a->filled(Memory::heap, size, 1);
+  Region target = b->memory(Memory::heap, size);
+  Grant grant = target.grant();
+  const RemoteRegion remote = a->import(grant);
+  must(a->peer.put(local, remote, {}, Completion::visible_at_target));
+
+  const pid_t child = ::fork();
+  ASSERT_GE(child, 0);
+  if (child == 0) {
+    grant = {};
+    target.release();
+    local.release();
+    ::_exit(0);
+  }
+  int status = -1;
+  ASSERT_EQ(::waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+
+  fill(local.bytes(), 2);
+  EXPECT_TRUE(succeeds(a->peer.put(local, remote, {}, Completion::visible_at_target)));
+  EXPECT_TRUE(holds(target.bytes(), 2));
+  EXPECT_EQ(a->peer.metrics().paths_lost, 0U);
+  EXPECT_EQ(a->peer.metrics().fallbacks, 0U);
 }
 
 TEST_P(Registration, ASmallBareBufferIsCopied) {

@@ -40,6 +40,22 @@ TEST_F(TwoHostsInRig, WritesOnTheWireDoNotLandAfterARevoke) {
   EXPECT_EQ(order("word"), "0") << "a put that failed has raised its signal";
 }
 
+TEST_F(TwoHostsInRig, ACancelledPutFreesItsBufferButAFlushWaitsUntilNothingCanLand) {
+  connect({{"path_timeout", "10s"}});
+  ASSERT_TRUE(puts_and_reads());
+  for (int rail = 0; rail < rig_rails; ++rail) begin(Fault::deaf, End::near, rail);
+  Future<void> put = peer().put(local.slice(0, 64 * KiB), far_memory.slice(0, 64 * KiB));
+  near->worker.progress();
+  put.cancel();
+  EXPECT_TRUE(fails(put, Errc::cancelled));
+
+  Future<void> flush = peer().flush();
+  EXPECT_FALSE(flush.wait_for(50ms)) << "the far end cannot have said that its queue pair is shut";
+  mend_all_faults();
+  EXPECT_TRUE(succeeds(flush));
+  EXPECT_TRUE(puts_and_reads());
+}
+
 TEST_F(TwoHostsInRig, ACardsAtomicThatLosesItsAnswerIsInDoubtAndNotRepeated) {
   connect({{"transports", "verbs,tcp"}, {"rdma_atomics", "card"}, {"path_timeout", "2s"}});
   EXPECT_EQ(must(peer().fetch_add(far_word, 1)), 0U);
