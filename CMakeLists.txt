@@ -47,6 +47,8 @@ function(weft_room room below)
   add_library(weft_${room} STATIC ${sources})
   if(WEFT_BATCHES)
     set_target_properties(weft_${room} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14 DISABLE_PRECOMPILE_HEADERS ON)
+    # GCC takes a batch's files for headers.
+    target_compile_options(weft_${room} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   endif()
   target_compile_features(weft_${room} PUBLIC cxx_std_20)
   target_link_libraries(weft_${room} PUBLIC ${below} PRIVATE weft_internals)
