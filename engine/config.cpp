@@ -2,6 +2,7 @@
 #include "engine/config.hpp"
 
 #include "engine/settings/key_value_file.hpp"
+#include "engine/settings/secrets.hpp"
 #include "engine/settings/table.hpp"
 #include "engine/settings/words.hpp"
 
@@ -56,18 +57,21 @@ std::vector<Assignment> from_file(const std::vector<Assignment>& overrides) {
   return std::move(file.assignments);
 }
 
-void store_all(const std::vector<Assignment>& layer, const std::vector<SettingDefinition>& table, Config& config) {
+/// Leaves each name in its canonical form.
+void store_all(std::vector<Assignment>& all, const std::vector<SettingDefinition>& table, Config& config) {
   std::vector<std::string> names(table.size());
   std::ranges::transform(table, names.begin(), &SettingDefinition::name);
-  for (const Assignment& given : layer) {
-    const std::string name = variable_name(given.name);
+  for (Assignment& given : all) {
+    given.name = variable_name(given.name);
+    const std::string& name = given.name;
     const auto row = static_cast<std::size_t>(std::ranges::find(names, name) - names.begin());
     if (row == names.size()) {
-      refuse_setting(name, " = \"", given.value, "\" (from ", given.source, ") is not a setting. ",
+      refuse_setting(name, " = \"", quotable(name, given.value), "\" (from ", given.source, ") is not a setting. ",
                      spelling_advice(name, names));
     }
     table[row].store(config, given);
-    config.listing[row].value = given.value;
+    config.listing[row].value =
+        name == secret_setting && !given.value.empty() ? std::string{hidden_value} : given.value;
     config.listing[row].source = given.source;
   }
 }
@@ -84,8 +88,10 @@ Config resolve_config(const Settings& settings) {
 
   std::vector<Assignment> overrides = from_environment();
   for (const auto& [name, value] : settings.entries()) overrides.push_back({name, std::string(trimmed(value)), "code"});
-  store_all(from_file(overrides), table, config);
-  store_all(overrides, table, config);
+  std::vector<Assignment> all = from_file(overrides);
+  all.insert(all.end(), overrides.begin(), overrides.end());
+  store_all(all, table, config);
+  config.secrets = secret_keys(all);
   return config;
 }
 

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/hmac.hpp"
+
 namespace weft::detail {
 
 enum class LogLevel : std::uint8_t { off, error, warning, info, debug };
@@ -39,6 +41,9 @@ struct Config {
   std::uint64_t eager_credit{};
   std::uint64_t max_unexpected{};
   std::uint64_t max_allocated_message{};
+
+  std::vector<Digest> secrets;  ///< A key for each. Empty: anybody may connect.
+  unsigned max_connections{};
 
   ShmCopyChoice shm_copy{};
   std::string shm_directory;

@@ -66,6 +66,24 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   }
 }
 
+QuietWrites::QuietWrites() noexcept {
+  sigset_t pending;
+  ::sigpending(&pending);
+  ::sigemptyset(&ours_);
+  for (const int number : {SIGPIPE, SIGXFSZ}) {
+    if (::sigismember(&pending, number) == 0) ::sigaddset(&ours_, number);
+  }
+  ::pthread_sigmask(SIG_BLOCK, &ours_, &blocked_before_);
+}
+
+QuietWrites::~QuietWrites() {
+  const int saved = errno;
+  const timespec at_once{};
+  while (::sigtimedwait(&ours_, nullptr, &at_once) > 0 || errno == EINTR) cpu_relax();
+  ::pthread_sigmask(SIG_SETMASK, &blocked_before_, nullptr);
+  errno = saved;
+}
+
 void SplitFence::prepare() noexcept {
   static std::once_flag once;
   std::call_once(

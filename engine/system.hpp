@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <csignal>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -108,6 +109,20 @@ T random_value() {
 
 /// A thread of Weft's own. It takes none of the host's signals.
 std::thread start_thread(const char* name, std::function<void()> body);
+
+/// While it lives, a write by this thread to a broken pipe, or past the limit on a file's size, only fails. Otherwise
+/// SIGPIPE or SIGXFSZ would end the host. Sockets need none: they have MSG_NOSIGNAL.
+class QuietWrites {
+ public:
+  QuietWrites() noexcept;
+  QuietWrites(const QuietWrites&) = delete;
+  QuietWrites& operator=(const QuietWrites&) = delete;
+  ~QuietWrites();
+
+ private:
+  sigset_t blocked_before_{};
+  sigset_t ours_{};  // Not those that were pending already: they are the host's.
+};
 
 /// Runs a function when a thread that has armed it exits. Unlike a `thread_local` destructor, it may be armed again
 /// while the thread is exiting.

@@ -137,11 +137,13 @@ Endpoint WorkerCore::add_peer(Connection connection) {
   auto* peer = new Peer{*this, std::move(connection)};
   peers_.push_back(*peer);
   ++peers_not_gone_;
+  ++admissions.connections;
   return peer->handle();
 }
 
 void WorkerCore::on_peer_gone() {
   --peers_not_gone_;
+  --admissions.connections;
   close_if_stopped();
 }
 
@@ -154,6 +156,8 @@ void WorkerCore::delete_peer(Peer& peer) {
 
 Metrics WorkerCore::metrics() const {
   Metrics sum = of_deleted_peers_;
+  sum.strays_dropped = admissions.strays_dropped;
+  sum.connections_refused = admissions.connections_refused;
   for (const Peer& peer : peers_) {
     if (peer.has_ended()) {
       peer.tallies.add_to(sum);

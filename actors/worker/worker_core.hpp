@@ -12,6 +12,7 @@
 #include "actors/worker/context_core.hpp"
 #include "engine/operation.hpp"
 #include "transports/environment.hpp"
+#include "transports/setup/admissions.hpp"
 #include "transports/setup/connection.hpp"
 
 namespace weft::detail {
@@ -62,6 +63,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Matcher notes;
   ActiveMessages active_messages{*this};
   List<Tenant> tenants;
+  Admissions admissions;
   DeviceTenant* device_actor = nullptr;  ///< Once there is one.
   /// Where a receive from any source looks first: the peer that a tagged message last came from.
   Peer* last_sender = nullptr;

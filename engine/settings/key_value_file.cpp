@@ -1,6 +1,7 @@
 // From a file's bytes, as any editor saves them, to sections and assignments.
 #include "engine/settings/key_value_file.hpp"
 
+#include "engine/settings/secrets.hpp"
 #include "engine/settings/words.hpp"
 
 #include <boost/locale/encoding_utf.hpp>
@@ -61,19 +62,20 @@ bool is_blank_or_comment(std::string_view text) {
 }
 
 /// What lies between the first character of `text` and `closer`. Only a comment may follow.
-std::string_view enclosed(std::string_view text, char closer, const std::string& source) {
+std::string_view enclosed(std::string_view name, std::string_view text, char closer, const std::string& source) {
   const auto end = text.find(closer, 1);
-  if (end == npos) refuse_setting(source, ": the closing ", std::string(1, closer), " is missing in: ", text);
+  if (end == npos)
+    refuse_setting(source, ": the closing ", std::string(1, closer), " is missing in: ", quotable(name, text));
   if (!is_blank_or_comment(text.substr(end + 1))) {
-    refuse_setting(source, ": only a comment may follow ", text.substr(0, end + 1));
+    refuse_setting(source, ": only a comment may follow ", quotable(name, text.substr(0, end + 1)));
   }
   return text.substr(1, end - 1);
 }
 
 /// `text` is all that follows the `=`. A comment needs a space before it, because a file's name may hold a `#`.
-std::string_view value_in(std::string_view text, const std::string& source) {
+std::string_view value_in(std::string_view name, std::string_view text, const std::string& source) {
   const auto value = trimmed(text);
-  if (value.starts_with('"') || value.starts_with('\'')) return enclosed(value, value.front(), source);
+  if (value.starts_with('"') || value.starts_with('\'')) return enclosed(name, value, value.front(), source);
   const auto comment = std::min({text.find(" #"), text.find("\t#"), text.find(" ;"), text.find("\t;")});
   return trimmed(text.substr(0, comment));
 }
@@ -84,16 +86,20 @@ Assignment assignment_in(std::string_view line, const std::string& source) {
   if (words.size() == 2 && folded(words.front()) == "export") words.erase(words.begin());
   if (equals == npos || words.size() != 1) {
     constexpr std::size_t longest_quote = 80;
-    refuse_setting(source, ": expected \"name = value\", but found \"", line.substr(0, longest_quote),
+    refuse_setting(source, ": expected \"name = value\", but found \"", quotable(line, line.substr(0, longest_quote)),
                    "\". A comment starts with #.");
   }
-  return {words.front(), std::string(value_in(line.substr(equals + 1), source)), source};
+  return {words.front(), std::string(value_in(words.front(), line.substr(equals + 1), source)), source};
 }
 
 }  // namespace
 
+std::string read_text_file(const std::string& path, std::string_view named_by) {
+  return plain_text(read_bytes(path, named_by));
+}
+
 KeyValueFile read_key_value_file(const std::string& path, std::string_view named_by) {
-  const std::string text = plain_text(read_bytes(path, named_by));
+  const std::string text = read_text_file(path, named_by);
   KeyValueFile file;
   for (std::size_t start = 0, number = 1; start < text.size(); ++number) {
     const auto end = std::min(text.find('\n', start), text.size());
@@ -104,7 +110,7 @@ KeyValueFile read_key_value_file(const std::string& path, std::string_view named
     if (line.find('\0') != npos) refuse_setting(source, ": this is not text. Save the file as UTF-8.");
     if (is_blank_or_comment(line)) continue;
     if (line.front() == '[') {
-      file.sections.push_back({std::string(trimmed(enclosed(line, ']', source))), source, {}});
+      file.sections.push_back({std::string(trimmed(enclosed({}, line, ']', source))), source, {}});
     } else {
       auto& assignments = file.sections.empty() ? file.assignments : file.sections.back().assignments;
       assignments.push_back(assignment_in(line, source));
@@ -118,8 +124,8 @@ void refuse_conflicts(const std::vector<Assignment>& assignments, std::string (*
   for (const Assignment& given : assignments) {
     const auto& [name, first] = *seen.emplace(canonical_name(given.name), &given).first;
     if (first->value != given.value) {
-      refuse_setting(name, " is set twice: to \"", first->value, "\" at ", first->source, " and to \"", given.value,
-                     "\" at ", given.source, ". Keep one.");
+      refuse_setting(name, " is set twice: to \"", quotable(name, first->value), "\" at ", first->source, " and to \"",
+                     quotable(name, given.value), "\" at ", given.source, ". Keep one.");
     }
   }
 }

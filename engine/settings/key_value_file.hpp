@@ -20,6 +20,9 @@ struct KeyValueFile {
   std::vector<Section> sections;
 };
 
+/// The file that the setting `named_by` names, as plain UTF-8. Throws `Errc::invalid_setting`.
+std::string read_text_file(const std::string& path, std::string_view named_by);
+
 /// Reads the file that the setting `named_by` names. Throws `Errc::invalid_setting` with the file and the line.
 KeyValueFile read_key_value_file(const std::string& path, std::string_view named_by);
 

@@ -1,6 +1,7 @@
 // Every setting, one entry each. A new one needs a field in `Config`, an entry here and a row in docs/settings.md.
 #include "engine/settings/table.hpp"
 
+#include "engine/settings/secrets.hpp"
 #include "engine/settings/values.hpp"
 
 #include <algorithm>
@@ -57,6 +58,11 @@ SettingDefinition setting(const char* name, Field Config::* field, const char* d
           [=](Config& config, const Assignment& given) { config.*field = read_value(kind, name, given); }};
 }
 
+/// One that has no field, because `resolve_config` reads it itself.
+SettingDefinition without_field(std::string_view name, std::string range, const char* help) {
+  return {std::string(name), "", std::move(range), help, [](Config&, const Assignment&) {}};
+}
+
 }  // namespace
 
 std::vector<SettingDefinition> setting_table() {
@@ -87,9 +93,15 @@ std::vector<SettingDefinition> setting_table() {
       setting("WEFT_MIN_CHUNK", &Config::min_chunk, "auto", OrAuto<SizeValue>{chunk_size},
               "The smallest chunk of a striped transfer. auto follows the hints, by default 128 KiB."),
       setting("WEFT_HINTS_FILE", &Config::hints_file, "", PathValue{}, "The site's hints file."),
-      // It has no field, because `resolve_config` has read the file by the time that values are stored.
-      {std::string(config_file_setting), "", PathValue::range(), "The settings file. Name it in code or as a variable.",
-       [](Config&, const Assignment&) {}},
+      without_field(config_file_setting, PathValue::range(), "The settings file. Name it in code or as a variable."),
+
+      without_field(secret_setting, "any text, or nothing",
+                    "Only peers that prove that they hold this secret connect."),
+      without_field(secret_file_setting, PathValue::range(), "A file that holds the secret, in place of WEFT_SECRET."),
+      without_field(second_secret_file_setting, PathValue::range(),
+                    "A file with a secret that serves as well as the first, while a fleet changes over."),
+      setting("WEFT_MAX_CONNECTIONS", &Config::max_connections, "65536", CountValue{1, 1 << 24},
+              "The most endpoints that one worker has open, accepted or dialled. Past it, connecting is refused."),
 
       setting("WEFT_RENDEZVOUS_THRESHOLD", &Config::rendezvous_threshold, "auto", OrAuto<SizeValue>{},
               "Messages this large go by rendezvous, as do those that do not fit the lane's largest frame."),

@@ -8,9 +8,7 @@
 #include <utility>
 
 namespace weft::detail {
-namespace {
 
-/// How many letters must be added, dropped or replaced to turn one word into the other.
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -23,8 +21,6 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
   }
   return row.back();
 }
-
-}  // namespace
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view spaces = " \t\r\n\f\v";

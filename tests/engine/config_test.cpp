@@ -267,6 +267,61 @@ TEST_F(SettingsFile, OneThatCannotBeReadIsAnError) {
   EXPECT_THAT(refusal(file_with(std::string((1 << 20) + 1, '\n'))), HasSubstr("larger than 1 MiB"));
 }
 
+class SecretSettings : public ConfigTest {
+ protected:
+  void SetUp() override {
+    if (has_libcrypto()) return;
+    EXPECT_THAT(refusal({{"secret", "tulip"}}), HasSubstr("built without it"));
+    GTEST_SKIP() << "this build has no libcrypto";
+  }
+  std::vector<Digest> keys_of_file(std::string_view bytes) {
+    return with("secret_file", folder.write("key", bytes)).secrets;
+  }
+};
+
+TEST_F(SecretSettings, TheDigestIsHmacSha256) {  // The second case of RFC 4231. A short key is padded with zeros.
+  Digest key{};
+  std::ranges::copy(std::as_bytes(std::span{"Jefe"}), key.begin());
+  const Digest digest = hmac(key, std::as_bytes(std::span{std::string_view{"what do ya want for nothing?"}}));
+  EXPECT_EQ((std::array{digest[0], digest[1], digest[31]}),
+            (std::array{std::byte{0x5b}, std::byte{0xdc}, std::byte{0x43}}));
+}
+
+TEST_F(SecretSettings, OneSecretGivesOneKeyHoweverItComes) {
+  const std::vector<Digest> keys = with("secret", "Tulip#1").secrets;
+  ASSERT_EQ(keys.size(), 1U);
+  for (const char* bytes : {"Tulip#1", "Tulip#1\n", "\ufeff Tulip#1 \r\n\r\n"}) EXPECT_EQ(keys_of_file(bytes), keys);
+  EXPECT_EQ(resolve_config(file_with("secret = \"Tulip#1\"\r\n")).secrets, keys);
+  EXPECT_NE(keys_of_file("tulip#1"), keys);
+  EXPECT_NE(keys_of_file("Tulip#1\n\0a"s), keys_of_file("Tulip#1\n\0b"s));
+  EXPECT_THAT(resolve_config({}).secrets, IsEmpty());
+}
+
+TEST_F(SecretSettings, TheStrongerSourceHolds) {
+  const std::vector<Digest> rose = keys_of_file("rose");
+  set_environment({"WEFT_SECRET=tulip"});
+  EXPECT_EQ(keys_of_file("rose"), rose);
+  EXPECT_THAT(with("secret", "").secrets, IsEmpty());
+  set_environment({"WEFT_SECRET_FILE=/no/such/file"});
+  EXPECT_EQ(with("secret", "rose").secrets, rose);
+}
+
+TEST_F(SecretSettings, ADoubtfulSecretIsAnErrorAndNeverAnOpenDoor) {
+  EXPECT_THAT(refusal({{"secret_file", folder.write("key", " \r\n")}}), HasSubstr("is empty"));
+  EXPECT_THAT(refusal({{"secret_file", folder.path() + "/absent"}}), HasSubstr(system_message(ENOENT)));
+  EXPECT_THAT(refusal({{"secret", "a"}, {"secret_file", folder.write("key", "b")}}), HasSubstr("both set"));
+  EXPECT_THAT(refusal({{"secret", "(hidden)"}}), HasSubstr("Give the real one"));
+}
+
+TEST_F(SecretSettings, NoListingOrErrorShowsIt) {
+  const Config config = with("secret", "tulip");
+  EXPECT_EQ(std::ranges::find(config.listing, "WEFT_SECRET", &SettingInfo::name)->value, "(hidden)");
+  for (const char* lines : {"secret: tulip", "secret tulip", "secret = \"tulip", "secret = 'tulip' x", "secert = tulip",
+                            "shared_secret = tulip", "password = tulip", "secret = tulip\nSECRET = tulip2"}) {
+    EXPECT_THAT(refusal(file_with(lines)), AllOf(HasSubstr("weft.conf:1"), testing::Not(HasSubstr("tulip"))));
+  }
+}
+
 TEST_F(SettingsPage, HasTheTableRowForRow) {
   std::vector<std::string> documented;
   std::ifstream page(WEFT_SOURCE_DIR "/docs/settings.md");

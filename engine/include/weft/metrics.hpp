@@ -51,6 +51,10 @@ struct Metrics {
   std::uint64_t fallbacks = 0;            ///< Times that a slower way had to stand in. `explain()` says why.
   std::uint64_t paths_lost = 0;
   RdmaMetrics rdma;
+  /// Sockets that a worker's listeners dropped because they did not speak Weft's protocol, or not in time.
+  std::uint64_t strays_dropped = 0;
+  /// Peers that they turned away: for the secret, the version, the settings, or WEFT_MAX_CONNECTIONS.
+  std::uint64_t connections_refused = 0;
 };
 
 }  // namespace weft

@@ -1,0 +1,26 @@
+// The settings that give a shared secret, and keeping its text out of all that Weft prints.
+#pragma once
+
+#include "engine/hmac.hpp"
+#include "engine/settings/assignment.hpp"
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace weft::detail {
+
+inline constexpr std::string_view secret_setting = "WEFT_SECRET";
+inline constexpr std::string_view secret_file_setting = "WEFT_SECRET_FILE";
+inline constexpr std::string_view second_secret_file_setting = "WEFT_SECOND_SECRET_FILE";
+/// What stands for a secret in listings and errors.
+inline constexpr std::string_view hidden_value = "(hidden)";
+
+/// `text` for an error message, unless `name`, which may be misspelled or a whole line, suggests that it is a secret.
+std::string_view quotable(std::string_view name, std::string_view text);
+
+/// A key for each secret in force. `given` has canonical names, and its later entries win.
+/// Throws `Errc::invalid_setting`.
+std::vector<Digest> secret_keys(std::span<const Assignment> given);
+
+}  // namespace weft::detail
