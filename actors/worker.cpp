@@ -95,6 +95,13 @@ void Worker::on_active_header(std::uint16_t id, std::function<void(std::span<con
   set_handler(checked(core_), id, {nullptr, std::move(handler)});
 }
 
+void Worker::on_peer_down(std::function<void(const Endpoint&, const Error&)> handler) const {
+  WorkerCore& core = checked(core_);
+  core.call([&] {
+    if (!core.is_stopping()) core.peer_down.set(std::move(handler));
+  });
+}
+
 Future<Note> Worker::next_note() const { return core_ ? detail::next_note(*core_) : Future<Note>{moved_from()}; }
 
 Future<std::uint64_t> Worker::wait_counter(const Slice& counter, std::uint64_t target) const {

@@ -63,6 +63,7 @@ struct Config {
   std::chrono::nanoseconds connect_timeout{};
   std::chrono::nanoseconds close_timeout{};
   std::chrono::nanoseconds path_timeout{};
+  std::optional<std::chrono::nanoseconds> keepalive;
   LogLevel log{};
 
   std::vector<SettingInfo> listing;

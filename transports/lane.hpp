@@ -73,6 +73,8 @@ class LaneSink {
   virtual void on_lost(const Error& cause) = 0;
   /// The same, where the network has gone silent: the peer may live, and another network may still reach it.
   virtual void on_unreachable(const Error& cause) { on_lost(cause); }
+  /// The network has been silent for a while, and `on_unreachable` may follow.
+  virtual void on_doubt() {}
   /// The last call: every chunk has completed, and the lane may be destroyed once the call has returned.
   virtual void on_closed() = 0;
 

@@ -85,6 +85,7 @@ void Peer::Attachment::on_lost(const Error& cause) {
   const Error named =
       make_error(code_of(cause), is_on_purpose ? "the peer is gone: " : "the peer was lost: ", cause.message());
   if (!peer_.has_ended()) log(peer_.config, LogLevel::info, peer_.name, ": ", named.message());
+  if (!is_on_purpose && !peer_.has_ended()) peer_.is_ending_by_choice_ = false;
   peer_.end(named, is_on_purpose ? Error{} : named);
 }
 
@@ -118,6 +119,7 @@ Error Peer::why_not_open() const {
 
 void Peer::close() {
   if (has_ended()) return;
+  is_ending_by_choice_ |= is_open();
   inbox.refuse_announcements();
   begin_closing();
 }
@@ -178,6 +180,8 @@ void Peer::review() {
     message_lane_ = nullptr;
     lanes_.clear();
     while (Mourner* mourner = pop_front(mourners_)) mourner->on_gone(verdict_);
+    if (!is_ending_by_choice_)
+      worker.peer_down.tell(*this, verdict_ ? verdict_ : Error{Errc::closed, "the peer closed the connection"});
     worker.on_peer_gone();
   }
   if (phase_ == Phase::gone && handles_ == 0 && inbox.empty()) worker.delete_peer(*this);

@@ -144,8 +144,9 @@ class Peer : public Link<Peer>, Immovable {
   bool may_use_gpus_;
   bool has_sent_close_ = false;
   bool has_heard_close_ = false;
-  Error cause_;    // Why operations fail, once it has ended.
-  Error verdict_;  // What mourners are told.
+  bool is_ending_by_choice_ = false;  // This side closed first, and has not lost the peer since.
+  Error cause_;                       // Why operations fail, once it has ended.
+  Error verdict_;                     // What mourners are told.
   List<Mourner> mourners_;
   Timer close_timer_{Callback::to<&Peer::on_close_timeout>(this)};
   Deferred review_{Callback::to<&Peer::review>(this)};

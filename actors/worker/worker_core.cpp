@@ -86,6 +86,7 @@ void WorkerCore::begin_stopping() {
   const Error cause = destroyed();
   while (Tenant* tenant = pop_front(tenants)) tenant->evict();
   active_messages.stop();
+  peer_down.set({});
   counters_->give_up_all(cause);
   counters_.reset();
   tags.give_up(nullptr, cause);

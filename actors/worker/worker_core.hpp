@@ -10,6 +10,7 @@
 #include "actors/atomic/counter_watch.hpp"
 #include "actors/tag/matcher.hpp"
 #include "actors/worker/context_core.hpp"
+#include "actors/worker/peer_down.hpp"
 #include "engine/operation.hpp"
 #include "transports/environment.hpp"
 #include "transports/setup/admissions.hpp"
@@ -69,6 +70,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Peer* last_sender = nullptr;
   /// What receives may still take straight from lanes before the loop has to turn, for the other peers' sake.
   std::int64_t direct_bytes_left = 0;
+  PeerDown peer_down;
 
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }

@@ -148,6 +148,9 @@ std::vector<SettingDefinition> setting_table() {
               "How long a graceful close may take."),
       setting("WEFT_PATH_TIMEOUT", &Config::path_timeout, "5s", DurationValue{50ms, 1h},
               "Silence after which a tcp or RDMA path with work outstanding counts as dead."),
+      setting("WEFT_KEEPALIVE", &Config::keepalive, "auto", OrAuto<DurationValue>{{1s, 2h}},
+              "The longest that a silent network goes unnoticed, idle or not. auto is twice WEFT_PATH_TIMEOUT, and at "
+              "least 5s."),
       setting("WEFT_LOG", &Config::log, "warning", log_levels, "How much is written to standard error."),
   };
 }

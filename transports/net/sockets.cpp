@@ -74,17 +74,22 @@ void check_connected(int socket) {
   if (Address::local_of(socket).text() == Address::peer_of(socket).text()) throw_connect_error(ECONNREFUSED);
 }
 
-void tune_socket(int socket, std::chrono::nanoseconds patience) noexcept {
-  const auto seconds = static_cast<int>(std::chrono::ceil<std::chrono::seconds>(patience).count());
+void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept {
+  const auto milliseconds = static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(keepalive).count());
+  const int idle_s = std::max(1, milliseconds / 3000);
+  const int interval_s = std::max(1, milliseconds / 10'000);
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   // Loopback cannot be congested, and the pacing of BBR only slows it down.
   if (constexpr std::string_view plain = "reno"; Address::peer_of(socket).is_loopback()) {
     ::setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, plain.data(), plain.size());
   }
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, std::max(1, seconds / 3));
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 4);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle_s);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval_s);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, std::max(4, (milliseconds / 1000 - idle_s) / interval_s + 1));
+  // A socket with data waiting gets no keep-alive probes, only resending that backs off. Linux 6.15 can cap that.
+  constexpr int rto_max_ms = 44;  // TCP_RTO_MAX_MS, which older headers lack.
+  set_option(socket, IPPROTO_TCP, rto_max_ms, std::clamp(milliseconds / 4, 1000, 120'000));
 }
 
 SocketHealth health_of(int socket) noexcept {
@@ -95,6 +100,7 @@ SocketHealth health_of(int socket) noexcept {
   if (::ioctl(socket, SIOCOUTQ, &queued) != 0 || ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size) != 0)
     return health;
   if (info.tcpi_state != TCP_CLOSE) health.unacknowledged_bytes = static_cast<std::uint64_t>(queued);
+  health.silence = std::chrono::milliseconds{std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)};
   // A live receiver answers the probes of its closed window, which sets their count back.
   if (info.tcpi_retransmits > 1 || info.tcpi_probes > 1)
     health.unanswered = std::chrono::milliseconds{info.tcpi_last_ack_recv};

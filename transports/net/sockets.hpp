@@ -14,14 +14,16 @@ Fd listen_tcp(const Address& address);
 Fd start_connect(const Address& address, const std::string& device = {});
 /// Throws if the socket, which has become writable, did not connect.
 void check_connected(int socket);
-/// Sets a connected socket up for low latency, and has the kernel notice a peer that vanishes while it is idle.
-void tune_socket(int socket, std::chrono::nanoseconds patience) noexcept;
+/// Sets a connected socket up for low latency, and has the kernel probe the peer's a few times in each `keepalive`.
+void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept;
 
 /// What the kernel knows of a connection.
 struct SocketHealth {
   std::uint64_t unacknowledged_bytes = 0;
   /// How long it has been resending without an answer.
   std::chrono::milliseconds unanswered{0};
+  /// How long ago the peer's kernel last sent data or an acknowledgement.
+  std::chrono::milliseconds silence{0};
 };
 SocketHealth health_of(int socket) noexcept;
 

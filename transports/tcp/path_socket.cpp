@@ -7,6 +7,7 @@
 
 #include "engine/text.hpp"
 #include "transports/net/sockets.hpp"
+#include "transports/tcp/keep_alive.hpp"
 
 namespace weft::detail::tcp {
 namespace {
@@ -22,7 +23,7 @@ PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
       keys_(environment.domain.keys),
       sender_(socket_.get(), keys_),
       receiver_(socket_.get(), keys_, *this) {
-  tune_socket(socket_.get(), environment.config.path_timeout);
+  tune_socket(socket_.get(), keepalive_of(environment.config));
 }
 
 bool PathSocket::poll() {

@@ -3,6 +3,7 @@
 
 #include "engine/text.hpp"
 #include "transports/tcp/dialer.hpp"
+#include "transports/tcp/keep_alive.hpp"
 #include "transports/tcp/routes.hpp"
 #include "transports/tcp/watchdog.hpp"
 
@@ -18,7 +19,7 @@ constexpr std::uint64_t most_unacknowledged = 512 * kib;
 constexpr auto burst_gap = 20us;
 constexpr auto longest_linger = 1s;
 
-class TcpLane final : public Lane, PathSocket::Owner {
+class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
  public:
   TcpLane(const Environment& environment, LaneSetup setup)
       : environment_(environment), token_(setup.token), desk_(std::move(setup.desk)) {
@@ -40,6 +41,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
   void start(LaneSink& sink) override {
     sink_ = &sink;
     for_each_socket([](Slot& slot) { slot.socket->activate(); });
+    keep_alive_.start();
     if (dialer_) dialer_->start([&](std::uint32_t index) { return is_up(index); });
   }
 
@@ -175,7 +177,8 @@ class TcpLane final : public Lane, PathSocket::Owner {
     const std::uint32_t index = joined.join.socket.index;
     const PathRole& role = joined.join.role;
     std::string rail = interface_of(Address::local_of(joined.socket.get()), list_interfaces());
-    auto socket = std::make_unique<PathSocket>(environment_, std::move(joined.socket), static_cast<Owner&>(*this));
+    auto socket =
+        std::make_unique<PathSocket>(environment_, std::move(joined.socket), static_cast<PathSocket::Owner&>(*this));
     while (slots_.size() <= index) {
       capabilities_.paths.push_back({.name = concat("socket ", slots_.size()), .rail = {}});
       slots_.emplace_back();
@@ -318,10 +321,44 @@ class TcpLane final : public Lane, PathSocket::Owner {
       is_any_silent |= slot.vitals.is_silent();
     });
     for_each_socket([&](Slot& slot) {
-      slot.vitals.judge(*slot.socket, was_any_heard, environment_.config.path_timeout);
+      slot.vitals.judge(*slot.socket, was_any_heard, environment_.config);
       if (is_any_silent) slot.vitals.ping(*slot.socket);
     });
     if (is_any_owed) keep_watch();
+  }
+
+  // A silent network.
+
+  std::chrono::nanoseconds silence(std::chrono::nanoseconds enough) override {
+    auto shortest = std::chrono::nanoseconds::max();
+    for_each_socket([&](Slot& slot) {
+      if (shortest >= enough)
+        shortest = std::min<std::chrono::nanoseconds>(shortest, health_of(slot.socket->fd()).silence);
+    });
+    return shortest;
+  }
+
+  bool ask() override {
+    bool has_pinged = false;
+    for_each_socket([&](Slot& slot) {
+      if (slot.socket->has_unsent() || health_of(slot.socket->fd()).unacknowledged_bytes != 0) return;
+      slot.socket->add({.type = Record::Type::ping});
+      slot.socket->flush();
+      has_pinged = true;
+    });
+    sink_->on_doubt();
+    return has_pinged;
+  }
+
+  bool is_unanswered() override {
+    return std::ranges::any_of(
+        slots_, [](const Slot& slot) { return slot.socket && health_of(slot.socket->fd()).unanswered.count() != 0; });
+  }
+
+  void on_silent() override {
+    const Error cause{Errc::peer_lost, "the network to it has gone silent (WEFT_KEEPALIVE)"};
+    for_each_socket([&](Slot& slot) { slot.socket->fail_for_silence(cause); });
+    keep_alive_.start();  // A socket that has just been dialled may yet save it.
   }
 
   // The end.
@@ -336,6 +373,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
 
   void start_closing() {
     watchdog_.cancel();
+    keep_alive_.stop();
     dialer_.reset();
     if (desk_) desk_->erase(token_);
     for (Stranded& writes : stranded_) dropped_.splice(dropped_.end(), writes.chunks);
@@ -390,6 +428,7 @@ class TcpLane final : public Lane, PathSocket::Owner {
   Deferred reorganise_{Callback::to<&TcpLane::reorganise>(this)};
   Deferred start_closing_{Callback::to<&TcpLane::start_closing>(this)};
   Timer watchdog_{Callback::to<&TcpLane::check_vitals>(this)};
+  KeepAlive keep_alive_{environment_.loop, environment_.config, *this};
   Timer linger_timer_{Callback::to<&TcpLane::linger>(this)};
 };
 

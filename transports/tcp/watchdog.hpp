@@ -32,12 +32,13 @@ class Vitals {
   }
 
   /// Then, for every socket. Fails the socket if it is dead.
-  void judge(PathSocket& socket, bool was_any_heard, std::chrono::nanoseconds timeout) {
+  void judge(PathSocket& socket, bool was_any_heard, const Config& config) {
+    const auto patience = std::max(2 * config.path_timeout, config.keepalive.value_or(std::chrono::nanoseconds{}));
     if (is_silent() && was_any_heard) ++looks_heard_elsewhere_;
     if (silent_looks_ >= looks_per_timeout && looks_heard_elsewhere_ >= looks_per_timeout - 2) {
       socket.fail_for_silence(
           {Errc::peer_lost, "it stayed silent while the peer answered on another (WEFT_PATH_TIMEOUT)"});
-    } else if (unanswered_ > 2 * timeout && silent_looks_ >= 2 * looks_per_timeout) {
+    } else if (unanswered_ > patience && silent_looks_ >= 2 * looks_per_timeout) {
       socket.fail_for_silence({Errc::peer_lost, "the network delivered nothing for twice WEFT_PATH_TIMEOUT"});
     }
   }

@@ -96,6 +96,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     void on_fallback(const std::string& reason) override { lane_.on_detour(reason); }
     void on_lost(const Error& cause) override { lane_.on_tcp_lost(cause, false); }
     void on_unreachable(const Error& cause) override { lane_.on_tcp_lost(cause, true); }
+    void on_doubt() override { lane_.probe_rails(); }
     void on_closed() override {
       lane_.is_tcp_closed_ = true;
       lane_.review_end();
@@ -276,6 +277,14 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
 
   void on_line_lost(const std::string& reason) override {
     if (is_live_ && !is_closing_) sink_->on_path_lost(reason);
+  }
+
+  /// If the rails are silent too, that is then known by the time that tcp gives up.
+  void probe_rails() {
+    if (!is_live_ || is_closing_) return;
+    for (std::size_t rail = 0; rail < board_.rails().size(); ++rail) {
+      if (const Line* line = board_.rails()[rail].is_up ? board_.line(rail, 0) : nullptr) line->pair().probe();
+    }
   }
 
   void on_tcp_lost(const Error& cause, bool is_silence) {

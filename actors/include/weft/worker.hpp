@@ -83,6 +83,11 @@ class Worker {
   /// The same, but called as soon as the header is here, so that the payload can land in the handler's own memory.
   void on_active_header(std::uint16_t id, std::function<void(std::span<const std::byte> header, Claim)> handler) const;
 
+  /// Sets the handler for peers that go down, or removes it. It is called once for each endpoint, accepted or not, that
+  /// is lost or that the peer closes (then with `Errc::closed`), after the operations that waited for it have failed.
+  /// It runs as an active-message handler does. Set it before connecting or listening: earlier losses are not told.
+  void on_peer_down(std::function<void(const Endpoint&, const Error& cause)> handler) const;
+
   /// The next note from any peer.
   Future<Note> next_note() const;
   /// Completes, with the value seen, when signals or atomics have brought an aligned 8-byte counter to `target` or

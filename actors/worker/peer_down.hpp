@@ -1,0 +1,24 @@
+// A worker's handler for peers that go down.
+#pragma once
+
+#include <weft/endpoint.hpp>
+
+#include <functional>
+#include <memory>
+
+namespace weft::detail {
+
+class PeerDown {
+ public:
+  using Handler = std::function<void(const Endpoint&, const Error&)>;
+
+  /// An empty one removes it.
+  void set(Handler handler);
+  /// Only from the loop, where no actor is half-way through a change.
+  void tell(Peer& peer, const Error& cause) const;
+
+ private:
+  std::shared_ptr<const Handler> handler_;
+};
+
+}  // namespace weft::detail
