@@ -3,6 +3,7 @@
 # Sets WEFT_VERBS, and makes the target weft_ibverbs if that is on.
 
 set(WEFT_VERBS OFF)
+set(is_recent)
 if(WEFT_USE_VERBS)
   find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h)
   find_library(IBVERBS_LIBRARY ibverbs)
@@ -22,7 +23,7 @@ if(is_recent)
 else()
   message(STATUS "Weft is built without RDMA support, which needs libibverbs of rdma-core 35 or newer")
   weft_room(transports weft_engine "/transports/verbs/[^/]*$")
-  list(APPEND portable rails port_facts without_verbs)
+  set(portable rails port_facts without_verbs)
   list(TRANSFORM portable REPLACE .+ transports/verbs/\\0.cpp)
   target_sources(weft_transports PRIVATE ${portable})
 endif()

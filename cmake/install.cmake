@@ -1,0 +1,68 @@
+# What `cmake --install` puts in place, and the .deb that CPack makes of it. No installed file names the prefix, so the
+# tree may be moved.
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+# All that an installation needs built.
+add_custom_target(weft_installed)
+add_dependencies(weft_installed weft_static weft_shared)
+
+install(TARGETS weft_static weft_shared EXPORT weft INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+foreach(folder ${public_folders})
+  install(DIRECTORY ${folder}/weft TYPE INCLUDE)
+endforeach()
+install(FILES README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+if(WEFT_BUILD_APPS)
+  install(TARGETS weft)
+  add_dependencies(weft_installed weft)
+endif()
+
+# What a program that links the static library links too, and the Debian packages that let it.
+set(system_libraries)
+set(recommended)
+if(WEFT_VERBS)
+  list(APPEND system_libraries ibverbs)
+  list(APPEND recommended ibverbs-providers libibverbs-dev)
+endif()
+if(WEFT_OPENSSL)
+  list(APPEND system_libraries crypto)
+  list(APPEND recommended libssl-dev)
+endif()
+list(APPEND system_libraries ${CMAKE_DL_LIBS} pthread)
+
+set(generated ${PROJECT_BINARY_DIR}/package)
+configure_file(cmake/weft-config.cmake.in ${generated}/weft-config.cmake @ONLY)
+write_basic_package_version_file(${generated}/weft-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(EXPORT weft NAMESPACE weft:: FILE weft-targets.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/weft)
+install(FILES ${generated}/weft-config.cmake ${generated}/weft-config-version.cmake
+        DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/weft)
+
+set(pc_folder ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_PREFIX BASE_DIRECTORY ${pc_folder} OUTPUT_VARIABLE pc_prefix)
+string(REGEX REPLACE /$ "" pc_prefix ${pc_prefix})
+# A folder that was given as an absolute path stays one.
+cmake_path(APPEND pc_libdir "\${prefix}" ${CMAKE_INSTALL_LIBDIR})
+cmake_path(APPEND pc_includedir "\${prefix}" ${CMAKE_INSTALL_INCLUDEDIR})
+list(JOIN system_libraries " -l" pc_private)
+configure_file(cmake/weft.pc.in ${generated}/weft.pc @ONLY)
+install(FILES ${generated}/weft.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+# A project that embeds Weft makes its own packages.
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_PACKAGE_CONTACT "The Weft maintainers" CACHE STRING "The package's Maintainer field")
+  set(CPACK_PACKAGE_DESCRIPTION "The shared and static libraries, their headers, the manual and the weft command.")
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SECTION libs)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  # This also has the package run ldconfig.
+  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
+  set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY >=)
+  set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
+  list(JOIN recommended ", " CPACK_DEBIAN_PACKAGE_RECOMMENDS)
+  set(CPACK_VERBATIM_VARIABLES ON)
+  include(CPack)
+endif()
