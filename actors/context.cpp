@@ -3,6 +3,7 @@
 
 #include "actors/transfer/arguments.hpp"
 #include "actors/worker/context_core.hpp"
+#include "engine/log_sink.hpp"
 
 namespace weft {
 namespace {
@@ -48,5 +49,9 @@ RemoteRegion Context::import_key(ConstBuffer key) const {
 }
 
 std::vector<SettingInfo> Context::settings() const { return checked(core_).config.listing; }
+
+void Context::on_log(std::function<void(LogLevel, std::string_view)> callback) const {
+  checked(core_).config.log_sink->set_callback(std::move(callback));
+}
 
 }  // namespace weft

@@ -1,6 +1,7 @@
 // Gathers settings from their four sources and lays each over the one before: defaults, file, variables, code.
 #include "engine/config.hpp"
 
+#include "engine/log_sink.hpp"
 #include "engine/settings/key_value_file.hpp"
 #include "engine/settings/secrets.hpp"
 #include "engine/settings/table.hpp"
@@ -81,6 +82,7 @@ void store_all(std::vector<Assignment>& all, const std::vector<SettingDefinition
 Config resolve_config(const Settings& settings) {
   const auto table = setting_table();
   Config config;
+  config.log_sink = std::make_shared<LogSink>();
   for (const SettingDefinition& setting : table) {
     setting.store(config, {setting.name, setting.default_value, "default"});
     config.listing.push_back({setting.name, setting.default_value, "default", setting.range, setting.help});

@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,7 +14,8 @@
 
 namespace weft::detail {
 
-enum class LogLevel : std::uint8_t { off, error, warning, info, debug };
+class LogSink;
+
 enum class RendezvousChoice : std::uint8_t { automatic, direct, read, fragments };
 /// How shm moves memory that the peer cannot map.
 enum class ShmCopyChoice : std::uint8_t { automatic, pull, ring };
@@ -65,6 +67,9 @@ struct Config {
   std::chrono::nanoseconds path_timeout{};
   std::optional<std::chrono::nanoseconds> keepalive;
   LogLevel log{};
+  std::shared_ptr<LogSink> log_sink;
+  std::string trace;  ///< Empty: none.
+  std::uint64_t trace_limit{};
 
   std::vector<SettingInfo> listing;
 };

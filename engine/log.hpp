@@ -1,7 +1,5 @@
-// Log lines, to standard error.
+// Log lines, to the context's callback or to standard error.
 #pragma once
-
-#include <cstdio>
 
 #include "engine/config.hpp"
 #include "engine/system.hpp"
@@ -9,11 +7,19 @@
 
 namespace weft::detail {
 
+void write_log(const Config& config, LogLevel level, std::string text);
+[[nodiscard]] bool has_log_callback(const Config& config) noexcept;
+
 template <class... Parts>
 void log(const Config& config, LogLevel level, const Parts&... parts) {
-  if (level > config.log) return;
-  const QuietWrites quiet;
-  static_cast<void>(std::fputs(concat("weft: ", parts..., "\n").c_str(), stderr));
+  if (level <= config.log) write_log(config, level, concat(parts...));
+}
+
+/// For a loss, a refusal or a fallback, which futures and metrics report too. It is a warning to a callback, but
+/// standard error is the host's, and gets it only from `info` on.
+template <class... Parts>
+void log_trouble(const Config& config, const Parts&... parts) {
+  if (config.log >= LogLevel::info || has_log_callback(config)) log(config, LogLevel::warning, parts...);
 }
 
 }  // namespace weft::detail

@@ -44,7 +44,10 @@ void Stoppable::interrupt_now(Errc reason) {
 
 void Stoppable::delete_deadline() noexcept { delete std::exchange(deadline_, nullptr); }
 
-void Stoppable::reject() noexcept { finish_with(error(Errc::closed, "the worker was destroyed")); }
+void Stoppable::reject() noexcept {
+  is_rejected_ = true;
+  finish_with(error(Errc::closed, "the worker was destroyed"));
+}
 
 Error Stoppable::stopped(Errc reason, std::string_view aftermath) {
   return make_error(reason, reason == Errc::timed_out ? "the deadline passed" : "cancelled",

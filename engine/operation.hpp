@@ -35,6 +35,9 @@ class Stoppable : public Task {
   /// The cause for a cancellation or a deadline.
   [[nodiscard]] static Error stopped(Errc reason, std::string_view aftermath = {});
 
+  /// If so, its worker is gone, and `finish_with` runs on whichever thread found that out.
+  [[nodiscard]] bool is_rejected() const noexcept { return is_rejected_; }
+
   void request_stop(StateBase& state, Errc reason, Clock::time_point when);
   void drop_deadline() noexcept {
     if (deadline_ != nullptr) [[unlikely]]
@@ -61,6 +64,7 @@ class Stoppable : public Task {
   Interruption* deadline_ = nullptr;
   std::optional<Errc> stop_reason_;
   bool started_ = false;
+  bool is_rejected_ = false;
 };
 
 template <class T>

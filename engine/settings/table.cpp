@@ -151,7 +151,12 @@ std::vector<SettingDefinition> setting_table() {
       setting("WEFT_KEEPALIVE", &Config::keepalive, "auto", OrAuto<DurationValue>{{1s, 2h}},
               "The longest that a silent network goes unnoticed, idle or not. auto is twice WEFT_PATH_TIMEOUT, and at "
               "least 5s."),
-      setting("WEFT_LOG", &Config::log, "warning", log_levels, "How much is written to standard error."),
+      setting("WEFT_LOG", &Config::log, "warning", log_levels,
+              "How much is logged, to standard error or to the callback of Context::on_log."),
+      setting("WEFT_TRACE", &Config::trace, "", PathValue{},
+              "A file or a folder for a trace of all operations, which opens in Perfetto."),
+      setting("WEFT_TRACE_LIMIT", &Config::trace_limit, "256 MiB", SizeValue{64 << 10},
+              "The size of a trace file at which tracing stops."),
   };
 }
 

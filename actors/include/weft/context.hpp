@@ -4,6 +4,7 @@
 #include <weft/buffer.hpp>
 #include <weft/settings.hpp>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -46,6 +47,15 @@ class Context {
 
   [[nodiscard]] std::vector<SettingInfo> settings() const;
   [[nodiscard]] std::vector<TransportInfo> transports() const;
+
+  /// Gives the log lines of this context's workers to `callback` in place of standard error, up to `WEFT_LOG`'s level.
+  /// An empty one goes back to standard error.
+  ///
+  /// Threading: it gets one line at a time, on a thread that has just left a worker, so it may call Weft. What it
+  ///            throws is dropped. On return the old one is no longer running, unless this is called from a handler,
+  ///            a continuation or the callback itself.
+  /// Ownership: the context and its workers keep it, so it must not own them. The text lasts only for the call.
+  void on_log(std::function<void(LogLevel, std::string_view)> callback) const;
 
  private:
   friend detail::Internals;

@@ -1,11 +1,41 @@
 // A snapshot of what an endpoint or a worker has done.
 #pragma once
 
+#include <weft/error.hpp>
+
+#include <array>
+#include <chrono>
 #include <cstdint>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace weft {
+
+/// How long operations took, from when their worker started them until they succeeded.
+///
+/// Reading the clock costs as much as a small operation does, so those are sampled: about one a millisecond is timed,
+/// and at least one in 1,024. Each sample also stands for the untimed operations that follow it. Sends, puts and reads
+/// of 64 KiB or more are all timed.
+struct LatencyHistogram {
+  static constexpr std::size_t bucket_count = 32;
+  /// 32 ns for the first bucket, and twice as much for each next one. The last has no bound.
+  static constexpr std::chrono::nanoseconds upper_bound(std::size_t bucket) noexcept {
+    return bucket + 1 < bucket_count ? std::chrono::nanoseconds{std::int64_t{32} << bucket}
+                                     : std::chrono::nanoseconds::max();
+  }
+
+  /// Operations that took longer than the bound before, and no longer than this bucket's.
+  std::array<std::uint64_t, bucket_count> buckets{};
+  std::uint64_t count = 0;  ///< Of all buckets.
+  std::uint64_t timed = 0;  ///< How many of those were really timed.
+  double sum_seconds = 0;
+
+  /// The time that `rank` percent stayed within, interpolated inside its bucket. 0 if the histogram is empty.
+  [[nodiscard]] std::chrono::nanoseconds percentile(double rank) const noexcept;
+  LatencyHistogram& operator+=(const LatencyHistogram& more) noexcept;
+};
 
 /// Work done one way. A message counts at its sender; a rendezvous counts at both ends.
 struct ProtocolMetrics {
@@ -15,8 +45,24 @@ struct ProtocolMetrics {
   /// The lane, and how it moved the bytes: `shm ring`, `shm mapped`, `shm pull`, `tcp frames`, `tcp 2 paths`, ...
   /// Empty at the end of a rendezvous that leaves the moving to the other.
   std::string route;
-  std::uint64_t operations = 0;
+  std::uint64_t operations = 0;  ///< That succeeded.
   std::uint64_t bytes = 0;
+  std::string lane{};  ///< `shm`, `tcp`, `verbs`, `cuda_ipc` or `staging`. With no route, the lane for messages.
+  std::uint64_t errors = 0;
+  LatencyHistogram latency{};
+};
+
+/// Operations of one kind that went one way. Each counts once at its own side, as a success or as an error.
+/// The protocol is `none` for a flush, and for an operation that failed before it had one.
+struct OperationMetrics : ProtocolMetrics {
+  /// `send`, `receive`, `active send`, `active receive`, `put`, `read`, `atomic`, `flush`, or `note`: one received.
+  std::string kind{};
+};
+
+/// Operations that failed for one reason.
+struct FailureMetrics {
+  Errc code{};
+  std::uint64_t count = 0;
 };
 
 /// Chunks that this side started on one path.
@@ -55,6 +101,24 @@ struct Metrics {
   std::uint64_t strays_dropped = 0;
   /// Peers that they turned away: for the secret, the version, the settings, or WEFT_MAX_CONNECTIONS.
   std::uint64_t connections_refused = 0;
+
+  std::vector<OperationMetrics> operations{};  ///< Like `protocols`, but by kind, and with receives and flushes.
+  /// The errors of `operations`, by code. Beyond `errors` they hold bad arguments, and receives that nothing matched.
+  std::vector<FailureMetrics> failures{};
+  std::string peer{};                  ///< For an endpoint: its `name()`,
+  std::uint64_t endpoint_id = 0;       ///< and its number in its worker, from 1. Two may have the same name.
+  std::vector<Metrics> endpoints{};    ///< For a worker: each of its open endpoints.
+  std::uint64_t endpoints_opened = 0;  ///< For a worker: dialled or accepted so far,
+  std::uint64_t endpoints_lost = 0;    ///< and those that did not end by a close.
 };
+
+/// Names and values that every series gets, such as `{{"service", "store"}}`.
+using MetricLabels = std::vector<std::pair<std::string, std::string>>;
+
+/// A worker's or an endpoint's snapshot in Prometheus's text format, version 0.0.4.
+/// Throws `Errc::invalid_argument` for a label name that is not valid, is given twice, or is one of Weft's own.
+[[nodiscard]] std::string prometheus_text(const Metrics& metrics, const MetricLabels& labels = {});
+/// The same for several in one page. A `worker` label gives each one's place in the list.
+[[nodiscard]] std::string prometheus_text(std::span<const Metrics> snapshots, const MetricLabels& labels = {});
 
 }  // namespace weft

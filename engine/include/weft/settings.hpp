@@ -9,6 +9,9 @@
 
 namespace weft {
 
+/// The values of `WEFT_LOG`. Each includes those before it.
+enum class LogLevel : std::uint8_t { off, error, warning, info, debug };
+
 /// `Settings{{"transports", "tcp"}, {"paths", "4"}}`. A name may be spelled `paths` or `WEFT_PATHS`.
 /// Nothing is checked until a `Context` is made. `weft info --settings` lists the names.
 class Settings {
