@@ -17,7 +17,7 @@ namespace weft {
 ///
 /// Reading the clock costs as much as a small operation does, so those are sampled: about one a millisecond is timed,
 /// and at least one in 1,024. Each sample also stands for the untimed operations that follow it. Sends, puts and reads
-/// of 64 KiB or more are all timed.
+/// of 256 KiB or more are all timed.
 struct LatencyHistogram {
   static constexpr std::size_t bucket_count = 32;
   /// 32 ns for the first bucket, and twice as much for each next one. The last has no bound.
