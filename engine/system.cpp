@@ -11,13 +11,14 @@
 #include <csignal>
 #include <mutex>
 
+#include "engine/own_sockets.hpp"
 #include "engine/text.hpp"
 
 namespace weft::detail {
 
 Fd::~Fd() {
   const int saved = errno;
-  if (number_ >= 0) ::close(number_);
+  if (number_ >= 0) close_descriptor(number_);
   errno = saved;
 }
 

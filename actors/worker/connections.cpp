@@ -8,6 +8,7 @@
 #include "transports/net/sockets.hpp"
 #include "transports/setup/acceptor.hpp"
 #include "transports/setup/connector.hpp"
+#include "transports/shm/unix_socket.hpp"
 
 namespace weft {
 namespace detail {
@@ -126,6 +127,7 @@ Future<Endpoint> connect(WorkerCore& worker, std::string_view address) {
 Listener listen(WorkerCore& worker, std::string_view address) {
   const std::vector<Address> candidates = resolve(HostPort::parse(address));
   Fd socket = listen_tcp(candidates.front());
+  if (!worker.config.shm_directory.empty()) shm::remove_dead_doors(worker.config.shm_directory);
   auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
   worker.call([&] { core->open(std::move(socket)); });
   Listener listener;

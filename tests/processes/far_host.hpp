@@ -22,6 +22,9 @@ class FarHost {
   /// `seed`, or why there is no connection.
   Result<RemoteRegion> connect(Side& side, const Settings& far_settings) const;
 
+  /// To stop it. It takes no command meanwhile.
+  Child& process() { return child_; }
+
  private:
   Child child_;
 };

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "engine/own_sockets.hpp"
 #include "engine/text.hpp"
 
 namespace weft::detail {
@@ -18,7 +19,7 @@ void set_option(int socket, int level, int option, int value) noexcept {
 }
 
 Fd open_socket(const Address& address, Errc unsupported) {
-  Fd fd{::socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
+  Fd fd = open_own_socket(address.family(), SOCK_STREAM);
   if (!fd && errno == EAFNOSUPPORT) make_error(unsupported, "this system has no IPv6").raise();
   if (!fd) throw_system_error("open a socket");
   return fd;

@@ -4,6 +4,7 @@
 #include <cerrno>
 
 #include "engine/log.hpp"
+#include "engine/own_sockets.hpp"
 #include "transports/tcp/tcp_lane.hpp"
 
 namespace weft::detail {
@@ -138,7 +139,7 @@ Acceptor::~Acceptor() { guests_.clear_and_dispose(std::default_delete<Guest>{});
 
 void Acceptor::accept_all() {
   for (unsigned budget = 64; budget != 0; --budget) {
-    Fd socket{::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
+    Fd socket = accept_own_socket(socket_.get());
     if (!socket && errno == EAGAIN) break;
     if (!socket && (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)) {
       // The connection stays queued, so waiting for readiness again would spin.

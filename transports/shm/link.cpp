@@ -10,6 +10,7 @@
 
 #include <cerrno>
 
+#include "engine/own_sockets.hpp"
 #include "engine/text.hpp"
 #include "transports/shm/unix_socket.hpp"
 
@@ -42,12 +43,9 @@ PeerLink::Door::~Door() {
 }
 
 std::shared_ptr<PeerLink> PeerLink::Door::admit(const Domain& domain, const ContextId& token) {
-  const auto accept = [](const Fd& door) {
-    return Fd{::accept4(door.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
-  };
-  Fd socket = in_directory_ ? accept(in_directory_) : Fd{};
+  Fd socket = in_directory_ ? accept_own_socket(in_directory_.get()) : Fd{};
   const bool is_abstract = !socket;
-  if (is_abstract) socket = accept(abstract_);
+  if (is_abstract) socket = accept_own_socket(abstract_.get());
   if (!socket) throw_system_error("accept on the Unix socket");
   auto link = std::make_shared<PeerLink>(std::move(socket), listening_side);
   if (is_abstract) link->require_same_user();

@@ -1,11 +1,15 @@
 // The system calls behind unix_socket.hpp.
 #include "transports/shm/unix_socket.hpp"
 
+#include <weft/result.hpp>
+
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <cerrno>
+#include <filesystem>
 
+#include "engine/own_sockets.hpp"
 #include "engine/text.hpp"
 
 namespace weft::detail::shm {
@@ -13,7 +17,7 @@ namespace {
 
 using Attach = int (*)(int, const sockaddr*, socklen_t);
 
-Fd open_unix(const std::string& name, Attach attach, const char* verb) {
+Fd open_unix(const std::string& name, Attach attach, const char* verb, int type = SOCK_SEQPACKET) {
   sockaddr_un address{};
   address.sun_family = AF_UNIX;
   if (name.size() >= sizeof address.sun_path) {
@@ -22,7 +26,7 @@ Fd open_unix(const std::string& name, Attach attach, const char* verb) {
   name.copy(address.sun_path, name.size());
   if (name.starts_with('@')) address.sun_path[0] = '\0';
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size());
-  Fd fd{::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
+  Fd fd = open_own_socket(AF_UNIX, type);
   if (!fd || attach(fd.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0) {
     throw_system_error(concat(verb, " the Unix socket ", name));
   }
@@ -43,6 +47,24 @@ Fd listen_unix(const std::string& name) {
 }
 
 Fd connect_unix(const std::string& name) { return open_unix(name, ::connect, "reach"); }
+
+void remove_dead_doors(const std::string& directory) {
+  // A socket of another type tells the dead from the living without knocking: those refuse it with EPROTOTYPE.
+  const Attach refused = [](int fd, const sockaddr* address, socklen_t size) {
+    return ::connect(fd, address, size) != 0 && errno == ECONNREFUSED ? 0 : -1;
+  };
+  std::error_code failure;
+  std::error_code ignored;
+  for (std::filesystem::directory_iterator entry{directory, failure}, end; !failure && entry != end;
+       entry.increment(failure)) {
+    const std::string name = entry->path().filename();
+    constexpr std::string_view prefix = "weft-";
+    const bool is_door = name.starts_with(prefix) && entry->is_socket(ignored) &&
+                         name.find_first_not_of("0123456789", prefix.size()) == std::string::npos;
+    if (is_door && attempt([&] { return open_unix(entry->path(), refused, "probe", SOCK_DGRAM); }))
+      std::filesystem::remove(entry->path(), ignored);
+  }
+}
 
 bool send_message(int socket, Bytes bytes, std::span<const int> descriptors) noexcept {
   iovec piece{const_cast<std::byte*>(bytes.data()), bytes.size()};

@@ -16,6 +16,8 @@ inline constexpr std::size_t max_descriptors = 3;
 /// A name that starts with '@' is abstract, and leaves no file. Both throw, with the reason.
 Fd listen_unix(const std::string& name);
 Fd connect_unix(const std::string& name);
+/// Removes the sockets that listeners have left in this folder by dying in the middle of a handshake.
+void remove_dead_doors(const std::string& directory);
 
 /// One message, without blocking. False, with `errno` set, if it was not sent.
 bool send_message(int socket, Bytes bytes, std::span<const int> descriptors = {}) noexcept;

@@ -1,0 +1,18 @@
+// Sockets that stay with this process when it forks.
+//
+// A peer learns of this process's death when its sockets close. A forked child that kept them open would hide that
+// death, and hold the listening port as well. So in a child, each of these numbers names a socket that leads nowhere.
+#pragma once
+
+#include "engine/system.hpp"
+
+namespace weft::detail {
+
+/// `socket` and `accept4`, non-blocking and closed on exec. On failure the result is empty, and `errno` says why.
+Fd open_own_socket(int family, int type);
+Fd accept_own_socket(int listener);
+
+/// How an `Fd` closes any descriptor.
+void close_descriptor(int number) noexcept;
+
+}  // namespace weft::detail
