@@ -14,8 +14,6 @@ namespace {
 namespace asio = boost::asio;
 using namespace std::chrono_literals;
 
-/// Polling Asio is a system call, so a spinning loop does it only this often: about every 20 microseconds.
-constexpr std::uint64_t ticks_between_tending = 50'000;
 /// Polling again costs far less than entering and leaving the worker, and so notices a message sooner.
 constexpr unsigned tries_per_turn = 32;
 constexpr auto idle_before_arming = 2ms;
@@ -129,7 +127,7 @@ bool EventLoop::turn() {
   while (!(worked = poll_all()) && tries_left_-- > 1 && deferred_.empty()) is_spinning_ = true;
   // Whoever waited for that work should not wait for the clock as well.
   is_spinning_ = !worked;
-  if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending) [[unlikely]] {
+  if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending_) [[unlikely]] {
     if (!deferred_.empty()) worked |= run_deferred();  // Answers go out before the system call.
     worked |= tend(Clock::now());
   }

@@ -138,6 +138,9 @@ class EventLoop : Immovable {
   /// For a poller that is being armed: whether that is for a sleep, or only because it has been idle.
   [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
+  /// For a simulation, which must not depend on the processor's clock: says whether turns look at timers and
+  /// descriptors from now on.
+  void dictate_tending(bool is_due) noexcept { ticks_between_tending_ = is_due ? 0 : UINT64_MAX; }
 
  private:
   friend Poller;
@@ -157,6 +160,8 @@ class EventLoop : Immovable {
   std::unique_ptr<Reactor> reactor_;
   std::uint64_t turns_ = 0;
   std::uint64_t tended_at_ticks_ = 0;
+  // Polling Asio is a system call, so a spinning loop does it only this often: about every 20 microseconds.
+  std::uint64_t ticks_between_tending_ = 50'000;
   bool in_turn_ = false;
   unsigned tries_left_ = 0;
   bool is_spinning_ = false;
