@@ -85,6 +85,14 @@ install_clang_with_sanitizers() {
   install_packages "${missing[@]}"
 }
 
+# What CPack needs to work out a package's dependencies.
+install_deb_tools() {
+  local missing=()
+  has_program dpkg-shlibdeps || missing+=(dpkg-dev)
+  has_program file || missing+=(file)
+  install_packages "${missing[@]}"
+}
+
 # Some of the host's tests also need `ip`.
 install_build_packages() {
   local missing=()

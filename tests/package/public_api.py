@@ -67,7 +67,7 @@ def walk(found: Declaration) -> Iterator[Declaration]:
 
 def declarations() -> list[Declaration]:
     """Everything in namespace weft. Ends the program as a skipped test where there is no Clang."""
-    clang = next(filter(None, map(shutil.which, ["clang++-22", "clang++"])), None)
+    clang = shutil.which("clang++-22") or shutil.which("clang++")
     if clang is None:
         print("skipped: it takes Clang to read the headers")
         sys.exit(SKIPPED)

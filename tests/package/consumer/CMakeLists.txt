@@ -1,0 +1,30 @@
+# A user's project. tools/test-package copies it out of the checkout, and builds it in each way that Weft comes.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+if(WEFT_URL)
+  include(FetchContent)
+  FetchContent_Declare(weft GIT_REPOSITORY ${WEFT_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(weft)
+else()
+  find_package(weft 99 QUIET)
+  if(weft_FOUND)
+    message(FATAL_ERROR "Weft ${weft_VERSION} was taken for version 99")
+  endif()
+  find_package(weft QUIET COMPONENTS teleport)
+  if(weft_FOUND)
+    message(FATAL_ERROR "A component that Weft lacks was found")
+  endif()
+  find_package(weft 0.1 REQUIRED)
+  find_package(weft REQUIRED) # As a dependency's own package file would.
+endif()
+
+add_library(service OBJECT service.cpp)
+target_link_libraries(service PRIVATE weft::weft)
+target_compile_options(service PRIVATE -Wall -Wextra -Wpedantic -Werror)
+
+foreach(kind weft shared static)
+  add_executable(with_${kind} $<TARGET_OBJECTS:service>)
+  target_link_libraries(with_${kind} PRIVATE weft::${kind})
+endforeach()
+install(TARGETS with_weft)
