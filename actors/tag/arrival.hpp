@@ -11,10 +11,11 @@ class RendezvousReceive;
 struct InOrder;
 struct WithTag;
 struct WithTagAndSource;
+struct WithMaskedTag;
 struct OfPeer;
 
 /// Its peer's inbox makes and deletes it.
-struct Arrival final : Pooled, Link<InOrder>, Link<WithTag>, Link<WithTagAndSource>, Link<OfPeer> {
+struct Arrival final : Pooled, Link<InOrder>, Link<WithTag>, Link<WithTagAndSource>, Link<WithMaskedTag>, Link<OfPeer> {
   Arrival(Peer& sender, Space kind, std::uint64_t tag_or_id, std::uint64_t payload_size) noexcept
       : peer(sender), tag(tag_or_id), size(payload_size), space(kind) {}
 
@@ -27,6 +28,7 @@ struct Arrival final : Pooled, Link<InOrder>, Link<WithTag>, Link<WithTagAndSour
     Link<InOrder>::unlink();
     Link<WithTag>::unlink();
     Link<WithTagAndSource>::unlink();
+    Link<WithMaskedTag>::unlink();
   }
   /// If not, a claim or a receive has it.
   [[nodiscard]] bool is_queued() const noexcept { return Link<InOrder>::is_linked(); }

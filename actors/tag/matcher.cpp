@@ -9,26 +9,80 @@ void Matcher::offer(Arrival& arrival) {
     take_receive(*receive);
     if (receive->take(arrival)) return;
   }
+  if (unexpected_.empty()) {
+    shape_.reset();
+    last_indexed_ = searched_in_line_ = 0;
+  }
+  if (shape_) index(arrival, *shape_);
   insert_in_order(unexpected_, arrival);
   insert_in_order(by_tag_.queue(arrival.tag, nullptr), arrival);
   insert_in_order(by_tag_and_source_.queue(arrival.tag, &arrival.peer), arrival);
 }
 
-Arrival* Matcher::search(const Selector& selector) noexcept {
+Arrival* Matcher::search(const Selector& selector) {
   if (selector.is_exact()) {
     return selector.source == nullptr ? by_tag_.first(selector.tag, nullptr)
                                       : by_tag_and_source_.first(selector.tag, selector.source);
   }
+  const Shape shape{selector.mask, selector.source != nullptr};
+  if (shape == shape_) return by_shape_.first(selector.tag & selector.mask, selector.source);
+
+  constexpr std::size_t free_steps = 16, steps_per_insertion = 16, least_steps = 1024;
+  std::size_t steps = 0;
+  auto found = unexpected_.begin();
+  for (; found != unexpected_.end() && !selector.fits(found->tag, &found->peer); ++found) ++steps;
+  searched_in_line_ += steps - std::min(steps, free_steps);
+  if (searched_in_line_ > steps_per_insertion * last_indexed_ + least_steps) index_by(shape);
+  return found == unexpected_.end() ? nullptr : &*found;
+}
+
+void Matcher::index_by(const Shape& shape) {
+  shape_.reset();
+  last_indexed_ = searched_in_line_ = 0;
+  for (Arrival& arrival : unexpected_) arrival.Link<WithMaskedTag>::unlink();
   for (Arrival& arrival : unexpected_) {
-    if (selector.fits(arrival.tag, &arrival.peer)) return &arrival;
+    index(arrival, shape);
+    ++last_indexed_;
   }
-  return nullptr;
+  shape_ = shape;
+}
+
+void Matcher::index(Arrival& arrival, const Shape& shape) {
+  insert_in_order(by_shape_.queue(arrival.tag & shape.mask, shape.has_source ? &arrival.peer : nullptr), arrival);
+}
+
+List<Posted>& Matcher::join_masked(Posted& receive) {
+  const Selector& selector = receive.selector;
+  auto* group = std::ranges::find(masked_, selector.mask, &MaskedReceives::mask);
+  if (group == masked_.end()) group = std::ranges::find(masked_, std::size_t{0}, &MaskedReceives::count);
+  receive.mask_index = static_cast<std::uint8_t>(group - masked_.begin());
+  List<Posted>* queue = &with_other_masks_;
+  if (group != masked_.end()) {
+    queue = &group->queues.queue(selector.tag & selector.mask, selector.source);
+    group->mask = selector.mask;
+    ++group->count;
+  }
+  ++masked_count_;
+  return *queue;
+}
+
+void Matcher::leave_masked(const Posted& receive) noexcept {
+  --masked_count_;
+  if (receive.mask_index < masked_.size()) --masked_[receive.mask_index].count;
 }
 
 Posted* Matcher::earlier_masked(std::uint64_t tag, const Peer* source, Posted* best) noexcept {
-  for (Posted& masked : masked_) {
-    if (best != nullptr && best->order < masked.order) break;
-    if (masked.selector.fits(tag, source)) return &masked;
+  const auto is_earlier = [&](const Posted& receive) { return best == nullptr || receive.order < best->order; };
+  for (MaskedReceives& group : masked_) {
+    if (group.count == 0) continue;
+    for (const Peer* from : {static_cast<const Peer*>(nullptr), source}) {
+      Posted* first = group.queues.first(tag & group.mask, from);
+      if (first != nullptr && is_earlier(*first)) best = first;
+    }
+  }
+  for (Posted& other : with_other_masks_) {
+    if (!is_earlier(other)) break;
+    if (other.selector.fits(tag, source)) return &other;
   }
   return best;
 }
@@ -46,7 +100,8 @@ void Matcher::give_up(const Peer* source, const Error& cause) {
   if (source == nullptr) from_any_.for_each(choose);
   if (source == nullptr || from_one_count_ != 0) {
     from_one_.for_each(choose);
-    choose(masked_);
+    for (MaskedReceives& group : masked_) group.queues.for_each(choose);
+    choose(with_other_masks_);
   }
   while (Posted* receive = pop_front(chosen)) receive->give_up(cause);
 }

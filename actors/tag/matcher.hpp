@@ -1,6 +1,9 @@
 // Tag matching for one worker: the receives that wait for a message, and the messages that wait for a receive.
-// Exact tags are hashed, so their cost does not grow with either queue. Only masked receives are searched in line.
+// Tags are hashed, so a match costs the same at any depth. So are masked tags, for the few masks that a program uses.
 #pragma once
+
+#include <array>
+#include <optional>
 
 #include "actors/tag/arrival.hpp"
 #include "actors/tag/tag_queues.hpp"
@@ -31,6 +34,7 @@ class Posted : public Link<Posted> {
   Selector selector;
   std::uint64_t order = 0;
   bool has_buffer = false;
+  std::uint8_t mask_index = 0;  ///< The matcher's.
 
  protected:
   ~Posted() = default;
@@ -43,7 +47,7 @@ class Matcher : Immovable {
     Posted* best = from_any_count_ != 0 ? from_any_.first(tag, nullptr) : nullptr;
     Posted* other = from_one_count_ != 0 ? from_one_.first(tag, source) : nullptr;
     if (other != nullptr && (best == nullptr || other->order < best->order)) best = other;
-    return masked_.empty() ? best : earlier_masked(tag, source, best);
+    return masked_count_ == 0 ? best : earlier_masked(tag, source, best);
   }
   void take_receive(Posted& receive) noexcept {
     unpost(receive);
@@ -54,8 +58,8 @@ class Matcher : Immovable {
   [[nodiscard]] bool has_receives() const noexcept { return (from_any_count_ | from_one_count_) != 0; }
 
   /// The earliest message that fits, if there is one. It stays.
-  Arrival* find_arrival(const Selector& selector) noexcept { return unexpected_.empty() ? nullptr : search(selector); }
-  Arrival* take_arrival(const Selector& selector) noexcept {
+  Arrival* find_arrival(const Selector& selector) { return unexpected_.empty() ? nullptr : search(selector); }
+  Arrival* take_arrival(const Selector& selector) {
     Arrival* arrival = find_arrival(selector);
     if (arrival == nullptr) return nullptr;
     arrival->dequeue();
@@ -67,14 +71,15 @@ class Matcher : Immovable {
   void number(Posted& receive) noexcept { receive.order = ++next_order_; }
   [[gnu::always_inline]] void post(Posted& receive) {
     const Selector& selector = receive.selector;
-    ++count_for(selector);
     auto& table = selector.source == nullptr ? from_any_ : from_one_;
-    insert_in_order(selector.is_exact() ? table.queue(selector.tag, selector.source) : masked_, receive);
+    insert_in_order(selector.is_exact() ? table.queue(selector.tag, selector.source) : join_masked(receive), receive);
+    ++count_for(selector);
   }
 
   void unpost(Posted& receive) noexcept {
     receive.unlink();
     --count_for(receive.selector);
+    if (!receive.selector.is_exact()) leave_masked(receive);
   }
 
   /// Hands a message to the receive that fits, or keeps it. One that comes back from a receive regains its place.
@@ -86,6 +91,20 @@ class Matcher : Immovable {
   [[nodiscard]] std::uint64_t matches() const noexcept { return matches_; }
 
  private:
+  /// The receives with one mask, by their tag's bits in it.
+  struct MaskedReceives {
+    std::uint64_t mask = 0;
+    std::size_t count = 0;
+    TagQueues<Posted, Posted> queues;
+  };
+  /// What a masked receive compares, and so how unexpected messages can be hashed for it.
+  struct Shape {
+    std::uint64_t mask;
+    bool has_source;
+    friend bool operator==(const Shape&, const Shape&) = default;
+  };
+  static constexpr std::size_t most_hashed_masks = 8;
+
   /// New items belong at the back. One that returns usually belongs near one end, so both are searched.
   template <class Queue, class Item>
   static void insert_in_order(Queue& queue, Item& item) noexcept {
@@ -100,7 +119,11 @@ class Matcher : Immovable {
     }
     queue.insert(place, item);
   }
-  Arrival* search(const Selector& selector) noexcept;
+  Arrival* search(const Selector& selector);
+  void index_by(const Shape& shape);
+  void index(Arrival& arrival, const Shape& shape);
+  List<Posted>& join_masked(Posted& receive);
+  void leave_masked(const Posted& receive) noexcept;
   Posted* earlier_masked(std::uint64_t tag, const Peer* source, Posted* best) noexcept;
   std::size_t& count_for(const Selector& selector) noexcept {
     return selector.source == nullptr ? from_any_count_ : from_one_count_;
@@ -108,15 +131,23 @@ class Matcher : Immovable {
 
   std::size_t from_any_count_ = 0;
   std::size_t from_one_count_ = 0;
+  std::size_t masked_count_ = 0;
 
   TagQueues<Posted, Posted> from_any_;
   TagQueues<Posted, Posted> from_one_;
-  List<Posted> masked_;
   List<Arrival, InOrder> unexpected_;
   std::uint64_t next_order_ = 0;
   std::uint64_t matches_ = 0;
   TagQueues<Arrival, WithTag> by_tag_;
   TagQueues<Arrival, WithTagAndSource> by_tag_and_source_;
+
+  std::array<MaskedReceives, most_hashed_masks> masked_;
+  List<Posted> with_other_masks_;
+  // Unexpected messages are also hashed for one shape, once searching in line has cost more than that would.
+  std::optional<Shape> shape_;
+  TagQueues<Arrival, WithMaskedTag> by_shape_;
+  std::size_t last_indexed_ = 0;
+  std::size_t searched_in_line_ = 0;
 };
 
 }  // namespace weft::detail

@@ -101,6 +101,12 @@ void discard_pages(int fd, std::size_t size) noexcept {
   ::fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(size));
 }
 
+void discard_whole_pages(std::span<std::byte> bytes) noexcept {
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size();
+  if (bytes.size() >= before + page_size())
+    ::madvise(bytes.data() + before, (bytes.size() - before) / page_size() * page_size(), MADV_REMOVE);
+}
+
 void forbid_new_writers(int fd) noexcept { ::fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE); }
 
 }  // namespace weft::detail

@@ -47,6 +47,8 @@ Fd make_memory_file(const char* name, std::size_t size);
 void reserve_pages(int fd, const Mapping& mapping);
 /// Frees a file's pages, even while others still map it.
 void discard_pages(int fd, std::size_t size) noexcept;
+/// The same for the pages that lie wholly within these bytes of a writable mapping. They come back zeroed.
+void discard_whole_pages(std::span<std::byte> bytes) noexcept;
 /// Lets nobody map the file for writing from now on.
 void forbid_new_writers(int fd) noexcept;
 

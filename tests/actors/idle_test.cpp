@@ -1,7 +1,8 @@
-// A worker with nothing to do sleeps, and still wakes.
+// A worker with nothing to do sleeps, gives memory back, and still wakes.
 #include "support/traffic.hpp"
 
 #include <ctime>
+#include <fstream>
 
 namespace weft::test {
 namespace {
@@ -44,6 +45,45 @@ TEST_P(IdleWorker, UsesUnderOnePercentOfACore) {
 }
 
 WEFT_ON_EVERY_LINK(IdleWorker);
+
+std::size_t resident_ring_bytes() {
+  std::ifstream mappings{"/proc/self/smaps"};
+  std::size_t total = 0;
+  bool is_ring = false;
+  for (std::string line; std::getline(mappings, line);) {
+    is_ring |= line.find("weft-rings") != std::string::npos;
+    if (line.starts_with("Rss:") && std::exchange(is_ring, false)) total += std::stoul(line.substr(4)) * KiB;
+  }
+  return total;
+}
+
+using IdleRing = Pair;
+
+TEST_P(IdleRing, GivesItsPagesBackAndKeepsWhatIsUnread) {
+  const auto carry = [&](Side& from, Side& to) {
+    for (std::uint64_t seed = 0; seed < 2100; ++seed) {
+      const Bytes payload = pattern(seed % 8 == 0 ? 4 * KiB : 8, seed);
+      must(from.peer.send(Tag{1}, payload));
+      ASSERT_TRUE(receives(to.worker, Tag{1}, payload.size(), seed));
+    }
+  };
+  carry(*a, *b);
+  carry(*b, *a);
+  constexpr std::size_t ends = 2;
+  EXPECT_GT(resident_ring_bytes(), ends * MiB);
+  EXPECT_TRUE(eventually([] { return resident_ring_bytes() <= ends * 32 * KiB; }));
+
+  // Only `a` works meanwhile, so these stay in the ring for longer than it takes to go quiet.
+  Sends sends;
+  for (std::uint64_t seed = 0; seed < 20; ++seed) sends.add(a->peer, Tag{2}, 4 * KiB, seed);
+  const auto end = std::chrono::steady_clock::now() + 1300ms;
+  while (std::chrono::steady_clock::now() < end) a->worker.progress(50ms);
+  for (std::uint64_t seed = 0; seed < 20; ++seed) EXPECT_TRUE(receives(b->worker, Tag{2}, 4 * KiB, seed));
+  EXPECT_TRUE(sends.finish());
+  carry(*b, *a);
+}
+
+INSTANTIATE_TEST_SUITE_P(Lanes, IdleRing, ::testing::Values(Link{"shm", Mode::inline_progress}), link_name);
 
 }  // namespace
 }  // namespace weft::test

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/containers.hpp"
+#include "engine/memory/mapping.hpp"
 #include "transports/shm/layout.hpp"
 
 namespace weft::detail::shm {
@@ -55,6 +56,20 @@ class RingWriter {
     data_read_ = ring_.data_read.load(std::memory_order_acquire);
     return next_ - slots_read_ <= slot_count - slot_count / 16 &&
            data_written_ - data_read_ <= data_size - 2 * max_frame;
+  }
+
+  /// Moves on by the bytes of the ring that each frame takes.
+  [[nodiscard]] std::uint64_t position() const noexcept { return data_written_ + std::uint64_t{next_} * sizeof(Slot); }
+
+  /// If the reader has had every frame, returns the ring's pages to the system, but for the slot that it watches.
+  bool discard_pages() noexcept {
+    find_slot();
+    // A discarded slot reads as sequence 0, which is also that of the last frame before the numbers wrap.
+    if (slots_read_ != next_ || next_ + slot_count < next_) return false;
+    const std::span<Slot> slots{ring_.slots};
+    discard_whole_pages(std::as_writable_bytes(slots.first(next_ % slot_count)));
+    discard_whole_pages({reinterpret_cast<std::byte*>(&slot() + 1), ring_.data.data() + data_size});
+    return true;
   }
 
  private:

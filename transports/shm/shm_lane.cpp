@@ -6,6 +6,7 @@
 #include "engine/copy.hpp"
 #include "engine/text.hpp"
 #include "transports/shm/assists.hpp"
+#include "transports/shm/ring_trimmer.hpp"
 
 namespace weft::detail::shm {
 namespace {
@@ -317,6 +318,8 @@ class ShmLane final : public Lane, Poller {
   WakeUp arm() override {
     if (is_closing_) return WakeUp::certain;
     memory_.sweep();
+    reader_.publish();  // For the peer's trimmer.
+    trimmer_.watch();
     link_->mine().armed = Side::wake_for_frames | (awaits_peer() ? Side::wake_for_progress : 0U);
     return WakeUp::racy;
   }
@@ -400,6 +403,7 @@ class ShmLane final : public Lane, Poller {
   List<Chunk> unposted_;  // For the peer's core, waiting for room in the ring.
   List<Chunk> dropped_;   // Abandoned, and waiting to complete.
 
+  RingTrimmer trimmer_{loop(), writer_};
   std::optional<Watch> process_watch_;
   Deferred start_closing_{Callback::to<&ShmLane::start_closing>(this)};
   Timer closing_timer_{Callback::to<&ShmLane::finish_closing>(this)};
