@@ -1,21 +1,37 @@
 find_package(benchmark REQUIRED)
 
+# Each file would spend longer on the headers than on itself. The microbenchmarks go without, since it changes what is
+# inlined into their loops.
+function(weft_in_one_batch target)
+  if(NOT DEFINED CMAKE_UNITY_BUILD)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
+endfunction()
+
+add_library(weft_bench_support STATIC support/child.cpp support/cpus.cpp)
+target_include_directories(weft_bench_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(weft_bench_support PUBLIC weft::weft)
+weft_in_one_batch(weft_bench_support)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(weft_bench ${sources})
-target_link_libraries(weft_bench PRIVATE weft::weft weft_internals benchmark::benchmark_main)
+target_link_libraries(weft_bench PRIVATE weft_bench_support weft_internals benchmark::benchmark_main)
+
+file(GLOB scale_sources CONFIGURE_DEPENDS scale/*.cpp)
+add_executable(weft_scale_bench ${scale_sources})
+target_link_libraries(weft_scale_bench PRIVATE weft_bench_support)
+weft_in_one_batch(weft_scale_bench)
 
 if(WEFT_CUDA_PROGRAMS)
   file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp)
   add_executable(weft_gpu_bench ${gpu_sources} gpu/kernels.cu)
-  target_link_libraries(weft_gpu_bench PRIVATE weft::weft benchmark::benchmark CUDA::cudart_static)
+  target_link_libraries(weft_gpu_bench PRIVATE weft_bench_support benchmark::benchmark CUDA::cudart_static)
+  weft_in_one_batch(weft_gpu_bench)
 endif()
 
 if(WEFT_VERBS AND NOT WEFT_SANITIZE)
   file(GLOB rdma_sources CONFIGURE_DEPENDS rdma/*.cpp)
   add_executable(weft_rdma_bench ${rdma_sources})
   target_link_libraries(weft_rdma_bench PRIVATE weft::weft)
-  # Each file would spend longer on the headers than on itself.
-  if(NOT DEFINED CMAKE_UNITY_BUILD)
-    set_target_properties(weft_rdma_bench PROPERTIES UNITY_BUILD ON)
-  endif()
+  weft_in_one_batch(weft_rdma_bench)
 endif()

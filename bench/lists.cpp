@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "bench/loopback.hpp"
+#include "support/loopback.hpp"
 
 namespace weft::bench {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "bench/loopback.hpp"
+#include "support/loopback.hpp"
 
 namespace weft::bench {
 namespace {

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "actors/multipath_read/path_picker.hpp"
-#include "bench/loopback.hpp"
+#include "support/loopback.hpp"
 
 namespace weft::detail {
 namespace {

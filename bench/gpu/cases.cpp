@@ -12,9 +12,9 @@
 #include <utility>
 #include <vector>
 
-#include "child.hpp"
-#include "cpus.hpp"
 #include "gpu.hpp"
+#include "support/child.hpp"
+#include "support/cpus.hpp"
 
 namespace weft::bench {
 namespace {

@@ -2,7 +2,7 @@
 #include "contiguous.hpp"
 
 #include "cases.hpp"
-#include "child.hpp"
+#include "support/child.hpp"
 
 namespace weft::bench {
 

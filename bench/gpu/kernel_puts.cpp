@@ -1,7 +1,7 @@
 // Puts that a kernel makes into mapped memory: their bandwidth, and their latency from kernel to kernel.
 #include "cases.hpp"
-#include "child.hpp"
 #include "contiguous.hpp"
+#include "support/child.hpp"
 
 namespace weft::bench {
 namespace {

@@ -5,8 +5,8 @@
 #include <iostream>
 
 #include "cases.hpp"
-#include "child.hpp"
 #include "gpu.hpp"
+#include "support/child.hpp"
 
 namespace weft::bench {
 namespace {

@@ -2,8 +2,8 @@
 #include <deque>
 
 #include "cases.hpp"
-#include "child.hpp"
 #include "session.hpp"
+#include "support/child.hpp"
 
 namespace weft::bench {
 namespace {

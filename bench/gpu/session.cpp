@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "child.hpp"
+#include "support/child.hpp"
 
 namespace weft::bench {
 namespace {

@@ -6,8 +6,8 @@
 #include <functional>
 #include <stdexcept>
 
-#include "cpus.hpp"
 #include "gpu.hpp"
+#include "support/cpus.hpp"
 
 namespace weft::bench {
 

@@ -1,5 +1,5 @@
 // Parcels go over a socket pair, and not through Weft, so a case that fails leaves the next ones a way to the child.
-#include "child.hpp"
+#include "support/child.hpp"
 
 #include <sys/prctl.h>
 #include <sys/socket.h>

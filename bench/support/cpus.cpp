@@ -1,5 +1,5 @@
 // Takes its CPUs from those that the process was started with, so `taskset` chooses them.
-#include "cpus.hpp"
+#include "support/cpus.hpp"
 
 #include <sched.h>
 

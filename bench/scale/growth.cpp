@@ -1,0 +1,136 @@
+// Each case builds a list or a queue of some length, works it off in a shuffled order, and gives the time for all that.
+#include "scale/scale.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "support/loopback.hpp"
+
+namespace weft::bench {
+namespace {
+
+constexpr std::size_t longest = 100'000, element_size = 64;
+
+class Growth {
+ public:
+  explicit Growth(const std::string& lane) : link_({{"transports", lane}}) {}
+
+  void resize(std::size_t count) {
+    order_.resize(count);
+    std::iota(order_.begin(), order_.end(), 0);
+    std::ranges::shuffle(order_, std::mt19937{1});  // NOLINT(bugprone-random-generator-seed): alike in every run.
+    std::fill_n(target_.data(), count * element_size, std::byte{});
+    for (std::size_t i = 0; i < count; ++i) *word(source_, i) = ++last_value_;
+  }
+
+  double put_list() {
+    const std::vector<Element> list = elements(source_, remote_target_);
+    return checked([&] { link_.out.put(list, {}, Completion::visible_at_target).get(); });
+  }
+
+  double read_list() {
+    const std::vector<Element> list = elements(target_, remote_source_);
+    return checked([&] { link_.out.read(list).get(); });
+  }
+
+  double puts_in_flight() {
+    const std::vector<Element> list = elements(source_, remote_target_);
+    return checked([&] {
+      for (const Element& element : list) link_.out.put(element.local, element.remote);
+      link_.out.flush().get();
+    });
+  }
+
+  template <bool IsPostedFirst, std::uint64_t Mask>
+  double messages() {
+    return checked([&] {
+      if (!IsPostedFirst) send_all();
+      for (std::size_t i = 0; i < order_.size(); ++i) {
+        receives_.push_back(link_.worker.receive(Match{Tag{i}, Mask}, slice(target_, i)));
+      }
+      if (IsPostedFirst) send_all();
+      for (Future<Message>& receive : receives_) receive.get();
+      receives_.clear();
+    });
+  }
+
+  double cancelled_deadlines() {
+    return seconds_of([&] {
+      for (std::size_t i = 0; i < order_.size(); ++i) {
+        receives_.push_back(link_.worker.receive(Tag{i}, slice(target_, i)).timeout(std::chrono::hours{1}));
+      }
+      for (const std::size_t i : order_) receives_[i].cancel();
+      for (Future<Message>& receive : receives_) verify(receive.result().error() == Errc::cancelled, "a cancellation");
+      receives_.clear();
+    });
+  }
+
+ private:
+  static Slice slice(const Region& region, std::size_t index) {
+    return region.slice(index * element_size, element_size);
+  }
+  static std::uint64_t* word(const Region& region, std::size_t index) {
+    return reinterpret_cast<std::uint64_t*>(region.data() + index * element_size);
+  }
+
+  [[nodiscard]] std::vector<Element> elements(const Region& local, const RemoteRegion& remote) const {
+    std::vector<Element> list;
+    list.reserve(order_.size());
+    for (const std::size_t i : order_) list.emplace_back(slice(local, i), remote.slice(i * element_size, element_size));
+    return list;
+  }
+
+  void send_all() const {
+    for (const std::size_t i : order_) link_.out.send(Tag{i}, slice(source_, i));
+    link_.out.flush().get();
+  }
+
+  double checked(const std::function<void()>& work) const {
+    const double seconds = seconds_of(work);
+    verify(std::ranges::equal(source_.bytes().first(order_.size() * element_size),
+                              target_.bytes().first(order_.size() * element_size)),
+           "the target");
+    return seconds;
+  }
+
+  Loopback link_;
+  Region source_ = link_.context.allocate(longest * element_size);
+  Region target_ = link_.context.allocate(longest * element_size);
+  RemoteRegion remote_source_ = link_.context.import_key(source_.key());
+  RemoteRegion remote_target_ = link_.context.import_key(target_.key());
+  std::vector<std::size_t> order_;
+  std::vector<Future<Message>> receives_;
+  std::uint64_t last_value_ = 0;
+};
+
+}  // namespace
+
+void growth(const std::string& lane) {
+  constexpr std::uint64_t low_half = 0xffff'ffff;
+  const std::initializer_list<std::pair<const char*, double (Growth::*)()>> cases{
+      {"elements in a put", &Growth::put_list},
+      {"elements in a read", &Growth::read_list},
+      {"puts in flight", &Growth::puts_in_flight},
+      {"posted receives", &Growth::messages<true, Match::all_bits>},
+      {"posted receives with a mask", &Growth::messages<true, low_half>},
+      {"unexpected messages", &Growth::messages<false, Match::all_bits>},
+      {"unexpected messages, taken with a mask", &Growth::messages<false, low_half>},
+      {"receives with a deadline, cancelled", &Growth::cancelled_deadlines}};
+  for (const auto& [name, run] : cases) {
+    Growth subject{lane};
+    std::array<std::vector<double>, 3> times;
+    for (std::size_t step = 0, count = longest / 100; step < times.size(); ++step, count *= 10) {
+      for (int round = 0; round < 11; ++round) {
+        subject.resize(count);
+        times.at(step).push_back((subject.*run)());
+      }
+    }
+    // The caches hold less of a longer queue. Work that grew with the square would take a hundred times as long.
+    constexpr double about_ten = 15;
+    report(lane + ": time for 10,000 over 1,000 " + name, median(times[1]) / median(times[0]), "x", about_ten);
+    report(lane + ": time for 100,000 over 10,000 " + name, median(times[2]) / median(times[1]), "x", about_ten);
+  }
+}
+
+}  // namespace weft::bench
