@@ -23,11 +23,12 @@ class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
   void start() override {
     if (worker_.is_stopping()) return evict();
     worker_.tenants.push_back(*this);
-    connector_ = std::make_unique<Connector>(worker_.environment(), address_, [this](Result<Connection> connection) {
-      if (!connection) return give_up(connection.failure());
-      leave();
-      finish(worker_.add_peer(std::move(*connection)));
-    });
+    connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_,
+                                             [this](Result<Connection> connection) {
+                                               if (!connection) return give_up(connection.failure());
+                                               leave();
+                                               finish(worker_.add_peer(std::move(*connection)));
+                                             });
   }
   void stop(Errc reason) override { give_up(stopped(reason)); }
   void evict() override { give_up(WorkerCore::destroyed()); }
@@ -56,9 +57,9 @@ class ListenerCore final : WorkerCore::Tenant, Immovable {
 
   void open(Fd socket) {
     if (worker.is_stopping()) make_error(Errc::closed, "listen: ", WorkerCore::destroyed().message()).raise();
-    acceptor_ = std::make_unique<Acceptor>(worker.environment(), std::move(socket), [this](Connection connection) {
-      on_peer(worker.add_peer(std::move(connection)));
-    });
+    acceptor_ =
+        std::make_unique<Acceptor>(worker.environment(), worker.admissions, std::move(socket),
+                                   [this](Connection connection) { on_peer(worker.add_peer(std::move(connection))); });
     worker.tenants.push_back(*this);
   }
   void evict() override;

@@ -11,8 +11,6 @@
 namespace weft::detail {
 namespace {
 
-constexpr std::array<char, 4> mark{'W', 'E', 'F', 'T'};
-
 bool is_ready(int fd, short event) {
   pollfd request{fd, event, 0};
   return ::poll(&request, 1, 0) > 0;
@@ -35,12 +33,13 @@ Fd Conversation::release() {
   return std::move(socket_);
 }
 
-void Conversation::send(std::uint16_t type, Bytes body) {
-  Buffer message{{mark, type, static_cast<std::uint16_t>(body.size())}, {}};
-  put_bytes(message.body.data(), body);
-  const std::size_t size = sizeof(Head) + body.size();
-  const ssize_t sent = ::send(socket(), &message, size, MSG_NOSIGNAL | MSG_DONTWAIT);
-  if (sent < 0 || static_cast<std::size_t>(sent) != size) hung_up(sent < 0 ? errno : 0).raise();
+void Conversation::send(const WireMessage& message) {
+  const WireMessage outgoing = seal_ ? seal_->put_on(message) : message;
+  const Bytes bytes = outgoing.bytes();
+  const ssize_t sent = ::send(socket(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  if (sent >= 0 && static_cast<std::size_t>(sent) == bytes.size()) return;
+  failure_ = hung_up(sent < 0 ? errno : 0);
+  failure_.raise();
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): nothing is awaited after `release`.
@@ -57,26 +56,24 @@ bool Conversation::is_readable() {
 }
 
 bool Conversation::has_message() {
-  if (received_ == 0) buffer_ = {};
-  for (;;) {
-    const std::size_t compared = std::min(received_, mark.size());
-    const bool has_head = received_ >= sizeof(Head);
-    if (std::memcmp(buffer_.head.mark.data(), mark.data(), compared) != 0 ||
-        (has_head && buffer_.head.size > buffer_.body.size())) {
-      return fail(make_error(Errc::protocol_error, "whatever is at the other end does not speak Weft's protocol"));
-    }
-    const std::size_t wanted = sizeof(Head) + (has_head ? buffer_.head.size : 0);
-    if (received_ == wanted) return true;
-    const ssize_t count =
-        ::recv(socket(), reinterpret_cast<std::byte*>(&buffer_) + received_, wanted - received_, MSG_DONTWAIT);
-    if (count < 0 && (errno == EAGAIN || errno == EINTR)) break;
-    if (count <= 0) return fail(hung_up(count < 0 ? errno : 0));
-    received_ += static_cast<std::size_t>(count);
-  }
-  watch_->await_readable();
-  return false;
+  const Result<bool> is_whole = attempt([&] { return read_message(); });
+  if (!is_whole) return fail(is_whole.failure());
+  if (!*is_whole) watch_->await_readable();
+  return *is_whole;
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
+
+bool Conversation::read_message() {
+  std::array<std::byte, 4 * kib> piece;
+  while (message_.missing() != 0) {
+    const ssize_t count = ::recv(socket(), piece.data(), std::min(piece.size(), message_.missing()), MSG_DONTWAIT);
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+    if (count <= 0) hung_up(count < 0 ? errno : 0).raise();
+    message_.append(std::span{piece}.first(static_cast<std::size_t>(count)));
+  }
+  if (seal_) message_ = seal_->take_off(message_);
+  return true;
+}
 
 bool Conversation::fail(Error failure) {
   failure_ = std::move(failure);
@@ -90,10 +87,6 @@ void Conversation::on_ready() {
 void Conversation::on_limit() {
   failure_ = make_error(Errc::timed_out, "no answer within its share of WEFT_CONNECT_TIMEOUT");
   if (routine_) std::exchange(routine_, {}).resume();
-}
-
-void Conversation::throw_out_of_turn() {
-  make_error(Errc::protocol_error, "the peer sent a handshake message out of turn").raise();
 }
 
 }  // namespace weft::detail

@@ -1,13 +1,11 @@
 // The messages of a handshake on a fresh socket, as things that a routine can await.
-//
-// A message is a mark, a type, a size and that many bytes. A later version may make a message longer: a reader
-// ignores bytes that it does not know, and takes those that are missing as zero.
 #pragma once
 
 #include <coroutine>
 #include <optional>
 
 #include "engine/event_loop.hpp"
+#include "transports/net/proof.hpp"
 
 namespace weft::detail {
 
@@ -23,10 +21,15 @@ class Conversation : Immovable {
   Fd release();
 
   /// Handshake messages are small and few, so the socket always has room.
+  void send(const WireMessage& message);
   template <class Message>
   void send(const Message& message) {
-    send(Message::type, bytes_of(message));
+    send(WireMessage::of(message));
   }
+  /// Seals the messages that follow, both ways.
+  void seal(Party me, const Session& session) { seal_.emplace(me, session); }
+  /// Whether the other end has hung up, or sent something that is no message.
+  [[nodiscard]] bool is_broken() const noexcept { return static_cast<bool>(failure_); }
 
   class Awaiter {
    public:
@@ -51,42 +54,21 @@ class Conversation : Immovable {
   Awaiter readable() { return {*this, &Conversation::is_readable}; }
   /// Reads the next message, and not a byte more.
   Awaiter next() {
-    received_ = 0;
+    message_ = {};
     return {*this, &Conversation::has_message};
   }
 
-  template <class Message>
-  [[nodiscard]] bool holds() const noexcept {
-    return buffer_.head.type == Message::type;
-  }
-  /// The message that `next` has read. Throws if it is of another type.
-  template <class Message>
-  [[nodiscard]] Message take() const {
-    if (!holds<Message>()) throw_out_of_turn();
-    Message message;
-    std::memcpy(static_cast<void*>(&message), buffer_.body.data(), sizeof message);
-    return message;
-  }
+  /// The message that `next` has read.
+  [[nodiscard]] const WireMessage& message() const noexcept { return message_; }
 
  private:
-  struct Head {
-    std::array<char, 4> mark;
-    std::uint16_t type;
-    std::uint16_t size;
-  };
-  struct Buffer {
-    Head head;
-    std::array<std::byte, 4096> body;
-  };
-
-  void send(std::uint16_t type, Bytes body);
   bool is_connected();
   bool is_readable();
   bool has_message();
+  bool read_message();
   bool fail(Error failure);
   void on_ready();
   void on_limit();
-  [[noreturn]] static void throw_out_of_turn();
 
   EventLoop& loop_;
   Fd socket_;
@@ -94,24 +76,9 @@ class Conversation : Immovable {
   bool (Conversation::*is_done_)() = nullptr;
   std::coroutine_handle<> routine_;
   Error failure_;
-  std::size_t received_ = 0;
   Timer limit_{Callback::to<&Conversation::on_limit>(this)};
-  Buffer buffer_{};
-};
-
-/// Text of a fixed size, for a handshake message.
-template <std::size_t Size>
-struct WireText {
-  std::array<char, Size> characters{};
-
-  WireText() = default;
-  WireText(std::string_view text) { text.copy(characters.data(), Size); }
-  /// What a peer wrote may reach a terminal, so control characters are replaced.
-  [[nodiscard]] std::string text() const {
-    std::string text{characters.data(), ::strnlen(characters.data(), Size)};
-    for (char& character : text) character = character >= ' ' && character <= '~' ? character : '?';
-    return text;
-  }
+  WireMessage message_;
+  std::optional<Seal> seal_;
 };
 
 }  // namespace weft::detail

@@ -75,6 +75,14 @@ void check_connected(int socket) {
   if (Address::local_of(socket).text() == Address::peer_of(socket).text()) throw_connect_error(ECONNREFUSED);
 }
 
+std::chrono::milliseconds time_queued(int socket) noexcept {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  // Until something is sent, this counts from when the connection was made.
+  return std::chrono::milliseconds{info.tcpi_last_data_sent};
+}
+
 void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept {
   const auto milliseconds = static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(keepalive).count());
   const int idle_s = std::max(1, milliseconds / 3000);

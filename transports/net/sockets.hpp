@@ -14,6 +14,8 @@ Fd listen_tcp(const Address& address);
 Fd start_connect(const Address& address, const std::string& device = {});
 /// Throws if the socket, which has become writable, did not connect.
 void check_connected(int socket);
+/// How long a socket that has just been accepted had been waiting for that.
+std::chrono::milliseconds time_queued(int socket) noexcept;
 /// Sets a connected socket up for low latency, and has the kernel probe the peer's a few times in each `keepalive`.
 void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept;
 

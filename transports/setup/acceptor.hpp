@@ -1,27 +1,24 @@
-// The listening side: it accepts sockets, and takes each through a handshake or hands it to the lane that it joins.
+// A listening socket: it accepts, and keeps those who say nothing from crowding out those who have something to say.
 #pragma once
 
-#include "transports/net/errand.hpp"
-#include "transports/setup/handshake.hpp"
-#include "transports/tcp/join.hpp"
+#include "transports/setup/guest.hpp"
 
 namespace weft::detail {
 
 class Acceptor : Immovable {
  public:
   /// `socket` is listening. `on_connection` is called from the loop, and must not destroy the acceptor.
-  Acceptor(const Environment& environment, Fd socket, std::function<void(Connection)> on_connection);
+  Acceptor(const Environment& environment, Admissions& admissions, Fd socket,
+           std::function<void(Connection)> on_connection);
   ~Acceptor();
 
  private:
-  class Guest;
   void accept_all();
+  /// Says whether there were any.
+  bool drop_silent_strangers();
 
-  Environment environment_;
   Fd socket_;
-  Address bound_;
-  std::function<void(Connection)> on_connection_;
-  std::shared_ptr<tcp::JoinDesk> desk_ = std::make_shared<tcp::JoinDesk>();
+  Reception reception_;
   List<Guest> guests_;
   Watch watch_;
   Timer back_off_{Callback::to<&Acceptor::accept_all>(this)};

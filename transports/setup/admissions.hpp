@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "engine/containers.hpp"
+
 namespace weft::detail {
 
 struct Admissions {
@@ -10,6 +12,16 @@ struct Admissions {
   std::uint64_t connections = 0;
   std::uint64_t strays_dropped = 0;
   std::uint64_t connections_refused = 0;
+};
+
+/// A handshake's hold on one of the places that WEFT_MAX_CONNECTIONS allows.
+class Reservation : Immovable {
+ public:
+  explicit Reservation(Admissions& admissions) noexcept : admissions_(admissions) { ++admissions_.connections; }
+  ~Reservation() { --admissions_.connections; }
+
+ private:
+  Admissions& admissions_;
 };
 
 }  // namespace weft::detail

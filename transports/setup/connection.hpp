@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "transports/lane.hpp"
+#include "transports/setup/terms.hpp"
 
 namespace weft::detail {
 
@@ -17,6 +18,7 @@ struct Connection {
   std::vector<std::string> fallbacks;        ///< Where a slower way stands in, and why.
   bool may_use_gpus = false;                 ///< Whether either side has a driver.
   std::string no_gpu_lane;                   ///< Why there is no cuda_ipc lane.
+  Terms terms{};
 };
 
 }  // namespace weft::detail

@@ -43,42 +43,57 @@ class LookUp {
   Result<std::vector<Address>> found_{std::vector<Address>{}};
 };
 
-template <class Message>
-Message take_answer(const Conversation& conversation) {
-  if (!conversation.holds<Rejection>()) return conversation.take<Message>();
-  const auto rejection = conversation.take<Rejection>();
-  const auto code = static_cast<Errc>(rejection.code);
-  const bool is_known = code == Errc::unreachable || code == Errc::fallback_forbidden || code == Errc::protocol_error;
-  make_error(is_known ? code : Errc::connection_refused, "the peer refused: ", rejection.reason.text()).raise();
-}
-
-Result<std::shared_ptr<shm::PeerLink>> knock(const Environment& environment, const Welcome& welcome) {
-  if (welcome.door.text().empty()) return Error{Errc::unreachable, welcome.no_door.text()};
+Result<std::shared_ptr<shm::PeerLink>> knock(const Environment& environment, const Welcome& welcome,
+                                             const Passes& passes) {
+  if (passes.door.empty()) return Error{Errc::unreachable, welcome.no_door.text()};
+  // The name becomes part of a path.
+  if (passes.door.find('/') != std::string::npos) return Error{Errc::unreachable, "the peer named no Unix socket"};
   return attempt([&] {
-    return shm::PeerLink::knock(welcome.door.text(), environment.config.shm_directory, environment.domain,
-                                welcome.token);
+    return shm::PeerLink::knock(passes.door, environment.config.shm_directory, environment.domain, passes.door_token);
   });
 }
 
-Result<std::shared_ptr<shm::PeerLink>> complete(std::shared_ptr<shm::PeerLink> link, const Welcome& welcome,
+Result<std::shared_ptr<shm::PeerLink>> complete(std::shared_ptr<shm::PeerLink> link, const Passes& passes,
                                                 const Reason& their_failure) {
   if (!their_failure.text().empty()) return Error{Errc::unreachable, their_failure.text()};
   return attempt([&] {
-    link->complete(welcome.token);
+    link->complete(passes.door_token);
     return link;
   });
 }
+
+/// Throws unless the listening side has answered the opening with a challenge.
+Prover take_challenge(const Conversation& conversation, const Config& config, const WireMessage& opening) {
+  if (conversation.message().holds<Welcome>()) {
+    make_error(Errc::connection_refused,
+               "the connecting side has a secret, and the listening side has none, or is a release that knows of "
+               "none. Give both the same WEFT_SECRET or WEFT_SECRET_FILE.")
+        .raise();
+  }
+  take_answer<Challenge>(conversation);
+  return {Party::connecting, config.secrets, opening, conversation.message()};
+}
+
+/// One of the first rail's paths, while it joins.
+struct FirstDial {
+  FirstDial(EventLoop& loop, const Address& remote, tcp::JoinRequest asking)
+      : conversation(loop, start_connect(remote)), request(std::move(asking)) {}
+  Conversation conversation;
+  tcp::JoinRequest request;
+};
 
 DeviceDescription describe_device(const std::string& name) { return describe_interface(name); }
 
 }  // namespace
 
-Connector::Connector(const Environment& environment, std::string address,
+Connector::Connector(const Environment& environment, Admissions& admissions, std::string address,
                      std::function<void(Result<Connection>)> on_end)
     : environment_(environment),
+      admissions_(admissions),
       address_(std::move(address)),
       errand_(environment.loop, run(), environment.config.connect_timeout,
               [this, then = std::move(on_end)](Error failure) {
+                if (failure && conversation_) reject(*conversation_, failure);
                 then(failure ? Result<Connection>{std::move(failure)} : Result<Connection>{std::move(connection_)});
               }) {}
 
@@ -88,6 +103,11 @@ Routine Connector::run() {
   const HostPort name = HostPort::parse(address_);
   if (name.port == 0)
     make_error(Errc::invalid_argument, "port 0 is for listening. Use the port that the listener got.").raise();
+  if (admissions_.connections > config.max_connections) {
+    make_error(Errc::limit_exceeded, "this worker has ", config.max_connections,
+               " connections, which is its WEFT_MAX_CONNECTIONS. Close some, or raise the limit.")
+        .raise();
+  }
   std::vector<Address> addresses = resolve_at_once(name);
   if (addresses.empty()) {
     const auto look_up = LookUp::start(name);
@@ -96,7 +116,6 @@ Routine Connector::run() {
     addresses = look_up->take();
   }
 
-  std::unique_ptr<Conversation> main;
   Error first_failure;
   for (const Address& address : addresses) {
     try {
@@ -105,85 +124,103 @@ Routine Connector::run() {
       if (&address != &addresses.back()) candidate->give_up_at(time_after(config.connect_timeout / 4));
       co_await candidate->connected();
       candidate->never_give_up();
-      main = std::move(candidate);
+      conversation_ = std::move(candidate);
       break;
     } catch (const Exception& failure) {
       if (!first_failure) first_failure = failure.error();
     }
   }
-  if (!main) first_failure.raise();
+  if (!conversation_) first_failure.raise();
+  Conversation& conversation = *conversation_;
 
-  main->send(Hello{Introduction::of(environment_)});
-  co_await main->next();
-  const auto welcome = take_answer<Welcome>(*main);
-  Negotiation negotiation{environment_, welcome.side};
+  std::optional<Session> session;
+  if (!config.secrets.empty()) {
+    const auto opening = WireMessage::of(Hello{{}, features_of(config), random_value<Nonce>()});
+    conversation.send(opening);
+    co_await conversation.next();
+    Prover prover = take_challenge(conversation, config, opening);
+    conversation.send(prover.proof());
+    co_await conversation.next();
+    session = prover.check(take_answer<Proof>(conversation));
+    if (!session)
+      make_error(Errc::connection_refused, "the listening side did not prove that it holds the secret").raise();
+    conversation.seal(Party::connecting, *session);
+  }
+
+  conversation.send(Hello{Introduction::of(environment_), features_of(config)});
+  co_await conversation.next();
+  const auto welcome = take_answer<Welcome>(conversation);
+  const Passes passes{welcome, session};
+  Negotiation negotiation{environment_, welcome.side,
+                          agree({}, features_of(config), welcome.side.versions, welcome.features)};
 
   Choice choice;
   if (negotiation.may_share_memory()) {
-    auto link = knock(environment_, welcome);
+    auto link = knock(environment_, welcome, passes);
     if (link) {
-      main->send(ShmStep{});
-      co_await main->next();
-      const auto theirs = take_answer<ShmStep>(*main);
+      conversation.send(ShmStep{});
+      co_await conversation.next();
+      const auto theirs = take_answer<ShmStep>(conversation);
       negotiation.hear(theirs);
-      link = complete(*link, welcome, theirs.failure);
+      link = complete(*link, passes, theirs.failure);
     }
     choice.shm = negotiation.report(link);
   }
   if (negotiation.may_share_gpus()) {
-    auto link = knock(environment_, welcome);
+    auto link = knock(environment_, welcome, passes);
     if (link) {
-      main->send(GpuStep{});
-      co_await main->next();
-      link = complete(*link, welcome, take_answer<GpuStep>(*main).failure);
+      conversation.send(GpuStep{});
+      co_await conversation.next();
+      link = complete(*link, passes, take_answer<GpuStep>(conversation).failure);
     }
     choice.gpu = negotiation.report_gpu(link);
   }
   if (!negotiation.has_shm() && negotiation.may_use_cards()) {
-    main->send(VerbsStep{});
-    co_await main->next();
-    choice.verbs = negotiation.choose_ports(take_answer<VerbsOffer>(*main));
+    conversation.send(VerbsStep{});
+    co_await conversation.next();
+    choice.verbs = negotiation.choose_ports(take_answer<VerbsOffer>(conversation));
   }
   negotiation.check();
 
-  tcp::LaneSetup tcp{.token = welcome.token, .message_socket = {}, .paths = {}, .plan = {}, .desk = {}};
+  tcp::LaneSetup tcp{
+      .token = welcome.token, .message_socket = {}, .paths = {}, .plan = {}, .desk = {}, .key = passes.join_key};
   if (!negotiation.has_shm()) {
-    const Address remote = Address::peer_of(main->socket());
-    tcp.plan = tcp::plan_rails(Address::local_of(main->socket()), remote, welcome.rails, list_interfaces(),
+    const Address remote = Address::peer_of(conversation.socket());
+    tcp.plan = tcp::plan_rails(Address::local_of(conversation.socket()), remote, welcome.rails, list_interfaces(),
                                environment_.hints, config, describe_device);
     // The paths are dialled side by side. One that fails or stalls is left to the lane's dialer.
-    std::list<std::pair<tcp::Join, std::unique_ptr<Conversation>>> dials;
+    std::list<FirstDial> dials;
     for (const tcp::Join& join : tcp::Dialer::first_joins(*tcp.plan, welcome.token)) {
-      static_cast<void>(
-          attempt([&] { dials.emplace_back(join, std::make_unique<Conversation>(loop, start_connect(remote))); }));
+      static_cast<void>(attempt([&] { dials.emplace_back(loop, remote, tcp::JoinRequest{join, passes.join_key}); }));
     }
-    for (auto& dial : dials) dial.second->give_up_at(time_after(config.connect_timeout / 4));
-    for (const bool is_sent : {false, true}) {
-      for (auto& dial : dials) {
-        if (!dial.second) continue;
-        Conversation& path = *dial.second;
+    for (FirstDial& dial : dials) dial.conversation.give_up_at(time_after(config.connect_timeout / 4));
+    for (bool is_sent = false; !dials.empty(); is_sent = true) {
+      for (auto dial = dials.begin(); dial != dials.end();) {
+        Conversation& path = dial->conversation;
+        bool is_over = false;
         try {
           if (is_sent) {
             co_await path.next();
-            static_cast<void>(path.take<tcp::Joined>());
-            tcp.paths.push_back({dial.first, path.release()});
+            is_over = dial->request.hear(path);
+            if (is_over) tcp.paths.push_back({dial->request.join(), path.release()});
           } else {
             co_await path.connected();
-            path.send(dial.first);
+            dial->request.start(path);
           }
         } catch (const Exception&) {
-          dial.second.reset();
+          is_over = true;
         }
+        dial = is_over ? dials.erase(dial) : std::next(dial);
       }
     }
   }
 
-  main->send(choice);
-  co_await main->next();
-  take_answer<Ready>(*main);
+  conversation.send(choice);
+  co_await conversation.next();
+  take_answer<Ready>(conversation);
   connection_ = negotiation.conclude(address_);
   if (negotiation.has_shm()) co_return;
-  tcp.message_socket = main->release();
+  tcp.message_socket = conversation.release();
   verbs::StartingLane* starting = negotiation.add_network(connection_, tcp::make_lane(environment_, std::move(tcp)));
   if (starting != nullptr) co_await *starting;
 }

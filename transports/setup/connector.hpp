@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/net/errand.hpp"
+#include "transports/setup/admissions.hpp"
 #include "transports/setup/handshake.hpp"
 
 namespace weft::detail {
@@ -10,13 +11,17 @@ namespace weft::detail {
 class Connector : Immovable {
  public:
   /// `on_end` is called once, from the loop. It must destroy the connector.
-  Connector(const Environment& environment, std::string address, std::function<void(Result<Connection>)> on_end);
+  Connector(const Environment& environment, Admissions& admissions, std::string address,
+            std::function<void(Result<Connection>)> on_end);
 
  private:
   Routine run();
 
   Environment environment_;
+  Admissions& admissions_;
+  Reservation reservation_{admissions_};
   std::string address_;
+  std::unique_ptr<Conversation> conversation_;
   Connection connection_;
   Errand errand_;
 };

@@ -1,6 +1,7 @@
 // What both sides of a handshake decide in the same way.
 #include "transports/setup/handshake.hpp"
 
+#include <bit>
 #include <fstream>
 
 #include "engine/text.hpp"
@@ -25,7 +26,8 @@ constexpr std::string_view ring_by_choice = "WEFT_SHM_COPY is ring";
 
 Introduction Introduction::of(const Environment& environment) {
   const Config& config = environment.config;
-  return {.context = environment.domain.id,
+  return {.versions = {},
+          .context = environment.domain.id,
           .host = std::string_view{boot_id()},
           .eager_credit = config.eager_credit,
           .max_unexpected = config.max_unexpected,
@@ -36,14 +38,39 @@ Introduction Introduction::of(const Environment& environment) {
           .has_cards = static_cast<std::uint8_t>(environment.cards != nullptr)};
 }
 
-Negotiation::Negotiation(const Environment& environment, const Introduction& peer)
-    : environment_(environment), peer_(peer) {
-  const Introduction mine = Introduction::of(environment);
-  if (peer.oldest_version > mine.version || mine.oldest_version > peer.version) {
-    make_error(Errc::protocol_error, "one side speaks version ", mine.version,
-               " of Weft's protocol and the other version ", peer.version, ". Upgrade the older one.")
-        .raise();
+std::uint64_t features_of(const Config& config) noexcept {
+  return config.secrets.empty() ? 0 : static_cast<std::uint64_t>(Feature::secret);
+}
+
+Passes::Passes(const Welcome& welcome, const std::optional<Session>& session)
+    : door(welcome.door.text()), door_token(welcome.token) {
+  if (!session) return;
+  using Words = std::array<std::uint64_t, 4>;
+  const auto words = std::bit_cast<Words>(session->derive("door"));
+  if (!door.empty()) door = concat("weft-", words[0]);
+  door_token = {words[2], words[3]};
+  join_key = session->derive("joins");
+}
+
+void check_not_rejected(const WireMessage& message) {
+  if (!message.holds<Rejection>()) return;
+  const auto rejection = message.take<Rejection>();
+  Errc code = Errc::connection_refused;
+  for (const Errc known : {Errc::unreachable, Errc::fallback_forbidden, Errc::protocol_error}) {
+    if (rejection.code == static_cast<std::uint64_t>(known)) code = known;
   }
+  make_error(code, "the peer refused: ", rejection.reason.text()).raise();
+}
+
+void reject(Conversation& conversation, const Error& cause) noexcept {
+  if (conversation.socket() < 0 || conversation.message().holds<Rejection>()) return;
+  const Rejection rejection{static_cast<std::uint64_t>(code_of(cause)), std::string_view{cause.message()}};
+  static_cast<void>(attempt([&] { conversation.send(rejection); }));
+}
+
+Negotiation::Negotiation(const Environment& environment, const Introduction& peer, Terms terms)
+    : environment_(environment), peer_(peer), terms_(terms) {
+  const Introduction mine = Introduction::of(environment);
   // Where a side does not know its host, trying is the way to find out.
   is_near_ = peer.host.text() == boot_id() || peer.host.text().empty() || boot_id().empty();
   may_share_memory_ = mine.allows_shm != 0 && peer.allows_shm != 0 && is_near_;
@@ -132,7 +159,8 @@ Connection Negotiation::conclude(std::string name) {
                         .lanes = {},
                         .fallbacks = fallbacks(),
                         .may_use_gpus = environment_.gpu_support != nullptr || peer_.has_gpu_driver != 0,
-                        .no_gpu_lane = no_gpu_lane_};
+                        .no_gpu_lane = no_gpu_lane_,
+                        .terms = terms_};
   if (has_shm()) {
     const bool is_ring = environment_.config.shm_copy == ShmCopyChoice::ring;
     connection.lanes.push_back(

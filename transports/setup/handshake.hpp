@@ -1,6 +1,10 @@
 // The handshake on a new connection, in which two workers find the lanes between them.
 //
 //   connecting side                          listening side
+//   Hello, with only the terms         ->                                 only with a secret: see net/proof.hpp.
+//                                      <-    Challenge                    All that follows is then sealed.
+//   Proof                              ->
+//                                      <-    Proof
 //   Hello                              ->
 //                                      <-    Welcome
 //   knocks on the Unix socket, ShmStep ->                                 only if shm may work
@@ -15,6 +19,7 @@
 //   the verbs lane, if there is one, connects its first rail
 #pragma once
 
+#include <cstddef>
 #include <memory>
 
 #include "transports/environment.hpp"
@@ -26,12 +31,9 @@
 
 namespace weft::detail {
 
-/// What each side says of itself.
+/// What each side says of itself. It cannot grow, since more follows it: new fields go at the end of a message.
 struct Introduction {
-  static constexpr std::uint32_t current_version = 1;
-
-  std::uint32_t version = current_version;
-  std::uint32_t oldest_version = 1;
+  Versions versions;
   ContextId context{};
   WireText<40> host;  ///< Differs between machines, and is the same in all containers on one.
   std::uint64_t eager_credit = 0;
@@ -49,6 +51,8 @@ struct Introduction {
 struct Hello {
   static constexpr std::uint16_t type = 1;
   Introduction side;
+  std::uint64_t features = 0;
+  Nonce nonce{};  ///< Only in the one that opens a proof.
 };
 
 struct Welcome {
@@ -58,6 +62,20 @@ struct Welcome {
   WireText<40> door;  ///< The Unix socket's name, or empty, with the reason in `no_door`.
   Reason no_door;
   tcp::RailOffer rails;
+  std::uint64_t features = 0;
+};
+static_assert(sizeof(Introduction) == 88 && offsetof(Welcome, features) == 2008, "released peers read these");
+
+/// The features of a side with these settings.
+std::uint64_t features_of(const Config& config) noexcept;
+
+/// What lets further sockets into the endpoint that a handshake makes. With a secret, none of it crosses the network.
+struct Passes {
+  Passes(const Welcome& welcome, const std::optional<Session>& session);
+
+  std::string door;
+  ContextId door_token{};
+  std::optional<Digest> join_key;
 };
 
 struct ShmStep {
@@ -84,17 +102,28 @@ struct Ready {
   std::uint64_t unused = 0;
 };
 
-/// May come in place of any of the listening side's messages.
+/// May come in place of any message but the first.
 struct Rejection {
   static constexpr std::uint16_t type = 6;
   std::uint64_t code = 0;
   Reason reason;
 };
 
+/// Throws the peer's reason if `message` is a `Rejection`.
+void check_not_rejected(const WireMessage& message);
+/// Tells the peer why the handshake ends, if it can still be told and has not ended it itself.
+void reject(Conversation& conversation, const Error& cause) noexcept;
+
+template <class Message>
+Message take_answer(const Conversation& conversation) {
+  check_not_rejected(conversation.message());
+  return conversation.message().take<Message>();
+}
+
 /// The steps that are the same on both sides. Each throws if the two cannot go on.
 class Negotiation {
  public:
-  Negotiation(const Environment& environment, const Introduction& peer);
+  Negotiation(const Environment& environment, const Introduction& peer, Terms terms);
 
   /// Whether both sides allow shm and are on one host.
   [[nodiscard]] bool may_share_memory() const noexcept { return may_share_memory_; }
@@ -128,6 +157,7 @@ class Negotiation {
 
   Environment environment_;
   Introduction peer_;
+  Terms terms_;
   bool is_near_;
   bool may_share_memory_;
   std::shared_ptr<shm::PeerLink> link_;

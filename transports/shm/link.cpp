@@ -43,15 +43,23 @@ PeerLink::Door::~Door() {
 }
 
 std::shared_ptr<PeerLink> PeerLink::Door::admit(const Domain& domain, const ContextId& token) {
-  Fd socket = in_directory_ ? accept_own_socket(in_directory_.get()) : Fd{};
-  const bool is_abstract = !socket;
-  if (is_abstract) socket = accept_own_socket(abstract_.get());
-  if (!socket) throw_system_error("accept on the Unix socket");
-  auto link = std::make_shared<PeerLink>(std::move(socket), listening_side);
-  if (is_abstract) link->require_same_user();
-  link->receive_greeting(token);
-  link->send_greeting(domain, token, -1);
-  return link;
+  // Anybody may have come before the peer. Such a one is given nothing, and does not cost the peer its turn.
+  Error failure;
+  for (int tries = 0; tries < 2 * (door_queue + 1); ++tries) {
+    Fd socket = in_directory_ ? accept_own_socket(in_directory_.get()) : Fd{};
+    const bool is_abstract = !socket;
+    if (is_abstract) socket = accept_own_socket(abstract_.get());
+    if (!socket && failure) break;
+    if (!socket) throw_system_error("accept on the Unix socket");
+    auto link = std::make_shared<PeerLink>(std::move(socket), listening_side);
+    failure = attempt([&] {
+                if (is_abstract) link->require_same_user();
+                link->receive_greeting(token);
+                link->send_greeting(domain, token, -1);
+              }).failure();
+    if (!failure) return link;
+  }
+  failure.raise();
 }
 
 std::shared_ptr<PeerLink> PeerLink::knock(const std::string& name, const std::string& directory, const Domain& domain,

@@ -41,7 +41,7 @@ struct alignas(cmsghdr) ControlBuffer {
 
 Fd listen_unix(const std::string& name) {
   const Attach attach = [](int fd, const sockaddr* address, socklen_t size) {
-    return ::bind(fd, address, size) == 0 ? ::listen(fd, 8) : -1;
+    return ::bind(fd, address, size) == 0 ? ::listen(fd, door_queue) : -1;
   };
   return open_unix(name, attach, "listen on");
 }

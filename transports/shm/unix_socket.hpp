@@ -12,6 +12,8 @@
 namespace weft::detail::shm {
 
 inline constexpr std::size_t max_descriptors = 3;
+/// How many connections a listening socket holds.
+inline constexpr int door_queue = 128;
 
 /// A name that starts with '@' is abstract, and leaves no file. Both throw, with the reason.
 Fd listen_unix(const std::string& name);

@@ -13,10 +13,11 @@ constexpr auto proof_of_health = 1s;
 constexpr std::chrono::nanoseconds dial_limit = 2s;
 }  // namespace
 
-Dialer::Dialer(const Environment& environment, const ContextId& token, RailPlan plan,
+Dialer::Dialer(const Environment& environment, const ContextId& token, const std::optional<Digest>& key, RailPlan plan,
                std::function<void(JoinedSocket)> on_joined)
     : environment_(environment),
       token_(token),
+      key_(key),
       plan_(std::move(plan)),
       on_joined_(std::move(on_joined)),
       has_answered_(plan_.used) {
@@ -81,9 +82,11 @@ Routine Dialer::Line::run() {
   Conversation conversation{dialer.environment_.loop,
                             start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
   co_await conversation.connected();
-  conversation.send(join);
-  co_await conversation.next();
-  static_cast<void>(conversation.take<Joined>());
+  JoinRequest request{join, dialer.key_};
+  request.start(conversation);
+  do {
+    co_await conversation.next();
+  } while (!request.hear(conversation));
   socket = conversation.release();
 }
 

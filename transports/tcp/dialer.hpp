@@ -9,7 +9,7 @@ namespace weft::detail::tcp {
 
 class Dialer : Immovable {
  public:
-  Dialer(const Environment& environment, const ContextId& token, RailPlan plan,
+  Dialer(const Environment& environment, const ContextId& token, const std::optional<Digest>& key, RailPlan plan,
          std::function<void(JoinedSocket)> on_joined);
 
   /// The sockets of the first rail, which the handshake dials: the message socket is not among them.
@@ -41,6 +41,7 @@ class Dialer : Immovable {
 
   Environment environment_;
   ContextId token_;
+  std::optional<Digest> key_;
   RailPlan plan_;
   std::function<void(JoinedSocket)> on_joined_;
   std::vector<bool> has_answered_;  // For each rail in use.

@@ -1,4 +1,10 @@
 // How one more socket joins a tcp lane. Only the connecting side dials, so one forwarded port is enough.
+//
+//   Join                               ->
+//                                      <-    Challenge      only with a secret: both prove that they hold the key
+//   Proof                              ->                   that this endpoint's handshake gave them
+//                                      <-    Proof
+//                                      <-    Joined
 #pragma once
 
 #include <map>
@@ -28,9 +34,10 @@ struct PathRole {
 
 struct Join {
   static constexpr std::uint16_t type = 16;
-  ContextId token{};  ///< From the first socket's handshake. It binds this socket to that endpoint.
+  ContextId token{};  ///< From the first socket's handshake. It names the endpoint.
   SocketId socket{};
   PathRole role;
+  Nonce nonce{};  ///< Only with a secret.
 };
 
 struct Joined {
@@ -43,7 +50,36 @@ struct JoinedSocket {
   Fd socket;
 };
 
+/// The connecting side's part.
+class JoinRequest {
+ public:
+  JoinRequest(const Join& join, const std::optional<Digest>& key) : join_(join), key_(key) {}
+
+  void start(Conversation& conversation);
+  /// Deals with the message that has come. True once the socket has joined. Throws if it cannot.
+  bool hear(Conversation& conversation);
+  [[nodiscard]] const Join& join() const noexcept { return join_; }
+
+ private:
+  Join join_;
+  std::optional<Digest> key_;  // Until the listening side has proved it.
+  std::optional<Prover> prover_;
+};
+
+/// One endpoint's place at its listener.
+struct JoinSeat {
+  std::optional<Digest> key;  ///< Only with a secret.
+  std::function<void(JoinedSocket)> take;
+
+  /// Each dial has a higher epoch than the last for its index, so one that is played again is known.
+  [[nodiscard]] bool is_fresh(const SocketId& id) const {
+    const auto last = last_epochs.find(id.index);
+    return id.index <= PathRole::max_index && (last == last_epochs.end() || id.epoch > last->second);
+  }
+  std::map<std::uint32_t, std::uint32_t> last_epochs{{0, 0}};  ///< The handshake's own socket is the first.
+};
+
 /// Where a listener finds who takes the sockets that come with a token.
-using JoinDesk = std::map<ContextId, std::function<void(JoinedSocket)>>;
+using JoinDesk = std::map<ContextId, JoinSeat>;
 
 }  // namespace weft::detail::tcp

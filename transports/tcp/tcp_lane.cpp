@@ -29,9 +29,9 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     for (JoinedSocket& path : setup.paths) install(std::move(path));
     carry_on(0);
     const auto on_joined = [this](JoinedSocket joined) { adopt(std::move(joined)); };
-    if (setup.plan) dialer_.emplace(environment, token_, std::move(*setup.plan), on_joined);
+    if (setup.plan) dialer_.emplace(environment, token_, setup.key, std::move(*setup.plan), on_joined);
     describe_paths();
-    if (desk_) (*desk_)[token_] = on_joined;
+    if (desk_) (*desk_)[token_].take = on_joined;
   }
 
   ~TcpLane() override {

@@ -1,0 +1,37 @@
+// Putting a handshake message together, for sending or as its bytes arrive.
+#include "transports/net/message.hpp"
+
+#include "engine/text.hpp"
+
+namespace weft::detail {
+namespace {
+constexpr std::array<char, 4> message_mark{'W', 'E', 'F', 'T'};
+}  // namespace
+
+WireMessage::WireMessage(std::uint16_t type, Bytes body) : bytes_(sizeof(Head) + body.size()) {
+  const Head first{message_mark, type, static_cast<std::uint16_t>(body.size())};
+  put_bytes(put_bytes(bytes_.data(), bytes_of(first)), body);
+}
+
+WireMessage::Head WireMessage::head() const noexcept {
+  Bytes rest = bytes();
+  Head first{};
+  return take_front(rest, first) ? first : Head{};
+}
+
+std::size_t WireMessage::missing() const noexcept { return sizeof(Head) + head().size - bytes_.size(); }
+
+void WireMessage::append(Bytes more) {
+  more = more.first(std::min(more.size(), missing()));
+  if (more.empty()) return;
+  bytes_.insert(bytes_.end(), more.begin(), more.end());
+  if (std::memcmp(bytes_.data(), message_mark.data(), std::min(bytes_.size(), message_mark.size())) != 0) {
+    make_error(Errc::protocol_error, "whatever is at the other end does not speak Weft's protocol").raise();
+  }
+}
+
+void WireMessage::throw_out_of_turn() {
+  make_error(Errc::protocol_error, "the peer sent a handshake message out of turn").raise();
+}
+
+}  // namespace weft::detail
