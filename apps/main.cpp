@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <iostream>
 
+#include "block/block.hpp"
+#include "cp/cp.hpp"
 #include "demo.hpp"
 #include "info.hpp"
+#include "kv/kv.hpp"
 #include "perf/perf.hpp"
 
 namespace weft::apps {
@@ -66,10 +69,83 @@ void add_perf(CLI::App& app, perf::Flags& flags) {
   command.callback([&flags] { perf::run(flags); });
 }
 
+void add_cp(CLI::App& app, cp::Flags& flags, int& status) {
+  CLI::App& command = *app.add_subcommand("cp", "Copy files and folders between hosts: whole, or not at all");
+  command.footer(
+      "On one host:  weft cp --serve /data --listen 0.0.0.0:13338\n"
+      "On another:   weft cp checkpoint server1:models/\n"
+      "              weft cp server1:models/checkpoint .");
+  CLI::Option* paths =
+      command.add_option("paths", flags.paths, "Sources, then the target: PATH, HOST:[PATH] or HOST:PORT[:PATH]");
+  command.add_option("-P,--port", flags.port, "The server's port, where a path names none (13338)");
+  command.add_flag("-L,--dereference", flags.follow_links, "Copy what the symbolic links in a local source point to");
+  command.add_flag("-T,--no-target-directory", flags.exact_target, "The target names the copy, even if it is a folder");
+  CLI::Option* keep = command.add_flag("-n,--no-clobber", flags.keep, "Fail rather than replace a file");
+  command.add_flag("--replace", flags.replace, "Replace a folder or link too, deleting all that it held")
+      ->excludes(keep);
+  command.add_flag("-q,--quiet", flags.quiet, "Print only errors");
+  command.add_flag("-r,-R,-p,-a,-f")->description("Change nothing: folders, modes and times are always copied");
+  CLI::Option* serve = command.add_option("--serve", flags.serve, "Let clients copy to and from this folder");
+  serve->type_name("FOLDER")->excludes(paths);
+  command.add_option("--listen", flags.listen, "Where to serve (127.0.0.1:13338)")
+      ->type_name("HOST:PORT")
+      ->needs(serve);
+  command.add_flag("--once", flags.once, "Serve one copy, then exit")->needs(serve);
+  command.callback([&] { status = cp::run(flags); });
+}
+
+void add_block(CLI::App& app, block::ServeFlags& serving, block::LoadFlags& loading) {
+  CLI::App& command = *app.add_subcommand("block", "Serve a file as a disk, or put load on such a server");
+  command.require_subcommand(1);
+  const auto size = [](CLI::App& to, const char* name, std::uint64_t& bytes, const char* help) {
+    return to.add_option(name, bytes, help)->transform(CLI::AsSizeValue{false}.description(""))->type_name("SIZE");
+  };
+
+  CLI::App& serve = *command.add_subcommand("serve", "Serve until interrupted. An acknowledged write is on disk");
+  serve.add_option("file", serving.file, "The file or block device")->required();
+  size(serve, "--size", serving.size, "If there is no such file, make one of this size, such as 1G");
+  serve.add_option("--listen", serving.listen, "Where to serve (127.0.0.1:13339)")->type_name("HOST:PORT");
+  serve.add_option("--threads", serving.threads, "Reads and writes of the file at once (4)")->check(CLI::Range(1, 256));
+  serve.add_option("--patience", serving.patience_s, "Seconds that a client may stall a request (30)")
+      ->check(CLI::Range(0.001, 1e6));
+  serve.callback([&serving] { block::serve(serving); });
+
+  CLI::App& load =
+      *command.add_subcommand("load", "Overwrite a part of the disk, verify it, and print IOPS and latency");
+  load.add_option("server", loading.server, "The server")->type_name("HOST:PORT")->required();
+  load.add_option("--clients", loading.clients, "Connections, each with a thread (4)")->check(CLI::Range(1, 1024));
+  load.add_option("--depth", loading.depth, "Requests in flight on each (8)")->check(CLI::Range(1, 256));
+  size(load, "--block-size", loading.block_size, "Bytes in a block (4k)")->check(CLI::Range(1, 64 << 20));
+  load.add_option("--blocks", loading.blocks, "Scattered blocks in a request (1)")->check(CLI::Range(1, 256));
+  load.add_option("--writes", loading.write_percent, "Percent of the requests (30)")->check(CLI::Range(0, 100));
+  load.add_option("--seconds", loading.seconds, "How long to measure (5)")->check(CLI::Range(0.001, 1e6));
+  size(load, "--offset", loading.offset, "Where the part that is overwritten begins (0)");
+  size(load, "--span", loading.span, "Its size (64M)");
+  load.callback([&loading] { block::load(loading); });
+}
+
+void add_kv(CLI::App& app, kv::Flags& flags) {
+  CLI::App& command = *app.add_subcommand("kv", "Hand a KV cache from a prefill to a decode process, layer by layer");
+  CLI::Option* prefill = command.add_option("prefill", flags.prefill,
+                                            "Be the decode side of this process. By default both sides run here");
+  prefill->type_name("HOST:PORT");
+  command.add_option("--listen", flags.listen, "Be the prefill side")->type_name("HOST:PORT")->excludes(prefill);
+  command.add_option("--memory", flags.memory, "Where the cache is (host)")->check(CLI::IsMember({"host", "cuda"}));
+  command.add_option("--tokens", flags.tokens, "In each request (1024)")
+      ->check(CLI::Range(std::size_t{1}, kv::max_tokens));
+  command.add_option("--requests", flags.requests, "To take the medians of (5)")->check(CLI::Range(1, 1'000'000));
+  command.callback([&flags] { kv::run(flags); });
+}
+
 int run(int argc, char** argv) {
   InfoFlags info_flags;
   perf::Flags perf_flags;
   bool small_demo = false;
+  cp::Flags cp_flags;
+  block::ServeFlags serve_flags;
+  block::LoadFlags load_flags;
+  kv::Flags kv_flags;
+  int status = 0;
 
   CLI::App app{"Weft moves bytes between processes, hosts and GPUs.", "weft"};
   app.set_version_flag("--version", "Weft " + std::string{version()});
@@ -77,6 +153,9 @@ int run(int argc, char** argv) {
   add_info(app, info_flags);
   add_perf(app, perf_flags);
   add_demo(app, small_demo);
+  add_cp(app, cp_flags, status);
+  add_block(app, serve_flags, load_flags);
+  add_kv(app, kv_flags);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {  // For help, or for the version.
@@ -84,9 +163,10 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     throw std::invalid_argument{std::string{error.what()} + " (see --help)"};
   }
-  if (app.get_subcommands().empty()) throw std::invalid_argument{"name a subcommand: info, perf or demo (see --help)"};
+  if (app.get_subcommands().empty())
+    throw std::invalid_argument{"name a subcommand: info, perf, demo, cp, block or kv (see --help)"};
   if (!std::cout.flush()) throw std::runtime_error{"cannot write to standard output"};
-  return 0;
+  return status;
 }
 
 }  // namespace

@@ -1,0 +1,157 @@
+// The data goes as large messages, which Weft spreads over all paths. Several are in flight, so while the workers move
+// some, the sender reads the next and the receiver writes the last.
+#include "cp/copy.hpp"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <iomanip>
+#include <sstream>
+#include <stdexcept>
+
+#include "common/stop.hpp"
+#include "cp/progress.hpp"
+
+namespace weft::apps::cp {
+namespace {
+
+constexpr std::string_view protocol = "weft cp 1";
+constexpr std::uint64_t window = 8;
+
+/// The buffers that the chunks take in turn, and the checksum of those that have been through them.
+class Chunks {
+ public:
+  Chunks(const Context& context, std::uint64_t size)
+      : size_(size),
+        stride_(std::min<std::uint64_t>(size, chunk_size) + 4096),
+        buffers_(context.allocate(stride_ * std::clamp<std::uint64_t>(count(), 1, window), Access::none)) {
+    if (XXH3_64bits_reset(state_.get()) != XXH_OK) throw std::bad_alloc{};
+  }
+
+  [[nodiscard]] std::uint64_t count() const { return (size_ + chunk_size - 1) / chunk_size; }
+  [[nodiscard]] std::uint64_t end_of(std::uint64_t chunk) const { return std::min(size_, (chunk + 1) * chunk_size); }
+  [[nodiscard]] Slice message(std::uint64_t chunk) const {
+    return buffers_.slice(chunk % window * stride_, end_of(chunk) - chunk * chunk_size + sizeof(XXH64_hash_t));
+  }
+  [[nodiscard]] std::span<std::byte> data(std::uint64_t chunk) const {
+    return message(chunk).bytes().first(end_of(chunk) - chunk * chunk_size);
+  }
+
+  /// Call one of these for each chunk, in order.
+  void seal(std::uint64_t chunk) {
+    const XXH64_hash_t sum = add(chunk);
+    std::memcpy(std::to_address(data(chunk).end()), &sum, sizeof sum);
+  }
+  bool is_intact(std::uint64_t chunk) {
+    const XXH64_hash_t sum = add(chunk);
+    return std::memcmp(std::to_address(data(chunk).end()), &sum, sizeof sum) == 0;
+  }
+
+  [[nodiscard]] std::string summary(const Manifest& manifest, const std::string& target, bool replaced) const {
+    const double seconds = std::chrono::duration<double>{std::chrono::steady_clock::now() - start_}.count();
+    const auto files = std::ranges::count(manifest.entries, Kind::file, &Entry::kind);
+    const auto size = static_cast<double>(size_);
+    std::ostringstream line;
+    line << (replaced ? "replaced " : "created ") << in_quotes(target) << ": " << files
+         << (files == 1 ? " file, " : " files, ") << in_units(size) << " in " << std::fixed << std::setprecision(2)
+         << seconds << " s, " << in_units(size / seconds) << "/s, XXH3 " << std::hex << std::setfill('0')
+         << std::setw(16) << XXH3_64bits_digest(state_.get());
+    return line.str();
+  }
+
+ private:
+  XXH64_hash_t add(std::uint64_t chunk) {
+    XXH3_64bits_update(state_.get(), data(chunk).data(), data(chunk).size());
+    return XXH3_64bits_digest(state_.get());
+  }
+
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::uint64_t size_;
+  std::size_t stride_;
+  Region buffers_;  // An operation keeps it alive, so an exception need not wait for those in flight.
+  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(), XXH3_freeState};
+};
+
+template <class T>
+T await_oldest(std::deque<Future<T>>& futures) {
+  Future<T> oldest = std::move(futures.front());
+  futures.pop_front();
+  return get_unless_stopped(std::move(oldest));
+}
+
+}  // namespace
+
+Letter Request::to_letter() const {
+  Letter letter;
+  letter.add(protocol).add(fetches).add(path);
+  letter.add(static_cast<std::uint64_t>(wishes.naming)).add(static_cast<std::uint64_t>(wishes.replacing));
+  return letter;
+}
+
+Request Request::from_letter(Letter letter) {
+  if (letter.take_text() != protocol) throw std::runtime_error{"the two sides run different versions of weft cp"};
+  return {
+      letter.take_number() != 0, letter.take_text(), {Naming{letter.take_number()}, Replacing{letter.take_number()}}};
+}
+
+std::string send_copy(const Link& link, Source& source, bool quiet) {
+  const std::uint64_t size = source.manifest().size();
+  link.send(source.manifest().to_letter());
+  std::ignore = link.receive();
+
+  Chunks chunks{link.context, size};
+  Progress progress{quiet};
+  std::deque<Future<>> sends;
+  for (std::uint64_t chunk = 0, posted = 0; chunk < chunks.count(); ++chunk) {
+    for (; posted < std::min(chunks.count(), chunk + window); ++posted) {
+      source.read(chunks.data(posted));
+      chunks.seal(posted);
+      sends.push_back(link.peer.send(chunk_tag, chunks.message(posted)));
+    }
+    await_oldest(sends);
+    progress.show(chunks.end_of(chunk), size);
+  }
+  source.require_unchanged();
+  link.send({});
+
+  Result<Letter> answer = attempt([&] { return link.receive(); });
+  if (!answer) {
+    Error{answer.error() == Errc::closed ? Errc::closed : Errc::outcome_unknown,
+          answer.message() + ". All was sent, so the target may be complete"}
+        .raise();
+  }
+  const std::string target = answer->take_text();
+  return chunks.summary(source.manifest(), target, answer->take_number() != 0);
+}
+
+std::string receive_copy(const Link& link, Place place, Wishes wishes, bool quiet) {
+  const Manifest manifest = Manifest::from_letter(link.receive());
+  const std::uint64_t size = manifest.size();
+  Target target{std::move(place), wishes, manifest};
+  link.send({});
+
+  Chunks chunks{link.context, size};
+  Progress progress{quiet};
+  std::deque<Future<Message>> receives;
+  for (std::uint64_t chunk = 0, posted = 0; chunk < chunks.count(); ++chunk) {
+    for (; posted < std::min(chunks.count(), chunk + window); ++posted) {
+      receives.push_back(link.peer.receive(chunk_tag, chunks.message(posted)));
+    }
+    if (await_oldest(receives).size != chunks.message(chunk).size() || !chunks.is_intact(chunk)) {
+      throw std::runtime_error{"the data was damaged on the way: the checksum of its first " +
+                               std::to_string(chunks.end_of(chunk)) + " bytes is wrong"};
+    }
+    target.write(chunks.data(chunk));
+    progress.show(chunks.end_of(chunk), size);
+  }
+  std::ignore = link.receive();
+  const bool replaced = target.commit();
+
+  // The copy is there, whether or not the sender still hears of it.
+  std::ignore = attempt([&] { link.send(Letter{}.add(target.shown()).add(replaced)); });
+  return chunks.summary(manifest, target.shown(), replaced);
+}
+
+}  // namespace weft::apps::cp

@@ -1,0 +1,111 @@
+// A workshop's owner holds a lock on a file in it, which the kernel gives up for it when it dies.
+#include "cp/folders.hpp"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <random>
+#include <stdexcept>
+
+#include "cp/manifest.hpp"
+
+namespace weft::apps::cp {
+namespace {
+
+constexpr std::string_view workshop_prefix = ".weft-cp-";
+constexpr const char* lock_name = "~lock";  // Last in order, so that it goes last.
+
+}  // namespace
+
+File open_folder(int folder, const std::string& name) {
+  return File{openat(folder, name.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)};
+}
+
+std::vector<std::string> names_in(int folder, const std::string& shown) {
+  dirent** found = nullptr;
+  const int count = checked(scandirat(folder, ".", &found, nullptr, nullptr), "list", shown);
+  std::vector<std::string> names;
+  for (dirent* entry : std::span{found, static_cast<std::size_t>(count)}) {
+    if (is_plain_name(entry->d_name)) names.emplace_back(entry->d_name);
+    std::free(entry);
+  }
+  std::free(static_cast<void*>(found));
+  std::ranges::sort(names);
+  return names;
+}
+
+void remove_tree(int folder, const std::string& name) {
+  if (unlinkat(folder, name.c_str(), 0) == 0 || errno == ENOENT) return;
+  fchmodat(folder, name.c_str(), 0700, AT_SYMLINK_NOFOLLOW);  // A folder may forbid even its owner to empty it.
+  const File inside = open_folder(folder, name);
+  if (const auto names = attempt([&] { return names_in(*inside, name); })) {
+    for (const std::string& entry : *names) remove_tree(*inside, entry);
+  }
+  unlinkat(folder, name.c_str(), AT_REMOVEDIR);
+}
+
+Place place_beneath(int root, const std::string& path) {
+  const std::vector<std::string> parts = parts_of(path);
+  if (path.starts_with('/') || !std::ranges::all_of(parts, is_plain_name)) {
+    throw std::runtime_error{"refusing " + in_quotes(path) +
+                             ": a path starts at the served folder, and stays inside it"};
+  }
+  Place place{File{checked(fcntl(root, F_DUPFD_CLOEXEC, 0), "open", path)}, ".", ""};
+  for (const std::string& part : parts) {
+    Workshop::require_unreserved(part);
+    place.folder = open_folder(*place.folder, place.name);
+    if (!place.folder && (errno == ENOTDIR || errno == ELOOP)) {
+      throw std::runtime_error{in_quotes(place.shown) + " is not a folder, and no symbolic link is followed"};
+    }
+    if (!place.folder) throw_errno("open", place.shown);
+    place.name = part;
+    place.shown += (place.shown.empty() ? "" : "/") + part;
+  }
+  return place;
+}
+
+Place place_of(const std::string& path) {
+  std::error_code error;
+  std::filesystem::path whole = std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  errno = path.empty() ? ENOENT : error.value();
+  if (errno != 0) throw_errno("find", path);
+  if (!whole.has_filename()) whole = whole.parent_path();
+  // O_PATH: a folder may let us pass, and not list it.
+  File folder{checked(open(whole.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC), "find", path)};
+  return {std::move(folder), whole.has_filename() ? whole.filename() : ".",
+          path.substr(0, path.find_last_not_of('/') + 1)};
+}
+
+Workshop::Workshop(const Place& beside)
+    : parent_(*beside.folder), name_(std::string{workshop_prefix} + std::to_string(std::random_device{}())) {
+  checked(mkdirat(parent_, name_.c_str(), 0700), "create", beside.shown);
+  folder_ = open_folder(parent_, name_);
+  if (folder_) lock_ = File{openat(*folder_, "unlocked", O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
+  if (!lock_) {
+    const int error = errno;
+    remove_tree(parent_, name_);
+    errno = error;
+    throw_errno("create", beside.shown);
+  }
+  // Where there are no locks the file keeps its first name, and so is never taken for abandoned.
+  if (flock(*lock_, LOCK_EX) == 0) renameat(*folder_, "unlocked", *folder_, lock_name);
+}
+
+void Workshop::sweep(int folder) {
+  for (const std::string& name : names_in(folder, ".")) {
+    if (!name.starts_with(workshop_prefix)) continue;
+    const File lock{openat(*open_folder(folder, name), lock_name, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)};
+    if (lock && flock(*lock, LOCK_EX | LOCK_NB) == 0) remove_tree(folder, name);
+  }
+}
+
+void Workshop::require_unreserved(const std::string& name) {
+  if (name.starts_with(workshop_prefix))
+    throw std::runtime_error{"refusing " + in_quotes(name) + ": the name is reserved"};
+}
+
+}  // namespace weft::apps::cp

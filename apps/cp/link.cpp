@@ -1,0 +1,76 @@
+// A side that fails says why and closes. That ends whatever the other waits for, which then looks for the reason.
+#include "cp/link.hpp"
+
+#include <xxhash.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "common/file.hpp"
+#include "common/stop.hpp"
+
+namespace weft::apps::cp {
+namespace {
+
+constexpr std::chrono::seconds parting_time{3};
+
+std::string text_of(const OwnedMessage& message) {
+  return {reinterpret_cast<const char*>(message.bytes.data()), message.bytes.size()};
+}
+
+}  // namespace
+
+Letter& Letter::add(std::uint64_t number) {
+  bytes_.append(reinterpret_cast<const char*>(&number), sizeof number);
+  return *this;
+}
+
+Letter& Letter::add(std::string_view text) {
+  add(text.size()).bytes_.append(text);
+  return *this;
+}
+
+std::string_view Letter::take(std::uint64_t size) {
+  if (size > bytes_.size() - taken_) throw std::runtime_error{"the peer's message is cut short"};
+  return std::string_view{bytes_}.substr(std::exchange(taken_, taken_ + size), size);
+}
+
+std::uint64_t Letter::take_number() {
+  std::uint64_t number = 0;
+  std::memcpy(&number, take(sizeof number).data(), sizeof number);
+  return number;
+}
+
+std::string Letter::take_text() { return std::string{take(take_number())}; }
+
+void Link::send(Letter letter) const {
+  letter.add(XXH3_64bits(letter.bytes_.data(), letter.bytes_.size()));
+  const auto bytes = std::make_shared<const std::string>(std::move(letter.bytes_));
+  get_unless_stopped(peer.send(letter_tag, *bytes).then([bytes] {}));  // The send may outlast the wait.
+}
+
+Letter Link::receive() const {
+  Letter letter;
+  letter.bytes_ = text_of(get_unless_stopped(worker.receive(Match{letter_tag}.from(peer))));
+  const std::string_view body = letter.take(letter.bytes_.size() - sizeof(std::uint64_t));
+  if (letter.take_number() != XXH3_64bits(body.data(), body.size())) {
+    throw std::runtime_error{"a message was damaged on the way: its checksum is wrong"};
+  }
+  letter.bytes_.resize(body.size());
+  letter.taken_ = 0;
+  return letter;
+}
+
+void Link::converse(const std::function<void()>& part) const {
+  const Result<void> outcome = attempt(part);
+  if (outcome.error() == Errc::closed || outcome.error() == Errc::peer_lost) {
+    const auto reason = worker.receive(Match{failure_tag}.from(peer)).timeout(parting_time).result();
+    if (reason) throw std::runtime_error{peer.name() + " says: " + printable(text_of(*reason))};
+  } else if (!outcome) {
+    std::ignore = peer.send(failure_tag, outcome.message()).timeout(parting_time).result();
+  }
+  peer.close().timeout(parting_time).wait_for(parting_time);
+  outcome.value();
+}
+
+}  // namespace weft::apps::cp

@@ -1,0 +1,46 @@
+// The connection of one copy, and the letters that its two sides exchange beside the data.
+#pragma once
+
+#include <weft/weft.hpp>
+
+#include <functional>
+#include <string>
+
+namespace weft::apps::cp {
+
+inline constexpr Tag letter_tag{1};
+inline constexpr Tag chunk_tag{2};
+inline constexpr Tag failure_tag{3};
+
+/// Numbers and texts, which are taken in the order that they were added. Taking more than there is throws.
+class Letter {
+ public:
+  Letter& add(std::uint64_t number);
+  Letter& add(std::string_view text);
+  std::uint64_t take_number();
+  std::string take_text();
+
+ private:
+  friend class Link;
+  std::string_view take(std::uint64_t size);
+
+  std::string bytes_;
+  std::size_t taken_ = 0;
+};
+
+/// Each wait ends, with an exception, if the peer goes or this process is asked to stop.
+class Link {
+ public:
+  const Context& context;
+  const Worker& worker;
+  Endpoint peer;
+
+  /// Letters carry a checksum, as the data does.
+  void send(Letter letter) const;
+  [[nodiscard]] Letter receive() const;
+
+  /// Runs this side's part, and closes. If either side fails, both throw the cause.
+  void converse(const std::function<void()>& part) const;
+};
+
+}  // namespace weft::apps::cp

@@ -1,0 +1,77 @@
+// `weft cp --serve`: a thread for each copy, which does the disk's work, and one worker for all.
+#include <fcntl.h>
+
+#include <filesystem>
+#include <future>
+#include <iostream>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "common/stop.hpp"
+#include "cp/copy.hpp"
+#include "cp/cp.hpp"
+
+namespace weft::apps::cp {
+namespace {
+
+constexpr std::size_t max_copies = 64;  // At once. Further clients wait.
+
+struct Served {
+  File folder;
+  std::string name;
+};
+
+std::string serve_copy(const Link& link, const Served& served) {
+  std::string line;
+  link.converse([&] {
+    const Request request = Request::from_letter(link.receive());
+    Place place = place_beneath(*served.folder, request.path);
+    if (request.fetches) {
+      const std::string name = place.name == "." ? served.name : place.name;
+      Source source{std::move(place), name, false};
+      send_copy(link, source, true);
+      line = "fetched " + in_quotes(request.path);
+    } else {
+      line = receive_copy(link, std::move(place), request.wishes, true);
+    }
+  });
+  return link.peer.name() + ": " + line + '\n';
+}
+
+}  // namespace
+
+void serve(const Flags& flags) {
+  const Served served{
+      File{checked(open(flags.serve.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), "serve", flags.serve)},
+      place_of(flags.serve).name};
+  Workshop::sweep(*served.folder);
+  const Context context;
+  const Worker worker{context};
+  const Listener listener = worker.listen(flags.listen);
+  std::mutex output;
+  const auto print = [&](std::ostream& stream, const std::string& line) {
+    const std::scoped_lock lock{output};
+    if (&stream == &std::cerr || !flags.quiet) stream << line << std::flush;
+  };
+  std::cout << "Serving " << in_quotes(flags.serve) << " on " << listener.address() << '\n' << std::flush;
+  if (flags.once) return print(std::cout, serve_copy({context, worker, get_unless_stopped(listener.accept())}, served));
+
+  std::list<std::future<void>> copies;  // Destroying one waits for its thread.
+  Future<Endpoint> next = listener.accept();
+  while (!stop_requested()) {
+    copies.remove_if([](auto& copy) { return copy.wait_for(std::chrono::seconds{0}) == std::future_status::ready; });
+    if (copies.size() >= max_copies) {
+      std::this_thread::sleep_for(stop_check_interval);
+    } else if (next.wait_for(stop_check_interval)) {
+      copies.push_back(std::async(std::launch::async, [&, link = Link{context, worker, next.get()}] {
+        const Result<std::string> line = attempt([&] { return serve_copy(link, served); });
+        if (line) return print(std::cout, *line);
+        print(std::cerr, "weft: " + link.peer.name() + ": " + line.message() + '\n');
+      }));
+      next = listener.accept();
+    }
+  }
+}
+
+}  // namespace weft::apps::cp

@@ -1,0 +1,113 @@
+// Listing a tree, and reading its files one after the other.
+#include "cp/source.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <climits>
+#include <stdexcept>
+
+#include "common/stop.hpp"
+
+namespace weft::apps::cp {
+namespace {
+
+std::array<std::uint64_t, 4> stamp_of(const struct stat& facts) {
+  return {facts.st_dev, facts.st_ino, static_cast<std::uint64_t>(facts.st_ctim.tv_sec),
+          static_cast<std::uint64_t>(facts.st_ctim.tv_nsec)};
+}
+
+}  // namespace
+
+Source::Source(Place place, std::string name, bool follow_links)
+    : place_(std::move(place)), follow_links_(follow_links) {
+  listing_.manifest.name = std::move(name);
+  list(listing_, *place_.folder, place_.name, "");
+}
+
+void Source::list(Listing& listing, int folder, const std::string& name, const std::string& path) const {
+  throw_if_stop_requested();
+  const std::string shown = place_.shown + path;
+  const auto refuse = [&](const char* why) {
+    throw std::runtime_error{"cannot copy " + in_quotes(shown) + ": " + why};
+  };
+  struct stat facts{};
+  checked(fstatat(folder, name.c_str(), &facts, follow_links_ ? 0 : AT_SYMLINK_NOFOLLOW), "copy", shown);
+  Entry entry{.path = path,
+              .mode = facts.st_mode & ACCESSPERMS,
+              .modified_s = static_cast<std::uint64_t>(facts.st_mtim.tv_sec),
+              .modified_ns = static_cast<std::uint64_t>(facts.st_mtim.tv_nsec)};
+  if (S_ISREG(facts.st_mode)) {
+    entry.size = static_cast<std::uint64_t>(facts.st_size);
+    entry.sparse = facts.st_blocks * 512 < facts.st_size;
+  } else if (S_ISDIR(facts.st_mode)) {
+    entry.kind = Kind::folder;
+    if (std::ranges::count(path, '/') >= max_depth) refuse("it lies too deep");
+  } else if (S_ISLNK(facts.st_mode)) {
+    entry.kind = Kind::link;
+    std::array<char, PATH_MAX> text{};
+    entry.link.assign(text.data(), checked(readlinkat(folder, name.c_str(), text.data(), text.size()), "read", shown));
+    if (!stays_inside(entry))
+      refuse("the symbolic link leads out of the copy. With -L, a local source's links are followed");
+  } else {
+    refuse("it is no file, folder or symbolic link");
+  }
+  listing.manifest.entries.push_back(std::move(entry));
+  listing.stamps.push_back(stamp_of(facts));
+
+  if (!S_ISDIR(facts.st_mode)) return;
+  const int how = O_RDONLY | O_DIRECTORY | O_CLOEXEC | (follow_links_ ? 0 : O_NOFOLLOW);
+  const File inside{checked(openat(folder, name.c_str(), how), "open", shown)};
+  const std::string prefix = path + '/';
+  for (const std::string& child : names_in(*inside, shown)) list(listing, *inside, child, prefix + child);
+}
+
+void Source::read(std::span<std::byte> bytes) {
+  while (!bytes.empty()) {
+    if (left_ == 0) open_next_with_data();
+    const std::string& path = manifest().entries[next_ - 1].path;
+    const std::span piece = bytes.first(std::min<std::uint64_t>(bytes.size(), left_));
+    const ssize_t got = read_at(*file_, piece, offset_);
+    if (got < 0) throw_errno("read", place_.shown + path);
+    if (std::cmp_less(got, piece.size())) throw_changed(path);
+    offset_ += piece.size();
+    left_ -= piece.size();
+    bytes = bytes.subspan(piece.size());
+  }
+}
+
+void Source::open_next_with_data() {
+  while (manifest().entries.at(next_).size == 0) ++next_;
+  const Entry& entry = manifest().entries[next_];
+  const std::string shown = place_.shown + entry.path;
+  // Whatever the path leads to by now, nothing is read unless it is the very file that was listed.
+  file_ = File{
+      checked(openat(*place_.folder, (place_.name + entry.path).c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC),
+              "open", shown)};
+  struct stat facts{};
+  checked(fstat(*file_, &facts), "open", shown);
+  if (stamp_of(facts) != listing_.stamps[next_]) throw_changed(entry.path);
+  posix_fadvise(*file_, 0, 0, POSIX_FADV_SEQUENTIAL);
+  offset_ = 0;
+  left_ = entry.size;
+  ++next_;
+}
+
+void Source::require_unchanged() const {
+  Listing now;
+  list(now, *place_.folder, place_.name, "");
+  const std::vector<Entry>& before = manifest().entries;
+  for (std::size_t index = 0; index < std::min(before.size(), now.stamps.size()); ++index) {
+    Entry& entry = now.manifest.entries[index];
+    entry.sparse = before[index].sparse;  // The blocks that a file has change as it is written back.
+    if (entry != before[index] || now.stamps[index] != listing_.stamps[index]) throw_changed(before[index].path);
+  }
+  if (now.stamps.size() != before.size()) throw_changed("");
+}
+
+void Source::throw_changed(const std::string& path) const {
+  throw std::runtime_error{in_quotes(place_.shown + path) + " changed while it was being copied"};
+}
+
+}  // namespace weft::apps::cp
