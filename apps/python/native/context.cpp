@@ -1,0 +1,109 @@
+// Binds the context: settings, memory and keys.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "worker.hpp"
+
+namespace weft::python {
+namespace {
+
+void make_context(PyContext* self, const nb::kwargs& given) {
+  Settings settings;
+  for (const auto [name, value] : given) {
+    const bool is_list = PyList_Check(value.ptr()) || PyTuple_Check(value.ptr());
+    const nb::object text = is_list ? nb::str{","}.attr("join")(value) : nb::str{value};
+    settings.set(nb::cast<std::string>(name), nb::cast<std::string>(text));
+  }
+  std::construct_at(self, PyContext{Owned{without_gil([&] { return Context{settings}; })}});
+}
+
+PyRegion region_of(Region region, Access access, std::unique_ptr<const Borrowed> borrowed = {}) {
+  const bool is_writable = !borrowed || borrowed->is_writable;
+  const bool is_on_gpu = borrowed && borrowed->is_on_gpu;
+  Slice whole = region;
+  Memory memory{std::move(borrowed), Owned{std::move(region)}, access, is_writable, is_on_gpu};
+  return {{std::move(whole), std::make_shared<Memory>(std::move(memory))}};
+}
+
+PyRegion allocate_region(const PyContext& self, std::size_t size, std::string_view access) {
+  const Context& context = *self.context.get();
+  const Access rights = access_named(access);
+  return region_of(without_gil([&] { return context.allocate(size, rights); }), rights);
+}
+
+PyRegion register_region(const PyContext& self, nb::handle memory, std::optional<std::string_view> access) {
+  const Context& context = *self.context.get();
+  auto borrowed = std::make_unique<const Borrowed>(memory, "the memory");
+  borrowed->require_contiguous();
+  const Access most = borrowed->is_writable ? Access::read_write : Access::read;
+  const Access rights = access ? access_named(*access) : most;
+  if (!borrowed->is_writable && rights != Access::read)
+    refuse(Errc::access_denied, "the memory is read-only, so its access can only be \"read\"");
+  // A kernel that is still filling the tensor would write over what a peer puts there.
+  if (borrowed->busy_stream) {
+    const Worker helper{context, Mode::inline_progress};
+    Future<void> idle = after(helper, reinterpret_cast<CUstream_st*>(*borrowed->busy_stream));
+    wait_interruptibly(for_ever, [&](Seconds slice) { return idle.wait_for(slice); });
+    idle.get();
+  }
+  const MutableBuffer bytes{borrowed->data, borrowed->size};
+  Region region = without_gil([&] {
+    return borrowed->is_writable ? context.register_memory(bytes, rights) : context.register_read_only(bytes);
+  });
+  return region_of(std::move(region), rights, std::move(borrowed));
+}
+
+PyRemoteRegion import_region(const PyContext& self, nb::handle key) {
+  const std::string bytes = PyUnicode_Check(key.ptr()) ? nb::cast<std::string>(key) : copy_of(key, "the key");
+  const RemoteRegion region = self.context.get()->import_key(bytes);
+  return {{region, region}};
+}
+
+nb::dict settings_in(const PyContext& self) {
+  static constinit FromPackage make{"weft.records", "Setting"};
+  nb::dict settings;
+  for (const SettingInfo& it : self.context.get()->settings())
+    settings[it.name.c_str()] = make(text_of(it.value), text_of(it.source), it.range, it.help);
+  return settings;
+}
+
+nb::dict transports_in(const PyContext& self) {
+  static constinit FromPackage make{"weft.records", "Transport"};
+  const Context& context = *self.context.get();
+  nb::dict transports;
+  for (const TransportInfo& it : without_gil([&] { return context.transports(); })) {
+    nb::list details;
+    for (const std::string& line : it.details) details.append(text_of(line));
+    transports[it.name.c_str()] = make(it.usable, details);
+  }
+  return transports;
+}
+
+void set_log_handler(const PyContext& self, nb::handle handler) {
+  std::function<void(LogLevel, std::string_view)> relay;
+  if (const std::shared_ptr<Subscription> subscription = subscribe_handler(handler)) {
+    relay = [subscription](LogLevel level, std::string_view line) {
+      const int as_in_logging = 50 - 10 * static_cast<int>(level);
+      subscription->send(
+          [as_in_logging, text = std::string{line}] { return nb::make_tuple(as_in_logging, text_of(text)); });
+    };
+  }
+  const Context& context = *self.context.get();
+  without_gil([&] { context.on_log(std::move(relay)); });
+}
+
+}  // namespace
+
+void bind_context(nb::module_& module) {
+  nb::class_<PyContext>(module, "Context")
+      .def("__init__", make_context, "settings"_a)
+      .def("allocate", allocate_region, "size"_a, "access"_a = "read_write")
+      .def("register", register_region, "memory"_a, "access"_a = nb::none())
+      .def("import_key", import_region, "key"_a)
+      .def("settings", settings_in)
+      .def("transports", transports_in)
+      .def("on_log", set_log_handler, "handler"_a.none());
+}
+
+}  // namespace weft::python

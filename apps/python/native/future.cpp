@@ -1,0 +1,150 @@
+// Waiting for an operation, giving its outcome to Python, and seeing it out when its future is dropped.
+#include "future.hpp"
+
+#include <nanobind/stl/optional.h>
+
+#include "worker.hpp"
+
+namespace weft::python {
+
+void Outcome::hold(std::shared_ptr<Subscription> subscription) {
+  const std::scoped_lock lock{mutex_};
+  if (!is_finished()) subscriptions_.push_back(std::move(subscription));
+}
+
+void Outcome::publish() {
+  const std::scoped_lock lock{mutex_};
+  // Release: publishes the outcome to the acquire load in `is_finished`.
+  is_finished_.store(true, std::memory_order_release);
+  subscriptions_.clear();
+}
+
+void Unseen::add(std::shared_ptr<Outcome> outcome) {
+  undecided_.push_back(std::move(outcome));
+  if (undecided_.size() >= sift_at_) sift();
+}
+
+Error Unseen::take_failure() {
+  sift();
+  return std::exchange(first_, {});
+}
+
+void Unseen::sift() {
+  std::erase_if(undecided_, [&](const std::shared_ptr<Outcome>& outcome) {
+    if (!outcome->is_finished()) return false;
+    if (!first_ && outcome->error.code() != Errc::cancelled) first_ = outcome->error;
+    return true;
+  });
+  sift_at_ = 2 * undecided_.size() + 8;
+}
+
+PyFuture::~PyFuture() {
+  if (!outcome_) return;  // It was moved from.
+  if (birth_.is_inherited()) {
+    leak(std::pair{std::move(outcome_), std::move(finished_)});
+    return;
+  }
+  if (role_ == Role::one_sided && !is_seen_ && owner_.is_valid()) endpoint_of(owner_).unseen.add(outcome_);
+  if (outcome_->is_finished()) return;
+  if (role_ == Role::wait) finished_.cancel();
+  if (keep_) outcome_->hold(Queue::for_callbacks().subscribe({}, std::move(keep_)));
+}
+
+Future<void>& PyFuture::own() {
+  birth_.refuse_if_inherited();
+  return finished_;
+}
+
+void PyFuture::raise_if_misused() const {
+  if (!outcome_->error) return;
+  for (const Errc code : {Errc::invalid_argument, Errc::out_of_bounds, Errc::length_mismatch, Errc::misaligned,
+                          Errc::access_denied, Errc::mixed_memory, Errc::wrong_peer, Errc::limit_exceeded}) {
+    if (outcome_->error.code() == code) throw Exception{outcome_->error};
+  }
+}
+
+bool PyFuture::done(double seconds) {
+  if (!outcome_->is_finished()) {
+    Future<void>& finished = own();
+    if (seconds == 0) return false;
+    if (!wait_interruptibly(seconds_of(seconds), [&](Seconds slice) { return finished.wait_for(slice); })) return false;
+  }
+  if (!is_settled_) settle();
+  return true;
+}
+
+/// Lets go of what the operation needed. Another thread may get the GIL whenever Python code runs or an object goes, so
+/// the fields are set first.
+void PyFuture::settle() {
+  const nb::object owner = owner_;
+  error_ = outcome_->error;
+  if (role_ == Role::flush && !error_) error_ = endpoint_of(owner).unseen.take_failure();
+  is_settled_ = true;
+  if (!error_ && std::holds_alternative<std::monostate>(outcome_->value)) {
+    value_ = nb::none();
+    owner_.reset();
+  }
+  keep_.reset();
+}
+
+nb::object PyFuture::wait(std::optional<double> seconds) {
+  if (seconds) set_timeout(*seconds);
+  done(for_ever.count());
+  is_seen_ = true;
+  if (error_) throw Exception{error_};
+  if (!value_.is_valid()) {
+    nb::object value = worker_of(owner_).to_python(outcome_);
+    if (!value_.is_valid()) value_ = std::move(value);
+  }
+  return value_;
+}
+
+nb::object PyFuture::error() {
+  if (!done()) return nb::none();
+  is_seen_ = true;
+  return error_ ? exception_for(error_) : nb::none();
+}
+
+void PyFuture::notify(Queue& queue, nb::object listener) {
+  birth_.refuse_if_inherited();
+  std::shared_ptr<Subscription> subscription = queue.subscribe(std::move(listener));
+  subscription->last_words = [] { return nb::make_tuple(); };
+  outcome_->hold(std::move(subscription));
+}
+
+void PyFuture::refuse_if_undriven() const {
+  if (!owner_.is_valid() || !worker_of(owner_).is_inline) return;
+  refuse(Errc::invalid_argument, "await needs a threaded worker: nothing would drive an inline one. Call wait().");
+}
+
+void bind_future(nb::module_& module) {
+  static constinit FromPackage until_done{"weft._asyncio", "until_done"};
+  static constinit FromPackage bound_to{"functools", "partial"};
+  static constinit FromPackage checked{"weft._callbacks", "checked"};
+  using Self = nb::pointer_and_handle<PyFuture>;
+  nb::class_<PyFuture>(module, "Future", nb::is_generic(), nb::is_weak_referenceable())
+      .def("wait", &PyFuture::wait, "timeout"_a = nb::none())
+      .def("done", &PyFuture::done, "within"_a = 0.0)
+      .def("error", &PyFuture::error)
+      .def("cancel", &PyFuture::cancel)
+      .def(
+          "timeout",
+          [](Self self, double seconds) {
+            self.p->set_timeout(seconds);
+            return nb::borrow(self.h);
+          },
+          "seconds"_a)
+      .def(
+          "add_done_callback",
+          [](Self self, nb::handle callback) {
+            self.p->notify(Queue::for_callbacks(), bound_to(checked(callback), self.h));
+          },
+          "callback"_a)
+      .def("_notify", &PyFuture::notify, "queue"_a, "listener"_a)
+      .def("__await__", [](Self self) {
+        self.p->refuse_if_undriven();
+        return until_done(self.h);
+      });
+}
+
+}  // namespace weft::python

@@ -1,0 +1,112 @@
+// An operation as Python sees it.
+#pragma once
+
+#include <weft/weft.hpp>
+
+#include <atomic>
+#include <variant>
+
+#include "queue.hpp"
+
+namespace weft::python {
+
+/// What an operation came to. Its worker's thread fills it in, so it holds nothing of Python's.
+class Outcome {
+ public:
+  using Value =
+      std::variant<std::monostate, std::uint64_t, Endpoint, Message, OwnedMessage, std::optional<Message>, Claim, Note>;
+
+  template <class T>
+  void finish(Result<T> result) {
+    if (result) value.emplace<typename std::remove_reference_t<decltype(*result)>>(std::move(*result));
+    error = result.failure();
+    publish();
+  }
+  // Acquire: sees `value` and `error` as they were before the release in `publish`.
+  [[nodiscard]] bool is_finished() const noexcept { return is_finished_.load(std::memory_order_acquire); }
+  /// Holds `subscription` until the operation has finished.
+  void hold(std::shared_ptr<Subscription> subscription);
+
+  Value value;
+  Error error;
+
+ private:
+  void publish();
+
+  std::atomic<bool> is_finished_{false};
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Subscription>> subscriptions_;
+};
+
+/// The outcomes of an endpoint's puts, reads and atomics that nobody has looked at. The library cannot tell which those
+/// are, since the bindings read every outcome, so a flush learns of their failures here.
+class Unseen {
+ public:
+  void add(std::shared_ptr<Outcome> outcome);
+  Error take_failure();
+
+ private:
+  void sift();
+
+  std::vector<std::shared_ptr<Outcome>> undecided_;
+  std::size_t sift_at_ = 0;
+  Error first_;
+};
+
+/// What an operation has to do with its future being dropped.
+enum class Role : std::uint8_t {
+  plain,      ///< It goes on.
+  one_sided,  ///< It goes on, and the next flush reports its failure.
+  flush,      ///< It goes on. It reports those failures.
+  wait,       ///< It only waits for a value, so it is cancelled, and takes nothing that a later call should get.
+};
+
+/// `weft.Future`. Unlike a C++ one, it gives its outcome any number of times, to any number of threads.
+class PyFuture {
+ public:
+  /// `owner` is the `Worker` or `Endpoint` that started it, if any. `keep` is held until it has finished.
+  /// Throws the error of an operation that was refused for its arguments.
+  template <class T>
+  PyFuture(Future<T> future, nb::object owner, Role role = Role::plain, Keep keep = {})
+      : owner_(std::move(owner)), keep_(std::move(keep)), role_(role) {
+    if (future.ready()) {
+      outcome_->finish(future.result());
+      raise_if_misused();
+    } else {
+      finished_ = future.then([outcome = outcome_](Result<T> result) { outcome->finish(std::move(result)); });
+    }
+  }
+  PyFuture(PyFuture&&) noexcept = default;
+  PyFuture& operator=(PyFuture&&) = delete;
+  ~PyFuture();
+
+  bool done(double seconds = 0);
+  nb::object wait(std::optional<double> seconds);
+  nb::object error();
+  void cancel() { own().cancel(); }
+  void set_timeout(double seconds) { own().timeout(seconds_of(seconds)); }
+  /// `queue` gives `listener` back when the operation has finished.
+  void notify(Queue& queue, nb::object listener);
+  void refuse_if_undriven() const;
+
+ private:
+  Future<void>& own();
+  void raise_if_misused() const;
+  void settle();
+
+  std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
+  /// Its outcome is never taken, and so it stays good for waiting and cancelling.
+  Future<void> finished_;
+  nb::object owner_;
+  Keep keep_;
+  Role role_;
+  bool is_settled_ = false;
+  bool is_seen_ = false;
+  Error error_;
+  nb::object value_;
+  Birth birth_;
+};
+
+void bind_future(nb::module_& module);
+
+}  // namespace weft::python

@@ -1,0 +1,55 @@
+// Taking the GIL back safely, counting forks, and making exceptions.
+#include "interpreter.hpp"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cmath>
+
+namespace weft::python {
+
+WithoutGil::~WithoutGil() {
+  try {
+    PyEval_RestoreThread(thread_);
+  } catch (...) {
+    // Once the interpreter is exiting, Python before 3.14 ends a daemon thread here with pthread_exit. To unwind would
+    // release objects without the GIL, or abort in a noexcept frame. So the thread stays until the process is gone.
+    for (;;) ::pause();
+  }
+}
+
+Seconds seconds_of(double seconds) {
+  if (std::isnan(seconds)) refuse(Errc::invalid_argument, "the time in seconds is not a number");
+  return std::clamp(Seconds{seconds}, Seconds::zero(), for_ever);
+}
+
+unsigned Birth::forks_so_far() noexcept {
+  static unsigned forks = 0;
+  [[maybe_unused]] static const int hook = ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
+
+void Birth::refuse_if_inherited() const {
+  if (!is_inherited()) return;
+  refuse(Errc::invalid_argument, "this object belongs to the process that forked this one. Make a new Context here.");
+}
+
+void refuse(Errc code, const std::string& message) { throw Exception{Error{code, message}}; }
+
+nb::object exception_for(const Error& error) {
+  static constinit FromPackage make{"weft.errors", "_make"};
+  return make(error.code().value(), text_of(error.message()), error.real_size());
+}
+
+void set_exception(const Error& error) {
+  const nb::object exception = exception_for(error);
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
+nb::object text_of(std::string_view text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace");
+  if (decoded == nullptr) throw nb::python_error{};
+  return nb::steal(decoded);
+}
+
+}  // namespace weft::python

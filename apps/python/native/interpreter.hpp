@@ -1,0 +1,136 @@
+// Living beside the interpreter: its lock, its exit, its forks and its exceptions.
+//
+// One rule keeps the GIL and Weft's threads from waiting for each other: those threads never take the GIL, and never
+// own a Python object. They leave C++ values in a `Queue`, and a Python thread fetches them.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <weft/error.hpp>
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+namespace weft::python {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+/// Lets other Python threads run while it lives.
+class WithoutGil {
+ public:
+  WithoutGil() noexcept : thread_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil();
+
+ private:
+  PyThreadState* thread_;
+};
+
+template <class Function>
+auto without_gil(Function function) {
+  const WithoutGil released;
+  return function();
+}
+
+using Seconds = std::chrono::duration<double>;
+inline constexpr Seconds for_ever{1e18};
+
+/// Calls `wait(Seconds)` without the GIL until it returns true or `limit` has passed, and says which. In between it
+/// runs Python's signal handlers, and throws what they raise.
+template <class Wait>
+bool wait_interruptibly(Seconds limit, Wait wait) {
+  constexpr Seconds slice{0.05};
+  const auto start = std::chrono::steady_clock::now();
+  for (Seconds left = limit;;) {
+    if (without_gil([&] { return wait(std::min(left, slice)); })) return true;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error{};
+    left = limit - (std::chrono::steady_clock::now() - start);
+    if (left <= Seconds::zero()) return false;
+  }
+}
+
+/// Refuses NaN.
+Seconds seconds_of(double seconds);
+
+/// Remembers the process that made it. A forked child has none of Weft's threads, and shares memory with its parent.
+class Birth {
+ public:
+  [[nodiscard]] bool is_inherited() const noexcept { return forks_ != forks_so_far(); }
+  void refuse_if_inherited() const;
+
+ private:
+  static unsigned forks_so_far() noexcept;
+  unsigned forks_ = forks_so_far();
+};
+
+/// Keeps a destructor from running.
+template <class T>
+void leak(T value) {
+  [[maybe_unused]] const T* const for_good = new T{std::move(value)};
+}
+
+/// A Weft object whose destructor may block, and must not run in a forked child. Use it with the GIL held.
+template <class T>
+class Owned {
+ public:
+  Owned() = default;
+  explicit Owned(T value) : value_(std::make_shared<T>(std::move(value))) {}
+  Owned(Owned&&) noexcept = default;
+  Owned& operator=(Owned&&) = delete;
+  ~Owned() { reset(); }
+
+  void reset() {
+    std::shared_ptr<T> value = std::move(value_);
+    if (!value) return;
+    if (birth_.is_inherited()) return leak(std::move(value));
+    const WithoutGil released;
+    value.reset();
+  }
+
+  /// Null once it has been reset.
+  [[nodiscard]] const std::shared_ptr<T>& get() const {
+    birth_.refuse_if_inherited();
+    return value_;
+  }
+
+ private:
+  std::shared_ptr<T> value_;
+  Birth birth_;
+};
+
+[[noreturn]] void refuse(Errc code, const std::string& message);
+
+/// The `weft.Error` for a failure.
+nb::object exception_for(const Error& error);
+/// Makes it the current Python exception.
+void set_exception(const Error& error);
+
+/// Something from one of the package's Python modules, looked up at its first use and never released.
+/// As a static it needs no guard, whose lock could deadlock with the GIL.
+class FromPackage {
+ public:
+  constexpr FromPackage(const char* module, const char* name) noexcept : module_(module), name_(name) {}
+
+  template <class... Arguments>
+  nb::object operator()(Arguments&&... arguments) {
+    if (found_ == nullptr) found_ = nb::object{nb::module_::import_(module_).attr(name_)}.release().ptr();
+    return nb::handle{found_}(std::forward<Arguments>(arguments)...);
+  }
+
+ private:
+  const char* module_;
+  const char* name_;
+  PyObject* found_ = nullptr;
+};
+
+/// Text that may come from a peer, and so may not be UTF-8.
+nb::object text_of(std::string_view text);
+inline nb::bytes bytes_of(const auto& range) {
+  return nb::bytes{reinterpret_cast<const char*>(range.data()), range.size()};
+}
+
+}  // namespace weft::python

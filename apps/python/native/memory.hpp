@@ -1,0 +1,100 @@
+// Regions, slices and page tables as Python holds them, and the local bytes of an operation.
+#pragma once
+
+#include <weft/weft.hpp>
+
+#include "borrowed.hpp"
+#include "queue.hpp"
+
+namespace weft::python {
+
+/// A region and the Python object behind it. The region goes first, so no peer reaches memory that was given back.
+struct Memory {
+  std::unique_ptr<const Borrowed> borrowed;
+  Owned<Region> region;
+  Access access;
+  bool is_writable = true;
+  bool is_on_gpu = false;
+
+  /// Refuses one that was released.
+  [[nodiscard]] const Region& open() const;
+};
+
+/// `weft.Slice`
+struct PySlice {
+  Slice slice;
+  std::shared_ptr<Memory> memory;  ///< Null in a region that was released.
+  /// The memory again, once a view of it has been given out. Some takers keep only this object, and not the view.
+  std::shared_ptr<std::pair<std::shared_ptr<Memory>, Slice>> viewed{};
+
+  /// Refuses a region that was released.
+  [[nodiscard]] const Slice& get() const;
+  [[nodiscard]] PySlice part(std::size_t offset, std::size_t size) const;
+};
+
+/// `weft.Region`
+struct PyRegion : PySlice {};
+
+/// `weft.RemoteSlice`
+struct PyRemoteSlice {
+  RemoteSlice slice;
+  RemoteRegion region;
+
+  [[nodiscard]] const RemoteSlice& get() const noexcept { return slice; }
+  [[nodiscard]] PyRemoteSlice part(std::size_t offset, std::size_t size) const;
+};
+
+/// `weft.RemoteRegion`
+struct PyRemoteRegion : PyRemoteSlice {};
+
+/// `weft.PageTable` and `weft.RemotePageTable`
+template <class SliceType>
+struct PyPageTable {
+  /// Copied before a change while pages share it.
+  std::shared_ptr<BasicPageTable<SliceType>> table = std::make_shared<BasicPageTable<SliceType>>();
+  std::shared_ptr<std::vector<Keep>> memories = std::make_shared<std::vector<Keep>>();
+};
+
+/// Chosen pages, which any thread may hold.
+template <class SliceType>
+struct Chosen {
+  std::shared_ptr<const BasicPageTable<SliceType>> table;
+  std::vector<std::int64_t> indices;
+
+  [[nodiscard]] BasicPages<SliceType> pages() const noexcept { return (*table)[indices]; }
+};
+
+/// `weft.Pages` and `weft.RemotePages`
+template <class SliceType>
+struct PyPages {
+  std::shared_ptr<const Chosen<SliceType>> chosen;
+  Keep memories;
+};
+
+/// Local bytes, which any thread may hold: a slice, or else a bare range.
+struct LocalBytes {
+  Slice slice{};
+  std::span<std::byte> range{};
+
+  [[nodiscard]] MutableBuffer buffer() const noexcept {
+    return slice.size() != 0 ? MutableBuffer{slice} : MutableBuffer{range};
+  }
+};
+
+enum class Use : std::uint8_t { source, destination };
+
+/// The buffer argument of an operation.
+struct LocalArgument {
+  LocalArgument(nb::handle object, Use use);
+
+  LocalBytes bytes;
+  Keep keep;
+  Stream busy_stream;
+};
+
+Access access_named(std::string_view name);
+
+void bind_memory(nb::module_& module);
+void bind_page_tables(nb::module_& module);
+
+}  // namespace weft::python

@@ -1,0 +1,285 @@
+// Binds the worker, and what arrives at it.
+#include "worker.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <set>
+
+namespace weft::python {
+namespace {
+
+/// How many notes `notes()` keeps asked for, so that it finds them here and need not wait for the worker.
+constexpr std::size_t notes_asked_ahead = 256;
+
+/// `weft.Listener`
+struct PyListener {
+  nb::object worker;
+  Owned<Listener> listener;
+
+  [[nodiscard]] const Listener& open() const {
+    if (!listener.get()) refuse(Errc::closed, "the listener was closed");
+    return *listener.get();
+  }
+};
+
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+std::set<PyWorker*>& all_workers() {
+  static auto* const workers = new std::set<PyWorker*>;  // A worker may outlive the statics.
+  return *workers;
+}
+
+Error worker_closed() { return {Errc::closed, "the worker was closed"}; }
+
+Worker start_worker(nb::handle context, const WorkerOptions& options) {
+  Queue::for_callbacks();
+  const std::shared_ptr<Context> shared = nb::cast<const PyContext&>(context).context.get();
+  return without_gil([&] { return Worker{*shared, options}; });
+}
+
+void make_worker(PyWorker* self, PyContext* context, bool is_inline, std::optional<int> cpu,
+                 std::optional<double> spin) {
+  WorkerOptions options{.mode = is_inline ? Mode::inline_progress : Mode::threaded, .cpu = cpu};
+  if (spin) {
+    const Seconds time = seconds_of(*spin);
+    options.spin = time < std::chrono::years{100} ? std::chrono::duration_cast<std::chrono::nanoseconds>(time)
+                                                  : std::chrono::nanoseconds::max();
+  }
+  std::construct_at(self, context != nullptr ? nb::find(*context) : nb::type<PyContext>()(), options);
+}
+
+Match match_of(std::optional<std::uint64_t> tag, std::optional<std::uint64_t> mask, const PyEndpoint* source) {
+  const Match match = tag ? Match{Tag{*tag}, mask.value_or(Match::all_bits)} : Match::any();
+  return source != nullptr ? match.from(source->get()) : match;
+}
+
+/// Makes a start that may run late, on another thread, when the worker may be gone.
+template <class Start>
+auto with_worker(const std::shared_ptr<Worker>& worker, Start start) {
+  return [weak = std::weak_ptr{worker}, start = std::move(start)] {
+    const std::shared_ptr<Worker> locked = weak.lock();
+    return locked ? start(*locked) : decltype(start(*locked)){worker_closed()};
+  };
+}
+
+PyFuture receive_claimed(PyClaim& self, nb::handle into, nb::handle after) {
+  const LocalArgument local{into, Use::destination};
+  const Stream stream = stream_for(after, local.busy_stream);
+  if (!self.claim) refuse(Errc::invalid_argument, "the claimed message was already received or discarded");
+  PyWorker& worker = worker_of(self.worker);
+  auto start = with_worker(worker.open(), [claim = self.claim, bytes = local.bytes](const Worker& open) {
+    return open.receive(std::move(*claim), bytes.buffer());
+  });
+  // After an error in the arguments, which this throws, the claim is still good.
+  PyFuture future{worker.in_order(worker.receives, stream, std::move(start)), self.worker, Role::plain, local.keep};
+  self.claim.reset();
+  return future;
+}
+
+bool progress_of(const PyWorker& self, double seconds) {
+  const std::shared_ptr<Worker> worker = self.open();
+  if (!self.is_inline) return false;
+  if (seconds == 0) return without_gil([&] { return worker->progress(); });
+  return wait_interruptibly(seconds_of(seconds), [&](Seconds slice) {
+    return worker->progress(std::chrono::duration_cast<std::chrono::nanoseconds>(slice));
+  });
+}
+
+void bind_listener(nb::module_& module) {
+  nb::class_<PyListener>(module, "Listener")
+      .def("accept", [](const PyListener& self) { return PyFuture{self.open().accept(), self.worker, Role::wait}; })
+      .def_prop_ro("address", [](const PyListener& self) { return self.open().address(); })
+      .def_prop_ro("port", [](const PyListener& self) { return self.open().port(); })
+      .def("close", [](PyListener& self) { self.listener.reset(); })
+      .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__exit__", [](PyListener& self, const nb::args&) { self.listener.reset(); });
+}
+
+void bind_claim(nb::module_& module) {
+  nb::class_<PyClaim>(module, "Claim")
+      .def_ro("source", &PyClaim::source)
+      .def_ro("tag", &PyClaim::tag)
+      .def_ro("size", &PyClaim::size)
+      .def("receive", receive_claimed, "into"_a, nb::kw_only(), "after"_a = nb::none())
+      .def("discard", [](PyClaim& self) {
+        if (const std::shared_ptr<Claim> claim = std::move(self.claim)) *claim = {};
+      });
+}
+
+}  // namespace
+
+PyWorker::PyWorker(nb::object owner, const WorkerOptions& options)
+    : context(std::move(owner)),
+      is_inline(options.mode == Mode::inline_progress),
+      worker_(start_worker(context, options)) {
+  all_workers().insert(this);
+}
+
+PyWorker::~PyWorker() {
+  *address = nullptr;
+  all_workers().erase(this);
+  close();
+}
+
+const std::shared_ptr<Worker>& PyWorker::open() const {
+  if (!worker_.get()) throw Exception{worker_closed()};
+  return worker_.get();
+}
+
+void PyWorker::close() { worker_.reset(); }
+
+void PyWorker::close_all() {
+  std::vector<nb::object> workers;  // Closing one lets other threads run, which may drop another.
+  for (const PyWorker* worker : all_workers()) workers.push_back(worker->self());
+  for (const nb::object& worker : workers) {
+    if (worker.is_valid()) worker_of(worker).close();
+  }
+}
+
+PyFuture PyWorker::receive(const Match& match, nb::handle into, nb::handle stream) {
+  if (into.is_none()) {
+    const Stream busy = stream_for(stream);
+    auto start = with_worker(open(), [match](const Worker& worker) { return worker.receive(match); });
+    return {in_order(receives, busy, std::move(start)), self(), Role::wait};
+  }
+  LocalArgument local{into, Use::destination};
+  const Stream busy = stream_for(stream, local.busy_stream);
+  auto start = with_worker(
+      open(), [match, bytes = local.bytes](const Worker& worker) { return worker.receive(match, bytes.buffer()); });
+  return {in_order(receives, busy, std::move(start)), self(), Role::plain, std::move(local.keep)};
+}
+
+PyFuture PyWorker::next_note() {
+  birth_.refuse_if_inherited();
+  if (notes_ahead_.empty()) return {open()->next_note(), self(), Role::wait};
+  Future<Note> oldest = std::move(notes_ahead_.front());
+  notes_ahead_.pop_front();
+  return {std::move(oldest), self(), Role::wait};
+}
+
+nb::list PyWorker::notes() {
+  const std::shared_ptr<Worker> worker = open();
+  if (is_inline) without_gil([&] { return worker->progress(); });
+  std::vector<Note> arrived;
+  // A sender that never pauses must not keep this call from returning.
+  for (bool may_have_more = true; may_have_more && arrived.size() < 256 * notes_asked_ahead;) {
+    for (; !notes_ahead_.empty() && notes_ahead_.front().ready(); notes_ahead_.pop_front()) {
+      if (Result<Note> note = notes_ahead_.front().result()) arrived.push_back(std::move(*note));
+    }
+    may_have_more = notes_ahead_.empty();
+    while (notes_ahead_.size() < notes_asked_ahead) notes_ahead_.push_back(worker->next_note());
+    // Only in the first call, or after a flood: one turn of the worker brings what it holds.
+    if (may_have_more) without_gil([&] { static_cast<void>(worker->run([] {}).result()); });
+  }
+  nb::list list;
+  for (const Note& note : arrived) list.append(to_python(note));
+  return list;
+}
+
+nb::object PyWorker::to_python(const Endpoint& endpoint) {
+  for (auto [at, end] = endpoints_.equal_range(endpoint.name()); at != end; ++at) {
+    if (at->second->get() == endpoint) return nb::find(*at->second);
+  }
+  return adopted(new PyEndpoint{*this, endpoint});
+}
+
+nb::object PyWorker::to_python(const Note& note) {
+  static constinit FromPackage make{"weft.records", "Note"};
+  return make(to_python(note.source), bytes_of(note.bytes()));
+}
+
+/// Two threads may do this at once for one outcome, so it leaves the value in place.
+nb::object PyWorker::to_python(const std::shared_ptr<Outcome>& outcome) {
+  static constinit FromPackage make_message{"weft.records", "Message"};
+  static constinit FromPackage make_owned{"weft.records", "OwnedMessage"};
+  const auto message = [&](const Message& it) { return make_message(to_python(it.source), it.tag.value, it.size); };
+  return std::visit<nb::object>(
+      Overloaded{[](std::monostate) { return nb::none(); }, [](std::uint64_t number) { return nb::int_{number}; },
+                 [&](const Endpoint& it) { return to_python(it); }, [&](const Note& it) { return to_python(it); },
+                 message, [&](const std::optional<Message>& it) { return it ? message(*it) : nb::none(); },
+                 [&](const OwnedMessage& it) {
+                   return make_owned(to_python(it.source), it.tag.value, it.size, bytes_of(it.bytes));
+                 },
+                 [&](const Claim& it) {
+                   const Message& about = it.message();
+                   return adopted(new PyClaim{self(), to_python(about.source), about.tag.value, about.size,
+                                              std::shared_ptr<Claim>{outcome, &std::get<Claim>(outcome->value)}});
+                 }},
+      std::as_const(outcome->value));
+}
+
+void bind_worker(nb::module_& module) {
+  using Number = std::optional<std::uint64_t>;
+  bind_listener(module);
+  bind_claim(module);
+  nb::class_<PyWorker> worker{module, "Worker", nb::is_weak_referenceable()};
+  worker
+      .def("__init__", make_worker, "context"_a.none() = nb::none(), nb::kw_only(), "inline"_a = false,
+           "cpu"_a = nb::none(), "spin"_a = nb::none())
+      .def_ro("context", &PyWorker::context)
+      .def(
+          "listen",
+          [](const PyWorker& self, const std::string& address) {
+            const std::shared_ptr<Worker> open = self.open();
+            return PyListener{self.self(), Owned{without_gil([&] { return open->listen(address); })}};
+          },
+          "address"_a = "127.0.0.1:0")
+      .def(
+          "connect",
+          [](const PyWorker& self, const std::string& address) {
+            const std::shared_ptr<Worker> open = self.open();
+            return PyFuture{without_gil([&] { return open->connect(address); }), self.self(), Role::wait};
+          },
+          "address"_a)
+      .def(
+          "receive",
+          [](PyWorker& self, Number tag, nb::handle into, Number mask, const PyEndpoint* source, nb::handle after) {
+            return self.receive(match_of(tag, mask, source), into, after);
+          },
+          "tag"_a = nb::none(), "into"_a = nb::none(), nb::kw_only(), "mask"_a = nb::none(),
+          "source"_a.none() = nb::none(), "after"_a = nb::none())
+      .def(
+          "probe",
+          [](const PyWorker& self, Number tag, Number mask, const PyEndpoint* source) {
+            return PyFuture{self.open()->probe(match_of(tag, mask, source)), self.self()};
+          },
+          "tag"_a = nb::none(), nb::kw_only(), "mask"_a = nb::none(), "source"_a.none() = nb::none())
+      .def(
+          "claim",
+          [](const PyWorker& self, Number tag, Number mask, const PyEndpoint* source) {
+            auto start = with_worker(
+                self.open(), [match = match_of(tag, mask, source)](const Worker& open) { return open.claim(match); });
+            return PyFuture{self.in_order(self.receives, {}, std::move(start)), self.self(), Role::wait};
+          },
+          "tag"_a = nb::none(), nb::kw_only(), "mask"_a = nb::none(), "source"_a.none() = nb::none())
+      .def("next_note", &PyWorker::next_note)
+      .def("notes", &PyWorker::notes)
+      .def(
+          "wait_counter",
+          [](const PyWorker& self, const PySlice& counter, std::uint64_t target) {
+            return PyFuture{self.open()->wait_counter(counter.get(), target), self.self(), Role::wait, counter.memory};
+          },
+          "counter"_a, "target"_a)
+      .def(
+          "after",
+          [](const PyWorker& self, nb::handle stream) {
+            const auto nothing = [] { return Future<void>{std::in_place}; };
+            return PyFuture{self.in_order(std::make_shared<Line>(), stream_of(stream), nothing), self.self()};
+          },
+          "stream"_a)
+      .def("progress", progress_of, "timeout"_a = 0.0)
+      .def("metrics", [](nb::pointer_and_handle<PyWorker> self) { return to_python(metrics_of(self.h)); })
+      .def("close", &PyWorker::close)
+      .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__exit__", [](PyWorker& self, const nb::args&) { self.close(); });
+  bind_handlers(worker);
+  module.def("_close_workers", PyWorker::close_all);
+}
+
+}  // namespace weft::python

@@ -1,0 +1,126 @@
+// Contexts, workers and endpoints as Python holds them. Use them with the GIL held.
+#pragma once
+
+#include <weft/cuda.hpp>
+
+#include <deque>
+#include <map>
+
+#include "future.hpp"
+#include "line.hpp"
+#include "memory.hpp"
+
+namespace weft::python {
+
+class PyEndpoint;
+
+/// `weft.Context`
+struct PyContext {
+  Owned<Context> context;
+};
+
+/// `weft.Worker`. Its endpoints, listeners and futures keep it alive.
+class PyWorker {
+ public:
+  PyWorker(nb::object owner, const WorkerOptions& options);
+  PyWorker(const PyWorker&) = delete;
+  PyWorker& operator=(const PyWorker&) = delete;
+  ~PyWorker();
+
+  /// Refuses one that was closed. Keep a copy for a call without the GIL, during which another thread may close it.
+  [[nodiscard]] const std::shared_ptr<Worker>& open() const;
+  void close();
+  static void close_all();
+
+  /// Calls `start` now, or else when `stream` and those before it in `line` allow. It may run on any thread.
+  template <class Start>
+  auto in_order(const std::shared_ptr<Line>& line, Stream stream, Start start) const {
+    if (!stream && line->is_empty()) return start();
+    Future<void> gate = stream ? after(*open(), reinterpret_cast<CUstream_st*>(*stream)) : Future<void>{std::in_place};
+    return Line::join<typename decltype(start())::value_type>(line, std::move(gate), std::move(start));
+  }
+
+  PyFuture receive(const Match& match, nb::handle into, nb::handle stream);
+  PyFuture next_note();
+  nb::list notes();
+
+  /// The one `weft.Endpoint` for a connection.
+  nb::object to_python(const Endpoint& endpoint);
+  nb::object to_python(const std::shared_ptr<Outcome>& outcome);
+  [[nodiscard]] nb::object self() const { return nb::find(*this); }
+
+  const nb::object context;
+  const bool is_inline;
+  /// This worker, or null once it has gone. Events carry it through other threads, which do not look inside.
+  const std::shared_ptr<PyWorker*> address = std::make_shared<PyWorker*>(this);
+  const std::shared_ptr<Line> receives = std::make_shared<Line>();
+  /// For each id, whether its latest handler is still the one in force.
+  std::map<std::uint16_t, std::shared_ptr<std::atomic<bool>>> handlers;
+
+ private:
+  friend PyEndpoint;
+  nb::object to_python(const Note& note);
+
+  Owned<Worker> worker_;
+  std::multimap<std::string, PyEndpoint*> endpoints_;
+  std::deque<Future<Note>> notes_ahead_;
+  Birth birth_;
+};
+
+/// `weft.Endpoint`
+class PyEndpoint {
+ public:
+  PyEndpoint(PyWorker& owner, Endpoint endpoint);
+  PyEndpoint(const PyEndpoint&) = delete;
+  PyEndpoint& operator=(const PyEndpoint&) = delete;
+  ~PyEndpoint() { worker.endpoints_.erase(place_); }
+
+  [[nodiscard]] const Endpoint& get() const { return *endpoint_.get(); }
+
+  PyWorker& worker;
+  const std::shared_ptr<Line> line = std::make_shared<Line>();
+  Unseen unseen;
+
+ private:
+  nb::object worker_object_;
+  Owned<Endpoint> endpoint_;
+  std::multimap<std::string, PyEndpoint*>::iterator place_;
+};
+
+/// `weft.Claim`
+struct PyClaim {
+  nb::object worker;
+  nb::object source;
+  std::uint64_t tag;
+  std::size_t size;
+  std::shared_ptr<Claim> claim;  ///< Null once it has been used.
+};
+
+inline PyEndpoint& endpoint_of(nb::handle endpoint) { return *nb::inst_ptr<PyEndpoint>(endpoint); }
+/// Of a `weft.Worker` or a `weft.Endpoint`.
+inline PyWorker& worker_of(nb::handle owner) {
+  return nb::isinstance<PyEndpoint>(owner) ? endpoint_of(owner).worker : *nb::inst_ptr<PyWorker>(owner);
+}
+
+/// The stream that an operation waits for: the one named, or else the one that its tensor is busy in.
+inline Stream stream_for(nb::handle after, Stream of_tensor = {}) {
+  return after.is_none() ? of_tensor : stream_of(after);
+}
+
+/// Gives a new object to Python.
+template <class T>
+nb::object adopted(T* object) {
+  return nb::cast(object, nb::rv_policy::take_ownership);
+}
+
+nb::object to_python(const Metrics& it);
+/// Of a `weft.Worker` or a `weft.Endpoint`.
+Metrics metrics_of(nb::handle source);
+
+void bind_context(nb::module_& module);
+void bind_endpoint(nb::module_& module);
+void bind_handlers(nb::class_<PyWorker>& worker);
+void bind_metrics(nb::module_& module);
+void bind_worker(nb::module_& module);
+
+}  // namespace weft::python

@@ -1,0 +1,360 @@
+import sys
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Generic, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
+
+from .errors import Error
+from .records import ActiveMessage, Message, Metrics, Note, OwnedMessage, Setting, Transport
+
+if sys.version_info >= (3, 12):
+    from collections.abc import Buffer as _Bytes
+else:
+    _Bytes: TypeAlias = Any  # Before 3.12 a type cannot say that it has the buffer protocol.
+
+__version__: str
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+class _Tensor(Protocol):
+    def __dlpack_device__(self) -> tuple[Any, int]: ...
+
+class _TorchStream(Protocol):
+    def query(self) -> bool: ...
+
+class _CudaStream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+_Buffer: TypeAlias = Slice | _Tensor | _Bytes
+_Stream: TypeAlias = int | _TorchStream | _CudaStream
+_Indices: TypeAlias = SupportsIndex | slice | Iterable[SupportsIndex] | _Tensor
+_Access: TypeAlias = Literal["none", "read", "write", "read_write"]
+_Note: TypeAlias = SupportsIndex | str | bytes
+_Settings: TypeAlias = str | int | float | list[str] | tuple[str, ...]
+
+@final
+class Future(Generic[_T_co]):
+    """The outcome of an operation. Await it, or call `wait`. Any thread may use it, any number of times.
+
+    If it is dropped, the operation goes on and its buffers stay alive. But one that only waits for a value, such as
+    `accept`, `next_note` or a receive without a buffer, is cancelled.
+    """
+
+    def wait(self, timeout: float | None = None) -> _T_co:
+        """Blocks without the GIL, then gives the value or raises. After `timeout` seconds it stops the operation."""
+
+    def done(self, within: float = 0.0) -> bool:
+        """Says whether it has finished, after waiting at most `within` seconds. The operation goes on either way."""
+
+    def error(self) -> Error | None:
+        """Its failure, if it has finished with one."""
+
+    def cancel(self) -> None:
+        """Asks it to stop. It fails with `Cancelled` once nothing can touch its buffers, unless it finishes first."""
+
+    def timeout(self, seconds: float) -> Self:
+        """Sets a deadline: like `cancel` after that long, but with `TimedOut`."""
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Has the callback thread call `callback(future)` when it has finished."""
+
+    def __await__(self) -> Generator[Any, None, _T_co]: ...
+    def _notify(self, queue: _Queue, listener: object) -> None: ...
+
+class Slice:
+    """Bytes of a region, which it keeps alive. In host memory it has the buffer protocol."""
+
+    @property
+    def offset(self) -> int: ...
+    def slice(self, offset: int, size: int) -> Slice: ...
+    def __getitem__(self, range: _Range) -> Slice: ...
+    def __len__(self) -> int: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Region(Slice):
+    """Memory that peers can reach, until it is released or nothing refers to it any more."""
+
+    @property
+    def key(self) -> bytes:
+        """Opens the whole region. Send it by any means."""
+
+    def grant(self, offset: int = 0, size: int | None = None, access: _Access | None = None) -> Grant:
+        """Opens part of the region until revoked."""
+
+    def release(self) -> None:
+        """Ends its key and its grants now."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+@final
+class Grant:
+    """A key for one request. Dropping it revokes it, and leaving its `with` block also waits for that."""
+
+    @property
+    def key(self) -> bytes: ...
+    def revoke(self) -> Future[None]:
+        """Finishes when nothing more can land or be read through it."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+class RemoteSlice:
+    """Bytes of a peer's region."""
+
+    @property
+    def offset(self) -> int: ...
+    def slice(self, offset: int, size: int) -> RemoteSlice: ...
+    def __getitem__(self, range: _Range) -> RemoteSlice: ...
+    def __len__(self) -> int: ...
+
+@final
+class RemoteRegion(RemoteSlice):
+    @property
+    def access(self) -> _Access: ...
+
+_Range: TypeAlias = slice
+
+@final
+class PageTable:
+    """Pages of one region or slice, or of several, numbered on from one to the next."""
+
+    def __init__(
+        self, memory: Slice | Iterable[Slice], page_size: int, *, stride: int | None = None, count: int | None = None
+    ) -> None:
+        """Each memory has `count` pages, `stride` bytes apart: by default as many as fit, back to back."""
+
+    def add(self, memory: Slice, page_size: int, *, stride: int | None = None, count: int | None = None) -> None: ...
+    def __getitem__(self, indices: _Indices) -> Pages:
+        """Chooses pages by a list, or by an array or tensor of integers of any shape. The indices are copied."""
+
+    def __len__(self) -> int: ...
+
+@final
+class RemotePageTable:
+    """The same for a peer's memory."""
+
+    def __init__(
+        self,
+        memory: RemoteSlice | Iterable[RemoteSlice],
+        page_size: int,
+        *,
+        stride: int | None = None,
+        count: int | None = None,
+    ) -> None: ...
+    def add(
+        self, memory: RemoteSlice, page_size: int, *, stride: int | None = None, count: int | None = None
+    ) -> None: ...
+    def __getitem__(self, indices: _Indices) -> RemotePages: ...
+    def __len__(self) -> int: ...
+
+@final
+class Pages:
+    def __len__(self) -> int: ...
+
+@final
+class RemotePages:
+    def __len__(self) -> int: ...
+
+@final
+class Context:
+    """The settings, and the memory and keys that all its workers serve."""
+
+    def __init__(self, **settings: _Settings) -> None:
+        """`Context(transports="tcp", paths=4)`. These win over the `WEFT_*` variables."""
+
+    def allocate(self, size: int, access: _Access = "read_write") -> Region:
+        """Zeroed host memory that peers on this host can map: the fastest kind."""
+
+    def register(self, memory: _Buffer, access: _Access | None = None) -> Region:
+        """Makes a contiguous buffer or tensor a region, without a copy. By default peers get all that it allows."""
+
+    def import_key(self, key: bytes | bytearray | memoryview | str) -> RemoteRegion:
+        """Opens a key, or its `hex()`. Needs no connection."""
+
+    def settings(self) -> dict[str, Setting]: ...
+    def transports(self) -> dict[str, Transport]: ...
+    def on_log(self, handler: Callable[[int, str], object] | None) -> None:
+        """Gives log lines to `handler(level, text)`, such as a `logging.Logger`'s `log`, and not to standard error."""
+
+@final
+class Endpoint:
+    """A connection. There is one object for each, and dropping it closes the connection.
+
+    With `after`, an operation starts when the work now in that CUDA stream is done, and those posted later wait behind
+    it. A CUDA tensor that is passed directly is ordered after its current stream without that.
+    """
+
+    @property
+    def name(self) -> str: ...
+    def send(self, tag: int, payload: _Buffer, *, sync: bool = False, after: _Stream | None = None) -> Future[None]:
+        """Finishes when `payload` may be changed. With `sync`, only after a receive has matched it."""
+
+    @overload
+    def receive(self, tag: int | None = None, into: None = None, *, after: None = None) -> Future[OwnedMessage]:
+        """`Worker.receive` from this peer alone."""
+
+    @overload
+    def receive(self, tag: int | None, into: _Buffer, *, after: _Stream | None = None) -> Future[Message]: ...
+    def send_active(
+        self, id: int, header: _Buffer, payload: _Buffer = b"", *, after: _Stream | None = None
+    ) -> Future[None]:
+        """Runs the peer's handler for `id`."""
+
+    def put(
+        self,
+        local: _Buffer | Pages | Iterable[tuple[Slice, RemoteSlice]],
+        remote: RemoteSlice | RemotePages | None = None,
+        *,
+        note: _Note | None = None,
+        counter: RemoteSlice | None = None,
+        amount: int = 1,
+        visible: bool = False,
+        after: _Stream | None = None,
+    ) -> Future[None]:
+        """Writes a buffer, pages or a list of pairs. Then hands the peer `note`, or adds `amount` to its `counter`.
+
+        Finishes when the source may be changed. With `visible`, when the data and the signal have reached the peer.
+        """
+
+    def read(
+        self,
+        local: _Buffer | Pages | Iterable[tuple[Slice, RemoteSlice]],
+        remote: RemoteSlice | RemotePages | None = None,
+        *,
+        note: _Note | None = None,
+        counter: RemoteSlice | None = None,
+        amount: int = 1,
+        after: _Stream | None = None,
+    ) -> Future[None]:
+        """The same the other way. Finishes when the data is here."""
+
+    def fetch_add(self, word: RemoteSlice, amount: int) -> Future[int]:
+        """The atomics take 8 aligned bytes, and give the value from before."""
+
+    def swap(self, word: RemoteSlice, value: int) -> Future[int]: ...
+    def compare_swap(self, word: RemoteSlice, expected: int, desired: int) -> Future[int]: ...
+    def flush(self) -> Future[None]:
+        """Finishes when all earlier operations have reached the peer. Fails if a dropped put, read or atomic has."""
+
+    def close(self) -> Future[None]:
+        """Lets the operations in flight finish, and ends the connection."""
+
+    def closed(self) -> Future[None]:
+        """Finishes when the connection has ended, and fails if it was lost."""
+
+    def explain(self) -> str:
+        """The lanes and paths, and the protocol for each size."""
+
+    def metrics(self) -> Metrics: ...
+
+@final
+class Listener:
+    """Keep it for as long as its peers' connections live."""
+
+    @property
+    def address(self) -> str: ...
+    @property
+    def port(self) -> int: ...
+    def accept(self) -> Future[Endpoint]: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+@final
+class Claim:
+    """A message that no other receive can match any more. Dropping it discards the message."""
+
+    @property
+    def source(self) -> Endpoint: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def receive(self, into: _Buffer, *, after: _Stream | None = None) -> Future[Message]: ...
+    def discard(self) -> None: ...
+
+@final
+class Worker:
+    """Owns connections, and matches what arrives on them. Its thread never needs the GIL."""
+
+    def __init__(
+        self, context: Context | None = None, *, inline: bool = False, cpu: int | None = None, spin: float | None = None
+    ) -> None:
+        """An `inline` worker has no thread, and runs only in `wait` and `progress`. `spin` is in seconds."""
+
+    @property
+    def context(self) -> Context: ...
+    def listen(self, address: str = "127.0.0.1:0") -> Listener: ...
+    def connect(self, address: str) -> Future[Endpoint]: ...
+    @overload
+    def receive(
+        self,
+        tag: int | None = None,
+        into: None = None,
+        *,
+        mask: int | None = None,
+        source: Endpoint | None = None,
+        after: None = None,
+    ) -> Future[OwnedMessage]:
+        """Takes the first message with `tag` in the bits of `mask`, or with any tag: as bytes, or `into` a buffer."""
+
+    @overload
+    def receive(
+        self,
+        tag: int | None,
+        into: _Buffer,
+        *,
+        mask: int | None = None,
+        source: Endpoint | None = None,
+        after: _Stream | None = None,
+    ) -> Future[Message]: ...
+    def probe(
+        self, tag: int | None = None, *, mask: int | None = None, source: Endpoint | None = None
+    ) -> Future[Message | None]:
+        """Describes the message that a receive would take now, if there is one, and leaves it."""
+
+    def claim(
+        self, tag: int | None = None, *, mask: int | None = None, source: Endpoint | None = None
+    ) -> Future[Claim]:
+        """Matches as a receive does, but leaves the payload until there is room for it."""
+
+    def on_active_message(self, id: int, handler: Callable[[ActiveMessage], object] | None) -> None:
+        """Sets or removes the handler for `id`. Handlers run one at a time on Weft's callback thread."""
+
+    def on_active_header(self, id: int, handler: Callable[[bytes, Claim], object] | None) -> None:
+        """The same, but with the header and a claim, so that the payload can land in the handler's own memory."""
+
+    def on_peer_down(self, handler: Callable[[Endpoint, Error], object] | None) -> None:
+        """Sets or removes the handler for each connection that is lost, or that the peer closes."""
+
+    def next_note(self) -> Future[Note]: ...
+    def notes(self) -> list[Note]:
+        """Takes the notes that have arrived, and waits for none."""
+
+    def wait_counter(self, counter: Slice, target: int) -> Future[int]:
+        """Finishes, with the value seen, when signals or atomics have brought 8 aligned bytes to `target` or more."""
+
+    def after(self, stream: _Stream) -> Future[None]:
+        """Finishes when the work that is now in a CUDA stream has."""
+
+    def progress(self, timeout: float = 0.0) -> bool:
+        """Drives an inline worker, waiting up to `timeout` seconds for work, and says whether there was any."""
+
+    def metrics(self) -> Metrics: ...
+    def close(self) -> None:
+        """Fails its unfinished operations with `Closed`, and ends its connections."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+def prometheus_text(*sources: Worker | Endpoint, **labels: str) -> str:
+    """Their metrics now, in Prometheus's text format, with `labels` on every series."""
+
+@final
+class _Queue:
+    def __init__(self) -> None: ...
+    def fileno(self) -> int: ...
+    def take(self) -> list[tuple[Any, tuple[Any, ...]]]: ...
+    def wake(self) -> None: ...
+
+def _close_workers() -> None: ...

@@ -1,0 +1,107 @@
+"""A program that tries GPU arrays and streams on whichever libcuda.so.1 it finds, with no framework between."""
+
+import ctypes
+from ctypes import byref, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64, c_void_p
+
+import pytest
+import weft
+
+libc, driver = ctypes.CDLL(None), ctypes.CDLL("libcuda.so.1")
+ctypes.pythonapi.PyCapsule_New.restype = ctypes.py_object
+CAPSULE_NAME = b"dltensor"
+SIZE = 1 << 20
+
+
+def cuda(name, *arguments):
+    function = getattr(driver, f"{name}_v2", None) or getattr(driver, name)
+    assert function(*arguments) == 0, name
+
+
+class DLManagedTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", c_int32 * 2),
+        ("dimensions", c_int32),
+        ("kind", c_uint8 * 2),
+        ("lanes", c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("unused", c_uint64 * 4),
+    )
+
+
+class GpuArray:
+    def __init__(self):
+        self.data = c_void_p()
+        cuda("cuMemAlloc", byref(self.data), c_size_t(SIZE))
+        self.tensor = DLManagedTensor(self.data, (2, 0), 1, (1, 8), 1, ctypes.pointer(c_int64(SIZE)))
+        self.fill(0, None)
+        cuda("cuStreamSynchronize", None)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        assert stream == 1  # The default stream.
+        return ctypes.pythonapi.PyCapsule_New(byref(self.tensor), CAPSULE_NAME, None)
+
+    def fill(self, value, stream):
+        cuda("cuMemsetD8Async", self.data, value, c_size_t(SIZE), stream)
+
+    def values(self):
+        copy = ctypes.create_string_buffer(SIZE)
+        cuda("cuMemcpy", copy, self.data, c_size_t(SIZE))
+        return set(copy.raw)
+
+
+def hold_up(stream):
+    """Until the function that this returns is called."""
+    semaphore = ctypes.create_string_buffer(64)
+    libc.sem_init(semaphore, 0, 0)
+    cuda("cuLaunchHostFunc", stream, libc.sem_wait, semaphore)
+    return lambda: libc.sem_post(semaphore)
+
+
+context, stream = c_void_p(), c_void_p()
+cuda("cuInit", 0)
+cuda("cuDevicePrimaryCtxRetain", byref(context), 0)
+cuda("cuCtxSetCurrent", context)
+cuda("cuStreamCreate", byref(stream), 1)
+here, there = weft.Worker(), weft.Worker()
+listener = there.listen()
+peer = here.connect(listener.address).wait()
+source, target = GpuArray(), GpuArray()
+region, exposed = here.context.register(source), there.context.register(target)
+remote = here.context.import_key(exposed.key)
+mine, theirs = weft.PageTable(region, 32 << 10), weft.RemotePageTable(remote, 32 << 10)
+with pytest.raises(BufferError):
+    memoryview(region)
+with pytest.raises(weft.InvalidArgument, match="host memory"):
+    mine[source]
+
+# An array waits for the default stream by itself, and a later message does not overtake it.
+go_on = hold_up(None)
+source.fill(1, None)
+futures = [peer.send(1, source), peer.send(1, b"second"), there.receive(1, target), there.receive(1)]
+assert not futures[1].done(within=0.1)
+go_on()
+assert weft.wait_all(futures)[3].data == b"second" and target.values() == {1}
+
+# Pages wait for the stream that is named, and their notes and a flush keep their order. One of them is cancelled.
+go_on = hold_up(stream)
+source.fill(2, stream)
+puts = [peer.put(mine[:], theirs[::-1], note=number, after=stream.value) for number in range(20)]
+puts.pop(0).cancel()
+idle, flushed = here.after(stream.value), peer.flush()
+assert not flushed.done(within=0.1) and not idle.done() and there.notes() == []
+go_on()
+weft.wait_all([*puts, idle, flushed])
+assert [note.id for note in there.notes()] == list(range(1, 20)) and target.values() == {2}
+
+# Closing the worker ends what waits for a stream, and what waits behind that.
+go_on = hold_up(stream)
+futures = [peer.put(region, remote, after=stream.value), peer.flush(), here.receive(1, region, after=stream.value)]
+here.close()
+assert all(future.done(within=60) and isinstance(future.error(), weft.Closed) for future in futures)
+go_on()
+cuda("cuStreamSynchronize", stream)
+print("passed")

@@ -1,0 +1,137 @@
+"""Waiting, awaiting, cancelling and dropping."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import weft
+
+
+def test_many_threads_wait_for_one_future_while_python_runs(pair):
+    received = pair.there.receive(1)
+    with ThreadPoolExecutor(4) as pool:
+        waits = [pool.submit(received.wait) for _ in range(4)]
+        assert not received.done(within=0.05) and received.error() is None
+        pair.peer.send(1, b"once")
+        assert all(wait.result() is received.wait() for wait in waits)
+
+
+def test_a_wait_that_gives_up_or_is_dropped_takes_nothing(pair):
+    with pytest.raises(weft.TimedOut):
+        pair.there.receive(1, bytearray(8)).wait(timeout=0.01)
+    cancelled = pair.there.receive(1)
+    cancelled.cancel()
+    assert cancelled.done(within=60) and isinstance(cancelled.error(), weft.Cancelled)
+    pair.there.receive(1)
+    pair.there.probe().wait()  # The worker has seen the drop.
+    pair.peer.send(1, b"kept")
+    assert pair.there.receive(1).wait(timeout=60).data == b"kept"
+
+
+def test_wait_all_waits_for_all_and_raises_the_first_failure(pair):
+    pair.peer.send(1, b"too long")
+    futures = [pair.there.receive(1, bytearray(1)), pair.there.receive(2)]
+    pair.peer.flush().wait()
+    with pytest.raises(weft.Truncated):
+        weft.wait_all(futures, timeout=0.05)
+    assert isinstance(futures[1].error(), weft.TimedOut)
+
+
+def test_a_callback_runs_whether_it_is_added_early_or_late(pair):
+    called, received = queue.Queue(), pair.there.receive(1)
+    received.add_done_callback(called.put)
+    pair.peer.send(1, b"")
+    assert called.get(timeout=60) is received
+    received.add_done_callback(called.put)
+    assert called.get(timeout=60) is received
+
+
+def test_await_gives_values_and_errors(pair):
+    async def main():
+        receives = asyncio.gather(*(pair.there.receive(tag) for tag in range(200)))
+        for tag in reversed(range(200)):
+            await pair.peer.send(tag, bytes([tag]))
+        assert [message.data[0] for message in await receives] == list(range(200))
+        with pytest.raises(weft.TimedOut):
+            await pair.there.receive().timeout(0.01)
+        with pytest.raises(weft.InvalidArgument, match="threaded"), weft.Worker(inline=True) as worker:
+            await worker.next_note()
+
+    asyncio.run(main())
+
+
+def test_an_awaiting_loop_sleeps(pair):
+    class CountingLoop(asyncio.SelectorEventLoop):
+        turns = 0
+
+        def _run_once(self):
+            self.turns += 1
+            super()._run_once()
+
+    with contextlib.closing(CountingLoop()) as loop:
+        threading.Timer(0.2, pair.peer.send, (1, b"late")).start()
+        assert loop.run_until_complete(pair.there.receive(1)).data == b"late"
+        assert 0 < loop.turns < 8
+
+
+def test_cancelling_a_task_stops_its_operation_and_frees_its_buffer(pair):
+    async def main():
+        buffer = bytearray(8)
+        received = pair.there.receive(1, buffer)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(received, 0.01)
+        assert isinstance(received.error(), weft.Cancelled)
+        buffer.clear()
+        pair.peer.send(1, b"kept")
+        assert (await pair.there.receive(1)).data == b"kept"
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("is_timeout", [False, True])
+def test_a_cancel_that_comes_too_late_loses_neither_the_message_nor_the_cancel(pair, is_timeout):
+    got, received = [], pair.there.receive(1)
+
+    async def receive():
+        async with asyncio.timeout(0 if is_timeout else None):
+            got.append((await received).data)
+        await asyncio.sleep(0.01)
+
+    async def main():
+        task = asyncio.create_task(receive())
+        await asyncio.sleep(0)
+        pair.peer.send(1, b"raced")
+        received.wait()  # The loop does not run meanwhile.
+        if not is_timeout:
+            task.cancel()
+        await asyncio.wait([task])
+        assert got == [b"raced"] and task.cancelled() != is_timeout
+
+    asyncio.run(main())
+
+
+def test_threads_that_post_call_and_close_at_once_do_not_deadlock(pair):
+    pair.there.on_active_message(1, lambda message: message.payload)
+    rounds = [0] * 3
+
+    def work(number):
+        with pytest.raises(weft.Closed):
+            while True:
+                pair.peer.send_active(1, b"", bytearray(100))
+                pair.here.on_active_message(2, print)
+                pair.here.notes()
+                pair.here.metrics()
+                pair.peer.flush().wait()
+                rounds[number] += 1
+
+    with ThreadPoolExecutor(3) as pool:
+        running = [pool.submit(work, number) for number in range(3)]
+        while min(rounds) < 20 and not any(each.done() for each in running):
+            time.sleep(0.01)
+        pair.here.close()
+        for each in running:
+            each.result()
