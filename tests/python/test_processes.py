@@ -112,8 +112,14 @@ def test_exit_with_everything_in_flight_is_clean(run, lane):
             time.sleep(0.03)  # Its worker is made too late to be closed.
             weft.Worker().next_note().wait()
 
-        threading.Thread(target=kept[0].done, args=(1000,), daemon=True).start()
-        threading.Thread(target=wait_for_ever, daemon=True).start()
+        class Dawdler:
+            def __dlpack__(self): ...
+            def __dlpack_device__(self):
+                while True:
+                    time.sleep(0.01)  # In Python code that the extension has called.
+
+        for target in (kept[0].wait, wait_for_ever, lambda: peer.send(1, Dawdler())):
+            threading.Thread(target=target, daemon=True).start()
         """,
         WEFT_TRANSPORTS=lane,
     )

@@ -34,7 +34,7 @@ class ActiveRelay : public std::enable_shared_from_this<ActiveRelay> {
       if (*self->owner_ == nullptr) return {};
       return nb::make_tuple(make((*self->owner_)->to_python(source), bytes_of(header), bytes_of(payload)));
     });
-    if ((backlog_ += cost) > longest_backlog) pause();
+    if (backlog_.fetch_add(cost) + cost > longest_backlog) pause();
   }
 
   void pause() {

@@ -7,15 +7,25 @@
 #include <cmath>
 
 namespace weft::python {
+namespace {
 
-WithoutGil::~WithoutGil() {
+/// Calls a function of Python's that may have to wait for the GIL, as any Python code may.
+///
+/// Once the interpreter is exiting, Python before 3.14 ends a daemon thread in that wait, with pthread_exit. To unwind
+/// would release objects without the GIL, and abort in a noexcept frame. So the thread stays until the process is gone.
+template <class Function>
+auto taking_gil(Function function) {
   try {
-    PyEval_RestoreThread(thread_);
+    return function();
   } catch (...) {
-    // Once the interpreter is exiting, Python before 3.14 ends a daemon thread here with pthread_exit. To unwind would
-    // release objects without the GIL, or abort in a noexcept frame. So the thread stays until the process is gone.
     for (;;) ::pause();
   }
+}
+
+}  // namespace
+
+WithoutGil::~WithoutGil() {
+  taking_gil([&] { PyEval_RestoreThread(thread_); });
 }
 
 Seconds seconds_of(double seconds) {
@@ -42,8 +52,21 @@ nb::object exception_for(const Error& error) {
 }
 
 void set_exception(const Error& error) {
-  const nb::object exception = exception_for(error);
+  static constinit FromPackage to_raise{"weft._callbacks", "to_raise"};
+  const nb::object exception = to_raise(exception_for(error));
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
+void FromPackage::find() {
+  const nb::object module = nb::steal(taking_gil([&] { return PyImport_ImportModule(module_); }));
+  if (!module.is_valid()) throw nb::python_error{};
+  found_ = nb::getattr(module, name_).release().ptr();
+}
+
+nb::object FromPackage::call(const nb::tuple& arguments) const {
+  PyObject* result = taking_gil([&] { return PyObject_CallObject(found_, arguments.ptr()); });
+  if (result == nullptr) throw nb::python_error{};
+  return nb::steal(result);
 }
 
 nb::object text_of(std::string_view text) {

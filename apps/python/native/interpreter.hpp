@@ -117,11 +117,14 @@ class FromPackage {
 
   template <class... Arguments>
   nb::object operator()(Arguments&&... arguments) {
-    if (found_ == nullptr) found_ = nb::object{nb::module_::import_(module_).attr(name_)}.release().ptr();
-    return nb::handle{found_}(std::forward<Arguments>(arguments)...);
+    if (found_ == nullptr) find();
+    return call(nb::make_tuple(std::forward<Arguments>(arguments)...));
   }
 
  private:
+  void find();
+  [[nodiscard]] nb::object call(const nb::tuple& arguments) const;
+
   const char* module_;
   const char* name_;
   PyObject* found_ = nullptr;

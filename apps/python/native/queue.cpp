@@ -37,7 +37,7 @@ Queue& Queue::for_callbacks() {
 }
 
 std::shared_ptr<Subscription> Queue::subscribe(nb::object listener, Keep keep) {
-  listeners_.try_emplace(++last_listener_, std::move(listener), std::move(keep));
+  listeners_.emplace(++last_listener_, std::pair{std::move(listener), std::move(keep)});
   return std::make_shared<Subscription>(inlet_, last_listener_);
 }
 

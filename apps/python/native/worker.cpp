@@ -127,7 +127,7 @@ PyWorker::~PyWorker() {
   close();
 }
 
-const std::shared_ptr<Worker>& PyWorker::open() const {
+std::shared_ptr<Worker> PyWorker::open() const {
   if (!worker_.get()) throw Exception{worker_closed()};
   return worker_.get();
 }

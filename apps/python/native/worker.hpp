@@ -27,8 +27,8 @@ class PyWorker {
   PyWorker& operator=(const PyWorker&) = delete;
   ~PyWorker();
 
-  /// Refuses one that was closed. Keep a copy for a call without the GIL, during which another thread may close it.
-  [[nodiscard]] const std::shared_ptr<Worker>& open() const;
+  /// Refuses one that was closed. Hold it through a call without the GIL, while another thread may close it.
+  [[nodiscard]] std::shared_ptr<Worker> open() const;
   void close();
   static void close_all();
 

@@ -1,5 +1,6 @@
 """Moves data between processes and GPUs: messages, and one-sided puts and reads of buffers, tensors and pages."""
 
+from . import _callbacks  # noqa: F401 - Its exit handler is to run after those that the program registers.
 from ._many import Requests, wait_all
 from ._native import (
     Claim,

@@ -9,8 +9,11 @@ import threading
 from collections.abc import Callable
 
 from . import _native
+from .errors import Closed, Error
 
 _PATIENCE_AT_EXIT_S = 1.0
+_serving: dict[threading.Thread, _native._Queue] = {}
+_is_exiting = _are_workers_closed = False
 
 
 def checked(handler: Callable[..., object]) -> Callable[..., object]:
@@ -25,31 +28,43 @@ def _call_all(queue: _native._Queue) -> None:
     for handler, arguments in queue.take():
         try:
             handler(*arguments)
-        except BaseException:  # Not even SystemExit may end the thread that all handlers share.
+        except SystemExit:  # It must not end the thread that all handlers share.
+            pass
+        except BaseException:
             sys.excepthook(*sys.exc_info())
 
 
-def start(queue: _native._Queue) -> None:
-    is_exiting = False
-
-    def serve() -> None:
-        poll = select.poll()
-        poll.register(queue, select.POLLIN)
-        while not is_exiting:
-            poll.poll()
-            _call_all(queue)
+def _serve(queue: _native._Queue) -> None:
+    poll = select.poll()
+    poll.register(queue, select.POLLIN)
+    while not _are_workers_closed:
+        poll.poll()
         _call_all(queue)
+    _call_all(queue)
 
-    def stop() -> None:
-        """Ends the operations in flight while the interpreter, and so their memory, is still whole."""
-        nonlocal is_exiting
-        _native._close_workers()
-        is_exiting = True
+
+def start(queue: _native._Queue) -> None:
+    thread = threading.Thread(target=_serve, args=(queue,), name="weft-callbacks", daemon=True)
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
+        thread.start()
+    _serving[thread] = queue
+
+
+def to_raise(error: Error) -> BaseException:
+    """What to raise for a failure. A daemon thread whose worker is closed at exit ends without a traceback."""
+    if _is_exiting and isinstance(error, Closed) and threading.current_thread().daemon:
+        return SystemExit()
+    return error
+
+
+@atexit.register
+def _stop() -> None:
+    """Ends the operations in flight while the interpreter, and so their memory, is still whole."""
+    global _is_exiting, _are_workers_closed  # noqa: PLW0603
+    _is_exiting = True
+    _native._close_workers()
+    _are_workers_closed = True
+    for thread, queue in list(_serving.items()):
         if thread.is_alive():  # In a forked child, the parent's is not.
             queue.wake()
             thread.join(_PATIENCE_AT_EXIT_S)
-
-    thread = threading.Thread(target=serve, name="weft-callbacks", daemon=True)
-    with contextlib.suppress(RuntimeError):  # The interpreter is exiting already.
-        thread.start()
-    atexit.register(stop)
