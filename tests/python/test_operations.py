@@ -18,6 +18,9 @@ def test_settings_and_transports():
     assert context.transports()["tcp"].usable
     with pytest.raises(weft.InvalidSetting, match="PATHS"):
         weft.Context(paths=0)
+    for no_text in (None, b"bytes"):
+        with pytest.raises(TypeError, match="secret"):
+            weft.Context(secret=no_text)
 
 
 def test_messages_match_by_tag_mask_and_source(connect, lane):

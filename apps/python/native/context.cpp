@@ -8,12 +8,20 @@
 namespace weft::python {
 namespace {
 
+/// Not `str()` of anything: that would make a secret of the word None.
+std::string setting_text(const std::string& name, nb::handle value) {
+  if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()))
+    return nb::cast<std::string>(nb::str{","}.attr("join")(value));
+  if (PyUnicode_Check(value.ptr()) || PyNumber_Check(value.ptr()) != 0 || nb::hasattr(value, "__fspath__"))
+    return nb::cast<std::string>(nb::str{value});
+  throw nb::type_error(("the setting " + name + " must be a string, a number, a path or a list of strings").c_str());
+}
+
 void make_context(PyContext* self, const nb::kwargs& given) {
   Settings settings;
-  for (const auto [name, value] : given) {
-    const bool is_list = PyList_Check(value.ptr()) || PyTuple_Check(value.ptr());
-    const nb::object text = is_list ? nb::str{","}.attr("join")(value) : nb::str{value};
-    settings.set(nb::cast<std::string>(name), nb::cast<std::string>(text));
+  for (const auto [key, value] : given) {
+    const auto name = nb::cast<std::string>(key);
+    settings.set(name, setting_text(name, value));
   }
   std::construct_at(self, PyContext{Owned{without_gil([&] { return Context{settings}; })}});
 }

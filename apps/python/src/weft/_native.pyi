@@ -1,5 +1,6 @@
 import sys
 from collections.abc import Callable, Generator, Iterable
+from pathlib import PurePath
 from typing import Any, Generic, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
 from .errors import Error
@@ -28,7 +29,7 @@ _Stream: TypeAlias = int | _TorchStream | _CudaStream
 _Indices: TypeAlias = SupportsIndex | slice | Iterable[SupportsIndex] | _Tensor
 _Access: TypeAlias = Literal["none", "read", "write", "read_write"]
 _Note: TypeAlias = SupportsIndex | str | bytes
-_Settings: TypeAlias = str | int | float | list[str] | tuple[str, ...]
+_Settings: TypeAlias = str | int | float | PurePath | list[str] | tuple[str, ...]
 
 @final
 class Future(Generic[_T_co]):
