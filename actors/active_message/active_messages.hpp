@@ -50,6 +50,7 @@ class ActiveMessages : Immovable {
     void serve();
     void on_landed(Arrival& arrival, Protocol protocol) override;
     void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched) override;
+    [[nodiscard]] bool has_pooled_buffer() const noexcept override { return true; }
     void drop(Arrival& arrival, const Error& cause);
 
     ActiveMessages& owner_;

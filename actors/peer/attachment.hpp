@@ -9,6 +9,8 @@ class Peer::Attachment final : public LaneSink {
  public:
   Attachment(Peer& peer, std::unique_ptr<Lane> attached) : lane(std::move(attached)), striper(*lane), peer_(peer) {}
 
+  [[gnu::cold, gnu::noinline]] void end_for(Offence offence) { on_lost(error_for(offence)); }
+
   std::unique_ptr<Lane> lane;
   Striper striper;
   bool is_closed = false;

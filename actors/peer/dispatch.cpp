@@ -11,14 +11,17 @@ constexpr std::int64_t direct_bytes_per_turn = 2 * mib;
 
 /// Copies the head out, and calls `handle` with it and, if it takes them, the bytes that follow.
 template <class Frame, class Handler>
-[[gnu::always_inline]] inline bool parse(Bytes bytes, Handler handle) {
+[[gnu::always_inline]] inline Offence parse(Bytes bytes, Handler handle) {
   Frame frame;
-  if (!take_front(bytes, frame)) return false;
+  if (!take_shared(bytes, frame)) return "sent a frame that is cut short";
+  if constexpr (requires { frame.refusal; }) {
+    if (frame.refusal > Refusal::failed) return "sent an unknown kind of refusal";
+  }
   if constexpr (std::is_invocable_v<Handler, const Frame&, Bytes>) {
     return handle(frame, bytes);
   } else if constexpr (std::is_void_v<std::invoke_result_t<Handler, const Frame&>>) {
     handle(frame);
-    return true;
+    return nullptr;
   } else {
     return handle(frame);
   }
@@ -26,11 +29,12 @@ template <class Frame, class Handler>
 
 }  // namespace
 
-[[gnu::noinline]] bool Peer::dispatch(Bytes bytes) {
-  if (bytes.empty()) return false;
+[[gnu::noinline]] Offence Peer::dispatch(Bytes bytes) {
+  FrameKind kind{};
+  if (Bytes head = bytes; !take_shared(head, kind)) return "sent an empty frame";
   const auto to_inbox = [&](const auto& frame, Bytes rest) { return inbox.on(frame, rest); };
   const auto to_messenger = [&](const auto& frame) { return messenger.on(frame); };
-  switch (static_cast<FrameKind>(bytes[0])) {
+  switch (kind) {
     case FrameKind::eager:
       return parse<Eager>(bytes, to_inbox);
     case FrameKind::ready_to_send:
@@ -63,16 +67,20 @@ template <class Frame, class Handler>
     case FrameKind::close:
       has_heard_close_ = true;
       begin_closing();
-      return true;
+      return nullptr;
     default:
-      return false;
+      return "sent an unknown kind of frame";
   }
+}
+
+void Peer::on_replies_unread() {
+  if (!has_ended()) lanes_.front()->end_for("goes on asking, and has left more replies unread than the limit");
 }
 
 bool Peer::Attachment::on_frame(Bytes bytes) {
   // The fast paths: a small message, for a receive that is waiting or for a handler.
   Bytes rest = bytes;
-  if (Eager frame; take_front(rest, frame) && frame.kind == FrameKind::eager) [[likely]] {
+  if (Eager frame; take_shared(rest, frame) && frame.kind == FrameKind::eager) [[likely]] {
     WorkerCore& core = peer_.worker;
     if (frame.is_plain_tagged()) {
       core.last_sender = &peer_;
@@ -86,8 +94,8 @@ bool Peer::Attachment::on_frame(Bytes bytes) {
       return true;
     }
   }
-  if (!peer_.dispatch(bytes)) [[unlikely]]
-    on_lost(make_error(Errc::protocol_error, "it sent a malformed frame"));
+  if (const Offence offence = peer_.dispatch(bytes)) [[unlikely]]
+    end_for(offence);
   return true;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/lane.hpp"
+#include "transports/untrusted.hpp"
 
 namespace weft::detail {
 
@@ -22,6 +23,13 @@ enum class FrameKind : std::uint8_t {
   close,
   staged,
 };
+
+/// Whether the peer's frames cause it, and not this side's operations.
+constexpr bool is_reply(FrameKind kind) noexcept {
+  return kind == FrameKind::answer || kind == FrameKind::receipt || kind == FrameKind::credit;
+}
+
+constexpr bool is_known(Location location) noexcept { return static_cast<std::size_t>(location.kind) < memory_kinds; }
 
 /// Who a message is for. All three kinds share one order and one set of credits.
 enum class Space : std::uint8_t { tag, active, note };
@@ -129,6 +137,9 @@ struct PackedData {
 
 /// The most packed reads that a peer may have unanswered.
 inline constexpr unsigned max_packed_reads = 64;
+
+/// The most requests of other kinds that a peer may have waiting here, or whose replies it may leave unread.
+inline constexpr std::size_t max_unanswered = std::size_t{1} << 23U;
 
 struct Atomic {
   FrameKind kind = FrameKind::atomic;

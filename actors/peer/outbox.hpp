@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "actors/peer/frame_queue.hpp"
 #include "actors/peer/frames.hpp"
 #include "engine/event_loop.hpp"
 
@@ -22,9 +23,10 @@ class Outbox final : Poller {
     ~Source() = default;
   };
 
-  /// `on_drained` is called when control frames that had to wait have all gone.
-  Outbox(EventLoop& loop, Lane& lane, std::array<Source*, 3> sources, Callback on_drained) noexcept
-      : Poller(loop), lane_(&lane), sources_(sources), on_drained_(on_drained) {}
+  /// `on_drained` is called when control frames that had to wait have all gone, and `on_unread`, at the end of the
+  /// turn, when more than `most_replies` wait.
+  Outbox(EventLoop& loop, Lane& lane, std::array<Source*, 3> sources, Callback on_drained, Callback on_unread) noexcept
+      : Poller(loop), lane_(&lane), sources_(sources), on_drained_(on_drained), unread_(on_unread) {}
   ~Outbox() { close(); }
 
   /// Never fails, and keeps its order with other control frames.
@@ -33,17 +35,17 @@ class Outbox final : Poller {
     if (std::byte* room = reserve(sizeof frame)) {
       std::memcpy(room, &frame, sizeof frame);
       lane_->commit(urgency);
-    } else if (lane_ != nullptr) {
-      backlog_.push_back(*new Waiting{{}, {}, Block{bytes_of(frame)}});
+    } else {
+      keep(bytes_of(frame));
     }
   }
 
-  void send_block(Block frame) {
+  void send_block(const Block& frame) {
     if (std::byte* room = reserve(frame.size())) {
       put_bytes(room, frame.bytes());
       lane_->commit(Lane::Urgency::now);
-    } else if (lane_ != nullptr) {
-      backlog_.push_back(*new Waiting{{}, {}, std::move(frame)});
+    } else {
+      keep(frame.bytes());
     }
   }
 
@@ -70,14 +72,19 @@ class Outbox final : Poller {
   /// From now on, frames go nowhere.
   void close() noexcept {
     lane_ = nullptr;
-    backlog_.clear_and_dispose(std::default_delete<Waiting>{});
+    backlog_.clear();
     park();
   }
 
+  /// Requests need no credit, so this is what bounds the memory of a peer that asks and never reads.
+  std::size_t most_replies = max_unanswered;
+
  private:
-  struct Waiting : Link<Waiting>, Pooled {
-    Block frame;
-  };
+  [[gnu::noinline]] void keep(Bytes frame) {
+    if (lane_ == nullptr) return;
+    backlog_.push(frame);
+    if (is_reply(static_cast<FrameKind>(frame[0])) && ++replies_ > most_replies) loop().defer(unread_);
+  }
 
   bool poll() override {
     is_wanted_ = false;
@@ -93,11 +100,13 @@ class Outbox final : Poller {
 
   void send_backlog() {
     while (!backlog_.empty()) {
-      std::byte* room = lane_->reserve(backlog_.front().frame.size());
+      const Bytes frame = backlog_.front();
+      std::byte* room = lane_->reserve(frame.size());
       if (room == nullptr) return;
-      put_bytes(room, backlog_.front().frame.bytes());
+      put_bytes(room, frame);
       lane_->commit(Lane::Urgency::now);
-      backlog_.pop_front_and_dispose(std::default_delete<Waiting>{});
+      if (is_reply(static_cast<FrameKind>(frame[0]))) --replies_;
+      backlog_.pop();
     }
     on_drained_();
   }
@@ -107,9 +116,11 @@ class Outbox final : Poller {
 
   Lane* lane_;
   bool is_wanted_ = false;
-  List<Waiting> backlog_;
+  FrameQueue backlog_;
+  std::size_t replies_ = 0;  // In the backlog.
   std::array<Source*, 3> sources_;
   Callback on_drained_;
+  Deferred unread_;
 };
 
 }  // namespace weft::detail

@@ -124,7 +124,8 @@ class Peer : public Link<Peer>, Immovable {
  private:
   std::shared_ptr<Peer> make_handle();
   void on_handle_dropped();
-  bool dispatch(Bytes frame);
+  Offence dispatch(Bytes frame);
+  void on_replies_unread();
   void select();
   void note_fallback(const std::string& reason);
   void begin_closing();

@@ -112,18 +112,19 @@ void Packer::on(Transfer& transfer, const Answer& answer) {
   transfer.review(has_failed);
 }
 
-bool Packer::on(const PackedData& frame, Bytes data) {
-  if (reads_unanswered_ == 0) return false;
+Offence Packer::on(const PackedData& frame, Bytes data) {
+  constexpr Offence unasked = "answered a read that was not asked for";
+  if (reads_unanswered_ == 0) return unasked;
   if (reads_unanswered_-- == max_packed_reads) peer_.outbox.pump_soon();
   Transfer* transfer = reading_.find(frame.id);
-  if (transfer == nullptr) return true;
-  if (transfer->reads_unanswered_-- == 0) return false;
+  if (transfer == nullptr) return nullptr;
+  if (transfer->reads_unanswered_-- == 0) return unasked;
   if (frame.refusal != Refusal::none) {
     transfer->fail(Transfer::Outcome::refused, frame.refusal);
   } else {
     // Answers come in order, so cutting the list the same way again gives this answer's place.
     const SegmentRange range = next_range(transfer->landing_);
-    if (range.bytes != data.size()) return false;
+    if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
     const std::byte* from = data.data();
     range.for_each([&](const Segment& segment) {
       copy_payload(segment.local, from, segment.size, transfer->is_streaming_);
@@ -134,7 +135,7 @@ bool Packer::on(const PackedData& frame, Bytes data) {
     if (transfer->landing_.left() == 0) forget(*transfer);
   }
   transfer->review(false);
-  return true;
+  return nullptr;
 }
 
 }  // namespace weft::detail

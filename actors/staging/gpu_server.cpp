@@ -188,21 +188,23 @@ GpuServer::InFlight& GpuServer::in_flight() {
   return *in_flight_;
 }
 
-bool GpuServer::on(const Staged& frame, Bytes rest) {
+Offence GpuServer::on(const Staged& frame, Bytes rest) {
+  constexpr Offence malformed = "sent a staged chunk whose direction or sizes make no sense";
   const std::size_t extents_size = std::size_t{frame.extents} * sizeof(PackedExtent);
-  if (frame.direction > Direction::read || extents_size > rest.size() || chunk_count_ == Staging::depth) return false;
+  if (frame.direction > Direction::read || extents_size > rest.size()) return malformed;
+  if (chunk_count_ == Staging::depth) return "has more staged chunks in flight than the limit";
   // The copy is what gets checked and used, so the peer cannot change it in between.
   Block extents{rest.first(extents_size)};
   const Bytes carried = rest.subspan(extents_size);
   std::uint64_t bytes = 0;
   Bytes unread = extents.bytes();
   for (PackedExtent extent{}; take_front(unread, extent); bytes += extent.size) {
-    if (extent.size == 0) return false;
+    if (extent.size == 0) return malformed;
   }
   const bool has_window = bool{frame.window};
   if (bytes == 0 || bytes > Staging::max_chunk || carried.size() != (has_window ? 0 : bytes) ||
       (!has_window && frame.direction == Direction::read)) {
-    return false;
+    return malformed;
   }
 
   Refusal refusal = Refusal::none;
@@ -219,17 +221,22 @@ bool GpuServer::on(const Staged& frame, Bytes rest) {
   } else {
     task->answer(refusal);
   }
-  return true;
+  return nullptr;
 }
 
-void GpuServer::on(const Atomic& frame) {
+Offence GpuServer::on(const Atomic& frame) {
+  if (waiting_count_ == max_unanswered) return "has more atomics waiting for the GPU than the limit";
   waiting_atomics_.push_back(*new AtomicTask{*this, frame});
+  ++waiting_count_;
   start_atomics();
+  return nullptr;
 }
 
 void GpuServer::start_atomics() {
-  while (running_atomics_ < UseTable::capacity - Staging::depth && !waiting_atomics_.empty())
+  while (running_atomics_ < UseTable::capacity - Staging::depth && !waiting_atomics_.empty()) {
+    --waiting_count_;
     pop_front(waiting_atomics_)->start();
+  }
 }
 
 void GpuServer::end() {

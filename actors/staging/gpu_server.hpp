@@ -14,10 +14,9 @@ class GpuServer : Immovable {
   explicit GpuServer(Peer& peer) noexcept;
   ~GpuServer();
 
-  /// False if the frame is malformed, or one too many.
-  bool on(const Staged& frame, Bytes rest);
+  Offence on(const Staged& frame, Bytes rest);
   /// For a word that is in GPU memory.
-  void on(const Atomic& frame);
+  Offence on(const Atomic& frame);
   /// The connection has ended. The peer is held until the GPU has finished what it began.
   void end();
 
@@ -34,6 +33,7 @@ class GpuServer : Immovable {
   List<ChunkTask> chunks_;
   List<AtomicTask> waiting_atomics_;
   unsigned chunk_count_ = 0;
+  std::size_t waiting_count_ = 0;
   unsigned running_atomics_ = 0;
 };
 

@@ -152,7 +152,7 @@ class Stager final : public Lane {
         at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
       });
       if (is_carried) put_bytes(at, {stage_, range.bytes});
-      peer_.outbox.send_block(std::move(frame));
+      peer_.outbox.send_block(frame);
     }
 
     void on_answer(const Answer& answer) override {

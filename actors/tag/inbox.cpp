@@ -8,10 +8,20 @@
 namespace weft::detail {
 namespace {
 
-bool is_well_formed(Space space, std::uint64_t tag, std::size_t header_size, std::uint64_t payload_size) noexcept {
-  if (space == Space::tag) return header_size == 0;
-  if (space == Space::active) return header_size <= Endpoint::max_header_size && tag <= UINT16_MAX;
-  return space == Space::note && header_size <= Signal::max_note_size && payload_size == 0 && tag == 0;
+Offence check_envelope(Space space, std::uint64_t tag, std::size_t header_size, std::uint64_t payload_size) noexcept {
+  static_assert(Endpoint::max_header_size == 4096 && Signal::max_note_size == 32);
+  switch (space) {
+    case Space::tag:
+      return header_size == 0 ? nullptr : "sent a tagged message with a header";
+    case Space::active:
+      if (header_size > Endpoint::max_header_size) return "sent a header above the limit of 4096 bytes";
+      return tag <= UINT16_MAX ? nullptr : "sent an active message whose id has more than 16 bits";
+    case Space::note:
+      if (header_size > Signal::max_note_size) return "sent a note above the limit of 32 bytes";
+      return payload_size == 0 && tag == 0 ? nullptr : "sent a note with a tag or a payload";
+    default:
+      return "sent an unknown kind of message";
+  }
 }
 
 std::uint32_t index_in(std::uint64_t send_id) noexcept { return static_cast<std::uint32_t>(send_id) - 1; }
@@ -29,24 +39,35 @@ void Inbox::send_credit() {
   for (Account* account : {&messages_, &bytes_}) account->spent -= std::exchange(account->owed, 0);
 }
 
-bool Inbox::on(const Eager& frame, Bytes rest) {
-  if (frame.header_size > rest.size()) return false;
-  const Bytes header = rest.first(frame.header_size);
-  const Bytes payload = rest.subspan(frame.header_size);
-  if (!is_well_formed(frame.space, frame.tag, header.size(), payload.size()) || !charge(payload.size())) return false;
-  route(keep(frame.space, frame.tag, payload.size(), header.size(), rest));
-  return true;
+inline Offence Inbox::charge_for_keeping(std::uint64_t bytes) noexcept {
+  charge(bytes);
+  if (messages_.spent > messages_.limit) return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
+  return bytes_.spent <= bytes_.limit ? nullptr : "sent more unexpected payload than WEFT_EAGER_CREDIT allows";
 }
 
-bool Inbox::on(const ReadyToSend& frame, Bytes rest) {
+Offence Inbox::on(const Eager& frame, Bytes rest) {
+  if (frame.header_size > rest.size()) return "sent a header that is longer than its frame";
+  const std::size_t size = rest.size() - frame.header_size;
+  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size, size)) return offence;
+  if (const Offence offence = charge_for_keeping(size)) return offence;
+  route(keep(frame.space, frame.tag, size, frame.header_size, rest));
+  return nullptr;
+}
+
+Offence Inbox::on(const ReadyToSend& frame, Bytes rest) {
   const std::uint64_t carried = frame.has_payload != 0 ? frame.size : 0;
   const std::uint32_t index = index_in(frame.send_id);
-  // The sender gives out the lowest new index first, and reuses one only after it has given its message up.
-  if (frame.header_size > rest.size() || rest.size() - frame.header_size != carried || frame.space == Space::note ||
-      !is_well_formed(frame.space, frame.tag, frame.header_size, frame.size) || index > announced_.size() ||
-      (index < announced_.size() && announced_[index] != nullptr) || !charge(carried)) {
-    return false;
-  }
+  if (frame.header_size > rest.size() || rest.size() - frame.header_size != carried)
+    return "sent an announcement whose sizes do not add up to its frame";
+  if (frame.space == Space::note) return "announced a note";
+  if (!is_known(frame.source)) return "named an unknown kind of memory";
+  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size, frame.size)) return offence;
+  // The sender takes a new index only if all lower ones are in use, and reuses one only after it has given its message
+  // up. So they are about as many as its credits, and some more for sends that wait for their chunks to come back.
+  if (index > std::min<std::uint64_t>(announced_.size(), 4 * messages_.limit + 65'536))
+    return "announced a message under an id that is out of range";
+  if (index < announced_.size() && announced_[index] != nullptr) return "announced two messages under one id";
+  if (const Offence offence = charge_for_keeping(carried)) return offence;
   Arrival& arrival = keep(frame.space, frame.tag, frame.size, frame.header_size, rest);
   arrival.has_payload = frame.has_payload != 0;
   arrival.send_id = frame.send_id;
@@ -56,7 +77,7 @@ bool Inbox::on(const ReadyToSend& frame, Bytes rest) {
   announced_[index] = &arrival;
   route(arrival);
   if (is_refusing_ && announced_[index] != nullptr) refuse_if_waiting(arrival);
-  return true;
+  return nullptr;
 }
 
 Arrival& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes) {

@@ -28,9 +28,8 @@ class Inbox : Immovable {
     refund(size);
   }
 
-  /// Each returns false if the frame is malformed, or was sent without credit.
-  bool on(const Eager& frame, Bytes rest);
-  bool on(const ReadyToSend& frame, Bytes rest);
+  Offence on(const Eager& frame, Bytes rest);
+  Offence on(const ReadyToSend& frame, Bytes rest);
   void on(const Sent& frame);
   void on(const Withdraw& frame);
 
@@ -56,11 +55,11 @@ class Inbox : Immovable {
     std::uint64_t owed = 0;
   };
 
-  bool charge(std::uint64_t bytes) noexcept {
+  void charge(std::uint64_t bytes) noexcept {
     ++messages_.spent;
     bytes_.spent += bytes;
-    return messages_.spent <= messages_.limit && bytes_.spent <= bytes_.limit;
   }
+  Offence charge_for_keeping(std::uint64_t bytes) noexcept;
   void refund(std::uint64_t bytes) {
     ++messages_.owed;
     bytes_.owed += bytes;

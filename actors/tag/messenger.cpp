@@ -27,23 +27,27 @@ void Messenger::on_sent(std::uint64_t mark) {
   if (is_idle()) on_idle_();
 }
 
-void Messenger::on(const Credit& credit) {
+Offence Messenger::on(const Credit& credit) {
+  if (credit.messages > all_messages_ - message_credit_ || credit.bytes > all_bytes_ - byte_credit_)
+    return "returned more credit than was spent";
   message_credit_ += credit.messages;
   byte_credit_ += credit.bytes;
   turns_without_credit_ = 0;
   if (!queue_.empty()) outbox_.pump_soon();
+  return nullptr;
 }
 
 // A send that was cancelled may be gone by the time that the receiver's frames for it arrive.
-bool Messenger::on(const ClearToSend& frame) {
+Offence Messenger::on(const ClearToSend& frame) {
   RendezvousSend* send = rendezvous.find(frame.send_id);
-  return send == nullptr || send->on(frame);
+  return send != nullptr ? send->on(frame) : nullptr;
 }
 
-bool Messenger::on(const Receipt& frame) {
-  if (frame.protocol > Protocol::fragments) return false;
+Offence Messenger::on(const Receipt& frame) {
+  if (frame.protocol > Protocol::fragments || frame.fate > Receipt::Fate::too_large)
+    return "sent an unknown kind of receipt";
   if (RendezvousSend* send = rendezvous.find(frame.send_id)) send->on(frame);
-  return true;
+  return nullptr;
 }
 
 void Messenger::forget(std::uint64_t send_id) {

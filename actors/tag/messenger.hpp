@@ -34,7 +34,13 @@ class Messenger final : public Outbox::Source, Immovable {
 
   Messenger(Outbox& outbox, Tally& eager, std::uint64_t message_credit, std::uint64_t byte_credit,
             Callback on_idle) noexcept
-      : outbox_(outbox), eager_(eager), message_credit_(message_credit), byte_credit_(byte_credit), on_idle_(on_idle) {}
+      : outbox_(outbox),
+        eager_(eager),
+        message_credit_(message_credit),
+        byte_credit_(byte_credit),
+        all_messages_(message_credit),
+        all_bytes_(byte_credit),
+        on_idle_(on_idle) {}
 
   [[nodiscard]] bool has_queue() const noexcept { return !queue_.empty(); }
   [[nodiscard]] bool is_idle() const noexcept { return queue_.empty() && departing_.empty() && rendezvous.empty(); }
@@ -84,10 +90,9 @@ class Messenger final : public Outbox::Source, Immovable {
   }
 
   void on_sent(std::uint64_t mark);
-  void on(const Credit& credit);
-  /// Each returns false if the frame is malformed.
-  bool on(const ClearToSend& frame);
-  bool on(const Receipt& frame);
+  Offence on(const Credit& credit);
+  Offence on(const ClearToSend& frame);
+  Offence on(const Receipt& frame);
   void forget(std::uint64_t send_id);
   void end(const Error& cause);
 
@@ -107,6 +112,8 @@ class Messenger final : public Outbox::Source, Immovable {
   List<Entry> queue_;
   List<Entry> departing_;
   unsigned turns_without_credit_ = 0;
+  std::uint64_t all_messages_;  // The credits, with none spent.
+  std::uint64_t all_bytes_;
   Callback on_idle_;
 };
 

@@ -199,6 +199,8 @@ class AllocatingReceive final : public Landing<OwnedMessage> {
     Block block;
   };
 
+  [[nodiscard]] bool has_pooled_buffer() const noexcept override { return true; }
+
   bool take(Arrival& arrival) override {
     Result<Block> block = worker_.allocate_for(arrival);
     if (!block) {
@@ -297,7 +299,7 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
   }
   Bytes bytes = peer->message_lane().peek_frame();
   Eager frame;
-  if (!take_front(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
+  if (!take_shared(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
       bytes.size() > buffer.size)
     return nullptr;
   copy_payload(buffer.data, bytes.data(), bytes.size());

@@ -1,10 +1,22 @@
 // The receiver's handlers.
 #include "actors/tag/rendezvous_receive.hpp"
 
+#include <sys/mman.h>
+
 #include "actors/peer/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 
 namespace weft::detail {
+namespace {
+
+void wipe(std::byte* data, std::size_t size) noexcept {
+  // A block this large is aligned. Giving its pages back zeroes them, and commits no memory on the peer's word alone.
+  const std::size_t dropped = size > 32 * mib ? size / huge_page * huge_page : 0;
+  const std::size_t done = dropped != 0 && ::madvise(data, dropped, MADV_DONTNEED) == 0 ? dropped : 0;
+  std::memset(data + done, 0, size - done);
+}
+
+}  // namespace
 
 RendezvousReceive::RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& owner) noexcept
     : peer_(arrival.peer), arrival_(&arrival), owner_(owner), buffer_(std::move(buffer)) {
@@ -56,6 +68,10 @@ void RendezvousReceive::begin() {
         domain.keys.expose({buffer_.data, buffer_.size, Access::write, true, shared, buffer_.gpu(), buffer_.region()});
   if (window_) {
     may_be_written_ = true;
+    // Only the sender's word says that it has filled the window, and the application may well send the bytes back.
+    // A peer on shm is trusted with this process's memory as it is.
+    if (owner_.has_pooled_buffer() && !peer_.message_lane().capabilities().has_shared_frames)
+      wipe(buffer_.data, buffer_.size);
     if (protocol_ == Protocol::direct) peer_.outbox.announce(window_);
     return peer_.outbox.send(ClearToSend{.protocol = protocol_,
                                          .destination = destination,

@@ -19,6 +19,8 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
     virtual void on_landed(Arrival& arrival, Protocol protocol) = 0;
     /// The arrival is the owner's again. It can still be received unless it has a `failure`.
     virtual void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched) = 0;
+    /// Whether the buffer is a block from the pool, which may still hold what was another peer's.
+    [[nodiscard]] virtual bool has_pooled_buffer() const noexcept { return false; }
 
    protected:
     ~Owner() = default;

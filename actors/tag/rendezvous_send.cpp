@@ -15,6 +15,7 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
   const RegionState* shared = is_eager ? nullptr : payload.find_shared(peer.domain);
   std::unique_ptr<RendezvousSend> send{new RendezvousSend{peer, owner, payload}};
   send->shared_ = shared;
+  send->is_carried_ = is_eager;
   send->id_ = peer.messenger.rendezvous.add(*send);
   if (!is_eager &&
       peer.selection.offers_window(payload.size, payload.location(peer.domain).kind, payload.region() == nullptr)) {
@@ -38,15 +39,18 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
   return nullptr;
 }
 
-bool RendezvousSend::on(const ClearToSend& frame) {
-  const bool is_known = frame.protocol == Protocol::direct || frame.protocol == Protocol::fragments;
-  if (withdrawal_ || is_concluded_) return true;
-  if (!is_known || frame.size == 0 || frame.size > payload_.size) return false;
+Offence RendezvousSend::on(const ClearToSend& frame) {
+  if (withdrawal_ || is_concluded_) return nullptr;
+  if (frame.protocol != Protocol::direct && frame.protocol != Protocol::fragments)
+    return "asked for a payload by an unknown protocol";
+  if (!is_known(frame.destination)) return "named an unknown kind of memory";
+  if (is_carried_) return "asked for a payload that it already has";
+  if (frame.size == 0 || frame.size > payload_.size) return "asked for none of a message, or for more than it has";
   request_ = frame;
   has_request_ = true;
   transfer_.abort();  // It served a receive that has since been cancelled.
   if (transfer_.is_settled()) send_payload();
-  return true;
+  return nullptr;
 }
 
 void RendezvousSend::send_payload() {

@@ -25,8 +25,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   static RendezvousSend* announce(Peer& peer, Owner& owner, const Eager& envelope, Bytes header, HeldBytes& payload,
                                   bool is_eager);
 
-  /// False if the frame is malformed.
-  bool on(const ClearToSend& frame);
+  Offence on(const ClearToSend& frame);
   void on(const Receipt& frame);
   /// Fails with `reason`, unless the receiver turns out to have the message already.
   void withdraw(Error reason);
@@ -53,6 +52,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   Segment segment_{};
   Transfer transfer_;
   ClearToSend request_;
+  bool is_carried_ = false;  // The payload went with the announcement.
   bool has_request_ = false;
   bool has_sent_ = false;
   std::uint64_t landing_window_ = 0;

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "engine/containers.hpp"
+#include "engine/system.hpp"
 
 namespace weft::detail {
 
@@ -35,6 +36,9 @@ class TagQueues {
   }
 
  private:
+  /// Far beyond what chance gives in a table that is at most half full.
+  static constexpr std::size_t longest_probe = 256;
+
   struct Slot {
     std::uint64_t tag = 0;
     const Peer* source = nullptr;
@@ -49,13 +53,22 @@ class TagQueues {
     if (used_ == most_used_) [[unlikely]]
       rebuild();
     last_ = &claim(tag, source);
+    // Peers choose the tags, and could make them all collide, but not under a factor that they do not know.
+    if (((static_cast<std::size_t>(last_ - slots_.data()) - home(tag, source)) & mask()) <= longest_probe) [[likely]]
+      return;
+    factor_ = random_value<std::uint64_t>() | 1U;
+    rebuild();
+    last_ = &claim(tag, source);
+  }
+
+  [[nodiscard]] std::size_t mask() const noexcept { return ~std::size_t{0} >> shift_; }
+  [[nodiscard]] std::size_t home(std::uint64_t tag, const Peer* source) const noexcept {
+    // The product's top bits depend on every bit of the tag, wherever users put their fields.
+    return (tag ^ (tag >> 29U) ^ (reinterpret_cast<std::uintptr_t>(source) << 11U)) * factor_ >> shift_;
   }
 
   Slot& find(std::uint64_t tag, const Peer* source) noexcept {
-    // The product's top bits depend on every bit of the tag, wherever users put their fields.
-    const std::uint64_t mixed =
-        (tag ^ (tag >> 29U) ^ (reinterpret_cast<std::uintptr_t>(source) << 11U)) * 0x9e3779b97f4a7c15U;
-    for (std::size_t index = mixed >> shift_;; index = (index + 1) & (~std::size_t{0} >> shift_)) {
+    for (std::size_t index = home(tag, source);; index = (index + 1) & mask()) {
       Slot& slot = slots_[index];
       if ((slot.tag == tag && slot.source == source) || !slot.is_used) return slot;
     }
@@ -89,6 +102,7 @@ class TagQueues {
   PoolVector<Slot> slots_;
   std::size_t used_ = 0;
   std::size_t most_used_ = 0;
+  std::uint64_t factor_ = 0x9e3779b97f4a7c15U;
   unsigned shift_ = 0;
 };
 

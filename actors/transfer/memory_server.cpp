@@ -5,14 +5,15 @@
 
 namespace weft::detail {
 
-bool MemoryServer::put(const Packed& frame, Bytes elements) {
+Offence MemoryServer::put(const Packed& frame, Bytes elements) {
   Refusal refusal = Refusal::none;
   if (!elements.empty()) {
     const KeyTable::Pin pin{keys_, frame.key, Access::write};
     refusal = pin.refusal();
     while (!elements.empty() && refusal == Refusal::none) {
       PackedExtent extent{};
-      if (!take_front(elements, extent) || extent.size > elements.size()) return false;
+      if (!take_shared(elements, extent) || extent.size > elements.size())
+        return "sent a list element that is longer than its frame";
       if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
       if (refusal == Refusal::none)
         copy_payload(pin->data + extent.offset, elements.data(), extent.size, frame.is_streaming != 0);
@@ -24,20 +25,21 @@ bool MemoryServer::put(const Packed& frame, Bytes elements) {
   if (frame.is_last != 0 || refusal != Refusal::none) {
     outbox_.send(Answer{.refusal = refusal, .is_final = frame.is_last, .id = frame.id});
   }
-  return true;
+  return nullptr;
 }
 
-bool MemoryServer::read(const Packed& frame, Bytes extents) {
+Offence MemoryServer::read(const Packed& frame, Bytes extents) {
+  if (extents.size() % sizeof(PackedExtent) != 0) return "sent a list element that is cut short";
+  if (waiting_count_ == max_packed_reads) return "has more reads unanswered than the limit";
   // The copy is what gets checked and used, so the peer cannot change it in between.
   auto request = std::make_unique<WaitingRead>(WaitingRead{{}, {}, frame, 0, Block{extents}});
   Bytes rest = request->extents.bytes();
   for (PackedExtent extent{}; take_front(rest, extent);) request->bytes += extent.size;
-  if (!rest.empty() || request->bytes > max_frame_ - sizeof(PackedData) || waiting_count_ == max_packed_reads)
-    return false;
-  if (waiting_.empty() && try_answer(*request)) return true;
+  if (request->bytes > max_frame_ - sizeof(PackedData)) return "asked to read more at once than a frame holds";
+  if (waiting_.empty() && try_answer(*request)) return nullptr;
   waiting_.push_back(*request.release());
   ++waiting_count_;
-  return true;
+  return nullptr;
 }
 
 bool MemoryServer::try_answer(const WaitingRead& request) {
@@ -69,9 +71,10 @@ bool MemoryServer::pump() {
   return false;
 }
 
-bool MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
+Offence MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
   const bool is_signal = frame.is_signal != 0;
-  if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add)) return false;
+  if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add))
+    return "sent an unknown kind of atomic";
   Answer answer{.id = frame.id};
   bool is_on_gpu = false;
   {
@@ -89,12 +92,9 @@ bool MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
       keys_.counter_moved();
     }
   }
-  if (is_on_gpu) {
-    gpu_server.on(frame);
-  } else {
-    outbox_.send(answer);
-  }
-  return true;
+  if (is_on_gpu) return gpu_server.on(frame);
+  outbox_.send(answer);
+  return nullptr;
 }
 
 }  // namespace weft::detail

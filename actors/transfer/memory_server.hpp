@@ -12,12 +12,11 @@ class MemoryServer final : public Outbox::Source, Immovable {
       : outbox_(outbox), keys_(keys), max_frame_(max_frame) {}
   ~MemoryServer() { waiting_.clear_and_dispose(std::default_delete<WaitingRead>{}); }
 
-  /// Each returns false if the frame is malformed.
-  bool on(const Packed& frame, Bytes rest) {
+  Offence on(const Packed& frame, Bytes rest) {
     return frame.kind == FrameKind::packed_put ? put(frame, rest) : read(frame, rest);
   }
   /// One on GPU memory is checked here and passed on.
-  bool on(const Atomic& frame, GpuServer& gpu_server);
+  Offence on(const Atomic& frame, GpuServer& gpu_server);
 
  private:
   struct WaitingRead : Link<WaitingRead>, Pooled {
@@ -26,8 +25,8 @@ class MemoryServer final : public Outbox::Source, Immovable {
     Block extents;
   };
 
-  bool put(const Packed& frame, Bytes elements);
-  bool read(const Packed& frame, Bytes extents);
+  Offence put(const Packed& frame, Bytes elements);
+  Offence read(const Packed& frame, Bytes extents);
   bool try_answer(const WaitingRead& request);
   bool pump() override;
 

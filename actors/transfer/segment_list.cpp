@@ -60,6 +60,14 @@ class PageWalk {
   std::uint64_t page_ = 0;
 };
 
+/// Building a list of this length takes 10 GB, so a longer one is taken for a mistake.
+constexpr std::size_t longest_list = std::size_t{1} << 27U;
+
+Error too_long(std::size_t length, const char* items) {
+  return make_error(Errc::limit_exceeded, "the list has ", length, " ", items, ", and the limit is ", longest_list,
+                    ". Make several lists.");
+}
+
 Error unequal(std::size_t local, std::size_t remote) {
   return make_error(Errc::length_mismatch, "has ", local, " local bytes but ", remote,
                     " remote ones. Make them equal.");
@@ -182,6 +190,7 @@ bool SegmentList::try_assign_paged(const Pages& local, const RemotePages& remote
 }
 
 Error SegmentList::assign(std::span<const Element> elements) {
+  if (elements.size() > longest_list) return too_long(elements.size(), "elements");
   segments_.reserve(elements.size());
   for (std::size_t index = 0; index < elements.size(); ++index) {
     if (const Error error = check_and_add(elements[index].local, elements[index].remote)) [[unlikely]] {
@@ -196,6 +205,7 @@ Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
     return make_error(Errc::length_mismatch, "there are ", local.indices.size(), " local page indices but ",
                       remote.indices.size(), " remote ones. Make them equal.");
   }
+  if (local.indices.size() > longest_list) return too_long(local.indices.size(), "pages");
   if (local.indices.size() != 0 &&
       !(is_host_pointer(Internals::data(local.indices)) && is_host_pointer(Internals::data(remote.indices)))) {
     return make_error(Errc::invalid_argument, "the page indices must be in host memory.");

@@ -18,6 +18,8 @@ class Exporter : Immovable {
   void send(const Letter& letter);
   /// When the socket may have room again.
   void flush();
+  /// A peer asks once for each allocation, so only one that never reads gets it this far.
+  [[nodiscard]] bool is_ignored() const noexcept { return backlog_.size() >= 65'536; }
   void close() noexcept;
 
  private:

@@ -2,6 +2,7 @@
 #include "device/ipc/import.hpp"
 
 #include "device/cuda/janitor.hpp"
+#include "device/cuda/pointers.hpp"
 #include "device/ipc/openings.hpp"
 #include "device/ipc/shared_pools.hpp"
 
@@ -91,6 +92,11 @@ void Import::add(const Letter& piece, const Fd& descriptor) {
   Janitor::await();
   if (piece.sharing == Sharing::ipc) held_.address = OpenHandles::get().open(handle_in<CUipcMemHandle>(piece));
   if (piece.sharing == Sharing::pool) open_pool(piece, number);
+  // The size is only the peer's word, and a kernel that ran past the mapping would end CUDA for this whole process.
+  // The driver maps whole huge pages, and may still describe a smaller allocation that lay in the same one.
+  const PointerFacts facts = PointerFacts::of(pointer_to(held_.address));
+  if (facts.size != 0 && !fits(held_.address, held_.size, round_up(facts.base + facts.size, huge_page)))
+    Error{Errc::protocol_error, "the peer says that it is larger than it is"}.raise();
   held_.mapped = held_.size;
 }
 

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include "transports/shm/unix_socket.hpp"
+#include "transports/untrusted.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -236,6 +237,11 @@ void IpcLane::on_socket() {
     const shm::Received received = shm::receive_message(link_->socket(), std::as_writable_bytes(std::span{&letter, 1}));
     if (received.status == shm::Received::Status::ended) return;
     if (received.status == shm::Received::Status::empty) break;
+    if (received.size != sizeof letter || letter.kind > Letter::Kind::forget)
+      return sink_->on_lost(error_for("sent a letter that is cut short, or of an unknown kind"));
+    if (letter.kind == Letter::Kind::request && exporter_.is_ignored())
+      return sink_->on_lost(
+          error_for("goes on asking for GPU memory, and has left more answers unread than the limit"));
     if (letter.kind == Letter::Kind::board) {
       their_uses_->set_board(received.descriptors[0]);
     } else if (letter.kind != Letter::Kind::request) {

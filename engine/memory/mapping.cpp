@@ -2,8 +2,10 @@
 #include "engine/memory/mapping.hpp"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -17,6 +19,12 @@ namespace {
 constexpr int advise_collapse = 25;  // MADV_COLLAPSE, which older C libraries lack.
 
 std::size_t page_size() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+/// With its swap.
+std::size_t machine_memory() {
+  struct sysinfo machine{};
+  return ::sysinfo(&machine) == 0 ? (machine.totalram + machine.totalswap) * machine.mem_unit : SIZE_MAX;
+}
 
 int reserve(int fd, std::size_t offset, std::size_t size) {
   int result = 0;
@@ -45,7 +53,12 @@ Mapping Mapping::of_file(int fd, Rights rights) {
   if (::fstat(fd, &status) != 0 || status.st_size <= 0 || seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
     make_error(Errc::protocol_error, "the peer's shared memory is not a sealed memory file").raise();
   }
+  // A hole in a file of reserved huge pages raises SIGBUS too, when none is left to fill it.
+  if (struct statfs system{}; ::fstatfs(fd, &system) == 0 && system.f_type == HUGETLBFS_MAGIC)
+    make_error(Errc::protocol_error, "the peer's shared memory is not a plain memory file").raise();
   const auto size = round_up(static_cast<std::size_t>(status.st_size), page_size());
+  if (size > machine_memory())
+    make_error(Errc::protocol_error, "the peer's shared memory is larger than this machine's memory").raise();
   // A huge page can only be mapped whole at an address that is a multiple of its size.
   const std::size_t slack = size >= huge_page ? huge_page : 0;
   void* room = ::mmap(nullptr, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -67,10 +80,8 @@ void Mapping::populate() const noexcept {
 }
 
 Fd make_memory_file(const char* name, std::size_t size) {
-  struct sysinfo machine{};
-  if (::sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap) {
-    make_error(Errc::out_of_resources, "cannot allocate ", size, " bytes: this machine has only ",
-               size_text((machine.totalram + machine.totalswap) * machine.mem_unit))
+  if (const std::size_t memory = machine_memory(); size > memory) {
+    make_error(Errc::out_of_resources, "cannot allocate ", size, " bytes: this machine has only ", size_text(memory))
         .raise();
   }
   Fd fd{::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)};

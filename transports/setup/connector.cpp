@@ -46,8 +46,9 @@ class LookUp {
 Result<std::shared_ptr<shm::PeerLink>> knock(const Environment& environment, const Welcome& welcome,
                                              const Passes& passes) {
   if (passes.door.empty()) return Error{Errc::unreachable, welcome.no_door.text()};
-  // The name becomes part of a path.
-  if (passes.door.find('/') != std::string::npos) return Error{Errc::unreachable, "the peer named no Unix socket"};
+  // The name becomes part of a path, and must not lead to another program's socket.
+  if (!passes.door.starts_with("weft-") || passes.door.find('/') != std::string::npos)
+    return Error{Errc::unreachable, "the peer named no Unix socket"};
   return attempt([&] {
     return shm::PeerLink::knock(passes.door, environment.config.shm_directory, environment.domain, passes.door_token);
   });

@@ -9,7 +9,11 @@
 namespace weft::detail::shm {
 namespace {
 
+/// No setting makes a chunk larger. Pieces may overlap, so without this one request could keep the worker for hours.
+constexpr std::uint64_t largest_assist = 128 * mib;
+
 Copier::Outcome refused(Refusal refusal) { return {ChunkStatus::refused, refusal}; }
+Copier::Outcome offending(Offence offence) { return {.status = ChunkStatus::failed, .offence = offence}; }
 
 iovec remote_piece(std::uint64_t address, std::uint64_t size) noexcept {
   return {reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
@@ -82,13 +86,16 @@ void Copier::write_request(std::byte* frame, const Chunk& chunk, std::size_t ind
   });
 }
 
-std::optional<Copier::Outcome> Copier::assist(Bytes frame) {
+Copier::Outcome Copier::assist(Bytes frame) {
   AssistRequest request{};
-  if (!take_front(frame, request) || request.index >= assist_count || request.direction > Direction::read ||
-      frame.size() > max_iovecs * sizeof(AssistRequest::Piece) ||
-      (request.file == 0 && request.direction == Direction::read)) {
-    return std::nullopt;
-  }
+  if (!take_shared(frame, request) || frame.size() % sizeof(AssistRequest::Piece) != 0)
+    return offending("asked for a copy in a frame that is cut short");
+  if (request.index >= assist_count) return offending("asked for a copy under an id that is out of range");
+  if (request.direction > Direction::read || (request.file == 0 && request.direction == Direction::read))
+    return offending("asked for a copy in a direction that does not exist");
+  static_assert(max_iovecs == 1024);
+  if (frame.size() > max_iovecs * sizeof(AssistRequest::Piece))
+    return offending("sent a chunk of a list above the limit of 1024 elements");
   // The file was sent ahead of the frame. Mapping it takes long, so that is done before the asker has to wait.
   if (request.file != 0 && memory_.state_of(request.file) < PeerMemory::FileState::mapped) courier_.receive();
 
@@ -116,10 +123,15 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
   if (request.file != 0 && file.empty()) return {ChunkStatus::unusable};
 
   Outcome outcome;
-  for (AssistRequest::Piece piece{}; take_front(pieces, piece);) {
+  std::uint64_t total = 0;
+  for (AssistRequest::Piece piece{}; take_shared(pieces, piece);) {
     const auto [offset, size] = piece.extent;
     if (!fits(offset, size, pin->size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
       outcome = refused(Refusal::out_of_bounds);
+      break;
+    }
+    if (total += size; total > largest_assist) {
+      outcome = offending("asked for a copy above the limit of 128 MiB");
       break;
     }
     std::byte* mine = pin->data + offset;

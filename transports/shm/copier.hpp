@@ -53,7 +53,8 @@ class Copier : Immovable {
   struct Outcome {
     ChunkStatus status = ChunkStatus::done;
     Refusal refusal = Refusal::none;
-    int pull_error = 0;  ///< Set if the kernel has stopped allowing process_vm_readv.
+    int pull_error = 0;         ///< Set if the kernel has stopped allowing process_vm_readv.
+    Offence offence = nullptr;  ///< Of an assist.
   };
 
   Copier(KeyTable& keys, const PeerLink& link, PeerMemory& memory, Courier& courier) noexcept
@@ -61,8 +62,8 @@ class Copier : Immovable {
 
   /// Nothing if the chunk must wait for its memory file, which has been asked for.
   std::optional<Outcome> copy(const Chunk& chunk);
-  /// Does what the peer asks in `frame`, unless it has taken the request back. Nothing if the frame is malformed.
-  std::optional<Outcome> assist(Bytes frame);
+  /// Does what the peer asks in `frame`, unless it has taken the request back.
+  Outcome assist(Bytes frame);
 
   static std::size_t request_size(const Chunk& chunk) noexcept {
     return sizeof(AssistRequest) + chunk.range.count * sizeof(AssistRequest::Piece);

@@ -8,6 +8,10 @@
 #include "transports/shm/unix_socket.hpp"
 
 namespace weft::detail::shm {
+namespace {
+/// A peer asks once for each file, and can map far fewer than this.
+constexpr std::size_t most_letters_waiting = 65'536;
+}  // namespace
 
 Courier::Courier(const Environment& environment, const PeerLink& link, PeerMemory& memory, Callback on_arrival)
     : keys_(environment.domain.keys),
@@ -62,7 +66,13 @@ bool Courier::receive() {
     const Received received = receive_message(link_.socket(), std::as_writable_bytes(std::span{&letter, 1}));
     if (received.status == Received::Status::ended) return false;
     if (received.status == Received::Status::empty) break;
-    handle(letter, received.descriptors[0]);
+    if (received.size != sizeof letter || letter.kind > Letter::Kind::refusal) {
+      news_.offence = "sent a letter that is cut short, or of an unknown kind";
+    } else if (letter.kind == Letter::Kind::request && backlog_.size() >= most_letters_waiting) {
+      news_.offence = "goes on asking for memory, and has left more answers unread than the limit";
+    } else {
+      handle(letter, received.descriptors[0]);
+    }
   }
   socket_watch_.await_readable();
   return true;

@@ -5,6 +5,7 @@
 
 #include "transports/environment.hpp"
 #include "transports/shm/peer_memory.hpp"
+#include "transports/untrusted.hpp"
 
 namespace weft::detail::shm {
 
@@ -15,6 +16,14 @@ class Courier : Immovable {
     bool has_answers = false;
     std::vector<Handle> refused_keys;
     std::vector<std::string> failures;
+    Offence offence = nullptr;
+  };
+
+  struct Letter {
+    enum class Kind : std::uint64_t { doorbell, request, file, refusal };
+    Kind kind;
+    std::uint64_t file;
+    Handle key;
   };
 
   /// `on_arrival` is called when there is something for `receive`.
@@ -38,12 +47,6 @@ class Courier : Immovable {
   News take_news() { return std::exchange(news_, {}); }
 
  private:
-  struct Letter {
-    enum class Kind : std::uint64_t { doorbell, request, file, refusal };
-    Kind kind;
-    std::uint64_t file;
-    Handle key;
-  };
   struct Outgoing {
     Letter letter;
     Fd descriptor;

@@ -40,7 +40,7 @@ struct Side {
 
   /// Set while this end does not poll. Whoever clears it rings the doorbell.
   alignas(2 * cache_line) std::atomic<std::uint32_t> armed;
-  std::atomic<bool> is_closed;
+  std::atomic<std::uint8_t> is_closed;  // Not a bool, since the peer can put any value there.
   /// The guarded entry of the other end's key table that this end is copying through.
   alignas(2 * cache_line) std::atomic<std::uint64_t> entry_in_use;
 

@@ -1,9 +1,11 @@
 // Setting up shared memory. No step waits: the TCP handshake says when the other end has done its part.
 #include "transports/shm/link.hpp"
 
+#include <linux/magic.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -26,6 +28,14 @@ Mapping map_at_least(const Fd& file, std::size_t size, Mapping::Rights rights) {
   Mapping mapping = Mapping::of_file(file.get(), rights);
   if (mapping.size() < size) give_up("the peer's shared memory is too small");
   return mapping;
+}
+
+/// Ringing a pipe could raise SIGPIPE, and a file could take for ever. An eventfd is an anonymous inode.
+bool may_be_rung(const Fd& bell) {
+  struct statfs system{};
+  struct stat status{};
+  return (::fstatfs(bell.get(), &system) == 0 && system.f_type == ANON_INODE_FS_MAGIC) ||
+         (::fstat(bell.get(), &status) == 0 && (status.st_mode & S_IFMT) == 0);
 }
 
 }  // namespace
@@ -103,6 +113,7 @@ void PeerLink::receive_greeting(const ContextId& token) {
   their_keys_ = map_at_least(received.descriptors[0], sizeof(PublicTable), Mapping::Rights::read);
   their_counter_bell_ = std::move(received.descriptors[1]);
   if (!their_counter_bell_) give_up("a descriptor did not arrive: this process is at its limit on open files");
+  if (!may_be_rung(their_counter_bell_)) give_up("the peer's counter bell is not an eventfd");
   if (!layout_) layout_ = map_at_least(received.descriptors[2], sizeof(Layout), Mapping::Rights::read_write);
   pid_ = peer_credentials(socket()).pid;
   if (pid_ > 0 && pid_ != ::getpid()) process_ = Fd{static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0))};

@@ -1,14 +1,26 @@
 // Looking up the peer's keys, and keeping its files mapped.
 #include "transports/shm/peer_memory.hpp"
 
+#include <sys/stat.h>
+
 #include <cerrno>
 
+#include "engine/text.hpp"
 #include "transports/iovecs.hpp"
 
 namespace weft::detail::shm {
 namespace {
 /// Mapping a larger file's pages up front would hold the worker up for too long.
 constexpr std::size_t most_populated = 2048 * mib;
+/// What one peer may take of this process's 65,530 mappings and 128 TiB of addresses. The rest goes through the ring.
+constexpr std::size_t most_files = 32'768;
+constexpr std::size_t most_mapped = std::size_t{16} << 40U;
+
+/// A region has all its pages. Populating a file with holes would allocate them, at this process's cost.
+bool has_all_pages(const Fd& file) {
+  struct stat status{};
+  return ::fstat(file.get(), &status) == 0 && status.st_blocks >= status.st_size / 512;
+}
 }  // namespace
 
 const PeerMemory::View* PeerMemory::load(const Handle& key, View& view) noexcept {
@@ -50,11 +62,16 @@ void PeerMemory::set_state(std::uint64_t file, FileState state) {
 std::string PeerMemory::add_file(std::uint64_t file, const Fd& descriptor) {
   sweep();
   if (!keys_.is_live(file) || state_of(file) == FileState::mapped) return {};
-  set_state(file, FileState::unmappable);
+  const bool has_room = files_.size() < most_files;
+  if (has_room || files_.contains(file)) set_state(file, FileState::unmappable);
+  if (!has_room) return concat("this process maps at most ", most_files, " regions of one peer");
   if (!descriptor) return "its descriptor did not arrive: a side is at its limit on open files (ulimit -n)";
   Result<Mapping> mapping = attempt([&] { return Mapping::of_file(descriptor.get(), Mapping::Rights::read_write); });
   if (!mapping) return mapping.message();
-  if (mapping->size() <= most_populated) mapping->populate();
+  std::size_t mapped = mapping->size();
+  for (const auto& [id, known] : files_) mapped += known.mapping.size();
+  if (mapped > most_mapped) return "this process maps at most 16 TiB of one peer";
+  if (mapping->size() <= most_populated && has_all_pages(descriptor)) mapping->populate();
   files_[file] = {FileState::mapped, std::move(*mapping)};
   return {};
 }

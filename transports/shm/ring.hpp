@@ -50,6 +50,11 @@ class RingWriter {
   /// Starts to take the next slot from the reader, which keeps looking at it.
   void prefetch() noexcept { prefetch_to_write(&slot()); }
 
+  /// Whether the reader's place, as last seen, is one that no reader can be at.
+  [[nodiscard]] bool is_misread() const noexcept {
+    return next_ - slots_read_ > slot_count || data_written_ - data_read_ > data_size;
+  }
+
   /// True once there is room for any frame, and for enough more to be worth a writer's while.
   bool has_room() noexcept {
     find_slot();

@@ -210,9 +210,12 @@ class ShmLane final : public Lane, Poller {
   }
 
   void assist(const RingReader::Frame& frame) {
-    const auto outcome = frame.is_malformed ? std::nullopt : copier_.assist(frame.bytes);
-    if (!outcome) return lose(make_error(Errc::protocol_error, "it wrote a malformed frame to the ring"));
-    if (outcome->pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
+    static_assert(max_frame == 72 * kib);
+    if (frame.is_malformed) return lose(error_for("sent a frame above the limit of 72 KiB"));
+    if (has_peer_ended_) return;  // Nobody waits for it, and its process id may be another's by now.
+    const Copier::Outcome outcome = copier_.assist(frame.bytes);
+    if (outcome.offence != nullptr) return lose(error_for(outcome.offence));
+    if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));
     has_news_ = has_chores_ = true;  // The assist may have read the socket.
   }
 
@@ -232,6 +235,7 @@ class ShmLane final : public Lane, Poller {
       sink_->on_room();
       worked = true;
     }
+    if (wants_room_ && writer_.is_misread()) lose(error_for("claims a place in the ring that no reader can be at"));
     has_chores_ = has_news_ || has_peer_ended_ || !own_.empty() || !dropped_.empty() || awaits_peer();
     return worked;
   }
@@ -240,6 +244,10 @@ class ShmLane final : public Lane, Poller {
 
   bool read_news() {
     const Courier::News news = courier_.take_news();
+    if (news.offence != nullptr) {
+      lose(error_for(news.offence));
+      return true;
+    }
     for (const std::string& failure : news.failures) sink_->on_fallback("cannot map the peer's region: " + failure);
     if (!news.has_answers) return false;
     own_.splice(own_.begin(), unmapped_);

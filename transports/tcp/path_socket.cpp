@@ -13,6 +13,7 @@ namespace weft::detail::tcp {
 namespace {
 /// Far above what a peer that keeps to `path_depth` can cause.
 constexpr std::size_t most_queued = std::size_t{64} * path_depth;
+constexpr Offence answers_unread = "goes on asking, and has left more answers unread than the limit";
 }  // namespace
 
 PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
@@ -46,7 +47,7 @@ bool PathSocket::poll() {
     const Error cause{Errc::peer_lost, system_message(number)};
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
-  if (result == Receiver::Result::malformed) malformed();
+  if (result == Receiver::Result::malformed) end_for(receiver_.offence());
   if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
   owner_.on_progress();
   return true;
@@ -89,9 +90,10 @@ void PathSocket::fail_for_silence(Error failure) {
   fail(std::move(failure));
 }
 
-void PathSocket::malformed() { fail(make_error(Errc::protocol_error, "it sent a malformed record")); }
+void PathSocket::end_for(Offence offence) { fail(error_for(offence)); }
 
 void PathSocket::add(const Record& record) {
+  if (sender_.queued() > most_queued) return end_for(answers_unread);
   sender_.add(record);
   flush_soon();
 }
@@ -143,17 +145,19 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
 void PathSocket::serve(const Record& record, Bytes body) {
   const bool is_write = record.type == Record::Type::write;
   Handle key;
-  if (!take_front(body, key) || sender_.queued() > most_queued) return malformed();
+  static_cast<void>(take_front(body, key));  // The receiver has measured the body.
+  if (sender_.queued() > most_queued) return end_for(answers_unread);
   const KeyTable::Pin pin{keys_, key, is_write ? Access::write : Access::read};
   Refusal refusal = pin.refusal();
   PoolVector<iovec>& pieces = receiver_.landing_place();
   std::uint64_t total = 0;
   for (Extent extent{}; take_front(body, extent); total += extent.size) {
-    if (extent.size == 0 || extent.size > max_chunk) return malformed();
+    if (extent.size == 0 || extent.size > max_chunk)
+      return end_for("sent a list element that is empty, or larger than a chunk");
     if (refusal == Refusal::none && !fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
     if (refusal == Refusal::none) pieces.push_back({pin->data + extent.offset, extent.size});
   }
-  if (total != record.size) return malformed();
+  if (total != record.size) return end_for("sent a chunk whose elements do not add up to its size");
   if (is_write) return receiver_.land(key, refusal);
   if (refusal == Refusal::none) {
     sender_.add(key, pieces, record.size);
@@ -166,7 +170,7 @@ void PathSocket::serve(const Record& record, Bytes body) {
 
 void PathSocket::land_data(const Record& record) {
   if (chunks_.empty() || chunks_.front().direction != Direction::read || chunks_.front().range.bytes != record.size) {
-    return malformed();
+    return end_for("sent data that no read has asked for");
   }
   const Chunk& chunk = chunks_.front();
   if (!chunk.is_abandoned) {
@@ -184,10 +188,12 @@ void PathSocket::on_landed(const Record& record, Refusal refusal) {
 }
 
 void PathSocket::complete_oldest(Refusal refusal) {
-  if (chunks_.empty() || chunks_.front().lane_mark != 0) return malformed();
+  if (chunks_.empty() || chunks_.front().lane_mark != 0) return end_for("answered a chunk that was not sent");
+  if (refusal > Refusal::failed) return end_for("sent an unknown kind of refusal");
   Chunk& chunk = chunks_.front();
   const bool has_data = std::exchange(has_data_landed_, false);
-  if (refusal == Refusal::none && chunk.direction == Direction::read && !has_data) return malformed();
+  if (refusal == Refusal::none && chunk.direction == Direction::read && !has_data)
+    return end_for("answered a read without its data");
   chunks_.pop_front();
   chunk.refusal = refusal;
   owner_.on_chunk(chunk, refusal == Refusal::none ? ChunkStatus::done : ChunkStatus::refused);

@@ -5,6 +5,7 @@
 #include "transports/lane.hpp"
 #include "transports/tcp/receiver.hpp"
 #include "transports/tcp/sender.hpp"
+#include "transports/untrusted.hpp"
 
 namespace weft::detail::tcp {
 
@@ -66,7 +67,7 @@ class PathSocket final : Poller, Receiver::Handler {
   void serve(const Record& record, Bytes body);
   void land_data(const Record& record);
   void complete_oldest(Refusal refusal);
-  void malformed();
+  void end_for(Offence offence);
 
   Fd socket_;
   Watch watch_;

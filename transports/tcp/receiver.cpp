@@ -15,10 +15,17 @@ constexpr std::size_t read_ahead_of_bulk = 2 * kib;
 /// What one poll lands before the worker's other pollers get their turn.
 constexpr std::uint64_t receive_share = 2 * mib;
 
-/// The bytes between a record's head and its payload, or nothing if no such record exists.
-std::optional<std::size_t> body_size(const Record& record) {
-  if (record.is_numbered()) return record.size <= max_frame ? std::optional{record.size} : std::nullopt;
-  if (record.type > Record::Type::done || record.size > max_chunk || record.extents > max_iovecs) return std::nullopt;
+Offence check_head(const Record& record) noexcept {
+  static_assert(max_frame == 136 * kib && max_chunk == 64 * mib && max_iovecs == 1024);
+  if (record.is_numbered()) return record.size <= max_frame ? nullptr : "sent a frame above the limit of 136 KiB";
+  if (record.type > Record::Type::done) return "sent an unknown kind of record";
+  if (record.size > max_chunk) return "sent a chunk above the limit of 64 MiB";
+  return record.extents <= max_iovecs ? nullptr : "sent a chunk of a list above the limit of 1024 elements";
+}
+
+/// The bytes between a record's head and its payload.
+std::size_t body_size(const Record& record) noexcept {
+  if (record.is_numbered()) return record.size;
   const bool is_request = record.type == Record::Type::write || record.type == Record::Type::read;
   return is_request ? sizeof(Handle) + record.extents * sizeof(Extent) : 0;
 }
@@ -84,20 +91,23 @@ Receiver::Result Receiver::parse() {
     Bytes bytes{buffer_.data() + begin_, end_ - begin_};
     Record record;
     if (!take_front(bytes, record)) return Result::idle;
-    const std::optional<std::size_t> size = body_size(record);
-    if (!size) return Result::malformed;
-    if (bytes.size() < *size) {
-      missing_ = *size - bytes.size();
+    if (const Offence offence = check_head(record)) [[unlikely]] {
+      offence_ = offence;
+      return Result::malformed;
+    }
+    const std::size_t size = body_size(record);
+    if (bytes.size() < size) {
+      missing_ = size - bytes.size();
       return Result::idle;
     }
-    begin_ += sizeof record + *size;
+    begin_ += sizeof record + size;
     if (record.type == Record::Type::write || record.type == Record::Type::data) {
       landing_ = record;
       expects_bulk_ = record.size >= 16 * kib;
     } else if (record.type == Record::Type::frame) {
       expects_bulk_ = false;
     }
-    if (!handler_.on_record(record, bytes.first(*size))) return Result::worked;
+    if (!handler_.on_record(record, bytes.first(size))) return Result::worked;
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "transports/chunk.hpp"
 #include "transports/tcp/record.hpp"
+#include "transports/untrusted.hpp"
 
 namespace weft::detail::tcp {
 
@@ -26,6 +27,8 @@ class Receiver : Immovable {
 
   /// Reads once, or until it has had its share of a long payload. `errno` says why it failed.
   Result receive();
+  /// After `malformed`.
+  [[nodiscard]] Offence offence() const noexcept { return offence_; }
 
   /// Fill this with where the payload goes, and then call `land`.
   PoolVector<iovec>& landing_place() noexcept { return pieces_; }
@@ -47,6 +50,7 @@ class Receiver : Immovable {
   KeyTable& keys_;
   Handler& handler_;
   std::uint64_t bytes_received_ = 0;
+  Offence offence_ = nullptr;
 
   Block buffer_;
   std::size_t begin_ = 0;

@@ -112,6 +112,8 @@ ssize_t Sender::send_records() {
     const std::size_t count = std::min(record.pieces.size() - record.next, max_iovecs - gathered_.size());
     const std::span pieces = std::span{record.pieces}.subspan(record.next, count);
     gathered_.insert(gathered_.end(), pieces.begin(), pieces.end());
+    // One stand-in at a time: a peer that does not read could have every waiting answer replaced by one.
+    if (record.stand_in.size() != 0) break;
     if (pin || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0)) break;
   }
   const ssize_t sent = send_gathered();

@@ -29,6 +29,12 @@ class StreamLog {
   [[nodiscard]] std::uint64_t unsent() const noexcept { return written_ - sent_; }
   [[nodiscard]] bool is_acknowledged() const noexcept { return pages_.empty(); }
 
+  /// Whether more frames have to wait for the peer's acknowledgement.
+  [[nodiscard]] bool is_full() const noexcept { return pages_.size() >= most_pages; }
+  /// The lane's own records never wait. Only a peer that causes them without end gets it this far.
+  [[nodiscard]] bool is_overfull() const noexcept { return pages_.size() > most_pages + 8; }
+  [[nodiscard]] bool has_made(std::uint32_t count) const noexcept { return !is_before(next_number_, count); }
+
   void gather_unsent(PoolVector<iovec>& pieces) const {
     for (const Page& page : pages_) {
       const std::uint64_t skip = sent_ > page.start ? sent_ - page.start : 0;
@@ -53,6 +59,7 @@ class StreamLog {
 
  private:
   static constexpr std::size_t page_size = 256 * kib;
+  static constexpr std::size_t most_pages = 64 * mib / page_size;
   static_assert(sizeof(Record) + max_frame <= page_size);
 
   struct Page {

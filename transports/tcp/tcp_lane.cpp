@@ -46,7 +46,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   }
 
   std::byte* reserve(std::size_t size) override {
-    if (stream_.unsent() >= most_unsent) {
+    if (is_busy()) {
       wants_room_ = true;
       return nullptr;
     }
@@ -111,6 +111,8 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   // The stream.
 
+  [[nodiscard]] bool is_busy() const noexcept { return stream_.unsent() >= most_unsent || stream_.is_full(); }
+
   std::byte* append(Record::Type type, std::size_t size) {
     unacknowledged_bytes_ = 0;
     keep_watch();
@@ -131,19 +133,23 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   }
 
   void on_numbered(const Record& record, Bytes body) override {
-    stream_.acknowledge(record.acknowledged);
+    on_acknowledged(record.acknowledged);
     if (is_before(record.number, received_) || is_closing_) return;  // It came on another socket before.
-    if (record.number != received_++) return lose(make_error(Errc::protocol_error, "it skipped a record"));
+    if (record.number != received_++) return lose(error_for("skipped a record"));
     unacknowledged_bytes_ += sizeof record + body.size();
     if (record.type == Record::Type::frame) return static_cast<void>(sink_->on_frame(body));
     if (record.type == Record::Type::goodbye) return lose(make_error(Errc::closed, "it closed the connection"));
     SocketId id{};
-    if (!take_front(body, id)) return lose(make_error(Errc::protocol_error, "it sent a malformed record"));
+    if (!take_front(body, id) || id.index > PathRole::max_index) return lose(error_for("named no valid socket"));
+    if (stream_.is_overfull()) return lose(error_for("keeps closing sockets, and acknowledges nothing"));
     (record.type == Record::Type::socket_closed ? to_forget_ : forgotten_).push_back(id);
     on_failure();
   }
 
-  void on_acknowledged(std::uint32_t count) override { stream_.acknowledge(count); }
+  void on_acknowledged(std::uint32_t count) override {
+    if (!stream_.has_made(count)) return lose(error_for("acknowledged records that were never sent"));
+    stream_.acknowledge(count);
+  }
 
   Record pong() override {
     unacknowledged_bytes_ = 0;
@@ -163,7 +169,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     report_sent();
     // The message socket takes the stream back between two records.
     if (carrier_ != slots_[0].socket.get() && slots_[0].socket && stream_.unsent() == 0) carry_on(0);
-    if (wants_room_ && stream_.unsent() < most_unsent) {
+    if (wants_room_ && !is_busy()) {
       wants_room_ = false;
       sink_->on_room();
     }
@@ -227,8 +233,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     const std::vector<SocketId> to_forget = std::exchange(to_forget_, {});
     for (const SocketId& id : to_forget) {
       give_up(id, "the peer gave it up");
-      if (id.index <= PathRole::max_index)
-        first_good_epoch_[id.index] = std::max(first_good_epoch_[id.index], id.epoch + 1);
+      first_good_epoch_[id.index] = std::max(first_good_epoch_[id.index], id.epoch + 1);
     }
     for (const JoinedSocket& joined : arrivals) give_up(joined.join.socket, "the peer dialled it again");
 

@@ -8,6 +8,8 @@ namespace {
 constexpr std::uint64_t tells_per_receipt = 16;
 constexpr std::size_t longest_reason = 400;
 constexpr std::size_t most_doors = (max_record - sizeof(Tell) - longest_reason) / sizeof(Door);
+/// A full key table on eight rails.
+constexpr std::size_t most_doors_known = 8 * std::size_t{PublicTable::capacity};
 }  // namespace
 
 void Directory::ask(const Handle& handle) {
@@ -19,6 +21,10 @@ void Directory::ask(const Handle& handle) {
 Ref<const Descriptor> Directory::hear(Bytes body) {
   Tell head;
   if (!take_front(body, head) || head.doors > body.size() / sizeof(Door) || head.refusal > Refusal::failed) return {};
+  // A refusal repeats the handle that was asked about, whatever that was.
+  if (head.refusal == Refusal::none && (head.handle.slot >= PublicTable::capacity || head.access > Access::read_write ||
+                                        doors_known_ + head.doors > most_doors_known))
+    return {};
   auto* told = new Descriptor{head};
   Ref<const Descriptor> keeper{told};
   told->ways_in.resize(head.doors);
@@ -30,6 +36,8 @@ Ref<const Descriptor> Directory::hear(Bytes body) {
   if (head.refusal != Refusal::none) return keeper;
   Known& known = known_[head.handle.slot];
   const unsigned doubts = known.told && known.told->handle == head.handle ? known.doubts : 0;
+  if (known.told) doors_known_ -= known.told->doors;
+  doors_known_ += head.doors;
   known = {keeper, false, doubts};
   if (doubts >= 2) {
     told->ways_in.clear();
@@ -93,9 +101,11 @@ void Teller::describe(const KeyTable::Pin& pin, Tell& head, Openings& openings, 
   }
 }
 
-void Teller::on_heard(std::uint64_t count) {
+bool Teller::on_heard(std::uint64_t count) {
+  if (count > told_) return false;
   replaced_.erase(replaced_.begin(),
                   std::ranges::find_if(replaced_, [&](const Replaced& each) { return each.until > count; }));
+  return true;
 }
 
 Error Teller::flush_gpu(const Handle& handle) {

@@ -41,6 +41,7 @@ class Directory : Immovable {
   BySlot<Known> known_;
   PoolVector<Handle> asked_;
   std::uint64_t heard_ = 0;
+  std::size_t doors_known_ = 0;
 };
 
 /// Tells the peer of this side's keys.
@@ -51,7 +52,10 @@ class Teller : Immovable {
 
   /// It leaves with whatever is sent next.
   void tell(const Handle& handle);
-  void on_heard(std::uint64_t count);
+  /// False if that is more than it was told.
+  bool on_heard(std::uint64_t count);
+  /// Whether the peer has long stopped saying what it has heard, so that old openings pile up.
+  [[nodiscard]] bool is_ignored() const noexcept { return replaced_.size() > 4 * std::size_t{PublicTable::capacity}; }
   /// Makes what the peer wrote through `handle` visible to kernels.
   Error flush_gpu(const Handle& handle);
 

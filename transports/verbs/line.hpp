@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/lane.hpp"
+#include "transports/untrusted.hpp"
 #include "transports/verbs/queue_pair.hpp"
 
 namespace weft::detail::verbs {
@@ -11,6 +12,7 @@ class Descriptor;
 class LineSink {
  public:
   virtual void on_packet(Bytes packet) = 0;
+  virtual void on_offence(Offence offence) = 0;
   /// A line for packets has credits or room again, or has had sends acknowledged.
   virtual void on_send_progress() = 0;
   virtual void on_moved(Chunk& chunk, const Descriptor& target, ChunkStatus status) = 0;

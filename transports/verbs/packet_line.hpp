@@ -49,6 +49,8 @@ class PacketLine final : public Line {
   void on_credits(std::uint32_t immediate, bool was_packet) override {
     returned_ += immediate & credit_bits;
     owed_ += was_packet ? 1 : 0;
+    // It would be taking receives that were posted for other peers.
+    if (owed_ > window_) return sink_.on_offence("sent more packets than it has credits for");
     if ((immediate & starved_bit) != 0) widen();
     // Only this worker can widen the window, and it may be busy elsewhere when the peer's first burst comes.
     if (!std::exchange(is_in_use_, true)) {

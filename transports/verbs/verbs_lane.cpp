@@ -112,10 +112,13 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   void on_packet(Bytes packet) override {
     if (is_closing_ || loss_) return;
     const auto handle = [this](RecordType type, Bytes body) { return is_closing_ || loss_ || on_record(type, body); };
-    if (!receiver_.take(packet, handle) || sender_.waiting() > far_too_many_waiting)
-      return lose(make_error(Errc::protocol_error, "it sent a malformed record"));
+    if (!receiver_.take(packet, handle)) return on_offence("sent a malformed packet, or too many out of order");
+    if (sender_.waiting() > far_too_many_waiting || teller_.is_ignored())
+      return on_offence("goes on asking, and has left more answers unread than the limit");
     if (receiver_.has_gap()) keep_watch();
   }
+
+  void on_offence(Offence offence) override { lose(error_for(offence)); }
 
   bool on_record(RecordType type, Bytes body) {
     Handle handle;
@@ -136,9 +139,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
       case RecordType::tell:
         return on_tell(body);
       case RecordType::heard:
-        if (!take_front(body, count)) return false;
-        teller_.on_heard(count);
-        return true;
+        return take_front(body, count) && teller_.on_heard(count);
       case RecordType::flush_gpu:
         if (!take_front(body, handle)) return false;
         // No signal may follow data that kernels might not see.
