@@ -89,3 +89,7 @@ if(WEFT_VERBS AND WEFT_BUILD_APPS AND NOT WEFT_SANITIZE)
     add_dependencies(weft_verbs_suites weft_gpu_tests)
   endif()
 endif()
+
+if(WEFT_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  add_subdirectory(fuzz)
+endif()

@@ -77,6 +77,12 @@ install_compiler_packages() {
   install_packages "${missing[@]}"
 }
 
+# Sanitizer runtimes can fail to start where the kernel randomises addresses widely. Some containers forbid turning
+# that off.
+with_fixed_addresses() {
+  if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
+}
+
 install_clang_with_sanitizers() {
   local missing=()
   has_program "clang++-$llvm_version" || missing+=("clang-$llvm_version")

@@ -1,0 +1,31 @@
+# The libFuzzer targets, in Clang's tree for AddressSanitizer. tools/fuzz runs them for long, and ctest for a moment.
+
+# The tests of this tree share the library, where the hooks do nothing.
+set(coverage -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
+foreach(room engine transports actors)
+  target_compile_options(weft_${room} PRIVATE ${coverage})
+endforeach()
+
+add_library(weft_fuzz_entry OBJECT entry.cpp)
+target_include_directories(weft_fuzz_entry PUBLIC ..)
+target_link_libraries(weft_fuzz_entry PUBLIC weft_engine weft_internals)
+target_link_options(weft_fuzz_entry INTERFACE -fsanitize=fuzzer)
+add_custom_target(weft_fuzzers)
+
+# `runs` is for ctest, and takes a few seconds.
+function(weft_fuzzer name runs)
+  set(target weft_fuzz_${name})
+  add_executable(${target} ${name}.cpp)
+  target_link_libraries(${target} PRIVATE weft_fuzz_entry ${ARGN})
+  add_dependencies(weft_fuzzers ${target})
+  set(folder ${PROJECT_BINARY_DIR}/fuzz/${name}-test)
+  add_test(NAME fuzz.${name} COMMAND ${target} --seeds-under=${folder} -seed=1 -runs=${runs} -timeout=120
+                                     -artifact_prefix=${folder}/ ${folder}/seeds)
+  set_tests_properties(fuzz.${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+weft_fuzzer(frames 1000 weft::weft)
+target_sources(weft_fuzz_frames PRIVATE ../wire/mock_peer.cpp)
+weft_fuzzer(handshake 400 weft::weft)
+weft_fuzzer(key 10000)
+weft_fuzzer(settings 400 weft_transports)
