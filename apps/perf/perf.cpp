@@ -82,6 +82,7 @@ void run_client(const Place& place, const Plan& plan, const Output& output) {
   Report report{output};
   team.drive([&](std::size_t pair) { return team.link(pair).worker().connect(place.address(ports[pair])).get(); },
              report);
+  report.finish(plan);
 }
 
 /// The CPUs are dealt out in turn, the first to the server.

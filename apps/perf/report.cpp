@@ -124,6 +124,15 @@ void Report::result(const Plan& run, std::span<const Measurement> pairs, const F
   }
   const Speed speed{run, all.iterations, all.end - all.start};
   print(run, {all.iterations, percentile(std::move(all.samples), output_.percentile), speed, speed}, findings);
+  curve_.push_back({run.bytes(), run.ping_pong() ? speed.latency_us : speed.mib_per_s,
+                    findings.way.protocol + ", " + findings.way.route});
+}
+
+void Report::finish(const Plan& plan) const {
+  if (!plan.sweep || output_.format != Format::table) return;
+  std::cout << '\n'
+            << (plan.ping_pong() ? draw_curve("overall us", Scale::logarithmic, curve_)
+                                 : draw_curve("overall MiB/s", Scale::linear, curve_));
 }
 
 void Report::print(const Plan& run, const Figures& figures, const Findings& findings) {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "common/way.hpp"
+#include "perf/curve.hpp"
 #include "perf/flags.hpp"
 #include "perf/meter.hpp"
 
@@ -23,6 +24,8 @@ class Report {
   void progress(const Plan& run, const Meter& meter);
   /// The last line of a run, from the measurement of each pair.
   void result(const Plan& run, std::span<const Measurement> pairs, const Findings& findings);
+  /// After the last run: a sweep's curve, unless the output is for a program.
+  void finish(const Plan& plan) const;
 
  private:
   struct Figures;
@@ -31,6 +34,7 @@ class Report {
   void print_json(const Plan& run, const Figures& figures, const Findings& findings) const;
 
   Output output_;
+  std::vector<CurvePoint> curve_;
   bool has_heading_ = false;
   std::chrono::steady_clock::time_point last_line_;
   std::uint64_t iterations_at_last_line_ = 0;

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "apps/program.hpp"
+#include "perf/curve.hpp"
 
 namespace weft::test {
 namespace {
@@ -51,6 +52,29 @@ TEST(PerfOutput, NoIterationsGiveZeros) {
 TEST(PerfOutput, ASweepPutsTheSizeFirst) {
   EXPECT_THAT(printed_lines("-v --sweep -t tag_lat -s 4 -n 9"),
               ElementsAre(StartsWith("size,iterations,"), StartsWith("1,9,"), StartsWith("2,9,"), StartsWith("4,9,")));
+}
+
+TEST(PerfOutput, ASweepForPeopleEndsInItsCurve) {
+  EXPECT_THAT(printed_lines("--sweep -t tag_bw -s 128k -n 9"),
+              ::testing::IsSupersetOf({StartsWith("overall MiB/s"), StartsWith("     bytes   1 "),
+                                       StartsWith("             * eager, shm ring, from 1"),
+                                       StartsWith("             o rendezvous")}));
+}
+
+TEST(PerfOutput, TheCurvePutsEachPointAtItsValue) {
+  using apps::perf::Scale;
+  const std::vector<apps::perf::CurvePoint> points{{512, 1, "near"}, {1024, 10, "near"}, {2048, 100, "far"}};
+  const auto logarithmic = split(draw_curve("us", Scale::logarithmic, points));
+  EXPECT_EQ(logarithmic.at(1), "       100 |             o");
+  EXPECT_EQ(logarithmic.at(9), "      10.0 |       *");
+  EXPECT_EQ(logarithmic.at(17), "      1.00 | *");
+  EXPECT_EQ(logarithmic.at(19), "     bytes   512   1k    2k");
+  EXPECT_EQ(logarithmic.at(21), "             o far, from 2k");
+  EXPECT_THAT(split(draw_curve("us", Scale::linear, points)).at(15), StartsWith("           |      .*"));
+  for (const Scale scale : {Scale::linear, Scale::logarithmic}) {
+    const std::vector<apps::perf::CurvePoint> nothing{{1, 0, "none"}};
+    EXPECT_EQ(split(draw_curve("us", scale, nothing)).at(17), "         0 | *");
+  }
 }
 
 TEST(PerfOutput, JsonIsOneObjectThatDescribesTheRun) {
