@@ -7,7 +7,11 @@ constexpr const char* reason = "Weft was built without the CUDA Toolkit";
 }  // namespace
 
 const detail::GpuSupport* detail::find_gpu_support() { return nullptr; }
-detail::TransportSurvey detail::survey_gpus(const Config& /*config*/) { return {"cuda_ipc", false, {reason}}; }
+detail::TransportSurvey detail::survey_gpus(const Config& /*config*/) {
+  return {"cuda_ipc",
+          false,
+          {reason, "fix: install the CUDA Toolkit 12.8 or newer, and build again with WEFT_USE_CUDA on"}};
+}
 
 Future<void> after(const Worker& /*worker*/, CUstream_st* /*stream*/) {
   return Future<void>{Error{Errc::gpu_failure, reason}};

@@ -1,6 +1,8 @@
 // Plugs CUDA into the rooms below.
 #include "device/support.hpp"
 
+#include <cstdlib>
+
 #include "device/cuda/device.hpp"
 #include "device/cuda/gpu_direct.hpp"
 #include "device/cuda/pointers.hpp"
@@ -68,6 +70,14 @@ std::vector<std::string> list_gpus() {
   return lines;
 }
 
+std::string way_to_a_gpu() {
+  if (!cuda::why_no_driver().empty())
+    return "fix: install NVIDIA's driver for CUDA 12 or newer. A container needs `--gpus all`";
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES"))  // NOLINT(concurrency-mt-unsafe): Weft sets none.
+    return concat("fix: unset CUDA_VISIBLE_DEVICES, which is \"", visible, "\", and see that `nvidia-smi` lists a GPU");
+  return "fix: see that `nvidia-smi` lists a GPU, and that this user may open /dev/nvidia*";
+}
+
 }  // namespace
 
 const GpuSupport* find_gpu_support() {
@@ -77,9 +87,16 @@ const GpuSupport* find_gpu_support() {
 }
 
 TransportSurvey survey_gpus(const Config& config) {
-  if (!config.transports.cuda_ipc) return {"cuda_ipc", false, {"left out by WEFT_TRANSPORTS, so GPU memory is staged"}};
-  const Result<std::vector<std::string>> gpus = attempt(list_gpus);
-  return {"cuda_ipc", bool{gpus}, gpus ? *gpus : std::vector{gpus.message()}};
+  if (!config.transports.cuda_ipc) {
+    return {"cuda_ipc",
+            false,
+            {"left out by WEFT_TRANSPORTS, so GPU memory is staged",
+             "fix: add cuda_ipc to WEFT_TRANSPORTS, or unset that"}};
+  }
+  Result<std::vector<std::string>> gpus = attempt(list_gpus);
+  if (!gpus) return {"cuda_ipc", false, {gpus.message(), way_to_a_gpu()}};
+  gpus->emplace_back("a peer on this host maps this side's GPU memory. For other peers it goes by verbs, or is staged");
+  return {"cuda_ipc", true, std::move(*gpus)};
 }
 
 }  // namespace weft::detail

@@ -29,6 +29,31 @@ TEST(Info, SaysWhyCudaIsNotUsable) {
               ::testing::ContainsRegex("\ncuda_ipc: not usable\n  [^\n]+\n"));
 }
 
+TEST(Info, GivesAReasonAndAFixForEachTransportThatIsNotUsable) {
+  for (const Variables& variables :
+       {Variables{"CUDA_VISIBLE_DEVICES=-1"}, Variables{"WEFT_TRANSPORTS=tcp"}, Variables{"WEFT_TRANSPORTS=shm"}}) {
+    const std::string text = printed("info", variables);
+    for (const std::string name : {"shm", "tcp", "verbs", "cuda_ipc"}) {
+      EXPECT_THAT(text, ::testing::ContainsRegex('\n' + name + ": (usable\n  [^\n]|not usable\n(  [^\n]+\n)+  fix: )"));
+    }
+  }
+  EXPECT_THAT(printed("info", {"WEFT_TRANSPORTS=tcp"}), HasSubstr("fix: add shm to WEFT_TRANSPORTS"));
+}
+
+TEST(Info, TriesTheSocketOfSharedMemory) {
+  ScratchFolder folder;
+  const std::string too_long = std::string(100, 'x');
+  folder.write(too_long + "/file", "");
+  EXPECT_THAT(printed("info", {"WEFT_SHM_DIRECTORY=" + folder.path() + '/' + too_long}),
+              AllOf(HasSubstr("shm: not usable"), HasSubstr("fix: set WEFT_SHM_DIRECTORY")));
+}
+
+TEST(Info, ListsTheInterfacesEvenIfASettingNamesAWrongOne) {
+  const Finished run = weft_command("info", {"WEFT_NET_DEVICES=missing0"});
+  EXPECT_TRUE(refused(run, "missing0"));
+  EXPECT_THAT(run.out, HasSubstr("lo 127.0.0.1"));
+}
+
 TEST(Info, ListsEverySettingWithItsValueAndSource) {
   const std::string listing = printed("info --settings", {"WEFT_PATHS=3"});
   EXPECT_THAT(listing, HasSubstr("# From: environment\nWEFT_PATHS=3\n"));
@@ -43,6 +68,9 @@ TEST(Info, ExplainsAPeerWithoutUsingUpItsRun) {
     EXPECT_THAT(printed("info 127.0.0.2:" + server.port, {"WEFT_TRANSPORTS=" + lane}),
                 AllOf(HasSubstr(lane), HasSubstr("eager"), HasSubstr("rendezvous")));
   }
+  // The paths that come up after the handshake are in the table too.
+  EXPECT_THAT(printed("info 127.0.0.2:" + server.port, {"WEFT_TRANSPORTS=tcp", "WEFT_PATHS=3"}),
+              HasSubstr("tcp 3 paths"));
   EXPECT_THAT(printed("perf 127.0.0.2 -t tag_lat -n 5 -E sleep -p " + server.port), HasSubstr("eager"));
   EXPECT_EQ(server.finish().status, 0);
 }

@@ -11,7 +11,7 @@ namespace weft::detail {
 struct TransportSurvey {
   std::string name;
   bool is_usable;
-  std::vector<std::string> details;
+  std::vector<std::string> details;  ///< A line that starts with "fix: " says what to do about the one before.
 };
 
 /// All but cuda_ipc, which the device layer knows about.

@@ -177,6 +177,8 @@ bool Cards::may_apply_atomics(const Card& card) noexcept {
   return card.has_atomics() && (applier_.compare_exchange_strong(first, &card) || first == &card);
 }
 
+bool is_built_in() noexcept { return true; }
+
 std::shared_ptr<Cards> find_cards() { return DeviceList{}.all().empty() ? nullptr : std::make_shared<Cards>(); }
 
 std::string why_no_cards() {

@@ -14,6 +14,8 @@ namespace weft::detail::verbs {
 /// what to do.
 std::shared_ptr<Cards> find_cards();
 std::string why_no_cards();
+/// False in a build without libibverbs.
+bool is_built_in() noexcept;
 /// Every port, usable or not.
 std::vector<PortDescription> list_ports(Cards& cards, const Config& config);
 

@@ -3,6 +3,8 @@
 
 namespace weft::detail::verbs {
 
+bool is_built_in() noexcept { return false; }
+
 std::shared_ptr<Cards> find_cards() { return nullptr; }
 
 std::string why_no_cards() { return "Weft was built without libibverbs. Install libibverbs-dev, and build it again."; }
