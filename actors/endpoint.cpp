@@ -93,7 +93,7 @@ std::string Endpoint::explain() const {
 
 Metrics Endpoint::metrics() const {
   Metrics metrics;
-  if (peer_) peer_->worker.call([&] { peer_->add_to(metrics); });
+  if (peer_) peer_->worker.call([&] { metrics = peer_->metrics(); });
   return metrics;
 }
 

@@ -53,6 +53,7 @@ weft_suite(transports weft_transports weft_internals GTest::gtest_main)
 weft_suite(actors weft_test_support weft_internals GTest::gtest_main)
 weft_suite(handshake weft_test_support weft_internals GTest::gtest_main)
 weft_suite(wire weft_test_support weft_internals GTest::gtest_main)
+weft_suite(observe weft_test_support GTest::gtest_main)
 # Has its own main, since the binary also plays the peer.
 weft_suite(processes weft_test_support)
 # Replaces malloc, which no other suite should run on.

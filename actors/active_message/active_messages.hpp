@@ -48,19 +48,23 @@ class ActiveMessages : Immovable {
 
    private:
     void serve();
-    void on_landed(Arrival& arrival, Protocol protocol) override;
-    void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched) override;
+    void on_landed(Arrival& arrival, Protocol protocol, TallyRow& row) override;
+    void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched, TallyRow& row) override;
     [[nodiscard]] bool has_pooled_buffer() const noexcept override { return true; }
-    void drop(Arrival& arrival, const Error& cause);
+    void drop(Arrival& arrival, const Error& cause, TallyRow& row);
 
     ActiveMessages& owner_;
     bool is_landing_ = false;
     Block payload_;
+    Stopwatch watch_;  // Of the landing.
     Deferred soon_{Callback::to<&Line::serve>(this)};
   };
 
-  template <class Function>
-  void guarded(std::uint64_t id, Function function);
+  /// Runs the handler for a message that is here whole.
+  void run(Peer& source, std::uint64_t id, Bytes header, Bytes payload);
+  void run_tallied(Peer& source, std::uint64_t id, Bytes header, Bytes payload);
+  /// From inside a `catch`.
+  [[gnu::cold]] void log_throw(std::uint64_t id) const;
 
   WorkerCore& worker_;
   std::vector<std::shared_ptr<const Handler>> handlers_;

@@ -1,7 +1,7 @@
 // An atomic that cannot finish inside its call.
 #include "actors/atomic/atomic.hpp"
 
-#include "actors/peer/peer_operation.hpp"
+#include "actors/peer/tallied_operation.hpp"
 #include "actors/transfer/arguments.hpp"
 
 namespace weft::detail {
@@ -9,29 +9,34 @@ namespace {
 
 constexpr const char* atomic_verb = "atomic on";
 
-class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, Request, LaneAtomic {
+class RemoteAtomic final : public TalliedOperation<std::uint64_t>, Ledger::Entry, Request, LaneAtomic {
  public:
   RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t at, const AtomicRequest& what)
-      : PeerOperation(peer, atomic_verb), LaneAtomic(region.handle, at, what), is_grant_(region.is_grant) {}
+      : TalliedOperation(peer, atomic_verb, OperationKind::atomic),
+        LaneAtomic(region.handle, at, what),
+        is_grant_(region.is_grant) {}
 
  private:
   void start() override {
+    begin_tally(sizeof(std::uint64_t));
     if (is_turned_away()) return;
-    if (std::uint64_t before = 0; peer_.try_atomic_now(key, offset, request, before)) {
-      peer_.immediate_atomics.count(sizeof before);
-      return finish(before);
-    }
+    row_ = &peer_.tallies.usual(kind());
+    if (std::uint64_t before = 0; peer_.try_atomic_now(key, offset, request, before)) return finish_applied(before);
     add_ref();  // It stays in the ledger until it is answered, even if its future has completed.
     peer_.ledger.add(*this, false);
     is_with_lane_ = peer_.ledger.served_atomics == 0 && peer_.message_lane().post_atomic(*this);
     if (!is_with_lane_) ask_worker();
   }
 
+  void finish_applied(std::uint64_t before) {
+    row_->bytes += sizeof before;
+    finish_tallied(before);
+  }
+
   void on_outcome(Outcome outcome, std::uint64_t before) override {
     is_with_lane_ = false;
     if (outcome == Outcome::applied) {
-      peer_.immediate_atomics.count(sizeof before);
-      if (!ready()) finish(before);
+      if (!ready()) finish_applied(before);
       return leave({});
     }
     if (peer_.has_ended()) return on_end(peer_.why_not_open());
@@ -40,6 +45,7 @@ class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, R
   }
 
   void ask_worker() {
+    row_ = &peer_.tallies.of(kind(), Protocol::atomic, peer_.tallies.frame_route());
     id_ = peer_.requests.add(*this);
     ++peer_.ledger.served_atomics;
     peer_.outbox.send(Atomic{.operation = request.kind,
@@ -57,8 +63,7 @@ class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, R
 
   void on_answer(const Answer& answer) override {
     if (answer.refusal != Refusal::none) return leave(why_refused(answer.refusal, is_grant_));
-    peer_.tallies.of(Protocol::atomic, peer_.frame_route).count(sizeof answer.value);
-    if (!ready()) finish(answer.value);
+    if (!ready()) finish_applied(answer.value);
     leave({});
   }
 
@@ -82,19 +87,35 @@ class RemoteAtomic final : public PeerOperation<std::uint64_t>, Ledger::Entry, R
   bool is_grant_;
 };
 
+/// The fast path: on the worker's own thread, an atomic on mapped memory happens inside the call.
+[[gnu::always_inline]] inline Future<std::uint64_t> atomic_in_call(Peer& peer, const RemoteState& region,
+                                                                   std::uint64_t offset, const AtomicRequest& request,
+                                                                   Stopwatch watch) {
+  std::uint64_t before = 0;
+  if (!peer.try_atomic_now(region.handle, offset, request, before))
+    return launch<RemoteAtomic>(peer.executor, peer, region, offset, request);
+  peer.tallies.usual(OperationKind::atomic).succeed_in_call(watch, sizeof before);
+  return Future<std::uint64_t>{std::in_place, before};
+}
+
+[[gnu::noinline]] Future<std::uint64_t> atomic_timed(Peer& peer, const RemoteState& region, std::uint64_t offset,
+                                                     const AtomicRequest& request) {
+  return atomic_in_call(peer, region, offset, request, peer.tallies.usual(OperationKind::atomic).begin_in_call());
+}
+
 }  // namespace
 
 Future<std::uint64_t> atomic(Peer& peer, const RemoteSlice& word, const AtomicRequest& request) {
   const RemoteState* region = resolve_word(word, peer.context, Access::read_write);
   if (region == nullptr) {
-    return Future<std::uint64_t>{
-        blame(concat(atomic_verb, " ", peer.name), "the word", why_no_word(word, peer.context, Access::read_write))};
+    return Future<std::uint64_t>{peer.tallies.refuse(
+        peer.executor, OperationKind::atomic,
+        blame(concat(atomic_verb, " ", peer.name), "the word", why_no_word(word, peer.context, Access::read_write)))};
   }
   if (const Executor::Entry entry{peer.executor}; entry && peer.is_open()) {
-    if (std::uint64_t before = 0; peer.try_atomic_now(region->handle, word.offset(), request, before)) {
-      peer.immediate_atomics.count(sizeof before);
-      return Future<std::uint64_t>{std::in_place, before};
-    }
+    if (peer.tallies.usual(OperationKind::atomic).is_due()) [[unlikely]]
+      return atomic_timed(peer, *region, word.offset(), request);
+    return atomic_in_call(peer, *region, word.offset(), request, {});
   }
   return launch<RemoteAtomic>(peer.executor, peer, *region, word.offset(), request);
 }

@@ -1,19 +1,21 @@
 // Flush and close.
 #include "actors/peer/barriers.hpp"
 
-#include "actors/peer/peer_operation.hpp"
+#include "actors/peer/tallied_operation.hpp"
 
 namespace weft::detail {
 namespace {
 
 /// Waits for two things side by side: the earlier one-sided operations, and the peer's word on the earlier messages.
 /// With neither outstanding it needs nothing from the peer.
-class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Entry, Request {
+class Flushing final : public TalliedOperation<void>, Ledger::Entry, Messenger::Entry, Request {
  public:
-  explicit Flushing(Peer& peer) noexcept : PeerOperation(peer, "flush to") {}
+  explicit Flushing(Peer& peer) noexcept : TalliedOperation(peer, "flush to", OperationKind::flush) {}
 
  private:
   void start() override {
+    begin_tally(0);
+    row_ = &peer_.tallies.of(kind());
     if (is_turned_away()) return;
     peer_.await_kernel_posts();
     Messenger& messenger = peer_.messenger;
@@ -54,7 +56,7 @@ class Flushing final : public PeerOperation<void>, Ledger::Entry, Messenger::Ent
   void conclude() {
     const Error unseen = peer_.ledger.failures.take();
     leave();
-    if (!unseen) return finish();
+    if (!unseen) return finish_tallied();
     finish_with(
         error(code_of(unseen), "an earlier operation, whose future was dropped, has failed: ", unseen.message()));
   }

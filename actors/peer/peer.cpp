@@ -13,22 +13,18 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       worker(owner),
       config(owner.config),
       name(std::move(connection.name)),
-      frame_route(connection.lanes.front()->capabilities().frame_route),
       no_gpu_lane(std::move(connection.no_gpu_lane)),
       may_copy_now_(config.packing != PackingChoice::always),
       message_lane_(connection.lanes.front().get()),
       loop(owner.loop()),
-      immediate_atomics(tallies.of(Protocol::atomic, message_lane_->capabilities().immediate_route)),
+      tallies(owner.tracer.get(), name, ++owner.endpoints_opened),
       outbox(loop, *message_lane_, {&messenger, &server, &packer}, Callback::to<&Peer::on_idle>(this),
              Callback::to<&Peer::on_replies_unread>(this)),
-      messenger(outbox, tallies.of(Protocol::eager, frame_route), connection.message_credit, connection.byte_credit,
-                Callback::to<&Peer::on_idle>(this)),
+      messenger(outbox, connection.message_credit, connection.byte_credit, Callback::to<&Peer::on_idle>(this)),
       inbox(*this),
       ledger(loop, Callback::to<&Peer::on_idle>(this)),
       packer(*this, message_lane_->capabilities().packed_frame),
       server(outbox, domain.keys, message_lane_->capabilities().max_frame),
-      immediate_puts_(tallies.of(Protocol::put, message_lane_->capabilities().immediate_route)),
-      immediate_reads_(tallies.of(Protocol::read, message_lane_->capabilities().immediate_route)),
       may_use_gpus_(connection.may_use_gpus) {
   if (may_use_gpus_) connection.lanes.push_back(make_stager(*this));
   for (auto& lane : connection.lanes) lanes_.push_back(std::make_unique<Attachment>(*this, std::move(lane)));
@@ -36,6 +32,9 @@ Peer::Peer(WorkerCore& owner, Connection connection)
   for (const std::string& reason : connection.fallbacks) note_fallback(reason);
   for (const auto& attachment : lanes_) attachment->lane->start(*attachment);
   log(config, LogLevel::info, "connected to ", name, " over ", message_lane_->capabilities().name);
+  log(config, LogLevel::debug, name, " is endpoint ", tallies.id(), ". Messages below ",
+      selection.eager_below(MemoryKind::heap), " bytes go eagerly, on a credit of ", connection.message_credit,
+      " messages and ", size_text(connection.byte_credit));
 }
 
 Peer::~Peer() = default;
@@ -62,13 +61,14 @@ void Peer::select() {
   lanes.reserve(lanes_.size());
   for (const auto& attachment : lanes_) lanes.push_back(&attachment->lane->capabilities());
   selection = Selection{lanes, config};
+  tallies.name_routes(*lanes.front());
 }
 
 void Peer::note_fallback(const std::string& reason) {
   ++tallies.fallbacks;
   if (std::ranges::find(fallbacks_, reason) != fallbacks_.end() || fallbacks_.size() == 16) return;
   fallbacks_.push_back(reason);
-  log(config, LogLevel::info, name, ": ", reason);
+  log_trouble(config, name, ": ", reason);
 }
 
 Error Peer::forbidden_fallback() const {
@@ -78,14 +78,14 @@ Error Peer::forbidden_fallback() const {
 
 void Peer::Attachment::on_path_lost(const std::string& reason) {
   ++peer_.tallies.paths_lost;
-  log(peer_.config, LogLevel::info, "lost a path to ", peer_.name, ", and goes on without it: ", reason);
+  log_trouble(peer_.config, "lost a path to ", peer_.name, ", and goes on without it: ", reason);
 }
 
 void Peer::Attachment::on_lost(const Error& cause) {
   const bool is_on_purpose = code_of(cause) == Errc::closed;
   const Error named =
       make_error(code_of(cause), is_on_purpose ? "the peer is gone: " : "the peer was lost: ", cause.message());
-  if (!peer_.has_ended()) log(peer_.config, LogLevel::info, peer_.name, ": ", named.message());
+  if (!peer_.has_ended() && !is_on_purpose) log_trouble(peer_.config, peer_.name, ": ", named.message());
   if (!is_on_purpose && !peer_.has_ended()) peer_.is_ending_by_choice_ = false;
   peer_.end(named, is_on_purpose ? Error{} : named);
 }
@@ -135,6 +135,7 @@ void Peer::begin_closing() {
 }
 
 void Peer::on_close_timeout() {
+  log_trouble(config, name, ": the close took longer than WEFT_CLOSE_TIMEOUT, so the connection is cut");
   cut(make_error(
       Errc::timed_out,
       "operations were still in flight, or the peer silent, after WEFT_CLOSE_TIMEOUT. The connection was cut."));
@@ -151,6 +152,8 @@ void Peer::end(const Error& cause, const Error& verdict) {
   phase_ = Phase::ended;
   cause_ = cause;
   verdict_ = verdict;
+  if (verdict) ++worker.endpoints_lost;
+  if (code_of(cause) == Errc::closed) log(config, LogLevel::info, name, ": ", cause.message());
   close_timer_.cancel();
   outbox.close();
   for (const auto& attachment : lanes_) attachment->striper.close();

@@ -43,7 +43,6 @@ class Peer : public Link<Peer>, Immovable {
   WorkerCore& worker;
   const Config& config;
   const std::string name;
-  const std::string frame_route;
   const std::string no_gpu_lane;  ///< Why, or empty if there is one.
 
   // The rest is the worker's.
@@ -65,9 +64,7 @@ class Peer : public Link<Peer>, Immovable {
   [[nodiscard]] Error forbidden_fallback() const;
 
   bool try_copy_now(Direction direction, const Handle& key, const Segment& segment) {
-    if (!may_copy_now_ || !message_lane_->copy_now(direction, key, segment)) return false;
-    (direction == Direction::write ? immediate_puts_ : immediate_reads_).count(segment.size);
-    return true;
+    return may_copy_now_ && message_lane_->copy_now(direction, key, segment);
   }
   bool try_atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
     return ledger.served_atomics == 0 && message_lane_->atomic_now(key, offset, request, before);
@@ -96,7 +93,9 @@ class Peer : public Link<Peer>, Immovable {
   void review_soon() noexcept { loop.defer(review_); }
 
   [[nodiscard]] std::string explain() const;
-  void add_to(Metrics& metrics) const;
+  /// Adds what outlasts the connection: all but its name and its paths.
+  void add_totals_to(Metrics& metrics) const;
+  [[nodiscard]] Metrics metrics() const;
 
  private:
   enum class Phase : std::uint8_t { open, closing, ended, gone };
@@ -110,7 +109,6 @@ class Peer : public Link<Peer>, Immovable {
  public:
   EventLoop& loop;
   Tallies tallies;
-  Tally& immediate_atomics;
   Outbox outbox;
   Messenger messenger;
   Inbox inbox;
@@ -135,8 +133,6 @@ class Peer : public Link<Peer>, Immovable {
   void review();
   void add_paths_to(Metrics& metrics) const;
 
-  Tally& immediate_puts_;
-  Tally& immediate_reads_;
   std::vector<std::unique_ptr<Attachment>> lanes_;
   std::vector<std::string> fallbacks_;
   std::vector<PathMetrics> last_paths_;

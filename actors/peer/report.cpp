@@ -46,11 +46,19 @@ void Peer::add_paths_to(Metrics& metrics) const {
   }
 }
 
-void Peer::add_to(Metrics& metrics) const {
+void Peer::add_totals_to(Metrics& metrics) const {
   tallies.add_to(metrics);
   if (message_lane_ != nullptr) add_rdma(metrics.rdma, message_lane_->rdma_metrics());
+}
+
+Metrics Peer::metrics() const {
+  Metrics metrics;
+  metrics.peer = name;
+  metrics.endpoint_id = tallies.id();
+  add_totals_to(metrics);
   add_paths_to(metrics);
   metrics.paths.insert(metrics.paths.end(), last_paths_.begin(), last_paths_.end());
+  return metrics;
 }
 
 }  // namespace weft::detail

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "actors/peer/outbox.hpp"
-#include "actors/peer/tallies.hpp"
 #include "engine/copy.hpp"
 
 namespace weft::detail {
@@ -32,10 +31,8 @@ class Messenger final : public Outbox::Source, Immovable {
     std::uint64_t mark_ = 0;
   };
 
-  Messenger(Outbox& outbox, Tally& eager, std::uint64_t message_credit, std::uint64_t byte_credit,
-            Callback on_idle) noexcept
+  Messenger(Outbox& outbox, std::uint64_t message_credit, std::uint64_t byte_credit, Callback on_idle) noexcept
       : outbox_(outbox),
-        eager_(eager),
         message_credit_(message_credit),
         byte_credit_(byte_credit),
         all_messages_(message_credit),
@@ -65,11 +62,7 @@ class Messenger final : public Outbox::Source, Immovable {
   bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload, std::uint64_t& mark) {
     const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
     if (!try_send(frame, header, payload, mark)) return false;
-    if (space == Space::note) {
-      ++notes_sent;
-    } else {
-      eager_.count(payload.size());
-    }
+    if (space == Space::note) ++notes_sent;
     return true;
   }
   [[nodiscard]] bool has_message_credit() const noexcept { return message_credit_ != 0; }
@@ -106,7 +99,6 @@ class Messenger final : public Outbox::Source, Immovable {
   bool pump() override;
 
   Outbox& outbox_;
-  Tally& eager_;
   std::uint64_t message_credit_;
   std::uint64_t byte_credit_;
   List<Entry> queue_;

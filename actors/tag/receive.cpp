@@ -76,17 +76,39 @@ class Landing : public Matching<T>, RendezvousReceive::Owner {
       : Matching<T>(worker, worker.tags, tag, mask, source), buffer_(buffer) {}
 
   /// The payload is in the buffer, as far as it fits.
-  virtual void complete(Peer& source, std::uint64_t tag, std::uint64_t size) = 0;
+  virtual void complete(Peer& source, std::uint64_t tag, std::uint64_t size, TallyRow& row) = 0;
+
+  [[gnu::always_inline]] void start() override {
+    begin_tally();
+    Matching<T>::start();
+  }
+  void begin_tally() { watch_ = this->worker_.tallies.begin(OperationKind::receive, 0); }
+
+  void finish_with(Error cause) noexcept override {
+    if (!this->is_rejected()) {
+      Peer* source = blamed_ != nullptr ? blamed_ : this->selector.source;
+      (source != nullptr ? source->tallies : this->worker_.tallies)
+          .fail(OperationKind::receive, failed_in_, watch_, cause);
+    }
+    Matching<T>::finish_with(std::move(cause));
+  }
 
   [[gnu::noinline]] void land(Arrival& arrival) {
-    if (arrival.failure) return on_not_landed(arrival, Error{arrival.failure}, true);
+    if (arrival.failure)
+      return on_not_landed(arrival, Error{arrival.failure}, true, arrival.peer.tallies.of(OperationKind::receive));
     if (arrival.has_payload && (buffer_.gpu() == nullptr || arrival.size == 0)) {
-      copy_bytes(buffer_.data, arrival.payload().data(), std::min<std::uint64_t>(buffer_.size, arrival.size));
-      return on_landed(arrival, Protocol::eager);
+      const std::uint64_t size = std::min<std::uint64_t>(buffer_.size, arrival.size);
+      copy_bytes(buffer_.data, arrival.payload().data(), size);
+      TallyRow& row = arrival.peer.tallies.usual(OperationKind::receive);
+      row.bytes += size;
+      return on_landed(arrival, Protocol::eager, row);
     }
     arrival_ = &arrival;
     matched_at_ = this->matcher_.matches();
-    RendezvousReceive::start(arrival, buffer_, *this);
+    // A receive's size is not known when its watch would start, but large messages tend to come in runs.
+    if (arrival.size >= Tallies::always_timed_from)
+      this->worker_.tallies.sampler_of(OperationKind::receive).pick_next();
+    RendezvousReceive::start(arrival, buffer_, *this, OperationKind::receive);
   }
 
   void stop(Errc reason) override {
@@ -103,19 +125,22 @@ class Landing : public Matching<T>, RendezvousReceive::Owner {
 
   HeldBytes buffer_;
   Arrival* arrival_ = nullptr;
+  Stopwatch watch_;
+  Peer* blamed_ = nullptr;  ///< The sender, if its message is why this fails.
+  TallyRow* failed_in_ = nullptr;
   bool is_claimed_ = false;
 
  private:
-  void on_landed(Arrival& arrival, Protocol protocol) override {
+  void on_landed(Arrival& arrival, Protocol protocol, TallyRow& row) override {
     arrival_ = nullptr;
     Peer& source = arrival.peer;
     const std::uint64_t tag = arrival.tag;
     const std::uint64_t size = arrival.size;
     source.inbox.release(arrival, Receipt::Fate::received, protocol);
-    complete(source, tag, size);
+    complete(source, tag, size, row);
   }
 
-  void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched) override {
+  void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched, TallyRow& row) override {
     arrival_ = nullptr;
     Peer& source = arrival.peer;
     // If its sender took the message back before a byte moved, and no other receive has been served since, then
@@ -129,6 +154,8 @@ class Landing : public Matching<T>, RendezvousReceive::Owner {
     }
     if (may_wait_on) return this->wait();
     ++source.tallies.errors;
+    blamed_ = &source;
+    failed_in_ = &row;
     give_up(cause);
   }
 
@@ -150,8 +177,10 @@ class Receive final : public Landing<Message> {
   }
 
   [[gnu::always_inline]] void start() override {
-    if (is_claimed_) [[unlikely]]
+    if (is_claimed_) [[unlikely]] {
+      begin_tally();
       return land(*std::exchange(arrival_, nullptr));
+    }
     Landing::start();
   }
 
@@ -162,8 +191,11 @@ class Receive final : public Landing<Message> {
   }
 
   void deliver(Peer& source, std::uint64_t tag, Bytes payload) override {
-    copy_payload(buffer_.data, payload.data(), std::min(payload.size(), buffer_.size));
-    complete(source, tag, payload.size());
+    const std::size_t size = std::min(payload.size(), buffer_.size);
+    TallyRow& row = source.tallies.usual(OperationKind::receive);
+    row.bytes += size;
+    copy_payload(buffer_.data, payload.data(), size);
+    complete(source, tag, payload.size(), row);
   }
 
   bool take(Arrival& arrival) override {
@@ -171,14 +203,17 @@ class Receive final : public Landing<Message> {
     return true;
   }
 
-  void complete(Peer& source, std::uint64_t tag, std::uint64_t size) override {
+  void complete(Peer& source, std::uint64_t tag, std::uint64_t size, TallyRow& row) override {
     if (size > buffer_.size) [[unlikely]]
-      return truncated(source, size);
+      return truncated(source, size, row);
+    row.succeed(watch_, size);
     buffer_.release();
     finish({handle_of(source), Tag{tag}, size});
   }
 
-  [[gnu::cold, gnu::noinline]] void truncated(Peer& source, std::uint64_t size) {
+  [[gnu::cold, gnu::noinline]] void truncated(Peer& source, std::uint64_t size, TallyRow& row) {
+    blamed_ = &source;
+    failed_in_ = &row;
     ++source.tallies.errors;
     const std::string message =
         concat(describe(), ": the message from ", source.name, " has ", size, " bytes, but the buffer only ",
@@ -205,6 +240,7 @@ class AllocatingReceive final : public Landing<OwnedMessage> {
     Result<Block> block = worker_.allocate_for(arrival);
     if (!block) {
       const Error cause = error(code_of(block.failure()), block.message(), " It stays for the next receive.");
+      blamed_ = &arrival.peer;
       source_ = {};
       finish_with({code_of(cause), cause.message(), arrival.size});
       return false;
@@ -215,7 +251,8 @@ class AllocatingReceive final : public Landing<OwnedMessage> {
     return true;
   }
 
-  void complete(Peer& source, std::uint64_t tag, std::uint64_t size) override {
+  void complete(Peer& source, std::uint64_t tag, std::uint64_t size, TallyRow& row) override {
+    row.succeed(watch_, size);
     auto* storage = new Storage;
     storage->block = std::move(block_);
     finish({{handle_of(source), Tag{tag}, size}, storage->block.bytes(), Ref<Counted>{storage}});
@@ -244,6 +281,8 @@ class NoteWait final : public Matching<Note> {
 
  private:
   bool take(Arrival& arrival) override {
+    TallyRow& row = arrival.peer.tallies.usual(OperationKind::note);
+    row.succeed_in_call(row.is_due() ? row.begin_in_call() : Stopwatch{}, arrival.header_size);
     Note note;
     note.source = arrival.peer.handle();
     put_bytes(Internals::resize(note, arrival.header_size), arrival.header());
@@ -276,15 +315,20 @@ bool is_foreign(const WorkerCore& worker, const Endpoint& source) noexcept {
   return source && &Internals::peer(source)->worker != &worker;
 }
 
-template <class T>
-[[gnu::cold]] Future<T> foreign_source() {
-  return Future<T>{make_error(Errc::invalid_argument, "receive: the source is an endpoint of another worker")};
+[[gnu::cold]] Error foreign_source() {
+  return make_error(Errc::invalid_argument, "receive: the source is an endpoint of another worker");
 }
 
 template <class Kind>
 Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& match) {
-  if (is_foreign(worker, match.source)) return foreign_source<typename Kind::Value>();
+  if (is_foreign(worker, match.source)) return Future<typename Kind::Value>{foreign_source()};
   return launch<Kind>(*worker.executor, worker, match);
+}
+
+[[gnu::noinline]] void copy_timed(TallyRow& row, std::byte* buffer, Bytes payload) {
+  const Stopwatch watch = row.begin_in_call();
+  copy_payload(buffer, payload.data(), payload.size());
+  row.succeed_in_call(watch, payload.size());
 }
 
 /// The fast path: the next frame in the lane is the very message, so the receive finishes inside its call.
@@ -302,7 +346,13 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
   if (!take_shared(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
       bytes.size() > buffer.size)
     return nullptr;
-  copy_payload(buffer.data, bytes.data(), bytes.size());
+  TallyRow& row = peer->tallies.usual(OperationKind::receive);
+  if (row.is_due()) [[unlikely]] {
+    copy_timed(row, buffer.data, bytes);
+  } else {
+    row.count(bytes.size());
+    copy_payload(buffer.data, bytes.data(), bytes.size());
+  }
   peer->message_lane().skip_frame();
   worker.direct_bytes_left -= static_cast<std::int64_t>(bytes.size()) + bytes_per_message;
   worker.tags.count_match();
@@ -312,14 +362,19 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
   return peer;
 }
 
-[[gnu::cold]] Future<Message> bad_buffer(const Error& cause) {
-  return Future<Message>{blame("receive", "the buffer", cause)};
+template <class T = Message>
+[[gnu::cold]] Future<T> refuse_receive(WorkerCore& worker, Error cause) {
+  return Future<T>{worker.tallies.refuse(*worker.executor, OperationKind::receive, std::move(cause))};
+}
+
+[[gnu::cold]] Future<Message> bad_buffer(WorkerCore& worker, const Error& cause) {
+  return refuse_receive(worker, blame("receive", "the buffer", cause));
 }
 
 [[gnu::noinline]] Future<Message> receive_on_gpu(WorkerCore& worker, Tag tag, std::uint64_t mask,
                                                  const Endpoint& source, LocalBytes bytes) {
   Ref<RegionState> keeper;
-  if (const Error error = locate_on_gpu(bytes, worker.domain, keeper)) return bad_buffer(error);
+  if (const Error error = locate_on_gpu(bytes, worker.domain, keeper)) return bad_buffer(worker, error);
   return launch<Receive>(*worker.executor, worker, tag, mask, source, bytes);
 }
 
@@ -335,8 +390,8 @@ Claim claim_for(Arrival& arrival) {
 Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
                         const MutableBuffer& buffer) {
   LocalBytes bytes;
-  if (!resolve(buffer, true, bytes)) return bad_buffer(why_unusable(buffer));
-  if (is_foreign(worker, source)) return foreign_source<Message>();
+  if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
+  if (is_foreign(worker, source)) return refuse_receive(worker, foreign_source());
   if (!is_on_host(bytes)) [[unlikely]]
     return receive_on_gpu(worker, tag, mask, source, bytes);
   const Executor::Entry entry{*worker.executor};
@@ -351,19 +406,21 @@ Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const E
 
 Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableBuffer& buffer) {
   if (Internals::arrival(claim) == nullptr) {
-    return Future<Message>{make_error(Errc::invalid_argument, "receive: the claim is empty, or was received already")};
+    return refuse_receive(worker,
+                          make_error(Errc::invalid_argument, "receive: the claim is empty, or was received already"));
   }
   LocalBytes bytes;
-  if (!resolve(buffer, true, bytes)) return bad_buffer(why_unusable(buffer));
-  if (is_foreign(worker, claim.message().source)) return foreign_source<Message>();
+  if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
+  if (is_foreign(worker, claim.message().source)) return refuse_receive(worker, foreign_source());
   Ref<RegionState> keeper;
   if (const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, worker.domain, keeper))
-    return bad_buffer(error);
+    return bad_buffer(worker, error);
   return launch<Receive>(*worker.executor, worker, std::move(claim), bytes);
 }
 
 Future<OwnedMessage> receive_allocating(WorkerCore& worker, const Match& match) {
-  return launch_matching<AllocatingReceive>(worker, match);
+  if (is_foreign(worker, match.source)) return refuse_receive<OwnedMessage>(worker, foreign_source());
+  return launch<AllocatingReceive>(*worker.executor, worker, match);
 }
 Future<Claim> claim(WorkerCore& worker, const Match& match) { return launch_matching<Claiming>(worker, match); }
 Future<std::optional<Message>> probe(WorkerCore& worker, const Match& match) {

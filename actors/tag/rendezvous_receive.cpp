@@ -18,15 +18,15 @@ void wipe(std::byte* data, std::size_t size) noexcept {
 
 }  // namespace
 
-RendezvousReceive::RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& owner) noexcept
-    : peer_(arrival.peer), arrival_(&arrival), owner_(owner), buffer_(std::move(buffer)) {
+RendezvousReceive::RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& owner, OperationKind kind) noexcept
+    : peer_(arrival.peer), arrival_(&arrival), owner_(owner), buffer_(std::move(buffer)), kind_(kind) {
   buffer_.size = std::min<std::uint64_t>(buffer_.size, arrival.size);
   arrival.receiving = this;
   peer_.hold();
 }
 
-void RendezvousReceive::start(Arrival& arrival, HeldBytes buffer, Owner& owner) {
-  (new RendezvousReceive{arrival, std::move(buffer), owner})->begin();
+void RendezvousReceive::start(Arrival& arrival, HeldBytes buffer, Owner& owner, OperationKind kind) {
+  (new RendezvousReceive{arrival, std::move(buffer), owner, kind})->begin();
 }
 
 void RendezvousReceive::upload() {
@@ -61,6 +61,7 @@ void RendezvousReceive::begin() {
     Transfer::Plan plan{Direction::read, arrival_->window, {&segment_, 1}, buffer_.size,
                         destination,     arrival_->source, shared};
     plan.regions = buffer_.regions();
+    plan.kind = kind_;
     return transfer_.start(peer_, *this, plan, protocol_, Selection::Limit::to_routes);
   }
   if (buffer_.size != 0)
@@ -133,15 +134,15 @@ void RendezvousReceive::advance() {
   if (Arrival* arrival = std::exchange(arrival_, nullptr)) {
     arrival->receiving = nullptr;
     const std::size_t size = std::exchange(buffer_, {}).size;
+    const bool has_read = protocol_ == Protocol::fetch && size != 0;
+    TallyRow& row = has_read                       ? transfer_.tally()
+                    : protocol_ == Protocol::eager ? peer_.tallies.usual(kind_)
+                                                   : peer_.tallies.of(kind_, protocol_);
     if (failure_) {
-      owner_.on_not_landed(*arrival, failure_, !may_be_written_ && !transfer_.has_moved_bytes());
+      owner_.on_not_landed(*arrival, failure_, !may_be_written_ && !transfer_.has_moved_bytes(), row);
     } else {
-      if (protocol_ == Protocol::fetch && size != 0) {
-        ++transfer_.tally().operations;
-      } else if (protocol_ != Protocol::eager) {
-        peer_.tallies.of(protocol_, "").count(size);
-      }
-      owner_.on_landed(*arrival, protocol_);
+      if (!has_read) row.bytes += size;
+      owner_.on_landed(*arrival, protocol_, row);
     }
   }
   if (!transfer_.is_settled()) return;

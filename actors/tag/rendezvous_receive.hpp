@@ -15,10 +15,10 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   /// Exactly one of these is called, once nothing can touch the buffer, and never from inside `start`.
   class Owner {
    public:
-    /// The owner releases the arrival, naming the protocol.
-    virtual void on_landed(Arrival& arrival, Protocol protocol) = 0;
+    /// The owner releases the arrival, naming the protocol, and counts its operation in `row`.
+    virtual void on_landed(Arrival& arrival, Protocol protocol, TallyRow& row) = 0;
     /// The arrival is the owner's again. It can still be received unless it has a `failure`.
-    virtual void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched) = 0;
+    virtual void on_not_landed(Arrival& arrival, const Error& cause, bool is_buffer_untouched, TallyRow& row) = 0;
     /// Whether the buffer is a block from the pool, which may still hold what was another peer's.
     [[nodiscard]] virtual bool has_pooled_buffer() const noexcept { return false; }
 
@@ -27,7 +27,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   };
 
   /// Fetches as much of the payload as `buffer` holds. The receive deletes itself.
-  static void start(Arrival& arrival, HeldBytes buffer, Owner& owner);
+  static void start(Arrival& arrival, HeldBytes buffer, Owner& owner, OperationKind kind);
 
   void on(const Sent& frame);
   /// The arrival has got a `failure`.
@@ -35,7 +35,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   void stop(Error reason);
 
  private:
-  RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& owner) noexcept;
+  RendezvousReceive(Arrival& arrival, HeldBytes buffer, Owner& owner, OperationKind kind) noexcept;
   void begin();
   void upload();
   void on_uploaded();
@@ -48,6 +48,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   Arrival* arrival_;
   Owner& owner_;
   HeldBytes buffer_;
+  OperationKind kind_;
   Protocol protocol_ = Protocol::direct;
   Handle window_;
   Segment segment_{};

@@ -15,6 +15,7 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
   const RegionState* shared = is_eager ? nullptr : payload.find_shared(peer.domain);
   std::unique_ptr<RendezvousSend> send{new RendezvousSend{peer, owner, payload}};
   send->shared_ = shared;
+  send->kind_ = sending_kind(envelope.space);
   send->is_carried_ = is_eager;
   send->id_ = peer.messenger.rendezvous.add(*send);
   if (!is_eager &&
@@ -63,6 +64,7 @@ void RendezvousSend::send_payload() {
       Direction::write,     request_.window, {&segment_, 1}, request_.size, payload_.location(peer_.domain),
       request_.destination, shared_};
   plan.regions = payload_.regions();
+  plan.kind = kind_;
   const bool is_direct = request_.protocol == Protocol::direct;
   transfer_.start(peer_, *this, plan, request_.protocol,
                   is_direct ? Selection::Limit::to_routes : Selection::Limit::to_frames);
@@ -82,11 +84,10 @@ void RendezvousSend::on(const Receipt& frame) {
   if (is_concluded_) return;
   switch (frame.fate) {
     case Receipt::Fate::received:
-      if (has_sent_ && frame.protocol == request_.protocol) {
-        ++transfer_.tally().operations;
-      } else {
-        const bool is_eager = frame.protocol == Protocol::eager;
-        peer_.tallies.of(frame.protocol, is_eager ? std::string_view{peer_.frame_route} : "").count(payload_.size);
+      if (!has_sent_ || frame.protocol != request_.protocol) {
+        Tallies& tallies = peer_.tallies;
+        received_in_ = frame.protocol == Protocol::eager ? &tallies.usual(kind_) : &tallies.of(kind_, frame.protocol);
+        received_in_->bytes += payload_.size;
       }
       return conclude({});
     case Receipt::Fate::closing:

@@ -30,6 +30,10 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   /// Fails with `reason`, unless the receiver turns out to have the message already.
   void withdraw(Error reason);
   void on_end(const Error& cause);
+  /// Where it counts, or null while no protocol has been chosen.
+  [[nodiscard]] TallyRow* tally() const noexcept {
+    return received_in_ != nullptr || !has_sent_ ? received_in_ : &transfer_.tally();
+  }
 
  private:
   RendezvousSend(Peer& peer, Owner& owner, const HeldBytes& payload) noexcept
@@ -56,6 +60,8 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   bool has_request_ = false;
   bool has_sent_ = false;
   std::uint64_t landing_window_ = 0;
+  OperationKind kind_ = OperationKind::send;
+  TallyRow* received_in_ = nullptr;
 
   Error withdrawal_;
   bool is_concluded_ = false;

@@ -3,7 +3,7 @@
 
 #include <weft/endpoint.hpp>
 
-#include "actors/peer/peer_operation.hpp"
+#include "actors/peer/tallied_operation.hpp"
 #include "actors/tag/download.hpp"
 #include "actors/tag/rendezvous_send.hpp"
 
@@ -12,21 +12,22 @@ namespace {
 
 const char* verb_for(Space space) { return space == Space::tag ? "send to" : "active message to"; }
 
-class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend::Owner {
+class Send final : public TalliedOperation<void>, Messenger::Entry, RendezvousSend::Owner {
  public:
   Send(Peer& peer, Space space, std::uint64_t tag, Bytes header, const LocalBytes& payload, bool is_synchronous)
-      : PeerOperation(peer, verb_for(space)),
+      : TalliedOperation(peer, verb_for(space), sending_kind(space)),
         tag_(tag),
         payload_(payload),
         header_(header),
         space_(space),
         is_synchronous_(is_synchronous) {}
   /// For a message that is in the lane already, but has not left.
-  Send(Peer& peer, Space space, std::uint64_t mark)
-      : PeerOperation(peer, verb_for(space)), departure_(mark), space_(space) {}
+  Send(Peer& peer, Space space, std::uint64_t mark, Stopwatch watch, std::uint64_t size)
+      : TalliedOperation(peer, verb_for(space), sending_kind(space), watch, size), departure_(mark), space_(space) {}
 
  private:
   void start() override {
+    begin_tally(payload_.size);
     if (departure_ != 0) return peer_.messenger.await_departure(*this, departure_);
     if (is_turned_away()) return;
     if (wants_download() && peer_.messenger.downloads < Download::most_ahead) start_download();
@@ -73,6 +74,7 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
     if (!messenger.try_send_eager(space_, tag_, header_.bytes(), {payload_.data, payload_.size}, departure_))
       return false;
     unlink();
+    row_ = &peer_.tallies.usual(kind());
     if (departure_ == 0) {
       on_departed();
     } else {
@@ -99,8 +101,10 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
       download_.reset();
     }
     payload_ = {};
+    if (rendezvous_ != nullptr) row_ = rendezvous_->tally();
     if (cause) return fail_late(cause);
-    finish();
+    if (rendezvous_ == nullptr) row_->bytes += size_;
+    finish_tallied();
   }
 
   std::uint64_t tag_ = 0;
@@ -114,8 +118,9 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
   bool is_synchronous_ = false;
 };
 
-[[gnu::noinline]] Future<void> await_departure(Peer& peer, Space space, std::uint64_t mark) {
-  return launch<Send>(peer.executor, peer, space, mark);
+[[gnu::noinline]] Future<void> await_departure(Peer& peer, Space space, std::uint64_t mark, Stopwatch watch,
+                                               std::uint64_t size) {
+  return launch<Send>(peer.executor, peer, space, mark, watch, size);
 }
 
 [[gnu::noinline]] Future<void> send_later(Peer& peer, Space space, std::uint64_t tag, Bytes header,
@@ -123,21 +128,38 @@ class Send final : public PeerOperation<void>, Messenger::Entry, RendezvousSend:
   return launch<Send>(peer.executor, peer, space, tag, header, payload, is_synchronous);
 }
 
+[[gnu::always_inline]] inline Future<void> send_in_call(Peer& peer, Space space, std::uint64_t tag, Bytes header,
+                                                        const LocalBytes& payload, Stopwatch watch) {
+  std::uint64_t mark = 0;
+  if (!peer.messenger.try_send_eager(space, tag, header, payload.bytes(), mark)) [[unlikely]]
+    return send_later(peer, space, tag, header, payload, false);
+  if (mark != 0) return await_departure(peer, space, mark, watch, payload.size);
+  peer.tallies.usual(sending_kind(space)).succeed_in_call(watch, payload.size);
+  return Future<void>{std::in_place};
+}
+
+[[gnu::noinline]] Future<void> send_timed(Peer& peer, Space space, std::uint64_t tag, Bytes header,
+                                          const LocalBytes& payload) {
+  return send_in_call(peer, space, tag, header, payload, peer.tallies.usual(sending_kind(space)).begin_in_call());
+}
+
 /// The fast path: on the worker's own thread, a small message goes straight into the lane.
 [[gnu::always_inline]] inline Future<void> send(Peer& peer, Space space, std::uint64_t tag, Bytes header,
                                                 const LocalBytes& payload) {
   if (const Executor::Entry entry{peer.executor}; entry) {
-    std::uint64_t mark = 0;
-    if (payload.size < peer.selection.always_eager_below() && peer.is_open() && !peer.messenger.has_queue() &&
-        peer.messenger.try_send_eager(space, tag, header, payload.bytes(), mark)) [[likely]] {
-      return mark == 0 ? Future<void>{std::in_place} : await_departure(peer, space, mark);
+    if (payload.size < peer.selection.always_eager_below() && peer.is_open() && !peer.messenger.has_queue())
+        [[likely]] {
+      if (peer.tallies.usual(sending_kind(space)).is_due()) [[unlikely]]
+        return send_timed(peer, space, tag, header, payload);
+      return send_in_call(peer, space, tag, header, payload, {});
     }
   }
   return send_later(peer, space, tag, header, payload, false);
 }
 
-[[gnu::cold]] Future<void> refuse(const Peer& peer, Space space, const char* subject, const Error& cause) {
-  return Future<void>{blame(concat(verb_for(space), " ", peer.name), subject, cause)};
+[[gnu::cold]] Future<void> refuse(Peer& peer, Space space, const char* subject, const Error& cause) {
+  return Future<void>{peer.tallies.refuse(peer.executor, sending_kind(space),
+                                          blame(concat(verb_for(space), " ", peer.name), subject, cause))};
 }
 
 [[gnu::noinline]] Future<void> send_from_gpu(Peer& peer, Space space, std::uint64_t tag, Bytes header,

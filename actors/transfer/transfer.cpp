@@ -28,7 +28,7 @@ void Transfer::take(const Way& way) {
   reads_unanswered_ = 0;
   must_repack_ = false;
   is_packed_ = way.is_packed;
-  tally_ = &peer_->tallies.of(protocol_, way.route.name);
+  tally_ = &peer_->tallies.of(plan_.kind, protocol_, way.route.name);
   if (is_packed_) return peer_->packer.add(*this);
   lane_ = way.lane;
   method_ = way.route.method;

@@ -53,6 +53,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     bool spares_kernels = false;
     bool spans_regions = false;
     std::span<const Ref<RegionState>> regions{};  ///< As in `Chunk`.
+    OperationKind kind = OperationKind::staging;  ///< Whose bytes they count as.
   };
 
   enum class Outcome : std::uint8_t { success, refused, aborted, failed };
@@ -78,7 +79,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     return plan_.direction == Direction::write && !is_linked() ? id_ : 0;
   }
   /// Where its bytes were counted.
-  [[nodiscard]] Tally& tally() const noexcept { return *tally_; }
+  [[nodiscard]] TallyRow& tally() const noexcept { return *tally_; }
 
  private:
   friend class Striper;
@@ -101,7 +102,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   bool is_packed_ = false;
   bool has_moved_bytes_ = false;
   Error failure_;
-  Tally* tally_ = nullptr;
+  TallyRow* tally_ = nullptr;
   std::uint64_t turn_bytes_ = 0;  // Started since it came to the front of its queue.
 
   // When striped.

@@ -5,6 +5,7 @@
 
 #include "actors/peer/peer.hpp"
 #include "actors/worker/worker_core.hpp"
+#include "engine/log.hpp"
 #include "transports/net/sockets.hpp"
 #include "transports/setup/acceptor.hpp"
 #include "transports/setup/connector.hpp"
@@ -23,9 +24,13 @@ class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
   void start() override {
     if (worker_.is_stopping()) return evict();
     worker_.tenants.push_back(*this);
+    log(worker_.config, LogLevel::debug, "connecting to ", address_);
     connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_,
                                              [this](Result<Connection> connection) {
-                                               if (!connection) return give_up(connection.failure());
+                                               if (!connection) {
+                                                 log_trouble(worker_.config, describe(), ": ", connection.message());
+                                                 return give_up(connection.failure());
+                                               }
                                                leave();
                                                finish(worker_.add_peer(std::move(*connection)));
                                              });
@@ -61,6 +66,7 @@ class ListenerCore final : WorkerCore::Tenant, Immovable {
         std::make_unique<Acceptor>(worker.environment(), worker.admissions, std::move(socket),
                                    [this](Connection connection) { on_peer(worker.add_peer(std::move(connection))); });
     worker.tenants.push_back(*this);
+    log(worker.config, LogLevel::info, "listening on ", address.text());
   }
   void evict() override;
 

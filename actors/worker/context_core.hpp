@@ -1,6 +1,7 @@
 // What the copies of a context, and its workers, share.
 #pragma once
 
+#include "actors/trace/trace_file.hpp"
 #include "engine/config.hpp"
 #include "engine/memory/region_state.hpp"
 #include "transports/gpu.hpp"
@@ -18,6 +19,7 @@ class ContextCore {
   const GpuSupport* const gpu_support;  ///< Null without a driver.
   const std::shared_ptr<Domain> domain = std::make_shared<Domain>();
   const std::shared_ptr<verbs::Cards> cards = config.transports.verbs ? verbs::find_cards() : nullptr;
+  const std::unique_ptr<TraceFile> trace = config.trace.empty() ? nullptr : std::make_unique<TraceFile>(config);
 };
 
 inline ContextCore& checked(const std::shared_ptr<ContextCore>& core) {

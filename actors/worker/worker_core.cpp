@@ -4,6 +4,8 @@
 #include <sched.h>
 
 #include "actors/peer/peer.hpp"
+#include "actors/trace/tracer.hpp"
+#include "engine/log.hpp"
 #include "engine/waiter.hpp"
 
 namespace weft::detail {
@@ -32,6 +34,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       domain(*context->domain),
       is_inline(options.mode == Mode::inline_progress),
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
+      tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->cards && config.has_card_atomics)),
       stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
   if (context->cards) rdma_ = verbs::make_hub(loop(), context->cards);
@@ -47,6 +50,8 @@ WorkerCore::~WorkerCore() {
 std::shared_ptr<WorkerCore> WorkerCore::start(std::shared_ptr<ContextCore> context, const WorkerOptions& options) {
   auto core = std::make_shared<WorkerCore>(std::move(context), options);
   if (!core->is_inline) core->launch_thread(options.cpu);
+  if (core->tracer)
+    log(core->config, LogLevel::info, "a worker traces its operations to ", core->context->trace->path());
   return core;
 }
 
@@ -98,6 +103,7 @@ void WorkerCore::begin_stopping() {
 void WorkerCore::close_if_stopped() {
   if (!is_stopping_ || peers_not_gone_ != 0 || (gpu_ && !gpu_->is_idle())) return;
   rdma_.reset();
+  if (tracer) tracer->stop_gathering();
   executor->close_after_turn(*stopped_);
 }
 
@@ -149,7 +155,7 @@ void WorkerCore::on_peer_gone() {
 }
 
 void WorkerCore::delete_peer(Peer& peer) {
-  peer.tallies.add_to(of_deleted_peers_);
+  peer.add_totals_to(of_deleted_peers_);
   active_messages.forget(peer);
   if (last_sender == &peer) last_sender = nullptr;
   delete &peer;
@@ -159,12 +165,14 @@ Metrics WorkerCore::metrics() const {
   Metrics sum = of_deleted_peers_;
   sum.strays_dropped = admissions.strays_dropped;
   sum.connections_refused = admissions.connections_refused;
+  sum.endpoints_opened = endpoints_opened;
+  sum.endpoints_lost = endpoints_lost;
+  tallies.add_to(sum);
   for (const Peer& peer : peers_) {
-    if (peer.has_ended()) {
-      peer.tallies.add_to(sum);
-    } else {
-      peer.add_to(sum);
-    }
+    peer.add_totals_to(sum);
+    if (peer.has_ended()) continue;
+    const Metrics& own = sum.endpoints.emplace_back(peer.metrics());
+    sum.paths.insert(sum.paths.end(), own.paths.begin(), own.paths.end());
   }
   return sum;
 }

@@ -8,6 +8,7 @@
 
 #include "actors/active_message/active_messages.hpp"
 #include "actors/atomic/counter_watch.hpp"
+#include "actors/peer/tallies.hpp"
 #include "actors/tag/matcher.hpp"
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/peer_down.hpp"
@@ -58,6 +59,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Domain& domain;
   const bool is_inline;
   const Executor::Lease executor;
+  const std::unique_ptr<Tracer> tracer;  ///< Null without a trace.
 
   // The rest is the worker's.
   alignas(cache_line) Matcher tags;
@@ -70,6 +72,10 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Peer* last_sender = nullptr;
   /// What receives may still take straight from lanes before the loop has to turn, for the other peers' sake.
   std::int64_t direct_bytes_left = 0;
+  /// Times the receives, and counts those that fail with no peer to blame.
+  Tallies tallies{tracer.get(), {}, 0};
+  std::uint64_t endpoints_opened = 0;
+  std::uint64_t endpoints_lost = 0;
   PeerDown peer_down;
 
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }

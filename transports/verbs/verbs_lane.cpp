@@ -271,6 +271,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     capabilities_.routes = tcp_stands_in_
                                ? tcp_->capabilities().routes
                                : routes_over(capabilities_.paths, environment_.gpu_support != nullptr, peer_has_gpus_);
+    capabilities_.frame_route = tcp_stands_in_ ? tcp_->capabilities().frame_route : describe().frame_route;
     capabilities_.remarks = board_.remarks();
     if (tcp_loss_) capabilities_.remarks.push_back("the tcp connection is lost: " + tcp_loss_.message());
     if (sink_ != nullptr) sink_->on_change();
