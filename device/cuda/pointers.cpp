@@ -21,7 +21,8 @@ bool is_plainly_host(std::uintptr_t address) noexcept {
     std::uintptr_t start;
     std::size_t size;
   };
-  static thread_local const Stack stack = [] {
+  // In the shared library, any other model costs a call.
+  [[gnu::tls_model("initial-exec")]] static thread_local const Stack stack = [] {
     pthread_attr_t attributes;
     void* start = nullptr;
     std::size_t size = 0;

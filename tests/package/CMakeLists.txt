@@ -1,5 +1,10 @@
 # Holds the shared library and the manual to the public headers. tools/test-package builds consumer/.
 
+# These run none of Weft's code.
+if(WEFT_SANITIZE)
+  return()
+endif()
+
 find_program(WEFT_PYTHON python3)
 
 function(weft_check name script)
@@ -11,6 +16,9 @@ function(weft_check name script)
   set_tests_properties(package.${name} PROPERTIES TIMEOUT 180 SKIP_RETURN_CODE 77)
 endfunction()
 
-if(WEFT_INSTALL AND NOT WEFT_SANITIZE)
+weft_check(examples check_examples.py ${PROJECT_BINARY_DIR}/manual)
+weft_check(links check_links.py)
+weft_check(reference check_reference.py)
+if(WEFT_INSTALL)
   weft_check(exports check_exports.py $<TARGET_FILE:weft_shared>)
 endif()
