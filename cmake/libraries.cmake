@@ -3,7 +3,8 @@
 set(rooms weft_engine weft_transports weft_actors weft_device)
 list(TRANSFORM rooms REPLACE .+ $<TARGET_OBJECTS:\\0> OUTPUT_VARIABLE objects)
 list(TRANSFORM rooms REPLACE .+ $<TARGET_FILE:\\0> OUTPUT_VARIABLE archives)
-file(GLOB public_folders ${PROJECT_SOURCE_DIR}/*/include)
+set(public_folders engine/include actors/include device/include)
+list(TRANSFORM public_folders PREPEND ${PROJECT_SOURCE_DIR}/)
 
 foreach(kind static shared)
   string(TOUPPER ${kind} type)

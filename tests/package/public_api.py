@@ -71,7 +71,7 @@ def declarations() -> list[Declaration]:
     if clang is None:
         print("skipped: it takes Clang to read the headers")
         sys.exit(SKIPPED)
-    folders = sorted(ROOT.glob("*/include"))
+    folders = [ROOT / room / "include" for room in ("engine", "actors", "device")]
     source = "".join(f"#include <weft/{file.name}>\n" for folder in folders for file in folder.glob("weft/*.hpp"))
     command = [clang, "-std=c++20", "-fsyntax-only", "-x", "c++", "-", *(f"-I{folder}" for folder in folders)]
     command += ["-Xclang", "-ast-dump=json", "-Xclang", "-ast-dump-filter=weft"]
