@@ -101,6 +101,8 @@ void Packer::stop(Transfer& transfer) {
   // The answers to a read can simply be dropped. A put's frames still land, and a flush has to wait for that.
   if (transfer.plan_.direction == Direction::read || peer_.has_ended()) return forget(transfer);
   if (!transfer.is_linked()) return;
+  // The peer knows nothing of this one. Waiting for its answer would pile puts up behind a peer that is stopped.
+  if (transfer.cursor_.left() == transfer.plan_.bytes) return forget(transfer);
   transfer.unlink();
   peer_.outbox.send(Packed{.kind = FrameKind::packed_put, .is_last = 1, .id = transfer.id_, .key = transfer.plan_.key});
 }

@@ -1,4 +1,5 @@
 // File descriptors: running out of them is an error or a fallback, and none is left behind or passed on.
+#include "processes/holdings.hpp"
 #include "processes/party.hpp"
 
 #include <fcntl.h>
@@ -8,7 +9,6 @@
 #include <algorithm>
 #include <ctime>
 #include <filesystem>
-#include <fstream>
 #include <set>
 
 namespace weft::test {
@@ -22,13 +22,6 @@ std::set<int> open_descriptors() {
   // One of them was the listing's own.
   std::erase_if(all, [](int descriptor) { return ::fcntl(descriptor, F_GETFD) < 0; });
   return all;
-}
-
-std::size_t shared_mappings() {
-  std::size_t count = 0;
-  std::ifstream maps{"/proc/self/maps"};
-  for (std::string line; std::getline(maps, line);) count += line.find("/memfd:") != std::string::npos ? 1 : 0;
-  return count;
 }
 
 /// Leaves this process only `spare` descriptors for as long as it lives.
@@ -84,7 +77,7 @@ using Descriptors = Processes;
 
 TEST_P(Descriptors, NoneIsInheritedByAProgramThatTheHostStartsAndNoneIsLeftBehind) {
   const std::set<int> before = open_descriptors();
-  const std::size_t mappings_before = shared_mappings();
+  const std::size_t mappings_before = holdings().shared_mappings;
   {
     Host host{on_lane()};
     const Region offered = host.filled(Memory::allocated, large_size, 2);
@@ -99,7 +92,7 @@ TEST_P(Descriptors, NoneIsInheritedByAProgramThatTheHostStartsAndNoneIsLeftBehin
     }
   }
   EXPECT_EQ(open_descriptors(), before);
-  EXPECT_EQ(shared_mappings(), mappings_before);
+  EXPECT_EQ(holdings().shared_mappings, mappings_before);
 }
 
 TEST_P(Descriptors, DoNotPileUpAsPeersComeAndGo) {
@@ -116,10 +109,10 @@ TEST_P(Descriptors, DoNotPileUpAsPeersComeAndGo) {
   // The first may set up what all later ones share.
   one_visit(false);
   const std::size_t descriptors = open_descriptors().size();
-  const std::size_t mappings = shared_mappings();
+  const std::size_t mappings = holdings().shared_mappings;
   for (int visit = 0; visit < 8; ++visit) one_visit(visit % 2 == 0);
   EXPECT_TRUE(comes_true([&] { return open_descriptors().size() <= descriptors; })) << open_descriptors().size();
-  EXPECT_TRUE(comes_true([&] { return shared_mappings() <= mappings; })) << shared_mappings();
+  EXPECT_TRUE(comes_true([&] { return holdings().shared_mappings <= mappings; })) << holdings().shared_mappings;
 }
 
 WEFT_ON_EVERY_LANE(Descriptors);

@@ -1,0 +1,129 @@
+// The chaos run: nodes under mixed, checked traffic are killed and restarted at random.
+//
+// TEST_KILLS sets its length. TEST_SEED fixes who is killed after how long, the lanes and the traffic, though not how
+// the processes interleave.
+#include "processes/chaos_node.hpp"
+#include "processes/holdings.hpp"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+#include <random>
+#include <thread>
+
+namespace weft::test {
+namespace {
+
+/// A loopback port that a node can listen on, and that no other test can be given while the node is dead.
+class KeptPort {
+ public:
+  KeptPort() {
+    const int yes = 1;
+    sockaddr_in place{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
+    socklen_t size = sizeof place;
+    if (::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) != 0 ||
+        ::bind(socket_, reinterpret_cast<sockaddr*>(&place), size) != 0 ||
+        ::getsockname(socket_, reinterpret_cast<sockaddr*>(&place), &size) != 0) {
+      throw std::system_error(errno, std::generic_category(), "keeping a port");
+    }
+    address = "127.0.0.1:" + std::to_string(ntohs(place.sin_port));
+  }
+  KeptPort(const KeptPort&) = delete;
+  KeptPort& operator=(const KeptPort&) = delete;
+  ~KeptPort() { ::close(socket_); }
+
+  std::string address;
+
+ private:
+  int socket_ = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+};
+
+class Chaos : public ::testing::Test {
+ protected:
+  std::string ask(std::size_t node, const std::string& command) {
+    nodes.at(node)->tell(command);
+    return nodes.at(node)->hear();
+  }
+  void ask_survivors(const std::string& command) {
+    for (std::size_t node = 0; node < chaos_survivors; ++node) ask(node, command);
+  }
+
+  void start(std::size_t node) {
+    const Child& child = nodes.at(node).emplace([](const Channel& parent) { play_chaos_node(parent); });
+    const bool may_use_shm = node < chaos_survivors || random() % 2 == 0;
+    tell_settings(child,
+                  {{"transports", may_use_shm ? "shm,tcp" : "tcp"}, {"spin", "20us"}, {"connect_timeout", "30s"}});
+    child.tell(std::to_string(node));
+    child.tell(std::to_string(random()));
+    for (const KeptPort& port : ports) child.tell(port.address);
+    ask(node, node < chaos_survivors ? "rest" : "go");
+  }
+
+  void kill(std::size_t victim) {
+    const std::int64_t killed_at = std::chrono::steady_clock::now().time_since_epoch() / 1ns;
+    nodes.at(victim)->kill();
+    for (std::size_t node = 0; node < chaos_survivors; ++node) {
+      const std::int64_t ended_at = std::stoll(ask(node, "lost " + std::to_string(victim)));
+      if (ended_at > killed_at) delays_ms.push_back(static_cast<double>(ended_at - killed_at) / 1e6);
+    }
+  }
+
+  /// Ends with only the survivors, at rest. Returns the memory that each has in use.
+  std::array<std::size_t, chaos_survivors> rage(std::size_t kills) {
+    constexpr std::size_t mortals = chaos_nodes - chaos_survivors;
+    ask_survivors("go");
+    for (std::size_t node = chaos_survivors; node < chaos_nodes; ++node) start(node);
+    for (std::size_t done = mortals; done < kills && !HasFailure(); ++done) {
+      const std::size_t victim = chaos_survivors + random() % mortals;
+      // The others are killed wherever they are, which may be in their first handshakes.
+      if (random() % 2 == 0) ask_survivors("works " + std::to_string(victim));
+      std::this_thread::sleep_for(random() % 20'000 * 1us);
+      kill(victim);
+      start(victim);
+    }
+    ask(0, "works 1");
+    ask(1, "works 0");
+    for (std::size_t node = chaos_survivors; node < chaos_nodes; ++node) kill(node);
+    ask_survivors("pause");
+    std::array<std::size_t, chaos_survivors> memory{};
+    for (std::size_t node = 0; node < chaos_survivors; ++node) memory.at(node) = std::stoul(ask(node, "rest"));
+    std::cout << kills << " kills: the survivors have " << memory[0] / KiB << " and " << memory[1] / KiB
+              << " KiB in use" << std::endl;
+    return memory;
+  }
+
+  const std::size_t seed = count_from("TEST_SEED", 1);
+  std::mt19937_64 random{seed};
+  std::array<KeptPort, chaos_nodes> ports;
+  std::array<std::optional<Child>, chaos_nodes> nodes;
+  std::vector<double> delays_ms;
+};
+
+TEST_F(Chaos, RandomKillsCauseNoHangNoWrongByteAndNoGrowth) {
+  SCOPED_TRACE("TEST_SEED=" + std::to_string(seed));
+  constexpr std::size_t parts = 4;
+  const std::size_t kills = count_from("TEST_KILLS", sanitized ? 16 : 32);
+  for (std::size_t node = 0; node < chaos_survivors; ++node) start(node);
+  const auto warm = rage(kills / parts);
+  auto last = warm;
+  for (std::size_t part = 1; part < parts; ++part) last = rage(kills / parts);
+
+  for (std::size_t node = 0; node < chaos_survivors; ++node) {
+    std::cout << "survivor " << node << ": " << ask(node, "report") << '\n';
+    // Pools keep their highest level, which a short run is still reaching. A sanitizer keeps what was freed.
+    if (!sanitized) {
+      EXPECT_LT(last.at(node), warm.at(node) + (kills < 1000 ? 16 : 4) * MiB);
+    }
+  }
+  ASSERT_FALSE(delays_ms.empty());
+  std::ranges::sort(delays_ms);
+  std::cout << "from a kill until all of a connection's futures had failed, " << delays_ms.size() << " times: median "
+            << delays_ms[delays_ms.size() / 2] << " ms, 99% " << delays_ms[delays_ms.size() * 99 / 100] << " ms, most "
+            << delays_ms.back() << " ms\n";
+}
+
+}  // namespace
+}  // namespace weft::test

@@ -1,0 +1,25 @@
+// What a process holds of the system, by the kernel's own count.
+#pragma once
+
+#include <cstddef>
+#include <ostream>
+
+namespace weft::test {
+
+struct Holdings {
+  std::size_t descriptors = 0;
+  std::size_t shared_mappings = 0;
+  std::size_t threads = 0;
+  friend bool operator==(const Holdings&, const Holdings&) = default;
+};
+std::ostream& operator<<(std::ostream& stream, const Holdings& held);
+
+/// This process's.
+Holdings holdings();
+/// This process's resident memory in bytes, without its code, and without what the heap holds free.
+std::size_t memory_in_use();
+
+/// The number in an environment variable that makes a long run of a test, or `usual`.
+std::size_t count_from(const char* variable, std::size_t usual);
+
+}  // namespace weft::test
