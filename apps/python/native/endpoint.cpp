@@ -32,7 +32,7 @@ Signal signal_of(nb::handle note, const PyRemoteSlice* counter, std::uint64_t am
   if (counter != nullptr) refuse(Errc::invalid_argument, "an operation carries a note or a counter, and not both");
   if (PyUnicode_Check(note.ptr())) return Signal::note(copy_of(nb::object{note.attr("encode")()}, "the note"));
   // NumPy's integers are buffers too, and its arrays have an __index__.
-  const bool is_number = PyIndex_Check(note.ptr()) != 0 && !nb::hasattr(note, "__len__");
+  const bool is_number = PyIndex_Check(note.ptr()) != 0 && PySequence_Check(note.ptr()) == 0;
   return is_number ? Signal::note(word_of(note)) : Signal::note(copy_of(note, "the note"));
 }
 
@@ -45,13 +45,14 @@ std::vector<Element> elements_of(nb::handle pairs, std::vector<Keep>& keep) {
   for (const nb::handle pair : pairs) {
     const auto side = [&](Py_ssize_t at) { return nb::handle{PySequence_Fast_GET_ITEM(pair.ptr(), at)}; };
     const bool is_pair = (PyTuple_Check(pair.ptr()) || PyList_Check(pair.ptr())) && nb::len(pair) == 2;
-    if (!is_pair || !nb::isinstance<PySlice>(side(0)) || !nb::isinstance<PyRemoteSlice>(side(1))) {
+    const auto* local = is_pair ? bound<PySlice>(side(0)) : nullptr;
+    const auto* remote = is_pair ? bound<PyRemoteSlice>(side(1)) : nullptr;
+    if (local == nullptr || remote == nullptr) {
       const std::string which = std::to_string(elements.size());
       throw nb::type_error(("element " + which + " is not a pair of a Slice and a RemoteSlice").c_str());
     }
-    const auto& local = nb::cast<const PySlice&>(side(0));
-    elements.emplace_back(local.get(), nb::cast<const PyRemoteSlice&>(side(1)).slice);
-    if (keep.empty() || keep.back() != local.memory) keep.push_back(local.memory);
+    elements.emplace_back(local->get(), remote->slice);
+    if (keep.empty() || keep.back() != local->memory) keep.push_back(local->memory);
   }
   return elements;
 }
@@ -69,18 +70,19 @@ struct Transfer {
 };
 
 PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb::handle remote, nb::handle after) {
-  if (PyRemoteSlice* theirs = nullptr; nb::try_cast(remote, theirs, false) && theirs != nullptr) {
-    LocalArgument mine{local, move.use};
-    return post(self, Role::one_sided, stream_for(after, mine.busy_stream), std::move(mine.keep),
-                [move, bytes = std::move(mine.bytes), slice = theirs->slice](const Endpoint& peer) {
+  if (const auto* theirs = bound<PyRemoteSlice>(remote)) {
+    LocalArgument argument{local, move.use};
+    return post(self, Role::one_sided, stream_for(after, argument.busy_stream), std::move(argument.keep),
+                [move, bytes = std::move(argument.bytes), slice = theirs->slice](const Endpoint& peer) {
                   return move(peer, bytes.buffer(), slice);
                 });
   }
-  if (nb::isinstance<PyPages<Slice>>(local) && nb::isinstance<PyPages<RemoteSlice>>(remote)) {
-    const auto& mine = nb::cast<const PyPages<Slice>&>(local);
-    return post(self, Role::one_sided, stream_for(after), mine.memories,
-                [move, here = mine.chosen, there = nb::cast<const PyPages<RemoteSlice>&>(remote).chosen](
-                    const Endpoint& peer) { return move(peer, here->pages(), there->pages()); });
+  const auto* mine = bound<PyPages<Slice>>(local);
+  if (const auto* theirs = bound<PyPages<RemoteSlice>>(remote); mine != nullptr && theirs != nullptr) {
+    return post(self, Role::one_sided, stream_for(after), mine->memories,
+                [move, here = mine->chosen, there = theirs->chosen](const Endpoint& peer) {
+                  return move(peer, here->pages(), there->pages());
+                });
   }
   if (!remote.is_none()) {
     throw nb::type_error(
@@ -133,6 +135,11 @@ PyEndpoint::PyEndpoint(PyWorker& owner, Endpoint endpoint)
       worker_object_(owner.self()),
       endpoint_(std::move(endpoint)),
       place_(owner.endpoints_.emplace(get().name(), this)) {}
+
+PyEndpoint::~PyEndpoint() {
+  worker.endpoints_.erase(place_);
+  if (worker.latest_source_ == this) worker.latest_source_ = nullptr;
+}
 
 void bind_endpoint(nb::module_& module) {
   const auto flush = [](const Endpoint& peer) { return peer.flush(); };

@@ -44,11 +44,12 @@ inline constexpr Seconds for_ever{1e18};
 template <class Wait>
 bool wait_interruptibly(Seconds limit, Wait wait) {
   constexpr Seconds slice{0.05};
-  const auto start = std::chrono::steady_clock::now();
+  const auto now = [&] { return limit < for_ever ? std::chrono::steady_clock::now().time_since_epoch() : Seconds{}; };
+  const Seconds start = now();
   for (Seconds left = limit;;) {
     if (without_gil([&] { return wait(std::min(left, slice)); })) return true;
     if (PyErr_CheckSignals() != 0) throw nb::python_error{};
-    left = limit - (std::chrono::steady_clock::now() - start);
+    left = limit - (now() - start);
     if (left <= Seconds::zero()) return false;
   }
 }
@@ -129,6 +130,14 @@ class FromPackage {
   const char* name_;
   PyObject* found_ = nullptr;
 };
+
+/// The bound `T` inside `object`, or null. Unlike nanobind's casts, it looks nothing up.
+template <class T>
+T* bound(nb::handle object) noexcept {
+  static constinit PyTypeObject* type = nullptr;
+  if (type == nullptr) type = reinterpret_cast<PyTypeObject*>(nb::type<T>().ptr());
+  return PyObject_TypeCheck(object.ptr(), type) && nb::inst_ready(object) ? nb::inst_ptr<T>(object) : nullptr;
+}
 
 /// Text that may come from a peer, and so may not be UTF-8.
 nb::object text_of(std::string_view text);

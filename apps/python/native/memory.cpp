@@ -29,21 +29,21 @@ void require_inside(std::size_t offset, std::size_t size, std::size_t whole) {
 template <class Whole>
 auto part_in(const Whole& whole, const nb::slice& range) {
   const std::size_t size = whole.get().size();
-  const auto bound = [&](const char* name, std::size_t otherwise) {
+  const auto place_of = [&](const char* name, std::size_t otherwise) {
     const nb::object given = range.attr(name);
     if (given.is_none()) return otherwise;
     const std::int64_t place = PyLong_AsLongLong(given.ptr());
     if (place == -1 && PyErr_Occurred() != nullptr) throw nb::python_error{};
     return static_cast<std::size_t>(place) + (place < 0 ? size : 0);
   };
-  if (bound("step", 1) != 1) refuse(Errc::invalid_argument, "a slice has no step. Use a page table with a stride.");
-  const std::size_t start = bound("start", 0);
-  return whole.part(start, bound("stop", size) - start);
+  if (place_of("step", 1) != 1) refuse(Errc::invalid_argument, "a slice has no step. Use a page table with a stride.");
+  const std::size_t start = place_of("start", 0);
+  return whole.part(start, place_of("stop", size) - start);
 }
 
 int give_view(PyObject* self, Py_buffer* view, int flags) {
   view->obj = nullptr;
-  auto* whole = nb::inst_ready(self) ? nb::inst_ptr<PySlice>(self) : nullptr;
+  auto* whole = bound<PySlice>(self);
   if (whole == nullptr || !whole->memory || whole->memory->is_on_gpu) {
     PyErr_SetString(PyExc_BufferError, "the region was released, or is in GPU memory");
     return -1;
@@ -106,7 +106,7 @@ PyRemoteSlice PyRemoteSlice::part(std::size_t offset, std::size_t size) const {
 }
 
 LocalArgument::LocalArgument(nb::handle object, Use use) {
-  if (PySlice* slice = nullptr; nb::try_cast(object, slice, false) && slice != nullptr) {
+  if (const auto* slice = bound<PySlice>(object)) {
     bytes.slice = slice->get();
     keep = slice->memory;
     return;

@@ -43,7 +43,7 @@ Worker start_worker(nb::handle context, const WorkerOptions& options) {
   return without_gil([&] { return Worker{*shared, options}; });
 }
 
-void make_worker(PyWorker* self, PyContext* context, bool is_inline, std::optional<int> cpu,
+void make_worker(nb::pointer_and_handle<PyWorker> self, PyContext* context, bool is_inline, std::optional<int> cpu,
                  std::optional<double> spin) {
   WorkerOptions options{.mode = is_inline ? Mode::inline_progress : Mode::threaded, .cpu = cpu};
   if (spin) {
@@ -51,7 +51,7 @@ void make_worker(PyWorker* self, PyContext* context, bool is_inline, std::option
     options.spin = time < std::chrono::years{100} ? std::chrono::duration_cast<std::chrono::nanoseconds>(time)
                                                   : std::chrono::nanoseconds::max();
   }
-  std::construct_at(self, context != nullptr ? nb::find(*context) : nb::type<PyContext>()(), options);
+  std::construct_at(self.p, self.h, context != nullptr ? nb::find(*context) : nb::type<PyContext>()(), options);
 }
 
 Match match_of(std::optional<std::uint64_t> tag, std::optional<std::uint64_t> mask, const PyEndpoint* source) {
@@ -114,9 +114,10 @@ void bind_claim(nb::module_& module) {
 
 }  // namespace
 
-PyWorker::PyWorker(nb::object owner, const WorkerOptions& options)
+PyWorker::PyWorker(nb::handle object, nb::object owner, const WorkerOptions& options)
     : context(std::move(owner)),
       is_inline(options.mode == Mode::inline_progress),
+      self_(object),
       worker_(start_worker(context, options)) {
   all_workers().insert(this);
 }
@@ -137,9 +138,7 @@ void PyWorker::close() { worker_.reset(); }
 void PyWorker::close_all() {
   std::vector<nb::object> workers;  // Closing one lets other threads run, which may drop another.
   for (const PyWorker* worker : all_workers()) workers.push_back(worker->self());
-  for (const nb::object& worker : workers) {
-    if (worker.is_valid()) worker_of(worker).close();
-  }
+  for (const nb::object& worker : workers) worker_of(worker).close();
 }
 
 PyFuture PyWorker::receive(const Match& match, nb::handle into, nb::handle stream) {
@@ -150,6 +149,8 @@ PyFuture PyWorker::receive(const Match& match, nb::handle into, nb::handle strea
   }
   LocalArgument local{into, Use::destination};
   const Stream busy = stream_for(stream, local.busy_stream);
+  if (!busy && receives->is_empty())
+    return {open()->receive(match, local.bytes.buffer()), self(), Role::plain, std::move(local.keep)};
   auto start = with_worker(
       open(), [match, bytes = local.bytes](const Worker& worker) { return worker.receive(match, bytes.buffer()); });
   return {in_order(receives, busy, std::move(start)), self(), Role::plain, std::move(local.keep)};
@@ -183,8 +184,10 @@ nb::list PyWorker::notes() {
 }
 
 nb::object PyWorker::to_python(const Endpoint& endpoint) {
+  if (latest_source_ != nullptr && latest_source_->get() == endpoint) return nb::find(*latest_source_);
   for (auto [at, end] = endpoints_.equal_range(endpoint.name()); at != end; ++at) {
-    if (at->second->get() == endpoint) return nb::find(*at->second);
+    latest_source_ = at->second;
+    if (latest_source_->get() == endpoint) return nb::find(*latest_source_);
   }
   return adopted(new PyEndpoint{*this, endpoint});
 }

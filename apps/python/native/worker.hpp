@@ -22,7 +22,7 @@ struct PyContext {
 /// `weft.Worker`. Its endpoints, listeners and futures keep it alive.
 class PyWorker {
  public:
-  PyWorker(nb::object owner, const WorkerOptions& options);
+  PyWorker(nb::handle object, nb::object owner, const WorkerOptions& options);
   PyWorker(const PyWorker&) = delete;
   PyWorker& operator=(const PyWorker&) = delete;
   ~PyWorker();
@@ -47,7 +47,7 @@ class PyWorker {
   /// The one `weft.Endpoint` for a connection.
   nb::object to_python(const Endpoint& endpoint);
   nb::object to_python(const std::shared_ptr<Outcome>& outcome);
-  [[nodiscard]] nb::object self() const { return nb::find(*this); }
+  [[nodiscard]] nb::object self() const { return nb::borrow(self_); }
 
   const nb::object context;
   const bool is_inline;
@@ -61,8 +61,10 @@ class PyWorker {
   friend PyEndpoint;
   nb::object to_python(const Note& note);
 
+  nb::handle self_;
   Owned<Worker> worker_;
   std::multimap<std::string, PyEndpoint*> endpoints_;
+  const PyEndpoint* latest_source_ = nullptr;
   std::deque<Future<Note>> notes_ahead_;
   Birth birth_;
 };
@@ -73,7 +75,7 @@ class PyEndpoint {
   PyEndpoint(PyWorker& owner, Endpoint endpoint);
   PyEndpoint(const PyEndpoint&) = delete;
   PyEndpoint& operator=(const PyEndpoint&) = delete;
-  ~PyEndpoint() { worker.endpoints_.erase(place_); }
+  ~PyEndpoint();
 
   [[nodiscard]] const Endpoint& get() const { return *endpoint_.get(); }
 
@@ -99,7 +101,8 @@ struct PyClaim {
 inline PyEndpoint& endpoint_of(nb::handle endpoint) { return *nb::inst_ptr<PyEndpoint>(endpoint); }
 /// Of a `weft.Worker` or a `weft.Endpoint`.
 inline PyWorker& worker_of(nb::handle owner) {
-  return nb::isinstance<PyEndpoint>(owner) ? endpoint_of(owner).worker : *nb::inst_ptr<PyWorker>(owner);
+  const auto* endpoint = bound<PyEndpoint>(owner);
+  return endpoint != nullptr ? endpoint->worker : *nb::inst_ptr<PyWorker>(owner);
 }
 
 /// The stream that an operation waits for: the one named, or else the one that its tensor is busy in.
