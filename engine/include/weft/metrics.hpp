@@ -61,7 +61,7 @@ struct OperationMetrics : ProtocolMetrics {
 
 /// Operations that failed for one reason.
 struct FailureMetrics {
-  Errc code{};
+  Errc code{};  // NOLINT(bugprone-invalid-enum-default-initialization): 0 is no failure.
   std::uint64_t count = 0;
 };
 
