@@ -6,6 +6,7 @@
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/posix/basic_stream_descriptor.hpp>
 
+#include "engine/memory/mapping.hpp"
 #include "engine/text.hpp"
 
 namespace weft::detail {
@@ -45,6 +46,7 @@ auto with_asio(const char* what, Function function) {
 struct EventLoop::Reactor {
   asio::io_context context{BOOST_ASIO_CONCURRENCY_HINT_UNSAFE};  // One thread at a time drives a worker.
   asio::executor_work_guard<asio::io_context::executor_type> guard{context.get_executor()};
+  Mapping spare_memory;  // Never touched, so it counts only against limits on address space and overcommit.
 };
 
 /// Outlives its Watch until Asio has handed back the waits that were pending.
@@ -104,6 +106,7 @@ void Poller::park() noexcept {
 
 EventLoop::EventLoop() : reactor_(with_asio("start an event loop", [] { return std::make_unique<Reactor>(); })) {
   pollers_.reserve(64);
+  keep_spare_memory();
 }
 
 EventLoop::~EventLoop() = default;
@@ -119,21 +122,59 @@ EventLoop::~EventLoop() = default;
   return worked;
 }
 
-bool EventLoop::turn() {
+void EventLoop::keep_spare_memory() noexcept {
+  if (reactor_->spare_memory.size() == 0)
+    static_cast<void>(attempt([&] { reactor_->spare_memory = Mapping::anonymous(16 * mib); }));
+}
+
+void EventLoop::break_down() noexcept {
+  reactor_->spare_memory = {};
+  try {
+    breakdown_ = Error::from_current_exception();
+    defer(recovery_);
+  } catch (const std::bad_alloc&) {  // Not even an error can be made. What failed is tried again in the next turn.
+  }
+}
+
+void EventLoop::recover() noexcept {
+  recovery_.unlink();
+  try {
+    if (breakdown_ && recover_) recover_(std::exchange(breakdown_, {}));
+  } catch (const std::exception&) {  // The next exception brings another try.
+  }
+}
+
+template <class Step>
+[[gnu::always_inline]] inline bool EventLoop::as_turn(Step step) {
   ++turns_;
   in_turn_ = true;
-  tries_left_ = tries_per_turn;
-  bool worked = false;
-  while (!(worked = poll_all()) && tries_left_-- > 1 && deferred_.empty()) is_spinning_ = true;
-  // Whoever waited for that work should not wait for the clock as well.
-  is_spinning_ = !worked;
-  if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending_) [[unlikely]] {
-    if (!deferred_.empty()) worked |= run_deferred();  // Answers go out before the system call.
-    worked |= tend(Clock::now());
+  bool worked = true;
+  try {
+    worked = step();
+    if (!deferred_.empty()) worked |= run_deferred();
+  } catch (const std::exception&) {
+    is_about_to_sleep_ = false;
+    break_down();
+    recover();  // Before what has thrown is polled again.
+    worked = true;
   }
-  if (!deferred_.empty()) worked |= run_deferred();
   in_turn_ = false;
   return worked;
+}
+
+bool EventLoop::turn() {
+  return as_turn([this] {
+    tries_left_ = tries_per_turn;
+    bool worked = false;
+    while (!(worked = poll_all()) && tries_left_-- > 1 && deferred_.empty()) is_spinning_ = true;
+    // Whoever waited for that work should not wait for the clock as well.
+    is_spinning_ = !worked;
+    if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending_) [[unlikely]] {
+      if (!deferred_.empty()) worked |= run_deferred();  // Answers go out before the system call.
+      worked |= tend(Clock::now());
+    }
+    return worked;
+  });
 }
 
 bool EventLoop::run_deferred() {
@@ -210,23 +251,21 @@ bool EventLoop::prepare_to_sleep() {
 }
 
 bool EventLoop::sleep(Clock::time_point deadline) {
-  ++turns_;
-  in_turn_ = true;
-  is_about_to_sleep_ = true;
-  bool worked = !prepare_to_sleep();
-  is_about_to_sleep_ = false;
-  if (!worked) {
-    if (!timers_.empty()) deadline = std::min(deadline, timers_.begin()->when_);
-    for (const Poller* poller : pollers_) {
-      if (poller != nullptr) deadline = std::min(deadline, poller->since_ + armed_before_parking);
+  return as_turn([&] {
+    is_about_to_sleep_ = true;
+    bool worked = !prepare_to_sleep();
+    is_about_to_sleep_ = false;
+    if (!worked) {
+      if (!timers_.empty()) deadline = std::min(deadline, timers_.begin()->when_);
+      for (const Poller* poller : pollers_) {
+        if (poller != nullptr) deadline = std::min(deadline, poller->since_ + armed_before_parking);
+      }
+      reactor_->context.run_one_until(deadline);
+      // What woke the loop is served before the next system call.
+      worked = (woken_ && poll_all()) || tend(Clock::now());
     }
-    reactor_->context.run_one_until(deadline);
-    // What woke the loop is served before the next system call.
-    worked = (woken_ && poll_all()) || tend(Clock::now());
-  }
-  if (!deferred_.empty()) worked |= run_deferred();
-  in_turn_ = false;
-  return worked;
+    return worked;
+  });
 }
 
 }  // namespace weft::detail

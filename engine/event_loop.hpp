@@ -129,6 +129,14 @@ class EventLoop : Immovable {
   void set(Timer& timer, Clock::time_point when);
   void set(Timer& timer, std::chrono::nanoseconds delay) { set(timer, time_after(delay)); }
 
+  /// An exception that no protocol has caught, which in practice is an exhausted heap, must not end the process. The
+  /// loop gives up its spare memory, so that errors can still be made, and has `recover` end the work that it broke.
+  void on_breakdown(std::function<void(const Error&)> recover) { recover_ = std::move(recover); }
+  /// For a handler that has caught such an exception, and cannot pass it on.
+  void break_down() noexcept;
+  /// Takes the spare memory back, if it can be had.
+  void keep_spare_memory() noexcept;
+
   /// Inside a turn, deferred calls are sure to run soon; outside, only when the application next drives the worker.
   [[nodiscard]] bool in_turn() const noexcept { return in_turn_; }
   /// For a poller whose poll is a system call: the turn then does not try again.
@@ -147,6 +155,9 @@ class EventLoop : Immovable {
   friend Watch;
   struct Reactor;
 
+  template <class Step>
+  bool as_turn(Step step);
+  void recover() noexcept;
   bool poll_all();
   bool run_deferred();
   bool tend(Clock::time_point now);
@@ -167,6 +178,9 @@ class EventLoop : Immovable {
   bool is_spinning_ = false;
   bool is_about_to_sleep_ = false;
   bool woken_ = false;
+  std::function<void(const Error&)> recover_;
+  Error breakdown_;
+  Deferred recovery_{Callback::to<&EventLoop::recover>(this)};
 };
 
 }  // namespace weft::detail

@@ -51,7 +51,12 @@ class Stoppable : public Task {
     if (stop_reason_) [[unlikely]]
       return finish_with(error(stopped(*stop_reason_)));
     mark_started();
-    start();
+    Executor& executor = executor_;  // `this` may be gone once it has started.
+    try {
+      start();
+    } catch (const std::exception&) {
+      executor.loop().break_down();
+    }
   }
   void mark_started() noexcept { started_ = true; }
   void reject() noexcept final;

@@ -1,12 +1,15 @@
 // The system calls behind system.hpp.
 #include "engine/system.hpp"
 
+#include <fcntl.h>
 #include <linux/membarrier.h>
 #include <sys/eventfd.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <csignal>
 #include <mutex>
@@ -24,8 +27,24 @@ Fd::~Fd() {
 
 void throw_system_error(std::string_view what) {
   const int number = errno;
-  const char* advice = number == EMFILE ? ". Raise the limit on open files (ulimit -n)." : "";
+  const char* advice = number == EMFILE  ? ". Raise the limit on open files (ulimit -n)."
+                       : number == EFBIG ? ". Raise the limit on the size of files (ulimit -f)."
+                                         : "";
   make_error(Errc::out_of_resources, "cannot ", what, ": ", system_message(number), advice).raise();
+}
+
+std::optional<std::string> read_file(const std::string& path, std::size_t most) {
+  const Fd file{static_cast<int>(TEMP_FAILURE_RETRY(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY)))};
+  if (!file) return std::nullopt;
+  std::string bytes;
+  std::array<char, 4 * kib> piece{};
+  while (bytes.size() < most) {
+    const ssize_t count = ::read(file.get(), piece.data(), std::min(piece.size(), most - bytes.size()));
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return std::nullopt;
+    if (count > 0) bytes.append(piece.data(), static_cast<std::size_t>(count));
+  }
+  return bytes;
 }
 
 Fd make_event_fd() {
@@ -94,7 +113,8 @@ void SplitFence::prepare() noexcept {
 void SplitFence::heavy() noexcept {
   if (!kernel_helps) return full();
   // A filter installed after `prepare` may refuse the call. A millisecond drains every store buffer as well.
-  if (::syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) != 0) ::usleep(1000);
+  if (::syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) != 0)
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
 }
 
 void SplitFence::full() noexcept {

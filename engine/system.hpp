@@ -10,7 +10,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -94,6 +96,9 @@ class Fd {
 
 /// Throws `Errc::out_of_resources` for the current `errno`: "cannot WHAT: reason".
 [[noreturn]] void throw_system_error(std::string_view what);
+
+/// Up to `most` bytes of a file, whatever signals arrive. Nothing, with `errno` set, if it cannot be read.
+std::optional<std::string> read_file(const std::string& path, std::size_t most);
 
 Fd make_event_fd();
 void ring_event_fd(int fd) noexcept;

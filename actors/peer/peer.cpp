@@ -14,6 +14,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       config(owner.config),
       name(std::move(connection.name)),
       no_gpu_lane(std::move(connection.no_gpu_lane)),
+      terms(connection.terms),
       may_copy_now_(config.packing != PackingChoice::always),
       message_lane_(connection.lanes.front().get()),
       loop(owner.loop()),

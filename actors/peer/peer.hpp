@@ -44,6 +44,7 @@ class Peer : public Link<Peer>, Immovable {
   const Config& config;
   const std::string name;
   const std::string no_gpu_lane;  ///< Why, or empty if there is one.
+  const Terms terms;
 
   // The rest is the worker's.
   [[nodiscard]] Endpoint handle() {

@@ -25,6 +25,8 @@ std::string describe(const Capabilities& lane) {
 
 std::string Peer::explain() const {
   std::string text = concat("endpoint ", name, is_open() ? "" : concat(" (", why_not_open().message(), ")"), "\n");
+  text +=
+      concat("protocol version ", terms.version, terms.has(Feature::secret) ? ", secret proved\n" : ", no secret\n");
   for (const auto& attachment : lanes_) text += describe(attachment->lane->capabilities());
   if (may_use_gpus_ && !no_gpu_lane.empty())
     text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane, "\n");

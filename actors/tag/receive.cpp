@@ -41,7 +41,11 @@ class Matching : public Operation<T>, public Posted {
     }
     if (worker_.is_stopping() || (selector.source != nullptr && selector.source->has_ended())) [[unlikely]]
       return give_up_at_once();
-    matcher_.post(*this);
+    try {
+      matcher_.post(*this);
+    } catch (const std::bad_alloc&) {
+      give_up(Error::from_current_exception());
+    }
   }
 
   void stop(Errc reason) override {

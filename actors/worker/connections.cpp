@@ -24,16 +24,21 @@ class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
   void start() override {
     if (worker_.is_stopping()) return evict();
     worker_.tenants.push_back(*this);
-    log(worker_.config, LogLevel::debug, "connecting to ", address_);
-    connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_,
-                                             [this](Result<Connection> connection) {
-                                               if (!connection) {
-                                                 log_trouble(worker_.config, describe(), ": ", connection.message());
-                                                 return give_up(connection.failure());
-                                               }
-                                               leave();
-                                               finish(worker_.add_peer(std::move(*connection)));
-                                             });
+    const Result<void> begun = attempt([&] {
+      log(worker_.config, LogLevel::debug, "connecting to ", address_);
+      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_,
+                                               [this](Result<Connection> outcome) { on_end(std::move(outcome)); });
+    });
+    if (!begun) give_up(begun.failure());
+  }
+  void on_end(Result<Connection> connection) {
+    if (!connection) {
+      log_trouble(worker_.config, describe(), ": ", connection.message());
+      return give_up(connection.failure());
+    }
+    leave();
+    Result<Endpoint> peer = attempt([&] { return worker_.add_peer(std::move(*connection)); });
+    peer ? finish(std::move(*peer)) : give_up(peer.failure());
   }
   void stop(Errc reason) override { give_up(stopped(reason)); }
   void evict() override { give_up(WorkerCore::destroyed()); }

@@ -37,6 +37,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->cards && config.has_card_atomics)),
       stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
+  loop().on_breakdown([this](const Error& cause) { shed_peers(cause); });
   if (context->cards) rdma_ = verbs::make_hub(loop(), context->cards);
   if (context->gpu_support != nullptr)
     gpu_ = context->gpu_support->open_queue(loop(), config, Callback::to<&WorkerCore::close_if_stopped>(this));
@@ -100,6 +101,12 @@ void WorkerCore::begin_stopping() {
   close_if_stopped();
 }
 
+void WorkerCore::shed_peers(const Error& cause) {
+  const Error named = make_error(code_of(cause), "the worker failed, and ended all its connections: ", cause.message());
+  for (Peer& peer : peers_) peer.cut(named);
+  log(config, LogLevel::error, named.message());
+}
+
 void WorkerCore::close_if_stopped() {
   if (!is_stopping_ || peers_not_gone_ != 0 || (gpu_ && !gpu_->is_idle())) return;
   rdma_.reset();
@@ -141,6 +148,7 @@ Result<Block> WorkerCore::allocate_for(const Arrival& arrival) const {
 }
 
 Endpoint WorkerCore::add_peer(Connection connection) {
+  loop().keep_spare_memory();
   auto* peer = new Peer{*this, std::move(connection)};
   peers_.push_back(*peer);
   ++peers_not_gone_;

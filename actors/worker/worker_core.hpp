@@ -100,6 +100,8 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   class Stopped;
   void launch_thread(std::optional<int> cpu);
   void begin_stopping();
+  /// Nobody knows whose state an exception has left half changed.
+  void shed_peers(const Error& cause);
   void close_if_stopped();
 
   bool is_stopping_ = false;

@@ -26,12 +26,20 @@ std::size_t machine_memory() {
   return ::sysinfo(&machine) == 0 ? (machine.totalram + machine.totalswap) * machine.mem_unit : SIZE_MAX;
 }
 
+/// A signal undoes the whole call that it interrupts, so the steps shrink until they fit between two signals.
 int reserve(int fd, std::size_t offset, std::size_t size) {
-  int result = 0;
-  do {
-    result = ::fallocate(fd, 0, static_cast<off_t>(offset), static_cast<off_t>(size));
-  } while (result != 0 && errno == EINTR);
-  return result;
+  for (std::size_t step = huge_page; size != 0;) {
+    step = std::min(step, size);
+    if (::fallocate(fd, 0, static_cast<off_t>(offset), static_cast<off_t>(step)) == 0) {
+      offset += step;
+      size -= step;
+    } else if (errno == EINTR) {
+      step = std::max(step / 2, page_size());
+    } else {
+      return -1;
+    }
+  }
+  return 0;
 }
 
 }  // namespace
@@ -84,6 +92,7 @@ Fd make_memory_file(const char* name, std::size_t size) {
     make_error(Errc::out_of_resources, "cannot allocate ", size, " bytes: this machine has only ", size_text(memory))
         .raise();
   }
+  const QuietWrites quiet;  // The limit on the size of files (ulimit -f) holds for this one too.
   Fd fd{::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)};
   if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(round_up(std::max<std::size_t>(size, 1), page_size()))) != 0 ||
       ::fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
@@ -99,12 +108,8 @@ void reserve_pages(int fd, const Mapping& mapping) {
     static_cast<void>(*static_cast<const volatile std::byte*>(mapping.data() + offset));
     if (::madvise(mapping.data() + offset, huge_page, advise_collapse) != 0 && errno != EAGAIN) break;
   }
-  // In steps, because a signal undoes the whole call that it interrupts.
-  for (std::size_t offset = 0; offset < mapping.size(); offset += huge_page) {
-    if (reserve(fd, offset, std::min(huge_page, mapping.size() - offset)) != 0 && errno != EOPNOTSUPP) {
-      throw_system_error(concat("reserve ", size_text(mapping.size()), " of shared memory"));
-    }
-  }
+  if (reserve(fd, 0, mapping.size()) != 0 && errno != EOPNOTSUPP)
+    throw_system_error(concat("reserve ", size_text(mapping.size()), " of shared memory"));
   mapping.populate();
 }
 

@@ -3,14 +3,13 @@
 
 #include "engine/settings/secrets.hpp"
 #include "engine/settings/words.hpp"
+#include "engine/system.hpp"
 
 #include <boost/locale/encoding_utf.hpp>
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 #include <map>
-#include <memory>
 
 namespace weft::detail {
 namespace {
@@ -21,13 +20,10 @@ std::string read_bytes(const std::string& path, std::string_view named_by) {
   constexpr std::size_t largest_file = 1 << 20;
   const auto refuse = [&](const std::string& why) { refuse_setting(named_by, ": cannot read \"", path, "\": ", why); };
 
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
-  if (!file) refuse(system_message(errno));
-  std::string bytes(largest_file + 1, '\0');
-  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
-  if (std::ferror(file.get()) != 0) refuse(system_message(errno));
-  if (bytes.size() > largest_file) refuse("it is larger than " + size_text(largest_file));
-  return bytes;
+  const std::optional<std::string> bytes = read_file(path, largest_file + 1);
+  if (!bytes) refuse(system_message(errno));
+  if (bytes->size() > largest_file) refuse("it is larger than " + size_text(largest_file));
+  return *bytes;
 }
 
 std::string from_utf16(std::string_view bytes, bool big_endian) {
@@ -61,23 +57,38 @@ bool is_blank_or_comment(std::string_view text) {
   return text.empty() || text.front() == '#' || text.front() == ';';
 }
 
-/// What lies between the first character of `text` and `closer`. Only a comment may follow.
-std::string_view enclosed(std::string_view name, std::string_view text, char closer, const std::string& source) {
-  const auto end = text.find(closer, 1);
-  if (end == npos)
-    refuse_setting(source, ": the closing ", std::string(1, closer), " is missing in: ", quotable(name, text));
-  if (!is_blank_or_comment(text.substr(end + 1))) {
-    refuse_setting(source, ": only a comment may follow ", quotable(name, text.substr(0, end + 1)));
+/// What lies between `opener`, with which `text` starts, and `closer`. Only a comment may follow.
+std::string_view enclosed(std::string_view name, std::string_view text, std::string_view opener,
+                          std::string_view closer, const std::string& source) {
+  const auto end = text.find(closer, opener.size());
+  if (end == npos) refuse_setting(source, ": the closing ", closer, " is missing in: ", quotable(name, text));
+  if (!is_blank_or_comment(text.substr(end + closer.size()))) {
+    refuse_setting(source, ": only a comment may follow ", quotable(name, text.substr(0, end + closer.size())));
   }
-  return text.substr(1, end - 1);
+  return text.substr(opener.size(), end - opener.size());
 }
 
 /// `text` is all that follows the `=`. A comment needs a space before it, because a file's name may hold a `#`.
 std::string_view value_in(std::string_view name, std::string_view text, const std::string& source) {
+  // Word processors and chat programs curl the quotes.
+  constexpr std::pair<std::string_view, std::string_view> quotes[] = {
+      {"\"", "\""}, {"'", "'"}, {"\u201c", "\u201d"}, {"\u2018", "\u2019"}, {"\u201e", "\u201c"}};
   const auto value = trimmed(text);
-  if (value.starts_with('"') || value.starts_with('\'')) return enclosed(name, value, value.front(), source);
+  for (const auto& [opener, closer] : quotes) {
+    if (value.starts_with(opener)) return enclosed(name, value, opener, closer, source);
+  }
   const auto comment = std::min({text.find(" #"), text.find("\t#"), text.find(" ;"), text.find("\t;")});
-  return trimmed(text.substr(0, comment));
+  const auto bare = trimmed(text.substr(0, comment));
+  // Taking a secret for a comment would let anybody in.
+  if (bare.empty() && value.size() > 1 && value[1] != ' ' && folded(name).ends_with("secret"))
+    refuse_setting(source, ": the secret starts like a comment. Put it in quotes.");
+  return bare;
+}
+
+/// A path or a secret in another encoding would silently be another one.
+void check_utf8(std::string_view value, const std::string& source) {
+  if (boost::locale::conv::utf_to_utf<char>(std::string{value}) != value)
+    refuse_setting(source, ": the value is not UTF-8 text. Save the file as UTF-8.");
 }
 
 Assignment assignment_in(std::string_view line, const std::string& source) {
@@ -89,7 +100,9 @@ Assignment assignment_in(std::string_view line, const std::string& source) {
     refuse_setting(source, ": expected \"name = value\", but found \"", quotable(line, line.substr(0, longest_quote)),
                    "\". A comment starts with #.");
   }
-  return {words.front(), std::string(value_in(words.front(), line.substr(equals + 1), source)), source};
+  const auto value = value_in(words.front(), line.substr(equals + 1), source);
+  check_utf8(value, source);
+  return {words.front(), std::string(value), source};
 }
 
 }  // namespace
@@ -110,7 +123,7 @@ KeyValueFile read_key_value_file(const std::string& path, std::string_view named
     if (line.find('\0') != npos) refuse_setting(source, ": this is not text. Save the file as UTF-8.");
     if (is_blank_or_comment(line)) continue;
     if (line.front() == '[') {
-      file.sections.push_back({std::string(trimmed(enclosed({}, line, ']', source))), source, {}});
+      file.sections.push_back({std::string(trimmed(enclosed({}, line, "[", "]", source))), source, {}});
     } else {
       auto& assignments = file.sections.empty() ? file.assignments : file.sections.back().assignments;
       assignments.push_back(assignment_in(line, source));

@@ -214,6 +214,9 @@ TEST_F(SettingsFile, ReadsTheSameHoweverItWasSavedOrTyped) {
            "export WEFT_PATHS=\"4\"\nexport  WEFT_TRANSPORTS='tcp' # no shm\n",
            "# paths = 9\n; log = loud\npaths = 4 # it's enough\ntransports = tcp\t; for now\n",
            "paths = 4\ntransports = tcp\npaths = 4\n",
+           "paths = 4  \r\n   \ntransports = tcp\r\r\n\n\n",
+           "paths = \u201c4\u201d\ntransports = \u2018tcp\u2019 # curled\n",
+           "# Z\xfcrich, in Latin-1\npaths = 4\ntransports = tcp\n",
        }) {
     SCOPED_TRACE(bytes);
     const Config config = resolve_config(file_with(bytes));
@@ -253,6 +256,11 @@ TEST_F(SettingsFile, AWrongLineIsNamedWithItsNumber) {
       {"[rails]", "no sections"},
       {"config_file = other.conf", "only in code or as a variable"},
       {"WEFT_LOG = debug", "set twice"},
+      {"shm_directory = /donn\xe9s", "not UTF-8"},
+      {"secret = #Tulip", "Put it in quotes"},
+      {"fallback = error.", "one of allow, error"},
+      {"fallback = \uff45rror", "one of allow, error"},
+      {"\x1b[32m# in colour\x1b[0m", "name = value"},
       {"p\0a\0t\0h\0s\0"s, "UTF-8"},
   };
   for (const auto& [line, cause] : causes) {

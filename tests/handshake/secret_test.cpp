@@ -68,6 +68,7 @@ TEST_F(Secret, LostPathsAreDialledAndProvedAgain) {
   Proxy proxy{server.listener.port()};
   const Side client{with_secret("ours"), Mode::threaded};
   const Endpoint peer = must(client.worker.connect(proxy.address()));
+  EXPECT_THAT(peer.explain(), HasSubstr("secret proved"));
   ASSERT_EQ(proxy.connections(), 2U);
   proxy.inject(1, Fault::reset);
   EXPECT_TRUE(becomes_true([&] {

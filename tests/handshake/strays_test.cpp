@@ -74,17 +74,20 @@ TEST(Strays, AConnectToAnotherKindOfServerSaysSo) {
   EXPECT_TRUE(fails(connecting, Errc::protocol_error, "does not speak Weft's protocol"));
 }
 
+/// On open files, for as long as it lives.
+struct LowLimit {
+  LowLimit() {
+    ::getrlimit(RLIMIT_NOFILE, &original);
+    const rlimit low{512, original.rlim_max};
+    ::setrlimit(RLIMIT_NOFILE, &low);
+  }
+  ~LowLimit() { ::setrlimit(RLIMIT_NOFILE, &original); }
+  rlimit original{};
+};
+
 TEST(Strays, ACrowdOfSilentOnesTakesNeitherAllDescriptorsNorARealClientsTurn) {
   const Server server{{{"connect_timeout", "1h"}}};
-  struct LowLimit {
-    LowLimit() {
-      ::getrlimit(RLIMIT_NOFILE, &original);
-      const rlimit low{512, original.rlim_max};
-      ::setrlimit(RLIMIT_NOFILE, &low);
-    }
-    ~LowLimit() { ::setrlimit(RLIMIT_NOFILE, &original); }
-    rlimit original{};
-  } const low_limit;
+  const LowLimit low_limit;
   // With both ends of each in this process, the table would overflow if all were accepted.
   constexpr std::size_t crowd = 300;
   std::deque<RawSocket> strays;
@@ -93,6 +96,25 @@ TEST(Strays, ACrowdOfSilentOnesTakesNeitherAllDescriptorsNorARealClientsTurn) {
   EXPECT_GE(server.side.worker.metrics().strays_dropped, crowd - 512 / 4);
   strays.clear();
   EXPECT_TRUE(server.has_dropped(crowd));
+}
+
+TEST(Strays, ThatHaveTakenTheLastDescriptorsMakeRoomForARealClient) {
+  if (sanitized) GTEST_SKIP() << "the sanitizers need descriptors of their own";
+  const Server server{{{"connect_timeout", "1h"}, {"transports", "tcp"}}};
+  const LowLimit low_limit;
+  std::deque<RawSocket> strays;
+  for (int i = 0; i < 20; ++i) strays.emplace_back(server.listener);
+  // Once this one is answered, all before it have been accepted.
+  const RawSocket marker{server.listener};
+  marker.send(detail::Hello{});
+  static_cast<void>(marker.receive());
+  std::vector<detail::Fd> rest;
+  while (Result<detail::Fd> more = attempt(detail::make_event_fd)) rest.push_back(std::move(*more));
+  rest.pop_back();
+  const RawSocket client{server.listener};
+  client.send(detail::Hello{});
+  EXPECT_TRUE(client.receive().holds<detail::Welcome>());
+  EXPECT_GT(server.side.worker.metrics().strays_dropped, 0U);
 }
 
 TEST(ConnectionLimit, RefusesTheNextClientAtOnceUntilOneHasLeft) {

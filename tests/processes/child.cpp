@@ -114,7 +114,8 @@ std::size_t add_role(Role role) noexcept {
 std::optional<int> play_role(int argc, char** argv) {
   if (argc != 4 || argv[1] != role_flag) return std::nullopt;
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (::getppid() != std::stoi(argv[3])) return 1;  // The parent died before that took effect.
+  // The parent may have died before that took effect. One outside this PID namespace shows as 0.
+  if (::getppid() != std::stoi(argv[3]) && ::getppid() != 0) return 1;
   ::fcntl(channel_descriptor, F_SETFD, FD_CLOEXEC);
   try {
     roles().at(std::stoul(argv[2]))(Channel{channel_descriptor});

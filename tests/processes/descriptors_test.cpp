@@ -131,6 +131,7 @@ TEST_P(FullDescriptorTable, MakesAllocatingAndListeningFailClearly) {
     EXPECT_TRUE(fails(attempt([&] { return side.context.allocate(KiB); }), Errc::out_of_resources));
     EXPECT_TRUE(fails(attempt([&] { return side.worker.listen(); }), Errc::out_of_resources));
     EXPECT_TRUE(fails(attempt([&] { return Worker{side.context}; }), Errc::out_of_resources));
+    EXPECT_TRUE(fails(attempt([&] { return Context{}; }), Errc::out_of_resources, "ulimit -n"));
   }
   EXPECT_EQ(side.context.allocate(KiB).size(), KiB);
 }
@@ -165,6 +166,36 @@ TEST_P(FullDescriptorTable, AtAnyStepOfAConnectGivesAnErrorOrAWorkingEndpoint) {
     }
   }
   EXPECT_EQ(open_descriptors(), before);
+}
+
+TEST_P(FullDescriptorTable, AtAnyStepOfAnAcceptGivesAnErrorOrAWorkingEndpointAndIsGotOver) {
+  Host host{on_lane()};
+  const Region memory = host.filled(Memory::allocated, large_size, 1);
+  const Child child{[](const Channel& parent) {
+    const Settings settings = hear_settings(parent);
+    const std::string address = parent.hear();
+    const std::string key = parent.hear();
+    while (const std::optional<std::string> limit = parent.next_command()) {
+      Side side{Settings{settings}.set("connect_timeout", *limit), Mode::threaded};
+      const Region room = side.memory(Memory::heap, large_size);
+      const Result<Endpoint> peer = wait(side.worker.connect(address));
+      if (peer) {
+        EXPECT_TRUE(succeeds(peer->read(room, side.context.import_key(key))));
+        EXPECT_TRUE(holds(room.bytes(), 1));
+        must(peer->close());
+      }
+      parent.tell(peer ? "connected" : "failed");
+    }
+  }};
+  host.invite(child);
+  tell_key(child, host, memory.key());
+  for (std::size_t spare = 1; spare <= 8; ++spare) {
+    const FullTable full{spare};
+    child.tell("400ms");
+    static_cast<void>(child.hear());
+  }
+  child.tell("20s");
+  EXPECT_EQ(child.hear(), "connected");
 }
 
 TEST_P(FullDescriptorTable, LetsAnOpenConnectionGoOnWithoutMappingAnything) {

@@ -60,6 +60,18 @@ TEST_F(ForbiddenPull, FallsBackToTheRingByItselfAndSaysSo) {
   }
 }
 
+TEST_F(ForbiddenPull, OnlyAfterConnectingFallsBackToo) {
+  Host host{{{"transports", "shm"}, {"shm_copy", "pull"}}};
+  const Region memory = host.filled(Memory::heap, long_size, 1);
+  const Child child{[](const Channel& parent) {
+    Visitor visitor{parent, Mode::inline_progress};
+    ASSERT_TRUE(forbid_process_vm_readv());
+    expect_data_to_move(visitor, hear_key(parent, visitor));
+  }};
+  host.admit(child);
+  tell_key(child, host, memory.key());
+}
+
 TEST_F(ForbiddenPull, IsAnErrorWherePullWasAskedForAndFallbacksAreErrors) {
   const Settings settings{{"shm_copy", "pull"}, {"fallback", "error"}};
   under_the_filter(settings, [](Side& side, const std::string& address, const RemoteRegion& remote) {

@@ -1,8 +1,10 @@
 // Rails and paths for described devices, the hints file, and reading a mock of sysfs. No hardware is needed.
 #include "transports/topology/topology.hpp"
 
+#include "engine/text.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/setting_refusal.hpp"
+#include "transports/setup/survey.hpp"
 
 #include <gmock/gmock.h>
 
@@ -87,6 +89,27 @@ TEST_F(HintsFile, ARuleNeedsAllItsConditions) {
   }
 }
 
+TEST_F(HintsFile, ReadsTheSameHoweverItWasSavedOrTyped) {
+  const std::string plainly = "[rule]\nname = eth1\npci_vendor = 0x14e4\npaths = 3\nmin_chunk = 4096\n";
+  std::string utf16 = "\xff\xfe";
+  for (const char letter : plainly) utf16 += {letter, '\0'};
+  for (const std::string& bytes : std::initializer_list<std::string>{
+           plainly,
+           utf16,
+           "\ufeff[rule]\r\nname=eth1\r\npci_vendor=5348\r\npaths=3\r\nmin_chunk=4k",
+           "[rule]\rname = eth1\r\npci_vendor = 0x14e4\npaths = 3\rmin_chunk = 4KiB\r",
+           "[RULE]\nNAME = ETH1\nPCI_Vendor = 0X14E4\nPaths = 3\nMin-Chunk = 4 KB\n",
+           "\n [ rule ] # ours\n \t\n\tname\u00a0= eth1  \npci_vendor = 0x14e4 ; id\npaths = 3\nmin_chunk = 4 k\n\n",
+           "[rule]\nname = \u201ceth1\u201d\npci_vendor = '0x14e4'\npaths = \"3\"\nmin_chunk = \"4 KiB\"\n",
+       }) {
+    SCOPED_TRACE(bytes);
+    const HintTable table = site(bytes);
+    EXPECT_THAT(hints_for({"eth1", 0x14e4}, table, config), FieldsAre(3U, 3U, 4096U, testing::_));
+    EXPECT_EQ(hints_for({"eth2", 0x14e4}, table, config).paths, 2U);
+    EXPECT_EQ(hints_for({"eth1", 0x14e5}, table, config).paths, 2U);
+  }
+}
+
 TEST_F(HintsFile, AWrongLineIsNamedWithItsNumber) {
   const std::map<std::string, std::string> causes{
       {"read_paths = 0", "1..64"},
@@ -113,6 +136,13 @@ TEST_F(HintsFile, AWrongLineIsNamedWithItsNumber) {
 TEST_F(HintsFile, OneThatIsMissingIsAnError) {
   EXPECT_THAT(test::setting_refusal([&] { load_hints(folder.path() + "/absent"); }),
               AllOf(HasSubstr("WEFT_HINTS_FILE"), HasSubstr("/absent")));
+}
+
+TEST_F(Rails, ADeviceOrFolderThatDoesNotExistIsNamedWithItsLine) {
+  for (const char* line : {"net_devices = no_such_card", "shm_directory = /no/such/folder"}) {
+    const Config named = resolve_config({{"config_file", folder.write("weft.conf", concat("\n", line))}});
+    EXPECT_THAT(test::setting_refusal([&] { check_against_machine(named, nullptr); }), HasSubstr("weft.conf:2"));
+  }
 }
 
 TEST_F(Rails, TheFastestComeFirstAndTiesKeepTheirOrder) {

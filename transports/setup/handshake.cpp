@@ -2,21 +2,22 @@
 #include "transports/setup/handshake.hpp"
 
 #include <bit>
-#include <fstream>
+#include <mutex>
 
 #include "engine/text.hpp"
 #include "transports/gpu.hpp"
+#include "transports/topology/sysfs.hpp"
 
 namespace weft::detail {
 namespace {
 
+/// Empty if it cannot be read. That may be for want of a descriptor, so only an answer is kept.
 std::string boot_id() {
-  static const std::string id = [] {
-    std::string line;
-    std::getline(std::ifstream{"/proc/sys/kernel/random/boot_id"}, line);
-    return line;
-  }();
-  return id;
+  static std::mutex mutex;
+  static WireText<40> id;
+  const std::scoped_lock lock{mutex};
+  if (id.text().empty()) id = std::string_view{first_line("/proc/sys/kernel/random/boot_id")};
+  return id.text();
 }
 
 /// Why a side that has not tried process_vm_readv makes no use of it.
@@ -72,7 +73,7 @@ Negotiation::Negotiation(const Environment& environment, const Introduction& pee
     : environment_(environment), peer_(peer), terms_(terms) {
   const Introduction mine = Introduction::of(environment);
   // Where a side does not know its host, trying is the way to find out.
-  is_near_ = peer.host.text() == boot_id() || peer.host.text().empty() || boot_id().empty();
+  is_near_ = peer.host.text() == mine.host.text() || peer.host.text().empty() || mine.host.text().empty();
   may_share_memory_ = mine.allows_shm != 0 && peer.allows_shm != 0 && is_near_;
   if (mine.has_gpu_driver == 0 || peer.has_gpu_driver == 0) {
     no_gpu_lane_ = "one side has no CUDA driver";

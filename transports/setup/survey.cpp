@@ -12,11 +12,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
-#include <fstream>
 
 #include "engine/text.hpp"
 #include "transports/net/address.hpp"
 #include "transports/shm/link.hpp"
+#include "transports/topology/sysfs.hpp"
 
 namespace weft::detail {
 namespace {
@@ -49,9 +49,9 @@ SurveyLines pull_outlook(const Config& config) {
     return {concat("heap memory goes through the ring: process_vm_readv fails (", system_message(errno), ")"),
             "fix: allow that call in the seccomp profile, or use memory from Context::allocate"};
   }
-  int scope = 0;
-  std::ifstream{"/proc/sys/kernel/yama/ptrace_scope"} >> scope;
-  if (scope == 0) return {"heap memory goes by process_vm_readv or through the ring, whichever costs less"};
+  const std::string scope = first_line("/proc/sys/kernel/yama/ptrace_scope");
+  if (scope.empty() || scope == "0")
+    return {"heap memory goes by process_vm_readv or through the ring, whichever costs less"};
   return {concat("heap memory may have to go through the ring: kernel.yama.ptrace_scope is ", scope),
           "fix: `sysctl kernel.yama.ptrace_scope=0`, or use memory from Context::allocate"};
 }
@@ -160,6 +160,10 @@ TransportSurvey survey_cards(const Config& config, const HintTable& hints, verbs
   return survey;
 }
 
+std::string with_source(const Config& config, const std::string& name) {
+  return concat(name, " (from ", std::ranges::find(config.listing, name, &SettingInfo::name)->source, ")");
+}
+
 /// "mlx5_0" or "mlx5_0:1". It need not be usable, or allowed: one settings file may serve many purposes.
 bool is_rdma_port(const std::string& name) {
   const std::size_t colon = name.find(':');
@@ -179,19 +183,21 @@ std::vector<TransportSurvey> survey_transports(const Config& config, const HintT
 
 void check_against_machine(const Config& config, verbs::Cards* cards) {
   if (!config.transports.shm && !config.transports.tcp && cards == nullptr) {
-    make_error(Errc::invalid_setting, "WEFT_TRANSPORTS leaves no lane that can carry messages. Add shm or tcp.",
+    make_error(Errc::invalid_setting, with_source(config, "WEFT_TRANSPORTS"),
+               " leaves no lane that can carry messages. Add shm or tcp.",
                config.transports.verbs ? " As for verbs, " + verbs::why_no_cards() : "")
         .raise();
   }
   for (const std::string& name : config.net_devices) {
     if (::if_nametoindex(name.c_str()) != 0 || errno == EMFILE || is_rdma_port(name)) continue;
-    make_error(Errc::invalid_setting, "WEFT_NET_DEVICES names \"", name,
+    make_error(Errc::invalid_setting, with_source(config, "WEFT_NET_DEVICES"), " names \"", name,
                "\", which is no network interface here, and no RDMA port. `weft info` lists them.")
         .raise();
   }
   std::error_code ignored;
   if (!config.shm_directory.empty() && !std::filesystem::is_directory(config.shm_directory, ignored)) {
-    make_error(Errc::invalid_setting, "WEFT_SHM_DIRECTORY is \"", config.shm_directory, "\", which is not a folder")
+    make_error(Errc::invalid_setting, with_source(config, "WEFT_SHM_DIRECTORY"), " is \"", config.shm_directory,
+               "\", which is not a folder")
         .raise();
   }
 }

@@ -2,9 +2,8 @@
 #include "transports/topology/sysfs.hpp"
 
 #include "engine/settings/values.hpp"
+#include "engine/system.hpp"
 #include "transports/topology/topology.hpp"
-
-#include <fstream>
 
 namespace weft::detail {
 namespace {
@@ -49,10 +48,8 @@ DeviceDescription identify(const std::string& name, const fs::path& card) {
 }  // namespace
 
 std::string first_line(const fs::path& file) {
-  std::string line;
-  std::ifstream stream(file);
-  std::getline(stream, line);
-  return line;
+  const std::string text = read_file(file, 64 * kib).value_or("");
+  return text.substr(0, text.find('\n'));
 }
 
 bool is_pci_address(const fs::path& part) {

@@ -14,7 +14,7 @@ constexpr unsigned default_paths = 2;
 constexpr std::uint64_t default_min_chunk = 128 << 10;
 
 bool fits(const DeviceDescription& device, const HintRule& rule) {
-  return rule.name.value_or(device.name) == device.name &&
+  return upper_case(rule.name.value_or(device.name)) == upper_case(device.name) &&
          rule.pci_vendor.value_or(device.pci_vendor) == device.pci_vendor &&
          rule.pci_device.value_or(device.pci_device) == device.pci_device && device.lane_gbps >= rule.min_lane_gbps &&
          device.link_gbps >= rule.min_link_gbps;
