@@ -32,6 +32,8 @@ Fd open_socket(const Address& address, Errc unsupported) {
                "peer listens before this side connects.")
         .raise();
   }
+  if (number == ECONNRESET || number == EPIPE)  // The listener went away with this connection in its queue.
+    make_error(Errc::connection_refused, "the peer ended the connection before the handshake").raise();
   Error{number == ETIMEDOUT ? Errc::timed_out : Errc::unreachable, system_message(number)}.raise();
 }
 
