@@ -11,7 +11,9 @@ namespace weft::fuzz {
 class BareMock final : public test::MockPeer {
  public:
   BareMock(const Worker& worker, const Context& own) : MockPeer(worker) {
-    join(own, [&] { return std::make_unique<BareLane>(test::core_of(worker).loop(), link_); });
+    join(own, [&](Lanes& lanes, const detail::Environment& environment) {
+      lanes.push_back(std::make_unique<BareLane>(environment.loop, link_));
+    });
   }
   ~BareMock() override { link_->has_hung_up = true; }
 

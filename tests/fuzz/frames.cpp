@@ -410,6 +410,14 @@ std::vector<std::string> seeds() {
   for (const std::string& play : plays) {
     for (char choice = 0; choice < 6; ++choice) inputs.push_back(choice + play);
   }
+  // libFuzzer makes no input much longer than its longest seed for a good while.
+  for (std::size_t first = 0; first < plays.size(); first += 4) {
+    std::string chain(1, static_cast<char>(first / 4));
+    for (const std::string& play :
+         std::span{plays}.subspan(first).first(std::min<std::size_t>(4, plays.size() - first)))
+      chain += play;
+    inputs.push_back(chain);
+  }
   return inputs;
 }
 

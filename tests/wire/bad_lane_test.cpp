@@ -4,7 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "actors/worker/context_core.hpp"
+#include <fstream>
+
 #include "transports/shm/copier.hpp"
 #include "transports/shm/unix_socket.hpp"
 #include "wire/target.hpp"
@@ -87,6 +88,28 @@ TEST_F(BadRecords, FramesWaitForAPeerThatReadsButNeverAcknowledges) {
 
   mock.send_to_lane(wire(Record{.type = RecordType::pong, .acknowledged = mock.frames_heard}));
   EXPECT_EQ(mock.await(FrameKind::packed_data).size(), sizeof(PackedData) + each);
+}
+
+/// The answer to a read whose key has gone is finished from zeros, which take memory.
+TEST_F(BadRecords, UnreadAnswersForARevokedKeyAreNotAllMadeUp) {
+  const auto resident = [] {
+    std::int64_t pages = 0;
+    std::ifstream{"/proc/self/statm"} >> pages >> pages;
+    return pages * ::sysconf(_SC_PAGESIZE);
+  };
+  constexpr unsigned reads = 40, extents = 16;
+  TcpMock mock{worker, mocks};
+  Grant grant = heap.grant();
+  mock.send_to_lane(times(reads, wire(Record{.type = RecordType::read, .extents = extents, .size = extents * large},
+                                      handle_in(grant.key()), times(extents, wire(Extent{0, large})))));
+  while (worker.progress(1ms)) continue;
+  must(grant.revoke());
+  const std::int64_t before = resident();
+  for (unsigned ping = 0; ping < reads; ++ping) {
+    mock.send_to_lane(wire(Record{.type = RecordType::ping}));  // Each has the worker try to send again.
+    while (worker.progress(1ms)) continue;
+  }
+  EXPECT_LT(resident() - before, reads * extents * large / 3.0);
 }
 
 TEST_F(BadSharedMemory, EndsItsConnection) {

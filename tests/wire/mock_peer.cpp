@@ -7,6 +7,7 @@
 
 #include "actors/peer/peer.hpp"
 #include "support/made_up_connection.hpp"
+#include "transports/gpu.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/shm_lane.hpp"
 #include "transports/shm/unix_socket.hpp"
@@ -45,10 +46,10 @@ std::size_t size_after(const tcp::Record& head) {
 
 }  // namespace
 
-void MockPeer::join(const Context& own, const std::function<std::unique_ptr<Lane>()>& make_lane) {
+void MockPeer::join(const Context& own, const std::function<void(Lanes&, const Environment&)>& add_lanes) {
   Connection connection = made_up_connection(name, own);
   connection.may_use_gpus = true;  // Any peer can say so.
-  core_of(worker_).call([&] { connection.lanes.push_back(make_lane()); });
+  core_of(worker_).call([&] { add_lanes(connection.lanes, core_of(worker_).environment()); });
   endpoint = attach(worker_, std::move(connection));
 }
 
@@ -63,7 +64,9 @@ TcpMock::TcpMock(const Worker& worker, const Context& own) : MockPeer(worker) {
   socket_ = Fd{ends[0]};
   tcp::LaneSetup setup;
   setup.message_socket = Fd{ends[1]};
-  join(own, [&] { return tcp::make_lane(core_of(worker).environment(), std::move(setup)); });
+  join(own, [&](Lanes& lanes, const Environment& environment) {
+    lanes.push_back(tcp::make_lane(environment, std::move(setup)));
+  });
 }
 
 void TcpMock::send(detail::Bytes frame) {
@@ -103,16 +106,22 @@ Wire TcpMock::await_record(tcp::Record::Type type) {
   return await_first(worker_, *this, records, static_cast<std::byte>(type));
 }
 
-ShmMock::ShmMock(const Worker& worker, const Context& own) : MockPeer(worker) {
+ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus) : MockPeer(worker) {
   const std::string door_name = concat("weft-mock-", random_value<std::uint64_t>());
   const auto token = random_value<ContextId>();
   shm::PeerLink::Door door{door_name, ""};
-  link = shm::PeerLink::knock(door_name, "", *Internals::core(own)->domain, token);
-  const auto admitted = door.admit(core_of(worker).domain, token);
-  link->complete(token);
+  const auto connect = [&](std::shared_ptr<shm::PeerLink>& mine) {
+    mine = shm::PeerLink::knock(door_name, "", *Internals::core(own)->domain, token);
+    auto admitted = door.admit(core_of(worker).domain, token);
+    mine->complete(token);
+    return admitted;
+  };
+  join(own, [&](Lanes& lanes, const Environment& environment) {
+    lanes.push_back(shm::make_lane(environment, connect(link), {true, true}));
+    if (gpus == Gpus::shared) lanes.push_back(environment.gpu_support->make_lane(environment, connect(gpu_link)));
+  });
   writer_.emplace(link->outgoing());
   reader_.emplace(link->incoming());
-  join(own, [&] { return shm::make_lane(core_of(worker).environment(), admitted, {true, true}); });
 }
 
 void ShmMock::write(detail::Bytes frame, std::uint32_t flags) {
@@ -145,9 +154,9 @@ void ShmMock::listen() {
   wake_worker();
 }
 
-void ShmMock::send_letter(detail::Bytes letter, int descriptor) {
+void ShmMock::send_letter(const shm::PeerLink& over, detail::Bytes letter, int descriptor) {
   drive_until(worker_, [&] {
-    return shm::send_message(link->socket(), letter, {&descriptor, descriptor < 0 ? 0U : 1U}) || errno != EAGAIN ||
+    return shm::send_message(over.socket(), letter, {&descriptor, descriptor < 0 ? 0U : 1U}) || errno != EAGAIN ||
            is_cut_off();
   });
 }

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "actors/peer/frames.hpp"
+#include "transports/environment.hpp"
 #include "transports/shm/link.hpp"
 #include "transports/shm/ring.hpp"
 #include "transports/tcp/record.hpp"
@@ -57,8 +58,9 @@ class MockPeer : detail::Immovable {
 
  protected:
   explicit MockPeer(const Worker& worker) noexcept : worker_(worker) {}
-  /// `make_lane` runs on the worker.
-  void join(const Context& own, const std::function<std::unique_ptr<detail::Lane>()>& make_lane);
+  using Lanes = std::vector<std::unique_ptr<detail::Lane>>;
+  /// `add_lanes` runs on the worker.
+  void join(const Context& own, const std::function<void(Lanes&, const detail::Environment&)>& add_lanes);
 
   const Worker& worker_;
 };
@@ -83,17 +85,21 @@ class TcpMock final : public MockPeer {
 
 class ShmMock final : public MockPeer {
  public:
-  ShmMock(const Worker& worker, const Context& own);
+  /// With `Gpus::shared`, which needs a driver, the connection has a cuda_ipc lane too.
+  enum class Gpus : std::uint8_t { none, shared };
+  ShmMock(const Worker& worker, const Context& own, Gpus gpus = Gpus::none);
   void send(detail::Bytes frame) override { write(frame, 0); }
   /// Marks the assist as posted first, if the bytes name one.
   void send_to_lane(detail::Bytes bytes) override;
   void listen() override;
-  void send_letter(detail::Bytes letter, int descriptor = -1);
+  void send_letter(detail::Bytes letter, int descriptor = -1) { send_letter(*link, letter, descriptor); }
+  void send_letter(const detail::shm::PeerLink& over, detail::Bytes letter, int descriptor = -1);
   /// The slot's word for the size is ORed with `flags`.
   void write(detail::Bytes frame, std::uint32_t flags);
   void wake_worker();
 
   std::shared_ptr<detail::shm::PeerLink> link;
+  std::shared_ptr<detail::shm::PeerLink> gpu_link;
 
  private:
   std::optional<detail::shm::RingWriter> writer_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "actors/peer/peer.hpp"
+#include "support/made_up_connection.hpp"
 #include "support/pattern.hpp"
 #include "support/wait.hpp"
 #include "wire/mock_peer.hpp"

@@ -1,0 +1,51 @@
+// The letters of a cuda_ipc lane, on the machine's driver or the simulated one.
+#include "device/ipc/letter.hpp"
+#include "transports/shm/unix_socket.hpp"
+#include "wire/target.hpp"
+
+namespace weft::test {
+namespace {
+
+using IpcLetter = detail::cuda::Letter;
+
+class BadIpcLetters : public WireTarget {
+ protected:
+  void SetUp() override {
+    if (core_of(worker).environment().gpu_support == nullptr) GTEST_SKIP() << "there is no CUDA driver";
+  }
+};
+
+TEST_F(BadIpcLetters, EndTheirConnection) {
+  struct Case {
+    Wire letter;
+    unsigned count;
+    std::string words;
+  };
+  for (const Case& bad :
+       std::vector<Case>{{filler(sizeof(IpcLetter) - 1, 0), 1, "a letter that is cut short"},
+                         {filler(sizeof(IpcLetter)), 1, "of an unknown kind"},
+                         {wire(IpcLetter{.kind = IpcLetter::Kind::request}), 100'000, "more answers unread"}}) {
+    ShmMock mock{worker, mocks, ShmMock::Gpus::shared};
+    const auto offend = [&] {
+      for (unsigned sent = 0; sent < bad.count && !mock.is_cut_off(); ++sent)
+        mock.send_letter(*mock.gpu_link, bad.letter);
+    };
+    expect_cut_off(mock, offend, bad.words);
+  }
+}
+
+TEST_F(BadIpcLetters, GetNoHostMemoryAndNoneWithoutAKey) {
+  ShmMock mock{worker, mocks, ShmMock::Gpus::shared};
+  for (const detail::Handle& key : {detail::Handle{UINT32_MAX, 1, 0}, handle_in(pool.key())}) {
+    mock.send_letter(*mock.gpu_link, wire(IpcLetter{.kind = IpcLetter::Kind::request, .key = key}));
+    IpcLetter answer;
+    while (answer.kind == IpcLetter::Kind::board) {
+      worker.progress();
+      detail::shm::receive_message(mock.gpu_link->socket(), std::as_writable_bytes(std::span{&answer, 1}));
+    }
+    EXPECT_EQ(answer.kind, IpcLetter::Kind::refusal);
+  }
+}
+
+}  // namespace
+}  // namespace weft::test
