@@ -45,7 +45,16 @@ string(REGEX REPLACE /$ "" pc_prefix ${pc_prefix})
 # A folder that was given as an absolute path stays one.
 cmake_path(APPEND pc_libdir "\${prefix}" ${CMAKE_INSTALL_LIBDIR})
 cmake_path(APPEND pc_includedir "\${prefix}" ${CMAKE_INSTALL_INCLUDEDIR})
-list(JOIN system_libraries " -l" pc_private)
+# A wholly static program also links what those libraries need. `Requires.private` would make every user install them.
+find_package(PkgConfig QUIET)
+set(pc_private)
+foreach(library ${system_libraries})
+  if(PKG_CONFIG_FOUND AND library MATCHES "ibverbs|crypto")
+    pkg_check_modules(weft_${library} QUIET lib${library})
+  endif()
+  list(APPEND pc_private ${library} ${weft_${library}_STATIC_LIBRARIES})
+endforeach()
+list(JOIN pc_private " -l" pc_private)
 configure_file(cmake/weft.pc.in ${generated}/weft.pc @ONLY)
 install(FILES ${generated}/weft.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 

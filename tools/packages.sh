@@ -104,6 +104,7 @@ install_deb_tools() {
 install_build_packages() {
   local missing=()
   PATH=$PATH:/usr/sbin:/sbin has_program ip || missing+=(iproute2)
+  has_program pkg-config || missing+=(pkg-config)
   has_header infiniband/verbs.h || missing+=(libibverbs-dev ibverbs-providers)
   install_compiler_packages "${missing[@]}"
 }
