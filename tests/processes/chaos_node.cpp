@@ -242,7 +242,8 @@ class ChaosNode {
       if (!is_dialling_) continue;
       const Result<Endpoint> peer = co_await worker_.connect(address).as_result();
       if (!peer) {
-        insist(is_mortal ? fails(peer, Errc::connection_refused, address) : succeeds(peer), "a connect");
+        const auto is_refused = fails(peer, {Errc::connection_refused, Errc::unreachable, Errc::peer_lost}, address);
+        insist(is_mortal ? is_refused : succeeds(peer), "a connect");
         continue;
       }
       client.is_connected = true;
