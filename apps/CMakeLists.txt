@@ -15,17 +15,11 @@ else()
 endif()
 
 # The samples, which are subcommands. As one file they compile several times faster.
-find_path(WEFT_XXHASH_INCLUDE_DIR xxhash.h)
-find_library(WEFT_XXHASH_LIBRARY NAMES libxxhash.a xxhash)
-if(NOT WEFT_XXHASH_INCLUDE_DIR OR NOT WEFT_XXHASH_LIBRARY)
-  message(FATAL_ERROR "The weft command needs xxHash 0.8 (libxxhash-dev). With -DWEFT_BUILD_APPS=OFF it is left out.")
-endif()
 file(GLOB sample_sources CONFIGURE_DEPENDS block/*.cpp cp/*.cpp kv/*.cpp)
 add_library(weft_samples STATIC ${sample_sources})
 set_target_properties(weft_samples PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(weft_samples PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-target_include_directories(weft_samples SYSTEM PUBLIC ${WEFT_XXHASH_INCLUDE_DIR})
-target_link_libraries(weft_samples PUBLIC weft_command_parts ${WEFT_XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
+target_link_libraries(weft_samples PUBLIC weft_command_parts PRIVATE Boost::headers ${CMAKE_DL_LIBS})
 
 file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(weft ${command_sources})

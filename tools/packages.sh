@@ -70,7 +70,6 @@ install_compiler_packages() {
   has_boost || missing+=(boost)
   has_header openssl/hmac.h || missing+=(libssl-dev)
   has_header CLI/CLI.hpp || missing+=(libcli11-dev)
-  has_header xxhash.h || missing+=(libxxhash-dev)
   has_header gtest/gtest.h || missing+=(libgtest-dev)
   has_header gmock/gmock.h || missing+=(libgmock-dev)
   has_header benchmark/benchmark.h || missing+=(libbenchmark-dev)

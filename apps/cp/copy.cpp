@@ -2,8 +2,6 @@
 // some, the sender reads the next and the receiver writes the last.
 #include "cp/copy.hpp"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -12,6 +10,7 @@
 #include <stdexcept>
 
 #include "common/stop.hpp"
+#include "cp/crc32c.hpp"
 #include "cp/progress.hpp"
 
 namespace weft::apps::cp {
@@ -26,14 +25,12 @@ class Chunks {
   Chunks(const Context& context, std::uint64_t size)
       : size_(size),
         stride_(std::min<std::uint64_t>(size, chunk_size) + 4096),
-        buffers_(context.allocate(stride_ * std::clamp<std::uint64_t>(count(), 1, window), Access::none)) {
-    if (XXH3_64bits_reset(state_.get()) != XXH_OK) throw std::bad_alloc{};
-  }
+        buffers_(context.allocate(stride_ * std::clamp<std::uint64_t>(count(), 1, window), Access::none)) {}
 
   [[nodiscard]] std::uint64_t count() const { return (size_ + chunk_size - 1) / chunk_size; }
   [[nodiscard]] std::uint64_t end_of(std::uint64_t chunk) const { return std::min(size_, (chunk + 1) * chunk_size); }
   [[nodiscard]] Slice message(std::uint64_t chunk) const {
-    return buffers_.slice(chunk % window * stride_, end_of(chunk) - chunk * chunk_size + sizeof(XXH64_hash_t));
+    return buffers_.slice(chunk % window * stride_, end_of(chunk) - chunk * chunk_size + sizeof sum_);
   }
   [[nodiscard]] std::span<std::byte> data(std::uint64_t chunk) const {
     return message(chunk).bytes().first(end_of(chunk) - chunk * chunk_size);
@@ -41,12 +38,12 @@ class Chunks {
 
   /// Call one of these for each chunk, in order.
   void seal(std::uint64_t chunk) {
-    const XXH64_hash_t sum = add(chunk);
-    std::memcpy(std::to_address(data(chunk).end()), &sum, sizeof sum);
+    sum_ = crc32c(data(chunk), sum_);
+    std::memcpy(std::to_address(data(chunk).end()), &sum_, sizeof sum_);
   }
   bool is_intact(std::uint64_t chunk) {
-    const XXH64_hash_t sum = add(chunk);
-    return std::memcmp(std::to_address(data(chunk).end()), &sum, sizeof sum) == 0;
+    sum_ = crc32c(data(chunk), sum_);
+    return std::memcmp(std::to_address(data(chunk).end()), &sum_, sizeof sum_) == 0;
   }
 
   [[nodiscard]] std::string summary(const Manifest& manifest, const std::string& target, bool replaced) const {
@@ -56,22 +53,17 @@ class Chunks {
     std::ostringstream line;
     line << (replaced ? "replaced " : "created ") << in_quotes(target) << ": " << files
          << (files == 1 ? " file, " : " files, ") << in_units(size) << " in " << std::fixed << std::setprecision(2)
-         << seconds << " s, " << in_units(size / seconds) << "/s, XXH3 " << std::hex << std::setfill('0')
-         << std::setw(16) << XXH3_64bits_digest(state_.get());
+         << seconds << " s, " << in_units(size / seconds) << "/s, CRC-32C " << std::hex << std::setfill('0')
+         << std::setw(8) << sum_;
     return line.str();
   }
 
  private:
-  XXH64_hash_t add(std::uint64_t chunk) {
-    XXH3_64bits_update(state_.get(), data(chunk).data(), data(chunk).size());
-    return XXH3_64bits_digest(state_.get());
-  }
-
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::uint64_t size_;
   std::size_t stride_;
   Region buffers_;  // An operation keeps it alive, so an exception need not wait for those in flight.
-  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(), XXH3_freeState};
+  std::uint32_t sum_ = 0;
 };
 
 template <class T>

@@ -1,13 +1,12 @@
 // A side that fails says why and closes. That ends whatever the other waits for, which then looks for the reason.
 #include "cp/link.hpp"
 
-#include <xxhash.h>
-
 #include <cstring>
 #include <stdexcept>
 
 #include "common/file.hpp"
 #include "common/stop.hpp"
+#include "cp/crc32c.hpp"
 
 namespace weft::apps::cp {
 namespace {
@@ -44,16 +43,18 @@ std::uint64_t Letter::take_number() {
 std::string Letter::take_text() { return std::string{take(take_number())}; }
 
 void Link::send(Letter letter) const {
-  letter.add(XXH3_64bits(letter.bytes_.data(), letter.bytes_.size()));
+  letter.add(crc32c(std::as_bytes(std::span{letter.bytes_})));
   const auto bytes = std::make_shared<const std::string>(std::move(letter.bytes_));
   get_unless_stopped(peer.send(letter_tag, *bytes).then([bytes] {}));  // The send may outlast the wait.
 }
 
-Letter Link::receive() const {
+Letter Link::receive(std::optional<std::chrono::seconds> patience) const {
+  Future<OwnedMessage> arriving = worker.receive(Match{letter_tag}.from(peer));
+  if (patience) arriving.timeout(*patience);
   Letter letter;
-  letter.bytes_ = text_of(get_unless_stopped(worker.receive(Match{letter_tag}.from(peer))));
+  letter.bytes_ = text_of(get_unless_stopped(std::move(arriving)));
   const std::string_view body = letter.take(letter.bytes_.size() - sizeof(std::uint64_t));
-  if (letter.take_number() != XXH3_64bits(body.data(), body.size())) {
+  if (letter.take_number() != crc32c(std::as_bytes(std::span{body}))) {
     throw std::runtime_error{"a message was damaged on the way: its checksum is wrong"};
   }
   letter.bytes_.resize(body.size());

@@ -3,7 +3,9 @@
 
 #include <weft/weft.hpp>
 
+#include <chrono>
 #include <functional>
+#include <optional>
 #include <string>
 
 namespace weft::apps::cp {
@@ -37,7 +39,7 @@ class Link {
 
   /// Letters carry a checksum, as the data does.
   void send(Letter letter) const;
-  [[nodiscard]] Letter receive() const;
+  [[nodiscard]] Letter receive(std::optional<std::chrono::seconds> patience = {}) const;
 
   /// Runs this side's part, and closes. If either side fails, both throw the cause.
   void converse(const std::function<void()>& part) const;

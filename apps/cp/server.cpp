@@ -16,6 +16,7 @@ namespace weft::apps::cp {
 namespace {
 
 constexpr std::size_t max_copies = 64;  // At once. Further clients wait.
+constexpr std::chrono::seconds time_to_ask{30};
 
 struct Served {
   File folder;
@@ -25,7 +26,7 @@ struct Served {
 std::string serve_copy(const Link& link, const Served& served) {
   std::string line;
   link.converse([&] {
-    const Request request = Request::from_letter(link.receive());
+    const Request request = Request::from_letter(link.receive(time_to_ask));
     Place place = place_beneath(*served.folder, request.path);
     if (request.fetches) {
       const std::string name = place.name == "." ? served.name : place.name;

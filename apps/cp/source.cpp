@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cstring>
 #include <stdexcept>
 
 #include "common/stop.hpp"
@@ -16,6 +17,11 @@ namespace {
 std::array<std::uint64_t, 4> stamp_of(const struct stat& facts) {
   return {facts.st_dev, facts.st_ino, static_cast<std::uint64_t>(facts.st_ctim.tv_sec),
           static_cast<std::uint64_t>(facts.st_ctim.tv_nsec)};
+}
+
+bool is_hole(int file, std::uint64_t offset, std::size_t size) {
+  const off_t next_data = lseek(file, static_cast<off_t>(offset), SEEK_DATA);
+  return next_data < 0 ? errno == ENXIO : std::cmp_greater_equal(next_data, offset + size);
 }
 
 }  // namespace
@@ -66,11 +72,15 @@ void Source::list(Listing& listing, int folder, const std::string& name, const s
 void Source::read(std::span<std::byte> bytes) {
   while (!bytes.empty()) {
     if (left_ == 0) open_next_with_data();
-    const std::string& path = manifest().entries[next_ - 1].path;
+    const Entry& entry = manifest().entries[next_ - 1];
     const std::span piece = bytes.first(std::min<std::uint64_t>(bytes.size(), left_));
-    const ssize_t got = read_at(*file_, piece, offset_);
-    if (got < 0) throw_errno("read", place_.shown + path);
-    if (std::cmp_less(got, piece.size())) throw_changed(path);
+    if (entry.sparse && is_hole(*file_, offset_, piece.size())) {
+      std::memset(piece.data(), 0, piece.size());  // Reading it would fill the page cache with zeros.
+    } else {
+      const ssize_t got = read_at(*file_, piece, offset_);
+      if (got < 0) throw_errno("read", place_.shown + entry.path);
+      if (std::cmp_less(got, piece.size())) throw_changed(entry.path);
+    }
     offset_ += piece.size();
     left_ -= piece.size();
     bytes = bytes.subspan(piece.size());
