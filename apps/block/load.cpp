@@ -35,8 +35,10 @@ class Loader {
   /// Writes, or reads and verifies, all of its part.
   void sweep(Operation operation) {
     std::vector<std::size_t> next_row(slots_.size());
-    keep_busy(false,
-              [&](std::size_t slot) { return next_row[slot] < rows_ && submit(slot, next_row[slot]++, operation); });
+    keep_busy(false, [&](std::size_t slot) {
+      const std::size_t row = next_row[slot]++;
+      return row < rows_ && submit(slot, row, operation);
+    });
   }
 
   void measure(Clock::time_point end) {
@@ -133,9 +135,9 @@ void load(const LoadFlags& flags) {
     std::vector<float> read_us, write_us;
     Clock::time_point start, end;
   };
+  std::atomic<unsigned> filling{flags.clients};
   std::vector<std::future<Figures>> clients;
   clients.reserve(flags.clients);
-  std::atomic<unsigned> filling{flags.clients};
   for (unsigned index = 0; index < flags.clients; ++index) {
     clients.push_back(std::async(std::launch::async, [&, index] {
       std::optional<Loader> loader;

@@ -33,7 +33,7 @@ struct Welcome {
   std::uint64_t disk_size;
 };
 
-enum class Operation : std::uint64_t { read = 1, write = 2 };
+enum class Operation : std::uint64_t { read, write };
 
 /// A header. The payload is the extents.
 struct Request {

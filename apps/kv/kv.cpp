@@ -19,6 +19,9 @@ namespace {
 
 using Milliseconds = std::chrono::duration<double, std::milli>;
 
+/// Enough to keep the lane busy. More would share it with the layer that is needed next, and so make that late.
+constexpr std::size_t layers_in_flight = 2;
+
 /// Serves one decode process.
 void prefill(const std::string& address, bool on_gpu, const std::function<void(const Listener&)>& listening) {
   const Context context;
@@ -47,9 +50,10 @@ void prefill(const std::string& address, bool on_gpu, const std::function<void(c
     std::vector<Future<>> puts;
     puts.reserve(layers);
     for (std::size_t layer = 0; layer < layers; ++layer) {
+      if (layer >= layers_in_flight) puts[layer - layers_in_flight].get();
       puts.push_back(peer.put(ours[cache.pages(layer, from)], theirs[cache.pages(layer, to)], Signal::note(layer)));
     }
-    when_all(std::move(puts)).get();
+    for (Future<>& put : std::span{puts}.last(layers_in_flight)) put.get();
     hear(worker, peer);  // The request is verified.
   }
   tell(peer, way_taken({}, peer.metrics()).route);
