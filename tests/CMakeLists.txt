@@ -84,6 +84,17 @@ endfunction()
 weft_program_under_test(weft WEFT_COMMAND)
 weft_program_under_test(weft_hello WEFT_HELLO)
 
+if(WEFT_BUILD_APPS)
+  weft_suite(samples weft_test_support weft_samples GTest::gtest_main)
+  target_sources(weft_samples_tests PRIVATE apps/program.cpp apps/damaging_relay.cpp)
+  target_compile_definitions(weft_samples_tests PRIVATE WEFT_COMMAND="$<TARGET_FILE:weft>")
+  add_dependencies(weft_samples_tests weft)
+  if(WEFT_CUDA)
+    target_compile_definitions(weft_samples_tests PRIVATE WEFT_SIMULATED_CUDA="$<TARGET_FILE_DIR:weft_simulated_cuda>")
+    add_dependencies(weft_samples_tests weft_simulated_cuda)
+  endif()
+endif()
+
 # A sanitizer's runtime belongs to the program, so a library that is built with one cannot stand by itself.
 if(NOT WEFT_SANITIZE)
   add_library(weft_test_plugin MODULE plugin/module/plugin.cpp)

@@ -17,16 +17,6 @@
 namespace weft::test {
 namespace {
 
-template <class Condition>
-bool eventually(Condition condition) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes{2};
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds{2});
-  }
-  return true;
-}
-
 std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
@@ -43,8 +33,19 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
 
 }  // namespace
 
-Program::Program(const std::string& path, const std::string& arguments, const Variables& variables) {
-  std::vector<std::string> words = split(arguments, ' ');
+bool comes_true(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes{2};
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds{2});
+  }
+  return true;
+}
+
+Program::Program(const std::string& path, const std::string& arguments, const Variables& variables)
+    : Program(path, split(arguments, ' '), variables) {}
+
+Program::Program(const std::string& path, std::vector<std::string> words, const Variables& variables) {
   words.insert(words.begin(), path);
   Variables environment = variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -79,7 +80,7 @@ void Program::kill() {
 
 Finished Program::finish() {
   int status = 0;
-  if (!eventually([&] { return waitpid(pid_, &status, WNOHANG) == pid_; })) {
+  if (!comes_true([&] { return waitpid(pid_, &status, WNOHANG) == pid_; })) {
     throw std::runtime_error{"the program hangs, having printed:\n" + printed("out") + printed("err")};
   }
   pid_ = 0;
@@ -88,7 +89,7 @@ Finished Program::finish() {
 
 std::string Program::await_line(std::size_t count) {
   std::vector<std::string> lines;
-  eventually([&] {
+  comes_true([&] {
     const std::string out = printed("out");
     lines = split(out.substr(0, out.rfind('\n') + 1));
     return lines.size() >= count || !printed("err").empty();

@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -27,6 +28,7 @@ class Program {
  public:
   /// `arguments` is split at spaces.
   Program(const std::string& path, const std::string& arguments, const Variables& variables = {});
+  Program(const std::string& path, std::vector<std::string> words, const Variables& variables = {});
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
   ~Program();
@@ -37,6 +39,7 @@ class Program {
   std::string await_line(std::size_t count);
 
   void kill();
+  [[nodiscard]] pid_t pid() const { return pid_; }
 
  private:
   [[nodiscard]] std::string printed(const std::string& stream) const;
@@ -44,6 +47,9 @@ class Program {
   ScratchFolder folder_;
   pid_t pid_ = 0;
 };
+
+/// Asks until it does, or until so much time has passed that it never will.
+bool comes_true(const std::function<bool()>& condition);
 
 /// The `weft` command beside this test program, wherever the two have been copied to.
 std::string weft_path();
