@@ -26,6 +26,8 @@ TEST_F(TwoHostsNoRail, TheEndpointGoesOnOverTcpSaysSoAndReturns) {
   EXPECT_TRUE(echoes());
   EXPECT_TRUE(puts_and_reads());
   EXPECT_GE(bytes_over("tcp"), 2 * far_memory_size);
+  const std::uint64_t messages_over_tcp = used(peer().metrics(), "eager", "tcp frames").operations;
+  EXPECT_GT(messages_over_tcp, 0U);
 
   mend_all_faults();
   ASSERT_TRUE(all_rails_come_up());
@@ -33,6 +35,7 @@ TEST_F(TwoHostsNoRail, TheEndpointGoesOnOverTcpSaysSoAndReturns) {
   EXPECT_TRUE(puts_and_reads());
   EXPECT_TRUE(echoes());
   EXPECT_GE(bytes_over("verbs"), before + 2 * far_memory_size);
+  EXPECT_EQ(used(peer().metrics(), "eager", "tcp frames").operations, messages_over_tcp);
 }
 
 TEST_F(TwoHostsNoRail, APeerThatIsKilledWhileTcpStandsInFailsTheQueuedTransfers) {
