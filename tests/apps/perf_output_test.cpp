@@ -70,7 +70,7 @@ TEST(PerfOutput, TheCurvePutsEachPointAtItsValue) {
   EXPECT_EQ(logarithmic.at(17), "      1.00 | *");
   EXPECT_EQ(logarithmic.at(19), "     bytes   512   1k    2k");
   EXPECT_EQ(logarithmic.at(21), "             o far, from 2k");
-  EXPECT_THAT(split(draw_curve("us", Scale::linear, points)).at(15), StartsWith("           |      .*"));
+  EXPECT_EQ(split(draw_curve("us", Scale::linear, points)).at(15), "           |       *");  // 1.6 rows up.
   for (const Scale scale : {Scale::linear, Scale::logarithmic}) {
     const std::vector<apps::perf::CurvePoint> nothing{{1, 0, "none"}};
     EXPECT_EQ(split(draw_curve("us", scale, nothing)).at(17), "         0 | *");
