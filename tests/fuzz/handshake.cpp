@@ -225,11 +225,12 @@ std::vector<std::string> seeds() {
     const std::string welcome = message(Welcome{side, {2, 4}, std::string_view{"weft-"}, {}, {}, features});
     const std::string shm_step = (choices & allows_shm) != 0 ? step(Step::door) + message(ShmStep{}) : "";
     const std::string join = step(Step::new_socket) + message(tcp::Join{{}, {1, 0}, {4 * kib, 0, 0, 1}});
-    const auto plays = (choices & worker_connects) != 0
-                           ? std::vector{welcome + shm_step + message(Ready{}), welcome + rejection,
-                                         message(Challenge{}) + message(Proof{})}
-                           : std::vector{hello + shm_step + message(Choice{}) + join, hello + join + message(Proof{}),
-                                         hello + message(Proof{}) + rejection};
+    const auto plays =
+        (choices & worker_connects) != 0
+            ? std::vector{concat(welcome, shm_step, message(Ready{})), welcome + rejection,
+                          message(Challenge{}) + message(Proof{})}
+            : std::vector{concat(hello, shm_step, message(Choice{}), join), concat(hello, join, message(Proof{})),
+                          concat(hello, message(Proof{}), rejection)};
     for (const std::string& play : plays) inputs.push_back(static_cast<char>(choices) + play);
     if (choices > worker_connects) continue;
     inputs.push_back(static_cast<char>(choices) + step(Step::bytes, std::as_bytes(std::span{http})));
