@@ -73,7 +73,7 @@ class RemoteAtomic final : public TalliedOperation<std::uint64_t>, Ledger::Entry
   }
 
   void leave(const Error& cause) {
-    if (!ready()) fail_for_flush(cause);
+    if (!ready()) fail_for_flush(*this, cause);
     if (id_ != 0) {
       peer_.requests.remove(id_);
       --peer_.ledger.served_atomics;

@@ -18,6 +18,7 @@ class Flushing final : public TalliedOperation<void>, Ledger::Entry, Messenger::
     row_ = &peer_.tallies.of(kind());
     if (is_turned_away()) return;
     peer_.await_kernel_posts();
+    last_round_ = peer_.ledger.failures.end_round();
     Messenger& messenger = peer_.messenger;
     awaits_peer_ = messenger.has_queue() || messenger.sent != messenger.confirmed;
     notes_ = messenger.notes_sent;
@@ -54,7 +55,7 @@ class Flushing final : public TalliedOperation<void>, Ledger::Entry, Messenger::
   }
 
   void conclude() {
-    const Error unseen = peer_.ledger.failures.take();
+    const Error unseen = peer_.ledger.failures.take(last_round_);
     leave();
     if (!unseen) return finish_tallied();
     finish_with(
@@ -76,6 +77,7 @@ class Flushing final : public TalliedOperation<void>, Ledger::Entry, Messenger::
   bool awaits_peer_ = false;
   bool is_first_ = false;
   std::uint64_t id_ = 0;
+  std::uint64_t last_round_ = 0;
   std::uint64_t messages_ = 0;  // Sent before its frame.
   std::uint64_t notes_ = 0;
   std::uint64_t notes_wanted_ = 0;

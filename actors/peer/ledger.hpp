@@ -22,11 +22,15 @@ class Ledger : Immovable {
     /// For a barrier: all earlier entries have left.
     virtual void on_first() {}
 
+    /// Which flush answers for it: see `UnseenFailures`.
+    [[nodiscard]] std::uint64_t round() const noexcept { return round_; }
+
    protected:
     ~Entry() = default;
 
    private:
     friend Ledger;
+    std::uint64_t round_ = 0;
     bool is_barrier_ = false;
   };
 
@@ -34,6 +38,7 @@ class Ledger : Immovable {
 
   /// An entry that `moves_data` holds later signals back until it calls `stop_moving`.
   void add(Entry& entry, bool moves_data) noexcept {
+    entry.round_ = failures.round();
     in_flight_.push_back(entry);
     if (moves_data) moving_.push_back(entry);
   }

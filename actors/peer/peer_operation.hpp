@@ -27,10 +27,10 @@ class PeerOperation : public Operation<T> {
     this->finish_with(this->error(cause));
   }
   /// The same for an operation that a flush vouches for.
-  void fail_for_flush(const Error& cause) {
+  void fail_for_flush(const Ledger::Entry& entry, const Error& cause) {
     Ref<StateBase> state{this};
     fail_late(cause);
-    if (code_of(cause) != Errc::cancelled) peer_.ledger.failures.add(std::move(state));
+    if (code_of(cause) != Errc::cancelled) peer_.ledger.failures.add(std::move(state), entry.round());
   }
 
   Peer& peer_;

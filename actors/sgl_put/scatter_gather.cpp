@@ -107,7 +107,7 @@ class ScatterGather final : public TalliedOperation<void>, Ledger::Entry, Transf
       while (released_ < transfers_.size() && !transfers_[released_].holds_buffer()) ++released_;
       if (released_ < transfers_.size()) return;
       list_.release_regions();
-      fail_for_flush(cause_);
+      fail_for_flush(*this, cause_);
     }
     while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
     if (signaller_.is_done() && settled_ == transfers_.size()) leave();

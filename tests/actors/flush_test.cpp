@@ -80,6 +80,22 @@ TEST_P(Flush, FailsIfAnOperationFailedWithItsFutureDropped) {
   EXPECT_TRUE(fails(a->peer.flush(), Errc::stale_key));
 }
 
+TEST_P(Flush, LeavesTheFailureOfALaterPutToTheNextFlush) {
+  const Region source = a->filled(Memory::heap, small_size, 1);
+  const RemoteRegion released = a->import(b->memory(Memory::heap, small_size));
+  Freeze peer{b->worker};
+  a->peer.send(Tag{1}, {});
+  auto before = a->peer.flush();  // It waits for the peer's word on the message.
+  {
+    const Freeze freeze{a->worker};
+    a->peer.put(source, released).timeout(1ms);
+  }
+  while (a->peer.metrics().errors == 0) ASSERT_FALSE(before.wait_for(1ms));
+  peer.thaw();
+  EXPECT_TRUE(succeeds(before));
+  EXPECT_TRUE(fails(a->peer.flush(), {Errc::stale_key, Errc::timed_out}, "future was dropped"));
+}
+
 TEST_P(Flush, DoesNotRepeatAFailureThatTheCallerSaw) {
   const Region source = a->filled(Memory::heap, small_size, 1);
   const RemoteRegion released = a->import(b->memory(Memory::heap, small_size));
