@@ -70,6 +70,8 @@ weft_suite(observe weft_test_support GTest::gtest_main)
 weft_suite(processes weft_test_support)
 # Replaces malloc, which no other suite should run on.
 weft_suite(allocation weft_test_support GTest::gtest_main)
+# Replaces the steady clock, and has its own main, for the flags that replay a seed or run many.
+weft_suite(simulation weft::weft weft_internals)
 if(WEFT_BUILD_APPS)
   weft_suite(apps weft_test_support weft_command_parts GTest::gtest_main)
 endif()

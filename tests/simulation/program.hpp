@@ -1,0 +1,117 @@
+// The random program of one seed: what the three applications call, through the public API alone, and the faults that
+// befall them. An action is given a worker and one of its peers.
+#pragma once
+
+#include "simulation/world.hpp"
+
+namespace weft::simulation {
+
+class Program {
+ public:
+  explicit Program(Stage& stage) : stage_(stage), dice_(stage.dice), world_(stage) {}
+  void run();
+
+ private:
+  struct Action {
+    void (Program::*perform)(Node& node, NodeIndex peer);
+    std::size_t weight;
+    bool suits_handlers = true;
+  };
+  static const std::array<Action, 20> actions;
+
+  struct HeldClaim {
+    Letter* letter;
+    Claim claim;
+  };
+  struct HeldGrant {
+    Move* move;
+    Grant grant;
+  };
+
+  void act(NodeIndex index, bool is_in_handler);
+  NodeIndex draw_peer(NodeIndex index);
+  Call& add_call(const Node& node, NodeIndex peer);
+
+  template <class... Parts>
+  void tell(const Call& call, const Parts&... parts) {
+    stage_.say(node_names[call.node], ": #", call.number, " ", parts...);
+  }
+  std::size_t draw_size();
+  std::uint64_t draw_tag();
+  MutableBuffer buffer_of(const Node& node, const Plot& plot);
+
+  // Sending.
+  const Letter& post_letter(Node& node, NodeIndex peer, std::size_t wanted_size, bool is_active);
+  void send(Node& node, NodeIndex peer);
+  void send_active(Node& node, NodeIndex peer);
+  void flood(Node& node, NodeIndex peer);
+
+  // Receiving.
+  Receive& add_receive(const Node& node, NodeIndex peer, Receive::Kind kind, const Match& match);
+  Match draw_match(const Node& node, NodeIndex peer);
+  void watch_receive(Receive& receive, Future<Message> future);
+  void send_and_receive(Node& node, NodeIndex peer);
+  void receive_into_buffer(Node& node, NodeIndex peer);
+  void receive_matching(Node& node, NodeIndex peer, const Match& match);
+  void receive_allocating(Node& node, NodeIndex peer);
+  void allocate_for(const Node& node, NodeIndex peer, const Match& match);
+  void probe(Node& node, NodeIndex peer);
+  void claim(Node& node, NodeIndex peer);
+  void settle_claim(Node& node, NodeIndex peer);
+
+  // Handlers.
+  void handle_whole(Node& node, std::uint16_t id);
+  void handle_late(Node& node, NodeIndex peer);
+  void begin(Node& node);
+
+  // Memory.
+  std::vector<Element> load(Move& move, Node& node, Node& target);
+  Signal draw_signal(Move& move, const Node& node, Node& target);
+  void post_move(Node& node, NodeIndex peer, bool is_put);
+  void put(Node& node, NodeIndex peer);
+  void read(Node& node, NodeIndex peer);
+  void wait_for_counter(const Node& node, const Move& move);
+  void wait_for_note(Node& node, NodeIndex peer);
+  void change_word(Node& node, NodeIndex peer);
+  void flush(Node& node, NodeIndex peer);
+  void revoke(Node& node, NodeIndex peer);
+
+  // Stopping, closing and faults.
+  void stop(Node& node, NodeIndex peer);
+  void meddle(Node& node);
+  Pending& watch_end(Call& call, Future<void> future);
+  void note_closing(const Node& node, NodeIndex peer);
+  void close(Node& node, NodeIndex peer);
+  void lose_path(Node& node, NodeIndex peer);
+  void stall(Node& node, NodeIndex peer);
+  void end_something(Node& node, NodeIndex peer);
+
+  // The end.
+  template <class Visit>
+  void on_each_worker(Visit visit) {
+    for (Node& node : world_.nodes) {
+      if (!node.worker) continue;
+      stage_.begin_step();
+      visit(node);
+      world_.observe();
+      world_.wake(node.index);
+    }
+  }
+  void drain();
+  void part();
+
+  Stage& stage_;
+  Dice& dice_;
+  World world_;
+  std::vector<const Action*> deck_;
+  std::deque<Call> calls_;
+  std::array<std::deque<HeldClaim>, node_count> claims_;
+  std::vector<HeldGrant> grants_;
+  std::vector<std::pair<const Call*, const Move*>> counter_waits_;
+  Duration longest_gap_{};
+  unsigned meddlings_left_ = 12;
+  bool has_flooded_ = false;
+  bool is_draining_ = false;
+};
+
+}  // namespace weft::simulation

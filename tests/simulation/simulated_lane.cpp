@@ -1,0 +1,205 @@
+// A simulated lane's frames, and its life.
+#include "simulation/simulated_lane.hpp"
+
+#include "transports/striped_routes.hpp"
+
+namespace weft::simulation {
+
+LaneStyle LaneStyle::draw(Dice& dice, const std::string& name) {
+  LaneStyle style;
+  detail::Capabilities& lane = style.capabilities;
+  lane.name = name;
+  lane.frame_route = name + " frames";
+  lane.immediate_route = name + " at once";
+  // The limits are tiny, so that a few hundred bytes take every turn that megabytes take on a real lane.
+  lane.latency_ns = 100;
+  lane.frame_cost = {50, dice.pick({2.0, 8.0}), 10};
+  lane.max_frame = dice.pick({256U, 512U});
+  lane.max_eager = lane.max_frame - 64;
+  lane.packed_frame = dice.pick<std::size_t>({160, lane.max_frame});
+  lane.has_direct_send = !dice.one_in(5);
+  lane.least_bare_window = dice.pick({0U, 0U, 400U});
+  lane.max_segments = dice.pick({1U, 2U, 8U});
+  lane.max_chunk = dice.pick({128U, 256U, 1024U});
+  lane.path_depth = dice.pick({1U, 2U, 4U});
+  lane.path_window = dice.pick({256U, 4096U});
+  const auto paths = dice.pick({1U, 2U, 4U});
+  for (unsigned rank = 0; rank < paths; ++rank)
+    lane.paths.push_back({detail::concat("path ", rank), "rail", rank, 64, true, 0, std::min(paths, 2U)});
+
+  style.chunk_cost = {dice.pick({100.0, 400.0, 900.0}), dice.pick({0.2, 1.0, 3.0}), 40};
+  lane.routes = detail::striped_routes(name, style.chunk_cost, 0.5, lane.paths);
+  style.longest_delay = dice.pick<Duration>({1us, 20us, 300us});
+  style.frame_room = dice.pick({1U, 600U, 100'000U});
+  style.busy_one_in = dice.pick({0U, 3U, 12U});
+  style.unusable_one_in = dice.pick({0U, 0U, 20U});
+  style.gathers = dice.one_in(2);
+  style.is_mapped = dice.one_in(3);
+  style.has_card = dice.one_in(3);
+  return style;
+}
+
+SimulatedLane::SimulatedLane(Stage& stage, detail::EventLoop& event_loop, LaneStyle style, LaneEnd& end)
+    : Poller(event_loop), stage_(stage), style_(std::move(style)), end_(end) {
+  capabilities_ = style_.capabilities;
+  end_.lane = this;
+}
+
+// Frames.
+
+std::byte* SimulatedLane::reserve(std::size_t size) {
+  stage_.require(end_.carries_frames && !is_closing_, "a frame was offered to a lane that takes none");
+  stage_.require(size <= capabilities_.max_frame, "a frame of ", size, " bytes is too large for its lane");
+  stage_.require(!reserved_, "a reserved frame was not committed");
+  const bool is_full = end_.far->unread_bytes >= style_.frame_room;
+  if (!is_full && !stage_.dice.one_in(style_.busy_one_in)) return reserved_.emplace(size).data();
+  stage_.reach("no room for a frame");
+  wants_room_ = true;
+  if (!is_full) offer_room();
+  return nullptr;
+}
+
+void SimulatedLane::offer_room() {
+  if (!std::exchange(wants_room_, false)) return;
+  later([](SimulatedLane& lane) {
+    if (!lane.is_closing_) lane.enqueue([&lane] { lane.sink_->on_room(); });
+  });
+}
+
+std::uint64_t SimulatedLane::commit(Urgency urgency) {
+  stage_.require(reserved_.has_value(), "a frame was committed that was not reserved");
+  end_.far->unread_bytes += reserved_->size();
+  gathered_.push_back({std::move(*reserved_), {}});
+  reserved_.reset();
+  ++committed_;
+  if (urgency == Urgency::now || !style_.gathers || stage_.dice.one_in(3)) {
+    send_gathered();
+    return 0;
+  }
+  stage_.reach("a frame held back");
+  later([](SimulatedLane& lane) {
+    lane.enqueue([&lane] {
+      if (lane.is_closing_) return;
+      lane.send_gathered();
+      lane.sink_->on_sent(lane.committed_);
+    });
+  });
+  return committed_;
+}
+
+void SimulatedLane::send_gathered() {
+  for (Packet& packet : gathered_) transmit(std::move(packet));
+  gathered_.clear();
+}
+
+void SimulatedLane::transmit(Packet packet) {
+  if (end_.is_mute || !end_.carries_frames) return;
+  LaneEnd& far = *end_.far;
+  far.last_arrival = std::max(far.last_arrival, stage_.now() + delay());
+  stage_.after(far.last_arrival - stage_.now(), [&far, arriving = std::move(packet)]() mutable {
+    if (far.lane == nullptr || far.is_deaf || far.lane->is_closing_) return;
+    far.lane->arrived_.push_back(std::move(arriving));
+    far.lane->wake_up();
+  });
+}
+
+SimulatedLane::Packet SimulatedLane::take_packet() {
+  Packet packet = std::move(arrived_.front());
+  arrived_.pop_front();
+  end_.unread_bytes -= packet.frame.size();
+  if (end_.far->lane != nullptr) end_.far->lane->offer_room();
+  if (!packet.loss) end_.host->on_frame(packet.frame);
+  return packet;
+}
+
+detail::Bytes SimulatedLane::peek_frame() {
+  stage_.require(!loop().in_turn(), "a receive looked ahead inside a turn");
+  return style_.is_mapped && !arrived_.empty() ? detail::Bytes{arrived_.front().frame} : detail::Bytes{};
+}
+
+void SimulatedLane::skip_frame() {
+  stage_.reach("a frame taken inside its receive");
+  take_packet();
+}
+
+// Life.
+
+bool SimulatedLane::poll() {
+  loop().note_slow_poll();
+  if (work_.empty() && arrived_.empty()) return false;
+  for (auto budget = stage_.dice.pick({1, 1, 2, 8}); budget != 0 && !(work_.empty() && arrived_.empty()); --budget) {
+    if (arrived_.empty() || (!work_.empty() && stage_.dice.one_in(2))) {
+      const std::function<void()> work = std::move(work_.front());
+      work_.pop_front();
+      work();
+    } else if (const Packet packet = take_packet(); packet.loss) {
+      close();
+      end_.is_deaf ? sink_->on_unreachable(packet.loss) : sink_->on_lost(packet.loss);
+    } else {
+      sink_->on_frame(packet.frame);
+    }
+  }
+  return true;
+}
+
+void SimulatedLane::close() {
+  if (std::exchange(is_closing_, true)) return;
+  send_gathered();
+  transmit({{}, {Errc::closed, "it closed the connection"}});
+  end_.is_mute = true;
+  arrived_.clear();
+  if (end_.carries_frames) end_.host->on_end();
+  if (is_hurried_) return wind_up();
+  later([](SimulatedLane& lane) { lane.wind_up(); });
+}
+
+void SimulatedLane::wind_up() {
+  if (is_wound_up_) return;
+  for (const auto& flight : flights_) finish(flight.first, detail::ChunkStatus::dropped);
+  enqueue([this] { sink_->on_closed(); });
+  is_wound_up_ = true;
+}
+
+void SimulatedLane::kill() {
+  transmit({{}, {Errc::peer_lost, "its process died"}});
+  end_.is_mute = true;
+}
+
+void SimulatedLane::cut() {
+  end_.is_mute = end_.is_deaf = true;
+  if (!end_.carries_frames) return;
+  later([](SimulatedLane& lane) {
+    if (lane.is_closing_) return;
+    lane.arrived_.push_back({{}, {Errc::peer_lost, "the network is silent"}});
+    lane.wake_up();
+  });
+}
+
+void SimulatedLane::hurry() {
+  is_hurried_ = true;
+  if (is_closing_) wind_up();
+}
+
+void SimulatedLane::wake_up() {
+  activate();
+  end_.host->wake();
+}
+
+void SimulatedLane::enqueue(std::function<void()> work) {
+  if (is_wound_up_) return;
+  work_.push_back(std::move(work));
+  wake_up();
+}
+
+void SimulatedLane::later(std::function<void(SimulatedLane&)> event) {
+  stage_.after(delay(), [&end = end_, body = std::move(event)] {
+    if (end.lane != nullptr) body(*end.lane);
+  });
+}
+
+Duration SimulatedLane::delay() {
+  const Duration most = stage_.dice.one_in(16) ? 10 * style_.longest_delay : style_.longest_delay;
+  return stage_.dice.up_to(most);
+}
+
+}  // namespace weft::simulation

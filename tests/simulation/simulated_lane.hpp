@@ -1,0 +1,153 @@
+// A lane that keeps the Lane contract and takes every liberty that the contract leaves it, as the dice decide.
+// It also fails the seed if an actor breaks its own half of the contract.
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "engine/event_loop.hpp"
+#include "simulation/stage.hpp"
+#include "transports/lane.hpp"
+
+namespace weft::simulation {
+
+/// What both ends of a lane are like.
+struct LaneStyle {
+  static LaneStyle draw(Dice& dice, const std::string& name);
+
+  detail::Capabilities capabilities;
+  detail::Cost chunk_cost;
+  Duration longest_delay{};
+  std::size_t frame_room = 0;  ///< For frames that the peer has not read.
+  unsigned busy_one_in = 0;
+  unsigned unusable_one_in = 0;
+  bool gathers = false;    ///< It holds frames back, as tcp does.
+  bool is_mapped = false;  ///< It has immediate access and looks ahead, as shm does.
+  bool has_card = false;   ///< It applies atomics, as verbs may.
+};
+
+/// The host of one worker's lanes to one peer.
+class LaneHost {
+ public:
+  /// A lane has work for its worker.
+  virtual void wake() = 0;
+  /// The worker is about to see this frame.
+  virtual void on_frame(detail::Bytes frame) = 0;
+  /// The worker has ended the connection.
+  virtual void on_end() = 0;
+
+  std::uint64_t chunks_posted = 0;
+  std::uint64_t last_chunk_done = 0;
+  const void* last_lane_done = nullptr;
+
+ protected:
+  ~LaneHost() = default;
+};
+
+class SimulatedLane;
+
+/// One end of a lane, as the network sees it. It outlives the lane.
+struct LaneEnd {
+  LaneHost* host = nullptr;
+  detail::KeyTable* keys = nullptr;  ///< Of the memory at this end.
+  LaneEnd* far = nullptr;
+  SimulatedLane* lane = nullptr;
+  bool carries_frames = false;
+  bool is_mute = false;  ///< Nothing more leaves it, and no chunk reaches it.
+  bool is_deaf = false;  ///< Frames on their way to it are lost.
+  Duration last_arrival{};
+  std::size_t unread_bytes = 0;
+};
+
+class SimulatedLane final : public detail::Lane, detail::Poller {
+ public:
+  SimulatedLane(Stage& stage, detail::EventLoop& event_loop, LaneStyle style, LaneEnd& end);
+  ~SimulatedLane() override { end_.lane = nullptr; }
+
+  /// Takes a path down for a while.
+  void lose_path(std::uint32_t path);
+  /// Its process has died. What had left still arrives.
+  void kill();
+  /// Its network has gone silent, with whatever was on it.
+  void cut();
+  /// From now on it closes without delay, because no time passes while a worker is destroyed.
+  void hurry();
+
+ private:
+  /// A frame, or with a `loss` the last thing that the peer hears.
+  struct Packet {
+    std::vector<std::byte> frame;
+    Error loss;
+  };
+  /// A chunk or an atomic, from its post to its completion.
+  struct Flight {
+    detail::Chunk* chunk = nullptr;
+    detail::LaneAtomic* atomic = nullptr;
+    std::uint32_t path = 0;
+    std::vector<detail::Extent> extents;
+    std::vector<std::byte> bytes;  ///< On the wire.
+    std::uint64_t before = 0;
+    bool holds_local = true;
+    bool is_over = false;
+  };
+
+  // Frames.
+  std::byte* reserve(std::size_t size) override;
+  std::uint64_t commit(Urgency urgency) override;
+  detail::Bytes peek_frame() override;
+  void skip_frame() override;
+  void send_gathered();
+  void transmit(Packet packet);
+  Packet take_packet();
+  void offer_room();
+
+  // Chunks and atomics.
+  void post(detail::Chunk& chunk) override;
+  bool abandon(detail::Chunk& chunk) override;
+  bool post_atomic(detail::LaneAtomic& atomic) override;
+  bool copy_now(detail::Direction direction, const detail::Handle& key, const detail::Segment& segment) override;
+  bool atomic_now(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
+                  std::uint64_t& before) override;
+  void launch(Flight flight);
+  Flight* find_flying(std::uint64_t number);
+  void reach_target(std::uint64_t number);
+  detail::ChunkStatus touch_target(Flight& flight, std::uint64_t most_bytes);
+  bool apply(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
+             std::uint64_t& before);
+  void finish(std::uint64_t number, detail::ChunkStatus status);
+  void complete(std::uint64_t number, detail::ChunkStatus status);
+  void set_path(std::uint32_t path, bool is_up);
+
+  // Life.
+  void start(detail::LaneSink& sink) override { sink_ = &sink; }
+  bool is_peer_gone() override { return end_.far->is_mute && stage_.dice.one_in(2); }
+  void close() override;
+  void wind_up();
+  bool poll() override;
+  WakeUp arm() override { return WakeUp::certain; }
+  void wake_up();
+  /// Has the poller do it.
+  void enqueue(std::function<void()> work);
+  /// Has the network do it after a delay, if the lane still exists.
+  void later(std::function<void(SimulatedLane&)> event);
+  Duration delay();
+
+  Stage& stage_;
+  LaneStyle style_;
+  LaneEnd& end_;
+  detail::LaneSink* sink_ = nullptr;
+  std::deque<std::function<void()>> work_;
+
+  std::optional<std::vector<std::byte>> reserved_;
+  std::vector<Packet> gathered_;
+  std::deque<Packet> arrived_;
+  std::uint64_t committed_ = 0;
+  bool wants_room_ = false;
+
+  std::map<std::uint64_t, Flight> flights_;
+  bool is_hurried_ = false;
+  bool is_closing_ = false;
+  bool is_wound_up_ = false;
+};
+
+}  // namespace weft::simulation

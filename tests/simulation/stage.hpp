@@ -1,0 +1,97 @@
+// What one seed runs on: its dice, its clock and the events that wait for it, and the trace of its steps.
+#pragma once
+
+#include <weft/detail/future_state.hpp>
+
+#include <bitset>
+#include <functional>
+#include <map>
+#include <ostream>
+
+#include "engine/text.hpp"
+#include "simulation/milestones.hpp"
+
+namespace weft::simulation {
+
+using namespace std::chrono_literals;
+using Duration = std::chrono::nanoseconds;
+
+/// SplitMix64, since the standard distributions differ between libraries. So does the order in which compilers work
+/// out arguments: throw the dice once in an expression.
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) noexcept : state_(seed) {}
+
+  std::uint64_t below(std::uint64_t limit) noexcept {
+    std::uint64_t mixed = state_ += 0x9e3779b97f4a7c15U;
+    mixed = (mixed ^ (mixed >> 30U)) * 0xbf58476d1ce4e5b9U;
+    mixed = (mixed ^ (mixed >> 27U)) * 0x94d049bb133111ebU;
+    return (mixed ^ (mixed >> 31U)) % limit;
+  }
+  /// Never, for 0.
+  bool one_in(unsigned count) noexcept { return count != 0 && below(count) == 0; }
+  Duration up_to(Duration most) noexcept { return Duration{below(static_cast<std::uint64_t>(most.count()) + 1)}; }
+  template <class T>
+  T pick(std::initializer_list<T> choices) noexcept {
+    return choices.begin()[below(choices.size())];
+  }
+
+ private:
+  std::uint64_t state_;
+};
+
+/// While one exists, `std::chrono::steady_clock` shows its time, which passes only between events.
+class Stage : detail::Immovable {
+ public:
+  /// `trace` may be null.
+  Stage(std::uint64_t seed, std::ostream* trace);
+  ~Stage();
+
+  [[nodiscard]] Duration now() const noexcept { return now_; }
+  /// The same, for the library. A step that does nothing but ask has hung.
+  Duration read_clock();
+
+  void after(Duration delay, std::function<void()> event) { events_.emplace(now_ + delay, std::move(event)); }
+  void run_for(Duration duration);
+  void run_out();
+  [[nodiscard]] bool is_idle() const noexcept { return events_.empty(); }
+
+  /// A step is one action of the program, or one turn of a worker.
+  [[nodiscard]] std::uint64_t step() const noexcept { return step_; }
+  void begin_step();
+
+  template <class... Parts>
+  void say(const Parts&... parts) {
+    if (trace_ != nullptr) write(detail::concat(parts...));
+  }
+  void reach(Milestone milestone) { reach_index(milestone.index); }
+  void reach_index(std::size_t index);
+  void add_to(Reach& reach) const;
+
+  /// Ends the process, because what a fault has left behind may never let itself be destroyed.
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) {
+    give_up(detail::concat(parts...));
+  }
+  template <class... Parts>
+  void require(bool holds, const Parts&... parts) {
+    if (!holds) fail(parts...);
+  }
+
+  Dice dice;
+
+ private:
+  void run_next();
+  void write(const std::string& line);
+  [[noreturn]] void give_up(const std::string& reason);
+
+  std::uint64_t seed_;
+  std::ostream* trace_;
+  Duration now_{};
+  std::multimap<Duration, std::function<void()>> events_;
+  std::uint64_t step_ = 0;
+  unsigned clock_reads_ = 0;
+  std::bitset<milestone_names.size()> reached_;
+};
+
+}  // namespace weft::simulation

@@ -1,0 +1,271 @@
+// Building the world, running its workers, and taking it apart.
+#include "simulation/world.hpp"
+
+#include "actors/peer/peer.hpp"
+#include "support/made_up_connection.hpp"
+
+namespace weft::simulation {
+namespace {
+
+/// Longer than any timer that may be set, except that of a close, which must never be needed.
+constexpr Duration longest_timer = 60ms;
+
+Context draw_context(World& world, NodeIndex node, std::uint64_t eager_below) {
+  Dice& dice = world.stage.dice;
+  world.history.message_credit[node] = dice.pick({16U, 16U, 24U});
+  world.history.byte_credit[node] = dice.pick({0U, 150U, 600U, 4096U});
+  const Settings settings{{"transports", "tcp"},
+                          {"max_unexpected", std::to_string(world.history.message_credit[node])},
+                          {"eager_credit", std::to_string(world.history.byte_credit[node])},
+                          {"rendezvous_threshold", eager_below != 0 ? std::to_string(eager_below) : "auto"},
+                          {"rendezvous_protocol", dice.pick({"auto", "auto", "direct", "read", "fragments"})},
+                          {"packing", dice.pick({"auto", "auto", "always", "never"})},
+                          {"max_allocated_message", "1 MiB"},
+                          {"fallback", "allow"},
+                          {"close_timeout", "3600s"},
+                          {"log", "off"}};
+  for (const auto& [name, value] : settings.entries()) world.stage.say(node_names[node], ": ", name, " = ", value);
+  return Context{settings};
+}
+
+template <class Visit>
+void for_each_lane(Port& port, Visit visit) {
+  for (const LaneEnd& end : port.ends) {
+    if (end.lane != nullptr) visit(*end.lane);
+  }
+}
+
+}  // namespace
+
+Node::Node(World& world, NodeIndex place)
+    : index(place),
+      eager_below(world.stage.dice.pick({0U, 40U, 190U})),
+      context(draw_context(world, place, eager_below)),
+      heap(world.stage.dice.one_in(6) ? nullptr : new std::byte[Arena::capacity]),
+      region(heap ? context.register_memory({heap.get(), Arena::capacity}) : context.allocate(Arena::capacity)),
+      arena(world.stage, region.data()),
+      worker(std::in_place, context, Mode::inline_progress),
+      core(detail::Internals::core(*worker)) {
+  core->loop().dictate_tending(false);
+  for (NodeIndex peer = 0; peer < node_count; ++peer) ports.emplace_back(world, place, peer);
+}
+
+World::World(Stage& owner)
+    : stage(owner), longest_pause_(stage.dice.pick<Duration>({1us, 10us, 200us})), keeps_states_(stage.dice.one_in(2)) {
+  stage.require(detail::Clock::now() == detail::Clock::now(), "the clock is not the simulation's");
+  for (NodeIndex index = 0; index < node_count; ++index)
+    memory.add_words(index, nodes.emplace_back(*this, index).arena);
+  for (NodeIndex one = 0; one < node_count; ++one) {
+    for (NodeIndex other = one + 1; other < node_count; ++other) connect(one, other);
+  }
+}
+
+void World::connect(NodeIndex one, NodeIndex other) {
+  std::vector<LaneStyle> styles{LaneStyle::draw(stage.dice, "first")};
+  if (stage.dice.one_in(2)) styles.push_back(LaneStyle::draw(stage.dice, "second"));
+  nodes[one].ports[other].ends.resize(styles.size());
+  nodes[other].ports[one].ends.resize(styles.size());
+  for (const auto& [here, there] : {std::pair{one, other}, std::pair{other, one}}) {
+    Node& node = nodes[here];
+    Port& port = node.ports[there];
+    detail::Connection connection = test::made_up_connection(node_names[there], nodes[there].context);
+    for (std::size_t lane = 0; lane < styles.size(); ++lane) {
+      LaneEnd& end = port.ends[lane];
+      end.host = &port;
+      end.keys = &node.core->domain.keys;
+      end.far = &nodes[there].ports[here].ends[lane];
+      end.carries_frames = lane == 0;
+      connection.lanes.push_back(std::make_unique<SimulatedLane>(stage, node.core->loop(), styles[lane], end));
+    }
+    port.endpoint = test::attach(*node.worker, std::move(connection));
+    port.memory = node.context.import_key(nodes[there].region.key());
+  }
+}
+
+// Turns.
+
+void World::wake(NodeIndex index) {
+  Node& node = nodes[index];
+  if (std::exchange(node.has_turn_coming, true)) return;
+  stage.after(std::max(node.stalled_until - stage.now(), Duration{}) + stage.dice.up_to(longest_pause_), [this, &node] {
+    node.has_turn_coming = false;
+    if (stage.now() < node.stalled_until) return wake(node.index);
+    if (turn(node, node.has_timer_due || stage.dice.one_in(8))) return wake(node.index);
+    node.has_timer_due = false;
+  });
+}
+
+void World::wake_for_timer(NodeIndex index, Duration delay) {
+  stage.after(delay, [this, index] {
+    nodes[index].has_timer_due = true;
+    wake(index);
+  });
+}
+
+bool World::turn(Node& node, bool tends) {
+  if (!node.worker) return false;
+  stage.begin_step();
+  stage.say(node_names[node.index], " has a turn");
+  node.core->loop().dictate_tending(tends);
+  const bool has_worked = node.worker->progress();
+  observe();
+  if (has_worked && after_work) after_work(node);
+  return has_worked;
+}
+
+// Futures.
+
+void World::observe() {
+  memory.look_at_counters();
+  std::erase_if(pending, [&](const std::unique_ptr<Pending>& future) {
+    if (!future->is_ready()) return false;
+    future->conclude(*this);
+    return true;
+  });
+}
+
+void World::on_completed(Call& call, const Error& failure) {
+  stage.say("  #", call.number, failure ? " fails: " : " succeeds", failure.message());
+  call.ended = stage.step();
+  call.end_time = stage.now();
+  call.failure = failure;
+  if (call.has_failed_with(Errc::peer_lost)) stage.reach("failed by a lost peer");
+  if (call.has_failed_with(Errc::timed_out)) stage.reach("timed out");
+}
+
+void World::stop(Pending& future, std::optional<Duration> deadline) {
+  Call& call = future.call;
+  const Duration delay = deadline.value_or(Duration{});
+  stage.say(node_names[call.node], deadline ? " sets a deadline for #" : " cancels #", call.number);
+  call.stop = deadline ? Errc::timed_out : Errc::cancelled;
+  call.stop_time = stage.now() + delay;
+  if (future.is_close) history.sides[call.node][call.peer].is_cut = true;
+  future.stop(*call.stop, delay);
+  wake_for_timer(call.node, delay);
+  wake_for_timer(call.node, delay + longest_timer);
+}
+
+// Faults.
+
+void World::stall(NodeIndex index, Duration duration) {
+  stage.say(node_names[index], " stalls for ", duration.count(), " ns");
+  stage.reach("a worker stalled");
+  nodes[index].stalled_until = stage.now() + duration;
+}
+
+void World::lose_path(NodeIndex index, NodeIndex peer) {
+  stage.say(node_names[index], " loses paths to ", node_names[peer]);
+  history.sides[index][peer].has_lost_path = true;
+  for_each_lane(nodes[index].ports[peer], [&](SimulatedLane& lane) {
+    lane.lose_path(static_cast<std::uint32_t>(stage.dice.below(lane.capabilities().paths.size())));
+  });
+}
+
+void World::cut_network(NodeIndex index, NodeIndex peer) {
+  stage.say("the network between ", node_names[index], " and ", node_names[peer], " is cut");
+  stage.reach("a network cut");
+  history.sides[index][peer].is_lost = true;
+  for (Port* port : {&nodes[index].ports[peer], &nodes[peer].ports[index]})
+    for_each_lane(*port, [](SimulatedLane& lane) { lane.cut(); });
+}
+
+void World::destroy(NodeIndex index, bool is_killed) {
+  Node& node = nodes[index];
+  stage.say(node_names[index], is_killed ? " is killed" : " is destroyed");
+  for (const ProtocolMetrics& used : node.worker->metrics().protocols) {
+    const std::size_t milestone = Milestone::find(used.protocol);
+    if (used.operations != 0 && milestone < milestone_names.size()) stage.reach_index(milestone);
+  }
+  history.is_destroyed[index] = true;
+  for (NodeIndex peer = 0; peer < node_count; ++peer) {
+    Side& side = history.sides[index][peer];
+    (is_killed ? side.is_lost : side.is_cut) |= side.ended == never;
+    for_each_lane(node.ports[peer], [&](SimulatedLane& lane) {
+      if (is_killed) lane.kill();
+      lane.hurry();
+    });
+  }
+  // The destructor waits, and a thread that waits would give all its other workers turns.
+  const auto for_others = [&](auto method) {
+    for (Node& other : nodes) {
+      if (!history.is_destroyed[other.index]) (*other.core->executor.*method)();
+    }
+  };
+  for_others(&detail::Executor::disown);
+  node.worker.reset();
+  for_others(&detail::Executor::adopt);
+  observe();
+  for (const auto& future : pending)
+    stage.require(future->call.node != index, "#", future->call.number, " has outlived its worker");
+}
+
+// Checks.
+
+void World::come_to_rest() {
+  stage.say("all come to rest");
+  for (bool has_moved = true; std::exchange(has_moved, false);) {
+    stage.run_out();
+    stage.run_for(longest_timer);
+    for (Node& node : nodes) {
+      while (turn(node, true)) has_moved = true;
+    }
+    has_moved |= !stage.is_idle();
+  }
+  check_at_rest(false);
+}
+
+void World::check_at_rest(bool is_drained) {
+  for (const auto& future : pending) {
+    const Call& call = future->call;
+    stage.require(!call.stop, "#", call.number, " hangs, though it was stopped");
+    if (call.peer == anyone) continue;
+    const bool has_ended =
+        history.sides[call.node][call.peer].ended != never || history.sides[call.peer][call.node].ended != never;
+    stage.require(!has_ended, "#", call.number, " hangs, though its connection has ended");
+    stage.require(!future->is_close || !is_drained, "close #", call.number, " hangs");
+  }
+  for (const Node& node : nodes) {
+    for (const Side& side : history.sides[node.index]) {
+      const bool is_news = node.worker && side.ended != never && side.closed > side.ended;
+      stage.require(!is_news || side.was_told_down, node_names[node.index], " was not told of a peer that is down");
+    }
+  }
+  messages.check_at_rest(is_drained);
+  memory.check_at_rest(is_drained);
+}
+
+void World::check_nothing_is_kept() {
+  for (Node& node : nodes) {
+    const char* name = node_names[node.index];
+    if (node.worker) {
+      stage.require(node.core->peers().empty(), name, " keeps a peer that nothing refers to");
+      const Metrics metrics = node.worker->metrics();
+      stage.require(metrics.unexpected_messages == 0 && metrics.unexpected_bytes == 0, name, " still holds messages");
+    }
+    // Slots are given out from the first on. A region has one key, and another if peers can map it.
+    const auto& entries = node.core->domain.keys.public_table().entries;
+    unsigned keys = 0;
+    for (std::size_t slot = 0; entries[slot].generation != 0; ++slot) keys += entries[slot].generation % 2;
+    stage.require(keys == (node.heap ? 1 : 2), name, " has left a window open");
+  }
+}
+
+void World::end() {
+  for (Node& node : nodes) {
+    stage.begin_step();
+    if (node.worker) destroy(node.index, false);
+  }
+  messages.check_at_end();
+  memory.check_at_end();
+  for (Node& node : nodes) {
+    node.arena.check_at_end();
+    stage.require(node.core.use_count() == 1, "something keeps the worker of ", node_names[node.index], " alive");
+    node.core.reset();
+  }
+  for (const auto& [call, state] : states_) {
+    stage.require(state->ready(), "#", call->number, " has completed twice");
+    stage.require(state->is_sole_holder(), "#", call->number, " is never freed");
+  }
+}
+
+}  // namespace weft::simulation
