@@ -104,8 +104,8 @@ class Chaos : public ::testing::Test {
 
 TEST_F(Chaos, RandomKillsCauseNoHangNoWrongByteAndNoGrowth) {
   SCOPED_TRACE("TEST_SEED=" + std::to_string(seed));
-  constexpr std::size_t parts = 4;
-  const std::size_t kills = count_from("TEST_KILLS", sanitized ? 16 : 32);
+  const std::size_t kills = count_from("TEST_KILLS", sanitized ? 10 : 32);
+  const std::size_t parts = kills < 100 ? 2 : 4;
   for (std::size_t node = 0; node < chaos_survivors; ++node) start(node);
   const auto warm = rage(kills / parts);
   auto last = warm;

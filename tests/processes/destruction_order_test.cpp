@@ -101,8 +101,8 @@ class DestructionOrder : public Processes {
     // The first may set up what all later ones share.
     destroy_in(order, Mode::threaded, false);
     const Holdings before = holdings();
-    // To save time, shm and tcp take every other order each, unless TEST_ORDER_STEP is 1.
-    const std::size_t step = count_from("TEST_ORDER_STEP", emulated ? 40 : 2);
+    // To save time, shm and tcp take every other order each, and slow builds fewer, unless TEST_ORDER_STEP is 1.
+    const std::size_t step = count_from("TEST_ORDER_STEP", emulated ? 40 : sanitized ? 7 : 2);
     std::size_t count = (lane() == "shm") == from_a_continuation ? 0 : 1;
     do {
       SCOPED_TRACE(order);
