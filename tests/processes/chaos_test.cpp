@@ -91,7 +91,7 @@ class Chaos : public ::testing::Test {
     std::array<std::size_t, chaos_survivors> memory{};
     for (std::size_t node = 0; node < chaos_survivors; ++node) memory.at(node) = std::stoul(ask(node, "rest"));
     std::cout << kills << " kills: the survivors have " << memory[0] / KiB << " and " << memory[1] / KiB
-              << " KiB in use" << std::endl;
+              << " KiB in use\n";
     return memory;
   }
 
