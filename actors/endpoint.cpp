@@ -7,6 +7,7 @@
 #include "actors/sgl_put/scatter_gather.hpp"
 #include "actors/tag/receive.hpp"
 #include "actors/tag/send.hpp"
+#include "actors/worker/inspect.hpp"
 #include "actors/worker/worker_core.hpp"
 
 namespace weft {
@@ -87,13 +88,13 @@ std::string Endpoint::name() const { return peer_ ? peer_->name : ""; }
 
 std::string Endpoint::explain() const {
   std::string text = "an empty endpoint\n";
-  if (peer_) peer_->worker.call([&] { text = peer_->explain(); });
+  if (peer_) inspect(peer_->worker, [&] { text = peer_->explain(); });
   return text;
 }
 
 Metrics Endpoint::metrics() const {
   Metrics metrics;
-  if (peer_) peer_->worker.call([&] { metrics = peer_->metrics(); });
+  if (peer_) inspect(peer_->worker, [&] { metrics = peer_->metrics(); });
   return metrics;
 }
 

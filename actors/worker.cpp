@@ -3,6 +3,7 @@
 
 #include "actors/tag/receive.hpp"
 #include "actors/worker/connections.hpp"
+#include "actors/worker/inspect.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/waiter.hpp"
 
@@ -126,7 +127,7 @@ bool Worker::progress(std::chrono::nanoseconds timeout) const {
 
 Metrics Worker::metrics() const {
   Metrics metrics;
-  checked(core_).call([&] { metrics = core_->metrics(); });
+  inspect(checked(core_), [&] { metrics = core_->metrics(); });
   return metrics;
 }
 

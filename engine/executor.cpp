@@ -145,6 +145,21 @@ Mailbox::Producer* Executor::take_over(Mailbox::Producer& me) {
   return is_outside ? owner : nullptr;
 }
 
+bool Executor::look_inside(const std::function<void()>& look) {
+  const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
+  if (!lock) return false;
+  Mailbox::Producer* owner = owner_;
+  if (owner == nullptr || !is_inline() || owner->depth != 0) return false;
+  kept_out_ = owner->thread;
+  owner_ = nullptr;
+  SplitFence::heavy();
+  // Acquire: as in `take_over`. The store below lets the owner's next writes follow these reads.
+  const bool is_outside = owner->depth.load(std::memory_order_acquire) == 0;
+  if (is_outside) look();
+  owner_ = owner;
+  return is_outside;
+}
+
 template <class Step>
 [[gnu::always_inline]] inline Executor::Outcome Executor::drive(Step step) {
   Mailbox::Producer& me = mailbox_.producer();
@@ -178,8 +193,9 @@ Executor::Outcome Executor::turn_others(const Executor* except) {
   const std::uint32_t me = ThisThread::number();
   for (Executor* executor = all_executors; executor != nullptr; executor = executor->next_ever_) {
     const Mailbox::Producer* owner = executor->owner_;
-    if (executor == except || owner == nullptr || owner->thread != me) continue;
-    outcome = std::min(outcome, executor->turn());
+    if (executor == except || (owner != nullptr ? owner->thread : executor->kept_out_.load()) != me) continue;
+    // One that is only being looked at is still this thread's to drive, so it must not sleep for good.
+    outcome = std::min({outcome, owner != nullptr ? executor->turn() : Outcome::idle, Outcome::idle});
   }
   return outcome;
 }
@@ -187,6 +203,7 @@ Executor::Outcome Executor::turn_others(const Executor* except) {
 void Executor::close() {
   {
     const std::scoped_lock lock{takeover_mutex_};
+    kept_out_ = 0;
     owner_ = nullptr;
   }
   open_ = false;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -56,6 +57,10 @@ class Executor : Immovable {
   Outcome sleep(Clock::time_point deadline, const StateBase* awaited = nullptr);
   /// Turns the other executors that this thread owns. `unavailable` if it owns none.
   static Outcome turn_others(const Executor* except);
+
+  /// Keeps an inline executor's owner out while `look`, which must not throw, reads the worker's state. It runs nothing
+  /// else, and the owner stays. False if the owner is inside.
+  bool look_inside(const std::function<void()>& look);
 
   /// Hands a threaded executor to its thread: the opener disowns it, and that thread adopts it.
   void disown() noexcept { owner_ = nullptr; }
@@ -112,6 +117,7 @@ class Executor : Immovable {
 
   State<void>* closing_ = nullptr;
   std::mutex takeover_mutex_;
+  std::atomic<std::uint32_t> kept_out_{0};  // The thread that owned it at the last `look_inside`.
   Executor* next_ever_ = nullptr;
   Executor* next_spare_ = nullptr;
 };

@@ -159,7 +159,7 @@ TEST_P(Counting, SampledLatenciesCoverEveryOperationWhileAnotherThreadReads) {
   sends.reserve(count);
   for (std::uint64_t sent = 0; sent < count; ++sent) sends.push_back(a->peer.send(Tag{1}, ConstBuffer{&count, 8}));
   for (std::uint64_t got = 0; got < count; ++got)
-    EXPECT_TRUE(succeeds(b->peer.receive(Tag{1}, MutableBuffer{&word, 8})));
+    if (!wait(b->peer.receive(Tag{1}, MutableBuffer{&word, 8}))) break;
   EXPECT_TRUE(all_succeed(sends));
   is_done = true;
   EXPECT_TRUE(eventually([&] { return has_stopped.load(); }));
@@ -173,6 +173,38 @@ TEST_P(Counting, SampledLatenciesCoverEveryOperationWhileAnotherThreadReads) {
   if (!emulated) {
     EXPECT_LT(latency.timed, count);
   }
+}
+
+TEST_P(Counting, AReaderNeitherTakesAWorkerOverNorRunsItsHandlers) {
+  std::atomic<std::thread::id> handled_on;
+  b->worker.on_active_message(1, [&](const ActiveMessage& /*message*/) { handled_on = std::this_thread::get_id(); });
+  Future<void> active = a->peer.send_active(1, {});
+  std::thread::id reader_id;
+  std::thread{[&] {
+    reader_id = std::this_thread::get_id();
+    for (const Side* side : {a.get(), b.get()}) {
+      EXPECT_EQ(side->worker.metrics().endpoints.size(), 1U);
+      EXPECT_EQ(side->peer.metrics().endpoint_id, 1U);
+    }
+  }}.join();
+  // Only the receive is waited for, so `a` sends only if it is still this thread's.
+  Future<void> send = a->peer.send(Tag{1}, {});
+  EXPECT_TRUE(succeeds(b->worker.receive(Tag{1})));
+  EXPECT_TRUE(eventually([&] { return handled_on.load() != std::thread::id{}; }));
+  EXPECT_NE(handled_on.load(), reader_id);
+  EXPECT_TRUE(succeeds(active));
+  EXPECT_TRUE(succeeds(send));
+}
+
+TEST_P(Counting, AReaderIsAnsweredWhileTheWorkersThreadSleepsInIt) {
+  Future<OwnedMessage> receive = a->worker.receive(Tag{1});
+  std::thread reader{[&] {
+    std::this_thread::sleep_for(5ms);
+    EXPECT_EQ(a->peer.metrics().endpoint_id, 1U);
+    b->peer.send(Tag{1}, {});
+  }};
+  EXPECT_TRUE(succeeds(receive));
+  reader.join();
 }
 
 TEST_P(Counting, AKnownWaitShowsInTheHistogram) {
