@@ -108,7 +108,8 @@ void Striper::on(Chunk& chunk, ChunkStatus status) {
   picker_.on_end(piece.posted_path, is_done ? std::optional{piece.path} : std::nullopt, piece.range.bytes,
                  piece.posted_at, Clock::now());
   piece.is_posted = false;
-  transfer.has_moved_bytes_ |= is_done && piece.holds_buffer;
+  // One that was lost with its path may have landed in part.
+  transfer.has_moved_bytes_ |= (is_done || status == ChunkStatus::path_lost) && piece.holds_buffer;
   const bool is_wanted = transfer.outcome_ == Transfer::Outcome::success;
   const Refusal refusal = piece.refusal;
   const Error failure = std::move(piece.failure);

@@ -43,6 +43,11 @@ TEST(Simulation, EverySeedKeepsToTheModelAndTogetherTheyReachEverything) {
     EXPECT_GE(outcome.reach[index], 5U) << "too few seeds reach: " << milestone_names[index];
 }
 
+// In this seed a chunk lands in part and is lost with its path, and then its message is withdrawn.
+TEST(Simulation, AReceiveThatALostChunkHasWrittenToDoesNotGoOnWaiting) {
+  EXPECT_TRUE(sweep(87436, 1, 1).failed.empty());
+}
+
 TEST(Simulation, ASeedGivesTheSameTraceWhateverRanBefore) {
   constexpr std::uint64_t seeds = test::sanitized ? 5 : 40;
   std::vector<std::string> traces;
