@@ -13,10 +13,13 @@ constexpr Tag data_tag{1};
 
 inline void tell(const Endpoint& peer, std::string_view text = {}) { peer.send(text_tag, text).get(); }
 
+inline std::string text_in(const OwnedMessage& message) {
+  return {reinterpret_cast<const char*>(message.bytes.data()), message.bytes.size()};
+}
+
 /// Waits for what the peer tells next. Naming the source makes the wait fail if the peer goes.
 inline std::string hear(const Worker& worker, const Endpoint& peer) {
-  const OwnedMessage message = worker.receive(Match{text_tag}.from(peer)).get();
-  return {reinterpret_cast<const char*>(message.bytes.data()), message.bytes.size()};
+  return text_in(worker.receive(Match{text_tag}.from(peer)).get());
 }
 
 }  // namespace weft::apps

@@ -4,6 +4,7 @@
 #include <future>
 #include <iostream>
 #include <random>
+#include <set>
 #include <stdexcept>
 
 #include "common/stop.hpp"
@@ -29,11 +30,11 @@ Location locate(const std::string& text, std::uint16_t port) {
   return {text.substr(0, colon + 1) + std::to_string(port), text.substr(colon + 1)};
 }
 
-Source local_source(const std::string& path, bool follow_links) {
-  Place place = place_of(path);
-  const std::vector<std::string> parts = parts_of(path);
-  std::string name = !parts.empty() && is_plain_name(parts.back()) ? parts.back() : place.name;
-  return {std::move(place), std::move(name), follow_links};
+/// What its copy is called in a folder. Empty for all of a served folder, whose name only the server knows.
+std::string name_of(const Location& source) {
+  const std::vector<std::string> parts = parts_of(source.path);
+  if (!parts.empty() && is_plain_name(parts.back())) return parts.back();
+  return source.address.empty() ? place_of(source.path).name : "";
 }
 
 class Copier {
@@ -47,12 +48,15 @@ class Copier {
     if (flags.keep) wishes_.replacing = Replacing::nothing;
   }
 
-  [[nodiscard]] std::string copy(const Location& from) const {
-    if (!from.address.empty()) return fetch(from);
-    Source source = local_source(from.path, flags_.follow_links);
-    if (to_.address.empty()) return copy_here(source);
-    return ask(to_.address, {false, to_.path, wishes_},
-               [&](const Link& link) { return send_copy(link, source, flags_.quiet); });
+  [[nodiscard]] std::string copy(const Location& from) {
+    const std::string name = name_of(from);
+    if (copied_.contains(name)) {
+      throw std::runtime_error{"cannot copy " + in_quotes(from.path) + ": it would replace the " + in_quotes(name) +
+                               " that was just copied"};
+    }
+    std::string line = from.address.empty() ? deliver(from.path, name) : fetch(from);
+    if (!name.empty()) copied_.insert(name);
+    return line;
   }
 
  private:
@@ -66,22 +70,48 @@ class Copier {
 
   [[nodiscard]] std::string ask(const std::string& address, const Request& request, const Part& part) const {
     return play({context_, worker_, get_unless_stopped(worker_.connect(address))}, [&](const Link& link) {
-      link.send(request.to_letter());
+      link.open_with(request.to_letter(), flags_.quiet);
       return part(link);
     });
+  }
+
+  [[nodiscard]] bool goes_into_local_folder() const {
+    std::error_code ignored;
+    return !flags_.exact_target && std::filesystem::is_directory(to_.path, ignored);
+  }
+
+  /// A link that has the copy's name is what gets replaced, and never what it points to.
+  [[nodiscard]] Place local_target() const { return place_of(to_.path, !goes_into_local_folder()); }
+
+  void require_outside(const std::string& path, const std::string& name) const {
+    const std::filesystem::path source = whole_path(path);
+    const std::filesystem::path target =
+        goes_into_local_folder() ? whole_path(to_.path) / name : whole_path(to_.path, true);
+    if (std::ranges::mismatch(source, target).in1 != source.end()) return;
+    throw std::runtime_error{"cannot copy " + in_quotes(path) + (source == target ? " onto itself" : " into itself")};
+  }
+
+  [[nodiscard]] std::string deliver(const std::string& path, const std::string& name) const {
+    Source source{place_of(path), name, flags_.follow_links};
+    if (to_.address.empty()) {
+      require_outside(path, name);
+      return copy_here(source);
+    }
+    return ask(to_.address, {false, to_.path, wishes_},
+               [&](const Link& link) { return send_copy(link, source, flags_.quiet); });
   }
 
   [[nodiscard]] std::string fetch(const Location& from) const {
     if (!to_.address.empty()) throw std::invalid_argument{"the source or the target must be on this machine"};
     if (flags_.follow_links) throw std::invalid_argument{"-L needs a source on this machine: a server follows no link"};
-    Place place = place_of(to_.path);
+    Place place = local_target();
     return ask(from.address, {true, from.path, {}},
                [&](const Link& link) { return receive_copy(link, std::move(place), wishes_, flags_.quiet); });
   }
 
   /// The worker connects to itself. Anyone may connect meanwhile, so our end is known by a tag that nobody can guess.
   std::string copy_here(Source& source) const {
-    Place place = place_of(to_.path);
+    Place place = local_target();
     const Listener listener = worker_.listen();
     const Link sending{context_, worker_, get_unless_stopped(worker_.connect(listener.address()))};
     std::random_device random;
@@ -105,13 +135,14 @@ class Copier {
   const Flags& flags_;
   Location to_;
   Wishes wishes_;
+  std::set<std::string> copied_;  // Names in the target folder.
   Context context_;
   Worker worker_{context_};
 };
 
 int copy_all(const Flags& flags) {
   if (flags.paths.size() < 2) throw std::invalid_argument{"name a source and a target, or give --serve (see --help)"};
-  const Copier copier{flags};
+  Copier copier{flags};
   int status = 0;
   for (std::size_t index = 0; index + 1 < flags.paths.size() && !stop_requested(); ++index) {
     const Result<std::string> line = attempt([&] { return copier.copy(locate(flags.paths[index], flags.port)); });

@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <random>
 #include <stdexcept>
 
@@ -68,12 +67,18 @@ Place place_beneath(int root, const std::string& path) {
   return place;
 }
 
-Place place_of(const std::string& path) {
+std::filesystem::path whole_path(const std::string& path, bool keeps_last_link) {
   std::error_code error;
-  std::filesystem::path whole = std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  const std::filesystem::path named = path.substr(0, path.find_last_not_of('/') + 1);
+  if (keeps_last_link && is_symlink(named, error)) return whole_path(absolute(named).parent_path()) / named.filename();
+  const std::filesystem::path whole = weakly_canonical(std::filesystem::absolute(path, error), error);
   errno = path.empty() ? ENOENT : error.value();
   if (errno != 0) throw_errno("find", path);
-  if (!whole.has_filename()) whole = whole.parent_path();
+  return whole.has_filename() ? whole : whole.parent_path();
+}
+
+Place place_of(const std::string& path, bool keeps_last_link) {
+  const std::filesystem::path whole = whole_path(path, keeps_last_link);
   // O_PATH: a folder may let us pass, and not list it.
   File folder{checked(open(whole.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC), "find", path)};
   return {std::move(folder), whole.has_filename() ? whole.filename() : ".",

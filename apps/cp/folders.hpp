@@ -1,6 +1,7 @@
 // Moving about in folders by descriptor, so that no symbolic link is followed, even one that is planted meanwhile.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,9 @@ void remove_tree(int folder, const std::string& name);
 
 /// A path that a peer names. Throws if it is absolute, or passes through ".." or a symbolic link.
 Place place_beneath(int root, const std::string& path);
-/// A path that the user names, on this machine. Links in it are followed.
-Place place_of(const std::string& path);
+/// A path that the user names, on this machine, from the root. Links in it are followed, but for a last one to keep.
+std::filesystem::path whole_path(const std::string& path, bool keeps_last_link = false);
+Place place_of(const std::string& path, bool keeps_last_link = false);
 
 /// A hidden folder in which a copy is put together. It is removed with all that it holds: by its destructor, or
 /// if the process is killed, by the next `sweep` of the folder that it lies in.

@@ -2,8 +2,10 @@
 #include "cp/link.hpp"
 
 #include <cstring>
+#include <iostream>
 #include <stdexcept>
 
+#include "common/conversation.hpp"
 #include "common/file.hpp"
 #include "common/stop.hpp"
 #include "cp/crc32c.hpp"
@@ -12,10 +14,7 @@ namespace weft::apps::cp {
 namespace {
 
 constexpr std::chrono::seconds parting_time{3};
-
-std::string text_of(const OwnedMessage& message) {
-  return {reinterpret_cast<const char*>(message.bytes.data()), message.bytes.size()};
-}
+constexpr std::chrono::seconds unremarked_wait{2};
 
 }  // namespace
 
@@ -42,17 +41,30 @@ std::uint64_t Letter::take_number() {
 
 std::string Letter::take_text() { return std::string{take(take_number())}; }
 
+std::shared_ptr<const std::string> Letter::seal() {
+  add(crc32c(std::as_bytes(std::span{bytes_})));
+  return std::make_shared<const std::string>(std::move(bytes_));
+}
+
 void Link::send(Letter letter) const {
-  letter.add(crc32c(std::as_bytes(std::span{letter.bytes_})));
-  const auto bytes = std::make_shared<const std::string>(std::move(letter.bytes_));
-  get_unless_stopped(peer.send(letter_tag, *bytes).then([bytes] {}));  // The send may outlast the wait.
+  const auto bytes = letter.seal();
+  get_unless_stopped(peer.send(letter_tag, *bytes).then([bytes] {}));
+}
+
+void Link::open_with(Letter letter, bool quiet) const {
+  const auto bytes = letter.seal();
+  Future<> taken = peer.send_sync(letter_tag, *bytes).then([bytes] {});
+  if (!quiet && !taken.wait_for(unremarked_wait)) {
+    std::cout << "Waiting for " << peer.name() << ", which is busy, or is not a `weft cp` server\n" << std::flush;
+  }
+  get_unless_stopped(std::move(taken));
 }
 
 Letter Link::receive(std::optional<std::chrono::seconds> patience) const {
   Future<OwnedMessage> arriving = worker.receive(Match{letter_tag}.from(peer));
   if (patience) arriving.timeout(*patience);
   Letter letter;
-  letter.bytes_ = text_of(get_unless_stopped(std::move(arriving)));
+  letter.bytes_ = text_in(get_unless_stopped(std::move(arriving)));
   const std::string_view body = letter.take(letter.bytes_.size() - sizeof(std::uint64_t));
   if (letter.take_number() != crc32c(std::as_bytes(std::span{body}))) {
     throw std::runtime_error{"a message was damaged on the way: its checksum is wrong"};
@@ -66,7 +78,7 @@ void Link::converse(const std::function<void()>& part) const {
   const Result<void> outcome = attempt(part);
   if (outcome.error() == Errc::closed || outcome.error() == Errc::peer_lost) {
     const auto reason = worker.receive(Match{failure_tag}.from(peer)).timeout(parting_time).result();
-    if (reason) throw std::runtime_error{peer.name() + " says: " + printable(text_of(*reason))};
+    if (reason) throw std::runtime_error{peer.name() + " says: " + printable(text_in(*reason))};
   } else if (!outcome) {
     std::ignore = peer.send(failure_tag, outcome.message()).timeout(parting_time).result();
   }

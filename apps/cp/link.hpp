@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -25,6 +26,8 @@ class Letter {
  private:
   friend class Link;
   std::string_view take(std::uint64_t size);
+  /// With its checksum, and shared, since a send may outlast the wait for it.
+  std::shared_ptr<const std::string> seal();
 
   std::string bytes_;
   std::size_t taken_ = 0;
@@ -39,6 +42,8 @@ class Link {
 
   /// Letters carry a checksum, as the data does.
   void send(Letter letter) const;
+  /// The same for a client's first letter, which may wait for its turn. Unless `quiet`, a long wait gets a line.
+  void open_with(Letter letter, bool quiet) const;
   [[nodiscard]] Letter receive(std::optional<std::chrono::seconds> patience = {}) const;
 
   /// Runs this side's part, and closes. If either side fails, both throw the cause.

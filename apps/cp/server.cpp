@@ -23,10 +23,13 @@ struct Served {
   std::string name;
 };
 
+/// Gives a line that tells what was done, or nothing for a visitor that asks for nothing, such as `weft info`.
 std::string serve_copy(const Link& link, const Served& served) {
   std::string line;
   link.converse([&] {
-    const Request request = Request::from_letter(link.receive(time_to_ask));
+    Result<Letter> letter = attempt([&] { return link.receive(time_to_ask); });
+    if (letter.error() == Errc::closed) return;
+    const Request request = Request::from_letter(std::move(letter).value());
     Place place = place_beneath(*served.folder, request.path);
     if (request.fetches) {
       const std::string name = place.name == "." ? served.name : place.name;
@@ -37,7 +40,7 @@ std::string serve_copy(const Link& link, const Served& served) {
       line = receive_copy(link, std::move(place), request.wishes, true);
     }
   });
-  return link.peer.name() + ": " + line + '\n';
+  return line.empty() ? line : link.peer.name() + ": " + line + '\n';
 }
 
 }  // namespace
@@ -56,7 +59,11 @@ void serve(const Flags& flags) {
     if (&stream == &std::cerr || !flags.quiet) stream << line << std::flush;
   };
   std::cout << "Serving " << in_quotes(flags.serve) << " on " << listener.address() << '\n' << std::flush;
-  if (flags.once) return print(std::cout, serve_copy({context, worker, get_unless_stopped(listener.accept())}, served));
+  if (flags.once) {
+    std::string line;
+    while (line.empty()) line = serve_copy({context, worker, get_unless_stopped(listener.accept())}, served);
+    return print(std::cout, line);
+  }
 
   std::list<std::future<void>> copies;  // Destroying one waits for its thread.
   Future<Endpoint> next = listener.accept();

@@ -24,6 +24,13 @@ bool is_hole(int file, std::uint64_t offset, std::size_t size) {
   return next_data < 0 ? errno == ENXIO : std::cmp_greater_equal(next_data, offset + size);
 }
 
+/// The files of /proc, for one, claim to be empty.
+bool has_a_byte(int folder, const std::string& name, int how) {
+  const File file{openat(folder, name.c_str(), how | O_NONBLOCK | O_NOCTTY)};
+  std::array<std::byte, 1> first{};
+  return file && read_at(*file, first, 0) > 0;
+}
+
 }  // namespace
 
 Source::Source(Place place, std::string name, bool follow_links)
@@ -44,7 +51,9 @@ void Source::list(Listing& listing, int folder, const std::string& name, const s
               .mode = facts.st_mode & ACCESSPERMS,
               .modified_s = static_cast<std::uint64_t>(facts.st_mtim.tv_sec),
               .modified_ns = static_cast<std::uint64_t>(facts.st_mtim.tv_nsec)};
+  const int how = O_RDONLY | O_CLOEXEC | (follow_links_ ? 0 : O_NOFOLLOW);
   if (S_ISREG(facts.st_mode)) {
+    if (facts.st_size == 0 && has_a_byte(folder, name, how)) refuse("it holds more than its size says");
     entry.size = static_cast<std::uint64_t>(facts.st_size);
     entry.sparse = facts.st_blocks * 512 < facts.st_size;
   } else if (S_ISDIR(facts.st_mode)) {
@@ -63,8 +72,7 @@ void Source::list(Listing& listing, int folder, const std::string& name, const s
   listing.stamps.push_back(stamp_of(facts));
 
   if (!S_ISDIR(facts.st_mode)) return;
-  const int how = O_RDONLY | O_DIRECTORY | O_CLOEXEC | (follow_links_ ? 0 : O_NOFOLLOW);
-  const File inside{checked(openat(folder, name.c_str(), how), "open", shown)};
+  const File inside{checked(openat(folder, name.c_str(), how | O_DIRECTORY), "open", shown)};
   const std::string prefix = path + '/';
   for (const std::string& child : names_in(*inside, shown)) list(listing, *inside, child, prefix + child);
 }

@@ -28,12 +28,14 @@ void prefill(const std::string& address, bool on_gpu, const std::function<void(c
   const Worker worker{context};
   const Listener listener = worker.listen(address);
   listening(listener);
-  const Endpoint peer = listener.accept().get();
+  // From any source, so that a visitor that says nothing, such as `weft info`, is not taken for the decode side.
+  const OwnedMessage hello = worker.receive(text_tag).get();
+  const Endpoint peer = hello.source;
 
   std::size_t tokens = 0;
   std::size_t requests = 0;
   std::string key;
-  if (!(std::istringstream{hear(worker, peer)} >> tokens >> requests >> key) || tokens == 0 || tokens > max_tokens) {
+  if (!(std::istringstream{text_in(hello)} >> tokens >> requests >> key) || tokens == 0 || tokens > max_tokens) {
     throw std::runtime_error{peer.name() + " is not the decode side of `weft kv`"};
   }
   Cache cache{context, tokens, on_gpu};

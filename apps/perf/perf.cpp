@@ -108,9 +108,18 @@ void run_both(const Place& place, const Plan& plan, const Output& output) {
   run_two_threads(server, client);
 }
 
+/// A sweep needs no other flag: it measures `tag_bw`, on this machine unless an address says otherwise.
+Flags with_sweep_defaults(Flags flags) {
+  if (!flags.sweep || flags.test) return flags;
+  flags.test = flags.accelerator ? "put_bw" : "tag_bw";
+  if (!flags.host && !flags.bind && !flags.port) flags.local = true;
+  return flags;
+}
+
 }  // namespace
 
-void run(const Flags& flags) {
+void run(const Flags& typed) {
+  const Flags flags = with_sweep_defaults(typed);
   const Place place = read_place(flags);
   const Output output = read_output(flags);
   if (flags.host) return run_client(place, read_plan(flags), output);

@@ -6,6 +6,6 @@
 namespace weft::apps::perf {
 
 /// Serves, runs against a server, or does both, as the flags say.
-void run(const Flags& flags);
+void run(const Flags& typed);
 
 }  // namespace weft::apps::perf

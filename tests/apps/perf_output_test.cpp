@@ -54,6 +54,12 @@ TEST(PerfOutput, ASweepPutsTheSizeFirst) {
               ElementsAre(StartsWith("size,iterations,"), StartsWith("1,9,"), StartsWith("2,9,"), StartsWith("4,9,")));
 }
 
+TEST(PerfOutput, ASweepNeedsNeitherATestNorAServer) {
+  const Finished run = weft_command("perf --sweep -E sleep -s 4 -n 9");
+  ASSERT_TRUE(ran_cleanly(run));
+  EXPECT_TRUE(run.out.starts_with("tag_bw, ")) << run.out;
+}
+
 TEST(PerfOutput, ASweepForPeopleEndsInItsCurve) {
   EXPECT_THAT(printed_lines("--sweep -t tag_bw -s 128k -n 9"),
               ::testing::IsSupersetOf({StartsWith("overall MiB/s"), StartsWith("     bytes   1 "),

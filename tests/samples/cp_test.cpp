@@ -149,6 +149,44 @@ TEST_F(Cp, ReplacesAFileAndSaysSoButAFolderOnlyIfTold) {
   EXPECT_EQ(survey_of(there.path()), survey_of(here.path()));
 }
 
+TEST_F(Cp, KeepsTheFirstOfTwoSourcesWithOneName) {
+  here.write("rank0/shard", "0");
+  there.write("rank1/shard", "1");
+  const std::string first = mine("rank0/shard");
+  EXPECT_TRUE(refused(run_weft({"cp", "-q", first, served("rank1/shard"), server.address}), "just copied"));
+  EXPECT_TRUE(refused(run_weft({"cp", "-q", first, remote("rank1/shard"), here.path()}), "just copied"));
+  EXPECT_EQ(content_of(served("shard")), "0");
+  EXPECT_EQ(content_of(mine("shard")), "0");
+}
+
+TEST_F(Cp, ReplacesALocalLinkAndNotWhatItPointsTo) {
+  here.write("old/weights", "old");
+  there.write("new/weights", "new");
+  for (const auto& [source, link] : {std::pair{served("new"), "latest"}, std::pair{remote("new"), "latest/"}}) {
+    fs::remove_all(mine("latest"));
+    fs::create_directory_symlink("old", mine("latest"));
+    ASSERT_TRUE(ran_cleanly(run_weft({"cp", "-T", "--replace", source, mine(link)})));
+    EXPECT_EQ(content_of(mine("latest/weights")), "new");
+    EXPECT_EQ(content_of(mine("old/weights")), "old");
+  }
+  fs::create_directory_symlink("old", mine("door"));
+  ASSERT_TRUE(ran_cleanly(run_weft({"cp", remote("new"), mine("door")})));
+  EXPECT_EQ(content_of(mine("old/new/weights")), "new") << "without -T, a link to a folder is copied into";
+}
+
+TEST_F(Cp, AVisitorDoesNotUseUpTheOneCopy) {
+  SampleServer once{{"cp", "--serve", there.path(), "--once"}};
+  EXPECT_TRUE(ran_cleanly(run_weft({"info", once.address})));
+  EXPECT_TRUE(ran_cleanly(run_weft({"cp", here.write("file", "1"), once.address})));
+  EXPECT_TRUE(ran_cleanly(once->finish()));
+}
+
+TEST_F(Cp, SaysSoWhileNobodyTakesItsRequest) {
+  const PerfServer other;
+  Program client{weft_path(), Words{"cp", here.write("file", "1"), "127.0.0.1:" + other.port}};
+  EXPECT_THAT(client.await_line(1), HasSubstr("is not a `weft cp` server"));
+}
+
 TEST_F(Cp, RefusesWithOneClearLineAndChangesNothing) {
   const std::string file = here.write("outside/file", "secret");
   fs::create_directory_symlink(mine("outside"), served("door"));
@@ -174,6 +212,10 @@ TEST_F(Cp, RefusesWithOneClearLineAndChangesNothing) {
       {{mine("linked"), server.address}, "leads out of the copy"},
       {{mine("piped"), server.address}, "pipe': it is no file"},
       {{remote("a"), remote("b")}, "must be on this machine"},
+      {{intruder, here.path()}, "onto itself"},
+      {{mine("outside"), mine("outside/copy")}, "into itself"},
+      {{intruder, served("window")}, "window' exists"},
+      {{"/proc/version", server.address}, "more than its size says"},
       {{intruder}, "name a source and a target"},
       {{"--serve", mine("missing")}, "cannot serve"},
   };

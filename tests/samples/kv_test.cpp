@@ -19,6 +19,7 @@ TEST(Kv, StartsBothSides) { expect_handed_over(weft_command(small_request), "hos
 
 TEST(Kv, RunsAsTwoCommands) {
   SampleServer prefill{{"kv"}};
+  EXPECT_TRUE(ran_cleanly(run_weft({"info", prefill.address})));
   expect_handed_over(weft_command(small_request + prefill.address, {"WEFT_TRANSPORTS=tcp"}), "host memory over tcp");
   EXPECT_TRUE(ran_cleanly(prefill->finish()));
 }
