@@ -13,7 +13,7 @@ option(WEFT_USE_CUDA "Support GPUs, if the CUDA Toolkit is found" ON)
 option(WEFT_USE_VERBS "Support RDMA, if libibverbs is found" ON)
 option(WEFT_USE_OPENSSL "Support a shared secret, if OpenSSL's libcrypto is found" ON)
 option(WEFT_WERROR "Treat warnings as errors" OFF)
-option(WEFT_BATCHES "Compile the library's files in batches, which is quicker from scratch" OFF)
+option(WEFT_BATCHES "Compile the library's files in batches, which is quicker from scratch" ON)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)

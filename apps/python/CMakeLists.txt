@@ -10,7 +10,6 @@ find_package(nanobind CONFIG REQUIRED)
 if(WEFT_PREFIX)
   find_package(weft CONFIG REQUIRED PATHS ${WEFT_PREFIX} NO_DEFAULT_PATH)
 else()
-  option(WEFT_BATCHES "" ON)
   add_subdirectory(../.. weft EXCLUDE_FROM_ALL)
 endif()
 

@@ -20,6 +20,12 @@ template <class T, class Function>
 struct Chain;
 }  // namespace detail
 
+// GCC loses track of whether the optional holds a value, and would warn of it in users' code.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 /// Completes exactly once: with a value or an error. After that Weft never touches the operation's buffers.
 ///
 /// Ownership: move-only. Dropping a future neither cancels its operation nor leaks. `get`, `result`, `then` and
@@ -132,6 +138,8 @@ class Future {
   detail::Ref<detail::State<T>> state_;
   std::optional<detail::Stored<T>> value_;
 };
+
+#pragma GCC diagnostic pop
 
 }  // namespace weft
 
