@@ -14,6 +14,15 @@ class Flushing final : public TalliedOperation<void>, Ledger::Entry, Messenger::
 
  private:
   void start() override {
+    try {
+      begin();
+    } catch (const std::exception&) {  // It may be in no list yet, so the end of the connection would not find it.
+      peer_.loop.break_down();
+      on_end(Error::from_current_exception());
+    }
+  }
+
+  void begin() {
     begin_tally(0);
     row_ = &peer_.tallies.of(kind());
     if (is_turned_away()) return;

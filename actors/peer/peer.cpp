@@ -185,9 +185,9 @@ void Peer::review() {
     message_lane_ = nullptr;
     lanes_.clear();
     while (Mourner* mourner = pop_front(mourners_)) mourner->on_gone(verdict_);
+    worker.on_peer_gone();  // First, so that the handler can connect in its place.
     if (!is_ending_by_choice_)
       worker.peer_down.tell(*this, verdict_ ? verdict_ : Error{Errc::closed, "the peer closed the connection"});
-    worker.on_peer_gone();
   }
   if (phase_ == Phase::gone && handles_ == 0 && inbox.empty()) worker.delete_peer(*this);
 }

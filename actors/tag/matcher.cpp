@@ -40,11 +40,15 @@ void Matcher::index_by(const Shape& shape) {
   shape_.reset();
   last_indexed_ = searched_in_line_ = 0;
   for (Arrival& arrival : unexpected_) arrival.Link<WithMaskedTag>::unlink();
-  for (Arrival& arrival : unexpected_) {
-    index(arrival, shape);
-    ++last_indexed_;
+  try {
+    for (Arrival& arrival : unexpected_) {
+      index(arrival, shape);
+      ++last_indexed_;
+    }
+    shape_ = shape;
+  } catch (const std::bad_alloc&) {
+    // Searching in line needs no memory, and receiving is what frees some.
   }
-  shape_ = shape;
 }
 
 void Matcher::index(Arrival& arrival, const Shape& shape) {

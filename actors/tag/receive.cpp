@@ -112,7 +112,13 @@ class Landing : public Matching<T>, RendezvousReceive::Owner {
     // A receive's size is not known when its watch would start, but large messages tend to come in runs.
     if (arrival.size >= Tallies::always_timed_from)
       this->worker_.tallies.sampler_of(OperationKind::receive).pick_next();
-    RendezvousReceive::start(arrival, buffer_, *this, OperationKind::receive);
+    try {
+      RendezvousReceive::start(arrival, buffer_, *this, OperationKind::receive);
+    } catch (const std::bad_alloc&) {
+      arrival.peer.loop.break_down();
+      if (arrival.receiving != nullptr) return;  // The end of the connection finds it there.
+      on_not_landed(arrival, Error::from_current_exception(), true, arrival.peer.tallies.usual(OperationKind::receive));
+    }
   }
 
   void stop(Errc reason) override {
@@ -249,20 +255,19 @@ class AllocatingReceive final : public Landing<OwnedMessage> {
       finish_with({code_of(cause), cause.message(), arrival.size});
       return false;
     }
-    block_ = std::move(*block);
-    buffer_ = HeldBytes{{block_.data(), block_.size(), nullptr}};
+    storage_->block = std::move(*block);
+    buffer_ = HeldBytes{{storage_->block.data(), storage_->block.size(), nullptr}};
     land(arrival);
     return true;
   }
 
   void complete(Peer& source, std::uint64_t tag, std::uint64_t size, TallyRow& row) override {
     row.succeed(watch_, size);
-    auto* storage = new Storage;
-    storage->block = std::move(block_);
-    finish({{handle_of(source), Tag{tag}, size}, storage->block.bytes(), Ref<Counted>{storage}});
+    const Ref<Storage> storage = std::move(storage_);
+    finish({{handle_of(source), Tag{tag}, size}, storage->block.bytes(), Ref<Counted>{storage.get()}});
   }
 
-  Block block_;
+  Ref<Storage> storage_{new Storage};  // From the start: once the message is taken, failing would lose it.
 };
 
 class Claiming final : public Matching<Claim> {

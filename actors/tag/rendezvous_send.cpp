@@ -18,25 +18,33 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
   send->kind_ = sending_kind(envelope.space);
   send->is_carried_ = is_eager;
   send->id_ = peer.messenger.rendezvous.add(*send);
-  if (!is_eager &&
-      peer.selection.offers_window(payload.size, payload.location(peer.domain).kind, payload.region() == nullptr)) {
-    send->window_ = peer.domain.keys.expose(
-        {payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
-    peer.outbox.announce(send->window_);
+  const auto take_back = [&] {
+    send->close_window();
+    peer.messenger.rendezvous.remove(send->id_);
+  };
+  try {
+    if (!is_eager &&
+        peer.selection.offers_window(payload.size, payload.location(peer.domain).kind, payload.region() == nullptr)) {
+      send->window_ = peer.domain.keys.expose(
+          {payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
+      peer.outbox.announce(send->window_);
+    }
+    const ReadyToSend frame{.space = envelope.space,
+                            .header_size = static_cast<std::uint16_t>(header.size()),
+                            .source = payload.location(peer.domain),
+                            .has_payload = static_cast<std::uint16_t>(is_eager),
+                            .tag = envelope.tag,
+                            .size = payload.size,
+                            .send_id = send->id_,
+                            .window = send->window_};
+    std::uint64_t mark = 0;
+    if (peer.messenger.try_send(frame, header, is_eager ? Bytes{payload.data, payload.size} : Bytes{}, mark))
+      return send.release();
+  } catch (...) {
+    take_back();
+    throw;
   }
-  const ReadyToSend frame{.space = envelope.space,
-                          .header_size = static_cast<std::uint16_t>(header.size()),
-                          .source = payload.location(peer.domain),
-                          .has_payload = static_cast<std::uint16_t>(is_eager),
-                          .tag = envelope.tag,
-                          .size = payload.size,
-                          .send_id = send->id_,
-                          .window = send->window_};
-  std::uint64_t mark = 0;
-  if (peer.messenger.try_send(frame, header, is_eager ? Bytes{payload.data, payload.size} : Bytes{}, mark))
-    return send.release();
-  send->close_window();
-  peer.messenger.rendezvous.remove(send->id_);
+  take_back();
   return nullptr;
 }
 

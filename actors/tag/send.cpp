@@ -30,8 +30,13 @@ class Send final : public TalliedOperation<void>, Messenger::Entry, RendezvousSe
     begin_tally(payload_.size);
     if (departure_ != 0) return peer_.messenger.await_departure(*this, departure_);
     if (is_turned_away()) return;
-    if (wants_download() && peer_.messenger.downloads < Download::most_ahead) start_download();
-    peer_.messenger.enqueue(*this);
+    try {
+      if (wants_download() && peer_.messenger.downloads < Download::most_ahead) start_download();
+      peer_.messenger.enqueue(*this);
+    } catch (const std::exception&) {  // It is in no queue, so the end of the connection would not find it.
+      peer_.loop.break_down();
+      on_outcome(Error::from_current_exception());
+    }
   }
 
   [[nodiscard]] bool wants_download() const noexcept {

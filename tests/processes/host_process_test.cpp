@@ -11,6 +11,7 @@
 #include <atomic>
 #include <csignal>
 #include <fstream>
+#include <new>
 #include <thread>
 
 namespace weft::test {
@@ -216,6 +217,52 @@ TEST_P(HostProcess, WhoseHeapAPeerExhaustsLosesItsConnectionsAndNotItsLife) {
     host.peer = must(host.listener.accept());
     must(host.peer.send(Tag{2}, pattern(small_size, 2)));
     static_cast<void>(wait(host.peer.closed()));
+  }
+}
+
+/// Leaves this thread no block of any size, in the heap or in Weft's pool, and never gives them back.
+void use_up_heap() {
+  limit_address_space();
+  for (std::size_t size = MiB; size != 0; size -= size > KiB ? size / 2 : 16) {
+    for (void* volatile block = &size; block != nullptr;) block = ::operator new(size, std::nothrow);
+  }
+  for (std::size_t size = 64; size <= 4 * KiB;) {
+    try {
+      detail::pool_allocate(size);
+    } catch (const std::bad_alloc&) {
+      size *= 2;
+    }
+  }
+}
+
+TEST_P(HostProcess, WhoseHeapIsFullWhenAnOperationStartsSeesItFail) {
+  if (sanitized || emulated) GTEST_SKIP() << "this needs an ordinary heap";
+  enum class Kind : std::uint8_t { send, flush, receive };
+  for (const Kind kind : {Kind::send, Kind::flush, Kind::receive}) {
+    Host host{on_lane({{"log", "off"}})};
+    const Child child{[](const Channel& parent) {
+      const auto chosen = hear_choice<Kind>(parent);
+      const Visitor visitor{parent, Mode::inline_progress};
+      Bytes buffer(large_size);
+      must(visitor.worker.receive(Tag{2}));
+      const auto expect_failure_of = [](auto post) {
+        decltype(post()) future;
+        std::thread{[&] { future = post(); }}.join();  // It waits in the mailbox until this thread drives the worker.
+        use_up_heap();
+        static_cast<void>(future.wait_for(5s));
+        set_limit(RLIMIT_AS, RLIM_INFINITY);
+        EXPECT_TRUE(fails(future, {Errc::out_of_resources, Errc::closed}, "out of memory"));
+      };
+      if (chosen == Kind::send) expect_failure_of([&] { return visitor.peer.send(Tag{1}, buffer); });
+      if (chosen == Kind::flush) expect_failure_of([&] { return visitor.peer.flush(); });
+      if (chosen == Kind::receive) expect_failure_of([&] { return visitor.worker.receive(Tag{1}, buffer); });
+    }};
+    tell_choice(child, kind);
+    host.admit(child);
+    const Bytes payload(large_size);
+    Future<void> announced = host.peer.send(Tag{1}, payload);
+    must(host.peer.send(Tag{2}, pattern(small_size, 2)));
+    EXPECT_FALSE(wait(announced));
   }
 }
 

@@ -107,6 +107,22 @@ TEST_P(PeerDownHandler, MayThrowOrDestroyItsWorker) {
   EXPECT_EQ(gone.wait_for(patience), std::future_status::ready);
 }
 
+TEST_P(PeerDownHandler, MayConnectInThePlaceOfTheLostPeer) {
+  std::promise<Future<Endpoint>> replacement;
+  const Host spare{on_lane({{"log", "off"}})};
+  Host host{on_lane({{"max_connections", "1"}, {"log", "off"}})};
+  Child child{idler};
+  host.admit(child);
+  host.worker.on_peer_down([&](const Endpoint& peer, const Error& /*cause*/) {
+    if (peer == host.peer) replacement.set_value(host.worker.connect(spare.listener.address()));
+  });
+  std::future<Future<Endpoint>> connecting = replacement.get_future();
+  child.kill();
+  ASSERT_EQ(connecting.wait_for(patience), std::future_status::ready);
+  EXPECT_TRUE(succeeds(connecting.get()));
+  host.worker.on_peer_down(nullptr);
+}
+
 WEFT_ON_EVERY_LANE(PeerDownHandler);
 
 }  // namespace
