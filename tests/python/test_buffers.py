@@ -69,6 +69,7 @@ def test_nothing_is_copied(pair, wrap):
         (OnlyDlpack(np.zeros((4, 4))[:, :2]), weft.InvalidArgument, "not contiguous"),
         (memoryview(bytearray(8))[::-1], weft.InvalidArgument, "not contiguous"),
         (np.array([None, 1]), weft.InvalidArgument, "Python objects"),
+        (np.zeros(1, [("name", "O"), ("time", "M8[s]")]), weft.InvalidArgument, "Python objects"),
         ("text", TypeError, "Encode it"),
         ([1, 2], TypeError, "list has not"),
     ],

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import weft
+from weft._asyncio import until_done
 
 
 def test_many_threads_wait_for_one_future_while_python_runs(pair):
@@ -112,6 +113,32 @@ def test_a_cancel_that_comes_too_late_loses_neither_the_message_nor_the_cancel(p
         assert got == [b"raced"] and task.cancelled() != is_timeout
 
     asyncio.run(main())
+
+
+def test_a_task_that_is_cancelled_again_still_waits_for_its_operation():
+    class SlowToStop:
+        """Stands in for an operation whose peer is in the middle of a copy."""
+
+        def __init__(self, real):
+            self.done, self.error, self._notify = real.done, real.error, real._notify
+
+        def cancel(self): ...
+
+        def __await__(self):
+            return until_done(self)
+
+    async def main(received):
+        task = asyncio.ensure_future(SlowToStop(received))
+        for _ in range(3):
+            await asyncio.sleep(0)
+            task.cancel()
+        assert not (await asyncio.wait([task], timeout=0.02))[0]
+        received.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    with weft.Worker() as worker:
+        asyncio.run(main(worker.receive(1, bytearray(8))))
 
 
 def test_threads_that_post_call_and_close_at_once_do_not_deadlock(pair):

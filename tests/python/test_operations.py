@@ -210,6 +210,11 @@ def test_a_table_has_runs_and_strides_and_refuses_bad_indices(pair):
     for bad in ([1.0], np.ones(1), [True], np.ones(1, bool), np.ones(1, ">i4"), None):
         with pytest.raises(TypeError):
             mine[bad]
+    for bad in (slice(5, 8), slice(8, None), slice(-8, None)):
+        with pytest.raises(weft.OutOfBounds, match="table of 7 pages"):
+            mine[bad]
+    with pytest.raises(TypeError, match="Register the memory"):
+        weft.PageTable(remote, 8)
 
 
 def test_100000_pages_take_one_call(connect, lane):

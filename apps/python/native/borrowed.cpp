@@ -43,6 +43,11 @@ bool holds_objects(std::string_view format) {
   });
 }
 
+/// The same for a NumPy array whose type has no format.
+bool has_objects_in_dtype(nb::handle array) {
+  return nb::getattr(nb::getattr(array, "dtype", nb::none()), "hasobject", nb::none()).ptr() == Py_True;
+}
+
 Stream stream_from(nb::handle number) { return number.is_none() ? Stream{} : nb::cast<std::uintptr_t>(number); }
 
 }  // namespace
@@ -61,7 +66,8 @@ bool Borrowed::through_buffer_protocol(nb::handle object) {
     }
   }
   std::string_view format = view_.format != nullptr ? view_.format : "";
-  if (holds_objects(format)) refuse(Errc::invalid_argument, std::string{role_} + " holds Python objects, not bytes");
+  if (format.empty() ? has_objects_in_dtype(object) : holds_objects(format))
+    refuse(Errc::invalid_argument, std::string{role_} + " holds Python objects, not bytes");
   constexpr std::string_view native_orders = std::endian::native == std::endian::little ? "@=<" : "@=>";
   format.remove_prefix(std::min(format.find_first_not_of(native_orders), format.size()));
   if (format.size() == 1 && format.find_first_of("bhilqn") == 0) kind_ = Kind::signed_integer;

@@ -24,7 +24,8 @@ template <class Side>
 void make_table(PyPageTable<SliceOf<Side>>* self, nb::handle memory, std::size_t page_size,
                 std::optional<std::size_t> stride, std::optional<std::size_t> count) {
   PyPageTable<SliceOf<Side>> table;
-  const nb::object runs = nb::isinstance<Side>(memory) ? nb::make_tuple(memory) : nb::borrow(memory);
+  const bool is_one = nb::isinstance<PySlice>(memory) || nb::isinstance<PyRemoteSlice>(memory);
+  const nb::object runs = is_one ? nb::make_tuple(memory) : nb::borrow(memory);
   for (const nb::handle run : runs) {
     if (!nb::isinstance<Side>(run)) {
       throw nb::type_error(std::is_same_v<Side, PySlice>
@@ -36,10 +37,25 @@ void make_table(PyPageTable<SliceOf<Side>>* self, nb::handle memory, std::size_t
   std::construct_at(self, std::move(table));
 }
 
+/// Unlike a list's, a slice that reaches outside is refused: to cut it short would move fewer pages than were meant.
+nb::object pages_in(nb::handle slice, std::size_t count) {
+  static constinit FromPackage range{"builtins", "range"};
+  for (const char* name : {"start", "stop"}) {
+    const nb::object given = slice.attr(name);
+    if (given.is_none()) continue;
+    const std::int64_t place = PyLong_AsLongLong(given.ptr());
+    if (place == -1 && PyErr_Occurred() != nullptr) throw nb::python_error{};
+    if (std::cmp_greater(place, count) || place < -static_cast<std::int64_t>(count)) {
+      refuse(Errc::out_of_bounds, std::string{"the slice's "} + name + " is " + std::to_string(place) +
+                                      ", in a table of " + std::to_string(count) + " pages");
+    }
+  }
+  return range(count)[slice];
+}
+
 template <class SliceType>
 PyPages<SliceType> choose(const PyPageTable<SliceType>& self, nb::handle which) {
-  static constinit FromPackage range{"builtins", "range"};
-  const nb::object indices = PySlice_Check(which.ptr()) ? range(self.table->size())[which] : nb::borrow(which);
+  const nb::object indices = PySlice_Check(which.ptr()) ? pages_in(which, self.table->size()) : nb::borrow(which);
   std::vector<std::int64_t> numbers = indices_of(indices);
   return {std::make_shared<const Chosen<SliceType>>(Chosen<SliceType>{self.table, std::move(numbers)}), self.memories};
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import weakref
 from collections.abc import Generator
 from typing import Any, TypeVar
@@ -45,7 +46,9 @@ def until_done(future: Future[T]) -> Generator[Any, None, T]:
             yield from _end_of(future)
         except asyncio.CancelledError:
             future.cancel()
-            yield from _end_of(future)  # Only then are its buffers the caller's again.
+            while not future.done():  # Only then are its buffers the caller's again.
+                with contextlib.suppress(asyncio.CancelledError):  # The task counts a further request.
+                    yield from _end_of(future)
             task = asyncio.current_task()
             if future.error() or task is None:
                 raise
