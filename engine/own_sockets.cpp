@@ -18,6 +18,7 @@ constexpr int own_socket_flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 constinit std::mutex own_sockets_mutex;
 /// By descriptor. Never freed: a detached thread may close a socket while the process exits.
 constinit std::vector<bool>* own_sockets = nullptr;
+constinit thread_local bool is_keeping_sockets = false;
 
 /// The numbers stay taken, since the child may yet run the destructors that close them.
 void disown_sockets_in_child() noexcept {
@@ -45,6 +46,7 @@ void hook_own_sockets_to_fork() noexcept {
 
 template <class Open>
 Fd list_own_socket(Open open) {
+  if (!is_keeping_sockets) return Fd{open()};
   hook_own_sockets_to_fork();
   Fd socket;  // Before the lock, which closing it takes too.
   const std::scoped_lock lock{own_sockets_mutex};
@@ -59,6 +61,8 @@ Fd list_own_socket(Open open) {
 }
 
 }  // namespace
+
+void keep_sockets_of_this_thread() noexcept { is_keeping_sockets = true; }
 
 Fd open_own_socket(int family, int type) {
   return list_own_socket([=] { return ::socket(family, type | own_socket_flags, 0); });

@@ -78,6 +78,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   try {
     return std::thread{[name, run = std::move(body)] {
       ::pthread_setname_np(::pthread_self(), name);
+      keep_sockets_of_this_thread();
       run();
     }};
   } catch (const std::system_error& failure) {

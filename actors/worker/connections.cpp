@@ -138,7 +138,8 @@ Future<Endpoint> connect(WorkerCore& worker, std::string_view address) {
 
 Listener listen(WorkerCore& worker, std::string_view address) {
   const std::vector<Address> candidates = resolve(HostPort::parse(address));
-  Fd socket = listen_tcp(candidates.front());
+  Fd socket;
+  worker.call([&] { socket = listen_tcp(candidates.front()); });  // Its thread decides what a fork inherits.
   if (!worker.config.shm_directory.empty()) shm::remove_dead_doors(worker.config.shm_directory);
   auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
   worker.call([&] { core->open(std::move(socket)); });

@@ -25,7 +25,8 @@ void leave_an_orphan(const Channel& parent) {
 
 /// Listens where it is told to, and then takes one step, or forks, for each command.
 const auto victim = [](const Channel& parent) {
-  Side side{hear_settings(parent), Mode::inline_progress};
+  const Settings settings = hear_settings(parent);
+  Side side{settings, hear_choice<Mode>(parent)};
   const Region memory = side.memory(Memory::heap, long_size);
   const Listener listener = side.worker.listen(parent.hear());
   parent.tell(listener.address());
@@ -44,8 +45,10 @@ const auto victim = [](const Channel& parent) {
 
 class Victim : public Child {
  public:
-  explicit Victim(const Settings& settings, const std::string& where = "127.0.0.1:0") : Child(victim) {
+  explicit Victim(const Settings& settings, const std::string& where = "127.0.0.1:0", Mode mode = Mode::inline_progress)
+      : Child(victim) {
     tell_settings(*this, settings);
+    tell_choice(*this, mode);
     tell(where);
     address = hear();
     key = hear();
@@ -117,7 +120,7 @@ TEST_P(KilledPeer, FailsEveryKindOfFutureByNameAndRestartsOnItsPortThoughItsFork
   std::optional<Holdings> after_the_first;
   for (const bool has_forked : {false, true, false}) {
     SCOPED_TRACE(::testing::Message() << "life " << lives.size());
-    Victim& life = lives.emplace_back(without_limits(), address);
+    Victim& life = lives.emplace_back(without_limits(), address, has_forked ? Mode::threaded : Mode::inline_progress);
     address = life.address;
     side.peer = life.serve(side.worker.connect(address)).value();
     if (lives.size() > 1) {
@@ -126,6 +129,7 @@ TEST_P(KilledPeer, FailsEveryKindOfFutureByNameAndRestartsOnItsPortThoughItsFork
     const RemoteRegion remote = side.context.import_key(life.key);
     ASSERT_TRUE(succeeds(life.serve(side.peer.read(local.slice(0, KiB), remote.slice(0, KiB)))));
     if (has_forked) life.order("fork");
+    life.stop();
 
     auto futures = one_of_each(side, local, remote);
     catch_up(side.worker);
@@ -154,7 +158,6 @@ TEST_P(KilledPeer, AtEachStepOfAHandshakeThatItAnswersEndsTheConnect) {
     Future<Endpoint> connect = side.worker.connect(life.address);
     for (int step = 0; step < steps && !connect.wait_for(2ms); ++step) life.order("step");
     was_connected = connect.ready();
-    life.order("fork");
     life.kill();
     // The peer may have said its last word already. Between two words, the shm lane finds nobody at its door.
     const Result<Endpoint> peer = wait(connect);
@@ -191,6 +194,25 @@ TEST_P(KilledPeer, AtEachStepOfAHandshakeThatItBeganLeavesTheListenerNothing) {
 }
 
 WEFT_ON_EVERY_LANE(KilledPeer);
+
+TEST(Daemon, GoesOnWithTheInlineWorkerOfAParentThatHasExited) {
+  Host host{{{"transports", "tcp"}}};
+  Child starter{[](const Channel& parent) {
+    Visitor side{parent, Mode::inline_progress};
+    const Listener listener = side.worker.listen();
+    parent.tell(listener.address());
+    if (::fork() != 0) exit_abruptly();
+    const bool is_well = wait(side.peer.send(Tag{1}, {})) && wait(listener.accept());
+    if (is_well) static_cast<void>(wait(side.peer.send_sync(Tag{2}, {})));
+    ::raise(SIGKILL);  // It is nobody's child, and no sanitizer is to look at it.
+  }};
+  host.admit(starter);
+  const std::string address = starter.hear();
+  starter.finish();
+  EXPECT_TRUE(succeeds(host.worker.receive(Tag{1})));
+  const Endpoint second = must(host.worker.connect(address));
+  EXPECT_TRUE(succeeds(host.worker.receive(Tag{2})));
+}
 
 TEST(KilledOnBothSides, OnlyAHandshakesSocketIsEverAFileAndTheNextListenerRemovesIt) {
   ScratchFolder folder;
