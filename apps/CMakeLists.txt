@@ -19,6 +19,8 @@ file(GLOB sample_sources CONFIGURE_DEPENDS block/*.cpp cp/*.cpp kv/*.cpp)
 add_library(weft_samples STATIC ${sample_sources})
 set_target_properties(weft_samples PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(weft_samples PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+# kv calls the CUDA driver without its header, and so with plain integers and pointers for its types.
+target_compile_options(weft_samples PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
 target_link_libraries(weft_samples PUBLIC weft_command_parts PRIVATE Boost::headers ${CMAKE_DL_LIBS})
 
 file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)

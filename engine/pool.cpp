@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <bit>
@@ -20,7 +21,6 @@ constexpr unsigned classes = 19;  // Up to 16 MiB; larger blocks go straight to 
 constexpr unsigned batch = 32;
 /// A thread holds back at most two batches, so with four in a slab a steady flow between threads needs no second one.
 constexpr unsigned batches_per_slab = 4;
-constexpr std::size_t kept_bytes_per_large_class = std::size_t{32} << 20U;
 constexpr std::align_val_t alignment{cache_line};
 
 struct FreeBlock {
@@ -73,13 +73,32 @@ void spill_at_thread_exit() {
   hook.arm();
 }
 
+/// Fewer faults on first touch, and fewer misses of the TLB ever after, if the system agrees.
+std::byte* allocate_huge(std::size_t size) {
+  void* block = ::operator new(size, std::align_val_t{huge_page});
+  ::madvise(block, size, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(block);
+}
+
+/// A process with deep queues walks its blocks in no order, so all slabs but the first few lie in huge pages.
+std::byte* allocate_slab(std::size_t size) {
+  static constinit std::mutex mutex;
+  static constinit std::size_t total = 0;
+  static constinit std::span<std::byte> room;
+  const std::scoped_lock lock{mutex};
+  total += size;
+  if (total < huge_page) return static_cast<std::byte*>(::operator new(size, alignment));
+  if (room.size() < size) room = {allocate_huge(huge_page), huge_page};
+  return std::exchange(room, room.subspan(size)).data();
+}
+
 void refill(unsigned size_class) {
   spill_at_thread_exit();
   Depot& depot = depots[size_class];
   const std::scoped_lock lock{depot.mutex};
   if (depot.batches == nullptr) {
     const std::size_t size = size_of(size_class);
-    auto* slab = static_cast<std::byte*>(::operator new(size * batch * batches_per_slab, alignment));
+    std::byte* slab = allocate_slab(size * batch * batches_per_slab);
     for (std::size_t start = std::size_t{batches_per_slab} * batch; start != 0; start -= batch) {
       FreeBlock* first = nullptr;
       for (std::size_t i = 1; i <= batch; ++i) first = new (slab + (start - i) * size) FreeBlock{first, nullptr, batch};
@@ -91,11 +110,7 @@ void refill(unsigned size_class) {
 }
 
 void* allocate_large(unsigned size_class, std::size_t size) {
-  if (size_class >= classes) {
-    void* block = ::operator new(size, std::align_val_t{huge_page});
-    ::madvise(block, size, MADV_HUGEPAGE);  // Fewer faults on first touch, if the system agrees.
-    return block;
-  }
+  if (size_class >= classes) return allocate_huge(size);
   {
     const std::scoped_lock lock{depots[size_class].mutex};
     if (FreeBlock* block = depots[size_class].pop()) return block;
@@ -105,10 +120,18 @@ void* allocate_large(unsigned size_class, std::size_t size) {
 
 void free_large(unsigned size_class, void* block) {
   if (size_class >= classes) return ::operator delete(block, std::align_val_t{huge_page});
+  // A burst on many tcp connections takes blocks of these sizes for each, which must not stay when they go idle.
+  const std::size_t size = size_of(size_class);
+  const bool comes_in_bursts = size == 256 * kib || size == 512 * kib;
   {
     Depot& depot = depots[size_class];
     const std::scoped_lock lock{depot.mutex};
-    if (depot.count * size_of(size_class) < kept_bytes_per_large_class) return depot.push(new (block) FreeBlock{});
+    if (depot.count * size < (comes_in_bursts ? 16 : 32) * mib) return depot.push(new (block) FreeBlock{});
+  }
+  if (comes_in_bursts) {  // The heap would keep its pages.
+    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+    const std::size_t before = -reinterpret_cast<std::uintptr_t>(block) % page;
+    ::madvise(static_cast<std::byte*>(block) + before, size - page, MADV_DONTNEED);
   }
   ::operator delete(block, alignment);
 }

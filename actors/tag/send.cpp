@@ -12,18 +12,19 @@ namespace {
 
 const char* verb_for(Space space) { return space == Space::tag ? "send to" : "active message to"; }
 
-class Send final : public TalliedOperation<void>, Messenger::Entry, RendezvousSend::Owner {
+// The operation is the last base, so that the first members fill its padding.
+class Send final : Messenger::Entry, RendezvousSend::Owner, public TalliedOperation<void> {
  public:
   Send(Peer& peer, Space space, std::uint64_t tag, Bytes header, const LocalBytes& payload, bool is_synchronous)
       : TalliedOperation(peer, verb_for(space), sending_kind(space)),
+        space_(space),
+        is_synchronous_(is_synchronous),
         tag_(tag),
         payload_(payload),
-        header_(header),
-        space_(space),
-        is_synchronous_(is_synchronous) {}
+        header_(header) {}
   /// For a message that is in the lane already, but has not left.
   Send(Peer& peer, Space space, std::uint64_t mark, Stopwatch watch, std::uint64_t size)
-      : TalliedOperation(peer, verb_for(space), sending_kind(space), watch, size), departure_(mark), space_(space) {}
+      : TalliedOperation(peer, verb_for(space), sending_kind(space), watch, size), space_(space), departure_(mark) {}
 
  private:
   void start() override {
@@ -112,6 +113,8 @@ class Send final : public TalliedOperation<void>, Messenger::Entry, RendezvousSe
     finish_tallied();
   }
 
+  Space space_;
+  bool is_synchronous_ = false;
   std::uint64_t tag_ = 0;
   HeldBytes payload_;
   Block header_;
@@ -119,9 +122,8 @@ class Send final : public TalliedOperation<void>, Messenger::Entry, RendezvousSe
   RendezvousSend* rendezvous_ = nullptr;
   std::unique_ptr<Download> download_;
   Error cause_;
-  Space space_;
-  bool is_synchronous_ = false;
 };
+static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice the size");
 
 [[gnu::noinline]] Future<void> await_departure(Peer& peer, Space space, std::uint64_t mark, Stopwatch watch,
                                                std::uint64_t size) {

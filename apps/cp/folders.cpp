@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <random>
 #include <stdexcept>
+#include <tuple>
 
 #include "cp/manifest.hpp"
 
@@ -39,7 +40,8 @@ std::vector<std::string> names_in(int folder, const std::string& shown) {
 
 void remove_tree(int folder, const std::string& name) {
   if (unlinkat(folder, name.c_str(), 0) == 0 || errno == ENOENT) return;
-  fchmodat(folder, name.c_str(), 0700, AT_SYMLINK_NOFOLLOW);  // A folder may forbid even its owner to empty it.
+  // A folder may forbid even its owner to empty it.
+  std::ignore = fchmodat(folder, name.c_str(), 0700, AT_SYMLINK_NOFOLLOW);
   const File inside = open_folder(folder, name);
   if (const auto names = attempt([&] { return names_in(*inside, name); })) {
     for (const std::string& entry : *names) remove_tree(*inside, entry);

@@ -1,9 +1,11 @@
 // Each case builds a list or a queue of some length, works it off in a shuffled order, and gives the time for all that.
+// A row is the time over that for a tenth of the length.
 #include "scale/scale.hpp"
 
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <unordered_map>
 
 #include "support/loopback.hpp"
 
@@ -47,7 +49,7 @@ class Growth {
     return checked([&] {
       if (!IsPostedFirst) send_all();
       for (std::size_t i = 0; i < order_.size(); ++i) {
-        receives_.push_back(link_.worker.receive(Match{Tag{i}, Mask}, slice(target_, i)));
+        receives_.push_back(link_.worker.receive(Match{Tag{i}, Mask}, std::span{word(target_, i), 1}));
       }
       if (IsPostedFirst) send_all();
       for (Future<Message>& receive : receives_) receive.get();
@@ -63,6 +65,14 @@ class Growth {
       for (const std::size_t i : order_) receives_[i].cancel();
       for (Future<Message>& receive : receives_) verify(receive.result().error() == Errc::cancelled, "a cancellation");
       receives_.clear();
+    });
+  }
+
+  /// What the caches alone do to work that is linear, on entries as large as a receive.
+  double plain_map() {
+    return seconds_of([&] {
+      for (std::size_t i = 0; i < order_.size(); ++i) map_[i].back() = i;
+      for (const std::size_t i : order_) verify(map_.extract(i).mapped().back() == i, "an entry");
     });
   }
 
@@ -82,7 +92,7 @@ class Growth {
   }
 
   void send_all() const {
-    for (const std::size_t i : order_) link_.out.send(Tag{i}, slice(source_, i));
+    for (const std::size_t i : order_) link_.out.send(Tag{i}, std::span{word(source_, i), 1});
     link_.out.flush().get();
   }
 
@@ -101,6 +111,7 @@ class Growth {
   RemoteRegion remote_target_ = link_.context.import_key(target_.key());
   std::vector<std::size_t> order_;
   std::vector<Future<Message>> receives_;
+  std::unordered_map<std::size_t, std::array<std::size_t, 32>> map_;
   std::uint64_t last_value_ = 0;
 };
 
@@ -116,20 +127,29 @@ void growth(const std::string& lane) {
       {"posted receives with a mask", &Growth::messages<true, low_half>},
       {"unexpected messages", &Growth::messages<false, Match::all_bits>},
       {"unexpected messages, taken with a mask", &Growth::messages<false, low_half>},
-      {"receives with a deadline, cancelled", &Growth::cancelled_deadlines}};
+      {"receives with a deadline, cancelled", &Growth::cancelled_deadlines},
+      {"entries of a std::unordered_map, without Weft", &Growth::plain_map}};
   for (const auto& [name, run] : cases) {
     Growth subject{lane};
-    std::array<std::vector<double>, 3> times;
-    for (std::size_t step = 0, count = longest / 100; step < times.size(); ++step, count *= 10) {
-      for (int round = 0; round < 11; ++round) {
+    double shorter = 0;
+    for (std::size_t count = 100; count <= longest; count *= 10) {
+      std::vector<double> times(11);
+      for (double& time : times) {
         subject.resize(count);
-        times.at(step).push_back((subject.*run)());
+        time = (subject.*run)();
       }
+      const std::string what = lane + ": " + std::to_string(count) + " " + name;
+      const double time = median(times);
+      constexpr double about_ten = 15;
+      if (shorter == 0) {
+        report(what, time * 1e6, "us");
+      } else if (run == &Growth::plain_map) {
+        report(what, time / shorter, "x");
+      } else {
+        report(what, time / shorter, "x", about_ten);
+      }
+      shorter = time;
     }
-    // The caches hold less of a longer queue. Work that grew with the square would take a hundred times as long.
-    constexpr double about_ten = 15;
-    report(lane + ": time for 10,000 over 1,000 " + name, median(times[1]) / median(times[0]), "x", about_ten);
-    report(lane + ": time for 100,000 over 10,000 " + name, median(times[2]) / median(times[1]), "x", about_ten);
   }
 }
 

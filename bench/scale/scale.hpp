@@ -14,7 +14,7 @@ namespace weft::bench {
 void crowd(const std::string& lane);
 /// Messages of this size, to a receiver that posts nothing.
 void flood(const std::string& lane, std::size_t size);
-/// Lists and queues at ten and a hundred times their length.
+/// Lists and queues from 100 to 100,000 long.
 void growth(const std::string& lane);
 
 /// Prints a row of the table, and remembers whether it has missed its goal.
