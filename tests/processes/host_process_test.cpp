@@ -160,6 +160,7 @@ TEST_P(HostProcess, MayStartProgramsAtAnyMomentAndTheyInheritNothing) {
 }
 
 TEST_P(HostProcess, ThatMayStartNoThreadGetsErrorsAndCanWorkInline) {
+  if (lane() == "verbs") GTEST_SKIP() << "verbs needs a thread for the card's events";
   if (sanitized) GTEST_SKIP() << "the sanitizers need threads of their own";
   Host host{on_lane()};
   const Child child{[](const Channel& parent) {
