@@ -16,6 +16,7 @@
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
+#include <fstream>
 #include <stdexcept>
 #include <system_error>
 #include <thread>
@@ -169,9 +170,14 @@ Child::~Child() {
 
 void Child::finish() {
   if (pid_ < 0) return;
-  resume();
+  // Only a stopped child is continued: SIGCONT would cancel the stop that LeakSanitizer waits for as a process exits.
+  std::string facts;
+  std::getline(std::ifstream{"/proc/" + std::to_string(pid_) + "/stat"}, facts);
+  if (facts.find(") T ") != std::string::npos) resume();
   ::shutdown(socket_, SHUT_WR);
-  if (const std::optional<int> status = next_status(0)) {
+  std::optional<int> status = next_status(WUNTRACED);
+  for (; status && WIFSTOPPED(*status); status = next_status(WUNTRACED)) resume();
+  if (status) {
     if (*status != 0) ADD_FAILURE() << "a child " << ending(*status);
   } else {
     ADD_FAILURE() << "a child did not come to an end";
