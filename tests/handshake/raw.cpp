@@ -7,7 +7,6 @@
 #include <poll.h>
 
 #include <stdexcept>
-#include <thread>
 
 namespace weft::test {
 namespace {
@@ -26,7 +25,7 @@ std::size_t read_some(const detail::Fd& socket, void* room, std::size_t size) {
 }
 
 ::testing::AssertionResult reaches(const Worker& worker, std::uint64_t Metrics::* count, std::uint64_t expected) {
-  if (becomes_true([&] { return worker.metrics().*count >= expected; }) && worker.metrics().*count == expected)
+  if (comes_true([&] { return worker.metrics().*count >= expected; }) && worker.metrics().*count == expected)
     return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "the count is " << worker.metrics().*count;
 }
@@ -91,7 +90,7 @@ Server::Server(const Settings& settings) : side(settings, Mode::threaded), liste
     const std::scoped_lock lock{mutex_};
     return log_;
   };
-  if (becomes_true([&] { return copy().find(words) != std::string::npos; })) return ::testing::AssertionSuccess();
+  if (comes_true([&] { return copy().find(words) != std::string::npos; })) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure() << "the log is: " << copy();
 }
 
@@ -103,15 +102,6 @@ Server::Server(const Settings& settings) : side(settings, Mode::threaded), liste
   ::testing::AssertionResult result = delivers(*near, side.worker);
   if (result) result = delivers(far, client.worker);
   return result ? succeeds(far.close()) : result;
-}
-
-bool becomes_true(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(1ms);
-  }
-  return true;
 }
 
 }  // namespace weft::test

@@ -1,6 +1,7 @@
 // Loopback sockets on which a test itself speaks, to a listener or to a connecting worker.
 #pragma once
 
+#include "support/comes_true.hpp"
 #include "support/traffic.hpp"
 #include "transports/setup/handshake.hpp"
 #include "transports/tcp/join.hpp"
@@ -69,7 +70,5 @@ class Server {
   Side side;
   Listener listener;
 };
-
-[[nodiscard]] bool becomes_true(const std::function<bool()>& condition);
 
 }  // namespace weft::test

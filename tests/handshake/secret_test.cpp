@@ -71,7 +71,7 @@ TEST_F(Secret, LostPathsAreDialledAndProvedAgain) {
   EXPECT_THAT(peer.explain(), HasSubstr("secret proved"));
   ASSERT_EQ(proxy.connections(), 2U);
   proxy.inject(1, Fault::reset);
-  EXPECT_TRUE(becomes_true([&] {
+  EXPECT_TRUE(comes_true([&] {
     const Metrics metrics = peer.metrics();
     return metrics.paths_lost == 1 && std::ranges::any_of(metrics.paths, [](const PathMetrics& path) {
              return path.up && path.name == "socket 1";

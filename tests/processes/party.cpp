@@ -1,8 +1,6 @@
 // Passing settings, addresses and keys between a test and its children.
 #include "processes/party.hpp"
 
-#include <thread>
-
 namespace weft::test {
 
 Host::Host(const Settings& settings, Mode mode)
@@ -48,15 +46,6 @@ void tell_key(const Channel& channel, const Side& owner, const Key& key) {
 
 RemoteRegion hear_key(const Channel& channel, const Side& importer) {
   return importer.context.import_key(channel.hear());
-}
-
-bool comes_true(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(1ms);
-  }
-  return true;
 }
 
 }  // namespace weft::test

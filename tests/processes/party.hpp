@@ -2,6 +2,7 @@
 #pragma once
 
 #include "processes/child.hpp"
+#include "support/comes_true.hpp"
 #include "support/traffic.hpp"
 
 #include <functional>
@@ -57,9 +58,6 @@ Enum hear_choice(const Channel& channel) {
 /// catches up with the owner's worker. For the same reason, `catch_up` before looking at what a peer says it wrote.
 void tell_key(const Channel& channel, const Side& owner, const Key& key);
 RemoteRegion hear_key(const Channel& channel, const Side& importer);
-
-/// Waits until `condition` holds, and drives no worker. False at the deadline.
-[[nodiscard]] bool comes_true(const std::function<bool()>& condition);
 
 /// How long a test watches for something that must not happen.
 inline constexpr auto a_while = 100ms;
