@@ -2,8 +2,6 @@
 #include "scale/scale.hpp"
 
 #include <sys/resource.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <iostream>
 
@@ -12,24 +10,6 @@
 
 namespace weft::bench {
 namespace {
-
-bool run_in_new_processes(const std::function<void()>& part) {
-  const pid_t pid = fork();
-  if (pid == 0) {
-    try {
-      child::spawn();
-      child::call([] { pin_this_thread(Role::worker); });
-      pin_this_thread(Role::caller);
-      part();
-      _exit(has_missed_a_goal() ? 1 : 0);
-    } catch (const std::exception& error) {
-      std::cerr << "scale: " << error.what() << '\n';
-      _exit(1);
-    }
-  }
-  int status = 0;
-  return pid > 0 && waitpid(pid, &status, 0) == pid && status == 0;
-}
 
 void allow_all_descriptors() {
   rlimit files{};
@@ -51,7 +31,12 @@ int main(int count, char** arguments) {
   allow_all_descriptors();
   bool is_all_met = true;
   const auto run = [&](const char* name, const std::function<void()>& part) {
-    if (only.empty() || only == name) is_all_met &= run_in_new_processes(part);
+    if (!only.empty() && only != name) return;
+    is_all_met &= run_in_new_processes("scale", [&] {
+      child::call([] { pin_this_thread(Role::worker); });
+      pin_this_thread(Role::caller);
+      part();
+    });
   };
   for (const char* lane : {"shm", "tcp"}) {
     run("crowd", [&] { crowd(lane); });

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "support/figures.hpp"
+
 namespace weft::bench {
 
 /// 1,000 endpoints on one worker: what an idle one holds, and what they cost the active one.
@@ -17,18 +19,9 @@ void flood(const std::string& lane, std::size_t size);
 /// Lists and queues from 100 to 100,000 long.
 void growth(const std::string& lane);
 
-/// Prints a row of the table, and remembers whether it has missed its goal.
-void report(const std::string& what, double figure, const char* unit, double at_most);
-void report(const std::string& what, double figure, const char* unit);
-bool has_missed_a_goal();
-
 /// Of this process, shared pages included.
 double resident_kib();
-double median(std::vector<double> figures);
-double seconds_of(const std::function<void()>& work);
 /// Drives an inline worker for that long.
 void drive(const Worker& worker, std::chrono::milliseconds time);
-/// Throws unless `is_right`.
-void verify(bool is_right, const char* what);
 
 }  // namespace weft::bench

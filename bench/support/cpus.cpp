@@ -5,7 +5,6 @@
 
 #include <cerrno>
 #include <system_error>
-#include <vector>
 
 namespace weft::bench {
 namespace {
@@ -26,21 +25,28 @@ void run_on(const cpu_set_t& cpus) {
 
 }  // namespace
 
-int cpu_for(Role role) {
+std::vector<int> allowed_cpus() {
   std::vector<int> cpus;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (CPU_ISSET(cpu, &allowed())) cpus.push_back(cpu);
   }
+  return cpus;
+}
+
+int cpu_for(Role role) {
+  const std::vector<int> cpus = allowed_cpus();
   // Neighbours may be two threads of one core, and the first CPU takes the most interrupts.
   const auto index = static_cast<std::size_t>(role);
   return cpus[cpus.size() >= 8 ? 2 * index + 1 : (index + index / cpus.size()) % cpus.size()];
 }
 
-void pin_this_thread(Role role) {
-  cpu_set_t one{};
-  CPU_SET(cpu_for(role), &one);
-  run_on(one);
+void confine_this_thread(std::initializer_list<int> cpus) {
+  cpu_set_t set{};
+  for (const int cpu : cpus) CPU_SET(cpu, &set);
+  run_on(set);
 }
+
+void pin_this_thread(Role role) { confine_this_thread({cpu_for(role)}); }
 
 void unpin_this_thread() { run_on(allowed()); }
 
