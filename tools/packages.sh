@@ -99,6 +99,18 @@ install_deb_tools() {
   install_packages "${missing[@]}"
 }
 
+# Prints a Python that has it. Debian's package serves only the system's own, which may not be the one on PATH.
+python_with_matplotlib() {
+  local python
+  for python in python3 /usr/bin/python3; do
+    "$python" -c 'import matplotlib' 2>/dev/null || continue
+    echo "$python"
+    return
+  done
+  install_packages python3-matplotlib
+  echo /usr/bin/python3
+}
+
 # Some of the host's tests also need `ip`.
 install_build_packages() {
   local missing=()

@@ -40,7 +40,7 @@ class CopyRing {
 };
 
 void add_ring(const std::string& stores, Copy copy_in, Copy copy_out) {
-  add_cases("ring/" + stores, {4 * KiB, 64 * KiB, MiB, 64 * MiB}, [=](benchmark::State& state, std::size_t size) {
+  add_cases("ring/" + stores, powers_of_two(4 * KiB, 256 * MiB), [=](benchmark::State& state, std::size_t size) {
     const HeapMemory source{size, fresh}, target{size, stale};
     CopyRing ring{2 * MiB};
     time_stream(state, size, [&](std::uint64_t count) {
