@@ -18,7 +18,7 @@ using detail::Direction;
 using detail::scatter_gather;
 
 template <class T = void>
-[[gnu::cold]] Future<T> empty() {
+[[gnu::cold, gnu::noinline]] Future<T> empty() {
   return Future<T>{
       detail::make_error(Errc::invalid_argument, "the endpoint is empty: it was never connected, or was moved from")};
 }
@@ -43,7 +43,7 @@ Future<void> Endpoint::send_active(std::uint16_t id, ConstBuffer header, ConstBu
 
 Future<void> Endpoint::put(ConstBuffer local, const RemoteSlice& remote, const Signal& signal,
                            Completion completion) const {
-  return peer_ ? scatter_gather({*peer_, Direction::write, signal, completion}, local, remote) : empty();
+  return peer_ ? detail::put_slice(*peer_, local, remote, signal, completion) : empty();
 }
 
 Future<void> Endpoint::put(std::span<const Element> elements, const Signal& signal, Completion completion) const {
@@ -56,7 +56,7 @@ Future<void> Endpoint::put(const Pages& local, const RemotePages& remote, const 
 }
 
 Future<void> Endpoint::read(MutableBuffer local, const RemoteSlice& remote, const Signal& signal) const {
-  return peer_ ? scatter_gather({*peer_, Direction::read, signal}, local, remote) : empty();
+  return peer_ ? detail::read_slice(*peer_, local, remote, signal) : empty();
 }
 
 Future<void> Endpoint::read(std::span<const Element> elements, const Signal& signal) const {

@@ -24,13 +24,22 @@ bool outgrows_cache(std::size_t size) noexcept {
   return size >= cache / 2;
 }
 
-#ifdef __x86_64__
 namespace {
+
+void copy_plainly(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  std::memcpy(to, from, size);
+  if (style.claims_source && size > cache_line) claim_lines({from, size});
+}
+
+#ifdef __x86_64__
 // NOLINTBEGIN(portability-simd-intrinsics)
 /// Whole lines, to an aligned place.
-template <bool IsStreaming>
+template <bool IsStreaming, bool ClaimsSource>
 [[gnu::target("avx2")]] void copy_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  constexpr std::size_t ahead = kib;
+  for (std::size_t at = 0; ClaimsSource && at < std::min(ahead, size); at += cache_line) prefetch_to_write(from + at);
   for (std::size_t done = 0; done < size; done += cache_line) {
+    if (ClaimsSource && done + ahead < size) prefetch_to_write(from + done + ahead);
     const auto* source = reinterpret_cast<const __m256i*>(from + done);
     auto* destination = reinterpret_cast<__m256i*>(to + done);
     const __m256i low = _mm256_loadu_si256(source);
@@ -42,34 +51,38 @@ template <bool IsStreaming>
       _mm256_store_si256(destination, low);
       _mm256_store_si256(destination + 1, high);
     }
+    if constexpr (ClaimsSource) claim_line(from + done);
   }
 }
 // NOLINTEND(portability-simd-intrinsics)
 
-template <bool IsStreaming>
-void copy_by_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-  if (size < kib || __builtin_cpu_supports("avx2") == 0) {
-    std::memcpy(to, from, size);
-    return;
-  }
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
-  const std::size_t body = (size - head) / cache_line * cache_line;
-  std::memcpy(to, from, head);
-  copy_lines<IsStreaming>(to + head, from + head, body);
-  std::memcpy(to + head + body, from + head + body, size - head - body);
+/// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on Zen it has less than half its speed
+/// unless both sides are aligned alike.
+bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  if (style.is_streaming || style.claims_source) return size >= kib;
+  const bool is_aligned_alike = (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
+  return size >= 2 * kib && (size <= 16 * kib || !is_aligned_alike);
 }
+#endif
+
 }  // namespace
 
-void copy_medium(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-  copy_by_lines<false>(to, from, size);
-}
-void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-  copy_by_lines<true>(to, from, size);
+#ifdef __x86_64__
+void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  if (!suits_vectors(to, from, size, style) || __builtin_cpu_supports("avx2") == 0) return copy_plainly(to, from, size, style);
+  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
+  const std::size_t body = (size - head) / cache_line * cache_line;
+  const auto cached = style.claims_source ? copy_lines<false, true> : copy_lines<false, false>;
+  const auto streaming = style.claims_source ? copy_lines<true, true> : copy_lines<true, false>;
+  if (head != 0) std::memcpy(to, from, head);
+  (style.is_streaming ? streaming : cached)(to + head, from + head, body);
+  if (head + body == size) return;
+  std::memcpy(to + head + body, from + head + body, size - head - body);
+  if (style.claims_source) claim_line(from + size - 1);
 }
 void finish_streaming() noexcept { _mm_sfence(); }
 #else
-void copy_medium(std::byte* to, const std::byte* from, std::size_t size) noexcept { std::memcpy(to, from, size); }
-void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept { std::memcpy(to, from, size); }
+void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept { copy_plainly(to, from, size, style); }
 void finish_streaming() noexcept {}
 #endif
 

@@ -2,34 +2,48 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <span>
+
+#include "engine/system.hpp"
 
 namespace weft::detail {
 
 /// True if a transfer of `size` bytes, with its source and destination, would flush the last-level cache.
 bool outgrows_cache(std::size_t size) noexcept;
 
-/// `memcpy` with stores that bypass the cache, which saves reading the destination first.
-/// Call `finish_streaming` before telling anyone that the bytes are there.
-void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) noexcept;
+struct CopyStyle {
+  /// The stores bypass the cache, which saves reading the destination first. Call `finish_streaming` before telling
+  /// anyone that the bytes are there.
+  bool is_streaming = false;
+  /// The source lies in a ring that another core will write again: see `claim_line`.
+  bool claims_source = false;
+};
 void finish_streaming() noexcept;
 
-/// A vector loop. For a few kilobytes that pass between cores, it is twice as fast on Zen 3 as the string instruction
-/// that `memcpy` picks.
-void copy_medium(std::byte* to, const std::byte* from, std::size_t size) noexcept;
+/// For the reader of a ring: stores a byte that it owns unchanged, which takes the line out of the writer's cache.
+/// A line that both cores keep is one that the writer cannot fetch ahead, and then each of its stores waits for the
+/// other core in turn. Between two dies of an AMD EPYC, that makes a ring five to eight times slower.
+inline void claim_line(const std::byte* byte) noexcept {
+  auto* same = const_cast<volatile std::byte*>(byte);
+  const std::byte value = *same;
+  *same = value;
+}
+inline void claim_lines(std::span<const std::byte> bytes) noexcept {
+  for (std::size_t at = 0; at < bytes.size(); at += cache_line) claim_line(&bytes[at]);
+}
+
+[[gnu::noinline]] void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept;
 
 /// Takes null pointers with a size of zero.
-inline void copy_payload(std::byte* to, const std::byte* from, std::size_t size, bool is_streaming = false) noexcept {
-  constexpr std::size_t word = 8, least_medium = 2048, most_medium = 16384;
-  if (size >= word && size <= 2 * word) {  // The call to `memcpy` would cost more than the copy.
+[[gnu::always_inline]] inline void copy_payload(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style = {}) noexcept {
+  constexpr std::size_t word = 8;
+  if (size >= word && size <= 2 * word) [[likely]] {  // The call to `memcpy` would cost more than the copy.
     std::memcpy(to, from, word);
     std::memcpy(to + size - word, from + size - word, word);
-  } else if (is_streaming) {
-    copy_streaming(to, from, size);
-  } else if (size >= least_medium && size <= most_medium) {
-    copy_medium(to, from, size);
   } else if (size != 0) {
-    std::memcpy(to, from, size);
+    copy_long(to, from, size, style);
   }
 }
 

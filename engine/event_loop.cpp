@@ -21,15 +21,6 @@ constexpr auto idle_before_arming = 2ms;
 constexpr auto polling_after_arming = 1us;
 constexpr auto armed_before_parking = 1ms;
 
-/// A clock that is cheap enough for every turn, and needs to be only roughly right: 1 to 4 ticks a nanosecond.
-std::uint64_t ticks() noexcept {
-#ifdef __x86_64__
-  return __builtin_ia32_rdtsc();
-#else
-  return 2 * static_cast<std::uint64_t>(std::chrono::nanoseconds{Clock::now().time_since_epoch()}.count());
-#endif
-}
-
 /// Turns what Asio throws into Weft's own error.
 template <class Function>
 auto with_asio(const char* what, Function function) {

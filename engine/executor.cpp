@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 
+#include "engine/slack.hpp"
+
 namespace weft::detail {
 namespace {
 constinit std::mutex registry_mutex;
@@ -33,8 +35,14 @@ class Executor::Running final {
     }
 
    private:
-    bool poll() override { return executor_.mailbox_.drain_batch(run_task) != 0; }
+    bool poll() override { return !slack_.is_on() && executor_.mailbox_.has_tasks() && drain(); }
+    [[gnu::noinline]] bool drain() {
+      const std::size_t count = executor_.mailbox_.drain_batch(run_task);
+      slack_.on_read(count, count < Mailbox::batch_size);
+      return count != 0;
+    }
     WakeUp arm() override {
+      slack_.end();
       executor_.armed_ = true;
       return WakeUp::racy;
     }
@@ -48,6 +56,7 @@ class Executor::Running final {
     }
 
     Executor& executor_;
+    Slack slack_;
     int bell_;
     Watch watch_;
   } poller;

@@ -29,8 +29,9 @@ class Executor : Immovable {
   /// While true, the calling thread is inside the executor and may touch the worker's state.
   class Entry : Immovable {
    public:
-    explicit Entry(Executor& executor) : producer_(executor.mailbox_.producer()), entered_(executor.enter(producer_)) {}
-    ~Entry() {
+    [[gnu::always_inline]] explicit Entry(Executor& executor)
+        : producer_(executor.mailbox_.producer()), entered_(executor.enter(producer_)) {}
+    [[gnu::always_inline]] ~Entry() {
       if (!entered_) return;
       // Release: publishes the worker's state to the acquire load in `take_over`.
       producer_.depth.store(producer_.depth.load(std::memory_order_relaxed) - 1, std::memory_order_release);
@@ -82,24 +83,29 @@ class Executor : Immovable {
   Executor();
   ~Executor();
 
-  bool enter(Mailbox::Producer& me) {
+  [[gnu::always_inline]] bool enter(Mailbox::Producer& me) {
     // Relaxed: only this thread writes its depth, and the owner is checked again behind the fence.
-    const std::uint32_t depth = me.depth.load(std::memory_order_relaxed);
-    if (depth == 0 && owner_.load(std::memory_order_relaxed) != &me) return false;
-    me.depth.store(depth + 1, std::memory_order_relaxed);
+    if (const std::uint32_t depth = me.depth.load(std::memory_order_relaxed); depth != 0) [[unlikely]] {
+      me.depth.store(depth + 1, std::memory_order_relaxed);
+      ThisThread::hold();
+      return true;
+    }
+    if (owner_.load(std::memory_order_relaxed) != &me) [[unlikely]]
+      return false;
+    me.depth.store(1, std::memory_order_relaxed);
     // With the heavy half in `take_over`: either that thread sees this one inside, or this one sees the owner gone.
     SplitFence::light();
-    if (depth == 0 && owner_.load(std::memory_order_acquire) != &me) [[unlikely]] {
+    if (owner_.load(std::memory_order_acquire) != &me) [[unlikely]] {
       me.depth.store(0, std::memory_order_release);
       return false;
     }
     ThisThread::hold();
     // What this thread posted while it was not the owner goes first.
-    if (me.has_posted && depth == 0) [[unlikely]]
+    if (me.has_posted) [[unlikely]]
       catch_up(me);
     return true;
   }
-  void catch_up(Mailbox::Producer& me);
+  [[gnu::cold, gnu::noinline]] void catch_up(Mailbox::Producer& me);
   Mailbox::Producer* take_over(Mailbox::Producer& me);
   void make_room(Mailbox::Producer& me);
   template <class Step>

@@ -1,6 +1,7 @@
 // A worker's mailbox: one Boost.Lockfree ring for each thread that posts, drained in batches in per-thread order.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <boost/lockfree/spsc_queue.hpp>
@@ -27,6 +28,7 @@ class Task {
 class Mailbox : Immovable {
  public:
   static constexpr std::size_t capacity = 2048;
+  static constexpr std::size_t batch_size = 128;
 
   /// One thread's side of the mailbox.
   class Producer : Immovable {
@@ -65,6 +67,16 @@ class Mailbox : Immovable {
     return memo.mailbox == this ? *static_cast<Producer*>(memo.producer) : find_producer();
   }
 
+  /// For the consumer.
+  [[nodiscard]] bool has_tasks() noexcept {
+    bool has_any = false;
+    for_each_producer([&](const Producer& producer) {
+      // Relaxed: the overflow is read under its mutex.
+      has_any |= producer.ring_.read_available() != 0 || producer.has_overflow_.load(std::memory_order_relaxed);
+    });
+    return has_any;
+  }
+
   /// Hands `handle` one batch from each producer, and returns the number of tasks. One consumer at a time.
   template <class Handle>
   std::size_t drain_batch(Handle handle) {
@@ -91,18 +103,27 @@ class Mailbox : Immovable {
   }
 
  private:
-  static constexpr std::size_t batch_size = 64;
   static constexpr std::size_t page_size = 256;
   using Page = std::array<Producer*, page_size>;
+
+  /// The small operations take up to four cache lines.
+  static void fetch(const Task* task) noexcept {
+    for (std::size_t line = 0; line < 4; ++line)
+      prefetch_to_write(reinterpret_cast<const char*>(task) + line * cache_line);
+  }
 
   template <class Handle>
   static std::size_t pop_batch(Producer& producer, Handle& handle) {
     if (producer.ring_.read_available() == 0) return 0;
     std::array<Task*, batch_size> tasks;
     const std::size_t count = producer.ring_.pop(tasks.data(), batch_size);
-    // Each task sits in the producer's cache: fetch them all at once, not one after the other.
-    for (std::size_t i = 0; i < count; ++i) prefetch_to_write(tasks[i]);
-    for (std::size_t i = 0; i < count; ++i) handle(*tasks[i]);
+    // Each task sits in the producer's cache, so several are on their way while one runs.
+    constexpr std::size_t ahead = 8;
+    for (std::size_t i = 0; i < std::min(count, ahead); ++i) fetch(tasks[i]);
+    for (std::size_t i = 0; i < count; ++i) {
+      if (i + ahead < count) fetch(tasks[i + ahead]);
+      handle(*tasks[i]);
+    }
     return count;
   }
 
@@ -121,7 +142,7 @@ class Mailbox : Immovable {
   }
 
   static std::vector<Task*> take_overflow(Producer& producer);
-  Producer& find_producer();
+  [[gnu::cold, gnu::noinline]] Producer& find_producer();
   Producer& add_producer(std::uint32_t number);
 
   std::atomic<Producer*> first_{nullptr};

@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
@@ -45,6 +46,16 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) noexcept { re
 /// True if `length` bytes at `offset` lie within `size` bytes. Cannot wrap.
 constexpr bool fits(std::uint64_t offset, std::uint64_t length, std::uint64_t size) noexcept {
   return offset <= size && length <= size - offset;
+}
+
+/// A clock that is cheap enough for every turn, and needs to be only roughly right: 1 to 4 ticks a nanosecond.
+inline std::uint64_t ticks() noexcept {
+#ifdef __x86_64__
+  return __builtin_ia32_rdtsc();
+#else
+  const std::chrono::nanoseconds now = std::chrono::steady_clock::now().time_since_epoch();
+  return 2 * static_cast<std::uint64_t>(now.count());
+#endif
 }
 
 inline void cpu_relax() noexcept {
@@ -160,7 +171,7 @@ class SplitFence {
   static void heavy() noexcept;
 
  private:
-  static void full() noexcept;
+  [[gnu::cold, gnu::noinline]] static void full() noexcept;
   static inline std::atomic<bool> kernel_helps{false};
 };
 

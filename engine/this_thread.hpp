@@ -15,7 +15,9 @@ class ThisThread {
   /// Between `hold` and `unhold` the thread is inside a worker, whose state may be half-changed, so continuations wait.
   static void hold() noexcept { ++state.holds; }
   static void unhold() noexcept {
-    if (--state.holds == 0 && state.first != nullptr && !state.running) run_continuations();
+    --state.holds;
+    if (state.first != nullptr && !state.running) [[unlikely]]
+      run_continuations();
   }
   static bool is_held() noexcept { return state.holds != 0; }
   static bool is_resuming() noexcept { return state.running; }
@@ -23,8 +25,8 @@ class ThisThread {
 
   /// Resumes `continuation` as soon as that is safe. A chain of any length uses no more stack than one link.
   static void schedule(Continuation& continuation) noexcept;
-  /// Runs the queue, also from inside a continuation that blocks. Says whether it held any.
-  static bool run_continuations() noexcept;
+  /// Runs the queue unless held, also from inside a continuation that blocks. Says whether it held any.
+  [[gnu::noinline]] static bool run_continuations() noexcept;
 
   /// What a mailbox last looked up for this thread's number, which saves doing it again.
   struct Memo {

@@ -91,13 +91,16 @@ struct Capabilities {
   std::size_t max_frame = 0;
   std::size_t max_eager = 0;     ///< The largest payload that may share a frame with its headers.
   std::size_t packed_frame = 0;  ///< The frame size at which a long stream flows best.
-  /// Whether another core reads a frame where it was written. A long stream then bypasses the writer's cache, which
-  /// costs a quarter between cores that share a cache, but is three times faster between those that do not.
+  /// Whether the peer's core reads a frame where it was written.
   bool has_shared_frames = false;
   /// Whether a send can go straight into a receive buffer that the peer has named.
   bool has_direct_send = false;
   /// A smaller buffer that lies in no region costs more to open to the peer than to copy.
   std::uint64_t least_bare_window = 0;
+
+  /// Whether the paths are cores. A transfer that fits their caches is then dealt out in the same way each time, so that
+  /// a buffer which is used again is found where it was left.
+  bool has_caching_paths = false;
 
   std::size_t max_segments = 0;  ///< In one chunk.
   /// A chunk of a long list has about so many at least, because starting one has a price.

@@ -12,7 +12,7 @@
 
 #include <string>
 
-#include "transports/chunk.hpp"
+#include "transports/shortcut.hpp"
 
 namespace weft::detail {
 
@@ -120,6 +120,8 @@ class Lane : Immovable {
   /// One-sided access that finishes inside the call. False means only "not this way": nothing was changed, and the
   /// general way will either work or say why not.
   virtual bool copy_now(Direction /*direction*/, const Handle& /*key*/, const Segment& /*segment*/) { return false; }
+  /// To be tried before `copy_now`.
+  [[nodiscard]] Shortcut& shortcut() noexcept { return shortcut_; }
   virtual bool atomic_now(const Handle& /*key*/, std::uint64_t /*offset*/, const AtomicRequest& /*request*/,
                           std::uint64_t& /*before*/) {
     return false;
@@ -132,6 +134,7 @@ class Lane : Immovable {
 
  protected:
   Lane() = default;
+  Shortcut shortcut_;
   Capabilities capabilities_;
 };
 

@@ -21,7 +21,7 @@ void ActiveMessages::stop() {
   when_safe([old = std::exchange(handlers_, {})] {});
 }
 
-void ActiveMessages::log_throw(std::uint64_t id) const {
+[[gnu::noinline]] void ActiveMessages::log_throw(std::uint64_t id) const {
   log(worker_.config, LogLevel::error, "the handler for active message ", id,
       " threw: ", Error::from_current_exception().message());
 }
@@ -44,7 +44,7 @@ void ActiveMessages::log_throw(std::uint64_t id) const {
   row.succeed_in_call(watch, payload.size());
 }
 
-bool ActiveMessages::try_deliver(Peer& source, std::uint64_t id, Bytes header, Bytes payload) {
+[[gnu::flatten]] bool ActiveMessages::try_deliver(Peer& source, std::uint64_t id, Bytes header, Bytes payload) {
   if (!has_handler(id) || !handlers_[id]->whole) return false;
   if (!source.inbox.empty()) [[unlikely]] {
     const auto line = lines_.find({&source, id});

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "engine/system.hpp"
+
 namespace weft::detail {
 namespace {
 
@@ -37,7 +39,18 @@ std::uint64_t PathPicker::chunk_size(std::size_t path, const Demand& demand, uns
   return demand.left <= lane_.max_chunk ? demand.left : demand.left - least;
 }
 
+std::optional<PathPicker::Pick> PathPicker::deal(const Demand& demand) const noexcept {
+  const std::uint64_t paths = loads_.size();
+  const std::uint64_t chunks = round_up(demand.total, paths * lane_.max_chunk) / lane_.max_chunk;
+  const std::uint64_t size = std::min(round_up((demand.total + chunks - 1) / chunks, cache_line), lane_.max_chunk);
+  const std::uint64_t done = demand.total - demand.left;
+  const auto path = static_cast<std::uint32_t>(done / size % paths);
+  if (loads_[path].chunks >= lane_.path_depth || loads_[path].bytes >= lane_.path_window) return std::nullopt;
+  return Pick{path, std::min(size - done % size, demand.left)};
+}
+
 std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
+  if (demand.is_dealt) return deal(demand);
   const auto is_wanted = [&](const Path& path) {
     return path.is_up && path.rank >= demand.first_rank && path.rank < demand.end_rank;
   };

@@ -24,6 +24,7 @@ class PathPicker {
     unsigned first_rank;
     unsigned end_rank;
     bool is_striped;
+    bool is_dealt = false;  ///< Equal chunks go to the paths in turn, whatever their speed.
   };
   struct Pick {
     std::uint32_t path;
@@ -58,6 +59,7 @@ class PathPicker {
   [[nodiscard]] const Load& load(std::size_t path) const noexcept { return loads_[path]; }
 
  private:
+  [[nodiscard]] std::optional<Pick> deal(const Demand& demand) const noexcept;
   [[nodiscard]] std::uint64_t window(std::size_t path) const noexcept;
   [[nodiscard]] std::uint64_t chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept;
 

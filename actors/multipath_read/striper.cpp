@@ -31,8 +31,8 @@ void Striper::stop(Transfer& transfer) {
 }
 
 PathPicker::Demand Striper::demand_of(const Transfer& transfer) const noexcept {
-  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_,
-          transfer.first_rank_, transfer.end_rank_,      transfer.is_striped_};
+  const bool is_dealt = transfer.is_striped_ && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
+  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_, transfer.first_rank_, transfer.end_rank_, transfer.is_striped_, is_dealt};
 }
 
 void Striper::pump() {

@@ -77,7 +77,7 @@ void Peer::on_replies_unread() {
   if (!has_ended()) lanes_.front()->end_for("goes on asking, and has left more replies unread than the limit");
 }
 
-bool Peer::Attachment::on_frame(Bytes bytes) {
+[[gnu::flatten]] bool Peer::Attachment::on_frame(Bytes bytes) {
   // The fast paths: a small message, for a receive that is waiting or for a handler.
   Bytes rest = bytes;
   if (Eager frame; take_shared(rest, frame) && frame.kind == FrameKind::eager) [[likely]] {
@@ -90,6 +90,7 @@ bool Peer::Attachment::on_frame(Bytes bytes) {
     } else if (frame.space == Space::active && frame.header_size <= std::min(rest.size(), Endpoint::max_header_size) &&
                core.active_messages.try_deliver(peer_, frame.tag, rest.first(frame.header_size),
                                                 rest.subspan(frame.header_size))) {
+      if (rest.size() > cache_line && peer_.has_shared_frames) claim_lines(rest);
       peer_.inbox.count_delivered(rest.size() - frame.header_size);
       return true;
     }

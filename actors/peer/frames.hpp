@@ -120,7 +120,7 @@ static_assert(sizeof(PackedExtent) == 12);
 struct Packed {
   FrameKind kind = FrameKind::packed_put;
   std::uint8_t is_last = 0;  ///< Of a put: asks for the answer.
-  std::uint8_t is_streaming = 0;
+  std::uint8_t is_streaming = 0;  ///< Of a put: it is too large for the cache.
   std::array<std::uint8_t, 5> unused{};
   std::uint64_t id = 0;
   Handle key{};

@@ -57,10 +57,6 @@ class Outbox final : Poller {
   /// For sources. After null, `pump` is called when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
   std::uint64_t commit(Lane::Urgency urgency) { return lane_->commit(urgency); }
-  /// Whether to fill a frame with streaming stores.
-  [[nodiscard]] bool streams(bool is_transfer_streaming) const noexcept {
-    return is_transfer_streaming && lane_->capabilities().has_shared_frames;
-  }
   /// Has the sources pumped on the next turn.
   void pump_soon() {
     is_wanted_ = lane_ != nullptr;

@@ -15,6 +15,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       name(std::move(connection.name)),
       no_gpu_lane(std::move(connection.no_gpu_lane)),
       terms(connection.terms),
+      has_shared_frames(connection.lanes.front()->capabilities().has_shared_frames),
       may_copy_now_(config.packing != PackingChoice::always),
       message_lane_(connection.lanes.front().get()),
       loop(owner.loop()),
@@ -25,7 +26,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       inbox(*this),
       ledger(loop, Callback::to<&Peer::on_idle>(this)),
       packer(*this, message_lane_->capabilities().packed_frame),
-      server(outbox, domain.keys, message_lane_->capabilities().max_frame),
+      server(outbox, domain.keys, message_lane_->capabilities()),
       may_use_gpus_(connection.may_use_gpus) {
   if (may_use_gpus_) connection.lanes.push_back(make_stager(*this));
   for (auto& lane : connection.lanes) lanes_.push_back(std::make_unique<Attachment>(*this, std::move(lane)));

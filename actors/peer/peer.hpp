@@ -45,6 +45,7 @@ class Peer : public Link<Peer>, Immovable {
   const std::string name;
   const std::string no_gpu_lane;  ///< Why, or empty if there is one.
   const Terms terms;
+  const bool has_shared_frames;  ///< As in `Capabilities`.
 
   // The rest is the worker's.
   [[nodiscard]] Endpoint handle() {
@@ -64,8 +65,11 @@ class Peer : public Link<Peer>, Immovable {
   [[nodiscard]] Error why_not_open() const;
   [[nodiscard]] Error forbidden_fallback() const;
 
+  [[gnu::always_inline]] bool try_shortcut(Direction direction, const Handle& key, const Segment& segment) noexcept {
+    return message_lane_->shortcut().try_copy(direction, key, segment);
+  }
   bool try_copy_now(Direction direction, const Handle& key, const Segment& segment) {
-    return may_copy_now_ && message_lane_->copy_now(direction, key, segment);
+    return try_shortcut(direction, key, segment) || (may_copy_now_ && message_lane_->copy_now(direction, key, segment));
   }
   bool try_atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
     return ledger.served_atomics == 0 && message_lane_->atomic_now(key, offset, request, before);
@@ -121,7 +125,7 @@ class Peer : public Link<Peer>, Immovable {
   Selection selection;
 
  private:
-  std::shared_ptr<Peer> make_handle();
+  [[gnu::noinline]] std::shared_ptr<Peer> make_handle();
   void on_handle_dropped();
   Offence dispatch(Bytes frame);
   void on_replies_unread();

@@ -61,7 +61,7 @@ class TallyRow : public Tally, Immovable {
 
   // For an operation that tries to finish inside its call: `is_due() ? begin_in_call() : Stopwatch{}`.
   bool is_due() noexcept { return sampler_.is_due(); }
-  [[nodiscard]] Stopwatch begin_in_call();
+  [[nodiscard, gnu::noinline]] Stopwatch begin_in_call();
   /// It also adds the bytes.
   void succeed_in_call(Stopwatch watch, std::uint64_t size) noexcept {
     count(size);
@@ -71,7 +71,7 @@ class TallyRow : public Tally, Immovable {
 
  private:
   friend Tallies;
-  void record(Stopwatch watch, std::uint64_t size, bool is_in_call) noexcept;
+  [[gnu::noinline]] void record(Stopwatch watch, std::uint64_t size, bool is_in_call) noexcept;
   void trace_end(Stopwatch watch, Clock::time_point now, std::uint64_t size, const Error& cause) const;
   void add_to(Metrics& metrics) const;
 
@@ -131,7 +131,7 @@ class Tallies : Immovable {
 
  private:
   friend TallyRow;
-  Stopwatch begin_timed(OperationKind kind, std::uint64_t size);
+  [[gnu::noinline]] Stopwatch begin_timed(OperationKind kind, std::uint64_t size);
   Stopwatch read_clock(Sampler* sampler) const;
   [[nodiscard]] bool is_tracing() const noexcept;
 

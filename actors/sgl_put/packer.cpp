@@ -8,8 +8,6 @@ namespace weft::detail {
 namespace {
 constexpr std::uint64_t bytes_per_pump = 256 * kib;
 constexpr std::uint64_t packed_per_turn = mib;
-/// From here on, frames are filled with streaming stores where another core reads them in place.
-constexpr std::uint64_t long_stream = 512 * kib;
 }  // namespace
 
 void Packer::add(Transfer& transfer) {
@@ -59,13 +57,11 @@ std::uint64_t Packer::send_put(Transfer& transfer) {
                                      .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
                                      .id = transfer.id_,
                                      .key = transfer.plan_.key}));
-  const bool is_streaming = peer_.outbox.streams(transfer.plan_.bytes >= long_stream);
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-    copy_payload(at, segment.local, segment.size, is_streaming);
+    copy_payload(at, segment.local, segment.size);
     at += segment.size;
   });
-  if (is_streaming) finish_streaming();
   peer_.outbox.commit(Lane::Urgency::may_wait);
   return range.bytes;
 }
@@ -80,7 +76,6 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   ++transfer.reads_unanswered_;
   ++reads_unanswered_;
   at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read,
-                                     .is_streaming = static_cast<std::uint8_t>(transfer.plan_.bytes >= long_stream),
                                      .id = transfer.id_,
                                      .key = transfer.plan_.key}));
   range.for_each([&](const Segment& segment) {
@@ -129,7 +124,7 @@ Offence Packer::on(const PackedData& frame, Bytes data) {
     if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
     const std::byte* from = data.data();
     range.for_each([&](const Segment& segment) {
-      copy_payload(segment.local, from, segment.size, transfer->is_streaming_);
+      copy_payload(segment.local, from, segment.size, {transfer->is_streaming_, peer_.has_shared_frames});
       from += segment.size;
     });
     if (transfer->is_streaming_) finish_streaming();

@@ -5,6 +5,7 @@
 #include "actors/peer/tallied_operation.hpp"
 #include "actors/transfer/segment_list.hpp"
 #include "actors/transfer/signaller.hpp"
+#include "engine/copy.hpp"
 
 namespace weft::detail {
 namespace {
@@ -15,30 +16,61 @@ constexpr OperationKind moving_kind(Direction direction) noexcept {
   return direction == Direction::write ? OperationKind::put : OperationKind::read;
 }
 
-class ScatterGather final : public TalliedOperation<void>, Ledger::Entry, Transfer::Owner {
+/// The part that a future refers to. It is small, because it may pass between two cores.
+class ScatterGather final : public TalliedOperation<void> {
  public:
   /// `so_far` is the stopwatch and the size of one whose data has moved inside its call.
   template <class... SoFar>
-  ScatterGather(const Move& move, SegmentList list, SoFar... so_far)
-      : TalliedOperation(move.peer, verb_for(move.direction), moving_kind(move.direction), so_far...),
-        list_(std::move(list)),
-        signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
-                   Callback::to<&ScatterGather::advance>(this)) {}
+  ScatterGather(const Move& move, SegmentList list, SoFar... so_far);
+  /// For a small slice of host memory without a signal, which may well need no course.
+  ScatterGather(Peer& peer, Direction direction, const LocalBytes& local, const RemoteState& remote, std::uint64_t offset)
+      : TalliedOperation(peer, verb_for(direction), moving_kind(direction)),
+        direction_(direction),
+        target_{remote.handle, remote.location, remote.is_grant},
+        segment_{local.data, offset, local.size} {
+    if (direction == Direction::write && local.size <= payload_.size()) {
+      segment_.local = payload_.data();
+      copy_payload(segment_.local, local.data, local.size);
+    } else {
+      region_ = Ref{local.region};
+    }
+  }
 
  private:
-  void start() override {
+  class Course;
+  void start() override;
+  void stop(Errc reason) override;
+  bool try_copy_now();
+
+  Direction direction_ = Direction::write;
+  std::unique_ptr<Course> course_;
+  SegmentList::Target target_{};
+  Segment segment_{};
+  Ref<RegionState> region_;
+  std::array<std::byte, 32> payload_;  // A copy spares the worker a look at the source, and at its region's count.
+};
+static_assert(sizeof(ScatterGather) <= 256);
+
+class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owner {
+ public:
+  Course(ScatterGather& operation, const Move& move, SegmentList list)
+      : operation_(operation), peer_(move.peer), list_(std::move(list)),
+        signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
+                   Callback::to<&Course::advance>(this)) {}
+
+  void start() {
     std::uint64_t bytes = 0;
     for (const SegmentList::Group& group : list_.groups()) bytes += group.bytes;
-    begin_tally(bytes);
-    if (!(list_.is_posted() && peer_.takes_kernel_posts()) && is_turned_away()) return;
-    add_ref();
+    operation_.begin_tally(bytes);
+    if (!(list_.is_posted() && peer_.takes_kernel_posts()) && operation_.is_turned_away()) return;
+    operation_.add_ref();
     peer_.ledger.add(*this, true);
     peer_.tallies.list_segments += list_.segment_count();
     const auto groups = list_.groups();
     const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu();
     if (is_one_segment && peer_.try_copy_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
-      row_ = &peer_.tallies.usual(kind());
-      row_->bytes += bytes;
+      operation_.row_ = &peer_.tallies.usual(operation_.kind());
+      operation_.row_->bytes += bytes;
       return advance();
     }
 
@@ -48,7 +80,7 @@ class ScatterGather final : public TalliedOperation<void>, Ledger::Entry, Transf
     if (groups.size() > 1) peer_.cork(true);
     for (std::size_t index = 0; index < groups.size(); ++index) {
       Transfer::Plan plan = list_.plan(groups[index]);
-      plan.kind = kind();
+      plan.kind = operation_.kind();
       transfers_[index].start(peer_, *this, plan, protocol);
     }
     if (groups.size() > 1) peer_.cork(false);
@@ -57,25 +89,6 @@ class ScatterGather final : public TalliedOperation<void>, Ledger::Entry, Transf
     if (after_put != 0 && signaller_.is_counter() && may_signal()) signaller_.raise(after_put);
     advance();
   }
-
-  void on_transfer(Transfer& transfer) override {
-    if (transfer.outcome() == Transfer::Outcome::refused) {
-      const auto index = static_cast<std::size_t>(std::distance(transfers_.data(), &transfer));
-      return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
-    }
-    if (transfer.outcome() == Transfer::Outcome::failed) return abort(transfer.failure());
-    --unsettled_;
-    advance();
-  }
-
-  void stop(Errc reason) override { abort(stopped(reason, "The destination may be part written.")); }
-  void on_end(const Error& cause) override { abort(cause); }
-  void on_first_to_signal() override {
-    if (unsettled_ == 0) advance();
-  }
-
-  /// A channel keeps its own order, and must not wait for a copy that its kernel may be keeping off the GPU.
-  [[nodiscard]] bool may_signal() const noexcept { return list_.is_posted() || peer_.ledger.may_signal(*this); }
 
   void abort(const Error& cause) {
     if (!cause_ || peer_.has_ended()) {
@@ -87,27 +100,46 @@ class ScatterGather final : public TalliedOperation<void>, Ledger::Entry, Transf
     advance();
   }
 
+ private:
+  void on_transfer(Transfer& transfer) override {
+    if (transfer.outcome() == Transfer::Outcome::refused) {
+      const auto index = static_cast<std::size_t>(std::distance(transfers_.data(), &transfer));
+      return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
+    }
+    if (transfer.outcome() == Transfer::Outcome::failed) return abort(transfer.failure());
+    --unsettled_;
+    advance();
+  }
+
+  void on_end(const Error& cause) override { abort(cause); }
+  void on_first_to_signal() override {
+    if (unsettled_ == 0) advance();
+  }
+
+  /// A channel keeps its own order, and must not wait for a copy that its kernel may be keeping off the GPU.
+  [[nodiscard]] bool may_signal() const noexcept { return list_.is_posted() || peer_.ledger.may_signal(*this); }
+
   void advance() {
     if (!cause_ && unsettled_ == 0 && signaller_.is_unraised() && may_signal()) signaller_.raise();
     if (!cause_ && unsettled_ == 0 && !signaller_.is_unraised()) {
       peer_.ledger.stop_moving(*this);
       cause_ = signaller_.failure();
     }
-    if (!transfers_.empty()) row_ = &transfers_[0].tally();
+    if (!transfers_.empty()) operation_.row_ = &transfers_[0].tally();
     if (cause_) return wind_down();
     if (unsettled_ != 0 || !signaller_.is_done()) return;
     list_.release_regions();
-    if (row_ == nullptr) row_ = &peer_.tallies.of(kind());  // It had no bytes.
-    finish_tallied();
+    if (operation_.row_ == nullptr) operation_.row_ = &peer_.tallies.of(operation_.kind());  // It had no bytes.
+    operation_.finish_tallied();
     leave();
   }
 
   void wind_down() {
-    if (!ready()) {
+    if (!operation_.ready()) {
       while (released_ < transfers_.size() && !transfers_[released_].holds_buffer()) ++released_;
       if (released_ < transfers_.size()) return;
       list_.release_regions();
-      fail_for_flush(*this, cause_);
+      operation_.fail_for_flush(*this, cause_);
     }
     while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
     if (signaller_.is_done() && settled_ == transfers_.size()) leave();
@@ -115,9 +147,11 @@ class ScatterGather final : public TalliedOperation<void>, Ledger::Entry, Transf
 
   void leave() {
     peer_.ledger.remove(*this);
-    release();
+    operation_.release();
   }
 
+  ScatterGather& operation_;
+  Peer& peer_;
   SegmentList list_;
   PoolVector<Transfer> transfers_;
   std::size_t unsettled_ = 0;
@@ -127,6 +161,41 @@ class ScatterGather final : public TalliedOperation<void>, Ledger::Entry, Transf
   Error cause_;
   Signaller signaller_;
 };
+
+template <class... SoFar>
+ScatterGather::ScatterGather(const Move& move, SegmentList list, SoFar... so_far)
+    : TalliedOperation(move.peer, verb_for(move.direction), moving_kind(move.direction), so_far...),
+      course_(std::make_unique<Course>(*this, move, std::move(list))) {}
+
+void ScatterGather::start() {
+  if (!course_) {
+    if (try_copy_now()) return;
+    try {
+      SegmentList list{direction_, peer_.domain, peer_.context};
+      list.assign_checked(segment_, std::exchange(region_, {}).get(), target_);
+      course_ = std::make_unique<Course>(*this, Move{peer_, direction_, Signal{}}, std::move(list));
+    } catch (const std::bad_alloc&) {  // It is in no ledger, so the end of the connection would not find it.
+      peer_.loop.break_down();
+      begin_tally(segment_.size);
+      return finish_with(error(Error::from_current_exception()));
+    }
+  }
+  course_->start();
+}
+
+bool ScatterGather::try_copy_now() {
+  if (!peer_.is_open()) return false;
+  TallyRow& row = peer_.tallies.usual(kind());
+  const Stopwatch watch = row.is_due() ? row.begin_in_call() : Stopwatch{};
+  if (!peer_.try_copy_now(direction_, target_.key, segment_)) return false;
+  ++peer_.tallies.list_segments;
+  row.succeed_in_call(watch, segment_.size);
+  region_ = {};
+  finish();
+  return true;
+}
+
+void ScatterGather::stop(Errc reason) { course_->abort(stopped(reason, "The destination may be part written.")); }
 
 template <class... Sides>
 [[gnu::noinline]] Future<void> check_and_launch(const Move& move, const Sides&... sides) {
@@ -142,7 +211,7 @@ template <class... Sides>
 }
 
 /// The data has moved inside the call, so only the signal is left.
-Future<void> raise_signal(const Move& move, Stopwatch watch, std::uint64_t size) {
+[[gnu::noinline]] Future<void> raise_signal(const Move& move, Stopwatch watch, std::uint64_t size) {
   Peer& peer = move.peer;
   TallyRow& row = peer.tallies.usual(moving_kind(move.direction));
   const RemoteState* counter = RemoteState::of(Internals::counter(move.signal).detail_region());
@@ -158,32 +227,60 @@ Future<void> raise_signal(const Move& move, Stopwatch watch, std::uint64_t size)
                                size);
 }
 
+/// The remote side, if both are good for a plain copy of host memory.
+[[gnu::always_inline]] inline const RemoteState* resolve_plain(const Peer& peer, Direction direction, const ConstBuffer& local, const RemoteSlice& remote, LocalBytes& bytes) {
+  const RemoteState* region = resolve(remote, peer.context, access_for(direction));
+  const bool is_good = region != nullptr && resolve(local, direction == Direction::read, bytes) &&
+                       bytes.size == remote.size() && bytes.size != 0 && is_on_host(bytes);
+  return is_good ? region : nullptr;
+}
+
+/// All that `move_slice` leaves: a call from another thread, one with a signal, one that is timed, and one
+/// that the lane has no shortcut for.
+[[gnu::noinline, gnu::flatten]] Future<void> move_with_care(Peer& peer, Direction direction, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal, Completion completion) {
+  const Move move{peer, direction, signal, completion};
+  const bool has_signal = Internals::is_set(signal);
+  LocalBytes bytes;
+  const RemoteState* region = resolve_plain(peer, direction, local, remote, bytes);
+  if (region == nullptr || (has_signal && check_signal(signal, peer.context))) return check_and_launch(move, local, remote);
+  const Executor::Entry entry{peer.executor};
+  if (!entry && !has_signal && bytes.size < SegmentList::worth_finding_region)
+    return launch<ScatterGather>(entry, peer.executor, peer, direction, bytes, *region, remote.offset());
+  if (!entry || !peer.is_open()) return check_and_launch(move, local, remote);
+  TallyRow& row = peer.tallies.usual(moving_kind(direction));
+  const Stopwatch watch = row.is_due() ? row.begin_in_call() : Stopwatch{};
+  if (!peer.try_copy_now(direction, region->handle, {bytes.data, remote.offset(), bytes.size}))
+    return check_and_launch(move, local, remote);
+  ++peer.tallies.list_segments;
+  if (has_signal) return raise_signal(move, watch, bytes.size);
+  row.succeed_in_call(watch, bytes.size);
+  return Future<void>{std::in_place};
+}
+
+/// The fast path: on the worker's own thread, a small copy to or from mapped memory happens inside the call.
+[[gnu::always_inline]] inline bool move_in_call(Peer& peer, Direction direction, const ConstBuffer& local, const RemoteSlice& remote) {
+  const Executor::Entry entry{peer.executor};
+  if (!entry || !peer.is_open()) [[unlikely]] return false;
+  LocalBytes bytes;
+  const RemoteState* region = resolve_plain(peer, direction, local, remote, bytes);
+  TallyRow& row = peer.tallies.usual(moving_kind(direction));
+  if (region == nullptr || row.is_due() || !peer.try_shortcut(direction, region->handle, {bytes.data, remote.offset(), bytes.size})) [[unlikely]]
+    return false;
+  ++peer.tallies.list_segments;
+  row.count(bytes.size);
+  return true;
+}
+
 }  // namespace
 
-Future<void> scatter_gather(const Move& move, const ConstBuffer& local, const RemoteSlice& remote) {
-  Peer& peer = move.peer;
-  // The fast path: on the worker's own thread, a small copy to or from mapped memory happens inside the call.
-  if (const Executor::Entry entry{peer.executor}; entry && peer.is_open()) {
-    LocalBytes bytes;
-    const RemoteState* region = resolve(remote, peer.context, access_for(move.direction));
-    const bool has_signal = Internals::is_set(move.signal);
-    if (region != nullptr && resolve(local, move.direction == Direction::read, bytes) && bytes.size == remote.size() &&
-        bytes.size != 0 && is_on_host(bytes) && !(has_signal && check_signal(move.signal, peer.context))) [[likely]] {
-      const Segment segment{bytes.data, remote.offset(), bytes.size};
-      TallyRow& row = peer.tallies.usual(moving_kind(move.direction));
-      const auto copy_in_call = [&](Stopwatch watch) __attribute__((always_inline)) {
-        if (!peer.try_copy_now(move.direction, region->handle, segment)) return check_and_launch(move, local, remote);
-        ++peer.tallies.list_segments;
-        if (has_signal) return raise_signal(move, watch, segment.size);
-        row.succeed_in_call(watch, segment.size);
-        return Future<void>{std::in_place};
-      };
-      if (row.is_due()) [[unlikely]]
-        return copy_in_call(row.begin_in_call());
-      return copy_in_call({});
-    }
-  }
-  return check_and_launch(move, local, remote);
+[[gnu::flatten]] Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal, Completion completion) {
+  if (!Internals::is_set(signal) && move_in_call(peer, Direction::write, local, remote)) [[likely]] return Future<void>{std::in_place};
+  return move_with_care(peer, Direction::write, local, remote, signal, completion);
+}
+
+[[gnu::flatten]] Future<void> read_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal) {
+  if (!Internals::is_set(signal) && move_in_call(peer, Direction::read, local, remote)) [[likely]] return Future<void>{std::in_place};
+  return move_with_care(peer, Direction::read, local, remote, signal, Completion::source_reusable);
 }
 
 Future<void> scatter_gather(const Move& move, SegmentList list) {

@@ -83,7 +83,8 @@ Offence Inbox::on(const ReadyToSend& frame, Bytes rest) {
 Arrival& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes) {
   auto* arrival = new Arrival{peer_, space, tag, size};
   arrival->header_size = static_cast<std::uint16_t>(header_size);
-  arrival->bytes = Block{bytes};
+  arrival->bytes = Block{bytes.size()};
+  copy_payload(arrival->bytes.data(), bytes.data(), bytes.size(), {.claims_source = peer_.has_shared_frames});
   arrivals_.push_back(*arrival);
   peer_.tallies.unexpected.count(arrival->carried().size());
   if (messages_.spent == messages_.limit && messages_.owed != 0) send_credit();

@@ -38,7 +38,7 @@ class Inbox : Immovable {
   /// The end of an arrival: sends the receipt, and deletes it.
   void release(Arrival& arrival, Receipt::Fate fate, Protocol protocol = Protocol::eager);
   /// Puts a tagged message that a receive has let go of back in its place.
-  void put_back(Arrival& arrival);
+  [[gnu::noinline]] void put_back(Arrival& arrival);
 
   /// This side is closing, so nothing will be received that its sender still waits on.
   void refuse_announcements();
@@ -67,7 +67,7 @@ class Inbox : Immovable {
     if (messages_.owed >= messages_.batch || bytes_.owed >= bytes_.batch || messages_.spent >= messages_.limit)
       send_credit();
   }
-  void send_credit();
+  [[gnu::noinline]] void send_credit();
   Arrival& keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes);
   void route(Arrival& arrival);
   void refuse_if_waiting(Arrival& arrival);

@@ -119,12 +119,12 @@ class Matcher : Immovable {
     }
     queue.insert(place, item);
   }
-  Arrival* search(const Selector& selector);
+  [[gnu::noinline]] Arrival* search(const Selector& selector);
   void index_by(const Shape& shape);
   void index(Arrival& arrival, const Shape& shape);
-  List<Posted>& join_masked(Posted& receive);
+  [[gnu::noinline]] List<Posted>& join_masked(Posted& receive);
   void leave_masked(const Posted& receive) noexcept;
-  Posted* earlier_masked(std::uint64_t tag, const Peer* source, Posted* best) noexcept;
+  [[gnu::noinline]] Posted* earlier_masked(std::uint64_t tag, const Peer* source, Posted* best) noexcept;
   std::size_t& count_for(const Selector& selector) noexcept {
     return selector.source == nullptr ? from_any_count_ : from_one_count_;
   }

@@ -53,7 +53,7 @@ class Matching : public Operation<T>, public Posted {
     give_up(this->stopped(reason));
   }
 
-  void give_up(const Error& cause) override {
+  [[gnu::noinline]] void give_up(const Error& cause) override {
     Error named = this->error(cause);
     source_ = {};
     this->finish_with(std::move(named));
@@ -200,11 +200,11 @@ class Receive final : public Landing<Message> {
     Landing::finish_with(std::move(cause));
   }
 
-  void deliver(Peer& source, std::uint64_t tag, Bytes payload) override {
+  [[gnu::flatten]] void deliver(Peer& source, std::uint64_t tag, Bytes payload) override {
     const std::size_t size = std::min(payload.size(), buffer_.size);
     TallyRow& row = source.tallies.usual(OperationKind::receive);
     row.bytes += size;
-    copy_payload(buffer_.data, payload.data(), size);
+    copy_payload(buffer_.data, payload.data(), size, {.claims_source = source.has_shared_frames});
     complete(source, tag, payload.size(), row);
   }
 
@@ -324,7 +324,7 @@ bool is_foreign(const WorkerCore& worker, const Endpoint& source) noexcept {
   return source && &Internals::peer(source)->worker != &worker;
 }
 
-[[gnu::cold]] Error foreign_source() {
+[[gnu::cold, gnu::noinline]] Error foreign_source() {
   return make_error(Errc::invalid_argument, "receive: the source is an endpoint of another worker");
 }
 
@@ -334,16 +334,16 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
   return launch<Kind>(*worker.executor, worker, match);
 }
 
-[[gnu::noinline]] void copy_timed(TallyRow& row, std::byte* buffer, Bytes payload) {
+[[gnu::noinline]] void copy_timed(TallyRow& row, std::byte* buffer, Bytes payload, CopyStyle style) {
   const Stopwatch watch = row.begin_in_call();
-  copy_payload(buffer, payload.data(), payload.size());
+  copy_payload(buffer, payload.data(), payload.size(), style);
   row.succeed_in_call(watch, payload.size());
 }
 
 /// The fast path: the next frame in the lane is the very message, so the receive finishes inside its call.
 /// Returns the sender, or null. Only on the worker.
 [[gnu::always_inline]] inline Peer* take_from_lane(WorkerCore& worker, const Selector& selector,
-                                                   const LocalBytes& buffer, Message& message) {
+                                                   const LocalBytes& buffer, Tag& tag, std::size_t& size) {
   constexpr std::int64_t bytes_per_message = 256;
   Peer* peer = selector.source != nullptr ? selector.source : worker.last_sender;
   if (worker.tags.has_receives() || peer == nullptr || peer->has_ended() || worker.direct_bytes_left <= 0 ||
@@ -356,27 +356,28 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
       bytes.size() > buffer.size)
     return nullptr;
   TallyRow& row = peer->tallies.usual(OperationKind::receive);
+  const CopyStyle style{.claims_source = peer->has_shared_frames};
   if (row.is_due()) [[unlikely]] {
-    copy_timed(row, buffer.data, bytes);
+    copy_timed(row, buffer.data, bytes, style);
   } else {
     row.count(bytes.size());
-    copy_payload(buffer.data, bytes.data(), bytes.size());
+    copy_payload(buffer.data, bytes.data(), bytes.size(), style);
   }
   peer->message_lane().skip_frame();
   worker.direct_bytes_left -= static_cast<std::int64_t>(bytes.size()) + bytes_per_message;
   worker.tags.count_match();
   peer->inbox.count_delivered(bytes.size());
-  message.tag = Tag{frame.tag};
-  message.size = bytes.size();
+  tag = Tag{frame.tag};
+  size = bytes.size();
   return peer;
 }
 
 template <class T = Message>
-[[gnu::cold]] Future<T> refuse_receive(WorkerCore& worker, Error cause) {
+[[gnu::cold, gnu::noinline]] Future<T> refuse_receive(WorkerCore& worker, Error cause) {
   return Future<T>{worker.tallies.refuse(*worker.executor, OperationKind::receive, std::move(cause))};
 }
 
-[[gnu::cold]] Future<Message> bad_buffer(WorkerCore& worker, const Error& cause) {
+[[gnu::cold, gnu::noinline]] Future<Message> bad_buffer(WorkerCore& worker, const Error& cause) {
   return refuse_receive(worker, blame("receive", "the buffer", cause));
 }
 
@@ -385,6 +386,10 @@ template <class T = Message>
   Ref<RegionState> keeper;
   if (const Error error = locate_on_gpu(bytes, worker.domain, keeper)) return bad_buffer(worker, error);
   return launch<Receive>(*worker.executor, worker, tag, mask, source, bytes);
+}
+
+[[gnu::noinline, gnu::flatten]] Future<Message> post_receive(const Executor::Entry& entry, WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& bytes) {
+  return launch<Receive>(entry, *worker.executor, worker, tag, mask, source, bytes);
 }
 
 }  // namespace
@@ -396,7 +401,7 @@ Claim claim_for(Arrival& arrival) {
   return claim;
 }
 
-Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
+[[gnu::flatten]] Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
                         const MutableBuffer& buffer) {
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
@@ -404,13 +409,13 @@ Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const E
   if (!is_on_host(bytes)) [[unlikely]]
     return receive_on_gpu(worker, tag, mask, source, bytes);
   const Executor::Entry entry{*worker.executor};
-  if (Message message; entry) {
-    if (Peer* sender = take_from_lane(worker, {tag.value, mask, Internals::peer(source).get()}, bytes, message)) {
-      message.source = source ? source : sender->handle();
-      return Future<Message>{std::in_place, std::move(message)};
-    }
+  if (entry) [[likely]] {
+    Tag found;
+    std::size_t size = 0;
+    if (Peer* sender = take_from_lane(worker, {tag.value, mask, Internals::peer(source).get()}, bytes, found, size))
+      return Future<Message>{std::in_place, {source ? source : sender->handle(), found, size}};
   }
-  return launch<Receive>(entry, *worker.executor, worker, tag, mask, source, bytes);
+  return post_receive(entry, worker, tag, mask, source, bytes);
 }
 
 Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableBuffer& buffer) {

@@ -164,9 +164,13 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
   return send_later(peer, space, tag, header, payload, false);
 }
 
-[[gnu::cold]] Future<void> refuse(Peer& peer, Space space, const char* subject, const Error& cause) {
+[[gnu::cold, gnu::noinline]] Future<void> refuse(Peer& peer, Space space, const char* subject, const Error& cause) {
   return Future<void>{peer.tallies.refuse(peer.executor, sending_kind(space),
                                           blame(concat(verb_for(space), " ", peer.name), subject, cause))};
+}
+
+[[gnu::cold, gnu::noinline]] Error header_too_large(std::size_t size) {
+  return make_error(Errc::limit_exceeded, "has ", size, " bytes, and the limit is ", Endpoint::max_header_size, ". Send the rest as payload.");
 }
 
 [[gnu::noinline]] Future<void> send_from_gpu(Peer& peer, Space space, std::uint64_t tag, Bytes header,
@@ -178,7 +182,7 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
 
 }  // namespace
 
-Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload, bool is_synchronous) {
+[[gnu::flatten]] Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload, bool is_synchronous) {
   LocalBytes bytes;
   if (!resolve(payload, false, bytes)) return refuse(peer, Space::tag, "the payload", why_unusable(payload));
   if (!is_on_host(bytes)) [[unlikely]]
@@ -186,16 +190,14 @@ Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& paylo
   return is_synchronous ? send_later(peer, Space::tag, tag, {}, bytes, true) : send(peer, Space::tag, tag, {}, bytes);
 }
 
-Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) {
+[[gnu::flatten]] Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) {
   LocalBytes head;
   LocalBytes bytes;
   if (!resolve(header, false, head) || !is_on_host(head))
     return refuse(peer, Space::active, "the header", resolve_on_host(header, head));
   if (!resolve(payload, false, bytes)) return refuse(peer, Space::active, "the payload", why_unusable(payload));
   if (head.size > Endpoint::max_header_size) {
-    return refuse(peer, Space::active, "the header",
-                  make_error(Errc::limit_exceeded, "has ", head.size, " bytes, and the limit is ",
-                             Endpoint::max_header_size, ". Send the rest as payload."));
+    return refuse(peer, Space::active, "the header", header_too_large(head.size));
   }
   if (!is_on_host(bytes)) [[unlikely]]
     return send_from_gpu(peer, Space::active, id, head.bytes(), bytes, false);

@@ -18,7 +18,7 @@ struct LocalBytes {
 [[nodiscard]] inline bool resolve(const ConstBuffer& buffer, bool is_written, LocalBytes& local) noexcept {
   local.size = buffer.size();
   local.region = RegionState::of(Internals::region(buffer));
-  if (local.region == nullptr) {
+  if (local.region == nullptr) [[likely]] {
     local.data = static_cast<std::byte*>(const_cast<void*>(Internals::data(buffer)));
     return local.size == 0 || (local.data != nullptr && local.size <= PTRDIFF_MAX);
   }
@@ -31,11 +31,11 @@ struct LocalBytes {
   return local.size == 0 || (local.region != nullptr ? local.region->gpu() == nullptr : is_host_pointer(local.data));
 }
 /// Like all that follow, its message goes on from a subject: "... asks for 64 bytes at ...".
-Error why_unusable(const ConstBuffer& buffer);
+[[gnu::cold, gnu::noinline]] Error why_unusable(const ConstBuffer& buffer);
 
 Error freed_gpu_memory();
 /// For bytes that the processor has to read itself.
-Error resolve_on_host(const ConstBuffer& buffer, LocalBytes& local);
+[[gnu::noinline]] Error resolve_on_host(const ConstBuffer& buffer, LocalBytes& local);
 /// For bytes that are not on the host: checks that they are still allocated, and gives a bare buffer a region, which
 /// `keeper` holds.
 Error locate_on_gpu(LocalBytes& local, Domain& domain, Ref<RegionState>& keeper);

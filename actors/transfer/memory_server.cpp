@@ -16,7 +16,7 @@ Offence MemoryServer::put(const Packed& frame, Bytes elements) {
         return "sent a list element that is longer than its frame";
       if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
       if (refusal == Refusal::none)
-        copy_payload(pin->data + extent.offset, elements.data(), extent.size, frame.is_streaming != 0);
+        copy_payload(pin->data + extent.offset, elements.data(), extent.size, {frame.is_streaming != 0, has_shared_frames_});
       elements = elements.subspan(extent.size);
     }
     if (frame.is_streaming != 0) finish_streaming();
@@ -52,11 +52,9 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
   std::byte* at = outbox_.reserve(sizeof(PackedData) + (refusal == Refusal::none ? request.bytes : 0));
   if (at == nullptr) return false;
   at = put_bytes(at, bytes_of(PackedData{.refusal = refusal, .id = request.frame.id}));
-  const bool is_streaming = outbox_.streams(request.frame.is_streaming != 0);
   for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent); at += extent.size) {
-    copy_payload(at, pin->data + extent.offset, extent.size, is_streaming);
+    copy_payload(at, pin->data + extent.offset, extent.size);
   }
-  if (is_streaming) finish_streaming();
   outbox_.commit(Lane::Urgency::now);
   return true;
 }

@@ -8,8 +8,8 @@ namespace weft::detail {
 
 class MemoryServer final : public Outbox::Source, Immovable {
  public:
-  MemoryServer(Outbox& outbox, KeyTable& keys, std::size_t max_frame) noexcept
-      : outbox_(outbox), keys_(keys), max_frame_(max_frame) {}
+  MemoryServer(Outbox& outbox, KeyTable& keys, const Capabilities& lane) noexcept
+      : outbox_(outbox), keys_(keys), max_frame_(lane.max_frame), has_shared_frames_(lane.has_shared_frames) {}
   ~MemoryServer() { waiting_.clear_and_dispose(std::default_delete<WaitingRead>{}); }
 
   Offence on(const Packed& frame, Bytes rest) {
@@ -33,6 +33,7 @@ class MemoryServer final : public Outbox::Source, Immovable {
   Outbox& outbox_;
   KeyTable& keys_;
   std::size_t max_frame_;
+  bool has_shared_frames_;
   List<WaitingRead> waiting_;
   unsigned waiting_count_ = 0;
   std::uint64_t refused_put_ = 0;

@@ -6,9 +6,6 @@
 namespace weft::detail {
 namespace {
 
-/// Below this, the look-up would cost more than a second core could gain.
-constexpr std::size_t worth_finding_region = 16 * kib;
-
 template <class... Parts>
 Error about(const Error& cause, const Parts&... subject) {
   return make_error(code_of(cause), subject..., " ", cause.message());
@@ -103,6 +100,32 @@ inline Error SegmentList::check_and_add(const ConstBuffer& local, const RemoteSl
   return add({bytes.data, remote.offset(), bytes.size}, region, *theirs) ? Error{} : why_mixed(region, *theirs);
 }
 
+[[gnu::flatten]] std::size_t SegmentList::add_alike(std::span<const Element> elements) {
+  if (last_local_ == nullptr) return 0;
+  // Copies, because each store of a segment might otherwise have changed them.
+  const Counted* const local = last_local_;
+  const Counted* const remote = last_remote_;
+  std::byte* const data = last_local_->data();
+  const std::uint64_t local_size = last_local_->size(), remote_size = last_remote_->size;
+  const std::size_t segments_before = segments_.size();
+  std::uint64_t bytes = 0;
+  std::size_t count = 0;
+  for (const auto& [mine, theirs] : elements) {
+    const std::uint64_t size = mine.size();
+    if (mine.detail_region() != local || theirs.detail_region() != remote || size != theirs.size() || size == 0 ||
+        !fits(mine.offset(), size, local_size) || !fits(theirs.offset(), size, remote_size)) {
+      break;
+    }
+    if (!segments_.back().try_append({data + mine.offset(), theirs.offset(), size}))
+      segments_.push_back({data + mine.offset(), theirs.offset(), size});
+    bytes += size;
+    ++count;
+  }
+  groups_.back().bytes += bytes;
+  groups_.back().count += segments_.size() - segments_before;
+  return count;
+}
+
 bool SegmentList::begin_run(RegionState* local, const RemoteState& remote) {
   const Location here = local != nullptr ? local->location_in(*domain_) : Location{};
   if (!groups_.empty() &&
@@ -159,6 +182,14 @@ Error SegmentList::assign(const ConstBuffer& local, const RemoteSlice& remote) {
   return error ? about(error, "the slice") : conclude();
 }
 
+void SegmentList::assign_checked(const Segment& segment, RegionState* local, const Target& remote) {
+  segments_.push_back(segment);
+  if (local != nullptr) regions_.emplace_back(local);
+  const Location here = local != nullptr ? local->location_in(*domain_) : Location{};
+  const RegionState* shared = here.kind == MemoryKind::shared ? local : nullptr;
+  groups_.push_back({remote.key, remote.location, remote.is_grant, here, shared, 0, 1, segment.size});
+}
+
 void SegmentList::assign_posted(PoolVector<Segment> segments, std::span<const PostedRun> runs) {
   is_posted_ = true;
   segments_ = std::move(segments);
@@ -196,6 +227,7 @@ Error SegmentList::assign(std::span<const Element> elements) {
     if (const Error error = check_and_add(elements[index].local, elements[index].remote)) [[unlikely]] {
       return about(error, "element ", index);
     }
+    index += add_alike(elements.subspan(index + 1));
   }
   return conclude();
 }

@@ -12,6 +12,9 @@ namespace weft::detail {
 
 class SegmentList {
  public:
+  /// Below this, looking for the region of a bare buffer would cost more than a second core could gain.
+  static constexpr std::size_t worth_finding_region = 16 * kib;
+
   /// The segments behind one key.
   struct Group {
     Handle key;
@@ -31,6 +34,14 @@ class SegmentList {
   Error assign(const ConstBuffer& local, const RemoteSlice& remote);
   Error assign(std::span<const Element> elements);
   Error assign(const Pages& local, const RemotePages& remote);
+
+  /// In place of those, for one segment of host memory that has been checked.
+  struct Target {
+    Handle key;
+    Location location;
+    bool is_grant;
+  };
+  void assign_checked(const Segment& segment, RegionState* local, const Target& remote);
 
   /// In place of those, for the device actor: segments of host memory that have been checked, in a run for each key.
   /// Their way is not held up by a kernel that waits for them.
@@ -58,6 +69,8 @@ class SegmentList {
   Error check_and_add(const ConstBuffer& local, const RemoteSlice& remote);
   /// False, with nothing added, if the kinds of memory do not mix.
   bool add(const Segment& segment, RegionState* local, const RemoteState& remote);
+  /// Adds the first few that are good and lie in the same two regions as the last one, and says how many.
+  std::size_t add_alike(std::span<const Element> elements);
   bool begin_run(RegionState* local, const RemoteState& remote);
   [[nodiscard]] Error why_mixed(const RegionState* local, const RemoteState& remote) const;
   [[nodiscard]] bool try_assign_paged(const Pages& local, const RemotePages& remote);

@@ -9,7 +9,7 @@
 namespace weft::detail {
 
 /// Empty if the signal is good. The message begins with the culprit.
-Error check_signal(const Signal& signal, const ContextId& peer);
+[[gnu::noinline]] Error check_signal(const Signal& signal, const ContextId& peer);
 
 class Signaller final : Messenger::Entry, Request, Immovable {
  public:

@@ -73,7 +73,9 @@ class Gpus {
 
 inline bool is_host_pointer(const void* pointer) noexcept {
   Gpus* gpus = Gpus::get();
-  return gpus == nullptr || gpus->is_host(pointer);
+  if (gpus == nullptr) [[likely]]
+    return true;
+  return gpus->is_host(pointer);
 }
 
 /// Uninitialised host memory that every GPU can reach at the same address. It comes from a pool.

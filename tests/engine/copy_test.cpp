@@ -16,11 +16,12 @@ TEST(CopyPayload, MovesExactlyItsBytesAtEveryAlignment) {
       std::vector<std::byte> expected(source.size());
       std::vector<std::byte> target(source.size());
       std::memcpy(&expected[shift / 2], &source[shift % 7], size);
-      copy_payload(&target[shift / 2], &source[shift % 7], size, shift % 2 == 1);
+      copy_payload(&target[shift / 2], &source[shift % 7], size, {shift % 2 == 1, shift % 4 >= 2});
       finish_streaming();
       ASSERT_EQ(std::memcmp(target.data(), expected.data(), target.size()), 0) << size << " bytes, shift " << shift;
     }
   }
+  for (std::size_t i = 0; i < source.size(); ++i) ASSERT_EQ(source[i], static_cast<std::byte>(i % 251 + 1)) << i;
 }
 
 }  // namespace

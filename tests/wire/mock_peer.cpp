@@ -117,7 +117,7 @@ ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus) : MockPeer
     return admitted;
   };
   join(own, [&](Lanes& lanes, const Environment& environment) {
-    lanes.push_back(shm::make_lane(environment, connect(link), {true, true}));
+    lanes.push_back(shm::make_lane(environment, connect(link), {true, true}, false));
     if (gpus == Gpus::shared) lanes.push_back(environment.gpu_support->make_lane(environment, connect(gpu_link)));
   });
   writer_.emplace(link->outgoing());

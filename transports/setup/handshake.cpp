@@ -40,7 +40,8 @@ Introduction Introduction::of(const Environment& environment) {
 }
 
 std::uint64_t features_of(const Config& config) noexcept {
-  return config.secrets.empty() ? 0 : static_cast<std::uint64_t>(Feature::secret);
+  const std::uint64_t secret = config.secrets.empty() ? 0 : static_cast<std::uint64_t>(Feature::secret);
+  return secret | static_cast<std::uint64_t>(Feature::baton);
 }
 
 Passes::Passes(const Welcome& welcome, const std::optional<Session>& session)
@@ -165,7 +166,7 @@ Connection Negotiation::conclude(std::string name) {
   if (has_shm()) {
     const bool is_ring = environment_.config.shm_copy == ShmCopyChoice::ring;
     connection.lanes.push_back(
-        shm::make_lane(environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}));
+        shm::make_lane(environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}, terms_.has(Feature::baton)));
   }
   if (gpu_link_) connection.lanes.push_back(environment_.gpu_support->make_lane(environment_, gpu_link_));
   return connection;

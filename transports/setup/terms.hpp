@@ -10,6 +10,7 @@ namespace weft::detail {
 
 enum class Feature : std::uint64_t {
   secret = 1U << 0U,  ///< Has a shared secret, and proves it.
+  baton = 1U << 1U,   ///< On shm, looks for frames in the baton too.
 };
 
 struct Versions {

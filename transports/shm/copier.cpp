@@ -45,7 +45,7 @@ std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
     chunk.range.for_each([&](const Segment& segment) {
       std::byte* remote = view->mapped + segment.offset;
       copy_payload(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size,
-                   chunk.is_streaming);
+                   {.is_streaming = chunk.is_streaming});
     });
     if (chunk.is_streaming) finish_streaming();
   } else {
@@ -140,7 +140,7 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
       remote_.push_back(remote_piece(piece.place, size));
     } else {
       std::byte* theirs = file.data() + piece.place;
-      copy_payload(is_write ? mine : theirs, is_write ? theirs : mine, size, request.is_streaming != 0);
+      copy_payload(is_write ? mine : theirs, is_write ? theirs : mine, size, {.is_streaming = request.is_streaming != 0});
     }
   }
   if (request.is_streaming != 0) finish_streaming();

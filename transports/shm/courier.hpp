@@ -38,7 +38,7 @@ class Courier : Immovable {
   }
 
   /// Asks for the file that holds the memory behind `key`, unless that has been done.
-  void ask_for(std::uint64_t file, const Handle& key);
+  [[gnu::noinline]] void ask_for(std::uint64_t file, const Handle& key);
   /// Sends a region's file, unless the peer has it.
   void give(const RegionState& region);
 
@@ -52,7 +52,7 @@ class Courier : Immovable {
     Fd descriptor;
   };
 
-  void ring_doorbell() noexcept;
+  [[gnu::cold, gnu::noinline]] void ring_doorbell() noexcept;
   void send(const Letter& letter, int descriptor = -1);
   bool try_send(const Letter& letter, int descriptor) const;
   void handle(const Letter& letter, const Fd& descriptor);

@@ -43,6 +43,7 @@ struct Side {
   std::atomic<std::uint8_t> is_closed;  // Not a bool, since the peer can put any value there.
   /// The guarded entry of the other end's key table that this end is copying through.
   alignas(2 * cache_line) std::atomic<std::uint64_t> entry_in_use;
+  Slot baton;  ///< Side 0's serves both.
 
   struct alignas(cache_line) Assist {
     std::atomic<std::uint64_t> state;
@@ -50,6 +51,8 @@ struct Side {
   /// The copies that this end has asked the other to make.
   alignas(2 * cache_line) std::array<Assist, assist_count> assists;
 };
+
+static_assert(sizeof(Side) == 1280, "released peers share this");
 
 struct Layout {
   std::array<Side, 2> sides;

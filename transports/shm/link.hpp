@@ -42,6 +42,8 @@ class PeerLink final : public DirectPeer, Immovable {
 
   [[nodiscard]] Side& mine() const noexcept { return layout().sides[side_]; }
   [[nodiscard]] Side& theirs() const noexcept { return layout().sides[1 - side_]; }
+  [[nodiscard]] unsigned side() const noexcept { return side_; }
+  [[nodiscard]] Slot& baton() const noexcept { return layout().sides[0].baton; }
   [[nodiscard]] Ring& outgoing() const noexcept { return layout().rings[side_]; }
   [[nodiscard]] Ring& incoming() const noexcept { return layout().rings[1 - side_]; }
   [[nodiscard]] const PublicTable& their_keys() const noexcept {

@@ -77,7 +77,9 @@ std::string PeerMemory::add_file(std::uint64_t file, const Fd& descriptor) {
 }
 
 void PeerMemory::sweep() {
-  if (std::erase_if(files_, [&](const auto& file) { return !keys_.is_live(file.first); }) != 0) views_ = {};
+  if (std::erase_if(files_, [&](const auto& file) { return !keys_.is_live(file.first); }) == 0) return;
+  views_ = {};
+  shortcut_ = {};
 }
 
 int PeerMemory::pull(std::span<iovec> local, std::span<iovec> remote) const noexcept {

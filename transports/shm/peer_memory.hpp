@@ -5,8 +5,8 @@
 
 #include <unordered_map>
 
-#include "transports/chunk.hpp"
 #include "transports/shm/link.hpp"
+#include "transports/shortcut.hpp"
 
 namespace weft::detail::shm {
 
@@ -48,14 +48,20 @@ class PeerMemory : Immovable {
 
   enum class FileState : std::uint8_t { unknown, asked_for, mapped, unmappable };
 
-  explicit PeerMemory(const PeerLink& link) noexcept
-      : link_(link), keys_(link.their_keys()), mine_(link.mine()), theirs_(link.theirs()) {}
+  /// It closes `shortcut` before it unmaps anything.
+  PeerMemory(const PeerLink& link, Shortcut& shortcut) noexcept
+      : link_(link), shortcut_(shortcut), keys_(link.their_keys()), mine_(link.mine()), theirs_(link.theirs()) {}
 
   /// Null if there is no such entry. The view may be out of date, which a `Use` finds out, and lasts until the next
   /// call.
   const View* find(const Handle& key) noexcept {
     View& view = views_[key.slot % views_.size()];
     return view.id == key.id() && view.mapped != nullptr ? &view : load(key, view);
+  }
+
+  /// For a view of `key` that is mapped, allowed and not guarded.
+  void open_shortcut(const Handle& key, const View& view, std::int64_t copies) noexcept {
+    shortcut_ = {view.id, copies, view.mapped, view.size, view.access, &keys_.entries[key.slot].generation, &theirs_.is_closed};
   }
 
   [[nodiscard]] FileState state_of(std::uint64_t file) const;
@@ -75,21 +81,15 @@ class PeerMemory : Immovable {
     FileState state = FileState::unknown;
     Mapping mapping;
   };
-  const View* load(const Handle& key, View& view) noexcept;
+  [[gnu::noinline]] const View* load(const Handle& key, View& view) noexcept;
 
   const PeerLink& link_;
+  Shortcut& shortcut_;
   const PublicTable& keys_;
   Side& mine_;
   const Side& theirs_;
   std::array<View, 8> views_{};
   std::unordered_map<std::uint64_t, File> files_;
 };
-
-/// Keeps the loads of a copy ahead of the check that follows it.
-inline void finish_reading() noexcept {
-#ifndef WEFT_THREAD_SANITIZER
-  std::atomic_thread_fence(std::memory_order_acquire);
-#endif
-}
 
 }  // namespace weft::detail::shm

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/containers.hpp"
+#include "engine/copy.hpp"
 #include "engine/memory/mapping.hpp"
 #include "transports/shm/layout.hpp"
 
@@ -14,7 +15,7 @@ inline std::uint64_t place_frame(std::uint64_t position, std::size_t size) noexc
 }
 
 /// In slots. It covers a cache miss at the highest message rate.
-inline constexpr std::uint32_t lookahead = 8;
+inline constexpr std::uint32_t lookahead = 16;
 
 class RingWriter {
  public:
@@ -63,6 +64,7 @@ class RingWriter {
            data_written_ - data_read_ <= data_size - 2 * max_frame;
   }
 
+  [[nodiscard]] std::uint32_t frames() const noexcept { return next_; }
   /// Moves on by the bytes of the ring that each frame takes.
   [[nodiscard]] std::uint64_t position() const noexcept { return data_written_ + std::uint64_t{next_} * sizeof(Slot); }
 
@@ -107,6 +109,8 @@ class RingReader {
     return ring_.slots[next_ % slot_count].sequence.load(std::memory_order_acquire) == next_ + 1;
   }
 
+  [[nodiscard]] std::uint32_t frames() const noexcept { return next_; }
+
   /// After a successful `peek`. The bytes stay until `publish`.
   Frame take() noexcept {
     note_acquire();
@@ -120,9 +124,8 @@ class RingReader {
     return {{&ring_.data[start % data_size], size}, word != size, false};
   }
 
-  /// Like `take`, but leaves the frame, and gives nothing if it is not there or not the sink's.
+  /// Like `take`, but leaves the frame, and gives nothing if it is not the sink's.
   [[nodiscard]] Bytes look() noexcept {
-    if (!peek()) return {};
     RingReader ahead = *this;
     const Frame frame = ahead.take();
     data_looked_at_ = ahead.data_read_;
@@ -137,6 +140,9 @@ class RingReader {
 
   /// Only for a reader that is well behind: otherwise it would take a line that the writer is about to need.
   void prefetch() const noexcept { __builtin_prefetch(&ring_.slots[(next_ + lookahead) % slot_count]); }
+
+  /// After a successful `peek`, in a stream: see `claim_line`.
+  void claim_slot() const noexcept { claim_line(ring_.slots[next_ % slot_count].bytes.data()); }
 
   /// Gives the frames that were taken back to the writer.
   void publish() noexcept {

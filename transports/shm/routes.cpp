@@ -30,6 +30,7 @@ Capabilities describe(const Config& config, PullRights pull) {
                     .packed_frame = 32 * kib,
                     .has_shared_frames = true,
                     .has_direct_send = true,
+                    .has_caching_paths = true,
                     .max_segments = max_iovecs,
                     .max_chunk = std::max<std::uint64_t>(256 * kib, 2 * min_chunk),
                     .path_depth = assist_count / 2,

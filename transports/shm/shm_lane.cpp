@@ -4,8 +4,10 @@
 #include <sys/socket.h>
 
 #include "engine/copy.hpp"
+#include "engine/slack.hpp"
 #include "engine/text.hpp"
 #include "transports/shm/assists.hpp"
+#include "transports/shm/baton.hpp"
 #include "transports/shm/ring_trimmer.hpp"
 
 namespace weft::detail::shm {
@@ -13,6 +15,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// In ticks: about 40 microseconds.
+constexpr std::uint64_t longest_wait_for_help = 100'000;
 constexpr unsigned frames_per_poll = 256;
 constexpr std::uint64_t bytes_per_poll = 256 * kib;
 /// A caller whose operations all finish at once never drives the loop. So that it still learns of a dead peer, the
@@ -22,12 +26,13 @@ constexpr std::int64_t bytes_per_operation = 4 * kib;
 
 class ShmLane final : public Lane, Poller {
  public:
-  ShmLane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull)
+  ShmLane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull, bool has_baton)
       : Poller(environment.loop),
         writer_(link->outgoing()),
         reader_(link->incoming()),
+        baton_(link->baton(), link->side(), has_baton),
         link_(std::move(link)),
-        memory_(*link_),
+        memory_(*link_, shortcut_),
         courier_(environment, *link_, memory_, Callback::to<&ShmLane::on_socket>(this)),
         assists_(link_->mine(), writer_, courier_),
         copier_(environment.domain.keys, *link_, memory_, courier_),
@@ -53,6 +58,7 @@ class ShmLane final : public Lane, Poller {
   }
 
   std::byte* reserve(std::size_t size) override {
+    if (baton_.has_room(size)) return baton_.reserve(size);
     std::byte* frame = writer_.reserve(size);
     if (frame == nullptr) [[unlikely]] {
       wants_room_ = true;
@@ -62,16 +68,24 @@ class ShmLane final : public Lane, Poller {
   }
 
   std::uint64_t commit(Urgency /*urgency*/) override {
-    writer_.commit();
+    baton_.is_reserved() ? baton_.pass(writer_.frames()) : writer_.commit();
     courier_.wake_peer(Side::wake_for_frames);
     activate();  // An answer is likely.
     return 0;
   }
 
-  Bytes peek_frame() override { return reader_.look(); }
+  [[gnu::flatten]] Bytes peek_frame() override {
+    const Next next = next_frame();
+    is_peeking_at_baton_ = next == Next::in_baton;
+    if (next == Next::in_ring) [[likely]]
+      return reader_.look();
+    return is_peeking_at_baton_ ? baton_.look() : Bytes{};
+  }
 
-  void skip_frame() override {
+  [[gnu::flatten]] void skip_frame() override {
+    if (is_peeking_at_baton_) return baton_.take();
     reader_.prefetch();
+    reader_.claim_slot();
     if (reader_.skip()) give_room_back();
   }
 
@@ -96,12 +110,13 @@ class ShmLane final : public Lane, Poller {
     return chunk.direction == Direction::write;
   }
 
-  bool copy_now(Direction direction, const Handle& key, const Segment& segment) override {
+  [[gnu::flatten]] bool copy_now(Direction direction, const Handle& key, const Segment& segment) override {
     if (segment.size >= capabilities_.max_chunk) return false;
     const PeerMemory::View* view = open(key, access_for(direction), segment.offset, segment.size);
     if (view == nullptr) return false;
     const PeerMemory::Use use{memory_, *view};
     if (!use.is_allowed()) return false;
+    if (!view->is_guarded && segment.size <= Shortcut::largest_copy) move_shortcut(key, *view);
     if (direction == Direction::write) {
       copy_payload(view->mapped + segment.offset, segment.local, segment.size);
       return true;
@@ -123,7 +138,7 @@ class ShmLane final : public Lane, Poller {
     return true;
   }
 
-  bool is_peer_gone() override {
+  [[gnu::noinline]] bool is_peer_gone() override {
     if (!has_peer_ended_ && (link_->theirs().is_closed || link_->has_ended())) on_peer_ended();
     return has_peer_ended_;
   }
@@ -135,10 +150,24 @@ class ShmLane final : public Lane, Poller {
   }
 
  private:
+  enum class Next : std::uint8_t { none, in_ring, in_baton };
+
+  [[gnu::always_inline]] Next next_frame() noexcept {
+    if (reader_.peek()) return baton_.has_come(reader_.frames()) ? Next::in_baton : Next::in_ring;
+    return baton_.poll(reader_.frames()) ? Next::in_baton : Next::none;
+  }
+
   /// For the rare work that `poll` does after the ring.
   void stay_awake() {
     has_chores_ = true;
     activate();
+  }
+
+  /// Its copies are charged in advance.
+  void move_shortcut(const Handle& key, const PeerMemory::View& view) {
+    constexpr std::int64_t copies = 256;
+    bytes_until_look_ -= (copies - std::max<std::int64_t>(shortcut_.copies_left, 0)) * bytes_per_operation;
+    memory_.open_shortcut(key, view, copies);
   }
 
   /// The view of mapped memory that holds these bytes, or null.
@@ -160,13 +189,20 @@ class ShmLane final : public Lane, Poller {
   bool poll() override {
     if (is_closing_) [[unlikely]]
       return false;
-    const bool has_frames = reader_.peek();
-    if (!has_frames) {
-      is_behind_ = false;
-    } else if (!loop().is_spinning() || !read_lone_frame()) {
+    const Next next = slack_.is_on() ? Next::none : next_frame();
+    return next == Next::none ? has_chores_ && do_chores() : read(next);
+  }
+
+  [[gnu::noinline]] bool read(Next next) {
+    if (next == Next::in_baton) {
+      const Bytes frame = baton_.look();
+      baton_.take();
+      sink_->on_frame(frame);
+    } else if (!loop().is_spinning() || slack_.has_paused() || !read_lone_frame()) {
       read_frames();
     }
-    return (has_chores_ && !is_closing_ && do_chores()) || has_frames;
+    if (has_chores_ && !is_closing_) do_chores();
+    return true;
   }
 
   /// For a frame that the loop was waiting for. It does not fetch the next slot from the writer's cache, only to find
@@ -177,6 +213,7 @@ class ShmLane final : public Lane, Poller {
     if (frame.empty()) return false;
     sink_->on_frame(frame);
     if (reader_.skip()) give_room_back();
+    slack_.on_read(1, true);
     return true;
   }
 
@@ -187,25 +224,26 @@ class ShmLane final : public Lane, Poller {
 
   [[gnu::noinline]] void read_frames() {
     unsigned count = 0;
-    for (std::uint64_t bytes = 0;;) {
+    Next next = Next::in_ring;
+    for (std::uint64_t bytes = 0; next == Next::in_ring; next = next_frame()) {
+      if (is_behind_) reader_.prefetch();
+      if (is_behind_ || count != 0) reader_.claim_slot();
       const RingReader::Frame frame = reader_.take();
+      ++count;
       if (frame.is_for_the_lane || frame.is_malformed) [[unlikely]] {
         assist(frame);
         break;
       }
-      if (is_behind_) reader_.prefetch();
-      if (!sink_->on_frame(frame.bytes) || ++count == frames_per_poll || is_closing_) break;
+      if (!sink_->on_frame(frame.bytes) || count == frames_per_poll || is_closing_) break;
       if (frame.bytes.size() >= kib) {
         bytes += frame.bytes.size();
         if (bytes >= bytes_per_poll) break;
         if (frame.bytes.size() >= 8 * kib) reader_.publish();  // Keeps the writer going.
       }
-      if (!reader_.peek()) {
-        is_behind_ = false;
-        break;
-      }
       if (count == lookahead) is_behind_ = true;
     }
+    if (next == Next::none) is_behind_ = false;
+    slack_.on_read(count, next == Next::none);
     give_room_back();
   }
 
@@ -222,7 +260,8 @@ class ShmLane final : public Lane, Poller {
   [[gnu::noinline]] bool do_chores() {
     // A peer that has ended wrote its last frame before, so an empty ring now stays empty.
     if (has_peer_ended_) {
-      if (!collect_assist() && !reader_.peek()) lose(why_ended());
+      baton_.stop_pausing();
+      if (!collect_assist() && next_frame() == Next::none) lose(why_ended());
       return true;
     }
     bool worked = std::exchange(has_news_, false) && read_news();
@@ -265,6 +304,7 @@ class ShmLane final : public Lane, Poller {
   bool collect_assist() {
     const auto [chunk, word] = assists_.poll();
     if (chunk == nullptr) return false;
+    is_peer_helping_ = true;
     if (word.status == ChunkStatus::refused) return complete(*chunk, {word.status, word.refusal});
     if (word.status == ChunkStatus::done) return complete(*chunk, {});
     if (chunk->is_abandoned) return complete(*chunk, {ChunkStatus::dropped});
@@ -282,7 +322,9 @@ class ShmLane final : public Lane, Poller {
       if (chunk == nullptr && bytes == 0 && unmapped_.empty()) chunk = steal();
       if (chunk == nullptr) break;
       bytes += chunk->range.bytes + 4 * kib;
+      const std::uint64_t began = ticks();
       const auto outcome = copier_.copy(*chunk);
+      if (const std::uint64_t now = ticks(); is_peer_helping_) helped_until_ = now + std::min(2 * (now - began), longest_wait_for_help);
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }
@@ -293,11 +335,14 @@ class ShmLane final : public Lane, Poller {
         complete(*chunk, *outcome);
       }
     }
-    return bytes != 0;
+    // Waiting for help counts as work, or the loop could go to sleep on chunks that only this core will ever copy.
+    return bytes != 0 || (awaits_peer() && ticks() < helped_until_ + longest_wait_for_help);
   }
 
-  /// With nothing else to copy, this core takes back what the peer's has not begun. So help is never waited for.
+  /// With nothing else to copy, this core takes back what the peer's has not begun. A peer that has been helping gets a
+  /// little time first, since the bytes may be in its cache.
   Chunk* steal() {
+    if (ticks() < helped_until_) return nullptr;
     const auto is_mapped = [](const Chunk& chunk) { return chunk.method == by_mapping; };
     Chunk* chunk = nullptr;
     if (const auto found = std::find_if(unposted_.begin(), unposted_.end(), is_mapped); found != unposted_.end()) {
@@ -306,7 +351,9 @@ class ShmLane final : public Lane, Poller {
     } else {
       chunk = assists_.take_back(is_mapped);
     }
-    if (chunk != nullptr) chunk->path = this_core;
+    if (chunk == nullptr) return nullptr;
+    chunk->path = this_core;
+    is_peer_helping_ = false;
     return chunk;
   }
 
@@ -325,6 +372,8 @@ class ShmLane final : public Lane, Poller {
 
   WakeUp arm() override {
     if (is_closing_) return WakeUp::certain;
+    slack_.end();
+    baton_.stop_pausing();
     memory_.sweep();
     reader_.publish();  // For the peer's trimmer.
     trimmer_.watch();
@@ -345,6 +394,7 @@ class ShmLane final : public Lane, Poller {
   void on_peer_ended() {
     has_peer_ended_ = true;
     bytes_until_look_ = -1;
+    shortcut_ = {};
     stay_awake();
   }
 
@@ -391,12 +441,17 @@ class ShmLane final : public Lane, Poller {
   bool is_closing_ = false;
   bool has_chores_ = false;
   bool is_behind_ = false;
+  bool is_peeking_at_baton_ = false;
   bool wants_room_ = false;
   bool has_news_ = false;
+  bool is_peer_helping_ = false;
+  std::uint64_t helped_until_ = 0;
   bool has_peer_ended_ = false;
   std::int64_t bytes_until_look_ = bytes_between_looks;
   RingWriter writer_;
   RingReader reader_;
+  Baton baton_;
+  Slack slack_;
   std::shared_ptr<PeerLink> link_;
   PeerMemory memory_;
   Courier courier_;
@@ -419,8 +474,8 @@ class ShmLane final : public Lane, Poller {
 
 }  // namespace
 
-std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull) {
-  return std::make_unique<ShmLane>(environment, std::move(link), pull);
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull, bool has_baton) {
+  return std::make_unique<ShmLane>(environment, std::move(link), pull, has_baton);
 }
 
 }  // namespace weft::detail::shm
