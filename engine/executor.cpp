@@ -12,7 +12,7 @@ constinit std::mutex registry_mutex;
 constinit std::atomic<Executor*> all_executors{nullptr};
 constinit Executor* spare_executors = nullptr;
 
-void run_task(Task& task) { task.run(); }
+constexpr auto run_task = [](Task& task) { task.run(); };
 }  // namespace
 
 /// The parts that exist between `open` and `close`: the loop, and the mailbox's poller.
@@ -94,8 +94,7 @@ void Executor::Recycle::operator()(Executor* executor) const noexcept {
 
 EventLoop& Executor::loop() const noexcept { return running_->loop; }
 
-void Executor::post(Task& task) {
-  Mailbox::Producer& me = mailbox_.producer();
+[[gnu::flatten]] void Executor::post(Task& task, Mailbox::Producer& me) {
   for (;;) {
     me.posting.store(true, std::memory_order_relaxed);
     // With the heavy half in `close`: either it waits for this push, or this thread sees the executor closed.

@@ -38,6 +38,7 @@ class Executor : Immovable {
       ThisThread::unhold();
     }
     explicit operator bool() const noexcept { return entered_; }
+    [[nodiscard]] Mailbox::Producer& producer() const noexcept { return producer_; }
 
    private:
     Mailbox::Producer& producer_;
@@ -50,7 +51,13 @@ class Executor : Immovable {
     post(task);
   }
   /// Through the mailbox, waiting for room.
-  void post(Task& task);
+  void post(Task& task) { post(task, producer()); }
+  [[gnu::noinline]] void post(Task& task, Mailbox::Producer& me);
+
+  /// The calling thread's side of the mailbox.
+  Mailbox::Producer& producer() { return mailbox_.producer(); }
+  /// The same, or null if it would have to be looked up.
+  Mailbox::Producer* recent_producer() noexcept { return mailbox_.recent_producer(); }
 
   /// One turn of the loop, if this thread owns the executor or can take it over. Continuations run after it.
   Outcome turn();
@@ -107,7 +114,7 @@ class Executor : Immovable {
   }
   [[gnu::cold, gnu::noinline]] void catch_up(Mailbox::Producer& me);
   Mailbox::Producer* take_over(Mailbox::Producer& me);
-  void make_room(Mailbox::Producer& me);
+  [[gnu::noinline]] void make_room(Mailbox::Producer& me);
   template <class Step>
   Outcome drive(Step step);
   void close();

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <vector>
 
-#include "engine/system.hpp"
+#include "engine/slack.hpp"
 #include "engine/this_thread.hpp"
 
 namespace weft::detail {
@@ -41,7 +41,25 @@ class Mailbox : Immovable {
       return !has_overflow_.load(std::memory_order_relaxed) && ring_.push(&task);
     }
     /// Never waits. For a thread that is inside a worker: two workers that wait for each other's room would deadlock.
-    void push_overflow(Task& task);
+    [[gnu::cold, gnu::noinline]] void push_overflow(Task& task);
+
+    /// Numbers a task that this thread is about to post.
+    std::uint32_t note(const Task& task) noexcept {
+      trail_[++posted_ % capacity] = &task;
+      return posted_;
+    }
+    /// This thread is done with the task of that number. Futures are mostly taken in the order posted, so it starts to
+    /// fetch a later one back from the worker's cache.
+    void on_taken(std::uint32_t number) noexcept {
+      if (const std::uint32_t later = posted_ - number; later < 2 * fetch_ahead || later >= capacity) return;
+      ++taken_;
+      fetch(trail_[(number + fetch_ahead) % capacity]);
+    }
+    /// Before this thread waits for a future. Right behind the worker, it would take each task from under its hands.
+    void keep_slack() noexcept {
+      slack_.on_read(std::exchange(taken_, 0), true);
+      while (slack_.is_on()) cpu_relax();
+    }
 
     // The executor's record of this thread, which only this thread writes.
     alignas(cache_line) std::atomic<std::uint32_t> depth{0};  ///< How deeply it is inside the worker.
@@ -51,11 +69,29 @@ class Mailbox : Immovable {
 
    private:
     friend Mailbox;
+    [[nodiscard]] std::size_t size() const noexcept { return end_of_waiting_ - next_waiting_ + ring_.read_available(); }
+    void empty_ring() {
+      std::size_t count = 0;
+      // Clearing a place takes its line out of the producer's cache: see `claim_line`.
+      ring_.consume_all([&](Task*& task) { waiting_[count++] = std::exchange(task, nullptr); });
+      next_waiting_ = 0;
+      end_of_waiting_ = count;
+    }
+
+    std::uint32_t posted_ = 0;
+    std::size_t taken_ = 0;
+    Slack slack_;
+    std::array<const Task*, capacity> trail_{};
     alignas(cache_line) std::atomic<bool> has_overflow_{false};
     Producer* next_ = nullptr;
     std::mutex overflow_mutex_;
     std::vector<Task*> overflow_;
     alignas(cache_line) boost::lockfree::spsc_queue<Task*, boost::lockfree::capacity<capacity>> ring_;
+
+    // The consumer's: tasks that have left the ring.
+    alignas(cache_line) std::size_t next_waiting_ = 0;
+    std::size_t end_of_waiting_ = 0;
+    std::array<Task*, capacity> waiting_{};
   };
 
   /// Threads remember their producers, so a mailbox must never be destroyed.
@@ -67,12 +103,17 @@ class Mailbox : Immovable {
     return memo.mailbox == this ? *static_cast<Producer*>(memo.producer) : find_producer();
   }
 
+  Producer* recent_producer() noexcept {
+    const ThisThread::Memo& memo = ThisThread::memo();
+    return memo.mailbox == this ? static_cast<Producer*>(memo.producer) : nullptr;
+  }
+
   /// For the consumer.
   [[nodiscard]] bool has_tasks() noexcept {
     bool has_any = false;
     for_each_producer([&](const Producer& producer) {
       // Relaxed: the overflow is read under its mutex.
-      has_any |= producer.ring_.read_available() != 0 || producer.has_overflow_.load(std::memory_order_relaxed);
+      has_any |= producer.size() != 0 || producer.has_overflow_.load(std::memory_order_relaxed);
     });
     return has_any;
   }
@@ -103,6 +144,7 @@ class Mailbox : Immovable {
   }
 
  private:
+  static constexpr std::uint32_t fetch_ahead = 8;
   static constexpr std::size_t page_size = 256;
   using Page = std::array<Producer*, page_size>;
 
@@ -114,14 +156,14 @@ class Mailbox : Immovable {
 
   template <class Handle>
   static std::size_t pop_batch(Producer& producer, Handle& handle) {
-    if (producer.ring_.read_available() == 0) return 0;
-    std::array<Task*, batch_size> tasks;
-    const std::size_t count = producer.ring_.pop(tasks.data(), batch_size);
+    if (producer.next_waiting_ == producer.end_of_waiting_) producer.empty_ring();
+    Task* const* tasks = &producer.waiting_[producer.next_waiting_];
+    const std::size_t count = std::min(producer.end_of_waiting_ - producer.next_waiting_, batch_size);
+    producer.next_waiting_ += count;
     // Each task sits in the producer's cache, so several are on their way while one runs.
-    constexpr std::size_t ahead = 8;
-    for (std::size_t i = 0; i < std::min(count, ahead); ++i) fetch(tasks[i]);
+    for (std::size_t i = 0; i < std::min<std::size_t>(count, fetch_ahead); ++i) fetch(tasks[i]);
     for (std::size_t i = 0; i < count; ++i) {
-      if (i + ahead < count) fetch(tasks[i + ahead]);
+      if (i + fetch_ahead < count) fetch(tasks[i + fetch_ahead]);
       handle(*tasks[i]);
     }
     return count;
@@ -132,7 +174,7 @@ class Mailbox : Immovable {
     // A producer keeps off its ring while it has overflow, so the ring holds the older tasks.
     const bool has_overflow = producer.has_overflow_.load(std::memory_order_acquire);
     std::size_t total = 0;
-    for (const std::size_t present = producer.ring_.read_available(); total < present;) {
+    for (const std::size_t present = producer.size(); total < present;) {
       total += pop_batch(producer, handle);
     }
     if (!has_overflow) return total;

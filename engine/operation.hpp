@@ -15,7 +15,10 @@ namespace weft::detail {
 class Stoppable : public Task {
  protected:
   explicit Stoppable(Executor& executor) noexcept : executor_(executor) {}
-  ~Stoppable() = default;
+  [[gnu::always_inline]] ~Stoppable() {
+    if (posted_as_ == 0) return;
+    if (Mailbox::Producer* producer = executor_.recent_producer()) producer->on_taken(posted_as_);
+  }
 
   virtual void start() = 0;
   /// Ends the operation with `reason` as soon as its buffers are safe. Called at most once, after `start`.
@@ -58,6 +61,10 @@ class Stoppable : public Task {
       executor.loop().break_down();
     }
   }
+  void post(Mailbox::Producer& me) {
+    posted_as_ = me.note(*this);
+    executor_.post(*this, me);
+  }
   void mark_started() noexcept { started_ = true; }
   void reject() noexcept final;
 
@@ -67,6 +74,7 @@ class Stoppable : public Task {
   void delete_deadline() noexcept;
 
   Interruption* deadline_ = nullptr;
+  std::uint32_t posted_as_ = 0;
   std::optional<Errc> stop_reason_;
   bool started_ = false;
   bool is_rejected_ = false;
@@ -98,11 +106,11 @@ class Operation : public Stoppable, public State<T> {
 
 /// Makes an operation and hands it to its worker, for a caller that has tried to enter it.
 template <class Kind, class... Arguments>
-Future<typename Kind::Value> launch(const Executor::Entry& entry, Executor& executor, Arguments&&... arguments) {
+Future<typename Kind::Value> launch(const Executor::Entry& entry, Arguments&&... arguments) {
   auto* operation = new Kind{std::forward<Arguments>(arguments)...};
   Future<typename Kind::Value> future{operation};
   if (!entry) {
-    executor.post(*operation);
+    operation->post(entry.producer());
   } else if constexpr (requires { operation->start(); }) {
     operation->mark_started();  // What `run` does, for a kind that lets its start be inlined.
     operation->start();
@@ -114,7 +122,7 @@ Future<typename Kind::Value> launch(const Executor::Entry& entry, Executor& exec
 
 template <class Kind, class... Arguments>
 Future<typename Kind::Value> launch(Executor& executor, Arguments&&... arguments) {
-  return launch<Kind>(Executor::Entry{executor}, executor, std::forward<Arguments>(arguments)...);
+  return launch<Kind>(Executor::Entry{executor}, std::forward<Arguments>(arguments)...);
 }
 
 /// Has the worker call `function` at the end of a turn, after everything that any thread posted before.

@@ -24,27 +24,36 @@ class Pause {
   std::uint64_t until_ = 0;
 };
 
-/// Keeps the reader of a queue some way behind a busy writer. Right behind it, both would slow to one item for each
-/// crossing between the cores. If little gathers in a pause, this is no stream, and pauses become ever rarer.
+/// Keeps the reader of a queue some way behind a busy writer. Right behind it, the reader's core would fetch the lines
+/// that are about to be written, and both would slow to one item for each crossing between the cores. If little gathers
+/// in a pause, this is no stream, and pauses become ever rarer.
 class Slack : public Pause {
  public:
   /// The reader has taken `count` items in one go. If it `has_caught_up`, a pause may begin.
   void on_read(std::size_t count, bool has_caught_up) noexcept {
-    if (std::exchange(has_paused_, false)) {
-      patience_ = count >= worth_a_pause ? least_patience : std::min(2 * patience_, most_patience);
-      due_in_ = count >= worth_a_pause ? 0 : patience_;
-    }
+    if (std::exchange(has_paused_, false)) judge_pause(count);
     due_in_ -= std::min(due_in_, count);
     has_paused_ = due_in_ == 0 && has_caught_up;
-    if (has_paused_) begin(pause_ticks);
+    if (has_paused_) begin(length_);
   }
+  /// The reader has answered, so the writer may be waiting for it.
+  void put_off() noexcept { due_in_ = patience_; }
   /// Until the next `on_read`.
   [[nodiscard]] bool has_paused() const noexcept { return has_paused_; }
 
  private:
-  static constexpr std::uint64_t pause_ticks = 4000;  // About 1.5 microseconds.
-  static constexpr std::size_t worth_a_pause = 6, least_patience = 64, most_patience = 4096;
+  // In ticks: 1.5 to 12 microseconds, for a stream of two million items a second or more.
+  static constexpr std::uint64_t shortest = 4000, longest = 32'000, ticks_per_item = 1300;
+  static constexpr std::size_t enough = 80, least_patience = 256, most_patience = 8192;
 
+  void judge_pause(std::size_t count) noexcept {
+    const bool has_paid = count * ticks_per_item >= length_;
+    patience_ = has_paid ? least_patience : std::min(2 * patience_, most_patience);
+    due_in_ = has_paid ? 0 : patience_;
+    length_ = has_paid ? std::clamp(count < enough ? length_ * 5 / 4 : length_ * 7 / 8, shortest, longest) : longest;
+  }
+
+  std::uint64_t length_ = longest;
   std::size_t patience_ = least_patience;  // Items from a pause that did not pay to the next try.
   std::size_t due_in_ = least_patience;
   bool has_paused_ = false;

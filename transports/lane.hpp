@@ -78,6 +78,9 @@ class LaneSink {
   /// The last call: every chunk has completed, and the lane may be destroyed once the call has returned.
   virtual void on_closed() = 0;
 
+  /// Counts the small messages in both directions, which would wait behind a long turn.
+  [[nodiscard]] virtual std::uint64_t small_messages() const noexcept { return 0; }
+
  protected:
   ~LaneSink() = default;
 };

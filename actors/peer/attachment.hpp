@@ -32,6 +32,12 @@ class Peer::Attachment final : public LaneSink {
     is_closed = true;
     peer_.review_soon();
   }
+  [[nodiscard]] std::uint64_t small_messages() const noexcept override {
+    using enum OperationKind;
+    std::uint64_t count = 0;
+    for (const OperationKind kind : {send, receive, active_send, active_receive}) count += peer_.tallies.usual(kind).operations;
+    return count;
+  }
 
   Peer& peer_;
 };

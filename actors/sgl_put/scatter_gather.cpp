@@ -2,6 +2,8 @@
 // future completes as soon as the buffers are free, and the operation stays until nothing of it is in flight.
 #include "actors/sgl_put/scatter_gather.hpp"
 
+#include <variant>
+
 #include "actors/peer/tallied_operation.hpp"
 #include "actors/transfer/segment_list.hpp"
 #include "actors/transfer/signaller.hpp"
@@ -25,31 +27,42 @@ class ScatterGather final : public TalliedOperation<void> {
   /// For a small slice of host memory without a signal, which may well need no course.
   ScatterGather(Peer& peer, Direction direction, const LocalBytes& local, const RemoteState& remote, std::uint64_t offset)
       : TalliedOperation(peer, verb_for(direction), moving_kind(direction)),
-        direction_(direction),
-        target_{remote.handle, remote.location, remote.is_grant},
-        segment_{local.data, offset, local.size} {
-    if (direction == Direction::write && local.size <= payload_.size()) {
-      segment_.local = payload_.data();
-      copy_payload(segment_.local, local.data, local.size);
+        direction_(direction), is_grant_(remote.is_grant), remote_(remote.location), key_(remote.handle), offset_(offset) {
+    size_ = local.size;
+    if (direction == Direction::write && local.size <= sizeof(Carried)) {
+      copy_payload(local_.emplace<Carried>().data(), local.data, local.size);
     } else {
-      region_ = Ref{local.region};
+      local_.emplace<InPlace>(InPlace{local.data, Ref{local.region}});
     }
   }
 
  private:
   class Course;
+  /// A copy spares the worker a look at the source, and at its region's count.
+  using Carried = std::array<std::byte, 16>;
+  struct InPlace {
+    std::byte* data;
+    Ref<RegionState> region;
+  };
+
   void start() override;
   void stop(Errc reason) override;
   bool try_copy_now();
+  void make_course();
+  Segment segment() noexcept {
+    const InPlace* in_place = std::get_if<InPlace>(&local_);
+    return {in_place != nullptr ? in_place->data : std::get_if<Carried>(&local_)->data(), offset_, size_};
+  }
 
   Direction direction_ = Direction::write;
+  bool is_grant_ = false;
+  Location remote_;
   std::unique_ptr<Course> course_;
-  SegmentList::Target target_{};
-  Segment segment_{};
-  Ref<RegionState> region_;
-  std::array<std::byte, 32> payload_;  // A copy spares the worker a look at the source, and at its region's count.
+  Handle key_;
+  std::uint64_t offset_ = 0;
+  std::variant<std::monostate, Carried, InPlace> local_;
 };
-static_assert(sizeof(ScatterGather) <= 256);
+static_assert(sizeof(ScatterGather) <= 3 * cache_line);
 
 class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owner {
  public:
@@ -168,31 +181,35 @@ ScatterGather::ScatterGather(const Move& move, SegmentList list, SoFar... so_far
       course_(std::make_unique<Course>(*this, move, std::move(list))) {}
 
 void ScatterGather::start() {
-  if (!course_) {
-    if (try_copy_now()) return;
-    try {
-      SegmentList list{direction_, peer_.domain, peer_.context};
-      list.assign_checked(segment_, std::exchange(region_, {}).get(), target_);
-      course_ = std::make_unique<Course>(*this, Move{peer_, direction_, Signal{}}, std::move(list));
-    } catch (const std::bad_alloc&) {  // It is in no ledger, so the end of the connection would not find it.
-      peer_.loop.break_down();
-      begin_tally(segment_.size);
-      return finish_with(error(Error::from_current_exception()));
-    }
+  if (!course_ && try_copy_now()) return;
+  try {
+    if (!course_) make_course();
+  } catch (const std::bad_alloc&) {  // It is in no ledger, so the end of the connection would not find it.
+    peer_.loop.break_down();
+    begin_tally(size_);
+    return finish_with(error(Error::from_current_exception()));
   }
   course_->start();
 }
 
-bool ScatterGather::try_copy_now() {
+[[gnu::flatten]] bool ScatterGather::try_copy_now() {
   if (!peer_.is_open()) return false;
   TallyRow& row = peer_.tallies.usual(kind());
   const Stopwatch watch = row.is_due() ? row.begin_in_call() : Stopwatch{};
-  if (!peer_.try_copy_now(direction_, target_.key, segment_)) return false;
+  if (!peer_.try_copy_now(direction_, key_, segment())) return false;
   ++peer_.tallies.list_segments;
-  row.succeed_in_call(watch, segment_.size);
-  region_ = {};
+  row.succeed_in_call(watch, size_);
+  local_ = std::monostate{};
   finish();
   return true;
+}
+
+[[gnu::noinline]] void ScatterGather::make_course() {
+  InPlace* in_place = std::get_if<InPlace>(&local_);
+  const Ref<RegionState> region = in_place != nullptr ? std::move(in_place->region) : Ref<RegionState>{};
+  SegmentList list{direction_, peer_.domain, peer_.context};
+  list.assign_checked(segment(), region.get(), {key_, remote_, is_grant_});
+  course_ = std::make_unique<Course>(*this, Move{peer_, direction_, Signal{}}, std::move(list));
 }
 
 void ScatterGather::stop(Errc reason) { course_->abort(stopped(reason, "The destination may be part written.")); }
@@ -245,7 +262,7 @@ template <class... Sides>
   if (region == nullptr || (has_signal && check_signal(signal, peer.context))) return check_and_launch(move, local, remote);
   const Executor::Entry entry{peer.executor};
   if (!entry && !has_signal && bytes.size < SegmentList::worth_finding_region)
-    return launch<ScatterGather>(entry, peer.executor, peer, direction, bytes, *region, remote.offset());
+    return launch<ScatterGather>(entry, peer, direction, bytes, *region, remote.offset());
   if (!entry || !peer.is_open()) return check_and_launch(move, local, remote);
   TallyRow& row = peer.tallies.usual(moving_kind(direction));
   const Stopwatch watch = row.is_due() ? row.begin_in_call() : Stopwatch{};

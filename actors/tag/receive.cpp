@@ -389,7 +389,7 @@ template <class T = Message>
 }
 
 [[gnu::noinline, gnu::flatten]] Future<Message> post_receive(const Executor::Entry& entry, WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& bytes) {
-  return launch<Receive>(entry, *worker.executor, worker, tag, mask, source, bytes);
+  return launch<Receive>(entry, worker, tag, mask, source, bytes);
 }
 
 }  // namespace

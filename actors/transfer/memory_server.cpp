@@ -33,6 +33,7 @@ Offence MemoryServer::read(const Packed& frame, Bytes extents) {
   if (waiting_count_ == max_packed_reads) return "has more reads unanswered than the limit";
   // The copy is what gets checked and used, so the peer cannot change it in between.
   auto request = std::make_unique<WaitingRead>(WaitingRead{{}, {}, frame, 0, Block{extents}});
+  if (has_shared_frames_) claim_lines(extents);
   Bytes rest = request->extents.bytes();
   for (PackedExtent extent{}; take_front(rest, extent);) request->bytes += extent.size;
   if (request->bytes > max_frame_ - sizeof(PackedData)) return "asked to read more at once than a frame holds";

@@ -71,6 +71,7 @@ class ShmLane final : public Lane, Poller {
     baton_.is_reserved() ? baton_.pass(writer_.frames()) : writer_.commit();
     courier_.wake_peer(Side::wake_for_frames);
     activate();  // An answer is likely.
+    slack_.put_off();
     return 0;
   }
 
@@ -251,7 +252,9 @@ class ShmLane final : public Lane, Poller {
     static_assert(max_frame == 72 * kib);
     if (frame.is_malformed) return lose(error_for("sent a frame above the limit of 72 KiB"));
     if (has_peer_ended_) return;  // Nobody waits for it, and its process id may be another's by now.
+    for (std::size_t at = 0; at < frame.bytes.size(); at += cache_line) prefetch_to_write(&frame.bytes[at]);
     const Copier::Outcome outcome = copier_.assist(frame.bytes);
+    claim_lines(frame.bytes);
     if (outcome.offence != nullptr) return lose(error_for(outcome.offence));
     if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));
     has_news_ = has_chores_ = true;  // The assist may have read the socket.

@@ -39,7 +39,7 @@ bool PathSocket::poll() {
     const ssize_t count = ::recv(fd(), waste.data(), waste.size(), MSG_DONTWAIT | MSG_TRUNC);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) result = Receiver::Result::ended;
   } else if (!failure_) {
-    result = receiver_.receive();
+    result = receiver_.receive(share_.bytes());
   }
   if (result == Receiver::Result::ended) fail(make_error(Errc::peer_lost, "the other end closed the socket"));
   if (result == Receiver::Result::failed) {
@@ -48,6 +48,7 @@ bool PathSocket::poll() {
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
   if (result == Receiver::Result::malformed) end_for(receiver_.offence());
+  sender_.queued() != 0 || receiver_.is_landing() ? share_.go_on(owner_.small_messages()) : share_.rest();
   if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
   owner_.on_progress();
   return true;
@@ -55,7 +56,7 @@ bool PathSocket::poll() {
 
 void PathSocket::flush() {
   if (failure_) return;
-  const Sender::Result result = sender_.flush();
+  const Sender::Result result = sender_.flush(share_.bytes());
   // A socket that cannot send may still hold what the peer sent last. Reading finds its end after that.
   is_blocked_ = result == Sender::Result::blocked || result == Sender::Result::failed;
   if (result == Sender::Result::blocked) watch_.await_writable();

@@ -5,6 +5,7 @@
 #include "transports/lane.hpp"
 #include "transports/tcp/receiver.hpp"
 #include "transports/tcp/sender.hpp"
+#include "transports/tcp/share.hpp"
 #include "transports/untrusted.hpp"
 
 namespace weft::detail::tcp {
@@ -15,6 +16,8 @@ class PathSocket final : Poller, Receiver::Handler {
    public:
     virtual void on_numbered(const Record& record, Bytes body) = 0;
     virtual void on_acknowledged(std::uint32_t count) = 0;
+    /// As in `LaneSink`.
+    [[nodiscard]] virtual std::uint64_t small_messages() const noexcept = 0;
     /// A batch of records has been handled, or some were sent.
     virtual void on_progress() = 0;
     virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
@@ -73,6 +76,7 @@ class PathSocket final : Poller, Receiver::Handler {
   Watch watch_;
   Owner& owner_;
   KeyTable& keys_;
+  Share share_;
   Sender sender_;
   Receiver receiver_;
   List<Chunk> chunks_;  // In the order that the peer answers them.

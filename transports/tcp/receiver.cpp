@@ -6,14 +6,14 @@
 #include <cerrno>
 #include <optional>
 
+#include "transports/tcp/share.hpp"
+
 namespace weft::detail::tcp {
 namespace {
 
 constexpr std::size_t buffer_size = 512 * kib;
 constexpr std::size_t most_per_read = 256 * kib;
 constexpr std::size_t read_ahead_of_bulk = 2 * kib;
-/// What one poll lands before the worker's other pollers get their turn.
-constexpr std::uint64_t receive_share = 2 * mib;
 
 Offence check_head(const Record& record) noexcept {
   static_assert(max_frame == 136 * kib && max_chunk == 64 * mib && max_iovecs == 1024);
@@ -30,22 +30,35 @@ std::size_t body_size(const Record& record) noexcept {
   return is_request ? sizeof(Handle) + record.extents * sizeof(Extent) : 0;
 }
 
+/// `recvmsg` into the first `room` bytes of `pieces`.
+ssize_t receive_some(int socket, std::span<iovec> pieces, std::uint64_t room) noexcept {
+  std::size_t last = 0;
+  for (; last + 1 < pieces.size() && pieces[last].iov_len < room; ++last) room -= pieces[last].iov_len;
+  const std::size_t whole = std::exchange(pieces[last].iov_len, std::min<std::size_t>(pieces[last].iov_len, room));
+  msghdr message{};
+  message.msg_iov = pieces.data();
+  message.msg_iovlen = last + 1;
+  const ssize_t count = ::recvmsg(socket, &message, MSG_DONTWAIT);
+  pieces[last].iov_len = whole;
+  return count;
+}
+
 }  // namespace
 
-Receiver::Result Receiver::receive() {
+Receiver::Result Receiver::receive(std::uint64_t share) {
   if (buffer_.size() == 0) buffer_ = Block{buffer_size};
   for (const std::uint64_t before = bytes_received_;;) {
-    const ssize_t count = read_socket();
+    const ssize_t count = read_socket(share);
     if (count == 0) return Result::ended;
     if (count < 0 && errno != EAGAIN && errno != EINTR) return Result::failed;
     if (count < 0) return bytes_received_ != before ? Result::worked : Result::idle;
     bytes_received_ += static_cast<std::uint64_t>(count);
     if (const Result result = parse(); result != Result::idle) return result;
-    if (is_drained_ || !is_landing_ || bytes_received_ - before >= receive_share) return Result::worked;
+    if (is_drained_ || !is_landing_ || bytes_received_ - before >= share) return Result::worked;
   }
 }
 
-ssize_t Receiver::read_socket() {
+ssize_t Receiver::read_socket(std::uint64_t share) {
   if (begin_ == end_) begin_ = end_ = 0;
   if (buffer_size - end_ < std::max(missing_, most_per_read / 2)) {
     std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
@@ -65,10 +78,7 @@ ssize_t Receiver::read_socket() {
 
   // The last piece is the buffer, for whatever follows the payload.
   pieces_.back() = {buffer_.data(), read_ahead_of_bulk};
-  msghdr message{};
-  message.msg_iov = rest_.data();
-  message.msg_iovlen = std::min(rest_.size() + 1, max_iovecs);
-  const ssize_t count = ::recvmsg(socket_, &message, MSG_DONTWAIT);
+  const ssize_t count = receive_some(socket_, {rest_.data(), std::min(rest_.size() + 1, max_iovecs)}, with_leeway(share));
   if (count <= 0) return count;
   const std::uint64_t landed = std::min(static_cast<std::uint64_t>(count), left_);
   rest_ = advance(rest_, landed);

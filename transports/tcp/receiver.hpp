@@ -26,7 +26,8 @@ class Receiver : Immovable {
   Receiver(int socket, KeyTable& keys, Handler& handler) noexcept : socket_(socket), keys_(keys), handler_(handler) {}
 
   /// Reads once, or until it has had its share of a long payload. `errno` says why it failed.
-  Result receive();
+  Result receive(std::uint64_t share);
+  [[nodiscard]] bool is_landing() const noexcept { return is_landing_; }
   /// After `malformed`.
   [[nodiscard]] Offence offence() const noexcept { return offence_; }
 
@@ -42,7 +43,7 @@ class Receiver : Immovable {
   [[nodiscard]] std::uint64_t bytes_received() const noexcept { return bytes_received_; }
 
  private:
-  ssize_t read_socket();
+  ssize_t read_socket(std::uint64_t share);
   Result parse();
   void land_buffered();
 

@@ -6,11 +6,9 @@
 #include <cerrno>
 #include <optional>
 
+#include "transports/tcp/share.hpp"
+
 namespace weft::detail::tcp {
-namespace {
-/// What one flush sends before the worker's other pollers get their turn.
-constexpr std::uint64_t send_share = 2 * mib;
-}  // namespace
 
 Outgoing& Sender::enqueue(std::size_t head_size) {
   auto* record = new Outgoing;
@@ -83,13 +81,13 @@ void Sender::replace_payload(Outgoing& record, bool keep_bytes) {
   record.stand_in = std::move(stand_in);
 }
 
-Sender::Result Sender::flush() {
+Sender::Result Sender::flush(std::uint64_t share) {
   if (!has_work()) return Result::idle;
-  for (const std::uint64_t enough = bytes_sent_ + send_share; has_work() && bytes_sent_ < enough;) {
+  for (const std::uint64_t enough = bytes_sent_ + share; has_work() && bytes_sent_ < enough;) {
     // The two take turns only between records, and the stream goes first.
     const bool is_mid_record = !queue_.empty() && queue_.front().is_begun;
     const bool has_stream = stream_ != nullptr && stream_->unsent() != 0;
-    const ssize_t sent = has_stream && !is_mid_record ? send_stream() : send_records();
+    const ssize_t sent = has_stream && !is_mid_record ? send_stream() : send_records(enough - bytes_sent_);
     if (sent < 0) return errno == EAGAIN || errno == EINTR ? Result::blocked : Result::failed;
     bytes_sent_ += static_cast<std::uint64_t>(sent);
     if (was_cut_short_) return Result::blocked;
@@ -104,16 +102,20 @@ ssize_t Sender::send_stream() {
   return sent;
 }
 
-ssize_t Sender::send_records() {
+ssize_t Sender::send_records(std::uint64_t share) {
   std::optional<KeyTable::Pin> pin;
+  std::uint64_t room = with_leeway(share);
   for (Outgoing& record : queue_) {
     // Served memory is pinned for just this call, so a peer that does not read cannot hold up a revocation.
     if (record.key && !pin.emplace(keys_, record.key, Access::read)) replace_payload(record, false);
     const std::size_t count = std::min(record.pieces.size() - record.next, max_iovecs - gathered_.size());
     const std::span pieces = std::span{record.pieces}.subspan(record.next, count);
-    gathered_.insert(gathered_.end(), pieces.begin(), pieces.end());
+    for (auto piece = pieces.begin(); piece != pieces.end() && room != 0; ++piece) {
+      gathered_.push_back({piece->iov_base, std::min<std::size_t>(piece->iov_len, room)});
+      room -= gathered_.back().iov_len;
+    }
     // One stand-in at a time: a peer that does not read could have every waiting answer replaced by one.
-    if (record.stand_in.size() != 0) break;
+    if (record.stand_in.size() != 0 || room == 0) break;
     if (pin || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0)) break;
   }
   const ssize_t sent = send_gathered();

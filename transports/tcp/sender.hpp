@@ -38,7 +38,7 @@ class Sender : Immovable {
   void disown_chunks(bool goes_on);
 
   /// Sends until there is nothing left, the socket is full, or it has had its share. `errno` says why it failed.
-  Result flush();
+  Result flush(std::uint64_t share);
 
   [[nodiscard]] bool has_work() const noexcept {
     return !queue_.empty() || (stream_ != nullptr && stream_->unsent() != 0);
@@ -49,7 +49,7 @@ class Sender : Immovable {
  private:
   Outgoing& enqueue(std::size_t head_size);
   ssize_t send_stream();
-  ssize_t send_records();
+  ssize_t send_records(std::uint64_t share);
   ssize_t send_gathered();
   void retire(std::size_t bytes);
   static void replace_payload(Outgoing& record, bool keep_bytes);

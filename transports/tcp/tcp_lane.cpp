@@ -175,6 +175,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     }
   }
 
+  [[nodiscard]] std::uint64_t small_messages() const noexcept override { return sink_->small_messages(); }
   void on_chunk(Chunk& chunk, ChunkStatus status) override { sink_->on_chunk(chunk, status); }
 
   // Sockets that come and go.

@@ -63,7 +63,7 @@ class Promise<void> : public PromiseBase<void> {
 template <class T, bool Throws>
 class Awaiter final : Continuation {
  public:
-  explicit Awaiter(Future<T> future) : future_(std::move(future)) {}
+  explicit Awaiter(Future<T>&& future) : future_(std::move(future)) {}
 
   [[nodiscard]] bool await_ready() const noexcept { return future_.ready(); }
   template <class AnyPromise>

@@ -27,11 +27,11 @@ struct PoolCache {
 #endif
 extern constinit thread_local std::array<PoolCache, PoolCache::classes> pool_caches;
 
-void* pool_allocate_slowly(std::size_t size);
-void pool_free_slowly(void* block, std::size_t size) noexcept;
+[[gnu::noinline]] void* pool_allocate_slowly(std::size_t size);
+[[gnu::noinline]] void pool_free_slowly(void* block, std::size_t size) noexcept;
 
 /// Returns a block aligned to a cache line. Any thread may give it back, naming the same size.
-inline void* pool_allocate(std::size_t size) {
+[[gnu::always_inline]] inline void* pool_allocate(std::size_t size) {
   const unsigned size_class = PoolCache::class_of(size);
   if (size_class >= PoolCache::classes || pool_caches[size_class].first == nullptr) [[unlikely]]
     return pool_allocate_slowly(size);
@@ -42,7 +42,7 @@ inline void* pool_allocate(std::size_t size) {
   return block;
 }
 
-inline void pool_free(void* block, std::size_t size) noexcept {
+[[gnu::always_inline]] inline void pool_free(void* block, std::size_t size) noexcept {
   const unsigned size_class = PoolCache::class_of(size);
   if (size_class >= PoolCache::classes || pool_caches[size_class].room == 0) [[unlikely]]
     return pool_free_slowly(block, size);
@@ -54,8 +54,9 @@ inline void pool_free(void* block, std::size_t size) noexcept {
 
 /// Makes `new` and `delete` of a derived class use the pool.
 struct Pooled {
-  static void* operator new(std::size_t size) { return pool_allocate(size); }  // NOLINT(misc-new-delete-overloads)
-  static void operator delete(void* block, std::size_t size) noexcept { pool_free(block, size); }
+  // NOLINTNEXTLINE(misc-new-delete-overloads)
+  [[gnu::always_inline]] static void* operator new(std::size_t size) { return pool_allocate(size); }
+  [[gnu::always_inline]] static void operator delete(void* block, std::size_t size) noexcept { pool_free(block, size); }
 };
 
 template <class T>

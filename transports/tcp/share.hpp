@@ -1,0 +1,38 @@
+// How much one socket moves before the worker's other pollers get their turn. Large system calls are faster, and small
+// ones keep a message waiting for less long. So a socket takes small shares for a while after messages have come or gone
+// in the middle of its bulk data.
+#pragma once
+
+#include <weft/detail/future_state.hpp>
+
+#include "engine/system.hpp"
+
+namespace weft::detail::tcp {
+
+/// What one system call may move of a share, so that a record's head does not leave a small rest.
+constexpr std::uint64_t with_leeway(std::uint64_t share) noexcept { return share + 24 * kib; }
+
+class Share {
+ public:
+  [[nodiscard]] std::uint64_t bytes() const noexcept { return bytes_; }
+
+  /// After each poll that leaves bulk data unfinished. `messages` is the count so far.
+  void go_on(std::uint64_t messages) noexcept {
+    const Clock::time_point now = Clock::now();
+    if (std::exchange(messages_, messages) != messages && is_in_bulk_) small_until_ = now + std::chrono::seconds{1};
+    bytes_ = now < small_until_ ? small : large;
+    is_in_bulk_ = true;
+  }
+  /// After any other.
+  void rest() noexcept { is_in_bulk_ = false; }
+
+ private:
+  static constexpr std::uint64_t small = 96 * kib, large = mib;
+
+  std::uint64_t bytes_ = large;
+  std::uint64_t messages_ = 0;
+  Clock::time_point small_until_;
+  bool is_in_bulk_ = false;
+};
+
+}  // namespace weft::detail::tcp
