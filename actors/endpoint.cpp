@@ -25,7 +25,7 @@ template <class T = void>
 
 }  // namespace
 
-Future<void> Endpoint::send(Tag tag, ConstBuffer payload) const {
+Future<void> Endpoint::send_buffer(Tag tag, const ConstBuffer& payload) const {
   return peer_ ? send_tagged(*peer_, tag.value, payload, false) : empty();
 }
 
@@ -41,7 +41,7 @@ Future<void> Endpoint::send_active(std::uint16_t id, ConstBuffer header, ConstBu
   return peer_ ? detail::send_active(*peer_, id, header, payload) : empty();
 }
 
-Future<void> Endpoint::put(ConstBuffer local, const RemoteSlice& remote, const Signal& signal,
+Future<void> Endpoint::put_buffer(const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,
                            Completion completion) const {
   return peer_ ? detail::put_slice(*peer_, local, remote, signal, completion) : empty();
 }
@@ -55,7 +55,7 @@ Future<void> Endpoint::put(const Pages& local, const RemotePages& remote, const 
   return peer_ ? scatter_gather({*peer_, Direction::write, signal, completion}, local, remote) : empty();
 }
 
-Future<void> Endpoint::read(MutableBuffer local, const RemoteSlice& remote, const Signal& signal) const {
+Future<void> Endpoint::read_buffer(const MutableBuffer& local, const RemoteSlice& remote, const Signal& signal) const {
   return peer_ ? detail::read_slice(*peer_, local, remote, signal) : empty();
 }
 

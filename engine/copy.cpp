@@ -37,7 +37,7 @@ void copy_plainly(std::byte* to, const std::byte* from, std::size_t size, CopySt
 template <bool IsStreaming, bool ClaimsSource>
 [[gnu::target("avx2")]] void copy_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
   constexpr std::size_t ahead = kib;
-  for (std::size_t at = 0; ClaimsSource && at < std::min(ahead, size); at += cache_line) prefetch_to_write(from + at);
+  if (ClaimsSource) prefetch_to_write({from, std::min(ahead, size)});
   for (std::size_t done = 0; done < size; done += cache_line) {
     if (ClaimsSource && done + ahead < size) prefetch_to_write(from + done + ahead);
     const auto* source = reinterpret_cast<const __m256i*>(from + done);

@@ -86,6 +86,10 @@ inline void prefetch_to_write(const void* address) noexcept {
 #endif
 }
 
+inline void prefetch_to_write(std::span<const std::byte> bytes) noexcept {
+  for (std::size_t at = 0; at < bytes.size(); at += cache_line) prefetch_to_write(&bytes[at]);
+}
+
 /// Owns a file descriptor.
 class Fd {
  public:

@@ -16,12 +16,16 @@ namespace {
 using namespace std::chrono_literals;
 using Outcome = Executor::Outcome;
 
+/// Whether this thread's last yield let another run briefly. That is most likely one that waits just like it, and then
+/// spinning only keeps it from the core. A long absence means a thread that will not give the core back.
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool is_sharing_core = false;
+
 /// How long a thread has been without work, and what it should do about that.
 class Idleness {
  public:
   void reset() noexcept { since_ = {}; }
   /// True for all but one call in 8, so that a short wait reads no clock.
-  bool spin_blindly() noexcept { return ++spins_ % 8 != 0; }
+  bool spin_blindly() noexcept { return ++spins_ % 8 != 0 && !is_sharing_core; }
   /// True while less than `spin` has passed. With more threads than cores, the one waited for may need this core.
   bool keep_spinning(Clock::time_point now, std::chrono::nanoseconds spin) noexcept {
     if (since_ == Clock::time_point{}) since_ = now;
@@ -29,7 +33,10 @@ class Idleness {
       spins_ = 7;
       return false;
     }
-    if (now - since_ > 2us) ::sched_yield();
+    if (now - since_ <= 2us && !is_sharing_core) return true;
+    ::sched_yield();
+    const Clock::duration away = Clock::now() - now;
+    is_sharing_core = away > 2us && away < 100us;
     return true;
   }
   /// When to look again at what cannot wake this thread: soon at first, rarely after a long silence.

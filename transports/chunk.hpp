@@ -32,12 +32,16 @@ struct SegmentRange {
 
   template <class Visit>
   void for_each(Visit visit) const {
+    if (count == 0) return;
+    const Segment* const last = first + count - 1;
+    Segment segment{first->local + skip, first->offset + skip, first->size - skip};
     std::uint64_t left = bytes;
-    for (std::uint64_t i = 0, start = skip; i < count; ++i, start = 0) {
-      const std::uint64_t size = std::min(first[i].size - start, left);
-      visit(Segment{first[i].local + start, first[i].offset + start, size});
-      left -= size;
+    for (const Segment* at = first; at != last; segment = *++at) {
+      visit(segment);
+      left -= segment.size;
     }
+    segment.size = std::min(segment.size, left);
+    visit(segment);
   }
 };
 

@@ -42,11 +42,12 @@ std::uint64_t PathPicker::chunk_size(std::size_t path, const Demand& demand, uns
 std::optional<PathPicker::Pick> PathPicker::deal(const Demand& demand) const noexcept {
   const std::uint64_t paths = loads_.size();
   const std::uint64_t chunks = round_up(demand.total, paths * lane_.max_chunk) / lane_.max_chunk;
-  const std::uint64_t size = std::min(round_up((demand.total + chunks - 1) / chunks, cache_line), lane_.max_chunk);
-  const std::uint64_t done = demand.total - demand.left;
+  const std::uint64_t handicap = std::min(demand.handicap, demand.total / chunks / 2);
+  const std::uint64_t size = round_up((demand.total + handicap + chunks - 1) / chunks, cache_line);
+  const std::uint64_t done = handicap + demand.total - demand.left;
   const auto path = static_cast<std::uint32_t>(done / size % paths);
   if (loads_[path].chunks >= lane_.path_depth || loads_[path].bytes >= lane_.path_window) return std::nullopt;
-  return Pick{path, std::min(size - done % size, demand.left)};
+  return Pick{path, std::min({size - done % size, demand.left, lane_.max_chunk})};
 }
 
 std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {

@@ -5,6 +5,7 @@
 // others would be done before it.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <vector>
@@ -25,6 +26,7 @@ class PathPicker {
     unsigned end_rank;
     bool is_striped;
     bool is_dealt = false;  ///< Equal chunks go to the paths in turn, whatever their speed.
+    std::uint64_t handicap = 0;  ///< In a deal, the first path counts as having had so many bytes already.
   };
   struct Pick {
     std::uint32_t path;
@@ -56,6 +58,9 @@ class PathPicker {
   /// After the lane's paths have changed.
   void on_change();
 
+  [[nodiscard]] bool is_idle() const noexcept {
+    return std::ranges::all_of(loads_, [](const Load& load) { return load.chunks == 0; });
+  }
   [[nodiscard]] const Load& load(std::size_t path) const noexcept { return loads_[path]; }
 
  private:

@@ -7,9 +7,13 @@ namespace weft::detail {
 namespace {
 /// Transfers go in order, which is kindest to the cache, but none keeps the others waiting for more than this.
 constexpr std::uint64_t turn_bytes = 4 * mib;
+/// Checking and cutting one segment takes about as long as copying these.
+constexpr std::uint64_t bytes_per_preparation = 640;
 }  // namespace
 
 void Striper::add(Transfer& transfer) {
+  // In a stream, this core prepares the next list while the other copies, so it gets less to copy itself.
+  transfer.handicap_ = picker_.is_idle() ? 0 : (transfer.plan_.segments.size() - 1) * bytes_per_preparation;
   queue_.push_back(transfer);
   backlog_ += transfer.cursor_.left();
   pump();
@@ -32,7 +36,7 @@ void Striper::stop(Transfer& transfer) {
 
 PathPicker::Demand Striper::demand_of(const Transfer& transfer) const noexcept {
   const bool is_dealt = transfer.is_striped_ && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
-  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_, transfer.first_rank_, transfer.end_rank_, transfer.is_striped_, is_dealt};
+  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_, transfer.first_rank_, transfer.end_rank_, transfer.is_striped_, is_dealt, transfer.handicap_};
 }
 
 void Striper::pump() {

@@ -92,6 +92,7 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
     const Protocol protocol = list_.direction() == Direction::write ? Protocol::put : Protocol::read;
     if (groups.size() > 1) peer_.cork(true);
     for (std::size_t index = 0; index < groups.size(); ++index) {
+      if (is_dealt_to_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
       Transfer::Plan plan = list_.plan(groups[index]);
       plan.kind = operation_.kind();
       transfers_[index].start(peer_, *this, plan, protocol);
@@ -114,6 +115,12 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
   }
 
  private:
+  [[nodiscard]] bool is_dealt_to_cores(const SegmentList::Group& group) const noexcept {
+    if (group.count == 1 || group.shared == nullptr || outgrows_cache(group.bytes)) return false;
+    const Way& way = peer_.selection.choose(list_.direction(), group.local.kind, group.remote.kind, group.bytes, group.count);
+    return way.route.is_striped && peer_.message_lane().capabilities().has_caching_paths;
+  }
+
   void on_transfer(Transfer& transfer) override {
     if (transfer.outcome() == Transfer::Outcome::refused) {
       const auto index = static_cast<std::size_t>(std::distance(transfers_.data(), &transfer));

@@ -16,17 +16,22 @@ class Cursor {
   /// The next range of at most `max_segments` whose bytes, with `overhead` more for each segment, fit in `room`.
   SegmentRange take(std::uint64_t room, std::size_t max_segments, std::uint64_t overhead = 0) noexcept {
     SegmentRange range{at_, skip_, 0, 0};
-    while (range.bytes < left_ && range.count < max_segments && room > overhead) {
-      const std::uint64_t size = std::min(at_->size - skip_, room - overhead);
-      room -= overhead + size;
-      range.bytes += size;
+    std::uint64_t skip = skip_;
+    const Segment* at = at_;
+    for (; range.bytes < left_ && range.count < max_segments && room > overhead; ++at, skip = 0) {
+      const std::uint64_t rest = at->size - skip;
+      room -= overhead;
       ++range.count;
-      skip_ += size;
-      if (skip_ == at_->size) {
-        ++at_;
-        skip_ = 0;
+      if (rest > room) {
+        range.bytes += room;
+        skip += room;
+        break;
       }
+      room -= rest;
+      range.bytes += rest;
     }
+    at_ = at;
+    skip_ = skip;
     left_ -= range.bytes;
     return range;
   }

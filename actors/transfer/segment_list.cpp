@@ -2,6 +2,8 @@
 #include "actors/transfer/segment_list.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 
 namespace weft::detail {
 namespace {
@@ -175,6 +177,27 @@ void SegmentList::group_by_key() {
   }
   segments_ = std::move(sorted);
   groups_ = std::move(joined);
+}
+
+void SegmentList::bring_neighbours_together(const Group& group) {
+  constexpr std::size_t buckets = 64;
+  if (group.count < buckets) return;
+  const std::span<Segment> segments = std::span{segments_}.subspan(group.first, group.count);
+  const auto place = [is_write = direction_ == Direction::write](const Segment& segment) {
+    return is_write ? segment.offset : reinterpret_cast<std::uintptr_t>(segment.local);
+  };
+  std::uint64_t lowest = UINT64_MAX, highest = 0;
+  for (const Segment& segment : segments) {
+    lowest = std::min(lowest, place(segment));
+    highest = std::max(highest, place(segment));
+  }
+  if (highest - lowest > 8 * group.bytes) return;
+  const auto shift = std::bit_width((highest - lowest) / buckets);
+  std::array<std::size_t, buckets + 1> next{};
+  for (const Segment& segment : segments) ++next[((place(segment) - lowest) >> shift) + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  for (const Segment& segment : PoolVector<Segment>(segments.begin(), segments.end()))
+    segments[next[(place(segment) - lowest) >> shift]++] = segment;
 }
 
 Error SegmentList::assign(const ConstBuffer& local, const RemoteSlice& remote) {

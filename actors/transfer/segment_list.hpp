@@ -62,6 +62,9 @@ class SegmentList {
             group.shared,        paged_.get(), is_posted_,
             regions_.size() > 1, regions_};
   }
+  /// For a group that two cores are about to share. A core fetches ahead past the end of each segment, and would keep
+  /// taking the neighbour's lines from the other. So a dense group is put roughly in the order of its destination.
+  void bring_neighbours_together(const Group& group);
   /// Once no transfer needs the caller's memory.
   void release_regions() noexcept { regions_.clear(); }
 

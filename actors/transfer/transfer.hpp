@@ -112,6 +112,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   bool must_repack_ = false;
   unsigned first_rank_ = 0;
   unsigned end_rank_ = 0;
+  std::uint64_t handicap_ = 0;
   List<Piece, Transfer> pieces_;
 
   // When packed.

@@ -1,6 +1,8 @@
 // An inline and a threaded worker take turns on one CPU, with the same peer. The coroutines mirror the plain loops.
 #include "threads/threads.hpp"
 
+#include <future>
+
 #include "support/child.hpp"
 #include "support/cpus.hpp"
 #include "threads/loops.hpp"
@@ -42,6 +44,16 @@ Future<> await_pings(const Side& near) {
   }
 }
 
+/// `get` would spin and then wake now and again, on the CPU that the coroutine is using.
+void await_asleep(Future<> work) {
+  std::promise<Result<void>> outcome;
+  auto done = outcome.get_future();
+  Future<> told = work.then([&](Result<void> result) { outcome.set_value(std::move(result)); });
+  const Result<void> result = done.get();
+  told.get();
+  static_cast<void>(result.value());
+}
+
 void plain_pings(const Side& near) {
   for (std::uint64_t number = 1; number <= ping_count; ++number) ping(near, number);
 }
@@ -67,7 +79,7 @@ void coroutine() {
     std::vector<double> inline_rates, coroutine_rates, shares;
     for (int round = 0; round < 41; ++round) {
       inline_rates.push_back(count / 1e6 / timed(driven, plain));
-      coroutine_rates.push_back(count / 1e6 / timed(threaded, [&] { threaded.worker.run(awaiting).get(); }));
+      coroutine_rates.push_back(count / 1e6 / timed(threaded, [&] { await_asleep(threaded.worker.run(awaiting)); }));
       shares.push_back(100 * coroutine_rates.back() / inline_rates.back());
     }
     report("coroutine: " + what + ", with get() on an inline worker", median(inline_rates), "M/s");

@@ -26,6 +26,7 @@ class Assists : Immovable {
     if (chunk.method != by_pull) courier_.give(*chunk.shared);
     std::byte* frame = ring_.reserve(Copier::request_size(chunk));
     if (frame == nullptr) return false;
+    prefetch_to_write({frame, Copier::request_size(chunk)});
     in_use_ |= 1U << index;
     chunks_[index] = &chunk;
     chunk.lane_mark = ++tickets_;

@@ -1,4 +1,4 @@
-// The costs were measured between two cores of an AMD EPYC (Zen 3) that share their last-level cache.
+// The costs were measured between two cores of an AMD EPYC (Zen 4) that share their last-level cache.
 #include "transports/shm/routes.hpp"
 
 #include "transports/iovecs.hpp"
@@ -8,7 +8,7 @@ namespace weft::detail::shm {
 namespace {
 
 constexpr double latency_ns = 100;
-constexpr Cost ring_cost{20, 0.075, 6};
+constexpr Cost ring_cost{20, 0.047, 6};
 constexpr Cost mapped_cost{10, 0.035, 4};
 constexpr Cost assist_cost{3 * latency_ns, 0.035, 8};
 /// The kernel pins each remote segment by itself.
@@ -27,14 +27,14 @@ Capabilities describe(const Config& config, PullRights pull) {
                     .frame_cost = ring_cost,
                     .max_frame = max_frame,
                     .max_eager = 64 * kib,
-                    .packed_frame = 32 * kib,
+                    .packed_frame = 64 * kib,
                     .has_shared_frames = true,
                     .has_direct_send = true,
                     .has_caching_paths = true,
                     .max_segments = max_iovecs,
-                    .max_chunk = std::max<std::uint64_t>(256 * kib, 2 * min_chunk),
+                    .max_chunk = std::max<std::uint64_t>(512 * kib, 2 * min_chunk),
                     .path_depth = assist_count / 2,
-                    .path_window = std::max<std::uint64_t>(mib, 4 * min_chunk),
+                    .path_window = std::max<std::uint64_t>(2 * mib, 4 * min_chunk),
                     .paths = {{"this core", "memory", this_core, min_chunk, true},
                               {"peer core", "memory", peer_core, min_chunk, true}},
                     .routes = {},

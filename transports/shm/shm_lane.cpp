@@ -15,6 +15,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// A copy this large is worth sharing between the cores, and is not made inside its call.
+constexpr std::uint64_t least_for_a_turn = 256 * kib;
 /// In ticks: about 40 microseconds.
 constexpr std::uint64_t longest_wait_for_help = 100'000;
 constexpr unsigned frames_per_poll = 256;
@@ -112,7 +114,7 @@ class ShmLane final : public Lane, Poller {
   }
 
   [[gnu::flatten]] bool copy_now(Direction direction, const Handle& key, const Segment& segment) override {
-    if (segment.size >= capabilities_.max_chunk) return false;
+    if (segment.size >= least_for_a_turn) return false;
     const PeerMemory::View* view = open(key, access_for(direction), segment.offset, segment.size);
     if (view == nullptr) return false;
     const PeerMemory::Use use{memory_, *view};
@@ -252,7 +254,7 @@ class ShmLane final : public Lane, Poller {
     static_assert(max_frame == 72 * kib);
     if (frame.is_malformed) return lose(error_for("sent a frame above the limit of 72 KiB"));
     if (has_peer_ended_) return;  // Nobody waits for it, and its process id may be another's by now.
-    for (std::size_t at = 0; at < frame.bytes.size(); at += cache_line) prefetch_to_write(&frame.bytes[at]);
+    prefetch_to_write(frame.bytes);
     const Copier::Outcome outcome = copier_.assist(frame.bytes);
     claim_lines(frame.bytes);
     if (outcome.offence != nullptr) return lose(error_for(outcome.offence));

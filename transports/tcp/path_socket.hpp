@@ -55,6 +55,8 @@ class PathSocket final : Poller, Receiver::Handler {
   [[nodiscard]] bool has_gone_silent() const noexcept { return has_gone_silent_; }
   [[nodiscard]] bool is_blocked() const noexcept { return is_blocked_; }
   [[nodiscard]] bool has_unsent() const noexcept { return sender_.has_work(); }
+  /// Whether several chunks are unanswered.
+  [[nodiscard]] bool is_busy() const noexcept { return !chunks_.empty() && &chunks_.front() != &chunks_.back(); }
   [[nodiscard]] bool has_chunks() const noexcept { return !chunks_.empty(); }
   /// Counts the proofs that the peer reads, which a peer that only sends does not give.
   [[nodiscard]] std::uint64_t answers() const noexcept { return answers_; }

@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <array>
 #include <cerrno>
 #include <optional>
 
@@ -103,11 +104,12 @@ ssize_t Sender::send_stream() {
 }
 
 ssize_t Sender::send_records(std::uint64_t share) {
-  std::optional<KeyTable::Pin> pin;
+  std::array<std::optional<KeyTable::Pin>, 8> pins;
+  std::size_t pinned = 0;
   std::uint64_t room = with_leeway(share);
   for (Outgoing& record : queue_) {
     // Served memory is pinned for just this call, so a peer that does not read cannot hold up a revocation.
-    if (record.key && !pin.emplace(keys_, record.key, Access::read)) replace_payload(record, false);
+    if (record.key && !pins[pinned++].emplace(keys_, record.key, Access::read)) replace_payload(record, false);
     const std::size_t count = std::min(record.pieces.size() - record.next, max_iovecs - gathered_.size());
     const std::span pieces = std::span{record.pieces}.subspan(record.next, count);
     for (auto piece = pieces.begin(); piece != pieces.end() && room != 0; ++piece) {
@@ -116,7 +118,7 @@ ssize_t Sender::send_records(std::uint64_t share) {
     }
     // One stand-in at a time: a peer that does not read could have every waiting answer replaced by one.
     if (record.stand_in.size() != 0 || room == 0) break;
-    if (pin || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0)) break;
+    if (pinned == pins.size() || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0)) break;
   }
   const ssize_t sent = send_gathered();
   if (sent > 0) retire(static_cast<std::size_t>(sent));

@@ -13,10 +13,11 @@ namespace {
 using namespace std::chrono_literals;
 
 /// With this much waiting the stream is sent without delay, and if the socket is full the lane is busy.
-constexpr std::uint64_t most_unsent = 128 * kib;
+constexpr std::uint64_t most_unsent = 512 * kib;
 constexpr std::uint64_t most_unacknowledged = 512 * kib;
 /// A frame that follows a send this closely, with no turn between, is part of a burst and may wait for company.
 constexpr auto burst_gap = 20us;
+constexpr std::uint64_t least_sent_alone = 256 * kib;
 constexpr auto longest_linger = 1s;
 
 class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
@@ -71,9 +72,12 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   }
 
   void post(Chunk& chunk) override {
-    slots_[chunk.path].socket->post(chunk);
+    PathSocket& socket = *slots_[chunk.path].socket;
+    // In a stream of small chunks, the next turn sends many in one system call. Their futures need that turn anyway.
+    const bool may_wait = environment_.loop.in_turn() || (chunk.range.bytes < least_sent_alone && socket.is_busy());
+    socket.post(chunk);
     keep_watch();
-    if (!environment_.loop.in_turn() && !slots_[chunk.path].socket->is_blocked()) slots_[chunk.path].socket->flush();
+    if (!may_wait && !socket.is_blocked()) socket.flush();
   }
 
   bool abandon(Chunk& chunk) override {
