@@ -9,43 +9,54 @@ namespace {
 
 constexpr const char* atomic_verb = "atomic on";
 
-class RemoteAtomic final : public TalliedOperation<std::uint64_t>, Ledger::Entry, Request, LaneAtomic {
+/// The part that a future refers to. It is small, because it may pass between two cores.
+class RemoteAtomic final : public TalliedOperation<std::uint64_t> {
  public:
-  RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t at, const AtomicRequest& what)
-      : TalliedOperation(peer, atomic_verb, OperationKind::atomic),
-        LaneAtomic(region.handle, at, what),
-        is_grant_(region.is_grant) {}
+  RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t offset, const AtomicRequest& request)
+      : TalliedOperation(peer, atomic_verb, OperationKind::atomic), is_grant_(region.is_grant), key_(region.handle), offset_(offset), request_(request) {}
 
  private:
-  void start() override {
-    begin_tally(sizeof(std::uint64_t));
-    if (is_turned_away()) return;
-    row_ = &peer_.tallies.usual(kind());
-    if (std::uint64_t before = 0; peer_.try_atomic_now(key, offset, request, before)) return finish_applied(before);
-    add_ref();  // It stays in the ledger until it is answered, even if its future has completed.
-    peer_.ledger.add(*this, false);
-    is_with_lane_ = peer_.ledger.served_atomics == 0 && peer_.message_lane().post_atomic(*this);
-    if (!is_with_lane_) ask_worker();
+  class Errand;
+  void start() override;
+  void stop(Errc reason) override {
+    fail_late(stopped(reason, "It had been sent, so it may be applied all the same."));
   }
-
   void finish_applied(std::uint64_t before) {
     row_->bytes += sizeof before;
     finish_tallied(before);
   }
 
+  bool is_grant_;
+  Handle key_;
+  std::uint64_t offset_;
+  AtomicRequest request_;
+};
+static_assert(sizeof(RemoteAtomic) <= 3 * cache_line);
+
+/// One that a card or the peer's worker has to apply. It stays in the ledger until it is answered, even if its future
+/// has completed.
+class RemoteAtomic::Errand final : public Pooled, Ledger::Entry, Request, LaneAtomic {
+ public:
+  explicit Errand(RemoteAtomic& operation) noexcept
+      : LaneAtomic(operation.key_, operation.offset_, operation.request_), operation_(&operation), peer_(operation.peer_) {}
+
+  void start() {
+    peer_.ledger.add(*this, false);
+    is_with_lane_ = peer_.ledger.served_atomics == 0 && peer_.message_lane().post_atomic(*this);
+    if (!is_with_lane_) ask_worker();
+  }
+
+ private:
   void on_outcome(Outcome outcome, std::uint64_t before) override {
     is_with_lane_ = false;
-    if (outcome == Outcome::applied) {
-      if (!ready()) finish_applied(before);
-      return leave({});
-    }
+    if (outcome == Outcome::applied) return succeed(before);
     if (peer_.has_ended()) return on_end(peer_.why_not_open());
     if (outcome == Outcome::declined) return ask_worker();
     leave({Errc::outcome_unknown, "its RDMA path died, so it was applied once or not at all. Read the word to tell."});
   }
 
   void ask_worker() {
-    row_ = &peer_.tallies.of(kind(), Protocol::atomic, peer_.tallies.frame_route());
+    operation_->row_ = &peer_.tallies.of(OperationKind::atomic, Protocol::atomic, peer_.tallies.frame_route());
     id_ = peer_.requests.add(*this);
     ++peer_.ledger.served_atomics;
     peer_.outbox.send(Atomic{.operation = request.kind,
@@ -57,14 +68,9 @@ class RemoteAtomic final : public TalliedOperation<std::uint64_t>, Ledger::Entry
                       Lane::Urgency::may_wait);
   }
 
-  void stop(Errc reason) override {
-    fail_late(stopped(reason, "It had been sent, so it may be applied all the same."));
-  }
-
   void on_answer(const Answer& answer) override {
-    if (answer.refusal != Refusal::none) return leave(why_refused(answer.refusal, is_grant_));
-    if (!ready()) finish_applied(answer.value);
-    leave({});
+    if (answer.refusal != Refusal::none) return leave(why_refused(answer.refusal, operation_->is_grant_));
+    succeed(answer.value);
   }
 
   void on_end(const Error& cause) override {
@@ -72,20 +78,35 @@ class RemoteAtomic final : public TalliedOperation<std::uint64_t>, Ledger::Entry
     leave(make_error(code_of(cause), cause.message(), ". It may have been applied before."));
   }
 
+  void succeed(std::uint64_t before) {
+    if (!operation_->ready()) operation_->finish_applied(before);
+    leave({});
+  }
+
   void leave(const Error& cause) {
-    if (!ready()) fail_for_flush(*this, cause);
+    if (!operation_->ready()) operation_->fail_for_flush(*this, cause);
     if (id_ != 0) {
       peer_.requests.remove(id_);
       --peer_.ledger.served_atomics;
     }
     peer_.ledger.remove(*this);
-    release();
+    delete this;
   }
 
+  Ref<RemoteAtomic> operation_;
+  Peer& peer_;
   std::uint64_t id_ = 0;
   bool is_with_lane_ = false;
-  bool is_grant_;
 };
+
+void RemoteAtomic::start() {
+  begin_tally(sizeof(std::uint64_t));
+  if (is_turned_away()) return;
+  row_ = &peer_.tallies.usual(kind());
+  if (std::uint64_t before = 0; peer_.try_atomic_now(key_, offset_, request_, before)) return finish_applied(before);
+  Errand* errand = nullptr;
+  if (try_allocating([&] { errand = new Errand{*this}; })) errand->start();
+}
 
 /// The fast path: on the worker's own thread, an atomic on mapped memory happens inside the call.
 [[gnu::always_inline]] inline Future<std::uint64_t> atomic_in_call(Peer& peer, const RemoteState& region,

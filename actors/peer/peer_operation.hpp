@@ -21,6 +21,19 @@ class PeerOperation : public Operation<T> {
     this->finish_with(this->error(peer_.why_not_open()));
     return true;
   }
+  /// For one that is in no ledger yet, where the end of the connection would not find it. If `step` runs out of memory,
+  /// this fails the operation and returns false.
+  template <class Step>
+  bool try_allocating(Step step) {
+    try {
+      step();
+      return true;
+    } catch (const std::bad_alloc&) {
+      peer_.loop.break_down();
+      this->finish_with(this->error(Error::from_current_exception()));
+      return false;
+    }
+  }
   /// For a failure after the start.
   void fail_late(const Error& cause) {
     ++peer_.tallies.errors;

@@ -189,14 +189,7 @@ ScatterGather::ScatterGather(const Move& move, SegmentList list, SoFar... so_far
 
 void ScatterGather::start() {
   if (!course_ && try_copy_now()) return;
-  try {
-    if (!course_) make_course();
-  } catch (const std::bad_alloc&) {  // It is in no ledger, so the end of the connection would not find it.
-    peer_.loop.break_down();
-    begin_tally(size_);
-    return finish_with(error(Error::from_current_exception()));
-  }
-  course_->start();
+  if (course_ || try_allocating([&] { make_course(); })) course_->start();
 }
 
 [[gnu::flatten]] bool ScatterGather::try_copy_now() {

@@ -15,6 +15,8 @@ namespace detail {
 template <class T, bool Throws>
 class Awaiter;
 template <class T>
+class NamedAwaiter;
+template <class T>
 class Promise;
 template <class T, class Function>
 struct Chain;
@@ -63,12 +65,10 @@ class Future {
   [[nodiscard]] bool ready() const noexcept { return !state_ || state_->ready(); }
 
   /// Waits, then returns the value or throws `weft::Exception`.
-  T get() {
-    if (state_ && !state_->ready()) state_->wait_until(detail::Clock::time_point::max());
+  [[gnu::always_inline]] T get() {
+    if (!value_) return get_from_state();
     const Emptier emptier{*this};
-    auto& value = state_ ? state_->value : value_;
-    if (!value) failure().raise();
-    return static_cast<T>(std::move(*value));
+    return static_cast<T>(std::move(*value_));
   }
 
   /// Waits, then returns the value or the error.
@@ -111,7 +111,8 @@ class Future {
   }
 
   /// `co_await future` gives the value or throws; `co_await future.as_result()` gives a `Result<T>`.
-  detail::Awaiter<T, true> operator co_await() { return detail::Awaiter<T, true>{std::move(*this)}; }
+  detail::Awaiter<T, true> operator co_await() && { return detail::Awaiter<T, true>{std::move(*this)}; }
+  detail::NamedAwaiter<T> operator co_await() & { return detail::NamedAwaiter<T>{*this}; }
   detail::Awaiter<T, false> as_result() { return detail::Awaiter<T, false>{std::move(*this)}; }
 
   /// The shared state, if there is one. Not part of the API.
@@ -126,6 +127,13 @@ class Future {
       future.value_.reset();
     }
   };
+
+  T get_from_state() {
+    if (state_ && !state_->ready()) state_->wait_until(detail::Clock::time_point::max());
+    const Emptier emptier{*this};
+    if (!state_ || !state_->value) failure().raise();
+    return static_cast<T>(std::move(*state_->value));
+  }
 
   [[nodiscard]] Error failure() const { return state_ ? state_->read_failure() : detail::empty_future_error(); }
 

@@ -94,6 +94,24 @@ class Awaiter final : Continuation {
   Relay* relay_ = nullptr;
 };
 
+/// For a future that outlasts the `co_await`. One that is ready is taken where it lies.
+template <class T>
+class NamedAwaiter {
+ public:
+  explicit NamedAwaiter(Future<T>& future) noexcept : future_(future) {}
+
+  [[nodiscard]] bool await_ready() const noexcept { return future_.ready(); }
+  template <class AnyPromise>
+  bool await_suspend(std::coroutine_handle<AnyPromise> coroutine) {
+    return waiting_.emplace(std::move(future_)).await_suspend(coroutine);
+  }
+  [[gnu::always_inline]] T await_resume() { return waiting_ ? waiting_->await_resume() : future_.get(); }
+
+ private:
+  Future<T>& future_;
+  std::optional<Awaiter<T, true>> waiting_;
+};
+
 template <class T>
 struct Unwrapped {
   using type = T;
