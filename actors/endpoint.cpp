@@ -42,7 +42,7 @@ Future<void> Endpoint::send_active(std::uint16_t id, ConstBuffer header, ConstBu
 }
 
 Future<void> Endpoint::put_buffer(const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,
-                           Completion completion) const {
+                                  Completion completion) const {
   return peer_ ? detail::put_slice(*peer_, local, remote, signal, completion) : empty();
 }
 

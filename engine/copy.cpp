@@ -56,11 +56,12 @@ template <bool IsStreaming, bool ClaimsSource>
 }
 // NOLINTEND(portability-simd-intrinsics)
 
-/// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on Zen it has less than half its speed
-/// unless both sides are aligned alike.
+/// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on Zen it has less than half its
+/// speed unless both sides are aligned alike.
 bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
   if (style.is_streaming || style.claims_source) return size >= kib;
-  const bool is_aligned_alike = (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
+  const bool is_aligned_alike =
+      (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
   return size >= 2 * kib && (size <= 16 * kib || !is_aligned_alike);
 }
 #endif
@@ -69,7 +70,8 @@ bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size,
 
 #ifdef __x86_64__
 void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
-  if (!suits_vectors(to, from, size, style) || __builtin_cpu_supports("avx2") == 0) return copy_plainly(to, from, size, style);
+  if (!suits_vectors(to, from, size, style) || __builtin_cpu_supports("avx2") == 0)
+    return copy_plainly(to, from, size, style);
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
   const std::size_t body = (size - head) / cache_line * cache_line;
   const auto cached = style.claims_source ? copy_lines<false, true> : copy_lines<false, false>;
@@ -82,7 +84,9 @@ void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle
 }
 void finish_streaming() noexcept { _mm_sfence(); }
 #else
-void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept { copy_plainly(to, from, size, style); }
+void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  copy_plainly(to, from, size, style);
+}
 void finish_streaming() noexcept {}
 #endif
 

@@ -37,7 +37,8 @@ inline void claim_lines(std::span<const std::byte> bytes) noexcept {
 [[gnu::noinline]] void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept;
 
 /// Takes null pointers with a size of zero.
-[[gnu::always_inline]] inline void copy_payload(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style = {}) noexcept {
+[[gnu::always_inline]] inline void copy_payload(std::byte* to, const std::byte* from, std::size_t size,
+                                                CopyStyle style = {}) noexcept {
   constexpr std::size_t word = 8;
   if (size >= word && size <= 2 * word) [[likely]] {  // The call to `memcpy` would cost more than the copy.
     std::memcpy(to, from, word);

@@ -57,7 +57,8 @@ constexpr std::chrono::nanoseconds bystander_spin = 50us;
 bool Waiter::wait(StateBase& state, Clock::time_point deadline) {
   const bool has_deadline = deadline != Clock::time_point::max();
   Executor* driver = state.driver();
-  if (driver != nullptr && !driver->is_inline() && !has_deadline && !ThisThread::is_resuming()) driver->producer().keep_slack();
+  if (driver != nullptr && !driver->is_inline() && !has_deadline && !ThisThread::is_resuming())
+    driver->producer().keep_slack();
   bool others_worked = false;
   for (Idleness idleness; !state.ready();) {
     Outcome outcome = driver != nullptr ? driver->turn() : Outcome::unavailable;

@@ -98,8 +98,8 @@ struct Capabilities {
   /// A smaller buffer that lies in no region costs more to open to the peer than to copy.
   std::uint64_t least_bare_window = 0;
 
-  /// Whether the paths are cores. A transfer that fits their caches is then dealt out in the same way each time, so that
-  /// a buffer which is used again is found where it was left.
+  /// Whether the paths are cores. A transfer that fits their caches is then dealt out in the same way each time, so
+  /// that a buffer which is used again is found where it was left.
   bool has_caching_paths = false;
 
   std::size_t max_segments = 0;  ///< In one chunk.

@@ -32,7 +32,9 @@ struct Shortcut {
     return is_open(key);
   }
 
-  [[nodiscard]] bool is_open(const Handle& key) const noexcept { return *generation == key.generation && *is_closed == 0; }
+  [[nodiscard]] bool is_open(const Handle& key) const noexcept {
+    return *generation == key.generation && *is_closed == 0;
+  }
 
   std::uint64_t id = 0;
   std::int64_t copies_left = 0;  ///< Until the lane wants to look whether the peer lives. 0 closes the shortcut.

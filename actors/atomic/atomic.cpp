@@ -13,7 +13,11 @@ constexpr const char* atomic_verb = "atomic on";
 class RemoteAtomic final : public TalliedOperation<std::uint64_t> {
  public:
   RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t offset, const AtomicRequest& request)
-      : TalliedOperation(peer, atomic_verb, OperationKind::atomic), is_grant_(region.is_grant), key_(region.handle), offset_(offset), request_(request) {}
+      : TalliedOperation(peer, atomic_verb, OperationKind::atomic),
+        is_grant_(region.is_grant),
+        key_(region.handle),
+        offset_(offset),
+        request_(request) {}
 
  private:
   class Errand;
@@ -38,7 +42,9 @@ static_assert(sizeof(RemoteAtomic) <= 3 * cache_line);
 class RemoteAtomic::Errand final : public Pooled, Ledger::Entry, Request, LaneAtomic {
  public:
   explicit Errand(RemoteAtomic& operation) noexcept
-      : LaneAtomic(operation.key_, operation.offset_, operation.request_), operation_(&operation), peer_(operation.peer_) {}
+      : LaneAtomic(operation.key_, operation.offset_, operation.request_),
+        operation_(&operation),
+        peer_(operation.peer_) {}
 
   void start() {
     peer_.ledger.add(*this, false);

@@ -25,7 +25,7 @@ class PathPicker {
     unsigned first_rank;
     unsigned end_rank;
     bool is_striped;
-    bool is_dealt = false;  ///< Equal chunks go to the paths in turn, whatever their speed.
+    bool is_dealt = false;       ///< Equal chunks go to the paths in turn, whatever their speed.
     std::uint64_t handicap = 0;  ///< In a deal, the first path counts as having had so many bytes already.
   };
   struct Pick {

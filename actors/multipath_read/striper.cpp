@@ -36,7 +36,8 @@ void Striper::stop(Transfer& transfer) {
 
 PathPicker::Demand Striper::demand_of(const Transfer& transfer) const noexcept {
   const bool is_dealt = transfer.is_striped_ && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
-  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_, transfer.first_rank_, transfer.end_rank_, transfer.is_striped_, is_dealt, transfer.handicap_};
+  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_, transfer.first_rank_,
+          transfer.end_rank_,   transfer.is_striped_,    is_dealt, transfer.handicap_};
 }
 
 void Striper::pump() {

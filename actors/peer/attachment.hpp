@@ -35,7 +35,8 @@ class Peer::Attachment final : public LaneSink {
   [[nodiscard]] std::uint64_t small_messages() const noexcept override {
     using enum OperationKind;
     std::uint64_t count = 0;
-    for (const OperationKind kind : {send, receive, active_send, active_receive}) count += peer_.tallies.usual(kind).operations;
+    for (const OperationKind kind : {send, receive, active_send, active_receive})
+      count += peer_.tallies.usual(kind).operations;
     return count;
   }
 

@@ -119,7 +119,7 @@ static_assert(sizeof(PackedExtent) == 12);
 /// A packed put is extents that are each followed by their bytes. A packed read is extents alone.
 struct Packed {
   FrameKind kind = FrameKind::packed_put;
-  std::uint8_t is_last = 0;  ///< Of a put: asks for the answer.
+  std::uint8_t is_last = 0;       ///< Of a put: asks for the answer.
   std::uint8_t is_streaming = 0;  ///< Of a put: it is too large for the cache.
   std::array<std::uint8_t, 5> unused{};
   std::uint64_t id = 0;

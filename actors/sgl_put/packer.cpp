@@ -75,9 +75,7 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   transfer.cursor_ = after;
   ++transfer.reads_unanswered_;
   ++reads_unanswered_;
-  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read,
-                                     .id = transfer.id_,
-                                     .key = transfer.plan_.key}));
+  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read, .id = transfer.id_, .key = transfer.plan_.key}));
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
   });

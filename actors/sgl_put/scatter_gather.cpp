@@ -25,9 +25,14 @@ class ScatterGather final : public TalliedOperation<void> {
   template <class... SoFar>
   ScatterGather(const Move& move, SegmentList list, SoFar... so_far);
   /// For a small slice of host memory without a signal, which may well need no course.
-  ScatterGather(Peer& peer, Direction direction, const LocalBytes& local, const RemoteState& remote, std::uint64_t offset)
+  ScatterGather(Peer& peer, Direction direction, const LocalBytes& local, const RemoteState& remote,
+                std::uint64_t offset)
       : TalliedOperation(peer, verb_for(direction), moving_kind(direction)),
-        direction_(direction), is_grant_(remote.is_grant), remote_(remote.location), key_(remote.handle), offset_(offset) {
+        direction_(direction),
+        is_grant_(remote.is_grant),
+        remote_(remote.location),
+        key_(remote.handle),
+        offset_(offset) {
     size_ = local.size;
     if (direction == Direction::write && local.size <= sizeof(Carried)) {
       copy_payload(local_.emplace<Carried>().data(), local.data, local.size);
@@ -67,7 +72,9 @@ static_assert(sizeof(ScatterGather) <= 3 * cache_line);
 class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owner {
  public:
   Course(ScatterGather& operation, const Move& move, SegmentList list)
-      : operation_(operation), peer_(move.peer), list_(std::move(list)),
+      : operation_(operation),
+        peer_(move.peer),
+        list_(std::move(list)),
         signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
                    Callback::to<&Course::advance>(this)) {}
 
@@ -117,7 +124,8 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
  private:
   [[nodiscard]] bool is_dealt_to_cores(const SegmentList::Group& group) const noexcept {
     if (group.count == 1 || group.shared == nullptr || outgrows_cache(group.bytes)) return false;
-    const Way& way = peer_.selection.choose(list_.direction(), group.local.kind, group.remote.kind, group.bytes, group.count);
+    const Way& way =
+        peer_.selection.choose(list_.direction(), group.local.kind, group.remote.kind, group.bytes, group.count);
     return way.route.is_striped && peer_.message_lane().capabilities().has_caching_paths;
   }
 
@@ -245,7 +253,9 @@ template <class... Sides>
 }
 
 /// The remote side, if both are good for a plain copy of host memory.
-[[gnu::always_inline]] inline const RemoteState* resolve_plain(const Peer& peer, Direction direction, const ConstBuffer& local, const RemoteSlice& remote, LocalBytes& bytes) {
+[[gnu::always_inline]] inline const RemoteState* resolve_plain(const Peer& peer, Direction direction,
+                                                               const ConstBuffer& local, const RemoteSlice& remote,
+                                                               LocalBytes& bytes) {
   const RemoteState* region = resolve(remote, peer.context, access_for(direction));
   const bool is_good = region != nullptr && resolve(local, direction == Direction::read, bytes) &&
                        bytes.size == remote.size() && bytes.size != 0 && is_on_host(bytes);
@@ -254,12 +264,15 @@ template <class... Sides>
 
 /// All that `move_slice` leaves: a call from another thread, one with a signal, one that is timed, and one
 /// that the lane has no shortcut for.
-[[gnu::noinline, gnu::flatten]] Future<void> move_with_care(Peer& peer, Direction direction, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal, Completion completion) {
+[[gnu::noinline, gnu::flatten]] Future<void> move_with_care(Peer& peer, Direction direction, const ConstBuffer& local,
+                                                            const RemoteSlice& remote, const Signal& signal,
+                                                            Completion completion) {
   const Move move{peer, direction, signal, completion};
   const bool has_signal = Internals::is_set(signal);
   LocalBytes bytes;
   const RemoteState* region = resolve_plain(peer, direction, local, remote, bytes);
-  if (region == nullptr || (has_signal && check_signal(signal, peer.context))) return check_and_launch(move, local, remote);
+  if (region == nullptr || (has_signal && check_signal(signal, peer.context)))
+    return check_and_launch(move, local, remote);
   const Executor::Entry entry{peer.executor};
   if (!entry && !has_signal && bytes.size < SegmentList::worth_finding_region)
     return launch<ScatterGather>(entry, peer, direction, bytes, *region, remote.offset());
@@ -275,13 +288,16 @@ template <class... Sides>
 }
 
 /// The fast path: on the worker's own thread, a small copy to or from mapped memory happens inside the call.
-[[gnu::always_inline]] inline bool move_in_call(Peer& peer, Direction direction, const ConstBuffer& local, const RemoteSlice& remote) {
+[[gnu::always_inline]] inline bool move_in_call(Peer& peer, Direction direction, const ConstBuffer& local,
+                                                const RemoteSlice& remote) {
   const Executor::Entry entry{peer.executor};
-  if (!entry || !peer.is_open()) [[unlikely]] return false;
+  if (!entry || !peer.is_open()) [[unlikely]]
+    return false;
   LocalBytes bytes;
   const RemoteState* region = resolve_plain(peer, direction, local, remote, bytes);
   TallyRow& row = peer.tallies.usual(moving_kind(direction));
-  if (region == nullptr || row.is_due() || !peer.try_shortcut(direction, region->handle, {bytes.data, remote.offset(), bytes.size})) [[unlikely]]
+  if (region == nullptr || row.is_due() ||
+      !peer.try_shortcut(direction, region->handle, {bytes.data, remote.offset(), bytes.size})) [[unlikely]]
     return false;
   ++peer.tallies.list_segments;
   row.count(bytes.size);
@@ -290,13 +306,17 @@ template <class... Sides>
 
 }  // namespace
 
-[[gnu::flatten]] Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal, Completion completion) {
-  if (!Internals::is_set(signal) && move_in_call(peer, Direction::write, local, remote)) [[likely]] return Future<void>{std::in_place};
+[[gnu::flatten]] Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote,
+                                        const Signal& signal, Completion completion) {
+  if (!Internals::is_set(signal) && move_in_call(peer, Direction::write, local, remote)) [[likely]]
+    return Future<void>{std::in_place};
   return move_with_care(peer, Direction::write, local, remote, signal, completion);
 }
 
-[[gnu::flatten]] Future<void> read_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal) {
-  if (!Internals::is_set(signal) && move_in_call(peer, Direction::read, local, remote)) [[likely]] return Future<void>{std::in_place};
+[[gnu::flatten]] Future<void> read_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote,
+                                         const Signal& signal) {
+  if (!Internals::is_set(signal) && move_in_call(peer, Direction::read, local, remote)) [[likely]]
+    return Future<void>{std::in_place};
   return move_with_care(peer, Direction::read, local, remote, signal, Completion::source_reusable);
 }
 

@@ -14,7 +14,8 @@ struct Move {
   Completion completion = Completion::source_reusable;
 };
 
-Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal, Completion completion);
+Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,
+                       Completion completion);
 Future<void> read_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal);
 Future<void> scatter_gather(const Move& move, std::span<const Element> elements);
 Future<void> scatter_gather(const Move& move, const Pages& local, const RemotePages& remote);

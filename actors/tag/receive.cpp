@@ -388,7 +388,9 @@ template <class T = Message>
   return launch<Receive>(*worker.executor, worker, tag, mask, source, bytes);
 }
 
-[[gnu::noinline, gnu::flatten]] Future<Message> post_receive(const Executor::Entry& entry, WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& bytes) {
+[[gnu::noinline, gnu::flatten]] Future<Message> post_receive(const Executor::Entry& entry, WorkerCore& worker, Tag tag,
+                                                             std::uint64_t mask, const Endpoint& source,
+                                                             const LocalBytes& bytes) {
   return launch<Receive>(entry, worker, tag, mask, source, bytes);
 }
 
@@ -402,7 +404,7 @@ Claim claim_for(Arrival& arrival) {
 }
 
 [[gnu::flatten]] Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
-                        const MutableBuffer& buffer) {
+                                         const MutableBuffer& buffer) {
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
   if (is_foreign(worker, source)) return refuse_receive(worker, foreign_source());

@@ -71,8 +71,7 @@ void RendezvousReceive::begin() {
     may_be_written_ = true;
     // Only the sender's word says that it has filled the window, and the application may well send the bytes back.
     // A peer on shm is trusted with this process's memory as it is.
-    if (owner_.has_pooled_buffer() && !peer_.has_shared_frames)
-      wipe(buffer_.data, buffer_.size);
+    if (owner_.has_pooled_buffer() && !peer_.has_shared_frames) wipe(buffer_.data, buffer_.size);
     if (protocol_ == Protocol::direct) peer_.outbox.announce(window_);
     return peer_.outbox.send(ClearToSend{.protocol = protocol_,
                                          .destination = destination,

@@ -170,7 +170,8 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
 }
 
 [[gnu::cold, gnu::noinline]] Error header_too_large(std::size_t size) {
-  return make_error(Errc::limit_exceeded, "has ", size, " bytes, and the limit is ", Endpoint::max_header_size, ". Send the rest as payload.");
+  return make_error(Errc::limit_exceeded, "has ", size, " bytes, and the limit is ", Endpoint::max_header_size,
+                    ". Send the rest as payload.");
 }
 
 [[gnu::noinline]] Future<void> send_from_gpu(Peer& peer, Space space, std::uint64_t tag, Bytes header,
@@ -182,7 +183,8 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
 
 }  // namespace
 
-[[gnu::flatten]] Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload, bool is_synchronous) {
+[[gnu::flatten]] Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload,
+                                          bool is_synchronous) {
   LocalBytes bytes;
   if (!resolve(payload, false, bytes)) return refuse(peer, Space::tag, "the payload", why_unusable(payload));
   if (!is_on_host(bytes)) [[unlikely]]
@@ -190,7 +192,8 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
   return is_synchronous ? send_later(peer, Space::tag, tag, {}, bytes, true) : send(peer, Space::tag, tag, {}, bytes);
 }
 
-[[gnu::flatten]] Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) {
+[[gnu::flatten]] Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header,
+                                          const ConstBuffer& payload) {
   LocalBytes head;
   LocalBytes bytes;
   if (!resolve(header, false, head) || !is_on_host(head))

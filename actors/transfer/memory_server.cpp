@@ -16,7 +16,8 @@ Offence MemoryServer::put(const Packed& frame, Bytes elements) {
         return "sent a list element that is longer than its frame";
       if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
       if (refusal == Refusal::none)
-        copy_payload(pin->data + extent.offset, elements.data(), extent.size, {frame.is_streaming != 0, has_shared_frames_});
+        copy_payload(pin->data + extent.offset, elements.data(), extent.size,
+                     {frame.is_streaming != 0, has_shared_frames_});
       elements = elements.subspan(extent.size);
     }
     if (frame.is_streaming != 0) finish_streaming();

@@ -165,8 +165,8 @@ Connection Negotiation::conclude(std::string name) {
                         .terms = terms_};
   if (has_shm()) {
     const bool is_ring = environment_.config.shm_copy == ShmCopyChoice::ring;
-    connection.lanes.push_back(
-        shm::make_lane(environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}, terms_.has(Feature::baton)));
+    connection.lanes.push_back(shm::make_lane(
+        environment_, link_, {no_pull_here_.empty(), no_pull_there_.empty() && !is_ring}, terms_.has(Feature::baton)));
   }
   if (gpu_link_) connection.lanes.push_back(environment_.gpu_support->make_lane(environment_, gpu_link_));
   return connection;

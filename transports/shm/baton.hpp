@@ -66,7 +66,8 @@ class Baton {
   void take() noexcept {
     constexpr std::uint32_t later = 16, sooner = 6, longest = 1500;
     state_ = State::held;
-    answer_ticks_ = std::exchange(has_looked_early_, false) ? answer_ticks_ + later : answer_ticks_ - std::min(answer_ticks_, sooner);
+    answer_ticks_ = std::exchange(has_looked_early_, false) ? answer_ticks_ + later
+                                                            : answer_ticks_ - std::min(answer_ticks_, sooner);
     if (answer_ticks_ > longest) answer_ticks_ = 0;  // Beside such a wait, one more crossing is little.
   }
 

@@ -140,7 +140,8 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
       remote_.push_back(remote_piece(piece.place, size));
     } else {
       std::byte* theirs = file.data() + piece.place;
-      copy_payload(is_write ? mine : theirs, is_write ? theirs : mine, size, {.is_streaming = request.is_streaming != 0});
+      copy_payload(is_write ? mine : theirs, is_write ? theirs : mine, size,
+                   {.is_streaming = request.is_streaming != 0});
     }
   }
   if (request.is_streaming != 0) finish_streaming();

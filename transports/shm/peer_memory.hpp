@@ -61,7 +61,8 @@ class PeerMemory : Immovable {
 
   /// For a view of `key` that is mapped, allowed and not guarded.
   void open_shortcut(const Handle& key, const View& view, std::int64_t copies) noexcept {
-    shortcut_ = {view.id, copies, view.mapped, view.size, view.access, &keys_.entries[key.slot].generation, &theirs_.is_closed};
+    shortcut_ = {view.id,           copies, view.mapped, view.size, view.access, &keys_.entries[key.slot].generation,
+                 &theirs_.is_closed};
   }
 
   [[nodiscard]] FileState state_of(std::uint64_t file) const;

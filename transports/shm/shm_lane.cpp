@@ -228,6 +228,7 @@ class ShmLane final : public Lane, Poller {
   [[gnu::noinline]] void read_frames() {
     unsigned count = 0;
     Next next = Next::in_ring;
+    is_behind_ |= slack_.has_paused();
     for (std::uint64_t bytes = 0; next == Next::in_ring; next = next_frame()) {
       if (is_behind_) reader_.prefetch();
       if (is_behind_ || count != 0) reader_.claim_slot();
@@ -329,7 +330,8 @@ class ShmLane final : public Lane, Poller {
       bytes += chunk->range.bytes + 4 * kib;
       const std::uint64_t began = ticks();
       const auto outcome = copier_.copy(*chunk);
-      if (const std::uint64_t now = ticks(); is_peer_helping_) helped_until_ = now + std::min(2 * (now - began), longest_wait_for_help);
+      if (const std::uint64_t now = ticks(); is_peer_helping_)
+        helped_until_ = now + std::min(2 * (now - began), longest_wait_for_help);
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }
@@ -479,7 +481,8 @@ class ShmLane final : public Lane, Poller {
 
 }  // namespace
 
-std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull, bool has_baton) {
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull,
+                                bool has_baton) {
   return std::make_unique<ShmLane>(environment, std::move(link), pull, has_baton);
 }
 

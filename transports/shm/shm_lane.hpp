@@ -8,6 +8,7 @@
 
 namespace weft::detail::shm {
 
-std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull, bool has_baton);
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull,
+                                bool has_baton);
 
 }  // namespace weft::detail::shm

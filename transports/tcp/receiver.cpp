@@ -78,7 +78,8 @@ ssize_t Receiver::read_socket(std::uint64_t share) {
 
   // The last piece is the buffer, for whatever follows the payload.
   pieces_.back() = {buffer_.data(), read_ahead_of_bulk};
-  const ssize_t count = receive_some(socket_, {rest_.data(), std::min(rest_.size() + 1, max_iovecs)}, with_leeway(share));
+  const ssize_t count =
+      receive_some(socket_, {rest_.data(), std::min(rest_.size() + 1, max_iovecs)}, with_leeway(share));
   if (count <= 0) return count;
   const std::uint64_t landed = std::min(static_cast<std::uint64_t>(count), left_);
   rest_ = advance(rest_, landed);

@@ -118,7 +118,8 @@ ssize_t Sender::send_records(std::uint64_t share) {
     }
     // One stand-in at a time: a peer that does not read could have every waiting answer replaced by one.
     if (record.stand_in.size() != 0 || room == 0) break;
-    if (pinned == pins.size() || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0)) break;
+    if (pinned == pins.size() || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0))
+      break;
   }
   const ssize_t sent = send_gathered();
   if (sent > 0) retire(static_cast<std::size_t>(sent));

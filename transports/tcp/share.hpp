@@ -1,6 +1,6 @@
 // How much one socket moves before the worker's other pollers get their turn. Large system calls are faster, and small
-// ones keep a message waiting for less long. So a socket takes small shares for a while after messages have come or gone
-// in the middle of its bulk data.
+// ones keep a message waiting for less long. So a socket takes small shares for a while after messages have come or
+// gone in the middle of its bulk data.
 #pragma once
 
 #include <weft/detail/future_state.hpp>

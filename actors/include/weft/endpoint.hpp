@@ -57,14 +57,18 @@ class Endpoint {
   /// Writes local bytes to the peer's memory, then raises `signal`. Puts are unordered until a flush or a signal.
   /// One bad element fails a whole list before any byte moves; after a later failure the target is undefined.
   Future<void> put(ConstBuffer local, const RemoteSlice& remote, const Signal& signal = {},
-                   Completion completion = Completion::source_reusable) const { return put_buffer(local, remote, signal, completion); }
+                   Completion completion = Completion::source_reusable) const {
+    return put_buffer(local, remote, signal, completion);
+  }
   Future<void> put(std::span<const Element> elements, const Signal& signal = {},
                    Completion completion = Completion::source_reusable) const;
   Future<void> put(const Pages& local, const RemotePages& remote, const Signal& signal = {},
                    Completion completion = Completion::source_reusable) const;
 
   /// Reads the peer's memory, over several paths if it is large, then raises `signal`. Completes when the data is here.
-  Future<void> read(MutableBuffer local, const RemoteSlice& remote, const Signal& signal = {}) const { return read_buffer(local, remote, signal); }
+  Future<void> read(MutableBuffer local, const RemoteSlice& remote, const Signal& signal = {}) const {
+    return read_buffer(local, remote, signal);
+  }
   Future<void> read(std::span<const Element> elements, const Signal& signal = {}) const;
   Future<void> read(const Pages& local, const RemotePages& remote, const Signal& signal = {}) const;
 
@@ -95,8 +99,10 @@ class Endpoint {
   friend detail::Internals;
   // By reference: copying a buffer that the caller has just built stalls the processor for a fifth of a small put.
   [[nodiscard]] Future<void> send_buffer(Tag tag, const ConstBuffer& payload) const;
-  [[nodiscard]] Future<void> put_buffer(const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal, Completion completion) const;
-  [[nodiscard]] Future<void> read_buffer(const MutableBuffer& local, const RemoteSlice& remote, const Signal& signal) const;
+  [[nodiscard]] Future<void> put_buffer(const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,
+                                        Completion completion) const;
+  [[nodiscard]] Future<void> read_buffer(const MutableBuffer& local, const RemoteSlice& remote,
+                                         const Signal& signal) const;
 
   std::shared_ptr<detail::Peer> peer_;
 };
