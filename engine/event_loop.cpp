@@ -157,7 +157,8 @@ bool EventLoop::turn() {
   return as_turn([this] {
     tries_left_ = tries_per_turn;
     bool worked = false;
-    while (!(worked = poll_all()) && tries_left_-- > 1 && deferred_.empty()) is_spinning_ = true;
+    const auto may_try_again = [&] { return std::exchange(has_pause_, false) || tries_left_-- > 1; };
+    while (!(worked = poll_all()) && may_try_again() && deferred_.empty()) is_spinning_ = true;
     // Whoever waited for that work should not wait for the clock as well.
     is_spinning_ = !worked;
     if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending_) [[unlikely]] {

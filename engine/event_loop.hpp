@@ -46,7 +46,7 @@ class Poller : Immovable {
  private:
   friend EventLoop;
   enum class State : std::uint8_t { parked, armed, awake };
-  void wake();
+  [[gnu::noinline]] void wake();
 
   EventLoop& loop_;
   State state_ = State::parked;
@@ -141,6 +141,8 @@ class EventLoop : Immovable {
   [[nodiscard]] bool in_turn() const noexcept { return in_turn_; }
   /// For a poller whose poll is a system call: the turn then does not try again.
   void note_slow_poll() noexcept { tries_left_ = 0; }
+  /// For a poller that is in a `Pause`: the turn does not give up before that is over.
+  void note_pause() noexcept { has_pause_ = true; }
   /// True if the pollers found nothing a moment ago, and will be asked again in a moment.
   [[nodiscard]] bool is_spinning() const noexcept { return is_spinning_; }
   /// For a poller that is being armed: whether that is for a sleep, or only because it has been idle.
@@ -175,6 +177,7 @@ class EventLoop : Immovable {
   std::uint64_t ticks_between_tending_ = 50'000;
   bool in_turn_ = false;
   unsigned tries_left_ = 0;
+  bool has_pause_ = false;
   bool is_spinning_ = false;
   bool is_about_to_sleep_ = false;
   bool woken_ = false;

@@ -35,7 +35,11 @@ class Executor::Running final {
     }
 
    private:
-    bool poll() override { return !slack_.is_on() && executor_.mailbox_.has_tasks() && drain(); }
+    bool poll() override {
+      if (!slack_.is_on()) return executor_.mailbox_.has_tasks() && drain();
+      loop().note_pause();
+      return false;
+    }
     [[gnu::noinline]] bool drain() {
       const std::size_t count = executor_.mailbox_.drain_batch(run_task);
       slack_.on_read(count, count < Mailbox::batch_size);

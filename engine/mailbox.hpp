@@ -73,7 +73,7 @@ class Mailbox : Immovable {
     void empty_ring() {
       std::size_t count = 0;
       // Clearing a place takes its line out of the producer's cache: see `claim_line`.
-      ring_.consume_all([&](Task*& task) { waiting_[count++] = std::exchange(task, nullptr); });
+      ring_.consume_all([&](auto&& task) { waiting_[count++] = std::exchange(task, nullptr); });
       next_waiting_ = 0;
       end_of_waiting_ = count;
     }
@@ -157,6 +157,7 @@ class Mailbox : Immovable {
   template <class Handle>
   static std::size_t pop_batch(Producer& producer, Handle& handle) {
     if (producer.next_waiting_ == producer.end_of_waiting_) producer.empty_ring();
+    // No task drains the mailbox, so these stay as they are.
     Task* const* tasks = &producer.waiting_[producer.next_waiting_];
     const std::size_t count = std::min(producer.end_of_waiting_ - producer.next_waiting_, batch_size);
     producer.next_waiting_ += count;

@@ -10,18 +10,22 @@ namespace weft::detail {
 /// A moment in which a poller does not look. One that is being armed must `end` it, so as to miss nothing.
 class Pause {
  public:
-  void begin(std::uint64_t length_in_ticks) noexcept { until_ = ticks() + length_in_ticks; }
-  void end() noexcept { until_ = 0; }
+  void begin(std::uint64_t length_in_ticks) noexcept {
+    began_ = ticks();
+    length_ = length_in_ticks;
+  }
+  void end() noexcept { length_ = 0; }
   bool is_on() noexcept {
-    if (until_ == 0) [[likely]]
+    if (length_ == 0) [[likely]]
       return false;
-    if (ticks() < until_) return true;
+    if (ticks() - began_ < length_) return true;  // A clock that steps back ends it too.
     end();
     return false;
   }
 
  private:
-  std::uint64_t until_ = 0;
+  std::uint64_t length_ = 0;
+  std::uint64_t began_ = 0;
 };
 
 /// Keeps the reader of a queue some way behind a busy writer. Right behind it, the reader's core would fetch the lines
@@ -34,7 +38,7 @@ class Slack : public Pause {
     if (std::exchange(has_paused_, false)) judge_pause(count);
     due_in_ -= std::min(due_in_, count);
     has_paused_ = due_in_ == 0 && has_caught_up;
-    if (has_paused_) begin(length_);
+    if (has_paused_) begin(next_length_);
   }
   /// The reader has answered, so the writer may be waiting for it.
   void put_off() noexcept { due_in_ = patience_; }
@@ -47,13 +51,17 @@ class Slack : public Pause {
   static constexpr std::size_t enough = 80, least_patience = 256, most_patience = 8192;
 
   void judge_pause(std::size_t count) noexcept {
-    const bool has_paid = count * ticks_per_item >= length_;
-    patience_ = has_paid ? least_patience : std::min(2 * patience_, most_patience);
-    due_in_ = has_paid ? 0 : patience_;
-    length_ = has_paid ? std::clamp(count < enough ? length_ * 5 / 4 : length_ * 7 / 8, shortest, longest) : longest;
+    if (count * ticks_per_item < next_length_) {  // It did not pay.
+      due_in_ = patience_ = std::min(2 * patience_, most_patience);
+      next_length_ = longest;
+      return;
+    }
+    due_in_ = 0;
+    patience_ = least_patience;
+    next_length_ = std::clamp(count < enough ? next_length_ * 5 / 4 : next_length_ * 7 / 8, shortest, longest);
   }
 
-  std::uint64_t length_ = longest;
+  std::uint64_t next_length_ = longest;
   std::size_t patience_ = least_patience;  // Items from a pause that did not pay to the next try.
   std::size_t due_in_ = least_patience;
   bool has_paused_ = false;

@@ -19,7 +19,9 @@ struct Shortcut {
 
   /// As `Lane::copy_now`.
   [[gnu::always_inline]] bool try_copy(Direction direction, const Handle& key, const Segment& segment) noexcept {
-    if (key.id() != id || --copies_left < 0 || segment.size > largest_copy || !allows(access, access_for(direction)) ||
+    if (key.id() != id) return false;
+    --copies_left;
+    if (copies_left < 0 || segment.size > largest_copy || !allows(access, access_for(direction)) ||
         !fits(segment.offset, segment.size, size) || !is_open(key)) [[unlikely]] {
       return false;
     }
@@ -32,6 +34,7 @@ struct Shortcut {
     return is_open(key);
   }
 
+  // Sequentially consistent, as the lane's own check is.
   [[nodiscard]] bool is_open(const Handle& key) const noexcept {
     return *generation == key.generation && *is_closed == 0;
   }

@@ -109,9 +109,12 @@ void RemoteAtomic::start() {
   begin_tally(sizeof(std::uint64_t));
   if (is_turned_away()) return;
   row_ = &peer_.tallies.usual(kind());
-  if (std::uint64_t before = 0; peer_.try_atomic_now(key_, offset_, request_, before)) return finish_applied(before);
   Errand* errand = nullptr;
-  if (try_allocating([&] { errand = new Errand{*this}; })) errand->start();
+  or_fail_for_memory([&] {
+    if (std::uint64_t before = 0; peer_.try_atomic_now(key_, offset_, request_, before)) return finish_applied(before);
+    errand = new Errand{*this};
+  });
+  if (errand != nullptr) errand->start();
 }
 
 /// The fast path: on the worker's own thread, an atomic on mapped memory happens inside the call.

@@ -41,13 +41,16 @@ std::uint64_t PathPicker::chunk_size(std::size_t path, const Demand& demand, uns
 
 std::optional<PathPicker::Pick> PathPicker::deal(const Demand& demand) const noexcept {
   const std::uint64_t paths = loads_.size();
-  const std::uint64_t chunks = round_up(demand.total, paths * lane_.max_chunk) / lane_.max_chunk;
-  const std::uint64_t handicap = std::min(demand.handicap, demand.total / chunks / 2);
-  const std::uint64_t size = round_up((demand.total + handicap + chunks - 1) / chunks, cache_line);
-  const std::uint64_t done = handicap + demand.total - demand.left;
-  const auto path = static_cast<std::uint32_t>(done / size % paths);
+  const std::uint64_t room = round_up(demand.total, paths * lane_.max_chunk);
+  const std::uint64_t chunks = room / lane_.max_chunk;
+  const std::uint64_t even_size = demand.total / chunks;
+  const std::uint64_t above_least = even_size - std::min(even_size, lane_.paths[0].min_chunk);
+  const std::uint64_t whole = std::min(demand.total + std::min(demand.handicap, above_least), room);
+  const std::uint64_t done = whole - demand.left;
+  const std::uint64_t index = ((done + 1) * chunks - 1) / whole;
+  const auto path = static_cast<std::uint32_t>(index % paths);
   if (loads_[path].chunks >= lane_.path_depth || loads_[path].bytes >= lane_.path_window) return std::nullopt;
-  return Pick{path, std::min({size - done % size, demand.left, lane_.max_chunk})};
+  return Pick{path, (index + 1) * whole / chunks - done};
 }
 
 std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {

@@ -35,9 +35,18 @@ void Striper::stop(Transfer& transfer) {
 }
 
 PathPicker::Demand Striper::demand_of(const Transfer& transfer) const noexcept {
-  const bool is_dealt = transfer.is_striped_ && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
-  return {transfer.plan_.bytes, transfer.cursor_.left(), backlog_, transfer.first_rank_,
-          transfer.end_rank_,   transfer.is_striped_,    is_dealt, transfer.handicap_};
+  return {.total = transfer.plan_.bytes,
+          .left = transfer.cursor_.left(),
+          .backlog = backlog_,
+          .first_rank = transfer.first_rank_,
+          .end_rank = transfer.end_rank_,
+          .is_striped = transfer.is_striped_,
+          .is_dealt = suits_dealing(transfer) && others_on_later_paths_ == 0,
+          .handicap = transfer.handicap_};
+}
+
+bool Striper::suits_dealing(const Transfer& transfer) const noexcept {
+  return transfer.is_striped_ && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
 }
 
 void Striper::pump() {
@@ -102,6 +111,7 @@ void Striper::post(Piece& piece, std::uint32_t path) {
   piece.path = piece.posted_path = path;
   piece.posted_at = Clock::now();
   piece.is_posted = true;
+  if (path != 0 && !suits_dealing(*piece.transfer)) ++others_on_later_paths_;
   picker_.on_start(path, piece.range.bytes);
   lane_.post(piece);
 }
@@ -113,6 +123,7 @@ void Striper::on(Chunk& chunk, ChunkStatus status) {
   picker_.on_end(piece.posted_path, is_done ? std::optional{piece.path} : std::nullopt, piece.range.bytes,
                  piece.posted_at, Clock::now());
   piece.is_posted = false;
+  if (piece.posted_path != 0 && !suits_dealing(transfer)) --others_on_later_paths_;
   // One that was lost with its path may have landed in part.
   transfer.has_moved_bytes_ |= (is_done || status == ChunkStatus::path_lost) && piece.holds_buffer;
   const bool is_wanted = transfer.outcome_ == Transfer::Outcome::success;

@@ -23,6 +23,7 @@ class Striper : Immovable {
   [[nodiscard]] const PathPicker& picker() const noexcept { return picker_; }
 
  private:
+  [[nodiscard]] bool suits_dealing(const Transfer& transfer) const noexcept;
   void pump();
   [[nodiscard]] std::uint64_t least_chunk(const Transfer& transfer) const noexcept;
   bool post_next(Transfer& transfer);
@@ -34,6 +35,8 @@ class Striper : Immovable {
   PathPicker picker_;
   List<Transfer> queue_;
   List<Chunk> to_repost_;
+  /// Chunks that may stay for as long as the peer likes. A deal would wait behind them, where weighing goes round.
+  unsigned others_on_later_paths_ = 0;
   std::uint64_t backlog_ = 0;
   bool is_closed_ = false;
 };

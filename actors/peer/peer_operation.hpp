@@ -22,16 +22,14 @@ class PeerOperation : public Operation<T> {
     return true;
   }
   /// For one that is in no ledger yet, where the end of the connection would not find it. If `step` runs out of memory,
-  /// this fails the operation and returns false.
+  /// this fails the operation. `step` may also finish it.
   template <class Step>
-  bool try_allocating(Step step) {
+  void or_fail_for_memory(Step step) {
     try {
       step();
-      return true;
     } catch (const std::bad_alloc&) {
       peer_.loop.break_down();
       this->finish_with(this->error(Error::from_current_exception()));
-      return false;
     }
   }
   /// For a failure after the start.

@@ -122,7 +122,8 @@ Offence Packer::on(const PackedData& frame, Bytes data) {
     if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
     const std::byte* from = data.data();
     range.for_each([&](const Segment& segment) {
-      copy_payload(segment.local, from, segment.size, {transfer->is_streaming_, peer_.has_shared_frames});
+      copy_payload(segment.local, from, segment.size,
+                   {.is_streaming = transfer->is_streaming_, .claims_source = peer_.has_shared_frames});
       from += segment.size;
     });
     if (transfer->is_streaming_) finish_streaming();

@@ -17,7 +17,7 @@ Offence MemoryServer::put(const Packed& frame, Bytes elements) {
       if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
       if (refusal == Refusal::none)
         copy_payload(pin->data + extent.offset, elements.data(), extent.size,
-                     {frame.is_streaming != 0, has_shared_frames_});
+                     {.is_streaming = frame.is_streaming != 0, .claims_source = has_shared_frames_});
       elements = elements.subspan(extent.size);
     }
     if (frame.is_streaming != 0) finish_streaming();

@@ -238,14 +238,14 @@ void use_up_heap() {
 
 TEST_P(HostProcess, WhoseHeapIsFullWhenAnOperationStartsSeesItFail) {
   if (sanitized || emulated) GTEST_SKIP() << "this needs an ordinary heap";
-  enum class Kind : std::uint8_t { send, flush, receive };
-  for (const Kind kind : {Kind::send, Kind::flush, Kind::receive}) {
+  enum class Kind : std::uint8_t { send, flush, receive, put, atomic };
+  for (const Kind kind : {Kind::send, Kind::flush, Kind::receive, Kind::put, Kind::atomic}) {
     Host host{on_lane({{"log", "off"}})};
     const Child child{[](const Channel& parent) {
       const auto chosen = hear_choice<Kind>(parent);
       const Visitor visitor{parent, Mode::inline_progress};
       Bytes buffer(large_size);
-      must(visitor.worker.receive(Tag{2}));
+      const RemoteRegion word = visitor.context.import_key(must(visitor.worker.receive(Tag{2})).bytes);
       const auto expect_failure_of = [](auto post) {
         decltype(post()) future;
         std::thread{[&] { future = post(); }}.join();  // It waits in the mailbox until this thread drives the worker.
@@ -257,12 +257,16 @@ TEST_P(HostProcess, WhoseHeapIsFullWhenAnOperationStartsSeesItFail) {
       if (chosen == Kind::send) expect_failure_of([&] { return visitor.peer.send(Tag{1}, buffer); });
       if (chosen == Kind::flush) expect_failure_of([&] { return visitor.peer.flush(); });
       if (chosen == Kind::receive) expect_failure_of([&] { return visitor.worker.receive(Tag{1}, buffer); });
+      if (chosen == Kind::put) expect_failure_of([&] { return visitor.peer.put({buffer.data(), 8}, word); });
+      if (chosen == Kind::atomic) expect_failure_of([&] { return visitor.peer.fetch_add(word, 1); });
     }};
     tell_choice(child, kind);
     host.admit(child);
     const Bytes payload(large_size);
     Future<void> announced = host.peer.send(Tag{1}, payload);
-    must(host.peer.send(Tag{2}, pattern(small_size, 2)));
+    const Region word = host.context.allocate(8);
+    const Key key = word.key();
+    must(host.peer.send(Tag{2}, key));
     EXPECT_FALSE(wait(announced));
   }
 }

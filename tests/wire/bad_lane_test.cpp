@@ -6,6 +6,7 @@
 
 #include <fstream>
 
+#include "transports/shm/baton.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/unix_socket.hpp"
 #include "wire/target.hpp"
@@ -165,6 +166,17 @@ TEST_F(BadSharedMemory, AFileThatCouldShrinkOrIsTooShortIsNeverTouched) {
   struct stat status{};
   ASSERT_EQ(::fstat(short_file.get(), &status), 0);
   EXPECT_EQ(status.st_blocks, 0) << "the holes in a peer's file were filled";
+}
+
+TEST_F(BadSharedMemory, ABatonThatHoldsMoreThanItCanEndsItsConnection) {
+  ShmMock mock{worker, mocks, ShmMock::Gpus::none, true};
+  const auto pass = [&] {
+    shm::Baton baton{mock.link->baton(), mock.link->side(), true};
+    baton.reserve(shm::Slot::inline_size + 1);
+    baton.pass(0);
+    mock.wake_worker();
+  };
+  expect_cut_off(mock, pass, "an empty frame");
 }
 
 TEST_F(BadSharedMemory, ABellMustBeAnEventFd) {

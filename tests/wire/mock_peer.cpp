@@ -106,7 +106,7 @@ Wire TcpMock::await_record(tcp::Record::Type type) {
   return await_first(worker_, *this, records, static_cast<std::byte>(type));
 }
 
-ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus) : MockPeer(worker) {
+ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus, bool has_baton) : MockPeer(worker) {
   const std::string door_name = concat("weft-mock-", random_value<std::uint64_t>());
   const auto token = random_value<ContextId>();
   shm::PeerLink::Door door{door_name, ""};
@@ -117,7 +117,7 @@ ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus) : MockPeer
     return admitted;
   };
   join(own, [&](Lanes& lanes, const Environment& environment) {
-    lanes.push_back(shm::make_lane(environment, connect(link), {true, true}, false));
+    lanes.push_back(shm::make_lane(environment, connect(link), {true, true}, has_baton));
     if (gpus == Gpus::shared) lanes.push_back(environment.gpu_support->make_lane(environment, connect(gpu_link)));
   });
   writer_.emplace(link->outgoing());

@@ -87,7 +87,7 @@ class ShmMock final : public MockPeer {
  public:
   /// With `Gpus::shared`, which needs a driver, the connection has a cuda_ipc lane too.
   enum class Gpus : std::uint8_t { none, shared };
-  ShmMock(const Worker& worker, const Context& own, Gpus gpus = Gpus::none);
+  ShmMock(const Worker& worker, const Context& own, Gpus gpus = Gpus::none, bool has_baton = false);
   void send(detail::Bytes frame) override { write(frame, 0); }
   /// Marks the assist as posted first, if the bytes name one.
   void send_to_lane(detail::Bytes bytes) override;

@@ -32,7 +32,7 @@ class Baton {
   [[nodiscard]] bool is_reserved() const noexcept { return state_ == State::reserved; }
   /// `written` frames of the ring go before this one.
   void pass(std::uint32_t written) noexcept {
-    slot_.size.store(size_, std::memory_order_relaxed);
+    slot_.size.store(size_, std::memory_order_relaxed);  // Relaxed, here and in `look`: the sequence orders it.
     note_release();
     // Release: publishes the size and the bytes to the acquire load in `has_come`.
     slot_.sequence.store(mark(written, mine_), std::memory_order_release);
@@ -40,9 +40,10 @@ class Baton {
     pause_.begin(answer_ticks_);
   }
 
-  /// `has_come` for an end that is waiting, and so can ask again.
+  bool is_pausing() noexcept { return pause_.is_on(); }
+  /// `has_come` for an end that is waiting, and is not pausing.
   bool poll(std::uint32_t read) noexcept {
-    if (state_ != State::away || pause_.is_on()) return false;
+    if (state_ != State::away) return false;
     if (has_come(read)) return true;
     has_looked_early_ = true;
     return false;
@@ -66,6 +67,7 @@ class Baton {
   void take() noexcept {
     constexpr std::uint32_t later = 16, sooner = 6, longest = 1500;
     state_ = State::held;
+    pause_.end();
     answer_ticks_ = std::exchange(has_looked_early_, false) ? answer_ticks_ + later
                                                             : answer_ticks_ - std::min(answer_ticks_, sooner);
     if (answer_ticks_ > longest) answer_ticks_ = 0;  // Beside such a wait, one more crossing is little.

@@ -61,8 +61,13 @@ class PeerMemory : Immovable {
 
   /// For a view of `key` that is mapped, allowed and not guarded.
   void open_shortcut(const Handle& key, const View& view, std::int64_t copies) noexcept {
-    shortcut_ = {view.id,           copies, view.mapped, view.size, view.access, &keys_.entries[key.slot].generation,
-                 &theirs_.is_closed};
+    shortcut_ = {.id = view.id,
+                 .copies_left = copies,
+                 .mapped = view.mapped,
+                 .size = view.size,
+                 .access = view.access,
+                 .generation = &keys_.entries[key.slot].generation,
+                 .is_closed = &theirs_.is_closed};
   }
 
   [[nodiscard]] FileState state_of(std::uint64_t file) const;

@@ -32,7 +32,7 @@ Capabilities describe(const Config& config, PullRights pull) {
                     .has_direct_send = true,
                     .has_caching_paths = true,
                     .max_segments = max_iovecs,
-                    .max_chunk = std::max<std::uint64_t>(512 * kib, 2 * min_chunk),
+                    .max_chunk = std::max<std::uint64_t>(640 * kib, 2 * min_chunk),
                     .path_depth = assist_count / 2,
                     .path_window = std::max<std::uint64_t>(2 * mib, 4 * min_chunk),
                     .paths = {{"this core", "memory", this_core, min_chunk, true},

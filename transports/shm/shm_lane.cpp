@@ -1,13 +1,12 @@
-// The shm lane's poller: it reads the ring, runs this end's chunks, and collects the peer's assists.
+// The shm lane's poller: it reads the frames, runs this end's chunks, and collects the peer's assists.
 #include "transports/shm/shm_lane.hpp"
 
 #include <sys/socket.h>
 
 #include "engine/copy.hpp"
-#include "engine/slack.hpp"
 #include "engine/text.hpp"
 #include "transports/shm/assists.hpp"
-#include "transports/shm/baton.hpp"
+#include "transports/shm/frame_pipe.hpp"
 #include "transports/shm/ring_trimmer.hpp"
 
 namespace weft::detail::shm {
@@ -19,8 +18,7 @@ using namespace std::chrono_literals;
 constexpr std::uint64_t least_for_a_turn = 256 * kib;
 /// In ticks: about 40 microseconds.
 constexpr std::uint64_t longest_wait_for_help = 100'000;
-constexpr unsigned frames_per_poll = 256;
-constexpr std::uint64_t bytes_per_poll = 256 * kib;
+constexpr std::uint64_t bytes_per_poll = 128 * kib;
 /// A caller whose operations all finish at once never drives the loop. So that it still learns of a dead peer, the
 /// lane looks after this many bytes, counting each operation as at least `bytes_per_operation`.
 constexpr std::int64_t bytes_between_looks = 64 * mib;
@@ -30,13 +28,11 @@ class ShmLane final : public Lane, Poller {
  public:
   ShmLane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull, bool has_baton)
       : Poller(environment.loop),
-        writer_(link->outgoing()),
-        reader_(link->incoming()),
-        baton_(link->baton(), link->side(), has_baton),
         link_(std::move(link)),
         memory_(*link_, shortcut_),
         courier_(environment, *link_, memory_, Callback::to<&ShmLane::on_socket>(this)),
-        assists_(link_->mine(), writer_, courier_),
+        frames_(*link_, courier_, has_baton),
+        assists_(link_->mine(), frames_.writer(), courier_),
         copier_(environment.domain.keys, *link_, memory_, courier_),
         keys_(environment.domain.keys),
         config_(environment.config),
@@ -59,9 +55,8 @@ class ShmLane final : public Lane, Poller {
     activate();
   }
 
-  std::byte* reserve(std::size_t size) override {
-    if (baton_.has_room(size)) return baton_.reserve(size);
-    std::byte* frame = writer_.reserve(size);
+  [[gnu::flatten]] std::byte* reserve(std::size_t size) override {
+    std::byte* frame = frames_.reserve(size);
     if (frame == nullptr) [[unlikely]] {
       wants_room_ = true;
       stay_awake();
@@ -69,28 +64,14 @@ class ShmLane final : public Lane, Poller {
     return frame;
   }
 
-  std::uint64_t commit(Urgency /*urgency*/) override {
-    baton_.is_reserved() ? baton_.pass(writer_.frames()) : writer_.commit();
-    courier_.wake_peer(Side::wake_for_frames);
+  [[gnu::flatten]] std::uint64_t commit(Urgency /*urgency*/) override {
+    frames_.commit();
     activate();  // An answer is likely.
-    slack_.put_off();
     return 0;
   }
 
-  [[gnu::flatten]] Bytes peek_frame() override {
-    const Next next = next_frame();
-    is_peeking_at_baton_ = next == Next::in_baton;
-    if (next == Next::in_ring) [[likely]]
-      return reader_.look();
-    return is_peeking_at_baton_ ? baton_.look() : Bytes{};
-  }
-
-  [[gnu::flatten]] void skip_frame() override {
-    if (is_peeking_at_baton_) return baton_.take();
-    reader_.prefetch();
-    reader_.claim_slot();
-    if (reader_.skip()) give_room_back();
-  }
+  [[gnu::flatten]] Bytes peek_frame() override { return frames_.peek(); }
+  [[gnu::flatten]] void skip_frame() override { frames_.skip(); }
 
   void post(Chunk& chunk) override {
     if (chunk.path == this_core) {
@@ -153,12 +134,7 @@ class ShmLane final : public Lane, Poller {
   }
 
  private:
-  enum class Next : std::uint8_t { none, in_ring, in_baton };
-
-  [[gnu::always_inline]] Next next_frame() noexcept {
-    if (reader_.peek()) return baton_.has_come(reader_.frames()) ? Next::in_baton : Next::in_ring;
-    return baton_.poll(reader_.frames()) ? Next::in_baton : Next::none;
-  }
+  using Next = FramePipe::Next;
 
   /// For the rare work that `poll` does after the ring.
   void stay_awake() {
@@ -192,66 +168,24 @@ class ShmLane final : public Lane, Poller {
   bool poll() override {
     if (is_closing_) [[unlikely]]
       return false;
-    const Next next = slack_.is_on() ? Next::none : next_frame();
-    return next == Next::none ? has_chores_ && do_chores() : read(next);
+    const Next next = frames_.poll();
+    if (next == Next::in_ring || next == Next::in_baton) return read(next);
+    if (next == Next::paused) loop().note_pause();
+    return has_chores_ && do_chores();
   }
 
   [[gnu::noinline]] bool read(Next next) {
-    if (next == Next::in_baton) {
-      const Bytes frame = baton_.look();
-      baton_.take();
-      sink_->on_frame(frame);
-    } else if (!loop().is_spinning() || slack_.has_paused() || !read_lone_frame()) {
-      read_frames();
-    }
+    frames_.read(next, loop().is_spinning(), [this](const RingReader::Frame& frame) {
+      if (!frame.is_for_the_lane && !frame.is_malformed) [[likely]]
+        return sink_->on_frame(frame.bytes) && !is_closing_;
+      assist(frame);
+      return false;
+    });
     if (has_chores_ && !is_closing_) do_chores();
     return true;
   }
 
-  /// For a frame that the loop was waiting for. It does not fetch the next slot from the writer's cache, only to find
-  /// it empty. And since an answer is likely, it starts to take the answer's slot, which saves 90 ns between two dies.
-  bool read_lone_frame() {
-    writer_.prefetch();
-    const Bytes frame = reader_.look();
-    if (frame.empty()) return false;
-    sink_->on_frame(frame);
-    if (reader_.skip()) give_room_back();
-    slack_.on_read(1, true);
-    return true;
-  }
-
-  void give_room_back() {
-    reader_.publish();
-    courier_.wake_peer(Side::wake_for_progress);
-  }
-
-  [[gnu::noinline]] void read_frames() {
-    unsigned count = 0;
-    Next next = Next::in_ring;
-    is_behind_ |= slack_.has_paused();
-    for (std::uint64_t bytes = 0; next == Next::in_ring; next = next_frame()) {
-      if (is_behind_) reader_.prefetch();
-      if (is_behind_ || count != 0) reader_.claim_slot();
-      const RingReader::Frame frame = reader_.take();
-      ++count;
-      if (frame.is_for_the_lane || frame.is_malformed) [[unlikely]] {
-        assist(frame);
-        break;
-      }
-      if (!sink_->on_frame(frame.bytes) || count == frames_per_poll || is_closing_) break;
-      if (frame.bytes.size() >= kib) {
-        bytes += frame.bytes.size();
-        if (bytes >= bytes_per_poll) break;
-        if (frame.bytes.size() >= 8 * kib) reader_.publish();  // Keeps the writer going.
-      }
-      if (count == lookahead) is_behind_ = true;
-    }
-    if (next == Next::none) is_behind_ = false;
-    slack_.on_read(count, next == Next::none);
-    give_room_back();
-  }
-
-  void assist(const RingReader::Frame& frame) {
+  [[gnu::noinline]] void assist(const RingReader::Frame& frame) {
     static_assert(max_frame == 72 * kib);
     if (frame.is_malformed) return lose(error_for("sent a frame above the limit of 72 KiB"));
     if (has_peer_ended_) return;  // Nobody waits for it, and its process id may be another's by now.
@@ -266,8 +200,8 @@ class ShmLane final : public Lane, Poller {
   [[gnu::noinline]] bool do_chores() {
     // A peer that has ended wrote its last frame before, so an empty ring now stays empty.
     if (has_peer_ended_) {
-      baton_.stop_pausing();
-      if (!collect_assist() && next_frame() == Next::none) lose(why_ended());
+      frames_.stop_pausing();
+      if (!collect_assist() && frames_.poll() == Next::none) lose(why_ended());
       return true;
     }
     bool worked = std::exchange(has_news_, false) && read_news();
@@ -275,12 +209,13 @@ class ShmLane final : public Lane, Poller {
     while (!is_closing_ && collect_assist()) worked = true;
     while (!is_closing_ && !unposted_.empty() && assists_.try_post(unposted_.front())) unposted_.pop_front();
     worked |= run_own_chunks();
-    if (wants_room_ && !is_closing_ && writer_.has_room()) {
+    if (wants_room_ && !is_closing_ && frames_.writer().has_room()) {
       wants_room_ = false;
       sink_->on_room();
       worked = true;
     }
-    if (wants_room_ && writer_.is_misread()) lose(error_for("claims a place in the ring that no reader can be at"));
+    if (wants_room_ && frames_.writer().is_misread())
+      lose(error_for("claims a place in the ring that no reader can be at"));
     has_chores_ = has_news_ || has_peer_ended_ || !own_.empty() || !dropped_.empty() || awaits_peer();
     return worked;
   }
@@ -323,15 +258,19 @@ class ShmLane final : public Lane, Poller {
 
   bool run_own_chunks() {
     std::uint64_t bytes = 0;
-    while (bytes < bytes_per_poll / 2 && !is_closing_) {
+    while (bytes < bytes_per_poll && !is_closing_) {
       Chunk* chunk = pop_front(own_);
-      if (chunk == nullptr && bytes == 0 && unmapped_.empty()) chunk = steal();
+      if (chunk == nullptr && bytes == 0 && unmapped_.empty()) {
+        // Waiting counts as work, or the loop could go to sleep on chunks that only this core will ever copy.
+        if (wait_for_help_.is_on()) return awaits_peer();
+        chunk = steal();
+      }
       if (chunk == nullptr) break;
       bytes += chunk->range.bytes + 4 * kib;
       const std::uint64_t began = ticks();
       const auto outcome = copier_.copy(*chunk);
-      if (const std::uint64_t now = ticks(); is_peer_helping_)
-        helped_until_ = now + std::min(2 * (now - began), longest_wait_for_help);
+      // A peer that has been helping gets a little time for its own chunk, since the bytes may be in its cache.
+      if (is_peer_helping_) wait_for_help_.begin(std::min(2 * (ticks() - began), longest_wait_for_help));
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }
@@ -342,14 +281,11 @@ class ShmLane final : public Lane, Poller {
         complete(*chunk, *outcome);
       }
     }
-    // Waiting for help counts as work, or the loop could go to sleep on chunks that only this core will ever copy.
-    return bytes != 0 || (awaits_peer() && ticks() < helped_until_ + longest_wait_for_help);
+    return bytes != 0;
   }
 
-  /// With nothing else to copy, this core takes back what the peer's has not begun. A peer that has been helping gets a
-  /// little time first, since the bytes may be in its cache.
+  /// With nothing else to copy, this core takes back what the peer's has not begun.
   Chunk* steal() {
-    if (ticks() < helped_until_) return nullptr;
     const auto is_mapped = [](const Chunk& chunk) { return chunk.method == by_mapping; };
     Chunk* chunk = nullptr;
     if (const auto found = std::find_if(unposted_.begin(), unposted_.end(), is_mapped); found != unposted_.end()) {
@@ -379,10 +315,9 @@ class ShmLane final : public Lane, Poller {
 
   WakeUp arm() override {
     if (is_closing_) return WakeUp::certain;
-    slack_.end();
-    baton_.stop_pausing();
+    frames_.stop_pausing();
     memory_.sweep();
-    reader_.publish();  // For the peer's trimmer.
+    frames_.publish();  // For the peer's trimmer.
     trimmer_.watch();
     link_->mine().armed = Side::wake_for_frames | (awaits_peer() ? Side::wake_for_progress : 0U);
     return WakeUp::racy;
@@ -447,21 +382,16 @@ class ShmLane final : public Lane, Poller {
   LaneSink* sink_ = nullptr;
   bool is_closing_ = false;
   bool has_chores_ = false;
-  bool is_behind_ = false;
-  bool is_peeking_at_baton_ = false;
   bool wants_room_ = false;
   bool has_news_ = false;
   bool is_peer_helping_ = false;
-  std::uint64_t helped_until_ = 0;
   bool has_peer_ended_ = false;
   std::int64_t bytes_until_look_ = bytes_between_looks;
-  RingWriter writer_;
-  RingReader reader_;
-  Baton baton_;
-  Slack slack_;
+  Pause wait_for_help_;
   std::shared_ptr<PeerLink> link_;
   PeerMemory memory_;
   Courier courier_;
+  FramePipe frames_;
   Assists assists_;
   Copier copier_;
   KeyTable& keys_;
@@ -473,7 +403,7 @@ class ShmLane final : public Lane, Poller {
   List<Chunk> unposted_;  // For the peer's core, waiting for room in the ring.
   List<Chunk> dropped_;   // Abandoned, and waiting to complete.
 
-  RingTrimmer trimmer_{loop(), writer_};
+  RingTrimmer trimmer_{loop(), frames_.writer()};
   std::optional<Watch> process_watch_;
   Deferred start_closing_{Callback::to<&ShmLane::start_closing>(this)};
   Timer closing_timer_{Callback::to<&ShmLane::finish_closing>(this)};

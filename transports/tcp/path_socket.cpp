@@ -48,7 +48,11 @@ bool PathSocket::poll() {
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
   if (result == Receiver::Result::malformed) end_for(receiver_.offence());
-  sender_.queued() != 0 || receiver_.is_landing() ? share_.go_on(owner_.small_messages()) : share_.rest();
+  if (sender_.queued() != 0 || receiver_.is_landing()) {
+    share_.go_on(owner_.small_messages());
+  } else {
+    share_.rest();
+  }
   if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
   owner_.on_progress();
   return true;

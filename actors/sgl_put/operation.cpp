@@ -1,0 +1,174 @@
+// The course of a put or read: moving -> waiting for earlier data -> signalling -> done. A failure skips to the end,
+// where the future completes as soon as the buffers are free, and the operation stays until nothing of it is in flight.
+#include "actors/sgl_put/operation.hpp"
+
+#include "actors/transfer/signaller.hpp"
+
+namespace weft::detail {
+
+class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owner {
+ public:
+  Course(ScatterGather& operation, const Move& move, SegmentList list)
+      : operation_(operation),
+        peer_(move.peer),
+        list_(std::move(list)),
+        signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
+                   Callback::to<&Course::advance>(this)) {}
+
+  void start() {
+    std::uint64_t bytes = 0;
+    for (const SegmentList::Group& group : list_.groups()) bytes += group.bytes;
+    operation_.begin_tally(bytes);
+    if (!(list_.is_posted() && peer_.takes_kernel_posts()) && operation_.is_turned_away()) return;
+    operation_.add_ref();
+    peer_.ledger.add(*this, true);
+    peer_.tallies.list_segments += list_.segment_count();
+    const auto groups = list_.groups();
+    const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu();
+    if (is_one_segment && peer_.try_copy_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
+      operation_.row_ = &peer_.tallies.usual(operation_.kind());
+      operation_.row_->bytes += bytes;
+      return advance();
+    }
+
+    transfers_ = PoolVector<Transfer>(groups.size());
+    unsettled_ = groups.size();
+    const Protocol protocol = list_.direction() == Direction::write ? Protocol::put : Protocol::read;
+    if (groups.size() > 1) peer_.cork(true);
+    for (std::size_t index = 0; index < groups.size(); ++index) {
+      if (is_dealt_to_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
+      Transfer::Plan plan = list_.plan(groups[index]);
+      plan.kind = operation_.kind();
+      transfers_[index].start(peer_, *this, plan, protocol);
+    }
+    if (groups.size() > 1) peer_.cork(false);
+    // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
+    const std::uint64_t after_put = groups.size() == 1 ? transfers_[0].id_if_all_sent() : 0;
+    if (after_put != 0 && signaller_.is_counter() && may_signal()) signaller_.raise(after_put);
+    advance();
+  }
+
+  void abort(const Error& cause) {
+    if (!cause_ || peer_.has_ended()) {
+      if (!cause_) cause_ = cause;
+      for (Transfer& transfer : transfers_) transfer.abort();
+      signaller_.stop();
+      peer_.ledger.stop_moving(*this);
+    }
+    advance();
+  }
+
+ private:
+  [[nodiscard]] bool is_dealt_to_cores(const SegmentList::Group& group) const noexcept {
+    if (group.count == 1 || group.shared == nullptr || outgrows_cache(group.bytes)) return false;
+    const Way& way =
+        peer_.selection.choose(list_.direction(), group.local.kind, group.remote.kind, group.bytes, group.count);
+    return way.route.is_striped && peer_.message_lane().capabilities().has_caching_paths;
+  }
+
+  void on_transfer(Transfer& transfer) override {
+    if (transfer.outcome() == Transfer::Outcome::refused) {
+      const auto index = static_cast<std::size_t>(std::distance(transfers_.data(), &transfer));
+      return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
+    }
+    if (transfer.outcome() == Transfer::Outcome::failed) return abort(transfer.failure());
+    --unsettled_;
+    advance();
+  }
+
+  void on_end(const Error& cause) override { abort(cause); }
+  void on_first_to_signal() override {
+    if (unsettled_ == 0) advance();
+  }
+
+  /// A channel keeps its own order, and must not wait for a copy that its kernel may be keeping off the GPU.
+  [[nodiscard]] bool may_signal() const noexcept { return list_.is_posted() || peer_.ledger.may_signal(*this); }
+
+  void advance() {
+    if (!cause_ && unsettled_ == 0 && signaller_.is_unraised() && may_signal()) signaller_.raise();
+    if (!cause_ && unsettled_ == 0 && !signaller_.is_unraised()) {
+      peer_.ledger.stop_moving(*this);
+      cause_ = signaller_.failure();
+    }
+    if (!transfers_.empty()) operation_.row_ = &transfers_[0].tally();
+    if (cause_) return wind_down();
+    if (unsettled_ != 0 || !signaller_.is_done()) return;
+    list_.release_regions();
+    if (operation_.row_ == nullptr) operation_.row_ = &peer_.tallies.of(operation_.kind());  // It had no bytes.
+    operation_.finish_tallied();
+    leave();
+  }
+
+  void wind_down() {
+    if (!operation_.ready()) {
+      while (released_ < transfers_.size() && !transfers_[released_].holds_buffer()) ++released_;
+      if (released_ < transfers_.size()) return;
+      list_.release_regions();
+      operation_.fail_for_flush(*this, cause_);
+    }
+    while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
+    if (signaller_.is_done() && settled_ == transfers_.size()) leave();
+  }
+
+  void leave() {
+    peer_.ledger.remove(*this);
+    operation_.release();
+  }
+
+  ScatterGather& operation_;
+  Peer& peer_;
+  SegmentList list_;
+  PoolVector<Transfer> transfers_;
+  std::size_t unsettled_ = 0;
+  // After a failure: how many transfers, counting from the first, have let go of the buffers, and have settled.
+  std::size_t released_ = 0;
+  std::size_t settled_ = 0;
+  Error cause_;
+  Signaller signaller_;
+};
+
+ScatterGather::ScatterGather(const Move& move, SegmentList list)
+    : TalliedOperation(move.peer, verb_for(move.direction), moving_kind(move.direction)),
+      course_(new Course{*this, move, std::move(list)}) {}
+
+ScatterGather::ScatterGather(const Move& move, Stopwatch watch, std::uint64_t size)
+    : TalliedOperation(move.peer, verb_for(move.direction), moving_kind(move.direction), watch, size),
+      course_(new Course{*this, move, SegmentList{move.direction, peer_.domain, peer_.context}}) {}
+
+void ScatterGather::EndCourse::operator()(Course* course) const noexcept { delete course; }
+
+void ScatterGather::start() {
+  bool has_course = course_ != nullptr;
+  if (!has_course) {
+    or_fail_for_memory([&] {
+      if (try_copy_now()) return;
+      make_course();
+      has_course = true;
+    });
+  }
+  if (has_course) course_->start();
+}
+
+[[gnu::flatten]] bool ScatterGather::try_copy_now() {
+  if (!peer_.is_open()) return false;
+  TallyRow& row = peer_.tallies.usual(kind());
+  const Stopwatch watch = row.is_due() ? row.begin_in_call() : Stopwatch{};
+  if (!peer_.try_copy_now(direction_, key_, segment())) return false;
+  ++peer_.tallies.list_segments;
+  row.succeed_in_call(watch, size_);
+  local_ = std::monostate{};
+  finish();
+  return true;
+}
+
+[[gnu::noinline]] void ScatterGather::make_course() {
+  InPlace* in_place = std::get_if<InPlace>(&local_);
+  const Ref<RegionState> region = in_place != nullptr ? std::move(in_place->region) : Ref<RegionState>{};
+  SegmentList list{direction_, peer_.domain, peer_.context};
+  list.assign_checked(segment(), region.get(), {key_, remote_, is_grant_});
+  course_.reset(new Course{*this, Move{peer_, direction_, Signal{}}, std::move(list)});
+}
+
+void ScatterGather::stop(Errc reason) { course_->abort(stopped(reason, "The destination may be part written.")); }
+
+}  // namespace weft::detail

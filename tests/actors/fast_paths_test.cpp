@@ -1,0 +1,191 @@
+// What the fast paths must not change: order, checks and revocation, once they are warm.
+#include "support/pair.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+namespace weft::test {
+namespace {
+
+class FastPaths : public Pair {
+ protected:
+  /// More than any shortcut lasts.
+  void put_often(const Slice& source, const RemoteSlice& target) const {
+    for (int again = 0; again < 600; ++again) must(a->peer.put(source, target));
+  }
+};
+
+// On shm a small frame takes the baton if this side holds it, and any other takes the ring.
+TEST_P(FastPaths, MessagesKeepTheirOrderWhenBothSidesMixSmallAndLargeOnes) {
+  std::mt19937 random{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  constexpr std::array<std::size_t, 6> sizes{0, 8, 8, 40, 41, 3000};
+  std::uint64_t seed = 0;
+  for (int round = 0; round < 400; ++round) {
+    std::array<std::vector<std::pair<Bytes, std::uint64_t>>, 2> sent;
+    const std::array<const Side*, 2> sides{a.get(), b.get()};
+    for (std::size_t count = 1 + random() % 6; count != 0; --count) {
+      const std::size_t side = random() % 2;
+      sent.at(side).emplace_back(pattern(sizes.at(random() % sizes.size()), seed), seed);
+      ++seed;
+      must(sides.at(side)->peer.send(Tag{1}, sent.at(side).back().first));
+    }
+    for (std::size_t side = 0; side < 2; ++side) {
+      for (const auto& [bytes, its_seed] : sent.at(side)) {
+        Bytes received(4096);
+        received.resize(must(sides.at(1 - side)->peer.receive(Tag{1}, received)).size);
+        ASSERT_EQ(received, bytes) << "message " << its_seed;
+      }
+    }
+  }
+}
+
+TEST_P(FastPaths, AHandlerStillSeesItsMessageAfterItHasAnswered) {
+  std::atomic<int> intact{0};
+  b->worker.on_active_message(1, [&](const ActiveMessage& message) {
+    static const Bytes answer = pattern(32, 2);
+    static_cast<void>(message.source.send(Tag{1}, answer));
+    intact += holds(message.payload, 1) ? 1 : 0;
+  });
+  const Bytes question = pattern(32, 1);
+  for (int round = 0; round < 20; ++round) {
+    Bytes answer(32);
+    must(a->peer.send_active(1, {}, question));
+    must(a->peer.receive(Tag{1}, answer));
+    ASSERT_TRUE(holds(answer, 2));
+  }
+  EXPECT_TRUE(eventually([&] { return intact == 20; }));
+  b->worker.on_active_message(1, {});
+}
+
+TEST_P(FastPaths, TheLastAnswerOfAWorkerThatIsDestroyedArrives) {
+  Bytes word = pattern(8, 1);
+  for (int round = 0; round < 10; ++round) {
+    must(a->peer.send(Tag{1}, word));
+    must(b->peer.receive(Tag{1}, word));
+    must(b->peer.send(Tag{1}, word));
+    if (round == 9) b.reset();
+    clear(word);
+    must(a->peer.receive(Tag{1}, word));
+    ASSERT_TRUE(holds(word, 1));
+  }
+}
+
+TEST_P(FastPaths, ARegionThatWasInConstantUseIsClosedByItsRelease) {
+  const Region local = a->filled(Memory::allocated, 8, 1);
+  Region target = b->memory(Memory::allocated, 64);
+  const Slice kept = target;
+  const RemoteSlice remote = a->import(target).slice(0, 8);
+  put_often(local, remote);
+  must(a->peer.flush());
+  clear(kept.bytes());
+  target.release();
+  EXPECT_TRUE(fails(a->peer.put(local, remote, {}, Completion::visible_at_target), Errc::stale_key));
+  EXPECT_TRUE(fails(a->peer.read(local, remote), Errc::stale_key));
+  EXPECT_TRUE(untouched(kept.bytes()));
+  EXPECT_TRUE(holds(local.bytes(), 1));
+}
+
+TEST_P(FastPaths, AnEndpointThatWasInConstantUseIsClosedByItsClose) {
+  const Region local = a->filled(Memory::allocated, 8, 1);
+  const Region target = b->memory(Memory::allocated, 8);
+  const RemoteRegion remote = a->import(target);
+  put_often(local, remote);
+  must(a->peer.close());
+  clear(target.bytes());
+  EXPECT_TRUE(fails(a->peer.put(local, remote), Errc::closed));
+  EXPECT_TRUE(untouched(target.bytes()));
+}
+
+// A posted put of up to 16 bytes carries them along, and the first has to wait for its memory file.
+TEST_P(FastPaths, MoreSmallPutsAndReadsThanAMailboxHoldsAllLandAndAreCounted) {
+  constexpr std::size_t count = 5000, stride = 24;
+  const Region source = a->filled(Memory::allocated, count * stride, 1);
+  const Region target = b->memory(Memory::allocated, count * stride);
+  const Region back = a->memory(Memory::heap, count * stride);
+  const RemoteRegion remote = a->import(target);
+  Bytes expected(count * stride);
+  const auto for_each_piece = [&](const auto& post) {
+    std::vector<Future<>> futures;
+    futures.reserve(count);
+    for (std::size_t index = 0; index < count; ++index) futures.push_back(post(index * stride, 1 + index % stride));
+    for (Future<>& future : futures) must(future);
+    must(a->peer.flush());
+  };
+  for_each_piece([&](std::size_t offset, std::size_t size) {
+    fill(std::span{expected}.subspan(offset, size), 1, offset);
+    return a->peer.put(source.slice(offset, size), remote.slice(offset, size));
+  });
+  for_each_piece([&](std::size_t offset, std::size_t size) {
+    return a->peer.read(back.slice(offset, size), remote.slice(offset, size));
+  });
+  EXPECT_TRUE(std::ranges::equal(target.bytes(), expected));
+  EXPECT_TRUE(std::ranges::equal(back.bytes(), expected));
+  EXPECT_EQ(used(a->peer.metrics(), "put").operations, count);
+  EXPECT_EQ(used(a->peer.metrics(), "read").operations, count);
+}
+
+// On shm these are sorted, and dealt to the two cores with a handicap.
+TEST_P(FastPaths, DenseShuffledListsInFlightTogetherLandWhole) {
+  constexpr std::size_t lists = 4, count = 700, size = 1000, stride = 1024, each = count * stride;
+  const Region source = a->filled(Memory::allocated, lists * each, 1);
+  const Region target = b->memory(Memory::allocated, lists * each);
+  const RemoteRegion remote = a->import(target);
+  std::vector<std::size_t> places(count);
+  std::iota(places.begin(), places.end(), 0);
+  std::ranges::shuffle(places, std::mt19937{7});  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  Bytes expected(lists * each);
+  std::vector<Future<>> puts;
+  for (std::size_t start = 0; start < lists * each; start += each) {
+    std::vector<Element> list;
+    for (std::size_t index = 0; index < count; ++index) {
+      const std::size_t from = start + index * stride, to = start + places[index] * stride;
+      list.emplace_back(source.slice(from, size), remote.slice(to, size));
+      fill(std::span{expected}.subspan(to, size), 1, from);
+    }
+    puts.push_back(a->peer.put(list, {}, Completion::visible_at_target));
+  }
+  for (Future<>& put : puts) must(put);
+  EXPECT_TRUE(std::ranges::equal(target.bytes(), expected));
+}
+
+WEFT_ON_EVERY_LINK(FastPaths);
+
+using DrivenByHand = Pair;
+
+TEST_P(DrivenByHand, AMappedReadNeedsNoHelpEvenBehindPutsThatDo) {
+  const Region local = a->filled(Memory::allocated, MiB, 1);
+  const Region back = a->memory(Memory::allocated, MiB);
+  const Region heap = b->memory(Memory::heap, 256 * KiB);
+  const Region mapped = b->filled(Memory::allocated, MiB, 2);
+  must(a->peer.read(back, a->import(mapped)));
+  clear(back.bytes());
+  std::vector<Future<>> puts(12);
+  for (Future<>& put : puts) put = a->peer.put(local.slice(0, heap.size()), a->import(heap));
+  Future<> read = a->peer.read(back, a->import(mapped));
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (!read.ready() && std::chrono::steady_clock::now() < deadline) a->worker.progress();
+  EXPECT_TRUE(read.ready());
+  must(read);
+  EXPECT_TRUE(holds(back.bytes(), 2));
+  for (Future<>& put : puts) must(put);
+}
+
+// The lane pauses now and then, to see whether these are a stream.
+TEST_P(DrivenByHand, ProgressFindsAMessageThatHasBeenSent) {
+  int handled = 0;
+  b->worker.on_active_message(1, [&](const ActiveMessage& /*message*/) { ++handled; });
+  for (int sent = 1; sent <= 5000; ++sent) {
+    must(a->peer.send_active(1, {}));
+    while (b->worker.progress()) {
+    }
+    ASSERT_EQ(handled, sent);
+    while (a->worker.progress()) {
+    }
+  }
+}
+
+WEFT_ON_LINKS(DrivenByHand, (std::vector<Link>{{"shm", Mode::inline_progress}}));
+
+}  // namespace
+}  // namespace weft::test

@@ -1,0 +1,134 @@
+// The frames between the two ends of an shm lane, in order: through the rings, and through the baton.
+#pragma once
+
+#include "engine/slack.hpp"
+#include "transports/shm/baton.hpp"
+#include "transports/shm/courier.hpp"
+#include "transports/shm/ring.hpp"
+
+namespace weft::detail::shm {
+
+class FramePipe : Immovable {
+ public:
+  enum class Next : std::uint8_t { none, paused, in_ring, in_baton };
+
+  FramePipe(const PeerLink& link, Courier& courier, bool has_baton) noexcept
+      : writer_(link.outgoing()),
+        reader_(link.incoming()),
+        baton_(link.baton(), link.side(), has_baton),
+        courier_(courier) {}
+
+  [[nodiscard]] RingWriter& writer() noexcept { return writer_; }
+
+  /// Null while the ring is full.
+  std::byte* reserve(std::size_t size) noexcept {
+    return baton_.has_room(size) ? baton_.reserve(size) : writer_.reserve(size);
+  }
+  void commit() noexcept {
+    if (baton_.is_reserved()) {
+      baton_.pass(writer_.frames());
+    } else {
+      writer_.commit();
+    }
+    courier_.wake_peer(Side::wake_for_frames);
+    slack_.put_off();
+  }
+
+  /// As `Lane::peek_frame` and `Lane::skip_frame`.
+  Bytes peek() noexcept {
+    const Next next = find_next();
+    is_peeking_at_baton_ = next == Next::in_baton;
+    if (next == Next::in_ring) [[likely]]
+      return reader_.look();
+    return is_peeking_at_baton_ ? baton_.look() : Bytes{};
+  }
+  void skip() noexcept {
+    if (is_peeking_at_baton_) return baton_.take();
+    reader_.prefetch();
+    reader_.claim_slot();
+    if (reader_.skip()) give_room_back();
+  }
+
+  /// `paused` lasts some microseconds at most, and ends with `stop_pausing`.
+  [[gnu::always_inline]] Next poll() noexcept { return slack_.is_on() ? Next::paused : find_next(); }
+  void stop_pausing() noexcept {
+    slack_.end();
+    baton_.stop_pausing();
+  }
+  /// Tells the writer how far this end has come, without waking it.
+  void publish() noexcept { reader_.publish(); }
+
+  /// Hands `handle` the frame that `poll` has found, and some of those that follow, while it returns true.
+  /// `was_awaited` says that the loop had been spinning.
+  template <class Handle>
+  void read(Next next, bool was_awaited, Handle handle) {
+    if (next == Next::in_baton) {
+      const Bytes frame = baton_.look();
+      baton_.take();
+      handle(RingReader::Frame{frame, false, false});
+    } else if (!was_awaited || slack_.has_paused() || !read_lone_frame(handle)) {
+      read_batch(handle);
+    }
+  }
+
+ private:
+  static constexpr unsigned frames_per_batch = 256;
+  static constexpr std::uint64_t bytes_per_batch = 256 * kib;
+
+  [[gnu::always_inline]] Next find_next() noexcept {
+    if (reader_.peek()) return baton_.has_come(reader_.frames()) ? Next::in_baton : Next::in_ring;
+    if (baton_.is_pausing()) return Next::paused;
+    return baton_.poll(reader_.frames()) ? Next::in_baton : Next::none;
+  }
+
+  /// It does not fetch the next slot from the writer's cache, only to find it empty. And since an answer is likely, it
+  /// starts to take the answer's slot, which saves 90 ns between two dies.
+  template <class Handle>
+  bool read_lone_frame(Handle handle) {
+    writer_.prefetch();
+    const Bytes frame = reader_.look();
+    if (frame.empty()) return false;
+    handle(RingReader::Frame{frame, false, false});
+    if (reader_.skip()) give_room_back();
+    slack_.on_read(1, true);
+    return true;
+  }
+
+  template <class Handle>
+  [[gnu::noinline]] void read_batch(Handle handle) {
+    unsigned count = 0;
+    Next next = Next::in_ring;
+    is_behind_ |= slack_.has_paused();
+    for (std::uint64_t bytes = 0; next == Next::in_ring; next = find_next()) {
+      if (is_behind_) reader_.prefetch();
+      if (is_behind_ || count != 0) reader_.claim_slot();
+      const RingReader::Frame frame = reader_.take();
+      if (++count == lookahead) is_behind_ = true;
+      if (!handle(frame) || count == frames_per_batch) break;
+      if (frame.bytes.size() >= kib) {
+        bytes += frame.bytes.size();
+        if (bytes >= bytes_per_batch) break;
+        if (frame.bytes.size() >= 8 * kib) reader_.publish();  // Keeps the writer going.
+      }
+    }
+    const bool has_caught_up = next == Next::none;  // After a `break` it may not have.
+    if (has_caught_up) is_behind_ = false;
+    slack_.on_read(count, has_caught_up);
+    give_room_back();
+  }
+
+  void give_room_back() noexcept {
+    reader_.publish();
+    courier_.wake_peer(Side::wake_for_progress);
+  }
+
+  RingWriter writer_;
+  RingReader reader_;
+  Baton baton_;
+  Slack slack_;
+  Courier& courier_;
+  bool is_behind_ = false;
+  bool is_peeking_at_baton_ = false;
+};
+
+}  // namespace weft::detail::shm
