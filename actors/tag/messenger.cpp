@@ -14,7 +14,8 @@ bool Messenger::may_get_credit_soon() {
 }
 
 bool Messenger::pump() {
-  for (unsigned budget = 256; !queue_.empty(); --budget) {
+  // Enough to empty a deep queue, after which sends finish inside their calls again.
+  for (unsigned budget = 2048; !queue_.empty(); --budget) {
     if (budget == 0) return true;
     if (!queue_.front().try_send()) return false;
   }

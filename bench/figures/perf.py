@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ class Case:
     size: int
     elements: int = 1
     pairs: int = 1
+    is_apart: bool = False  # Each pair has two processes of its own, so that pairs share nothing but the machine.
     settings: str = ""  # As in a shell: "WEFT_PACKING=never WEFT_SHM_COPY=pull".
 
 
@@ -78,12 +80,23 @@ class Perf:
     def _run(self, case: Case, iterations: int, *more: str) -> Run:
         if len(self._cores) < 2 * case.pairs:
             raise PartError(f"weft perf needs {2 * case.pairs} physical cores, and there are {len(self._cores)}")
+        if not case.is_apart:
+            return self._run_on(self._cores[: 2 * case.pairs], case, iterations, *more)
+        alone = replace(case, pairs=1)
+        places = [self._cores[first : first + 2] for first in range(0, 2 * case.pairs, 2)]
+        with ThreadPoolExecutor(case.pairs) as pool:
+            runs = list(pool.map(lambda cores: self._run_on(cores, alone, iterations, *more), places))
+        # As `weft perf -T` counts: until the last pair has finished.
+        slowest = min(runs, key=lambda run: run.messages_per_s)
+        return Run(case.pairs * slowest.gb_per_s, case.pairs * slowest.messages_per_s, slowest.way)
+
+    def _run_on(self, cores: list[int], case: Case, iterations: int, *more: str) -> Run:
         size = f"{case.size}:{case.elements}" if case.elements > 1 else str(case.size)
         command = [self._weft, "perf", "--local", "--json", "-f", "-t", case.test, "-s", size, "--memory", case.memory]
         # On shm either side may copy a chunk, so one transfer leaves some pages unmapped on each.
         warm_up = max(2 if case.lane == "shm" else 1, iterations // 4)
         command += ["-n", str(iterations), "-w", str(warm_up), "-T", str(case.pairs)]
-        command += ["-c", ",".join(map(str, self._cores[: 2 * case.pairs])), *more]
+        command += ["-c", ",".join(map(str, cores)), *more]
         settings = [f"WEFT_TRANSPORTS={case.lane}", *case.settings.split()]
         env = os.environ | dict(setting.split("=") for setting in settings)
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, check=False)

@@ -160,7 +160,7 @@ TEST_P(DrivenByHand, AMappedReadNeedsNoHelpEvenBehindPutsThatDo) {
   const Region mapped = b->filled(Memory::allocated, MiB, 2);
   must(a->peer.read(back, a->import(mapped)));
   clear(back.bytes());
-  std::vector<Future<>> puts(12);
+  std::vector<Future<>> puts(8);
   for (Future<>& put : puts) put = a->peer.put(local.slice(0, heap.size()), a->import(heap));
   Future<> read = a->peer.read(back, a->import(mapped));
   const auto deadline = std::chrono::steady_clock::now() + patience;

@@ -72,7 +72,10 @@ class FramePipe : Immovable {
   }
 
  private:
-  static constexpr unsigned frames_per_batch = 256;
+  /// A batch ends after so many frames, or a multiple if they are quick. One that serves all posted receives lets the
+  /// next receives take their frames straight from the ring, which is three times as fast.
+  static constexpr unsigned frames_per_step = 256;
+  static constexpr std::uint64_t ticks_per_batch = 200'000;
   static constexpr std::uint64_t bytes_per_batch = 256 * kib;
 
   [[gnu::always_inline]] Next find_next() noexcept {
@@ -97,6 +100,7 @@ class FramePipe : Immovable {
   template <class Handle>
   [[gnu::noinline]] void read_batch(Handle handle) {
     unsigned count = 0;
+    Pause batch;
     Next next = Next::in_ring;
     is_behind_ |= slack_.has_paused();
     for (std::uint64_t bytes = 0; next == Next::in_ring; next = find_next()) {
@@ -104,7 +108,9 @@ class FramePipe : Immovable {
       if (is_behind_ || count != 0) reader_.claim_slot();
       const RingReader::Frame frame = reader_.take();
       if (++count == lookahead) is_behind_ = true;
-      if (!handle(frame) || count == frames_per_batch) break;
+      if (!handle(frame)) break;
+      if (count == lookahead) batch.begin(ticks_per_batch);
+      if (count % frames_per_step == 0 && !batch.is_on()) break;
       if (frame.bytes.size() >= kib) {
         bytes += frame.bytes.size();
         if (bytes >= bytes_per_batch) break;

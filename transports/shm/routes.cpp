@@ -8,7 +8,7 @@ namespace weft::detail::shm {
 namespace {
 
 constexpr double latency_ns = 100;
-constexpr Cost ring_cost{20, 0.047, 6};
+constexpr Cost ring_cost{20, 0.055, 6};
 constexpr Cost mapped_cost{10, 0.035, 4};
 constexpr Cost assist_cost{3 * latency_ns, 0.035, 8};
 /// The kernel pins each remote segment by itself.
