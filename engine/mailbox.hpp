@@ -65,7 +65,8 @@ class Mailbox : Immovable {
     alignas(cache_line) std::atomic<std::uint32_t> depth{0};  ///< How deeply it is inside the worker.
     std::atomic<bool> posting{false};
     bool has_posted = false;
-    const std::uint32_t thread;
+    /// Waiting threads look at this in every executor, so it keeps off the lines that are written.
+    alignas(2 * cache_line) const std::uint32_t thread;
 
    private:
     friend Mailbox;
@@ -78,7 +79,7 @@ class Mailbox : Immovable {
       end_of_waiting_ = count;
     }
 
-    std::uint32_t posted_ = 0;
+    alignas(2 * cache_line) std::uint32_t posted_ = 0;
     std::size_t taken_ = 0;
     Slack slack_;
     std::array<const Task*, capacity> trail_{};

@@ -3,6 +3,7 @@
 
 #include "actors/peer/tallied_operation.hpp"
 #include "actors/transfer/arguments.hpp"
+#include "engine/copy.hpp"
 
 namespace weft::detail {
 namespace {
@@ -109,6 +110,7 @@ void RemoteAtomic::start() {
   begin_tally(sizeof(std::uint64_t));
   if (is_turned_away()) return;
   row_ = &peer_.tallies.usual(kind());
+  claim_line(bytes_of(key_).data());  // The one line of a posted atomic that nothing else here writes.
   Errand* errand = nullptr;
   or_fail_for_memory([&] {
     if (std::uint64_t before = 0; peer_.try_atomic_now(key_, offset_, request_, before)) return finish_applied(before);

@@ -49,7 +49,7 @@ void mailbox() {
   if (has_own_cpu) {
     report_rate("8-byte sends", [&] { return seconds_to_send(near, [&] { send_words(near); }); });
   } else {
-    std::cout << "mailbox: 8-byte sends are skipped, since they need 4 CPUs\n" << std::flush;
+    std::cout << "mailbox: 8-byte sends are skipped, since they need four CPUs\n" << std::flush;
   }
 }
 

@@ -28,10 +28,15 @@ class OwnRanges {
     }
   }
   static bool hold(const void* pointer) noexcept {
-    return std::ranges::any_of(slots, [&](const std::atomic<std::uint64_t>& slot) {
+    const auto holds = [&](const std::atomic<std::uint64_t>& slot) {
       const std::uint64_t range = slot.load(std::memory_order_relaxed);
       return page_of(pointer) - (range >> count_bits) < (range & count_mask);
-    });
+    };
+    if (holds(slots[last_found])) return true;
+    const auto* found = std::ranges::find_if(slots, holds);
+    if (found == slots.end()) return false;
+    last_found = static_cast<std::size_t>(found - slots.begin());
+    return true;
   }
 
  private:
@@ -41,6 +46,7 @@ class OwnRanges {
   }
 
   alignas(cache_line) static inline constinit std::array<std::atomic<std::uint64_t>, 16> slots{};
+  [[gnu::tls_model("initial-exec")]] static inline constinit thread_local std::size_t last_found = 0;
 };
 
 }  // namespace weft::detail

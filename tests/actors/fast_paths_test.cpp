@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <thread>
 
 namespace weft::test {
 namespace {
@@ -69,6 +70,23 @@ TEST_P(FastPaths, TheLastAnswerOfAWorkerThatIsDestroyedArrives) {
     must(a->peer.receive(Tag{1}, word));
     ASSERT_TRUE(holds(word, 1));
   }
+}
+
+TEST_P(FastPaths, TheLastOfManyHandlesClosesTheConnectionAfterAllThatTheyPosted) {
+  constexpr std::size_t threads = 3, each = 300;
+  Future<> closed = b->peer.closed();
+  {
+    std::vector<std::jthread> senders;
+    senders.reserve(threads);
+    for (std::size_t thread = 0; thread < threads; ++thread) {
+      senders.emplace_back([own = a->peer] {
+        for (std::size_t count = 0; count < each; ++count) static_cast<void>(Endpoint{own}.send(Tag{1}, {}));
+      });
+    }
+    a->peer = {};
+  }
+  for (std::size_t count = 0; count < threads * each; ++count) must(b->worker.receive(Tag{1}, MutableBuffer{}));
+  EXPECT_TRUE(succeeds(closed));
 }
 
 TEST_P(FastPaths, ARegionThatWasInConstantUseIsClosedByItsRelease) {

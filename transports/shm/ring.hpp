@@ -139,7 +139,7 @@ class RingReader {
   }
 
   /// Only for a reader that is well behind: otherwise it would take a line that the writer is about to need.
-  void prefetch() const noexcept { __builtin_prefetch(&ring_.slots[(next_ + lookahead) % slot_count]); }
+  void prefetch() const noexcept { prefetch_to_write(&ring_.slots[(next_ + lookahead) % slot_count]); }
 
   /// After a successful `peek`, in a stream: see `claim_line`.
   void claim_slot() const noexcept { claim_line(ring_.slots[next_ % slot_count].bytes.data()); }
