@@ -256,7 +256,8 @@ TEST_P(HostProcess, WhoseHeapIsFullWhenAnOperationStartsSeesItFail) {
       };
       if (chosen == Kind::send) expect_failure_of([&] { return visitor.peer.send(Tag{1}, buffer); });
       if (chosen == Kind::flush) expect_failure_of([&] { return visitor.peer.flush(); });
-      if (chosen == Kind::receive) expect_failure_of([&] { return visitor.worker.receive(Tag{1}, buffer); });
+      // From this peer: the connection may end first, and a receive from any source would rightly wait for another.
+      if (chosen == Kind::receive) expect_failure_of([&] { return visitor.peer.receive(Tag{1}, buffer); });
       if (chosen == Kind::put) expect_failure_of([&] { return visitor.peer.put({buffer.data(), 8}, word); });
       if (chosen == Kind::atomic) expect_failure_of([&] { return visitor.peer.fetch_add(word, 1); });
     }};
