@@ -49,6 +49,7 @@ struct Config {
 
   ShmCopyChoice shm_copy{};
   std::string shm_directory;
+  bool may_splice{};
   bool allow_fallback{};
 
   std::optional<unsigned> gid_index;

@@ -55,6 +55,23 @@ Mapping Mapping::anonymous(std::size_t size) {
   return {data, size};
 }
 
+Mapping Mapping::aligned(std::size_t size, int protection) {
+  const std::size_t slack = size >= huge_page ? huge_page : 0;
+  void* room = ::mmap(nullptr, size + slack, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) throw_system_error(concat("map ", size_text(size)));
+  const std::size_t before = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(room) % huge_page;
+  Mapping mapping{static_cast<std::byte*>(room) + before, size};
+  if (before != 0) ::munmap(room, before);
+  if (before != slack) ::munmap(mapping.data_ + size, slack - before);
+  return mapping;
+}
+
+Mapping Mapping::of_huge_pages(std::size_t size) {
+  Mapping mapping = aligned(size, PROT_READ | PROT_WRITE);
+  ::madvise(mapping.data_, size, MADV_HUGEPAGE);
+  return mapping;
+}
+
 Mapping Mapping::of_file(int fd, Rights rights) {
   struct stat status{};
   const int seals = ::fcntl(fd, F_GET_SEALS);
@@ -67,14 +84,7 @@ Mapping Mapping::of_file(int fd, Rights rights) {
   const auto size = round_up(static_cast<std::size_t>(status.st_size), page_size());
   if (size > machine_memory())
     make_error(Errc::protocol_error, "the peer's shared memory is larger than this machine's memory").raise();
-  // A huge page can only be mapped whole at an address that is a multiple of its size.
-  const std::size_t slack = size >= huge_page ? huge_page : 0;
-  void* room = ::mmap(nullptr, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (room == MAP_FAILED) throw_system_error(concat("map ", size_text(size)));
-  const std::size_t before = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(room) % huge_page;
-  Mapping mapping{static_cast<std::byte*>(room) + before, size};
-  if (before != 0) ::munmap(room, before);
-  if (before != slack) ::munmap(mapping.data_ + size, slack - before);
+  Mapping mapping = aligned(size, PROT_NONE);
   const int protection = rights == Rights::read ? PROT_READ : PROT_READ | PROT_WRITE;
   if (::mmap(mapping.data_, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
     throw_system_error(concat("map ", size_text(size), " of shared memory"));

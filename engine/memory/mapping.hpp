@@ -25,6 +25,8 @@ class Mapping {
 
   /// Private zeroed memory, which costs nothing until it is touched.
   static Mapping anonymous(std::size_t size);
+  /// The same in huge pages, where the system has them. `size` is a multiple of theirs.
+  static Mapping of_huge_pages(std::size_t size);
   /// All of a memory file. Refuses one that could shrink, because touching its lost end would raise SIGBUS.
   static Mapping of_file(int fd, Rights rights);
 
@@ -37,6 +39,9 @@ class Mapping {
 
  private:
   Mapping(void* data, std::size_t size) noexcept : data_(static_cast<std::byte*>(data)), size_(size) {}
+  /// Private memory at an address where huge pages can be mapped whole, if it is large enough for one.
+  static Mapping aligned(std::size_t size, int protection);
+
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
 };

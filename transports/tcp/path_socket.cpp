@@ -22,7 +22,8 @@ PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
       watch_(environment.loop, socket_.get(), Callback::to<&PathSocket::on_ready>(this)),
       owner_(owner),
       keys_(environment.domain.keys),
-      sender_(socket_.get(), keys_),
+      is_on_this_host_(Address::peer_of(socket_.get()).is_loopback()),
+      sender_(environment.loop, socket_.get(), keys_, is_on_this_host_ && environment.config.may_splice),
       receiver_(socket_.get(), keys_, *this) {
   tune_socket(socket_.get(), keepalive_of(environment.config));
 }
@@ -55,6 +56,7 @@ bool PathSocket::poll() {
   }
   if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
   owner_.on_progress();
+  if (is_on_this_host_ && !is_deaf_ && bytes_received() - reported_ >= Splicer::bytes_per_report) pong();
   return true;
 }
 
@@ -103,6 +105,13 @@ void PathSocket::add(const Record& record) {
   flush_soon();
 }
 
+void PathSocket::pong() {
+  reported_ = bytes_received();
+  add({.type = Record::Type::pong,
+       .number = static_cast<std::uint32_t>(reported_),
+       .acknowledged = owner_.acknowledge()});
+}
+
 void PathSocket::post(Chunk& chunk) {
   chunks_.push_back(chunk);
   sender_.add(chunk);
@@ -124,10 +133,11 @@ void PathSocket::give_up_chunks(List<Chunk>& into) {
 bool PathSocket::on_record(const Record& record, Bytes body) {
   switch (record.type) {
     case Record::Type::ping:
-      if (!sender_.has_work()) add(owner_.pong());  // Anything else that is on its way answers as well.
+      if (!sender_.has_work()) pong();  // Anything else that is on its way answers as well.
       break;
     case Record::Type::pong:
       ++answers_;
+      sender_.on_read(record.number);
       owner_.on_acknowledged(record.acknowledged);
       break;
     case Record::Type::write:

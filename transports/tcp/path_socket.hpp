@@ -23,7 +23,8 @@ class PathSocket final : Poller, Receiver::Handler {
     virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
     /// This socket has a `failure`, and does nothing more. It must not be destroyed inside the call.
     virtual void on_failure() = 0;
-    virtual Record pong() = 0;
+    /// How many numbered records have come, for a pong.
+    virtual std::uint32_t acknowledge() = 0;
 
    protected:
     ~Owner() = default;
@@ -41,6 +42,8 @@ class PathSocket final : Poller, Receiver::Handler {
 
   void carry(StreamLog* stream) noexcept { sender_.carry(stream); }
   void add(const Record& record);
+  /// Tells the peer how far this end has come, in the stream and on this socket.
+  void pong();
   void post(Chunk& chunk);
   void abandon(Chunk& chunk);
   /// Takes all unfinished chunks away, and touches their memory no more. From then on it only sends, and drops what
@@ -78,11 +81,13 @@ class PathSocket final : Poller, Receiver::Handler {
   Watch watch_;
   Owner& owner_;
   KeyTable& keys_;
+  bool is_on_this_host_;
   Share share_;
   Sender sender_;
   Receiver receiver_;
   List<Chunk> chunks_;  // In the order that the peer answers them.
   std::uint64_t answers_ = 0;
+  std::uint64_t reported_ = 0;  // Bytes received, at the last pong.
   bool is_landing_data_ = false;
   bool has_data_landed_ = false;
   bool is_blocked_ = false;

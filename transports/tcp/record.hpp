@@ -33,7 +33,7 @@ struct Record {
   Refusal refusal = Refusal::none;
   std::uint16_t extents = 0;
   std::uint32_t size = 0;
-  std::uint32_t number = 0;
+  std::uint32_t number = 0;        ///< In pongs: how many bytes the sender has read from this socket, or always 0.
   std::uint32_t acknowledged = 0;  ///< In numbered records and pongs: how many numbered ones the sender has had.
 
   [[nodiscard]] bool is_numbered() const noexcept { return type <= Type::goodbye; }

@@ -97,6 +97,7 @@ Sender::Result Sender::flush(std::uint64_t share) {
 }
 
 ssize_t Sender::send_stream() {
+  gathered_.clear();
   stream_->gather_unsent(gathered_);
   const ssize_t sent = send_gathered();
   if (sent > 0) stream_->mark_sent(static_cast<std::uint64_t>(sent));
@@ -106,6 +107,7 @@ ssize_t Sender::send_stream() {
 ssize_t Sender::send_records(std::uint64_t share) {
   std::array<std::optional<KeyTable::Pin>, 8> pins;
   std::size_t pinned = 0;
+  gathered_.clear();
   std::uint64_t room = with_leeway(share);
   for (Outgoing& record : queue_) {
     // Served memory is pinned for just this call, so a peer that does not read cannot hold up a revocation.
@@ -126,16 +128,20 @@ ssize_t Sender::send_records(std::uint64_t share) {
   return sent;
 }
 
-ssize_t Sender::send_gathered() {
+ssize_t Sender::send_plainly() {
   constexpr int flags = MSG_NOSIGNAL | MSG_DONTWAIT;
-  std::size_t size = 0;
-  for (const iovec& piece : gathered_) size += piece.iov_len;
+  if (gathered_.size() == 1) return ::send(socket_, gathered_[0].iov_base, gathered_[0].iov_len, flags);
   msghdr message{};
   message.msg_iov = gathered_.data();
   message.msg_iovlen = gathered_.size();
-  const ssize_t sent =
-      gathered_.size() == 1 ? ::send(socket_, gathered_[0].iov_base, size, flags) : ::sendmsg(socket_, &message, flags);
-  gathered_.clear();
+  return ::sendmsg(socket_, &message, flags);
+}
+
+ssize_t Sender::send_gathered() {
+  std::size_t size = 0;
+  for (const iovec& piece : gathered_) size += piece.iov_len;
+  const std::optional<ssize_t> spliced = splicer_.send(bytes_sent_, gathered_, size);
+  const ssize_t sent = spliced ? *spliced : send_plainly();
   was_cut_short_ = static_cast<std::size_t>(sent) != size;
   return sent;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/chunk.hpp"
+#include "transports/tcp/splicer.hpp"
 #include "transports/tcp/stream_log.hpp"
 
 namespace weft::detail::tcp {
@@ -22,7 +23,8 @@ class Sender : Immovable {
  public:
   enum class Result : std::uint8_t { idle, drained, blocked, failed };
 
-  Sender(int socket, KeyTable& keys) noexcept : socket_(socket), keys_(keys) {}
+  Sender(EventLoop& loop, int socket, KeyTable& keys, bool may_splice) noexcept
+      : socket_(socket), keys_(keys), splicer_(loop, socket, may_splice) {}
   ~Sender() { queue_.clear_and_dispose(std::default_delete<Outgoing>{}); }
 
   /// Takes the stream over, or with null gives it up.
@@ -36,6 +38,9 @@ class Sender : Immovable {
   void detach(const Chunk& chunk);
   /// Lets go of every chunk. A record that was begun is finished from a copy if the socket `goes_on`.
   void disown_chunks(bool goes_on);
+
+  /// From a pong.
+  void on_read(std::uint32_t position) noexcept { splicer_.on_read(position, bytes_sent_); }
 
   /// Sends until there is nothing left, the socket is full, or it has had its share. `errno` says why it failed.
   Result flush(std::uint64_t share);
@@ -51,6 +56,7 @@ class Sender : Immovable {
   ssize_t send_stream();
   ssize_t send_records(std::uint64_t share);
   ssize_t send_gathered();
+  ssize_t send_plainly();
   void retire(std::size_t bytes);
   static void replace_payload(Outgoing& record, bool keep_bytes);
 
@@ -62,6 +68,7 @@ class Sender : Immovable {
   std::uint64_t bytes_sent_ = 0;
   PoolVector<iovec> gathered_;
   bool was_cut_short_ = false;
+  Splicer splicer_;
 };
 
 }  // namespace weft::detail::tcp

@@ -155,9 +155,9 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     stream_.acknowledge(count);
   }
 
-  Record pong() override {
+  std::uint32_t acknowledge() override {
     unacknowledged_bytes_ = 0;
-    return {.type = Record::Type::pong, .acknowledged = received_};
+    return received_;
   }
 
   void report_sent() {
@@ -169,7 +169,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   void on_progress() override {
     if (is_closing_) return;
-    if (unacknowledged_bytes_ >= most_unacknowledged) carrier_->add(pong());
+    if (unacknowledged_bytes_ >= most_unacknowledged) carrier_->pong();
     report_sent();
     // The message socket takes the stream back between two records.
     if (carrier_ != slots_[0].socket.get() && slots_[0].socket && stream_.unsent() == 0) carry_on(0);
