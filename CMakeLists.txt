@@ -54,6 +54,8 @@ function(weft_room room below)
     # GCC takes a batch's files for headers.
     target_compile_options(weft_${room} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   endif()
+  # GCC would pack neighbouring counters into vectors, which takes more instructions, and stalls the next load of one.
+  target_compile_options(weft_${room} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-tree-slp-vectorize>)
   target_compile_features(weft_${room} PUBLIC cxx_std_20)
   target_link_libraries(weft_${room} PUBLIC ${below} PRIVATE weft_internals)
   target_precompile_headers(weft_${room} PRIVATE <algorithm> <atomic> <chrono> <coroutine> <functional> <map> <memory> <mutex>

@@ -5,6 +5,7 @@
 #include "actors/peer/barriers.hpp"
 #include "actors/peer/peer.hpp"
 #include "actors/sgl_put/scatter_gather.hpp"
+#include "actors/tag/in_slot.hpp"
 #include "actors/tag/receive.hpp"
 #include "actors/tag/send.hpp"
 #include "actors/worker/inspect.hpp"
@@ -16,6 +17,7 @@ namespace {
 using detail::AtomicKind;
 using detail::Direction;
 using detail::scatter_gather;
+using detail::Space;
 
 template <class T = void>
 [[gnu::cold, gnu::noinline]] Future<T> empty() {
@@ -25,7 +27,9 @@ template <class T = void>
 
 }  // namespace
 
-Future<void> Endpoint::send_buffer(Tag tag, const ConstBuffer& payload) const {
+[[gnu::flatten]] Future<void> Endpoint::send_buffer(Tag tag, const ConstBuffer& payload) const {
+  if (peer_ && send_in_slot(*peer_, Space::tag, tag.value, {}, payload)) [[likely]]
+    return Future<void>{std::in_place};
   return peer_ ? send_tagged(*peer_, tag.value, payload, false) : empty();
 }
 
@@ -33,11 +37,13 @@ Future<void> Endpoint::send_sync(Tag tag, ConstBuffer payload) const {
   return peer_ ? send_tagged(*peer_, tag.value, payload, true) : empty();
 }
 
-Future<Message> Endpoint::receive(Tag tag, MutableBuffer buffer) const {
-  return peer_ ? detail::receive(peer_->worker, tag, Match::all_bits, *this, buffer) : empty<Message>();
+[[gnu::flatten]] Future<Message> Endpoint::receive(Tag tag, MutableBuffer buffer) const {
+  return peer_ ? receive_soonest(peer_->worker, tag, Match::all_bits, *this, buffer) : empty<Message>();
 }
 
-Future<void> Endpoint::send_active(std::uint16_t id, ConstBuffer header, ConstBuffer payload) const {
+[[gnu::flatten]] Future<void> Endpoint::send_active_buffers(std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) const {
+  if (peer_ && send_in_slot(*peer_, Space::active, id, header, payload)) [[likely]]
+    return Future<void>{std::in_place};
   return peer_ ? detail::send_active(*peer_, id, header, payload) : empty();
 }
 

@@ -1,7 +1,7 @@
 // The public Worker: each function hands over to the worker's core or to a protocol actor.
 #include <weft/worker.hpp>
 
-#include "actors/tag/receive.hpp"
+#include "actors/tag/in_slot.hpp"
 #include "actors/worker/connections.hpp"
 #include "actors/worker/inspect.hpp"
 #include "actors/worker/worker_core.hpp"
@@ -14,6 +14,8 @@ using detail::ActiveMessages;
 using detail::WorkerCore;
 
 [[gnu::cold]] Error moved_from() { return detail::make_error(Errc::invalid_argument, "the worker was moved from"); }
+
+[[gnu::cold, gnu::noinline]] Future<Message> refuse_moved_from() { return Future<Message>{moved_from()}; }
 
 WorkerCore& checked(const std::shared_ptr<WorkerCore>& core) {
   if (!core) moved_from().raise();
@@ -64,8 +66,8 @@ Future<Endpoint> Worker::connect(std::string_view address) const {
   return core_ ? detail::connect(*core_, address) : Future<Endpoint>{moved_from()};
 }
 
-Future<Message> Worker::receive(const Match& match, MutableBuffer buffer) const {
-  return core_ ? detail::receive(*core_, match.tag, match.mask, match.source, buffer) : Future<Message>{moved_from()};
+[[gnu::flatten]] Future<Message> Worker::receive_buffer(const Match& match, const MutableBuffer& buffer) const {
+  return core_ ? receive_soonest(*core_, match.tag, match.mask, match.source, buffer) : refuse_moved_from();
 }
 
 Future<OwnedMessage> Worker::receive(const Match& match) const {

@@ -24,9 +24,15 @@ template <class T, class Tag = T>
 using List =
     boost::intrusive::list<T, boost::intrusive::base_hook<Link<Tag>>, boost::intrusive::constant_time_size<false>>;
 
+/// One test, where `empty` makes two.
+template <class T, class... Options>
+bool is_empty(const boost::intrusive::list<T, Options...>& list) noexcept {
+  return list.begin() == list.end();
+}
+
 template <class T, class... Options>
 T* pop_front(boost::intrusive::list<T, Options...>& list) noexcept {
-  if (list.empty()) return nullptr;
+  if (is_empty(list)) return nullptr;
   T* first = &list.front();
   list.pop_front();
   return first;

@@ -36,6 +36,27 @@ inline void claim_lines(std::span<const std::byte> bytes) noexcept {
 
 [[gnu::noinline]] void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept;
 
+inline constexpr std::size_t largest_small_copy = 48;
+
+/// Makes no call. Takes null pointers with a size of zero.
+[[gnu::always_inline]] inline void copy_small(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  const auto copy_ends = [&](std::size_t each) {
+    std::memcpy(to, from, each);
+    std::memcpy(to + size - each, from + size - each, each);
+  };
+  if (size >= 8 && size <= 16) [[likely]] {
+    copy_ends(8);
+  } else if (size > 16) {
+    copy_ends(16);
+    std::memcpy(to + size / 2 - 8, from + size / 2 - 8, 16);
+  } else if (size >= 4) {
+    copy_ends(4);
+  } else if (size != 0) {
+    copy_ends(1);
+    to[size / 2] = from[size / 2];
+  }
+}
+
 /// Takes null pointers with a size of zero.
 [[gnu::always_inline]] inline void copy_payload(std::byte* to, const std::byte* from, std::size_t size,
                                                 CopyStyle style = {}) noexcept {

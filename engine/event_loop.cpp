@@ -142,7 +142,7 @@ template <class Step>
   bool worked = true;
   try {
     worked = step();
-    if (!deferred_.empty()) worked |= run_deferred();
+    if (!is_empty(deferred_)) worked |= run_deferred();
   } catch (const std::exception&) {
     is_about_to_sleep_ = false;
     break_down();
@@ -158,11 +158,11 @@ bool EventLoop::turn() {
     tries_left_ = tries_per_turn;
     bool worked = false;
     const auto may_try_again = [&] { return std::exchange(has_pause_, false) || tries_left_-- > 1; };
-    while (!(worked = poll_all()) && may_try_again() && deferred_.empty()) is_spinning_ = true;
+    while (!(worked = poll_all()) && may_try_again() && is_empty(deferred_)) is_spinning_ = true;
     // Whoever waited for that work should not wait for the clock as well.
     is_spinning_ = !worked;
     if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending_) [[unlikely]] {
-      if (!deferred_.empty()) worked |= run_deferred();  // Answers go out before the system call.
+      if (!is_empty(deferred_)) worked |= run_deferred();  // Answers go out before the system call.
       worked |= tend(Clock::now());
     }
     return worked;
@@ -223,7 +223,7 @@ void EventLoop::arm(Poller& poller, Clock::time_point now) {
 
 /// Arms every poller. False if work turned up meanwhile.
 bool EventLoop::prepare_to_sleep() {
-  if (poll_all() || !deferred_.empty()) return false;
+  if (poll_all() || !is_empty(deferred_)) return false;
   const Clock::time_point now = Clock::now();
   bool racy = false;
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.
@@ -239,7 +239,7 @@ bool EventLoop::prepare_to_sleep() {
   const auto is_awake = [](const Poller* poller) {
     return poller != nullptr && poller->state_ == Poller::State::awake;
   };
-  return deferred_.empty() && std::none_of(pollers_.begin(), pollers_.end(), is_awake);
+  return is_empty(deferred_) && std::none_of(pollers_.begin(), pollers_.end(), is_awake);
 }
 
 bool EventLoop::sleep(Clock::time_point deadline) {

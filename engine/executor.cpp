@@ -117,7 +117,7 @@ EventLoop& Executor::loop() const noexcept { return running_->loop; }
     if (armed_.load(std::memory_order_relaxed) && armed_.exchange(false)) ring_event_fd(running_->bell.get());
     // Release: publishes the push to the acquire load in `close`.
     me.posting.store(false, std::memory_order_release);
-    me.has_posted = true;
+    me.duties |= Mailbox::Producer::catch_up;
     if (pushed) [[likely]]
       return;
     make_room(me);
@@ -139,7 +139,7 @@ void Executor::make_room(Mailbox::Producer& me) {
 void Executor::drain_mailbox() { mailbox_.drain_all(run_task); }
 
 void Executor::catch_up(Mailbox::Producer& me) {
-  me.has_posted = false;
+  me.duties &= ~Mailbox::Producer::catch_up;
   drain_mailbox();
 }
 

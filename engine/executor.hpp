@@ -45,6 +45,20 @@ class Executor : Immovable {
     bool entered_;
   };
 
+  /// An `Entry` for a fast path that completes no future and calls no application code. It is false wherever entering
+  /// would take more than a store.
+  class Dash : Immovable {
+   public:
+    [[gnu::always_inline]] explicit Dash(Executor& executor) noexcept : me_(executor.dash_in()) {}
+    [[gnu::always_inline]] ~Dash() {
+      if (me_ != nullptr) me_->depth.store(0, std::memory_order_release);  // As in `~Entry`.
+    }
+    explicit operator bool() const noexcept { return me_ != nullptr; }
+
+   private:
+    Mailbox::Producer* me_;
+  };
+
   /// Runs `task` at once if this thread owns the executor, and posts it otherwise.
   void submit(Task& task) {
     if (const Entry entry{*this}; entry) return task.run();
@@ -108,9 +122,22 @@ class Executor : Immovable {
     }
     ThisThread::hold();
     // What this thread posted while it was not the owner goes first.
-    if (me.has_posted) [[unlikely]]
+    if ((me.duties & Mailbox::Producer::catch_up) != 0) [[unlikely]]
       catch_up(me);
     return true;
+  }
+  [[gnu::always_inline]] Mailbox::Producer* dash_in() noexcept {
+    // Acquire: sees the owner's record as it was built. The other orders are those of `enter`.
+    Mailbox::Producer* me = owner_.load(std::memory_order_acquire);
+    if (me == nullptr || !ThisThread::has_number(me->thread)) return nullptr;
+    if ((me->depth.load(std::memory_order_relaxed) | me->duties) != 0) [[unlikely]]
+      return nullptr;
+    me->depth.store(1, std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (owner_.load(std::memory_order_acquire) == me) [[likely]]
+      return me;
+    me->depth.store(0, std::memory_order_release);
+    return nullptr;
   }
   [[gnu::cold, gnu::noinline]] void catch_up(Mailbox::Producer& me);
   Mailbox::Producer* take_over(Mailbox::Producer& me);

@@ -64,7 +64,9 @@ class Mailbox : Immovable {
     // The executor's record of this thread, which only this thread writes.
     alignas(cache_line) std::atomic<std::uint32_t> depth{0};  ///< How deeply it is inside the worker.
     std::atomic<bool> posting{false};
-    bool has_posted = false;
+    /// What it has to do on entering: run the tasks that it has posted, and fence where the kernel does not help.
+    enum Duty : std::uint32_t { catch_up = 1, fence = 2 };
+    std::uint32_t duties = SplitFence::is_light_free() ? 0U : fence;
     /// Waiting threads look at this in every executor, so it keeps off the lines that are written.
     alignas(2 * cache_line) const std::uint32_t thread;
 
@@ -100,8 +102,8 @@ class Mailbox : Immovable {
 
   /// The calling thread's.
   Producer& producer() {
-    const ThisThread::Memo& memo = ThisThread::memo();
-    return memo.mailbox == this ? *static_cast<Producer*>(memo.producer) : find_producer();
+    Producer* recent = recent_producer();
+    return recent != nullptr ? *recent : find_producer();
   }
 
   Producer* recent_producer() noexcept {

@@ -164,9 +164,10 @@ class SplitFence {
  public:
   /// Call before any thread uses either half.
   static void prepare() noexcept;
+  // Relaxed: set once in `prepare`.
+  static bool is_light_free() noexcept { return kernel_helps.load(std::memory_order_relaxed); }
   static void light() noexcept {
-    // Relaxed: set once in `prepare`.
-    if (kernel_helps.load(std::memory_order_relaxed)) {
+    if (is_light_free()) [[likely]] {
       std::atomic_signal_fence(std::memory_order_seq_cst);
     } else {
       full();

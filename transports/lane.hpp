@@ -16,6 +16,10 @@
 
 namespace weft::detail {
 
+namespace shm {
+class FramePipe;
+}
+
 enum class AtomicKind : std::uint8_t { add, swap, compare_swap };
 
 struct AtomicRequest {
@@ -106,6 +110,8 @@ class Lane : Immovable {
   /// Only outside a turn of the loop. `skip_frame` may follow, and then the sink never sees that frame.
   virtual Bytes peek_frame() { return {}; }
   virtual void skip_frame() {}
+  /// Where the frames lie in shared memory: a way to them without a virtual call, for as long as the lane lives.
+  virtual shm::FramePipe* frame_pipe() noexcept { return nullptr; }
 
   /// Starts a chunk, within the lane's limits and on a path that is up. It completes exactly once, whatever happens.
   virtual void post(Chunk& chunk) = 0;

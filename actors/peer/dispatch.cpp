@@ -6,9 +6,6 @@
 namespace weft::detail {
 namespace {
 
-/// About a tenth of a millisecond of copying.
-constexpr std::int64_t direct_bytes_per_turn = 2 * mib;
-
 /// Copies the head out, and calls `handle` with it and, if it takes them, the bytes that follow.
 template <class Frame, class Handler>
 [[gnu::always_inline]] inline Offence parse(Bytes bytes, Handler handle) {
@@ -84,7 +81,7 @@ void Peer::on_replies_unread() {
     WorkerCore& core = peer_.worker;
     if (frame.is_plain_tagged()) {
       core.last_sender = &peer_;
-      core.direct_bytes_left = direct_bytes_per_turn;
+      core.allow_direct_takes();
       if (peer_.inbox.try_deliver(core.tags, frame.tag, rest)) [[likely]]
         return core.tags.has_receives();
     } else if (frame.space == Space::active && frame.header_size <= std::min(rest.size(), Endpoint::max_header_size) &&

@@ -13,7 +13,7 @@ class FrameQueue : Immovable {
  public:
   ~FrameQueue() { clear(); }
 
-  [[nodiscard]] bool empty() const noexcept { return pages_.empty(); }
+  [[nodiscard]] bool empty() const noexcept { return is_empty(pages_); }
 
   [[gnu::noinline]] void push(Bytes frame) {
     const auto size = static_cast<Size>(frame.size());

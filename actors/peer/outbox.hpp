@@ -63,6 +63,7 @@ class Outbox final : Poller {
     if (is_wanted_) activate();
   }
 
+  [[nodiscard]] bool has_backlog() const noexcept { return !backlog_.empty(); }
   [[nodiscard]] bool is_free() const noexcept { return backlog_.empty() && lane_ != nullptr; }
   void on_room() { pump_soon(); }
   /// From now on, frames go nowhere.

@@ -18,6 +18,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       has_shared_frames(connection.lanes.front()->capabilities().has_shared_frames),
       may_copy_now_(config.packing != PackingChoice::always),
       message_lane_(connection.lanes.front().get()),
+      frame_pipe(message_lane_->frame_pipe()),
       loop(owner.loop()),
       tallies(owner.tracer.get(), name, ++owner.endpoints_opened),
       outbox(loop, *message_lane_, {&messenger, &server, &packer}, Callback::to<&Peer::on_idle>(this),
@@ -130,6 +131,7 @@ void Peer::close() {
 void Peer::begin_closing() {
   if (phase_ == Phase::open) {
     phase_ = Phase::closing;
+    frame_pipe = nullptr;
     await_kernel_posts();
     loop.set(close_timer_, config.close_timeout);
   }
@@ -152,6 +154,7 @@ void Peer::cut(const Error& cause) { end({Errc::closed, "the connection was clos
 void Peer::end(const Error& cause, const Error& verdict) {
   if (has_ended()) return;
   phase_ = Phase::ended;
+  frame_pipe = nullptr;
   cause_ = cause;
   verdict_ = verdict;
   if (verdict) ++worker.endpoints_lost;

@@ -112,6 +112,7 @@ class Peer : public Link<Peer>, Immovable {
   std::weak_ptr<Peer> handle_;
 
  public:
+  shm::FramePipe* frame_pipe;  ///< The lane's, while the peer is open.
   EventLoop& loop;
   Tallies tallies;
   Outbox outbox;

@@ -74,8 +74,8 @@ template <class... Sides>
 /// The fast path: on the worker's own thread, a small copy to or from mapped memory happens inside the call.
 [[gnu::always_inline]] inline bool move_in_call(Peer& peer, Direction direction, const ConstBuffer& local,
                                                 const RemoteSlice& remote) {
-  const Executor::Entry entry{peer.executor};
-  if (!entry || !peer.is_open()) [[unlikely]]
+  const Executor::Dash dash{peer.executor};
+  if (!dash || !peer.is_open()) [[unlikely]]
     return false;
   LocalBytes bytes;
   const RemoteState* region = resolve_plain(peer, direction, local, remote, bytes);

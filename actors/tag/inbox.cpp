@@ -36,13 +36,22 @@ Inbox::Inbox(Peer& peer) noexcept
 
 void Inbox::send_credit() {
   peer_.outbox.send(Credit{.messages = static_cast<std::uint32_t>(messages_.owed), .bytes = bytes_.owed});
-  for (Account* account : {&messages_, &bytes_}) account->spent -= std::exchange(account->owed, 0);
+  messages_.owed = bytes_.owed = 0;
+}
+
+inline void Inbox::refund(std::uint64_t bytes) {
+  --messages_.held;
+  bytes_.held -= bytes;
+  ++messages_.owed;
+  bytes_.owed += bytes;
+  if (is_credit_due(0, 0)) send_credit();
 }
 
 inline Offence Inbox::charge_for_keeping(std::uint64_t bytes) noexcept {
-  charge(bytes);
-  if (messages_.spent > messages_.limit) return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
-  return bytes_.spent <= bytes_.limit ? nullptr : "sent more unexpected payload than WEFT_EAGER_CREDIT allows";
+  ++messages_.held;
+  bytes_.held += bytes;
+  if (messages_.spent() > messages_.limit) return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
+  return bytes_.spent() <= bytes_.limit ? nullptr : "sent more unexpected payload than WEFT_EAGER_CREDIT allows";
 }
 
 Offence Inbox::on(const Eager& frame, Bytes rest) {
@@ -87,7 +96,7 @@ Arrival& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::si
   copy_payload(arrival->bytes.data(), bytes.data(), bytes.size(), {.claims_source = peer_.has_shared_frames});
   arrivals_.push_back(*arrival);
   peer_.tallies.unexpected.count(arrival->carried().size());
-  if (messages_.spent == messages_.limit && messages_.owed != 0) send_credit();
+  if (messages_.spent() == messages_.limit && messages_.owed != 0) send_credit();
   return *arrival;
 }
 

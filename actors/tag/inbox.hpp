@@ -23,9 +23,15 @@ class Inbox : Immovable {
   }
   /// For a message that went straight to its receiver. Nothing is held, so the sender's credit needs no check.
   void count_delivered(std::size_t size) {
+    count_owed(size);
+    if (is_credit_due(0, 0)) send_credit();
+  }
+  /// The same in two steps, for a caller that cannot send credit.
+  [[nodiscard]] bool owes_credit_after(std::size_t size) const noexcept { return is_credit_due(1, size); }
+  void count_owed(std::size_t size) noexcept {
     received_.count(size);
-    charge(size);
-    refund(size);
+    ++messages_.owed;
+    bytes_.owed += size;
   }
 
   Offence on(const Eager& frame, Bytes rest);
@@ -44,29 +50,26 @@ class Inbox : Immovable {
   void refuse_announcements();
   void end(const Error& cause);
 
-  [[nodiscard]] bool empty() const noexcept { return arrivals_.empty(); }
+  [[nodiscard]] bool empty() const noexcept { return is_empty(arrivals_); }
 
  private:
-  /// What the sender has spent and not got back: on what is held here, and on what is owed to it.
+  /// What the sender has spent and not got back: what is held here, and what is owed to it.
   struct Account {
     std::uint64_t limit;
     std::uint64_t batch;
-    std::uint64_t spent = 0;
+    std::uint64_t held = 0;
     std::uint64_t owed = 0;
+
+    [[nodiscard]] std::uint64_t spent() const noexcept { return held + owed; }
   };
 
-  void charge(std::uint64_t bytes) noexcept {
-    ++messages_.spent;
-    bytes_.spent += bytes;
-  }
   Offence charge_for_keeping(std::uint64_t bytes) noexcept;
-  void refund(std::uint64_t bytes) {
-    ++messages_.owed;
-    bytes_.owed += bytes;
-    // Credit goes back in batches, but at once to a sender that has run out.
-    if (messages_.owed >= messages_.batch || bytes_.owed >= bytes_.batch || messages_.spent >= messages_.limit)
-      send_credit();
+  /// With so many more owed. Credit goes back in batches, but at once to a sender that has run out.
+  [[nodiscard]] bool is_credit_due(std::uint64_t messages, std::uint64_t bytes) const noexcept {
+    return messages_.owed + messages >= std::min(messages_.batch, messages_.limit - messages_.held) ||
+           bytes_.owed + bytes >= bytes_.batch;
   }
+  void refund(std::uint64_t bytes);
   [[gnu::noinline]] void send_credit();
   Arrival& keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes);
   void route(Arrival& arrival);

@@ -16,8 +16,9 @@ struct Selector {
   Peer* source = nullptr;  ///< Null: any.
 
   [[nodiscard]] bool is_exact() const noexcept { return mask == ~std::uint64_t{0}; }
+  [[nodiscard]] bool fits(std::uint64_t other) const noexcept { return ((tag ^ other) & mask) == 0; }
   [[nodiscard]] bool fits(std::uint64_t other, const Peer* sender) const noexcept {
-    return ((tag ^ other) & mask) == 0 && (source == nullptr || source == sender);
+    return fits(other) && (source == nullptr || source == sender);
   }
 };
 
@@ -56,9 +57,10 @@ class Matcher : Immovable {
   /// For a message that a new receive has taken straight from its lane.
   void count_match() noexcept { ++matches_; }
   [[nodiscard]] bool has_receives() const noexcept { return (from_any_count_ | from_one_count_) != 0; }
+  [[nodiscard]] bool is_vacant() const noexcept { return !has_receives() && is_empty(unexpected_); }
 
   /// The earliest message that fits, if there is one. It stays.
-  Arrival* find_arrival(const Selector& selector) { return unexpected_.empty() ? nullptr : search(selector); }
+  Arrival* find_arrival(const Selector& selector) { return is_empty(unexpected_) ? nullptr : search(selector); }
   Arrival* take_arrival(const Selector& selector) {
     Arrival* arrival = find_arrival(selector);
     if (arrival == nullptr) return nullptr;
@@ -109,7 +111,7 @@ class Matcher : Immovable {
   template <class Queue, class Item>
   static void insert_in_order(Queue& queue, Item& item) noexcept {
     auto place = queue.end();
-    if (!queue.empty() && queue.back().order > item.order) [[unlikely]] {
+    if (!is_empty(queue) && queue.back().order > item.order) [[unlikely]] {
       auto from_front = queue.begin();
       while (from_front->order < item.order && std::prev(place)->order > item.order) {
         ++from_front;

@@ -39,7 +39,7 @@ class Messenger final : public Outbox::Source, Immovable {
         all_bytes_(byte_credit),
         on_idle_(on_idle) {}
 
-  [[nodiscard]] bool has_queue() const noexcept { return !queue_.empty(); }
+  [[nodiscard]] bool has_queue() const noexcept { return !is_empty(queue_); }
   [[nodiscard]] bool is_idle() const noexcept { return queue_.empty() && departing_.empty() && rendezvous.empty(); }
   [[nodiscard]] bool has_byte_credit(std::size_t size) const noexcept { return size <= byte_credit_; }
   /// Credit may be waiting unread in the lane. True until the loop has turned once since it ran out.
@@ -53,9 +53,7 @@ class Messenger final : public Outbox::Source, Immovable {
     if (at == nullptr) return false;
     std::memcpy(at, &frame, sizeof frame);
     copy_payload(put_bytes(at + sizeof frame, header), payload.data(), payload.size());
-    --message_credit_;
-    byte_credit_ -= payload.size();
-    ++sent;
+    spend(payload.size());
     mark = outbox_.commit(Lane::Urgency::may_wait);
     return true;
   }
@@ -64,6 +62,15 @@ class Messenger final : public Outbox::Source, Immovable {
     if (!try_send(frame, header, payload, mark)) return false;
     if (space == Space::note) ++notes_sent;
     return true;
+  }
+  /// For a caller that writes to the lane itself: whether an eager message may go now, and that it has.
+  [[nodiscard]] bool is_clear_for(std::size_t size) const noexcept {
+    return !has_queue() && !outbox_.has_backlog() && message_credit_ != 0 && has_byte_credit(size);
+  }
+  void spend(std::size_t size) noexcept {
+    --message_credit_;
+    byte_credit_ -= size;
+    ++sent;
   }
   [[nodiscard]] bool has_message_credit() const noexcept { return message_credit_ != 0; }
 

@@ -340,20 +340,19 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
   row.succeed_in_call(watch, payload.size());
 }
 
-/// The fast path: the next frame in the lane is the very message, so the receive finishes inside its call.
+/// If the next frame in the lane is the very message, the receive finishes inside its call.
 /// Returns the sender, or null. Only on the worker.
 [[gnu::always_inline]] inline Peer* take_from_lane(WorkerCore& worker, const Selector& selector,
                                                    const LocalBytes& buffer, Tag& tag, std::size_t& size) {
-  constexpr std::int64_t bytes_per_message = 256;
   Peer* peer = selector.source != nullptr ? selector.source : worker.last_sender;
-  if (worker.tags.has_receives() || peer == nullptr || peer->has_ended() || worker.direct_bytes_left <= 0 ||
+  if (worker.tags.has_receives() || peer == nullptr || peer->has_ended() ||
       peer->loop.in_turn() || worker.tags.find_arrival(selector) != nullptr) {
     return nullptr;
   }
   Bytes bytes = peer->message_lane().peek_frame();
   Eager frame;
   if (!take_shared(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
-      bytes.size() > buffer.size)
+      bytes.size() > buffer.size || !worker.may_take_directly(bytes.size()))
     return nullptr;
   TallyRow& row = peer->tallies.usual(OperationKind::receive);
   const CopyStyle style{.claims_source = peer->has_shared_frames};
@@ -364,7 +363,6 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
     copy_payload(buffer.data, bytes.data(), bytes.size(), style);
   }
   peer->message_lane().skip_frame();
-  worker.direct_bytes_left -= static_cast<std::int64_t>(bytes.size()) + bytes_per_message;
   worker.tags.count_match();
   peer->inbox.count_delivered(bytes.size());
   tag = Tag{frame.tag};
@@ -388,12 +386,6 @@ template <class T = Message>
   return launch<Receive>(*worker.executor, worker, tag, mask, source, bytes);
 }
 
-[[gnu::noinline, gnu::flatten]] Future<Message> post_receive(const Executor::Entry& entry, WorkerCore& worker, Tag tag,
-                                                             std::uint64_t mask, const Endpoint& source,
-                                                             const LocalBytes& bytes) {
-  return launch<Receive>(entry, worker, tag, mask, source, bytes);
-}
-
 }  // namespace
 
 Claim claim_for(Arrival& arrival) {
@@ -403,7 +395,7 @@ Claim claim_for(Arrival& arrival) {
   return claim;
 }
 
-[[gnu::flatten]] Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
+[[gnu::noinline, gnu::flatten]] Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
                                          const MutableBuffer& buffer) {
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
@@ -417,7 +409,7 @@ Claim claim_for(Arrival& arrival) {
     if (Peer* sender = take_from_lane(worker, {tag.value, mask, Internals::peer(source).get()}, bytes, found, size))
       return Future<Message>{std::in_place, {source ? source : sender->handle(), found, size}};
   }
-  return post_receive(entry, worker, tag, mask, source, bytes);
+  return launch<Receive>(entry, worker, tag, mask, source, bytes);
 }
 
 Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableBuffer& buffer) {

@@ -183,7 +183,7 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
 
 }  // namespace
 
-[[gnu::flatten]] Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload,
+[[gnu::noinline, gnu::flatten]] Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload,
                                           bool is_synchronous) {
   LocalBytes bytes;
   if (!resolve(payload, false, bytes)) return refuse(peer, Space::tag, "the payload", why_unusable(payload));
@@ -192,7 +192,7 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
   return is_synchronous ? send_later(peer, Space::tag, tag, {}, bytes, true) : send(peer, Space::tag, tag, {}, bytes);
 }
 
-[[gnu::flatten]] Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header,
+[[gnu::noinline, gnu::flatten]] Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header,
                                           const ConstBuffer& payload) {
   LocalBytes head;
   LocalBytes bytes;

@@ -21,7 +21,7 @@ class TagQueues {
   T* first(std::uint64_t tag, const Peer* source) noexcept {
     if (last_ == nullptr) return nullptr;
     Queue& queue = (is_last(tag, source) ? *last_ : find(tag, source)).queue;
-    return queue.empty() ? nullptr : &queue.front();
+    return is_empty(queue) ? nullptr : &queue.front();
   }
 
   /// Good until the next call.

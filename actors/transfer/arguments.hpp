@@ -20,7 +20,7 @@ struct LocalBytes {
   local.region = RegionState::of(Internals::region(buffer));
   if (local.region == nullptr) [[likely]] {
     local.data = static_cast<std::byte*>(const_cast<void*>(Internals::data(buffer)));
-    return local.size == 0 || (local.data != nullptr && local.size <= PTRDIFF_MAX);
+    return local.data != nullptr ? local.size <= PTRDIFF_MAX : local.size == 0;
   }
   if (!fits(Internals::offset(buffer), local.size, local.region->size())) return false;
   local.data = local.region->data() + Internals::offset(buffer);
@@ -28,7 +28,8 @@ struct LocalBytes {
 }
 /// After `resolve`. False for GPU memory, and for what may have been some.
 [[nodiscard]] inline bool is_on_host(const LocalBytes& local) noexcept {
-  return local.size == 0 || (local.region != nullptr ? local.region->gpu() == nullptr : is_host_pointer(local.data));
+  if (local.region != nullptr) return local.region->gpu() == nullptr || local.size == 0;
+  return Gpus::get() == nullptr || local.size == 0 || is_host_pointer(local.data);
 }
 /// Like all that follow, its message goes on from a subject: "... asks for 64 bytes at ...".
 [[gnu::cold, gnu::noinline]] Error why_unusable(const ConstBuffer& buffer);

@@ -70,8 +70,14 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   DeviceTenant* device_actor = nullptr;  ///< Once there is one.
   /// Where a receive from any source looks first: the peer that a tagged message last came from.
   Peer* last_sender = nullptr;
-  /// What receives may still take straight from lanes before the loop has to turn, for the other peers' sake.
-  std::int64_t direct_bytes_left = 0;
+  /// Receives take only so much straight from lanes before the loop has to turn, for the other peers' sake: some tenths
+  /// of a millisecond's worth.
+  void allow_direct_takes() noexcept { direct_bytes_left_ = 2 * mib; }
+  bool may_take_directly(std::size_t size) noexcept {
+    constexpr std::int64_t bytes_per_message = 128;
+    direct_bytes_left_ -= static_cast<std::int64_t>(size) + bytes_per_message;
+    return direct_bytes_left_ >= 0;
+  }
   /// Times the receives, and counts those that fail with no peer to blame.
   Tallies tallies{tracer.get(), {}, 0};
   std::uint64_t endpoints_opened = 0;
@@ -104,6 +110,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   void shed_peers(const Error& cause);
   void close_if_stopped();
 
+  std::int64_t direct_bytes_left_ = 0;
   bool is_stopping_ = false;
   std::unique_ptr<CounterWatch> counters_;
   std::unique_ptr<GpuQueue> gpu_;

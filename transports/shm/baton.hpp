@@ -37,7 +37,7 @@ class Baton {
     // Release: publishes the size and the bytes to the acquire load in `has_come`.
     slot_.sequence.store(mark(written, mine_), std::memory_order_release);
     state_ = State::away;
-    pause_.begin(answer_ticks_);
+    if (answer_ticks_ != 0) pause_.begin(answer_ticks_);
   }
 
   bool is_pausing() noexcept { return pause_.is_on(); }

@@ -18,6 +18,8 @@ class FramePipe : Immovable {
         baton_(link.baton(), link.side(), has_baton),
         courier_(courier) {}
 
+  bool is_polled = false;  ///< Whether the lane is awake.
+
   [[nodiscard]] RingWriter& writer() noexcept { return writer_; }
 
   /// Null while the ring is full.
@@ -30,23 +32,41 @@ class FramePipe : Immovable {
     } else {
       writer_.commit();
     }
-    courier_.wake_peer(Side::wake_for_frames);
-    slack_.put_off();
+    wake_reader();
   }
 
-  /// As `Lane::peek_frame` and `Lane::skip_frame`.
-  Bytes peek() noexcept {
-    const Next next = find_next();
-    is_peeking_at_baton_ = next == Next::in_baton;
-    if (next == Next::in_ring) [[likely]]
-      return reader_.look();
-    return is_peeking_at_baton_ ? baton_.look() : Bytes{};
+  /// `reserve` and `commit` in one, for a frame that fits a slot. `wake_reader` must follow. False if there is no room,
+  /// or if the lane would first have to wake up for the answer.
+  template <class Fill>
+  [[gnu::always_inline]] bool send_slot(std::size_t size, Fill fill) noexcept {
+    if (!is_polled) [[unlikely]]
+      return false;
+    if (baton_.has_room(size)) {
+      fill(baton_.reserve(size));
+      baton_.pass(writer_.frames());
+      return true;
+    }
+    if (!writer_.knows_of_room()) [[unlikely]]
+      return false;
+    writer_.fill_slot(size, fill);
+    return true;
   }
+  void wake_reader() noexcept {
+    slack_.put_off();
+    courier_.wake_peer(Side::wake_for_frames);
+  }
+
+  /// As `Lane::peek_frame` and `Lane::skip_frame`. They leave the baton alone: an answer may be about to go into it.
+  Bytes peek() noexcept { return is_next_in_ring() ? reader_.look() : Bytes{}; }
   void skip() noexcept {
-    if (is_peeking_at_baton_) return baton_.take();
     reader_.prefetch();
     reader_.claim_slot();
     if (reader_.skip()) give_room_back();
+  }
+  /// Both in one, for most frames that lie in their slot. `take` may decline.
+  template <class Take>
+  [[gnu::always_inline]] bool take_from_slot(Take take) noexcept {
+    return reader_.take_from_slot([this](std::uint32_t number) { return !baton_.has_come(number); }, take);
   }
 
   /// `paused` lasts some microseconds at most, and ends with `stop_pausing`.
@@ -77,6 +97,8 @@ class FramePipe : Immovable {
   static constexpr unsigned frames_per_step = 256;
   static constexpr std::uint64_t ticks_per_batch = 200'000;
   static constexpr std::uint64_t bytes_per_batch = 256 * kib;
+
+  [[nodiscard]] bool is_next_in_ring() const noexcept { return reader_.peek() && !baton_.has_come(reader_.frames()); }
 
   [[gnu::always_inline]] Next find_next() noexcept {
     if (reader_.peek()) return baton_.has_come(reader_.frames()) ? Next::in_baton : Next::in_ring;
@@ -134,7 +156,6 @@ class FramePipe : Immovable {
   Slack slack_;
   Courier& courier_;
   bool is_behind_ = false;
-  bool is_peeking_at_baton_ = false;
 };
 
 }  // namespace weft::detail::shm

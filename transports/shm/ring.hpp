@@ -23,7 +23,7 @@ class RingWriter {
 
   /// Null while the ring is full.
   std::byte* reserve(std::size_t size) noexcept {
-    if (next_ - slots_read_ >= slot_count && !find_slot()) [[unlikely]]
+    if (!knows_of_room() && !find_slot()) [[unlikely]]
       return nullptr;
     size_ = static_cast<std::uint32_t>(size);
     if (size <= Slot::inline_size) return slot().bytes.data();
@@ -38,14 +38,16 @@ class RingWriter {
     return &ring_.data[start % data_size];
   }
 
-  void commit(std::uint32_t flags = 0) noexcept {
+  void commit(std::uint32_t flags = 0) noexcept { publish(slot(), size_ | flags); }
+
+  /// Without a look at the reader's place.
+  [[nodiscard]] bool knows_of_room() const noexcept { return next_ - slots_read_ < slot_count; }
+  /// After `knows_of_room`: `reserve` and `commit` for a frame that fits its slot.
+  template <class Fill>
+  [[gnu::always_inline]] void fill_slot(std::size_t size, Fill fill) noexcept {
     Slot& current = slot();
-    current.size.store(size_ | flags, std::memory_order_relaxed);
-    note_release();
-    // Release: publishes the size and the bytes to the acquire load in `RingReader::peek`.
-    current.sequence.store(++next_, std::memory_order_release);
-    // The reader's core still has the free slots. Taking them ahead of time keeps later stores from waiting in line.
-    if (next_ - slots_read_ < slot_count - lookahead) prefetch_to_write(&ring_.slots[(next_ + lookahead) % slot_count]);
+    fill(current.bytes.data());
+    publish(current, static_cast<std::uint32_t>(size));
   }
 
   /// Starts to take the next slot from the reader, which keeps looking at it.
@@ -83,7 +85,17 @@ class RingWriter {
   Slot& slot() noexcept { return ring_.slots[next_ % slot_count]; }
   bool find_slot() noexcept {
     slots_read_ = ring_.slots_read.load(std::memory_order_acquire);
-    return next_ - slots_read_ < slot_count;
+    return knows_of_room();
+  }
+  [[gnu::always_inline]] void publish(Slot& current, std::uint32_t size) noexcept {
+    const std::uint32_t next = ++next_;
+    // The reader's core still has the free slots. Taking them ahead of time keeps later stores from waiting in line.
+    if (next - slots_read_ < slot_count - lookahead) [[likely]]
+      prefetch_to_write(&ring_.slots[(next + lookahead) % slot_count]);
+    current.size.store(size, std::memory_order_relaxed);
+    note_release();
+    // Release: publishes the size and the bytes to the acquire load in `RingReader::peek`.
+    current.sequence.store(next, std::memory_order_release);
   }
 
   Ring& ring_;
@@ -135,7 +147,25 @@ class RingReader {
   bool skip() noexcept {
     constexpr std::uint64_t step = 8 * kib;
     const std::uint64_t before = std::exchange(data_read_, data_looked_at_);
-    return ++next_ % 32 == 0 || before / step != data_read_ / step;
+    return ++next_ % slots_per_step == 0 || before / step != data_read_ / step;
+  }
+
+  /// Offers `take` the next frame, if that lies in its slot, `is_next` for its number, and leaves nothing to `publish`.
+  template <class IsNext, class Take>
+  [[gnu::always_inline]] bool take_from_slot(IsNext is_next, Take take) noexcept {
+    const std::uint32_t number = next_;
+    Slot* const slots = ring_.slots.data();
+    const Slot& slot = slots[number % slot_count];
+    if (slot.sequence.load(std::memory_order_acquire) != number + 1) return false;  // As in `peek`.
+    note_acquire();
+    const std::uint32_t size = slot.size.load(std::memory_order_relaxed);
+    if (size > Slot::inline_size || (number + 1) % slots_per_step == 0 || !is_next(number) ||
+        !take(Bytes{slot.bytes.data(), size})) [[unlikely]]
+      return false;
+    claim_line(slot.bytes.data());
+    prefetch_to_write(&slots[(number + lookahead) % slot_count]);
+    next_ = number + 1;
+    return true;
   }
 
   /// Only for a reader that is well behind: otherwise it would take a line that the writer is about to need.
@@ -152,6 +182,8 @@ class RingReader {
   }
 
  private:
+  static constexpr std::uint32_t slots_per_step = 128;
+
   Ring& ring_;
   std::uint32_t next_ = 0;
   std::uint64_t data_read_ = 0;

@@ -73,6 +73,8 @@ class ShmLane final : public Lane, Poller {
   [[gnu::flatten]] Bytes peek_frame() override { return frames_.peek(); }
   [[gnu::flatten]] void skip_frame() override { frames_.skip(); }
 
+  FramePipe* frame_pipe() noexcept override { return &frames_; }
+
   void post(Chunk& chunk) override {
     if (chunk.path == this_core) {
       own_.push_back(chunk);
@@ -316,6 +318,7 @@ class ShmLane final : public Lane, Poller {
   WakeUp arm() override {
     if (is_closing_) return WakeUp::certain;
     frames_.stop_pausing();
+    frames_.is_polled = false;
     memory_.sweep();
     frames_.publish();  // For the peer's trimmer.
     trimmer_.watch();
@@ -323,8 +326,10 @@ class ShmLane final : public Lane, Poller {
     return WakeUp::racy;
   }
 
-  // Relaxed: a peer that misses this only rings once too often.
-  void disarm() override { link_->mine().armed.store(0, std::memory_order_relaxed); }
+  void disarm() override {
+    frames_.is_polled = true;
+    link_->mine().armed.store(0, std::memory_order_relaxed);  // Relaxed: a peer that misses it only rings in vain.
+  }
 
   void on_socket() {
     if (is_closing_) return;

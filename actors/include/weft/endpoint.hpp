@@ -52,7 +52,9 @@ class Endpoint {
 
   /// Runs the peer's handler for `id`. Messages with one id arrive in order, and wait there until it has a handler.
   /// Completes when `payload` may be reused.
-  Future<void> send_active(std::uint16_t id, ConstBuffer header, ConstBuffer payload = {}) const;
+  Future<void> send_active(std::uint16_t id, ConstBuffer header, ConstBuffer payload = {}) const {
+    return send_active_buffers(id, header, payload);
+  }
 
   /// Writes local bytes to the peer's memory, then raises `signal`. Puts are unordered until a flush or a signal.
   /// One bad element fails a whole list before any byte moves; after a later failure the target is undefined.
@@ -99,6 +101,7 @@ class Endpoint {
   friend detail::Internals;
   // By reference: copying a buffer that the caller has just built stalls the processor for a fifth of a small put.
   [[nodiscard]] Future<void> send_buffer(Tag tag, const ConstBuffer& payload) const;
+  [[nodiscard]] Future<void> send_active_buffers(std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) const;
   [[nodiscard]] Future<void> put_buffer(const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,
                                         Completion completion) const;
   [[nodiscard]] Future<void> read_buffer(const MutableBuffer& local, const RemoteSlice& remote,

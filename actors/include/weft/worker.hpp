@@ -66,7 +66,7 @@ class Worker {
   /// Receives the first message that fits `match`. Messages from one endpoint match in the order sent, and the earliest
   /// posted receive that fits wins. A message larger than `buffer` fills it and fails with `Errc::truncated`.
   /// If a cancel takes effect, the message stays for the next receive.
-  Future<Message> receive(const Match& match, MutableBuffer buffer) const;
+  Future<Message> receive(const Match& match, MutableBuffer buffer) const { return receive_buffer(match, buffer); }
   /// The same, into memory that Weft allocates, up to `WEFT_MAX_ALLOCATED_MESSAGE`.
   Future<OwnedMessage> receive(const Match& match) const;
   /// Receives a claimed message. After an argument error the claim is still the caller's.
@@ -114,6 +114,8 @@ class Worker {
 
  private:
   friend detail::Internals;
+  // By reference, as in `Endpoint`.
+  [[nodiscard]] Future<Message> receive_buffer(const Match& match, const MutableBuffer& buffer) const;
   [[nodiscard]] Future<void> prepare_turn() const;
   static void request_turn(detail::StateBase* state);
 

@@ -5,6 +5,7 @@
 
 #include <concepts>
 #include <coroutine>
+#include <memory>
 
 namespace weft {
 
@@ -22,7 +23,7 @@ template <class T, class Function>
 struct Chain;
 }  // namespace detail
 
-// GCC loses track of whether the optional holds a value, and would warn of it in users' code.
+// GCC loses track of whether the union holds a value, and would warn of it in users' code.
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
@@ -43,59 +44,60 @@ class Future {
   using promise_type = detail::Promise<T>;
 
   /// An empty future: `valid()` is false, and waiting on it gives `Errc::invalid_argument`.
-  Future() = default;
+  Future() noexcept {}  // NOLINT(modernize-use-equals-default): the union forbids it.
   /// A future that is ready, and holds no shared state.
-  explicit Future(std::in_place_t /*ready*/, detail::Stored<T> value = {}) : value_(std::move(value)) {}
+  explicit Future(std::in_place_t /*ready*/, detail::Stored<T> value = {})
+      : holds_(own_value), value_(std::move(value)) {}
   /// A future that has failed.
   explicit Future(Error failure) : Future(detail::failed_state<T>(std::move(failure))) {}
-  explicit Future(detail::State<T>* adopted) noexcept : state_(detail::Ref<detail::State<T>>::adopt(adopted)) {}
+  explicit Future(detail::State<T>* adopted) noexcept : holds_(reinterpret_cast<std::uintptr_t>(adopted)) {}
 
-  Future(Future&& other) noexcept : state_(std::move(other.state_)) { take_value(other.value_); }
+  Future(Future&& other) noexcept { take_over(other); }
   Future& operator=(Future&& other) noexcept {
     if (this == &other) return *this;
-    state_ = std::move(other.state_);
-    value_.reset();
-    take_value(other.value_);
+    if (holds_ == nothing) [[likely]] {
+      take_over(other);
+    } else {
+      replace_by(other);
+    }
     return *this;
   }
-  ~Future() = default;
+  ~Future() { clear(); }
 
-  [[nodiscard]] bool valid() const noexcept { return value_ || state_; }
+  [[nodiscard]] bool valid() const noexcept { return holds_ != nothing; }
   /// True if taking the outcome would not block. Drives no worker.
-  [[nodiscard]] bool ready() const noexcept { return !state_ || state_->ready(); }
+  [[nodiscard]] bool ready() const noexcept { return holds_ <= own_value || state()->ready(); }
 
   /// Waits, then returns the value or throws `weft::Exception`.
   [[gnu::always_inline]] T get() {
-    if (!value_) return get_from_state();
-    const Emptier emptier{*this};
-    return static_cast<T>(std::move(*value_));
+    if (holds_ != own_value) return get_from_state();
+    return static_cast<T>(take_value());
   }
 
   /// Waits, then returns the value or the error.
   Result<T> result() {
-    if (state_ && !state_->ready()) state_->wait_until(detail::Clock::time_point::max());
-    const Emptier emptier{*this};
-    auto& value = state_ ? state_->value : value_;
-    if (!value) return failure();
-    return std::move(*value);
+    if (holds_ == own_value) return take_value();
+    const detail::Ref<detail::State<T>> finished = take_state();
+    if (!finished || !finished->value) return failure_of(finished.get());
+    return std::move(*finished->value);
   }
 
   /// Waits at most `duration`, and says whether the future is ready. The operation goes on either way.
   template <class Rep, class Period>
   bool wait_for(std::chrono::duration<Rep, Period> duration) {
-    return ready() || state_->wait_until(detail::time_after(duration));
+    return ready() || state()->wait_until(detail::time_after(duration));
   }
 
   /// Asks the operation to stop. It then fails with `Errc::cancelled` once nothing can touch its buffers, unless it
   /// finished first. For a coroutine, this cancels what it awaits now and later.
   void cancel() {
-    if (!ready()) state_->interrupt(Errc::cancelled, {});
+    if (!ready()) state()->interrupt(Errc::cancelled, {});
   }
 
   /// Sets a deadline: like `cancel()` after `duration`, with `Errc::timed_out`. The earliest deadline holds.
   template <class Rep, class Period>
   Future& timeout(std::chrono::duration<Rep, Period> duration) & {
-    if (!ready()) state_->interrupt(Errc::timed_out, detail::time_after(duration));
+    if (!ready()) state()->interrupt(Errc::timed_out, detail::time_after(duration));
     return *this;
   }
   template <class Rep, class Period>
@@ -116,35 +118,63 @@ class Future {
   detail::Awaiter<T, false> as_result() { return detail::Awaiter<T, false>{std::move(*this)}; }
 
   /// The shared state, if there is one. Not part of the API.
-  [[nodiscard]] detail::State<T>* detail_state() const noexcept { return state_.get(); }
+  [[nodiscard]] detail::State<T>* detail_state() const noexcept { return holds_ > own_value ? state() : nullptr; }
 
  private:
-  /// Empties the future once its outcome has been moved out.
-  struct Emptier {
-    Future& future;
-    ~Emptier() {
-      future.state_ = {};
-      future.value_.reset();
+  /// Any other value of `holds_` is the address of a shared state. One word says all, so each call makes one test.
+  static constexpr std::uintptr_t nothing = 0, own_value = 1;
+
+  [[nodiscard]] detail::State<T>* state() const noexcept {
+    return reinterpret_cast<detail::State<T>*>(holds_);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  /// This one is empty.
+  void take_over(Future& other) noexcept {
+    const std::uintptr_t held = other.holds_;
+    if (held == own_value) {
+      std::construct_at(std::addressof(value_), std::move(other.value_));
+      std::destroy_at(std::addressof(other.value_));
     }
-  };
+    holds_ = held;
+    other.holds_ = nothing;
+  }
+  void replace_by(Future& other) noexcept {
+    const Future old{std::move(*this)};  // It may be what keeps `other` alive.
+    take_over(other);
+  }
+  void clear() noexcept {
+    if (holds_ == own_value) std::destroy_at(std::addressof(value_));
+    if (holds_ > own_value) state()->release();
+  }
+
+  // These leave the future empty.
+  detail::Stored<T> take_value() {
+    detail::Stored<T> taken = std::move(value_);
+    std::destroy_at(std::addressof(value_));
+    holds_ = nothing;
+    return taken;
+  }
+  /// Waits for it first.
+  detail::Ref<detail::State<T>> take_state() {
+    if (!ready()) state()->wait_until(detail::Clock::time_point::max());
+    detail::State<T>* finished = detail_state();
+    holds_ = nothing;
+    return detail::Ref<detail::State<T>>::adopt(finished);
+  }
 
   T get_from_state() {
-    if (state_ && !state_->ready()) state_->wait_until(detail::Clock::time_point::max());
-    const Emptier emptier{*this};
-    if (!state_ || !state_->value) failure().raise();
-    return static_cast<T>(std::move(*state_->value));
+    const detail::Ref<detail::State<T>> finished = take_state();
+    if (!finished || !finished->value) failure_of(finished.get()).raise();
+    return static_cast<T>(std::move(*finished->value));
+  }
+  static Error failure_of(detail::State<T>* finished) {
+    return finished != nullptr ? finished->read_failure() : detail::empty_future_error();
   }
 
-  [[nodiscard]] Error failure() const { return state_ ? state_->read_failure() : detail::empty_future_error(); }
-
-  /// Not the optional's own move: that loads in one piece what was just stored in several, which stalls the processor.
-  void take_value(std::optional<detail::Stored<T>>& other) noexcept {
-    if (other) value_.emplace(std::move(*other));
-    other.reset();
-  }
-
-  detail::Ref<detail::State<T>> state_;
-  std::optional<detail::Stored<T>> value_;
+  std::uintptr_t holds_ = nothing;
+  union {
+    detail::Stored<T> value_;
+  };
 };
 
 #pragma GCC diagnostic pop
