@@ -160,8 +160,8 @@ bool EventLoop::turn() {
     const auto may_try_again = [&] { return std::exchange(has_pause_, false) || tries_left_-- > 1; };
     while (!(worked = poll_all()) && may_try_again() && is_empty(deferred_)) is_spinning_ = true;
     // Whoever waited for that work should not wait for the clock as well.
-    is_spinning_ = !worked;
-    if ((!worked || turns_ % 4 == 0) && ticks() - tended_at_ticks_ > ticks_between_tending_) [[unlikely]] {
+    const std::uint64_t skips = std::exchange(is_spinning_, !worked) ? 15 : 3;
+    if ((!worked || (turns_ & skips) == 0) && is_tending_due()) [[unlikely]] {
       if (!is_empty(deferred_)) worked |= run_deferred();  // Answers go out before the system call.
       worked |= tend(Clock::now());
     }

@@ -147,6 +147,8 @@ class EventLoop : Immovable {
   [[nodiscard]] bool is_spinning() const noexcept { return is_spinning_; }
   /// For a poller that is being armed: whether that is for a sleep, or only because it has been idle.
   [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
+  /// Whether it is time for a turn that looks at timers and descriptors.
+  [[nodiscard]] bool is_tending_due() const noexcept { return ticks() - tended_at_ticks_ > ticks_between_tending_; }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
   /// For a simulation, which must not depend on the processor's clock: says whether turns look at timers and
   /// descriptors from now on.

@@ -178,7 +178,7 @@ template <class Step>
   // Relaxed: `Entry` checks the owner properly. A turn within a turn would meet half-changed state.
   if (me.depth.load(std::memory_order_relaxed) != 0) return Outcome::unavailable;
   if (owner_.load(std::memory_order_relaxed) != &me && take_over(me) == nullptr) return Outcome::unavailable;
-  const Entry entry{*this};
+  const Entry entry{*this, me};
   if (!entry) return Outcome::unavailable;
   const bool worked = step(running_->loop);
   if (closing_ != nullptr) [[unlikely]] {

@@ -29,8 +29,8 @@ class Executor : Immovable {
   /// While true, the calling thread is inside the executor and may touch the worker's state.
   class Entry : Immovable {
    public:
-    [[gnu::always_inline]] explicit Entry(Executor& executor)
-        : producer_(executor.mailbox_.producer()), entered_(executor.enter(producer_)) {}
+    [[gnu::always_inline]] explicit Entry(Executor& executor) : Entry(executor, executor.mailbox_.producer()) {}
+    [[gnu::always_inline]] Entry(Executor& executor, Mailbox::Producer& me) : producer_(me), entered_(executor.enter(me)) {}
     [[gnu::always_inline]] ~Entry() {
       if (!entered_) return;
       // Release: publishes the worker's state to the acquire load in `take_over`.
@@ -127,9 +127,9 @@ class Executor : Immovable {
     return true;
   }
   [[gnu::always_inline]] Mailbox::Producer* dash_in() noexcept {
-    // Acquire: sees the owner's record as it was built. The other orders are those of `enter`.
-    Mailbox::Producer* me = owner_.load(std::memory_order_acquire);
-    if (me == nullptr || !ThisThread::has_number(me->thread)) return nullptr;
+    // Only this executor's own record of the thread can be its owner. The memory orders are those of `enter`.
+    auto* me = static_cast<Mailbox::Producer*>(ThisThread::memo().producer);
+    if (me == nullptr || owner_.load(std::memory_order_relaxed) != me) return nullptr;
     if ((me->depth.load(std::memory_order_relaxed) | me->duties) != 0) [[unlikely]]
       return nullptr;
     me->depth.store(1, std::memory_order_relaxed);

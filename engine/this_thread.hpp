@@ -11,7 +11,6 @@ class ThisThread {
 
   /// Unique among living threads, and never 0. An exited thread's number is given out again.
   static std::uint32_t number() { return state.number != 0 ? state.number : take_number(); }
-  static bool has_number(std::uint32_t number) noexcept { return state.number == number; }
 
   /// Between `hold` and `unhold` the thread is inside a worker, whose state may be half-changed, so continuations wait.
   static void hold() noexcept { ++state.holds; }

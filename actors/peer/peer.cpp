@@ -95,17 +95,14 @@ void Peer::Attachment::on_lost(const Error& cause) {
 
 // Handles.
 
-std::shared_ptr<Peer> Peer::make_handle() {
+void Peer::on_first_handle() noexcept {
   ++handles_;
-  // The worker's core owns its peers, and a handle keeps that alive. The weak pointer here keeps the deleter, so the
-  // deleter has to let go of the core.
-  const auto on_dropped = [core = worker.shared_from_this()](Peer* peer) mutable {
-    const auto keep = std::move(core);
-    run_after_earlier_posts(peer->executor, [peer] { peer->on_handle_dropped(); });
-  };
-  std::shared_ptr<Peer> handle{this, on_dropped, PoolAllocator<Peer>{}};
-  handle_ = handle;
-  return handle;
+  worker.pin();
+}
+
+void Peer::on_last_dropped() noexcept {
+  const std::shared_ptr<WorkerCore> owner = worker.unpin();
+  run_after_earlier_posts(executor, [this] { on_handle_dropped(); });
 }
 
 void Peer::on_handle_dropped() {

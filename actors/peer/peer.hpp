@@ -21,7 +21,7 @@ namespace weft::detail {
 
 class WorkerCore;
 
-class Peer : public Link<Peer>, Immovable {
+class Peer final : public HandleCount, public Link<Peer> {
  public:
   /// Waits until the peer is gone.
   class Mourner : public Link<Mourner> {
@@ -36,6 +36,9 @@ class Peer : public Link<Peer>, Immovable {
   Peer(WorkerCore& owner, Connection connection);
   ~Peer();
 
+  /// Null for an empty one.
+  static Peer* of(const Endpoint& endpoint) noexcept { return static_cast<Peer*>(Internals::peer(endpoint).get()); }
+
   // These never change, so any thread may read them.
   alignas(cache_line) Executor& executor;
   Domain& domain;
@@ -48,11 +51,11 @@ class Peer : public Link<Peer>, Immovable {
   const bool has_shared_frames;  ///< As in `Capabilities`.
 
   // The rest is the worker's.
-  [[nodiscard]] Endpoint handle() {
+  [[nodiscard]] Endpoint handle() noexcept {
+    if (add(1) == 0) [[unlikely]]
+      on_first_handle();
     Endpoint endpoint;
-    Internals::peer(endpoint) = handle_.lock();
-    if (!endpoint) [[unlikely]]
-      Internals::peer(endpoint) = make_handle();
+    Internals::peer(endpoint) = Ref<HandleCount>::adopt(this);
     return endpoint;
   }
 
@@ -109,7 +112,6 @@ class Peer : public Link<Peer>, Immovable {
   alignas(cache_line) Phase phase_ = Phase::open;
   bool may_copy_now_;
   Lane* message_lane_;
-  std::weak_ptr<Peer> handle_;
 
  public:
   shm::FramePipe* frame_pipe;  ///< The lane's, while the peer is open.
@@ -126,7 +128,8 @@ class Peer : public Link<Peer>, Immovable {
   Selection selection;
 
  private:
-  [[gnu::noinline]] std::shared_ptr<Peer> make_handle();
+  [[gnu::noinline]] void on_first_handle() noexcept;
+  void on_last_dropped() noexcept override;
   void on_handle_dropped();
   Offence dispatch(Bytes frame);
   void on_replies_unread();
@@ -142,7 +145,7 @@ class Peer : public Link<Peer>, Immovable {
   std::vector<std::unique_ptr<Attachment>> lanes_;
   std::vector<std::string> fallbacks_;
   std::vector<PathMetrics> last_paths_;
-  unsigned handles_ = 0;
+  unsigned handles_ = 0;  // Rises of their count from zero, whose fall the worker has not yet heard of.
   unsigned holds_ = 0;
   bool may_use_gpus_;
   bool has_sent_close_ = false;

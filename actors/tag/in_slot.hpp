@@ -76,9 +76,9 @@ static_assert(room_in_slot <= largest_small_copy);
   if (const Executor::Dash dash{*worker.executor}; dash) [[likely]] {
     Tag found;
     std::size_t size = 0;
-    const Selector selector{tag.value, mask, Internals::peer(source).get()};
+    const Selector selector{tag.value, mask, Peer::of(source)};
     if (Peer* sender = receive_from_slot(worker, selector, buffer, found, size)) [[likely]]
-      return Future<Message>{std::in_place, {source ? source : sender->handle(), found, size}};
+      return Future<Message>{std::in_place, {sender->handle(), found, size}};
   }
   return receive(worker, tag, mask, source, buffer);
 }

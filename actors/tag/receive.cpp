@@ -4,6 +4,7 @@
 #include "actors/peer/peer.hpp"
 #include "actors/tag/rendezvous_receive.hpp"
 #include "actors/worker/worker_core.hpp"
+#include "transports/shm/frame_pipe.hpp"
 
 namespace weft::detail {
 namespace {
@@ -22,7 +23,7 @@ class Matching : public Operation<T>, public Posted {
  protected:
   Matching(WorkerCore& worker, Matcher& matcher, Tag tag, std::uint64_t mask, const Endpoint& source)
       : Operation<T>(*worker.executor), worker_(worker), matcher_(matcher), source_(source) {
-    selector = {tag.value, mask, Internals::peer(source).get()};
+    selector = {tag.value, mask, Peer::of(source)};
   }
 
   [[gnu::always_inline]] void start() override {
@@ -208,6 +209,23 @@ class Receive final : public Landing<Message> {
     complete(source, tag, payload.size(), row);
   }
 
+  /// An answer that comes at once is awaited in its lane, which spares it the way through the loop and back.
+  [[gnu::flatten]] void hasten() override {
+    const Executor::Entry entry{executor_};
+    if (!entry || !is_linked()) return;
+    Peer* peer = selector.source != nullptr ? selector.source : worker_.last_sender;
+    if (peer == nullptr || peer->frame_pipe == nullptr || !peer->frame_pipe->awaits_answer() ||
+        peer->loop.is_tending_due())
+      return;
+    Bytes bytes = peer->frame_pipe->await_answer();
+    Eager frame;
+    if (!take_front(bytes, frame) || !frame.is_plain_tagged() || matcher_.find_receive(frame.tag, peer) != this) return;
+    peer->frame_pipe->skip_answer();
+    matcher_.take_receive(*this);
+    deliver(*peer, frame.tag, bytes);
+    peer->inbox.count_delivered(bytes.size());
+  }
+
   bool take(Arrival& arrival) override {
     land(arrival);
     return true;
@@ -321,7 +339,7 @@ class Probe final : public Matching<std::optional<Message>> {
 };
 
 bool is_foreign(const WorkerCore& worker, const Endpoint& source) noexcept {
-  return source && &Internals::peer(source)->worker != &worker;
+  return source && &Peer::of(source)->worker != &worker;
 }
 
 [[gnu::cold, gnu::noinline]] Error foreign_source() {
@@ -406,8 +424,8 @@ Claim claim_for(Arrival& arrival) {
   if (entry) [[likely]] {
     Tag found;
     std::size_t size = 0;
-    if (Peer* sender = take_from_lane(worker, {tag.value, mask, Internals::peer(source).get()}, bytes, found, size))
-      return Future<Message>{std::in_place, {source ? source : sender->handle(), found, size}};
+    if (Peer* sender = take_from_lane(worker, {tag.value, mask, Peer::of(source)}, bytes, found, size))
+      return Future<Message>{std::in_place, {sender->handle(), found, size}};
   }
   return launch<Receive>(entry, worker, tag, mask, source, bytes);
 }

@@ -118,7 +118,7 @@ void ListenerCore::on_peer(Endpoint endpoint) {
   if (Accept* accept = pop_front(accepts_)) return accept->finish(std::move(endpoint));
   unaccepted_.push_back(std::move(endpoint));
   if (unaccepted_.size() < prune_at_) return;
-  const auto has_ended = [](const Endpoint& waiting) { return Internals::peer(waiting)->has_ended(); };
+  const auto has_ended = [](const Endpoint& waiting) { return Peer::of(waiting)->has_ended(); };
   const auto recent = unaccepted_.end() - most_ended_kept;
   unaccepted_.erase(std::remove_if(unaccepted_.begin(), recent, has_ended), recent);
   prune_at_ = 2 * unaccepted_.size();

@@ -141,6 +141,16 @@ void WorkerCore::call(const std::function<void()>& function) {
   done.get();
 }
 
+void WorkerCore::pin() noexcept {
+  const std::scoped_lock lock{pin_mutex_};
+  if (pins_++ == 0) pinned_ = weak_from_this().lock();
+}
+
+std::shared_ptr<WorkerCore> WorkerCore::unpin() noexcept {
+  const std::scoped_lock lock{pin_mutex_};
+  return --pins_ == 0 ? std::move(pinned_) : pinned_;
+}
+
 Result<Block> WorkerCore::allocate_for(const Arrival& arrival) const {
   if (arrival.size <= config.max_allocated_message) return attempt([&] { return Block{arrival.size}; });
   return make_error(Errc::limit_exceeded, "the message from ", arrival.peer.name, " has ", arrival.size,

@@ -4,6 +4,7 @@
 
 #include <weft/worker.hpp>
 
+#include <mutex>
 #include <thread>
 
 #include "actors/active_message/active_messages.hpp"
@@ -52,6 +53,11 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   /// Runs `function` on the worker and waits, passing on what it throws. Once the worker has stopped its state no
   /// longer changes, and `function` runs on this thread.
   void call(const std::function<void()>& function);
+
+  /// For the handles of its peers, which it owns: it lives from each `pin` until what `unpin` returns is dropped.
+  /// Any thread may call.
+  void pin() noexcept;
+  [[nodiscard]] std::shared_ptr<WorkerCore> unpin() noexcept;
 
   // These never change, so any thread may read them.
   const std::shared_ptr<ContextCore> context;
@@ -120,6 +126,10 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Metrics of_deleted_peers_;
   Ref<Stopped> stopped_;
   std::thread thread_;
+
+  std::mutex pin_mutex_;
+  std::size_t pins_ = 0;
+  std::shared_ptr<WorkerCore> pinned_;
 };
 
 }  // namespace weft::detail

@@ -39,7 +39,7 @@ void announce(std::uint64_t& verdict, Status status) noexcept {
   if (word == 0) word = static_cast<std::uint64_t>(status);
 }
 
-Peer* Flow::peer() const noexcept { return Internals::peer(peer_).get(); }
+Peer* Flow::peer() const noexcept { return Peer::of(peer_); }
 
 bool Flow::advance(Clock::time_point now, std::chrono::nanoseconds timeout) {
   // The time that this worker stood still is not the peer's fault.

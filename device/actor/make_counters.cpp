@@ -39,7 +39,7 @@ class MakeCounters final : public Setup<DeviceCounters> {
 
  private:
   void build() override {
-    for (const Endpoint& source : sources_) state_->sources.emplace_back(*Internals::peer(source));
+    for (const Endpoint& source : sources_) state_->sources.emplace_back(*Peer::of(source));
     for (Peer& peer : worker_.peers()) {
       if (sources_.empty() && !peer.has_ended()) state_->sources.emplace_back(peer);
     }
@@ -85,7 +85,7 @@ Future<DeviceCounters> start(WorkerCore& worker, const Slice& words, std::span<c
   if (address_of(bytes.data) % 8 != 0)
     make_error(Errc::misaligned, "the slice at offset ", words.offset(), " is not 8-byte aligned.").raise();
   for (const Endpoint& source : sources) {
-    if (!source || &Internals::peer(source)->worker != &worker)
+    if (!source || &Peer::of(source)->worker != &worker)
       Error{Errc::invalid_argument, "a source is empty, or an endpoint of another worker."}.raise();
   }
   return launch<MakeCounters>(*worker.executor, worker, prepare_for_kernels(bytes.region->location().device), bytes,

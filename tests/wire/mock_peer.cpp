@@ -55,7 +55,7 @@ void MockPeer::join(const Context& own, const std::function<void(Lanes&, const E
 
 Wire MockPeer::await(FrameKind kind) { return await_first(worker_, *this, frames, static_cast<std::byte>(kind)); }
 
-bool MockPeer::is_cut_off() const { return Internals::peer(endpoint)->has_ended(); }
+bool MockPeer::is_cut_off() const { return detail::Peer::of(endpoint)->has_ended(); }
 
 TcpMock::TcpMock(const Worker& worker, const Context& own) : MockPeer(worker) {
   std::array<int, 2> ends{};

@@ -37,8 +37,10 @@ class Baton {
     // Release: publishes the size and the bytes to the acquire load in `has_come`.
     slot_.sequence.store(mark(written, mine_), std::memory_order_release);
     state_ = State::away;
+    learn();
     if (answer_ticks_ != 0) pause_.begin(answer_ticks_);
   }
+  [[nodiscard]] bool is_away() const noexcept { return state_ == State::away; }
 
   bool is_pausing() noexcept { return pause_.is_on(); }
   /// `has_come` for an end that is waiting, and is not pausing.
@@ -65,12 +67,8 @@ class Baton {
     return {copy_.data(), size <= Slot::inline_size ? size : 0};
   }
   void take() noexcept {
-    constexpr std::uint32_t later = 16, sooner = 6, longest = 1500;
     state_ = State::held;
     pause_.end();
-    answer_ticks_ = std::exchange(has_looked_early_, false) ? answer_ticks_ + later
-                                                            : answer_ticks_ - std::min(answer_ticks_, sooner);
-    if (answer_ticks_ > longest) answer_ticks_ = 0;  // Beside such a wait, one more crossing is little.
   }
 
  private:
@@ -79,6 +77,13 @@ class Baton {
   static State first_state(unsigned side, bool is_in_use) noexcept {
     if (!is_in_use) return State::unused;
     return side == 0 ? State::held : State::away;
+  }
+  /// From the last answer, now that nobody waits for this end.
+  void learn() noexcept {
+    constexpr std::uint32_t later = 16, sooner = 6, longest = 1500;
+    answer_ticks_ = std::exchange(has_looked_early_, false) ? answer_ticks_ + later
+                                                            : answer_ticks_ - std::min(answer_ticks_, sooner);
+    if (answer_ticks_ > longest) answer_ticks_ = 0;  // Beside such a wait, one more crossing is little.
   }
   static std::uint32_t mark(std::uint32_t place, std::uint32_t writer) noexcept { return place << 2U | writer; }
 

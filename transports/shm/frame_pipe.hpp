@@ -69,6 +69,20 @@ class FramePipe : Immovable {
     return reader_.take_from_slot([this](std::uint32_t number) { return !baton_.has_come(number); }, take);
   }
 
+  /// Whether the next frame may come in the baton.
+  [[nodiscard]] bool awaits_answer() const noexcept { return baton_.is_away(); }
+  /// Then, outside a turn: gives that frame if it comes within a microsecond or so. `skip_answer` may follow.
+  [[gnu::always_inline]] Bytes await_answer() noexcept {
+    while (baton_.is_pausing()) {
+    }
+    for (unsigned tries = 0; tries < 128; ++tries) {
+      if (baton_.poll(reader_.frames())) return baton_.look();
+      if (reader_.peek()) break;
+    }
+    return {};
+  }
+  void skip_answer() noexcept { baton_.take(); }
+
   /// `paused` lasts some microseconds at most, and ends with `stop_pausing`.
   [[gnu::always_inline]] Next poll() noexcept { return slack_.is_on() ? Next::paused : find_next(); }
   void stop_pausing() noexcept {
@@ -78,17 +92,16 @@ class FramePipe : Immovable {
   /// Tells the writer how far this end has come, without waking it.
   void publish() noexcept { reader_.publish(); }
 
-  /// Hands `handle` the frame that `poll` has found, and some of those that follow, while it returns true.
+  /// The frame that `poll` has found there.
+  [[gnu::always_inline]] Bytes take_from_baton() noexcept {
+    baton_.take();
+    return baton_.look();
+  }
+  /// Hands `handle` the frame that `poll` has found in the ring, and some of those that follow, while it returns true.
   /// `was_awaited` says that the loop had been spinning.
   template <class Handle>
-  void read(Next next, bool was_awaited, Handle handle) {
-    if (next == Next::in_baton) {
-      const Bytes frame = baton_.look();
-      baton_.take();
-      handle(RingReader::Frame{frame, false, false});
-    } else if (!was_awaited || slack_.has_paused() || !read_lone_frame(handle)) {
-      read_batch(handle);
-    }
+  void read_ring(bool was_awaited, Handle handle) {
+    if (!was_awaited || slack_.has_paused() || !read_lone_frame(handle)) read_batch(handle);
   }
 
  private:

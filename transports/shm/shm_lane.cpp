@@ -171,13 +171,20 @@ class ShmLane final : public Lane, Poller {
     if (is_closing_) [[unlikely]]
       return false;
     const Next next = frames_.poll();
-    if (next == Next::in_ring || next == Next::in_baton) return read(next);
+    if (next == Next::in_baton) return read_baton();
+    if (next == Next::in_ring) return read_ring();
     if (next == Next::paused) loop().note_pause();
     return has_chores_ && do_chores();
   }
 
-  [[gnu::noinline]] bool read(Next next) {
-    frames_.read(next, loop().is_spinning(), [this](const RingReader::Frame& frame) {
+  [[gnu::noinline]] bool read_baton() {
+    sink_->on_frame(frames_.take_from_baton());
+    if (has_chores_ && !is_closing_) do_chores();
+    return true;
+  }
+
+  [[gnu::noinline]] bool read_ring() {
+    frames_.read_ring(loop().is_spinning(), [this](const RingReader::Frame& frame) {
       if (!frame.is_for_the_lane && !frame.is_malformed) [[likely]]
         return sink_->on_frame(frame.bytes) && !is_closing_;
       assist(frame);

@@ -1,6 +1,7 @@
 // One peer, over all the lanes that reach it.
 #pragma once
 
+#include <weft/detail/handle_count.hpp>
 #include <weft/metrics.hpp>
 #include <weft/page_table.hpp>
 #include <weft/signal.hpp>
@@ -11,9 +12,6 @@
 #include <string>
 
 namespace weft {
-namespace detail {
-class Peer;
-}
 struct Message;
 
 struct Tag {
@@ -40,7 +38,7 @@ class Endpoint {
   static constexpr std::size_t max_header_size = 4096;
 
   Endpoint() = default;
-  explicit operator bool() const noexcept { return peer_ != nullptr; }
+  explicit operator bool() const noexcept { return static_cast<bool>(peer_); }
   friend bool operator==(const Endpoint&, const Endpoint&) = default;
 
   /// Completes when `payload` may be reused: for a small message usually at once, for a large one when received.
@@ -107,7 +105,7 @@ class Endpoint {
   [[nodiscard]] Future<void> read_buffer(const MutableBuffer& local, const RemoteSlice& remote,
                                          const Signal& signal) const;
 
-  std::shared_ptr<detail::Peer> peer_;
+  detail::Ref<detail::HandleCount> peer_;
 };
 
 }  // namespace weft

@@ -123,6 +123,7 @@ class Ref {
   T* operator->() const noexcept { return object_; }
   T& operator*() const noexcept { return *object_; }
   explicit operator bool() const noexcept { return object_ != nullptr; }
+  friend bool operator==(const Ref& left, const Ref& right) noexcept { return left.object_ == right.object_; }
 
  private:
   T* object_ = nullptr;
