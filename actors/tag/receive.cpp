@@ -211,6 +211,7 @@ class Receive final : public Landing<Message> {
 
   /// An answer that comes at once is awaited in its lane, which spares it the way through the loop and back.
   [[gnu::flatten]] void hasten() override {
+    if (ThisThread::is_held() || ThisThread::has_continuations()) return;
     const Executor::Entry entry{executor_};
     if (!entry || !is_linked()) return;
     Peer* peer = selector.source != nullptr ? selector.source : worker_.last_sender;

@@ -40,7 +40,8 @@ class Baton {
     learn();
     if (answer_ticks_ != 0) pause_.begin(answer_ticks_);
   }
-  [[nodiscard]] bool is_away() const noexcept { return state_ == State::away; }
+  /// Whether it has been passed, and not yet been looked for in vain.
+  [[nodiscard]] bool is_due_back() const noexcept { return state_ == State::away && !has_looked_early_; }
 
   bool is_pausing() noexcept { return pause_.is_on(); }
   /// `has_come` for an end that is waiting, and is not pausing.

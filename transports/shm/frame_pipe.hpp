@@ -69,8 +69,8 @@ class FramePipe : Immovable {
     return reader_.take_from_slot([this](std::uint32_t number) { return !baton_.has_come(number); }, take);
   }
 
-  /// Whether the next frame may come in the baton.
-  [[nodiscard]] bool awaits_answer() const noexcept { return baton_.is_away(); }
+  /// Whether the next frame is likely to come in the baton, and soon.
+  [[nodiscard]] bool awaits_answer() const noexcept { return baton_.is_due_back(); }
   /// Then, outside a turn: gives that frame if it comes within a microsecond or so. `skip_answer` may follow.
   [[gnu::always_inline]] Bytes await_answer() noexcept {
     while (baton_.is_pausing()) {
