@@ -43,7 +43,8 @@ Future<void> Endpoint::send_sync(Tag tag, ConstBuffer payload) const {
   return peer_ ? receive_soonest(peer_of(*this).worker, tag, Match::all_bits, *this, buffer) : empty<Message>();
 }
 
-[[gnu::flatten]] Future<void> Endpoint::send_active_buffers(std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) const {
+[[gnu::flatten]] Future<void> Endpoint::send_active_buffers(std::uint16_t id, const ConstBuffer& header,
+                                                            const ConstBuffer& payload) const {
   if (peer_ && send_in_slot(peer_of(*this), Space::active, id, header, payload)) [[likely]]
     return Future<void>{std::in_place};
   return peer_ ? detail::send_active(peer_of(*this), id, header, payload) : empty();
@@ -85,7 +86,8 @@ Future<std::uint64_t> Endpoint::swap(const RemoteSlice& word, std::uint64_t valu
 
 Future<std::uint64_t> Endpoint::compare_swap(const RemoteSlice& word, std::uint64_t expected,
                                              std::uint64_t desired) const {
-  return peer_ ? detail::atomic(peer_of(*this), word, {AtomicKind::compare_swap, desired, expected}) : empty<std::uint64_t>();
+  return peer_ ? detail::atomic(peer_of(*this), word, {AtomicKind::compare_swap, desired, expected})
+               : empty<std::uint64_t>();
 }
 
 Future<void> Endpoint::flush() const { return peer_ ? detail::flush(peer_of(*this)) : empty(); }

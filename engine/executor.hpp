@@ -30,7 +30,8 @@ class Executor : Immovable {
   class Entry : Immovable {
    public:
     [[gnu::always_inline]] explicit Entry(Executor& executor) : Entry(executor, executor.mailbox_.producer()) {}
-    [[gnu::always_inline]] Entry(Executor& executor, Mailbox::Producer& me) : producer_(me), entered_(executor.enter(me)) {}
+    [[gnu::always_inline]] Entry(Executor& executor, Mailbox::Producer& me)
+        : producer_(me), entered_(executor.enter(me)) {}
     [[gnu::always_inline]] ~Entry() {
       if (!entered_) return;
       // Release: publishes the worker's state to the acquire load in `take_over`.

@@ -20,12 +20,11 @@ static_assert(room_in_slot <= largest_small_copy);
   const Executor::Dash dash{peer.executor};
   LocalBytes head;
   LocalBytes body;
-  if (!dash || peer.frame_pipe == nullptr || !resolve(header, false, head) || !resolve(payload, false, body) || !is_on_host(head) ||
-      !is_on_host(body)) [[unlikely]]
+  if (!dash || peer.frame_pipe == nullptr || !resolve(header, false, head) || !resolve(payload, false, body) ||
+      !is_on_host(head) || !is_on_host(body)) [[unlikely]]
     return false;
   shm::FramePipe* pipe = peer.frame_pipe;
-  if (body.size >= peer.selection.always_eager_below() || !peer.messenger.is_clear_for(body.size))
-      [[unlikely]]
+  if (body.size >= peer.selection.always_eager_below() || !peer.messenger.is_clear_for(body.size)) [[unlikely]]
     return false;
   TallyRow& row = peer.tallies.usual(sending_kind(space));
   const auto fill = [&](std::byte* at) {
@@ -71,8 +70,9 @@ static_assert(room_in_slot <= largest_small_copy);
 }
 
 /// `receive`, with a try at the slot first.
-[[gnu::always_inline]] inline Future<Message> receive_soonest(WorkerCore& worker, const Tag& tag, const std::uint64_t& mask,
-                                                              const Endpoint& source, const MutableBuffer& buffer) {
+[[gnu::always_inline]] inline Future<Message> receive_soonest(WorkerCore& worker, const Tag& tag,
+                                                              const std::uint64_t& mask, const Endpoint& source,
+                                                              const MutableBuffer& buffer) {
   if (const Executor::Dash dash{*worker.executor}; dash) [[likely]] {
     Tag found;
     std::size_t size = 0;

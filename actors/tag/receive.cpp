@@ -364,8 +364,8 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
 [[gnu::always_inline]] inline Peer* take_from_lane(WorkerCore& worker, const Selector& selector,
                                                    const LocalBytes& buffer, Tag& tag, std::size_t& size) {
   Peer* peer = selector.source != nullptr ? selector.source : worker.last_sender;
-  if (worker.tags.has_receives() || peer == nullptr || peer->has_ended() ||
-      peer->loop.in_turn() || worker.tags.find_arrival(selector) != nullptr) {
+  if (worker.tags.has_receives() || peer == nullptr || peer->has_ended() || peer->loop.in_turn() ||
+      worker.tags.find_arrival(selector) != nullptr) {
     return nullptr;
   }
   Bytes bytes = peer->message_lane().peek_frame();
@@ -414,8 +414,8 @@ Claim claim_for(Arrival& arrival) {
   return claim;
 }
 
-[[gnu::noinline, gnu::flatten]] Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
-                                         const MutableBuffer& buffer) {
+[[gnu::noinline, gnu::flatten]] Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask,
+                                                        const Endpoint& source, const MutableBuffer& buffer) {
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
   if (is_foreign(worker, source)) return refuse_receive(worker, foreign_source());

@@ -184,7 +184,7 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
 }  // namespace
 
 [[gnu::noinline, gnu::flatten]] Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload,
-                                          bool is_synchronous) {
+                                                         bool is_synchronous) {
   LocalBytes bytes;
   if (!resolve(payload, false, bytes)) return refuse(peer, Space::tag, "the payload", why_unusable(payload));
   if (!is_on_host(bytes)) [[unlikely]]
@@ -193,7 +193,7 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
 }
 
 [[gnu::noinline, gnu::flatten]] Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header,
-                                          const ConstBuffer& payload) {
+                                                         const ConstBuffer& payload) {
   LocalBytes head;
   LocalBytes bytes;
   if (!resolve(header, false, head) || !is_on_host(head))

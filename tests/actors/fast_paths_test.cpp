@@ -1,5 +1,5 @@
 // What the fast paths must not change: order, checks and revocation, once they are warm.
-#include "support/pair.hpp"
+#include "support/traffic.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -201,6 +201,64 @@ TEST_P(DrivenByHand, ProgressFindsAMessageThatHasBeenSent) {
     while (a->worker.progress()) {
     }
   }
+}
+
+// In a burst, each side's calls follow each other, which is when a message goes in and out of its slot by itself.
+TEST_P(DrivenByHand, ABurstOfEverySmallSizeArrivesWholeAndIsCounted) {
+  constexpr std::size_t count = 1500, sizes = 43, room = 48;
+  connect({{"max_unexpected", "4096"}});
+  const Region source = a->filled(Memory::allocated, count + sizes, 1);
+  std::uint64_t bytes = 0;
+  for (std::size_t burst = 1; burst <= 4; ++burst) {  // More than the credit, so that must come back too.
+    for (std::size_t index = 0; index < count; ++index) {
+      const Slice slice = source.slice(index, index % sizes);
+      must(index % 2 == 0 ? a->peer.send(Tag{index}, slice) : a->peer.send(Tag{index}, slice.bytes()));
+      bytes += slice.size();
+    }
+    for (std::size_t index = 0; index < count; ++index) {
+      Bytes buffer(room);
+      const Message message =
+          must(index % 3 == 0 ? b->peer.receive(Tag{index}, buffer) : b->worker.receive(Match::any(), buffer));
+      ASSERT_EQ(std::tuple(message.source, message.tag, message.size), std::tuple(b->peer, Tag{index}, index % sizes));
+      ASSERT_TRUE(holds(std::span{buffer}.first(message.size), 1, index));
+      ASSERT_TRUE(untouched(std::span{buffer}.subspan(message.size)));
+    }
+    EXPECT_EQ(used(a->peer.metrics(), "eager").bytes, bytes);
+    EXPECT_EQ(b->peer.metrics().bytes_received, bytes);
+    EXPECT_EQ(b->peer.metrics().messages_received, burst * count);
+  }
+}
+
+TEST_P(DrivenByHand, ABurstOfActiveMessagesKeepsEverySplitOfHeaderAndPayload) {
+  constexpr std::size_t sizes = 43;
+  std::size_t handled = 0;
+  b->worker.on_active_message(1, [&](const ActiveMessage& message) {
+    EXPECT_EQ(std::pair(message.header.size(), message.payload.size()), std::pair(handled / sizes, handled % sizes));
+    EXPECT_TRUE(holds(message.header, 1));
+    EXPECT_TRUE(holds(message.payload, 2));
+    ++handled;
+  });
+  for (std::size_t index = 0; index < sizes * sizes; ++index)
+    must(a->peer.send_active(1, pattern(index / sizes, 1), pattern(index % sizes, 2)));
+  EXPECT_TRUE(eventually([&] { return handled == sizes * sizes; }));
+}
+
+TEST_P(DrivenByHand, ABadCallInTheMiddleOfABurstFailsAndTakesNoMessage) {
+  const Region source = a->filled(Memory::heap, 8, 1);
+  for (int sent = 0; sent < 50; ++sent) {
+    must(a->peer.send(Tag{1}, source));
+    ASSERT_TRUE(fails(a->peer.send(Tag{1}, ConstBuffer{nullptr, 8}), Errc::invalid_argument));
+    ASSERT_TRUE(fails(a->peer.send(Tag{1}, source.slice(4, 8)), Errc::out_of_bounds));
+  }
+  for (int received = 0; received < 50; ++received) {
+    Bytes buffer(8);
+    ASSERT_TRUE(fails(b->peer.receive(Tag{1}, MutableBuffer{nullptr, 8}), Errc::invalid_argument));
+    ASSERT_TRUE(fails(b->worker.receive(Match{Tag{1}}.from(a->peer), buffer), Errc::invalid_argument));
+    must(b->peer.receive(Tag{1}, buffer));
+    ASSERT_TRUE(holds(buffer, 1));
+  }
+  settle();
+  EXPECT_TRUE(nothing_waits(b->worker));
 }
 
 WEFT_ON_LINKS(DrivenByHand, (std::vector<Link>{{"shm", Mode::inline_progress}}));

@@ -49,6 +49,33 @@ TEST(Future, GivesItsValueOnceAndIsThenEmpty) {
   EXPECT_EQ(source.future.result().error(), Errc::invalid_argument);
 }
 
+TEST(Future, OfAnyKindTakesThePlaceOfAnyOtherAndFreesEachValueOnce) {
+  using Shared = std::shared_ptr<int>;
+  enum class Kind : std::uint8_t { empty, own_value, shared_state };
+  const auto make = [](Kind kind, const Shared& value) {
+    if (kind != Kind::shared_state)
+      return kind == Kind::empty ? Future<Shared>{} : Future<Shared>{std::in_place, value};
+    Source<Shared> source;
+    source.state->succeed(value);
+    return std::move(source.future);
+  };
+  for (const Kind old_kind : {Kind::empty, Kind::own_value, Kind::shared_state}) {
+    for (const Kind new_kind : {Kind::empty, Kind::own_value, Kind::shared_state}) {
+      const Shared old_value = std::make_shared<int>(1), new_value = std::make_shared<int>(2);
+      Future<Shared> future = make(old_kind, old_value);
+      future = make(new_kind, new_value);
+      EXPECT_EQ(old_value.use_count(), 1);
+      EXPECT_EQ(new_value.use_count(), new_kind == Kind::empty ? 1 : 2);
+      EXPECT_EQ(future.valid(), new_kind != Kind::empty);
+      if (future.valid()) {
+        EXPECT_EQ(future.get(), new_value);
+      }
+      EXPECT_EQ(new_value.use_count(), 1);
+      EXPECT_EQ(future.result().error(), Errc::invalid_argument);
+    }
+  }
+}
+
 TEST(Future, ThrowsOrReturnsTheSameError) {
   const Result<int> result = Future<int>{lost()}.result();
   EXPECT_EQ(result.error(), Errc::peer_lost);

@@ -55,8 +55,7 @@ Splicer::Ring::~Ring() { --rings; }
 bool Splicer::has_ring(std::size_t size) {
   if (!review_.is_set()) loop_.set(review_, review_period);
   recent_bytes_ += size;
-  if (!ring_ && recent_bytes_ >= ring_size && read_ != 0 && rings < most_rings &&
-      !attempt([&] { ring_.emplace(); }))
+  if (!ring_ && recent_bytes_ >= ring_size && read_ != 0 && rings < most_rings && !attempt([&] { ring_.emplace(); }))
     recent_bytes_ = 0;
   return ring_.has_value();
 }

@@ -99,7 +99,8 @@ class Endpoint {
   friend detail::Internals;
   // By reference: copying a buffer that the caller has just built stalls the processor for a fifth of a small put.
   [[nodiscard]] Future<void> send_buffer(Tag tag, const ConstBuffer& payload) const;
-  [[nodiscard]] Future<void> send_active_buffers(std::uint16_t id, const ConstBuffer& header, const ConstBuffer& payload) const;
+  [[nodiscard]] Future<void> send_active_buffers(std::uint16_t id, const ConstBuffer& header,
+                                                 const ConstBuffer& payload) const;
   [[nodiscard]] Future<void> put_buffer(const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,
                                         Completion completion) const;
   [[nodiscard]] Future<void> read_buffer(const MutableBuffer& local, const RemoteSlice& remote,
