@@ -100,6 +100,25 @@ void Peer::on_first_handle() noexcept {
   worker.pin();
 }
 
+void Peer::fill_stock() noexcept {
+  constexpr std::int64_t more = 1024;
+  add_handles(more);
+  stock_ += more;
+  loop.defer(clear_stock_);  // Nothing comes of the last handle's drop before that turn anyway.
+}
+
+void Peer::clear_stock() noexcept {
+  if (const std::int64_t stock = std::exchange(stock_, 0); add(-stock) == stock) on_last_dropped();
+}
+
+void Peer::drop() noexcept {
+  if (const Executor::Dash dash{executor}; dash && stock_ != 0) {
+    ++stock_;
+    return;
+  }
+  if (add(-1) == 1) on_last_dropped();
+}
+
 void Peer::on_last_dropped() noexcept {
   const std::shared_ptr<WorkerCore> owner = worker.unpin();
   run_after_earlier_posts(executor, [this] { on_handle_dropped(); });

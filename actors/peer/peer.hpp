@@ -52,11 +52,16 @@ class Peer final : public HandleCount, public Link<Peer> {
 
   // The rest is the worker's.
   [[nodiscard]] Endpoint handle() noexcept {
-    if (add(1) == 0) [[unlikely]]
-      on_first_handle();
-    Endpoint endpoint;
-    Internals::peer(endpoint) = Ref<HandleCount>::adopt(this);
-    return endpoint;
+    add_handles(1);
+    return counted_handle();
+  }
+  /// For one of many between two turns. The worker counts a stock of them at once, and takes those back into it that
+  /// its own thread drops. Otherwise each would cost two locked instructions, which can halve the rate of messages.
+  [[nodiscard]] Endpoint handle_from_stock() noexcept {
+    if (stock_ <= 1) [[unlikely]]
+      fill_stock();
+    --stock_;
+    return counted_handle();
   }
 
   [[nodiscard]] bool is_open() const noexcept { return phase_ == Phase::open; }
@@ -112,6 +117,7 @@ class Peer final : public HandleCount, public Link<Peer> {
   alignas(cache_line) Phase phase_ = Phase::open;
   bool may_copy_now_;
   Lane* message_lane_;
+  std::int64_t stock_ = 0;
 
  public:
   shm::FramePipe* frame_pipe;  ///< The lane's, while the peer is open.
@@ -128,8 +134,20 @@ class Peer final : public HandleCount, public Link<Peer> {
   Selection selection;
 
  private:
+  Endpoint counted_handle() noexcept {
+    Endpoint endpoint;
+    Internals::peer(endpoint) = Ref<HandleCount>::adopt(this);
+    return endpoint;
+  }
+  void add_handles(std::int64_t count) noexcept {
+    if (add(count) == 0) [[unlikely]]
+      on_first_handle();
+  }
   [[gnu::noinline]] void on_first_handle() noexcept;
-  void on_last_dropped() noexcept override;
+  [[gnu::noinline]] void fill_stock() noexcept;
+  void clear_stock() noexcept;
+  void drop() noexcept override;
+  [[gnu::noinline]] void on_last_dropped() noexcept;
   void on_handle_dropped();
   Offence dispatch(Bytes frame);
   void on_replies_unread();
@@ -155,6 +173,7 @@ class Peer final : public HandleCount, public Link<Peer> {
   Error verdict_;                     // What mourners are told.
   List<Mourner> mourners_;
   Timer close_timer_{Callback::to<&Peer::on_close_timeout>(this)};
+  Deferred clear_stock_{Callback::to<&Peer::clear_stock>(this)};
   Deferred review_{Callback::to<&Peer::review>(this)};
 };
 

@@ -78,7 +78,7 @@ static_assert(room_in_slot <= largest_small_copy);
     std::size_t size = 0;
     const Selector selector{tag.value, mask, Peer::of(source)};
     if (Peer* sender = receive_from_slot(worker, selector, buffer, found, size)) [[likely]]
-      return Future<Message>{std::in_place, {sender->handle(), found, size}};
+      return Future<Message>{std::in_place, {sender->handle_from_stock(), found, size}};
   }
   return receive(worker, tag, mask, source, buffer);
 }

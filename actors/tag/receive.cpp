@@ -211,7 +211,7 @@ class Receive final : public Landing<Message> {
 
   /// An answer that comes at once is awaited in its lane, which spares it the way through the loop and back.
   [[gnu::flatten]] void hasten() override {
-    if (ThisThread::is_held() || ThisThread::has_continuations()) return;
+    if (!has_buffer || ThisThread::is_held() || ThisThread::has_continuations()) return;
     const Executor::Entry entry{executor_};
     if (!entry || !is_linked()) return;
     Peer* peer = selector.source != nullptr ? selector.source : worker_.last_sender;
@@ -223,8 +223,12 @@ class Receive final : public Landing<Message> {
     if (!take_front(bytes, frame) || !frame.is_plain_tagged() || matcher_.find_receive(frame.tag, peer) != this) return;
     peer->frame_pipe->skip_answer();
     matcher_.take_receive(*this);
-    deliver(*peer, frame.tag, bytes);
-    peer->inbox.count_delivered(bytes.size());
+    try {
+      deliver(*peer, frame.tag, bytes);
+      peer->inbox.count_delivered(bytes.size());
+    } catch (const std::exception&) {  // As in a turn.
+      peer->loop.break_down();
+    }
   }
 
   bool take(Arrival& arrival) override {

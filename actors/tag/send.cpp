@@ -150,18 +150,15 @@ static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice t
   return send_in_call(peer, space, tag, header, payload, peer.tallies.usual(sending_kind(space)).begin_in_call());
 }
 
-/// The fast path: on the worker's own thread, a small message goes straight into the lane.
+/// On the worker's own thread, a small message goes straight into the lane.
 [[gnu::always_inline]] inline Future<void> send(Peer& peer, Space space, std::uint64_t tag, Bytes header,
                                                 const LocalBytes& payload) {
-  if (const Executor::Entry entry{peer.executor}; entry) {
-    if (payload.size < peer.selection.always_eager_below() && peer.is_open() && !peer.messenger.has_queue())
-        [[likely]] {
-      if (peer.tallies.usual(sending_kind(space)).is_due()) [[unlikely]]
-        return send_timed(peer, space, tag, header, payload);
-      return send_in_call(peer, space, tag, header, payload, {});
-    }
-  }
-  return send_later(peer, space, tag, header, payload, false);
+  const Executor::Entry entry{peer.executor};
+  if (!entry || payload.size >= peer.selection.always_eager_below() || !peer.is_open() || peer.messenger.has_queue())
+    return launch<Send>(entry, peer, space, tag, header, payload, false);
+  if (peer.tallies.usual(sending_kind(space)).is_due()) [[unlikely]]
+    return send_timed(peer, space, tag, header, payload);
+  return send_in_call(peer, space, tag, header, payload, {});
 }
 
 [[gnu::cold, gnu::noinline]] Future<void> refuse(Peer& peer, Space space, const char* subject, const Error& cause) {

@@ -80,7 +80,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   /// of a millisecond's worth.
   void allow_direct_takes() noexcept { direct_bytes_left_ = 2 * mib; }
   bool may_take_directly(std::size_t size) noexcept {
-    constexpr std::int64_t bytes_per_message = 128;
+    constexpr std::int64_t bytes_per_message = 256;
     direct_bytes_left_ -= static_cast<std::int64_t>(size) + bytes_per_message;
     return direct_bytes_left_ >= 0;
   }

@@ -1,4 +1,5 @@
 // What the fast paths must not change: order, checks and revocation, once they are warm.
+#include "actors/peer/peer.hpp"
 #include "support/traffic.hpp"
 
 #include <algorithm>
@@ -259,6 +260,47 @@ TEST_P(DrivenByHand, ABadCallInTheMiddleOfABurstFailsAndTakesNoMessage) {
   }
   settle();
   EXPECT_TRUE(nothing_waits(b->worker));
+}
+
+TEST_P(DrivenByHand, TheLastHandleThatABurstGaveOutClosesTheConnectionOnWhicheverThread) {
+  for (const bool is_elsewhere : {false, true}) {
+    connect({});
+    Future<> closed = a->peer.closed();
+    std::vector<Message> messages(1500);
+    for (std::size_t sent = 0; sent < messages.size(); ++sent) must(a->peer.send(Tag{1}, {}));
+    for (Message& message : messages) message = must(b->worker.receive(Tag{1}, MutableBuffer{}));
+    b->peer = {};
+    messages.resize(1);
+    advance(8);
+    EXPECT_FALSE(closed.ready());
+    for (int sent = 0; sent < 5; ++sent) must(a->peer.send(Tag{1}, {}));
+    for (int received = 0; received < 5; ++received)
+      messages.push_back(must(b->worker.receive(Tag{1}, MutableBuffer{})));
+    if (is_elsewhere) std::jthread{[&] { messages.clear(); }}.join();
+    messages.clear();
+    EXPECT_TRUE(succeeds(closed));
+  }
+}
+
+TEST_P(DrivenByHand, AnAnswerThatHasComeNeedsNoTurnUnlessTimersAndDescriptorsAreDue) {
+  detail::EventLoop& loop = detail::Peer::of(a->peer)->loop;
+  const auto turns_for_an_answer = [&] {
+    Bytes word = pattern(8, 1), answer(8);
+    Future<Message> answered = a->peer.receive(Tag{2}, answer);
+    must(a->peer.send(Tag{1}, word));
+    Future<Message> asked = b->peer.receive(Tag{1}, word);
+    while (!asked.ready()) b->worker.progress();
+    must(b->peer.send(Tag{2}, word));
+    const std::uint64_t before = loop.turns();
+    must(answered);
+    EXPECT_TRUE(holds(answer, 1));
+    return loop.turns() - before;
+  };
+  for (int round = 0; round < 2; ++round) turns_for_an_answer();  // By now the baton goes to and fro.
+  loop.dictate_tending(false);
+  EXPECT_EQ(turns_for_an_answer(), 0U);
+  loop.dictate_tending(true);
+  EXPECT_GT(turns_for_an_answer(), 0U);
 }
 
 WEFT_ON_LINKS(DrivenByHand, (std::vector<Link>{{"shm", Mode::inline_progress}}));

@@ -36,6 +36,8 @@ struct Source {
   Future<T> future{state};
 };
 
+[[maybe_unused]] constinit const Future<int> made_before_main;
+
 Error lost() { return {Errc::peer_lost, "it is gone"}; }
 
 TEST(Future, GivesItsValueOnceAndIsThenEmpty) {

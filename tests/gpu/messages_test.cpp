@@ -33,6 +33,23 @@ TEST_P(GpuMessageRoutes, LargeOnesAreMappedOrStagedInEveryPairing) {
   }
 }
 
+// On shm, a wait looks for such an answer by itself.
+TEST_P(GpuMessageRoutes, AnAnswerThatIsThereWhenTheWaitBeginsLandsInGpuMemory) {
+  const Block target = near->make(Kind::gpu, 8);
+  const Slice room = (*here)[target].region();
+  for (std::uint64_t seed = 1; seed <= 30; ++seed) {
+    Future<Message> answer = here->peer.receive(Tag{2}, room);
+    here->worker.progress();
+    must(here->peer.send(Tag{1}, {}));
+    far->run([seed](Party& party) {
+      must(party.peer.receive(Tag{1}, MutableBuffer{}));
+      must(party.peer.send(Tag{2}, pattern(8, seed)));
+    });
+    must(answer);
+    ASSERT_TRUE(holds(near->contents(target), seed));
+  }
+}
+
 WEFT_ON_ROUTES(GpuMessageRoutes, all_routes());
 
 class GpuMessages : public GpuPair {

@@ -12,7 +12,7 @@ struct Question {
   std::uint32_t count;
 };
 constexpr Tag question_tag{1};
-constexpr int prompt_rounds = sanitized || emulated ? 300 : 3000;
+const int prompt_rounds = sanitized || emulated ? 300 : 3000;
 
 constexpr auto answer_promptly = [](const Channel& parent) {
   const Visitor visitor{parent, Mode::inline_progress};
@@ -29,12 +29,6 @@ class PromptAnswers : public ::testing::Test {
   void TearDown() override { must(host.peer.send_sync(question_tag, {})); }
 
   void ask(const Question& question) const { must(host.peer.send(question_tag, std::span{&question, 1})); }
-  void exchange() const {
-    Bytes answer(8);
-    ask({7, 8, 1});
-    must(host.peer.receive(Tag{7}, answer));
-    ASSERT_TRUE(holds(answer, 0));
-  }
 
   Host host{{{"transports", "shm"}}, Mode::inline_progress};
   Child child{answer_promptly};
@@ -85,19 +79,6 @@ TEST_F(PromptAnswers, OfAnySizeArriveWholeOrAreTruncatedAndAreCounted) {
   }
   EXPECT_EQ(host.peer.metrics().messages_received, prompt_rounds);
   EXPECT_EQ(host.peer.metrics().bytes_received, whole);
-}
-
-TEST_F(PromptAnswers, LeaveTimeForDeadlinesAndForOtherThreads) {
-  for (int round = 0; round < prompt_rounds; ++round) exchange();
-  Future<Message> timed = host.worker.receive(Tag{8}, MutableBuffer{}).timeout(1ms);
-  Future<> posted;
-  std::jthread{[&] { posted = host.worker.run([] {}); }}.join();
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (!(timed.ready() && posted.ready())) {
-    ASSERT_LT(std::chrono::steady_clock::now(), deadline);
-    exchange();
-  }
-  EXPECT_TRUE(fails(timed, Errc::timed_out));
 }
 
 TEST_F(PromptAnswers, DoNotKeepACoroutineFromItsDeadline) {

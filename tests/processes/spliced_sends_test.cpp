@@ -20,7 +20,7 @@ class SplicedSends : public ::testing::Test {
   }
 };
 
-Settings on_one_socket() { return {{"transports", "tcp"}, {"paths", "1"}, {"log", "off"}}; }
+Settings on_one_socket() { return {{"transports", "tcp"}, {"paths", "1"}, {"tcp_copy", "ring"}, {"log", "off"}}; }
 
 std::size_t pipe_ends() {
   std::size_t count = 0;
@@ -142,7 +142,7 @@ TEST_F(SplicedSends, GoThePlainWayWhereTheSystemOrTheSettingsForbidThem) {
       parent.tell(can_test ? "done" : "no filter");
     }};
     child.tell(std::to_string(forbidden));
-    host.admit(child, on_one_socket().set("tcp_copy", forbidden < 0 ? "kernel" : "auto"));
+    host.admit(child, on_one_socket().set("tcp_copy", forbidden < 0 ? "kernel" : "ring"));
     const Region memory = host.memory(Memory::heap, spliced_size);
     tell_key(child, host, memory.key());
     if (child.hear() != "done") GTEST_SKIP() << "this system does not let a process set a seccomp filter";

@@ -23,7 +23,8 @@ PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
       owner_(owner),
       keys_(environment.domain.keys),
       is_on_this_host_(Address::peer_of(socket_.get()).is_loopback()),
-      sender_(environment.loop, socket_.get(), keys_, is_on_this_host_ && environment.config.may_splice),
+      sender_(environment.loop, socket_.get(), keys_,
+              is_on_this_host_ ? environment.config.tcp_copy : TcpCopyChoice::kernel),
       receiver_(socket_.get(), keys_, *this) {
   tune_socket(socket_.get(), keepalive_of(environment.config));
 }

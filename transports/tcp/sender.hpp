@@ -1,7 +1,9 @@
 // The sending half of one socket: its own records, and the lane's stream while it carries that.
 #pragma once
 
+#include "engine/config.hpp"
 #include "transports/chunk.hpp"
+#include "transports/tcp/copy_judge.hpp"
 #include "transports/tcp/splicer.hpp"
 #include "transports/tcp/stream_log.hpp"
 
@@ -23,8 +25,8 @@ class Sender : Immovable {
  public:
   enum class Result : std::uint8_t { idle, drained, blocked, failed };
 
-  Sender(EventLoop& loop, int socket, KeyTable& keys, bool may_splice) noexcept
-      : socket_(socket), keys_(keys), splicer_(loop, socket, may_splice) {}
+  Sender(EventLoop& loop, int socket, KeyTable& keys, TcpCopyChoice choice) noexcept
+      : socket_(socket), keys_(keys), choice_(choice), splicer_(loop, socket) {}
   ~Sender() { queue_.clear_and_dispose(std::default_delete<Outgoing>{}); }
 
   /// Takes the stream over, or with null gives it up.
@@ -56,6 +58,7 @@ class Sender : Immovable {
   ssize_t send_stream();
   ssize_t send_records(std::uint64_t share);
   ssize_t send_gathered();
+  ssize_t send_bulk(std::size_t size);
   ssize_t send_plainly();
   void retire(std::size_t bytes);
   static void replace_payload(Outgoing& record, bool keep_bytes);
@@ -68,6 +71,8 @@ class Sender : Immovable {
   std::uint64_t bytes_sent_ = 0;
   PoolVector<iovec> gathered_;
   bool was_cut_short_ = false;
+  TcpCopyChoice choice_;
+  CopyJudge judge_;
   Splicer splicer_;
 };
 

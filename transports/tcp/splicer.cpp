@@ -65,8 +65,8 @@ void Splicer::review() {
   loop_.set(review_, review_period);
 }
 
-std::optional<ssize_t> Splicer::send_large(std::uint64_t position, std::span<const iovec> pieces, std::size_t size) {
-  if (!has_ring(size) || position + size - read_ > ring_size) return std::nullopt;
+std::size_t Splicer::send(std::uint64_t position, std::span<const iovec> pieces, std::size_t size) {
+  if (is_refused_ || !has_ring(size) || position + size - read_ > ring_size) return 0;
   fill(ring_->pages, position, pieces);
   const QuietWrites quiet;
   const std::size_t step = size / (size / (pipe_size - 64 * kib) + 1) + 1;  // Equal ones leave no small rest.
@@ -75,8 +75,7 @@ std::optional<ssize_t> Splicer::send_large(std::uint64_t position, std::span<con
     end = std::min(end + step, size);
     sent += pass_on(position + sent, end - sent);
   }
-  if (sent == 0) return std::nullopt;  // The plain send finds out why.
-  return static_cast<ssize_t>(sent);
+  return sent;
 }
 
 /// Gives the bytes that the socket took, and leaves the pipe empty or the ring gone.

@@ -19,9 +19,10 @@ class Splicer : Immovable {
  public:
   /// A reader says how far it has come after so many bytes. One that never does gets only plain sends.
   static constexpr std::uint64_t bytes_per_report = mib;
+  /// A smaller send is not worth the further system calls.
+  static constexpr std::size_t least = 192 * kib;
 
-  Splicer(EventLoop& loop, int socket, bool is_allowed) noexcept
-      : loop_(loop), socket_(socket), is_refused_(!is_allowed) {}
+  Splicer(EventLoop& loop, int socket) noexcept : loop_(loop), socket_(socket) {}
 
   /// The peer has read up to a position with these low bits. One beyond `sent` is ignored.
   void on_read(std::uint32_t position, std::uint64_t sent) noexcept {
@@ -29,15 +30,10 @@ class Splicer : Immovable {
     if (more <= sent - read_) read_ += more;
   }
 
-  /// Like `sendmsg`, for `size` bytes in `pieces`. Nothing if they are to go the plain way.
-  std::optional<ssize_t> send(std::uint64_t position, std::span<const iovec> pieces, std::size_t size) {
-    if (size < least || is_refused_) return std::nullopt;
-    return send_large(position, pieces, size);
-  }
+  /// Gives how many of the `size` bytes in `pieces` the socket took. After 0, a plain send works or finds out why not.
+  std::size_t send(std::uint64_t position, std::span<const iovec> pieces, std::size_t size);
 
  private:
-  static constexpr std::size_t least = 192 * kib;
-
   /// A process has only a few, since each takes megabytes and two descriptors.
   struct Ring : Immovable {
     /// Throws if there is none to be had.
@@ -49,14 +45,13 @@ class Splicer : Immovable {
     Fd pipe_in;
   };
 
-  std::optional<ssize_t> send_large(std::uint64_t position, std::span<const iovec> pieces, std::size_t size);
   bool has_ring(std::size_t size);
   std::size_t pass_on(std::uint64_t position, std::size_t size);
   void review();
 
   EventLoop& loop_;
   int socket_;
-  bool is_refused_;
+  bool is_refused_ = false;
   std::uint64_t read_ = 0;
   std::uint64_t recent_bytes_ = 0;  // In large sends, since the last review or the last try for a ring.
   std::optional<Ring> ring_;

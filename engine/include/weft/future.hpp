@@ -3,6 +3,7 @@
 
 #include <weft/detail/future_state.hpp>
 
+#include <array>
 #include <concepts>
 #include <coroutine>
 #include <memory>
@@ -44,7 +45,7 @@ class Future {
   using promise_type = detail::Promise<T>;
 
   /// An empty future: `valid()` is false, and waiting on it gives `Errc::invalid_argument`.
-  Future() noexcept {}  // NOLINT(modernize-use-equals-default): the union forbids it.
+  constexpr Future() noexcept {}  // NOLINT(modernize-use-equals-default): the union forbids it.
   /// A future that is ready, and holds no shared state.
   explicit Future(std::in_place_t /*ready*/, detail::Stored<T> value = {})
       : holds_(own_value), value_(std::move(value)) {}
@@ -173,6 +174,7 @@ class Future {
 
   std::uintptr_t holds_ = nothing;
   union {
+    std::array<char, sizeof(detail::Stored<T>)> no_value_{};  // Set, or GCC would warn of the value in users' code.
     detail::Stored<T> value_;
   };
 };

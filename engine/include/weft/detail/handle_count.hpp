@@ -14,7 +14,11 @@ class HandleCount : Immovable {
  public:
   void add_ref() noexcept { add(1); }
   void release() noexcept {
-    if (add(-1) == 1) on_last_dropped();
+    if (has_one_thread() && count_.load(std::memory_order_relaxed) != 1) {
+      add(-1);
+    } else {
+      drop();
+    }
   }
 
  protected:
@@ -22,20 +26,24 @@ class HandleCount : Immovable {
 
   /// Gives the count from before.
   std::int64_t add(std::int64_t change) noexcept {
-#if __has_include(<sys/single_threaded.h>)
-    if (__libc_single_threaded != 0) {  // Relaxed: there is no other thread.
-      const std::int64_t before = count_.load(std::memory_order_relaxed);
-      count_.store(before + change, std::memory_order_relaxed);
-      return before;
-    }
-#endif
-    // Acquire-release: what every holder did happens before `on_last_dropped`.
-    return count_.fetch_add(change, std::memory_order_acq_rel);
+    // Acquire-release: what every holder did happens before what follows the last one's drop.
+    if (!has_one_thread()) return count_.fetch_add(change, std::memory_order_acq_rel);
+    const std::int64_t before = count_.load(std::memory_order_relaxed);
+    count_.store(before + change, std::memory_order_relaxed);
+    return before;
   }
-  /// On the thread that dropped it, once for each rise from zero.
-  virtual void on_last_dropped() noexcept = 0;
+  /// Takes back a handle that may be the last.
+  virtual void drop() noexcept = 0;
 
  private:
+  static bool has_one_thread() noexcept {
+#if __has_include(<sys/single_threaded.h>)
+    return __libc_single_threaded != 0;
+#else
+    return false;
+#endif
+  }
+
   std::atomic<std::int64_t> count_{0};
 };
 
