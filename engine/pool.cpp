@@ -47,6 +47,15 @@ struct Depot {
 
 constinit std::array<Depot, classes> depots{};
 
+/// A thread that runs out of blocks after it has given some away has more in use at once than its cache holds. That
+/// cache then grows, or its blocks would wander between cores, through a lock that all threads share.
+struct Appetite {
+  static constexpr std::size_t most_bytes = 256 * kib;
+  std::size_t blocks = std::size_t{2} * batch;
+  bool has_spilled = false;
+};
+constinit thread_local std::array<Appetite, small_classes> appetites{};
+
 std::size_t size_of(unsigned size_class) { return std::size_t{1} << (size_class + smallest_shift); }
 
 /// Moves up to `count` cached blocks to the depot.
@@ -106,7 +115,10 @@ void refill(unsigned size_class) {
     }
   }
   FreeBlock* first = depot.pop();
-  pool_caches[size_class] = {first, 2 * batch - first->batch_size};
+  Appetite& appetite = appetites[size_class];
+  if (std::exchange(appetite.has_spilled, false) && appetite.blocks * size_of(size_class) < Appetite::most_bytes)
+    appetite.blocks *= 2;
+  pool_caches[size_class] = {first, appetite.blocks - first->batch_size};
 }
 
 void* allocate_large(unsigned size_class, std::size_t size) {
@@ -156,6 +168,7 @@ void pool_free_slowly(void* block, std::size_t size) noexcept {
   if (size_class >= small_classes) return free_large(size_class, block);
   spill_at_thread_exit();
   spill(size_class, batch);
+  appetites[size_class].has_spilled = true;
   pool_caches[size_class].room = batch;
   pool_free(block, size);
 }

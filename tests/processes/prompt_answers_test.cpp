@@ -64,6 +64,7 @@ TEST_F(PromptAnswers, WithAnotherTagAreLeftForTheirOwnReceive) {
 
 TEST_F(PromptAnswers, OfAnySizeArriveWholeOrAreTruncatedAndAreCounted) {
   constexpr std::size_t room = 32;
+  const Metrics before = host.peer.metrics();
   std::uint64_t whole = 0;
   for (int round = 0; round < prompt_rounds; ++round) {
     const auto size = static_cast<std::uint32_t>(round % 44);
@@ -77,8 +78,8 @@ TEST_F(PromptAnswers, OfAnySizeArriveWholeOrAreTruncatedAndAreCounted) {
     ASSERT_TRUE(untouched(std::span{answer}.subspan(std::min<std::size_t>(size, room))));
     whole += size;
   }
-  EXPECT_EQ(host.peer.metrics().messages_received, prompt_rounds);
-  EXPECT_EQ(host.peer.metrics().bytes_received, whole);
+  EXPECT_EQ(host.peer.metrics().messages_received - before.messages_received, prompt_rounds);
+  EXPECT_EQ(host.peer.metrics().bytes_received - before.bytes_received, whole);
 }
 
 TEST_F(PromptAnswers, DoNotKeepACoroutineFromItsDeadline) {

@@ -34,7 +34,7 @@ class CopyJudge {
  private:
   static constexpr std::uint64_t trial_bytes = 6 * mib;  // More than a ringful, whose first use faults pages in.
   /// The ring's cost is its best, and leaves out that the reader finds the bytes in no cache.
-  static constexpr double margin = 1.5;
+  static constexpr double margin = 2;
 
   double ring_cost_ = std::numeric_limits<double>::infinity();  // Ticks for each byte.
   std::uint64_t ring_bytes_ = 0;
