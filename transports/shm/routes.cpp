@@ -11,9 +11,16 @@ constexpr double latency_ns = 100;
 constexpr Cost ring_cost{20, 0.055, 6};
 constexpr Cost mapped_cost{10, 0.035, 4};
 constexpr Cost assist_cost{3 * latency_ns, 0.035, 8};
-/// The kernel pins each remote segment by itself.
-constexpr Cost pull_cost{700, 0.12, 350};
 constexpr std::uint64_t default_min_chunk = 128 * kib;
+
+/// The kernel pins each remote segment by itself. On a Sapphire Rapids, where a line is slow to cross between any two
+/// cores, its one copy takes two thirds of the ring's time.
+Cost pull_cost() noexcept {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("intel") != 0) return {450, 0.65 * ring_cost.ns_per_byte, 350};
+#endif
+  return {700, 0.12, 350};
+}
 
 }  // namespace
 
@@ -56,7 +63,7 @@ Capabilities describe(const Config& config, PullRights pull) {
     if (is_read ? pull.here : pull.there) {
       const unsigned core = is_read ? this_core : peer_core;
       lane.routes.push_back({"shm pull", direction, by_pull, host_memory, heap,
-                             pull_cost.plus(is_read ? 0 : 2 * latency_ns), core, core + 1, false,
+                             pull_cost().plus(is_read ? 0 : 2 * latency_ns), core, core + 1, false,
                              config.shm_copy == ShmCopyChoice::pull});
     }
   }

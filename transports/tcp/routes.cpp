@@ -11,7 +11,7 @@ constexpr double latency_ns = 7000;
 /// A frame is copied once more at each end, but shares its system call with others.
 constexpr Cost frame_cost{300, 0.27, 15};
 /// A chunk waits for its answer. The kernel pays for each iovec at both ends.
-constexpr Cost chunk_cost{2 * latency_ns + 700, 0.2, 70};
+constexpr Cost chunk_cost{2 * latency_ns + 2900, 0.2, 70};
 constexpr double divisible_share = 0.2;
 
 }  // namespace

@@ -20,7 +20,7 @@ class Splicer : Immovable {
   /// A reader says how far it has come after so many bytes. One that never does gets only plain sends.
   static constexpr std::uint64_t bytes_per_report = mib;
   /// A smaller send is not worth the further system calls.
-  static constexpr std::size_t least = 192 * kib;
+  static constexpr std::size_t least = 60 * kib;
 
   Splicer(EventLoop& loop, int socket) noexcept : loop_(loop), socket_(socket) {}
 
