@@ -8,10 +8,6 @@
 #include "device/actor/batch.hpp"
 #include "engine/memory/region_state.hpp"
 
-namespace weft::detail {
-class Peer;
-}
-
 namespace weft::detail::cuda {
 
 device::Status status_for(const Error& cause) noexcept;

@@ -12,6 +12,9 @@
 #include <string>
 
 namespace weft {
+namespace detail {
+class Peer;
+}
 struct Message;
 
 struct Tag {
