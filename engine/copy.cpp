@@ -10,6 +10,7 @@
 #include "engine/system.hpp"
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -56,10 +57,21 @@ template <bool IsStreaming, bool ClaimsSource>
 }
 // NOLINTEND(portability-simd-intrinsics)
 
+bool is_zen5_or_later() noexcept {
+  unsigned signature = 0, unused = 0;
+  __builtin_cpu_init();
+  if (__builtin_cpu_is("amd") == 0 || __get_cpuid(1, &signature, &unused, &unused, &unused) == 0) return false;
+  const unsigned family = (signature >> 8U & 0xFU) + (signature >> 20U & 0xFFU);
+  return family >= 0x1A;
+}
+const bool has_fast_strings = is_zen5_or_later();
+
 /// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on Zen it has less than half its
-/// speed unless both sides are aligned alike.
+/// speed unless both sides are aligned alike. From Zen 5 on it has neither fault, and is the faster way to fill lines
+/// that another die holds.
 bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
   if (style.is_streaming || style.claims_source) return size >= kib;
+  if (has_fast_strings) return false;
   const bool is_aligned_alike =
       (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
   return size >= 2 * kib && (size <= 16 * kib || !is_aligned_alike);

@@ -105,11 +105,12 @@ class FramePipe : Immovable {
   }
 
  private:
-  /// A batch ends after so many frames, or a multiple if they are quick. One that serves all posted receives lets the
-  /// next receives take their frames straight from the ring, which is three times as fast.
+  /// A batch ends after so many frames or bytes, or a multiple if they are quick. One that serves all posted receives
+  /// lets the next receives take their frames straight from the ring, which is three times as fast.
   static constexpr unsigned frames_per_step = 256;
+  static constexpr std::uint64_t bytes_per_step = 256 * kib;
   static constexpr std::uint64_t ticks_per_batch = 200'000;
-  static constexpr std::uint64_t bytes_per_batch = 256 * kib;
+  static constexpr std::uint64_t bytes_per_publish = 32 * kib;
 
   [[nodiscard]] bool is_next_in_ring() const noexcept { return reader_.peek() && !baton_.has_come(reader_.frames()); }
 
@@ -147,9 +148,9 @@ class FramePipe : Immovable {
       if (count == lookahead) batch.begin(ticks_per_batch);
       if (count % frames_per_step == 0 && !batch.is_on()) break;
       if (frame.bytes.size() >= kib) {
-        bytes += frame.bytes.size();
-        if (bytes >= bytes_per_batch) break;
-        if (frame.bytes.size() >= 8 * kib) reader_.publish();  // Keeps the writer going.
+        const std::uint64_t before = std::exchange(bytes, bytes + frame.bytes.size());
+        if (before / bytes_per_step != bytes / bytes_per_step && !batch.is_on()) break;
+        if (before / bytes_per_publish != bytes / bytes_per_publish) reader_.publish();  // Keeps the writer going.
       }
     }
     const bool has_caught_up = next == Next::none;  // After a `break` it may not have.
