@@ -16,8 +16,8 @@ def unit_text(unit: str) -> str:
 
 def versus_cells(row: Record) -> list[str]:
     goal = f"{row['goal']:g}" + (", beyond the limit" if row["is_goal_beyond_limit"] else "")
-    ratio = "" if row["ratio"] is None else f"{row['ratio']:.2f}"
-    figures = [digits(row["weft"]), digits(row["ucx"]), ratio, goal, digits(row["limit"]), percent(row["share"])]
+    ratios = ["" if row[name] is None else f"{row[name]:.2f}" for name in ("ratio", "near", "far")]
+    figures = [digits(row["weft"]), digits(row["ucx"]), *ratios, goal, digits(row["limit"]), percent(row["share"])]
     verdict = row["verdict"] if row["verdict"].startswith("met") else f"**{row['verdict']}**"
     return [f"`{row['row']}`", unit_text(row["unit"]), *figures, verdict]
 
@@ -30,7 +30,7 @@ def versus(options: Options) -> bool:
     records = options.load("versus")
     if not records:
         raise PartError("versus-ucx gave no figures")
-    heading = ["row", "unit", "Weft", "UCX", "ratio", "goal", "limit", "share", "verdict"]
+    heading = ["row", "unit", "Weft", "UCX", "ratio", "near", "far", "goal", "limit", "share", "verdict"]
     print_table(heading, map(versus_cells, records))
     return status == 0
 
