@@ -2,6 +2,14 @@
 #include "engine/operation.hpp"
 
 namespace weft::detail {
+namespace {
+
+// Never destroyed, since a worker's thread may outlast the static destructors.
+const Error* const spare_error = new Error{Errc::out_of_resources, "out of memory"};
+
+}  // namespace
+
+Error Stoppable::out_of_memory() noexcept { return *spare_error; }
 
 class Stoppable::Interruption final : public Task, public Pooled {
  public:
@@ -50,8 +58,10 @@ void Stoppable::reject() noexcept {
 }
 
 Error Stoppable::stopped(Errc reason, std::string_view aftermath) {
-  return make_error(reason, reason == Errc::timed_out ? "the deadline passed" : "cancelled",
-                    aftermath.empty() ? "" : ". ", aftermath);
+  return or_out_of_memory([&] {
+    return make_error(reason, reason == Errc::timed_out ? "the deadline passed" : "cancelled",
+                      aftermath.empty() ? "" : ". ", aftermath);
+  });
 }
 
 }  // namespace weft::detail

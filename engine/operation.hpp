@@ -28,10 +28,20 @@ class Stoppable : public Task {
   /// Completes the future with an error.
   virtual void finish_with(Error error) noexcept = 0;
 
+  /// What `make` gives, or an error that needs no memory. An operation that is about to fail has often left every list,
+  /// so nothing would complete it after an exception.
+  template <class Make>
+  [[nodiscard]] static Error or_out_of_memory(Make make) {
+    try {
+      return make();
+    } catch (const std::bad_alloc&) {
+      return out_of_memory();
+    }
+  }
   /// "put to 127.0.0.1:7400: `parts`".
   template <class... Parts>
   [[nodiscard]] Error error(Errc code, const Parts&... parts) const {
-    return make_error(code, describe(), ": ", parts...);
+    return or_out_of_memory([&] { return make_error(code, describe(), ": ", parts...); });
   }
   /// The same for a cause that has a message of its own.
   [[nodiscard]] Error error(const Error& cause) const { return error(code_of(cause), cause.message()); }
@@ -70,6 +80,7 @@ class Stoppable : public Task {
 
  private:
   class Interruption;
+  static Error out_of_memory() noexcept;
   void interrupt_now(Errc reason);
   void delete_deadline() noexcept;
 

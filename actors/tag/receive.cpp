@@ -248,12 +248,15 @@ class Receive final : public Landing<Message> {
     blamed_ = &source;
     failed_in_ = &row;
     ++source.tallies.errors;
-    const std::string message =
-        concat(describe(), ": the message from ", source.name, " has ", size, " bytes, but the buffer only ",
-               buffer_.size, ". The rest is lost. Use a larger buffer, or claim the message first.");
+    Error cause = or_out_of_memory([&] {
+      return Error{Errc::truncated,
+                   concat(describe(), ": the message from ", source.name, " has ", size, " bytes, but the buffer only ",
+                          buffer_.size, ". The rest is lost. Use a larger buffer, or claim the message first."),
+                   size};
+    });
     buffer_ = {};
     source_ = {};
-    finish_with({Errc::truncated, message, size});
+    finish_with(std::move(cause));
   }
 };
 
@@ -275,7 +278,7 @@ class AllocatingReceive final : public Landing<OwnedMessage> {
       const Error cause = error(code_of(block.failure()), block.message(), " It stays for the next receive.");
       blamed_ = &arrival.peer;
       source_ = {};
-      finish_with({code_of(cause), cause.message(), arrival.size});
+      finish_with(or_out_of_memory([&] { return Error{code_of(cause), cause.message(), arrival.size}; }));
       return false;
     }
     storage_->block = std::move(*block);

@@ -272,6 +272,34 @@ TEST_P(HostProcess, WhoseHeapIsFullWhenAnOperationStartsSeesItFail) {
   }
 }
 
+TEST_P(HostProcess, WhoseHeapIsTooFullToWordAFailureStillSeesIt) {
+  if (sanitized || emulated) GTEST_SKIP() << "this needs an ordinary heap";
+  enum class Cause : std::uint8_t { truncation, deadline };
+  for (const Cause cause : {Cause::truncation, Cause::deadline}) {
+    Host host{on_lane({{"log", "off"}})};
+    const Child child{[](const Channel& parent) {
+      const auto chosen = hear_choice<Cause>(parent);
+      const Visitor visitor{parent, Mode::inline_progress};
+      EXPECT_TRUE(receives(visitor.worker, Tag{1}, 8, 1));
+      Bytes buffer(4);
+      Future<Message> received = visitor.worker.receive(Tag{chosen == Cause::truncation ? 1U : 2U}, buffer);
+      if (chosen == Cause::deadline) received.timeout(1ms);
+      parent.tell("posted");
+      use_up_heap();
+      const bool is_ready = received.wait_for(5s);
+      set_limit(RLIMIT_AS, RLIM_INFINITY);
+      ASSERT_TRUE(is_ready);
+      EXPECT_TRUE(fails(received, {Errc::out_of_resources, Errc::truncated, Errc::timed_out}));
+    }};
+    tell_choice(child, cause);
+    host.admit(child);
+    must(host.peer.send(Tag{1}, pattern(8, 1)));
+    child.await("posted");
+    static_cast<void>(wait(host.peer.send(Tag{1}, pattern(8, 2))));
+    static_cast<void>(wait(host.peer.closed()));
+  }
+}
+
 WEFT_ON_EVERY_LANE(HostProcess);
 
 TEST(HostLimits, PostingUntilTheHeapIsFullEndsInAnError) {
