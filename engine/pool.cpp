@@ -19,7 +19,7 @@ constexpr unsigned smallest_shift = 6;
 constexpr unsigned small_classes = PoolCache::classes;
 constexpr unsigned classes = 19;  // Up to 16 MiB; larger blocks go straight to the heap.
 constexpr unsigned batch = 32;
-/// A thread holds back at most two batches, so with four in a slab a steady flow between threads needs no second one.
+/// A thread starts by holding back two batches, so with four in a slab a steady flow between threads needs no second.
 constexpr unsigned batches_per_slab = 4;
 constexpr std::align_val_t alignment{cache_line};
 
@@ -167,8 +167,8 @@ void pool_free_slowly(void* block, std::size_t size) noexcept {
   const unsigned size_class = PoolCache::class_of(size);
   if (size_class >= small_classes) return free_large(size_class, block);
   spill_at_thread_exit();
+  appetites[size_class].has_spilled |= pool_caches[size_class].first != nullptr;
   spill(size_class, batch);
-  appetites[size_class].has_spilled = true;
   pool_caches[size_class].room = batch;
   pool_free(block, size);
 }

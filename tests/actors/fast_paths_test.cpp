@@ -263,6 +263,7 @@ TEST_P(DrivenByHand, ABadCallInTheMiddleOfABurstFailsAndTakesNoMessage) {
 }
 
 TEST_P(DrivenByHand, TheLastHandleThatABurstGaveOutClosesTheConnectionOnWhicheverThread) {
+  std::jthread{[] {}}.join();  // A process that never had a second thread gives no handle back to the stock.
   for (const bool is_elsewhere : {false, true}) {
     connect({});
     Future<> closed = a->peer.closed();

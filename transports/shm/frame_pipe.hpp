@@ -105,8 +105,8 @@ class FramePipe : Immovable {
   }
 
  private:
-  /// A batch ends after so many frames or bytes, or a multiple if they are quick. One that serves all posted receives
-  /// lets the next receives take their frames straight from the ring, which is three times as fast.
+  /// A batch ends after so many frames or bytes, or a multiple if they are small and quick. One that serves all posted
+  /// receives lets the next ones take their frames straight from the ring, which is three times as fast.
   static constexpr unsigned frames_per_step = 256;
   static constexpr std::uint64_t bytes_per_step = 256 * kib;
   static constexpr std::uint64_t ticks_per_batch = 200'000;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::size_t ring_size = 4 * mib;
 constexpr std::size_t pipe_size = 512 * kib;
-constexpr unsigned most_rings = 8;
+constexpr unsigned most_rings = 8;  // Workers that look at the count at the same moment may each add one.
 constinit std::atomic<unsigned> rings{0};
 
 /// A socket gets a ring once it has sent a ringful in this time, and keeps it while it goes on so.
