@@ -8,6 +8,8 @@
 
 #include "actors/peer/frame_queue.hpp"
 #include "actors/peer/frames.hpp"
+#include "actors/peer/store_judge.hpp"
+#include "engine/copy.hpp"
 #include "engine/event_loop.hpp"
 
 namespace weft::detail {
@@ -57,6 +59,18 @@ class Outbox final : Poller {
   /// For sources. After null, `pump` is called when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
   std::uint64_t commit(Lane::Urgency urgency) { return lane_->commit(urgency); }
+  /// Between the two, for a frame with `bytes` of payload in `pieces`: calls `write` with the style for its copies.
+  template <class Write>
+  void write_packed(std::uint64_t bytes, std::uint64_t pieces, Write write) {
+    const bool is_judged = bytes >= std::max(StoreJudge::least_frame, pieces * StoreJudge::least_piece) &&
+                           lane_->capabilities().has_shared_frames;
+    const CopyStyle style{.is_streaming = is_judged && judge_.wants_streaming()};
+    const bool is_timed = is_judged && judge_.wants_cost();
+    const std::uint64_t began = is_timed ? ticks() : 0;
+    write(style);
+    if (style.is_streaming) finish_streaming();
+    if (is_judged) judge_.on_written(is_timed ? static_cast<float>(ticks() - began) / static_cast<float>(bytes) : 0);
+  }
   /// Has the sources pumped on the next turn.
   void pump_soon() {
     is_wanted_ = lane_ != nullptr;
@@ -118,6 +132,7 @@ class Outbox final : Poller {
   std::array<Source*, 3> sources_;
   Callback on_drained_;
   Deferred unread_;
+  StoreJudge judge_;
 };
 
 }  // namespace weft::detail

@@ -52,15 +52,18 @@ std::uint64_t Packer::send_put(Transfer& transfer) {
   if (at == nullptr) return 0;
   transfer.cursor_ = after;
   transfer.has_moved_bytes_ = true;
-  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_put,
-                                     .is_last = static_cast<std::uint8_t>(after.left() == 0),
-                                     .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
-                                     .id = transfer.id_,
-                                     .key = transfer.plan_.key}));
-  range.for_each([&](const Segment& segment) {
-    at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-    copy_payload(at, segment.local, segment.size);
-    at += segment.size;
+  peer_.outbox.write_packed(range.bytes, range.count, [&](CopyStyle style) {
+    at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_put,
+                                       .is_last = static_cast<std::uint8_t>(after.left() == 0),
+                                       .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+                                       .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
+                                       .id = transfer.id_,
+                                       .key = transfer.plan_.key}));
+    range.for_each([&](const Segment& segment) {
+      at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
+      copy_payload(at, segment.local, segment.size, style);
+      at += segment.size;
+    });
   });
   peer_.outbox.commit(Lane::Urgency::may_wait);
   return range.bytes;
@@ -121,9 +124,10 @@ Offence Packer::on(const PackedData& frame, Bytes data) {
     const SegmentRange range = next_range(transfer->landing_);
     if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
     const std::byte* from = data.data();
+    const CopyStyle style{.is_streaming = transfer->is_streaming_,
+                          .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
     range.for_each([&](const Segment& segment) {
-      copy_payload(segment.local, from, segment.size,
-                   {.is_streaming = transfer->is_streaming_, .claims_source = peer_.has_shared_frames});
+      copy_payload(segment.local, from, segment.size, style);
       from += segment.size;
     });
     if (transfer->is_streaming_) finish_streaming();

@@ -10,14 +10,14 @@ Offence MemoryServer::put(const Packed& frame, Bytes elements) {
   if (!elements.empty()) {
     const KeyTable::Pin pin{keys_, frame.key, Access::write};
     refusal = pin.refusal();
+    const CopyStyle style{.is_streaming = frame.is_streaming != 0,
+                          .claims_source = has_shared_frames_ && frame.is_uncached == 0};
     while (!elements.empty() && refusal == Refusal::none) {
       PackedExtent extent{};
       if (!take_shared(elements, extent) || extent.size > elements.size())
         return "sent a list element that is longer than its frame";
       if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
-      if (refusal == Refusal::none)
-        copy_payload(pin->data + extent.offset, elements.data(), extent.size,
-                     {.is_streaming = frame.is_streaming != 0, .claims_source = has_shared_frames_});
+      if (refusal == Refusal::none) copy_payload(pin->data + extent.offset, elements.data(), extent.size, style);
       elements = elements.subspan(extent.size);
     }
     if (frame.is_streaming != 0) finish_streaming();
@@ -51,12 +51,18 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
   for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);) {
     if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
   }
-  std::byte* at = outbox_.reserve(sizeof(PackedData) + (refusal == Refusal::none ? request.bytes : 0));
+  const std::uint64_t bytes = refusal == Refusal::none ? request.bytes : 0;
+  std::byte* at = outbox_.reserve(sizeof(PackedData) + bytes);
   if (at == nullptr) return false;
-  at = put_bytes(at, bytes_of(PackedData{.refusal = refusal, .id = request.frame.id}));
-  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent); at += extent.size) {
-    copy_payload(at, pin->data + extent.offset, extent.size);
-  }
+  outbox_.write_packed(bytes, request.extents.size() / sizeof extent, [&](CopyStyle style) {
+    at = put_bytes(at, bytes_of(PackedData{.refusal = refusal,
+                                           .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
+                                           .id = request.frame.id}));
+    for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);
+         at += extent.size) {
+      copy_payload(at, pin->data + extent.offset, extent.size, style);
+    }
+  });
   outbox_.commit(Lane::Urgency::now);
   return true;
 }

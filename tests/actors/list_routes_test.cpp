@@ -102,6 +102,14 @@ TEST_P(ShmListRoutes, ASettingChoosesHowHeapMemoryIsCopied) {
   EXPECT_FALSE(goes_by("shm ring", {Verb::put}, large)) << routes();
 }
 
+TEST_P(ShmListRoutes, ALongListOfOddSizesArrivesWholeThroughTheRingWhileThatTriesBothKindsOfStore) {
+  const Layout layout = scattered(400, {70'001, 3, 1025, 4097});  // Over 100 frames, so past the first trial.
+  for (const Verb verb : all_verbs) {
+    connect({{"shm_copy", "ring"}});
+    EXPECT_TRUE(goes_by("shm ring", {verb}, layout)) << routes();
+  }
+}
+
 WEFT_ON_LINKS(ShmListRoutes, links("shm"));
 
 }  // namespace
