@@ -14,6 +14,13 @@ namespace {
 /// Far above what a peer that keeps to `path_depth` can cause.
 constexpr std::size_t most_queued = std::size_t{64} * path_depth;
 constexpr Offence answers_unread = "goes on asking, and has left more answers unread than the limit";
+
+/// An idle socket fills a fresh page, so a payload lands there just behind its head. The kernel copies with a string
+/// instruction, which a Zen 3 runs at a sixteenth of its speed if that place is 1 to 31 bytes ahead of the source's.
+bool is_slow_behind_a_head(const iovec& payload) noexcept {
+  const std::size_t ahead = (sizeof(Record) - reinterpret_cast<std::uintptr_t>(payload.iov_base)) % (4 * kib);
+  return payload.iov_len >= 2 * kib && ahead != 0 && ahead < 32;
+}
 }  // namespace
 
 PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
@@ -176,6 +183,9 @@ void PathSocket::serve(const Record& record, Bytes body) {
   if (total != record.size) return end_for("sent a chunk whose elements do not add up to its size");
   if (is_write) return receiver_.land(key, refusal);
   if (refusal == Refusal::none) {
+    if (!pieces.empty() && !sender_.has_work() && is_slow_behind_a_head(pieces.front())) {
+      for (std::size_t size = sizeof(Record); size < cache_line; size += sizeof(Record)) pong();  // As padding.
+    }
     sender_.add(key, pieces, record.size);
     flush_soon();
   } else {

@@ -22,7 +22,7 @@ struct Record {
     goodbye,           ///< The sender closes on purpose.
     // These belong to their socket. Answers come in the order of the requests.
     ping,
-    pong,   ///< Also sent unasked, to acknowledge.
+    pong,   ///< Also sent unasked, to acknowledge or as padding.
     write,  ///< A `Handle`, `extents` extents, and `size` bytes.
     read,   ///< A `Handle` and `extents` extents.
     data,   ///< The `size` bytes of a read. Its `done` follows.
