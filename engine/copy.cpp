@@ -95,11 +95,13 @@ void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle
   if (style.claims_source) claim_line(from + size - 1);
 }
 void finish_streaming() noexcept { _mm_sfence(); }
+bool can_stream() noexcept { return __builtin_cpu_supports("avx2") != 0; }
 #else
 void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
   copy_plainly(to, from, size, style);
 }
 void finish_streaming() noexcept {}
+bool can_stream() noexcept { return false; }
 #endif
 
 }  // namespace weft::detail

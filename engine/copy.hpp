@@ -21,6 +21,8 @@ struct CopyStyle {
   bool claims_source = false;
 };
 void finish_streaming() noexcept;
+/// If not, `is_streaming` has no effect.
+bool can_stream() noexcept;
 
 /// For the reader of a ring: stores a byte that it owns unchanged, which takes the line out of the writer's cache.
 /// A line that both cores keep is one that the writer cannot fetch ahead, and then each of its stores waits for the

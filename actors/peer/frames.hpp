@@ -121,7 +121,7 @@ struct Packed {
   FrameKind kind = FrameKind::packed_put;
   std::uint8_t is_last = 0;       ///< Of a put: asks for the answer.
   std::uint8_t is_streaming = 0;  ///< Of a put: it is too large for the cache.
-  std::uint8_t is_uncached = 0;   ///< Of a put: the writer's cache has none of it, so the reader need not claim it.
+  std::uint8_t is_uncached = 0;   ///< Of a put: it was written with streaming stores, so the reader need not claim it.
   std::array<std::uint8_t, 4> unused{};
   std::uint64_t id = 0;
   Handle key{};

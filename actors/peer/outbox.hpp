@@ -63,7 +63,7 @@ class Outbox final : Poller {
   template <class Write>
   void write_packed(std::uint64_t bytes, std::uint64_t pieces, Write write) {
     const bool is_judged = bytes >= std::max(StoreJudge::least_frame, pieces * StoreJudge::least_piece) &&
-                           lane_->capabilities().has_shared_frames;
+                           lane_->capabilities().has_shared_frames && can_stream();
     const CopyStyle style{.is_streaming = is_judged && judge_.wants_streaming()};
     const bool is_timed = is_judged && judge_.wants_cost();
     const std::uint64_t began = is_timed ? ticks() : 0;

@@ -13,7 +13,7 @@ namespace weft::detail {
 /// Threads move between cores, so each round of frames begins with a trial: it times the way in use, then the other.
 class StoreJudge {
  public:
-  /// A frame with fewer bytes, in all or for each piece, is written plainly and not counted.
+  /// A frame with fewer bytes, in all or in its average piece, is written plainly and not counted.
   static constexpr std::uint64_t least_frame = 32 * kib;
   static constexpr std::uint64_t least_piece = 2 * kib;
 

@@ -1,6 +1,7 @@
 // The version and the features that two sides agree on, so that a fleet can be upgraded one host at a time.
 //
 // An addition that a peer can do without is a feature: it gets the next bit, and is used only if both sides have it.
+// A mere hint needs no bit, if it lies in a byte that older peers zero and ignore.
 // Any other change raises `newest`, and a release goes on speaking every version from `oldest`.
 #pragma once
 

@@ -15,8 +15,8 @@ namespace {
 constexpr std::size_t most_queued = std::size_t{64} * path_depth;
 constexpr Offence answers_unread = "goes on asking, and has left more answers unread than the limit";
 
-/// An idle socket fills a fresh page, so a payload lands there just behind its head. The kernel copies with a string
-/// instruction, which a Zen 3 runs at a sixteenth of its speed if that place is 1 to 31 bytes ahead of the source's.
+/// An idle socket usually fills a fresh page, so a payload lands there just behind its head. On a Zen 3 the kernel's
+/// string instruction copies at a sixteenth of its speed if that place is 1 to 31 bytes ahead of the source's.
 bool is_slow_behind_a_head(const iovec& payload) noexcept {
   const std::size_t ahead = (sizeof(Record) - reinterpret_cast<std::uintptr_t>(payload.iov_base)) % (4 * kib);
   return payload.iov_len >= 2 * kib && ahead != 0 && ahead < 32;
