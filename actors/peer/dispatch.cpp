@@ -36,6 +36,8 @@ template <class Frame, class Handler>
       return parse<Eager>(bytes, to_inbox);
     case FrameKind::ready_to_send:
       return parse<ReadyToSend>(bytes, to_inbox);
+    case FrameKind::note:
+      return parse<NotePart>(bytes, to_inbox);
     case FrameKind::sent:
       return parse<Sent>(bytes, [&](const Sent& frame) { inbox.on(frame); });
     case FrameKind::withdraw:

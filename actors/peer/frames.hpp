@@ -1,6 +1,8 @@
 // The frames that protocol actors exchange. Each begins with its kind, and is copied out before it is looked at.
 #pragma once
 
+#include <weft/signal.hpp>
+
 #include "transports/lane.hpp"
 #include "transports/untrusted.hpp"
 
@@ -22,6 +24,7 @@ enum class FrameKind : std::uint8_t {
   answer,
   close,
   staged,
+  note,
 };
 
 /// Whether the peer's frames cause it, and not this side's operations.
@@ -31,7 +34,7 @@ constexpr bool is_reply(FrameKind kind) noexcept {
 
 constexpr bool is_known(Location location) noexcept { return static_cast<std::size_t>(location.kind) < memory_kinds; }
 
-/// Who a message is for. All three kinds share one order and one set of credits.
+/// Who a message is for. Each takes one message credit. A note travels in frames of its own kind.
 enum class Space : std::uint8_t { tag, active, note };
 
 enum class Protocol : std::uint8_t { eager, direct, fetch, fragments, put, read, atomic, staging };
@@ -107,7 +110,23 @@ struct Credit {
   std::array<std::uint8_t, 3> unused{};
   std::uint32_t messages = 0;
   std::uint64_t bytes = 0;
+  std::uint64_t note_bytes = 0;
 };
+
+/// Heads the bytes of a note. One that is longer than a frame comes in several parts, with no other note between.
+struct NotePart {
+  FrameKind kind = FrameKind::note;
+  std::array<std::uint8_t, 3> unused{};
+  std::uint32_t note_size = 0;
+};
+static_assert(sizeof(NotePart) == 8);
+
+/// The credit for the bytes of notes. It has room for the longest note beside what the receiver has yet to give back.
+constexpr std::uint64_t note_credit(std::uint64_t eager_credit) noexcept {
+  return std::max<std::uint64_t>(eager_credit, 2 * Signal::max_note_size);
+}
+/// What a note takes of that credit. The message credit alone bounds the short ones.
+constexpr std::uint64_t note_charge(std::uint64_t size) noexcept { return size > NoteBytes::inline_size ? size : 0; }
 
 /// Heads each element of a packed frame.
 struct [[gnu::packed]] PackedExtent {

@@ -77,6 +77,8 @@ class Outbox final : Poller {
     if (is_wanted_) activate();
   }
 
+  /// Only while it is free.
+  [[nodiscard]] std::size_t max_frame() const noexcept { return lane_->capabilities().max_frame; }
   [[nodiscard]] bool has_backlog() const noexcept { return !backlog_.empty(); }
   [[nodiscard]] bool is_free() const noexcept { return backlog_.empty() && lane_ != nullptr; }
   void on_room() { pump_soon(); }

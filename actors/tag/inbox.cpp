@@ -8,17 +8,14 @@
 namespace weft::detail {
 namespace {
 
-Offence check_envelope(Space space, std::uint64_t tag, std::size_t header_size, std::uint64_t payload_size) noexcept {
-  static_assert(Endpoint::max_header_size == 4096 && Signal::max_note_size == 32);
+Offence check_envelope(Space space, std::uint64_t tag, std::size_t header_size) noexcept {
+  static_assert(Endpoint::max_header_size == 4096);
   switch (space) {
     case Space::tag:
       return header_size == 0 ? nullptr : "sent a tagged message with a header";
     case Space::active:
       if (header_size > Endpoint::max_header_size) return "sent a header above the limit of 4096 bytes";
       return tag <= UINT16_MAX ? nullptr : "sent an active message whose id has more than 16 bits";
-    case Space::note:
-      if (header_size > Signal::max_note_size) return "sent a note above the limit of 32 bytes";
-      return payload_size == 0 && tag == 0 ? nullptr : "sent a note with a tag or a payload";
     default:
       return "sent an unknown kind of message";
   }
@@ -32,33 +29,35 @@ Inbox::Inbox(Peer& peer) noexcept
     : peer_(peer),
       received_(peer.tallies.received),
       messages_{peer.config.max_unexpected, std::min<std::uint64_t>(peer.config.max_unexpected / 4, 4096)},
-      bytes_{peer.config.eager_credit, peer.config.eager_credit / 8 + 1} {}
+      bytes_{peer.config.eager_credit, peer.config.eager_credit / 8 + 1},
+      note_bytes_{note_credit(peer.config.eager_credit), note_credit(peer.config.eager_credit) / 8} {}
 
 void Inbox::send_credit() {
-  peer_.outbox.send(Credit{.messages = static_cast<std::uint32_t>(messages_.owed), .bytes = bytes_.owed});
-  messages_.owed = bytes_.owed = 0;
+  peer_.outbox.send(Credit{
+      .messages = static_cast<std::uint32_t>(messages_.owed), .bytes = bytes_.owed, .note_bytes = note_bytes_.owed});
+  messages_.owed = bytes_.owed = note_bytes_.owed = 0;
 }
 
-inline void Inbox::refund(std::uint64_t bytes) {
+inline void Inbox::refund(Account& account, std::uint64_t bytes) {
   --messages_.held;
-  bytes_.held -= bytes;
+  account.held -= bytes;
   ++messages_.owed;
-  bytes_.owed += bytes;
-  if (is_credit_due(0, 0)) send_credit();
+  account.owed += bytes;
+  if (is_credit_due(0, 0) || account.owed >= account.batch) send_credit();
 }
 
-inline Offence Inbox::charge_for_keeping(std::uint64_t bytes) noexcept {
+inline Offence Inbox::charge_for_keeping(Account& account, std::uint64_t bytes) noexcept {
   ++messages_.held;
-  bytes_.held += bytes;
+  account.held += bytes;
   if (messages_.spent() > messages_.limit) return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
-  return bytes_.spent() <= bytes_.limit ? nullptr : "sent more unexpected payload than WEFT_EAGER_CREDIT allows";
+  return account.spent() <= account.limit ? nullptr : "sent more unexpected payload than WEFT_EAGER_CREDIT allows";
 }
 
 Offence Inbox::on(const Eager& frame, Bytes rest) {
   if (frame.header_size > rest.size()) return "sent a header that is longer than its frame";
   const std::size_t size = rest.size() - frame.header_size;
-  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size, size)) return offence;
-  if (const Offence offence = charge_for_keeping(size)) return offence;
+  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size)) return offence;
+  if (const Offence offence = charge_for_keeping(bytes_, size)) return offence;
   route(keep(frame.space, frame.tag, size, frame.header_size, rest));
   return nullptr;
 }
@@ -68,15 +67,14 @@ Offence Inbox::on(const ReadyToSend& frame, Bytes rest) {
   const std::uint32_t index = index_in(frame.send_id);
   if (frame.header_size > rest.size() || rest.size() - frame.header_size != carried)
     return "sent an announcement whose sizes do not add up to its frame";
-  if (frame.space == Space::note) return "announced a note";
   if (!is_known(frame.source)) return "named an unknown kind of memory";
-  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size, frame.size)) return offence;
+  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size)) return offence;
   // The sender takes a new index only if all lower ones are in use, and reuses one only after it has given its message
   // up. So they are about as many as its credits, and some more for sends that wait for their chunks to come back.
   if (index > std::min<std::uint64_t>(announced_.size(), 4 * messages_.limit + 65'536))
     return "announced a message under an id that is out of range";
   if (index < announced_.size() && announced_[index] != nullptr) return "announced two messages under one id";
-  if (const Offence offence = charge_for_keeping(carried)) return offence;
+  if (const Offence offence = charge_for_keeping(bytes_, carried)) return offence;
   Arrival& arrival = keep(frame.space, frame.tag, frame.size, frame.header_size, rest);
   arrival.has_payload = frame.has_payload != 0;
   arrival.send_id = frame.send_id;
@@ -89,11 +87,33 @@ Offence Inbox::on(const ReadyToSend& frame, Bytes rest) {
   return nullptr;
 }
 
+Offence Inbox::on(const NotePart& frame, Bytes part) {
+  static_assert(Signal::max_note_size == 64 * kib);
+  if (frame.note_size > Signal::max_note_size) return "sent a note above the limit of 64 KiB";
+  if (partial_note_.size() == 0) {
+    if (const Offence offence = charge_for_keeping(note_bytes_, note_charge(frame.note_size))) return offence;
+    partial_note_ = Block{frame.note_size};
+    note_received_ = 0;
+  }
+  if (frame.note_size != partial_note_.size() || part.size() > frame.note_size - note_received_)
+    return "sent a note whose parts do not add up";
+  copy_payload(partial_note_.data() + note_received_, part.data(), part.size(),
+               {.claims_source = peer_.has_shared_frames});
+  note_received_ += part.size();
+  if (note_received_ == frame.note_size) route(keep(Space::note, 0, frame.note_size, 0, std::move(partial_note_)));
+  return nullptr;
+}
+
 Arrival& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes) {
+  Block copy{bytes.size()};
+  copy_payload(copy.data(), bytes.data(), bytes.size(), {.claims_source = peer_.has_shared_frames});
+  return keep(space, tag, size, header_size, std::move(copy));
+}
+
+Arrival& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Block bytes) {
   auto* arrival = new Arrival{peer_, space, tag, size};
   arrival->header_size = static_cast<std::uint16_t>(header_size);
-  arrival->bytes = Block{bytes.size()};
-  copy_payload(arrival->bytes.data(), bytes.data(), bytes.size(), {.claims_source = peer_.has_shared_frames});
+  arrival->bytes = std::move(bytes);
   arrivals_.push_back(*arrival);
   peer_.tallies.unexpected.count(arrival->carried().size());
   if (messages_.spent() == messages_.limit && messages_.owed != 0) send_credit();
@@ -143,12 +163,13 @@ void Inbox::send_receipt(Arrival& arrival, Receipt::Fate fate, Protocol protocol
 void Inbox::release(Arrival& arrival, Receipt::Fate fate, Protocol protocol) {
   send_receipt(arrival, fate, protocol);
   Tallies& tallies = peer_.tallies;
-  if (fate == Receipt::Fate::received && arrival.space != Space::note) tallies.received.count(arrival.size);
+  const bool is_note = arrival.space == Space::note;
+  if (fate == Receipt::Fate::received && !is_note) tallies.received.count(arrival.size);
   const std::size_t held = arrival.carried().size();
   --tallies.unexpected.operations;
   tallies.unexpected.bytes -= held;
   delete &arrival;
-  refund(held);
+  refund(is_note ? note_bytes_ : bytes_, is_note ? note_charge(held) : held);
   if (peer_.has_ended()) peer_.review_soon();
 }
 

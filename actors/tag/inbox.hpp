@@ -36,6 +36,7 @@ class Inbox : Immovable {
 
   Offence on(const Eager& frame, Bytes rest);
   Offence on(const ReadyToSend& frame, Bytes rest);
+  Offence on(const NotePart& frame, Bytes part);
   void on(const Sent& frame);
   void on(const Withdraw& frame);
 
@@ -63,15 +64,16 @@ class Inbox : Immovable {
     [[nodiscard]] std::uint64_t spent() const noexcept { return held + owed; }
   };
 
-  Offence charge_for_keeping(std::uint64_t bytes) noexcept;
+  Offence charge_for_keeping(Account& account, std::uint64_t bytes) noexcept;
   /// With so many more owed. Credit goes back in batches, but at once to a sender that has run out.
   [[nodiscard]] bool is_credit_due(std::uint64_t messages, std::uint64_t bytes) const noexcept {
     return messages_.owed + messages >= std::min(messages_.batch, messages_.limit - messages_.held) ||
            bytes_.owed + bytes >= bytes_.batch;
   }
-  void refund(std::uint64_t bytes);
+  void refund(Account& account, std::uint64_t bytes);
   [[gnu::noinline]] void send_credit();
   Arrival& keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes);
+  Arrival& keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Block bytes);
   void route(Arrival& arrival);
   void refuse_if_waiting(Arrival& arrival);
   void revoke(Arrival& arrival, const Error& cause, bool has_written);
@@ -82,6 +84,9 @@ class Inbox : Immovable {
   Tally& received_;
   Account messages_;
   Account bytes_;
+  Account note_bytes_;
+  Block partial_note_;  // The note whose parts are arriving, of which `note_received_` bytes are here.
+  std::size_t note_received_ = 0;
   bool is_refusing_ = false;
   List<Arrival, OfPeer> arrivals_;
   PoolVector<Arrival*> announced_;  // By the index in the sender's id.

@@ -13,14 +13,44 @@ bool Messenger::may_get_credit_soon() {
   return true;
 }
 
-bool Messenger::pump() {
-  // Enough to empty a deep queue, after which sends finish inside their calls again.
-  for (unsigned budget = 2048; !queue_.empty(); --budget) {
-    if (budget == 0) return true;
-    if (!queue_.front().try_send()) return false;
+bool Messenger::try_send_note(Bytes note, bool& has_left) {
+  const std::uint64_t charge = note_charge(note.size());
+  if (message_credit_ == 0 || charge > note_credit_ || !outbox_.is_free()) return false;
+  const NotePart head{.note_size = static_cast<std::uint32_t>(note.size())};
+  const std::size_t room = outbox_.max_frame() - sizeof head;
+  const auto take_part = [&] {
+    const Bytes part = note.first(std::min(note.size(), room));
+    note = note.subspan(part.size());
+    return part;
+  };
+  const Bytes first = take_part();
+  std::byte* at = outbox_.reserve(sizeof head + first.size());
+  if (at == nullptr) return false;
+  put_bytes(put_bytes(at, bytes_of(head)), first);
+  spend(0);
+  note_credit_ -= charge;
+  ++notes_sent;
+  has_left = outbox_.commit(Lane::Urgency::may_wait) == 0 && note.empty();
+  // The rest cannot be taken back either. It waits in the outbox if it must, and until it has gone no other note can.
+  while (!note.empty()) {
+    const Bytes part = take_part();
+    const Block frame{sizeof head + part.size()};
+    put_bytes(put_bytes(frame.data(), bytes_of(head)), part);
+    outbox_.send_block(frame);
   }
-  on_idle_();
-  return false;
+  return true;
+}
+
+bool Messenger::pump() {
+  bool has_more = false;
+  for (List<Entry>* queue : {&queue_, &notes_}) {
+    // Enough to empty a deep queue, after which sends finish inside their calls again.
+    unsigned budget = 2048;
+    while (!queue->empty() && budget != 0 && queue->front().try_send()) --budget;
+    has_more |= budget == 0;
+  }
+  if (queue_.empty()) on_idle_();
+  return has_more;
 }
 
 void Messenger::on_sent(std::uint64_t mark) {
@@ -29,12 +59,14 @@ void Messenger::on_sent(std::uint64_t mark) {
 }
 
 Offence Messenger::on(const Credit& credit) {
-  if (credit.messages > all_messages_ - message_credit_ || credit.bytes > all_bytes_ - byte_credit_)
+  if (credit.messages > all_messages_ - message_credit_ || credit.bytes > all_bytes_ - byte_credit_ ||
+      credit.note_bytes > note_credit(all_bytes_) - note_credit_)
     return "returned more credit than was spent";
   message_credit_ += credit.messages;
   byte_credit_ += credit.bytes;
+  note_credit_ += credit.note_bytes;
   turns_without_credit_ = 0;
-  if (!queue_.empty()) outbox_.pump_soon();
+  if (!queue_.empty() || !notes_.empty()) outbox_.pump_soon();
   return nullptr;
 }
 
@@ -57,7 +89,7 @@ void Messenger::forget(std::uint64_t send_id) {
 }
 
 void Messenger::end(const Error& cause) {
-  for (List<Entry>* list : {&departing_, &queue_}) {
+  for (List<Entry>* list : {&departing_, &queue_, &notes_}) {
     while (Entry* entry = pop_front(*list)) entry->on_dropped(cause);
   }
   rendezvous.for_each([&](RendezvousSend& send) { send.on_end(cause); });

@@ -2,6 +2,8 @@
 //
 // Each message takes one message credit, and an eager one also a credit for each byte of payload. Without byte credit
 // only the announcement is sent. Without message credit the sender waits.
+//
+// Notes have a queue and a byte credit of their own, so that a note and a message never wait behind each other.
 #pragma once
 
 #include "actors/peer/outbox.hpp"
@@ -35,6 +37,7 @@ class Messenger final : public Outbox::Source, Immovable {
       : outbox_(outbox),
         message_credit_(message_credit),
         byte_credit_(byte_credit),
+        note_credit_(note_credit(byte_credit)),
         all_messages_(message_credit),
         all_bytes_(byte_credit),
         on_idle_(on_idle) {}
@@ -59,10 +62,11 @@ class Messenger final : public Outbox::Source, Immovable {
   }
   bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload, std::uint64_t& mark) {
     const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
-    if (!try_send(frame, header, payload, mark)) return false;
-    if (space == Space::note) ++notes_sent;
-    return true;
+    return try_send(frame, header, payload, mark);
   }
+  /// For the first note in line. It sends all of the note or nothing. `has_left` is false if some of it still needs
+  /// this worker to be driven.
+  bool try_send_note(Bytes note, bool& has_left);
   /// For a caller that writes to the lane itself: whether an eager message may go now, and that it has.
   [[nodiscard]] bool is_clear_for(std::size_t size) const noexcept {
     return !has_queue() && !outbox_.has_backlog() && message_credit_ != 0 && has_byte_credit(size);
@@ -78,6 +82,10 @@ class Messenger final : public Outbox::Source, Immovable {
   void enqueue(Entry& entry) {
     if (queue_.empty() && entry.try_send()) return;
     queue_.push_back(entry);
+  }
+  void enqueue_note(Entry& entry) {
+    if (notes_.empty() && entry.try_send()) return;
+    notes_.push_back(entry);
   }
   /// Takes it out of line.
   void remove(Entry& entry) {
@@ -108,7 +116,9 @@ class Messenger final : public Outbox::Source, Immovable {
   Outbox& outbox_;
   std::uint64_t message_credit_;
   std::uint64_t byte_credit_;
+  std::uint64_t note_credit_;
   List<Entry> queue_;
+  List<Entry> notes_;
   List<Entry> departing_;
   unsigned turns_without_credit_ = 0;
   std::uint64_t all_messages_;  // The credits, with none spent.

@@ -316,11 +316,16 @@ class NoteWait final : public Matching<Note> {
 
  private:
   bool take(Arrival& arrival) override {
-    TallyRow& row = arrival.peer.tallies.usual(OperationKind::note);
-    row.succeed_in_call(row.is_due() ? row.begin_in_call() : Stopwatch{}, arrival.header_size);
     Note note;
+    try {
+      Internals::note(note) = NoteBytes{arrival.carried()};
+    } catch (const std::bad_alloc&) {
+      give_up(Error::from_current_exception());
+      return false;
+    }
+    TallyRow& row = arrival.peer.tallies.usual(OperationKind::note);
+    row.succeed_in_call(row.is_due() ? row.begin_in_call() : Stopwatch{}, arrival.size);
     note.source = arrival.peer.handle();
-    put_bytes(Internals::resize(note, arrival.header_size), arrival.header());
     arrival.peer.inbox.release(arrival, Receipt::Fate::received);
     finish(std::move(note));
     return true;

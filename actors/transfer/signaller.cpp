@@ -1,4 +1,4 @@
-// A counter signal is an atomic add. A note is a message, so it keeps its order and counts against the credits.
+// A counter signal is an atomic add. A note goes through the messenger, because it counts against the credits.
 #include "actors/transfer/signaller.hpp"
 
 #include "actors/peer/peer.hpp"
@@ -22,7 +22,7 @@ Signal Signal::note(ConstBuffer bytes) {
   detail::LocalBytes local;
   // A bad note fails the operation that carries it, like any other bad argument.
   signal.number_ = detail::resolve(bytes, false, local) && detail::is_on_host(local) ? local.size : UINT64_MAX;
-  if (signal.number_ <= max_note_size) detail::put_bytes(signal.note_.data(), local.bytes());
+  if (signal.number_ <= max_note_size) signal.note_ = detail::NoteBytes{local.bytes()};
   return signal;
 }
 
@@ -61,7 +61,7 @@ Signaller::Signaller(Peer& peer, const Signal& signal, bool must_arrive, Callbac
 void Signaller::raise(std::uint64_t after_put) {
   if (!is_counter()) {
     phase_ = Phase::raising;
-    peer_.messenger.enqueue(*this);
+    peer_.messenger.enqueue_note(*this);
     if (phase_ == Phase::raising) phase_ = Phase::queued;
     return;
   }
@@ -78,10 +78,10 @@ void Signaller::raise(std::uint64_t after_put) {
 }
 
 bool Signaller::try_send() {
-  std::uint64_t mark = 0;
-  if (!peer_.messenger.try_send_eager(Space::note, 0, std::span{note_}.first(number_), {}, mark)) return false;
+  bool has_left = false;
+  if (!peer_.messenger.try_send_note(note_.bytes(), has_left)) return false;
   unlink();
-  if (mark != 0 || must_arrive_) {
+  if (!has_left || must_arrive_) {
     phase_ = Phase::sent;
     id_ = peer_.requests.add(*this);
     peer_.outbox.send(Flush{.id = id_});

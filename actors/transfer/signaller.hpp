@@ -44,7 +44,7 @@ class Signaller final : Messenger::Entry, Request, Immovable {
   std::uint64_t offset_ = 0;
   std::uint64_t number_;
   std::uint64_t id_ = 0;
-  std::array<std::byte, Signal::max_note_size> note_;
+  NoteBytes note_;
 };
 
 }  // namespace weft::detail

@@ -20,7 +20,7 @@ struct Internals {
   static bool is_wide(const auto& indices) noexcept { return indices.wide_; }
   static bool is_signed(const auto& indices) noexcept { return indices.signed_; }
 
-  /// Of a key or a note: sets its size, and returns its bytes.
+  /// Of a key: sets its size, and returns its bytes.
   static std::byte* resize(auto& value, std::size_t size) noexcept {
     value.size_ = size;
     return value.bytes_.data();
@@ -30,7 +30,7 @@ struct Internals {
   static bool is_note(const auto& signal) noexcept { return signal.kind_ == decltype(signal.kind_)::note; }
   static auto& counter(const auto& signal) noexcept { return signal.counter_; }
   static auto number(const auto& signal) noexcept { return signal.number_; }
-  static auto& note(const auto& signal) noexcept { return signal.note_; }
+  static auto& note(auto& signal_or_note) noexcept { return signal_or_note.note_; }
 };
 
 }  // namespace weft::detail

@@ -97,17 +97,39 @@ TEST_P(Signals, NeedNoData) {
 
 TEST_P(Signals, CarryNotesOfEverySizeAndKeepThemUntilAskedFor) {
   const std::vector<Element> none;
-  for (std::size_t size = 0; size <= Signal::max_note_size; ++size)
-    a->peer.put(none, Signal::note(pattern(size, size)));
+  std::set<std::size_t> sent{1000, 12 * KiB, 16 * KiB, 40'000, Signal::max_note_size - 1, Signal::max_note_size};
+  for (std::size_t size = 0; size <= 70; ++size) sent.insert(size);
+  for (const std::size_t size : sent) a->peer.put(none, Signal::note(pattern(size, size)));
   must(a->peer.flush());
 
   std::set<std::size_t> sizes;
-  for (std::size_t i = 0; i <= Signal::max_note_size; ++i) {
+  for (std::size_t i = 0; i < sent.size(); ++i) {
     const Note note = must(b->worker.next_note());
     EXPECT_TRUE(holds(note.bytes(), note.bytes().size()));
     sizes.insert(note.bytes().size());
   }
-  EXPECT_EQ(sizes.size(), Signal::max_note_size + 1);
+  EXPECT_EQ(sizes, sent);
+}
+
+TEST_P(Signals, ThatAreLongNotesWaitAtTheSenderOnceTheReceiverHoldsItsLimitAndHoldNoMessageUp) {
+  connect({{"eager_credit", "0"}});
+  const std::vector<Element> none;
+  std::vector<Future<void>> puts;
+  for (std::uint64_t seed = 0; seed < 8; ++seed)
+    puts.push_back(a->peer.put(none, Signal::note(pattern(Signal::max_note_size, seed))));
+  must(puts[1]);
+  settle();
+  EXPECT_FALSE(puts[2].ready());
+
+  for (std::uint64_t seed = 0; seed < 8; ++seed) {
+    const Note copy = [&] {
+      const Note note = must(b->worker.next_note());
+      return Note{note};
+    }();
+    EXPECT_EQ(copy.bytes().size(), Signal::max_note_size);
+    EXPECT_TRUE(holds(copy.bytes(), seed));
+  }
+  must(puts.back());
 }
 
 TEST_P(Signals, NeverTakeEffectIfTheirDataFails) {
@@ -139,7 +161,7 @@ TEST_P(Signals, ThatAreWrongStopThePutBeforeAnyByteMoves) {
   EXPECT_TRUE(fails(put_with(Signal::add(a->import(readable))), Errc::access_denied));
   EXPECT_TRUE(fails(put_with(Signal::add(a->import(source).slice(0, 8))), Errc::wrong_peer));
   EXPECT_TRUE(fails(put_with(Signal::note(pattern(Signal::max_note_size + 1, 1))),
-                    {Errc::invalid_argument, Errc::limit_exceeded}, "32"));
+                    {Errc::invalid_argument, Errc::limit_exceeded}, "65536"));
   settle();
   EXPECT_TRUE(untouched(target.bytes()));
   EXPECT_TRUE(untouched(counters.bytes()));

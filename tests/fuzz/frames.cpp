@@ -368,7 +368,7 @@ std::vector<std::string> seeds() {
       call(Call::receive) + frame(Eager{}, filler(8)) + step(Step::again, std::uint8_t{8}) + call(Call::allocate) +
           call(Call::claim),
       frame(Eager{.space = Space::active, .header_size = 4}, filler(12)) + call(Call::note) +
-          frame(Eager{.space = Space::note, .header_size = 8}, filler(8)),
+          frame(NotePart{.note_size = 40}, filler(8)) + frame(NotePart{.note_size = 40}, filler(32)),
       call(Call::receive, small) + announce(Space::tag, 0, {}) + fill,
       call(Call::allocate) + announce(Space::tag, 0, known(their_key)) + frame(PackedData{.id = id}, filler(100)),
       announce(Space::tag, 0, {}) + call(Call::receive, small, in_pool) + call(Call::cancel) +

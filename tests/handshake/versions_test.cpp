@@ -8,10 +8,10 @@ namespace {
 
 using namespace std::string_literals;
 
-/// As the first release sends it with WEFT_TRANSPORTS=tcp, but for the two random ids. Never change these bytes.
+/// As version 2 sends it with WEFT_TRANSPORTS=tcp, but for the two random ids.
 const std::string released_hello =
     "WEFT\x01\x00\x58\x00"s                         // Type 1, 88 bytes.
-    "\x01\x00\x00\x00\x01\x00\x00\x00"              // Version 1, and none older.
+    "\x02\x00\x00\x00\x02\x00\x00\x00"              // Version 2, and none older.
     "the context's id"                              //
     "00000000-0000-4000-8000-000000000000\0\0\0\0"  // The host.
     "\x00\x00\x40\x00\x00\x00\x00\x00"              // 4 MiB of credit,
@@ -43,16 +43,16 @@ struct Release {
   char newest;
   std::string more;  ///< What it adds to each message.
 };
-const std::array other_releases{Release{"the first", 1, ""}, Release{"a later one", 7, std::string(500, '\xff')},
-                                Release{"a wordy one", 2, std::string(60'000, '\x55')}};
+const std::array other_releases{Release{"this one", 2, ""}, Release{"a later one", 7, std::string(500, '\xff')},
+                                Release{"a wordy one", 3, std::string(60'000, '\x55')}};
 
 TEST(Versions, AListenerServesAReleasedClientAndALaterOne) {
   const Server server{{{"transports", "tcp"}}};
-  ASSERT_EQ(text_of(introduction(1, 1, 1, "").bytes()), released_hello);
+  ASSERT_EQ(text_of(introduction(1, 2, 2, "").bytes()), released_hello);
   for (const Release& release : other_releases) {
     SCOPED_TRACE(release.name);
     const RawSocket socket{server.listener};
-    socket.send(introduction(1, release.newest, 1, release.more));
+    socket.send(introduction(1, release.newest, 2, release.more));
     const WireMessage welcome = socket.receive();
     ASSERT_EQ(welcome.type(), 2);
     expect_released_layout(welcome, released_welcome_size);
@@ -84,7 +84,7 @@ TEST(Versions, AClientConnectsToAReleasedListenerAndToALaterOne) {
     expect_released_layout(socket.receive(), 88);
     std::string rest = "a sixteen's pass";
     rest.resize(released_welcome_size - 88);
-    socket.send(introduction(2, release.newest, 1, rest + release.more));
+    socket.send(introduction(2, release.newest, 2, rest + release.more));
 
     const RawSocket path = listener.accept();
     const WireMessage join = path.receive();
@@ -93,7 +93,7 @@ TEST(Versions, AClientConnectsToAReleasedListenerAndToALaterOne) {
     path.send(WireMessage{17, Bytes(8 + release.more.size())});
     EXPECT_EQ(socket.receive().type(), 4);
     socket.send(WireMessage{5, Bytes(8 + release.more.size())});
-    EXPECT_THAT(must(connecting).explain(), ::testing::HasSubstr("protocol version 1, no secret"));
+    EXPECT_THAT(must(connecting).explain(), ::testing::HasSubstr("protocol version 2, no secret"));
   }
 }
 
@@ -102,11 +102,15 @@ TEST(Versions, WithNoneInCommonBothSidesAreToldWhichToUpgrade) {
   const RawSocket later_client{server.listener};
   later_client.send(introduction(1, 9, 8, ""));
   const std::string words =
-      "the connecting side speaks versions 8 to 9 of Weft's protocol, and the listening side version 1. Upgrade the "
+      "the connecting side speaks versions 8 to 9 of Weft's protocol, and the listening side version 2. Upgrade the "
       "listening side.";
   EXPECT_EQ(later_client.rejection(), words);
   EXPECT_TRUE(server.has_logged(words));
   EXPECT_TRUE(server.has_refused(1));
+
+  const RawSocket older_client{server.listener};
+  older_client.send(introduction(1, 1, 1, ""));
+  EXPECT_THAT(older_client.rejection(), ::testing::HasSubstr("Upgrade the connecting side"));
 
   const RawListener later_listener;
   Future<Endpoint> connecting = server.side.worker.connect(later_listener.address());

@@ -106,7 +106,7 @@ def test_bad_arguments_raise_in_the_call(pair):
         (weft.LengthMismatch, lambda: pair.peer.put(b"abc", remote)),
         (weft.Misaligned, lambda: pair.peer.fetch_add(remote[1:9], 1)),
         (weft.WrongPeer, lambda: pair.back.put(bytes(16), remote)),
-        (weft.LimitExceeded, lambda: pair.peer.put(local, remote, note=bytes(33))),
+        (weft.LimitExceeded, lambda: pair.peer.put(local, remote, note=bytes(65537))),
         (weft.InvalidArgument, lambda: pair.peer.put(local, remote, note=1, counter=remote[:8])),
         (weft.InvalidKey, lambda: pair.here.context.import_key(b"no key")),
         (weft.InvalidArgument, lambda: pair.here.context.allocate(8, "all")),
@@ -153,6 +153,15 @@ def test_counters_and_atomics(connect, lane):
     assert pair.peer.swap(word, 2**64 - 1).wait() == 3
     assert pair.peer.compare_swap(word, 0, 9).wait() == pair.peer.compare_swap(word, 2**64 - 1, 9).wait() == 2**64 - 1
     assert pair.peer.fetch_add(word, 0).wait() == 9
+
+
+def test_a_note_holds_up_to_64_kib(pair):
+    _region, remote = pair.expose(bytearray(1))
+    text, data = "réquest-" * 100, bytes(range(256)) * 256
+    pair.peer.put(b"x", remote, note=text).wait()
+    pair.peer.read(bytearray(1), remote, note=data).wait()
+    assert pair.there.next_note().wait().text == text
+    assert pair.there.next_note().wait().data == data
 
 
 def test_notes_are_polled_or_waited_for_in_one_order(pair):

@@ -13,18 +13,19 @@ void Port::on_end() {
 
 void Port::on_frame(detail::Bytes frame) {
   using detail::FrameKind;
-  constexpr std::array names{"Eager",      "ReadyToSend", "ClearToSend", "Sent",   "Receipt", "Withdraw", "Credit",
-                             "packed put", "packed read", "PackedData",  "Atomic", "Flush",   "Answer",   "Close"};
+  constexpr std::array names{"Eager",  "ReadyToSend", "ClearToSend", "Sent",       "Receipt", "Withdraw",
+                             "Credit", "packed put",  "packed read", "PackedData", "Atomic",  "Flush",
+                             "Answer", "Close",       "Staged",      "NotePart"};
   const auto kind = static_cast<FrameKind>(frame.front());
   const auto name = static_cast<std::size_t>(kind);
   world_.stage.say("  ", name < names.size() ? names[name] : "a frame", " of ", frame.size(), " bytes from ",
                    node_names[peer_]);
 
-  if (detail::Eager head; kind == FrameKind::eager && detail::take_front(frame, head)) {
-    if (std::uint64_t id = 0; head.space == detail::Space::note && detail::take_front(frame, id))
-      return world_.memory.on_note_arrival(peer_, node_, id);
-    world_.messages.on_arrival(peer_, node_, frame.size() - head.header_size, false, false);
+  if (detail::NotePart head; kind == FrameKind::note && detail::take_front(frame, head)) {
+    if (std::uint64_t id = 0; detail::take_front(frame, id)) world_.memory.on_note_arrival(peer_, node_, id);
   }
+  if (detail::Eager head; kind == FrameKind::eager && detail::take_front(frame, head))
+    world_.messages.on_arrival(peer_, node_, frame.size() - head.header_size, false, false);
   if (detail::ReadyToSend head; kind == FrameKind::ready_to_send && detail::take_front(frame, head)) {
     announced_[head.send_id] = &world_.messages.on_arrival(peer_, node_, head.size, true, head.has_payload == 0);
     if (head.has_payload == 0 && head.size < world_.nodes[peer_].eager_below) world_.stage.reach("out of byte credit");

@@ -2,7 +2,7 @@
 //
 // An addition that a peer can do without is a feature: it gets the next bit, and is used only if both sides have it.
 // A mere hint needs no bit, if it lies in a byte that older peers zero and ignore.
-// Any other change raises `newest`, and a release goes on speaking every version from `oldest`.
+// Any other change raises `newest`, and raises `oldest` too unless the release goes on speaking the older versions.
 #pragma once
 
 #include <cstdint>
@@ -15,8 +15,8 @@ enum class Feature : std::uint64_t {
 };
 
 struct Versions {
-  std::uint32_t newest = 1;
-  std::uint32_t oldest = 1;
+  std::uint32_t newest = 2;
+  std::uint32_t oldest = 2;
 };
 
 struct Terms {

@@ -67,23 +67,22 @@ struct ActiveMessage {
   std::span<const std::byte> payload;
 };
 
-/// From a peer's `Signal::note`.
+/// From a peer's `Signal::note`. Its bytes last as long as it does.
 class Note {
  public:
   Endpoint source;
 
-  [[nodiscard]] std::span<const std::byte> bytes() const noexcept { return {bytes_.data(), size_}; }
+  [[nodiscard]] std::span<const std::byte> bytes() const noexcept { return note_.bytes(); }
   /// The number given to `Signal::note(id)`.
   [[nodiscard]] std::uint64_t id() const noexcept {
     std::uint64_t id = 0;
-    std::memcpy(&id, bytes_.data(), sizeof id);
+    std::memcpy(&id, bytes().data(), std::min(bytes().size(), sizeof id));
     return id;
   }
 
  private:
   friend detail::Internals;
-  std::array<std::byte, Signal::max_note_size> bytes_{};
-  std::size_t size_ = 0;
+  detail::NoteBytes note_;
 };
 
 }  // namespace weft

@@ -3,16 +3,53 @@
 
 #include <weft/buffer.hpp>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 namespace weft {
+namespace detail {
+
+/// The bytes of a note. A short one lies inside, and the copies of a longer one share one block.
+class NoteBytes {
+ public:
+  static constexpr std::size_t inline_size = 32;
+
+  NoteBytes() = default;
+  explicit NoteBytes(std::span<const std::byte> content) {
+    if (content.size() > inline_size) {
+      shared_ = Ref{new Shared{content}};
+    } else {
+      inline_used_ = static_cast<std::uint8_t>(content.size());
+      std::ranges::copy(content, inline_.begin());
+    }
+  }
+
+  [[nodiscard]] std::span<const std::byte> bytes() const noexcept {
+    if (shared_) return shared_->bytes;
+    return {inline_.data(), inline_used_};
+  }
+
+ private:
+  struct Shared final : Counted {
+    explicit Shared(std::span<const std::byte> content) : bytes(content.begin(), content.end()) {}
+    std::vector<std::byte, PoolAllocator<std::byte>> bytes;
+  };
+
+  Ref<Shared> shared_;
+  std::array<std::byte, inline_size> inline_{};
+  std::uint8_t inline_used_ = 0;
+};
+
+}  // namespace detail
 
 /// Takes effect once, after all the data of its operation and of the earlier puts and reads on that endpoint.
 /// It never takes effect if its own data fails to move.
 class Signal {
  public:
-  static constexpr std::size_t max_note_size = 32;
+  static constexpr std::size_t max_note_size = 65'536;
 
   /// No signal.
   Signal() = default;
@@ -30,7 +67,7 @@ class Signal {
   Kind kind_ = Kind::none;
   RemoteSlice counter_;
   std::uint64_t number_ = 0;  // The amount to add, or the note's size.
-  std::array<std::byte, max_note_size> note_{};
+  detail::NoteBytes note_;
 };
 
 }  // namespace weft
