@@ -15,15 +15,22 @@ if(NOT WEFT_USE_CUDA OR NOT CUDAToolkit_FOUND)
 endif()
 
 set(WEFT_CUDA ON)
-# Machine code for Hopper, and PTX that the driver compiles for every other GPU since Turing.
-set(WEFT_CUDA_ARCHITECTURES "75-virtual;90-real" CACHE STRING "GPUs to compile for, as for CMAKE_CUDA_ARCHITECTURES")
+# A driver that is older than the toolkit cannot compile its PTX, so Weft's own kernels come as machine code for Turing
+# to Blackwell. The PTX serves later generations.
+set(WEFT_CUDA_ARCHITECTURES "" CACHE STRING "GPUs to compile for, as for CMAKE_CUDA_ARCHITECTURES. Empty for all")
+set(kernel_architectures 75 80-real 86-real 89-real 90-real 100-real 120-real)
+set(program_architectures 75-virtual 90-real) # Tests, benchmarks and samples take far longer to compile.
+if(WEFT_CUDA_ARCHITECTURES)
+  set(kernel_architectures ${WEFT_CUDA_ARCHITECTURES})
+  set(program_architectures ${WEFT_CUDA_ARCHITECTURES})
+endif()
 
 add_library(weft_cuda_headers INTERFACE)
 target_include_directories(weft_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 
 set(nvcc_warnings $<$<BOOL:${WEFT_WERROR}>:-Werror=all-warnings>)
 set(targets)
-foreach(architecture ${WEFT_CUDA_ARCHITECTURES})
+foreach(architecture ${kernel_architectures})
   string(REGEX MATCH "^[0-9]+[af]?" number ${architecture})
   if(NOT number) # native, all or all-major
     list(APPEND targets -arch=${architecture})
@@ -63,7 +70,7 @@ if(NOT WEFT_SANITIZE AND (WEFT_BUILD_APPS OR WEFT_BUILD_TESTS OR WEFT_BUILD_BENC
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${WEFT_CUDA_ARCHITECTURES})
+  set(CMAKE_CUDA_ARCHITECTURES ${program_architectures})
   set(CMAKE_CUDA_STANDARD 20)
   enable_language(CUDA)
   if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION) # CMake before 3.25.2 does not know that nvcc has it.
