@@ -15,10 +15,10 @@ if(NOT WEFT_USE_CUDA OR NOT CUDAToolkit_FOUND)
 endif()
 
 set(WEFT_CUDA ON)
-# A driver that is older than the toolkit cannot compile its PTX, so Weft's own kernels come as machine code for Turing
-# to Blackwell. The PTX serves later generations.
+# A driver that is older than the toolkit cannot compile its PTX, so Weft's own kernels come as machine code for Ampere
+# to Blackwell. The PTX serves Turing and later generations.
 set(WEFT_CUDA_ARCHITECTURES "" CACHE STRING "GPUs to compile for, as for CMAKE_CUDA_ARCHITECTURES. Empty for all")
-set(kernel_architectures 75 80-real 86-real 89-real 90-real 100-real 120-real)
+set(kernel_architectures 75-virtual 80-real 86-real 89-real 90-real 100-real 120-real)
 set(program_architectures 75-virtual 90-real) # Tests, benchmarks and samples take far longer to compile.
 if(WEFT_CUDA_ARCHITECTURES)
   set(kernel_architectures ${WEFT_CUDA_ARCHITECTURES})
