@@ -3,6 +3,7 @@
 
 #include "actors/transfer/arguments.hpp"
 #include "actors/worker/context_core.hpp"
+#include "actors/worker/metadata.hpp"
 #include "engine/log_sink.hpp"
 
 namespace weft {
@@ -47,6 +48,9 @@ RemoteRegion Context::import_key(ConstBuffer key) const {
   if (const Error error = detail::resolve_on_host(key, bytes)) detail::blame("import_key", "the buffer", error).raise();
   return detail::import_key(bytes.bytes());
 }
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): its keys belong to a context as any others do.
+Metadata Context::import_metadata(ConstBuffer blob) const { return detail::decode_metadata(blob); }
 
 std::vector<SettingInfo> Context::settings() const { return checked(core_).config.listing; }
 

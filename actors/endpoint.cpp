@@ -95,6 +95,8 @@ Future<void> Endpoint::close() const { return peer_ ? detail::close(peer_of(*thi
 Future<void> Endpoint::closed() const { return peer_ ? detail::closed(peer_of(*this)) : empty(); }
 
 std::string Endpoint::name() const { return peer_ ? peer_of(*this).name : ""; }
+std::string Endpoint::peer_name() const { return peer_ ? peer_of(*this).worker_name : ""; }
+bool Endpoint::alive() const noexcept { return peer_ && peer_of(*this).published_verdict() == nullptr; }
 
 std::string Endpoint::explain() const {
   std::string text = "an empty endpoint\n";

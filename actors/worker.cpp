@@ -4,6 +4,7 @@
 #include "actors/tag/in_slot.hpp"
 #include "actors/worker/connections.hpp"
 #include "actors/worker/inspect.hpp"
+#include "actors/worker/metadata.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/waiter.hpp"
 
@@ -64,6 +65,21 @@ Listener Worker::listen(std::string_view address) const { return detail::listen(
 
 Future<Endpoint> Worker::connect(std::string_view address) const {
   return core_ ? detail::connect(*core_, address) : Future<Endpoint>{moved_from()};
+}
+
+Future<Endpoint> Worker::connect(const Metadata& metadata) const {
+  return core_ ? detail::connect(*core_, metadata) : Future<Endpoint>{moved_from()};
+}
+
+std::string Worker::name() const { return core_ ? core_->name : ""; }
+
+std::vector<std::byte> Worker::metadata(const Listener& listener, const NamedKeys& keys, ConstBuffer data) const {
+  return metadata(detail::address_of(listener, checked(core_)), keys, data);
+}
+
+std::vector<std::byte> Worker::metadata(std::string_view address, const NamedKeys& keys, ConstBuffer data) const {
+  const WorkerCore& core = checked(core_);
+  return detail::encode_metadata(core.name, core.domain.id, address, keys, data);
 }
 
 [[gnu::flatten]] Future<Message> Worker::receive_buffer(const Match& match, const MutableBuffer& buffer) const {

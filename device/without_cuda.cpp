@@ -13,9 +13,12 @@ detail::TransportSurvey detail::survey_gpus(const Config& /*config*/) {
           {reason, "fix: install the CUDA Toolkit 12.8 or newer, and build again with WEFT_USE_CUDA on"}};
 }
 
-Future<void> after(const Worker& /*worker*/, CUstream_st* /*stream*/) {
+Future<void> after(const Worker& /*worker*/, CUstream_st* /*stream*/, int /*gpu*/) {
   return Future<void>{Error{Errc::gpu_failure, reason}};
 }
+
+bool is_idle(CUstream_st* /*stream*/, int /*gpu*/) { Error{Errc::gpu_failure, reason}.raise(); }
+int gpu_of(const void* /*address*/) { return -1; }
 
 Future<DeviceList> make_device_list(const Worker& /*worker*/, std::span<const Element> /*elements*/) {
   return Future<DeviceList>{Error{Errc::gpu_failure, reason}};

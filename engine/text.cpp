@@ -2,6 +2,7 @@
 #include "engine/text.hpp"
 
 #include <array>
+#include <boost/nowide/utf/utf.hpp>
 #include <iomanip>
 #include <locale>
 #include <sstream>
@@ -10,6 +11,18 @@
 namespace weft::detail {
 
 std::string system_message(int error_number) { return std::generic_category().message(error_number); }
+
+std::string printable(std::string_view text) {
+  namespace utf = boost::nowide::utf;
+  std::string kept;
+  for (const auto* at = text.begin(); at != text.end();) {
+    const auto* const first = at;
+    const utf::code_point code = utf::utf_traits<char>::decode(at, text.end());
+    const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0) || code == 0x2028 || code == 0x2029;
+    kept += is_control || !utf::is_valid_codepoint(code) ? "?" : std::string_view{first, at};
+  }
+  return kept;
+}
 
 std::string size_text(std::uint64_t bytes) {
   constexpr std::array units{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};

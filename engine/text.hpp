@@ -34,6 +34,9 @@ inline Errc code_of(const Error& error) noexcept { return static_cast<Errc>(erro
 
 /// The system's words for an `errno` value.
 std::string system_message(int error_number);
+/// `text` with a question mark for each control character, and for each sequence that is not UTF-8. What a peer or a
+/// user wrote then cannot end a line of the log, or command a terminal.
+std::string printable(std::string_view text);
 /// "576 B", "32 KiB", "1.5 MiB".
 std::string size_text(std::uint64_t bytes);
 /// `number` with a fixed count of decimals.

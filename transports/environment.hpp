@@ -27,6 +27,7 @@ struct Environment {
   // Both are null without an RDMA device, or if the settings leave verbs out.
   verbs::Cards* cards = nullptr;
   verbs::Hub* rdma = nullptr;
+  std::string_view worker_name{};
 };
 
 }  // namespace weft::detail

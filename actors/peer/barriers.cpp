@@ -119,6 +119,14 @@ class Closing final : public PeerOperation<void>, Peer::Mourner {
 
 Future<void> flush(Peer& peer) { return launch<Flushing>(peer.executor, peer); }
 Future<void> close(Peer& peer) { return launch<Closing>(peer.executor, peer, true); }
-Future<void> closed(Peer& peer) { return launch<Closing>(peer.executor, peer, false); }
+
+Future<void> closed(Peer& peer) {
+  const Executor::Entry entry{peer.executor};
+  // Another thread need not wait for a turn of the worker to learn of an end that is known.
+  const Error* verdict = entry ? nullptr : peer.published_verdict();
+  if (verdict == nullptr) return launch<Closing>(entry, peer, false);
+  if (!*verdict) return Future<void>{std::in_place};
+  return Future<void>{make_error(code_of(*verdict), "connection to ", peer.name, ": ", verdict->message())};
+}
 
 }  // namespace weft::detail

@@ -13,6 +13,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       worker(owner),
       config(owner.config),
       name(std::move(connection.name)),
+      worker_name(std::move(connection.worker_name)),
       no_gpu_lane(std::move(connection.no_gpu_lane)),
       terms(connection.terms),
       has_shared_frames(connection.lanes.front()->capabilities().has_shared_frames),
@@ -34,7 +35,8 @@ Peer::Peer(WorkerCore& owner, Connection connection)
   select();
   for (const std::string& reason : connection.fallbacks) note_fallback(reason);
   for (const auto& attachment : lanes_) attachment->lane->start(*attachment);
-  log(config, LogLevel::info, "connected to ", name, " over ", message_lane_->capabilities().name);
+  log(config, LogLevel::info, "connected to ", name, " over ", message_lane_->capabilities().name,
+      ", a worker named \"", worker_name, "\"");
   log(config, LogLevel::debug, name, " is endpoint ", tallies.id(), ". Messages below ",
       selection.eager_below(MemoryKind::heap), " bytes go eagerly, on a credit of ", connection.message_credit,
       " messages and ", size_text(connection.byte_credit));
@@ -173,6 +175,8 @@ void Peer::end(const Error& cause, const Error& verdict) {
   frame_pipe = nullptr;
   cause_ = cause;
   verdict_ = verdict;
+  // Release: publishes `verdict_` to `published_verdict`. Whoever sees an operation fail below sees this too.
+  has_verdict_.store(true, std::memory_order_release);
   if (verdict) ++worker.endpoints_lost;
   if (code_of(cause) == Errc::closed) log(config, LogLevel::info, name, ": ", cause.message());
   close_timer_.cancel();

@@ -46,9 +46,16 @@ class Peer final : public HandleCount, public Link<Peer> {
   WorkerCore& worker;
   const Config& config;
   const std::string name;
+  const std::string worker_name;  ///< The peer's.
   const std::string no_gpu_lane;  ///< Why, or empty if there is one.
   const Terms terms;
   const bool has_shared_frames;  ///< As in `Capabilities`.
+
+  /// Null until the connection has ended, and then what mourners are told. Any thread may call.
+  [[nodiscard]] const Error* published_verdict() const noexcept {
+    // Acquire: sees `verdict_`, which never changes after the release store in `end`.
+    return has_verdict_.load(std::memory_order_acquire) ? &verdict_ : nullptr;
+  }
 
   // The rest is the worker's.
   [[nodiscard]] Endpoint handle() noexcept {
@@ -171,6 +178,7 @@ class Peer final : public HandleCount, public Link<Peer> {
   bool is_ending_by_choice_ = false;  // This side closed first, and has not lost the peer since.
   Error cause_;                       // Why operations fail, once it has ended.
   Error verdict_;                     // What mourners are told.
+  std::atomic<bool> has_verdict_{false};
   List<Mourner> mourners_;
   Timer close_timer_{Callback::to<&Peer::on_close_timeout>(this)};
   Deferred clear_stock_{Callback::to<&Peer::clear_stock>(this)};

@@ -25,6 +25,7 @@ std::string describe(const Capabilities& lane) {
 
 std::string Peer::explain() const {
   std::string text = concat("endpoint ", name, is_open() ? "" : concat(" (", why_not_open().message(), ")"), "\n");
+  text += concat("the peer's worker is named \"", worker_name, "\"\n");
   text +=
       concat("protocol version ", terms.version, terms.has(Feature::secret) ? ", secret proved\n" : ", no secret\n");
   for (const auto& attachment : lanes_) text += describe(attachment->lane->capabilities());

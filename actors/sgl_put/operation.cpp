@@ -95,7 +95,7 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
     if (unsettled_ != 0 || !signaller_.is_done()) return;
     list_.release_regions();
     if (operation_.row_ == nullptr) operation_.row_ = &peer_.tallies.of(operation_.kind());  // It had no bytes.
-    operation_.finish_tallied();
+    operation_.finish_timed();
     leave();
   }
 
@@ -127,13 +127,17 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
   Signaller signaller_;
 };
 
-ScatterGather::ScatterGather(const Move& move, SegmentList list)
+ScatterGather::ScatterGather(const Move& move, SegmentList list, Clock::time_point called_at)
     : TalliedOperation(move.peer, verb_for(move.direction), moving_kind(move.direction)),
-      course_(new Course{*this, move, std::move(list)}) {}
+      course_(new Course{*this, move, std::move(list)}) {
+  start_clock(called_at);
+}
 
 ScatterGather::ScatterGather(const Move& move, Stopwatch watch, std::uint64_t size)
     : TalliedOperation(move.peer, verb_for(move.direction), moving_kind(move.direction), watch, size),
-      course_(new Course{*this, move, SegmentList{move.direction, peer_.domain, peer_.context}}) {}
+      course_(new Course{*this, move, SegmentList{move.direction, peer_.domain, peer_.context}}) {
+  start_clock(Clock::now());
+}
 
 void ScatterGather::EndCourse::operator()(Course* course) const noexcept { delete course; }
 
@@ -162,6 +166,7 @@ void ScatterGather::start() {
 }
 
 [[gnu::noinline]] void ScatterGather::make_course() {
+  start_clock(Clock::now());
   InPlace* in_place = std::get_if<InPlace>(&local_);
   const Ref<RegionState> region = in_place != nullptr ? std::move(in_place->region) : Ref<RegionState>{};
   SegmentList list{direction_, peer_.domain, peer_.context};

@@ -19,7 +19,7 @@ constexpr OperationKind moving_kind(Direction direction) noexcept {
 
 class ScatterGather final : public TalliedOperation<void> {
  public:
-  ScatterGather(const Move& move, SegmentList list);
+  ScatterGather(const Move& move, SegmentList list, Clock::time_point called_at = Clock::now());
   /// For one whose data has moved inside its call.
   ScatterGather(const Move& move, Stopwatch watch, std::uint64_t size);
   /// For a small slice of host memory without a signal, which may well need no course.
@@ -53,6 +53,15 @@ class ScatterGather final : public TalliedOperation<void> {
 
   void start() override;
   void stop(Errc reason) override;
+  void start_clock(Clock::time_point called_at) noexcept { elapsed_ = -called_at.time_since_epoch(); }
+  /// The successful end of one that has a course.
+  void finish_timed() noexcept {
+    elapsed_ += Clock::now().time_since_epoch();
+    finish_tallied();
+  }
+  [[nodiscard]] std::optional<Timing> timing() const noexcept override {
+    return Timing{size_, std::chrono::duration<double>{elapsed_}.count()};
+  }
   bool try_copy_now();
   void make_course();
   Segment segment() noexcept {
@@ -64,6 +73,7 @@ class ScatterGather final : public TalliedOperation<void> {
   bool is_grant_ = false;
   Location remote_;
   std::unique_ptr<Course, EndCourse> course_;
+  Clock::duration elapsed_{};  // The time of the call is subtracted first, and that of the completion added later.
   Handle key_;
   std::uint64_t offset_ = 0;
   std::variant<std::monostate, Carried, InPlace> local_;

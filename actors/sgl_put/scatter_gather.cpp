@@ -9,15 +9,21 @@ namespace {
 
 template <class... Sides>
 [[gnu::noinline]] Future<void> check_and_launch(const Move& move, const Sides&... sides) {
+  const Clock::time_point called_at = Clock::now();
   Peer& peer = move.peer;
   SegmentList list{move.direction, peer.domain, peer.context};
   Error error = list.assign(sides...);
   if (!error) error = check_signal(move.signal, peer.context);
-  if (!error) return launch<ScatterGather>(peer.executor, move, std::move(list));
+  if (!error) return launch<ScatterGather>(peer.executor, move, std::move(list), called_at);
   return Future<void>{
       peer.tallies.refuse(peer.executor, moving_kind(move.direction),
                           make_error(code_of(error), verb_for(move.direction), " ", peer.name, ": ", error.message(),
                                      " Nothing was ", move.direction == Direction::write ? "written." : "read."))};
+}
+
+/// Lanes copy only small buffers inside a call.
+Future<void> moved_in_call(std::size_t size) noexcept {
+  return Future<void>{MovedInCall{static_cast<std::uint32_t>(size)}};
 }
 
 /// The data has moved inside the call, so only the signal is left.
@@ -30,7 +36,7 @@ template <class... Sides>
   if (counter != nullptr && !peer.ledger.is_any_moving() &&
       peer.try_atomic_now(counter->handle, Internals::counter(move.signal).offset(), add, before)) {
     row.succeed_in_call(watch, size);
-    return Future<void>{std::in_place};
+    return moved_in_call(size);
   }
   row.bytes += size;
   return launch<ScatterGather>(peer.executor, move, watch, size);
@@ -68,7 +74,7 @@ template <class... Sides>
   ++peer.tallies.list_segments;
   if (has_signal) return raise_signal(move, watch, bytes.size);
   row.succeed_in_call(watch, bytes.size);
-  return Future<void>{std::in_place};
+  return moved_in_call(bytes.size);
 }
 
 /// The fast path: on the worker's own thread, a small copy to or from mapped memory happens inside the call.
@@ -93,14 +99,14 @@ template <class... Sides>
 [[gnu::flatten]] Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote,
                                         const Signal& signal, Completion completion) {
   if (!Internals::is_set(signal) && move_in_call(peer, Direction::write, local, remote)) [[likely]]
-    return Future<void>{std::in_place};
+    return moved_in_call(local.size());
   return move_with_care(peer, Direction::write, local, remote, signal, completion);
 }
 
 [[gnu::flatten]] Future<void> read_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote,
                                          const Signal& signal) {
   if (!Internals::is_set(signal) && move_in_call(peer, Direction::read, local, remote)) [[likely]]
-    return Future<void>{std::in_place};
+    return moved_in_call(local.size());
   return move_with_care(peer, Direction::read, local, remote, signal, Completion::source_reusable);
 }
 

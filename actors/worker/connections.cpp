@@ -6,6 +6,7 @@
 #include "actors/peer/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/log.hpp"
+#include "transports/net/reachable_address.hpp"
 #include "transports/net/sockets.hpp"
 #include "transports/setup/acceptor.hpp"
 #include "transports/setup/connector.hpp"
@@ -17,8 +18,8 @@ namespace {
 
 class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
  public:
-  Connect(WorkerCore& worker, std::string_view address)
-      : Operation(*worker.executor), worker_(worker), address_(address) {}
+  Connect(WorkerCore& worker, std::string_view address, std::optional<ExpectedPeer> expected)
+      : Operation(*worker.executor), worker_(worker), address_(address), expected_(std::move(expected)) {}
 
  private:
   void start() override {
@@ -26,7 +27,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
     worker_.tenants.push_back(*this);
     const Result<void> begun = attempt([&] {
       log(worker_.config, LogLevel::debug, "connecting to ", address_);
-      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_,
+      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_, expected_,
                                                [this](Result<Connection> outcome) { on_end(std::move(outcome)); });
     });
     if (!begun) give_up(begun.failure());
@@ -54,6 +55,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
 
   WorkerCore& worker_;
   std::string address_;
+  std::optional<ExpectedPeer> expected_;
   std::unique_ptr<Connector> connector_;
 };
 
@@ -63,7 +65,8 @@ class ListenerCore final : WorkerCore::Tenant, Immovable {
  public:
   class Accept;
 
-  ListenerCore(WorkerCore& owner, const Address& bound) noexcept : worker(owner), address(bound) {}
+  ListenerCore(WorkerCore& owner, const Address& bound)
+      : worker(owner), address(bound), address_for_peers(reachable_address(bound, owner.config.net_devices)) {}
 
   void open(Fd socket) {
     if (worker.is_stopping()) make_error(Errc::closed, "listen: ", WorkerCore::destroyed().message()).raise();
@@ -77,6 +80,7 @@ class ListenerCore final : WorkerCore::Tenant, Immovable {
 
   WorkerCore& worker;
   const Address address;
+  const Address address_for_peers;
 
  private:
   /// A service that never accepts must not collect the endpoints of all the clients that it has ever had.
@@ -133,7 +137,19 @@ void ListenerCore::evict() {
 }
 
 Future<Endpoint> connect(WorkerCore& worker, std::string_view address) {
-  return launch<Connect>(*worker.executor, worker, address);
+  return launch<Connect>(*worker.executor, worker, address, std::nullopt);
+}
+
+Future<Endpoint> connect(WorkerCore& worker, const Metadata& metadata) {
+  return launch<Connect>(*worker.executor, worker, metadata.address,
+                         ExpectedPeer{metadata.name, Internals::context(metadata)});
+}
+
+std::string address_of(const Listener& listener, const WorkerCore& worker) {
+  const std::shared_ptr<ListenerCore>& core = Internals::core(listener);
+  if (!core || &core->worker != &worker)
+    make_error(Errc::invalid_argument, "metadata: the listener is empty, or is another worker's").raise();
+  return listener.address();
 }
 
 Listener listen(WorkerCore& worker, std::string_view address) {
@@ -161,7 +177,7 @@ Future<Endpoint> Listener::accept() const {
   return detail::launch<detail::ListenerCore::Accept>(*core_->worker.executor, *core_);
 }
 
-std::string Listener::address() const { return core_ ? core_->address.text() : ""; }
+std::string Listener::address() const { return core_ ? core_->address_for_peers.text() : ""; }
 std::uint16_t Listener::port() const { return core_ ? core_->address.port : 0; }
 
 }  // namespace weft

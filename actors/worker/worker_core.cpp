@@ -2,6 +2,7 @@
 #include "actors/worker/worker_core.hpp"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include "actors/peer/peer.hpp"
 #include "actors/trace/tracer.hpp"
@@ -12,6 +13,23 @@ namespace weft::detail {
 namespace {
 /// Longer than a lane lingers. Past it, a stopped peer is in the middle of a copy, which may take for ever.
 constexpr std::chrono::milliseconds longest_stop{1500};
+
+/// Containers may share a host's name and a process id, so only the random part makes it unique.
+std::string default_name() {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return concat(printable(host.data()), "-", ::getpid(), "-", random_value<std::uint64_t>() >> 16U);
+}
+
+std::string checked_name(const std::string& name) {
+  constexpr std::size_t longest = 255;
+  if (name.size() > longest)
+    make_error(Errc::invalid_argument, "the worker's name has ", name.size(), " bytes, and may have ", longest).raise();
+  if (printable(name) == name) return name;
+  make_error(Errc::invalid_argument, "the worker's name \"", printable(name),
+             "\" has a control character, or is not UTF-8")
+      .raise();
+}
 }  // namespace
 
 /// Completes when the executor has closed. Waiting for it drives the worker.
@@ -32,6 +50,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
     : context(std::move(shared)),
       config(context->config),
       domain(*context->domain),
+      name(options.name.empty() ? default_name() : checked_name(options.name)),
       is_inline(options.mode == Mode::inline_progress),
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
       tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),

@@ -63,6 +63,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   const std::shared_ptr<ContextCore> context;
   const Config& config;
   Domain& domain;
+  const std::string name;
   const bool is_inline;
   const Executor::Lease executor;
   const std::unique_ptr<Tracer> tracer;  ///< Null without a trace.
@@ -93,8 +94,8 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }
   [[nodiscard]] Environment environment() const noexcept {
-    return {loop(),     domain, config, context->hints, context->gpu_support, gpu_.get(), context->cards.get(),
-            rdma_.get()};
+    return {loop(),      domain, config, context->hints, context->gpu_support, gpu_.get(), context->cards.get(),
+            rdma_.get(), name};
   }
   /// Only for GPU memory, which a process without a driver has none of.
   [[nodiscard]] GpuQueue& gpu() const noexcept { return *gpu_; }

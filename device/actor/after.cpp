@@ -2,7 +2,9 @@
 #include <weft/cuda.hpp>
 
 #include "actors/worker/worker_core.hpp"
+#include "device/cuda/device.hpp"
 #include "device/cuda/driver.hpp"
+#include "device/cuda/pointers.hpp"
 #include "engine/gpu/vigil.hpp"
 
 namespace weft {
@@ -11,17 +13,42 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// The handle of a default stream names a different stream in each context, and none in a thread that has no context.
+CUcontext context_of(CUstream stream, int gpu) {
+  require_driver();
+  if (gpu < -1 || gpu > UINT8_MAX) make_error(Errc::invalid_argument, "there is no GPU ", gpu).raise();
+  CUcontext context = nullptr;
+  if (stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
+    check(driver().cuStreamGetCtx(stream, &context), "find the stream's context");
+    return context;
+  }
+  if (gpu != -1) return Device::get(static_cast<std::uint8_t>(gpu)).context();
+  if (driver().cuCtxGetCurrent(&context) == CUDA_SUCCESS && context != nullptr) return context;
+  make_error(Errc::invalid_argument, "this thread has chosen no GPU, so it has no default stream").raise();
+}
+
+/// To query such a stream, or to record an event in it, would end the capture with an error. Asking this does not.
+void refuse_if_captured(CUstream stream) {
+  CUstreamCaptureStatus capture{};
+  const CUresult result = driver().cuStreamIsCapturing(stream, &capture);
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+    make_error(Errc::invalid_argument, "the default stream cannot be used while a blocking stream is being captured. ",
+               "Capture a non-blocking stream, or name another stream to wait for.")
+        .raise();
+  }
+  check(result, "look at the stream");
+  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) return;
+  make_error(Errc::invalid_argument, "the stream is being captured, so its work does not run now. ",
+             "Post after the graph's launch, or name another stream to wait for.")
+      .raise();
+}
+
 /// An event, recorded in a stream.
 class Event : Immovable {
  public:
-  explicit Event(CUstream stream) {
-    require_driver();
-    check(driver().cuStreamGetCtx(stream, &context_), "find the stream's context");
+  Event(CUstream stream, int gpu) : context_(context_of(stream, gpu)) {
     const InContext in{context_};
-    CUstreamCaptureStatus capture{};
-    check(driver().cuStreamIsCapturing(stream, &capture), "look at the stream");
-    if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
-      Error{Errc::invalid_argument, "the stream is being captured, so its work does not run now"}.raise();
+    refuse_if_captured(stream);
     check(driver().cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "make an event");
     const CUresult result = driver().cuEventRecord(event_, stream);
     if (result != CUDA_SUCCESS) driver().cuEventDestroy(event_);
@@ -38,7 +65,7 @@ class Event : Immovable {
   }
 
  private:
-  CUcontext context_ = nullptr;
+  CUcontext context_;
   CUevent event_ = nullptr;
 };
 
@@ -93,13 +120,29 @@ class After final : public Operation<void>, WorkerCore::Tenant {
 }  // namespace
 }  // namespace detail::cuda
 
-Future<void> after(const Worker& worker, CUstream_st* stream) {
+Future<void> after(const Worker& worker, CUstream_st* stream, int gpu) {
   using namespace detail;
   const std::shared_ptr<WorkerCore>& core = Internals::core(worker);
   if (!core) return Future<void>{make_error(Errc::invalid_argument, "after: the worker was moved from")};
-  auto event = attempt([&] { return std::make_unique<cuda::Event>(stream); });
+  auto event = attempt([&] { return std::make_unique<cuda::Event>(stream, gpu); });
   if (!event) return Future<void>{make_error(code_of(event.failure()), "after: ", event.message())};
   return launch<cuda::After>(*core->executor, *core, std::move(*event));
+}
+
+bool is_idle(CUstream_st* stream, int gpu) {
+  using namespace detail::cuda;
+  const InContext in{context_of(stream, gpu)};
+  refuse_if_captured(stream);
+  const CUresult result = driver().cuStreamQuery(stream);
+  if (result != CUDA_ERROR_NOT_READY) check(result, "finish the stream's work");
+  return result == CUDA_SUCCESS;
+}
+
+int gpu_of(const void* address) {
+  using namespace detail::cuda;
+  if (!why_no_driver().empty() || is_host(address)) return -1;
+  const PointerFacts facts = PointerFacts::of(address);
+  return facts.memory_type == CU_MEMORYTYPE_DEVICE ? facts.ordinal : -1;
 }
 
 }  // namespace weft

@@ -10,6 +10,7 @@ struct Internals {
   static auto& core(auto& handle) noexcept { return handle.core_; }
   static auto& peer(auto& endpoint) noexcept { return endpoint.peer_; }
   static auto& runs(auto& page_table) noexcept { return page_table.runs_; }
+  static auto& context(auto& metadata) noexcept { return metadata.context_; }
   static auto& message(auto& claim) noexcept { return claim.message_; }
   static auto& arrival(auto& claim) noexcept { return claim.arrival_; }
 

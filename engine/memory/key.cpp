@@ -17,7 +17,7 @@ static_assert(std::endian::native == std::endian::little, "keys and frames are l
 
 /// The first byte is not printable, which tells the bytes from the text.
 constexpr std::array<std::uint8_t, 3> mark{0xd7, 'W', 'K'};
-constexpr std::uint8_t format_version = 1;
+constexpr std::uint8_t format_version = 2;
 
 struct Encoded {
   std::array<std::uint8_t, 3> mark;
@@ -28,15 +28,10 @@ struct Encoded {
   ContextId context;
   Handle handle;
   std::uint64_t size;
+  std::uint64_t address;
 };
-static_assert(sizeof(Encoded) == 48);
+static_assert(sizeof(Encoded) == 56);
 constexpr std::size_t key_size = sizeof(Encoded) + sizeof(std::uint32_t);
-
-std::uint32_t checksum(Bytes bytes) {
-  boost::crc_32_type crc;
-  crc.process_bytes(bytes.data(), bytes.size());
-  return crc.checksum();
-}
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
@@ -48,7 +43,8 @@ KeyFields decode_bytes(Bytes bytes) {
     refuse("these ", bytes.size(), " bytes do not begin like a Weft key, so they are damaged or something else");
   }
   const auto version = static_cast<unsigned>(bytes[mark.size()]);
-  if (version != format_version) refuse("the key has format ", version, ", so it is damaged or from a later Weft");
+  if (version != format_version)
+    refuse("the key has format ", version, ", so it is damaged or from another release of Weft");
   Encoded encoded{};
   std::uint32_t sum = 0;
   Bytes rest = bytes;
@@ -65,10 +61,17 @@ KeyFields decode_bytes(Bytes bytes) {
           .access = encoded.access,
           .location = encoded.location,
           .is_grant = (encoded.flags & 8U) != 0,
-          .misalignment = static_cast<std::uint8_t>(encoded.flags & 7U)};
+          .misalignment = static_cast<std::uint8_t>(encoded.flags & 7U),
+          .address = encoded.address};
 }
 
 }  // namespace
+
+std::uint32_t checksum(Bytes bytes) {
+  boost::crc_32_type crc;
+  crc.process_bytes(bytes.data(), bytes.size());
+  return crc.checksum();
+}
 
 std::string Location::name() const { return kind == MemoryKind::cuda ? concat("GPU ", device) : "host memory"; }
 
@@ -85,7 +88,8 @@ Key encode_key(const KeyFields& fields) {
                         .flags = static_cast<std::uint8_t>((fields.is_grant ? 8U : 0U) | fields.misalignment),
                         .context = fields.context,
                         .handle = fields.handle,
-                        .size = fields.size};
+                        .size = fields.size,
+                        .address = fields.address};
   Key key;
   put_bytes(put_bytes(Internals::resize(key, key_size), bytes_of(encoded)), bytes_of(checksum(bytes_of(encoded))));
   return key;

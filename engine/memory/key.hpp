@@ -54,7 +54,11 @@ struct KeyFields {
   Location location;
   bool is_grant = false;
   std::uint8_t misalignment = 0;  ///< Of the first byte, from a multiple of 8.
+  std::uint64_t address = 0;      ///< Of the first byte, in its owner's address space.
 };
+
+/// Guards keys and metadata against damage, and not against forgery.
+std::uint32_t checksum(Bytes bytes);
 
 Key encode_key(const KeyFields& fields);
 /// Takes the bytes or the text. Throws `Errc::invalid_key`.

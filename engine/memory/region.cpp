@@ -105,8 +105,9 @@ Handle RegionState::expose(std::size_t offset, std::size_t size, Access access, 
 
 Key RegionState::key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,
                          bool is_grant) const {
-  const auto misalignment = static_cast<std::uint8_t>((reinterpret_cast<std::uintptr_t>(data()) + offset) % 8);
-  return encode_key({domain_->id, handle, size, access, location_, is_grant, misalignment});
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(data()) + offset;
+  const auto misalignment = static_cast<std::uint8_t>(address % 8);
+  return encode_key({domain_->id, handle, size, access, location_, is_grant, misalignment, address});
 }
 
 void RegionState::add(GrantState& grant) {
@@ -188,6 +189,7 @@ Key Region::key() const {
 }
 
 std::size_t RemoteRegion::size() const noexcept { return state_ ? RemoteState::of(state_.get())->size : 0; }
+std::uint64_t RemoteRegion::address() const noexcept { return state_ ? RemoteState::of(state_.get())->address : 0; }
 Access RemoteRegion::access() const noexcept { return state_ ? RemoteState::of(state_.get())->access : Access::none; }
 
 }  // namespace weft

@@ -86,6 +86,16 @@ TEST_F(Manual, Connecting) {
   EXPECT_EQ(buffer, bytes);
 }
 
+TEST_F(Manual, NamesAndMetadata) {
+  const Listener& listener = own_listener;
+  const Region& region = target;
+  run([&]() -> Future<> {
+#include <guide/names_and_metadata.inc>
+    co_await server.flush();
+  });
+  EXPECT_EQ(text_of(target.bytes().first(bytes.size())), bytes);
+}
+
 TEST_F(Manual, MemoryKeysAndGrants) {
   const std::size_t offset = 4096;
   const std::size_t size = bytes.size();

@@ -101,6 +101,20 @@ TEST_P(AfterAStream, TheDefaultStreamOfAThreadWithoutAGpuIsRefused) {
   EXPECT_TRUE(fails(after(here->worker, nullptr), {Errc::invalid_argument, Errc::gpu_failure}));
 }
 
+TEST_P(AfterAStream, AThreadWithoutAGpuCanNameTheOneWhoseDefaultStreamItMeans) {
+  const Block block = near->make(Kind::gpu, MiB), copy = near->make(Kind::pinned, MiB, 1);
+  const std::byte* on_gpu = (*here)[block].span().data();
+  {
+    const OnGpu scope;
+    WEFT_CUDA_CALL(cuMemsetD8Async, address_of(on_gpu), 7, MiB, nullptr);
+    WEFT_CUDA_CALL(cuMemcpyAsync, address_of((*here)[copy].span().data()), address_of(on_gpu), MiB, nullptr);
+  }
+  EXPECT_EQ(gpu_of((*here)[copy].span().data()), -1);
+  must(after(here->worker, nullptr, gpu_of(on_gpu)));
+  EXPECT_TRUE(equal((*here)[copy].span(), Bytes(MiB, std::byte{7})));
+  EXPECT_TRUE(is_idle(nullptr, gpu_of(on_gpu)));
+}
+
 WEFT_ON_ROUTES(AfterAStream, (std::vector<Route>{{"shm,cuda_ipc", Mode::inline_progress, Place::same_process},
                                                  {"tcp", Mode::threaded, Place::same_process}}));
 

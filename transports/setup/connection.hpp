@@ -9,8 +9,9 @@
 namespace weft::detail {
 
 struct Connection {
-  std::string name;
-  ContextId context{};  ///< The peer's.
+  std::string name;         ///< The peer's `host:port`.
+  std::string worker_name;  ///< What the peer's worker calls itself.
+  ContextId context{};      ///< The peer's.
   /// How many messages, and how many bytes of their payload, the peer will hold unreceived.
   std::uint64_t message_credit = 0;
   std::uint64_t byte_credit = 0;

@@ -75,6 +75,16 @@ Prover take_challenge(const Conversation& conversation, const Config& config, co
   return {Party::connecting, config.secrets, opening, conversation.message()};
 }
 
+/// Ports are used again, so the address in old metadata may lead to a stranger, or to the peer's next life.
+void check_identity(const ExpectedPeer& expected, const Welcome& welcome) {
+  const std::string found = welcome.worker.text();
+  if (found == expected.worker_name && welcome.side.context == expected.context) return;
+  make_error(Errc::wrong_peer, "the metadata is that of \"", expected.worker_name, "\", ",
+             found == expected.worker_name ? "which has restarted since" : concat("but \"", found, "\" listens there"),
+             ". Ask the peer for new metadata.")
+      .raise();
+}
+
 /// One of the first rail's paths, while it joins.
 struct FirstDial {
   FirstDial(EventLoop& loop, const Address& remote, tcp::JoinRequest asking)
@@ -88,10 +98,11 @@ DeviceDescription describe_device(const std::string& name) { return describe_int
 }  // namespace
 
 Connector::Connector(const Environment& environment, Admissions& admissions, std::string address,
-                     std::function<void(Result<Connection>)> on_end)
+                     std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end)
     : environment_(environment),
       admissions_(admissions),
       address_(std::move(address)),
+      expected_(std::move(expected)),
       errand_(environment.loop, run(), environment.config.connect_timeout,
               [this, then = std::move(on_end)](Error failure) {
                 if (failure && conversation_) reject(*conversation_, failure);
@@ -148,12 +159,14 @@ Routine Connector::run() {
     conversation.seal(Party::connecting, *session);
   }
 
-  conversation.send(Hello{Introduction::of(environment_), features_of(config)});
+  conversation.send(
+      Hello{Introduction::of(environment_), features_of(config), {}, WireName::of(environment_.worker_name)});
   co_await conversation.next();
   const auto welcome = take_answer<Welcome>(conversation);
   const Passes passes{welcome, session};
   Negotiation negotiation{environment_, welcome.side,
                           agree({}, features_of(config), welcome.side.versions, welcome.features)};
+  if (expected_) check_identity(*expected_, welcome);
 
   Choice choice;
   if (negotiation.may_share_memory()) {
@@ -219,7 +232,7 @@ Routine Connector::run() {
   conversation.send(choice);
   co_await conversation.next();
   take_answer<Ready>(conversation);
-  connection_ = negotiation.conclude(address_);
+  connection_ = negotiation.conclude(address_, welcome.worker);
   if (negotiation.has_shm()) co_return;
   tcp.message_socket = conversation.release();
   verbs::StartingLane* starting = negotiation.add_network(connection_, tcp::make_lane(environment_, std::move(tcp)));

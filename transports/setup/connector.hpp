@@ -7,12 +7,18 @@
 
 namespace weft::detail {
 
+/// The worker that a caller means to reach, when it knows more than an address.
+struct ExpectedPeer {
+  std::string worker_name;
+  ContextId context{};
+};
+
 /// Destroying it gives the attempt up.
 class Connector : Immovable {
  public:
   /// `on_end` is called once, from the loop. It must destroy the connector.
   Connector(const Environment& environment, Admissions& admissions, std::string address,
-            std::function<void(Result<Connection>)> on_end);
+            std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end);
 
  private:
   Routine run();
@@ -21,6 +27,7 @@ class Connector : Immovable {
   Admissions& admissions_;
   Reservation reservation_{admissions_};
   std::string address_;
+  std::optional<ExpectedPeer> expected_;
   std::unique_ptr<Conversation> conversation_;
   Connection connection_;
   Errand errand_;

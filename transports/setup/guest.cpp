@@ -70,7 +70,7 @@ Routine Guest::run() {
   // Only now, so that handshakes which stall keep nobody out.
   check_room();
   std::optional<Reservation> reservation{std::in_place, reception_.admissions};
-  Connection connection = negotiation.conclude(name_);
+  Connection connection = negotiation.conclude(name_, hello.worker);
   conversation_.send(Ready{});
   if (!negotiation.has_shm()) {
     tcp_.message_socket = conversation_.release();
@@ -138,7 +138,8 @@ Welcome Guest::welcome(const Negotiation& negotiation, const std::optional<Sessi
       .door = {},
       .no_door = {},
       .rails = tcp::offer_rails(reception_.bound, Address::local_of(conversation_.socket()), list_interfaces(), config),
-      .features = features_of(config)};
+      .features = features_of(config),
+      .worker = WireName::of(reception_.environment.worker_name)};
   if (negotiation.may_share_memory() || negotiation.may_share_gpus())
     message.door = std::string_view{concat("weft-", random_value<std::uint64_t>())};
   const Passes passes{message, session};

@@ -39,6 +39,16 @@ Introduction Introduction::of(const Environment& environment) {
           .has_cards = static_cast<std::uint8_t>(environment.cards != nullptr)};
 }
 
+WireName WireName::of(std::string_view name) {
+  WireName wire;
+  name.copy(wire.characters.data(), wire.characters.size());
+  return wire;
+}
+
+std::string WireName::text() const {
+  return printable({characters.data(), ::strnlen(characters.data(), characters.size())});
+}
+
 std::uint64_t features_of(const Config& config) noexcept {
   const std::uint64_t secret = config.secrets.empty() ? 0 : static_cast<std::uint64_t>(Feature::secret);
   return secret | static_cast<std::uint64_t>(Feature::baton);
@@ -153,8 +163,9 @@ void Negotiation::check() const {
   }
 }
 
-Connection Negotiation::conclude(std::string name) {
+Connection Negotiation::conclude(std::string name, const WireName& worker) {
   Connection connection{.name = std::move(name),
+                        .worker_name = worker.text(),
                         .context = peer_.context,
                         .message_credit = peer_.max_unexpected,
                         .byte_credit = peer_.eager_credit,

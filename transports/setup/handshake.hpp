@@ -48,11 +48,21 @@ struct Introduction {
   static Introduction of(const Environment& environment);
 };
 
+/// A worker's name, which unlike a `WireText` may be any UTF-8.
+struct WireName {
+  std::array<char, 256> characters{};
+
+  static WireName of(std::string_view name);
+  /// It is printable, whatever the peer sent.
+  [[nodiscard]] std::string text() const;
+};
+
 struct Hello {
   static constexpr std::uint16_t type = 1;
   Introduction side;
   std::uint64_t features = 0;
   Nonce nonce{};  ///< Only in the one that opens a proof.
+  WireName worker{};
 };
 
 struct Welcome {
@@ -63,6 +73,7 @@ struct Welcome {
   Reason no_door;
   tcp::RailOffer rails;
   std::uint64_t features = 0;
+  WireName worker{};
 };
 static_assert(sizeof(Introduction) == 88 && offsetof(Welcome, features) == 2008, "released peers read these");
 
@@ -146,7 +157,7 @@ class Negotiation {
   /// Throws unless the lane that has been settled on is allowed.
   void check() const;
   /// With the shm and cuda_ipc lanes, if there are any.
-  Connection conclude(std::string name);
+  Connection conclude(std::string name, const WireName& worker);
   /// Without shm, puts `tcp` in front, or a verbs lane around it. That one is returned, and has to be awaited.
   verbs::StartingLane* add_network(Connection& connection, std::unique_ptr<Lane> tcp);
 

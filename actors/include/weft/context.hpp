@@ -2,6 +2,7 @@
 #pragma once
 
 #include <weft/buffer.hpp>
+#include <weft/metadata.hpp>
 #include <weft/settings.hpp>
 
 #include <functional>
@@ -44,6 +45,8 @@ class Context {
 
   /// Opens a key from `Region::key` or `Grant::key`, as bytes or as text. Needs no connection.
   [[nodiscard]] RemoteRegion import_key(ConstBuffer key) const;
+  /// Opens a blob from `Worker::metadata`. Needs no connection. One that is damaged gives `Errc::invalid_key`.
+  [[nodiscard]] Metadata import_metadata(ConstBuffer blob) const;
 
   [[nodiscard]] std::vector<SettingInfo> settings() const;
   [[nodiscard]] std::vector<TransportInfo> transports() const;

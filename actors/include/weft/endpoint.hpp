@@ -94,6 +94,10 @@ class Endpoint {
 
   /// The peer's `host:port`.
   [[nodiscard]] std::string name() const;
+  /// The name of the peer's worker. The peer chose it, so it proves nothing and need not be unique.
+  [[nodiscard]] std::string peer_name() const;
+  /// False once the worker knows that the connection has ended, by a close or a loss. It asks nobody and never blocks.
+  [[nodiscard]] bool alive() const noexcept;
   /// The lanes and paths, the protocol for each size with its cost, and any fallback with its reason.
   [[nodiscard]] std::string explain() const;
   [[nodiscard]] Metrics metrics() const;

@@ -27,6 +27,9 @@ struct WorkerOptions {
   std::optional<int> cpu = std::nullopt;
   /// How long to poll without work before sleeping, in place of `WEFT_SPIN`. `max()` never sleeps.
   std::optional<std::chrono::nanoseconds> spin = std::nullopt;
+  /// What peers see as `Endpoint::peer_name`: up to 255 bytes of UTF-8 with no control characters.
+  /// If it is empty, Weft makes a unique one of the host's name, the process id and a random number.
+  std::string name{};
 };
 
 /// A listening socket. Peers connect whether or not `accept` is waiting, and their messages can be received at once.
@@ -38,7 +41,8 @@ class Listener {
 
   /// The next peer, in the order that they connected.
   Future<Endpoint> accept() const;
-  /// `host:port`, with the port that was picked.
+  /// The `host:port` for peers to connect to, with the port that was picked. For a listener on all addresses, the host
+  /// is the address of the first interface in `WEFT_NET_DEVICES`, or else of the one with the default route.
   [[nodiscard]] std::string address() const;
   [[nodiscard]] std::uint16_t port() const;
 
@@ -62,6 +66,17 @@ class Worker {
   [[nodiscard]] Listener listen(std::string_view address = "127.0.0.1:0") const;
   /// Connects to a listener, this worker's own included, and finds the lanes that reach it.
   Future<Endpoint> connect(std::string_view address) const;
+  /// The same for the worker that made `metadata`. Fails with `Errc::wrong_peer` if another one listens there now.
+  Future<Endpoint> connect(const Metadata& metadata) const;
+
+  [[nodiscard]] std::string name() const;
+  /// One blob for `Context::import_metadata`, with this worker's name, the listener's address, keys of this context
+  /// and any `data` of the caller's. Send it by any means. It keeps nothing alive. Throws `weft::Exception`.
+  [[nodiscard]] std::vector<std::byte> metadata(const Listener& listener, const NamedKeys& keys = {},
+                                                ConstBuffer data = {}) const;
+  /// The same with the `host:port` that peers must use in place of the listener's own, as behind a NAT.
+  [[nodiscard]] std::vector<std::byte> metadata(std::string_view address, const NamedKeys& keys = {},
+                                                ConstBuffer data = {}) const;
 
   /// Receives the first message that fits `match`. Messages from one endpoint match in the order sent, and the earliest
   /// posted receive that fits wins. A message larger than `buffer` fills it and fails with `Errc::truncated`.

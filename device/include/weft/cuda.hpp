@@ -20,8 +20,15 @@ class CountersCore;
 
 /// Completes when the work that is in `stream` now has finished. No thread waits meanwhile, so
 /// `after(worker, stream).then([=] { return peer.put(...); })` orders an operation after a kernel.
-/// The default stream is that of the calling thread's current GPU. A stream that is being captured is refused.
-Future<void> after(const Worker& worker, CUstream_st* stream);
+/// A default stream is that of `gpu`, or with -1, of the calling thread's current GPU.
+/// A stream that is being captured is refused. No capture, in any thread, is harmed.
+Future<void> after(const Worker& worker, CUstream_st* stream, int gpu = -1);
+
+/// Whether `after` would have nothing to wait for, which is far quicker to ask. Throws what that would fail with.
+[[nodiscard]] bool is_idle(CUstream_st* stream, int gpu = -1);
+
+/// The GPU that holds this address, or -1 for host memory, pinned and managed memory included.
+[[nodiscard]] int gpu_of(const void* address);
 
 /// Elements that kernels can put through. A handle: copies share one list, and any thread may call.
 ///

@@ -32,8 +32,8 @@ struct Chain;
 
 /// Completes exactly once: with a value or an error. After that Weft never touches the operation's buffers.
 ///
-/// Ownership: move-only. Dropping a future neither cancels its operation nor leaks. `get`, `result`, `then` and
-///            `co_await` take the outcome and leave the future empty.
+/// Ownership: move-only. Dropping a future neither cancels its operation nor leaks. `get`, `result`, `then`,
+///            `timing` and `co_await` take the outcome and leave the future empty.
 /// Threading: one thread at a time uses a future, and it may be any thread. Waiting drives inline workers.
 ///            Continuations and coroutines resume on the thread that drives the worker, or at once if it is ready.
 ///
@@ -52,6 +52,9 @@ class Future {
   /// A future that has failed.
   explicit Future(Error failure) : Future(detail::failed_state<T>(std::move(failure))) {}
   explicit Future(detail::State<T>* adopted) noexcept : holds_(reinterpret_cast<std::uintptr_t>(adopted)) {}
+  explicit Future(detail::MovedInCall moved) noexcept
+    requires std::is_void_v<T>
+      : holds_(own_value), value_(), moved_(moved) {}
 
   Future(Future&& other) noexcept { take_over(other); }
   Future& operator=(Future&& other) noexcept {
@@ -113,6 +116,11 @@ class Future {
     return detail::Chain<T, Function>::run(std::move(*this), std::move(function));
   }
 
+  /// For the future of a put or a read: takes it, as `then` does, and returns a future of its bytes and its time.
+  /// It does not matter how late this is called. For any other operation the result is `Errc::invalid_argument`.
+  Future<Timing> timing()
+    requires std::is_void_v<T>;
+
   /// `co_await future` gives the value or throws; `co_await future.as_result()` gives a `Result<T>`.
   detail::Awaiter<T, true> operator co_await() && { return detail::Awaiter<T, true>{std::move(*this)}; }
   detail::NamedAwaiter<T> operator co_await() & { return detail::NamedAwaiter<T>{*this}; }
@@ -135,6 +143,7 @@ class Future {
     if (held == own_value) {
       std::construct_at(std::addressof(value_), std::move(other.value_));
       std::destroy_at(std::addressof(other.value_));
+      moved_ = other.moved_;
     }
     holds_ = held;
     other.holds_ = nothing;
@@ -177,6 +186,8 @@ class Future {
     std::array<char, sizeof(detail::Stored<T>)> no_value_{};  // Set, or GCC would warn of the value in users' code.
     detail::Stored<T> value_;
   };
+  // It lies in the padding of a `Future<void>`, and takes no room in any other.
+  [[no_unique_address]] std::conditional_t<std::is_void_v<T>, detail::MovedInCall, std::monostate> moved_{};
 };
 
 #pragma GCC diagnostic pop

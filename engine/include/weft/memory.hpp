@@ -139,6 +139,8 @@ class RemoteRegion {
   RemoteRegion() = default;
 
   [[nodiscard]] std::size_t size() const noexcept;
+  /// Where the first byte lies in its owner's process, for programs that name a peer's memory by address.
+  [[nodiscard]] std::uint64_t address() const noexcept;
   [[nodiscard]] Access access() const noexcept;
   [[nodiscard]] RemoteSlice slice(std::size_t offset, std::size_t size) const { return {state_, offset, size}; }
   /// The whole region.

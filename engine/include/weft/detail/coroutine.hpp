@@ -149,4 +149,25 @@ struct Chain {
   }
 };
 
+inline Error untimed_error() { return {Errc::invalid_argument, "timing: the future is not that of a put or a read"}; }
+
+/// The coroutine behind `Future::timing`.
+template <class T>
+Future<Timing> timing_of(Future<T> transfer) {
+  const Ref<StateBase> state{transfer.detail_state()};
+  co_await std::move(transfer);
+  const std::optional<Timing> timing = state ? state->timing() : std::nullopt;
+  if (!timing) untimed_error().raise();
+  co_return *timing;
+}
+
 }  // namespace weft::detail
+
+template <class T>
+weft::Future<weft::Timing> weft::Future<T>::timing()
+  requires std::is_void_v<T>
+{
+  if (holds_ != own_value || moved_.bytes == 0) return detail::timing_of(std::move(*this));
+  take_value();
+  return Future<Timing>{std::in_place, Timing{.bytes = moved_.bytes}};
+}

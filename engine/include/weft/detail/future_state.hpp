@@ -8,6 +8,18 @@
 #include <chrono>
 #include <optional>
 
+namespace weft {
+
+/// What a put or a read moved, and how long that took.
+struct Timing {
+  std::uint64_t bytes = 0;
+  /// From the call to the completion. Reading the clock costs as much as a small copy does, so this is 0 for a buffer
+  /// that was copied inside its call, or that had less than 16 KiB and was copied as soon as the worker saw it.
+  double seconds = 0;
+};
+
+}  // namespace weft
+
 namespace weft::detail {
 
 using Clock = std::chrono::steady_clock;
@@ -47,6 +59,8 @@ class StateBase : public Pooled, Immovable {
   virtual void hasten() {}
   /// For a coroutine, the way to what it awaits.
   virtual Relay* relay() noexcept { return nullptr; }
+  /// For a put or a read that has succeeded.
+  [[nodiscard]] virtual std::optional<Timing> timing() const noexcept { return std::nullopt; }
 
   // Acquire: sees the outcome stored before the addition in `publish`.
   [[nodiscard]] bool ready() const noexcept { return (word_.load(std::memory_order_acquire) & is_ready) != 0; }
@@ -143,5 +157,10 @@ State<T>* failed_state(Error error) {
 }
 
 Error empty_future_error();
+
+/// Makes the ready future of a put or a read that has finished inside its call.
+struct MovedInCall {
+  std::uint32_t bytes = 0;
+};
 
 }  // namespace weft::detail
