@@ -1,6 +1,8 @@
 """A program that tries GPU arrays and streams on whichever libcuda.so.1 it finds, with no framework between."""
 
+import contextlib
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_uint64, c_void_p
 
 import pytest
@@ -30,15 +32,16 @@ class DLManagedTensor(ctypes.Structure):
 
 
 class GpuArray:
-    def __init__(self):
+    def __init__(self, gpu=0):
+        self.gpu = gpu
         self.data = c_void_p()
         cuda("cuMemAlloc", byref(self.data), c_size_t(SIZE))
-        self.tensor = DLManagedTensor(self.data, (2, 0), 1, (1, 8), 1, ctypes.pointer(c_int64(SIZE)))
+        self.tensor = DLManagedTensor(self.data, (2, gpu), 1, (1, 8), 1, ctypes.pointer(c_int64(SIZE)))
         self.fill(0, None)
         cuda("cuStreamSynchronize", None)
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 2, self.gpu
 
     def __dlpack__(self, stream):
         assert stream == 1  # The default stream.
@@ -51,6 +54,28 @@ class GpuArray:
         copy = ctypes.create_string_buffer(SIZE)
         cuda("cuMemcpy", copy, self.data, c_size_t(SIZE))
         return set(copy.raw)
+
+
+class OnlyInterface:
+    def __init__(self, array, stream):
+        description = {"shape": (SIZE // 2,), "typestr": "<f2", "data": (array.data.value, False), "version": 3}
+        self.__cuda_array_interface__ = description | {"stream": stream.value}
+
+
+def in_fresh_thread(function, *arguments, **named):
+    """Such a thread has no CUDA context."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments, **named).result()
+
+
+@contextlib.contextmanager
+def capturing(*, is_blocking):
+    """A capture in global mode, which must survive the block."""
+    captured = c_void_p()
+    cuda("cuStreamCreate", byref(captured), 0 if is_blocking else 1)
+    cuda("cuStreamBeginCapture", captured, 0)
+    yield captured
+    cuda("cuStreamEndCapture", captured, byref(c_void_p()))
 
 
 def hold_up(stream):
@@ -68,7 +93,7 @@ cuda("cuCtxSetCurrent", context)
 cuda("cuStreamCreate", byref(stream), 1)
 here, there = weft.Worker(), weft.Worker()
 listener = there.listen()
-peer = here.connect(listener.address).wait()
+peer, back = here.connect(listener.address).wait(), listener.accept().wait()
 source, target = GpuArray(), GpuArray()
 region, exposed = here.context.register(source), there.context.register(target)
 remote = here.context.import_key(exposed.key)
@@ -96,6 +121,55 @@ assert not flushed.done(within=0.1) and not idle.done() and there.notes() == []
 go_on()
 weft.wait_all([*puts, idle, flushed])
 assert [note.id for note in there.notes()] == list(range(1, 20)) and target.values() == {2}
+
+# An address on a GPU is registered, and so is an array that has only the CUDA array interface, whose stream counts.
+by_address, by_interface = there.context.register((target.data.value, SIZE)), OnlyInterface(source, stream)
+assert by_address.address == remote.address and here.context.register(by_interface).address == source.data.value
+with pytest.raises(BufferError):
+    memoryview(by_address)
+go_on = hold_up(stream)
+source.fill(3, stream)
+put = peer.put(by_interface, here.context.import_key(by_address.key), visible=True)
+assert not put.done(within=0.05)
+go_on()
+assert put.timing().seconds >= 0.05 and target.values() == {3}
+
+# An array waits for the default stream of its own GPU, whichever context the calling thread has, if any.
+count = c_int32()
+cuda("cuDeviceGetCount", byref(count))
+for gpu in range(min(count.value, 2)):
+    own_context = c_void_p()
+    cuda("cuDevicePrimaryCtxRetain", byref(own_context), gpu)
+    cuda("cuCtxSetCurrent", own_context)
+    array = GpuArray(gpu)
+    in_fresh_thread(here.context.register, array)
+    go_on = hold_up(None)
+    array.fill(4 + gpu, None)
+    cuda("cuCtxSetCurrent", context)
+    futures = [in_fresh_thread(back.send, 9, array), peer.put(array, remote, visible=True)]
+    received = here.receive(9)
+    assert not futures[1].done(within=0.05) and not received.done()
+    go_on()
+    weft.wait_all(futures)
+    assert set(received.wait().data) == target.values() == {4 + gpu}
+
+# A capture survives puts from any thread, whether their stream is busy or idle. Its own stream is refused.
+go_on = hold_up(None)
+source.fill(6, None)
+with capturing(is_blocking=False) as captured:
+    puts = [peer.put(source, remote), in_fresh_thread(peer.put, source, remote)]
+    go_on()
+    weft.wait_all(puts)
+    in_fresh_thread(peer.put, source, remote, visible=True).wait()
+    peer.put(here.context.register(source), remote, after=stream.value, visible=True).wait()
+    for refused in (lambda: peer.put(OnlyInterface(source, captured), remote)), (lambda: here.after(captured.value)):
+        with pytest.raises(weft.InvalidArgument, match="being captured"):
+            refused()
+with capturing(is_blocking=True):
+    with pytest.raises(weft.InvalidArgument, match="blocking stream is being captured"):
+        in_fresh_thread(peer.put, source, remote)
+    peer.put(region, remote, visible=True).wait()
+assert target.values() == {6}
 
 # Closing the worker ends what waits for a stream, and what waits behind that.
 go_on = hold_up(stream)

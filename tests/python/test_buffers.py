@@ -1,6 +1,7 @@
 """What goes in as a buffer, that nothing is copied, and how long it is kept."""
 
 import array
+import ctypes
 import gc
 import mmap
 import threading
@@ -24,6 +25,13 @@ class OldDlpack:
         self.__dlpack_device__ = source.__dlpack_device__
 
 
+class CudaArray:
+    """The interface also describes pinned and managed memory, which the host can reach."""
+
+    def __init__(self, source, **changes):
+        self.source, self.__cuda_array_interface__ = source, source.__array_interface__ | {"stream": None} | changes
+
+
 def read_only(source):
     source.flags.writeable = False
     return source
@@ -42,6 +50,7 @@ def read_only(source):
         read_only,
         OnlyDlpack,
         OldDlpack,
+        CudaArray,
         lambda data: OnlyDlpack(read_only(data)),
     ],
 )
@@ -65,7 +74,12 @@ def test_nothing_is_copied(pair, wrap):
     ("buffer", "error", "words"),
     [
         (np.zeros(8)[::2], weft.InvalidArgument, "not contiguous"),
-        (np.zeros((4, 4)).T, weft.InvalidArgument, "not contiguous"),
+        (np.broadcast_to(np.zeros(4), (4, 4)), weft.InvalidArgument, "not contiguous"),
+        (np.lib.stride_tricks.as_strided(np.zeros(9), (3, 3), (16, 16)), weft.InvalidArgument, "not contiguous"),
+        (CudaArray(np.zeros(8)[::2]), weft.InvalidArgument, "not contiguous"),
+        (CudaArray(np.array([None, 1])), TypeError, "not plain bytes"),
+        (CudaArray(np.zeros(8), shape=(1 << 62, 4)), weft.InvalidArgument, "more bytes than memory"),
+        (CudaArray(np.zeros(8), strides=(8, 8)), TypeError, "malformed"),
         (OnlyDlpack(np.zeros((4, 4))[:, :2]), weft.InvalidArgument, "not contiguous"),
         (memoryview(bytearray(8))[::-1], weft.InvalidArgument, "not contiguous"),
         (np.array([None, 1]), weft.InvalidArgument, "Python objects"),
@@ -96,6 +110,60 @@ def test_read_only_memory_is_never_written(pair, buffer):
     copy = bytearray(8)
     pair.peer.read(copy, remote).wait()
     assert copy == bytes(region) != bytes(8)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, OnlyDlpack, CudaArray])
+def test_a_dense_array_with_permuted_axes_is_registered_as_it_lies(pair, wrap):
+    memory = np.arange(24, dtype=np.int16)
+    permuted = wrap(memory.reshape(2, 1, 3, 4).transpose(2, 0, 3, 1))
+    region, remote = pair.expose(permuted)
+    assert bytes(region) == memory.tobytes() and region.address == remote.address == memory.ctypes.data
+    with pytest.raises(weft.InvalidArgument, match="not contiguous in C order"):
+        pair.peer.send(1, permuted)
+
+
+def test_an_address_and_a_length_are_registered(pair):
+    memory = np.zeros(64, np.uint8)
+    region, remote = pair.expose((np.uint64(memory.ctypes.data + 8), 16))
+    pair.peer.put(b"data", remote[4:8], visible=True).wait()
+    assert len(region) == 16 and region[4:].address == remote[4:].address == memory.ctypes.data + 12
+    assert memory[12:16].tobytes() == b"data"
+
+
+def test_an_address_gets_the_rights_of_its_pages(pair):
+    page, context = mmap.PAGESIZE, pair.there.context
+    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
+    start = memory.ctypes.data
+    for number, rights in (1, mmap.PROT_READ), (2, 0):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + number * page), ctypes.c_size_t(page), rights) == 0
+    assert [pair.expose((start, length))[1].access for length in (page, page + 1)] == ["read_write", "read"]
+    for unusable in (start, 2 * page + 1), (0, 8), (start, 2**64 - 1):
+        with pytest.raises(weft.InvalidArgument, match="not all memory of this process"):
+            context.register(unusable)
+    for malformed in (start,), (start, -1), (start, 8.5), (start, 8, 0):
+        with pytest.raises(TypeError, match="address, length"):
+            context.register(malformed)
+
+
+@pytest.mark.parametrize("view", [lambda it: it, lambda it: it[8:].view(np.int64), memoryview])
+def test_a_numpy_array_cannot_be_resized_under_a_region(view):
+    memory = np.zeros(64, np.uint8)
+    with weft.Context().register(view(memory)), pytest.raises(ValueError, match="cannot resize"):
+        memory.resize(LARGE, refcheck=False)
+    memory.resize(LARGE, refcheck=False)
+
+
+def test_a_mapping_cannot_be_closed_under_an_array_that_is_in_use(pair):
+    mapping = mmap.mmap(-1, LARGE)
+    memory = np.ndarray(LARGE, np.uint8, mapping)  # As np.memmap does it, which holds no view.
+    sent = pair.peer.send(1, memory[8:])
+    with pytest.raises(BufferError):
+        mapping.close()
+    pair.there.receive(1).wait()
+    sent.wait()
+    mapping.close()
+    with pytest.raises(ValueError, match="closed"):
+        pair.peer.send(1, memory)
 
 
 def test_empty_buffers(pair):

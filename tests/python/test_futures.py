@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import queue
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,77 @@ def test_a_cancel_that_comes_too_late_loses_neither_the_message_nor_the_cancel(p
         assert got == [b"raced"] and task.cancelled() != is_timeout
 
     asyncio.run(main())
+
+
+def finished(future):
+    future.done(within=60)
+    return future
+
+
+@pytest.mark.parametrize("how", ["cancel", "timeout", "interrupt"])
+def test_a_loop_of_operations_that_have_finished_can_be_stopped(pair, how, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+    region = pair.there.context.allocate(8)
+    remote = pair.here.context.import_key(region.key)
+
+    async def put_for_long():
+        for number in range(20_000):
+            await finished(pair.peer.put(b"12345678", remote))
+            if how == "interrupt" and number == 10:
+                signal.raise_signal(signal.SIGINT)
+        pytest.fail("it was not stopped")
+
+    async def main():
+        if how == "cancel":
+            asyncio.get_running_loop().call_later(0.005, asyncio.current_task().cancel)
+        async with asyncio.timeout(0.005 if how == "timeout" else None):
+            await put_for_long()
+
+    with pytest.raises({"cancel": asyncio.CancelledError, "timeout": TimeoutError}.get(how, KeyboardInterrupt)):
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("ahead", [0, 3])
+def test_a_loop_that_always_finds_a_message_can_be_stopped_and_loses_none(pair, ahead):
+    got, posted = [], []
+    weft.wait_all([*(pair.peer.send(1, bytes([number])) for number in range(100)), pair.peer.flush()])
+
+    async def main():
+        while len(got) < 50:
+            while len(posted) <= ahead:
+                posted.append(finished(pair.there.receive(1)))
+            got.append((await posted.pop(0)).data[0])
+            if len(got) == 5:
+                asyncio.current_task().cancel()
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    assert [*got, pair.there.receive(1).wait().data[0]] == list(range(len(got) + 1))
+
+
+def test_a_request_takes_futures_alone(pair):
+    requests = weft.Requests()
+    for wrong in [pair.peer.flush()], None:
+        with pytest.raises(TypeError, match=r"one weft\.Future"):
+            requests.add("request", wrong)
+    assert requests.finished() == {} and len(requests) == 0
+
+
+def test_a_transfer_tells_its_bytes_and_its_own_time(pair):
+    _region, remote = pair.expose(bytearray(1 << 20))
+    for move in pair.peer.put, pair.peer.read:
+        for size in 8, 1 << 20:
+            before = time.monotonic()
+            future = finished(move(bytearray(size), remote[:size]))
+            at_most = time.monotonic() - before
+            time.sleep(0.002)
+            assert future.timing().bytes == size and 0 < future.timing().seconds <= at_most and future.wait() is None
+    with pytest.raises(weft.InvalidArgument, match="put or a read"):
+        pair.peer.flush().timing()
+    pair.peer.close().wait()
+    with pytest.raises(weft.Closed):
+        pair.peer.put(b"late", remote[:4]).timing()
 
 
 def test_a_task_that_is_cancelled_again_still_waits_for_its_operation():

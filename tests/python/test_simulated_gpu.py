@@ -1,4 +1,4 @@
-"""GPU memory through DLPack, and ordering after streams, on the simulated driver."""
+"""GPU arrays, ordering after streams, and graph captures, on the simulated driver."""
 
 import os
 from pathlib import Path

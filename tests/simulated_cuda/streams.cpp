@@ -1,4 +1,4 @@
-// Streams and events.
+// Streams and events, and the rules by which a call ruins a capture. A capture records nothing, and makes no graph.
 #include "streams.hpp"
 
 #include <condition_variable>
@@ -45,6 +45,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
 
   CUctx_st& context;
   const Kind kind;
+  std::atomic<CUstreamCaptureStatus> capture{CU_STREAM_CAPTURE_STATUS_NONE};
 
  private:
   void run() {
@@ -109,6 +110,37 @@ Marks marks_of(const CUctx_st& context, const std::function<bool(const Stream&)>
   return marks;
 }
 
+/// The captures that a call on `stream` would ruin: its own, and for a legacy stream those of the blocking ones.
+Marks captures_behind(const Stream& stream) {
+  return marks_of(stream.context, [&](const Stream& other) {
+    return other.capture != CU_STREAM_CAPTURE_STATUS_NONE &&
+           (&other == &stream || (stream.kind == Kind::legacy && other.kind == Kind::blocking));
+  });
+}
+
+void ruin(const Marks& captures) {
+  for (const Mark& mark : captures) mark.stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+  require(captures.empty(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+}
+
+/// For a call that looks at the progress of work. Every capture is taken to be in global mode.
+void ruin_captures_unless_relaxed(const CUctx_st& context) {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  cuThreadExchangeStreamCaptureMode(&mode);
+  const bool is_relaxed = mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+  cuThreadExchangeStreamCaptureMode(&mode);
+  if (!is_relaxed)
+    ruin(marks_of(context, [](const Stream& any) { return any.capture != CU_STREAM_CAPTURE_STATUS_NONE; }));
+}
+
+/// A stream whose progress the caller is about to look at.
+std::shared_ptr<Stream> watched(CUstream handle) {
+  auto stream = stream_of(handle);
+  ruin(captures_behind(*stream));
+  ruin_captures_unless_relaxed(stream->context);
+  return stream;
+}
+
 /// What new work in `stream` would follow: the legacy stream and the blocking ones wait for each other.
 Marks marks_ahead(const std::shared_ptr<Stream>& stream) {
   if (stream->kind == Kind::non_blocking) return {Mark{stream}};
@@ -138,11 +170,12 @@ void finish(const Marks& marks) {
 void enqueue(CUstream handle, std::function<void(const CUctx_st&)> work) {
   const auto stream = stream_of(handle);
   require(&stream->context == &current(), CUDA_ERROR_INVALID_HANDLE);
+  ruin(captures_behind(*stream));
   if (stream->kind != Kind::non_blocking) stream->post([ahead = marks_ahead(stream)](auto&) { await(ahead); });
   stream->post(std::move(work));
 }
 
-void finish(CUstream stream) { finish(marks_ahead(stream_of(stream))); }
+void finish(CUstream stream) { finish(marks_ahead(watched(stream))); }
 void finish_all(const CUctx_st& context) {
   finish(marks_of(context, [](const Stream&) { return true; }));
 }
@@ -179,12 +212,23 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return call([&] {
-    stream_of(stream);
-    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    const auto asked = stream_of(stream);
+    require(asked->kind != Kind::legacy || captures_behind(*asked).empty(), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    *status = asked->capture;
+  });
+}
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
+  return call([&] { stream_of(stream)->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE; });
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  return call([&] {
+    *graph = nullptr;
+    require(stream_of(stream)->capture.exchange(CU_STREAM_CAPTURE_STATUS_NONE) == CU_STREAM_CAPTURE_STATUS_ACTIVE,
+            CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   });
 }
 CUresult cuStreamQuery(CUstream stream) {
-  return call([&] { require_reached(marks_ahead(stream_of(stream))); });
+  return call([&] { require_reached(marks_ahead(watched(stream))); });
 }
 CUresult cuStreamSynchronize(CUstream stream) {
   return call([&] { finish(stream); });
@@ -208,5 +252,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   });
 }
 CUresult cuEventQuery(CUevent event) {
-  return call([&] { require_reached(event->marks); });
+  return call([&] {
+    ruin_captures_unless_relaxed(*event->context);
+    require_reached(event->marks);
+  });
 }

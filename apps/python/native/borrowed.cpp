@@ -1,8 +1,11 @@
-// Reading the buffer protocol's and DLPack's descriptions of an array.
+// Reading the descriptions of an array, and keeping its owner from moving or freeing its bytes.
 #include "borrowed.hpp"
 
 #include <bit>
 #include <cstring>
+
+#include "address_range.hpp"
+#include "torch_storage.hpp"
 
 namespace weft::python {
 namespace {
@@ -48,12 +51,40 @@ bool has_objects_in_dtype(nb::handle array) {
   return nb::getattr(nb::getattr(array, "dtype", nb::none()), "hasobject", nb::none()).ptr() == Py_True;
 }
 
-Stream stream_from(nb::handle number) { return number.is_none() ? Stream{} : nb::cast<std::uintptr_t>(number); }
+bool is_numpy_array(nb::handle object) noexcept {
+  for (const PyTypeObject* type = Py_TYPE(object.ptr()); type != nullptr; type = type->tp_base) {
+    if (std::strcmp(type->tp_name, "numpy.ndarray") == 0) return true;
+  }
+  return false;
+}
+
+/// `first * second + more`, for numbers that a producer may have got wrong.
+std::int64_t checked_extent(std::int64_t first, std::int64_t second, std::int64_t more = 0) {
+  std::int64_t result = 0;
+  if (__builtin_mul_overflow(first, second, &result) || __builtin_add_overflow(result, more, &result))
+    refuse(Errc::invalid_argument, "an array's shape and strides describe more bytes than memory holds");
+  return result;
+}
+
+std::byte* pointer_at(std::uintptr_t address) noexcept {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr): Python knows it as a number.
+}
 
 }  // namespace
 
 Borrowed::Borrowed(nb::handle object, const char* role) : role_(role) {
-  if (PyObject_CheckBuffer(object.ptr()) == 0 || !through_buffer_protocol(object)) through_dlpack(object);
+  if (PyObject_CheckBuffer(object.ptr()) == 0 || !through_buffer_protocol(object)) through_framework(object);
+}
+
+Borrowed::Borrowed(std::uintptr_t address, std::size_t length)
+    : data(pointer_at(address)),
+      size(length),
+      is_on_gpu(gpu_of(data) != -1),
+      role_("the memory"),
+      dimensions_(1),
+      own_layout_{static_cast<std::int64_t>(length)} {
+  shape_ = own_layout_.data();
+  is_writable = is_on_gpu || without_gil([&] { return is_writable_host_range(address, length); });
 }
 
 bool Borrowed::through_buffer_protocol(nb::handle object) {
@@ -79,18 +110,80 @@ bool Borrowed::through_buffer_protocol(nb::handle object) {
   dimensions_ = static_cast<std::size_t>(view_.ndim);
   shape_ = view_.shape;
   strides_ = view_.strides;
+  hold_buffers_owner();
   return true;
 }
 
-/// The capsule stays unconsumed: it keeps the tensor alive, and its own destructor lets go.
-void Borrowed::through_dlpack(nb::handle object) {
-  static constinit FromPackage export_tensor{"weft._tensors", "export"};
-  const nb::object exported = export_tensor(object, role_);
-  capsule_ = exported[0];
-  busy_stream = stream_from(nb::object{exported[1]});
+/// Most objects refuse to be resized or closed while a view is out. NumPy counts no views, and takes none of the `mmap`
+/// or `bytearray` that an array is made on. So this goes down to the object that owns the bytes.
+void Borrowed::hold_buffers_owner() {
+  static constinit Name base_of_array{"base"};
+  nb::object owner = nb::borrow(view_.obj);
+  while (owner.is_valid()) {
+    if (PyMemoryView_Check(owner.ptr())) {
+      // Unlike a look at its fields, the attribute raises if the view has been released.
+      owner = nb::getattr(owner, "obj");
+    } else if (!is_numpy_array(owner)) {
+      break;
+    } else if (nb::object base = base_of_array.of(owner); !base.is_none()) {
+      owner = std::move(base);
+    } else {
+      keeper_ = nb::weakref{owner};  // Even with `refcheck=False`, NumPy resizes no array that has a weak reference.
+      return;
+    }
+  }
+  if (!owner.is_valid() || owner.ptr() == view_.obj || PyObject_CheckBuffer(owner.ptr()) == 0) return;
+  if (PyObject_GetBuffer(owner.ptr(), &owners_view_, PyBUF_STRIDED_RO) == 0) return;
+  // A closed `mmap` says so with a ValueError. Any other owner that refuses a view keeps its bytes as it did before.
+  if (PyErr_ExceptionMatches(PyExc_ValueError) != 0) throw nb::python_error{};
+  PyErr_Clear();
+}
 
-  const bool is_versioned = PyCapsule_IsValid(capsule_.ptr(), "dltensor_versioned") != 0;
-  const void* content = PyCapsule_GetPointer(capsule_.ptr(), is_versioned ? "dltensor_versioned" : "dltensor");
+void Borrowed::through_framework(nb::handle object) {
+  static constinit FromPackage export_torch{"weft._tensors", "export_torch"};
+  static constinit FromPackage gpu_to_order_on{"weft._tensors", "gpu_to_order_on"};
+  static constinit FromPackage export_other{"weft._tensors", "export"};
+  nb::object exported = export_torch(object, role_);
+  const bool is_torch = !exported.is_none();
+  if (!is_torch) {
+    const nb::object gpu = gpu_to_order_on(object);
+    std::optional<RelaxedCaptureMode> relaxed;
+    if (!gpu.is_none()) {
+      // This throws if the producer's use of the default stream would ruin a capture.
+      static_cast<void>(is_idle(nullptr, nb::cast<int>(gpu)));
+      relaxed.emplace();
+    }
+    exported = export_other(object, role_, !gpu.is_none());
+  }
+  const auto part = [&](Py_ssize_t at) { return nb::handle{PyTuple_GET_ITEM(exported.ptr(), at)}; };
+  keeper_ = nb::borrow(part(0));
+  const int device = PyTuple_Check(keeper_.ptr()) ? read_cuda_array(keeper_) : read_dlpack(keeper_);
+  std::int64_t bytes = item_size_;
+  for (std::size_t axis = 0; axis < dimensions_; ++axis) bytes = checked_extent(bytes, shape_[axis]);
+  size = static_cast<std::size_t>(bytes);
+  if (size == 0) return;
+  busy_stream = stream_from(part(1), device);
+  if (is_torch && data != nullptr) storage_ = hold_torch_storage(nb::borrow(part(2)), is_on_gpu);
+}
+
+int Borrowed::read_cuda_array(nb::handle fields) {
+  data = pointer_at(nb::cast<std::uintptr_t>(fields.attr("address")));
+  is_writable = !nb::cast<bool>(fields.attr("is_read_only"));
+  item_size_ = nb::cast<std::int64_t>(fields.attr("item_size"));
+  for (const nb::handle length : fields.attr("shape")) own_layout_.push_back(nb::cast<std::int64_t>(length));
+  dimensions_ = own_layout_.size();
+  for (const nb::handle stride : fields.attr("strides")) own_layout_.push_back(nb::cast<std::int64_t>(stride));
+  shape_ = own_layout_.data();
+  strides_ = own_layout_.size() > dimensions_ ? shape_ + dimensions_ : nullptr;
+  const int gpu = gpu_of(data);
+  is_on_gpu = gpu != -1;
+  return gpu;
+}
+
+/// The capsule stays unconsumed: it keeps the tensor alive, and its own destructor lets go.
+int Borrowed::read_dlpack(nb::handle capsule) {
+  const bool is_versioned = PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0;
+  const void* content = PyCapsule_GetPointer(capsule.ptr(), is_versioned ? "dltensor_versioned" : "dltensor");
   if (content == nullptr) throw nb::python_error{};
   const auto* tensor = static_cast<const DlTensor*>(content);
   if (is_versioned) {
@@ -114,8 +207,27 @@ void Borrowed::through_dlpack(nb::handle object) {
   dimensions_ = static_cast<std::size_t>(tensor->dimensions);
   shape_ = tensor->shape;
   strides_ = tensor->strides;
-  size = static_cast<std::size_t>(item_size_);
-  for (std::size_t axis = 0; axis < dimensions_; ++axis) size *= static_cast<std::size_t>(shape_[axis]);
+  return tensor->device_id;
+}
+
+std::vector<std::int64_t> Borrowed::strides() const {
+  std::vector<std::int64_t> in_bytes(dimensions_);
+  std::int64_t if_contiguous = item_size_;
+  for (std::size_t axis = dimensions_; axis-- != 0; if_contiguous = checked_extent(if_contiguous, shape_[axis]))
+    in_bytes[axis] = strides_ != nullptr ? checked_extent(strides_[axis], stride_unit_) : if_contiguous;
+  return in_bytes;
+}
+
+std::span<std::byte> Borrowed::span() const {
+  if (is_contiguous()) return {data, size};
+  const std::vector<std::int64_t> in_bytes = strides();
+  std::int64_t lowest = 0;
+  std::int64_t end = item_size_;
+  for (std::size_t axis = 0; axis < dimensions_; ++axis) {
+    std::int64_t& bound = in_bytes[axis] < 0 ? lowest : end;
+    bound = checked_extent(shape_[axis] - 1, in_bytes[axis], bound);
+  }
+  return {data + lowest, static_cast<std::size_t>(checked_extent(lowest, -1, end))};
 }
 
 bool Borrowed::is_contiguous() const noexcept {
@@ -132,6 +244,24 @@ void Borrowed::require_contiguous() const {
   refuse(Errc::invalid_argument, std::string{role_} +
                                      " is not contiguous in C order. Pass a contiguous copy, or register the whole "
                                      "array and choose its parts with a page table.");
+}
+
+void Borrowed::require_dense() const {
+  if (is_contiguous()) return;
+  const std::vector<std::int64_t> in_bytes = strides();
+  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  for (std::size_t axis = 0; axis < dimensions_; ++axis) {
+    if (shape_[axis] != 1) axes.emplace_back(in_bytes[axis], shape_[axis]);
+  }
+  std::ranges::sort(axes);
+  std::int64_t expected = item_size_;
+  for (const auto& [stride, length] : axes) {
+    if (stride == std::exchange(expected, expected * length)) continue;
+    refuse(Errc::invalid_argument,
+           std::string{role_} +
+               " is not contiguous in any order of its axes: it has gaps, repeats items, or runs backwards. Register "
+               "the whole array or its storage, and choose its parts with slices or a page table.");
+  }
 }
 
 void Borrowed::require_on_host() const {
@@ -189,8 +319,12 @@ std::string copy_of(nb::handle object, const char* role) {
 
 std::vector<std::int64_t> indices_of(nb::handle object) {
   if (PyObject_CheckBuffer(object.ptr()) != 0 || nb::hasattr(object, "__dlpack__")) {
-    static constinit FromPackage on_host{"weft._tensors", "on_host"};
-    return Borrowed{on_host(object), "the page indices"}.integers();
+    const Borrowed given{object, "the page indices"};
+    if (!given.is_on_gpu || !nb::hasattr(object, "cpu")) return given.integers();
+    // The copy to the host uses the tensor's stream, and this throws if that is being captured.
+    if (given.busy_stream) static_cast<void>(is_idle(given.busy_stream->handle, given.busy_stream->gpu));
+    const RelaxedCaptureMode relaxed;
+    return Borrowed{object.attr("cpu")(), "the page indices"}.integers();
   }
   std::vector<std::int64_t> indices;
   const auto append = [&](nb::handle item) {
@@ -206,11 +340,6 @@ std::vector<std::int64_t> indices_of(nb::handle object) {
     for (const nb::handle item : object) append(item);
   }
   return indices;
-}
-
-Stream stream_of(nb::handle after) {
-  static constinit FromPackage busy_stream{"weft._tensors", "busy_stream"};
-  return stream_from(busy_stream(after));
 }
 
 }  // namespace weft::python

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include "metadata.hpp"
 #include "worker.hpp"
 
 namespace weft::python {
@@ -40,26 +41,23 @@ PyRegion allocate_region(const PyContext& self, std::size_t size, std::string_vi
   return region_of(without_gil([&] { return context.allocate(size, rights); }), rights);
 }
 
+/// The memory that `register` is given: an array, or an address and a length.
+std::unique_ptr<const Borrowed> borrow_whole(nb::handle memory) {
+  if (!PyTuple_Check(memory.ptr())) {
+    auto borrowed = std::make_unique<const Borrowed>(memory, "the memory");
+    borrowed->require_dense();
+    return borrowed;
+  }
+  std::uintptr_t address = 0;
+  std::size_t length = 0;
+  if (nb::len(memory) != 2 || !nb::try_cast(memory[0], address) || !nb::try_cast(memory[1], length))
+    throw nb::type_error("a tuple to register is (address, length): two integers that are not negative");
+  return std::make_unique<const Borrowed>(address, length);
+}
+
 PyRegion register_region(const PyContext& self, nb::handle memory, std::optional<std::string_view> access) {
   const Context& context = *self.context.get();
-  auto borrowed = std::make_unique<const Borrowed>(memory, "the memory");
-  borrowed->require_contiguous();
-  const Access most = borrowed->is_writable ? Access::read_write : Access::read;
-  const Access rights = access ? access_named(*access) : most;
-  if (!borrowed->is_writable && rights != Access::read)
-    refuse(Errc::access_denied, "the memory is read-only, so its access can only be \"read\"");
-  // A kernel that is still filling the tensor would write over what a peer puts there.
-  if (borrowed->busy_stream) {
-    const Worker helper{context, Mode::inline_progress};
-    Future<void> idle = after(helper, reinterpret_cast<CUstream_st*>(*borrowed->busy_stream));
-    wait_interruptibly(for_ever, [&](Seconds slice) { return idle.wait_for(slice); });
-    idle.get();
-  }
-  const MutableBuffer bytes{borrowed->data, borrowed->size};
-  Region region = without_gil([&] {
-    return borrowed->is_writable ? context.register_memory(bytes, rights) : context.register_read_only(bytes);
-  });
-  return region_of(std::move(region), rights, std::move(borrowed));
+  return register_borrowed(context, borrow_whole(memory), access ? std::optional{access_named(*access)} : std::nullopt);
 }
 
 PyRemoteRegion import_region(const PyContext& self, nb::handle key) {
@@ -103,12 +101,32 @@ void set_log_handler(const PyContext& self, nb::handle handler) {
 
 }  // namespace
 
+PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowed> borrowed,
+                           std::optional<Access> access) {
+  const MutableBuffer bytes{borrowed->span()};
+  const Access rights = access.value_or(borrowed->is_writable ? Access::read_write : Access::read);
+  if (!borrowed->is_writable && rights != Access::read)
+    refuse(Errc::access_denied, "the memory is read-only, so its access can only be \"read\"");
+  // A kernel that is still filling the tensor would write over what a peer puts there.
+  if (const Stream stream = stream_for(nb::none(), borrowed->busy_stream)) {
+    const Worker helper{context, Mode::inline_progress};
+    Future<void> idle = after(helper, stream->handle, stream->gpu);
+    wait_interruptibly(for_ever, [&](Seconds slice) { return idle.wait_for(slice); });
+    idle.get();
+  }
+  Region region = without_gil([&] {
+    return borrowed->is_writable ? context.register_memory(bytes, rights) : context.register_read_only(bytes);
+  });
+  return region_of(std::move(region), rights, std::move(borrowed));
+}
+
 void bind_context(nb::module_& module) {
   nb::class_<PyContext>(module, "Context")
       .def("__init__", make_context, "settings"_a)
       .def("allocate", allocate_region, "size"_a, "access"_a = "read_write")
       .def("register", register_region, "memory"_a, "access"_a = nb::none())
       .def("import_key", import_region, "key"_a)
+      .def("import_metadata", import_metadata, "blob"_a)
       .def("settings", settings_in)
       .def("transports", transports_in)
       .def("on_log", set_log_handler, "handler"_a.none());

@@ -64,8 +64,8 @@ struct Transfer {
   Completion completion = Completion::source_reusable;
 
   template <class... Sides>
-  Future<void> operator()(const Endpoint& peer, const Sides&... sides) const {
-    return use == Use::source ? peer.put(sides..., signal, completion) : peer.read(sides..., signal);
+  Future<Timing> operator()(const Endpoint& peer, const Sides&... sides) const {
+    return (use == Use::source ? peer.put(sides..., signal, completion) : peer.read(sides..., signal)).timing();
   }
 };
 
@@ -96,13 +96,17 @@ PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb:
 
 PyFuture put_to(EndpointSelf self, nb::handle local, nb::handle remote, nb::handle note, const PyRemoteSlice* counter,
                 std::uint64_t amount, bool is_visible, nb::handle after) {
+  const Clock::time_point called_at = Clock::now();
   const Completion completion = is_visible ? Completion::visible_at_target : Completion::source_reusable;
-  return transfer(self, {Use::source, signal_of(note, counter, amount), completion}, local, remote, after);
+  return transfer(self, {Use::source, signal_of(note, counter, amount), completion}, local, remote, after)
+      .timed_from(called_at);
 }
 
 PyFuture read_from(EndpointSelf self, nb::handle local, nb::handle remote, nb::handle note,
                    const PyRemoteSlice* counter, std::uint64_t amount, nb::handle after) {
-  return transfer(self, {Use::destination, signal_of(note, counter, amount)}, local, remote, after);
+  const Clock::time_point called_at = Clock::now();
+  return transfer(self, {Use::destination, signal_of(note, counter, amount)}, local, remote, after)
+      .timed_from(called_at);
 }
 
 PyFuture send_to(EndpointSelf self, std::uint64_t tag, nb::handle payload, bool is_sync, nb::handle after) {
@@ -166,6 +170,8 @@ void bind_endpoint(nb::module_& module) {
       .def("close", [close](EndpointSelf self) { return post(self, Role::plain, {}, {}, close); })
       .def("closed", [](const PyEndpoint& self) { return PyFuture{self.get().closed(), nb::find(self), Role::wait}; })
       .def_prop_ro("name", [](const PyEndpoint& self) { return self.get().name(); })
+      .def_prop_ro("peer_name", [](const PyEndpoint& self) { return self.get().peer_name(); })
+      .def_prop_ro("alive", [](const PyEndpoint& self) { return self.get().alive(); })
       .def("explain",
            [](const PyEndpoint& self) {
              const Endpoint& endpoint = self.get();

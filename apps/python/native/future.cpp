@@ -6,6 +6,19 @@
 #include "worker.hpp"
 
 namespace weft::python {
+namespace {
+/// `_asyncio.overdue`, from the first `await` on. It is nearly always empty.
+constinit PyObject* overdue_tasks = nullptr;
+}  // namespace
+
+bool is_cancel_overdue() {
+  static constinit FromPackage is_overdue{"weft._asyncio", "is_overdue"};
+  return overdue_tasks != nullptr && PySet_GET_SIZE(overdue_tasks) != 0 && is_overdue().ptr() == Py_True;
+}
+
+PyFuture never_started() {
+  return {Future<void>{Error{Errc::cancelled, "the operation was not started, as its task has been cancelled"}}, {}};
+}
 
 void Outcome::hold(std::shared_ptr<Subscription> subscription) {
   const std::scoped_lock lock{mutex_};
@@ -80,7 +93,7 @@ void PyFuture::settle() {
   error_ = outcome_->error;
   if (role_ == Role::flush && !error_) error_ = endpoint_of(owner).unseen.take_failure();
   is_settled_ = true;
-  if (!error_ && std::holds_alternative<std::monostate>(outcome_->value)) {
+  if (!error_ && (called_at_ || std::holds_alternative<std::monostate>(outcome_->value))) {
     value_ = nb::none();
     owner_.reset();
   }
@@ -105,6 +118,15 @@ nb::object PyFuture::error() {
   return error_ ? exception_for(error_) : nb::none();
 }
 
+nb::object PyFuture::timing() {
+  static constinit FromPackage make{"weft.records", "Timing"};
+  if (!called_at_) refuse(Errc::invalid_argument, "only a put or a read has a timing");
+  const Clock::time_point called_at = *called_at_;
+  wait({});
+  const auto& [bytes, finished_at] = std::get<Transferred>(outcome_->value);
+  return make(bytes, Seconds{finished_at - called_at}.count());
+}
+
 void PyFuture::notify(Queue& queue, nb::object listener) {
   birth_.refuse_if_inherited();
   std::shared_ptr<Subscription> subscription = queue.subscribe(std::move(listener));
@@ -126,6 +148,7 @@ void bind_future(nb::module_& module) {
       .def("wait", &PyFuture::wait, "timeout"_a = nb::none())
       .def("done", &PyFuture::done, "within"_a = 0.0)
       .def("error", &PyFuture::error)
+      .def("timing", &PyFuture::timing)
       .def("cancel", &PyFuture::cancel)
       .def(
           "timeout",
@@ -143,6 +166,8 @@ void bind_future(nb::module_& module) {
       .def("_notify", &PyFuture::notify, "queue"_a, "listener"_a)
       .def("__await__", [](Self self) {
         self.p->refuse_if_undriven();
+        if (overdue_tasks == nullptr)
+          overdue_tasks = nb::object{nb::module_::import_("weft._asyncio").attr("overdue")}.release().ptr();
         return until_done(self.h);
       });
 }

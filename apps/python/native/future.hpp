@@ -10,15 +10,27 @@
 
 namespace weft::python {
 
+using Clock = std::chrono::steady_clock;
+
+/// The end of a put or a read. The bindings keep their own time, which also covers the wait for a stream.
+struct Transferred {
+  std::uint64_t bytes;
+  Clock::time_point finished_at;
+};
+
 /// What an operation came to. Its worker's thread fills it in, so it holds nothing of Python's.
 class Outcome {
  public:
-  using Value =
-      std::variant<std::monostate, std::uint64_t, Endpoint, Message, OwnedMessage, std::optional<Message>, Claim, Note>;
+  using Value = std::variant<std::monostate, Transferred, std::uint64_t, Endpoint, Message, OwnedMessage,
+                             std::optional<Message>, Claim, Note>;
 
   template <class T>
   void finish(Result<T> result) {
-    if (result) value.emplace<typename std::remove_reference_t<decltype(*result)>>(std::move(*result));
+    if constexpr (std::is_same_v<T, Timing>) {
+      if (result) value.emplace<Transferred>(Transferred{result->bytes, Clock::now()});
+    } else {
+      if (result) value.emplace<typename std::remove_reference_t<decltype(*result)>>(std::move(*result));
+    }
     error = result.failure();
     publish();
   }
@@ -83,6 +95,12 @@ class PyFuture {
   bool done(double seconds = 0);
   nb::object wait(std::optional<double> seconds);
   nb::object error();
+  nb::object timing();
+  /// Makes it the future of a put or a read.
+  PyFuture timed_from(Clock::time_point called_at) && {
+    called_at_ = called_at;
+    return std::move(*this);
+  }
   void cancel() { own().cancel(); }
   void set_timeout(double seconds) { own().timeout(seconds_of(seconds)); }
   /// `queue` gives `listener` back when the operation has finished.
@@ -102,10 +120,17 @@ class PyFuture {
   Role role_;
   bool is_settled_ = false;
   bool is_seen_ = false;
+  std::optional<Clock::time_point> called_at_;
   Error error_;
   nb::object value_;
   Birth birth_;
 };
+
+/// Whether the calling asyncio task has twice put off its cancellation so as not to lose a message. It must then take
+/// no further one, or a steady stream of them would keep it running for ever.
+bool is_cancel_overdue();
+/// What such a task gets in place of a receive.
+PyFuture never_started();
 
 void bind_future(nb::module_& module);
 

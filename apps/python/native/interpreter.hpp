@@ -131,6 +131,22 @@ class FromPackage {
   PyObject* found_ = nullptr;
 };
 
+/// The name of an attribute on a fast path, where making the string anew would cost more than the look-up.
+class Name {
+ public:
+  constexpr explicit Name(const char* text) noexcept : text_(text) {}
+
+  nb::object of(nb::handle object) {
+    if (interned_ == nullptr) interned_ = PyUnicode_InternFromString(text_);
+    if (interned_ == nullptr) throw nb::python_error{};
+    return nb::getattr(object, nb::handle{interned_});
+  }
+
+ private:
+  const char* text_;
+  PyObject* interned_ = nullptr;
+};
+
 /// The bound `T` inside `object`, or null. Unlike nanobind's casts, it looks nothing up.
 template <class T>
 T* bound(nb::handle object) noexcept {

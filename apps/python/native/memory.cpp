@@ -74,11 +74,20 @@ PyFuture revoke_grant(const PyGrant& self) {
   return PyFuture{without_gil([&] { return grant->revoke(); }), {}};
 }
 
+std::uintptr_t address_of(const PySlice& self) { return reinterpret_cast<std::uintptr_t>(self.get().bytes().data()); }
+std::uint64_t address_of(const PyRemoteSlice& self) { return self.region.address() + self.slice.offset(); }
+
+Key key_of_region(const PyRegion& region) {
+  if (!region.memory) refuse_released();
+  return region.memory->open().key();
+}
+
 template <class Class, class... Extra>
 void bind_slice(nb::module_& module, const char* name, const Extra&... extra) {
   nb::class_<Class>(module, name, extra...)
       .def("__len__", [](const Class& self) { return self.slice.size(); })
       .def_prop_ro("offset", [](const Class& self) { return self.slice.offset(); })
+      .def_prop_ro("address", [](const Class& self) { return address_of(self); })
       .def("slice", &Class::part, "offset"_a, "size"_a)
       .def("__getitem__", &part_in<Class>, "range"_a);
 }
@@ -125,6 +134,12 @@ Access access_named(std::string_view name) {
   refuse(Errc::invalid_argument, "access is none, read, write or read_write, and not \"" + std::string{name} + "\"");
 }
 
+std::optional<Key> key_of(nb::handle object) {
+  if (const auto* region = bound<PyRegion>(object)) return key_of_region(*region);
+  if (const auto* grant = bound<PyGrant>(object)) return grant->grant.get()->key();
+  return std::nullopt;
+}
+
 void bind_memory(nb::module_& module) {
   static const std::array<PyType_Slot, 2> view_slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(give_view)}, {}}};
   bind_slice<PySlice>(module, "Slice", nb::type_slots(view_slots.data()));
@@ -137,11 +152,7 @@ void bind_memory(nb::module_& module) {
       .def("__exit__", [](const PyGrant& self, const nb::args&) { revoke_grant(self).wait({}); });
 
   nb::class_<PyRegion, PySlice>(module, "Region", nb::type_slots(view_slots.data()))
-      .def_prop_ro("key",
-                   [](const PyRegion& self) {
-                     if (!self.memory) refuse_released();
-                     return bytes_of(self.memory->open().key());
-                   })
+      .def_prop_ro("key", [](const PyRegion& self) { return bytes_of(key_of_region(self)); })
       .def("grant", grant_of, "offset"_a = 0, "size"_a = nb::none(), "access"_a = nb::none())
       .def("release", release_region)
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })

@@ -93,6 +93,11 @@ struct LocalArgument {
 };
 
 Access access_named(std::string_view name);
+/// Makes a region of `borrowed->span()`, once its stream is idle. By default peers get all that the memory allows.
+PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowed> borrowed,
+                           std::optional<Access> access = {});
+/// Of a `weft.Region` or a `weft.Grant`, and of nothing else.
+std::optional<Key> key_of(nb::handle object);
 
 void bind_memory(nb::module_& module);
 void bind_page_tables(nb::module_& module);

@@ -1,4 +1,5 @@
 // The extension module, weft._native. src/weft/_native.pyi documents it.
+#include "metadata.hpp"
 #include "worker.hpp"
 
 NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are nanobind's.
@@ -17,6 +18,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are na
   bind_future(module);
   bind_memory(module);
   bind_page_tables(module);
+  bind_metadata(module);
   bind_context(module);
   bind_endpoint(module);
   bind_worker(module);

@@ -6,6 +6,8 @@
 
 #include <set>
 
+#include "metadata.hpp"
+
 namespace weft::python {
 namespace {
 
@@ -43,9 +45,10 @@ Worker start_worker(nb::handle context, const WorkerOptions& options) {
   return without_gil([&] { return Worker{*shared, options}; });
 }
 
-void make_worker(nb::pointer_and_handle<PyWorker> self, PyContext* context, bool is_inline, std::optional<int> cpu,
-                 std::optional<double> spin) {
-  WorkerOptions options{.mode = is_inline ? Mode::inline_progress : Mode::threaded, .cpu = cpu};
+void make_worker(nb::pointer_and_handle<PyWorker> self, PyContext* context, const std::optional<std::string>& name,
+                 bool is_inline, std::optional<int> cpu, std::optional<double> spin) {
+  WorkerOptions options{
+      .mode = is_inline ? Mode::inline_progress : Mode::threaded, .cpu = cpu, .name = name.value_or("")};
   if (spin) {
     const Seconds time = seconds_of(*spin);
     options.spin = time < std::chrono::years{100} ? std::chrono::duration_cast<std::chrono::nanoseconds>(time)
@@ -82,6 +85,36 @@ PyFuture receive_claimed(PyClaim& self, nb::handle into, nb::handle after) {
   return future;
 }
 
+PyFuture connect_to(const PyWorker& self, nb::handle address) {
+  const std::shared_ptr<Worker> worker = self.open();
+  const auto connect = [&](const auto& to) {
+    return PyFuture{without_gil([&] { return worker->connect(to); }), self.self(), Role::wait};
+  };
+  if (const auto* peer = bound<PyMetadata>(address)) return connect(peer->metadata);
+  if (PyUnicode_Check(address.ptr())) return connect(nb::cast<std::string>(address));
+  throw nb::type_error(
+      "a peer's address is a string, host:port, or the Metadata that import_metadata makes of its blob");
+}
+
+nb::bytes metadata_of(const PyWorker& self, nb::handle listener, nb::handle regions, nb::handle data) {
+  NamedKeys keys;
+  if (!regions.is_none() && !nb::hasattr(regions, "items")) throw nb::type_error("the regions are a dict, by name");
+  for (const nb::handle item : regions.is_none() ? nb::tuple{} : regions.attr("items")()) {
+    const nb::object name = item[0];
+    const std::optional<Key> key = key_of(nb::object{item[1]});
+    if (!key || !PyUnicode_Check(name.ptr())) {
+      const std::string which = nb::repr(name).c_str();
+      throw nb::type_error(
+          ("regions[" + which + "] must be a Region or a Grant, under a name that is a string").c_str());
+    }
+    keys.emplace_back(nb::cast<std::string>(name), *key);
+  }
+  const std::string bytes = copy_of(data, "the data");
+  if (const auto* own = bound<PyListener>(listener)) return bytes_of(self.open()->metadata(own->open(), keys, bytes));
+  if (!PyUnicode_Check(listener.ptr())) throw nb::type_error("the listener is a Listener, or the host:port of one");
+  return bytes_of(self.open()->metadata(nb::cast<std::string>(listener), keys, bytes));
+}
+
 bool progress_of(const PyWorker& self, double seconds) {
   const std::shared_ptr<Worker> worker = self.open();
   if (!self.is_inline) return false;
@@ -93,7 +126,10 @@ bool progress_of(const PyWorker& self, double seconds) {
 
 void bind_listener(nb::module_& module) {
   nb::class_<PyListener>(module, "Listener")
-      .def("accept", [](const PyListener& self) { return PyFuture{self.open().accept(), self.worker, Role::wait}; })
+      .def("accept",
+           [](const PyListener& self) {
+             return is_cancel_overdue() ? never_started() : PyFuture{self.open().accept(), self.worker, Role::wait};
+           })
       .def_prop_ro("address", [](const PyListener& self) { return self.open().address(); })
       .def_prop_ro("port", [](const PyListener& self) { return self.open().port(); })
       .def("close", [](PyListener& self) { self.listener.reset(); })
@@ -119,6 +155,7 @@ PyWorker::PyWorker(nb::handle object, nb::object owner, const WorkerOptions& opt
       is_inline(options.mode == Mode::inline_progress),
       self_(object),
       worker_(start_worker(context, options)) {
+  name = open()->name();
   all_workers().insert(this);
 }
 
@@ -142,6 +179,7 @@ void PyWorker::close_all() {
 }
 
 PyFuture PyWorker::receive(const Match& match, nb::handle into, nb::handle stream) {
+  if (is_cancel_overdue()) return never_started();
   if (into.is_none()) {
     const Stream busy = stream_for(stream);
     auto start = with_worker(open(), [match](const Worker& worker) { return worker.receive(match); });
@@ -158,6 +196,7 @@ PyFuture PyWorker::receive(const Match& match, nb::handle into, nb::handle strea
 
 PyFuture PyWorker::next_note() {
   birth_.refuse_if_inherited();
+  if (is_cancel_overdue()) return never_started();
   if (notes_ahead_.empty()) return {open()->next_note(), self(), Role::wait};
   Future<Note> oldest = std::move(notes_ahead_.front());
   notes_ahead_.pop_front();
@@ -203,7 +242,8 @@ nb::object PyWorker::to_python(const std::shared_ptr<Outcome>& outcome) {
   static constinit FromPackage make_owned{"weft.records", "OwnedMessage"};
   const auto message = [&](const Message& it) { return make_message(to_python(it.source), it.tag.value, it.size); };
   return std::visit<nb::object>(
-      Overloaded{[](std::monostate) { return nb::none(); }, [](std::uint64_t number) { return nb::int_{number}; },
+      Overloaded{[](std::monostate) { return nb::none(); }, [](const Transferred&) { return nb::none(); },
+                 [](std::uint64_t number) { return nb::int_{number}; },
                  [&](const Endpoint& it) { return to_python(it); }, [&](const Note& it) { return to_python(it); },
                  message, [&](const std::optional<Message>& it) { return it ? message(*it) : nb::none(); },
                  [&](const OwnedMessage& it) {
@@ -223,9 +263,10 @@ void bind_worker(nb::module_& module) {
   bind_claim(module);
   nb::class_<PyWorker> worker{module, "Worker", nb::is_weak_referenceable()};
   worker
-      .def("__init__", make_worker, "context"_a.none() = nb::none(), nb::kw_only(), "inline"_a = false,
-           "cpu"_a = nb::none(), "spin"_a = nb::none())
+      .def("__init__", make_worker, "context"_a.none() = nb::none(), nb::kw_only(), "name"_a = nb::none(),
+           "inline"_a = false, "cpu"_a = nb::none(), "spin"_a = nb::none())
       .def_ro("context", &PyWorker::context)
+      .def_ro("name", &PyWorker::name)
       .def(
           "listen",
           [](const PyWorker& self, const std::string& address) {
@@ -233,13 +274,8 @@ void bind_worker(nb::module_& module) {
             return PyListener{self.self(), Owned{without_gil([&] { return open->listen(address); })}};
           },
           "address"_a = "127.0.0.1:0")
-      .def(
-          "connect",
-          [](const PyWorker& self, const std::string& address) {
-            const std::shared_ptr<Worker> open = self.open();
-            return PyFuture{without_gil([&] { return open->connect(address); }), self.self(), Role::wait};
-          },
-          "address"_a)
+      .def("connect", connect_to, "address"_a)
+      .def("metadata", metadata_of, "listener"_a, "regions"_a = nb::none(), "data"_a = nb::bytes{""})
       .def(
           "receive",
           [](PyWorker& self, Number tag, nb::handle into, Number mask, const PyEndpoint* source, nb::handle after) {
@@ -256,6 +292,7 @@ void bind_worker(nb::module_& module) {
       .def(
           "claim",
           [](const PyWorker& self, Number tag, Number mask, const PyEndpoint* source) {
+            if (is_cancel_overdue()) return never_started();
             auto start = with_worker(
                 self.open(), [match = match_of(tag, mask, source)](const Worker& open) { return open.claim(match); });
             return PyFuture{self.in_order(self.receives, {}, std::move(start)), self.self(), Role::wait};
@@ -272,8 +309,9 @@ void bind_worker(nb::module_& module) {
       .def(
           "after",
           [](const PyWorker& self, nb::handle stream) {
+            if (stream.is_none()) throw nb::type_error("a CUDA stream is needed, and not None");
             const auto nothing = [] { return Future<void>{std::in_place}; };
-            return PyFuture{self.in_order(std::make_shared<Line>(), stream_of(stream), nothing), self.self()};
+            return PyFuture{self.in_order(std::make_shared<Line>(), stream_for(stream), nothing), self.self()};
           },
           "stream"_a)
       .def("progress", progress_of, "timeout"_a = 0.0)

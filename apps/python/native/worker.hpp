@@ -36,7 +36,7 @@ class PyWorker {
   template <class Start>
   auto in_order(const std::shared_ptr<Line>& line, Stream stream, Start start) const {
     if (!stream && line->is_empty()) return start();
-    Future<void> gate = stream ? after(*open(), reinterpret_cast<CUstream_st*>(*stream)) : Future<void>{std::in_place};
+    Future<void> gate = stream ? after(*open(), stream->handle, stream->gpu) : Future<void>{std::in_place};
     return Line::join<typename decltype(start())::value_type>(line, std::move(gate), std::move(start));
   }
 
@@ -51,6 +51,7 @@ class PyWorker {
 
   const nb::object context;
   const bool is_inline;
+  std::string name;
   /// This worker, or null once it has gone. Events carry it through other threads, which do not look inside.
   const std::shared_ptr<PyWorker*> address = std::make_shared<PyWorker*>(this);
   const std::shared_ptr<Line> receives = std::make_shared<Line>();
@@ -103,11 +104,6 @@ inline PyEndpoint& endpoint_of(nb::handle endpoint) { return *nb::inst_ptr<PyEnd
 inline PyWorker& worker_of(nb::handle owner) {
   const auto* endpoint = bound<PyEndpoint>(owner);
   return endpoint != nullptr ? endpoint->worker : *nb::inst_ptr<PyWorker>(owner);
-}
-
-/// The stream that an operation waits for: the one named, or else the one that its tensor is busy in.
-inline Stream stream_for(nb::handle after, Stream of_tensor = {}) {
-  return after.is_none() ? of_tensor : stream_of(after);
 }
 
 /// Gives a new object to Python.

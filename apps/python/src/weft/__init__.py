@@ -9,6 +9,7 @@ from ._native import (
     Future,
     Grant,
     Listener,
+    Metadata,
     Pages,
     PageTable,
     Region,
@@ -62,6 +63,7 @@ from .records import (
     ProtocolMetrics,
     RdmaMetrics,
     Setting,
+    Timing,
     Transport,
 )
 
@@ -88,6 +90,7 @@ __all__ = [
     "LimitExceeded",
     "Listener",
     "Message",
+    "Metadata",
     "Metrics",
     "Misaligned",
     "MixedMemory",
@@ -115,6 +118,7 @@ __all__ = [
     "Slice",
     "StaleKey",
     "TimedOut",
+    "Timing",
     "Transport",
     "Truncated",
     "Unreachable",

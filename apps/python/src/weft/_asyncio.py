@@ -14,6 +14,11 @@ T = TypeVar("T")
 
 # A loop holds its queue, as a reader, until it is closed.
 _queues: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Queue] = weakref.WeakValueDictionary()
+# Tasks that were cancelled when their operation had already succeeded, until the loop has cancelled them again.
+# Each has the count of cancel requests that it had then.
+_put_off: dict[asyncio.Task[Any], int] = {}
+# Those to which that has happened twice running. The extension starts no operation for them that would take a message.
+overdue: set[asyncio.Task[Any]] = set()
 
 
 def _wake_all(queue: _Queue) -> None:
@@ -33,25 +38,45 @@ def _end_of(future: Future[T]) -> asyncio.Future[None]:
     return waiter
 
 
-def _cancel_again(task: asyncio.Task[Any], requests: int) -> None:
-    """Unless whoever asked has taken the request back meanwhile, as `asyncio.timeout` does when its block is left."""
-    if not task.done() and task.cancelling() >= requests > 0:
+def _is_still_cancelled(task: asyncio.Task[Any] | None) -> bool:
+    """False if whoever asked has taken the request back, as `asyncio.timeout` does when its block is left."""
+    return task is not None and task.cancelling() >= _put_off.get(task, 0) > 0
+
+
+def _cancel_again(task: asyncio.Task[Any]) -> None:
+    if not task.done() and _is_still_cancelled(task):
         task.uncancel()
         task.cancel()
+    _put_off.pop(task, None)
+    overdue.discard(task)
+
+
+def is_overdue() -> bool:
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # This thread runs no loop.
+        return False
+    return task in overdue and _is_still_cancelled(task)
 
 
 def until_done(future: Future[T]) -> Generator[Any, None, T]:
-    if not future.done():
-        try:
+    has_put_off = bool(_put_off) and _is_still_cancelled(asyncio.current_task())
+    try:
+        if future.done():
+            yield  # Or a loop of operations that finish at once would keep out other tasks, timers and cancellation.
+        else:
             yield from _end_of(future)
-        except asyncio.CancelledError:
-            future.cancel()
-            while not future.done():  # Only then are its buffers the caller's again.
-                with contextlib.suppress(asyncio.CancelledError):  # The task counts a further request.
-                    yield from _end_of(future)
-            task = asyncio.current_task()
-            if future.error() or task is None:
-                raise
-            # It finished first. To raise now would lose a message, so the task is cancelled at its next wait.
-            task.get_loop().call_soon(_cancel_again, task, task.cancelling())
+    except asyncio.CancelledError:
+        future.cancel()
+        while not future.done():  # Only then are its buffers the caller's again.
+            with contextlib.suppress(asyncio.CancelledError):  # The task counts a further request.
+                yield from _end_of(future)
+        task = asyncio.current_task()
+        if future.error() or task is None or (has_put_off and isinstance(future.wait(), int | None)):
+            raise
+        # It finished first. To raise now could lose a message, so the task is cancelled at its next wait.
+        _put_off[task] = task.cancelling()
+        if has_put_off:
+            overdue.add(task)
+        task.get_loop().call_soon(_cancel_again, task)
     return future.wait()

@@ -38,6 +38,8 @@ class Requests(Generic[Key]):
 
     def add(self, request: Key, future: Future[Any]) -> None:
         """A request may have many operations, and has finished when all of them have."""
+        if not isinstance(future, Future):
+            raise TypeError(f"add takes one weft.Future, and not {type(future).__name__}. Call it once for each.")
         self._futures.setdefault(request, []).append(future)
 
     def cancel(self, request: Key) -> None:

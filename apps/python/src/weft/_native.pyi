@@ -1,10 +1,10 @@
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any, Generic, Literal, Protocol, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
 from .errors import Error
-from .records import ActiveMessage, Message, Metrics, Note, OwnedMessage, Setting, Transport
+from .records import ActiveMessage, Message, Metrics, Note, OwnedMessage, Setting, Timing, Transport
 
 if sys.version_info >= (3, 12):
     from collections.abc import Buffer as _Bytes
@@ -18,13 +18,20 @@ _T_co = TypeVar("_T_co", covariant=True)
 class _Tensor(Protocol):
     def __dlpack_device__(self) -> tuple[Any, int]: ...
 
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+class _TorchStorage(Protocol):
+    def untyped(self) -> Any: ...
+
 class _TorchStream(Protocol):
     def query(self) -> bool: ...
 
 class _CudaStream(Protocol):
     def __cuda_stream__(self) -> tuple[int, int]: ...
 
-_Buffer: TypeAlias = Slice | _Tensor | _Bytes
+_Buffer: TypeAlias = Slice | _Tensor | _CudaArray | _TorchStorage | _Bytes
 _Stream: TypeAlias = int | _TorchStream | _CudaStream
 _Indices: TypeAlias = SupportsIndex | slice | Iterable[SupportsIndex] | _Tensor
 _Access: TypeAlias = Literal["none", "read", "write", "read_write"]
@@ -48,6 +55,9 @@ class Future(Generic[_T_co]):
     def error(self) -> Error | None:
         """Its failure, if it has finished with one."""
 
+    def timing(self) -> Timing:
+        """For a put or a read: waits as `wait` does, then gives its bytes and its time from call to completion."""
+
     def cancel(self) -> None:
         """Asks it to stop. It fails with `Cancelled` once nothing can touch its buffers, unless it finishes first."""
 
@@ -65,6 +75,10 @@ class Slice:
 
     @property
     def offset(self) -> int: ...
+    @property
+    def address(self) -> int:
+        """Of its first byte, on the host or on a GPU."""
+
     def slice(self, offset: int, size: int) -> Slice: ...
     def __getitem__(self, range: _Range) -> Slice: ...
     def __len__(self) -> int: ...
@@ -104,6 +118,10 @@ class RemoteSlice:
 
     @property
     def offset(self) -> int: ...
+    @property
+    def address(self) -> int:
+        """Of its first byte, in its owner's process."""
+
     def slice(self, offset: int, size: int) -> RemoteSlice: ...
     def __getitem__(self, range: _Range) -> RemoteSlice: ...
     def __len__(self) -> int: ...
@@ -157,6 +175,19 @@ class RemotePages:
     def __len__(self) -> int: ...
 
 @final
+class Metadata:
+    """What a peer's `Worker.metadata` holds. Give it to `Worker.connect`."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def address(self) -> str: ...
+    @property
+    def regions(self) -> dict[str, RemoteRegion]: ...
+    @property
+    def data(self) -> bytes: ...
+
+@final
 class Context:
     """The settings, and the memory and keys that all its workers serve."""
 
@@ -166,11 +197,17 @@ class Context:
     def allocate(self, size: int, access: _Access = "read_write") -> Region:
         """Zeroed host memory that peers on this host can map: the fastest kind."""
 
-    def register(self, memory: _Buffer, access: _Access | None = None) -> Region:
-        """Makes a contiguous buffer or tensor a region, without a copy. By default peers get all that it allows."""
+    def register(self, memory: _Buffer | tuple[int, int], access: _Access | None = None) -> Region:
+        """Makes a region, without a copy, of a dense array or tensor, a storage, or `(address, length)`.
+
+        The region has the bytes in the order that they lie in memory. By default peers get all that the memory allows.
+        """
 
     def import_key(self, key: bytes | bytearray | memoryview | str) -> RemoteRegion:
         """Opens a key, or its `hex()`. Needs no connection."""
+
+    def import_metadata(self, blob: bytes | bytearray | memoryview) -> Metadata:
+        """Opens what a peer's `Worker.metadata` gave. Needs no connection. A damaged blob raises `InvalidKey`."""
 
     def settings(self) -> dict[str, Setting]: ...
     def transports(self) -> dict[str, Transport]: ...
@@ -186,7 +223,17 @@ class Endpoint:
     """
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The peer's `host:port`."""
+
+    @property
+    def peer_name(self) -> str:
+        """The name of the peer's worker."""
+
+    @property
+    def alive(self) -> bool:
+        """False once the worker knows that the connection has ended."""
+
     def send(self, tag: int, payload: _Buffer, *, sync: bool = False, after: _Stream | None = None) -> Future[None]:
         """Finishes when `payload` may be changed. With `sync`, only after a receive has matched it."""
 
@@ -253,7 +300,9 @@ class Listener:
     """Keep it for as long as its peers' connections live."""
 
     @property
-    def address(self) -> str: ...
+    def address(self) -> str:
+        """The `host:port` for peers. For a listener on all addresses, it has one that other hosts can reach."""
+
     @property
     def port(self) -> int: ...
     def accept(self) -> Future[Endpoint]: ...
@@ -279,14 +328,31 @@ class Worker:
     """Owns connections, and matches what arrives on them. Its thread never needs the GIL."""
 
     def __init__(
-        self, context: Context | None = None, *, inline: bool = False, cpu: int | None = None, spin: float | None = None
+        self,
+        context: Context | None = None,
+        *,
+        name: str | None = None,
+        inline: bool = False,
+        cpu: int | None = None,
+        spin: float | None = None,
     ) -> None:
         """An `inline` worker has no thread, and runs only in `wait` and `progress`. `spin` is in seconds."""
 
     @property
     def context(self) -> Context: ...
+    @property
+    def name(self) -> str:
+        """What peers see as `peer_name`. By default it is unique."""
+
     def listen(self, address: str = "127.0.0.1:0") -> Listener: ...
-    def connect(self, address: str) -> Future[Endpoint]: ...
+    def connect(self, address: str | Metadata) -> Future[Endpoint]:
+        """With metadata, fails with `WrongPeer` if another worker than the one that made it listens there now."""
+
+    def metadata(
+        self, listener: Listener | str, regions: Mapping[str, Region | Grant] | None = None, data: _Buffer = b""
+    ) -> bytes:
+        """One blob with this worker's name, the listener's address, the regions' keys and `data`. Keep the regions."""
+
     @overload
     def receive(
         self,

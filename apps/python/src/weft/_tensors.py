@@ -1,54 +1,123 @@
-"""What the extension asks of tensors and CUDA streams. It imports no framework: whoever has a tensor has done that."""
+"""What the extension asks of tensors and CUDA streams. It imports no framework: whoever has a tensor has done that.
 
+Nothing here asks CUDA about a stream, which could ruin a graph capture. The extension does that, with care.
+"""
+
+import ctypes
+import re
 import sys
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 _CUDA_DEVICES = (2, 13)  # DLPack's numbers for GPU memory and for managed memory.
 _DEFAULT_STREAM = 0
 _DEFAULT_STREAM_IN_DLPACK = 1
+_NO_STREAM_IN_DLPACK = -1
 
 
-def export(tensor: Any, role: str) -> tuple[object, int | None]:
-    """A DLPack capsule, and the CUDA stream that may still be working on the memory."""
+class CudaArray(NamedTuple):
+    """What the CUDA array interface says of an array."""
+
+    address: int
+    is_read_only: bool
+    item_size: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Empty for an array that is contiguous in C order."""
+    owner: object
+
+
+def export_torch(tensor: Any, role: str) -> tuple[object, int | None, object] | None:
+    """For PyTorch's tensors and storages: a DLPack capsule, the stream that may be working on it, and the storage."""
     torch = sys.modules.get("torch")
-    if torch and isinstance(tensor, torch.Tensor):
-        if tensor.is_conj() or tensor.is_neg():
-            raise BufferError(f"{role} is a lazy view, whose bytes are not its values. Call resolve_conj/resolve_neg.")
-        # Unlike __dlpack__, this takes a tensor that has a gradient or is on another GPU than the current one.
-        capsule = torch.utils.dlpack.to_dlpack(tensor)
-        return capsule, busy_stream(torch.cuda.current_stream(tensor.device)) if tensor.is_cuda else None
+    if torch is None:
+        return None
+    if not isinstance(tensor, torch.Tensor):
+        if not torch.is_storage(tensor):
+            return None
+        storage = tensor.untyped()
+        tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    if tensor.is_conj() or tensor.is_neg():
+        raise BufferError(f"{role} is a lazy view, whose bytes are not its values. Call resolve_conj/resolve_neg.")
+    # Unlike __dlpack__, this takes a tensor that has a gradient or is on another GPU than the current one.
+    capsule = torch._C._to_dlpack(tensor)
+    # The public torch.cuda.current_stream takes several microseconds to wrap this number in an object.
+    stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
+    return capsule, stream, tensor.untyped_storage()
 
-    if not hasattr(tensor, "__dlpack__"):
-        hint = " Encode it." if isinstance(tensor, str) else ""
-        raise TypeError(f"{role} must have the buffer protocol or DLPack, and {type(tensor).__name__} has not.{hint}")
-    # The producer makes the stream that it is told wait for its own work.
-    is_cuda = tensor.__dlpack_device__()[0] in _CUDA_DEVICES
-    stream = _DEFAULT_STREAM_IN_DLPACK if is_cuda else None
+
+def data_pointer_offset() -> int:
+    """Where PyTorch's C++ storage has its data, deleter, context, device and size, a word each. 0 if nowhere."""
+    size, word = 4321, ctypes.sizeof(ctypes.c_size_t)
+    sample = sys.modules["torch"].UntypedStorage(size, device="cpu")
+    words, data = (ctypes.c_size_t * 8).from_address(sample._cdata), sample.data_ptr()
+    for at in range(1, 4):
+        if words[at : at + 5 : 2] == [data, data, size]:
+            return at * word
+    warnings.warn("Weft does not know this PyTorch's storages. Do not resize one that Weft is using.", stacklevel=2)
+    return 0
+
+
+def gpu_to_order_on(array: Any) -> int | None:
+    """The GPU whose default stream `export` would have the array's producer use, if any."""
+    if not hasattr(array, "__dlpack__") or _is_cupy(array):
+        return None
+    kind, number = array.__dlpack_device__()
+    return int(number) if kind in _CUDA_DEVICES else None
+
+
+def export(array: Any, role: str, is_cuda: bool) -> tuple[object, int | None]:
+    """For any other array: a DLPack capsule or a `CudaArray`, and the stream that may be working on it."""
+    if _is_cupy(array):  # Its current stream may be one that is being captured, which no other stream may wait for.
+        stream = sys.modules["cupy"].cuda.get_current_stream(array.device.id)
+        return _capsule_of(array, _NO_STREAM_IN_DLPACK), stream.ptr
+    if is_cuda:  # The producer makes the stream that it is told wait for its own work.
+        return _capsule_of(array, _DEFAULT_STREAM_IN_DLPACK), _DEFAULT_STREAM
+    if hasattr(array, "__dlpack__"):
+        return _capsule_of(array, None), None
+    if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
+        # Before version 3 it names no stream, and the default one is meant.
+        return _cuda_array_of(array, interface, role), interface.get("stream", _DEFAULT_STREAM)
+    raise TypeError(
+        f"{role} must have the buffer protocol, DLPack or the CUDA array interface, and {type(array).__name__} has not."
+        + (" Encode it." if isinstance(array, str) else "")
+    )
+
+
+def _is_cupy(array: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(array, cupy.ndarray)
+
+
+def _capsule_of(array: Any, stream: int | None) -> object:
     try:
-        capsule = tensor.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+        return array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
     except TypeError:  # It is older than DLPack 1.
-        capsule = tensor.__dlpack__(stream=stream)
-    return capsule, _DEFAULT_STREAM if is_cuda else None
+        return array.__dlpack__(stream=stream)
 
 
-def on_host(indices: Any) -> object:
-    return indices.cpu() if getattr(indices, "is_cuda", False) else indices
+def _cuda_array_of(array: Any, interface: dict[str, Any], role: str) -> CudaArray:
+    try:
+        (address, is_read_only), item_type = interface["data"], interface["typestr"]
+        shape, strides = tuple(map(int, interface["shape"])), tuple(map(int, interface.get("strides") or ()))
+    except (KeyError, TypeError, ValueError) as error:
+        raise TypeError(f"{role} has a malformed __cuda_array_interface__: {error!r}") from error
+    item = re.match(r"[<>|=]([biufcmMSV])([1-9]\d*)", item_type)
+    if item is None or interface.get("mask") is not None:
+        raise TypeError(f"{role} has a mask, or items of the type {item_type!r}, which are not plain bytes")
+    if min(shape, default=0) < 0 or len(strides) not in (0, len(shape)):
+        raise TypeError(f"{role} has a malformed __cuda_array_interface__: the shape {shape} and strides {strides}")
+    return CudaArray(int(address or 0), bool(is_read_only), int(item[2]), shape, strides, array)
 
 
-def busy_stream(stream: Any) -> int | None:
-    """The handle of a CUDA stream, or None if it is known to be idle."""
+def describe_stream(stream: Any, gpu: int) -> tuple[int, int]:
+    """The handle of a CUDA stream, and its GPU, which is `gpu` unless the stream knows better."""
     torch = sys.modules.get("torch")
     if torch and isinstance(stream, torch.cuda.Stream):
-        # Asking also gives this thread a CUDA context, without which the default stream's handle means nothing.
-        if stream.query():
-            return None
-        if stream.cuda_stream == _DEFAULT_STREAM and stream.device.index != torch.cuda.current_device():
-            stream.synchronize()  # That handle would name the default stream of the wrong GPU.
-            return None
-        return int(stream.cuda_stream)
+        return stream.cuda_stream, stream.device_index
     if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
+        return int(stream.__cuda_stream__()[1]), gpu
     handle = getattr(stream, "ptr", stream)
     if isinstance(handle, int) and not isinstance(handle, bool) and handle >= 0:
-        return handle
+        return handle, gpu
     raise TypeError(f"a CUDA stream is a torch.cuda.Stream, a CuPy one, or its handle, and not {stream!r}")

@@ -49,6 +49,14 @@ class Note:
         return self.data.decode()
 
 
+@dataclass(slots=True)
+class Timing:
+    """What a put or a read moved, and the time from its call to its completion, any wait for a stream included."""
+
+    bytes: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Setting:
     value: str
