@@ -76,6 +76,12 @@ Future<void> Endpoint::read(const Pages& local, const RemotePages& remote, const
   return peer_ ? scatter_gather({peer_of(*this), Direction::read, signal}, local, remote) : empty();
 }
 
+Future<void> Endpoint::notify(ConstBuffer bytes, Completion completion) const {
+  if (!peer_) return empty();
+  const Signal note = Signal::note(std::move(bytes));
+  return scatter_gather({peer_of(*this), Direction::write, note, completion, true}, std::span<const Element>{});
+}
+
 Future<std::uint64_t> Endpoint::fetch_add(const RemoteSlice& word, std::uint64_t amount) const {
   return peer_ ? detail::atomic(peer_of(*this), word, {AtomicKind::add, amount, 0}) : empty<std::uint64_t>();
 }

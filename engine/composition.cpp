@@ -67,6 +67,11 @@ void Join::resume() noexcept {
     next_.store(next, std::memory_order_relaxed);
     if (!parts_[next]->ready() && parts_[next]->attach(*this)) return;
   }
+  // The first failure is passed on, and stands for the others until the program has seen it.
+  bool is_first = true;
+  for (const Ref<StateBase>& part : parts_) {
+    if (part->failure) std::exchange(is_first, false) ? part->read_by_proxy() : part->failure.detail_mark_seen();
+  }
   succeed();
 }
 

@@ -2,7 +2,10 @@
 #include <weft/error.hpp>
 
 #include <array>
+#include <atomic>
 #include <new>
+
+#include "engine/error_internals.hpp"
 
 namespace weft {
 namespace {
@@ -46,6 +49,9 @@ class Category final : public std::error_category {
   }
 };
 
+// Relaxed throughout: the order that matters is that of one thread, which sees an error and then posts an operation.
+std::atomic<std::uint64_t> errors_seen{0};
+
 }  // namespace
 
 const std::error_category& error_category() noexcept {
@@ -58,6 +64,9 @@ struct Error::Body {
   std::string message;
   std::uint64_t real_size;
   std::exception_ptr original;
+  bool is_outcome_unknown = false;
+  Error quoted{};
+  mutable std::uint64_t seen_as = 0;  // Only through `std::atomic_ref`, once the body is shared.
 };
 
 Error::Error(Errc code, std::string message, std::uint64_t real_size)
@@ -90,9 +99,50 @@ const std::string& Error::message() const noexcept {
 
 std::uint64_t Error::real_size() const noexcept { return body_ ? body_->real_size : 0; }
 
+bool Error::is_outcome_unknown() const noexcept {
+  return body_ && (body_->is_outcome_unknown || body_->code == Errc::outcome_unknown);
+}
+
+void Error::detail_mark_seen() const noexcept {
+  for (const Body* body = body_.get(); body != nullptr; body = body->quoted.body_.get()) {
+    std::uint64_t unseen = 0;
+    std::atomic_ref{body->seen_as}.compare_exchange_strong(
+        unseen, errors_seen.fetch_add(1, std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+}
+
 void Error::raise() const {
   if (body_ && body_->original) std::rethrow_exception(body_->original);
   throw Exception{*this};
 }
+
+namespace detail {
+
+Error ErrorInternals::with_unknown_outcome(const Error& error) {
+  const Error::Body& body = *error.body_;
+  Error marked;
+  marked.body_ = std::make_shared<Error::Body>(Error::Body{body.code, body.message, body.real_size, nullptr, true});
+  return marked;
+}
+
+Error ErrorInternals::quoting(const Error& error, const Error& cause) {
+  const Error::Body& body = *error.body_;
+  Error linked;
+  linked.body_ =
+      std::make_shared<Error::Body>(Error::Body{body.code, body.message, body.real_size, nullptr, false, cause});
+  return linked;
+}
+
+std::uint64_t ErrorInternals::count_seen() noexcept { return errors_seen.load(std::memory_order_relaxed); }
+
+std::uint64_t ErrorInternals::seen_as(const Error& error) noexcept {
+  return error ? std::atomic_ref{error.body_->seen_as}.load(std::memory_order_relaxed) : 0;
+}
+
+bool ErrorInternals::is_dropped_unseen(const Error& error) noexcept {
+  return error.body_.use_count() == 1 && seen_as(error) == 0;
+}
+
+}  // namespace detail
 
 }  // namespace weft

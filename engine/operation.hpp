@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "engine/error_internals.hpp"
 #include "engine/executor.hpp"
 #include "engine/text.hpp"
 
@@ -44,7 +45,22 @@ class Stoppable : public Task {
     return or_out_of_memory([&] { return make_error(code, describe(), ": ", parts...); });
   }
   /// The same for a cause that has a message of its own.
-  [[nodiscard]] Error error(const Error& cause) const { return error(code_of(cause), cause.message()); }
+  [[nodiscard]] Error error(const Error& cause) const {
+    Error named = error(code_of(cause), cause.message());
+    if (!cause.is_outcome_unknown()) return named;
+    return or_out_of_memory([&] { return ErrorInternals::with_unknown_outcome(named); });
+  }
+  /// The same for the failure of another operation, which this one reports after `preface`.
+  [[nodiscard]] Error error_quoting(Errc code, const char* preface, const Error& earlier) const {
+    return or_out_of_memory([&] { return ErrorInternals::quoting(error(code, preface, earlier.message()), earlier); });
+  }
+  /// `cause`, for an operation that may take effect all the same. `sentence` says what may happen.
+  [[nodiscard]] static Error in_doubt(const Error& cause, const char* sentence) {
+    return or_out_of_memory([&] {
+      return ErrorInternals::with_unknown_outcome(
+          make_error(code_of(cause), cause.message(), cause.message().ends_with('.') ? " " : ". ", sentence));
+    });
+  }
   /// The cause for a cancellation or a deadline.
   [[nodiscard]] static Error stopped(Errc reason, std::string_view aftermath = {});
 

@@ -24,7 +24,7 @@ class RemoteAtomic final : public TalliedOperation<std::uint64_t> {
   class Errand;
   void start() override;
   void stop(Errc reason) override {
-    fail_late(stopped(reason, "It had been sent, so it may be applied all the same."));
+    fail_late(in_doubt(stopped(reason), "It had been sent, so it may be applied all the same."));
   }
   void finish_applied(std::uint64_t before) {
     row_->bytes += sizeof before;
@@ -82,7 +82,7 @@ class RemoteAtomic::Errand final : public Pooled, Ledger::Entry, Request, LaneAt
 
   void on_end(const Error& cause) override {
     if (is_with_lane_) return;  // It is about to hand it back.
-    leave(make_error(code_of(cause), cause.message(), ". It may have been applied before."));
+    leave(in_doubt(cause, "It may have been applied before."));
   }
 
   void succeed(std::uint64_t before) {
@@ -91,7 +91,7 @@ class RemoteAtomic::Errand final : public Pooled, Ledger::Entry, Request, LaneAt
   }
 
   void leave(const Error& cause) {
-    if (!operation_->ready()) operation_->fail_for_flush(*this, cause);
+    if (!operation_->ready()) operation_->fail_for_flush(*this, operation_->error(cause));
     if (id_ != 0) {
       peer_.requests.remove(id_);
       --peer_.ledger.served_atomics;

@@ -67,8 +67,7 @@ class Flushing final : public TalliedOperation<void>, Ledger::Entry, Messenger::
     const Error unseen = peer_.ledger.failures.take(last_round_);
     leave();
     if (!unseen) return finish_tallied();
-    finish_with(
-        error(code_of(unseen), "an earlier operation, whose future was dropped, has failed: ", unseen.message()));
+    finish_with(error_quoting(code_of(unseen), "an earlier operation, whose future was dropped, has failed: ", unseen));
   }
 
   void stop(Errc reason) override { on_end(stopped(reason)); }

@@ -9,7 +9,9 @@
 
 #include "actors/multipath_read/striper.hpp"
 #include "actors/peer/ledger.hpp"
+#include "actors/sgl_put/note_guard.hpp"
 #include "actors/sgl_put/packer.hpp"
+#include "actors/sgl_put/put_fence.hpp"
 #include "actors/tag/inbox.hpp"
 #include "actors/tag/messenger.hpp"
 #include "actors/transfer/memory_server.hpp"
@@ -84,7 +86,13 @@ class Peer final : public HandleCount, public Link<Peer> {
     return message_lane_->shortcut().try_copy(direction, key, segment);
   }
   bool try_copy_now(Direction direction, const Handle& key, const Segment& segment) {
-    return try_shortcut(direction, key, segment) || (may_copy_now_ && message_lane_->copy_now(direction, key, segment));
+    return try_shortcut(direction, key, segment) ||
+           (may_copy_now_ && fence.is_open() && message_lane_->copy_now(direction, key, segment));
+  }
+  /// Only `copy_now` opens the shortcut again, so the fastest puts need not look at the fence.
+  void block_puts(PutFence::Entry& failed_put) noexcept {
+    fence.block(failed_put);
+    message_lane_->shortcut().copies_left = 0;
   }
   bool try_atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
     return ledger.served_atomics == 0 && message_lane_->atomic_now(key, offset, request, before);
@@ -134,6 +142,8 @@ class Peer final : public HandleCount, public Link<Peer> {
   Messenger messenger;
   Inbox inbox;
   Ledger ledger;
+  PutFence fence{loop};
+  NoteGuard note_guard{loop};
   Packer packer;
   MemoryServer server;
   GpuServer gpu_server{*this};

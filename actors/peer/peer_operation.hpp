@@ -37,11 +37,12 @@ class PeerOperation : public Operation<T> {
     ++peer_.tallies.errors;
     this->finish_with(this->error(cause));
   }
-  /// The same for an operation that a flush vouches for.
-  void fail_for_flush(const Ledger::Entry& entry, const Error& cause) {
+  /// The same for an operation that a flush vouches for. `outcome` names the operation already.
+  void fail_for_flush(const Ledger::Entry& entry, const Error& outcome) {
     Ref<StateBase> state{this};
-    fail_late(cause);
-    if (code_of(cause) != Errc::cancelled) peer_.ledger.failures.add(std::move(state), entry.round());
+    ++peer_.tallies.errors;
+    this->finish_with(outcome);
+    if (code_of(outcome) != Errc::cancelled) peer_.ledger.failures.add(std::move(state), entry.round());
   }
 
   Peer& peer_;

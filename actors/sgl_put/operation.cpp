@@ -1,17 +1,29 @@
-// The course of a put or read: moving -> waiting for earlier data -> signalling -> done. A failure skips to the end,
-// where the future completes as soon as the buffers are free, and the operation stays until nothing of it is in flight.
+// The course of a put or read: waiting at the fence -> moving -> waiting for earlier data -> signalling -> done. Only
+// a counter or a bare note waits for earlier data. A failure skips to the end, where the future completes as soon as
+// the buffers are free, and the operation stays until nothing of it is in flight.
 #include "actors/sgl_put/operation.hpp"
 
 #include "actors/transfer/signaller.hpp"
 
 namespace weft::detail {
+namespace {
+/// How long a stopped put waits to hear that its note, which it cannot take back, has arrived.
+constexpr std::chrono::milliseconds note_patience{50};
+}  // namespace
 
-class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owner {
+class ScatterGather::Course final : public Pooled,
+                                    Ledger::Entry,
+                                    PutFence::Entry,
+                                    NoteGuard::BareNote,
+                                    Transfer::Owner {
  public:
   Course(ScatterGather& operation, const Move& move, SegmentList list)
       : operation_(operation),
         peer_(move.peer),
         list_(std::move(list)),
+        is_bare_note_(Internals::is_note(move.signal) && !move.stands_alone && operation.size_ == 0 &&
+                      list_.groups().empty()),
+        errors_seen_(is_bare_note_ ? ErrorInternals::count_seen() : 0),
         signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
                    Callback::to<&Course::advance>(this)) {}
 
@@ -23,11 +35,31 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
     operation_.add_ref();
     peer_.ledger.add(*this, true);
     peer_.tallies.list_segments += list_.segment_count();
+    number_ = peer_.note_guard.next_number();
+    unsettled_ = 1;  // It stands for the transfers until they start.
+    if (is_bare_note_ && !peer_.note_guard.admit(*this, number_, errors_seen_)) return;
+    if (!peer_.fence.is_open() && (list_.direction() == Direction::write || is_bare_note_))
+      return peer_.fence.wait(*this);
+    move_data();
+  }
+
+  void stop(Errc reason) {
+    if (cause_) return;
+    if (!signaller_.is_note() || !signaller_.is_under_way())
+      return interrupt(stopped(reason, "The destination may be part written."));
+    if (signaller_.must_arrive()) return peer_.loop.set(note_timer_, note_patience);
+    signaller_.stop();  // The data has landed and the note is in the lane, which is all that success means.
+    advance();
+  }
+
+ private:
+  void move_data() {
     const auto groups = list_.groups();
     const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu();
     if (is_one_segment && peer_.try_copy_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
       operation_.row_ = &peer_.tallies.usual(operation_.kind());
-      operation_.row_->bytes += bytes;
+      operation_.row_->bytes += groups[0].bytes;
+      unsettled_ = 0;
       return advance();
     }
 
@@ -48,17 +80,38 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
     advance();
   }
 
+  /// For a cause that does not keep a signal which has been sent from taking effect.
+  void interrupt(const Error& cause) {
+    constexpr const char* doubt = "The outcome is unknown: its signal had been sent, and may follow all of its data.";
+    abort(signaller_.is_under_way() ? in_doubt(cause, doubt) : cause);
+  }
+
   void abort(const Error& cause) {
-    if (!cause_ || peer_.has_ended()) {
-      if (!cause_) cause_ = cause;
-      for (Transfer& transfer : transfers_) transfer.abort();
-      signaller_.stop();
-      peer_.ledger.stop_moving(*this);
+    if (!cause_) {
+      cause_ = operation_.error(cause);
+      const bool lacks_data = unsettled_ != 0 && operation_.size_ != 0;
+      if (lacks_data && !peer_.has_ended()) peer_.note_guard.on_failure(number_, cause_);
+      stop_everything();
+    } else if (peer_.has_ended()) {
+      stop_everything();
     }
     advance();
   }
 
- private:
+  void stop_everything() {
+    for (Transfer& transfer : transfers_) transfer.abort();
+    signaller_.stop();
+    stop_moving();
+    peer_.fence.remove(*this);
+    const bool may_land = !signaller_.is_done() || !std::ranges::all_of(transfers_, &Transfer::is_settled);
+    if (may_land && list_.direction() == Direction::write && !peer_.has_ended()) peer_.block_puts(*this);
+  }
+
+  void stop_moving() noexcept {
+    peer_.ledger.stop_moving(*this);
+    BareNote::unlink();
+  }
+
   [[nodiscard]] bool is_dealt_to_cores(const SegmentList::Group& group) const noexcept {
     if (group.count == 1 || group.shared == nullptr || outgrows_cache(group.bytes)) return false;
     const Way& way =
@@ -76,19 +129,35 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
     advance();
   }
 
-  void on_end(const Error& cause) override { abort(cause); }
+  void on_end(const Error& cause) override { interrupt(cause); }
+  void on_fence_passed() override { move_data(); }
+  void on_note_unconfirmed() {
+    abort(operation_.or_out_of_memory([] {
+      return make_error(Errc::outcome_unknown,
+                        "stopped, and the outcome is unknown: all the data has landed and the note was sent, but the "
+                        "peer has not confirmed the note.");
+    }));
+  }
+  void on_earlier_failure(const Error& failure) override {
+    cause_ = operation_.error_quoting(code_of(failure),
+                                      "the note was not sent, because an earlier transfer failed: ", failure);
+    stop_everything();
+    advance();
+  }
   void on_first_to_signal() override {
     if (unsettled_ == 0) advance();
   }
 
   /// A channel keeps its own order, and must not wait for a copy that its kernel may be keeping off the GPU.
-  [[nodiscard]] bool may_signal() const noexcept { return list_.is_posted() || peer_.ledger.may_signal(*this); }
+  [[nodiscard]] bool may_signal() const noexcept {
+    return list_.is_posted() || (signaller_.is_note() && !is_bare_note_) || peer_.ledger.may_signal(*this);
+  }
 
   void advance() {
     if (!cause_ && unsettled_ == 0 && signaller_.is_unraised() && may_signal()) signaller_.raise();
     if (!cause_ && unsettled_ == 0 && !signaller_.is_unraised()) {
-      peer_.ledger.stop_moving(*this);
-      cause_ = signaller_.failure();
+      stop_moving();
+      if (const Error refusal = signaller_.failure()) cause_ = operation_.error(refusal);
     }
     if (!transfers_.empty()) operation_.row_ = &transfers_[0].tally();
     if (cause_) return wind_down();
@@ -111,6 +180,8 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
   }
 
   void leave() {
+    note_timer_.cancel();
+    peer_.fence.remove(*this);
     peer_.ledger.remove(*this);
     operation_.release();
   }
@@ -118,13 +189,17 @@ class ScatterGather::Course final : public Pooled, Ledger::Entry, Transfer::Owne
   ScatterGather& operation_;
   Peer& peer_;
   SegmentList list_;
+  bool is_bare_note_;
+  std::uint64_t errors_seen_;  // When the program issued it.
+  std::uint64_t number_ = 0;
   PoolVector<Transfer> transfers_;
   std::size_t unsettled_ = 0;
   // After a failure: how many transfers, counting from the first, have let go of the buffers, and have settled.
   std::size_t released_ = 0;
   std::size_t settled_ = 0;
-  Error cause_;
+  Error cause_;  // What the future fails with.
   Signaller signaller_;
+  Timer note_timer_{Callback::to<&Course::on_note_unconfirmed>(this)};
 };
 
 ScatterGather::ScatterGather(const Move& move, SegmentList list, Clock::time_point called_at)
@@ -174,6 +249,6 @@ void ScatterGather::start() {
   course_.reset(new Course{*this, Move{peer_, direction_, Signal{}}, std::move(list)});
 }
 
-void ScatterGather::stop(Errc reason) { course_->abort(stopped(reason, "The destination may be part written.")); }
+void ScatterGather::stop(Errc reason) { course_->stop(reason); }
 
 }  // namespace weft::detail

@@ -15,10 +15,10 @@ template <class... Sides>
   Error error = list.assign(sides...);
   if (!error) error = check_signal(move.signal, peer.context);
   if (!error) return launch<ScatterGather>(peer.executor, move, std::move(list), called_at);
-  return Future<void>{
-      peer.tallies.refuse(peer.executor, moving_kind(move.direction),
-                          make_error(code_of(error), verb_for(move.direction), " ", peer.name, ": ", error.message(),
-                                     " Nothing was ", move.direction == Direction::write ? "written." : "read."))};
+  error = make_error(code_of(error), verb_for(move.direction), " ", peer.name, ": ", error.message(), " Nothing was ",
+                     move.direction == Direction::write ? "written." : "read.");
+  peer.note_guard.on_bad_call(peer.executor, error);
+  return Future<void>{peer.tallies.refuse(peer.executor, moving_kind(move.direction), error)};
 }
 
 /// Lanes copy only small buffers inside a call.

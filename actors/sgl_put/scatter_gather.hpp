@@ -12,6 +12,8 @@ struct Move {
   Direction direction;
   const Signal& signal;
   Completion completion = Completion::source_reusable;
+  /// For `Endpoint::notify`: although it has no bytes, its note follows no other transfer.
+  bool stands_alone = false;
 };
 
 Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,

@@ -13,7 +13,7 @@ bool Messenger::may_get_credit_soon() {
   return true;
 }
 
-bool Messenger::try_send_note(Bytes note, bool& has_left) {
+bool Messenger::try_send_note(Bytes note, std::optional<std::uint64_t>& mark) {
   const std::uint64_t charge = note_charge(note.size());
   if (message_credit_ == 0 || charge > note_credit_ || !outbox_.is_free()) return false;
   const NotePart head{.note_size = static_cast<std::uint32_t>(note.size())};
@@ -30,7 +30,8 @@ bool Messenger::try_send_note(Bytes note, bool& has_left) {
   spend(0);
   note_credit_ -= charge;
   ++notes_sent;
-  has_left = outbox_.commit(Lane::Urgency::may_wait) == 0 && note.empty();
+  mark = outbox_.commit(Lane::Urgency::may_wait);
+  if (!note.empty()) mark.reset();
   // The rest cannot be taken back either. It waits in the outbox if it must, and until it has gone no other note can.
   while (!note.empty()) {
     const Bytes part = take_part();

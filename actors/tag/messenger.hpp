@@ -6,6 +6,8 @@
 // Notes have a queue and a byte credit of their own, so that a note and a message never wait behind each other.
 #pragma once
 
+#include <optional>
+
 #include "actors/peer/outbox.hpp"
 #include "engine/copy.hpp"
 
@@ -64,9 +66,9 @@ class Messenger final : public Outbox::Source, Immovable {
     const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
     return try_send(frame, header, payload, mark);
   }
-  /// For the first note in line. It sends all of the note or nothing. `has_left` is false if some of it still needs
-  /// this worker to be driven.
-  bool try_send_note(Bytes note, bool& has_left);
+  /// For the first note in line. It sends all of the note or nothing. Sets `mark` as `Lane::commit` does, or to
+  /// nothing for a note in parts, some of which may have to wait in the outbox.
+  bool try_send_note(Bytes note, std::optional<std::uint64_t>& mark);
   /// For a caller that writes to the lane itself: whether an eager message may go now, and that it has.
   [[nodiscard]] bool is_clear_for(std::size_t size) const noexcept {
     return !has_queue() && !outbox_.has_backlog() && message_credit_ != 0 && has_byte_credit(size);

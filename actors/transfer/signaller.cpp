@@ -49,6 +49,7 @@ Signaller::Signaller(Peer& peer, const Signal& signal, bool must_arrive, Callbac
       on_done_(on_done),
       phase_(Internals::is_set(signal) ? Phase::unraised : Phase::done),
       must_arrive_(must_arrive),
+      is_note_(Internals::is_note(signal)),
       number_(Internals::number(signal)),
       note_(Internals::note(signal)) {
   if (const RemoteState* region = RemoteState::of(Internals::counter(signal).detail_region())) {
@@ -78,17 +79,25 @@ void Signaller::raise(std::uint64_t after_put) {
 }
 
 bool Signaller::try_send() {
-  bool has_left = false;
-  if (!peer_.messenger.try_send_note(note_.bytes(), has_left)) return false;
+  std::optional<std::uint64_t> mark;
+  if (!peer_.messenger.try_send_note(note_.bytes(), mark)) return false;
   unlink();
-  if (!has_left || must_arrive_) {
+  if (!mark || must_arrive_) {
     phase_ = Phase::sent;
     id_ = peer_.requests.add(*this);
     peer_.outbox.send(Flush{.id = id_});
+  } else if (*mark != 0) {
+    phase_ = Phase::departing;
+    peer_.messenger.await_departure(*this, *mark);
   } else if (std::exchange(phase_, Phase::done) == Phase::queued) {
     on_done_();
   }
   return true;
+}
+
+void Signaller::on_departed() {
+  phase_ = Phase::done;
+  on_done_();
 }
 
 void Signaller::on_answer(const Answer& answer) {
@@ -104,9 +113,9 @@ void Signaller::forget_request() noexcept {
 }
 
 void Signaller::stop() {
-  if (phase_ == Phase::queued) peer_.messenger.remove(*this);
+  if (phase_ == Phase::queued || phase_ == Phase::departing) peer_.messenger.remove(*this);
   if (phase_ != Phase::sent) phase_ = Phase::done;
-  if (phase_ == Phase::sent && peer_.has_ended()) forget_request();
+  if (phase_ == Phase::sent && (is_note_ || peer_.has_ended())) forget_request();
 }
 
 Error Signaller::failure() const {

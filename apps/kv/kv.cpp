@@ -4,6 +4,7 @@
 #include "kv/kv.hpp"
 
 #include <algorithm>
+#include <bitset>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
@@ -62,16 +63,18 @@ void prefill(const std::string& address, bool on_gpu, const std::function<void(c
   peer.closed().get();
 }
 
-/// A wait for a note names no peer, so it would outlast the peer's death.
-void await_layer(const Worker& worker, Future<>& closed, std::size_t layer) {
+/// Gives the next layer to have arrived. A wait for a note names no peer, so it would outlast the peer's death.
+std::size_t await_layer(const Worker& worker, Future<>& closed, std::bitset<layers>& arrived) {
   Future<Note> note = worker.next_note();
   while (!note.wait_for(std::chrono::milliseconds{100})) {
     if (!closed.ready()) continue;
     closed.get();
-    Error{Errc::closed, "the prefill side left before layer " + std::to_string(layer)}.raise();
+    Error{Errc::closed, "the prefill side left after " + std::to_string(arrived.count()) + " layers"}.raise();
   }
-  if (note.get().id() != layer)
-    throw std::runtime_error{"the signal of layer " + std::to_string(layer) + " is missing"};
+  const std::uint64_t layer = note.get().id();
+  if (layer >= layers || arrived[layer]) throw std::runtime_error{"a stray note names layer " + std::to_string(layer)};
+  arrived.set(layer);
+  return layer;
 }
 
 double median(std::vector<Milliseconds> times) {
@@ -95,13 +98,15 @@ void decode(const std::string& address, const Flags& flags) {
     hear(worker, peer);
     const auto start = std::chrono::steady_clock::now();
     peer.send(data_tag, blocks).get();
-    for (std::size_t layer = 0; layer < layers; ++layer) {
-      await_layer(worker, closed, layer);
+    // Each note speaks for its own layer, and they come in the order that the layers finish.
+    for (std::bitset<layers> arrived; !arrived.all();) {
+      const std::size_t layer = await_layer(worker, closed, arrived);
       if (request == 0) {
         cache.verify(request, layer, blocks);
-      } else if (layer == 0 || layer == layers - 1) {
-        (layer == 0 ? to_first_layer : in_all).emplace_back(std::chrono::steady_clock::now() - start);
+        continue;
       }
+      if (layer == 0) to_first_layer.emplace_back(std::chrono::steady_clock::now() - start);
+      if (arrived.all()) in_all.emplace_back(std::chrono::steady_clock::now() - start);
     }
     for (std::size_t layer = 0; layer < layers; ++layer) cache.verify(request, layer, blocks);
     tell(peer);

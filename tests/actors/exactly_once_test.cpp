@@ -1,9 +1,11 @@
-// Messages, signals and atomics happen exactly once and in order, while one socket after another is cut.
+// Messages, signals and atomics happen exactly once and messages in order, while one socket after another is cut.
 #include "support/forwarded.hpp"
 #include "support/traffic.hpp"
 
 #include <atomic>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <random>
 
 namespace weft::test {
@@ -117,15 +119,27 @@ TEST_P(SocketsCut, ActiveMessagesAreHandledOnceAndInOrder) {
   }
 }
 
-TEST_P(SocketsCut, NotesArriveOnceAndInOrderEachAfterItsData) {
+TEST_P(SocketsCut, NotesArriveOnceEachAfterItsData) {
   std::deque<Region> regions;
+  // For each side, where the data of each note lands, until that note has come. The workers take them out.
+  struct Awaited {
+    std::mutex mutex;
+    std::map<std::pair<const Side*, std::uint64_t>, std::span<std::byte>> targets;
+  };
+  const auto awaited = std::make_shared<Awaited>();
   run_under_cuts([&](Side& from, Side& to, std::uint64_t number, Futures& futures) {
     const std::size_t size = size_of(number) + 1;
     const Region& source = regions.emplace_back(from.filled(Memory::heap, size, number));
     const Region& target = regions.emplace_back(to.memory(Memory::heap, size));
-    futures.push_back(to.worker.next_note().then([number, bytes = target.bytes()](const Note& note) {
-      EXPECT_EQ(note.id(), number);
-      EXPECT_TRUE(holds(bytes, number));
+    {
+      const std::scoped_lock lock{awaited->mutex};
+      awaited->targets[{&to, number}] = target.bytes();
+    }
+    futures.push_back(to.worker.next_note().then([awaited, side = &to](const Note& note) {
+      const std::scoped_lock lock{awaited->mutex};
+      const auto found = awaited->targets.extract({side, note.id()});
+      ASSERT_TRUE(found) << "note " << note.id() << " came twice";
+      EXPECT_TRUE(holds(found.mapped(), note.id()));
     }));
     futures.push_back(from.peer.put(source, from.import(target), Signal::note(number)));
   });

@@ -71,15 +71,24 @@ TEST_P(Signals, OnAReadTellTheOwnerThatItMayReuseTheMemory) {
   }
 }
 
-TEST_P(Signals, ComeAfterEarlierPutsToo) {
+TEST_P(Signals, ThatAreCountersOrBareNotesComeAfterEarlierPutsToo) {
   for (const Memory kind : all_memory) {
-    const Region source = a->filled(kind, long_size, 1);
+    const Region source = a->memory(kind, long_size);
     const Region target = b->memory(kind, long_size);
+    const Region counter = b->memory(kind, 8);
     const RemoteRegion remote = a->import(target);
+    fill(source.bytes(), 1);
     a->peer.put(source.slice(8, long_size - 8), remote.slice(8, long_size - 8));
-    a->peer.put(source.slice(0, 8), remote.slice(0, 8), Signal::note(1));
-    must(b->worker.next_note());
+    a->peer.put(source.slice(0, 8), remote.slice(0, 8), Signal::add(a->import(counter)));
+    must(b->worker.wait_counter(counter, 1));
     EXPECT_TRUE(holds(target.bytes(), 1)) << kind;
+    must(a->peer.flush());
+
+    fill(source.bytes(), 2);
+    a->peer.put(source, remote);
+    a->peer.put(ConstBuffer{}, remote.slice(0, 0), Signal::note(1));
+    must(b->worker.next_note());
+    EXPECT_TRUE(holds(target.bytes(), 2)) << kind;
     must(a->peer.flush());
   }
 }

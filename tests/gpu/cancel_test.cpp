@@ -42,6 +42,24 @@ TEST_P(GpuCancelling, APutOrReadLetsGoOfItsBuffer) {
   expect_still_working();
 }
 
+TEST_P(GpuCancelling, APutDoesNotLandOnALaterOne) {
+  for (const Pairing pairing : main_pairings) {
+    SCOPED_TRACE(pairing);
+    const Block aborted = near->make(pairing.first, bulk, 1), target = far->make(pairing.second, bulk);
+    // From host memory and small, so that it takes another way, and a quicker one.
+    const Bytes later = pattern(small_size, 2);
+    const RemoteRegion remote = import(target);
+    for (const int steps : gpu_race_steps) {
+      Future<void> put = here->peer.put((*here)[aborted].span(), remote);
+      static_cast<void>(interrupt(put, steps));
+      must(here->peer.put(later, remote.slice(bulk - small_size, small_size)));
+      settle();
+      const Bytes contents = far->contents(target);
+      ASSERT_TRUE(holds(std::span{contents}.last(small_size), 2)) << "after " << steps << " steps";
+    }
+  }
+}
+
 TEST_P(GpuCancelling, AReceiveGetsTheMessageOrLeavesItForTheNext) {
   for (const std::size_t size : {small_size, bulk}) {
     const Block source = far->make(Kind::gpu, size, 1);

@@ -14,10 +14,11 @@ namespace weft::test {
 namespace {
 
 std::atomic<std::byte*> wire{nullptr};
+std::atomic<std::size_t> wire_size{0};
 
 void on_fault(int /*signal*/) {
   std::raise(SIGSTOP);
-  ::mprotect(wire, 1, PROT_READ | PROT_WRITE);
+  ::mprotect(wire, wire_size, PROT_READ | PROT_WRITE);
 }
 
 }  // namespace
@@ -28,16 +29,20 @@ std::span<std::byte> lay_tripwire(std::size_t size, std::uint64_t seed) {
   const std::span bytes{static_cast<std::byte*>(start), size};
   fill(bytes, seed);
 
+  // A page past the half, so that it lies inside a chunk and not at its start.
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  lay_tripwire_over(bytes.subspan((size / 2 / page + 1) * page, page));
+  return bytes;
+}
+
+void lay_tripwire_over(std::span<std::byte> pages) {
   struct sigaction action{};
   action.sa_handler = on_fault;
   action.sa_flags = SA_RESETHAND;  // A second fault is a real one.
   ::sigaction(SIGSEGV, &action, nullptr);
-
-  // A page past the half, so that it lies inside a chunk and not at its start.
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  wire = &bytes[(size / 2 / page + 1) * page];
-  ::mprotect(wire, 1, PROT_NONE);
-  return bytes;
+  wire = pages.data();
+  wire_size = pages.size();
+  ::mprotect(pages.data(), pages.size(), PROT_NONE);
 }
 
 }  // namespace weft::test

@@ -164,6 +164,48 @@ def test_a_note_holds_up_to_64_kib(pair):
     assert pair.there.next_note().wait().data == data
 
 
+def test_notify_sends_a_note_without_a_transfer(pair):
+    for note in (7, "text", bytes(65536)):
+        pair.peer.notify(note)
+    pair.peer.flush().wait()
+    first, second, third = pair.there.notes()
+    assert (first.id, second.text, third.data) == (7, "text", bytes(65536))
+
+
+def test_a_note_that_was_sent_and_not_confirmed_is_no_time_out(connect):
+    pair = connect()
+    still = weft.Worker(pair.there.context, inline=True)
+    listener = still.listen()
+    connecting = pair.here.connect(listener.address)
+    _back = listener.accept().wait()
+    while not connecting.done():
+        still.progress()
+    peer = connecting.wait()
+    sent = peer.notify("late", visible=True).timeout(0.001)
+    while not sent.done():  # A wait would drive the other worker.
+        time.sleep(0.001)
+    assert isinstance(sent.error(), weft.OutcomeUnknown) and sent.error().outcome_unknown
+    assert still.next_note().wait().text == "late"
+    with pytest.raises(weft.TimedOut) as plain:
+        still.next_note().wait(timeout=0.001)
+    assert not plain.value.outcome_unknown
+    still.close()
+
+
+def test_a_bare_note_is_not_sent_behind_a_failure_that_nobody_has_seen(pair):
+    _region, remote = pair.expose(bytearray(1))
+    released = pair.expose(bytearray(1))[1]
+    failed = pair.peer.put(b"x", released)
+    assert failed.done(within=30)
+    refused = pair.peer.put(b"", remote[:0], note=1)
+    assert refused.done(within=30)
+    assert isinstance(failed.error(), weft.StaleKey)
+    pair.peer.put(b"", remote[:0], note=2).wait()
+    assert pair.there.next_note().wait().id == 2
+    with pytest.raises(weft.StaleKey, match="an earlier transfer failed"):
+        refused.wait()
+
+
 def test_notes_are_polled_or_waited_for_in_one_order(pair):
     _region, remote = pair.expose(bytearray(1))
     for note in (np.int64(7), "request-8", b"\xff", *range(1000)):

@@ -31,8 +31,9 @@ struct Call {
   Step ended = never;
   Duration end_time{};
   Error failure;
-  std::optional<Errc> stop;  ///< It was cancelled, or given a deadline,
-  Duration stop_time{};      ///< which takes effect at this time.
+  std::optional<Errc> stop;       ///< It was cancelled, or given a deadline,
+  Duration stop_time{};           ///< which takes effect at this time.
+  std::size_t stopped_after = 0;  ///< The number of the last call before that.
 };
 
 /// One worker's end of one connection.
@@ -57,6 +58,8 @@ class History {
     call.peer = peer;
     call.posted = stage.step();
   }
+
+  [[nodiscard]] std::size_t last_call() const noexcept { return calls_; }
 
   /// Whether the connection may have ended with work in flight.
   [[nodiscard]] bool is_broken(NodeIndex one, NodeIndex other) const {

@@ -5,7 +5,7 @@ namespace weft::simulation {
 
 /// Fills in the cargo, and gives the list. The remote side lies behind the region's key, a grant, or both.
 std::vector<Element> Program::load(Move& move, Node& node, Node& target) {
-  move.cargo.resize(dice_.pick({1U, 1U, 1U, 3U, 7U, 0U}));
+  move.cargo.resize(dice_.pick({1U, 1U, 1U, 3U, 7U, 0U, 0U}));
   const std::size_t first_granted = dice_.one_in(2) ? move.cargo.size() : dice_.below(move.cargo.size() / 2 + 1);
   Arena& from = (move.is_put ? node : target).arena;
   Arena& to = (move.is_put ? target : node).arena;
@@ -59,15 +59,19 @@ void Program::post_move(Node& node, NodeIndex peer, bool is_put) {
   move.is_dropped = is_put && dice_.one_in(5);
   const std::vector<Element> list = load(move, node, target);
   const Signal signal = draw_signal(move, node, target);
+  move.stands_alone = is_put && list.empty() && move.signal == Move::Signal::note && dice_.one_in(3);
+  move.is_dropped &= !move.is_bare_note();  // A flush would report it with the code of any earlier failure.
   constexpr std::array signals{"", ", with a counter", ", with a note"};
   tell(move, is_put ? "put to " : "read from ", node_names[peer], ", ", list.size(), " elements",
        signals.at(static_cast<std::size_t>(move.signal)), move.must_be_visible ? ", until visible" : "",
-       move.is_dropped ? ", future dropped" : "");
+       move.is_dropped ? ", future dropped" : "", move.stands_alone ? ", by notify" : "");
 
   const Endpoint& endpoint = node.ports[peer].endpoint;
   const Completion completion = move.must_be_visible ? Completion::visible_at_target : Completion::source_reusable;
   Future<void> moved;
-  if (list.size() == 1) {
+  if (move.stands_alone) {
+    moved = endpoint.notify(move.number, completion);
+  } else if (list.size() == 1) {
     const MutableBuffer local = buffer_of(node, is_put ? move.cargo[0].source : move.cargo[0].destination);
     moved =
         is_put ? endpoint.put(local, list[0].remote, signal, completion) : endpoint.read(local, list[0].remote, signal);

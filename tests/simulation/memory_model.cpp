@@ -65,7 +65,18 @@ void MemoryModel::seal(Move& move) const {
 }
 
 void MemoryModel::on_moved(Move& move) {
-  history_.require_excuse(move, move.has_failed_with(Errc::revoked) && move.is_revoked);
+  const bool is_unconfirmed = move.has_failed_with(Errc::outcome_unknown) && move.stop && move.must_be_visible &&
+                              move.signal == Move::Signal::note;
+  const bool is_refused = move.failure.message().find("an earlier transfer failed") != std::string::npos;
+  if (is_refused) {
+    stage_.require(is_refused_with_reason(move), "the note of #", move.number, " was held back for no reason");
+    stage_.reach("a bare note refused");
+  }
+  history_.require_excuse(move,
+                          (move.has_failed_with(Errc::revoked) && move.is_revoked) || is_unconfirmed || is_refused);
+  if (move.failure.is_outcome_unknown()) stage_.reach("a signal in doubt");
+  check_outcome_against_signal(move);
+  if (move.is_put) ended_puts_.push_back(&move);
   if (move.has_failed_with(Errc::revoked)) stage_.reach("revoked");
   if (move.was_stopped()) stage_.reach("a transfer cancelled");
   const bool has_arrived = !move.failure && (!move.is_put || move.must_be_visible);
@@ -75,6 +86,25 @@ void MemoryModel::on_moved(Move& move) {
   // The local side is the caller's again, whatever the outcome.
   if (has_arrived || !move.is_put) return seal(move);
   for (const Cargo& cargo : move.cargo) cargo.source.reuse();
+}
+
+bool MemoryModel::has_begun_to_land(const Move& move) {
+  if (!move.is_put) return move.is_bare_note() && move.is_signalled;
+  return move.is_signalled || std::ranges::any_of(move.cargo, [](const Cargo& cargo) {
+           return cargo.is_sealed ? cargo.was_whole && cargo.destination.size != 0 : !cargo.destination.is_blank();
+         });
+}
+
+void MemoryModel::look_at_later_puts() {
+  std::erase_if(ended_puts_, [&](Move* ended) {
+    const bool is_followed = std::ranges::any_of(moves_, [&](const Move& later) {
+      return precedes_on_endpoint(*ended, later) && later.posted > ended->ended && has_begun_to_land(later);
+    });
+    if (!is_followed) return false;
+    if (ended->failure) stage_.reach("a put after one that failed");
+    seal(*ended);
+    return true;
+  });
 }
 
 void MemoryModel::on_revoked(Move& move) {
@@ -119,12 +149,43 @@ void MemoryModel::on_flushed(const Call& flush) {
 
 // Signals.
 
+bool MemoryModel::is_known_to(const Move& note, const Move& earlier) const {
+  if (earlier.stop == Errc::cancelled && earlier.stopped_after < note.number) return true;
+  if (!earlier.is_dropped && earlier.ended <= note.posted) return true;
+  // The error of a flush, or of another bare note, tells of all that went before it.
+  const auto has_told = [&](const Call& call) {
+    return precedes_on_endpoint(earlier, call) && call.failure && call.ended <= note.posted;
+  };
+  return std::ranges::any_of(flushes_, has_told) ||
+         std::ranges::any_of(moves_, [&](const Move& other) { return other.is_bare_note() && has_told(other); });
+}
+
+bool MemoryModel::is_refused_with_reason(const Move& note) const {
+  return note.is_bare_note() && std::ranges::any_of(moves_, [&](const Move& earlier) {
+           const bool was_seen = !earlier.is_dropped && earlier.ended < note.posted;
+           return precedes_on_endpoint(earlier, note) && may_fall_short(earlier) && !was_seen;
+         });
+}
+
+void MemoryModel::check_outcome_against_signal(const Move& move) const {
+  if (!move.is_signalled || !move.failure || move.is_dropped) return;
+  stage_.require(move.failure.is_outcome_unknown(), "the signal of #", move.number, " took effect, though it failed");
+  stage_.require(move.signal != Move::Signal::note || !move.was_stopped(), "#", move.number,
+                 " was stopped, and delivered its note");
+}
+
 void MemoryModel::on_signal(Move& move) {
   stage_.say("  the signal of #", move.number, " takes effect");
   stage_.require(!std::exchange(move.is_signalled, true), "the signal of #", move.number, " took effect twice");
   stage_.require(is_whole(move), "the signal of #", move.number, " came before its data");
+  check_outcome_against_signal(move);
   for (const Move& other : moves_) {
-    if (!precedes_on_endpoint(other, move) || may_fall_short(other)) continue;
+    if (!precedes_on_endpoint(other, move)) continue;
+    if (move.signal == Move::Signal::note && !move.is_bare_note()) {
+      if (!may_fall_short(other) && !is_whole(other)) stage_.reach("a note ahead of other data");
+      continue;
+    }
+    if (may_fall_short(other) && (!move.is_bare_note() || is_known_to(move, other))) continue;
     if (other.ended > move.posted) stage_.reach("a signal behind other data");
     stage_.require(is_whole(other), "the signal of #", move.number, " came before the data of #", other.number);
   }

@@ -30,6 +30,12 @@ struct Move : Call {
   Signal signal = Signal::none;  ///< It adds its number to a counter of its own, or sends it as a note.
   Plot counter;
   bool is_signalled = false;
+  bool stands_alone = false;  ///< It is a call of `notify`.
+
+  [[nodiscard]] bool is_bare_note() const {
+    const auto is_empty = [](const Cargo& each) { return each.source.size == 0; };
+    return signal == Signal::note && !stands_alone && std::ranges::all_of(cargo, is_empty);
+  }
 };
 
 /// On each worker, one word takes additions and another takes swaps. No two operands are alike.
@@ -62,6 +68,8 @@ class MemoryModel {
   void on_revoked(Move& move);
   /// After each step: a signal takes effect when its counter moves, or its note reaches the worker.
   void look_at_counters();
+  /// After each step: a put that has ended lands no more once one that was issued later has begun to.
+  void look_at_later_puts();
   void on_note_arrival(NodeIndex sender, NodeIndex receiver, std::uint64_t id);
   void on_note_taken(NodeIndex node, std::string_view source, std::uint64_t id);
   /// At most so many notes are there or may yet come.
@@ -74,6 +82,11 @@ class MemoryModel {
   [[nodiscard]] static bool is_whole(const Move& move);
   /// Whether the program has given it cause to move less than all.
   [[nodiscard]] static bool may_fall_short(const Move& move) noexcept { return move.stop || move.is_revoked; }
+  [[nodiscard]] static bool has_begun_to_land(const Move& move);
+  /// Whether the program knew that `earlier` would fall short when it issued the bare `note`.
+  [[nodiscard]] bool is_known_to(const Move& note, const Move& earlier) const;
+  [[nodiscard]] bool is_refused_with_reason(const Move& note) const;
+  void check_outcome_against_signal(const Move& move) const;
   void seal(const Move& move, Cargo& cargo) const;
   void seal(Move& move) const;
   void on_signal(Move& move);
@@ -86,6 +99,7 @@ class MemoryModel {
   std::deque<WordChange> changes_;
   std::deque<Call> flushes_;
   std::vector<Move*> awaited_counters_;
+  std::vector<Move*> ended_puts_;  // Those that have not been sealed for a later put yet.
   std::array<std::deque<const Move*>, node_count> notes_;
   std::array<Plot, node_count> sums_;
   std::array<Plot, node_count> swapped_;

@@ -29,6 +29,7 @@ inline constexpr auto milestone_names = std::to_array<std::string_view>({
     // Memory.
     "a list behind two keys", "a counter signal", "a note", "a signal behind other data", "a counter awaited",
     "a flush", "a flush reported a dropped put", "a transfer cancelled", "revoked", "revoked half-way",
+    "a put after one that failed", "a note ahead of other data", "a bare note refused", "a signal in doubt",
 });
 // clang-format on
 

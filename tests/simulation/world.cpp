@@ -117,6 +117,7 @@ bool World::turn(Node& node, bool tends) {
 
 void World::observe() {
   memory.look_at_counters();
+  memory.look_at_later_puts();
   std::erase_if(pending, [&](const std::unique_ptr<Pending>& future) {
     if (!future->is_ready()) return false;
     future->conclude(*this);
@@ -139,6 +140,7 @@ void World::stop(Pending& future, std::optional<Duration> deadline) {
   stage.say(node_names[call.node], deadline ? " sets a deadline for #" : " cancels #", call.number);
   call.stop = deadline ? Errc::timed_out : Errc::cancelled;
   call.stop_time = stage.now() + delay;
+  call.stopped_after = history.last_call();
   if (future.is_close) history.sides[call.node][call.peer].is_cut = true;
   future.stop(*call.stop, delay);
   wake_for_timer(call.node, delay);

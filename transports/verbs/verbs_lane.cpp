@@ -294,6 +294,9 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     last_words_ = cause;
     if (tcp_stands_in_) publish();  // It is about to hand its chunks back, and takes no more.
     is_tcp_silent_ = is_silence;
+    // This goes ahead of the chunks that are about to be sent again. The peer then stops reading its sockets first, and
+    // no old write that is still in one can land on top of a later put.
+    if (is_silence && is_live_ && !is_closing_ && board_.has_rail()) sender_.say(RecordType::no_tcp);
     loop().defer(mourn_tcp_);
   }
 
@@ -303,7 +306,6 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     if (tcp_loss_ || loss_) return;
     // A socket that was closed means a peer that has gone. Silence may be only that link's.
     if (!is_tcp_silent_ || !board_.has_rail() || !is_live_) return lose(last_words_);
-    sender_.say(RecordType::no_tcp);
     go_on_without_tcp(last_words_);
   }
 

@@ -57,7 +57,8 @@ class Endpoint {
     return send_active_buffers(id, header, payload);
   }
 
-  /// Writes local bytes to the peer's memory, then raises `signal`. Puts are unordered until a flush or a signal.
+  /// Writes local bytes to the peer's memory, then raises `signal`. Puts in flight together are unordered. Once a
+  /// put's future has ended, in any way, nothing of it lands after a put that is issued later.
   /// One bad element fails a whole list before any byte moves; after a later failure the target is undefined.
   Future<void> put(ConstBuffer local, const RemoteSlice& remote, const Signal& signal = {},
                    Completion completion = Completion::source_reusable) const {
@@ -75,8 +76,15 @@ class Endpoint {
   Future<void> read(std::span<const Element> elements, const Signal& signal = {}) const;
   Future<void> read(const Pages& local, const RemotePages& remote, const Signal& signal = {}) const;
 
+  /// Sends a note that speaks for no transfer: it neither waits for those in flight nor depends on their outcome.
+  /// Like any put, it does wait until earlier puts that were cancelled or failed can no longer land.
+  Future<void> notify(std::uint64_t id, Completion completion = Completion::source_reusable) const {
+    return notify(ConstBuffer{&id, sizeof id}, completion);
+  }
+  Future<void> notify(ConstBuffer bytes, Completion completion = Completion::source_reusable) const;
+
   /// Atomics on an aligned 8-byte word, atomic across all peers and lanes. Each gives the value from before.
-  /// One that is cancelled, or loses its peer, after it was sent may have been applied; its message says so.
+  /// One that is cancelled, or loses its peer, after it was sent may have been applied; its error says so.
   Future<std::uint64_t> fetch_add(const RemoteSlice& word, std::uint64_t amount) const;
   Future<std::uint64_t> swap(const RemoteSlice& word, std::uint64_t value) const;
   Future<std::uint64_t> compare_swap(const RemoteSlice& word, std::uint64_t expected, std::uint64_t desired) const;

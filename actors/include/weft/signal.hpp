@@ -45,8 +45,11 @@ class NoteBytes {
 
 }  // namespace detail
 
-/// Takes effect once, after all the data of its operation and of the earlier puts and reads on that endpoint.
-/// It never takes effect if its own data fails to move.
+/// Takes effect once, after all the data of its operation. If the operation fails it never does, unless the error
+/// `is_outcome_unknown`.
+///
+/// A note waits for nothing else. A counter also waits for the earlier puts and reads on that endpoint. So does a bare
+/// note, one on an operation of no bytes, which fails if one of those has failed without the caller knowing.
 class Signal {
  public:
   static constexpr std::size_t max_note_size = 65'536;

@@ -27,13 +27,18 @@ std::uint64_t word_of(nb::handle number) {
   return static_cast<std::uint64_t>(word);
 }
 
+std::string note_of(nb::handle note) {
+  if (PyUnicode_Check(note.ptr())) return copy_of(nb::object{note.attr("encode")()}, "the note");
+  // NumPy's integers are buffers too, and its arrays have an __index__.
+  if (PyIndex_Check(note.ptr()) == 0 || PySequence_Check(note.ptr()) != 0) return copy_of(note, "the note");
+  const std::uint64_t id = word_of(note);
+  return {reinterpret_cast<const char*>(&id), sizeof id};
+}
+
 Signal signal_of(nb::handle note, const PyRemoteSlice* counter, std::uint64_t amount) {
   if (note.is_none()) return counter != nullptr ? Signal::add(counter->slice, amount) : Signal{};
   if (counter != nullptr) refuse(Errc::invalid_argument, "an operation carries a note or a counter, and not both");
-  if (PyUnicode_Check(note.ptr())) return Signal::note(copy_of(nb::object{note.attr("encode")()}, "the note"));
-  // NumPy's integers are buffers too, and its arrays have an __index__.
-  const bool is_number = PyIndex_Check(note.ptr()) != 0 && PySequence_Check(note.ptr()) == 0;
-  return is_number ? Signal::note(word_of(note)) : Signal::note(copy_of(note, "the note"));
+  return Signal::note(note_of(note));
 }
 
 /// Fills `keep`, and gives the elements of `[(local, remote), ...]`.
@@ -109,6 +114,12 @@ PyFuture read_from(EndpointSelf self, nb::handle local, nb::handle remote, nb::h
       .timed_from(called_at);
 }
 
+PyFuture notify(EndpointSelf self, nb::handle note, bool is_visible) {
+  const Completion completion = is_visible ? Completion::visible_at_target : Completion::source_reusable;
+  return post(self, Role::one_sided, {}, {},
+              [bytes = note_of(note), completion](const Endpoint& peer) { return peer.notify(bytes, completion); });
+}
+
 PyFuture send_to(EndpointSelf self, std::uint64_t tag, nb::handle payload, bool is_sync, nb::handle after) {
   LocalArgument local{payload, Use::source};
   return post(self, Role::plain, stream_for(after, local.busy_stream), std::move(local.keep),
@@ -162,6 +173,7 @@ void bind_endpoint(nb::module_& module) {
            "counter"_a.none() = nb::none(), "amount"_a = 1, "visible"_a = false, "after"_a = nb::none())
       .def("read", read_from, "local"_a, "remote"_a = nb::none(), nb::kw_only(), "note"_a = nb::none(),
            "counter"_a.none() = nb::none(), "amount"_a = 1, "after"_a = nb::none())
+      .def("notify", notify, "note"_a, nb::kw_only(), "visible"_a = false)
       .def("fetch_add", apply_atomic<&Endpoint::fetch_add, nb::handle>, "word"_a, "amount"_a)
       .def("swap", apply_atomic<&Endpoint::swap, nb::handle>, "word"_a, "value"_a)
       .def("compare_swap", apply_atomic<&Endpoint::compare_swap, nb::handle, nb::handle>, "word"_a, "expected"_a,

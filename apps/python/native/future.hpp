@@ -81,6 +81,7 @@ class PyFuture {
   template <class T>
   PyFuture(Future<T> future, nb::object owner, Role role = Role::plain, Keep keep = {})
       : owner_(std::move(owner)), keep_(std::move(keep)), role_(role) {
+    if (detail::StateBase* state = future.detail_state()) state->read_by_proxy();
     if (future.ready()) {
       outcome_->finish(future.result());
       raise_if_misused();

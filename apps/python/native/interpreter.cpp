@@ -48,7 +48,8 @@ void refuse(Errc code, const std::string& message) { throw Exception{Error{code,
 
 nb::object exception_for(const Error& error) {
   static constinit FromPackage make{"weft.errors", "_make"};
-  return make(error.code().value(), text_of(error.message()), error.real_size());
+  error.detail_mark_seen();
+  return make(error.code().value(), text_of(error.message()), error.real_size(), error.is_outcome_unknown());
 }
 
 void set_exception(const Error& error) {

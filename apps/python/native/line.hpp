@@ -25,6 +25,7 @@ class Line {
     co_await turn;
     Result<Future<T>> started = opened ? attempt(start) : opened.failure();
     line->leave();
+    if (detail::StateBase* state = started ? started->detail_state() : nullptr) state->read_by_proxy();
     co_return co_await std::move(*started);
   }
 

@@ -9,6 +9,9 @@
 #include <system_error>
 
 namespace weft {
+namespace detail {
+struct ErrorInternals;
+}
 
 /// The values travel between peers, so each keeps its number for good.
 enum class Errc : std::uint8_t {
@@ -39,7 +42,7 @@ enum class Errc : std::uint8_t {
   would_deadlock,        ///< An active-message handler tried to block.
   exception,             ///< A continuation or coroutine threw something of its own.
   gpu_failure,           ///< CUDA is missing, or a call of it failed, here or at the peer.
-  outcome_unknown,       ///< An RDMA card's atomic lost its path: it was applied once or not at all.
+  outcome_unknown,       ///< A note or an atomic had been sent, and it takes effect once or not at all.
 };
 
 const std::error_category& error_category() noexcept;
@@ -59,9 +62,15 @@ class Error {
   [[nodiscard]] const std::string& message() const noexcept;
   /// For a message that was too large for its receive, the size of all of it. Otherwise 0.
   [[nodiscard]] std::uint64_t real_size() const noexcept;
+  /// Whether the operation's signal, or the atomic, had been sent and may take effect in spite of this failure.
+  [[nodiscard]] bool is_outcome_unknown() const noexcept;
   [[noreturn]] void raise() const;
 
+  /// Records that the program has been given this error. Not part of the API.
+  void detail_mark_seen() const noexcept;
+
  private:
+  friend detail::ErrorInternals;
   struct Body;
   std::shared_ptr<const Body> body_;
 };

@@ -14,7 +14,7 @@ namespace detail {
 class Join final : public State<void>, Continuation {
  public:
   void add(StateBase* state) {
-    if (state != nullptr && !state->ready()) parts_.emplace_back(state);
+    if (state != nullptr && (!state->ready() || state->failure)) parts_.emplace_back(state);
   }
   Future<void> start();
 

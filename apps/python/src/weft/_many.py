@@ -21,6 +21,7 @@ def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list
             future.timeout(timeout)
     for future in futures:
         future.done(within=float("inf"))
+        future.error()  # The failure that is raised stands for the others, so they count as seen.
     return [future.wait() for future in futures]
 
 

@@ -276,6 +276,9 @@ class Endpoint:
     ) -> Future[None]:
         """The same the other way. Finishes when the data is here."""
 
+    def notify(self, note: _Note, *, visible: bool = False) -> Future[None]:
+        """Sends a note that speaks for no transfer. It waits only until aborted puts can no longer land."""
+
     def fetch_add(self, word: RemoteSlice, amount: int) -> Future[int]:
         """The atomics take 8 aligned bytes, and give the value from before."""
 

@@ -9,6 +9,8 @@ class Error(Exception):
     _code: ClassVar[int] = 0  # As in <weft/error.hpp>.
     real_size: int = 0
     """For a message that was too large for its receive, the size of all of it."""
+    outcome_unknown: bool = False
+    """Whether the operation's note, counter or atomic had been sent, and may take effect in spite of this failure."""
 
 
 class InvalidArgument(Error, ValueError):
@@ -162,7 +164,7 @@ class GpuFailure(Error):
 
 
 class OutcomeUnknown(Error):
-    """An RDMA card's atomic lost its path: it was applied once or not at all."""
+    """A note or an atomic had been sent, and it takes effect once or not at all."""
 
     _code = 28
 
@@ -174,7 +176,8 @@ def _class_for(code: int) -> type[Error]:
     return _CLASSES.get(code, Error)
 
 
-def _make(code: int, message: str, real_size: int) -> Error:
+def _make(code: int, message: str, real_size: int, outcome_unknown: bool) -> Error:
     error = _class_for(code)(message)
     error.real_size = real_size
+    error.outcome_unknown = outcome_unknown
     return error

@@ -167,6 +167,7 @@ template <class T>
 weft::Future<weft::Timing> weft::Future<T>::timing()
   requires std::is_void_v<T>
 {
+  if (detail::StateBase* shared = detail_state()) shared->read_by_proxy();
   if (holds_ != own_value || moved_.bytes == 0) return detail::timing_of(std::move(*this));
   take_value();
   return Future<Timing>{std::in_place, Timing{.bytes = moved_.bytes}};

@@ -85,8 +85,11 @@ class StateBase : public Pooled, Immovable {
   // Relaxed: read only by a sole holder, after the acquire load in `is_sole_holder`, or as a hint.
   [[nodiscard]] Error read_failure() noexcept {
     was_failure_read_.store(true, std::memory_order_relaxed);
+    if (!is_read_by_proxy_) failure.detail_mark_seen();
     return failure;
   }
+  /// For a reader that only passes the outcome on. The error counts as seen when the program gets it from there.
+  void read_by_proxy() noexcept { is_read_by_proxy_ = true; }
   [[nodiscard]] bool was_failure_read() const noexcept { return was_failure_read_.load(std::memory_order_relaxed); }
   [[nodiscard]] bool is_sole_holder() const noexcept { return word_.load(std::memory_order_acquire) < 2 * one_ref; }
 
@@ -107,6 +110,7 @@ class StateBase : public Pooled, Immovable {
 
   std::atomic<std::uint32_t> word_{2 * one_ref};
   std::atomic<bool> was_failure_read_{false};
+  bool is_read_by_proxy_ = false;
   Continuation* continuation_ = nullptr;
 };
 

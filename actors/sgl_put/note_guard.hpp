@@ -1,0 +1,62 @@
+// Keeps a bare note, one on a put or read of no bytes, from arriving after a failure that its sender did not know of.
+//
+// Such a note follows all earlier transfers, so its receiver takes it to mean that they have landed. It is refused if
+// one of them fails while it waits, or had failed and the program had not looked at that error when it issued the note.
+// A program that has cancelled a transfer, or seen its error, can go on to say so in a note.
+#pragma once
+
+#include <weft/error.hpp>
+
+#include "engine/containers.hpp"
+#include "engine/executor.hpp"
+
+namespace weft::detail {
+
+class NoteGuard : Immovable {
+ public:
+  class BareNote : public Link<BareNote> {
+   public:
+    virtual void on_earlier_failure(const Error& failure) = 0;
+
+   protected:
+    ~BareNote() = default;
+
+   private:
+    friend NoteGuard;
+    std::uint64_t number_ = 0;
+    std::uint64_t reported_before_ = 0;  // The program knew that a transfer before that number had failed.
+  };
+
+  explicit NoteGuard(EventLoop& loop) noexcept : loop_(loop) {}
+
+  /// Numbers the transfers in the order that they start.
+  std::uint64_t next_number() noexcept { return ++started_; }
+
+  /// Watches `note` until it unlinks itself, or refuses it inside this call and returns false. `seen` is what
+  /// `ErrorInternals::count_seen` gave when the note was issued.
+  bool admit(BareNote& note, std::uint64_t number, std::uint64_t seen);
+  /// `failure` is the very error that the transfer's future gets.
+  void on_failure(std::uint64_t number, const Error& failure);
+  /// The same for a call that was refused for its arguments. Any thread may call.
+  void on_bad_call(Executor& executor, const Error& failure);
+
+ private:
+  struct Failure {
+    Error error;
+    std::uint64_t number;
+  };
+
+  void remember(std::uint64_t number, const Error& failure);
+  void refuse(BareNote& note, const Error& failure);
+  void prune();
+
+  EventLoop& loop_;
+  std::uint64_t started_ = 0;
+  std::uint64_t last_refused_ = 0;  // That note's error has reported the failures of all transfers before it.
+  List<BareNote> waiting_;
+  PoolVector<Failure> unseen_;
+  Error last_seen_;  // A note that was issued before the program saw it may still be in the mailbox.
+  std::size_t prune_at_ = 0;
+};
+
+}  // namespace weft::detail
