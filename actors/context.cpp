@@ -5,6 +5,7 @@
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/metadata.hpp"
 #include "engine/log_sink.hpp"
+#include "engine/pages/table_key.hpp"
 
 namespace weft {
 namespace {
@@ -51,6 +52,12 @@ RemoteRegion Context::import_key(ConstBuffer key) const {
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): its keys belong to a context as any others do.
 Metadata Context::import_metadata(ConstBuffer blob) const { return detail::decode_metadata(blob); }
+RemotePageTable Context::import_table(ConstBuffer key) const {
+  detail::LocalBytes bytes;
+  if (const Error error = detail::resolve_on_host(key, bytes))
+    detail::blame("import_table", "the buffer", error).raise();
+  return detail::import_table(bytes.bytes());
+}
 
 std::vector<SettingInfo> Context::settings() const { return checked(core_).config.listing; }
 

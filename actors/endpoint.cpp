@@ -59,6 +59,10 @@ Future<void> Endpoint::put(std::span<const Element> elements, const Signal& sign
   return peer_ ? scatter_gather({peer_of(*this), Direction::write, signal, completion}, elements) : empty();
 }
 
+Future<void> Endpoint::put(std::span<const PagePair> pairs, const Signal& signal, Completion completion) const {
+  return peer_ ? scatter_gather({peer_of(*this), Direction::write, signal, completion}, pairs) : empty();
+}
+
 Future<void> Endpoint::put(const Pages& local, const RemotePages& remote, const Signal& signal,
                            Completion completion) const {
   return peer_ ? scatter_gather({peer_of(*this), Direction::write, signal, completion}, local, remote) : empty();
@@ -70,6 +74,10 @@ Future<void> Endpoint::read_buffer(const MutableBuffer& local, const RemoteSlice
 
 Future<void> Endpoint::read(std::span<const Element> elements, const Signal& signal) const {
   return peer_ ? scatter_gather({peer_of(*this), Direction::read, signal}, elements) : empty();
+}
+
+Future<void> Endpoint::read(std::span<const PagePair> pairs, const Signal& signal) const {
+  return peer_ ? scatter_gather({peer_of(*this), Direction::read, signal}, pairs) : empty();
 }
 
 Future<void> Endpoint::read(const Pages& local, const RemotePages& remote, const Signal& signal) const {

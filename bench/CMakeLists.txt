@@ -32,6 +32,9 @@ add_executable(weft_limits ${limits_sources})
 target_link_libraries(weft_limits PRIVATE weft_bench_support benchmark::benchmark)
 weft_in_one_batch(weft_limits)
 
+add_library(weft_gather MODULE caches/gather.cpp)
+set_target_properties(weft_gather PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
 if(WEFT_CUDA_PROGRAMS)
   file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp)
   add_executable(weft_gpu_bench ${gpu_sources} gpu/kernels.cu)

@@ -67,7 +67,7 @@ struct Route {
   bool is_forced = false;
   /// It always works, so it stands in where another fails, as frames do for host memory.
   bool is_last_resort = false;
-  /// Its chunks may be page lists.
+  /// Its chunks may be page plans.
   bool takes_pages = false;
 };
 

@@ -5,7 +5,7 @@
 
 #include "engine/memory/key_table.hpp"
 #include "transports/capabilities.hpp"
-#include "transports/page_list.hpp"
+#include "transports/page_plan.hpp"
 
 namespace weft::detail {
 
@@ -70,7 +70,7 @@ struct Chunk : Link<Chunk> {
   std::uint32_t path = 0;       ///< A lane that moves it to another path says so here.
   Handle key;
   SegmentRange range;
-  const PageList* pages = nullptr;      ///< If set, it stands for the range, of which only the size holds.
+  const PagePlan* pages = nullptr;      ///< If set, it stands for the key and the range, of which only the size holds.
   Location location;                    ///< Of the local bytes.
   const RegionState* shared = nullptr;  ///< The allocated region that holds them all, if one does.
   /// The regions that the caller named, by address. They last while the chunk holds its local bytes.

@@ -70,9 +70,9 @@ class GpuQueue : Immovable {
 
   virtual void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies,
                     CopyWay way = CopyWay::cheapest) = 0;
-  /// `remote` is where the memory behind the list's key is mapped.
-  virtual void copy(GpuJob& job, std::uint8_t device, Direction direction, const PageList& pages,
-                    std::byte* remote) = 0;
+  /// `mapped` says where the remote regions of the plan's pairs are mapped, one pair after the other.
+  virtual void copy(GpuJob& job, std::uint8_t device, Direction direction, const PagePlan& plan,
+                    std::span<std::byte* const> mapped) = 0;
   /// Atomics on one GPU are applied in their order.
   virtual void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) = 0;
   [[nodiscard]] virtual bool is_idle() const noexcept = 0;

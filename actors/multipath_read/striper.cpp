@@ -1,8 +1,6 @@
 // Cutting, posting and collecting chunks.
 #include "actors/multipath_read/striper.hpp"
 
-#include "actors/transfer/paged.hpp"
-
 namespace weft::detail {
 namespace {
 /// Transfers go in order, which is kindest to the cache, but none keeps the others waiting for more than this.

@@ -28,13 +28,11 @@ class ScatterGather::Course final : public Pooled,
                    Callback::to<&Course::advance>(this)) {}
 
   void start() {
-    std::uint64_t bytes = 0;
-    for (const SegmentList::Group& group : list_.groups()) bytes += group.bytes;
+    const std::uint64_t bytes = list_.bytes();
     operation_.begin_tally(bytes);
     if (!(list_.is_posted() && peer_.takes_kernel_posts()) && operation_.is_turned_away()) return;
     operation_.add_ref();
     peer_.ledger.add(*this, true);
-    peer_.tallies.list_segments += list_.segment_count();
     number_ = peer_.note_guard.next_number();
     unsettled_ = 1;  // It stands for the transfers until they start.
     if (is_bare_note_ && !peer_.note_guard.admit(*this, number_, errors_seen_)) return;
@@ -53,9 +51,12 @@ class ScatterGather::Course final : public Pooled,
   }
 
  private:
+  /// Moves the list's present groups: all of it, or one batch of its pages.
   void move_data() {
+    if (list_.is_planned() && !way_for(list_.groups()[0]).route.takes_pages) list_.next_batch();
+    peer_.tallies.list_segments += list_.segment_count();
     const auto groups = list_.groups();
-    const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu();
+    const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu() && !list_.has_more();
     if (is_one_segment && peer_.try_copy_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
       operation_.row_ = &peer_.tallies.usual(operation_.kind());
       operation_.row_->bytes += groups[0].bytes;
@@ -71,11 +72,12 @@ class ScatterGather::Course final : public Pooled,
       if (is_dealt_to_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
       Transfer::Plan plan = list_.plan(groups[index]);
       plan.kind = operation_.kind();
+      plan.operation_bytes = operation_.size_;
       transfers_[index].start(peer_, *this, plan, protocol);
     }
     if (groups.size() > 1) peer_.cork(false);
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
-    const std::uint64_t after_put = groups.size() == 1 ? transfers_[0].id_if_all_sent() : 0;
+    const std::uint64_t after_put = groups.size() == 1 && !list_.has_more() ? transfers_[0].id_if_all_sent() : 0;
     if (after_put != 0 && signaller_.is_counter() && may_signal()) signaller_.raise(after_put);
     advance();
   }
@@ -113,10 +115,11 @@ class ScatterGather::Course final : public Pooled,
   }
 
   [[nodiscard]] bool is_dealt_to_cores(const SegmentList::Group& group) const noexcept {
-    if (group.count == 1 || group.shared == nullptr || outgrows_cache(group.bytes)) return false;
-    const Way& way =
-        peer_.selection.choose(list_.direction(), group.local.kind, group.remote.kind, group.bytes, group.count);
-    return way.route.is_striped && peer_.message_lane().capabilities().has_caching_paths;
+    if (group.count == 1 || group.shared == nullptr || outgrows_cache(operation_.size_)) return false;
+    return way_for(group).route.is_striped && peer_.message_lane().capabilities().has_caching_paths;
+  }
+  [[nodiscard]] const Way& way_for(const SegmentList::Group& group) const noexcept {
+    return peer_.selection.choose(list_.direction(), group.local.kind, group.remote.kind, group.bytes, group.count);
   }
 
   void on_transfer(Transfer& transfer) override {
@@ -125,8 +128,9 @@ class ScatterGather::Course final : public Pooled,
       return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
     }
     if (transfer.outcome() == Transfer::Outcome::failed) return abort(transfer.failure());
-    --unsettled_;
-    advance();
+    if (--unsettled_ != 0 || cause_ || !(transfer.is_declined() || list_.has_more())) return advance();
+    list_.next_batch();
+    move_data();
   }
 
   void on_end(const Error& cause) override { interrupt(cause); }

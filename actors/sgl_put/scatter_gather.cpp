@@ -122,4 +122,6 @@ Future<void> scatter_gather(const Move& move, const Pages& local, const RemotePa
   return check_and_launch(move, local, remote);
 }
 
+Future<void> scatter_gather(const Move& move, std::span<const PagePair> pairs) { return check_and_launch(move, pairs); }
+
 }  // namespace weft::detail

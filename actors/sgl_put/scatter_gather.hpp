@@ -21,6 +21,7 @@ Future<void> put_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& 
 Future<void> read_slice(Peer& peer, const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal);
 Future<void> scatter_gather(const Move& move, std::span<const Element> elements);
 Future<void> scatter_gather(const Move& move, const Pages& local, const RemotePages& remote);
+Future<void> scatter_gather(const Move& move, std::span<const PagePair> pairs);
 
 class SegmentList;
 /// For a list and a signal that have been checked.

@@ -109,7 +109,7 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
       std::byte* at = stage_.data();
       Bytes rest = extents_.bytes();
       for (PackedExtent extent{}; take_front(rest, extent); at += extent.size) {
-        if (!fits(extent.offset, extent.size, memory.size)) return Refusal::out_of_bounds;
+        if (!memory.covers(extent.offset, extent.size)) return Refusal::out_of_bounds;
         std::byte* place = memory.data + extent.offset;
         copies.add(is_write() ? place : at, is_write() ? at : place, extent.size);
       }
@@ -233,7 +233,7 @@ Offence GpuServer::on(const Atomic& frame) {
 }
 
 void GpuServer::start_atomics() {
-  while (running_atomics_ < UseTable::capacity - Staging::depth && !waiting_atomics_.empty()) {
+  while (running_atomics_ < UseTable::most_jobs - Staging::depth && !waiting_atomics_.empty()) {
     --waiting_count_;
     pop_front(waiting_atomics_)->start();
   }

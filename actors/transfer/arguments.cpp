@@ -15,6 +15,10 @@ Error why_unusable(const ConstBuffer& buffer) {
     return make_error(Errc::out_of_bounds, "asks for ", buffer.size(), " bytes at offset ", Internals::offset(buffer),
                       " of a ", region->size(), "-byte local region. Shorten the slice.");
   }
+  return read_only_memory();
+}
+
+Error read_only_memory() {
   return make_error(Errc::access_denied, "would write to local memory that was registered read-only.");
 }
 
@@ -40,17 +44,21 @@ Error locate_on_gpu(LocalBytes& local, Domain& domain, Ref<RegionState>& keeper)
 Error why_unusable(const RemoteSlice& slice, const ContextId& peer, Access wanted) {
   const RemoteState* remote = RemoteState::of(slice.detail_region());
   if (remote == nullptr) return make_error(Errc::invalid_argument, "has no remote region. Import a key first.");
-  if (remote->context != peer) {
+  if (remote->context == peer && !fits(slice.offset(), slice.size(), remote->size)) {
+    return make_error(Errc::out_of_bounds, "asks for ", slice.size(), " bytes at offset ", slice.offset(), " of a ",
+                      remote->size, "-byte remote region. Shorten the slice, or import the key of a larger region.");
+  }
+  return why_unusable(*remote, peer, wanted);
+}
+
+Error why_unusable(const RemoteState& key, const ContextId& peer, Access wanted) {
+  if (key.context != peer) {
     return make_error(Errc::wrong_peer,
                       "uses a key that is not this peer's: it comes from another context, or from "
                       "before the peer restarted. Ask the peer for a new key.");
   }
-  if (!fits(slice.offset(), slice.size(), remote->size)) {
-    return make_error(Errc::out_of_bounds, "asks for ", slice.size(), " bytes at offset ", slice.offset(), " of a ",
-                      remote->size, "-byte remote region. Shorten the slice, or import the key of a larger region.");
-  }
-  return make_error(Errc::access_denied, "needs ", access_name(wanted), ", but its key gives ",
-                    access_name(remote->access), ".");
+  return make_error(Errc::access_denied, "needs ", access_name(wanted), ", but its key gives ", access_name(key.access),
+                    ".");
 }
 
 Error why_no_word(const RemoteSlice& slice, const ContextId& peer, Access wanted) {

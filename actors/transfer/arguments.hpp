@@ -35,6 +35,7 @@ struct LocalBytes {
 [[gnu::cold, gnu::noinline]] Error why_unusable(const ConstBuffer& buffer);
 
 Error freed_gpu_memory();
+Error read_only_memory();
 /// For bytes that the processor has to read itself.
 [[gnu::noinline]] Error resolve_on_host(const ConstBuffer& buffer, LocalBytes& local);
 /// For bytes that are not on the host: checks that they are still allocated, and gives a bare buffer a region, which
@@ -49,6 +50,8 @@ inline const RemoteState* resolve(const RemoteSlice& slice, const ContextId& pee
   return is_good ? remote : nullptr;
 }
 Error why_unusable(const RemoteSlice& slice, const ContextId& peer, Access wanted);
+/// For a key that is not this peer's, or lacks the rights.
+Error why_unusable(const RemoteState& key, const ContextId& peer, Access wanted);
 
 /// The same for a counter or an atomic's word.
 inline const RemoteState* resolve_word(const RemoteSlice& slice, const ContextId& peer, Access wanted) noexcept {

@@ -16,7 +16,7 @@ Offence MemoryServer::put(const Packed& frame, Bytes elements) {
       PackedExtent extent{};
       if (!take_shared(elements, extent) || extent.size > elements.size())
         return "sent a list element that is longer than its frame";
-      if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
+      if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
       if (refusal == Refusal::none) copy_payload(pin->data + extent.offset, elements.data(), extent.size, style);
       elements = elements.subspan(extent.size);
     }
@@ -49,7 +49,7 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
   Refusal refusal = pin.refusal();
   PackedExtent extent{};
   for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);) {
-    if (!fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
+    if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
   }
   const std::uint64_t bytes = refusal == Refusal::none ? request.bytes : 0;
   std::byte* at = outbox_.reserve(sizeof(PackedData) + bytes);
@@ -87,7 +87,7 @@ Offence MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
     const KeyTable::Pin pin{keys_, frame.key, frame.access(), KeyTable::Reach::gpu_too};
     if (!pin) {
       answer.refusal = pin.refusal();
-    } else if (!fits(frame.offset, sizeof answer.value, pin->size)) {
+    } else if (!pin->covers(frame.offset, sizeof answer.value)) {
       answer.refusal = Refusal::out_of_bounds;
     } else if (reinterpret_cast<std::uintptr_t>(pin->data + frame.offset) % sizeof answer.value != 0) {
       answer.refusal = Refusal::misaligned;

@@ -5,66 +5,14 @@
 #include <bit>
 #include <numeric>
 
+#include "engine/pages/choose_pages.hpp"
+
 namespace weft::detail {
 namespace {
 
 template <class... Parts>
 Error about(const Error& cause, const Parts&... subject) {
   return make_error(code_of(cause), subject..., " ", cause.message());
-}
-
-/// Walks a page table by an index array.
-template <class SliceType>
-class PageWalk {
- public:
-  explicit PageWalk(const BasicPages<SliceType>& pages) noexcept
-      : pages_(pages), run_(Internals::runs(*pages.table).data()) {}
-
-  /// False if the index at `position` is no page of the table.
-  bool seek(std::size_t position) noexcept {
-    page_ = index_at(position);
-    if (page_ >= pages_.table->size()) return false;
-    if (page_ - run_->first_page < run_->count) return true;
-    const auto& runs = Internals::runs(*pages_.table);
-    run_ = &*std::ranges::partition_point(runs, [&](const auto& run) { return run.first_page + run.count <= page_; });
-    return true;
-  }
-  [[nodiscard]] const SliceType& memory() const noexcept { return run_->memory; }
-  [[nodiscard]] std::size_t offset() const noexcept {
-    return run_->memory.offset() + (page_ - run_->first_page) * run_->stride;
-  }
-  [[nodiscard]] std::size_t size() const noexcept { return run_->page_size; }
-
-  [[nodiscard]] Error why_missing(const char* side) const {
-    const std::string number =
-        Internals::is_signed(pages_.indices) ? concat(static_cast<std::int64_t>(page_)) : concat(page_);
-    return make_error(Errc::out_of_bounds, "asks for page ", number, " of a ", side, " table of ", pages_.table->size(),
-                      " pages.");
-  }
-
- private:
-  /// A negative index becomes one that is too large.
-  [[nodiscard]] std::uint64_t index_at(std::size_t position) const noexcept {
-    const auto* data = static_cast<const std::byte*>(Internals::data(pages_.indices));
-    const auto load = [&]<class Index>(Index index) {
-      std::memcpy(&index, data + position * sizeof index, sizeof index);
-      return static_cast<std::uint64_t>(index);
-    };
-    if (Internals::is_wide(pages_.indices)) return load(std::uint64_t{});
-    return Internals::is_signed(pages_.indices) ? load(std::int32_t{}) : load(std::uint32_t{});
-  }
-
-  const BasicPages<SliceType>& pages_;
-  decltype(Internals::runs(*pages_.table).data()) run_;
-  std::uint64_t page_ = 0;
-};
-
-/// Building a list of this length takes 10 GB, so a longer one is taken for a mistake.
-constexpr std::size_t longest_list = std::size_t{1} << 27U;
-
-Error too_long(std::size_t length, const char* items) {
-  return make_error(Errc::limit_exceeded, "the list has ", length, " ", items, ", and the limit is ", longest_list,
-                    ". Make several lists.");
 }
 
 Error unequal(std::size_t local, std::size_t remote) {
@@ -134,7 +82,7 @@ bool SegmentList::begin_run(RegionState* local, const RemoteState& remote) {
       !(here.mixes_with(groups_.front().local) && remote.location.mixes_with(groups_.front().remote)))
     return false;
   const auto recent = std::span{regions_}.last(std::min<std::size_t>(regions_.size(), 4));
-  if (local != nullptr && std::ranges::find(recent, local, &Ref<RegionState>::get) == recent.end())
+  if (local != nullptr && !pages_ && std::ranges::find(recent, local, &Ref<RegionState>::get) == recent.end())
     regions_.emplace_back(local);
   const RegionState* shared = here.kind == MemoryKind::shared ? local : nullptr;
   groups_.push_back({remote.handle, remote.location, remote.is_grant, here, shared, segments_.size(), 0, 0});
@@ -156,6 +104,7 @@ void SegmentList::group_by_key() {
   if (groups_.size() < 2) return;
   std::ranges::sort(groups_, {},
                     [](const Group& group) { return std::tuple{group.key.id(), group.key.secret, group.first}; });
+  if (std::ranges::adjacent_find(groups_, {}, &Group::key) == groups_.end()) return;
   PoolVector<Segment> sorted;
   sorted.reserve(segments_.size());
   PoolVector<Group> joined;
@@ -232,19 +181,8 @@ Error SegmentList::conclude() {
   return {};
 }
 
-bool SegmentList::try_assign_paged(const Pages& local, const RemotePages& remote) {
-  std::unique_ptr<Paged> paged = Paged::make(local, remote);
-  if (!paged) return false;
-  RegionState* region = RegionState::of(paged->local_memory->detail_region());
-  const RemoteState* key = resolve(*paged->remote_memory, peer_, access_for(direction_));
-  if (key == nullptr || (direction_ == Direction::read && !region->is_writable())) return false;
-  add({nullptr, 0, paged->count * paged->page_size}, region, *key);
-  paged_ = std::move(paged);
-  return true;
-}
-
 Error SegmentList::assign(std::span<const Element> elements) {
-  if (elements.size() > longest_list) return too_long(elements.size(), "elements");
+  if (elements.size() > longest_list) return list_too_long(elements.size(), "elements");
   segments_.reserve(elements.size());
   for (std::size_t index = 0; index < elements.size(); ++index) {
     if (const Error error = check_and_add(elements[index].local, elements[index].remote)) [[unlikely]] {
@@ -256,39 +194,55 @@ Error SegmentList::assign(std::span<const Element> elements) {
 }
 
 Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
-  if (local.indices.size() != remote.indices.size()) {
-    return make_error(Errc::length_mismatch, "there are ", local.indices.size(), " local page indices but ",
-                      remote.indices.size(), " remote ones. Make them equal.");
+  pages_ = std::make_unique<PageMove>();
+  const Error error = pages_->add(local, remote, direction_, peer_);
+  if (!error) conclude_pages();
+  return error;
+}
+
+Error SegmentList::assign(std::span<const PagePair> pairs) {
+  pages_ = std::make_unique<PageMove>();
+  for (std::size_t index = 0; index < pairs.size(); ++index) {
+    if (const Error error = pages_->add(pairs[index].local, pairs[index].remote, direction_, peer_))
+      return about(error, "in pair ", index, ",");
   }
-  if (local.indices.size() > longest_list) return too_long(local.indices.size(), "pages");
-  if (local.indices.size() != 0 &&
-      !(is_host_pointer(Internals::data(local.indices)) && is_host_pointer(Internals::data(remote.indices)))) {
-    return make_error(Errc::invalid_argument, "the page indices must be in host memory.");
-  }
-  if (try_assign_paged(local, remote)) return conclude();
-  segments_.reserve(local.indices.size());
-  PageWalk mine{local};
-  PageWalk theirs{remote};
-  const auto add_page = [&](std::size_t position) -> Error {
-    if (!mine.seek(position)) return mine.why_missing("local");
-    if (!theirs.seek(position)) return theirs.why_missing("remote");
-    if (mine.size() != theirs.size()) return unequal(mine.size(), theirs.size());
-    // The bounds were checked when the tables were made. The rights are checked once for each change of region.
-    RegionState* region = RegionState::of(mine.memory().detail_region());
-    const RemoteState* key = RemoteState::of(theirs.memory().detail_region());
-    if (region != last_local_ && direction_ == Direction::read && !region->is_writable())
-      return why_unusable(mine.memory());
-    if (key != last_remote_ && resolve(theirs.memory(), peer_, access_for(direction_)) == nullptr) {
-      return why_unusable(theirs.memory(), peer_, access_for(direction_));
+  conclude_pages();
+  return {};
+}
+
+void SegmentList::conclude_pages() {
+  if (!pages_->suits_kernel()) return next_batch();
+  const GridPair& first = pages_->plan().front();
+  add({nullptr, 0, pages_->bytes()}, RegionState::of(first.local.regions[0]),
+      *RemoteState::of(first.remote.regions[0]));
+  is_planned_ = true;
+}
+
+void SegmentList::next_batch() {
+  // Enough that the wait between two batches is small beside their copying, even for the smallest pages.
+  constexpr std::size_t batch_segments = 65'536;
+  if (regions_.empty()) {
+    for (const GridPair& pair : pages_->plan()) {
+      for (Counted* region : pair.local.regions) regions_.emplace_back(RegionState::of(region));
     }
-    return add({region->data() + mine.offset(), theirs.offset(), mine.size()}, region, *key) ? Error{}
-                                                                                             : why_mixed(region, *key);
-  };
-  for (std::size_t position = 0; position < local.indices.size(); ++position) {
-    if (const Error error = add_page(position)) [[unlikely]]
-      return about(error, "the page at position ", position);
+    std::ranges::sort(regions_, std::less<>{}, &RegionState::data);
+    regions_.erase(std::ranges::unique(regions_).begin(), regions_.end());
   }
-  return conclude();
+  is_planned_ = false;
+  last_remote_ = nullptr;
+  groups_.clear();
+  segments_.clear();
+  if (segments_.capacity() < batch_segments)
+    segments_.reserve(std::min<std::uint64_t>(pages_->page_count(), batch_segments));
+  pages_->next_segments(batch_segments, [&](const auto&... parts) { add(parts...); });
+  group_by_key();
+}
+
+std::uint64_t SegmentList::bytes() const noexcept {
+  if (pages_) return pages_->bytes();
+  std::uint64_t bytes = 0;
+  for (const Group& group : groups_) bytes += group.bytes;
+  return bytes;
 }
 
 }  // namespace weft::detail

@@ -5,7 +5,7 @@
 #include <weft/page_table.hpp>
 
 #include "actors/transfer/arguments.hpp"
-#include "actors/transfer/paged.hpp"
+#include "actors/transfer/page_move.hpp"
 #include "actors/transfer/transfer.hpp"
 
 namespace weft::detail {
@@ -34,6 +34,7 @@ class SegmentList {
   Error assign(const ConstBuffer& local, const RemoteSlice& remote);
   Error assign(std::span<const Element> elements);
   Error assign(const Pages& local, const RemotePages& remote);
+  Error assign(std::span<const PagePair> pairs);
 
   /// In place of those, for one segment of host memory that has been checked.
   struct Target {
@@ -55,18 +56,40 @@ class SegmentList {
   [[nodiscard]] bool is_posted() const noexcept { return is_posted_; }
   [[nodiscard]] Direction direction() const noexcept { return direction_; }
   [[nodiscard]] std::span<const Group> groups() const noexcept { return groups_; }
-  [[nodiscard]] std::size_t segment_count() const noexcept { return paged_ ? paged_->count : segments_.size(); }
-  [[nodiscard]] Transfer::Plan plan(const Group& group) const noexcept {
-    return {direction_,          group.key,    std::span{segments_}.subspan(group.first, group.count),
-            group.bytes,         group.local,  group.remote,
-            group.shared,        paged_.get(), is_posted_,
-            regions_.size() > 1, regions_};
+  [[nodiscard]] std::size_t segment_count() const noexcept {
+    return is_planned_ ? pages_->page_count() : segments_.size();
   }
+  /// Of all batches.
+  [[nodiscard]] std::uint64_t bytes() const noexcept;
+  [[nodiscard]] Transfer::Plan plan(const Group& group) const noexcept {
+    return {direction_,
+            group.key,
+            std::span{segments_}.subspan(group.first, group.count),
+            group.bytes,
+            group.local,
+            group.remote,
+            group.shared,
+            is_planned_ ? &pages_->plan() : nullptr,
+            is_posted_,
+            regions_.size() > 1,
+            regions_};
+  }
+
+  /// Whether the one group stands for all the pages, for a lane that follows their loops by itself.
+  [[nodiscard]] bool is_planned() const noexcept { return is_planned_; }
+  /// Whether there are pages beyond those in the present groups.
+  [[nodiscard]] bool has_more() const noexcept { return pages_ && !is_planned_ && pages_->has_more_segments(); }
+  /// Puts the next pages into the groups, in place of the present ones or of the plan.
+  void next_batch();
+
   /// For a group that two cores are about to share. A core fetches ahead past the end of each segment, and would keep
   /// taking the neighbour's lines from the other. So a dense group is put roughly in the order of its destination.
   void bring_neighbours_together(const Group& group);
   /// Once no transfer needs the caller's memory.
-  void release_regions() noexcept { regions_.clear(); }
+  void release_regions() noexcept {
+    regions_.clear();
+    pages_ = nullptr;
+  }
 
  private:
   Error check_and_add(const ConstBuffer& local, const RemoteSlice& remote);
@@ -76,7 +99,7 @@ class SegmentList {
   std::size_t add_alike(std::span<const Element> elements);
   bool begin_run(RegionState* local, const RemoteState& remote);
   [[nodiscard]] Error why_mixed(const RegionState* local, const RemoteState& remote) const;
-  [[nodiscard]] bool try_assign_paged(const Pages& local, const RemotePages& remote);
+  void conclude_pages();
   Error conclude();
   void group_by_key();
 
@@ -88,7 +111,8 @@ class SegmentList {
   PoolVector<Ref<RegionState>> regions_;
   const RegionState* last_local_ = nullptr;
   const RemoteState* last_remote_ = nullptr;
-  std::unique_ptr<Paged> paged_;
+  std::unique_ptr<PageMove> pages_;
+  bool is_planned_ = false;
   bool is_posted_ = false;
 };
 

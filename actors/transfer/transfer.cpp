@@ -3,7 +3,6 @@
 
 #include "actors/peer/peer.hpp"
 #include "actors/transfer/arguments.hpp"
-#include "actors/transfer/paged.hpp"
 #include "engine/copy.hpp"
 
 namespace weft::detail {
@@ -15,14 +14,12 @@ void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protoc
   protocol_ = protocol;
   outcome_ = Outcome::success;
   refusal_ = Refusal::none;
-  is_streaming_ = outgrows_cache(plan.bytes);
+  is_streaming_ = outgrows_cache(std::max(plan.bytes, plan.operation_bytes));
   take(peer.selection.choose(plan.direction, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(),
                              limit));
 }
 
 void Transfer::take(const Way& way) {
-  if (plan_.pages != nullptr && !way.route.takes_pages)
-    plan_.segments = std::exchange(plan_.pages, nullptr)->segments();
   cursor_ = landing_ = Cursor{plan_.segments, plan_.bytes};
   turn_bytes_ = 0;
   reads_unanswered_ = 0;
@@ -67,7 +64,7 @@ bool Transfer::holds_buffer() const noexcept {
 }
 
 void Transfer::review(bool has_changed) {
-  if (is_settled() && outcome_ == Outcome::success) {
+  if (is_settled() && outcome_ == Outcome::success && !(must_repack_ && plan_.pages != nullptr)) {
     // Every chunk is back, and moving the same bytes twice does no harm.
     if (must_repack_ && peer_->config.allow_fallback) {
       return take(peer_->selection.choose(plan_.direction, plan_.local.kind, plan_.remote.kind, 0, 0,

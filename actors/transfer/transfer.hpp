@@ -8,7 +8,6 @@
 
 namespace weft::detail {
 
-class Paged;
 class Peer;
 class Transfer;
 
@@ -49,11 +48,13 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     Location local{};
     Location remote{};
     const RegionState* shared = nullptr;
-    Paged* pages = nullptr;  ///< If set, it stands for the segments, which are one of the whole size.
+    const PagePlan* pages =
+        nullptr;  ///< If set, it stands for the key and the segments, which are one of the whole size.
     bool spares_kernels = false;
     bool spans_regions = false;
     std::span<const Ref<RegionState>> regions{};  ///< As in `Chunk`.
     OperationKind kind = OperationKind::staging;  ///< Whose bytes they count as.
+    std::uint64_t operation_bytes = 0;  ///< Of all the transfers that go through the cache together with this one.
   };
 
   enum class Outcome : std::uint8_t { success, refused, aborted, failed };
@@ -72,6 +73,8 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
   /// For `Outcome::failed`. If it is the peer that failed, there is a refusal too.
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
+  /// For a page plan that has settled: the lane could not take it, so nothing has moved.
+  [[nodiscard]] bool is_declined() const noexcept { return must_repack_; }
   /// Whether any byte may have reached the destination.
   [[nodiscard]] bool has_moved_bytes() const noexcept { return has_moved_bytes_; }
   /// For a packed put whose frames are all in the lane, its id. A frame sent now follows them directly.

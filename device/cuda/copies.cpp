@@ -16,21 +16,6 @@ std::uint64_t total_size(std::span<const GpuCopy> copies) noexcept {
 
 std::uint64_t tiles_in(std::uint64_t size) noexcept { return (size + tile_size - 1) / tile_size; }
 
-struct Shape {
-  std::uint32_t per_block;
-  std::uint64_t blocks;
-};
-
-/// A block takes about a tile's worth, and there are as many blocks as that needs: the GPU balances them best. But each
-/// reads its part of the list over the bus, which carries about 100 M reads a second, so in a long list it takes more.
-Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Config& config) noexcept {
-  constexpr std::uint64_t enough_blocks = 8192, most_per_block = 64;
-  const auto per_block = static_cast<std::uint32_t>(
-      std::clamp<std::uint64_t>(std::max(tile_size / (bytes / items), items / enough_blocks), 1, most_per_block));
-  return {per_block,
-          std::min<std::uint64_t>((items + per_block - 1) / per_block, config.copy_blocks.value_or(INT32_MAX))};
-}
-
 /// Copies of one size at even distances on both sides, as when each thread of a kernel writes a slot of its own.
 struct Rows {
   GpuCopy first;
@@ -81,6 +66,16 @@ void upload_in_two_rows(CUstream stream, const GpuCopy& copy) {
 
 }  // namespace
 
+/// A block takes about a tile's worth, and there are as many blocks as that needs: the GPU balances them best. But each
+/// reads its part of the list over the bus, which carries about 100 M reads a second, so in a long list it takes more.
+Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Config& config) noexcept {
+  constexpr std::uint64_t enough_blocks = 8192, most_per_block = 64;
+  const auto per_block = static_cast<std::uint32_t>(
+      std::clamp<std::uint64_t>(std::max(tile_size / (bytes / items), items / enough_blocks), 1, most_per_block));
+  return {per_block,
+          std::min<std::uint64_t>((items + per_block - 1) / per_block, config.copy_blocks.value_or(INT32_MAX))};
+}
+
 bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept {
   // Within a GPU the driver copies with a kernel too, which knows no cap.
   if (move == GpuMove::between_gpus) return copies.size() == 1 && copies[0].size >= mib && !config.copy_blocks;
@@ -125,26 +120,6 @@ Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> c
   }
   const Shape shape = shape_for(count, total_size(copies), config);
   return device.launch_copy(stream, shape.blocks, kernels::CopyList{items, count, shape.per_block, {}});
-}
-
-Ticket copy_by_kernel(Device& device, Stream& stream, Direction direction, const PageList& pages, std::byte* remote,
-                      const Config& config) {
-  const std::uint64_t tiles = tiles_in(pages.page_size);
-  const Shape shape = shape_for(pages.count * tiles, pages.count * pages.page_size, config);
-  std::byte* const theirs = remote + pages.remote_offset;
-  const bool is_write = direction == Direction::write;
-  return device.launch_copy(stream, shape.blocks,
-                            kernels::CopyPages{.to = is_write ? theirs : pages.local,
-                                               .from = is_write ? pages.local : theirs,
-                                               .to_pages = is_write ? pages.remote_pages() : pages.local_pages(),
-                                               .from_pages = is_write ? pages.local_pages() : pages.remote_pages(),
-                                               .to_stride = is_write ? pages.remote_stride : pages.local_stride,
-                                               .from_stride = is_write ? pages.local_stride : pages.remote_stride,
-                                               .page_size = pages.page_size,
-                                               .count = pages.count,
-                                               .tiles_per_page = static_cast<std::uint32_t>(tiles),
-                                               .per_block = shape.per_block,
-                                               .mark = {}});
 }
 
 }  // namespace weft::detail::cuda

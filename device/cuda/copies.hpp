@@ -6,6 +6,13 @@
 
 namespace weft::detail::cuda {
 
+/// How a copy kernel's items are dealt to its blocks.
+struct Shape {
+  std::uint32_t per_block;
+  std::uint64_t blocks;
+};
+Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Config& config) noexcept;
+
 /// Whether the driver's own copies are the better way.
 bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept;
 /// Whether few calls of the driver would upload them all.
@@ -15,7 +22,5 @@ void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copi
 /// Sets `scratch` to the memory that the kernel reads its list from.
 Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, const Config& config,
                       PinnedBlock& scratch);
-Ticket copy_by_kernel(Device& device, Stream& stream, Direction direction, const PageList& pages, std::byte* remote,
-                      const Config& config);
 
 }  // namespace weft::detail::cuda

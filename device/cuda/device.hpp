@@ -7,7 +7,7 @@
 
 #include "device/cuda/driver.hpp"
 #include "device/cuda/pool.hpp"
-#include "device/kernels/arguments.hpp"
+#include "device/kernels/page_loops.hpp"
 #include "engine/gpu/uses.hpp"
 
 namespace weft::detail::cuda {
@@ -25,7 +25,8 @@ Pool& pinned_pool();
 struct Stream {
   CUstream handle = nullptr;
   std::uint32_t line = 0;
-  std::uint64_t count = 0;  ///< What the line reaches when all is done.
+  std::uint64_t count = 0;     ///< What the line reaches when all is done.
+  std::byte* lists = nullptr;  ///< GPU memory for the lists of its page kernels, once one has needed it.
 };
 
 class Device : Immovable {

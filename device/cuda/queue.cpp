@@ -6,6 +6,7 @@
 #include "device/cuda/atomics.hpp"
 #include "device/cuda/copies.hpp"
 #include "device/cuda/janitor.hpp"
+#include "device/cuda/page_copy.hpp"
 #include "engine/gpu/vigil.hpp"
 
 namespace weft::detail::cuda {
@@ -40,9 +41,11 @@ class Queue final : public GpuQueue, Vigil {
     });
   }
 
-  void copy(GpuJob& job, std::uint8_t device, Direction direction, const PageList& pages, std::byte* remote) override {
-    start(job, device, Role::kernels,
-          [&](Track& track) { return copy_by_kernel(track.device, track.stream, direction, pages, remote, config_); });
+  void copy(GpuJob& job, std::uint8_t device, Direction direction, const PagePlan& plan,
+            std::span<std::byte* const> mapped) override {
+    start(job, device, Role::kernels, [&](Track& track) {
+      return copy_pages(track.device, track.stream, direction, plan, mapped, config_, job.scratch);
+    });
   }
 
   void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) override {

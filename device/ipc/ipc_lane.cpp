@@ -18,7 +18,7 @@ Capabilities describe() {
   lane.name = IpcLane::name;
   lane.max_segments = SIZE_MAX;
   lane.max_chunk = lane.path_window = any_size;
-  lane.path_depth = UseTable::capacity;
+  lane.path_depth = UseTable::most_jobs;
   lane.paths = {{.name = "this GPU", .rail = {}, .min_chunk = any_size, .is_up = true}};
   for (const Direction direction : {Direction::write, Direction::read}) {
     Route& route = lane.routes.emplace_back(Route{lane.name, direction, 0, gpu_memory, gpu_memory, mapped_cost});
@@ -35,7 +35,6 @@ UseTable& table_in(shm::Ring& ring) noexcept {
 }
 
 bool is_inside(const Chunk& chunk, std::uint64_t size) {
-  if (chunk.pages != nullptr) return chunk.pages->remote_end <= size;
   bool are_inside = true;
   chunk.range.for_each([&](const Segment& segment) { are_inside &= fits(segment.offset, segment.size, size); });
   return are_inside;
@@ -76,8 +75,8 @@ class IpcLane::PeerUses final : public DirectPeer {
 /// The chunks of one kernel. It deletes itself.
 class IpcLane::Launch final : public Pooled {
  public:
+  /// One key that the kernel copies through.
   struct Member {
-    Chunk* chunk;
     std::uint32_t use;
     std::shared_ptr<const Import> import;
   };
@@ -89,17 +88,19 @@ class IpcLane::Launch final : public Pooled {
     for (const Member& member : members) lane_.uses_.started(member.use, job.ticket);
   }
 
+  PoolVector<Chunk*> chunks;
   PoolVector<Member> members;
   GpuJob job{Callback::to<&Launch::on_done>(this)};
 
  private:
   void on_done() {
     note_release();
-    for (const Member& member : members) {
-      lane_.uses_.end(member.use);
-      member.chunk->failure = job.failure;
-      lane_.end(*member.chunk, job.failure ? ChunkStatus::failed : ChunkStatus::done);
+    for (const Member& member : members) lane_.uses_.end(member.use);
+    for (Chunk* chunk : chunks) {
+      chunk->failure = job.failure;
+      lane_.end(*chunk, job.failure ? ChunkStatus::failed : ChunkStatus::done);
     }
+    lane_.ready_.splice(lane_.ready_.begin(), lane_.crowded_out_);
     --lane_.launches_;
     delete this;
   }
@@ -158,9 +159,8 @@ void IpcLane::launch_all() {
   while (!ready_.empty()) {
     auto launch = std::make_unique<Launch>(*this);
     const std::uint8_t device = ready_.front().location.device;
-    if (const PageList* pages = ready_.front().pages) {
-      Chunk& chunk = *pop_front(ready_);
-      if (std::byte* remote = admit(chunk, *launch)) queue_.copy(launch->job, device, chunk.direction, *pages, remote);
+    if (ready_.front().pages != nullptr) {
+      launch_pages(*pop_front(ready_), *launch);
     } else {
       CopyList copies;
       while (!ready_.empty() && ready_.front().pages == nullptr && ready_.front().location.device == device) {
@@ -174,8 +174,8 @@ void IpcLane::launch_all() {
           copies.add(is_write ? theirs : segment.local, is_write ? segment.local : theirs, segment.size);
         });
       }
-      if (launch->members.empty()) continue;
-      const bool is_plain = launch->members.size() == 1 && !launch->members[0].chunk->spans_regions;
+      if (launch->chunks.empty()) continue;
+      const bool is_plain = launch->chunks.size() == 1 && !launch->chunks[0]->spans_regions;
       queue_.copy(launch->job, device, GpuMove::between_gpus, copies.all(),
                   is_plain ? CopyWay::cheapest : CopyWay::by_kernel);
     }
@@ -183,29 +183,74 @@ void IpcLane::launch_all() {
   }
 }
 
-std::byte* IpcLane::admit(Chunk& chunk, Launch& launch) {
-  Reach found = reach(chunk.key, access_for(chunk.direction), chunk.location.device);
-  Refusal refusal = found.state == Reach::State::refused ? found.refusal : Refusal::none;
-  if (found.state == Reach::State::mapped) {
-    const std::uint32_t use = uses_.begin(chunk.key.id());
-    refusal = !is_live(chunk.key)            ? Refusal::gone
-              : is_inside(chunk, found.size) ? Refusal::none
-                                             : Refusal::out_of_bounds;
-    if (refusal == Refusal::none && !link_->theirs().is_closed) {
-      launch.members.push_back({&chunk, use, std::move(found.import)});
-      return found.data;
+void IpcLane::launch_pages(Chunk& chunk, Launch& launch) {
+  std::size_t keys = 0;
+  for (const GridPair& pair : *chunk.pages) keys += pair.remote.regions.size();
+  if (!has_room_for(chunk, keys)) return;
+  PoolVector<std::byte*> mapped;
+  mapped.reserve(keys);
+  launch.members.reserve(keys);
+  std::optional<Reach> obstacle;
+  for (const GridPair& pair : *chunk.pages) {
+    // It goes on past a key that is not mapped yet, so that all of them are asked for at once.
+    for (const Counted* region : pair.remote.regions) {
+      const RemoteState& key = *RemoteState::of(region);
+      Reach found = begin_use(chunk, key.handle, launch, [&](std::uint64_t size) { return key.size <= size; });
+      mapped.push_back(found.data);
+      if (found.state != Reach::State::mapped && (!obstacle || obstacle->state < found.state))
+        obstacle = std::move(found);
     }
-    uses_.end(use);
   }
+  if (obstacle) {
+    for (const Launch::Member& member : launch.members) uses_.end(member.use);
+    return turn_away(chunk, *obstacle);
+  }
+  launch.chunks.push_back(&chunk);
+  queue_.copy(launch.job, chunk.location.device, chunk.direction, *chunk.pages, mapped);
+}
+
+std::byte* IpcLane::admit(Chunk& chunk, Launch& launch) {
+  if (!has_room_for(chunk, 1)) return nullptr;
+  const Reach found = begin_use(chunk, chunk.key, launch, [&](std::uint64_t size) { return is_inside(chunk, size); });
+  if (found.state != Reach::State::mapped) {
+    turn_away(chunk, found);
+    return nullptr;
+  }
+  launch.chunks.push_back(&chunk);
+  return found.data;
+}
+
+bool IpcLane::has_room_for(Chunk& chunk, std::size_t keys) {
+  if (uses_.has_room(keys)) return true;
+  crowded_out_.push_back(chunk);
+  return false;
+}
+
+template <class FitsIn>
+Reach IpcLane::begin_use(const Chunk& chunk, const Handle& key, Launch& launch, FitsIn fits_in) {
+  Reach found = reach(key, access_for(chunk.direction), chunk.location.device);
+  if (found.state != Reach::State::mapped) return found;
+  const std::uint32_t use = uses_.begin(key.id());
+  const bool is_alive = is_live(key) && !link_->theirs().is_closed;
+  if (is_alive && fits_in(found.size)) {
+    launch.members.push_back({use, std::move(found.import)});
+    return found;
+  }
+  uses_.end(use);
+  return {.state = Reach::State::refused, .refusal = is_alive ? Refusal::out_of_bounds : Refusal::gone};
+}
+
+void IpcLane::turn_away(Chunk& chunk, const Reach& found) {
   if (found.state == Reach::State::unmappable) {
-    fallbacks_.push_back("the peer's GPU memory is staged, because it cannot be mapped: " + found.reason);
+    // A plan comes back as segments, and those of the memory in question meet this again.
+    if (chunk.pages == nullptr)
+      fallbacks_.push_back("the peer's GPU memory is staged, because it cannot be mapped: " + found.reason);
     end(chunk, ChunkStatus::unusable);
-  } else if (refusal != Refusal::none && !link_->theirs().is_closed) {
-    end(chunk, ChunkStatus::refused, refusal);
+  } else if (found.state == Reach::State::refused && !link_->theirs().is_closed) {
+    end(chunk, ChunkStatus::refused, found.refusal);
   } else {
     unmapped_.push_back(chunk);  // Or it waits for the end of the connection, which is then the cause to report.
   }
-  return nullptr;
 }
 
 bool IpcLane::abandon(Chunk& chunk) {
@@ -263,7 +308,7 @@ void IpcLane::close() {
   is_closing_ = true;
   link_->mine().is_closed = true;
   exporter_.close();
-  for (List<Chunk>* list : {&ready_, &unmapped_}) {
+  for (List<Chunk>* list : {&ready_, &unmapped_, &crowded_out_}) {
     while (Chunk* chunk = pop_front(*list)) end(*chunk, ChunkStatus::dropped);
   }
   loop_.defer(review_);

@@ -38,6 +38,15 @@ class IpcLane final : public Lane {
   void launch_all();
   /// The chunk's remote memory, or null if it has ended or has to wait.
   std::byte* admit(Chunk& chunk, Launch& launch);
+  /// Starts a page plan, unless one of its keys makes it end or wait.
+  void launch_pages(Chunk& chunk, Launch& launch);
+  /// If not, the chunk waits for a launch to end.
+  bool has_room_for(Chunk& chunk, std::size_t keys);
+  /// Finds the memory behind a key. If that is mapped, and `fits_in(its size)`, the launch holds it from then on.
+  template <class FitsIn>
+  Reach begin_use(const Chunk& chunk, const Handle& key, Launch& launch, FitsIn fits_in);
+  /// For a chunk whose memory is not mapped: ends it, or makes it wait.
+  void turn_away(Chunk& chunk, const Reach& found);
   void end(Chunk& chunk, ChunkStatus status, Refusal refusal = Refusal::none);
   void review();
   void on_socket();
@@ -54,7 +63,8 @@ class IpcLane final : public Lane {
   LaneSink* sink_ = nullptr;
 
   List<Chunk> ready_;
-  List<Chunk> unmapped_;  // Waiting for a letter.
+  List<Chunk> unmapped_;     // Waiting for a letter.
+  List<Chunk> crowded_out_;  // Waiting for room in the table of uses.
   PoolVector<Ended> ended_;
   std::vector<std::string> fallbacks_;
   unsigned launches_ = 0;

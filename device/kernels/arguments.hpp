@@ -31,22 +31,6 @@ struct CopyList {
   Mark mark;
 };
 
-/// Page `from_pages[i]` goes to page `to_pages[i]`. The two arrays are in pinned memory.
-struct CopyPages {
-  static constexpr const char* name = "weft_copy_pages";
-  std::byte* to;
-  const std::byte* from;
-  const std::uint32_t* to_pages;
-  const std::uint32_t* from_pages;
-  std::uint64_t to_stride;
-  std::uint64_t from_stride;
-  std::uint64_t page_size;
-  std::uint64_t count;
-  std::uint32_t tiles_per_page;
-  std::uint32_t per_block;
-  Mark mark;
-};
-
 /// One thread. It stores `launch` in `started`, in pinned memory, and then drains the inbox.
 struct Drain {
   static constexpr const char* name = "weft_drain";

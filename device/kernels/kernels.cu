@@ -1,7 +1,7 @@
 // Weft's own kernels. They are compiled to a fat binary that the library embeds, so it needs no CUDA runtime.
 #include <weft/device.hpp>
 
-#include "device/kernels/arguments.hpp"
+#include "device/kernels/page_loops.hpp"
 
 namespace weft::detail::kernels {
 namespace {
@@ -27,18 +27,18 @@ WEFT_DEVICE void copy_items(std::uint64_t count, std::uint32_t per_block, ItemAt
   }
 }
 
-/// Aligned pages of one size, as one run of vectors: no thread idles, however small they are.
-WEFT_DEVICE void copy_aligned_pages(const CopyPages& pages) {
+/// Aligned pieces of up to a tile, as one run of vectors: no thread idles, however small they are.
+WEFT_DEVICE void copy_aligned_pieces(const CopyPages& pages) {
   __shared__ uint4* targets[copy_threads];
   __shared__ const uint4* sources[copy_threads];
-  const auto per_page = static_cast<std::uint32_t>(pages.page_size / sizeof(uint4));
-  for (std::uint64_t first = std::uint64_t{blockIdx.x} * pages.per_block; first < pages.count;
+  const auto per_page = static_cast<std::uint32_t>(pages.piece_size / sizeof(uint4));
+  for (std::uint64_t first = std::uint64_t{blockIdx.x} * pages.per_block; first < pages.tiles;
        first += std::uint64_t{gridDim.x} * pages.per_block) {
-    const auto taken = static_cast<std::uint32_t>(min(pages.count - first, std::uint64_t{pages.per_block}));
+    const auto taken = static_cast<std::uint32_t>(min(pages.tiles - first, std::uint64_t{pages.per_block}));
     if (threadIdx.x < taken) {
-      const std::uint64_t to = pages.to_pages[first + threadIdx.x], from = pages.from_pages[first + threadIdx.x];
-      targets[threadIdx.x] = reinterpret_cast<uint4*>(pages.to + to * pages.to_stride);
-      sources[threadIdx.x] = reinterpret_cast<const uint4*>(pages.from + from * pages.from_stride);
+      const auto piece = static_cast<std::uint32_t>(first + threadIdx.x);
+      targets[threadIdx.x] = reinterpret_cast<uint4*>(pages.address(pages.to, piece));
+      sources[threadIdx.x] = reinterpret_cast<const uint4*>(pages.address(pages.from, piece));
     }
     __syncthreads();
     for (std::uint32_t at = threadIdx.x; at < taken * per_page; at += 4 * copy_threads) {
@@ -71,20 +71,14 @@ extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_list(Cop
   finish(list.mark);
 }
 
-extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_pages(CopyPages pages) {
-  const std::uint64_t bits = reinterpret_cast<std::uintptr_t>(pages.to) | reinterpret_cast<std::uintptr_t>(pages.from) |
-                             pages.to_stride | pages.from_stride | pages.page_size;
-  if (bits % sizeof(uint4) == 0 && pages.tiles_per_page == 1) {
-    copy_aligned_pages(pages);
-    return finish(pages.mark);
+// A grid constant is read where it lies. Otherwise each thread would copy the arguments to index into them.
+extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_pages(const __grid_constant__ CopyPages pages) {
+  if (pages.is_aligned && pages.tiles_per_piece == 1) {
+    copy_aligned_pieces(pages);
+  } else {
+    copy_items(pages.tiles, pages.per_block,
+               [&](std::uint64_t index) { return pages.tile(static_cast<std::uint32_t>(index)); });
   }
-  copy_items(pages.count * pages.tiles_per_page, pages.per_block, [&](std::uint64_t index) {
-    const std::uint64_t page = pages.tiles_per_page == 1 ? index : index / pages.tiles_per_page;
-    const std::uint64_t offset = (index - page * pages.tiles_per_page) * tile_size;
-    return Item{pages.to + pages.to_pages[page] * pages.to_stride + offset,
-                pages.from + pages.from_pages[page] * pages.from_stride + offset,
-                pages.page_size - offset < tile_size ? pages.page_size - offset : tile_size};
-  });
   finish(pages.mark);
 }
 

@@ -36,7 +36,10 @@ struct Board {
 
 /// Written by one worker, and read by any thread of the owner. It starts zeroed, and may lie in shared memory.
 struct UseTable {
-  static constexpr std::uint32_t capacity = 256;
+  static constexpr std::uint32_t capacity = 4096;
+  static constexpr std::uint32_t most_jobs = 256;
+  /// A job has a use for each of its keys.
+  static constexpr std::uint32_t most_for_a_job = capacity - most_jobs;
 
   struct Use {
     std::atomic<std::uint64_t> entry;
@@ -61,6 +64,9 @@ class Uses {
  public:
   explicit Uses(UseTable& table) noexcept : table_(table) {}
 
+  [[nodiscard]] bool has_room(std::size_t uses) const noexcept {
+    return extent_ - free_.size() + uses <= UseTable::capacity;
+  }
   /// At most `UseTable::capacity` at once. Check afterwards that the entry still lives.
   std::uint32_t begin(std::uint64_t entry) {
     if (free_.empty()) {

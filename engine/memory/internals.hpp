@@ -9,7 +9,6 @@ struct Internals {
   static auto& state(auto& handle) noexcept { return handle.state_; }
   static auto& core(auto& handle) noexcept { return handle.core_; }
   static auto& peer(auto& endpoint) noexcept { return endpoint.peer_; }
-  static auto& runs(auto& page_table) noexcept { return page_table.runs_; }
   static auto& context(auto& metadata) noexcept { return metadata.context_; }
   static auto& message(auto& claim) noexcept { return claim.message_; }
   static auto& arrival(auto& claim) noexcept { return claim.arrival_; }
@@ -20,6 +19,11 @@ struct Internals {
   static std::size_t offset(const auto& buffer) noexcept { return buffer.offset_; }
   static bool is_wide(const auto& indices) noexcept { return indices.wide_; }
   static bool is_signed(const auto& indices) noexcept { return indices.signed_; }
+
+  static auto dimension(const auto& choice) noexcept { return choice.dimension_; }
+  static bool is_list(const auto& choice) noexcept { return choice.is_list_; }
+  static auto& indices(const auto& choice) noexcept { return choice.indices_; }
+  static auto range(const auto& choice) noexcept { return choice.range_; }
 
   /// Of a key: sets its size, and returns its bytes.
   static std::byte* resize(auto& value, std::size_t size) noexcept {

@@ -12,6 +12,7 @@
 
 #include "engine/gpu/gpus.hpp"
 #include "engine/memory/attachments.hpp"
+#include "engine/memory/byte_ranges.hpp"
 #include "engine/memory/key.hpp"
 #include "engine/memory/mapping.hpp"
 
@@ -35,6 +36,12 @@ struct Exposure {
   const GpuAllocation* gpu = nullptr;
   /// The region of any kind that holds it, if any.
   const RegionState* region = nullptr;
+  /// For a grant of scattered pages, the only bytes that are open.
+  const ByteRanges* mask = nullptr;
+
+  [[nodiscard]] bool covers(std::uint64_t offset, std::uint64_t length) const noexcept {
+    return fits(offset, length, size) && (mask == nullptr || mask->covers(offset, length));
+  }
 };
 
 /// The layout of the memory file.

@@ -98,9 +98,10 @@ RegionState::~RegionState() {
   discard_pages(file_.get(), mapping_.size());
 }
 
-Handle RegionState::expose(std::size_t offset, std::size_t size, Access access, bool is_guarded) const {
+Handle RegionState::expose(std::size_t offset, std::size_t size, Access access, bool is_guarded,
+                           const ByteRanges* mask) const {
   return checked(
-      domain_->keys.expose({data() + offset, size, access, is_guarded, file_ ? this : nullptr, gpu(), this}));
+      domain_->keys.expose({data() + offset, size, access, is_guarded, file_ ? this : nullptr, gpu(), this, mask}));
 }
 
 Key RegionState::key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,
@@ -125,6 +126,7 @@ void RegionState::remove(GrantState& grant) noexcept {
 
 void RegionState::close() noexcept {
   std::unique_lock lock{domain_->mutex_};
+  is_released_ = true;
   if (file_) domain_->allocated_.erase(data());
   domain_->keys.withdraw(handle_);
   for (const GrantState& grant : grants_) domain_->keys.withdraw(grant.handle);

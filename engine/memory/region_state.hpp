@@ -79,7 +79,8 @@ class RegionState final : public Counted {
   [[nodiscard]] Key key() const { return key_for(handle_, 0, size(), access_, false); }
   [[nodiscard]] Key key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,
                             bool is_grant) const;
-  [[nodiscard]] Handle expose(std::size_t offset, std::size_t size, Access access, bool is_guarded) const;
+  [[nodiscard]] Handle expose(std::size_t offset, std::size_t size, Access access, bool is_guarded,
+                              const ByteRanges* mask = nullptr) const;
 
   /// Gives the caller's memory its key.
   void open() { handle_ = expose(0, size(), access_, false); }
@@ -87,6 +88,8 @@ class RegionState final : public Counted {
   void remove(GrantState& grant) noexcept;
   /// Ends the region's key and grants.
   void close() noexcept;
+  /// Whether it has been closed. Slices and page tables still hold such a region, but nothing may open it again.
+  [[nodiscard]] bool is_released() const noexcept { return is_released_; }
 
   /// They end with this object.
   [[nodiscard]] Attachments& attachments() const noexcept { return attachments_; }
@@ -98,6 +101,7 @@ class RegionState final : public Counted {
   Location location_;
   Access access_;
   bool is_writable_ = true;
+  std::atomic<bool> is_released_ = false;
   std::shared_ptr<Domain> domain_;
   Fd file_;
   Mapping mapping_;
@@ -112,15 +116,27 @@ class RegionState final : public Counted {
 
 class GrantState final : public Counted, public Link<GrantState> {
  public:
-  GrantState(RegionState& owner, std::size_t first, std::size_t length, Access rights);
+  /// With a mask, only its bytes are open, counting from `first`. Throws unless the region can give that much.
+  static Ref<GrantState> make(RegionState& owner, std::size_t first, std::size_t length, Access rights,
+                              std::shared_ptr<const ByteRanges> mask = {});
   ~GrantState() override;
+
+  [[nodiscard]] Key key() const { return region->key_for(handle, offset, size, access, true); }
 
   const Ref<RegionState> region;
   const std::size_t offset;
   const std::size_t size;
   const Access access;
+  const std::shared_ptr<const ByteRanges> mask;
   const Handle handle;
+
+ private:
+  GrantState(RegionState& owner, std::size_t first, std::size_t length, Access rights,
+             std::shared_ptr<const ByteRanges> open_bytes);
 };
+
+/// Withdraws them all at once, and completes when no peer is in the middle of a copy through any.
+Future<void> revoke_grants(std::span<const Ref<GrantState>> grants);
 
 class RemoteState final : public Counted, public KeyFields {
  public:

@@ -107,6 +107,16 @@ TEST_F(Manual, MemoryKeysAndGrants) {
   });
 }
 
+TEST_F(Manual, DescribingACache) {
+  const std::uint64_t request_id = 42;
+  std::ranges::fill(pool.bytes(), std::byte{1});
+  run([&]() -> Future<> {
+#include <caches/describing_a_cache.inc>
+  });
+  EXPECT_EQ(must(worker.next_note()).id(), request_id);
+  EXPECT_EQ(std::ranges::count(pool.bytes(), std::byte{0}), pool.size() / 2);
+}
+
 TEST_F(Manual, Messages) {
   const std::string& payload = bytes;
   must(peer.send(Tag{8}, std::string_view{"another"}));

@@ -1,5 +1,6 @@
 // Page tables over GPU memory.
 #include "gpu/support/gpu_pair.hpp"
+#include "support/cache_shapes.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -74,6 +75,47 @@ class GpuPages : public GpuPair {
     });
   }
 
+  struct Caches {
+    std::vector<Block> near_tensors;
+    std::vector<Block> far_tensors;
+  };
+  /// Makes both caches and their tables. The last of the far tensors is of `last_kind`.
+  Caches prepare_caches(const Handover& handover, Verb verb, Pairing pairing, Kind last_kind) {
+    Caches caches;
+    std::vector<Slice> local;
+    std::vector<RemoteSlice> remote;
+    for (std::size_t n = 0; n < handover.tensor_count(handover.local); ++n) {
+      caches.near_tensors.push_back(
+          near->make(pairing.first, handover.tensor_size(handover.local), verb == Verb::put ? n + 1 : 0));
+      local.push_back((*here)[caches.near_tensors.back()].region());
+    }
+    for (std::size_t n = 0, count = handover.tensor_count(handover.remote); n < count; ++n) {
+      caches.far_tensors.push_back(far->make(n + 1 == count ? last_kind : pairing.second,
+                                             handover.tensor_size(handover.remote), verb == Verb::read ? n + 1 : 0));
+      remote.push_back(import(caches.far_tensors.back()));
+    }
+    mine = PageTable{local, handover.dimensions(handover.local), handover.head_size};
+    theirs = RemotePageTable{remote, handover.dimensions(handover.remote), handover.head_size};
+    return caches;
+  }
+
+  void expect_caches(const Handover& handover, Verb verb, const Caches& caches) {
+    const bool is_put = verb == Verb::put;
+    const std::vector<Bytes> images = is_put ? handover.expected(handover.local, handover.remote)
+                                             : handover.expected(handover.remote, handover.local);
+    for (std::size_t n = 0; n < images.size(); ++n)
+      EXPECT_TRUE(
+          equal(is_put ? far->contents(caches.far_tensors[n]) : near->contents(caches.near_tensors[n]), images[n]))
+          << n;
+  }
+
+  void expect_handover(const Handover& handover, Verb verb, Pairing pairing, Kind last_kind) {
+    SCOPED_TRACE(handover);
+    const Caches caches = prepare_caches(handover, verb, pairing, last_kind);
+    ASSERT_TRUE(succeeds(post(here->peer, verb, chosen_in(mine, handover.local), chosen_in(theirs, handover.remote))));
+    expect_caches(handover, verb, caches);
+  }
+
   static constexpr std::array only_gpus{gpu_to_gpu};
   PageTable mine;
   RemotePageTable theirs;
@@ -129,6 +171,30 @@ TEST_P(GpuPages, OneBadIndexRejectsThemAll) {
     EXPECT_TRUE(untouched(destination(move)));
   });
   expect_still_working();
+}
+
+TEST_P(GpuPages, CachesOfAnyLayoutBlockSizeAndWidthHandOver) {
+  const std::vector<Handover> handovers = all_handovers();
+  for_each_way(only_gpus, [&](Verb verb, Pairing pairing) {
+    for (const Handover& handover : handovers) expect_handover(handover, verb, pairing, pairing.second);
+  });
+  for_each_way(all_pairings,
+               [&](Verb verb, Pairing pairing) { expect_handover(handovers[7], verb, pairing, pairing.second); });
+}
+
+TEST_P(GpuPages, ACacheMovesWholeThoughOneOfItsTensorsCannotBeMapped) {
+  for (const Verb verb : all_verbs) expect_handover(all_handovers()[1], verb, gpu_to_gpu, Kind::pool_private);
+}
+
+TEST_P(GpuPages, SeveralPairsMoveAsOneOperation) {
+  const Handover handover = all_handovers()[9];
+  const Caches caches = prepare_caches(handover, Verb::put, gpu_to_gpu, Kind::gpu);
+  const auto pair_for = [&](int kv) {
+    return PagePair{mine.select({{"kv", kv}, {"block", handover.local.chosen_blocks}}),
+                    theirs.select({{"kv", kv}, {"block", handover.remote.chosen_blocks}})};
+  };
+  ASSERT_TRUE(succeeds(here->peer.put(std::array{pair_for(1), pair_for(0)}, {}, Completion::visible_at_target)));
+  expect_caches(handover, Verb::put, caches);
 }
 
 WEFT_ON_ROUTES(GpuPages, main_routes());

@@ -2,11 +2,12 @@
 #include <weft/device/counters.hpp>
 
 #include <algorithm>
+#include <span>
 #include <string_view>
 #include <thread>
 
 #include "address_space.hpp"
-#include "device/kernels/arguments.hpp"
+#include "device/kernels/page_loops.hpp"
 #include "streams.hpp"
 
 using namespace weft::simulated;
@@ -41,13 +42,25 @@ void run(const CUctx_st& context, const CopyList& list) {
   finish(context, list.mark);
 }
 
-void run(const CUctx_st& context, const CopyPages& pages) {
-  const std::uint32_t* to = reach(context, pages.to_pages, pages.count);
-  const std::uint32_t* from = reach(context, pages.from_pages, pages.count);
-  copy_items(context, pages.count * pages.tiles_per_page, pages.per_block, [&](std::uint64_t index) {
-    const std::uint64_t page = index / pages.tiles_per_page, offset = index % pages.tiles_per_page * tile_size;
-    return Item{pages.to + to[page] * pages.to_stride + offset, pages.from + from[page] * pages.from_stride + offset,
-                std::min<std::uint64_t>(pages.page_size - offset, tile_size)};
+void run(const CUctx_st& context, CopyPages pages) {
+  const auto reach_list = [&](WordList& list, std::size_t words) {
+    if (list.words != nullptr) list.words = reach(context, list.words, words);
+    require(list.words != nullptr || list.first + words <= CopyPages::room_for_words, CUDA_ERROR_ILLEGAL_ADDRESS);
+  };
+  for (PageLoops* side : {&pages.to, &pages.from}) {
+    std::size_t starts = 1;
+    for (PageLoop& loop : std::span{side->loops}.first(side->count)) {
+      if (loop.kind == PageLoop::Kind::listed) reach_list(loop.indices, loop.count);
+      if (loop.kind == PageLoop::Kind::picks_start) starts = loop.count;
+    }
+    reach_list(side->starts, 2 * starts);
+  }
+  copy_items(context, pages.tiles, pages.per_block, [&](std::uint64_t index) {
+    const Item tile = pages.tile(static_cast<std::uint32_t>(index));
+    const auto bits =
+        reinterpret_cast<std::uintptr_t>(tile.to) | reinterpret_cast<std::uintptr_t>(tile.from) | tile.size;
+    require(!pages.is_aligned || bits % 16 == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
+    return tile;
   });
   finish(context, pages.mark);
 }

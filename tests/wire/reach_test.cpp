@@ -2,6 +2,7 @@
 #include <bit>
 #include <set>
 
+#include "engine/pages/table_state.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/unix_socket.hpp"
 #include "wire/target.hpp"
@@ -87,6 +88,20 @@ TEST_F(PeerReach, AKeyOpensItsOwnBytesWithItsOwnRights) {
   expect_nothing({gone, 0}, Refusal::gone);
   expect_nothing({{gone.slot, handle_in(next.key()).generation, gone.secret}, 0}, Refusal::gone);
   EXPECT_EQ(heap_bytes, filler(large, 'h'));
+}
+
+TEST_F(PeerReach, AGrantOfPagesOpensNothingBetweenThem) {
+  const PageTable table{heap, {{"kv", 2}, {"block", 8}}, 64};
+  const PageGrant grant{table.select({{"block", std::array{6, 1}}}), Access::read_write};
+  const RemotePageTable granted = mocks.import_table(grant.key());
+  const Handle given = RemoteState::of(Internals::state(granted)->regions.at(0).get())->handle;
+  for (const std::uint64_t offset : {0, 56, 128, 6 * 64 - 8, 7 * 64, 8 * 64, 10 * 64})
+    expect_nothing({given, offset}, Refusal::out_of_bounds);
+  EXPECT_EQ(heap_bytes, filler(large, 'h'));
+  tcp_mock.send(wire(Packed{.is_last = 1, .key = given}, PackedExtent{9 * 64 + 56, 8}, filler(8)));
+  EXPECT_EQ(tcp_mock.await<Answer>().refusal, Refusal::none);
+  tcp_mock.send(wire(Packed{.is_last = 1, .key = given}, PackedExtent{9 * 64 + 57, 8}, filler(8)));
+  EXPECT_EQ(tcp_mock.await<Answer>().refusal, Refusal::out_of_bounds);
 }
 
 TEST_F(PeerReach, AnotherPeersRendezvousIsOutOfReach) {

@@ -126,7 +126,7 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
   std::uint64_t total = 0;
   for (AssistRequest::Piece piece{}; take_shared(pieces, piece);) {
     const auto [offset, size] = piece.extent;
-    if (!fits(offset, size, pin->size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
+    if (!pin->covers(offset, size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
       outcome = refused(Refusal::out_of_bounds);
       break;
     }

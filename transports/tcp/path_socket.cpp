@@ -177,7 +177,7 @@ void PathSocket::serve(const Record& record, Bytes body) {
   for (Extent extent{}; take_front(body, extent); total += extent.size) {
     if (extent.size == 0 || extent.size > max_chunk)
       return end_for("sent a list element that is empty, or larger than a chunk");
-    if (refusal == Refusal::none && !fits(extent.offset, extent.size, pin->size)) refusal = Refusal::out_of_bounds;
+    if (refusal == Refusal::none && !pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
     if (refusal == Refusal::none) pieces.push_back({pin->data + extent.offset, extent.size});
   }
   if (total != record.size) return end_for("sent a chunk whose elements do not add up to its size");

@@ -86,6 +86,10 @@ void Teller::describe(const KeyTable::Pin& pin, Tell& head, Openings& openings, 
     // The peer asks again for a rail that comes later, but not for the one that applies atomics.
     if (!rail.has_lines() && !(rail.was_up && environment_.config.has_card_atomics)) continue;
     head.rails |= 1U << index;
+    if (pin->mask != nullptr) {
+      failure = {Errc::access_denied, "a card cannot keep a peer to the scattered pages of a grant"};
+      continue;
+    }
     const bool has_atomics = environment_.config.has_card_atomics && pin->gpu == nullptr &&
                              environment_.rdma->cards->may_apply_atomics(*rail.card);
     Opening& opening = Opening::of(pin, {*rail.card, rail.course, has_atomics}, metrics_);

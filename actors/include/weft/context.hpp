@@ -3,6 +3,7 @@
 
 #include <weft/buffer.hpp>
 #include <weft/metadata.hpp>
+#include <weft/page_table.hpp>
 #include <weft/settings.hpp>
 
 #include <functional>
@@ -47,6 +48,8 @@ class Context {
   [[nodiscard]] RemoteRegion import_key(ConstBuffer key) const;
   /// Opens a blob from `Worker::metadata`. Needs no connection. One that is damaged gives `Errc::invalid_key`.
   [[nodiscard]] Metadata import_metadata(ConstBuffer blob) const;
+  /// Opens a key from `PageTable::key` or `PageGrant::key`. Needs no connection.
+  [[nodiscard]] RemotePageTable import_table(ConstBuffer key) const;
 
   [[nodiscard]] std::vector<SettingInfo> settings() const;
   [[nodiscard]] std::vector<TransportInfo> transports() const;

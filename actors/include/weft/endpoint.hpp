@@ -66,7 +66,11 @@ class Endpoint {
   }
   Future<void> put(std::span<const Element> elements, const Signal& signal = {},
                    Completion completion = Completion::source_reusable) const;
+  /// The two sides hold equally many bytes. `BasicPageTable::select` says which belong together.
   Future<void> put(const Pages& local, const RemotePages& remote, const Signal& signal = {},
+                   Completion completion = Completion::source_reusable) const;
+  /// Pages of several tables, as one operation with one outcome.
+  Future<void> put(std::span<const PagePair> pairs, const Signal& signal = {},
                    Completion completion = Completion::source_reusable) const;
 
   /// Reads the peer's memory, over several paths if it is large, then raises `signal`. Completes when the data is here.
@@ -75,6 +79,7 @@ class Endpoint {
   }
   Future<void> read(std::span<const Element> elements, const Signal& signal = {}) const;
   Future<void> read(const Pages& local, const RemotePages& remote, const Signal& signal = {}) const;
+  Future<void> read(std::span<const PagePair> pairs, const Signal& signal = {}) const;
 
   /// Sends a note that speaks for no transfer: it neither waits for those in flight nor depends on their outcome.
   /// Like any put, it does wait until earlier puts that were cancelled or failed can no longer land.

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "metadata.hpp"
+#include "page_tables.hpp"
 #include "worker.hpp"
 
 namespace weft::python {
@@ -66,6 +67,17 @@ PyRemoteRegion import_region(const PyContext& self, nb::handle key) {
   return {{region, region}};
 }
 
+PyPageTable<Slice> make_page_table(const PyContext& self, nb::handle tensors, nb::handle names,
+                                   std::optional<std::string_view> access) {
+  return table_of_tensors(*self.context.get(), tensors, names,
+                          access ? std::optional{access_named(*access)} : std::nullopt);
+}
+
+PyPageTable<RemoteSlice> import_page_table(const PyContext& self, nb::handle key) {
+  const std::string bytes = copy_of(key, "the key");
+  return {self.context.get()->import_table(bytes)};
+}
+
 nb::dict settings_in(const PyContext& self) {
   static constinit FromPackage make{"weft.records", "Setting"};
   nb::dict settings;
@@ -126,6 +138,8 @@ void bind_context(nb::module_& module) {
       .def("allocate", allocate_region, "size"_a, "access"_a = "read_write")
       .def("register", register_region, "memory"_a, "access"_a = nb::none())
       .def("import_key", import_region, "key"_a)
+      .def("page_table", make_page_table, "tensors"_a, "dims"_a, "access"_a = nb::none())
+      .def("import_table", import_page_table, "key"_a)
       .def("import_metadata", import_metadata, "blob"_a)
       .def("settings", settings_in)
       .def("transports", transports_in)

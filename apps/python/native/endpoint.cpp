@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "page_tables.hpp"
 #include "worker.hpp"
 
 namespace weft::python {
@@ -41,28 +42,25 @@ Signal signal_of(nb::handle note, const PyRemoteSlice* counter, std::uint64_t am
   return Signal::note(note_of(note));
 }
 
-/// Fills `keep`, and gives the elements of `[(local, remote), ...]`.
-std::vector<Element> elements_of(nb::handle pairs, std::vector<Keep>& keep) {
-  if (PyObject_CheckBuffer(pairs.ptr()) != 0 || nb::isinstance<PyPages<Slice>>(pairs))
-    throw nb::type_error("the remote side is missing");
-  std::vector<Element> elements;
-  elements.reserve(nb::len_hint(pairs));
-  for (const nb::handle pair : pairs) {
-    const auto side = [&](Py_ssize_t at) { return nb::handle{PySequence_Fast_GET_ITEM(pair.ptr(), at)}; };
-    const bool is_pair = (PyTuple_Check(pair.ptr()) || PyList_Check(pair.ptr())) && nb::len(pair) == 2;
-    const auto* local = is_pair ? bound<PySlice>(side(0)) : nullptr;
-    const auto* remote = is_pair ? bound<PyRemoteSlice>(side(1)) : nullptr;
-    if (local == nullptr || remote == nullptr) {
-      const std::string which = std::to_string(elements.size());
-      throw nb::type_error(("element " + which + " is not a pair of a Slice and a RemoteSlice").c_str());
-    }
-    elements.emplace_back(local->get(), remote->slice);
-    if (keep.empty() || keep.back() != local->memory) keep.push_back(local->memory);
-  }
-  return elements;
+/// None unless `pair` is one.
+nb::handle side_of(nb::handle pair, Py_ssize_t side) {
+  const bool is_pair = (PyTuple_Check(pair.ptr()) || PyList_Check(pair.ptr())) && nb::len(pair) == 2;
+  return is_pair ? PySequence_Fast_GET_ITEM(pair.ptr(), side) : Py_None;
 }
 
-/// A put or a read, in any of its three forms.
+/// Calls `take(local, remote)` for each of `[(local, remote), ...]`, which is a list or a tuple.
+template <class Local, class Remote, class Take>
+void for_each_pair(nb::handle pairs, const char* kinds, Take take) {
+  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(pairs.ptr()); ++index) {
+    const auto* local = bound<Local>(side_of(PySequence_Fast_GET_ITEM(pairs.ptr(), index), 0));
+    const auto* remote = bound<Remote>(side_of(PySequence_Fast_GET_ITEM(pairs.ptr(), index), 1));
+    if (local == nullptr || remote == nullptr)
+      throw nb::type_error(("element " + std::to_string(index) + " is not a pair of " + kinds).c_str());
+    take(*local, *remote);
+  }
+}
+
+/// A put or a read, in any of its forms.
 struct Transfer {
   Use use;
   Signal signal;
@@ -73,6 +71,34 @@ struct Transfer {
     return (use == Use::source ? peer.put(sides..., signal, completion) : peer.read(sides..., signal)).timing();
   }
 };
+
+PyFuture transfer_elements(EndpointSelf self, const Transfer& move, nb::handle pairs, nb::handle after) {
+  const auto keep = std::make_shared<std::vector<Keep>>();
+  std::vector<Element> elements;
+  elements.reserve(nb::len(pairs));
+  for_each_pair<PySlice, PyRemoteSlice>(pairs, "a Slice and a RemoteSlice", [&](const auto& local, const auto& remote) {
+    elements.emplace_back(local.get(), remote.slice);
+    if (keep->empty() || keep->back() != local.memory) keep->push_back(local.memory);
+  });
+  return post(self, Role::one_sided, stream_for(after), keep,
+              [move, list = std::move(elements)](const Endpoint& peer) { return move(peer, list); });
+}
+
+PyFuture transfer_page_pairs(EndpointSelf self, const Transfer& move, nb::handle pairs, nb::handle after) {
+  const auto keep = std::make_shared<std::vector<Keep>>();
+  std::vector<std::pair<std::shared_ptr<const Chosen<Slice>>, std::shared_ptr<const Chosen<RemoteSlice>>>> sides;
+  for_each_pair<PyPages<Slice>, PyPages<RemoteSlice>>(pairs, "Pages and RemotePages",
+                                                      [&](const auto& local, const auto& remote) {
+                                                        sides.emplace_back(local.chosen, remote.chosen);
+                                                        keep->push_back(local.memories);
+                                                      });
+  return post(self, Role::one_sided, stream_for(after), keep, [move, chosen = std::move(sides)](const Endpoint& peer) {
+    std::vector<PagePair> list;
+    list.reserve(chosen.size());
+    for (const auto& [here, there] : chosen) list.emplace_back(here->pages(), there->pages());
+    return move(peer, list);
+  });
+}
 
 PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb::handle remote, nb::handle after) {
   if (const auto* theirs = bound<PyRemoteSlice>(remote)) {
@@ -93,10 +119,10 @@ PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb:
     throw nb::type_error(
         "the two sides are a buffer and a RemoteSlice, or the pages of a PageTable and those of a RemotePageTable");
   }
-  const auto keep = std::make_shared<std::vector<Keep>>();
-  std::vector<Element> elements = elements_of(local, *keep);
-  return post(self, Role::one_sided, stream_for(after), keep,
-              [move, list = std::move(elements)](const Endpoint& peer) { return move(peer, list); });
+  if (PyObject_CheckBuffer(local.ptr()) != 0 || mine != nullptr) throw nb::type_error("the remote side is missing");
+  const nb::tuple pairs{local};
+  const bool has_pages = pairs.size() != 0 && bound<PyPages<Slice>>(side_of(pairs[0], 0)) != nullptr;
+  return has_pages ? transfer_page_pairs(self, move, pairs, after) : transfer_elements(self, move, pairs, after);
 }
 
 PyFuture put_to(EndpointSelf self, nb::handle local, nb::handle remote, nb::handle note, const PyRemoteSlice* counter,

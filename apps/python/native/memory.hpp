@@ -1,4 +1,4 @@
-// Regions, slices and page tables as Python holds them, and the local bytes of an operation.
+// Regions and slices as Python holds them, and the local bytes of an operation.
 #pragma once
 
 #include <weft/weft.hpp>
@@ -47,30 +47,6 @@ struct PyRemoteSlice {
 /// `weft.RemoteRegion`
 struct PyRemoteRegion : PyRemoteSlice {};
 
-/// `weft.PageTable` and `weft.RemotePageTable`
-template <class SliceType>
-struct PyPageTable {
-  /// Copied before a change while pages share it.
-  std::shared_ptr<BasicPageTable<SliceType>> table = std::make_shared<BasicPageTable<SliceType>>();
-  std::shared_ptr<std::vector<Keep>> memories = std::make_shared<std::vector<Keep>>();
-};
-
-/// Chosen pages, which any thread may hold.
-template <class SliceType>
-struct Chosen {
-  std::shared_ptr<const BasicPageTable<SliceType>> table;
-  std::vector<std::int64_t> indices;
-
-  [[nodiscard]] BasicPages<SliceType> pages() const noexcept { return (*table)[indices]; }
-};
-
-/// `weft.Pages` and `weft.RemotePages`
-template <class SliceType>
-struct PyPages {
-  std::shared_ptr<const Chosen<SliceType>> chosen;
-  Keep memories;
-};
-
 /// Local bytes, which any thread may hold: a slice, or else a bare range.
 struct LocalBytes {
   Slice slice{};
@@ -100,6 +76,5 @@ PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowe
 std::optional<Key> key_of(nb::handle object);
 
 void bind_memory(nb::module_& module);
-void bind_page_tables(nb::module_& module);
 
 }  // namespace weft::python

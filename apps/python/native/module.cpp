@@ -1,5 +1,6 @@
 // The extension module, weft._native. src/weft/_native.pyi documents it.
 #include "metadata.hpp"
+#include "page_tables.hpp"
 #include "worker.hpp"
 
 NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are nanobind's.

@@ -135,16 +135,46 @@ _Range: TypeAlias = slice
 
 @final
 class PageTable:
-    """Pages of one region or slice, or of several, numbered on from one to the next."""
+    """Where the pages of a cache lie."""
 
     def __init__(
-        self, memory: Slice | Iterable[Slice], page_size: int, *, stride: int | None = None, count: int | None = None
+        self,
+        memory: Slice | Iterable[Slice],
+        page_size: int,
+        *,
+        stride: int | None = None,
+        count: int | None = None,
+        dims: Mapping[str, int | tuple[int, int]] | None = None,
     ) -> None:
-        """Each memory has `count` pages, `stride` bytes apart: by default as many as fit, back to back."""
+        """Each memory is a tensor with `dims`: sizes, or sizes and strides in bytes, outermost first.
 
-    def add(self, memory: Slice, page_size: int, *, stride: int | None = None, count: int | None = None) -> None: ...
+        Without `dims`, each is a run of `count` pages, `stride` bytes apart: by default all that fit, back to back.
+        """
+
+    def add(
+        self,
+        memory: Slice,
+        page_size: _Indices,
+        *,
+        stride: int | None = None,
+        count: int | None = None,
+        offsets: _Indices | None = None,
+    ) -> None:
+        """Appends a run, or a page at each of `offsets`. With those, `page_size` may be an array too."""
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """What `select` chooses from. The first is "tensor"."""
+
+    @property
+    def key(self) -> bytes:
+        """The whole table, for a peer's `Context.import_table`."""
+
+    def select(self, **choices: _Indices) -> Pages:
+        """Chooses from the named dimensions, and takes the others whole. The indices are copied."""
+
     def __getitem__(self, indices: _Indices) -> Pages:
-        """Chooses pages by a list, or by an array or tensor of integers of any shape. The indices are copied."""
+        """Chooses from runs by page number: a list, or an array or tensor of integers of any shape."""
 
     def __len__(self) -> int: ...
 
@@ -159,15 +189,53 @@ class RemotePageTable:
         *,
         stride: int | None = None,
         count: int | None = None,
-    ) -> None: ...
+        dims: Mapping[str, int | tuple[int, int]] | None = None,
+    ) -> None:
+        """Each memory is a tensor with `dims`: sizes, or sizes and strides in bytes, outermost first.
+
+        Without `dims`, each is a run of `count` pages, `stride` bytes apart: by default all that fit, back to back.
+        """
+
     def add(
-        self, memory: RemoteSlice, page_size: int, *, stride: int | None = None, count: int | None = None
-    ) -> None: ...
-    def __getitem__(self, indices: _Indices) -> RemotePages: ...
+        self,
+        memory: RemoteSlice,
+        page_size: _Indices,
+        *,
+        stride: int | None = None,
+        count: int | None = None,
+        offsets: _Indices | None = None,
+    ) -> None:
+        """Appends a run, or a page at each of `offsets`. With those, `page_size` may be an array too."""
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """What `select` chooses from. The first is "tensor"."""
+
+    def select(self, **choices: _Indices) -> RemotePages:
+        """Chooses from the named dimensions, and takes the others whole. The indices are copied."""
+
+    def __getitem__(self, indices: _Indices) -> RemotePages:
+        """Chooses from runs by page number: a list, or an array or tensor of integers of any shape."""
+
     def __len__(self) -> int: ...
 
 @final
+class PageGrant:
+    """One key for scattered pages. Dropping it revokes it, and leaving its `with` block also waits for that."""
+
+    @property
+    def key(self) -> bytes:
+        """For `Context.import_table`, which gives a table of just these pages."""
+
+    def revoke(self) -> Future[None]: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+@final
 class Pages:
+    def grant(self, access: _Access | None = None) -> PageGrant:
+        """By default it gives what all the table's regions allow."""
+
     def __len__(self) -> int: ...
 
 @final
@@ -206,6 +274,15 @@ class Context:
     def import_key(self, key: bytes | bytearray | memoryview | str) -> RemoteRegion:
         """Opens a key, or its `hex()`. Needs no connection."""
 
+    def page_table(
+        self,
+        tensors: _Buffer | Iterable[_Buffer] | Mapping[Any, _Buffer],
+        dims: str | Iterable[str],
+        access: _Access | None = None,
+    ) -> PageTable:
+        """Registers tensors of one shape. `dims` names their leading axes, and the other axes make a page."""
+
+    def import_table(self, key: _Bytes) -> RemotePageTable: ...
     def import_metadata(self, blob: bytes | bytearray | memoryview) -> Metadata:
         """Opens what a peer's `Worker.metadata` gave. Needs no connection. A damaged blob raises `InvalidKey`."""
 
@@ -250,7 +327,7 @@ class Endpoint:
 
     def put(
         self,
-        local: _Buffer | Pages | Iterable[tuple[Slice, RemoteSlice]],
+        local: _Buffer | Pages | Iterable[tuple[Slice, RemoteSlice]] | Iterable[tuple[Pages, RemotePages]],
         remote: RemoteSlice | RemotePages | None = None,
         *,
         note: _Note | None = None,
@@ -266,7 +343,7 @@ class Endpoint:
 
     def read(
         self,
-        local: _Buffer | Pages | Iterable[tuple[Slice, RemoteSlice]],
+        local: _Buffer | Pages | Iterable[tuple[Slice, RemoteSlice]] | Iterable[tuple[Pages, RemotePages]],
         remote: RemoteSlice | RemotePages | None = None,
         *,
         note: _Note | None = None,

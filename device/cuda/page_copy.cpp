@@ -1,0 +1,131 @@
+// Turning grids into a kernel's loops, and putting each of their lists where the GPU reads it soonest.
+#include "device/cuda/page_copy.hpp"
+
+#include "device/cuda/copies.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+using kernels::CopyPages;
+using kernels::PageLoop;
+
+class PageLauncher {
+ public:
+  PageLauncher(Device& device, Stream& stream, const PagePlan& plan, PinnedBlock& scratch) noexcept
+      : device_(device), stream_(stream), plan_(plan), scratch_(scratch) {}
+
+  Ticket launch(const GridPair& pair, Direction direction, std::span<std::byte* const> mapped, const Config& config) {
+    words_used_ = 0;
+    uploaded_ = 0;
+    address_bits_ = kernel_.piece_size = pair.piece_size();
+    pieces_ = pair.local.bytes / kernel_.piece_size;
+    kernel_.tiles_per_piece = static_cast<std::uint32_t>(round_up(kernel_.piece_size, tile) / tile);
+    kernel_.tiles = static_cast<std::uint32_t>(pieces_ * kernel_.tiles_per_piece);
+    const bool is_write = direction == Direction::write;
+    describe(is_write ? kernel_.from : kernel_.to, pair.local,
+             [&](std::uint32_t region) { return RegionState::of(pair.local.regions[region])->data(); });
+    describe(is_write ? kernel_.to : kernel_.from, pair.remote, [&](std::uint32_t region) { return mapped[region]; });
+    kernel_.is_aligned = address_bits_ % 16 == 0;
+    const Shape shape = shape_for(kernel_.tiles, pair.local.bytes, config);
+    kernel_.per_block = shape.per_block;
+    return device_.launch_copy(stream_, shape.blocks, kernel_);
+  }
+
+ private:
+  static constexpr std::uint64_t tile = kernels::tile_size;
+  static constexpr std::size_t room_for_uploads = mib;
+
+  template <class DataOf>
+  void describe(kernels::PageLoops& side, const PageGrid& grid, DataOf data_of) {
+    side.starts = place(2 * grid.starts.size(), grid.starts.size(), nullptr, [&](std::uint32_t* words) {
+      for (const PageGrid::Place& start : grid.starts) {
+        const std::uint64_t address = address_of(data_of(start.region) + start.offset + grid.offset);
+        address_bits_ |= address;
+        *words++ = static_cast<std::uint32_t>(address);
+        *words++ = static_cast<std::uint32_t>(address >> 32U);
+      }
+    });
+    side.count = 0;
+    if (const auto pieces = static_cast<std::uint32_t>(grid.page_size / kernel_.piece_size); pieces > 1)
+      side.loops[side.count++] = {{}, kernel_.piece_size, pieces, PageLoop::Kind::even};
+    for (auto axis = grid.axes.rbegin(); axis != grid.axes.rend(); ++axis) {
+      PageLoop& loop = side.loops[side.count++];
+      loop = {{},
+              axis->stride,
+              static_cast<std::uint32_t>(axis->count),
+              axis->picks_start ? PageLoop::Kind::picks_start : PageLoop::Kind::even};
+      address_bits_ |= axis->stride;
+      const std::span<const std::uint32_t> indices = axis->indices.words();
+      if (indices.empty()) continue;
+      loop.kind = PageLoop::Kind::listed;
+      loop.indices = place(indices.size(), indices.size(), axis->indices.is_pinned() ? indices.data() : nullptr,
+                           [&](std::uint32_t* words) { std::ranges::copy(indices, words); });
+    }
+  }
+
+  /// A list goes into the arguments if it fits. Otherwise the kernel reads it over the bus, unless it would do so many
+  /// times over: the bus carries about 100 M reads a second, and an upload takes a few microseconds.
+  /// `write` stores the list, unless it is `pinned` already.
+  template <class Write>
+  kernels::WordList place(std::size_t words, std::size_t entries, const std::uint32_t* pinned, Write write) {
+    if (words <= CopyPages::room_for_words - words_used_) {
+      write(&kernel_.words[words_used_]);
+      return {nullptr, std::exchange(words_used_, words_used_ + words)};
+    }
+    const std::size_t size = words * sizeof(std::uint32_t);
+    if (pinned == nullptr) {
+      std::uint32_t* copy = take_scratch(words);
+      write(copy);
+      pinned = copy;
+    }
+    if (pieces_ < 4 * entries || size > room_for_uploads - uploaded_) return {pinned, 0};
+    if (stream_.lists == nullptr) stream_.lists = device_.take_memory(room_for_uploads);
+    // The stream's order keeps this from overwriting the lists of an earlier kernel.
+    std::byte* on_gpu = stream_.lists + std::exchange(uploaded_, uploaded_ + size);
+    check(driver().cuMemcpyAsync(address_of(on_gpu), address_of(pinned), size, stream_.handle), "upload page indices");
+    return {reinterpret_cast<const std::uint32_t*>(on_gpu), 0};
+  }
+
+  std::uint32_t* take_scratch(std::size_t words) {
+    if (scratch_.data() == nullptr) {
+      std::size_t most = 0;
+      for (const auto& [local, remote] : plan_) most += words_to_copy(local) + words_to_copy(remote);
+      scratch_ = Gpus::get()->pin(device_.ordinal(), most * sizeof(std::uint32_t));
+    }
+    return reinterpret_cast<std::uint32_t*>(scratch_.data()) + std::exchange(scratch_used_, scratch_used_ + words);
+  }
+
+  static std::size_t words_to_copy(const PageGrid& grid) noexcept {
+    std::size_t words = 2 * grid.starts.size();
+    for (const PageGrid::Axis& axis : grid.axes) words += axis.indices.is_pinned() ? 0 : axis.indices.words().size();
+    return words;
+  }
+
+  Device& device_;
+  Stream& stream_;
+  const PagePlan& plan_;
+  PinnedBlock& scratch_;
+  std::size_t scratch_used_ = 0;
+
+  // For the present pair.
+  CopyPages kernel_{};
+  std::uint64_t pieces_ = 0;
+  std::uint32_t words_used_ = 0;
+  std::size_t uploaded_ = 0;
+  std::uint64_t address_bits_ = 0;
+};
+
+}  // namespace
+
+Ticket copy_pages(Device& device, Stream& stream, Direction direction, const PagePlan& plan,
+                  std::span<std::byte* const> mapped, const Config& config, PinnedBlock& scratch) {
+  PageLauncher launcher{device, stream, plan, scratch};
+  Ticket last = Board::done;
+  for (const GridPair& pair : plan) {
+    last = launcher.launch(pair, direction, mapped, config);
+    mapped = mapped.subspan(pair.remote.regions.size());
+  }
+  return last;
+}
+
+}  // namespace weft::detail::cuda
