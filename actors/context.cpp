@@ -12,12 +12,21 @@ namespace {
 
 using detail::ContextCore;
 
+/// A GPU copies pinned memory itself, with kernels that are loaded now. Without them it is like any other.
+detail::GpuAllocation describe_host(const detail::LocalBytes& bytes) {
+  detail::Gpus* gpus = detail::Gpus::get();
+  const auto pinned = gpus != nullptr ? gpus->find_pinned(bytes.data) : std::nullopt;
+  if (!pinned || !pinned->holds(bytes.data, bytes.size) || !attempt([&] { gpus->prepare(pinned->device); })) return {};
+  return {.device = pinned->device, .sharing = detail::Sharing::pinned_host};
+}
+
 Region register_buffer(ContextCore& core, const char* operation, const ConstBuffer& buffer, Access access,
                        bool is_writable) {
   detail::LocalBytes bytes;
   if (!detail::resolve(buffer, is_writable, bytes))
     detail::blame(operation, "the buffer", detail::why_unusable(buffer)).raise();
-  if (detail::is_on_host(bytes)) return core.domain->register_memory({bytes.data, bytes.size}, access, is_writable, {});
+  if (detail::is_on_host(bytes))
+    return core.domain->register_memory({bytes.data, bytes.size}, access, is_writable, {}, describe_host(bytes));
 
   detail::Ref<detail::RegionState> keeper;
   if (const Error error = detail::locate_on_gpu(bytes, *core.domain, keeper))

@@ -67,6 +67,8 @@ struct Route {
   bool is_forced = false;
   /// It always works, so it stands in where another fails, as frames do for host memory.
   bool is_last_resort = false;
+  /// It goes ahead of all others for a transfer that its lane `suits`, which depends on more than the kinds of memory.
+  bool is_conditional = false;
   /// Its chunks may be page plans.
   bool takes_pages = false;
 };

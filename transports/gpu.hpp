@@ -24,6 +24,8 @@ class GpuJob : public Link<GpuJob> {
   [[nodiscard]] bool is_running() const noexcept { return is_linked(); }
 
   Callback on_done;
+  /// Whether it touches memory of another GPU that only the primary context has been given access to.
+  bool needs_primary_context = false;
   Ticket ticket = Board::done;  ///< Set when it is started.
   Error failure;
   std::uint64_t result = 0;  ///< Of an atomic.
@@ -56,6 +58,7 @@ class CopyList {
 };
 
 enum class GpuMove : std::uint8_t { to_host, to_gpu, between_gpus };
+constexpr bool is_over_pcie(GpuMove move) noexcept { return move != GpuMove::between_gpus; }
 
 enum class CopyWay : std::uint8_t {
   cheapest,
@@ -71,7 +74,7 @@ class GpuQueue : Immovable {
   virtual void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies,
                     CopyWay way = CopyWay::cheapest) = 0;
   /// `mapped` says where the remote regions of the plan's pairs are mapped, one pair after the other.
-  virtual void copy(GpuJob& job, std::uint8_t device, Direction direction, const PagePlan& plan,
+  virtual void copy(GpuJob& job, std::uint8_t device, GpuMove move, Direction direction, const PagePlan& plan,
                     std::span<std::byte* const> mapped) = 0;
   /// Atomics on one GPU are applied in their order.
   virtual void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) = 0;

@@ -113,6 +113,8 @@ class Lane : Immovable {
   /// Where the frames lie in shared memory: a way to them without a virtual call, for as long as the lane lives.
   virtual shm::FramePipe* frame_pipe() noexcept { return nullptr; }
 
+  /// Whether a conditional route should take the transfer that `whole` describes, in an operation of so many bytes.
+  [[nodiscard]] virtual bool suits(const Chunk& /*whole*/, std::uint64_t /*operation_bytes*/) const { return false; }
   /// Starts a chunk, within the lane's limits and on a path that is up. It completes exactly once, whatever happens.
   virtual void post(Chunk& chunk) = 0;
   /// While it is corked, a lane may hold chunks back so as to start them together.

@@ -87,16 +87,9 @@ bool Striper::post_next(Transfer& transfer) {
   if (!pick) return false;
   auto* piece = new Piece;
   piece->transfer = &transfer;
-  piece->direction = transfer.plan_.direction;
+  transfer.plan_.describe(*piece);
   piece->method = transfer.method_;
   piece->is_streaming = transfer.is_streaming_;
-  piece->key = transfer.plan_.key;
-  piece->location = transfer.plan_.local;
-  piece->shared = transfer.plan_.shared;
-  piece->spans_regions = transfer.plan_.spans_regions;
-  piece->regions = transfer.plan_.regions;
-  piece->pages = transfer.plan_.pages;
-  piece->spares_kernels = transfer.plan_.spares_kernels;
   piece->range = transfer.cursor_.take(std::max(pick->bytes, least_chunk(transfer)), lane_.capabilities().max_segments);
   transfer.pieces_.push_back(*piece);
   transfer.turn_bytes_ += piece->range.bytes;

@@ -57,6 +57,8 @@ template <class Frame, class Handler>
       return parse<Atomic>(bytes, [&](const Atomic& frame) { return server.on(frame, gpu_server); });
     case FrameKind::staged:
       return parse<Staged>(bytes, [&](const Staged& frame, Bytes rest) { return gpu_server.on(frame, rest); });
+    case FrameKind::delegated:
+      return parse<Delegated>(bytes, [&](const Delegated& frame, Bytes rest) { return gpu_server.on(frame, rest); });
     case FrameKind::flush:
       return parse<Flush>(bytes, [&](const Flush& frame) { outbox.send(Answer{.id = frame.id}); });
     case FrameKind::answer:

@@ -24,6 +24,7 @@ enum class FrameKind : std::uint8_t {
   answer,
   close,
   staged,
+  delegated,
   note,
 };
 
@@ -192,6 +193,26 @@ struct Staged {
 };
 static_assert(sizeof(Staged) == 48);
 
+/// Asks the receiver's GPU to copy between the memory behind `key` and the sender's `window`. Its extents follow.
+struct Delegated {
+  /// The answer's value if the receiver's GPU does not reach both, so that another way has to be taken.
+  static constexpr std::uint64_t declined = 1;
+
+  FrameKind kind = FrameKind::delegated;
+  Direction direction = Direction::write;  ///< As the sender sees it.
+  std::array<std::uint8_t, 6> unused{};
+  std::uint64_t id = 0;
+  Handle key{};
+  Handle window{};
+};
+static_assert(sizeof(Delegated) == 48);
+
+struct [[gnu::packed]] DelegatedExtent {
+  std::uint64_t key_offset;
+  std::uint64_t window_offset;
+  std::uint32_t size;
+};
+
 /// Is answered when all frames before it have been handled.
 struct Flush {
   FrameKind kind = FrameKind::flush;
@@ -199,7 +220,7 @@ struct Flush {
   std::uint64_t id = 0;
 };
 
-/// To a packed put, a staged chunk, an atomic or a flush.
+/// To a packed put, a staged or delegated chunk, an atomic or a flush.
 struct Answer {
   FrameKind kind = FrameKind::answer;
   Refusal refusal = Refusal::none;

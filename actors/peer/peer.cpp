@@ -1,5 +1,6 @@
 // A peer's life, from its first handle to its deletion.
 #include "actors/peer/attachment.hpp"
+#include "actors/staging/delegator.hpp"
 #include "actors/staging/stager.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/log.hpp"
@@ -32,6 +33,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       may_use_gpus_(connection.may_use_gpus) {
   if (may_use_gpus_) connection.lanes.push_back(make_stager(*this));
   for (auto& lane : connection.lanes) lanes_.push_back(std::make_unique<Attachment>(*this, std::move(lane)));
+  if (GpuLane* lane = gpu_lane()) lanes_.push_back(std::make_unique<Attachment>(*this, make_delegator(*this, *lane)));
   select();
   for (const std::string& reason : connection.fallbacks) note_fallback(reason);
   for (const auto& attachment : lanes_) attachment->lane->start(*attachment);
@@ -46,9 +48,11 @@ Peer::~Peer() = default;
 
 Striper& Peer::striper(std::size_t lane) noexcept { return lanes_[lane]->striper; }
 
-Lane* Peer::find_lane(std::string_view lane_name) const noexcept {
+const Lane& Peer::lane(std::size_t index) const noexcept { return *lanes_[index]->lane; }
+
+GpuLane* Peer::gpu_lane() const noexcept {
   for (const auto& attachment : lanes_) {
-    if (attachment->lane->capabilities().name == lane_name) return attachment->lane.get();
+    if (attachment->lane->capabilities().name == GpuLane::name) return static_cast<GpuLane*>(attachment->lane.get());
   }
   return nullptr;
 }

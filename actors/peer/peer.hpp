@@ -21,6 +21,7 @@
 
 namespace weft::detail {
 
+class GpuLane;
 class WorkerCore;
 
 class Peer final : public HandleCount, public Link<Peer> {
@@ -100,8 +101,9 @@ class Peer final : public HandleCount, public Link<Peer> {
   /// Only while the peer has not ended.
   [[nodiscard]] Lane& message_lane() const noexcept { return *message_lane_; }
   Striper& striper(std::size_t lane) noexcept;
-  /// The lane of that name, or null.
-  [[nodiscard]] Lane* find_lane(std::string_view lane_name) const noexcept;
+  [[nodiscard]] const Lane& lane(std::size_t index) const noexcept;
+  /// Null if there is none.
+  [[nodiscard]] GpuLane* gpu_lane() const noexcept;
   void cork(bool is_corked);
   /// Has a flush or a close wait for what kernels have posted so far.
   void await_kernel_posts();

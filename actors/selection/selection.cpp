@@ -53,6 +53,9 @@ void Selection::add_ways(std::span<const Capabilities* const> lanes, Direction d
       if (route.direction != direction || !route.local.has(local) || !route.remote.has(remote)) continue;
       if (route.is_last_resort) {
         ways.front() = {route, lane, false};
+      } else if (route.is_conditional) {
+        conditional_ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)].push_back(
+            {route, lane, false});
       } else {
         ways.push_back({route, lane, false});
       }

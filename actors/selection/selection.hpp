@@ -33,6 +33,12 @@ class Selection {
   /// The cheapest way for a transfer. Frames stand in where there is no route, or for GPU memory, staging.
   [[nodiscard]] const Way& choose(Direction direction, MemoryKind local, MemoryKind remote, std::uint64_t bytes,
                                   std::size_t segments, Limit limit = Limit::as_set) const noexcept;
+  /// Those that go ahead of that, in order, where their lane says that they suit the transfer.
+  [[nodiscard]] std::span<const Way> conditional_ways(Direction direction, MemoryKind local, MemoryKind remote,
+                                                      Limit limit = Limit::as_set) const noexcept {
+    if (limit == Limit::to_frames || packing_ == PackingChoice::always) return {};
+    return conditional_ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+  }
   /// The receiver's choice.
   [[nodiscard]] Protocol choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
                                            bool can_fetch, bool is_bare = false) const noexcept;
@@ -75,6 +81,7 @@ class Selection {
   RendezvousChoice forced_ = RendezvousChoice::automatic;
   PackingChoice packing_ = PackingChoice::automatic;
   std::array<ByKinds<std::vector<Way>>, 2> ways_;
+  std::array<ByKinds<std::vector<Way>>, 2> conditional_ways_;
   ByKinds<std::vector<RendezvousWay>> rendezvous_;
 
   RendezvousWay eager_{};

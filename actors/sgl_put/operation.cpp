@@ -53,7 +53,8 @@ class ScatterGather::Course final : public Pooled,
  private:
   /// Moves the list's present groups: all of it, or one batch of its pages.
   void move_data() {
-    if (list_.is_planned() && !way_for(list_.groups()[0]).route.takes_pages) list_.next_batch();
+    if (list_.is_planned() && !Transfer::way_for(peer_, plan_for(list_.groups()[0])).route.takes_pages)
+      list_.next_batch();
     peer_.tallies.list_segments += list_.segment_count();
     const auto groups = list_.groups();
     const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu() && !list_.has_more();
@@ -70,10 +71,7 @@ class ScatterGather::Course final : public Pooled,
     if (groups.size() > 1) peer_.cork(true);
     for (std::size_t index = 0; index < groups.size(); ++index) {
       if (is_dealt_to_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
-      Transfer::Plan plan = list_.plan(groups[index]);
-      plan.kind = operation_.kind();
-      plan.operation_bytes = operation_.size_;
-      transfers_[index].start(peer_, *this, plan, protocol);
+      transfers_[index].start(peer_, *this, plan_for(groups[index]), protocol);
     }
     if (groups.size() > 1) peer_.cork(false);
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
@@ -116,10 +114,14 @@ class ScatterGather::Course final : public Pooled,
 
   [[nodiscard]] bool is_dealt_to_cores(const SegmentList::Group& group) const noexcept {
     if (group.count == 1 || group.shared == nullptr || outgrows_cache(operation_.size_)) return false;
-    return way_for(group).route.is_striped && peer_.message_lane().capabilities().has_caching_paths;
+    return Transfer::way_for(peer_, plan_for(group)).route.is_striped &&
+           peer_.message_lane().capabilities().has_caching_paths;
   }
-  [[nodiscard]] const Way& way_for(const SegmentList::Group& group) const noexcept {
-    return peer_.selection.choose(list_.direction(), group.local.kind, group.remote.kind, group.bytes, group.count);
+  [[nodiscard]] Transfer::Plan plan_for(const SegmentList::Group& group) const noexcept {
+    Transfer::Plan plan = list_.plan(group);
+    plan.kind = operation_.kind();
+    plan.operation_bytes = operation_.size_;
+    return plan;
   }
 
   void on_transfer(Transfer& transfer) override {

@@ -3,6 +3,7 @@
 #include "actors/staging/gpu_server.hpp"
 
 #include "actors/peer/peer.hpp"
+#include "actors/staging/delegator.hpp"
 #include "actors/staging/stager.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/log.hpp"
@@ -174,6 +175,69 @@ class GpuServer::AtomicTask final : public Task, public Link<AtomicTask> {
   Atomic frame_;
 };
 
+/// Lends the cuda_ipc lane a chunk that runs the other way round. It deletes itself.
+class GpuServer::DelegatedTask final : public DelegatedChunk, public Pooled {
+ public:
+  DelegatedTask(GpuServer& server, const Delegated& frame) noexcept
+      : server_(server), peer_(server.peer_), frame_(frame) {
+    direction = frame.direction == Direction::write ? Direction::read : Direction::write;
+    key = frame.window;
+    ++server_.delegated_count_;
+    peer_.hold();
+  }
+  ~DelegatedTask() {
+    end_use();
+    --server_.delegated_count_;
+    peer_.let_go();
+  }
+
+  /// Checks the extents against the key. `range` stays empty if one of them has no bytes.
+  Refusal resolve(Bytes extents) {
+    const KeyTable::Pin pin{peer_.domain.keys, frame_.key, access_for(frame_.direction), KeyTable::Reach::gpu_too};
+    if (!pin) return pin.refusal();
+    if (pin->gpu != nullptr) location = {MemoryKind::cuda, pin->gpu->device};
+    segments_.reserve(extents.size() / sizeof(DelegatedExtent));
+    std::uint64_t bytes = 0;
+    for (DelegatedExtent extent{}; take_shared(extents, extent); bytes += extent.size) {
+      if (extent.size == 0) return Refusal::none;
+      if (!pin->covers(extent.key_offset, extent.size)) return Refusal::out_of_bounds;
+      segments_.push_back({pin->data + extent.key_offset, extent.window_offset, extent.size});
+    }
+    if (bytes <= Delegation::max_chunk) range = {segments_.data(), 0, bytes, segments_.size()};
+    return Refusal::none;
+  }
+
+ private:
+  Refusal begin_use() override {
+    end_use();
+    use_ = server_.in_flight().uses.begin(frame_.key.id());
+    const KeyTable::Pin pin{peer_.domain.keys, frame_.key, access_for(frame_.direction), KeyTable::Reach::gpu_too};
+    own_refusal_ = pin && pin->gpu != nullptr && !Gpus::get()->is_intact(*pin->gpu) ? Refusal::freed : pin.refusal();
+    if (own_refusal_ != Refusal::none) end_use();
+    return own_refusal_;
+  }
+  void on_started(Ticket ticket) noexcept override { server_.in_flight_->uses.started(*use_, ticket); }
+  void end_use() {
+    if (use_) server_.in_flight_->uses.end(*std::exchange(use_, {}));
+  }
+
+  void on_end(ChunkStatus status) override {
+    if (failure) log(peer_.config, LogLevel::warning, "cannot copy for ", peer_.name, ": ", failure.message());
+    // What is wrong with the window is no fault of the key, and the peer finds it out on the way that it takes instead.
+    const Refusal answer = status == ChunkStatus::failed ? Refusal::failed : own_refusal_;
+    peer_.outbox.send(
+        Answer{.refusal = answer, .id = frame_.id, .value = status == ChunkStatus::done ? 0 : Delegated::declined});
+    delete this;
+  }
+
+  GpuServer& server_;
+  Peer& peer_;
+  Delegated frame_;
+  PoolVector<Segment> segments_;
+  std::optional<std::uint32_t> use_;
+  Refusal own_refusal_ = Refusal::none;
+};
+
 GpuServer::GpuServer(Peer& peer) noexcept : peer_(peer) {}
 
 GpuServer::~GpuServer() {
@@ -221,6 +285,26 @@ Offence GpuServer::on(const Staged& frame, Bytes rest) {
   } else {
     task->answer(refusal);
   }
+  return nullptr;
+}
+
+Offence GpuServer::on(const Delegated& frame, Bytes extents) {
+  constexpr Offence malformed = "delegated a chunk whose direction or sizes make no sense";
+  if (frame.direction > Direction::read || extents.size() % sizeof(DelegatedExtent) != 0) return malformed;
+  GpuLane* lane = peer_.gpu_lane();
+  if (lane == nullptr) return "delegated a chunk on a connection that has no cuda_ipc lane";
+  // The peer no longer counts those that it has given up, so going over the limit is no offence.
+  if (delegated_count_ >= Delegation::most_requests + Delegation::most_requests / 2) {
+    peer_.outbox.send(Answer{.id = frame.id, .value = Delegated::declined});
+    return nullptr;
+  }
+  auto task = std::make_unique<DelegatedTask>(*this, frame);
+  if (const Refusal refusal = task->resolve(extents); refusal != Refusal::none) {
+    peer_.outbox.send(Answer{.refusal = refusal, .id = frame.id});
+    return nullptr;
+  }
+  if (task->range.bytes == 0) return malformed;
+  lane->serve(*task.release());
   return nullptr;
 }
 

@@ -1,4 +1,4 @@
-// Serves a peer's staged chunks and atomics on this context's GPU memory.
+// Serves a peer's staged chunks and atomics on this context's GPU memory, and the chunks that it delegates.
 #pragma once
 
 #include <memory>
@@ -15,6 +15,7 @@ class GpuServer : Immovable {
   ~GpuServer();
 
   Offence on(const Staged& frame, Bytes rest);
+  Offence on(const Delegated& frame, Bytes extents);
   /// For a word that is in GPU memory.
   Offence on(const Atomic& frame);
   /// The connection has ended. The peer is held until the GPU has finished what it began.
@@ -25,6 +26,7 @@ class GpuServer : Immovable {
   class Task;
   class ChunkTask;
   class AtomicTask;
+  class DelegatedTask;
   InFlight& in_flight();
   void start_atomics();
 
@@ -35,6 +37,7 @@ class GpuServer : Immovable {
   unsigned chunk_count_ = 0;
   std::size_t waiting_count_ = 0;
   unsigned running_atomics_ = 0;
+  std::size_t delegated_count_ = 0;
 };
 
 }  // namespace weft::detail

@@ -73,7 +73,10 @@ bool PageMove::suits_kernel() const noexcept {
   // Where the sides' page sizes share no larger factor, the pieces would be far smaller than the segments.
   constexpr std::uint64_t least_piece = 256;
   constexpr std::uint64_t most_pieces = INT32_MAX;
-  if (plan_.empty() || !plan_[0].local.table->location.is_gpu() || !plan_[0].remote.table->location.is_gpu())
+  if (plan_.empty()) return false;
+  const Location there = plan_[0].remote.table->location;
+  const bool is_pinned_here = RegionState::of(plan_[0].local.regions[0])->sharing() == Sharing::pinned_host;
+  if (plan_[0].local.table->location.is_gpu() ? there.kind == MemoryKind::heap : !(is_pinned_here && there.is_gpu()))
     return false;
   std::size_t keys = 0;
   for (const GridPair& pair : plan_) {

@@ -7,6 +7,31 @@
 
 namespace weft::detail {
 
+void Transfer::Plan::describe(Chunk& chunk) const noexcept {
+  chunk.direction = direction;
+  chunk.key = key;
+  chunk.location = local;
+  chunk.shared = shared;
+  chunk.spans_regions = spans_regions;
+  chunk.regions = regions;
+  chunk.pages = pages;
+  chunk.spares_kernels = spares_kernels;
+}
+
+const Way& Transfer::way_for(const Peer& peer, const Plan& plan, Selection::Limit limit) {
+  const auto conditional = peer.selection.conditional_ways(plan.direction, plan.local.kind, plan.remote.kind, limit);
+  if (!conditional.empty() && !plan.spares_kernels) {
+    Chunk whole;
+    plan.describe(whole);
+    whole.range = {plan.segments.data(), 0, plan.bytes, plan.segments.size()};
+    for (const Way& way : conditional) {
+      if (peer.lane(way.lane).suits(whole, plan.operation_bytes)) return way;
+    }
+  }
+  return peer.selection.choose(plan.direction, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(),
+                               limit);
+}
+
 void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protocol, Selection::Limit limit) {
   peer_ = &peer;
   owner_ = &owner;
@@ -15,8 +40,7 @@ void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protoc
   outcome_ = Outcome::success;
   refusal_ = Refusal::none;
   is_streaming_ = outgrows_cache(std::max(plan.bytes, plan.operation_bytes));
-  take(peer.selection.choose(plan.direction, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(),
-                             limit));
+  take(way_for(peer, plan, limit));
 }
 
 void Transfer::take(const Way& way) {
@@ -29,6 +53,7 @@ void Transfer::take(const Way& way) {
   if (is_packed_) return peer_->packer.add(*this);
   lane_ = way.lane;
   method_ = way.route.method;
+  is_conditional_ = way.route.is_conditional;
   is_striped_ = way.route.is_striped;
   first_rank_ = way.route.first_rank;
   end_rank_ = way.route.end_rank;
@@ -66,6 +91,9 @@ bool Transfer::holds_buffer() const noexcept {
 void Transfer::review(bool has_changed) {
   if (is_settled() && outcome_ == Outcome::success && !(must_repack_ && plan_.pages != nullptr)) {
     // Every chunk is back, and moving the same bytes twice does no harm.
+    if (must_repack_ && is_conditional_)
+      return take(peer_->selection.choose(plan_.direction, plan_.local.kind, plan_.remote.kind, plan_.bytes,
+                                          plan_.segments.size()));
     if (must_repack_ && peer_->config.allow_fallback) {
       return take(peer_->selection.choose(plan_.direction, plan_.local.kind, plan_.remote.kind, 0, 0,
                                           Selection::Limit::to_frames));

@@ -55,7 +55,14 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     std::span<const Ref<RegionState>> regions{};  ///< As in `Chunk`.
     OperationKind kind = OperationKind::staging;  ///< Whose bytes they count as.
     std::uint64_t operation_bytes = 0;  ///< Of all the transfers that go through the cache together with this one.
+
+    /// Fills in all of a chunk but its range and its way.
+    void describe(Chunk& chunk) const noexcept;
   };
+
+  /// The way that a transfer would take first.
+  [[nodiscard]] static const Way& way_for(const Peer& peer, const Plan& plan,
+                                          Selection::Limit limit = Selection::Limit::as_set);
 
   enum class Outcome : std::uint8_t { success, refused, aborted, failed };
 
@@ -112,6 +119,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   std::size_t lane_ = 0;
   std::uint8_t method_ = 0;
   bool is_striped_ = false;
+  bool is_conditional_ = false;
   bool must_repack_ = false;
   unsigned first_rank_ = 0;
   unsigned end_rank_ = 0;

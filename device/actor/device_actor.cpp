@@ -199,7 +199,7 @@ void DeviceActor::look_at(ListState& list) const {
     if (key.flow->refusal()) continue;
     const Peer* peer = key.flow->peer();
     const bool is_live = peer == nullptr ? worker_.domain.keys.public_table().is_live(key.handle.id())
-                                         : static_cast<IpcLane*>(peer->find_lane(IpcLane::name))->is_live(key.handle);
+                                         : static_cast<IpcLane*>(peer->gpu_lane())->is_live(key.handle);
     if (!is_live) key.flow->refuse(why_refused(Refusal::gone, false));
     if (key.import && key.import->is_freed) key.flow->refuse(why_refused(Refusal::freed, false));
   }

@@ -28,7 +28,7 @@ struct CountersState : Immovable {
     device::Status status = device::Status::ok;
   };
 
-  Janitor::Ban ban;
+  UnmapPause pause;
   std::optional<KernelMemory> on_gpu;
   std::optional<KernelMemory> verdict;
   std::deque<Source> sources;

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "device/actor/flow.hpp"
-#include "device/cuda/janitor.hpp"
+#include "device/cuda/driver_thread.hpp"
 #include "device/ipc/import.hpp"
 
 namespace weft::detail::cuda {
@@ -26,7 +26,7 @@ struct ListState : Immovable {
     std::shared_ptr<const Import> import;
   };
 
-  std::optional<Janitor::Ban> ban;  ///< Not before it is mapped, which may need an old mapping closed.
+  std::optional<UnmapPause> pause;  ///< Not before it is mapped, which may need an old mapping closed.
   std::optional<KernelMemory> on_gpu;
   std::optional<KernelMemory> verdicts;
   std::shared_ptr<ChannelSet> channels;

@@ -51,7 +51,7 @@ class MakeList final : public Setup<DeviceList> {
       must_wait |= place->second.reach.state == Reach::State::asked_for;
     }
     if (must_wait) return try_again();
-    state_->ban.emplace();
+    state_->pause.emplace();
     make_flows();
     fill_and_upload();
   }
@@ -65,12 +65,13 @@ class MakeList final : public Setup<DeviceList> {
   }
 
   [[nodiscard]] Reach reach(Peer* peer, const RemoteState& key) const {
-    if (!key.location.is_gpu()) return unmappable("host memory");
-    if (key.is_grant) return unmappable("a grant, which could not be taken back from a kernel");
+    if (!key.location.is_gpu()) return Reach::unmappable("host memory");
+    if (key.is_grant) return Reach::unmappable("a grant, which could not be taken back from a kernel");
     if (peer == nullptr)
-      return reach_in_process(worker_.domain.keys.public_table(), key.handle, Access::write, device_.ordinal());
-    auto* lane = static_cast<IpcLane*>(peer->find_lane(IpcLane::name));
-    if (lane == nullptr) return unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane);
+      return reach_in_process(KeyView::of(worker_.domain.keys.public_table(), key.handle, Access::write),
+                              device_.ordinal());
+    auto* lane = static_cast<IpcLane*>(peer->gpu_lane());
+    if (lane == nullptr) return Reach::unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane);
     Reach found = lane->reach(key.handle, Access::write, device_.ordinal());
     if (found.state == Reach::State::unmappable && !worker_.config.allow_fallback)
       make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and GPU memory cannot be mapped: ", found.reason)

@@ -1,31 +1,38 @@
 // Plugs CUDA into the rooms below.
 #include "device/support.hpp"
 
-#include <cstdlib>
-
-#include "device/cuda/device.hpp"
+#include "device/cuda/atomics.hpp"
 #include "device/cuda/gpu_direct.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/cuda/queue.hpp"
+#include "device/cuda/shareable.hpp"
+#include "device/cuda/survey.hpp"
 #include "device/ipc/ipc_lane.hpp"
 #include "engine/gpu/own_ranges.hpp"
-#include "engine/text.hpp"
 
 namespace weft::detail {
 namespace {
 
-using cuda::check;
 using cuda::Device;
-using cuda::driver;
 
 class Cuda final : public Gpus, public GpuSupport {
  public:
   bool is_host(const void* pointer) noexcept override { return OwnRanges::hold(pointer) || cuda::is_host(pointer); }
   Result<GpuAllocation> identify(const std::byte* data, std::size_t size) override {
-    return cuda::identify(data, size);
+    Result<GpuAllocation> allocation = cuda::identify(data, size);
+    // A bare buffer has no registration at which to do this. If it fails, the driver's own copies serve.
+    if (allocation && Device::is_short_of_work_queues())
+      static_cast<void>(attempt([&] { Device::get(allocation->device).load_auxiliary_kernels(); }));
+    return allocation;
   }
   bool is_intact(const GpuAllocation& allocation) noexcept override { return cuda::is_intact(allocation); }
-  void prepare(std::uint8_t device) override { Device::get(device).load_kernels(); }
+  std::optional<PinnedRange> find_pinned(const void* pointer) noexcept override { return cuda::find_pinned(pointer); }
+  void prepare(std::uint8_t device) override { cuda::Atomics::get(device); }
+  void on_registered(const GpuAllocation& allocation) override { cuda::ExportTable::on_registered(allocation.id); }
+  void on_released(const GpuAllocation& allocation) noexcept override { cuda::ExportTable::on_released(allocation.id); }
+  std::shared_ptr<const GpuAllocation> allocate_shareable(std::uint8_t device, std::size_t size) override {
+    return cuda::allocate_shareable(Device::get(device), size);
+  }
   PinnedBlock pin(std::uint8_t device, std::size_t size) override {
     return {Device::get(device).take_pinned(size), size};
   }
@@ -53,31 +60,6 @@ class Cuda final : public Gpus, public GpuSupport {
 
 constinit Cuda support;
 
-std::vector<std::string> list_gpus() {
-  cuda::require_driver();
-  check(driver().cuInit(0), "start CUDA");
-  int count = 0;
-  check(driver().cuDeviceGetCount(&count), "count the GPUs");
-  if (count == 0) Error{Errc::gpu_failure, "the CUDA driver sees no GPU"}.raise();
-  std::vector<std::string> lines;
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
-    CUdevice device = 0;
-    std::array<char, 128> name{};
-    check(driver().cuDeviceGet(&device, ordinal), "find a GPU");
-    check(driver().cuDeviceGetName(name.data(), name.size() - 1, device), "name a GPU");
-    lines.push_back(concat("GPU ", ordinal, ": ", name.data()));
-  }
-  return lines;
-}
-
-std::string way_to_a_gpu() {
-  if (!cuda::why_no_driver().empty())
-    return "fix: install NVIDIA's driver for CUDA 12 or newer. A container needs `--gpus all`";
-  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES"))  // NOLINT(concurrency-mt-unsafe): Weft sets none.
-    return concat("fix: unset CUDA_VISIBLE_DEVICES, which is \"", visible, "\", and see that `nvidia-smi` lists a GPU");
-  return "fix: see that `nvidia-smi` lists a GPU, and that this user may open /dev/nvidia*";
-}
-
 }  // namespace
 
 const GpuSupport* find_gpu_support() {
@@ -93,10 +75,12 @@ TransportSurvey survey_gpus(const Config& config) {
             {"left out by WEFT_TRANSPORTS, so GPU memory is staged",
              "fix: add cuda_ipc to WEFT_TRANSPORTS, or unset that"}};
   }
-  Result<std::vector<std::string>> gpus = attempt(list_gpus);
-  if (!gpus) return {"cuda_ipc", false, {gpus.message(), way_to_a_gpu()}};
-  gpus->emplace_back("a peer on this host maps this side's GPU memory. For other peers it goes by verbs, or is staged");
-  return {"cuda_ipc", true, std::move(*gpus)};
+  cuda::GpuSurvey gpus = cuda::survey();
+  if (gpus.is_usable) {
+    gpus.details.emplace_back(
+        "a peer on this host maps this side's GPU memory. For other peers it goes by verbs, or is staged");
+  }
+  return {"cuda_ipc", gpus.is_usable, std::move(gpus.details)};
 }
 
 }  // namespace weft::detail

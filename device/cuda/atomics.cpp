@@ -8,16 +8,23 @@ namespace weft::detail::cuda {
 using device::detail::Inbox;
 using device::detail::InboxEntry;
 
+namespace {
+
+Stream stream_for_atomics(Device& device) {
+  device.load_kernels();
+  return device.take_stream(*device.kind_for_kernels(false, false));
+}
+
+}  // namespace
+
 Atomics::Atomics(std::uint8_t ordinal)
     : device_(Device::get(ordinal)),
       entries_(device_, KernelMemory::Place::host, Inbox::capacity * sizeof(InboxEntry)),
       results_(device_, KernelMemory::Place::host, Inbox::capacity * sizeof(std::uint64_t)),
       words_(device_, KernelMemory::Place::host, sizeof(Words)),
-
-      stream_(device_.take_stream()),
+      stream_(stream_for_atomics(device_)),
       inbox_{entries_.at<InboxEntry>(), &words_.at<Words>()->posted, device_.count_of(stream_),
              reinterpret_cast<Inbox::State*>(device_.take_zeroed_memory(sizeof(Inbox::State)))} {
-  device_.load_kernels();
   for (std::uint32_t place = 0; place < Inbox::capacity; ++place) free_results_.push_back(place);
   words_.at<Words>()->posted = stream_.count;
 }
@@ -40,9 +47,9 @@ void Atomics::post(GpuJob& job, std::byte* word, const AtomicRequest& request) {
   Words& words = *words_.at<Words>();
   std::atomic_ref{words.posted} = ++stream_.count;
   if (std::atomic_ref{words.started} == launches_) {
-    const InContext in{device_.context()};
+    const InContext in{stream_.context};
     try {
-      device_.launch(stream_.handle, 1, 1, kernels::Drain{inbox_, &words.started, launches_ + 1});
+      device_.launch(stream_, 1, 1, kernels::Drain{inbox_, &words.started, launches_ + 1});
     } catch (...) {
       std::atomic_ref{words.posted} = --stream_.count;
       write_off(Error::from_current_exception());
@@ -55,7 +62,7 @@ void Atomics::post(GpuJob& job, std::byte* word, const AtomicRequest& request) {
 
 void Atomics::check_health() {
   const std::scoped_lock lock{mutex_};
-  const InContext in{device_.context()};
+  const InContext in{stream_.context};
   const CUresult result = driver().cuStreamQuery(stream_.handle);
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY)
     write_off(failure_of(result, "apply an atomic on the GPU"));

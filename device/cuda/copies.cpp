@@ -1,6 +1,8 @@
 // The constants were measured on an H100.
 #include "device/cuda/copies.hpp"
 
+#include "device/cuda/pointers.hpp"
+
 namespace weft::detail::cuda {
 namespace {
 
@@ -68,16 +70,17 @@ void upload_in_two_rows(CUstream stream, const GpuCopy& copy) {
 
 /// A block takes about a tile's worth, and there are as many blocks as that needs: the GPU balances them best. But each
 /// reads its part of the list over the bus, which carries about 100 M reads a second, so in a long list it takes more.
-Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Config& config) noexcept {
-  constexpr std::uint64_t enough_blocks = 8192, most_per_block = 64;
+Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Stream& stream) noexcept {
+  constexpr std::uint64_t most_per_block = 64;
+  // The blocks of a bounded grid loop, and each round ends with a wait for the next part of the list.
+  const std::uint64_t enough_blocks = std::min<std::uint64_t>(8192, 8 * stream.most_blocks);
   const auto per_block = static_cast<std::uint32_t>(
       std::clamp<std::uint64_t>(std::max(tile_size / (bytes / items), items / enough_blocks), 1, most_per_block));
-  return {per_block,
-          std::min<std::uint64_t>((items + per_block - 1) / per_block, config.copy_blocks.value_or(INT32_MAX))};
+  return {per_block, std::min((items + per_block - 1) / per_block, stream.most_blocks)};
 }
 
 bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept {
-  // Within a GPU the driver copies with a kernel too, which knows no cap.
+  // Within a GPU the driver copies with a kernel too, which knows no cap on its blocks.
   if (move == GpuMove::between_gpus) return copies.size() == 1 && copies[0].size >= mib && !config.copy_blocks;
   // Each call costs 3 us, in which the bus moves 150 KiB.
   return copies.size() <= few || total_size(copies) / copies.size() >= 256 * kib;
@@ -107,8 +110,20 @@ void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copi
   }
 }
 
-Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, const Config& config,
-                      PinnedBlock& scratch) {
+void copy_piecewise(CUstream stream, std::span<const GpuCopy> copies) {
+  const auto room_at = [](const std::byte* place) -> std::uint64_t {
+    const PointerFacts facts = PointerFacts::of(place);
+    return facts.base + facts.size > address_of(place) ? facts.base + facts.size - address_of(place) : UINT64_MAX;
+  };
+  for (const auto& [to, from, size] : copies) {
+    for (std::uint64_t done = 0, part = 0; done < size; done += part) {
+      part = std::min({size - done, room_at(to + done), room_at(from + done)});
+      check(driver().cuMemcpyAsync(address_of(to + done), address_of(from + done), part, stream), "start a copy");
+    }
+  }
+}
+
+Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, PinnedBlock& scratch) {
   std::uint64_t count = 0;
   for (const GpuCopy& copy : copies) count += tiles_in(copy.size);
   scratch = Gpus::get()->pin(device.ordinal(), count * sizeof(kernels::Item));
@@ -118,7 +133,7 @@ Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> c
     for (std::uint64_t at = 0; at < size; at += tile_size)
       *next++ = {to + at, from + at, std::min<std::uint64_t>(size - at, tile_size)};
   }
-  const Shape shape = shape_for(count, total_size(copies), config);
+  const Shape shape = shape_for(count, total_size(copies), stream);
   return device.launch_copy(stream, shape.blocks, kernels::CopyList{items, count, shape.per_block, {}});
 }
 

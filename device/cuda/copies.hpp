@@ -1,4 +1,4 @@
-// Starting copies in a stream, on the copy engines or as one kernel. Call these in the GPU's context. They throw.
+// Starting copies in a stream, on the copy engines or as one kernel. Call these in the stream's context. They throw.
 #pragma once
 
 #include "device/cuda/device.hpp"
@@ -11,16 +11,17 @@ struct Shape {
   std::uint32_t per_block;
   std::uint64_t blocks;
 };
-Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Config& config) noexcept;
+Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Stream& stream) noexcept;
 
 /// Whether the driver's own copies are the better way.
 bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept;
 /// Whether few calls of the driver would upload them all.
 bool are_regular(std::span<const GpuCopy> copies) noexcept;
 void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copies);
+/// In place of a kernel that has not been loaded. A copy may run from one allocation into the next.
+void copy_piecewise(CUstream stream, std::span<const GpuCopy> copies);
 
 /// Sets `scratch` to the memory that the kernel reads its list from.
-Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, const Config& config,
-                      PinnedBlock& scratch);
+Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, PinnedBlock& scratch);
 
 }  // namespace weft::detail::cuda

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "engine/memory/mapping.hpp"
 #include "engine/text.hpp"
@@ -42,12 +43,26 @@ Pool& pinned_pool() {
   return *pool;
 }
 
+KernelSet KernelSet::load(CUdevice device) {
+  KernelSet set;
+  CUresult result = driver().cuModuleLoadData(&set.module, static_cast<const char*>(weft_kernel_image));
+  for (std::size_t index = 0; index < kernel_names.size() && result == CUDA_SUCCESS; ++index)
+    result = driver().cuModuleGetFunction(&set.functions[index], set.module, std::string{kernel_names[index]}.c_str());
+  if (result == CUDA_SUCCESS) return set;
+  const std::string what = concat(
+      "load Weft's kernels for compute capability ", attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+      ".", attribute_of(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+      " (is the driver older than the toolkit, or this GPU not in WEFT_CUDA_ARCHITECTURES?)");
+  failure_of(result, what.c_str()).raise();
+}
+
 Device& Device::get(std::uint8_t ordinal) { return for_device<Device>(ordinal); }
 
 Device::Device(std::uint8_t ordinal) : ordinal_(ordinal), board_(shared_board().board) {
   const Driver& cuda = driver();
   check(cuda.cuDeviceGet(&device_, ordinal), "find the GPU");
   check(cuda.cuDeviceGetUuid(&uuid_, device_), "identify the GPU");
+  sm_count_ = static_cast<std::uint64_t>(std::max(attribute_of(device_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), 1));
   check(cuda.cuDevicePrimaryCtxRetain(&context_, device_), "open the GPU's primary context");
   const InContext in{context_};
   static constinit bool is_registered = false;  // Under the lock of `for_device`.
@@ -61,44 +76,124 @@ Device::Device(std::uint8_t ordinal) : ordinal_(ordinal), board_(shared_board().
   board_on_gpu_ = reinterpret_cast<Board*>(pointer_to(address));
 }
 
+CUcontext Device::auxiliary_context() noexcept {
+  std::call_once(making_auxiliary_, [this] {
+    const Driver& cuda = driver();
+    const InContext in{context_};
+    CUcontext made = nullptr;
+    if (cuda.create_context == nullptr || cuda.create_context(&made, nullptr, 0, device_) != CUDA_SUCCESS) return;
+    // Weft's kernels need none of these, which are half of a context's memory.
+    for (const CUlimit limit : {CU_LIMIT_STACK_SIZE, CU_LIMIT_MALLOC_HEAP_SIZE, CU_LIMIT_PRINTF_FIFO_SIZE}) {
+      if (cuda.cuCtxSetLimit != nullptr) cuda.cuCtxSetLimit(limit, 0);
+    }
+    cuda.cuCtxPopCurrent(&auxiliary_);
+  });
+  return auxiliary_;
+}
+
+bool Device::is_short_of_work_queues() noexcept {
+  // The driver has read it by the time that there is GPU memory to move.
+  static const bool is_short = [] {
+    const char* value = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");  // NOLINT(concurrency-mt-unsafe): Weft sets none.
+    return value != nullptr && (std::string_view{value} == "1" || std::string_view{value} == "2");
+  }();
+  return is_short;
+}
+
+KernelSet Device::load_into(CUcontext context, Stream::Kind kind) {
+  constexpr std::size_t size = Board::capacity * sizeof(std::uint32_t);
+  const InContext in{context};
+  KernelSet set = KernelSet::load(device_);
+  CUdeviceptr counts = 0;
+  check(driver().cuMemAlloc(&counts, size), "allocate GPU memory");
+  clear(counts, size, kind);
+  set.finished_blocks = reinterpret_cast<std::uint32_t*>(pointer_to(counts));
+  return set;
+}
+
+// Acquire and release, in all that follow: each flag publishes its kernels.
 void Device::load_kernels() {
-  // Acquire and release: publishes the functions.
   if (is_loaded_.load(std::memory_order_acquire)) return;
+  load_auxiliary_kernels();
   const std::scoped_lock lock{loading_};
   if (is_loaded_) return;
-  const InContext in{context_};
-  CUmodule module = nullptr;
-  check(driver().cuModuleLoadData(&module, static_cast<const char*>(weft_kernel_image)),
-        "load Weft's kernels (is the driver older than the toolkit, or this GPU not in WEFT_CUDA_ARCHITECTURES?)");
-  for (std::size_t index = 0; index < kernel_names.size(); ++index)
-    check(driver().cuModuleGetFunction(&functions_[index], module, std::string{kernel_names[index]}.c_str()),
-          "load a kernel");
-  finished_blocks_ = reinterpret_cast<std::uint32_t*>(take_zeroed_memory(Board::capacity * sizeof(std::uint32_t)));
+  kernels_ = load_into(context_, Stream::Kind::plain);
+  make_green_context();
   is_loaded_.store(true, std::memory_order_release);
 }
 
-CUfunction Device::function(std::string_view name) {
-  load_kernels();
-  return functions_.at(static_cast<std::size_t>(std::ranges::find(kernel_names, name) - kernel_names.begin()));
+void Device::load_auxiliary_kernels() {
+  if (!is_short_of_work_queues() || is_auxiliary_loaded_.load(std::memory_order_acquire)) return;
+  const std::scoped_lock lock{loading_auxiliary_};
+  if (is_auxiliary_loaded_ || auxiliary_context() == nullptr) return;
+  auxiliary_kernels_ = load_into(auxiliary_, Stream::Kind::auxiliary);
+  is_auxiliary_loaded_.store(true, std::memory_order_release);
 }
 
-Stream Device::take_stream() {
-  Stream stream;
-  if (const std::scoped_lock lock{mutex_}; !spare_streams_.empty()) {
-    stream = spare_streams_.back();
-    spare_streams_.pop_back();
-    return stream;
-  }
+/// A green context is a part of the primary one that has only some of the SMs. Making it waits for running kernels.
+void Device::make_green_context() noexcept {
+  const Driver& cuda = driver();
+  if (cuda.cuGreenCtxStreamCreate == nullptr) return;
   const InContext in{context_};
-  // The highest priority, so that a copy's blocks go ahead of those of a model that are still waiting for an SM.
-  int lowest = 0;
-  int highest = 0;
-  check(driver().cuCtxGetStreamPriorityRange(&lowest, &highest), "ask for stream priorities");
-  check(driver().cuStreamCreateWithPriority(&stream.handle, CU_STREAM_NON_BLOCKING, highest), "make a stream");
+  CUdevResource all{}, share{};  // NOLINT(bugprone-invalid-enum-default-initialization): the driver fills them in.
+  CUdevResourceDesc description = nullptr;
+  unsigned groups = 1;
+  const auto sms = static_cast<unsigned>(sm_count_ * 2 / 3);
+  if (cuda.cuDeviceGetDevResource(device_, &all, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS ||
+      cuda.cuDevSmResourceSplitByCount(&share, &groups, &all, nullptr, 0, sms) != CUDA_SUCCESS || groups != 1 ||
+      cuda.cuDevResourceGenerateDesc(&description, &share, 1) != CUDA_SUCCESS ||
+      cuda.cuGreenCtxCreate(&green_context_, description, device_, CU_GREEN_CTX_DEFAULT_STREAM) != CUDA_SUCCESS) {
+    green_context_ = nullptr;
+  }
+}
+
+std::optional<Stream::Kind> Device::kind_for_kernels(bool is_confined, bool needs_primary) const noexcept {
+  if (!needs_primary && is_auxiliary_loaded_.load(std::memory_order_acquire)) return Stream::Kind::auxiliary;
+  if (!is_loaded_.load(std::memory_order_acquire)) return std::nullopt;
+  return is_confined && green_context_ != nullptr ? Stream::Kind::confined : Stream::Kind::plain;
+}
+
+/// On an H100, 8 blocks fill PCIe, and 3 for each SM the GPU's own memory.
+std::uint64_t Device::most_blocks(Stream::Kind kind, GpuMove move, const Config& config) const noexcept {
+  if (config.copy_blocks) return *config.copy_blocks;
+  if (is_over_pcie(move)) return std::clamp<std::uint64_t>(sm_count_ / 4, 1, 32);
+  // The SMs of a confined stream are bounded already, and the GPU balances short blocks better than a loop does.
+  return kind == Stream::Kind::confined ? INT32_MAX : 3 * sm_count_;
+}
+
+const KernelSet& Device::kernels_for(Stream::Kind kind) {
+  if (kind == Stream::Kind::auxiliary) return auxiliary_kernels_;
+  load_kernels();
+  return kernels_;
+}
+
+void Device::launch(const KernelSet& set, std::string_view name, CUstream stream, std::uint64_t blocks,
+                    std::uint32_t threads, void* arguments) {
+  const auto index = static_cast<std::size_t>(std::ranges::find(kernel_names, name) - kernel_names.begin());
+  check(driver().cuLaunchKernel(set.functions.at(index), static_cast<unsigned>(blocks), 1, 1, threads, 1, 1, 0, stream,
+                                &arguments, nullptr),
+        "launch a kernel");
+}
+
+Stream Device::take_stream(Stream::Kind kind) {
+  {
+    const std::scoped_lock lock{mutex_};
+    if (const auto spare = std::ranges::find(spare_streams_, kind, &Stream::kind); spare != spare_streams_.end()) {
+      const Stream stream = *spare;
+      spare_streams_.erase(spare);
+      return stream;
+    }
+  }
+  Stream stream{.kind = kind, .context = kind == Stream::Kind::auxiliary ? auxiliary_ : context_};
+  const InContext in{stream.context};
+  check(kind == Stream::Kind::confined
+            ? driver().cuGreenCtxStreamCreate(&stream.handle, green_context_, CU_STREAM_NON_BLOCKING, 0)
+            : driver().cuStreamCreateWithPriority(&stream.handle, CU_STREAM_NON_BLOCKING, 0),
+        "make a stream");
   stream.line = lines_taken++;
   if (stream.line < Board::capacity) return stream;
   make_error(Errc::limit_exceeded, "a process has at most ", Board::capacity,
-             " streams of Weft's at once, three for each worker and GPU")
+             " streams of Weft's at once, a few for each worker and GPU")
       .raise();
 }
 
@@ -141,14 +236,17 @@ std::byte* Device::take_memory(std::size_t size) {
 }
 
 std::byte* Device::take_zeroed_memory(std::size_t size) {
-  const KernelMemory zeros{*this, KernelMemory::Place::host, size};
   std::byte* memory = take_memory(size);
-  const Stream stream = take_stream();
-  const InContext in{context_};
-  check(driver().cuMemcpyAsync(address_of(memory), address_of(zeros.at()), size, stream.handle), "clear GPU memory");
+  clear(address_of(memory), size, Stream::Kind::plain);
+  return memory;
+}
+
+void Device::clear(CUdeviceptr address, std::size_t size, Stream::Kind kind) {
+  const Stream stream = take_stream(kind);
+  const InContext in{stream.context};
+  check(driver().cuMemsetD8Async(address, 0, size, stream.handle), "clear GPU memory");
   check(driver().cuStreamSynchronize(stream.handle), "clear GPU memory");
   give(stream);
-  return memory;
 }
 
 KernelMemory::KernelMemory(Device& device, Place place, std::size_t size)

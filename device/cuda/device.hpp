@@ -1,4 +1,4 @@
-// What Weft keeps for each GPU, for the life of the process: its kernels, streams and memory, in the primary context.
+// What Weft keeps for each GPU, for the life of the process: its contexts, kernels, streams and memory.
 // Any thread may call, and all that can fail throws.
 #pragma once
 
@@ -8,7 +8,7 @@
 #include "device/cuda/driver.hpp"
 #include "device/cuda/pool.hpp"
 #include "device/kernels/page_loops.hpp"
-#include "engine/gpu/uses.hpp"
+#include "transports/gpu.hpp"
 
 namespace weft::detail::cuda {
 
@@ -21,8 +21,27 @@ SharedBoard shared_board();
 
 Pool& pinned_pool();
 
-/// A stream, with its line on the board.
+/// Weft's kernels in one context.
+struct KernelSet {
+  /// Into the current context, which waits for the kernels that run there and holds its launches up meanwhile.
+  static KernelSet load(CUdevice device);
+
+  CUmodule module = nullptr;
+  std::array<CUfunction, 4> functions{};
+  std::uint32_t* finished_blocks = nullptr;  ///< One for each line of the board.
+};
+
+/// A stream, with its line on the board. All have the default priority.
 struct Stream {
+  enum class Kind : std::uint8_t {
+    plain,
+    confined,   ///< Its kernels run on a share of the SMs only.
+    auxiliary,  ///< In the auxiliary context.
+  };
+
+  Kind kind = Kind::plain;
+  CUcontext context = nullptr;
+  std::uint64_t most_blocks = 1;  ///< Of a copy kernel. Its user sets this from `Device::most_blocks`.
   CUstream handle = nullptr;
   std::uint32_t line = 0;
   std::uint64_t count = 0;     ///< What the line reaches when all is done.
@@ -39,30 +58,48 @@ class Device : Immovable {
   [[nodiscard]] const CUuuid& uuid() const noexcept { return uuid_; }
   [[nodiscard]] const Board& board() const noexcept { return *board_; }
 
-  /// Loading waits for running kernels, so it is best done before there can be one that waits for Weft.
+  /// A context of Weft's own, or null if the driver gives none. The driver locks the current context while a call waits
+  /// for kernels, so with this one current such a call holds up no launch of the program's. The first call makes it,
+  /// which takes 0.2 s and 260 MiB on an H100.
+  CUcontext auxiliary_context() noexcept;
+  /// The context for those calls.
+  CUcontext context_for_waiting() noexcept { return auxiliary_context() != nullptr ? auxiliary_ : context_; }
+  /// Whether CUDA_DEVICE_MAX_CONNECTIONS makes the streams of a context share a work queue, in which a kernel of Weft's
+  /// would wait behind the program's. Weft's then run in the auxiliary context.
+  static bool is_short_of_work_queues() noexcept;
+
+  /// Loading waits for running kernels and holds up all launches, so only a registration does it.
   void load_kernels();
-  /// In this context.
+  /// Loads them into the auxiliary context if they are to run there. That waits for no kernel.
+  void load_auxiliary_kernels();
+  /// The kind of stream for a kernel, or nothing while none is loaded.
+  [[nodiscard]] std::optional<Stream::Kind> kind_for_kernels(bool is_confined, bool needs_primary) const noexcept;
+  /// The bound on the grid of a copy kernel in such a stream.
+  [[nodiscard]] std::uint64_t most_blocks(Stream::Kind kind, GpuMove move, const Config& config) const noexcept;
+
+  /// In the primary context.
   template <class Arguments>
   void launch(CUstream stream, std::uint64_t blocks, std::uint32_t threads, Arguments arguments) {
-    void* parameter = &arguments;
-    check(driver().cuLaunchKernel(function(Arguments::name), static_cast<unsigned>(blocks), 1, 1, threads, 1, 1, 0,
-                                  stream, &parameter, nullptr),
-          "launch a kernel");
+    launch(kernels_for(Stream::Kind::plain), Arguments::name, stream, blocks, threads, &arguments);
   }
-
-  /// In this context: a copy kernel, which marks its own end.
+  /// In the stream's context.
+  template <class Arguments>
+  void launch(const Stream& stream, std::uint64_t blocks, std::uint32_t threads, Arguments arguments) {
+    launch(kernels_for(stream.kind), Arguments::name, stream.handle, blocks, threads, &arguments);
+  }
+  /// In the stream's context: a copy kernel, which marks its own end.
   template <class Arguments>
   Ticket launch_copy(Stream& stream, std::uint64_t blocks, Arguments arguments) {
-    load_kernels();
-    arguments.mark = {finished_blocks_ + stream.line, count_of(stream), stream.count + 1};
-    launch(stream.handle, blocks, kernels::copy_threads, arguments);
+    const KernelSet& set = kernels_for(stream.kind);
+    arguments.mark = {set.finished_blocks + stream.line, count_of(stream), stream.count + 1};
+    launch(set, Arguments::name, stream.handle, blocks, kernels::copy_threads, &arguments);
     return Board::ticket(stream.line, ++stream.count);
   }
 
-  Stream take_stream();
+  Stream take_stream(Stream::Kind kind = Stream::Kind::plain);
   /// With nothing left in it.
   void give(const Stream& stream);
-  /// In this context. The ticket is for all that the stream holds so far.
+  /// In the stream's context. The ticket is for all that the stream holds so far.
   Ticket mark(Stream& stream);
   /// For a stream that has failed, and so will mark nothing more.
   void write_off(const Stream& stream) noexcept;
@@ -78,12 +115,18 @@ class Device : Immovable {
   explicit Device(std::uint8_t ordinal);
 
  private:
-  CUfunction function(std::string_view name);
+  const KernelSet& kernels_for(Stream::Kind kind);
+  static void launch(const KernelSet& set, std::string_view name, CUstream stream, std::uint64_t blocks,
+                     std::uint32_t threads, void* arguments);
+  KernelSet load_into(CUcontext context, Stream::Kind kind);
+  void make_green_context() noexcept;
+  void clear(CUdeviceptr address, std::size_t size, Stream::Kind kind);
 
   std::uint8_t ordinal_;
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   CUuuid uuid_{};
+  std::uint64_t sm_count_ = 0;
   Board* board_;
   Board* board_on_gpu_ = nullptr;
   Pool memory_;
@@ -91,9 +134,14 @@ class Device : Immovable {
   std::mutex mutex_;
   std::vector<Stream> spare_streams_;
   std::mutex loading_;
-  std::atomic<bool> is_loaded_{false};
-  std::array<CUfunction, 4> functions_{};
-  std::uint32_t* finished_blocks_ = nullptr;  // One for each line of the board.
+  std::atomic<bool> is_loaded_{false};  // Publishes the two that follow.
+  KernelSet kernels_;
+  CUgreenCtx green_context_ = nullptr;
+  std::once_flag making_auxiliary_;
+  CUcontext auxiliary_ = nullptr;
+  std::mutex loading_auxiliary_;
+  std::atomic<bool> is_auxiliary_loaded_{false};
+  KernelSet auxiliary_kernels_;
 };
 
 /// Memory that kernels reach through a handle: pinned, or on a GPU.

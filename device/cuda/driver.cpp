@@ -10,6 +10,7 @@ namespace {
 
 /// The signatures that `Driver` declares have not changed since this version, so older drivers serve too.
 constexpr int interface_version = 12000;
+constexpr int green_context_version = 12050;
 
 constinit Driver functions{};
 
@@ -20,9 +21,9 @@ std::string load() {
   const auto find = reinterpret_cast<decltype(&::cuGetProcAddress)>(::dlsym(library, "cuGetProcAddress_v2"));
   if (find == nullptr) return "the CUDA driver is older than CUDA 12";
   std::string missing;
-  const auto resolve = [&]<class Function>(const char* name, Function& function) {
+  const auto resolve = [&]<class Function>(const char* name, Function& function, int version = interface_version) {
     void* address = nullptr;
-    find(name, &address, interface_version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+    find(name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
     function = reinterpret_cast<Function>(address);
     return address != nullptr;
   };
@@ -31,6 +32,10 @@ std::string load() {
 #define WEFT_RESOLVE(name) resolve(#name, functions.name);
   WEFT_DRIVER_FUNCTIONS(WEFT_REQUIRE)
   WEFT_OPTIONAL_DRIVER_FUNCTIONS(WEFT_RESOLVE)
+#define WEFT_RESOLVE_GREEN(name) resolve(#name, functions.name, green_context_version);
+  WEFT_GREEN_CONTEXT_FUNCTIONS(WEFT_RESOLVE_GREEN)
+  resolve("cuCtxCreate", functions.create_context, green_context_version);
+#undef WEFT_RESOLVE_GREEN
 #undef WEFT_RESOLVE
 #undef WEFT_REQUIRE
   return missing;

@@ -14,7 +14,7 @@ namespace weft::detail::cuda {
 #define WEFT_DRIVER_FUNCTIONS(X)                                                                                    \
   X(cuInit) X(cuGetErrorName) X(cuDeviceGet) X(cuDeviceGetCount) X(cuDeviceGetName) X(cuDeviceGetUuid)              \
   X(cuDeviceGetP2PAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent)   \
-  X(cuCtxPopCurrent) X(cuCtxEnablePeerAccess) X(cuCtxGetStreamPriorityRange) X(cuThreadExchangeStreamCaptureMode)   \
+  X(cuCtxPopCurrent) X(cuCtxEnablePeerAccess)                                X(cuThreadExchangeStreamCaptureMode)   \
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel) X(cuStreamCreateWithPriority) X(cuStreamQuery)       \
   X(cuStreamSynchronize) X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuStreamWriteValue64) X(cuEventCreate)          \
   X(cuEventRecord) X(cuEventQuery) X(cuEventDestroy) X(cuMemAlloc) X(cuMemHostAlloc) X(cuMemHostRegister)           \
@@ -22,17 +22,26 @@ namespace weft::detail::cuda {
   X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle) X(cuMemRetainAllocationHandle) X(cuMemExportToShareableHandle)       \
   X(cuMemImportFromShareableHandle) X(cuMemRelease) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemMap)          \
   X(cuMemUnmap) X(cuMemSetAccess) X(cuMemPoolExportToShareableHandle) X(cuMemPoolImportFromShareableHandle)         \
-  X(cuMemPoolExportPointer) X(cuMemPoolImportPointer) X(cuMemPoolSetAccess) X(cuMemPoolDestroy) X(cuMemFree)
-/// Only RDMA needs these, so they are null where the driver lacks them.
+  X(cuMemPoolExportPointer) X(cuMemPoolImportPointer) X(cuMemPoolSetAccess) X(cuMemPoolDestroy) X(cuMemFree)   \
+  X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxGetState) X(cuDevicePrimaryCtxRelease) X(cuModuleUnload)              \
+  X(cuMemsetD8Async) X(cuMemHostUnregister) X(cuMemCreate) X(cuMemGetAllocationGranularity)
+/// Weft works without these, so they are null where the driver lacks them.
 #define WEFT_OPTIONAL_DRIVER_FUNCTIONS(X)                                                                           \
-  X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId) X(cuMemGetHandleForAddressRange) X(cuFlushGPUDirectRDMAWrites)
+  X(cuDeviceGetPCIBusId) X(cuMemGetHandleForAddressRange) X(cuFlushGPUDirectRDMAWrites) X(cuCtxSetLimit)
+/// The same, for those that came with CUDA 12.5.
+#define WEFT_GREEN_CONTEXT_FUNCTIONS(X)                                                                             \
+  X(cuDeviceGetDevResource) X(cuDevSmResourceSplitByCount) X(cuDevResourceGenerateDesc) X(cuGreenCtxCreate)         \
+  X(cuGreenCtxStreamCreate)
 // clang-format on
 
 struct Driver {
 #define WEFT_DRIVER_FIELD(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   WEFT_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)  // NOLINT(readability-identifier-naming): they are the driver's names.
   WEFT_OPTIONAL_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)  // NOLINT(readability-identifier-naming)
+  WEFT_GREEN_CONTEXT_FUNCTIONS(WEFT_DRIVER_FIELD)    // NOLINT(readability-identifier-naming)
 #undef WEFT_DRIVER_FIELD
+  /// cuCtxCreate as of CUDA 12.5, or null. Toolkits differ in which signature that name has.
+  CUresult (*create_context)(CUcontext*, CUctxCreateParams*, unsigned flags, CUdevice);
 };
 
 /// Loads libcuda.so.1 at the first call. That does not initialise CUDA, so the process may still fork.
@@ -48,6 +57,12 @@ const Driver& driver() noexcept;
 Error failure_of(CUresult result, const char* what);
 inline void check(CUresult result, const char* what) {
   if (result != CUDA_SUCCESS) failure_of(result, what).raise();
+}
+
+/// 0 if the driver does not say. It needs no context, so asking opens none.
+inline int attribute_of(CUdevice device, CUdevice_attribute attribute) noexcept {
+  int value = 0;
+  return driver().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS ? value : 0;
 }
 
 inline CUdeviceptr address_of(const void* pointer) noexcept { return reinterpret_cast<CUdeviceptr>(pointer); }

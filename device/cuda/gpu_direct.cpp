@@ -11,29 +11,24 @@
 namespace weft::detail::cuda {
 namespace {
 
-/// 0 if the driver does not say. It needs no context, so asking opens none.
-int attribute_of(std::uint8_t ordinal, CUdevice_attribute attribute) noexcept {
+int attribute_of_gpu(std::uint8_t ordinal, CUdevice_attribute attribute) noexcept {
   CUdevice device = 0;
-  int value = 0;
-  const bool is_known = driver().cuDeviceGetAttribute != nullptr &&
-                        driver().cuDeviceGet(&device, ordinal) == CUDA_SUCCESS &&
-                        driver().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS;
-  return is_known ? value : 0;
+  return driver().cuDeviceGet(&device, ordinal) == CUDA_SUCCESS ? attribute_of(device, attribute) : 0;
 }
 
 bool has_dma_buf(std::uint8_t device) noexcept {
   return driver().cuMemGetHandleForAddressRange != nullptr &&
-         attribute_of(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0;
+         attribute_of_gpu(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0;
 }
 
 bool orders_writes(std::uint8_t device) noexcept {
-  return attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+  return attribute_of_gpu(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
          CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
 }
 
 bool can_flush(std::uint8_t device) noexcept {
   return driver().cuFlushGPUDirectRDMAWrites != nullptr &&
-         (attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
+         (attribute_of_gpu(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) &
           CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
 }
 
@@ -55,7 +50,7 @@ std::string pci_address(std::uint8_t device) {
 
 bool allows_rdma(std::uint8_t device) {
   // Where a card's writes cannot be made visible, a kernel could see a signal before its data.
-  return (has_dma_buf(device) || attribute_of(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0) &&
+  return (has_dma_buf(device) || attribute_of_gpu(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0) &&
          (orders_writes(device) || can_flush(device));
 }
 

@@ -14,7 +14,7 @@ class PageLauncher {
   PageLauncher(Device& device, Stream& stream, const PagePlan& plan, PinnedBlock& scratch) noexcept
       : device_(device), stream_(stream), plan_(plan), scratch_(scratch) {}
 
-  Ticket launch(const GridPair& pair, Direction direction, std::span<std::byte* const> mapped, const Config& config) {
+  Ticket launch(const GridPair& pair, Direction direction, std::span<std::byte* const> mapped) {
     words_used_ = 0;
     uploaded_ = 0;
     address_bits_ = kernel_.piece_size = pair.piece_size();
@@ -26,7 +26,7 @@ class PageLauncher {
              [&](std::uint32_t region) { return RegionState::of(pair.local.regions[region])->data(); });
     describe(is_write ? kernel_.to : kernel_.from, pair.remote, [&](std::uint32_t region) { return mapped[region]; });
     kernel_.is_aligned = address_bits_ % 16 == 0;
-    const Shape shape = shape_for(kernel_.tiles, pair.local.bytes, config);
+    const Shape shape = shape_for(kernel_.tiles, pair.local.bytes, stream_);
     kernel_.per_block = shape.per_block;
     return device_.launch_copy(stream_, shape.blocks, kernel_);
   }
@@ -79,6 +79,8 @@ class PageLauncher {
       pinned = copy;
     }
     if (pieces_ < 4 * entries || size > room_for_uploads - uploaded_) return {pinned, 0};
+    // An upload into the primary context's memory would wait in that context's work queue.
+    if (stream_.kind == Stream::Kind::auxiliary) return {pinned, 0};
     if (stream_.lists == nullptr) stream_.lists = device_.take_memory(room_for_uploads);
     // The stream's order keeps this from overwriting the lists of an earlier kernel.
     std::byte* on_gpu = stream_.lists + std::exchange(uploaded_, uploaded_ + size);
@@ -118,11 +120,11 @@ class PageLauncher {
 }  // namespace
 
 Ticket copy_pages(Device& device, Stream& stream, Direction direction, const PagePlan& plan,
-                  std::span<std::byte* const> mapped, const Config& config, PinnedBlock& scratch) {
+                  std::span<std::byte* const> mapped, PinnedBlock& scratch) {
   PageLauncher launcher{device, stream, plan, scratch};
   Ticket last = Board::done;
   for (const GridPair& pair : plan) {
-    last = launcher.launch(pair, direction, mapped, config);
+    last = launcher.launch(pair, direction, mapped);
     mapped = mapped.subspan(pair.remote.regions.size());
   }
   return last;

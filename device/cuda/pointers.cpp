@@ -57,14 +57,13 @@ CUresult query(const void* pointer, std::array<CUpointer_attribute, sizeof...(Va
   return driver().cuPointerGetAttributes(sizeof...(Values), attributes.data(), places.data(), address_of(pointer));
 }
 
-bool has_buffer(const std::byte* place, std::uint64_t id) noexcept {
-  unsigned long long buffer = 0;
-  query(place, {CU_POINTER_ATTRIBUTE_BUFFER_ID}, buffer);
-  return buffer == id;
-}
-
 bool is_exportable(const PointerFacts& facts) noexcept {
   return (facts.handle_types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
+}
+
+Sharing sharing_of_virtual(const PointerFacts& facts) noexcept {
+  if (is_exportable(facts)) return Sharing::virtual_memory;
+  return (facts.handle_types & CU_MEM_HANDLE_TYPE_FABRIC) != 0 ? Sharing::fabric : Sharing::private_virtual_memory;
 }
 
 Error too_long(const std::byte* data, std::size_t size, const GpuAllocation& allocation) {
@@ -76,14 +75,14 @@ Error too_long(const std::byte* data, std::size_t size, const GpuAllocation& all
 Result<GpuAllocation> identify_virtual(const std::byte* data, std::size_t size, GpuAllocation run, PointerFacts facts) {
   run.base = pointer_to(facts.mapping_base);
   run.size = facts.mapping_size;
-  run.sharing = is_exportable(facts) ? Sharing::virtual_memory : Sharing::private_virtual_memory;
+  run.sharing = sharing_of_virtual(facts);
   while (!fits(static_cast<std::uint64_t>(data - run.base), size, run.size)) {
     facts = PointerFacts::of(run.base + run.size);
     if (facts.memory_type != CU_MEMORYTYPE_DEVICE || facts.ordinal != run.device || facts.mapping_size == 0 ||
         facts.context != nullptr || facts.pool != nullptr) {
       return too_long(data, size, run);
     }
-    if (!is_exportable(facts)) run.sharing = Sharing::private_virtual_memory;
+    if (sharing_of_virtual(facts) != run.sharing) run.sharing = Sharing::private_virtual_memory;
     run.size += facts.mapping_size;
     run.last_buffer = facts.buffer;
     // The driver counts its ids up from 1, so one with the top bit set is none of them.
@@ -104,6 +103,32 @@ PointerFacts PointerFacts::of(const void* pointer) noexcept {
         facts.memory_type, facts.ordinal, facts.buffer, facts.base, facts.size, facts.mapping_base, facts.mapping_size,
         facts.context, facts.pool, facts.handle_types, facts.is_ipc_capable);
   return facts;
+}
+
+std::uint64_t buffer_at(const std::byte* place) noexcept {
+  unsigned long long buffer = 0;
+  query(place, {CU_POINTER_ATTRIBUTE_BUFFER_ID}, buffer);
+  return buffer;
+}
+
+bool is_reached_from_current_context(const std::byte* place) noexcept {
+  CUdeviceptr address = 0;
+  query(place, {CU_POINTER_ATTRIBUTE_DEVICE_POINTER}, address);
+  return address == address_of(place);
+}
+
+std::optional<PinnedRange> find_pinned(const void* pointer) noexcept {
+  const PointerFacts facts = PointerFacts::of(pointer);
+  if (facts.memory_type != CU_MEMORYTYPE_HOST || facts.context == nullptr) return std::nullopt;
+  const auto ordinal = static_cast<std::uint8_t>(facts.ordinal);
+  const Result<CUcontext> primary = attempt([&] { return Device::get(ordinal).context(); });
+  if (!primary || *primary != facts.context) return std::nullopt;
+  // The GPU may know write-combined or registered memory by another address.
+  const InContext in{facts.context};
+  CUdeviceptr address = 0;
+  driver().cuMemHostGetDevicePointer(&address, const_cast<void*>(pointer), 0);
+  if (address != address_of(pointer)) return std::nullopt;
+  return PinnedRange{pointer_to(facts.base), facts.size, ordinal};
 }
 
 bool is_host(const void* pointer) noexcept {
@@ -142,15 +167,17 @@ Result<GpuAllocation> identify(const std::byte* data, std::size_t size) {
 }
 
 bool is_whole(const GpuAllocation& allocation) noexcept {
-  if (allocation.last_buffer == allocation.first_buffer) return has_buffer(allocation.base, allocation.first_buffer);
+  if (allocation.last_buffer == allocation.first_buffer) return buffer_at(allocation.base) == allocation.first_buffer;
   const Result<GpuAllocation> now = identify(allocation.base, allocation.size);
   return now && now->id == allocation.id;
 }
 
 bool is_intact(const GpuAllocation& allocation) noexcept {
   if (allocation.size <= most_walked || allocation.last_buffer == allocation.first_buffer) return is_whole(allocation);
-  return has_buffer(allocation.base, allocation.first_buffer) &&
-         has_buffer(allocation.base + allocation.size - 1, allocation.last_buffer);
+  // A tensor in an expandable segment shares its ends with its neighbours, so freeing it may unmap only its middle.
+  return buffer_at(allocation.base) == allocation.first_buffer &&
+         buffer_at(allocation.base + allocation.size / 2) != 0 &&
+         buffer_at(allocation.base + allocation.size - 1) == allocation.last_buffer;
 }
 
 }  // namespace weft::detail::cuda

@@ -23,12 +23,19 @@ struct PointerFacts {
   static PointerFacts of(const void* pointer) noexcept;
 };
 
+/// The driver's id for what is mapped there, or 0. It takes 50 to 100 ns, and never waits for another call.
+std::uint64_t buffer_at(const std::byte* place) noexcept;
+
+bool is_reached_from_current_context(const std::byte* place) noexcept;
+
 /// As in `Gpus`.
+std::optional<PinnedRange> find_pinned(const void* pointer) noexcept;
 bool is_host(const void* pointer) noexcept;
 Result<GpuAllocation> identify(const std::byte* data, std::size_t size);
 bool is_intact(const GpuAllocation& allocation) noexcept;
 
-/// Each physical allocation of a virtual range takes 0.3 us to look at, so of a longer one `is_intact` checks the ends.
+/// Each physical allocation of a virtual range takes 0.3 us to look at, so of a longer one `is_intact` checks the ends
+/// and the middle.
 inline constexpr std::uint64_t most_walked = std::uint64_t{64} << 20U;
 /// Like `is_intact`, but it checks all, whatever that takes.
 bool is_whole(const GpuAllocation& allocation) noexcept;

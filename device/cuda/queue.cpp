@@ -5,7 +5,7 @@
 
 #include "device/cuda/atomics.hpp"
 #include "device/cuda/copies.hpp"
-#include "device/cuda/janitor.hpp"
+#include "device/cuda/driver_thread.hpp"
 #include "device/cuda/page_copy.hpp"
 #include "engine/gpu/vigil.hpp"
 
@@ -28,35 +28,53 @@ class Queue final : public GpuQueue, Vigil {
 
   void copy(GpuJob& job, std::uint8_t device, GpuMove move, std::span<const GpuCopy> copies, CopyWay way) override {
     // Without a handle for kernels in this process, none of them can be waiting.
-    if (way == CopyWay::sparing_kernels && !Janitor::is_banned() && !are_regular(copies)) way = CopyWay::cheapest;
-    if (way == CopyWay::by_kernel || (way == CopyWay::cheapest && !suits_driver(move, copies, config_))) {
-      return start(job, device, Role::kernels, [&](Track& track) {
-        return copy_by_kernel(track.device, track.stream, copies, config_, job.scratch);
+    if (way == CopyWay::sparing_kernels && !DriverThread::unmapping().is_paused() && !are_regular(copies))
+      way = CopyWay::cheapest;
+    enlist(job, [&]() -> Track& {
+      Device& gpu = Device::get(device);
+      const std::optional<Stream::Kind> kind = gpu.kind_for_kernels(!is_over_pcie(move), job.needs_primary_context);
+      // The driver's copies between GPU buffers wait for the work queue of the context that owns those.
+      const bool wants_kernel = way == CopyWay::by_kernel || (kind == Stream::Kind::auxiliary && !is_over_pcie(move)) ||
+                                (way == CopyWay::cheapest && !suits_driver(move, copies, config_));
+      if (wants_kernel && kind) {
+        return start(job, track_for_kernels(gpu, *kind, move),
+                     [&](Stream& stream) { return copy_by_kernel(gpu, stream, copies, job.scratch); });
+      }
+      const Role role = move == GpuMove::to_host ? Role::to_host : Role::to_gpu;
+      Track& track = is_over_pcie(move) ? track_for(gpu, role, Stream::Kind::plain)
+                                        : track_for_kernels(gpu, kind.value_or(Stream::Kind::plain), move);
+      return start(job, track, [&](Stream& stream) {
+        if (wants_kernel) copy_piecewise(stream.handle, copies);
+        if (!wants_kernel) copy_by_driver(stream.handle, move, copies);
+        return gpu.mark(stream);
       });
-    }
-    const Role role = move == GpuMove::to_host ? Role::to_host : move == GpuMove::to_gpu ? Role::to_gpu : Role::kernels;
-    start(job, device, role, [&](Track& track) {
-      copy_by_driver(track.stream.handle, move, copies);
-      return track.device.mark(track.stream);
     });
   }
 
-  void copy(GpuJob& job, std::uint8_t device, Direction direction, const PagePlan& plan,
+  void copy(GpuJob& job, std::uint8_t device, GpuMove move, Direction direction, const PagePlan& plan,
             std::span<std::byte* const> mapped) override {
-    start(job, device, Role::kernels, [&](Track& track) {
-      return copy_pages(track.device, track.stream, direction, plan, mapped, config_, job.scratch);
+    enlist(job, [&]() -> Track& {
+      Device& gpu = Device::get(device);
+      const Stream::Kind kind =
+          gpu.kind_for_kernels(!is_over_pcie(move), job.needs_primary_context).value_or(Stream::Kind::plain);
+      return start(job, track_for_kernels(gpu, kind, move),
+                   [&](Stream& stream) { return copy_pages(gpu, stream, direction, plan, mapped, job.scratch); });
     });
   }
 
   void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) override {
-    enlist(job, device, Role::atomics, [&](Track& /*track*/) { Atomics::get(device).post(job, word, request); });
+    enlist(job, [&]() -> Track& {
+      Track& track = track_for(Device::get(device), Role::atomics, Stream::Kind::plain);
+      Atomics::get(device).post(job, word, request);
+      return track;
+    });
   }
 
   [[nodiscard]] bool is_idle() const noexcept override { return running_ == 0; }
 
  private:
   /// Each has a stream of its own: the two ways over the bus overlap, and a copy engine never waits behind a kernel.
-  enum class Role : std::uint8_t { kernels, to_host, to_gpu, atomics };
+  enum class Role : std::uint8_t { kernels, pcie_kernels, to_host, to_gpu, atomics };
   struct Track {
     Device& device;
     Role role;
@@ -65,23 +83,25 @@ class Queue final : public GpuQueue, Vigil {
     Ticket suspected = Board::done;
   };
 
-  Track& track_for(std::uint8_t ordinal, Role role) {
+  Track& track_for(Device& device, Role role, Stream::Kind kind) {
     for (Track& track : tracks_) {
-      if (track.device.ordinal() == ordinal && track.role == role) return track;
+      if (&track.device == &device && track.role == role && track.stream.kind == kind) return track;
     }
-    Device& device = Device::get(ordinal);
-    tracks_.push_back({device, role, role == Role::atomics ? Stream{} : device.take_stream(), {}});
+    tracks_.push_back({device, role, role == Role::atomics ? Stream{} : device.take_stream(kind), {}});
     return tracks_.back();
   }
 
+  Track& track_for_kernels(Device& device, Stream::Kind kind, GpuMove move) {
+    Track& track = track_for(device, is_over_pcie(move) ? Role::pcie_kernels : Role::kernels, kind);
+    track.stream.most_blocks = device.most_blocks(kind, move, config_);
+    return track;
+  }
+
+  /// `issue` starts the job, and says on which track.
   template <class Issue>
-  void enlist(GpuJob& job, std::uint8_t device, Role role, Issue issue) {
+  void enlist(GpuJob& job, Issue issue) {
     job.ticket = Board::done;
-    job.failure = attempt([&] {
-                    Track& track = track_for(device, role);
-                    issue(track);
-                    track.jobs.push_back(job);
-                  }).failure();
+    job.failure = attempt([&] { issue().jobs.push_back(job); }).failure();
     if (job.failure) failed_.push_back(job);
     ++running_;
     if (!health_.is_set()) loop().set(health_, suspect_after);
@@ -89,16 +109,15 @@ class Queue final : public GpuQueue, Vigil {
   }
 
   template <class Issue>
-  void start(GpuJob& job, std::uint8_t device, Role role, Issue issue) {
-    enlist(job, device, role, [&](Track& track) {
-      const InContext in{track.device.context()};
-      try {
-        job.ticket = issue(track);
-      } catch (...) {
-        driver().cuStreamSynchronize(track.stream.handle);  // Part of it may have started.
-        throw;
-      }
-    });
+  static Track& start(GpuJob& job, Track& track, Issue issue) {
+    const InContext in{track.stream.context};
+    try {
+      job.ticket = issue(track.stream);
+    } catch (...) {
+      driver().cuStreamSynchronize(track.stream.handle);  // Part of it may have started.
+      throw;
+    }
+    return track;
   }
 
   bool poll() override {
@@ -142,7 +161,7 @@ class Queue final : public GpuQueue, Vigil {
   }
 
   static void check_stream(Track& track) {
-    const InContext in{track.device.context()};
+    const InContext in{track.stream.context};
     const CUresult result = driver().cuStreamQuery(track.stream.handle);
     if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) return;
     for (GpuJob& job : track.jobs) job.failure = failure_of(result, "finish a copy on the GPU");

@@ -1,4 +1,4 @@
-// Exporting the three kinds of GPU memory.
+// Exporting each kind of memory, a few pieces at a time.
 #include "device/ipc/exporter.hpp"
 
 #include <fcntl.h>
@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "device/cuda/device.hpp"
+#include "device/cuda/driver_thread.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/ipc/shared_pools.hpp"
 #include "transports/shm/unix_socket.hpp"
@@ -13,8 +14,8 @@
 namespace weft::detail::cuda {
 namespace {
 
-/// Nothing tells of a free, and the memory stays in use for as long as the peer has it mapped.
-constexpr std::chrono::milliseconds sweep_every{250};
+/// A large range has thousands of pieces, and each takes a descriptor until it has been sent.
+constexpr std::size_t batch_size = 32;
 
 template <class Handle>
 void store(Letter& letter, const Handle& handle) noexcept {
@@ -24,7 +25,6 @@ void store(Letter& letter, const Handle& handle) noexcept {
 
 CUresult export_piece(const GpuAllocation& allocation, Letter& letter, Fd& descriptor) {
   const Driver& cuda = driver();
-  if (!is_intact(allocation)) return CUDA_ERROR_INVALID_VALUE;
   const Result<Device*> device = attempt([&] { return &Device::get(allocation.device); });
   if (!device) return CUDA_ERROR_INVALID_DEVICE;
   const InContext in{(*device)->context()};
@@ -41,10 +41,15 @@ CUresult export_piece(const GpuAllocation& allocation, Letter& letter, Fd& descr
     CUmemPoolPtrExportData data{};
     result = SharedPools::get().export_allocation(place, number, data);
     store(letter, data);
-  } else if (CUmemGenericAllocationHandle physical = 0; allocation.sharing == Sharing::virtual_memory) {
+  } else if (CUmemGenericAllocationHandle physical = 0; is_mappable(allocation.sharing)) {
     letter.piece_size = PointerFacts::of(place).mapping_size;
     if (result = cuda.cuMemRetainAllocationHandle(&physical, place); result != CUDA_SUCCESS) return result;
-    result = cuda.cuMemExportToShareableHandle(&number, physical, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (CUmemFabricHandle handle{}; allocation.sharing == Sharing::fabric) {
+      result = cuda.cuMemExportToShareableHandle(&handle, physical, CU_MEM_HANDLE_TYPE_FABRIC, 0);
+      store(letter, handle);
+    } else {
+      result = cuda.cuMemExportToShareableHandle(&number, physical, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    }
     cuda.cuMemRelease(physical);
   }
   descriptor = Fd{number};
@@ -54,72 +59,127 @@ CUresult export_piece(const GpuAllocation& allocation, Letter& letter, Fd& descr
 
 }  // namespace
 
-Exporter::Exporter(const Environment& environment, int socket, Watch& watch)
-    : loop_(environment.loop), keys_(environment.domain.keys), socket_(socket), watch_(watch) {
+/// Passes from the worker to the exporting thread and back.
+class Exporter::Batch {
+ public:
+  void run(ExportTable& table) noexcept {
+    while (!requests.empty() && answers.size() < batch_size) {
+      auto& [letter, allocation] = requests.front();
+      Fd descriptor;
+      export_next(table, allocation, letter, descriptor);
+      answers.push_back({letter, std::move(descriptor), {}});
+      letter.piece_offset += letter.piece_size;
+      if (letter.kind != Letter::Kind::piece || letter.piece_offset >= letter.size) requests.pop_front();
+    }
+    is_done.store(true, std::memory_order_release);  // Release: hands the two lists back.
+  }
+
+  std::deque<Request> requests;   // What is left of them comes back.
+  std::vector<Outgoing> answers;  // It has room for a whole batch.
+  std::atomic<bool> is_done{false};
+
+ private:
+  static void export_next(ExportTable& table, const GpuAllocation& allocation, Letter& letter, Fd& descriptor) {
+    const Result<bool> is_there = attempt([&] {
+      if (letter.piece_offset == 0 && !table.add(allocation)) return false;
+      letter.result = export_piece(allocation, letter, descriptor);
+      return letter.result == CUDA_SUCCESS || is_whole(allocation);
+    });
+    if (!is_there) letter.result = CUDA_ERROR_OUT_OF_MEMORY;
+    if (letter.result != CUDA_SUCCESS) letter.kind = Letter::Kind::unmappable;
+    if (is_there && !*is_there) {
+      letter.kind = Letter::Kind::refusal;
+      letter.refusal = Refusal::freed;
+    }
+  }
+};
+
+Exporter::Exporter(KeyTable& keys, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table)
+    : keys_(keys), socket_(socket), watch_(watch), open_table_(std::move(open_table)) {
   const int board = shared_board().file;
   if (!shm::send_message(socket_, bytes_of(Letter{}), {&board, 1})) shm::send_message(socket_, bytes_of(Letter{}));
 }
 
-void Exporter::on_request(const Letter& request) {
-  sweep();  // The peer has to let go of what lay at this address before.
-  Waiting answer{request, {}};
-  answer.letter.kind = Letter::Kind::refusal;
-  answer.letter.refusal = Refusal::gone;
-  if (const KeyTable::Pin pin{keys_, request.key, Access::none, KeyTable::Reach::gpu_too};
-      pin && pin->gpu != nullptr && pin->gpu->id == request.allocation) {
-    answer.allocation = *pin->gpu;
-    answer.letter.refusal = is_whole(answer.allocation) ? Refusal::none : Refusal::freed;
+void Exporter::on_request(Letter letter) {
+  const bool wants_file = letter.sharing == Sharing::memory_file;
+  std::optional<GpuAllocation> allocation;
+  Ref<RegionState> region;
+  if (const KeyTable::Pin pin{keys_, letter.key, Access::none, KeyTable::Reach::gpu_too}; pin) {
+    if (!wants_file && pin->gpu != nullptr && pin->gpu->id == letter.allocation) allocation = *pin->gpu;
+    if (wants_file && pin->shared != nullptr && pin->shared->file_id() == letter.allocation)
+      region = Ref{const_cast<RegionState*>(pin->shared)};
   }
-  if (answer.letter.refusal == Refusal::none) {
-    answer.letter.kind = Letter::Kind::piece;
-    answer.letter.sharing = answer.allocation.sharing;
-    answer.letter.size = answer.allocation.size;
-    answer.letter.piece_offset = 0;
-    exported_[request.allocation] = answer.allocation;
-    if (!sweep_.is_set()) loop_.set(sweep_, sweep_every);
+  letter.kind = Letter::Kind::piece;
+  letter.result = CUDA_SUCCESS;
+  letter.piece_offset = 0;
+  if (region) {
+    letter.size = letter.piece_size = region->size();
+  } else if (!allocation) {
+    letter.kind = Letter::Kind::refusal;
+    letter.refusal = Refusal::gone;
+  } else if (attempt([&] { table_ = open_table_(); })) {
+    letter.sharing = allocation->sharing;
+    letter.size = allocation->size;
+    requests_.push_back({letter, *allocation});
+    return flush();
+  } else {
+    letter.kind = Letter::Kind::unmappable;
+    letter.result = CUDA_ERROR_OPERATING_SYSTEM;
   }
-  backlog_.push_back(answer);
+  outgoing_.push_back({letter, {}, std::move(region)});
   flush();
 }
 
 void Exporter::send(const Letter& letter) {
-  backlog_.push_back({letter, {}});
+  outgoing_.push_back({letter, {}, {}});
   flush();
 }
 
 void Exporter::flush() {
-  while (!backlog_.empty()) {
-    auto& [letter, allocation] = backlog_.front();
-    Fd descriptor;
-    if (letter.kind == Letter::Kind::piece) letter.result = export_piece(allocation, letter, descriptor);
-    if (letter.result != CUDA_SUCCESS) letter.kind = Letter::Kind::unmappable;
-    const int number = descriptor.get();
-    if (!shm::send_message(socket_, bytes_of(letter), {&number, descriptor ? 1U : 0U})) {
-      if (errno == EAGAIN) return watch_.await_writable();
-      if (letter.kind == Letter::Kind::piece) {  // Too many descriptors are on their way.
+  // Acquire: pairs with the end of `Batch::run`.
+  if (batch_ && batch_->is_done.load(std::memory_order_acquire)) {
+    std::ranges::move(batch_->answers, std::back_inserter(outgoing_));
+    requests_.insert(requests_.begin(), batch_->requests.begin(), batch_->requests.end());
+    batch_ = nullptr;
+  }
+  if (send_outgoing() && !batch_ && !requests_.empty()) start_batch();
+}
+
+bool Exporter::send_outgoing() {
+  while (!outgoing_.empty()) {
+    auto& [letter, descriptor, region] = outgoing_.front();
+    const int number = region ? region->file() : descriptor.get();
+    if (!shm::send_message(socket_, bytes_of(letter), {&number, number >= 0 ? 1U : 0U})) {
+      if (errno == EAGAIN) {
+        watch_.await_writable();
+        return false;
+      }
+      if (number >= 0) {  // Too many descriptors are on their way.
+        descriptor = {};
+        region = {};
         letter.kind = Letter::Kind::unmappable;
         letter.result = CUDA_ERROR_OPERATING_SYSTEM;
         continue;
       }
     }
-    letter.piece_offset += letter.piece_size;
-    if (letter.kind != Letter::Kind::piece || letter.piece_offset >= letter.size) backlog_.pop_front();
+    outgoing_.pop_front();
   }
+  return true;
 }
 
-void Exporter::sweep() {
-  std::erase_if(exported_, [&](const auto& entry) {
-    if (is_whole(entry.second)) return false;
-    backlog_.push_back({{.kind = Letter::Kind::forget, .allocation = entry.first}, {}});
-    return true;
-  });
-  flush();
-  if (!exported_.empty()) loop_.set(sweep_, sweep_every);
+void Exporter::start_batch() {
+  auto batch = std::make_shared<Batch>();
+  batch->answers.reserve(batch_size);
+  for (; !requests_.empty() && batch->requests.size() < batch_size; requests_.pop_front())
+    batch->requests.push_back(requests_.front());
+  DriverThread::exporting().add([batch, table = table_] { batch->run(*table); });
+  batch_ = std::move(batch);
 }
 
 void Exporter::close() noexcept {
-  sweep_.cancel();
-  backlog_.clear();
+  requests_.clear();
+  batch_ = nullptr;
+  outgoing_.clear();
 }
 
 }  // namespace weft::detail::cuda

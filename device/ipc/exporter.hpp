@@ -1,42 +1,55 @@
-// The owner's end of a cuda_ipc lane: it hands allocations to the peer, and says when they have been freed.
+// The owner's end of a cuda_ipc lane: it hands allocations to the peer. The driver's part runs on the exporting thread.
 #pragma once
 
 #include <deque>
-#include <map>
 
+#include "device/ipc/export_table.hpp"
 #include "device/ipc/letter.hpp"
-#include "transports/environment.hpp"
+#include "engine/event_loop.hpp"
 
 namespace weft::detail::cuda {
 
 class Exporter : Immovable {
  public:
-  Exporter(const Environment& environment, int socket, Watch& watch);
+  /// `open_table` gives the table of a monitor that runs, or throws.
+  Exporter(KeyTable& keys, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table);
 
-  void on_request(const Letter& request);
+  void on_request(Letter letter);
   /// Any letter of this end, in order.
   void send(const Letter& letter);
-  /// When the socket may have room again.
+  /// When the socket may have room again, or a task of a driver thread has ended.
   void flush();
+  /// Whether it waits for the exporting thread.
+  [[nodiscard]] bool is_busy() const noexcept { return batch_ != nullptr; }
   /// A peer asks once for each allocation, so only one that never reads gets it this far.
-  [[nodiscard]] bool is_ignored() const noexcept { return backlog_.size() >= 65'536; }
+  [[nodiscard]] bool is_ignored() const noexcept { return outgoing_.size() + requests_.size() >= 65'536; }
   void close() noexcept;
 
  private:
-  /// A piece's descriptor is made only when it can be sent: a large range has thousands.
-  struct Waiting {
+  struct Outgoing {
+    Letter letter;
+    Fd descriptor;
+    Ref<RegionState> region;  // If set, its memory file goes along.
+  };
+  /// A request that has been granted. Its letter describes the next piece.
+  struct Request {
     Letter letter;
     GpuAllocation allocation;
   };
-  void sweep();
+  class Batch;
 
-  EventLoop& loop_;
+  /// False if the socket is full.
+  bool send_outgoing();
+  void start_batch();
+
   KeyTable& keys_;
   int socket_;
   Watch& watch_;
-  std::deque<Waiting> backlog_;
-  std::map<std::uint64_t, GpuAllocation> exported_;
-  Timer sweep_{Callback::to<&Exporter::sweep>(this), Timer::Kind::quiet};
+  std::function<std::shared_ptr<ExportTable>()> open_table_;
+  std::shared_ptr<ExportTable> table_;
+  std::deque<Request> requests_;
+  std::shared_ptr<Batch> batch_;
+  std::deque<Outgoing> outgoing_;
 };
 
 }  // namespace weft::detail::cuda

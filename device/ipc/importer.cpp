@@ -1,44 +1,14 @@
-// Looking a key up in the peer's table, and asking for what is not mapped yet.
+// Asking for what is not mapped yet, and letting go of what the owner takes back.
 #include "device/ipc/importer.hpp"
 
-#include "device/cuda/pointers.hpp"
-#include "engine/text.hpp"
+#include "device/cuda/driver_thread.hpp"
 
 namespace weft::detail::cuda {
 namespace {
 
 /// What keeps a mapping from working may pass: a lack of descriptors, or an old mapping that could not be closed.
 constexpr std::chrono::seconds retry_after{1};
-
-struct View {
-  Refusal refusal = Refusal::gone;
-  Sharing sharing = Sharing::other;
-  std::uint8_t device = 0;
-  std::uint64_t address = 0;
-  std::uint64_t size = 0;
-  std::uint64_t offset = 0;
-  std::uint64_t allocation = 0;
-  std::uint64_t first_buffer = 0;
-};
-
-View look_up(const PublicTable& keys, const Handle& key, Access access) noexcept {
-  if (!keys.is_live(key.id())) return {};
-  // Acquire: a field from the slot's next life makes the second check fail.
-  constexpr auto acquire = std::memory_order_acquire;
-  const PublicTable::Entry& entry = keys.entries[key.slot];
-  View view{.refusal = allows(entry.access.load(acquire), access) ? Refusal::none : Refusal::denied,
-            .sharing = entry.gpu_sharing.load(acquire),
-            .device = entry.gpu_device.load(acquire),
-            .address = entry.address.load(acquire),
-            .size = entry.size.load(acquire),
-            .offset = entry.file_offset.load(acquire),
-            .allocation = entry.gpu_allocation.load(acquire),
-            .first_buffer = entry.gpu_first_buffer.load(acquire)};
-  if (view.allocation == 0) view.refusal = Refusal::denied;
-  return keys.is_live(key.id()) ? view : View{};
-}
-
-Reach refused(Refusal refusal) { return {.refusal = refusal}; }
+constexpr std::size_t most_freed_remembered = 16'384;
 
 const char* why_private(Sharing sharing) noexcept {
   if (sharing == Sharing::private_virtual_memory)
@@ -48,90 +18,140 @@ const char* why_private(Sharing sharing) noexcept {
   return "CUDA does not share that kind of memory";
 }
 
-void enable_peer_access(const Device& device, const Device& owner, Sharing sharing) {
-  if (sharing != Sharing::ipc) Error{Errc::gpu_failure, "it is pool or virtual memory of another GPU"}.raise();
-  const InContext in{device.context()};
-  const CUresult result = driver().cuCtxEnablePeerAccess(owner.context(), 0);
-  if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(result, "reach one GPU from the other");
-}
+/// Tells the owner, when it is destroyed, that a request to unmap has been carried out.
+class UnmapReceipt : Immovable {
+ public:
+  UnmapReceipt(std::shared_ptr<shm::PeerLink> link, std::uint64_t request) noexcept
+      : link_(std::move(link)), request_(request) {}
+  ~UnmapReceipt() {
+    std::atomic<std::uint64_t>& done = MonitorPage::mine(*link_).unmaps_done[request_ % MonitorPage::unmap_slots];
+    if (done <= request_) done = request_ + 1;
+  }
+
+ private:
+  std::shared_ptr<shm::PeerLink> link_;
+  std::uint64_t request_;
+};
 
 }  // namespace
 
-Reach reach_in_process(const PublicTable& keys, const Handle& key, Access access, std::uint8_t device) {
-  const View view = look_up(keys, key, access);
-  if (view.refusal != Refusal::none) return refused(view.refusal);
-  const GpuAllocation start{.base = pointer_to(view.address - view.offset),
-                            .size = 1,
-                            .first_buffer = view.first_buffer,
-                            .last_buffer = view.first_buffer};
-  if (!is_intact(start)) return refused(Refusal::freed);
-  if (view.allocation != view.first_buffer && view.size != 0) {  // It is a range of several physical allocations.
-    const std::uint64_t checked = view.size <= most_walked ? view.size : 1;
-    if (!identify(pointer_to(view.address + view.size - checked), checked)) return refused(Refusal::freed);
+Reach Importer::reach(const Handle& key, const KeyView& view, std::uint8_t device) {
+  if (view.refusal != Refusal::none) return Reach::refused(view.refusal);
+  if (view.allocation == 0) return Reach::refused(Refusal::denied);
+  const bool is_file = view.sharing == Sharing::memory_file;
+  if (!is_file && !is_mappable(view.sharing)) return Reach::unmappable(why_private(view.sharing));
+
+  const Name name{view.allocation, is_file ? any_gpu : device};
+  std::unique_lock lock{mutex_};
+  const auto place = known_.find(name);
+  if (place == known_.end())
+    return !is_file && freed_.contains(view.allocation) ? Reach::refused(Refusal::freed)
+                                                        : ask(key, view, name, device, lock);
+  Known& known = place->second;
+  const Import::State state = known.import ? known.import->state() : Import::State::mapping;
+  if (state == Import::State::whole) {
+    if (!fits(view.offset, view.size, known.import->size())) return Reach::refused(Refusal::out_of_bounds);
+    Reach found = Reach::mapped(known.import->data() + view.offset, view.size, known.import->reachability());
+    found.import = known.import;
+    return found;
   }
-  Reach reach{.state = Reach::State::mapped, .data = pointer_to(view.address), .size = view.size, .in_process = start};
-  if (view.device == device) return reach;
-  const Result<void> enabled = attempt([&] {
-    enable_peer_access(Device::get(device), Device::get(view.device), view.sharing);
-    reach.takes_atomics = has_atomics_to(Device::get(device), Device::get(view.device).uuid());
+  if (state == Import::State::failed) fail(known, known.import->failure().message());
+  if (known.refused_key == key) return Reach::refused(Refusal::gone);
+  if (!known.failure.empty() && Clock::now() < known.retry_at) return Reach::unmappable(known.failure);
+  return known.refused_key || !known.failure.empty() ? ask(key, view, name, device, lock) : Reach::asked_for();
+}
+
+Reach Importer::ask(const Handle& key, const KeyView& view, const Name& name, std::uint8_t device,
+                    std::unique_lock<std::mutex>& lock) {
+  Known& known = known_[name] = {};
+  known.serial = ++last_serial_;
+  known.device = device;
+  lock.unlock();
+  const Result<void> sent = attempt([&] {
+    send_({.kind = Letter::Kind::request,
+           .sharing = view.sharing,
+           .device = name.second,
+           .serial = last_serial_,
+           .allocation = view.allocation,
+           .key = key});
   });
-  reach.is_on_same_gpu = false;
-  return enabled ? reach : unmappable(enabled.message());
+  if (sent) return Reach::asked_for();
+  lock.lock();
+  known_.erase(name);
+  return Reach::unmappable(sent.message());
 }
 
-Reach Importer::reach(const Handle& key, Access access, std::uint8_t device) {
-  const View view = look_up(keys_, key, access);
-  if (view.refusal != Refusal::none) return refused(view.refusal);
-  if (view.sharing > Sharing::pool) return unmappable(why_private(view.sharing));
-
-  auto [place, must_ask] = known_.try_emplace({view.allocation, device});
-  Known& known = place->second;
-  if (known.refusal != Refusal::none && known.refused_key == key) return refused(known.refusal);
-  if (!known.failure.empty() && Clock::now() < known.retry_at) return unmappable(known.failure);
-  if (must_ask || known.refusal != Refusal::none || !known.failure.empty()) {
-    known = {};
-    send_({.kind = Letter::Kind::request, .device = device, .allocation = view.allocation, .key = key});
-  }
-  if (!known.import || !known.import->is_whole()) return {.state = Reach::State::asked_for};
-  if (!fits(view.offset, view.size, known.import->size())) return refused(Refusal::out_of_bounds);
-  return {.state = Reach::State::mapped,
-          .data = known.import->data() + view.offset,
-          .size = view.size,
-          .is_on_same_gpu = known.import->is_on_same_gpu,
-          .takes_atomics = known.import->takes_atomics,
-          .import = known.import};
-}
-
-void Importer::on(const Letter& letter, const Fd& descriptor) {
-  if (letter.kind == Letter::Kind::forget) {
-    const auto end = known_.upper_bound({letter.allocation, UINT8_MAX});
-    for (auto at = known_.lower_bound({letter.allocation, 0}); at != end; at = known_.erase(at)) {
-      if (at->second.import) at->second.import->is_freed = true;
-    }
-    return;
-  }
-  const auto place = known_.find({letter.allocation, letter.device});
-  if (place == known_.end()) return;
-  Known& known = place->second;
-  if (!known.failure.empty() || (known.import && known.import->is_whole())) return;
-  if (letter.kind == Letter::Kind::refusal) {
-    // A key that has died is seen to be dead from here too, so only the other refusals need to be remembered.
-    if (!keys_.is_live(letter.key.id())) return static_cast<void>(known_.erase(place));
-    known.refused_key = letter.key;
-    known.refusal = letter.refusal == Refusal::freed ? Refusal::freed : Refusal::gone;
-    return;
-  }
-  // What is left of an answer that was given up.
-  if (letter.kind == Letter::Kind::piece && !known.import && letter.piece_offset != 0) return;
-  known.failure = attempt([&] {
-                    if (letter.kind != Letter::Kind::piece)
-                      failure_of(static_cast<CUresult>(letter.result % 1000), "have the peer export it").raise();
-                    if (!known.import) known.import = std::make_shared<Import>(Device::get(letter.device), letter);
-                    known.import->add(letter, descriptor);
-                  }).message();
-  if (known.failure.empty()) return;
+void Importer::fail(Known& known, std::string reason) {
+  known.failure = std::move(reason);
   known.import = nullptr;
   known.retry_at = time_after(retry_after);
+}
+
+void Importer::on(const Letter& letter, Fd descriptor) {
+  take_unmap_requests();  // What the peer had at that address before has to go first.
+  std::unique_lock lock{mutex_};
+  const auto place = known_.find({letter.allocation, letter.device});
+  if (place == known_.end() || place->second.serial != letter.serial || !place->second.failure.empty()) return;
+  Known& known = place->second;
+  if (letter.kind == Letter::Kind::refusal) {
+    if (letter.refusal == Refusal::freed && letter.device != any_gpu) return forget(letter.allocation, true);
+    // A key that has died is seen to be dead from here too, so only the other refusals need to be remembered.
+    if (!link_->their_keys().is_live(letter.key.id())) return static_cast<void>(known_.erase(place));
+    known.refused_key = letter.key;
+    return;
+  }
+  const Result<void> begun = attempt([&] {
+    if (letter.kind != Letter::Kind::piece)
+      failure_of(static_cast<CUresult>(letter.result % 1000), "have the peer export it").raise();
+    if (!known.import) known.import = std::make_shared<Import>(Device::get(known.device), letter);
+  });
+  if (!begun) return fail(known, begun.message());
+  auto task = [import = known.import, letter, file = std::make_shared<Fd>(std::move(descriptor)),
+               waiting = pieces_waiting_] { import->add(letter, *file); };
+  lock.unlock();
+  DriverThread::mapping().add(std::move(task));
+}
+
+void Importer::on_stale(std::uint64_t allocation, RangeState state) {
+  take_unmap_requests();
+  const std::scoped_lock lock{mutex_};
+  forget(allocation, state != RangeState::not_exported);
+}
+
+void Importer::take_unmap_requests() {
+  const MonitorPage& theirs = MonitorPage::theirs(*link_);
+  if (theirs.unmaps_asked == unmaps_taken_) return;
+  // The owner should not wait for what cannot be done now.
+  const bool can_unmap = !DriverThread::unmapping().is_paused();
+  const std::scoped_lock lock{mutex_};
+  for (std::uint64_t left = std::min(theirs.unmaps_asked - unmaps_taken_, MonitorPage::unmap_slots); left != 0;
+       --left) {
+    const MonitorPage::Unmap& request = theirs.unmaps[unmaps_taken_ % MonitorPage::unmap_slots];
+    const auto receipt = std::make_shared<UnmapReceipt>(link_, unmaps_taken_);
+    forget(request.allocation, request.is_freed != 0, can_unmap ? receipt : nullptr);
+    MonitorPage::mine(*link_).unmaps_taken = ++unmaps_taken_;
+  }
+}
+
+void Importer::forget(std::uint64_t allocation, bool is_freed, const std::shared_ptr<void>& token) {
+  const auto end = known_.lower_bound({allocation, any_gpu});
+  for (auto at = known_.lower_bound({allocation, 0}); at != end; at = known_.erase(at)) {
+    if (!at->second.import) continue;
+    at->second.import->is_freed = is_freed;
+    at->second.import->keep_until_unmapped(token);
+  }
+  if (!is_freed || !freed_.insert(allocation).second) return;
+  freed_in_order_.push_back(allocation);
+  if (freed_in_order_.size() <= most_freed_remembered) return;
+  freed_.erase(freed_in_order_.front());
+  freed_in_order_.pop_front();
+}
+
+void Importer::sweep() {
+  const std::scoped_lock lock{mutex_};
+  std::erase_if(known_, [&](const auto& entry) {
+    return entry.first.second == any_gpu && !link_->their_keys().is_live(entry.first.first);
+  });
 }
 
 }  // namespace weft::detail::cuda

@@ -1,55 +1,69 @@
-// The peer's GPU memory as this process can reach it. Mappings are kept by the allocation's id, which the driver never
-// gives out again, so one cannot be taken for that of a later allocation at the same address.
+// The peer's memory as this process's GPUs can reach it. Mappings are kept by the allocation's id, which the driver
+// never gives out again, so one cannot be taken for that of a later allocation at the same address.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
+#include <unordered_set>
 
-#include "device/ipc/import.hpp"
+#include "device/ipc/monitor_page.hpp"
+#include "device/ipc/reach.hpp"
 
 namespace weft::detail::cuda {
 
-/// Where the memory behind a key is, for one GPU.
-struct Reach {
-  enum class State : std::uint8_t { mapped, asked_for, unmappable, refused };
-
-  State state = State::refused;
-  Refusal refusal = Refusal::gone;
-  std::string reason{};  ///< Why it is unmappable.
-  std::byte* data = nullptr;
-  std::uint64_t size = 0;
-  bool is_on_same_gpu = true;
-  bool takes_atomics = true;
-  std::shared_ptr<const Import> import{};     ///< Keeps it mapped. Null within one process.
-  std::optional<GpuAllocation> in_process{};  ///< Within one process, where its allocation begins.
-};
-
-inline Reach unmappable(std::string reason) { return {.state = Reach::State::unmappable, .reason = std::move(reason)}; }
-
-/// For a key table of this very process, whose addresses hold as they are.
-Reach reach_in_process(const PublicTable& keys, const Handle& key, Access access, std::uint8_t device);
-
 class Importer : Immovable {
  public:
-  Importer(const PublicTable& their_keys, std::function<void(const Letter&)> send)
-      : keys_(their_keys), send_(std::move(send)) {}
+  /// `send` passes a request to the peer, or throws.
+  Importer(std::shared_ptr<shm::PeerLink> link, std::function<void(const Letter&)> send)
+      : link_(std::move(link)), send_(std::move(send)) {}
 
-  /// After `asked_for`, try again when a letter has come. The key may die at any time: check it when using it.
-  Reach reach(const Handle& key, Access access, std::uint8_t device);
-  void on(const Letter& letter, const Fd& descriptor);
+  // For the worker.
+  /// After `asked_for`, try again when a letter has come, or a task of the mapping thread has ended. The key may die at
+  /// any time: check it when using it.
+  Reach reach(const Handle& key, const KeyView& view, std::uint8_t device);
+  void on(const Letter& letter, Fd descriptor);
+  /// Each piece that waits for the mapping thread holds a descriptor, so no more letters should be read for now.
+  [[nodiscard]] bool is_congested() const noexcept { return pieces_waiting_.use_count() > 64; }
+  /// A check has found that the mapping no longer shows the owner's memory.
+  void on_stale(std::uint64_t allocation, RangeState state);
+
+  // For the monitor.
+  void take_unmap_requests();
+  /// Unmaps the memory files that the peer has freed.
+  void sweep();
 
  private:
+  /// An allocation and this process's GPU, or a memory file and `any_gpu`.
+  using Name = std::pair<std::uint64_t, std::uint8_t>;
+  static constexpr std::uint8_t any_gpu = UINT8_MAX;
+
   struct Known {
+    std::uint64_t serial = 0;
+    std::uint8_t device = 0;
     std::shared_ptr<Import> import;
     std::string failure;
     Clock::time_point retry_at;
     Handle refused_key;
-    Refusal refusal = Refusal::none;
   };
 
-  const PublicTable& keys_;
+  Reach ask(const Handle& key, const KeyView& view, const Name& name, std::uint8_t device,
+            std::unique_lock<std::mutex>& lock);
+  // These need the lock.
+  static void fail(Known& known, std::string reason);
+  void forget(std::uint64_t allocation, bool is_freed, const std::shared_ptr<void>& token = {});
+
+  std::shared_ptr<shm::PeerLink> link_;
   std::function<void(const Letter&)> send_;
-  std::map<std::pair<std::uint64_t, std::uint8_t>, Known> known_;  // By allocation, and this process's GPU.
+  std::shared_ptr<int> pieces_waiting_ = std::make_shared<int>();  // Each holds a copy.
+  std::uint64_t last_serial_ = 0;
+
+  std::mutex mutex_;
+  std::map<Name, Known> known_;
+  std::atomic<std::uint64_t> unmaps_taken_{0};
+  // The latest allocations that were freed, so that using one again fails without its owner's worker.
+  std::unordered_set<std::uint64_t> freed_;
+  std::deque<std::uint64_t> freed_in_order_;
 };
 
 }  // namespace weft::detail::cuda

@@ -1,19 +1,25 @@
-// Checking chunks against the peer's key table, and launching them.
+// Checking chunks against the peer's key table, launching them, and having the owner confirm that they hit its memory.
 #include "device/ipc/ipc_lane.hpp"
 
 #include <sys/socket.h>
 
+#include "device/cuda/driver_thread.hpp"
+#include "transports/environment.hpp"
 #include "transports/shm/unix_socket.hpp"
 #include "transports/untrusted.hpp"
 
 namespace weft::detail::cuda {
 namespace {
 
-/// On an H100, from the call to its completion.
-constexpr Cost mapped_cost{10'000, 0.0007, 1};
-constexpr std::uint64_t any_size = std::uint64_t{1} << 60U;
+enum Method : std::uint8_t { posted, delegated };
+
+/// A chunk's `lane_state`. Its ranges are checked while it is being copied, unless it goes through `checking_first`.
+enum CheckState : std::uint8_t { unchecked, checking_first, checked_first, stale };
 
 Capabilities describe() {
+  // On an H100, from the call to its completion.
+  constexpr Cost mapped_cost{10'000, 0.0007, 1}, pcie_cost{10'000, 0.02, 1};
+  constexpr std::uint64_t any_size = std::uint64_t{1} << 60U;
   Capabilities lane;
   lane.name = IpcLane::name;
   lane.max_segments = SIZE_MAX;
@@ -21,56 +27,55 @@ Capabilities describe() {
   lane.path_depth = UseTable::most_jobs;
   lane.paths = {{.name = "this GPU", .rail = {}, .min_chunk = any_size, .is_up = true}};
   for (const Direction direction : {Direction::write, Direction::read}) {
-    Route& route = lane.routes.emplace_back(Route{lane.name, direction, 0, gpu_memory, gpu_memory, mapped_cost});
-    route.is_forced = route.takes_pages = true;
+    lane.routes.push_back({lane.name, direction, posted, gpu_memory, gpu_memory, mapped_cost});
+    lane.routes.push_back({lane.name, direction, posted, gpu_memory, {MemoryKind::shared}, pcie_cost});
+    lane.routes.push_back({lane.name, direction, posted, host_memory, gpu_memory, pcie_cost});
   }
-  lane.remarks = {"GPU memory that CUDA cannot share is staged, and shows as a fallback once it has been met"};
+  for (Route& route : lane.routes) {
+    route.takes_pages = true;
+    route.is_forced = route.local.has(MemoryKind::cuda) && route.remote.has(MemoryKind::cuda);
+    route.is_conditional = !route.is_forced;
+  }
+  lane.remarks = {
+      "goes ahead of the table below between GPU memory here and the peer's allocated memory, and between pinned "
+      "memory here and its GPU memory"};
   return lane;
 }
 
-/// This lane has no frames, so its table lies where they would.
-UseTable& table_in(shm::Ring& ring) noexcept {
-  static_assert(sizeof(UseTable) <= sizeof ring.data);
-  return *reinterpret_cast<UseTable*>(ring.data.data());
+/// Calls `visit(key, how many of its bytes the chunk needs)` for each of a chunk's keys.
+template <class Visit>
+void for_each_key(const Chunk& chunk, Visit visit) {
+  if (chunk.pages == nullptr) {
+    std::uint64_t end = 0;
+    chunk.range.for_each([&](const Segment& segment) {
+      end = std::max(end, fits(segment.offset, segment.size, UINT64_MAX) ? segment.offset + segment.size : UINT64_MAX);
+    });
+    return visit(chunk.key, end);
+  }
+  for (const GridPair& pair : *chunk.pages) {
+    for (const Counted* region : pair.remote.regions)
+      visit(RemoteState::of(region)->handle, RemoteState::of(region)->size);
+  }
 }
 
-bool is_inside(const Chunk& chunk, std::uint64_t size) {
-  bool are_inside = true;
-  chunk.range.for_each([&](const Segment& segment) { are_inside &= fits(segment.offset, segment.size, size); });
-  return are_inside;
+std::size_t key_count(const Chunk& chunk) noexcept {
+  if (chunk.pages == nullptr) return 1;
+  std::size_t keys = 0;
+  for (const GridPair& pair : *chunk.pages) keys += pair.remote.regions.size();
+  return keys;
+}
+
+const Handle& first_key(const Chunk& chunk) noexcept {
+  return chunk.pages == nullptr ? chunk.key : RemoteState::of(chunk.pages->front().remote.regions.front())->handle;
+}
+
+/// Whether its owner's next allocation may get the same physical memory while it is mapped here. A copy through such a
+/// mapping could then damage that, and not just be lost.
+bool may_be_reused(const Import& import) noexcept {
+  return import.sharing == Sharing::pool || (import.sharing == Sharing::ipc && import.size() < huge_page);
 }
 
 }  // namespace
-
-/// What the peer's GPU is doing with this context's memory.
-class IpcLane::PeerUses final : public DirectPeer {
- public:
-  explicit PeerUses(std::shared_ptr<shm::PeerLink> link) : link_(std::move(link)) {
-    if (link_->is_this_process()) board_ = shared_board().board;
-  }
-
-  /// Another process has sent its board before it asks for its first mapping. False if it has sent none.
-  [[nodiscard]] bool has_board() const noexcept { return board_ != nullptr; }
-  void set_board(const Fd& file) {
-    if (has_board() || !file) return;
-    Result<Mapping> mapping = attempt([&] { return Mapping::of_file(file.get(), Mapping::Rights::read); });
-    if (!mapping || mapping->size() < sizeof(Board)) return;
-    mapping_ = std::move(*mapping);
-    board_ = reinterpret_cast<const Board*>(mapping_.data());
-  }
-
-  [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override {
-    const Board* board = board_;
-    const bool is_used = board != nullptr && table_in(link_->incoming()).is_using(entry, *board);
-    note_acquire();
-    return is_used && !link_->has_ended();
-  }
-
- private:
-  std::shared_ptr<shm::PeerLink> link_;
-  Mapping mapping_;
-  std::atomic<const Board*> board_{nullptr};
-};
 
 /// The chunks of one kernel. It deletes itself.
 class IpcLane::Launch final : public Pooled {
@@ -78,30 +83,43 @@ class IpcLane::Launch final : public Pooled {
   /// One key that the kernel copies through.
   struct Member {
     std::uint32_t use;
-    std::shared_ptr<const Import> import;
+    std::uint64_t size;
+    std::shared_ptr<Import> import;  // Until it has started: from then on the import knows the ticket.
   };
 
   explicit Launch(IpcLane& lane) noexcept : lane_(lane) {}
 
+  void drop_members_from(std::size_t first) {
+    for (const Member& member : std::span{members}.subspan(first)) lane_.uses_.end(member.use);
+    members.resize(first);
+    mapped.resize(first);
+  }
+
   void started() {
     ++lane_.launches_;
-    for (const Member& member : members) lane_.uses_.started(member.use, job.ticket);
+    for (Member& member : members) {
+      lane_.uses_.started(member.use, job.ticket);
+      if (member.import) std::exchange(member.import, nullptr)->keep_until(job.ticket);
+    }
+    for (Chunk* chunk : chunks) {
+      if (chunk->method == delegated) static_cast<DelegatedChunk*>(chunk)->on_started(job.ticket);
+    }
   }
 
   PoolVector<Chunk*> chunks;
   PoolVector<Member> members;
+  PoolVector<std::byte*> mapped;  // For each member, the memory behind its key.
   GpuJob job{Callback::to<&Launch::on_done>(this)};
 
  private:
   void on_done() {
     note_release();
-    for (const Member& member : members) lane_.uses_.end(member.use);
-    for (Chunk* chunk : chunks) {
-      chunk->failure = job.failure;
-      lane_.end(*chunk, job.failure ? ChunkStatus::failed : ChunkStatus::done);
-    }
+    drop_members_from(0);
+    lane_.take_answers();
+    for (Chunk* chunk : chunks) lane_.on_copied(*chunk, job.failure);
     lane_.ready_.splice(lane_.ready_.begin(), lane_.crowded_out_);
     --lane_.launches_;
+    lane_.loop().defer(lane_.review_);
     delete this;
   }
 
@@ -109,15 +127,23 @@ class IpcLane::Launch final : public Pooled {
 };
 
 IpcLane::IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> link)
-    : loop_(environment.loop),
+    : Vigil(environment.loop),
+      config_(environment.config),
       keys_(environment.domain.keys),
       queue_(*environment.gpu_queue),
       link_(std::move(link)),
+      is_in_process_(link_->is_this_process()),
       their_uses_(std::make_shared<PeerUses>(link_)),
-      uses_(table_in(link_->outgoing())),
-      watch_(loop_, link_->socket(), Callback::to<&IpcLane::on_socket>(this)),
-      exporter_(environment, link_->socket(), watch_),
-      importer_(link_->their_keys(), [this](const Letter& letter) { exporter_.send(letter); }) {
+      uses_(use_table_in(link_->outgoing())),
+      watch_(loop(), link_->socket(), Callback::to<&IpcLane::on_socket>(this)),
+      exporter_(keys_, link_->socket(), watch_, [this] { return start_monitor(); }),
+      importer_(link_,
+                [this](const Letter& request) {
+                  start_monitor();
+                  exporter_.send(request);
+                  if (exporter_.is_busy()) keep_vigil();
+                }),
+      checker_(*link_) {
   capabilities_ = describe();
   keys_.add(their_uses_);
 }
@@ -133,9 +159,42 @@ void IpcLane::start(LaneSink& sink) {
   watch_.await_readable();
 }
 
+const std::shared_ptr<ExportTable>& IpcLane::start_monitor() {
+  if (!exports_) exports_ = ExportTable::make(link_);
+  if (!monitor_) monitor_.emplace(*link_, *exports_, importer_, config_.spin);
+  return exports_;
+}
+
 Reach IpcLane::reach(const Handle& key, Access access, std::uint8_t device) {
-  return link_->is_this_process() ? reach_in_process(link_->their_keys(), key, access, device)
-                                  : importer_.reach(key, access, device);
+  const KeyView view = KeyView::of(link_->their_keys(), key, access);
+  return is_in_process_ && view.sharing != Sharing::memory_file ? reach_in_process(view, device)
+                                                                : importer_.reach(key, view, device);
+}
+
+Sharing IpcLane::sharing_of(const Handle& key) const noexcept {
+  return KeyView::of(link_->their_keys(), key, Access::none).sharing;
+}
+
+bool IpcLane::can_map(Sharing sharing) const noexcept {
+  return is_mappable(sharing) || (is_in_process_ && sharing <= Sharing::other);
+}
+
+bool IpcLane::suits(const Chunk& whole, std::uint64_t operation_bytes) const {
+  if (operation_bytes < least_with_host) return false;
+  bool are_reached = true;
+  const auto look_at = [&](const Handle& key, std::uint64_t /*extent*/) {
+    const Sharing theirs = sharing_of(key);
+    are_reached &= whole.location.is_gpu() ? theirs == Sharing::memory_file : can_map(theirs);
+  };
+  if (whole.pages != nullptr) for_each_key(whole, look_at);
+  if (whole.pages == nullptr) look_at(whole.key, 0);
+  return are_reached && gpu_that_reaches(whole);
+}
+
+void IpcLane::serve(DelegatedChunk& chunk) {
+  chunk.method = delegated;
+  if (is_closing_) return end(chunk, ChunkStatus::dropped);
+  post(chunk);
 }
 
 void IpcLane::post(Chunk& chunk) {
@@ -151,106 +210,170 @@ void IpcLane::cork(bool is_corked) {
 void IpcLane::launch_soon() {
   if (is_corked_) return;
   // A GPU that is busy loses nothing by waiting for the end of the turn, when more may have come.
-  if (loop_.in_turn() && launches_ != 0) return loop_.defer(review_);
+  if (loop().in_turn() && launches_ != 0) return loop().defer(review_);
   launch_all();
+}
+
+std::optional<IpcLane::CopyKind> IpcLane::kind_of(const Chunk& chunk) const noexcept {
+  const bool is_on_gpu = chunk.location.is_gpu();
+  const bool is_gpu_there = sharing_of(first_key(chunk)) != Sharing::memory_file;
+  const std::optional<std::uint8_t> device = is_on_gpu || is_gpu_there ? gpu_that_reaches(chunk) : std::nullopt;
+  if (!device) return std::nullopt;
+  if (is_on_gpu && is_gpu_there) return CopyKind{*device, GpuMove::between_gpus};
+  return CopyKind{*device, is_on_gpu == (chunk.direction == Direction::write) ? GpuMove::to_host : GpuMove::to_gpu};
 }
 
 void IpcLane::launch_all() {
   while (!ready_.empty()) {
+    const std::optional<CopyKind> kind = kind_of(ready_.front());
+    if (!kind) {
+      turn_away(*pop_front(ready_), Reach::unmappable("this side's host memory is no longer pinned"));
+      continue;
+    }
     auto launch = std::make_unique<Launch>(*this);
-    const std::uint8_t device = ready_.front().location.device;
     if (ready_.front().pages != nullptr) {
-      launch_pages(*pop_front(ready_), *launch);
+      launch_pages(*kind, *launch);
     } else {
-      CopyList copies;
-      while (!ready_.empty() && ready_.front().pages == nullptr && ready_.front().location.device == device) {
-        Chunk& chunk = *pop_front(ready_);
-        std::byte* remote = admit(chunk, *launch);
-        if (remote == nullptr) continue;
-        copies.reserve_more(chunk.range.count);
-        const bool is_write = chunk.direction == Direction::write;
-        chunk.range.for_each([&](const Segment& segment) {
-          std::byte* theirs = remote + segment.offset;
-          copies.add(is_write ? theirs : segment.local, is_write ? segment.local : theirs, segment.size);
-        });
-      }
-      if (launch->chunks.empty()) continue;
-      const bool is_plain = launch->chunks.size() == 1 && !launch->chunks[0]->spans_regions;
-      queue_.copy(launch->job, device, GpuMove::between_gpus, copies.all(),
-                  is_plain ? CopyWay::cheapest : CopyWay::by_kernel);
+      launch_lists(*kind, *launch);
     }
     if (launch->job.is_running()) launch.release()->started();
   }
 }
 
-void IpcLane::launch_pages(Chunk& chunk, Launch& launch) {
-  std::size_t keys = 0;
-  for (const GridPair& pair : *chunk.pages) keys += pair.remote.regions.size();
-  if (!has_room_for(chunk, keys)) return;
-  PoolVector<std::byte*> mapped;
-  mapped.reserve(keys);
-  launch.members.reserve(keys);
+void IpcLane::launch_lists(const CopyKind& kind, Launch& launch) {
+  CopyList copies;
+  do {
+    Chunk& chunk = *pop_front(ready_);
+    if (!admit(chunk, kind.device, launch)) continue;
+    copies.reserve_more(chunk.range.count);
+    const bool is_write = chunk.direction == Direction::write;
+    chunk.range.for_each([&, remote = launch.mapped.back()](const Segment& segment) {
+      std::byte* theirs = remote + segment.offset;
+      copies.add(is_write ? theirs : segment.local, is_write ? segment.local : theirs, segment.size);
+    });
+  } while (!ready_.empty() && ready_.front().pages == nullptr && kind_of(ready_.front()) == kind);
+  checker_.send();
+  if (launch.chunks.empty()) return;
+  const bool is_plain = launch.chunks.size() == 1 && !launch.chunks[0]->spans_regions;
+  queue_.copy(launch.job, kind.device, kind.move, copies.all(), is_plain ? CopyWay::cheapest : CopyWay::by_kernel);
+}
+
+void IpcLane::launch_pages(const CopyKind& kind, Launch& launch) {
+  Chunk& chunk = *pop_front(ready_);
+  const bool is_admitted = admit(chunk, kind.device, launch);
+  checker_.send();
+  if (is_admitted) queue_.copy(launch.job, kind.device, kind.move, chunk.direction, *chunk.pages, launch.mapped);
+}
+
+bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
+  const std::size_t first = launch.members.size(), keys = key_count(chunk);
+  if (!uses_.has_room(keys)) {
+    crowded_out_.push_back(chunk);
+    return false;
+  }
+  if (first == 0) {
+    launch.members.reserve(keys);
+    launch.mapped.reserve(keys);
+  }
+  // It goes on past a key that is not mapped yet, so that all of them are asked for at once.
   std::optional<Reach> obstacle;
-  for (const GridPair& pair : *chunk.pages) {
-    // It goes on past a key that is not mapped yet, so that all of them are asked for at once.
-    for (const Counted* region : pair.remote.regions) {
-      const RemoteState& key = *RemoteState::of(region);
-      Reach found = begin_use(chunk, key.handle, launch, [&](std::uint64_t size) { return key.size <= size; });
-      mapped.push_back(found.data);
-      if (found.state != Reach::State::mapped && (!obstacle || obstacle->state < found.state))
-        obstacle = std::move(found);
-    }
-  }
+  for_each_key(chunk, [&](const Handle& key, std::uint64_t extent) {
+    std::optional<Reach> found = begin_use(chunk, key, extent, device, launch);
+    if (found && (!obstacle || obstacle->state < found->state)) obstacle = std::move(found);
+  });
   if (obstacle) {
-    for (const Launch::Member& member : launch.members) uses_.end(member.use);
-    return turn_away(chunk, *obstacle);
+    turn_away(chunk, *obstacle);
+  } else if (chunk.lane_state != checked_first && ask_owner(chunk, launch, first)) {
+    chunk.lane_state = checking_first;
+    checking_.push_back(chunk);
+    keep_vigil();
+  } else if (chunk.method == delegated && static_cast<DelegatedChunk&>(chunk).begin_use() != Refusal::none) {
+    end(chunk, ChunkStatus::refused);
+  } else {
+    launch.chunks.push_back(&chunk);
+    return true;
   }
-  launch.chunks.push_back(&chunk);
-  queue_.copy(launch.job, chunk.location.device, chunk.direction, *chunk.pages, mapped);
-}
-
-std::byte* IpcLane::admit(Chunk& chunk, Launch& launch) {
-  if (!has_room_for(chunk, 1)) return nullptr;
-  const Reach found = begin_use(chunk, chunk.key, launch, [&](std::uint64_t size) { return is_inside(chunk, size); });
-  if (found.state != Reach::State::mapped) {
-    turn_away(chunk, found);
-    return nullptr;
-  }
-  launch.chunks.push_back(&chunk);
-  return found.data;
-}
-
-bool IpcLane::has_room_for(Chunk& chunk, std::size_t keys) {
-  if (uses_.has_room(keys)) return true;
-  crowded_out_.push_back(chunk);
+  launch.drop_members_from(first);
   return false;
 }
 
-template <class FitsIn>
-Reach IpcLane::begin_use(const Chunk& chunk, const Handle& key, Launch& launch, FitsIn fits_in) {
-  Reach found = reach(key, access_for(chunk.direction), chunk.location.device);
+std::optional<Reach> IpcLane::begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent,
+                                        std::uint8_t device, Launch& launch) {
+  Reach found = reach(key, access_for(chunk.direction), device);
   if (found.state != Reach::State::mapped) return found;
   const std::uint32_t use = uses_.begin(key.id());
   const bool is_alive = is_live(key) && !link_->theirs().is_closed;
-  if (is_alive && fits_in(found.size)) {
-    launch.members.push_back({use, std::move(found.import)});
-    return found;
+  if (!is_alive || extent > found.size) {
+    uses_.end(use);
+    return Reach::refused(is_alive ? Refusal::out_of_bounds : Refusal::gone);
   }
-  uses_.end(use);
-  return {.state = Reach::State::refused, .refusal = is_alive ? Refusal::out_of_bounds : Refusal::gone};
+  launch.members.push_back({use, extent, std::move(found.import)});
+  launch.mapped.push_back(found.data);
+  launch.job.needs_primary_context |= found.needs_primary_context;
+  return std::nullopt;
+}
+
+bool IpcLane::ask_owner(Chunk& chunk, const Launch& launch, std::size_t first) {
+  bool must_wait = false;
+  for (std::size_t index = first; index < launch.members.size(); ++index) {
+    const Import* import = launch.members[index].import.get();
+    if (import == nullptr || import->sharing == Sharing::memory_file) continue;
+    must_wait |= may_be_reused(*import);
+    const auto start = static_cast<std::uint64_t>(launch.mapped[index] - import->data());
+    // The owner looks at each physical allocation in a range, so a few segments are cheaper to name one by one.
+    if (chunk.pages == nullptr && 2 * chunk.range.count < import->pieces()) {
+      chunk.range.for_each([&](const Segment& segment) {
+        checker_.ask(chunk, {import->allocation, start + segment.offset, segment.size});
+      });
+    } else {
+      checker_.ask(chunk, {import->allocation, start, launch.members[index].size});
+    }
+  }
+  return must_wait;
 }
 
 void IpcLane::turn_away(Chunk& chunk, const Reach& found) {
   if (found.state == Reach::State::unmappable) {
     // A plan comes back as segments, and those of the memory in question meet this again.
     if (chunk.pages == nullptr)
-      fallbacks_.push_back("the peer's GPU memory is staged, because it cannot be mapped: " + found.reason);
+      fallbacks_.push_back("the peer's memory is staged, because it cannot be mapped: " + found.reason);
     end(chunk, ChunkStatus::unusable);
   } else if (found.state == Reach::State::refused && !link_->theirs().is_closed) {
     end(chunk, ChunkStatus::refused, found.refusal);
   } else {
     unmapped_.push_back(chunk);  // Or it waits for the end of the connection, which is then the cause to report.
+    keep_vigil();
   }
+}
+
+void IpcLane::on_copied(Chunk& chunk, const Error& failure) {
+  chunk.failure = failure;
+  if (failure) return end(chunk, ChunkStatus::failed);
+  if (chunk.lane_mark == 0) return on_checked(chunk);
+  if (chunk.is_abandoned || is_closing_) return end(chunk, ChunkStatus::dropped);
+  checking_.push_back(chunk);
+  keep_vigil();
+}
+
+bool IpcLane::take_answers() {
+  return checker_.take_answers([&](Chunk& chunk, std::uint64_t allocation, RangeState state) {
+    if (state != RangeState::intact) {
+      importer_.on_stale(allocation, state);
+      chunk.lane_state = stale;
+    }
+    if (chunk.lane_mark != 0 || !chunk.is_linked()) return;  // One that is in no list is being copied.
+    chunk.unlink();
+    on_checked(chunk);
+  });
+}
+
+void IpcLane::on_checked(Chunk& chunk) {
+  if (chunk.lane_state != stale && chunk.lane_state != checking_first) return end(chunk, ChunkStatus::done);
+  if (chunk.is_abandoned || is_closing_) return end(chunk, ChunkStatus::dropped);
+  // A stale one starts over, and is then refused, or mapped afresh if its memory is still there.
+  chunk.lane_state = chunk.lane_state == stale ? unchecked : checked_first;
+  ready_.push_back(chunk);
+  loop().defer(review_);
 }
 
 bool IpcLane::abandon(Chunk& chunk) {
@@ -262,56 +385,79 @@ bool IpcLane::abandon(Chunk& chunk) {
 }
 
 void IpcLane::end(Chunk& chunk, ChunkStatus status, Refusal refusal) {
+  checker_.forget(chunk);
   chunk.refusal = refusal;
   ended_.push_back({&chunk, status});
-  loop_.defer(review_);
+  loop().defer(review_);
 }
 
 void IpcLane::review() {
   launch_all();
   for (const std::string& reason : std::exchange(fallbacks_, {})) sink_->on_fallback(reason);
-  for (const auto& [chunk, status] : std::exchange(ended_, {})) sink_->on_chunk(*chunk, status);
+  for (const auto& [chunk, status] : std::exchange(ended_, {})) {
+    if (chunk->method == delegated) {
+      static_cast<DelegatedChunk*>(chunk)->on_end(status);
+    } else {
+      sink_->on_chunk(*chunk, status);
+    }
+  }
   if (is_closing_ && launches_ == 0 && ended_.empty()) sink_->on_closed();
+}
+
+bool IpcLane::poll() {
+  bool has_worked = take_answers();
+  if (const std::uint64_t done = DriverThread::tasks_done(); std::exchange(driver_tasks_seen_, done) != done) {
+    on_socket();
+    has_worked = true;
+  }
+  if (checking_.empty() && unmapped_.empty() && !exporter_.is_busy() && !is_reading_paused_) {
+    end_vigil();
+  } else if (has_worked) {
+    keep_vigil();
+  }
+  return has_worked;
 }
 
 void IpcLane::on_socket() {
   if (is_closing_) return;
   exporter_.flush();
-  for (unsigned budget = 64; budget != 0; --budget) {
+  shm::Received::Status status = shm::Received::Status::empty;
+  for (unsigned budget = 64; budget != 0 && !importer_.is_congested(); --budget) {
     Letter letter;
-    const shm::Received received = shm::receive_message(link_->socket(), std::as_writable_bytes(std::span{&letter, 1}));
-    if (received.status == shm::Received::Status::ended) return;
-    if (received.status == shm::Received::Status::empty) break;
-    if (received.size != sizeof letter || letter.kind > Letter::Kind::forget)
+    shm::Received received = shm::receive_message(link_->socket(), std::as_writable_bytes(std::span{&letter, 1}));
+    if (status = received.status; status != shm::Received::Status::message) break;
+    if (received.size != sizeof letter || letter.kind > Letter::Kind::unmappable)
       return sink_->on_lost(error_for("sent a letter that is cut short, or of an unknown kind"));
     if (letter.kind == Letter::Kind::request && exporter_.is_ignored())
       return sink_->on_lost(
           error_for("goes on asking for GPU memory, and has left more answers unread than the limit"));
-    if (letter.kind == Letter::Kind::board) {
-      their_uses_->set_board(received.descriptors[0]);
-    } else if (letter.kind != Letter::Kind::request) {
-      importer_.on(letter, received.descriptors[0]);
-      ready_.splice(ready_.end(), unmapped_);
-      launch_all();
-    } else if (their_uses_->has_board()) {
-      exporter_.on_request(letter);
-    } else {  // There would be no telling when its copies end.
-      letter.kind = Letter::Kind::unmappable;
-      letter.result = CUDA_ERROR_OPERATING_SYSTEM;
-      exporter_.send(letter);
-    }
+    on_letter(letter, std::move(received.descriptors[0]));
   }
-  watch_.await_readable();
+  ready_.splice(ready_.end(), unmapped_);
+  launch_all();
+  is_reading_paused_ = importer_.is_congested();
+  if (!is_reading_paused_ && status != shm::Received::Status::ended) watch_.await_readable();
+  if (is_reading_paused_ || exporter_.is_busy()) keep_vigil();
+}
+
+void IpcLane::on_letter(Letter letter, Fd descriptor) {
+  if (letter.kind == Letter::Kind::board) return their_uses_->set_board(descriptor);
+  if (letter.kind != Letter::Kind::request) return importer_.on(letter, std::move(descriptor));
+  if (their_uses_->has_board()) return exporter_.on_request(letter);
+  letter.kind = Letter::Kind::unmappable;  // There would be no telling when its copies end.
+  letter.result = CUDA_ERROR_OPERATING_SYSTEM;
+  exporter_.send(letter);
 }
 
 void IpcLane::close() {
   is_closing_ = true;
+  is_reading_paused_ = false;
   link_->mine().is_closed = true;
   exporter_.close();
-  for (List<Chunk>* list : {&ready_, &unmapped_, &crowded_out_}) {
+  for (List<Chunk>* list : {&ready_, &unmapped_, &crowded_out_, &checking_}) {
     while (Chunk* chunk = pop_front(*list)) end(*chunk, ChunkStatus::dropped);
   }
-  loop_.defer(review_);
+  loop().defer(review_);
 }
 
 }  // namespace weft::detail::cuda

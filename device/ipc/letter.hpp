@@ -9,11 +9,10 @@ namespace weft::detail::cuda {
 struct Letter {
   enum class Kind : std::uint8_t {
     board,       ///< Comes first, with the descriptor of the sender's board.
-    request,     ///< Asks for the allocation behind `key`.
+    request,     ///< Asks for the allocation or the memory file behind `key`.
     piece,       ///< Answers with all of it, or for virtual memory, with one physical allocation after the other.
     refusal,     ///< Answers that `key` is no good.
     unmappable,  ///< Answers that the driver will not export it.
-    forget,      ///< The allocation has been freed.
   };
 
   Kind kind = Kind::board;
@@ -21,7 +20,8 @@ struct Letter {
   Refusal refusal = Refusal::none;
   std::uint8_t device = 0;  ///< The asker's GPU.
   std::uint32_t result = 0;
-  std::uint64_t allocation = 0;
+  std::uint64_t serial = 0;      ///< The asker's number for its request.
+  std::uint64_t allocation = 0;  ///< Its id, or that of a memory file.
   Handle key{};
   std::uint64_t size = 0;
   std::uint64_t piece_offset = 0;
@@ -29,6 +29,6 @@ struct Letter {
   CUuuid gpu{};
   std::array<std::byte, 64> handle{};
 };
-static_assert(sizeof(Letter) == 136);
+static_assert(sizeof(Letter) == 144);
 
 }  // namespace weft::detail::cuda

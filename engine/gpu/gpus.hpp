@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 
 #include "engine/containers.hpp"
 #include "engine/system.hpp"
@@ -12,7 +13,20 @@
 namespace weft::detail {
 
 /// How another process can map an allocation, or why it cannot. The values are seen by peers.
-enum class Sharing : std::uint8_t { ipc, virtual_memory, pool, private_virtual_memory, private_pool, other };
+enum class Sharing : std::uint8_t {
+  ipc,
+  virtual_memory,
+  fabric,  ///< Virtual memory that has a fabric handle and no descriptor.
+  pool,
+  private_virtual_memory,
+  private_pool,
+  other,
+  memory_file,  ///< Host memory that Weft has allocated.
+  pinned_host,  ///< Host memory that only the GPUs of its own process reach.
+};
+
+/// Whether it is GPU memory that another process can map.
+constexpr bool is_mappable(Sharing sharing) noexcept { return sharing <= Sharing::pool; }
 
 /// The allocation that holds some bytes, or for virtual memory, the run of physical ones.
 struct GpuAllocation {
@@ -24,6 +38,17 @@ struct GpuAllocation {
   std::uint64_t last_buffer = 0;
   std::uint8_t device = 0;
   Sharing sharing = Sharing::other;
+};
+
+/// Host memory that the program has pinned, and that `device` reaches at the same address.
+struct PinnedRange {
+  const std::byte* base = nullptr;
+  std::uint64_t size = 0;
+  std::uint8_t device = 0;
+
+  [[nodiscard]] bool holds(const std::byte* data, std::uint64_t length) const noexcept {
+    return fits(reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(base), length, size);
+  }
 };
 
 /// GPU memory in the form that an RDMA card's driver takes.
@@ -48,8 +73,15 @@ class Gpus {
   [[nodiscard]] virtual Result<GpuAllocation> identify(const std::byte* data, std::size_t size) = 0;
   /// False once it has been freed, even if its address is in use again.
   [[nodiscard]] virtual bool is_intact(const GpuAllocation& allocation) noexcept = 0;
-  /// Does now what the first transfer would have to, which waits for running kernels. Throws.
+  [[nodiscard]] virtual std::optional<PinnedRange> find_pinned(const void* pointer) noexcept = 0;
+  /// Loads Weft's kernels, which waits for those that are running. Throws.
   virtual void prepare(std::uint8_t device) = 0;
+  /// These two count the regions of an allocation. The last release has the peers unmap it, and waits for that.
+  virtual void on_registered(const GpuAllocation& allocation) = 0;
+  virtual void on_released(const GpuAllocation& allocation) noexcept = 0;
+  /// GPU memory that a peer can map. Neither making nor dropping it waits for a kernel. Throws.
+  [[nodiscard]] virtual std::shared_ptr<const GpuAllocation> allocate_shareable(std::uint8_t device,
+                                                                                std::size_t size) = 0;
   /// Throws.
   [[nodiscard]] virtual PinnedBlock pin(std::uint8_t device, std::size_t size) = 0;
   virtual void unpin(std::byte* data, std::size_t size) noexcept = 0;

@@ -86,7 +86,7 @@ Handle KeyTable::expose(const Exposure& exposure) {
   const GpuAllocation gpu = exposure.gpu != nullptr ? *exposure.gpu : GpuAllocation{};
   const std::byte* base = shared != nullptr ? shared->data() : gpu.base;
   shown.file_offset.store(base != nullptr ? static_cast<std::uint64_t>(exposure.data - base) : 0, release);
-  shown.gpu_sharing.store(gpu.sharing, release);
+  shown.gpu_sharing.store(exposure.region != nullptr ? exposure.region->sharing() : gpu.sharing, release);
   shown.gpu_device.store(gpu.device, release);
   shown.gpu_allocation.store(gpu.id, release);
   shown.gpu_first_buffer.store(gpu.first_buffer, release);

@@ -111,6 +111,11 @@ Key RegionState::key_for(const Handle& handle, std::size_t offset, std::size_t s
   return encode_key({domain_->id, handle, size, access, location_, is_grant, misalignment, address});
 }
 
+void RegionState::open() {
+  if (gpu() != nullptr) Gpus::get()->on_registered(gpu_);
+  handle_ = expose(0, size(), access_, false);
+}
+
 void RegionState::add(GrantState& grant) {
   const std::scoped_lock lock{domain_->mutex_};
   grants_.push_back(grant);
@@ -119,7 +124,7 @@ void RegionState::add(GrantState& grant) {
 void RegionState::remove(GrantState& grant) noexcept {
   const std::scoped_lock lock{domain_->mutex_};
   grant.unlink();
-  if (gpu() == nullptr) return;
+  if (!is_reached_by_own_gpu()) return;
   dropped_in_use_.push_back(grant.handle);
   std::erase_if(dropped_in_use_, [&](const Handle& handle) { return domain_->keys.is_quiet(handle); });
 }
@@ -130,12 +135,17 @@ void RegionState::close() noexcept {
   if (file_) domain_->allocated_.erase(data());
   domain_->keys.withdraw(handle_);
   for (const GrantState& grant : grants_) domain_->keys.withdraw(grant.handle);
-  if (gpu() == nullptr) return;
+  if (!is_reached_by_own_gpu()) {
+    lock.unlock();
+    if (file_ && Gpus::get() != nullptr) await_quiet({handle_});  // A peer's GPU may be copying through it.
+    return;
+  }
   std::vector<Handle> handles = std::exchange(dropped_in_use_, {});
   handles.push_back(handle_);
   for (const GrantState& grant : grants_) handles.push_back(grant.handle);
   lock.unlock();
   await_quiet(handles);
+  if (gpu() != nullptr) Gpus::get()->on_released(gpu_);
 }
 
 /// A copy on a GPU cannot be stopped, and the caller is about to reuse the memory. It takes milliseconds at most,

@@ -63,6 +63,8 @@ class RegionState final : public Counted {
 
   /// Null for host memory.
   [[nodiscard]] const GpuAllocation* gpu() const noexcept { return gpu_.size != 0 ? &gpu_ : nullptr; }
+  /// Of the caller's memory: `Sharing::pinned_host` if it was pinned when it was registered.
+  [[nodiscard]] Sharing sharing() const noexcept { return gpu_.sharing; }
   /// Whether it is GPU memory that the caller has freed.
   [[nodiscard]] bool is_freed() const noexcept { return gpu_.size != 0 && !Gpus::get()->is_intact(gpu_); }
 
@@ -83,7 +85,7 @@ class RegionState final : public Counted {
                               const ByteRanges* mask = nullptr) const;
 
   /// Gives the caller's memory its key.
-  void open() { handle_ = expose(0, size(), access_, false); }
+  void open();
   void add(GrantState& grant);
   void remove(GrantState& grant) noexcept;
   /// Ends the region's key and grants.
@@ -95,6 +97,9 @@ class RegionState final : public Counted {
   [[nodiscard]] Attachments& attachments() const noexcept { return attachments_; }
 
  private:
+  [[nodiscard]] bool is_reached_by_own_gpu() const noexcept {
+    return gpu() != nullptr || sharing() == Sharing::pinned_host;
+  }
   void await_quiet(const std::vector<Handle>& handles) const noexcept;
 
   std::span<std::byte> memory_;

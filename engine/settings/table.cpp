@@ -143,7 +143,7 @@ std::vector<SettingDefinition> setting_table() {
       setting("WEFT_CHANNEL_TIMEOUT", &Config::channel_timeout, "30s", DurationValue{1ms},
               "How long a peer may take over operations from a channel's queue before they fail."),
       setting("WEFT_COPY_BLOCKS", &Config::copy_blocks, "auto", OrAuto<CountValue>{{1, 65535}},
-              "The most blocks of Weft's copy kernel, and so the most SMs that it takes. auto is no limit."),
+              "The most blocks of Weft's copy kernel, and so the most SMs that it takes. auto suits the GPU."),
 
       setting("WEFT_SPIN", &Config::spin, "200us", DurationValue{},
               "How long a worker polls without work before it sleeps."),

@@ -80,8 +80,7 @@ TEST_P(GpuBadInput, ARegionWhoseMemoryWasFreedIsRefusedEvenIfItsAddressIsInUseAg
 TEST_P(GpuBadInput, APeersRegionWhoseMemoryWasFreedIsStale) {
   for_each_way(std::array{gpu_to_gpu, Pairing{Kind::heap, Kind::gpu}}, [&](Verb verb, Pairing pairing) {
     const Move move = prepare(verb, pairing, scattered(3, {1000}));
-    // Another process's mapping would keep the memory alive.
-    if (!is_apart() || route_for(pairing) == "staged") must(start(move));
+    must(start(move));
     far->run([block = move.remote](Party& party) { party[block].free(); });
     EXPECT_TRUE(fails(start(move), Errc::stale_key));
     EXPECT_TRUE(fails(here->peer.fetch_add(move.key.slice(0, 8), 1), Errc::stale_key));
@@ -101,8 +100,7 @@ TEST_P(GpuBadInput, AVirtualRangeThatHasLostAPieceIsRefusedAtBothEnds) {
 
     const Pairing pairing{Kind::gpu, Kind::virtual_shared};
     const Move move = prepare(Verb::put, pairing, {{0, 0, 100}, {100, size, 100}, {200, 2 * size, 100}});
-    // Another process's mapping would keep the piece alive.
-    if (!is_apart() || route_for(pairing) == "staged") must(start(move));
+    must(start(move));
     far->run([block = move.remote, piece](Party& party) { party[block].unmap_granule(piece); });
     EXPECT_TRUE(fails(start(move), Errc::stale_key));
   }

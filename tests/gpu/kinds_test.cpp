@@ -43,23 +43,25 @@ WEFT_ON_ROUTES(GpuKinds, main_routes());
 
 using GpuMappings = GpuPair;
 
-TEST_P(GpuMappings, MemoryThatCannotBeMappedIsAFallbackWithAReason) {
-  for (const Kind kind : {Kind::virtual_private, Kind::pool_private}) {
-    SCOPED_TRACE(kind);
-    connect();
-    expect_arrival(prepare(Verb::put, {Kind::gpu, kind}, one_block(100'000)));
+TEST_P(GpuMappings, MemoryThatNeitherSideCanMapIsAFallbackWithAReason) {
+  if (!is_simulated()) GTEST_SKIP() << "only the simulated driver can be made to refuse a bounce buffer";
+  for (const bool is_forbidden : {false, true}) {
+    connect({{"fallback", is_forbidden ? "error" : "allow"}});
+    for_each_way(std::array{Pairing{Kind::virtual_private, Kind::pool_private}}, [&](Verb verb, Pairing pairing) {
+      const Move move = prepare(verb, pairing, one_block(100'000));
+      refuse_virtual_memory(true);
+      if (is_apart() && is_forbidden) {
+        EXPECT_TRUE(fails(start(move), Errc::fallback_forbidden));
+        EXPECT_TRUE(untouched(destination(move)));
+      } else {
+        expect_arrival(move, {}, is_apart() ? "staged" : "");
+      }
+      refuse_virtual_memory(false);
+    });
     EXPECT_EQ(here->peer.metrics().fallbacks > 0, is_apart()) << report();
     if (is_apart()) {
-      EXPECT_THAT(here->peer.explain(), ::testing::ContainsRegex("handle|descriptor|export|shar"));
+      EXPECT_THAT(here->peer.explain(), ::testing::ContainsRegex("bounce buffer.*OUT_OF_MEMORY"));
     }
-
-    connect({{"fallback", "error"}});
-    for_each_way(std::array{Pairing{Kind::gpu, kind}}, [&](Verb verb, Pairing pairing) {
-      const Move move = prepare(verb, pairing, one_block(100'000));
-      if (!is_apart()) return expect_arrival(move);
-      EXPECT_TRUE(fails(start(move), Errc::fallback_forbidden));
-      EXPECT_TRUE(untouched(destination(move)));
-    });
     expect_still_working();
   }
 }
@@ -79,19 +81,6 @@ TEST_P(GpuMappings, TwoRegionsOfOneAllocationStayApart) {
   }
   EXPECT_TRUE(equal(far->contents(whole), image_after(Verb::put, written, 1, whole.size)));
   EXPECT_EQ(used(here->peer.metrics(), "put", "cuda_ipc").bytes, 2 * size) << report();
-}
-
-TEST_P(GpuMappings, AMappedAllocationNeedsNoMoreHelpFromItsOwner) {
-  for_each_way(std::array{gpu_to_gpu}, [&](Verb verb, Pairing pairing) {
-    Move move = prepare(verb, pairing, scattered(6, {3000}));
-    const Layout whole = std::exchange(move.layout, {move.layout[0]});
-    must(start(move));
-    move.layout = whole;
-    far->pause();
-    EXPECT_TRUE(succeeds(start(move)));
-    far->resume();
-    EXPECT_TRUE(arrived(move));
-  });
 }
 
 TEST_P(GpuMappings, VirtualMemoryThatHasGrownIsMappedToItsNewEnd) {
@@ -168,15 +157,7 @@ TEST_P(GpuMappings, NewMemoryAtAnOldAddressIsNeverStale) {
 
 WEFT_ON_ROUTES(GpuMappings, mapping_routes());
 
-class GpuUnmapping : public GpuPair {
- protected:
-  static std::size_t free_memory() {
-    const OnGpu scope;
-    std::size_t free = 0, total = 0;
-    WEFT_CUDA_CALL(cuMemGetInfo, &free, &total);
-    return free;
-  }
-};
+using GpuUnmapping = GpuPair;
 
 TEST_P(GpuUnmapping, MemoryThatItsOwnerFreedIsGivenBackByThePeerToo) {
   constexpr std::size_t size = 16 * MiB, part = 100 * KiB;
@@ -194,13 +175,13 @@ TEST_P(GpuUnmapping, MemoryThatItsOwnerFreedIsGivenBackByThePeerToo) {
   outcome(send).value();
   ASSERT_EQ(bytes_by("", "staged"), 0U) << report();
 
-  const std::size_t before = free_memory();
+  const std::size_t before = free_gpu_memory();
   for (const Block block : {released, virtual_memory, never_registered}) far->discard(block);
   EXPECT_TRUE(eventually([&] {
     std::this_thread::sleep_for(2ms);
-    return free_memory() >= before + 3 * size - size / 2;
+    return free_gpu_memory() >= before + 3 * size - size / 2;
   })) << "of three allocations of "
-      << size << " bytes, " << static_cast<std::int64_t>(free_memory() - before) << " came back";
+      << size << " bytes, " << static_cast<std::int64_t>(free_gpu_memory() - before) << " came back";
 }
 
 TEST_P(GpuUnmapping, PoolMemoryThatTwoWorkersHaveMappedStaysForTheOneThatIsLeft) {

@@ -31,13 +31,22 @@ TEST_P(TwoGpus, ListsMoveBetweenThemAndWithinTheSecond) {
 }
 
 TEST_P(TwoGpus, VirtualAndPoolMemoryMoveThoughOnlyTheirOwnGpuWasGivenAccess) {
-  const std::array pairings{Pairing{Kind::virtual_private, Kind::virtual_shared},
-                            Pairing{Kind::pool_private, Kind::pool_shared}};
+  const std::array pairings{
+      Pairing{Kind::virtual_private, Kind::virtual_shared}, Pairing{Kind::pool_private, Kind::pool_shared},
+      Pairing{Kind::virtual_private, Kind::virtual_private}, Pairing{Kind::gpu, Kind::pool_private}};
   for_each_way(pairings, [&](Verb verb, Pairing pairing) {
-    const Move move = prepare(verb, pairing, scattered(10, {7, 40'000}), 0, 1);
-    ASSERT_TRUE(succeeds(start(move))) << report();
-    EXPECT_TRUE(arrived(move));
+    expect_arrival(prepare(verb, pairing, scattered(10, {7, 400'000}), 0, 1), {},
+                   can_reach_each_other() ? "" : "staged");
   });
+}
+
+TEST_P(TwoGpus, KernelsReachTheCountersOfAGpuThatIsHiddenFromTheirProcess) {
+  if (!is_simulated() || !is_apart()) GTEST_SKIP() << "it takes the simulated driver, and two processes";
+  const std::array elements{Element{(*here)[near->make(Kind::gpu, 8)].region(), import(far->make(Kind::gpu, 8, 0, 1))}};
+  hide_second_gpu(true);
+  const Result<DeviceList> list = wait(make_device_list(here->worker, elements));
+  hide_second_gpu(false);
+  EXPECT_THAT(list.value().explain(), ::testing::HasSubstr("mapped, so kernels write them"));
 }
 
 TEST_P(TwoGpus, OneAllocationIsReachedFromBoth) {

@@ -10,3 +10,5 @@ target_compile_options(weft_simulated_cuda PRIVATE -O1)
 target_link_options(weft_simulated_cuda PRIVATE LINKER:-soname,libcuda.so.1 LINKER:-z,nodelete)
 set_target_properties(weft_simulated_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated_cuda)
+add_custom_command(TARGET weft_simulated_cuda POST_BUILD COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1
+                   ${PROJECT_BINARY_DIR}/simulated_cuda/libnvidia-ml.so.1)

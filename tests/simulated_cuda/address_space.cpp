@@ -124,7 +124,7 @@ Mapping& AddressSpace::map(CUdeviceptr address, Mapping mapping) {
 void AddressSpace::unmap(const Mapping& mapping) {
   if (mapping.physical && is_memory_open()) {
     map_pages(mapping.address, mapping.size);
-  } else {
+  } else if (!mapping.is_registered) {
     munmap(mapping.bytes, mapping.size);
   }
   mappings.erase(mappings.find(mapping.address));
@@ -141,6 +141,10 @@ Mapping& AddressSpace::get(CUdeviceptr address, Origin origin) {
   Mapping* mapping = find(address);
   require(mapping != nullptr && mapping->origin == origin);
   return *mapping;
+}
+
+bool is_reached(const Mapping& mapping, const CUctx_st& context) {
+  return (gpus_that_reach(mapping, context) & bit_of(context.device)) != 0;
 }
 
 void copy(const CUctx_st& context, Agent agent, CUdeviceptr to, CUdeviceptr from, std::size_t size) {

@@ -76,6 +76,9 @@ CUresult change(Body body) {
 /// Who touches memory. A copy engine reaches both GPUs, and a synchronous copy also reaches pageable memory.
 enum class Agent { kernel, copy_engine, caller };
 
+/// Whether the kernels of that context may touch it.
+bool is_reached(const Mapping& mapping, const CUctx_st& context);
+
 /// These fail, and say why on standard error, where a GPU would fault.
 void copy(const CUctx_st& context, Agent agent, CUdeviceptr to, CUdeviceptr from, std::size_t size);
 void fill(const CUctx_st& context, CUdeviceptr to, unsigned char value, std::size_t size);

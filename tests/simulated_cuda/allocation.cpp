@@ -23,6 +23,7 @@ namespace {
 constexpr std::size_t granularity = 2 << 20;
 constexpr std::size_t capacity = std::size_t{16} << 30;
 constexpr auto by_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+std::atomic<bool> refuses_virtual_memory{false};
 
 /// Guarded by the address space's mutex.
 struct Handles {
@@ -101,12 +102,23 @@ CUresult release_when_idle(CUdeviceptr address, bool (*is_right_kind)(const Mapp
   return change([&](AddressSpace& space) { release(space, address, is_right_kind); });
 }
 
+/// It waits for the context that has the mapping, and locks the current one.
+CUresult release_with_context_locked(CUdeviceptr address, bool (*is_right_kind)(const Mapping&)) {
+  CUcontext owner = nullptr;
+  CUresult result = change([&](AddressSpace& space) {
+    require(space.find(address) != nullptr && is_right_kind(*space.find(address)));
+    owner = space.find(address)->context;
+  });
+  if (result == CUDA_SUCCESS) result = call([&] { finish_all_and_block_launches(*owner); });
+  return result != CUDA_SUCCESS ? result : change([&](auto& space) { release(space, address, is_right_kind); });
+}
+
 bool is_freeable(const Mapping& mapping) {
   return mapping.origin == Origin::pool || mapping.origin == Origin::managed ||
          (mapping.origin == Origin::plain && mapping.openings == 0);
 }
 
-/// The inside of an IPC handle, and of a pool's exported pointer.
+/// The inside of an IPC or fabric handle, and of a pool's exported pointer.
 struct Ticket {
   int process;
   int descriptor;
@@ -124,6 +136,13 @@ void write_ticket(Handle* handle, const Mapping& mapping) {
   std::memcpy(handle, &ticket, sizeof ticket);
 }
 
+std::shared_ptr<Physical> open_physical(const Ticket& ticket) {
+  const std::string path = "/proc/" + std::to_string(ticket.process) + "/fd/" + std::to_string(ticket.descriptor);
+  auto physical = std::make_shared<Physical>(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  require(physical->inode == ticket.inode, CUDA_ERROR_INVALID_HANDLE);  // Or it has been freed.
+  return physical;
+}
+
 Mapping& open_ticket(AddressSpace& space, const void* handle, Mapping mapping) {
   Ticket ticket{};
   std::memcpy(&ticket, handle, sizeof ticket);
@@ -135,21 +154,28 @@ Mapping& open_ticket(AddressSpace& space, const void* handle, Mapping mapping) {
     ++known.openings;
     return known;
   }
-  const std::string path = "/proc/" + std::to_string(ticket.process) + "/fd/" + std::to_string(ticket.descriptor);
-  mapping.physical = std::make_shared<Physical>(open(path.c_str(), O_RDWR | O_CLOEXEC));
-  require(mapping.physical->inode == ticket.inode, CUDA_ERROR_INVALID_HANDLE);  // Or it has been freed.
+  mapping.physical = open_physical(ticket);
   mapping.size = ticket.size;
   mapping.openings = 1;
   return space.map(space.reserve(mapping.size), mapping);
 }
 
 void export_file(void* descriptor, const Physical& physical, CUmemAllocationHandleType type) {
-  require(type == by_descriptor && (physical.handle_types & by_descriptor) != 0);
+  require((physical.handle_types & type) != 0);
+  if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    const Ticket ticket{getpid(), physical.descriptor, physical.inode, physical.size, 0};
+    std::memcpy(descriptor, &ticket, sizeof ticket);
+    return;
+  }
   *static_cast<int*>(descriptor) = fcntl(physical.descriptor, F_DUPFD_CLOEXEC, 0);
   require(*static_cast<int*>(descriptor) >= 0, CUDA_ERROR_OUT_OF_MEMORY);
 }
 
 std::shared_ptr<Physical> import_file(void* descriptor, CUmemAllocationHandleType type) {
+  if (Ticket ticket{}; type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    std::memcpy(&ticket, descriptor, sizeof ticket);
+    return open_physical(ticket);
+  }
   require(type == by_descriptor);
   return std::make_shared<Physical>(
       fcntl(static_cast<int>(reinterpret_cast<std::intptr_t>(descriptor)), F_DUPFD_CLOEXEC, 0));
@@ -216,6 +242,10 @@ CUresult cuMemHostRegister(void* pointer, std::size_t size, unsigned /*flags*/) 
     space.map(address, {.origin = Origin::pinned, .size = size, .context = &current(), .is_registered = true});
   });
 }
+CUresult cuMemHostUnregister(void* pointer) {
+  return release_with_context_locked(reinterpret_cast<CUdeviceptr>(pointer),
+                                     [](const Mapping& mapping) { return mapping.is_registered; });
+}
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* pointer, unsigned /*flags*/) {
   return change([&](AddressSpace& space) {
     current();
@@ -239,7 +269,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
   });
 }
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
-  return release_when_idle(
+  return release_with_context_locked(
       address, [](const Mapping& mapping) { return mapping.origin == Origin::plain && mapping.openings > 0; });
 }
 
@@ -250,6 +280,7 @@ CUresult cuMemGetAllocationGranularity(std::size_t* size, const CUmemAllocationP
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size, const CUmemAllocationProp* properties,
                      unsigned long long /*flags*/) {
   return change([&](auto&) {
+    require(!refuses_virtual_memory, CUDA_ERROR_OUT_OF_MEMORY);
     require(size > 0 && size % granularity == 0 && bit_of(properties->location.id) != 0);
     *handle = retain(std::make_shared<Physical>(size, properties->location.id, properties->requestedHandleTypes));
   });
@@ -378,3 +409,6 @@ extern "C" unsigned simulated_cuda_imported_pools() {
   return static_cast<unsigned>(
       std::ranges::count_if(the<Handles>().pools, [](const auto& pool) { return pool.imports > 0; }));
 }
+
+/// For tests: makes cuMemCreate find the GPU full.
+extern "C" void simulated_cuda_refuse_virtual_memory(bool is_refused) { refuses_virtual_memory = is_refused; }

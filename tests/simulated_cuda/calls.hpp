@@ -3,6 +3,7 @@
 // The driver has two GPUs without GPUDirect RDMA, and is at least as strict as a real one. Each stream is a thread, and
 // Weft's own kernels run on it. The processor cannot touch GPU memory, unless SIMULATED_CUDA_OPEN=1 lets host threads
 // play kernels.
+// With CUDA_DEVICE_MAX_CONNECTIONS=1, a kernel waits for all earlier work of its context.
 // SIMULATED_CUDA_LAG_US=N delays each piece of work in a non-blocking stream, which widens the window for races.
 #pragma once
 
@@ -12,6 +13,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstddef>
+#include <mutex>
 
 namespace weft::simulated {
 
@@ -34,6 +36,8 @@ inline unsigned bit_of(int device) {
 
 bool is_initialised();
 bool is_memory_open();
+/// Of an environment variable, or 0.
+int number_in(const char* variable);
 std::chrono::microseconds lag();
 
 /// The body of a driver function.
@@ -69,6 +73,7 @@ struct CUctx_st {
   int device = 0;
   std::atomic<unsigned> peers{0};  ///< The other GPUs whose plain allocations its kernels may touch.
   std::atomic<CUresult> poison{CUDA_SUCCESS};
+  std::mutex launch_lock{};  ///< Some calls keep it, in the current context, while they wait for running work.
 
   void require_healthy() const { weft::simulated::require(poison == CUDA_SUCCESS, poison); }
 };

@@ -29,10 +29,7 @@ thread_local std::array<CUcontext, 64> stack{};
 thread_local std::size_t depth = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-int number_in(const char* variable) {
-  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
-  return value != nullptr ? std::stoi(value) : 0;
-}
+std::atomic<int> visible_devices{device_count};
 
 CUcontext top() { return depth == 0 ? nullptr : stack[depth - 1]; }
 
@@ -44,12 +41,17 @@ void push(CUcontext context) {
 template <class Body>
 CUresult call_for(CUdevice device, Body body) {
   return call([&] {
-    bit_of(device);
+    require(device >= 0 && device < visible_devices, CUDA_ERROR_INVALID_DEVICE);
     body();
   });
 }
 
 }  // namespace
+
+int number_in(const char* variable) {
+  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? std::stoi(value) : 0;
+}
 
 bool is_initialised() { return life == Life::initialised; }
 
@@ -103,7 +105,7 @@ CUresult cuGetErrorName(CUresult result, const char** name) {
         WEFT_NAMED(ERROR_INVALID_CONTEXT), WEFT_NAMED(ERROR_INVALID_HANDLE), WEFT_NAMED(ERROR_NOT_FOUND),
         WEFT_NAMED(ERROR_NOT_READY), WEFT_NAMED(ERROR_ILLEGAL_ADDRESS), WEFT_NAMED(ERROR_MISALIGNED_ADDRESS),
         WEFT_NAMED(ERROR_PEER_ACCESS_ALREADY_ENABLED), WEFT_NAMED(ERROR_HOST_MEMORY_ALREADY_REGISTERED),
-        WEFT_NAMED(ERROR_NOT_SUPPORTED)}) {
+        WEFT_NAMED(ERROR_NOT_SUPPORTED), WEFT_NAMED(ERROR_NO_BINARY_FOR_GPU)}) {
     *name = text;
     if (known == result) return CUDA_SUCCESS;
   }
@@ -113,7 +115,7 @@ CUresult cuGetErrorName(CUresult result, const char** name) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  return call([&] { *count = device_count; });
+  return call([&] { *count = visible_devices; });
 }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return call_for(ordinal, [&] { *device = ordinal; });
@@ -130,11 +132,14 @@ CUresult cuDeviceGetPCIBusId(char* address, int size, CUdevice device) {
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return call_for(device, [&] {
-    require(attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED ||
+    *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT       ? 8
+             : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9
+                                                                         : 0;
+    require(*value != 0 || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ||
+            attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED ||
             attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS ||
             attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING ||
             attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
-    *value = 0;
   });
 }
 CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute /*attribute*/, CUdevice from, CUdevice to) {
@@ -146,6 +151,15 @@ CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute /*attribute*/
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return call_for(device, [&] { *context = &the<Contexts>().primary[static_cast<std::size_t>(device)]; });
+}
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  return call_for(device, [] {});
+}
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* is_active) {
+  return call_for(device, [&] {
+    *flags = 0;
+    *is_active = 1;
+  });
 }
 CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams* /*parameters*/, unsigned /*flags*/, CUdevice device) {
   return call_for(device, [&] {
@@ -191,12 +205,9 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned /*flags*/) {
     require((context.peers.fetch_or(bit) & bit) == 0, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
   });
 }
-CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
-  return call_in_context([&](CUctx_st&) {
-    if (least != nullptr) *least = 0;
-    if (greatest != nullptr) *greatest = -5;
-  });
-}
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return call([&] { std::swap(*mode, capture_mode); });
 }
+
+/// For tests: does to the second GPU what CUDA_VISIBLE_DEVICES=0 would have.
+extern "C" void simulated_cuda_hide_second_gpu(bool is_hidden) { visible_devices = is_hidden ? 1 : device_count; }

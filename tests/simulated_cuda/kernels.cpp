@@ -126,13 +126,16 @@ struct CUfunc_st {
 
 struct CUmod_st {
   std::array<CUfunc_st, 4> functions;
-  CUmodule previous;  ///< Keeps them all reachable: none is ever unloaded.
+  CUmodule previous;  ///< Keeps them all reachable: none is ever destroyed.
 };
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return call_in_context([&](CUctx_st& context) {
     static std::atomic<CUmodule> last{nullptr};
     require(image != nullptr);
+    require(number_in("CUDA_FORCE_PTX_JIT") == 0 || number_in("CUDA_DISABLE_PTX_JIT") == 0,
+            CUDA_ERROR_NO_BINARY_FOR_GPU);
+    finish_all_and_block_launches(context);
     *module = new CUmod_st{{{{CopyList::name, copy_threads, launch<CopyList>, &context},
                              {CopyPages::name, copy_threads, launch<CopyPages>, &context},
                              {Drain::name, 1, launch<Drain>, &context},
@@ -141,6 +144,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     (*module)->previous = last.exchange(*module);
   });
 }
+
+CUresult cuModuleUnload(CUmodule /*module*/) { return call_in_context(finish_all); }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   return call_in_context([&](CUctx_st&) {
@@ -157,6 +162,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     require(function->context == &context, CUDA_ERROR_INVALID_HANDLE);
     require(blocks >= 1 && blocks <= (threads == 1 ? 1U : 0x7fffffffU) && threads == function->threads);
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && parameters != nullptr);
+    static const bool has_one_work_queue = number_in("CUDA_DEVICE_MAX_CONNECTIONS") == 1;
+    if (has_one_work_queue) follow_all(stream);
     function->launch(stream, parameters[0]);
     for (unsigned widest = widest_copy_grid; threads == copy_threads && widest < blocks;) {
       if (widest_copy_grid.compare_exchange_weak(widest, blocks)) break;

@@ -35,6 +35,8 @@ void describe(AddressSpace& space, CUdeviceptr address, CUpointer_attribute attr
       return answer<int>(place, !found ? -2 : mapping.physical ? mapping.physical->device : mapping.context->device);
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       return answer<void*>(place, mapping.context);
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+      return answer<CUdeviceptr>(place, found && is_reached(mapping, current()) ? address : 0);
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
       return answer<unsigned>(place, mapping.origin == Origin::managed);
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:

@@ -13,6 +13,8 @@
 namespace weft::simulated {
 namespace {
 
+std::atomic<int> highest_priority{0};  // The lower the number, the higher.
+
 enum class Kind { legacy, blocking, non_blocking };
 
 class Stream : public std::enable_shared_from_this<Stream> {
@@ -171,8 +173,18 @@ void enqueue(CUstream handle, std::function<void(const CUctx_st&)> work) {
   const auto stream = stream_of(handle);
   require(&stream->context == &current(), CUDA_ERROR_INVALID_HANDLE);
   ruin(captures_behind(*stream));
+  const std::lock_guard lock{current().launch_lock};
   if (stream->kind != Kind::non_blocking) stream->post([ahead = marks_ahead(stream)](auto&) { await(ahead); });
   stream->post(std::move(work));
+}
+
+void follow_all(CUstream stream) {
+  enqueue(stream, [ahead = marks_of(current(), [](const Stream&) { return true; })](auto&) { await(ahead); });
+}
+
+void finish_all_and_block_launches(const CUctx_st& context) {
+  const std::lock_guard lock{current().launch_lock};
+  finish_all(context);
 }
 
 void finish(CUstream stream) { finish(marks_ahead(watched(stream))); }
@@ -189,8 +201,9 @@ struct CUevent_st {
   Marks marks;
 };
 
-CUresult cuStreamCreateWithPriority(CUstream* handle, unsigned flags, int /*priority*/) {
+CUresult cuStreamCreateWithPriority(CUstream* handle, unsigned flags, int priority) {
   return call_in_context([&](CUctx_st& context) {
+    if (priority < highest_priority) highest_priority = priority;
     auto stream = std::make_shared<Stream>(context, flags == CU_STREAM_DEFAULT ? Kind::blocking : Kind::non_blocking);
     *handle = reinterpret_cast<CUstream>(stream.get());
     const std::lock_guard lock{the<Streams>().mutex};
@@ -257,3 +270,6 @@ CUresult cuEventQuery(CUevent event) {
     require_reached(event->marks);
   });
 }
+
+/// For tests: of all streams so far.
+extern "C" int simulated_cuda_highest_stream_priority() { return highest_priority; }

@@ -57,6 +57,8 @@ TEST_F(BadFrames, EndTheirConnection) {
       {{wire(Staged{.extents = UINT32_MAX, .key = key})}, "a staged chunk"},
       {{wire(Staged{.extents = 1, .key = key}, PackedExtent{0, 8}, filler(7))}, "a staged chunk"},
       {{wire(Staged{.extents = 1, .key = key, .window = key}, PackedExtent{0, UINT32_MAX})}, "a staged chunk"},
+      {{wire(Delegated{.key = key}, filler(19))}, "delegated a chunk whose"},
+      {{wire(Delegated{.key = key}, DelegatedExtent{0, 0, 8})}, "has no cuda_ipc lane"},
   };
   for (const auto& bad : cases) {
     on_each_lane([&](MockPeer& mock) {

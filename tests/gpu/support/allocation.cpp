@@ -18,6 +18,7 @@ CUmemAllocationProp virtual_properties(Kind kind, int gpu) {
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu};
   if (is_exportable(kind)) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  if (kind == Kind::virtual_fabric) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
   return properties;
 }
 
@@ -56,6 +57,7 @@ std::ostream& operator<<(std::ostream& stream, Kind kind) {
                              "part of a GPU allocation",
                              "exportable virtual",
                              "private virtual",
+                             "fabric",
                              "exportable pool",
                              "default pool"};
   return stream << names.at(static_cast<std::size_t>(kind));
@@ -78,7 +80,7 @@ Allocation::Allocation(const Context& context, Kind kind, std::size_t size, int 
     base_ = address_of(pointer);
   } else if (kind == Kind::managed) {
     WEFT_CUDA_CALL(cuMemAllocManaged, &base_, size, CU_MEM_ATTACH_GLOBAL);
-  } else if (kind == Kind::virtual_shared || kind == Kind::virtual_private) {
+  } else if (kind >= Kind::virtual_shared && kind <= Kind::virtual_fabric) {
     const CUmemAllocationProp properties = virtual_properties(kind, gpu);
     WEFT_CUDA_CALL(cuMemGetAllocationGranularity, &granule_, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     reserved_ = 2 * ((size + granule_ - 1) / granule_ * granule_);
@@ -140,6 +142,14 @@ void Allocation::unmap_granule(std::size_t index) {
   const OnGpu scope{gpu_};
   hole_ = index * granule_;
   WEFT_CUDA_CALL(cuMemUnmap, base_ + hole_, granule_);
+}
+
+void Allocation::replace_granule(std::size_t index) {
+  unmap_granule(index);
+  const OnGpu scope{gpu_};
+  const std::size_t end = std::exchange(mapped_, std::exchange(hole_, SIZE_MAX));
+  map_granules(mapped_ + granule_);
+  mapped_ = end;
 }
 
 void Allocation::discard() {

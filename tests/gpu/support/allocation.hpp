@@ -18,6 +18,7 @@ enum class Kind : std::uint8_t {
   gpu_sub_range,    ///< At an odd place in a larger allocation, as from a caching allocator.
   virtual_shared,   ///< One physical allocation for each granule, which can be exported as a descriptor.
   virtual_private,  ///< The same, without a handle type.
+  virtual_fabric,   ///< The same, with a fabric handle alone.
   pool_shared,
   pool_private,  ///< From the default pool.
 };
@@ -49,6 +50,8 @@ class Allocation {
   void grow();
   /// Takes one physical allocation out of virtual memory, once, without telling Weft.
   void unmap_granule(std::size_t index);
+  /// Puts a new physical allocation in the place of one, as an engine does that sleeps and wakes.
+  void replace_granule(std::size_t index);
   /// Gives the memory back without telling Weft, so its region stays.
   void free();
   /// Ends its region first, as a careful program does.

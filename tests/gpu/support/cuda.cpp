@@ -65,6 +65,16 @@ unsigned imported_pools() {
   return reinterpret_cast<unsigned (*)()>(symbol_in_driver("simulated_cuda_imported_pools"))();
 }
 
+int highest_stream_priority() {
+  return reinterpret_cast<int (*)()>(symbol_in_driver("simulated_cuda_highest_stream_priority"))();
+}
+void hide_second_gpu(bool is_hidden) {
+  reinterpret_cast<void (*)(bool)>(symbol_in_driver("simulated_cuda_hide_second_gpu"))(is_hidden);
+}
+void refuse_virtual_memory(bool is_refused) {
+  reinterpret_cast<void (*)(bool)>(symbol_in_driver("simulated_cuda_refuse_virtual_memory"))(is_refused);
+}
+
 OnGpu::OnGpu(int gpu) {
   if (!why_no_gpu().empty()) throw std::runtime_error(why_no_gpu());
   static std::map<int, CUcontext> primary;
@@ -80,6 +90,13 @@ OnGpu::~OnGpu() {
 void require_healthy_gpu() {
   const OnGpu scope;
   WEFT_CUDA_CALL(cuCtxSynchronize, );
+}
+
+std::size_t free_gpu_memory() {
+  const OnGpu scope;
+  std::size_t free = 0, total = 0;
+  WEFT_CUDA_CALL(cuMemGetInfo, &free, &total);
+  return free;
 }
 
 Stream::Stream() {
@@ -107,6 +124,11 @@ void Stream::hold() {
   };
   WEFT_CUDA_CALL(cuLaunchHostFunc, stream_, block, &released_);
   is_held_ = true;
+}
+
+bool Stream::is_still_held() const {
+  const OnGpu scope;
+  return WEFT_TRY_CUDA(cuStreamQuery, stream_) == CUDA_ERROR_NOT_READY;
 }
 
 void Stream::release() {

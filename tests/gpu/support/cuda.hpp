@@ -30,6 +30,13 @@ bool is_simulated();
 unsigned take_widest_copy_grid();
 /// Only in the simulation: how many pools of other processes this one holds.
 unsigned imported_pools();
+/// Only in the simulation: of all streams so far. The lower the number, the higher.
+int highest_stream_priority();
+/// Only in the simulation: does to this process what CUDA_VISIBLE_DEVICES=0 would have.
+void hide_second_gpu(bool is_hidden);
+/// Only in the simulation: makes cuMemCreate find the GPU full.
+void refuse_virtual_memory(bool is_refused);
+inline constexpr unsigned simulated_sms = 8;
 
 /// Makes a GPU's primary context current. Outside such scopes a test's thread has none, and Weft must not need one.
 class OnGpu {
@@ -42,6 +49,8 @@ class OnGpu {
 
 /// Waits for the first GPU, and throws if an illegal access has poisoned its context.
 void require_healthy_gpu();
+/// On the first GPU. The simulation counts only what this process has mapped.
+std::size_t free_gpu_memory();
 
 inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
@@ -59,6 +68,8 @@ class Stream {
   /// Once only. Later work waits until `release`, or for ten seconds if a call that should not block does.
   void hold();
   void release();
+  /// False once the ten seconds are over.
+  [[nodiscard]] bool is_still_held() const;
 
  private:
   CUstream stream_ = nullptr;

@@ -99,9 +99,14 @@ void GpuPair::connect(Settings settings) {
   outcome(accepted).value();
 }
 
-std::string GpuPair::route_for(Pairing pairing) {
-  const bool can_map = is_apart() ? is_exportable(pairing.second) : is_on_gpu(pairing.second);
-  return has_cuda_ipc() && is_on_gpu(pairing.first) && can_map ? "cuda_ipc" : "staged";
+std::string GpuPair::route_for(Pairing pairing, std::size_t size) {
+  const auto [mine, theirs] = pairing;
+  const bool is_between_gpus = is_on_gpu(mine) && is_on_gpu(theirs);
+  const auto is_pageable = [](Kind kind) { return kind == Kind::heap || kind == Kind::managed; };
+  if (!has_cuda_ipc() || is_pageable(mine) || is_pageable(theirs) || (!is_between_gpus && size < 64 * KiB))
+    return "staged";
+  const bool can_map = theirs == Kind::allocated || (is_apart() ? is_exportable(theirs) : is_on_gpu(theirs));
+  return can_map && mine != Kind::allocated ? "cuda_ipc" : "cuda_ipc peer copies";
 }
 
 void GpuPair::for_each_way(std::span<const Pairing> pairings, const std::function<void(Verb, Pairing)>& body) {
@@ -179,7 +184,7 @@ Bytes GpuPair::image(const Move& move) {
 }
 
 void GpuPair::expect_arrival(const Move& move, const std::function<Future<void>()>& post, std::string route) {
-  if (route.empty()) route = route_for({move.local.kind, move.remote.kind});
+  if (route.empty()) route = route_for({move.local.kind, move.remote.kind}, total_size(move.layout));
   const auto counted = [&] { return used(here->peer.metrics(), name_of(move.verb), route).bytes; };
   const std::uint64_t before = counted();
   ASSERT_TRUE(succeeds(post ? post() : start(move))) << report();

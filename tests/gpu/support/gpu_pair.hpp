@@ -63,7 +63,7 @@ class GpuPair : public ::testing::TestWithParam<Route> {
   [[nodiscard]] static bool is_apart() { return GetParam().place != Place::same_process; }
   [[nodiscard]] static bool has_cuda_ipc() { return GetParam().transports.ends_with("cuda_ipc"); }
   /// The route of a put or read between these kinds, as metrics name it.
-  [[nodiscard]] static std::string route_for(Pairing pairing);
+  [[nodiscard]] static std::string route_for(Pairing pairing, std::size_t size = 0);
 
   /// Calls `body` for both verbs and each pairing.
   static void for_each_way(std::span<const Pairing> pairings, const std::function<void(Verb, Pairing)>& body);

@@ -34,6 +34,19 @@ TEST_F(BadIpcLetters, EndTheirConnection) {
   }
 }
 
+TEST_F(BadIpcLetters, ADelegatedChunkIsCheckedAgainstItsKey) {
+  using detail::Answer, detail::Delegated, detail::DelegatedExtent, detail::Refusal;
+  ShmMock mock{worker, mocks, ShmMock::Gpus::shared};
+  const detail::Handle key = handle_in(pool.key());
+  mock.send(wire(Delegated{.key = {UINT32_MAX, 1, 0}}, DelegatedExtent{0, 0, 8}));
+  EXPECT_EQ(mock.await<Answer>().refusal, Refusal::gone);
+  mock.send(wire(Delegated{.key = key}, DelegatedExtent{UINT64_MAX - 3, 0, 8}));
+  EXPECT_EQ(mock.await<Answer>().refusal, Refusal::out_of_bounds);
+  mock.send(wire(Delegated{.key = key}, DelegatedExtent{0, 0, 8}));
+  EXPECT_EQ(mock.await<Answer>().value, Delegated::declined) << "no GPU reaches that memory";
+  expect_cut_off(mock, [&] { mock.send(wire(Delegated{.key = key}, DelegatedExtent{0, 0, 0})); }, "delegated a chunk");
+}
+
 TEST_F(BadIpcLetters, GetNoHostMemoryAndNoneWithoutAKey) {
   ShmMock mock{worker, mocks, ShmMock::Gpus::shared};
   for (const detail::Handle& key : {detail::Handle{UINT32_MAX, 1, 0}, handle_in(pool.key())}) {

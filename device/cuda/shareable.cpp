@@ -1,0 +1,59 @@
+// It is virtual memory, because freeing any other kind waits for running kernels.
+#include "device/cuda/shareable.hpp"
+
+#include "device/cuda/pointers.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+struct ShareableMemory : GpuAllocation, Immovable {
+  explicit ShareableMemory(CUcontext owner) noexcept : context(owner) {}
+  ~ShareableMemory() {
+    const InContext in{context};
+    if (is_mapped) driver().cuMemUnmap(address, reserved);
+    if (address != 0) driver().cuMemAddressFree(address, reserved);
+  }
+
+  CUcontext context;
+  CUdeviceptr address = 0;
+  std::size_t reserved = 0;
+  bool is_mapped = false;
+};
+
+}  // namespace
+
+CUmemAccessDesc access_from(const Device& device) noexcept {
+  CUmemAccessDesc rights{};
+  rights.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  rights.location.id = device.ordinal();
+  rights.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  return rights;
+}
+
+std::shared_ptr<const GpuAllocation> allocate_shareable(Device& device, std::size_t size) {
+  constexpr const char* what = "allocate a bounce buffer on the GPU";
+  const Driver& cuda = driver();
+  const InContext in{device.context()};
+  const CUmemAccessDesc rights = access_from(device);
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  properties.location = rights.location;
+  std::size_t granule = 0;
+  check(cuda.cuMemGetAllocationGranularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM), what);
+
+  auto memory = std::make_shared<ShareableMemory>(device.context());
+  memory->reserved = round_up(size, granule);
+  check(cuda.cuMemAddressReserve(&memory->address, memory->reserved, 0, 0, 0), what);
+  CUmemGenericAllocationHandle physical = 0;
+  check(cuda.cuMemCreate(&physical, memory->reserved, &properties, 0), what);
+  const CUresult mapped = cuda.cuMemMap(memory->address, memory->reserved, 0, physical, 0);
+  cuda.cuMemRelease(physical);  // The mapping keeps it.
+  check(mapped, what);
+  memory->is_mapped = true;
+  check(cuda.cuMemSetAccess(memory->address, memory->reserved, &rights, 1), what);
+  static_cast<GpuAllocation&>(*memory) = identify(pointer_to(memory->address), memory->reserved).value();
+  return memory;
+}
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,59 @@
+// The monitor's loop. Nothing in it waits for a kernel, or for another thread's call of the driver.
+#include "device/ipc/monitor.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+/// Memory that is freed without a release stays in use for as long as the peer has it mapped.
+constexpr std::chrono::milliseconds sweep_every{250};
+
+}  // namespace
+
+Monitor::Monitor(const shm::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin)
+    : page_(MonitorPage::mine(link)),
+      exports_(exports),
+      importer_(importer),
+      spin_(spin),
+      thread_(start_thread("weft-gpu-check", [this] { run(); })) {}
+
+Monitor::~Monitor() {
+  if (process_ != ::getpid()) {  // A forked child has no such thread.
+    thread_.detach();
+    return;
+  }
+  is_stopping_ = true;
+  page_.wake_monitor();
+  thread_.join();
+}
+
+bool Monitor::serve() {
+  // Only a full heap makes these throw, and what was not done then is found again.
+  static_cast<void>(attempt([&] { importer_.take_unmap_requests(); }));
+  return exports_.answer_checks();
+}
+
+void Monitor::run() {
+  Clock::time_point next_sweep = time_after(sweep_every);
+  Clock::time_point last_check;
+  while (!is_stopping_) {
+    const bool has_checked = serve();
+    const Clock::time_point now = Clock::now();
+    if (has_checked) last_check = now;
+    if (now >= next_sweep) {
+      static_cast<void>(attempt([&] { exports_.sweep(), importer_.sweep(); }));
+      next_sweep = time_after(sweep_every);
+    } else if (has_checked || now - last_check < spin_) {
+      std::this_thread::yield();
+    } else {
+      page_.is_sleeping = 1;
+      if (serve()) {
+        last_check = now;
+      } else if (!is_stopping_) {
+        page_.sleep(next_sweep - now);
+      }
+      page_.is_sleeping = 0;
+    }
+  }
+}
+
+}  // namespace weft::detail::cuda

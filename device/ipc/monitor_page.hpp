@@ -1,0 +1,70 @@
+// The shared memory through which the two ends of a cuda_ipc lane look after their mappings without their workers.
+//
+// The driver tells nobody when memory is freed, and an importer's mapping outlives the free. So the importer asks the
+// owner's `Monitor` to check each range that it copies, and the owner tells the importer what to unmap.
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "transports/shm/link.hpp"
+
+namespace weft::detail::cuda {
+
+/// What an owner says of a range. The values are seen by peers.
+enum class RangeState : std::uint8_t { intact, freed, not_exported };
+
+/// One end's page, which starts zeroed. Counters only grow, and each publishes the slots before it. All of them are
+/// sequentially consistent, so that a writer's look at `is_sleeping` cannot miss a monitor that is falling asleep.
+struct MonitorPage {
+  static constexpr std::uint64_t check_slots = 2048, unmap_slots = 1024;
+
+  struct Check {
+    std::atomic<std::uint64_t> allocation;
+    std::atomic<std::uint64_t> offset;
+    std::atomic<std::uint64_t> size;
+  };
+  struct Unmap {
+    std::atomic<std::uint64_t> allocation;
+    std::atomic<std::uint64_t> is_freed;  ///< Otherwise it was released, and may be asked for again.
+  };
+
+  // This end as an importer.
+  alignas(2 * cache_line) std::atomic<std::uint64_t> checks_asked;
+  std::array<Check, check_slots> checks;
+  alignas(2 * cache_line) std::atomic<std::uint64_t> unmaps_taken;
+  /// Request n has been carried out when its slot holds more than n.
+  std::array<std::atomic<std::uint64_t>, unmap_slots> unmaps_done;
+
+  // This end as an owner.
+  alignas(2 * cache_line) std::atomic<std::uint64_t> checks_answered;
+  std::array<std::atomic<RangeState>, check_slots> answers;
+  alignas(2 * cache_line) std::atomic<std::uint64_t> unmaps_asked;
+  std::array<Unmap, unmap_slots> unmaps;
+
+  /// The futex of this end's monitor. Whoever wakes that clears it.
+  alignas(2 * cache_line) std::atomic<std::uint32_t> is_sleeping;
+
+  static MonitorPage& mine(const shm::PeerLink& link) noexcept { return in(link.outgoing()); }
+  static MonitorPage& theirs(const shm::PeerLink& link) noexcept { return in(link.incoming()); }
+
+  void wake_monitor() noexcept {
+    if (is_sleeping.load() != 0 && is_sleeping.exchange(0) != 0)
+      ::syscall(SYS_futex, &is_sleeping, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  }
+  /// After setting `is_sleeping`, and looking for work once more.
+  void sleep(std::chrono::nanoseconds limit) noexcept {
+    const timespec span{limit.count() / 1'000'000'000, limit.count() % 1'000'000'000};
+    ::syscall(SYS_futex, &is_sleeping, FUTEX_WAIT, 1, &span, nullptr, 0);
+  }
+
+ private:
+  /// This lane has no frames, so the page lies where their slots would.
+  static MonitorPage& in(shm::Ring& ring) noexcept {
+    static_assert(sizeof(MonitorPage) <= sizeof ring.slots);
+    return *reinterpret_cast<MonitorPage*>(ring.slots.data());
+  }
+};
+
+}  // namespace weft::detail::cuda

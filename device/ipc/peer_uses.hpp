@@ -1,0 +1,44 @@
+// What the peer's GPU is doing with this context's memory, for whoever withdraws a key.
+#pragma once
+
+#include "device/cuda/device.hpp"
+#include "transports/shm/link.hpp"
+
+namespace weft::detail::cuda {
+
+/// A cuda_ipc lane has no frames, so each end's table lies where they would.
+inline UseTable& use_table_in(shm::Ring& ring) noexcept {
+  static_assert(sizeof(UseTable) <= sizeof ring.data);
+  return *reinterpret_cast<UseTable*>(ring.data.data());
+}
+
+class PeerUses final : public DirectPeer {
+ public:
+  explicit PeerUses(std::shared_ptr<shm::PeerLink> link) : link_(std::move(link)) {
+    if (link_->is_this_process()) board_ = shared_board().board;
+  }
+
+  /// Another process has sent its board before it asks for its first mapping. False if it has sent none.
+  [[nodiscard]] bool has_board() const noexcept { return board_ != nullptr; }
+  void set_board(const Fd& file) {
+    if (has_board() || !file) return;
+    Result<Mapping> mapping = attempt([&] { return Mapping::of_file(file.get(), Mapping::Rights::read); });
+    if (!mapping || mapping->size() < sizeof(Board)) return;
+    mapping_ = std::move(*mapping);
+    board_ = reinterpret_cast<const Board*>(mapping_.data());
+  }
+
+  [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override {
+    const Board* board = board_;
+    const bool is_used = board != nullptr && use_table_in(link_->incoming()).is_using(entry, *board);
+    note_acquire();
+    return is_used && !link_->has_ended();
+  }
+
+ private:
+  std::shared_ptr<shm::PeerLink> link_;
+  Mapping mapping_;
+  std::atomic<const Board*> board_{nullptr};
+};
+
+}  // namespace weft::detail::cuda

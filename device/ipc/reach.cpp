@@ -1,0 +1,151 @@
+// Reading a key table, and letting one GPU of this process reach another's memory.
+#include "device/ipc/reach.hpp"
+
+#include <map>
+
+#include "device/cuda/driver_thread.hpp"
+#include "device/cuda/pointers.hpp"
+#include "device/cuda/shareable.hpp"
+#include "device/ipc/shared_pools.hpp"
+
+namespace weft::detail::cuda {
+namespace {
+
+/// Which allocations each GPU has been given access to. That lasts until they are freed.
+class PeerAccess {
+ public:
+  static PeerAccess& get() {
+    static auto* const access = new PeerAccess;  // Workers may outlive `main`.
+    return *access;
+  }
+
+  Reach reach(const KeyView& view, const GpuAllocation& start, std::uint8_t device) {
+    // Access goes by physical allocation, so where there are several it depends on what the key covers.
+    const bool is_in_pieces = view.allocation != view.first_buffer;
+    const Name name{view.allocation, is_in_pieces ? view.offset : 0, is_in_pieces ? view.size : 0, device};
+    std::unique_lock lock{mutex_};
+    if (const auto known = known_.find(name); known != known_.end()) {
+      const auto& outcome = known->second.outcome;
+      if (!outcome) return Reach::asked_for();
+      return *outcome ? Reach::mapped(pointer_to(view.address), view.size, **outcome)
+                      : Reach::unmappable(outcome->message());
+    }
+    if (known_.size() >= prune_at_) {
+      std::erase_if(known_, [](const auto& entry) { return entry.second.outcome && !is_intact(entry.second.start); });
+      prune_at_ = 2 * known_.size() + 64;
+    }
+    known_.emplace(name, Known{start, {}});
+    lock.unlock();
+    DriverThread::mapping().add([=, this] {
+      Result<Reachability> outcome = attempt([&] { return enable(view, Device::get(device)); });
+      const std::scoped_lock later{mutex_};
+      known_.at(name).outcome.emplace(std::move(outcome));
+    });
+    return Reach::asked_for();
+  }
+
+ private:
+  using Name = std::tuple<std::uint64_t, std::uint64_t, std::uint64_t, std::uint8_t>;
+  struct Known {
+    GpuAllocation start;
+    std::optional<Result<Reachability>> outcome;
+  };
+
+  static Reachability enable(const KeyView& view, Device& device) {
+    constexpr const char* what = "reach one GPU from the other";
+    const Device& owner = Device::get(view.device);
+    const InContext in{device.context()};
+    const CUmemAccessDesc rights = access_from(device);
+    if (view.sharing == Sharing::pool || view.sharing == Sharing::private_pool) {
+      SharedPools::get().allow(PointerFacts::of(pointer_to(view.address - view.offset)).pool, rights);
+    } else if (view.sharing == Sharing::ipc || view.sharing == Sharing::other) {
+      const CUresult result = driver().cuCtxEnablePeerAccess(owner.context(), 0);
+      if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(result, what);
+    } else {
+      for (CUdeviceptr at = view.address; at < view.address + view.size;) {
+        const PointerFacts piece = PointerFacts::of(pointer_to(at));
+        if (piece.mapping_size == 0) check(CUDA_ERROR_INVALID_VALUE, what);
+        check(driver().cuMemSetAccess(piece.mapping_base, piece.mapping_size, &rights, 1), what);
+        at = piece.mapping_base + piece.mapping_size;
+      }
+    }
+    return Reachability::of(device, owner.uuid(), view.address);
+  }
+
+  std::mutex mutex_;
+  std::map<Name, Known> known_;
+  std::size_t prune_at_ = 64;
+};
+
+}  // namespace
+
+KeyView KeyView::of(const PublicTable& keys, const Handle& key, Access access) noexcept {
+  if (!keys.is_live(key.id())) return {};
+  // Acquire: a field from the slot's next life makes the second check fail.
+  constexpr auto acquire = std::memory_order_acquire;
+  const PublicTable::Entry& entry = keys.entries[key.slot];
+  KeyView view{.refusal = allows(entry.access.load(acquire), access) ? Refusal::none : Refusal::denied,
+               .sharing = entry.gpu_sharing.load(acquire),
+               .device = entry.gpu_device.load(acquire),
+               .address = entry.address.load(acquire),
+               .size = entry.size.load(acquire),
+               .offset = entry.file_offset.load(acquire),
+               .allocation = entry.gpu_allocation.load(acquire),
+               .first_buffer = entry.gpu_first_buffer.load(acquire)};
+  if (const std::uint64_t file = entry.file.load(acquire); file != 0) {
+    view.sharing = Sharing::memory_file;
+    view.allocation = file;
+  }
+  return keys.is_live(key.id()) ? view : KeyView{};
+}
+
+Reach Reach::mapped(std::byte* data, std::uint64_t size, const Reachability& how) {
+  Reach reach;
+  static_cast<Reachability&>(reach) = how;
+  reach.state = State::mapped;
+  reach.data = data;
+  reach.size = size;
+  return reach;
+}
+
+Reach Reach::asked_for() {
+  Reach reach;
+  reach.state = State::asked_for;
+  return reach;
+}
+
+Reach Reach::unmappable(std::string reason) {
+  Reach reach;
+  reach.state = State::unmappable;
+  reach.reason = std::move(reason);
+  return reach;
+}
+
+Reach Reach::refused(Refusal refusal) {
+  Reach reach;
+  reach.refusal = refusal;
+  return reach;
+}
+
+Reach reach_in_process(const KeyView& view, std::uint8_t device) {
+  if (view.refusal != Refusal::none) return Reach::refused(view.refusal);
+  if (view.first_buffer == 0) return Reach::refused(Refusal::denied);
+  const GpuAllocation start{.base = pointer_to(view.address - view.offset),
+                            .size = 1,
+                            .first_buffer = view.first_buffer,
+                            .last_buffer = view.first_buffer};
+  if (!is_intact(start)) return Reach::refused(Refusal::freed);
+  if (view.allocation != view.first_buffer && view.size != 0) {  // It is a range of several physical allocations.
+    const std::uint64_t checked = view.size <= most_walked ? view.size : 1;
+    if (!identify(pointer_to(view.address + view.size - checked), checked) ||
+        buffer_at(pointer_to(view.address + view.size / 2)) == 0) {
+      return Reach::refused(Refusal::freed);
+    }
+  }
+  Reach reach = view.device == device ? Reach::mapped(pointer_to(view.address), view.size, {})
+                                      : PeerAccess::get().reach(view, start, device);
+  reach.in_process = start;
+  return reach;
+}
+
+}  // namespace weft::detail::cuda

@@ -1,0 +1,39 @@
+// The cuda_ipc lane, as far as the actors know it beyond `Lane`: it also copies for a peer that cannot do so itself.
+#pragma once
+
+#include "transports/gpu.hpp"
+
+namespace weft::detail {
+
+/// A chunk of the peer's transfer. Its local bytes lie behind a key, and its own key is a window of the peer's.
+class DelegatedChunk : public Chunk {
+ public:
+  /// Just before each launch. Unless it refuses, the local bytes are in use from then on, and `on_started` follows.
+  virtual Refusal begin_use() = 0;
+  virtual void on_started(Ticket ticket) noexcept = 0;
+  /// In place of the sink's `on_chunk`.
+  virtual void on_end(ChunkStatus status) = 0;
+
+ protected:
+  ~DelegatedChunk() = default;
+};
+
+class GpuLane : public Lane {
+ public:
+  static constexpr std::string_view name = "cuda_ipc";
+  /// A smaller operation between a GPU and the host is staged. The copy engines start sooner than a kernel does where
+  /// two processes share a GPU, and nothing has to be pinned for it.
+  static constexpr std::uint64_t least_with_host = 64 * kib;
+
+  /// Of the memory behind one of the peer's keys.
+  [[nodiscard]] virtual Sharing sharing_of(const Handle& key) const noexcept = 0;
+  /// Whether each end's GPUs reach such memory of the other end.
+  [[nodiscard]] virtual bool can_map(Sharing sharing) const noexcept = 0;
+  /// Like `post`.
+  virtual void serve(DelegatedChunk& chunk) = 0;
+};
+
+/// The GPU whose kernels reach all of a chunk's local bytes: the one that holds them, or for which they are pinned.
+std::optional<std::uint8_t> gpu_that_reaches(const Chunk& chunk) noexcept;
+
+}  // namespace weft::detail
