@@ -1,6 +1,14 @@
 # shellcheck shell=bash
 # Finds or makes a Python that can build and test the package, for the scripts that source this file and packages.sh.
 
+own_python=${XDG_CACHE_HOME:-$HOME/.cache}/weft-python
+# Pinned, since weft.nixl is compared with this release.
+nixl_version=1.5.2
+
+has_module() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$2"; }
+
+pip_install() { "$1" -m pip install --quiet --root-user-action=ignore "${@:2}" >&2; }
+
 has_python_tools() {
   "$1" - 2>/dev/null <<'CHECK'
 import importlib.util, os, sys, sysconfig
@@ -12,7 +20,7 @@ CHECK
 
 # Prints its path.
 python_with_tools() {
-  local own=${XDG_CACHE_HOME:-$HOME/.cache}/weft-python tools=(nanobind scikit-build-core numpy pytest) python
+  local own=$own_python tools=(nanobind scikit-build-core numpy pytest) python
   for python in "${PYTHON:-python3}" "$own/bin/python"; do
     if has_python_tools "$python"; then
       "$python" -c 'import sys; print(sys.executable)'
@@ -30,4 +38,23 @@ python_with_tools() {
   fi
   has_python_tools "$own/bin/python" || fail "could not install ${tools[*]}. Set PYTHON to a Python that has them."
   echo "$own/bin/python"
+}
+
+# Takes a Python and further arguments for pip. NIXL's dependencies would bring a PyTorch for CUDA, of several GB.
+install_nixl() { pip_install "$1" --no-deps "nixl==$nixl_version" "nixl-cu12==$nixl_version" "${@:2}"; }
+
+# A Python of the user's is left as it is, and the tests for what it lacks are skipped.
+install_test_peers() {
+  [[ $1 == "$own_python"/* ]] || return 0
+  if ! has_module "$1" torch && [[ -d $own_python/conda-meta ]] && has_program micromamba; then
+    echo "Installing PyTorch for the CPU" >&2
+    micromamba install -q -y --no-pyc -p "$own_python" -c conda-forge python=3.12 pytorch-cpu=2.13 >&2
+  fi
+  compgen -G "$own_python/lib/python*/site-packages/nixl-$nixl_version.dist-info" >/dev/null || install_nixl "$1"
+}
+
+# Takes a Python, a folder and further arguments for pip, and installs this checkout's package into that folder.
+install_weft() {
+  rm -rf "$2"
+  pip_install "$1" --target "$2" "${@:3}" .
 }

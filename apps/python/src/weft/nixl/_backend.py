@@ -1,0 +1,264 @@
+"""The Weft worker behind an agent: its listener, its regions, and the remote agents that it knows."""
+
+import collections
+import contextlib
+import json
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import weft
+
+from ._descriptors import nixl_mem_t
+from ._errors import (
+    NixlError,
+    nixlBackendError,
+    nixlInvalidParamError,
+    nixlMismatchError,
+    nixlNotAllowedError,
+    nixlNotFoundError,
+    nixlRemoteDisconnectError,
+    reported_as,
+)
+from ._memory import AddressMap, Extent
+from ._notifications import Inbox
+
+MEMORY_TYPES = (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)
+ADMISSION_TIMEOUT_S = 10.0
+_CLOSE_TIMEOUT_S = 2.0
+_PARAMETER_PREFIX = "weft_"
+# Tokens are tags too. This bit keeps them apart from those of large notifications.
+_TOKEN_BIT = 1 << 63
+
+
+class RemoteAgent:
+    """An agent whose metadata has been loaded, from then until it is removed or lost."""
+
+    def __init__(self, name: str, token: int, endpoint: weft.Endpoint) -> None:
+        self.name, self.token, self.endpoint = name, token, endpoint
+        self.is_valid = True
+        self.regions: dict[Extent, weft.RemoteRegion] = {}
+        self._memory: AddressMap | None = None
+
+    def add_regions(self, regions: Mapping[Extent, weft.RemoteRegion]) -> None:
+        self.regions.update(regions)
+        self._memory = None
+
+    def remove_region(self, extent: Extent) -> None:
+        del self.regions[extent]
+        self._memory = None
+
+    def memory(self) -> AddressMap:
+        self._memory = self._memory or AddressMap(self.regions, repr(self.name))
+        return self._memory
+
+    def check_valid(self) -> None:
+        if not self.is_valid:
+            raise nixlNotFoundError(f"the agent {self.name!r} has been removed or lost since this handle was made")
+
+
+class _Registration(NamedTuple):
+    memory: weft.Slice
+    key_owner: weft.Region | weft.Grant
+
+
+def _is_on_host(memory: Any) -> bool:
+    try:
+        memoryview(memory).release()
+    except (BufferError, weft.Error):
+        return False
+    return True
+
+
+class Backend:
+    def __init__(self, name: str, parameters: Mapping[str, str]) -> None:
+        """Of `parameters`, `weft_listen` is the listener's address, and any other `weft_NAME` is a setting."""
+        settings = {
+            key.removeprefix(_PARAMETER_PREFIX): value
+            for key, value in parameters.items()
+            if key.startswith(_PARAMETER_PREFIX)
+        }
+        address = settings.pop("listen", "0.0.0.0:0")
+        with reported_as(nixlBackendError):
+            self.worker = weft.Worker(weft.Context(**settings), name=name)
+            self._listener = self.worker.listen(address)
+        self.name, self.host = name, address.rpartition(":")[0]
+        self._process = os.getpid()
+        self._token = secrets.randbits(63) | _TOKEN_BIT
+        self.inbox = Inbox(self.worker, self._token)
+        self._lock = threading.RLock()
+        self._allocations: list[weft.Region] = []
+        self._regions: dict[Extent, _Registration] = {}
+        self._registrations: collections.Counter[Extent] = collections.Counter()
+        self._memory: AddressMap | None = None
+        self._remotes: dict[str, RemoteAgent] = {}
+        self._held: set[weft.Endpoint] = set()
+        self.serve(self._listener, needs_token=True)
+
+    def serve(self, listener: weft.Listener, needs_token: bool) -> None:
+        """Holds each connection to `listener` until it ends. One that must show the token and does not is closed."""
+
+        def on_accept(accepted: weft.Future[weft.Endpoint]) -> None:
+            if accepted.error():
+                return
+            self.serve(listener, needs_token)
+            endpoint = accepted.wait()
+            self._hold_until_closed(endpoint)
+            if needs_token:
+                greeting = endpoint.receive(self._token).timeout(ADMISSION_TIMEOUT_S)
+                greeting.add_done_callback(lambda _: greeting.error() and endpoint.close())
+
+        listener.accept().add_done_callback(on_accept)
+
+    def _hold_until_closed(self, endpoint: weft.Endpoint) -> None:
+        self._held.add(endpoint)
+        endpoint.closed().add_done_callback(lambda _: self._held.discard(endpoint))
+
+    def close(self) -> None:
+        """Gives notifications that are on their way a moment to leave."""
+        if os.getpid() != self._process:
+            return
+        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+        with contextlib.suppress(weft.Error):
+            endpoints = [remote.endpoint for remote in list(self._remotes.values())] + list(self._held)
+            for closing in [endpoint.close() for endpoint in endpoints]:
+                closing.done(within=max(deadline - time.monotonic(), 0))
+        self.worker.close()
+
+    def allocate(self, size: int) -> weft.Region:
+        with reported_as(nixlBackendError):
+            region = self.worker.context.allocate(size)
+        self._allocations.append(region)
+        return region
+
+    def register(self, extents: list[Extent]) -> None:
+        with self._lock, reported_as(nixlBackendError):
+            new = {extent: self._expose(extent) for extent in extents if extent not in self._regions}
+            self._regions.update(new)
+            self._registrations.update(extents)
+            self._memory = None
+            if itself := self._remotes.get(self.name):
+                import_key = self.worker.context.import_key
+                itself.add_regions({extent: import_key(new[extent].key_owner.key) for extent in new})
+
+    def _expose(self, extent: Extent) -> _Registration:
+        for allocation in self._allocations:
+            # Peers on this host can map it only through the key of the allocation, or of a grant in it.
+            offset = extent.address - allocation.address
+            if 0 <= offset <= len(allocation) - extent.length:
+                exposed = _Registration(
+                    allocation.slice(offset, extent.length), allocation.grant(offset, extent.length)
+                )
+                break
+        else:
+            region = self.worker.context.register((extent.address, extent.length))
+            exposed = _Registration(region, region)
+        if extent.memory_type == nixl_mem_t.VRAM_SEG and _is_on_host(exposed.memory):
+            raise nixlBackendError(f"{extent} are host memory")
+        return exposed
+
+    def deregister(self, extents: list[Extent]) -> None:
+        with self._lock, reported_as(nixlBackendError):
+            self._check_registered(collections.Counter(extents))
+            self._memory = None
+            for extent in extents:
+                self._registrations[extent] -= 1
+                if self._registrations[extent] == 0:
+                    self._withdraw(extent)
+
+    def _withdraw(self, extent: Extent) -> None:
+        del self._registrations[extent]
+        key_owner = self._regions.pop(extent).key_owner
+        if itself := self._remotes.get(self.name):
+            itself.remove_region(extent)
+        if isinstance(key_owner, weft.Region):
+            key_owner.release()
+        else:
+            key_owner.revoke().done(within=_CLOSE_TIMEOUT_S)
+
+    def _check_registered(self, extents: Mapping[Extent, int]) -> None:
+        for extent, times in extents.items():
+            if self._registrations[extent] < times:
+                raise nixlNotFoundError(f"{extent} are not registered")
+
+    def memory(self) -> AddressMap:
+        with self._lock:
+            if self._memory is None:
+                slices = {extent: registration.memory for extent, registration in self._regions.items()}
+                self._memory = AddressMap(slices, "this agent")
+            return self._memory
+
+    def metadata(self, extents: Iterable[Extent] | None = None, introduces: bool = True) -> bytes:
+        """Covers `extents`, or all regions. Unless it `introduces` this agent, only one that knows it can load it."""
+        with self._lock, reported_as(nixlBackendError):
+            chosen = dict.fromkeys(self._regions if extents is None else extents, 1)
+            self._check_registered(chosen)
+            regions = {json.dumps(extent): self._regions[extent].key_owner for extent in chosen}
+            data = json.dumps({"nixl_token": self._token, "introduces": introduces}).encode()
+            return self.worker.metadata(self._listener, regions=regions, data=data)
+
+    def add_remote(self, blob: bytes, may_be_own: bool = False) -> RemoteAgent:
+        try:
+            metadata = self.worker.context.import_metadata(blob)
+            data = json.loads(metadata.data)
+            token, introduces = int(data["nixl_token"]), data["introduces"]
+            regions = {Extent(*json.loads(name)): region for name, region in metadata.regions.items()}
+        except (weft.Error, ValueError, TypeError, KeyError) as error:
+            raise nixlMismatchError(f"this is not the metadata of an agent of weft.nixl: {error}") from error
+        name = metadata.name
+        if name == self.name and not may_be_own:
+            raise nixlInvalidParamError(f"the metadata has this agent's own name, {name!r}")
+
+        known = self._remotes.get(name)
+        if known and not known.endpoint.alive:
+            self.remove_remote(known)
+        if name not in self._remotes and not introduces:
+            raise nixlNotFoundError(f"partial metadata of {name!r} came before any with its connection info")
+        # Other threads go on transferring while this one connects.
+        remote = self._remotes.get(name) or RemoteAgent(name, token, self._connect(metadata, token))
+        with self._lock:
+            remote = self._remotes.setdefault(name, remote)
+            if remote.token != token:
+                raise nixlNotAllowedError(f"another agent called {name!r} is known. Remove that one first.")
+            remote.add_regions(regions)
+        return remote
+
+    def _connect(self, metadata: weft.Metadata, token: int) -> weft.Endpoint:
+        with reported_as(nixlBackendError):
+            endpoint = self.worker.connect(metadata).wait()
+            endpoint.send(token, b"")
+            return endpoint
+
+    def known(self, name: str) -> RemoteAgent | None:
+        return self._remotes.get(name)
+
+    def remote(self, name: str) -> RemoteAgent:
+        """An agent's own name leads back to itself."""
+        if remote := self._remotes.get(name):
+            return remote
+        if name != self.name:
+            raise nixlNotFoundError(f"no metadata of the agent {name!r} has been added")
+        with self._lock:
+            return self.add_remote(self.metadata(), may_be_own=True)
+
+    def memory_of(self, remote: RemoteAgent) -> AddressMap:
+        with self._lock:
+            return remote.memory()
+
+    def remove_remote(self, remote: RemoteAgent) -> None:
+        with self._lock:
+            remote.is_valid = False
+            if self._remotes.get(remote.name) is remote:
+                del self._remotes[remote.name]
+        self._hold_until_closed(remote.endpoint)
+        remote.endpoint.close()
+
+    def failure(self, remote: RemoteAgent, error: weft.Error) -> NixlError:
+        """What to raise for a failed operation. As NIXL does, it forgets an agent that turns out to be lost."""
+        if isinstance(error, weft.PeerLost) or not remote.endpoint.alive:
+            self.remove_remote(remote)
+            return nixlRemoteDisconnectError(error)
+        return nixlBackendError(error)
