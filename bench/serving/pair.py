@@ -1,0 +1,72 @@
+"""A prefill and a decode engine, and what a router does between them."""
+
+import dataclasses
+import signal
+from pathlib import Path
+from typing import Any
+
+from .engine import Call, Engine, Setup
+
+# Prefill frees the blocks of a request that decode never fetched after this long. Decode renews it every sixth of it.
+LEASE_S = 6
+
+_UCX_TRANSPORTS = {"shm": "sm,self,tcp", "tcp": "tcp,self"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    prompt_tokens: int
+    tokens: list[int]
+    text: str
+
+    @classmethod
+    def of(cls, call: Call) -> "Answer":
+        reply = call.json()
+        return cls(reply["usage"]["prompt_tokens"], reply["choices"][0]["token_ids"], reply["choices"][0]["text"])
+
+
+def _connector(**extra: object) -> dict[str, Any]:
+    return {
+        "kv_connector": "NixlConnector",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"kv_lease_duration": LEASE_S, **extra},
+    }
+
+
+def on_weft(lane: str) -> Setup:
+    return Setup(_connector() | {"kv_connector_module_path": "weft.vllm"}, {"WEFT_TRANSPORTS": lane})
+
+
+def on_nixl(lane: str, threads: int, error_handling: str) -> Setup:
+    variables = {"UCX_TLS": _UCX_TRANSPORTS[lane]}
+    return Setup(_connector(num_threads=threads), variables, {"ucx_error_handling_mode": error_handling})
+
+
+class Pair:
+    def __init__(self, name: str, model: str, logs: Path, setup: Setup) -> None:
+        self.name = name
+        self.prefill = Engine(model, logs / f"{name}-prefill.log", setup, "kv_producer")
+        self.decode = Engine(model, logs / f"{name}-decode.log", setup, "kv_consumer")
+
+    def wait_until_ready(self) -> None:
+        self.prefill.wait_until_ready()
+        self.decode.wait_until_ready()
+
+    def send_signal(self, number: signal.Signals) -> None:
+        self.prefill.send_signal(number)
+        self.decode.send_signal(number)
+
+    def kill(self) -> None:
+        self.prefill.kill()
+        self.decode.kill()
+
+    def start_prefill(self, prompt: str) -> Call:
+        return self.prefill.complete(prompt, 1, {"do_remote_decode": True, "do_remote_prefill": False})
+
+    def handover(self, prompt: str) -> dict[str, Any]:
+        """Has the prompt's cache computed, and gives what tells decode where it is."""
+        handover: dict[str, Any] = self.start_prefill(prompt).json()["kv_transfer_params"]
+        return handover
+
+    def answer(self, prompt: str, tokens: int) -> Answer:
+        return Answer.of(self.decode.complete(prompt, tokens, self.handover(prompt)))
