@@ -1,4 +1,5 @@
 // What peers know of each other: names, whether a connection lives, and the blob that leads from one to the other.
+#include "engine/memory/key.hpp"
 #include "support/freeze.hpp"
 #include "support/traffic.hpp"
 
@@ -82,6 +83,18 @@ TEST_P(PeerIdentity, EveryDamageToABlobIsFound) {
     EXPECT_TRUE(fails(open(damaged), Errc::invalid_key, "damaged")) << at;
     damaged.resize(at);
     EXPECT_TRUE(fails(open(damaged), Errc::invalid_key, "damaged")) << at;
+  }
+}
+
+TEST_P(PeerIdentity, ARightChecksumDoesNotLetBadFieldsThrough) {
+  const std::vector<std::byte> blob = named("name").metadata("host:1");
+  constexpr std::size_t length_of_name = 24, name = 28;
+  for (const auto& [at, words] : {std::pair{length_of_name, "past its end"}, std::pair{name, "is not text"}}) {
+    std::vector<std::byte> forged = blob;
+    forged[at] = std::byte{0xff};
+    const std::size_t covered = forged.size() - sizeof(std::uint32_t);
+    detail::put_bytes(&forged[covered], detail::bytes_of(detail::checksum(std::span{forged}.first(covered))));
+    EXPECT_TRUE(fails(attempt([&] { return a->context.import_metadata(forged); }), Errc::invalid_key, words));
   }
 }
 

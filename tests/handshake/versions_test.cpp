@@ -69,8 +69,10 @@ TEST(Versions, AListenerServesAReleasedClientAndALaterOne) {
 
     socket.send(WireMessage{4, Bytes(released_choice_size)});
     EXPECT_EQ(socket.receive().type(), 5);
-    EXPECT_THAT(must(server.listener.accept()).explain(),
-                ::testing::HasSubstr("socket 1 on lo: takes chunks of 128 KiB"));
+    const Endpoint accepted = must(server.listener.accept());
+    EXPECT_THAT(accepted.explain(), ::testing::HasSubstr("socket 1 on lo: takes chunks of 128 KiB"));
+    // What it added lies where a name does, and is neither ended nor text.
+    EXPECT_THAT(accepted.peer_name(), ::testing::MatchesRegex("[?U]{0,256}"));
   }
 }
 

@@ -29,7 +29,7 @@ class CudaArray:
     """The interface also describes pinned and managed memory, which the host can reach."""
 
     def __init__(self, source, **changes):
-        self.source, self.__cuda_array_interface__ = source, source.__array_interface__ | {"stream": None} | changes
+        self.source, self.__cuda_array_interface__ = source, source.__array_interface__ | changes
 
 
 def read_only(source):

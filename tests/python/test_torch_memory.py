@@ -97,6 +97,13 @@ def test_memory_that_a_tensor_has_borrowed_is_kept_too(pair):
         assert tensor.is_shared()
 
 
+def test_a_tensors_bytes_are_kept_through_an_array_of_it(pair):
+    tensor = torch.full([16 * COUNT], 5.0)
+    region, _ = pair.expose(tensor.numpy()[8:])
+    tensor.share_memory_()
+    assert (np.frombuffer(region, np.float32) == 5).all()
+
+
 @on_each_device
 @pytest.mark.parametrize("is_resized", [False, True])
 def test_the_bytes_are_freed_when_both_have_let_go(device, is_resized):

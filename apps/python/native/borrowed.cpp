@@ -72,8 +72,12 @@ std::byte* pointer_at(std::uintptr_t address) noexcept {
 
 }  // namespace
 
-Borrowed::Borrowed(nb::handle object, const char* role) : role_(role) {
-  if (PyObject_CheckBuffer(object.ptr()) == 0 || !through_buffer_protocol(object)) through_framework(object);
+Borrowed::Borrowed(nb::handle object, const char* role, Purpose purpose) : role_(role) {
+  if (PyObject_CheckBuffer(object.ptr()) == 0 || !through_buffer_protocol(object)) {
+    through_framework(object, purpose);
+  } else if (purpose == Purpose::to_keep) {
+    hold_buffers_owner();
+  }
 }
 
 Borrowed::Borrowed(std::uintptr_t address, std::size_t length)
@@ -110,7 +114,6 @@ bool Borrowed::through_buffer_protocol(nb::handle object) {
   dimensions_ = static_cast<std::size_t>(view_.ndim);
   shape_ = view_.shape;
   strides_ = view_.strides;
-  hold_buffers_owner();
   return true;
 }
 
@@ -132,14 +135,20 @@ void Borrowed::hold_buffers_owner() {
       return;
     }
   }
-  if (!owner.is_valid() || owner.ptr() == view_.obj || PyObject_CheckBuffer(owner.ptr()) == 0) return;
+  if (!owner.is_valid() || owner.ptr() == view_.obj) return;
+  if (PyObject_CheckBuffer(owner.ptr()) == 0) {
+    static constinit FromPackage storage_of{"weft._tensors", "storage_of"};
+    if (nb::object storage = storage_of(owner); !storage.is_none())
+      storage_ = hold_torch_storage(std::move(storage), false);
+    return;
+  }
   if (PyObject_GetBuffer(owner.ptr(), &owners_view_, PyBUF_STRIDED_RO) == 0) return;
   // A closed `mmap` says so with a ValueError. Any other owner that refuses a view keeps its bytes as it did before.
   if (PyErr_ExceptionMatches(PyExc_ValueError) != 0) throw nb::python_error{};
   PyErr_Clear();
 }
 
-void Borrowed::through_framework(nb::handle object) {
+void Borrowed::through_framework(nb::handle object, Purpose purpose) {
   static constinit FromPackage export_torch{"weft._tensors", "export_torch"};
   static constinit FromPackage gpu_to_order_on{"weft._tensors", "gpu_to_order_on"};
   static constinit FromPackage export_other{"weft._tensors", "export"};
@@ -161,9 +170,11 @@ void Borrowed::through_framework(nb::handle object) {
   std::int64_t bytes = item_size_;
   for (std::size_t axis = 0; axis < dimensions_; ++axis) bytes = checked_extent(bytes, shape_[axis]);
   size = static_cast<std::size_t>(bytes);
-  if (size == 0) return;
   busy_stream = stream_from(part(1), device);
-  if (is_torch && data != nullptr) storage_ = hold_torch_storage(nb::borrow(part(2)), is_on_gpu);
+  // The CUDA array interface may describe host memory, which has no default stream.
+  if (busy_stream && device == -1 && (busy_stream->handle == nullptr || size == 0)) busy_stream.reset();
+  if (is_torch && size != 0 && data != nullptr && purpose == Purpose::to_keep)
+    storage_ = hold_torch_storage(nb::borrow(part(2)), is_on_gpu);
 }
 
 int Borrowed::read_cuda_array(nb::handle fields) {
@@ -311,20 +322,24 @@ std::vector<std::int64_t> Borrowed::integers() const {
 }
 
 std::string copy_of(nb::handle object, const char* role) {
-  const Borrowed bytes{object, role};
+  const Borrowed bytes{object, role, Borrowed::Purpose::to_copy};
   bytes.require_contiguous();
   bytes.require_on_host();
   return {reinterpret_cast<const char*>(bytes.data), bytes.size};
 }
 
 std::vector<std::int64_t> indices_of(nb::handle object) {
-  if (PyObject_CheckBuffer(object.ptr()) != 0 || nb::hasattr(object, "__dlpack__")) {
-    const Borrowed given{object, "the page indices"};
-    if (!given.is_on_gpu || !nb::hasattr(object, "cpu")) return given.integers();
+  static constinit Name dlpack{"__dlpack__"};
+  static constinit Name copy_to_host{"cpu"};
+  const bool is_list = PyList_CheckExact(object.ptr());
+  if (!is_list && (PyObject_CheckBuffer(object.ptr()) != 0 || dlpack.is_in(object))) {
+    constexpr const char* role = "the page indices";
+    const Borrowed given{object, role, Borrowed::Purpose::to_copy};
+    if (!given.is_on_gpu || !copy_to_host.is_in(object)) return given.integers();
     // The copy to the host uses the tensor's stream, and this throws if that is being captured.
     if (given.busy_stream) static_cast<void>(is_idle(given.busy_stream->handle, given.busy_stream->gpu));
     const RelaxedCaptureMode relaxed;
-    return Borrowed{object.attr("cpu")(), "the page indices"}.integers();
+    return Borrowed{copy_to_host.of(object)(), role, Borrowed::Purpose::to_copy}.integers();
   }
   std::vector<std::int64_t> indices;
   const auto append = [&](nb::handle item) {
@@ -335,6 +350,11 @@ std::vector<std::int64_t> indices_of(nb::handle object) {
   };
   if (PyIndex_Check(object.ptr()) != 0) {
     append(object);
+  } else if (is_list) {
+    indices.reserve(static_cast<std::size_t>(PyList_GET_SIZE(object.ptr())));
+    // An item's `__index__` may change the list, so its size is read anew and the item is held.
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(object.ptr()); ++at)
+      append(nb::borrow(PyList_GET_ITEM(object.ptr(), at)));
   } else {
     indices.reserve(nb::len_hint(object));
     for (const nb::handle item : object) append(item);

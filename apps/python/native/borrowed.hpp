@@ -15,8 +15,12 @@ namespace weft::python {
 /// Ask for the layout right after making it: a tensor that is changed in place may take its description with it.
 class Borrowed {
  public:
+  /// `to_copy` is for a caller that copies the bytes before any Python code can run. It skips the guards on their
+  /// owner.
+  enum class Purpose : std::uint8_t { to_keep, to_copy };
+
   /// Takes an array of any layout. `role` names the argument in errors.
-  Borrowed(nb::handle object, const char* role);
+  Borrowed(nb::handle object, const char* role, Purpose purpose = Purpose::to_keep);
   /// Memory on the host or on a GPU that no Python object stands for, so the caller has to keep it alive.
   Borrowed(std::uintptr_t address, std::size_t length);
   Borrowed(const Borrowed&) = delete;
@@ -57,7 +61,7 @@ class Borrowed {
   /// False if the object refuses, as an array on a GPU does, and has DLPack to try.
   bool through_buffer_protocol(nb::handle object);
   void hold_buffers_owner();
-  void through_framework(nb::handle object);
+  void through_framework(nb::handle object, Purpose purpose);
   /// Returns the number of the tensor's device.
   int read_dlpack(nb::handle capsule);
   /// The same for the fields of a `_tensors.CudaArray`.

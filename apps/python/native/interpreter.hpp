@@ -136,13 +136,16 @@ class Name {
  public:
   constexpr explicit Name(const char* text) noexcept : text_(text) {}
 
-  nb::object of(nb::handle object) {
-    if (interned_ == nullptr) interned_ = PyUnicode_InternFromString(text_);
-    if (interned_ == nullptr) throw nb::python_error{};
-    return nb::getattr(object, nb::handle{interned_});
-  }
+  nb::object of(nb::handle object) { return nb::getattr(object, interned()); }
+  bool is_in(nb::handle object) { return nb::hasattr(object, interned()); }
 
  private:
+  nb::handle interned() {
+    if (interned_ == nullptr) interned_ = PyUnicode_InternFromString(text_);
+    if (interned_ == nullptr) throw nb::python_error{};
+    return interned_;
+  }
+
   const char* text_;
   PyObject* interned_ = nullptr;
 };

@@ -40,10 +40,16 @@ def export_torch(tensor: Any, role: str) -> tuple[object, int | None, object] | 
     if tensor.is_conj() or tensor.is_neg():
         raise BufferError(f"{role} is a lazy view, whose bytes are not its values. Call resolve_conj/resolve_neg.")
     # Unlike __dlpack__, this takes a tensor that has a gradient or is on another GPU than the current one.
-    capsule = torch._C._to_dlpack(tensor)
+    capsule = torch.utils.dlpack.to_dlpack(tensor)
     # The public torch.cuda.current_stream takes several microseconds to wrap this number in an object.
     stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
     return capsule, stream, tensor.untyped_storage()
+
+
+def storage_of(owner: Any) -> object:
+    """For the owner of an array that came from `Tensor.numpy`: its storage. Otherwise None."""
+    torch = sys.modules.get("torch")
+    return owner.untyped_storage() if torch and isinstance(owner, torch.Tensor) else None
 
 
 def data_pointer_offset() -> int:
