@@ -37,6 +37,7 @@ def test_a_closed_connection_says_so_at_once(pair):
     pair.back.closed().wait()
     for endpoint in pair.peer, pair.back:
         assert not endpoint.alive and endpoint.closed().done() and endpoint.closed().error() is None
+        assert endpoint.close().done() and isinstance(endpoint.send(1, b"late").error(), weft.Closed)
 
 
 def test_names_are_unique_unless_chosen_and_are_text(pair):

@@ -15,7 +15,14 @@ template <class Start>
 PyFuture post(EndpointSelf self, Role role, Stream stream, Keep keep, Start start) {
   const PyEndpoint& peer = *self.p;
   const Endpoint& endpoint = peer.get();
-  if (!stream && peer.line->is_empty()) return {start(endpoint), nb::borrow(self.h), role, std::move(keep)};
+  if (!stream && peer.line->is_empty()) {
+    const bool was_alive = endpoint.alive();
+    PyFuture future{start(endpoint), nb::borrow(self.h), role, std::move(keep)};
+    // Its outcome is known, so it should be done on return. The worker needs one turn to count it and word the error.
+    constexpr double longest_turn_seconds = 0.1;
+    if (!was_alive) future.done(longest_turn_seconds);
+    return future;
+  }
   return {peer.worker.in_order(peer.line, stream, [endpoint, start = std::move(start)] { return start(endpoint); }),
           nb::borrow(self.h), role, std::move(keep)};
 }

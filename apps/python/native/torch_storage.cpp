@@ -76,7 +76,7 @@ class StorageHold {
   void free_with_storage() const noexcept {
     const nb::error_scope earlier_exception;
     static_cast<void>(attempt([&] {
-      auto* const owned = new DataPointer{};
+      DataPointer* const owned = std::make_unique<DataPointer>().release();
       const nb::capsule owner{owned, [](void* kept) noexcept {
                                 const std::unique_ptr<DataPointer> pointer{static_cast<DataPointer*>(kept)};
                                 if (pointer->context != nullptr) pointer->deleter(pointer->context);
