@@ -34,7 +34,7 @@ void NoteGuard::on_bad_call(Executor& executor, const Error& failure) {
   struct BadCall final : Task, Pooled {
     BadCall(NoteGuard& owner, Error why) noexcept : guard(owner), error(std::move(why)) {}
     void run() noexcept override {
-      guard.on_failure(guard.next_number(), error);
+      guard.on_unstarted(error);
       delete this;
     }
     void reject() noexcept override { delete this; }

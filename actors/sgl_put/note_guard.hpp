@@ -37,6 +37,9 @@ class NoteGuard : Immovable {
   bool admit(BareNote& note, std::uint64_t number, std::uint64_t seen);
   /// `failure` is the very error that the transfer's future gets.
   void on_failure(std::uint64_t number, const Error& failure);
+  /// The same for a transfer that never started, even if it was cancelled: a cancel from another thread can overtake
+  /// both the transfer and a note that was issued before the cancel.
+  void on_unstarted(const Error& failure) { remember(next_number(), failure); }
   /// The same for a call that was refused for its arguments. Any thread may call.
   void on_bad_call(Executor& executor, const Error& failure);
 

@@ -41,6 +41,8 @@ class ScatterGather::Course final : public Pooled,
     move_data();
   }
 
+  [[nodiscard]] bool has_started() const noexcept { return number_ != 0; }
+
   void stop(Errc reason) {
     if (cause_) return;
     if (!signaller_.is_note() || !signaller_.is_under_way())
@@ -256,5 +258,10 @@ void ScatterGather::start() {
 }
 
 void ScatterGather::stop(Errc reason) { course_->stop(reason); }
+
+void ScatterGather::finish_with(Error cause) noexcept {
+  if (!is_rejected() && !(course_ && course_->has_started())) peer_.note_guard.on_unstarted(cause);
+  TalliedOperation::finish_with(std::move(cause));
+}
 
 }  // namespace weft::detail

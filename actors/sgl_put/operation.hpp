@@ -53,6 +53,7 @@ class ScatterGather final : public TalliedOperation<void> {
 
   void start() override;
   void stop(Errc reason) override;
+  void finish_with(Error cause) noexcept override;
   void start_clock(Clock::time_point called_at) noexcept { elapsed_ = -called_at.time_since_epoch(); }
   /// The successful end of one that has a course.
   void finish_timed() noexcept {

@@ -178,6 +178,26 @@ TEST_P(BareNote, FollowsAPutThatWasCancelledBeforeItButNotOneCancelledAfter) {
   EXPECT_EQ(notes_sent(*a, *b), std::set<std::uint64_t>{1});
 }
 
+TEST_P(BareNote, IsNotSentBehindAPutThatAnotherThreadCancelledBeforeItStarted) {
+  const Region target = b->memory(Memory::heap, payload.size());
+  const Freeze peer{b->worker};
+  // The worker takes each thread's posts in turn, so one of the two rounds has the cancel come first.
+  for (const bool is_posted_here : {true, false}) {
+    Future<void> put;
+    Future<void> note;
+    const auto post = [&] {
+      put = a->peer.put(payload, a->import(target));
+      note = bare_note(1);
+    };
+    Freeze freeze{a->worker};
+    is_posted_here ? post() : std::thread{post}.join();
+    is_posted_here ? std::thread{[&] { put.cancel(); }}.join() : put.cancel();
+    freeze.thaw();
+    EXPECT_TRUE(fails(note, Errc::cancelled, "an earlier transfer failed"));
+    EXPECT_TRUE(fails(put, Errc::cancelled));
+  }
+}
+
 WEFT_ON_EVERY_LINK(BareNote);
 
 using BehindAStuckTransfer = ForwardedPair;
