@@ -86,6 +86,14 @@ void Program::post_move(Node& node, NodeIndex peer, bool is_put) {
 
 void Program::put(Node& node, NodeIndex peer) { post_move(node, peer, true); }
 
+/// What an engine does when it aborts a request and serves the next.
+void Program::put_cancel_put(Node& node, NodeIndex peer) {
+  const std::size_t watched = world_.pending.size();
+  put(node, peer);
+  if (world_.pending.size() > watched) world_.stop(*world_.pending[watched], std::nullopt);
+  put(node, peer);
+}
+
 void Program::read(Node& node, NodeIndex peer) { post_move(node, peer, false); }
 
 void Program::wait_for_counter(const Node& node, const Move& move) {

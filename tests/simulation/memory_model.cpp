@@ -10,6 +10,10 @@ bool precedes_on_endpoint(const Call& earlier, const Call& later) {
   return earlier.node == later.node && earlier.peer == later.peer && earlier.number < later.number;
 }
 
+bool was_cancelled_before(const Call& earlier, const Call& later) {
+  return earlier.stop == Errc::cancelled && earlier.stopped_after < later.number;
+}
+
 }  // namespace
 
 void MemoryModel::add_words(NodeIndex node, Arena& arena) {
@@ -98,7 +102,8 @@ bool MemoryModel::has_begun_to_land(const Move& move) {
 void MemoryModel::look_at_later_puts() {
   std::erase_if(ended_puts_, [&](Move* ended) {
     const bool is_followed = std::ranges::any_of(moves_, [&](const Move& later) {
-      return precedes_on_endpoint(*ended, later) && later.posted > ended->ended && has_begun_to_land(later);
+      const bool is_issued_later = later.posted > ended->ended || was_cancelled_before(*ended, later);
+      return precedes_on_endpoint(*ended, later) && is_issued_later && has_begun_to_land(later);
     });
     if (!is_followed) return false;
     if (ended->failure) stage_.reach("a put after one that failed");
@@ -150,7 +155,7 @@ void MemoryModel::on_flushed(const Call& flush) {
 // Signals.
 
 bool MemoryModel::is_known_to(const Move& note, const Move& earlier) const {
-  if (earlier.stop == Errc::cancelled && earlier.stopped_after < note.number) return true;
+  if (was_cancelled_before(earlier, note)) return true;
   if (!earlier.is_dropped && earlier.ended <= note.posted) return true;
   // The error of a flush, or of another bare note, tells of all that went before it.
   const auto has_told = [&](const Call& call) {

@@ -5,7 +5,7 @@
 
 namespace weft::simulation {
 
-const std::array<Program::Action, 20> Program::actions{{
+const std::array<Program::Action, 21> Program::actions{{
     {&Program::send, 16},
     {&Program::send_and_receive, 6, false},
     {&Program::send_active, 5},
@@ -17,6 +17,7 @@ const std::array<Program::Action, 20> Program::actions{{
     {&Program::settle_claim, 3},
     {&Program::handle_late, 1},
     {&Program::put, 9},
+    {&Program::put_cancel_put, 3, false},
     {&Program::read, 6},
     {&Program::wait_for_note, 2},
     {&Program::change_word, 4},

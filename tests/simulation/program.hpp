@@ -17,7 +17,7 @@ class Program {
     std::size_t weight;
     bool suits_handlers = true;
   };
-  static const std::array<Action, 20> actions;
+  static const std::array<Action, 21> actions;
 
   struct HeldClaim {
     Letter* letter;
@@ -69,6 +69,7 @@ class Program {
   Signal draw_signal(Move& move, const Node& node, Node& target);
   void post_move(Node& node, NodeIndex peer, bool is_put);
   void put(Node& node, NodeIndex peer);
+  void put_cancel_put(Node& node, NodeIndex peer);
   void read(Node& node, NodeIndex peer);
   void wait_for_counter(const Node& node, const Move& move);
   void wait_for_note(Node& node, NodeIndex peer);
