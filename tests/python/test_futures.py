@@ -160,6 +160,7 @@ def test_a_loop_that_always_finds_a_message_can_be_stopped_and_loses_none(pair, 
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(main())
+    assert len(got) < 20
     assert [*got, pair.there.receive(1).wait().data[0]] == list(range(len(got) + 1))
 
 
