@@ -12,7 +12,7 @@ namespace {
 
 Stream stream_for_atomics(Device& device) {
   device.load_kernels();
-  return device.take_stream(*device.kind_for_kernels(false, false));
+  return device.take_stream(*device.kind_for_kernels(false));
 }
 
 }  // namespace

@@ -68,14 +68,13 @@ void upload_in_two_rows(CUstream stream, const GpuCopy& copy) {
 
 }  // namespace
 
-/// A block takes about a tile's worth, and there are as many blocks as that needs: the GPU balances them best. But each
-/// reads its part of the list over the bus, which carries about 100 M reads a second, so in a long list it takes more.
+/// A block takes about a tile's worth in each round. But it reads its part of the list over the bus, which carries
+/// about 100 M reads a second, so in a long list it takes more.
 Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Stream& stream) noexcept {
   constexpr std::uint64_t most_per_block = 64;
-  // The blocks of a bounded grid loop, and each round ends with a wait for the next part of the list.
-  const std::uint64_t enough_blocks = std::min<std::uint64_t>(8192, 8 * stream.most_blocks);
+  const std::uint64_t enough_parts = std::min<std::uint64_t>(8192, 32 * stream.most_blocks);
   const auto per_block = static_cast<std::uint32_t>(
-      std::clamp<std::uint64_t>(std::max(tile_size / (bytes / items), items / enough_blocks), 1, most_per_block));
+      std::clamp<std::uint64_t>(std::max(tile_size / (bytes / items), items / enough_parts), 1, most_per_block));
   return {per_block, std::min((items + per_block - 1) / per_block, stream.most_blocks)};
 }
 

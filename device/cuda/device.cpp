@@ -117,8 +117,7 @@ void Device::load_kernels() {
   load_auxiliary_kernels();
   const std::scoped_lock lock{loading_};
   if (is_loaded_) return;
-  kernels_ = load_into(context_, Stream::Kind::plain);
-  make_green_context();
+  kernels_ = load_into(context_, Stream::Kind::primary);
   is_loaded_.store(true, std::memory_order_release);
 }
 
@@ -130,35 +129,16 @@ void Device::load_auxiliary_kernels() {
   is_auxiliary_loaded_.store(true, std::memory_order_release);
 }
 
-/// A green context is a part of the primary one that has only some of the SMs. Making it waits for running kernels.
-void Device::make_green_context() noexcept {
-  const Driver& cuda = driver();
-  if (cuda.cuGreenCtxStreamCreate == nullptr) return;
-  const InContext in{context_};
-  CUdevResource all{}, share{};  // NOLINT(bugprone-invalid-enum-default-initialization): the driver fills them in.
-  CUdevResourceDesc description = nullptr;
-  unsigned groups = 1;
-  const auto sms = static_cast<unsigned>(sm_count_ * 2 / 3);
-  if (cuda.cuDeviceGetDevResource(device_, &all, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS ||
-      cuda.cuDevSmResourceSplitByCount(&share, &groups, &all, nullptr, 0, sms) != CUDA_SUCCESS || groups != 1 ||
-      cuda.cuDevResourceGenerateDesc(&description, &share, 1) != CUDA_SUCCESS ||
-      cuda.cuGreenCtxCreate(&green_context_, description, device_, CU_GREEN_CTX_DEFAULT_STREAM) != CUDA_SUCCESS) {
-    green_context_ = nullptr;
-  }
-}
-
-std::optional<Stream::Kind> Device::kind_for_kernels(bool is_confined, bool needs_primary) const noexcept {
+std::optional<Stream::Kind> Device::kind_for_kernels(bool needs_primary) const noexcept {
   if (!needs_primary && is_auxiliary_loaded_.load(std::memory_order_acquire)) return Stream::Kind::auxiliary;
-  if (!is_loaded_.load(std::memory_order_acquire)) return std::nullopt;
-  return is_confined && green_context_ != nullptr ? Stream::Kind::confined : Stream::Kind::plain;
+  return is_loaded_.load(std::memory_order_acquire) ? std::optional{Stream::Kind::primary} : std::nullopt;
 }
 
-/// On an H100, 8 blocks fill PCIe, and 3 for each SM the GPU's own memory.
-std::uint64_t Device::most_blocks(Stream::Kind kind, GpuMove move, const Config& config) const noexcept {
+/// On an H100, 8 blocks fill PCIe. The GPU's own memory takes half of each SM's threads. The same threads on fewer SMs,
+/// through a green context, reached only 82 to 89% of a plain copy, where these reach 94%.
+std::uint64_t Device::most_blocks(GpuMove move, const Config& config) const noexcept {
   if (config.copy_blocks) return *config.copy_blocks;
-  if (is_over_pcie(move)) return std::clamp<std::uint64_t>(sm_count_ / 4, 1, 32);
-  // The SMs of a confined stream are bounded already, and the GPU balances short blocks better than a loop does.
-  return kind == Stream::Kind::confined ? INT32_MAX : 3 * sm_count_;
+  return is_over_pcie(move) ? std::clamp<std::uint64_t>(sm_count_ / 4, 1, 32) : 4 * sm_count_;
 }
 
 const KernelSet& Device::kernels_for(Stream::Kind kind) {
@@ -186,10 +166,7 @@ Stream Device::take_stream(Stream::Kind kind) {
   }
   Stream stream{.kind = kind, .context = kind == Stream::Kind::auxiliary ? auxiliary_ : context_};
   const InContext in{stream.context};
-  check(kind == Stream::Kind::confined
-            ? driver().cuGreenCtxStreamCreate(&stream.handle, green_context_, CU_STREAM_NON_BLOCKING, 0)
-            : driver().cuStreamCreateWithPriority(&stream.handle, CU_STREAM_NON_BLOCKING, 0),
-        "make a stream");
+  check(driver().cuStreamCreateWithPriority(&stream.handle, CU_STREAM_NON_BLOCKING, 0), "make a stream");
   stream.line = lines_taken++;
   if (stream.line < Board::capacity) return stream;
   make_error(Errc::limit_exceeded, "a process has at most ", Board::capacity,
@@ -237,7 +214,7 @@ std::byte* Device::take_memory(std::size_t size) {
 
 std::byte* Device::take_zeroed_memory(std::size_t size) {
   std::byte* memory = take_memory(size);
-  clear(address_of(memory), size, Stream::Kind::plain);
+  clear(address_of(memory), size, Stream::Kind::primary);
   return memory;
 }
 

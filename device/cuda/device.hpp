@@ -33,13 +33,10 @@ struct KernelSet {
 
 /// A stream, with its line on the board. All have the default priority.
 struct Stream {
-  enum class Kind : std::uint8_t {
-    plain,
-    confined,   ///< Its kernels run on a share of the SMs only.
-    auxiliary,  ///< In the auxiliary context.
-  };
+  /// Which context it belongs to.
+  enum class Kind : std::uint8_t { primary, auxiliary };
 
-  Kind kind = Kind::plain;
+  Kind kind = Kind::primary;
   CUcontext context = nullptr;
   std::uint64_t most_blocks = 1;  ///< Of a copy kernel. Its user sets this from `Device::most_blocks`.
   CUstream handle = nullptr;
@@ -73,14 +70,14 @@ class Device : Immovable {
   /// Loads them into the auxiliary context if they are to run there. That waits for no kernel.
   void load_auxiliary_kernels();
   /// The kind of stream for a kernel, or nothing while none is loaded.
-  [[nodiscard]] std::optional<Stream::Kind> kind_for_kernels(bool is_confined, bool needs_primary) const noexcept;
-  /// The bound on the grid of a copy kernel in such a stream.
-  [[nodiscard]] std::uint64_t most_blocks(Stream::Kind kind, GpuMove move, const Config& config) const noexcept;
+  [[nodiscard]] std::optional<Stream::Kind> kind_for_kernels(bool needs_primary) const noexcept;
+  /// The bound on the grid of a copy kernel for such a move.
+  [[nodiscard]] std::uint64_t most_blocks(GpuMove move, const Config& config) const noexcept;
 
   /// In the primary context.
   template <class Arguments>
   void launch(CUstream stream, std::uint64_t blocks, std::uint32_t threads, Arguments arguments) {
-    launch(kernels_for(Stream::Kind::plain), Arguments::name, stream, blocks, threads, &arguments);
+    launch(kernels_for(Stream::Kind::primary), Arguments::name, stream, blocks, threads, &arguments);
   }
   /// In the stream's context.
   template <class Arguments>
@@ -96,7 +93,7 @@ class Device : Immovable {
     return Board::ticket(stream.line, ++stream.count);
   }
 
-  Stream take_stream(Stream::Kind kind = Stream::Kind::plain);
+  Stream take_stream(Stream::Kind kind = Stream::Kind::primary);
   /// With nothing left in it.
   void give(const Stream& stream);
   /// In the stream's context. The ticket is for all that the stream holds so far.
@@ -119,7 +116,6 @@ class Device : Immovable {
   static void launch(const KernelSet& set, std::string_view name, CUstream stream, std::uint64_t blocks,
                      std::uint32_t threads, void* arguments);
   KernelSet load_into(CUcontext context, Stream::Kind kind);
-  void make_green_context() noexcept;
   void clear(CUdeviceptr address, std::size_t size, Stream::Kind kind);
 
   std::uint8_t ordinal_;
@@ -134,9 +130,8 @@ class Device : Immovable {
   std::mutex mutex_;
   std::vector<Stream> spare_streams_;
   std::mutex loading_;
-  std::atomic<bool> is_loaded_{false};  // Publishes the two that follow.
+  std::atomic<bool> is_loaded_{false};
   KernelSet kernels_;
-  CUgreenCtx green_context_ = nullptr;
   std::once_flag making_auxiliary_;
   CUcontext auxiliary_ = nullptr;
   std::mutex loading_auxiliary_;

@@ -10,7 +10,6 @@ namespace {
 
 /// The signatures that `Driver` declares have not changed since this version, so older drivers serve too.
 constexpr int interface_version = 12000;
-constexpr int green_context_version = 12050;
 
 constinit Driver functions{};
 
@@ -32,10 +31,7 @@ std::string load() {
 #define WEFT_RESOLVE(name) resolve(#name, functions.name);
   WEFT_DRIVER_FUNCTIONS(WEFT_REQUIRE)
   WEFT_OPTIONAL_DRIVER_FUNCTIONS(WEFT_RESOLVE)
-#define WEFT_RESOLVE_GREEN(name) resolve(#name, functions.name, green_context_version);
-  WEFT_GREEN_CONTEXT_FUNCTIONS(WEFT_RESOLVE_GREEN)
-  resolve("cuCtxCreate", functions.create_context, green_context_version);
-#undef WEFT_RESOLVE_GREEN
+  resolve("cuCtxCreate", functions.create_context, 12050);
 #undef WEFT_RESOLVE
 #undef WEFT_REQUIRE
   return missing;

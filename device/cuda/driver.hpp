@@ -28,17 +28,12 @@ namespace weft::detail::cuda {
 /// Weft works without these, so they are null where the driver lacks them.
 #define WEFT_OPTIONAL_DRIVER_FUNCTIONS(X)                                                                           \
   X(cuDeviceGetPCIBusId) X(cuMemGetHandleForAddressRange) X(cuFlushGPUDirectRDMAWrites) X(cuCtxSetLimit)
-/// The same, for those that came with CUDA 12.5.
-#define WEFT_GREEN_CONTEXT_FUNCTIONS(X)                                                                             \
-  X(cuDeviceGetDevResource) X(cuDevSmResourceSplitByCount) X(cuDevResourceGenerateDesc) X(cuGreenCtxCreate)         \
-  X(cuGreenCtxStreamCreate)
 // clang-format on
 
 struct Driver {
 #define WEFT_DRIVER_FIELD(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   WEFT_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)  // NOLINT(readability-identifier-naming): they are the driver's names.
   WEFT_OPTIONAL_DRIVER_FUNCTIONS(WEFT_DRIVER_FIELD)  // NOLINT(readability-identifier-naming)
-  WEFT_GREEN_CONTEXT_FUNCTIONS(WEFT_DRIVER_FIELD)    // NOLINT(readability-identifier-naming)
 #undef WEFT_DRIVER_FIELD
   /// cuCtxCreate as of CUDA 12.5, or null. Toolkits differ in which signature that name has.
   CUresult (*create_context)(CUcontext*, CUctxCreateParams*, unsigned flags, CUdevice);

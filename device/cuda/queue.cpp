@@ -32,7 +32,7 @@ class Queue final : public GpuQueue, Vigil {
       way = CopyWay::cheapest;
     enlist(job, [&]() -> Track& {
       Device& gpu = Device::get(device);
-      const std::optional<Stream::Kind> kind = gpu.kind_for_kernels(!is_over_pcie(move), job.needs_primary_context);
+      const std::optional<Stream::Kind> kind = gpu.kind_for_kernels(job.needs_primary_context);
       // The driver's copies between GPU buffers wait for the work queue of the context that owns those.
       const bool wants_kernel = way == CopyWay::by_kernel || (kind == Stream::Kind::auxiliary && !is_over_pcie(move)) ||
                                 (way == CopyWay::cheapest && !suits_driver(move, copies, config_));
@@ -41,8 +41,8 @@ class Queue final : public GpuQueue, Vigil {
                      [&](Stream& stream) { return copy_by_kernel(gpu, stream, copies, job.scratch); });
       }
       const Role role = move == GpuMove::to_host ? Role::to_host : Role::to_gpu;
-      Track& track = is_over_pcie(move) ? track_for(gpu, role, Stream::Kind::plain)
-                                        : track_for_kernels(gpu, kind.value_or(Stream::Kind::plain), move);
+      Track& track = is_over_pcie(move) ? track_for(gpu, role, Stream::Kind::primary)
+                                        : track_for_kernels(gpu, kind.value_or(Stream::Kind::primary), move);
       return start(job, track, [&](Stream& stream) {
         if (wants_kernel) copy_piecewise(stream.handle, copies);
         if (!wants_kernel) copy_by_driver(stream.handle, move, copies);
@@ -55,8 +55,7 @@ class Queue final : public GpuQueue, Vigil {
             std::span<std::byte* const> mapped) override {
     enlist(job, [&]() -> Track& {
       Device& gpu = Device::get(device);
-      const Stream::Kind kind =
-          gpu.kind_for_kernels(!is_over_pcie(move), job.needs_primary_context).value_or(Stream::Kind::plain);
+      const Stream::Kind kind = gpu.kind_for_kernels(job.needs_primary_context).value_or(Stream::Kind::primary);
       return start(job, track_for_kernels(gpu, kind, move),
                    [&](Stream& stream) { return copy_pages(gpu, stream, direction, plan, mapped, job.scratch); });
     });
@@ -64,7 +63,7 @@ class Queue final : public GpuQueue, Vigil {
 
   void apply(GpuJob& job, std::uint8_t device, std::byte* word, const AtomicRequest& request) override {
     enlist(job, [&]() -> Track& {
-      Track& track = track_for(Device::get(device), Role::atomics, Stream::Kind::plain);
+      Track& track = track_for(Device::get(device), Role::atomics, Stream::Kind::primary);
       Atomics::get(device).post(job, word, request);
       return track;
     });
@@ -93,7 +92,7 @@ class Queue final : public GpuQueue, Vigil {
 
   Track& track_for_kernels(Device& device, Stream::Kind kind, GpuMove move) {
     Track& track = track_for(device, is_over_pcie(move) ? Role::pcie_kernels : Role::kernels, kind);
-    track.stream.most_blocks = device.most_blocks(kind, move, config_);
+    track.stream.most_blocks = device.most_blocks(move, config_);
     return track;
   }
 

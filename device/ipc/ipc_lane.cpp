@@ -272,6 +272,7 @@ bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
     return false;
   }
   if (first == 0) {
+    if (monitor_) checker_.announce();
     launch.members.reserve(keys);
     launch.mapped.reserve(keys);
   }

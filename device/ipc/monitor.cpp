@@ -51,7 +51,7 @@ void Monitor::run() {
       } else if (!is_stopping_) {
         page_.sleep(next_sweep - now);
       }
-      page_.is_sleeping = 0;
+      if (page_.is_sleeping.exchange(0) == 0) last_check = Clock::now();  // The peer woke it, and checks may follow.
     }
   }
 }

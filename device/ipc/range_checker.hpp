@@ -18,6 +18,8 @@ class RangeChecker : Immovable {
   explicit RangeChecker(const shm::PeerLink& link) noexcept
       : mine_(MonitorPage::mine(link)), theirs_(MonitorPage::theirs(link)) {}
 
+  /// Says that checks are about to come, so that the monitor wakes while they are being prepared.
+  void announce() noexcept { theirs_.wake_monitor(); }
   /// `send` must follow.
   void ask(Chunk& chunk, const Range& range) {
     checks_.push_back({range, &chunk});

@@ -1,5 +1,5 @@
 // A poller for what cannot wake the loop, as a GPU cannot. It keeps the loop awake for a while after it last had
-// work, and from then on has a sleeping loop look once a millisecond.
+// work. From then on a sleeping loop looks ever more rarely, down to once a millisecond.
 #pragma once
 
 #include "engine/event_loop.hpp"
@@ -32,7 +32,9 @@ class Vigil : public Poller {
     if (now < alert_until_ || !loop().is_about_to_sleep()) {
       activate();
     } else {
-      loop().set(timer_, now + std::chrono::microseconds{900});
+      // A copy over PCIe may well take longer, and is then seen late by a hundredth of its time at most.
+      const Clock::duration pause = (now - alert_until_ + alert_for) / 100;
+      loop().set(timer_, now + std::min<Clock::duration>(pause, std::chrono::microseconds{900}));
     }
     return WakeUp::certain;
   }

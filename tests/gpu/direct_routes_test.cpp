@@ -103,7 +103,7 @@ TEST_P(GpuDirectRoutes, NothingLandsOnceATransferThatThePeerCopiesIsCancelled) {
 TEST_P(GpuDirectRoutes, CopyKernelsHaveTheDefaultPriorityAndABoundedGrid) {
   if (!is_simulated()) GTEST_SKIP() << "only the simulated driver tells of launches";
   for (const auto& [kind, most_blocks] :
-       {std::pair{Kind::gpu, 3 * simulated_sms}, {Kind::allocated, simulated_sms / 4}}) {
+       {std::pair{Kind::gpu, 4 * simulated_sms}, {Kind::allocated, simulated_sms / 4}}) {
     const Move move = prepare(Verb::put, {Kind::gpu, kind}, scattered(60, {32 * KiB}));
     take_widest_copy_grid();
     expect_arrival(move);
