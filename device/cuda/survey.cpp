@@ -55,7 +55,7 @@ Error try_kernels(CUdevice gpu) {
 
 /// A GPU that is full, or taken by another process, says nothing about the next of its architecture.
 Error why_unusable(std::vector<Gpu> gpus, int architecture) {
-  std::ranges::stable_partition(gpus, &Gpu::has_context);
+  std::ranges::partition(gpus, &Gpu::has_context);
   Error failure;
   for (const Gpu& gpu : gpus) {
     if (gpu.architecture != architecture) continue;
