@@ -70,7 +70,8 @@ const bool has_fast_strings = is_zen5_or_later();
 /// speed unless both sides are aligned alike. From Zen 5 on it has neither fault, and is the faster way to fill lines
 /// that another die holds.
 bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
-  if (style.is_streaming || style.claims_source) return size >= kib;
+  if (style.is_streaming) return suits_streaming(to, size);
+  if (style.claims_source) return size >= kib;
   if (has_fast_strings) return false;
   const bool is_aligned_alike =
       (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;

@@ -1,6 +1,8 @@
 // Copying payloads, each size in the way that suits it.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -20,6 +22,10 @@ struct CopyStyle {
   /// The source lies in a ring that another core will write again: see `claim_line`.
   bool claims_source = false;
 };
+/// A line that is only partly streamed goes to memory in several slow steps, so a short piece must be whole lines.
+inline bool suits_streaming(const std::byte* to, std::size_t size) noexcept {
+  return size >= kib || (size >= 2 * cache_line && (reinterpret_cast<std::uintptr_t>(to) | size) % cache_line == 0);
+}
 void finish_streaming() noexcept;
 /// If not, `is_streaming` has no effect.
 bool can_stream() noexcept;
@@ -70,5 +76,46 @@ inline constexpr std::size_t largest_small_copy = 48;
     copy_long(to, from, size, style);
   }
 }
+
+/// Copies a list of pieces, in their order, by the time that `finish` returns. Where they are cold and scattered, the
+/// processor would wait for the start of each. So each copy is held back while the next few pieces are fetched.
+class ListCopier : Immovable {
+ public:
+  enum class Cold : std::uint8_t { none, source, destination, both };
+
+  /// `ends` are those that are cold if the transfer `is_large`, and so outgrows the cache.
+  ListCopier(CopyStyle style, bool is_large, Cold ends) noexcept : style_(style), cold_(is_large ? ends : Cold::none) {}
+
+  /// Makes the copies that are still held back.
+  void finish() noexcept {
+    for (std::size_t left = std::min(count_, depth); left != 0; --left) copy_now(held_[(count_ - left) % depth]);
+    count_ = 0;
+  }
+
+  [[gnu::always_inline]] void copy(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+    if (cold_ == Cold::none) return copy_payload(to, from, size, style_);
+    // Beyond this, the processor's own prefetcher has found the pattern.
+    const std::size_t start = std::min(size, 2 * kib);
+    for (std::size_t at = 0; cold_ != Cold::destination && at < start; at += cache_line) __builtin_prefetch(from + at);
+    if (cold_ != Cold::source && !(style_.is_streaming && suits_streaming(to, size))) prefetch_to_write({to, start});
+    Piece& place = held_[count_ % depth];
+    if (count_++ >= depth) copy_now(place);
+    place = {to, from, size};
+  }
+
+ private:
+  static constexpr std::size_t depth = 4;
+  struct Piece {
+    std::byte* to;
+    const std::byte* from;
+    std::size_t size;
+  };
+  void copy_now(const Piece& piece) const noexcept { copy_payload(piece.to, piece.from, piece.size, style_); }
+
+  CopyStyle style_;
+  Cold cold_;
+  std::size_t count_ = 0;
+  std::array<Piece, depth> held_{};
+};
 
 }  // namespace weft::detail

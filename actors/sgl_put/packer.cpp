@@ -59,11 +59,13 @@ std::uint64_t Packer::send_put(Transfer& transfer) {
                                        .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
                                        .id = transfer.id_,
                                        .key = transfer.plan_.key}));
+    ListCopier copier{style, transfer.is_streaming_, ListCopier::Cold::source};
     range.for_each([&](const Segment& segment) {
       at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-      copy_payload(at, segment.local, segment.size, style);
+      copier.copy(at, segment.local, segment.size);
       at += segment.size;
     });
+    copier.finish();
   });
   peer_.outbox.commit(Lane::Urgency::may_wait);
   return range.bytes;
@@ -78,7 +80,10 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   transfer.cursor_ = after;
   ++transfer.reads_unanswered_;
   ++reads_unanswered_;
-  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read, .id = transfer.id_, .key = transfer.plan_.key}));
+  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read,
+                                     .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+                                     .id = transfer.id_,
+                                     .key = transfer.plan_.key}));
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
   });
@@ -126,10 +131,12 @@ Offence Packer::on(const PackedData& frame, Bytes data) {
     const std::byte* from = data.data();
     const CopyStyle style{.is_streaming = transfer->is_streaming_,
                           .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
+    ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
     range.for_each([&](const Segment& segment) {
-      copy_payload(segment.local, from, segment.size, style);
+      copier.copy(segment.local, from, segment.size);
       from += segment.size;
     });
+    copier.finish();
     if (transfer->is_streaming_) finish_streaming();
     transfer->has_moved_bytes_ = true;
     if (transfer->landing_.left() == 0) forget(*transfer);

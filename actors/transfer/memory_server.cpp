@@ -12,14 +12,16 @@ Offence MemoryServer::put(const Packed& frame, Bytes elements) {
     refusal = pin.refusal();
     const CopyStyle style{.is_streaming = frame.is_streaming != 0,
                           .claims_source = has_shared_frames_ && frame.is_uncached == 0};
+    ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
     while (!elements.empty() && refusal == Refusal::none) {
       PackedExtent extent{};
       if (!take_shared(elements, extent) || extent.size > elements.size())
         return "sent a list element that is longer than its frame";
       if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
-      if (refusal == Refusal::none) copy_payload(pin->data + extent.offset, elements.data(), extent.size, style);
+      if (refusal == Refusal::none) copier.copy(pin->data + extent.offset, elements.data(), extent.size);
       elements = elements.subspan(extent.size);
     }
+    copier.finish();
     if (frame.is_streaming != 0) finish_streaming();
   }
   if (refusal != Refusal::none) refused_put_ = frame.id;
@@ -58,10 +60,12 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
     at = put_bytes(at, bytes_of(PackedData{.refusal = refusal,
                                            .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
                                            .id = request.frame.id}));
+    ListCopier copier{style, request.frame.is_streaming != 0, ListCopier::Cold::source};
     for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);
          at += extent.size) {
-      copy_payload(at, pin->data + extent.offset, extent.size, style);
+      copier.copy(at, pin->data + extent.offset, extent.size);
     }
+    copier.finish();
   });
   outbox_.commit(Lane::Urgency::now);
   return true;

@@ -90,6 +90,32 @@ bool PageMove::suits_kernel() const noexcept {
   return keys <= UseTable::most_for_a_job && page_count() >= fewest_pages + (plan_.size() - 1) * pages_per_launch;
 }
 
+PageMove::Run PageMove::next_segments(std::span<Segment> room) noexcept {
+  if (left_ == 0) begin_pair();
+  const GridPair& pair = plan_[next_pair_ - 1];
+  const std::uint32_t local_region = local_->page().region, remote_region = remote_->page().region;
+  RegionState* const local = RegionState::of(pair.local.regions[local_region]);
+  std::byte* const data = local->data();
+  // Restricted, and the rest in local variables: otherwise each store of a segment might have moved the cursors.
+  Segment* __restrict const segments = room.data();
+  std::uint64_t left = left_;
+  std::size_t count = 0;
+  Segment last{data + local_->page().offset, remote_->page().offset, 0};
+  while (left != 0 && local_->page().region == local_region && remote_->page().region == remote_region) {
+    const Segment piece{data + local_->page().offset, remote_->page().offset,
+                        std::min(local_->page().size, remote_->page().size)};
+    if (!last.try_append(piece)) {
+      if (count + 1 == room.size()) break;
+      segments[count++] = std::exchange(last, piece);
+    }
+    local_->advance(piece.size);
+    remote_->advance(piece.size);
+    left -= piece.size;
+  }
+  segments[count++] = last;
+  return {local, RemoteState::of(pair.remote.regions[remote_region]), count, std::exchange(left_, left) - left};
+}
+
 void PageMove::begin_pair() noexcept {
   const GridPair& pair = plan_[next_pair_++];
   local_.emplace(pair.local);

@@ -17,27 +17,21 @@ class PageMove final : public Pooled {
   [[nodiscard]] std::uint64_t bytes() const noexcept { return bytes_; }
   /// Whether launching a kernel for each pair costs less than making the segments.
   [[nodiscard]] bool suits_kernel() const noexcept;
-  /// How many segments there are at least, before neighbours are merged.
+  /// Counting for each pair the side that has more.
   [[nodiscard]] std::uint64_t page_count() const noexcept;
+  /// A segment ends where a page of either side does.
+  [[nodiscard]] std::uint64_t most_segments() const noexcept { return 2 * page_count(); }
 
   [[nodiscard]] bool has_more_segments() const noexcept { return next_pair_ != plan_.size() || left_ != 0; }
-  /// Calls `take(segment, local region, remote region)` for the next `count` segments, or all that are left.
-  template <class Take>
-  void next_segments(std::size_t count, Take take) {
-    for (; count != 0 && has_more_segments(); --count) {
-      if (left_ == 0) begin_pair();
-      const GridPair& pair = plan_[next_pair_ - 1];
-      const PageGrid::Place& mine = local_->page();
-      const PageGrid::Place& theirs = remote_->page();
-      const std::uint64_t size = std::min(mine.size, theirs.size);
-      RegionState* region = RegionState::of(pair.local.regions[mine.region]);
-      take(Segment{region->data() + mine.offset, theirs.offset, size}, region,
-           *RemoteState::of(pair.remote.regions[theirs.region]));
-      local_->advance(size);
-      remote_->advance(size);
-      left_ -= size;
-    }
-  }
+  /// Segments that lie in one local and one remote region.
+  struct Run {
+    RegionState* local;
+    const RemoteState* remote;
+    std::size_t count;
+    std::uint64_t bytes;
+  };
+  /// Writes the next segments into `room`, until that is full or a region changes. Neighbours are merged.
+  Run next_segments(std::span<Segment> room) noexcept;
 
  private:
   void begin_pair() noexcept;

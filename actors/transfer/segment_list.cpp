@@ -219,8 +219,8 @@ void SegmentList::conclude_pages() {
 }
 
 void SegmentList::next_batch() {
-  // Enough that the wait between two batches is small beside their copying, even for the smallest pages.
-  constexpr std::size_t batch_segments = 65'536;
+  // A batch stays in a core's cache, and the wait between two is small beside their copying.
+  constexpr std::size_t batch_segments = 16'384;
   if (regions_.empty()) {
     for (const GridPair& pair : pages_->plan()) {
       for (Counted* region : pair.local.regions) regions_.emplace_back(RegionState::of(region));
@@ -229,12 +229,17 @@ void SegmentList::next_batch() {
     regions_.erase(std::ranges::unique(regions_).begin(), regions_.end());
   }
   is_planned_ = false;
-  last_remote_ = nullptr;
   groups_.clear();
-  segments_.clear();
-  if (segments_.capacity() < batch_segments)
-    segments_.reserve(std::min<std::uint64_t>(pages_->page_count(), batch_segments));
-  pages_->next_segments(batch_segments, [&](const auto&... parts) { add(parts...); });
+  segments_.resize(std::min<std::uint64_t>(pages_->most_segments(), batch_segments));
+  std::size_t used = 0;
+  while (used < segments_.size() && pages_->has_more_segments()) {
+    const PageMove::Run run = pages_->next_segments(std::span{segments_}.subspan(used));
+    begin_run(run.local, *run.remote);
+    groups_.back().first = std::exchange(used, used + run.count);
+    groups_.back().count = run.count;
+    groups_.back().bytes = run.bytes;
+  }
+  segments_.resize(used);
   group_by_key();
 }
 

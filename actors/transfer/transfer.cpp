@@ -28,8 +28,11 @@ const Way& Transfer::way_for(const Peer& peer, const Plan& plan, Selection::Limi
       if (peer.lane(way.lane).suits(whole, plan.operation_bytes)) return way;
     }
   }
-  return peer.selection.choose(plan.direction, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(),
-                               limit);
+  // The transfers of one operation overlap, so a way's fixed cost, which is mostly latency, is paid once for them all.
+  constexpr std::uint64_t least_overlapping = 32 * kib;
+  const std::uint64_t alike = plan.bytes >= least_overlapping ? std::max(plan.operation_bytes / plan.bytes, 1UL) : 1;
+  return peer.selection.choose(plan.direction, plan.local.kind, plan.remote.kind, alike * plan.bytes,
+                               alike * plan.segments.size(), limit);
 }
 
 void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protocol, Selection::Limit limit) {

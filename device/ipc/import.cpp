@@ -1,8 +1,6 @@
 // Mapping and unmapping each kind of memory.
 #include "device/ipc/import.hpp"
 
-#include <boost/container/small_vector.hpp>
-
 #include "device/cuda/driver_thread.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/cuda/shareable.hpp"
@@ -86,7 +84,7 @@ struct Import::Held {
   CUmemoryPool pool = nullptr;
   std::shared_ptr<void> token{};
   Mapping file{};
-  boost::container::small_vector<Ticket, 4> tickets{};  // The latest on each stream.
+  std::vector<Ticket> tickets{};  // The latest on each stream.
 };
 
 Import::Import(Device& device, const Letter& first)

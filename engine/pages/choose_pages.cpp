@@ -293,6 +293,9 @@ Error list_too_long(std::size_t length, const char* items) {
 
 Error choose_pages(ChosenPages pages, Location reader, PageGrid& grid) {
   static const TableState empty;
+  if (!pages.choices.is_set && pages.choices.size != 0)
+    return make_error(Errc::invalid_argument, "the ", pages.side,
+                      " pages were chosen by number, so select cannot follow.");
   grid.table = std::move(pages.table);
   PageChooser chooser{grid.table ? *grid.table : empty, pages.side, reader, grid};
   const Error error = pages.choices.is_set ? chooser.by_dimension(pages.choices) : chooser.by_number(pages.numbers);

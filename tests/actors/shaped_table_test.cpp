@@ -96,6 +96,8 @@ TEST_P(ShapedTable, EachIndexIsCheckedAgainstItsOwnDimension) {
   EXPECT_TRUE(fails(put({{"kv", 0}, {"kv", 1}}, {}), Errc::invalid_argument, "twice"));
   EXPECT_TRUE(fails(put({{"block", good}}, {{"block", 1}}), Errc::length_mismatch, "768 bytes"));
   EXPECT_TRUE(fails(a->peer.put(source.table[good], theirs[good]), Errc::invalid_argument, "select"));
+  EXPECT_TRUE(
+      fails(a->peer.put(source.table[good].select("kv", 0), theirs.select()), Errc::invalid_argument, "by number"));
   settle();
   EXPECT_TRUE(target.is_untouched());
 }

@@ -39,7 +39,7 @@ inline std::ostream& operator<<(std::ostream& stream, const Handover& handover) 
 
 template <class SliceType>
 BasicPages<SliceType> chosen_in(const BasicPageTable<SliceType>& table, const CacheSide& side) {
-  return table.select({{"block", side.chosen_blocks}, {"head", side.chosen_heads}});
+  return table.select("block", side.chosen_blocks).select("head", side.chosen_heads);
 }
 
 /// `count` different numbers below `among`, in an order that depends on `seed`.

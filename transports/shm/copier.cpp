@@ -42,11 +42,12 @@ std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
   if (!use.is_allowed()) return refused(Refusal::gone);
   Outcome outcome;
   if (chunk.method == by_mapping) {
+    ListCopier copier{{.is_streaming = chunk.is_streaming}, chunk.is_streaming, ListCopier::Cold::both};
     chunk.range.for_each([&](const Segment& segment) {
       std::byte* remote = view->mapped + segment.offset;
-      copy_payload(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size,
-                   {.is_streaming = chunk.is_streaming});
+      copier.copy(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size);
     });
+    copier.finish();
     if (chunk.is_streaming) finish_streaming();
   } else {
     chunk.range.for_each([&](const Segment& segment) {
@@ -124,6 +125,8 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
 
   Outcome outcome;
   std::uint64_t total = 0;
+  const bool is_streaming = request.is_streaming != 0;
+  ListCopier copier{{.is_streaming = is_streaming}, is_streaming, ListCopier::Cold::both};
   for (AssistRequest::Piece piece{}; take_shared(pieces, piece);) {
     const auto [offset, size] = piece.extent;
     if (!pin->covers(offset, size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
@@ -140,11 +143,11 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
       remote_.push_back(remote_piece(piece.place, size));
     } else {
       std::byte* theirs = file.data() + piece.place;
-      copy_payload(is_write ? mine : theirs, is_write ? theirs : mine, size,
-                   {.is_streaming = request.is_streaming != 0});
+      copier.copy(is_write ? mine : theirs, is_write ? theirs : mine, size);
     }
   }
-  if (request.is_streaming != 0) finish_streaming();
+  copier.finish();
+  if (is_streaming) finish_streaming();
   if (request.file != 0) return outcome;
   const Outcome pulled = pull();
   return outcome.status == ChunkStatus::done ? pulled : outcome;

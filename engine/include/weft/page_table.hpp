@@ -70,6 +70,12 @@ namespace detail {
 /// The arguments of one `select`.
 struct Choices {
   static constexpr std::size_t capacity = 8;  ///< A table's dimensions, with "tensor".
+
+  void add(const Choice& choice) noexcept {
+    if (size < capacity) items[size] = choice;
+    ++size;
+  }
+
   bool is_set = false;
   std::size_t size = 0;  ///< Above the capacity if the caller gave too many.
   std::array<Choice, capacity> items{};
@@ -82,6 +88,13 @@ class BasicPageTable;
 /// Chosen pages of a table: a view of it and of the indices, which need to last only for the call that it is passed to.
 template <class SliceType>
 struct BasicPages {
+  /// After `select`, chooses from one more dimension. `which` is as in a `Choice`.
+  [[nodiscard]] BasicPages select(std::string_view dimension, const auto& which) const noexcept {
+    BasicPages narrower = *this;
+    narrower.detail_choices.add({dimension, which});
+    return narrower;
+  }
+
   const BasicPageTable<SliceType>* table;
   Indices indices;
   detail::Choices detail_choices{};  ///< Not part of the API.
@@ -131,13 +144,15 @@ class BasicPageTable {
   /// In a transfer, dimensions that have the same name and as many chosen indices on both sides pair up, whatever their
   /// order and strides. What is left of each side moves as one run of bytes, in the order of its dimensions.
   [[nodiscard]] BasicPages<SliceType> select(std::span<const Choice> choices = {}) const noexcept {
-    BasicPages<SliceType> pages{this, {}, {.is_set = true, .size = choices.size()}};
-    for (std::size_t i = 0; i < choices.size() && i < detail::Choices::capacity; ++i)
-      pages.detail_choices.items[i] = choices[i];
+    BasicPages<SliceType> pages{this, {}, {.is_set = true}};
+    for (const Choice& choice : choices) pages.detail_choices.add(choice);
     return pages;
   }
   [[nodiscard]] BasicPages<SliceType> select(std::initializer_list<Choice> choices) const noexcept {
     return select(std::span{choices.begin(), choices.size()});
+  }
+  [[nodiscard]] BasicPages<SliceType> select(std::string_view dimension, const auto& which) const noexcept {
+    return select().select(dimension, which);
   }
   /// Chooses by page number, from a table of runs.
   BasicPages<SliceType> operator[](Indices indices) const noexcept { return {this, indices}; }
