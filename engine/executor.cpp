@@ -98,7 +98,16 @@ void Executor::Recycle::operator()(Executor* executor) const noexcept {
 
 EventLoop& Executor::loop() const noexcept { return running_->loop; }
 
-[[gnu::flatten]] void Executor::post(Task& task, Mailbox::Producer& me) {
+[[gnu::flatten]] void Executor::wake_early() {
+  struct Nothing final : Task, Pooled {
+    void run() noexcept override { delete this; }
+    void reject() noexcept override { delete this; }
+  };
+  // Relaxed: if this is wrong, the post that follows wakes the worker.
+  if (armed_.load(std::memory_order_relaxed) && !is_inline() && !ThisThread::is_held()) post(*new Nothing);
+}
+
+void Executor::post(Task& task, Mailbox::Producer& me) {
   for (;;) {
     me.posting.store(true, std::memory_order_relaxed);
     // With the heavy half in `close`: either it waits for this push, or this thread sees the executor closed.

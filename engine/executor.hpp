@@ -66,6 +66,8 @@ class Executor : Immovable {
     post(task);
   }
   /// Through the mailbox, waiting for room.
+  /// For a caller that is about to post, but has work to do first: a sleeping worker wakes meanwhile.
+  void wake_early();
   void post(Task& task) { post(task, producer()); }
   [[gnu::noinline]] void post(Task& task, Mailbox::Producer& me);
 

@@ -28,6 +28,10 @@ class ThisThread {
   /// Runs the queue unless held, also from inside a continuation that blocks. Says whether it held any.
   [[gnu::noinline]] static bool run_continuations() noexcept;
 
+  /// Until then, this thread's waits do not sleep: it has started something whose end is due sooner than a wake-up
+  /// pays.
+  static Clock::time_point& spins_until() noexcept { return state.spins_until; }
+
   /// What a mailbox last looked up for this thread's number, which saves doing it again.
   struct Memo {
     const void* mailbox;
@@ -43,6 +47,7 @@ class ThisThread {
     bool running;
     Continuation* first;
     Continuation* last;
+    Clock::time_point spins_until;
   };
   static std::uint32_t take_number();
   [[gnu::tls_model("initial-exec")]] static inline constinit thread_local State state{};

@@ -29,7 +29,7 @@ class Idleness {
   /// True while less than `spin` has passed. With more threads than cores, the one waited for may need this core.
   bool keep_spinning(Clock::time_point now, std::chrono::nanoseconds spin) noexcept {
     if (since_ == Clock::time_point{}) since_ = now;
-    if (now - since_ >= spin) {
+    if (now - since_ >= spin && now >= ThisThread::spins_until()) {
       spins_ = 7;
       return false;
     }

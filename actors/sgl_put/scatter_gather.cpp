@@ -7,6 +7,15 @@
 namespace weft::detail {
 namespace {
 
+/// A copy between GPUs takes a millisecond for each GiB, and waking the thread that waits for it adds up to 100 us.
+/// So that thread spins, as it would in CUDA's own synchronisation, for twice as long as the copy should take.
+void expect_gpu_copy(const SegmentList& list, Clock::time_point called_at) noexcept {
+  using std::chrono::microseconds;
+  if (list.groups().empty() || !list.groups()[0].local.is_gpu() || !list.groups()[0].remote.is_gpu()) return;
+  ThisThread::spins_until() =
+      called_at + microseconds{300} + microseconds{std::min(list.bytes(), 4096 * mib) / (mib / 2)};
+}
+
 template <class... Sides>
 [[gnu::noinline]] Future<void> check_and_launch(const Move& move, const Sides&... sides) {
   const Clock::time_point called_at = Clock::now();
@@ -14,7 +23,10 @@ template <class... Sides>
   SegmentList list{move.direction, peer.domain, peer.context};
   Error error = list.assign(sides...);
   if (!error) error = check_signal(move.signal, peer.context);
-  if (!error) return launch<ScatterGather>(peer.executor, move, std::move(list), called_at);
+  if (!error) {
+    expect_gpu_copy(list, called_at);
+    return launch<ScatterGather>(peer.executor, move, std::move(list), called_at);
+  }
   error = make_error(code_of(error), verb_for(move.direction), " ", peer.name, ": ", error.message(), " Nothing was ",
                      move.direction == Direction::write ? "written." : "read.");
   peer.note_guard.on_bad_call(peer.executor, error);
@@ -119,9 +131,13 @@ Future<void> scatter_gather(const Move& move, std::span<const Element> elements)
 }
 
 Future<void> scatter_gather(const Move& move, const Pages& local, const RemotePages& remote) {
+  move.peer.executor.wake_early();
   return check_and_launch(move, local, remote);
 }
 
-Future<void> scatter_gather(const Move& move, std::span<const PagePair> pairs) { return check_and_launch(move, pairs); }
+Future<void> scatter_gather(const Move& move, std::span<const PagePair> pairs) {
+  move.peer.executor.wake_early();
+  return check_and_launch(move, pairs);
+}
 
 }  // namespace weft::detail

@@ -12,10 +12,13 @@ Error check_regions(const GridPair& pair, Direction direction, const ContextId& 
   const auto about = [](const char* side, const Error& cause) {
     return make_error(code_of(cause), "the ", side, " table ", cause.message());
   };
+  std::uint64_t checked_allocation = 0;  // Layers are often views of one pool.
   for (Counted* held : pair.local.regions) {
     const RegionState& region = *RegionState::of(held);
     if (direction == Direction::read && !region.is_writable()) return about("local", read_only_memory());
-    if (region.is_freed()) return about("local", freed_gpu_memory());
+    const bool is_checked =
+        region.gpu() != nullptr && std::exchange(checked_allocation, region.gpu()->id) == region.gpu()->id;
+    if (!is_checked && region.is_freed()) return about("local", freed_gpu_memory());
   }
   for (const Counted* held : pair.remote.regions) {
     const RemoteState& key = *RemoteState::of(held);
@@ -82,7 +85,7 @@ bool PageMove::suits_kernel() const noexcept {
   for (const GridPair& pair : plan_) {
     const std::uint64_t piece = pair.piece_size();
     if (piece == 0 || piece < std::min({least_piece, pair.local.page_size, pair.remote.page_size}) ||
-        pair.local.bytes / std::min<std::uint64_t>(piece, kib) > most_pieces) {
+        pair.local.bytes / std::min(piece, GridPair::least_cut) > most_pieces) {
       return false;
     }
     keys += pair.remote.regions.size();

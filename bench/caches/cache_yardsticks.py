@@ -20,13 +20,12 @@ def plain_copy(shape: Shape, is_put: bool) -> Yardstick:
     near = torch.ones(shape.bytes, dtype=torch.uint8, device="cuda")
     far = torch.ones(shape.bytes, dtype=torch.uint8, device="cpu" if is_on_host else "cuda", pin_memory=is_on_host)
     target, source = (far, near) if is_put else (near, far)
-    stream = torch.cuda.current_stream()
-    stream.synchronize()
+    torch.cuda.synchronize()
 
     def measure(_local_blocks: np.ndarray, _remote_blocks: np.ndarray) -> float:
         start = time.perf_counter()
         target.copy_(source, non_blocking=True)
-        stream.synchronize()
+        torch.cuda.synchronize()
         return time.perf_counter() - start
 
     return measure

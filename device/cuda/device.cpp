@@ -101,13 +101,13 @@ bool Device::is_short_of_work_queues() noexcept {
 }
 
 KernelSet Device::load_into(CUcontext context, Stream::Kind kind) {
-  constexpr std::size_t size = Board::capacity * sizeof(std::uint32_t);
+  constexpr std::size_t size = Board::capacity * sizeof(kernels::BlockCounts);
   const InContext in{context};
   KernelSet set = KernelSet::load(device_);
   CUdeviceptr counts = 0;
   check(driver().cuMemAlloc(&counts, size), "allocate GPU memory");
   clear(counts, size, kind);
-  set.finished_blocks = reinterpret_cast<std::uint32_t*>(pointer_to(counts));
+  set.block_counts = reinterpret_cast<kernels::BlockCounts*>(pointer_to(counts));
   return set;
 }
 

@@ -28,7 +28,7 @@ struct KernelSet {
 
   CUmodule module = nullptr;
   std::array<CUfunction, 4> functions{};
-  std::uint32_t* finished_blocks = nullptr;  ///< One for each line of the board.
+  kernels::BlockCounts* block_counts = nullptr;  ///< One for each line of the board.
 };
 
 /// A stream, with its line on the board. All have the default priority.
@@ -41,8 +41,7 @@ struct Stream {
   std::uint64_t most_blocks = 1;  ///< Of a copy kernel. Its user sets this from `Device::most_blocks`.
   CUstream handle = nullptr;
   std::uint32_t line = 0;
-  std::uint64_t count = 0;     ///< What the line reaches when all is done.
-  std::byte* lists = nullptr;  ///< GPU memory for the lists of its page kernels, once one has needed it.
+  std::uint64_t count = 0;  ///< What the line reaches when all is done.
 };
 
 class Device : Immovable {
@@ -88,8 +87,8 @@ class Device : Immovable {
   template <class Arguments>
   Ticket launch_copy(Stream& stream, std::uint64_t blocks, Arguments arguments) {
     const KernelSet& set = kernels_for(stream.kind);
-    arguments.mark = {set.finished_blocks + stream.line, count_of(stream), stream.count + 1};
-    launch(set, Arguments::name, stream.handle, blocks, kernels::copy_threads, &arguments);
+    arguments.mark = {set.block_counts + stream.line, count_of(stream), stream.count + 1};
+    launch(set, Arguments::name, stream.handle, blocks, Arguments::threads, &arguments);
     return Board::ticket(stream.line, ++stream.count);
   }
 

@@ -1,8 +1,6 @@
 // Turning grids into a kernel's loops, and putting each of their lists where the GPU reads it soonest.
 #include "device/cuda/page_copy.hpp"
 
-#include "device/cuda/copies.hpp"
-
 namespace weft::detail::cuda {
 namespace {
 
@@ -16,28 +14,39 @@ class PageLauncher {
 
   Ticket launch(const GridPair& pair, Direction direction, std::span<std::byte* const> mapped) {
     words_used_ = 0;
-    uploaded_ = 0;
-    address_bits_ = kernel_.piece_size = pair.piece_size();
-    pieces_ = pair.local.bytes / kernel_.piece_size;
+    address_bits_ = kernel_.piece_size = piece_size_for(pair);
     kernel_.tiles_per_piece = static_cast<std::uint32_t>(round_up(kernel_.piece_size, tile) / tile);
-    kernel_.tiles = static_cast<std::uint32_t>(pieces_ * kernel_.tiles_per_piece);
+    kernel_.tiles = static_cast<std::uint32_t>(pair.local.bytes / kernel_.piece_size * kernel_.tiles_per_piece);
     const bool is_write = direction == Direction::write;
     describe(is_write ? kernel_.from : kernel_.to, pair.local,
              [&](std::uint32_t region) { return RegionState::of(pair.local.regions[region])->data(); });
     describe(is_write ? kernel_.to : kernel_.from, pair.remote, [&](std::uint32_t region) { return mapped[region]; });
     kernel_.is_aligned = address_bits_ % 16 == 0;
-    const Shape shape = shape_for(kernel_.tiles, pair.local.bytes, stream_);
-    kernel_.per_block = shape.per_block;
-    return device_.launch_copy(stream_, shape.blocks, kernel_);
+    // Each batch of a long list costs reads over the bus, which carries about 100 M of them a second.
+    const std::uint64_t batch_size = kernel_.tiles > 8192 && has_list_for_each_piece(pair) ? 2 * tile : tile;
+    kernel_.per_block = static_cast<std::uint32_t>(
+        std::clamp<std::uint64_t>(batch_size / kernel_.piece_size, 1, CopyPages::most_per_block));
+    // A thread of this kernel has twice the loads in flight that one of the list's has, so half the blocks will do.
+    const std::uint64_t batches = round_up(kernel_.tiles, kernel_.per_block) / kernel_.per_block;
+    return device_.launch_copy(stream_, std::min(batches, (stream_.most_blocks + 1) / 2), kernel_);
   }
 
  private:
   static constexpr std::uint64_t tile = kernels::tile_size;
-  static constexpr std::size_t room_for_uploads = mib;
+
+  /// The kernel is fastest on pieces of one size that fit a tile.
+  static std::uint64_t piece_size_for(const GridPair& pair) noexcept {
+    const std::uint64_t whole = pair.piece_size(), even_part = std::gcd(whole, tile);
+    return whole > tile && even_part >= GridPair::least_cut ? even_part : whole;
+  }
+
+  static bool has_list_for_each_piece(const GridPair& pair) noexcept {
+    return pair.local.axes.size() == 1 || pair.remote.axes.size() == 1;
+  }
 
   template <class DataOf>
   void describe(kernels::PageLoops& side, const PageGrid& grid, DataOf data_of) {
-    side.starts = place(2 * grid.starts.size(), grid.starts.size(), nullptr, [&](std::uint32_t* words) {
+    side.starts = place(2 * grid.starts.size(), nullptr, [&](std::uint32_t* words) {
       for (const PageGrid::Place& start : grid.starts) {
         const std::uint64_t address = address_of(data_of(start.region) + start.offset + grid.offset);
         address_bits_ |= address;
@@ -58,34 +67,23 @@ class PageLauncher {
       const std::span<const std::uint32_t> indices = axis->indices.words();
       if (indices.empty()) continue;
       loop.kind = PageLoop::Kind::listed;
-      loop.indices = place(indices.size(), indices.size(), axis->indices.is_pinned() ? indices.data() : nullptr,
+      loop.indices = place(indices.size(), axis->indices.is_pinned() ? indices.data() : nullptr,
                            [&](std::uint32_t* words) { std::ranges::copy(indices, words); });
     }
   }
 
-  /// A list goes into the arguments if it fits. Otherwise the kernel reads it over the bus, unless it would do so many
-  /// times over: the bus carries about 100 M reads a second, and an upload takes a few microseconds.
-  /// `write` stores the list, unless it is `pinned` already.
+  /// A list goes into the arguments if it fits, and is otherwise read over the bus: an upload would delay the kernel by
+  /// 10 us. `write` stores the list, unless it is `pinned` already.
   template <class Write>
-  kernels::WordList place(std::size_t words, std::size_t entries, const std::uint32_t* pinned, Write write) {
+  kernels::WordList place(std::size_t words, const std::uint32_t* pinned, Write write) {
     if (words <= CopyPages::room_for_words - words_used_) {
       write(&kernel_.words[words_used_]);
       return {nullptr, std::exchange(words_used_, words_used_ + words)};
     }
-    const std::size_t size = words * sizeof(std::uint32_t);
-    if (pinned == nullptr) {
-      std::uint32_t* copy = take_scratch(words);
-      write(copy);
-      pinned = copy;
-    }
-    if (pieces_ < 4 * entries || size > room_for_uploads - uploaded_) return {pinned, 0};
-    // An upload into the primary context's memory would wait in that context's work queue.
-    if (stream_.kind == Stream::Kind::auxiliary) return {pinned, 0};
-    if (stream_.lists == nullptr) stream_.lists = device_.take_memory(room_for_uploads);
-    // The stream's order keeps this from overwriting the lists of an earlier kernel.
-    std::byte* on_gpu = stream_.lists + std::exchange(uploaded_, uploaded_ + size);
-    check(driver().cuMemcpyAsync(address_of(on_gpu), address_of(pinned), size, stream_.handle), "upload page indices");
-    return {reinterpret_cast<const std::uint32_t*>(on_gpu), 0};
+    if (pinned != nullptr) return {pinned, 0};
+    std::uint32_t* copy = take_scratch(words);
+    write(copy);
+    return {copy, 0};
   }
 
   std::uint32_t* take_scratch(std::size_t words) {
@@ -111,9 +109,7 @@ class PageLauncher {
 
   // For the present pair.
   CopyPages kernel_{};
-  std::uint64_t pieces_ = 0;
   std::uint32_t words_used_ = 0;
-  std::size_t uploaded_ = 0;
   std::uint64_t address_bits_ = 0;
 };
 

@@ -69,6 +69,9 @@ const Handle& first_key(const Chunk& chunk) noexcept {
   return chunk.pages == nullptr ? chunk.key : RemoteState::of(chunk.pages->front().remote.regions.front())->handle;
 }
 
+/// Waking the owner's monitor costs a system call. If the copy hides the monitor's delay, that can follow the launch.
+bool outlasts_wake_up(const Chunk& chunk) noexcept { return chunk.pages != nullptr && chunk.range.bytes >= 128 * mib; }
+
 /// Whether its owner's next allocation may get the same physical memory while it is mapped here. A copy through such a
 /// mapping could then damage that, and not just be lost.
 bool may_be_reused(const Import& import) noexcept {
@@ -261,8 +264,10 @@ void IpcLane::launch_lists(const CopyKind& kind, Launch& launch) {
 void IpcLane::launch_pages(const CopyKind& kind, Launch& launch) {
   Chunk& chunk = *pop_front(ready_);
   const bool is_admitted = admit(chunk, kind.device, launch);
-  checker_.send();
+  const bool is_long = is_admitted && outlasts_wake_up(chunk);
+  if (!is_long) checker_.send();
   if (is_admitted) queue_.copy(launch.job, kind.device, kind.move, chunk.direction, *chunk.pages, launch.mapped);
+  if (is_long) checker_.send();
 }
 
 bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
@@ -272,7 +277,7 @@ bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
     return false;
   }
   if (first == 0) {
-    if (monitor_) checker_.announce();
+    if (monitor_ && !outlasts_wake_up(chunk)) checker_.announce();
     launch.members.reserve(keys);
     launch.mapped.reserve(keys);
   }

@@ -16,15 +16,22 @@ struct Item {
   std::uint64_t size;
 };
 
+/// In GPU memory, one for each stream, and 0 between kernels.
+struct BlockCounts {
+  std::uint32_t finished_blocks;
+  std::uint32_t taken_batches;
+};
+
 /// The last block to finish stores `count` in `line`. That is sooner than a separate mark in the stream could.
 struct Mark {
-  std::uint32_t* finished_blocks;  ///< In GPU memory, and 0 between kernels.
+  BlockCounts* counts;
   std::uint64_t* line;
   std::uint64_t count;
 };
 
 struct CopyList {
   static constexpr const char* name = "weft_copy_list";
+  static constexpr std::uint32_t threads = copy_threads;
   const Item* items;
   std::uint64_t count;
   std::uint32_t per_block;  ///< At most `copy_threads`.

@@ -6,78 +6,118 @@
 namespace weft::detail::kernels {
 namespace {
 
-/// Each block fetches its items over the bus in one go, and then copies them: large ones together, small ones a warp
-/// each.
+constexpr std::uint32_t warp_size = 32;
+
+/// For the block's first `copy_threads`: large items are copied together, and small ones by a warp each.
 template <class ItemAt>
-WEFT_DEVICE void copy_items(std::uint64_t count, std::uint32_t per_block, ItemAt item_at) {
-  constexpr std::uint32_t warp_size = 32, warps = copy_threads / warp_size;
-  __shared__ Item items[copy_threads];
+WEFT_DEVICE void copy_items(std::uint32_t count, std::uint32_t per_block, ItemAt item_at) {
+  constexpr std::uint32_t warps = copy_threads / warp_size;
   const bool is_dealt = per_block >= warps;
   const std::uint32_t threads = is_dealt ? warp_size : copy_threads;
-  for (std::uint64_t first = std::uint64_t{blockIdx.x} * per_block; first < count;
-       first += std::uint64_t{gridDim.x} * per_block) {
-    const auto taken = static_cast<std::uint32_t>(count - first < per_block ? count - first : per_block);
-    if (threadIdx.x < taken) items[threadIdx.x] = item_at(first + threadIdx.x);
-    __syncthreads();
-    for (std::uint32_t i = is_dealt ? threadIdx.x / warp_size : 0; i < taken; i += is_dealt ? warps : 1) {
-      device::detail::copy_bytes(items[i].to, items[i].from, static_cast<std::uint32_t>(items[i].size),
-                                 threadIdx.x & (threads - 1), threads);
-    }
-    __syncthreads();
+  for (std::uint32_t i = is_dealt ? threadIdx.x / warp_size : 0; i < count; i += is_dealt ? warps : 1) {
+    const Item item = item_at(i);
+    device::detail::copy_bytes(item.to, item.from, static_cast<std::uint32_t>(item.size), threadIdx.x & (threads - 1),
+                               threads);
   }
 }
 
+/// The addresses of the tiles that a block copies in one round.
+struct Batch {
+  std::uint64_t addresses[2][CopyPages::most_per_block];  ///< To, and from.
+  std::uint32_t first;
+  std::uint32_t count;
+};
+
 /// Aligned pieces of up to a tile, as one run of vectors: no thread idles, however small they are.
-WEFT_DEVICE void copy_aligned_pieces(const CopyPages& pages) {
-  __shared__ uint4* targets[copy_threads];
-  __shared__ const uint4* sources[copy_threads];
-  const auto per_page = static_cast<std::uint32_t>(pages.piece_size / sizeof(uint4));
-  for (std::uint64_t first = std::uint64_t{blockIdx.x} * pages.per_block; first < pages.tiles;
-       first += std::uint64_t{gridDim.x} * pages.per_block) {
-    const auto taken = static_cast<std::uint32_t>(min(pages.tiles - first, std::uint64_t{pages.per_block}));
-    if (threadIdx.x < taken) {
-      const auto piece = static_cast<std::uint32_t>(first + threadIdx.x);
-      targets[threadIdx.x] = reinterpret_cast<uint4*>(pages.address(pages.to, piece));
-      sources[threadIdx.x] = reinterpret_cast<const uint4*>(pages.address(pages.from, piece));
-    }
-    __syncthreads();
-    for (std::uint32_t at = threadIdx.x; at < taken * per_page; at += 4 * copy_threads) {
-      uint4 vectors[4];
+WEFT_DEVICE void copy_aligned(const Batch& batch, std::uint32_t per_piece) {
+  constexpr std::uint32_t in_flight = 8;  // With 4, an H200 reaches 86% of a plain copy, and with 8 it reaches 93%.
+  // Multiplying by this divides exactly, for numbers as small as these.
+  const std::uint32_t inverse = 0x80000000U / per_piece + 1;
+  const auto vector = [&](int side, std::uint32_t place) {
+    const std::uint32_t piece = __umulhi(2 * place, inverse);
+    return reinterpret_cast<uint4*>(batch.addresses[side][piece]) + (place - piece * per_piece);
+  };
+  const std::uint32_t count = batch.count * per_piece;
+  for (std::uint32_t at = threadIdx.x; at < count; at += in_flight * copy_threads) {
+    uint4 vectors[in_flight];
 #pragma unroll
-      for (std::uint32_t i = 0, place = at; i < 4; ++i, place += copy_threads) {
-        if (place < taken * per_page) vectors[i] = sources[place / per_page][place % per_page];
-      }
-#pragma unroll
-      for (std::uint32_t i = 0, place = at; i < 4; ++i, place += copy_threads) {
-        if (place < taken * per_page) targets[place / per_page][place % per_page] = vectors[i];
-      }
+    for (std::uint32_t i = 0, place = at; i < in_flight; ++i, place += copy_threads) {
+      if (place < count) vectors[i] = *vector(1, place);
     }
-    __syncthreads();
+#pragma unroll
+    for (std::uint32_t i = 0, place = at; i < in_flight; ++i, place += copy_threads) {
+      if (place < count) *vector(0, place) = vectors[i];
+    }
   }
+}
+
+WEFT_DEVICE void copy_batch(const CopyPages& pages, const Batch& batch) {
+  if (pages.is_aligned && pages.tiles_per_piece == 1)
+    return copy_aligned(batch, static_cast<std::uint32_t>(pages.piece_size / sizeof(uint4)));
+  copy_items(batch.count, pages.per_block, [&](std::uint32_t i) {
+    return Item{reinterpret_cast<std::byte*>(batch.addresses[0][i]),
+                reinterpret_cast<const std::byte*>(batch.addresses[1][i]), pages.size_of(batch.first + i)};
+  });
+}
+
+/// For the two warps beyond `copy_threads`, which take one side each.
+WEFT_DEVICE void find_batch(const CopyPages& pages, std::uint32_t number, Batch& batch) {
+  const std::uint32_t side = (threadIdx.x - copy_threads) / warp_size;
+  const std::uint64_t first = min(std::uint64_t{number} * pages.per_block, std::uint64_t{pages.tiles});
+  const std::uint32_t count = min(static_cast<std::uint32_t>(pages.tiles - first), pages.per_block);
+  for (std::uint32_t i = threadIdx.x % warp_size; i < count; i += warp_size)
+    batch.addresses[side][i] = pages.address(side == 0 ? pages.to : pages.from, static_cast<std::uint32_t>(first) + i);
+  if (threadIdx.x != copy_threads) return;
+  batch.first = static_cast<std::uint32_t>(first);
+  batch.count = count;
 }
 
 /// After a barrier of the block.
 WEFT_DEVICE void finish(const Mark& mark) {
   if (threadIdx.x != 0) return;
   __threadfence();  // The last block sees the others' copies, and passes them on with its release.
-  if (atomicInc(mark.finished_blocks, gridDim.x - 1) == gridDim.x - 1)
-    device::detail::store_release(mark.line, mark.count, device::detail::Scope::system);
+  if (atomicInc(&mark.counts->finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+  mark.counts->taken_batches = 0;
+  device::detail::store_release(mark.line, mark.count, device::detail::Scope::system);
 }
 
 }  // namespace
 
-extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_list(CopyList list) {
-  copy_items(list.count, list.per_block, [&](std::uint64_t index) { return list.items[index]; });
+/// Each block fetches its items over the bus in one go, and then copies them.
+extern "C" __global__ void __launch_bounds__(CopyList::threads, 5) weft_copy_list(CopyList list) {
+  __shared__ Item items[copy_threads];
+  for (std::uint64_t first = std::uint64_t{blockIdx.x} * list.per_block; first < list.count;
+       first += std::uint64_t{gridDim.x} * list.per_block) {
+    const auto taken = static_cast<std::uint32_t>(min(list.count - first, std::uint64_t{list.per_block}));
+    if (threadIdx.x < taken) items[threadIdx.x] = list.items[first + threadIdx.x];
+    __syncthreads();
+    copy_items(taken, list.per_block, [&](std::uint32_t i) { return items[i]; });
+    __syncthreads();
+  }
   finish(list.mark);
 }
 
-// A grid constant is read where it lies. Otherwise each thread would copy the arguments to index into them.
-extern "C" __global__ void __launch_bounds__(copy_threads, 5) weft_copy_pages(const __grid_constant__ CopyPages pages) {
-  if (pages.is_aligned && pages.tiles_per_piece == 1) {
-    copy_aligned_pieces(pages);
-  } else {
-    copy_items(pages.tiles, pages.per_block,
-               [&](std::uint64_t index) { return pages.tile(static_cast<std::uint32_t>(index)); });
+/// While most of a block copies one batch, two warps find the next, which hides the reading of lists over the bus.
+/// After its first two, a block takes the next batch that no other has, so that all end together.
+/// A grid constant is read where it lies: otherwise each thread would copy the arguments to index into them.
+extern "C" __global__ void __launch_bounds__(CopyPages::threads, 2)
+    weft_copy_pages(const __grid_constant__ CopyPages pages) {
+  __shared__ Batch batches[2];
+  __shared__ std::uint32_t numbers[2];
+  const bool is_finder = threadIdx.x >= copy_threads;
+  if (threadIdx.x == 0) numbers[1] = gridDim.x + blockIdx.x;
+  if (is_finder) find_batch(pages, blockIdx.x, batches[0]);
+  __syncthreads();
+  for (std::uint32_t now = 0; batches[now].count != 0; now ^= 1U) {
+    if (is_finder) {
+      std::uint32_t later = 0;
+      if (threadIdx.x == copy_threads) later = 2 * gridDim.x + atomicAdd(&pages.mark.counts->taken_batches, 1);
+      find_batch(pages, numbers[now ^ 1U], batches[now ^ 1U]);
+      if (threadIdx.x == copy_threads) numbers[now] = later;
+    } else {
+      copy_batch(pages, batches[now]);
+    }
+    __syncthreads();
   }
   finish(pages.mark);
 }

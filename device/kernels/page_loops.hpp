@@ -34,7 +34,9 @@ struct PageLoops {
 /// Piece n of `from` goes to piece n of `to`.
 struct CopyPages {
   static constexpr const char* name = "weft_copy_pages";
-  /// What is left of the 4 KiB that a kernel's arguments may take. Lists that fit here need no upload.
+  static constexpr std::uint32_t threads = copy_threads + 64;
+  static constexpr std::uint32_t most_per_block = 64;
+  /// What is left of the 4 KiB that a kernel's arguments may take. Other lists lie in pinned memory.
   static constexpr std::uint32_t room_for_words = 832;
 
   PageLoops to;
@@ -51,8 +53,17 @@ struct CopyPages {
     return list.words != nullptr ? list.words[index] : words[list.first + index];
   }
 
-  [[nodiscard]] WEFT_DEVICE std::uint64_t address(const PageLoops& side, std::uint32_t piece) const {
-    std::uint64_t offset = 0;
+  /// Where a tile begins in its piece.
+  [[nodiscard]] WEFT_DEVICE std::uint64_t offset_of(std::uint32_t tile) const {
+    return std::uint64_t{tile % tiles_per_piece} * tile_size;
+  }
+  [[nodiscard]] WEFT_DEVICE std::uint64_t size_of(std::uint32_t tile) const {
+    return piece_size - offset_of(tile) < tile_size ? piece_size - offset_of(tile) : tile_size;
+  }
+
+  [[nodiscard]] WEFT_DEVICE std::uint64_t address(const PageLoops& side, std::uint32_t tile) const {
+    std::uint32_t piece = tile / tiles_per_piece;
+    std::uint64_t offset = offset_of(tile);
     std::uint32_t start = 0;
     for (std::uint32_t depth = 0; depth < side.count; ++depth) {
       const PageLoop& loop = side.loops[depth];
@@ -62,16 +73,6 @@ struct CopyPages {
       offset += (loop.kind == PageLoop::Kind::listed ? word(loop.indices, step) : step) * loop.stride;
     }
     return (word(side.starts, 2 * start) | std::uint64_t{word(side.starts, 2 * start + 1)} << 32U) + offset;
-  }
-
-  [[nodiscard]] WEFT_DEVICE Item tile(std::uint32_t index) const {
-    const std::uint32_t piece = index / tiles_per_piece;
-    const std::uint64_t offset = std::uint64_t{index - piece * tiles_per_piece} * tile_size;
-    // NOLINTBEGIN(performance-no-int-to-ptr)
-    return {reinterpret_cast<std::byte*>(address(to, piece) + offset),
-            reinterpret_cast<const std::byte*>(address(from, piece) + offset),
-            piece_size - offset < tile_size ? piece_size - offset : tile_size};
-    // NOLINTEND(performance-no-int-to-ptr)
   }
 };
 static_assert(sizeof(CopyPages) <= 4096);

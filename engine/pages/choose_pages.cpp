@@ -51,12 +51,6 @@ IndexRange range_of(const Choice* choice, std::uint64_t size) noexcept {
   return choice != nullptr ? Internals::range(*choice) : IndexRange{0, size};
 }
 
-Error check_list(const IndexView& list) {
-  if (list.size() > longest_list) return list_too_long(list.size(), "pages");
-  if (list.size() == 0 || (list.data() != nullptr && is_host_pointer(list.data()))) return {};
-  return make_error(Errc::invalid_argument, "the page indices must be in host memory.");
-}
-
 void PageChooser::add_start(const TableState::Run& run, std::uint64_t offset) {
   std::uint32_t& place = region_places_[run.region];
   if (place == unchosen) {
@@ -129,13 +123,13 @@ Error PageChooser::choose_axis(const Choice* choice, std::string_view name, std:
                         " entries, and a list can choose among ", IndexList::limit, " at most.");
     }
     axis.count = list.size();
-    axis.indices = IndexList{list.size(), reader_};
-    if (!axis.indices.assign(list, 0, size)) {
+    std::optional<IndexList> indices = IndexList::checked(list, 0, size, reader_);
+    if (!indices) {
       const Error culprit = check(choice, name, size);
       return culprit ? culprit : make_error(Errc::invalid_argument, "the indices changed during the call.");
     }
-    if (granted.empty()) return {};
-    for (std::uint32_t& index : axis.indices.words()) index = granted[index];
+    const auto owners_index = [&](std::size_t at) { return granted[indices->words()[at]]; };
+    axis.indices = granted.empty() ? std::move(*indices) : IndexList{list.size(), reader_, owners_index};
     return {};
   }
   if (Error error = check(choice, name, size)) return error;
@@ -144,8 +138,7 @@ Error PageChooser::choose_axis(const Choice* choice, std::string_view name, std:
   if (granted.empty()) {
     grid_.offset += range.first * stride;
   } else {
-    axis.indices = IndexList{range.count, reader_};
-    std::ranges::copy(granted.subspan(range.first, range.count), axis.indices.words().begin());
+    axis.indices = IndexList{range.count, reader_, [&](std::size_t at) { return granted[range.first + at]; }};
   }
   return {};
 }
@@ -187,7 +180,7 @@ Error PageChooser::by_dimension(const Choices& choices) {
   const std::span given{choices.items.data(), choices.size};
   if (Error error = check_names(given)) return error;
   for (const Choice& choice : given) {
-    if (Error error = check_list(IndexView{Internals::indices(choice)})) return error;
+    if (Error error = IndexView{Internals::indices(choice)}.check()) return error;
   }
   const auto choice_for = [&](std::string_view name) {
     const auto found = std::ranges::find_if(given, [&](const Choice& at) { return Internals::dimension(at) == name; });
@@ -208,7 +201,7 @@ Error PageChooser::by_number(const Indices& indices) {
     return make_error(Errc::invalid_argument, "the ", side_,
                       " table has dimensions, so its pages have no numbers. Choose them with select.");
   }
-  if (Error error = check_list(numbers)) return error;
+  if (Error error = numbers.check()) return error;
   if (table_.granted_pages.empty()) return choose_numbered(numbers);
   const Choice all{page_dimension, indices};
   return choose_granted(&all);
@@ -238,12 +231,12 @@ bool PageChooser::try_rows(const IndexView& numbers) {
     }
     shortest = std::min(shortest, run->count);
   }
-  IndexList pages{length, reader_};
-  if (!pages.assign(first_row, first->first_page, shortest)) return false;
+  std::optional<IndexList> pages = IndexList::checked(first_row, first->first_page, shortest, reader_);
+  if (!pages) return false;
   for (const TableState::Run* run : runs) add_start(*run, 0);
   // The axes have no names, since numbered pages pair up in their order alone.
   grid_.axes.push_back({{}, runs.size(), 0, true});
-  grid_.axes.push_back({{}, length, first->stride, false, std::move(pages)});
+  grid_.axes.push_back({{}, length, first->stride, false, std::move(*pages)});
   grid_.page_size = first->page_size;
   return true;
 }
@@ -285,11 +278,6 @@ Error PageChooser::conclude() {
 }
 
 }  // namespace
-
-Error list_too_long(std::size_t length, const char* items) {
-  return make_error(Errc::limit_exceeded, "the list has ", length, " ", items, ", and the limit is ", longest_list,
-                    ". Make several lists.");
-}
 
 Error choose_pages(ChosenPages pages, Location reader, PageGrid& grid) {
   static const TableState empty;

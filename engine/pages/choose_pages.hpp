@@ -5,9 +5,6 @@
 
 namespace weft::detail {
 
-/// Building a list of this length takes 10 GB, so a longer one is taken for a mistake.
-inline constexpr std::size_t longest_list = std::size_t{1} << 27U;
-Error list_too_long(std::size_t length, const char* items);
 /// Lists that repeat indices can name more bytes than any memory holds.
 inline constexpr std::uint64_t most_paged_bytes = std::uint64_t{1} << 46U;
 

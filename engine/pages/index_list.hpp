@@ -3,11 +3,17 @@
 
 #include <weft/page_table.hpp>
 
+#include <optional>
+
 #include "engine/gpu/gpus.hpp"
 #include "engine/memory/internals.hpp"
 #include "engine/memory/key.hpp"
 
 namespace weft::detail {
+
+/// Building a list of this length takes 10 GB, so a longer one is taken for a mistake.
+inline constexpr std::size_t longest_list = std::size_t{1} << 27U;
+Error list_too_long(std::size_t length, const char* items);
 
 /// Reads `Indices` of any width.
 class IndexView {
@@ -16,15 +22,22 @@ class IndexView {
       : data_(static_cast<const std::byte*>(Internals::data(indices))),
         size_(indices.size()),
         is_wide_(Internals::is_wide(indices)),
-        is_signed_(Internals::is_signed(indices)) {}
+        is_signed_(Internals::is_signed(indices)),
+        array_(Internals::state(indices)) {}
 
   [[nodiscard]] const std::byte* data() const noexcept { return data_; }
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
   [[nodiscard]] bool is_wide() const noexcept { return is_wide_; }
+  [[nodiscard]] bool is_signed() const noexcept { return is_signed_; }
+  /// The storage of the `IndexArray` that this is all of, or null.
+  [[nodiscard]] Counted* array() const noexcept { return array_; }
+  /// Whether it can be read, and is not too long.
+  [[nodiscard]] Error check() const;
   [[nodiscard]] IndexView part(std::size_t first, std::size_t count) const noexcept {
     IndexView view = *this;
     view.data_ += first * (is_wide_ ? 8 : 4);
     view.size_ = count;
+    if (count != size_) view.array_ = nullptr;
     return view;
   }
 
@@ -49,29 +62,57 @@ class IndexView {
   std::size_t size_;
   bool is_wide_;
   bool is_signed_;
+  Counted* array_;
 };
 
+/// The memory of an `IndexList` or an `IndexArray`. Once it is shared, nobody changes it.
+class IndexStorage final : public Counted {
+ public:
+  /// Uninitialised. A long list for a GPU is pinned, so that a kernel can read it where it lies.
+  IndexStorage(std::size_t count, Location reader);
+
+  [[nodiscard]] std::span<std::uint32_t> words() const noexcept {
+    return {reinterpret_cast<std::uint32_t*>(is_pinned() ? pinned_.data() : plain_.data()), size_};
+  }
+  [[nodiscard]] bool is_pinned() const noexcept { return pinned_.data() != nullptr; }
+  /// Writes each index less `first`, and sets `highest`.
+  void assign(const IndexView& indices, std::uint64_t first) noexcept;
+
+  /// At or above `IndexList::limit` if an index was negative, or did not fit.
+  std::uint64_t highest = 0;
+  /// For an `IndexArray` with such an index, all of them as they were given.
+  PoolVector<std::uint64_t> unfit;
+  bool is_signed = false;
+
+ private:
+  Block plain_;
+  PinnedBlock pinned_;
+  std::size_t size_;
+};
+
+/// The indices of one loop of a grid.
 class IndexList {
  public:
   /// No index reaches this.
   static constexpr std::uint64_t limit = INT32_MAX;
 
   IndexList() = default;
-  /// Uninitialised. A long list for memory on a GPU is pinned, so that a kernel can read it where it lies.
-  IndexList(std::size_t size, Location location);
+  /// Each index less `first`, if all then lie below `count`. `first + count` is within the limit.
+  static std::optional<IndexList> checked(const IndexView& indices, std::uint64_t first, std::uint64_t count,
+                                          Location reader);
+  /// Entry n is `entry_at(n)`.
+  template <class EntryAt>
+  IndexList(std::size_t count, Location reader, EntryAt entry_at) : storage_(new IndexStorage{count, reader}) {
+    for (std::size_t at = 0; at < count; ++at) storage_->words()[at] = entry_at(at);
+  }
 
-  /// Writes each index less `first`, and says whether all then lie below `count`. `first + count` is within the limit.
-  [[nodiscard]] bool assign(const IndexView& indices, std::uint64_t first, std::uint64_t count) noexcept;
-
-  [[nodiscard]] bool is_pinned() const noexcept { return pinned_.data() != nullptr; }
-  [[nodiscard]] std::span<std::uint32_t> words() const noexcept {
-    return {reinterpret_cast<std::uint32_t*>(is_pinned() ? pinned_.data() : plain_.data()), size_};
+  [[nodiscard]] bool is_pinned() const noexcept { return storage_ && storage_->is_pinned(); }
+  [[nodiscard]] std::span<const std::uint32_t> words() const noexcept {
+    return storage_ ? storage_->words() : std::span<std::uint32_t>{};
   }
 
  private:
-  Block plain_;
-  PinnedBlock pinned_;
-  std::size_t size_ = 0;
+  Ref<IndexStorage> storage_;
 };
 
 }  // namespace weft::detail

@@ -102,6 +102,24 @@ TEST_P(ShapedTable, EachIndexIsCheckedAgainstItsOwnDimension) {
   EXPECT_TRUE(target.is_untouched());
 }
 
+TEST_P(ShapedTable, AnIndexArrayIsACopyThatIsCheckedLikeAnyList) {
+  const Cache source{*a, Memory::heap, true}, target{*b, Memory::heap, false};
+  const RemotePageTable theirs = imported(target.table);
+  std::vector<std::int64_t> blocks{9, 4};
+  const IndexArray from{blocks};
+  const auto put_to = [&](const IndexArray& to) {
+    return post(a->peer, Verb::put, source.table.select("block", from), theirs.select("block", to));
+  };
+  for (const std::int64_t bad : {10L, -3L, (1L << 32) + 1}) {
+    blocks = {0, bad};
+    EXPECT_TRUE(
+        fails(put_to(IndexArray{blocks}), Errc::out_of_bounds, "block " + std::to_string(bad) + " at position 1"));
+  }
+  ASSERT_TRUE(succeeds(put_to(IndexArray{std::array{2, 3}})));
+  EXPECT_TRUE(target.has_block(2, 9));
+  EXPECT_TRUE(target.has_block(3, 4));
+}
+
 TEST_P(ShapedTable, RunsCanBeChosenFromByTensorAndPage) {
   const Cache source{*a, Memory::heap, true}, target{*b, Memory::allocated, false};
   PageTable runs;

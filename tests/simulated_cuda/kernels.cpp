@@ -2,6 +2,7 @@
 #include <weft/device/counters.hpp>
 
 #include <algorithm>
+#include <bit>
 #include <span>
 #include <string_view>
 #include <thread>
@@ -32,7 +33,7 @@ void copy_items(const CUctx_st& context, std::uint64_t count, std::uint32_t per_
 }
 
 void finish(const CUctx_st& context, const Mark& mark) {
-  static_cast<void>(reach(context, mark.finished_blocks));
+  static_cast<void>(reach(context, mark.counts));
   words::store_release(reach(context, mark.line), mark.count, words::Scope::system);
 }
 
@@ -55,8 +56,11 @@ void run(const CUctx_st& context, CopyPages pages) {
     }
     reach_list(side->starts, 2 * starts);
   }
+  require(pages.per_block <= CopyPages::most_per_block, CUDA_ERROR_ILLEGAL_ADDRESS);
   copy_items(context, pages.tiles, pages.per_block, [&](std::uint64_t index) {
-    const Item tile = pages.tile(static_cast<std::uint32_t>(index));
+    const auto number = static_cast<std::uint32_t>(index);
+    const Item tile{std::bit_cast<std::byte*>(pages.address(pages.to, number)),
+                    std::bit_cast<const std::byte*>(pages.address(pages.from, number)), pages.size_of(number)};
     const auto bits =
         reinterpret_cast<std::uintptr_t>(tile.to) | reinterpret_cast<std::uintptr_t>(tile.from) | tile.size;
     require(!pages.is_aligned || bits % 16 == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
@@ -137,7 +141,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
             CUDA_ERROR_NO_BINARY_FOR_GPU);
     finish_all_and_block_launches(context);
     *module = new CUmod_st{{{{CopyList::name, copy_threads, launch<CopyList>, &context},
-                             {CopyPages::name, copy_threads, launch<CopyPages>, &context},
+                             {CopyPages::name, CopyPages::threads, launch<CopyPages>, &context},
                              {Drain::name, 1, launch<Drain>, &context},
                              {Wait::name, 1, launch<Wait>, &context}}},
                            nullptr};
@@ -165,7 +169,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     static const bool has_one_work_queue = number_in("CUDA_DEVICE_MAX_CONNECTIONS") == 1;
     if (has_one_work_queue) follow_all(stream);
     function->launch(stream, parameters[0]);
-    for (unsigned widest = widest_copy_grid; threads == copy_threads && widest < blocks;) {
+    for (unsigned widest = widest_copy_grid; threads != 1 && widest < blocks;) {
       if (widest_copy_grid.compare_exchange_weak(widest, blocks)) break;
     }
   });

@@ -66,6 +66,13 @@ std::int64_t checked_extent(std::int64_t first, std::int64_t second, std::int64_
   return result;
 }
 
+constexpr const char* indices_role = "the page indices";
+
+bool is_array(nb::handle object) {
+  static constinit Name dlpack{"__dlpack__"};
+  return !PyList_CheckExact(object.ptr()) && (PyObject_CheckBuffer(object.ptr()) != 0 || dlpack.is_in(object));
+}
+
 std::byte* pointer_at(std::uintptr_t address) noexcept {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr): Python knows it as a number.
 }
@@ -321,6 +328,16 @@ std::vector<std::int64_t> Borrowed::integers() const {
   return values;
 }
 
+std::optional<IndexArray> Borrowed::index_array() const {
+  const auto copy = [&]<class Integer>(Integer /*kind*/) {
+    return IndexArray{std::span{reinterpret_cast<const Integer*>(data), size / sizeof(Integer)}};
+  };
+  if (is_on_gpu || kind_ == Kind::other || !is_contiguous()) return std::nullopt;
+  if (item_size_ == 8) return copy(std::int64_t{});
+  if (item_size_ == 4) return kind_ == Kind::signed_integer ? copy(std::int32_t{}) : copy(std::uint32_t{});
+  return std::nullopt;
+}
+
 std::string copy_of(nb::handle object, const char* role) {
   const Borrowed bytes{object, role, Borrowed::Purpose::to_copy};
   bytes.require_contiguous();
@@ -328,18 +345,24 @@ std::string copy_of(nb::handle object, const char* role) {
   return {reinterpret_cast<const char*>(bytes.data), bytes.size};
 }
 
+IndexArray index_array_of(nb::handle object) {
+  if (is_array(object)) {
+    const Borrowed given{object, indices_role, Borrowed::Purpose::to_copy};
+    if (std::optional<IndexArray> array = given.index_array()) return std::move(*array);
+  }
+  return IndexArray{indices_of(object)};
+}
+
 std::vector<std::int64_t> indices_of(nb::handle object) {
-  static constinit Name dlpack{"__dlpack__"};
   static constinit Name copy_to_host{"cpu"};
   const bool is_list = PyList_CheckExact(object.ptr());
-  if (!is_list && (PyObject_CheckBuffer(object.ptr()) != 0 || dlpack.is_in(object))) {
-    constexpr const char* role = "the page indices";
-    const Borrowed given{object, role, Borrowed::Purpose::to_copy};
+  if (is_array(object)) {
+    const Borrowed given{object, indices_role, Borrowed::Purpose::to_copy};
     if (!given.is_on_gpu || !copy_to_host.is_in(object)) return given.integers();
     // The copy to the host uses the tensor's stream, and this throws if that is being captured.
     if (given.busy_stream) static_cast<void>(is_idle(given.busy_stream->handle, given.busy_stream->gpu));
     const RelaxedCaptureMode relaxed;
-    return Borrowed{copy_to_host.of(object)(), role, Borrowed::Purpose::to_copy}.integers();
+    return Borrowed{copy_to_host.of(object)(), indices_role, Borrowed::Purpose::to_copy}.integers();
   }
   std::vector<std::int64_t> indices;
   const auto append = [&](nb::handle item) {

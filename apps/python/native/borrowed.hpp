@@ -2,7 +2,10 @@
 // interface.
 #pragma once
 
+#include <weft/page_table.hpp>
+
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -41,6 +44,8 @@ class Borrowed {
   void require_on_host() const;
   /// Refuses all but integers. They may lie in any layout.
   [[nodiscard]] std::vector<std::int64_t> integers() const;
+  /// The same in one pass, if they are of 32 or 64 bits and lie in a row.
+  [[nodiscard]] std::optional<IndexArray> index_array() const;
 
   std::byte* data = nullptr;  ///< The first item.
   std::size_t size = 0;       ///< Of all items together.
@@ -89,5 +94,6 @@ std::string copy_of(nb::handle object, const char* role);
 
 /// Page numbers from an array or tensor of integers, or from any sequence of them.
 std::vector<std::int64_t> indices_of(nb::handle object);
+IndexArray index_array_of(nb::handle object);
 
 }  // namespace weft::python

@@ -27,16 +27,15 @@ struct PyPageTable {
 /// Chosen pages, which any thread may hold.
 template <class SliceType>
 struct Chosen {
-  using List = std::vector<std::int64_t>;
   struct Part {
     std::string dimension;
-    std::variant<List, IndexRange> indices;
+    std::variant<IndexArray, IndexRange> indices;
   };
   using Parts = std::vector<Part>;
 
   /// It lasts as long as this does.
   [[nodiscard]] BasicPages<SliceType> pages() const {
-    if (const List* numbers = std::get_if<List>(&which)) return table[*numbers];
+    if (const IndexArray* numbers = std::get_if<IndexArray>(&which)) return table[*numbers];
     std::vector<Choice> choices;
     choices.reserve(std::get<Parts>(which).size());
     for (const Part& part : std::get<Parts>(which))
@@ -45,7 +44,7 @@ struct Chosen {
   }
 
   BasicPageTable<SliceType> table;
-  std::variant<List, Parts> which;  ///< By page number, or by dimension.
+  std::variant<IndexArray, Parts> which;  ///< By page number, or by dimension.
   std::size_t count = 0;
 };
 

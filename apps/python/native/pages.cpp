@@ -31,11 +31,11 @@ nb::object range_in(nb::handle slice, std::size_t count, std::string_view whole,
 }
 
 /// A range without gaps stays one, so that neighbours in memory can make one page.
-std::variant<std::vector<std::int64_t>, IndexRange> indices_in(nb::handle which, const Dimension& dimension) {
+std::variant<IndexArray, IndexRange> indices_in(nb::handle which, const Dimension& dimension) {
   const nb::object given = PySlice_Check(which.ptr())
                                ? range_in(which, dimension.size, "a dimension \"" + dimension.name + "\"", " entries")
                                : nb::borrow(which);
-  if (!PyRange_Check(given.ptr()) || nb::cast<std::int64_t>(given.attr("step")) != 1) return indices_of(given);
+  if (!PyRange_Check(given.ptr()) || nb::cast<std::int64_t>(given.attr("step")) != 1) return index_array_of(given);
   const std::size_t count = nb::len(given);
   return IndexRange{count == 0 ? 0 : static_cast<std::size_t>(nb::cast<std::int64_t>(given.attr("start"))), count};
 }
@@ -85,8 +85,8 @@ PyPages<SliceType> choose_by_number(const PyPageTable<SliceType>& table, nb::han
     if (is_slice && indices.equal(nb::slice{nb::none(), nb::none(), nb::none()})) return choose_by_dimension(table, {});
     refuse(Errc::invalid_argument, "the table has dimensions, so its pages have no numbers. Choose them with select.");
   }
-  std::vector<std::int64_t> numbers =
-      indices_of(is_slice ? range_in(indices, table.table.size(), "a table", " pages") : nb::borrow(indices));
+  IndexArray numbers =
+      index_array_of(is_slice ? range_in(indices, table.table.size(), "a table", " pages") : nb::borrow(indices));
   const std::size_t count = numbers.size();
   return {std::make_shared<const Chosen<SliceType>>(table.table, std::move(numbers), count), table.memories};
 }

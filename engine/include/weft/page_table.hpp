@@ -15,6 +15,8 @@ namespace detail {
 struct TableState;
 }
 
+class IndexArray;
+
 /// A view of page numbers: any contiguous range of 32-bit or 64-bit integers.
 class Indices {
  public:
@@ -23,6 +25,7 @@ class Indices {
     requires(std::integral<Index> && (sizeof(Index) == 4 || sizeof(Index) == 8))
   Indices(const Range& range) noexcept
       : data_(std::data(range)), size_(std::size(range)), wide_(sizeof(Index) == 8), signed_(std::is_signed_v<Index>) {}
+  Indices(const IndexArray& array) noexcept;
 
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
 
@@ -33,6 +36,21 @@ class Indices {
   std::size_t size_ = 0;
   [[maybe_unused]] bool wide_ = false;
   [[maybe_unused]] bool signed_ = false;
+  [[maybe_unused]] detail::Counted* state_ = nullptr;  // Of an `IndexArray`.
+};
+
+/// A copy of indices in the form that kernels read. A transfer that is given one spends no time on each index.
+class IndexArray {
+ public:
+  IndexArray() = default;
+  /// Throws if they are not in host memory.
+  explicit IndexArray(Indices indices);
+
+  [[nodiscard]] std::size_t size() const noexcept { return Indices{*this}.size(); }
+
+ private:
+  friend Indices;
+  detail::Ref<detail::Counted> state_;
 };
 
 /// One dimension of a cache's tensors, such as "kv", "block", "token" or "head".
