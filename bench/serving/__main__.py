@@ -10,13 +10,11 @@ from pathlib import Path
 
 from . import speed
 from .checks import TOKENS, Checks
-from .engine import Engine, Setup
-from .pair import Answer, Pair, on_nixl, on_weft
+from .engine import Engine
+from .pair import Answer, Pair
 from .prompts import PROMPTS
+from .setups import NIXL_SETTINGS, Setup, on_nixl, on_weft
 from .verdict import Failure
-
-# NIXL's threads, and UCX's error handling: vLLM's defaults, and what is fastest on two cores.
-_NIXL_SETTINGS = ["4,peer", "0,none"]
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -26,7 +24,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lanes", nargs="+", choices=["shm", "tcp"], default=["shm", "tcp"])
     parser.add_argument("--only", choices=["checks", "speed"])
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=5, metavar="N")
-    parser.add_argument("--nixl", nargs="+", default=_NIXL_SETTINGS, metavar="THREADS,peer|none")
+    parser.add_argument("--nixl", nargs="+", choices=NIXL_SETTINGS, default=list(NIXL_SETTINGS))
     return parser.parse_args()
 
 
@@ -56,20 +54,19 @@ def _run_lane(options: argparse.Namespace, lane: str, expected: dict[str, Answer
     print(f"Prefill and decode over {lane}", flush=True)
     with contextlib.ExitStack() as running:
 
-        def start(name: str, setup: Setup) -> Pair:
-            pair = Pair(name, options.model, options.logs, setup)
+        def start(setup: Setup) -> Pair:
+            pair = Pair(options.model, options.logs, setup)
             running.callback(pair.kill)
             pair.wait_until_ready()
             return pair
 
-        weft = start(f"weft-{lane}", on_weft(lane))
+        weft = start(on_weft(lane))
         if options.only != "speed":
             Checks(weft, lane, expected, _cache_bytes_per_token(options.model)).run()
         if options.only != "checks":
             nixls = []
-            for threads, error_handling in (setting.split(",") for setting in options.nixl):
-                setup = on_nixl(lane, int(threads), error_handling)
-                nixls.append(start(f"nixl-{lane}-{threads}-{error_handling}", setup))
+            for name in options.nixl:
+                nixls.append(start(on_nixl(lane, name)))
                 nixls[-1].send_signal(signal.SIGSTOP)
             speed.compare(weft, nixls, expected, options.repeats)
 

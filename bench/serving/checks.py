@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from .engine import BLOCK_TOKENS
+from .engine import BLOCK_TOKENS, Call, wait_until
 from .pair import Answer, Pair
 from .prompts import PROMPTS
 from .verdict import show
@@ -26,8 +26,8 @@ class Checks:
         self._abort_requests()
         self._recompute_once()
         before = self._resources()
-        in_flight = self._abort_requests()
-        self._answers(f"so they do after {len(_ABORT_DELAYS_S) + 3} aborts, {in_flight} with its transfer held up")
+        self._abort_requests()
+        self._answers("so they do after requests were aborted at each stage")
         self._nothing_leaked("the aborts", before)
         self._kill_prefill()
         self._answers("the restarted prefill engine serves again")
@@ -61,7 +61,7 @@ class Checks:
         claim = f"damaging the pages changes the output, from {expected.text!r} to {answer.text!r}"
         show(claim, answer.tokens != expected.tokens, "")
 
-    def _abort_requests(self) -> int:
+    def _abort_requests(self) -> None:
         """Aborts requests in prefill, between the engines, and at each stage of decode."""
         prompt = PROMPTS[2]
         call = self._pair.start_prefill("This one is aborted. " + PROMPTS[0])
@@ -75,12 +75,17 @@ class Checks:
 
         handover = self._pair.handover(prompt)
         with self._prefill.stopped():
-            call = self._decode.complete(prompt, 100, handover)
-            time.sleep(0.5)
-            in_flight: int = self._decode.probe("transfers_in_flight")
+            call = self._start_decode_of_stopped_prefill(prompt, 100, handover)
             call.abort()
             time.sleep(0.2)
-        return in_flight
+        wait_until(lambda: not self._decode.probe("transfers_in_flight"), "the aborted requests' transfers to end")
+
+    def _start_decode_of_stopped_prefill(self, prompt: str, tokens: int, handover: dict[str, Any]) -> Call:
+        """Over tcp the transfer stays in flight. Over shm decode copies from mapped memory, which nothing holds up."""
+        call = self._decode.complete(prompt, tokens, handover)
+        if self._lane == "tcp":
+            wait_until(lambda: self._decode.probe("transfers_in_flight"), "a transfer to start")
+        return call
 
     def _recompute_once(self) -> None:
         """Decode computes a whole prompt itself when a transfer fails, and its heap grows the first time."""
@@ -90,13 +95,12 @@ class Checks:
         during, after = PROMPTS[1], PROMPTS[0]
         handovers = {prompt: self._pair.handover(prompt) for prompt in (during, after)}
         with self._prefill.stopped():
-            call = self._decode.complete(during, TOKENS, handovers[during])
-            time.sleep(0.5)
-            in_flight = self._decode.probe("transfers_in_flight")
+            call = self._start_decode_of_stopped_prefill(during, TOKENS, handovers[during])
             self._prefill.kill()
         self._prefill.start()
-        claim = f"prefill is killed with {in_flight} transfer in flight, and the request gets the right tokens"
-        self._same(during, Answer.of(call), claim)
+        self._same(
+            during, Answer.of(call), "a request that decode is fetching as prefill is killed gets the right tokens"
+        )
         late = Answer.of(self._decode.complete(after, TOKENS, handovers[after]))
         self._same(after, late, "so does one whose cache died with it")
         self._prefill.wait_until_ready()

@@ -1,7 +1,6 @@
 """One vLLM server: its processes, and the requests that it takes over HTTP."""
 
 import contextlib
-import dataclasses
 import http.client
 import importlib
 import itertools
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .setups import Setup
 from .verdict import Failure
 
 ANSWER_TIMEOUT_S = 120
@@ -27,7 +27,7 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload([f"{__package__}.server"])
 
 
-def _wait_until(condition: Callable[[], object], what: str, timeout_s: float = ANSWER_TIMEOUT_S) -> None:
+def wait_until(condition: Callable[[], object], what: str, timeout_s: float = ANSWER_TIMEOUT_S) -> None:
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:
@@ -67,15 +67,6 @@ class Call:
         self._connection.close()
 
 
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    """What moves an engine's cache. `ucx_parameters` is None unless that is NIXL."""
-
-    connector: dict[str, Any]
-    variables: dict[str, str]
-    ucx_parameters: dict[str, str] | None = None
-
-
 class Engine:
     def __init__(self, model: str, log: Path, setup: Setup | None = None, role: str | None = None) -> None:
         self.log, self._port, self._has_connector = log, next(_ports), setup is not None
@@ -91,7 +82,7 @@ class Engine:
             arguments += ["--kv-transfer-config", json.dumps(setup.connector | {"kv_role": role})]
             arguments += ["--worker-extension-cls", f"{__package__}.probe.Probe"]
         variables = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(next(_ports))} | (setup.variables if setup else {})
-        self._launch = arguments, variables, setup and setup.ucx_parameters, log
+        self._launch = arguments, variables, setup and setup.nixl, log
         self.start()
 
     def start(self) -> None:
@@ -106,7 +97,7 @@ class Engine:
                 return Call(self._port, "/health").text() == ""
             return False
 
-        _wait_until(is_ready, f"an engine to start. See {self.log}", _START_TIMEOUT_S)
+        wait_until(is_ready, f"an engine to start. See {self.log}", _START_TIMEOUT_S)
         if self._has_connector:
             self.probe("install")
 
@@ -145,4 +136,4 @@ class Engine:
         return sum(map(float, series))
 
     def wait_until_blocks_are_free(self) -> None:
-        _wait_until(lambda: self._metric("kv_cache_usage_perc") == 0, f"an engine to free its blocks. See {self.log}")
+        wait_until(lambda: self._metric("kv_cache_usage_perc") == 0, f"an engine to free its blocks. See {self.log}")

@@ -5,12 +5,8 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from .engine import Call, Engine, Setup
-
-# Prefill frees the blocks of a request that decode never fetched after this long. Decode renews it every sixth of it.
-LEASE_S = 6
-
-_UCX_TRANSPORTS = {"shm": "sm,self,tcp", "tcp": "tcp,self"}
+from .engine import Call, Engine
+from .setups import Setup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,28 +21,11 @@ class Answer:
         return cls(reply["usage"]["prompt_tokens"], reply["choices"][0]["token_ids"], reply["choices"][0]["text"])
 
 
-def _connector(**extra: object) -> dict[str, Any]:
-    return {
-        "kv_connector": "NixlConnector",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"kv_lease_duration": LEASE_S, **extra},
-    }
-
-
-def on_weft(lane: str) -> Setup:
-    return Setup(_connector() | {"kv_connector_module_path": "weft.vllm"}, {"WEFT_TRANSPORTS": lane})
-
-
-def on_nixl(lane: str, threads: int, error_handling: str) -> Setup:
-    variables = {"UCX_TLS": _UCX_TRANSPORTS[lane]}
-    return Setup(_connector(num_threads=threads), variables, {"ucx_error_handling_mode": error_handling})
-
-
 class Pair:
-    def __init__(self, name: str, model: str, logs: Path, setup: Setup) -> None:
-        self.name = name
-        self.prefill = Engine(model, logs / f"{name}-prefill.log", setup, "kv_producer")
-        self.decode = Engine(model, logs / f"{name}-decode.log", setup, "kv_consumer")
+    def __init__(self, model: str, logs: Path, setup: Setup) -> None:
+        self.name = setup.name
+        self.prefill = Engine(model, logs / f"{setup.lane}-{setup.name}-prefill.log", setup, "kv_producer")
+        self.decode = Engine(model, logs / f"{setup.lane}-{setup.name}-decode.log", setup, "kv_consumer")
 
     def wait_until_ready(self) -> None:
         self.prefill.wait_until_ready()
