@@ -6,6 +6,16 @@
 #include "engine/copy.hpp"
 
 namespace weft::detail {
+namespace {
+
+/// Pages that are scattered over a pool larger than the cache are rarely in it, so a plain store would first fetch
+/// each line from memory. A smaller read is left to the cache, since its caller may well use the bytes next.
+bool lands_in_cold_pages(const Transfer::Plan& plan) noexcept {
+  return plan.direction == Direction::read && plan.segments.size() > 1 && plan.bytes >= mib && plan.shared != nullptr &&
+         outgrows_cache(plan.shared->size());
+}
+
+}  // namespace
 
 void Transfer::Plan::describe(Chunk& chunk) const noexcept {
   chunk.direction = direction;
@@ -42,7 +52,7 @@ void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protoc
   protocol_ = protocol;
   outcome_ = Outcome::success;
   refusal_ = Refusal::none;
-  is_streaming_ = outgrows_cache(std::max(plan.bytes, plan.operation_bytes));
+  is_streaming_ = outgrows_cache(std::max(plan.bytes, plan.operation_bytes)) || lands_in_cold_pages(plan);
   take(way_for(peer, plan, limit));
 }
 
