@@ -18,6 +18,7 @@ import time
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -314,6 +315,17 @@ def transfers_that_are_refused():
     yield outcome(agent.check_xfer_state, unposted), outcome(agent.get_xfer_telemetry, unposted)
     yield outcome(nixl.nixl_agent("quiet").get_xfer_telemetry, unposted), outcome(agent.release_xfer_handle, unposted)
     assert (here.data == before).all()
+
+
+@program
+def telemetry_by_variable():
+    for value, captures in (("y", False), ("n", True)):
+        with mock.patch.dict(os.environ, NIXL_TELEMETRY_ENABLE=value):
+            here = side()
+            here.agent = nixl.nixl_agent(here.name, nixl.nixl_agent_config(capture_telemetry=captures))
+        here.agent.register_memory(here.registered)
+        handle = here.agent.initialize_xfer("READ", whole(here, 0), whole(here, 0), here.name)
+        yield outcome(finish, here.agent, handle)
 
 
 @program

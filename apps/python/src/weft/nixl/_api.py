@@ -119,9 +119,8 @@ class nixl_agent:
         if not as_text(agent_name):
             raise ValueError("Agent needs a non-empty name")
         self._config = nixl_conf or nixl_agent_config(backends=_PLUGINS if instantiate_all else ["UCX"])
-        self._has_telemetry = (
-            self._config.capture_telemetry or os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower() in _TRUE_WORDS
-        )
+        asked = os.environ.get("NIXL_TELEMETRY_ENABLE")
+        self._has_telemetry = asked.lower() in _TRUE_WORDS if asked else self._config.capture_telemetry
         self.name = agent_name
         self.notifs: dict[str, list[bytes]] = {}
         self.plugin_list = list(_PLUGINS)
@@ -410,7 +409,7 @@ class nixl_agent:
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         if not self._has_telemetry:
-            raise nixlNoTelemetryError("the agent was made without capture_telemetry")
+            raise nixlNoTelemetryError("the agent was made without capture_telemetry, or NIXL_TELEMETRY_ENABLE is off")
         return handle._live().telemetry()
 
     def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:

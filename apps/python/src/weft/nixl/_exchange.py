@@ -1,6 +1,7 @@
 """Sends, fetches and withdraws metadata by a peer's address and port, in the background."""
 
 import concurrent.futures
+import contextlib
 import enum
 import logging
 from collections.abc import Callable
@@ -56,7 +57,8 @@ class MetadataExchange:
             except (weft.Error, NixlError) as error:
                 _log.error("An exchange of metadata failed: %s", error)
 
-        self._thread.submit(logged)
+        with contextlib.suppress(RuntimeError):  # The agent has been closed, or the interpreter is exiting.
+            self._thread.submit(logged)
 
     def _ask(self, address: str, request: Request, payload: bytes) -> None:
         endpoint = self._backend.worker.connect(address).wait()
