@@ -23,7 +23,7 @@ class Answer:
 
 class Pair:
     def __init__(self, model: str, logs: Path, setup: Setup) -> None:
-        self.name = setup.name
+        self.name, self.needs_patch = setup.name, setup.needs_patch
         self.prefill = Engine(model, logs / f"{setup.lane}-{setup.name}-prefill.log", setup, "kv_producer")
         self.decode = Engine(model, logs / f"{setup.lane}-{setup.name}-decode.log", setup, "kv_consumer")
 

@@ -26,7 +26,7 @@ for _module in ("entrypoints.cli.serve", "v1.engine.async_llm", "v1.worker.cpu_w
 
 
 def _use_nixl(settings: NixlSettings) -> None:
-    """vLLM 0.32 has no option for these two, which NIXL needs to be at its best."""
+    """vLLM 0.36 has an option for the error handling, which 0.32 lacks. Neither has one for the progress thread."""
     sys.path.append(_NIXL_FOLDER)
     api: Any = importlib.import_module("nixl")._api
     create_backend, mode = api.nixl_agent.create_backend, {"ucx_error_handling_mode": settings.error_handling}
