@@ -150,12 +150,14 @@ class Delegator final : public Lane {
       return true;
     }
 
-    /// Says whether the caller's bytes are free.
+    /// Says whether the caller's bytes are free. A read that may have written to them says no until it is reported,
+    /// since they would pass for untouched otherwise.
     bool abandon() {
+      const bool may_have_landed = !is_write() && has_started_ && (!is_bounced_ || state == State::over);
       if (state == State::waiting) finish(ChunkStatus::dropped);
       if (state == State::with_peer) withdraw(ChunkStatus::dropped);
       if (state != State::over) status = ChunkStatus::dropped;
-      return state == State::over || (state == State::withdrawing && is_bounced_);
+      return !may_have_landed && (state == State::over || (state == State::withdrawing && is_bounced_));
     }
 
     void on_answer(Part& part, const Answer& answer) {

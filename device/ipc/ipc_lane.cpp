@@ -385,9 +385,12 @@ void IpcLane::on_checked(Chunk& chunk) {
 bool IpcLane::abandon(Chunk& chunk) {
   chunk.is_abandoned = true;
   if (!chunk.is_linked()) return false;
+  // A read that only waits for its check has filled its buffer, and true would let that pass for untouched.
+  const bool may_have_landed =
+      chunk.direction == Direction::read && chunk.lane_mark != 0 && chunk.lane_state != checking_first;
   chunk.unlink();
   end(chunk, ChunkStatus::dropped);
-  return true;
+  return !may_have_landed;
 }
 
 void IpcLane::end(Chunk& chunk, ChunkStatus status, Refusal refusal) {
