@@ -146,7 +146,7 @@ class Bench:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="?", default="", type=re.compile, help="only the caches that match this pattern")
+    parser.add_argument("rows", nargs="?", default="", help="only the caches that match this pattern")
     parser.add_argument(
         "--memory", choices=["cuda", "heap", "allocated"], action="append", help="default: the GPU's, if any"
     )
@@ -172,7 +172,7 @@ def main() -> int:
         (shape.shrunk(options.shrink), memory)
         for shape in SHAPES
         for memory in options.memory
-        if options.rows.search(shape.name)
+        if re.search(options.rows, shape.name)
         and (memory == "cuda" or shape.remote.memory == "device")
         and (not options.by_number or (shape.local == shape.remote and shape.local.layout.startswith("KB")))
     ]
