@@ -9,13 +9,29 @@ namespace {
 
 using Ranges = std::vector<ByteRanges::Range>;
 
+/// The grid is not empty, and has a single start. This spoils it.
+Ranges pages_of_one_tensor(PageGrid& grid) {
+  grid.axes.front().count = 1;
+  grid.simplify();
+  if (grid.page_count() > longest_list) list_too_long(grid.page_count(), "pages in a tensor").raise();
+  Ranges pages(grid.page_count());
+  GridCursor cursor{grid};
+  for (ByteRanges::Range& page : pages) {
+    page = {cursor.page().offset, cursor.page().offset + cursor.page().size};
+    cursor.advance(cursor.page().size);
+  }
+  return pages;
+}
+
 class PageGrantState final : public Counted {
  public:
   PageGrantState(const Pages& pages, Access access) : access_(access) {
     PageGrid grid;
     if (const Error error = choose_pages(ChosenPages{pages}, {}, grid))
       make_error(code_of(error), "grant: ", error.message()).raise();
-    if (grid.bytes != 0 && pages.detail_choices.is_set) grant_selected(grid);
+    // A request may need no blocks, and its importer still selects from the same dimensions.
+    const bool has_shape = grid.table && grid.table->has_shape();
+    if (has_shape || (grid.bytes != 0 && pages.detail_choices.is_set)) grant_selected(grid);
     if (grid.bytes != 0 && !pages.detail_choices.is_set) grant_numbered(*grid.table, IndexView{pages.indices});
     std::vector<Key> keys;
     keys.reserve(grants.size());
@@ -47,17 +63,9 @@ class PageGrantState final : public Counted {
     shown_.set_shape(std::move(axes), grid.page_size);
 
     const PoolVector<PageGrid::Place> tensors = std::exchange(grid.starts, {PageGrid::Place{}});
-    const std::uint64_t offset = std::exchange(grid.offset, 0);
-    grid.axes.front().count = 1;
-    grid.simplify();
-    if (grid.page_count() > longest_list) list_too_long(grid.page_count(), "pages in a tensor").raise();
-    Ranges pages(grid.page_count());
-    GridCursor cursor{grid};
-    for (ByteRanges::Range& page : pages) {
-      page = {cursor.page().offset, cursor.page().offset + cursor.page().size};
-      cursor.advance(cursor.page().size);
-    }
-    const auto mask = std::make_shared<const ByteRanges>(std::move(pages));
+    const bool is_empty = grid.bytes == 0;
+    const std::uint64_t offset = is_empty ? 0 : std::exchange(grid.offset, 0);
+    const auto mask = std::make_shared<const ByteRanges>(is_empty ? Ranges{} : pages_of_one_tensor(grid));
     for (const PageGrid::Place& tensor : tensors)
       grant_run(grid.regions[tensor.region], tensor.offset + offset, {.page_size = shown_.tensor_extent, .count = 1},
                 mask);

@@ -44,7 +44,7 @@ std::uint64_t checked_extent(std::span<const TableState::Axis> axes, std::uint64
   std::ranges::sort(by_stride, {}, &Dimension::stride);
   std::uint64_t extent = page_size;
   for (const TableState::Axis* axis : by_stride) {
-    if (axis->size == 0) refuse_table(Errc::invalid_argument, "the dimension \"", axis->name, "\" has a size of 0");
+    if (axis->size == 0) continue;  // As in a grant of no blocks.
     const std::uint64_t last = axis->granted.empty() ? axis->size - 1 : std::ranges::max(axis->granted);
     if (last != 0 && axis->stride < extent) {
       refuse_table(Errc::invalid_argument, "the dimension \"", axis->name, "\" has a stride of ", axis->stride,
@@ -156,7 +156,11 @@ BasicPageTable<SliceType>::BasicPageTable(std::span<const SliceType> tensors, st
     : state_(std::make_shared<TableState>()) {
   std::vector<TableState::Axis> axes;
   axes.reserve(dimensions.size());
-  for (Dimension& dimension : dimensions) axes.push_back({std::move(dimension)});
+  for (Dimension& dimension : dimensions) {
+    if (dimension.size == 0)
+      detail::refuse_table(Errc::invalid_argument, "dimension ", axes.size(), " has a size of 0");
+    axes.push_back({std::move(dimension)});
+  }
   state_->set_shape(std::move(axes), page_size);
   if (tensors.empty()) detail::refuse_table(Errc::invalid_argument, "it has no tensors");
   for (const SliceType& tensor : tensors) state_->add_tensor(detail::memory_of(tensor), tensor.offset(), tensor.size());

@@ -245,6 +245,22 @@ TEST_P(ShapedTable, AGrantMayTakeARangeOrPagesByNumber) {
   EXPECT_TRUE(holds(three.slice(2 * page_bytes, page_bytes).bytes(), 3, page_bytes));
 }
 
+TEST_P(ShapedTable, AGrantOfNoBlocksKeepsItsDimensions) {
+  const Cache source{*a, Memory::heap, true}, target{*b, Memory::heap, false};
+  const std::vector<int> none;
+  for (const Choice& blocks : {Choice{"block", none}, Choice{"block", IndexRange{block_count, 0}}}) {
+    PageGrant grant{target.table.select({blocks}), Access::write};
+    const RemotePageTable granted = imported(grant);
+    EXPECT_EQ(granted.size(), 0U);
+    EXPECT_TRUE(succeeds(a->peer.put(source.table.select({{"tensor", 2}, {"kv", 1}, {"block", none}}),
+                                     granted.select({{"tensor", 2}, {"kv", 1}}))));
+    EXPECT_TRUE(fails(a->peer.put(source.table.select("block", 0), granted.select("block", 0)), Errc::out_of_bounds,
+                      "dimension \"block\" has 0"));
+    EXPECT_TRUE(succeeds(grant.revoke()));
+  }
+  EXPECT_TRUE(target.is_untouched());
+}
+
 TEST_P(ShapedTable, ADamagedKeyIsRefused) {
   const Cache cache{*b, Memory::heap, false};
   const Bytes key = PageGrant{cache.table.select({{"block", std::array{1, 7}}}), Access::read}.key();
