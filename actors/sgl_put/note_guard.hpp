@@ -2,6 +2,7 @@
 //
 // Such a note follows all earlier transfers, so its receiver takes it to mean that they have landed. It is refused if
 // one of them fails while it waits, or had failed and the program had not looked at that error when it issued the note.
+// A note on pages is never bare: a request that happens to need no blocks must not depend on the other requests.
 // A program that has cancelled a transfer, or seen its error, can go on to say so in a note.
 #pragma once
 

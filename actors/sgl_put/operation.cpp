@@ -22,7 +22,7 @@ class ScatterGather::Course final : public Pooled,
         peer_(move.peer),
         list_(std::move(list)),
         is_bare_note_(Internals::is_note(move.signal) && !move.stands_alone && operation.size_ == 0 &&
-                      list_.groups().empty()),
+                      list_.groups().empty() && !list_.is_of_pages()),
         errors_seen_(is_bare_note_ ? ErrorInternals::count_seen() : 0),
         signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
                    Callback::to<&Course::advance>(this)) {}

@@ -75,6 +75,8 @@ class SegmentList {
             regions_};
   }
 
+  /// Even if none were chosen.
+  [[nodiscard]] bool is_of_pages() const noexcept { return pages_ != nullptr; }
   /// Whether the one group stands for all the pages, for a lane that follows their loops by itself.
   [[nodiscard]] bool is_planned() const noexcept { return is_planned_; }
   /// Whether there are pages beyond those in the present groups.

@@ -136,6 +136,17 @@ TEST_P(BareNote, IsNotSentUntilAnEarlierFailureHasBeenSeen) {
   }
 }
 
+TEST_P(BareNote, IsNotWhatARequestWithoutBlocksSends) {
+  const Region local = a->memory(Memory::heap, 64), target = b->memory(Memory::heap, 64);
+  const PageTable mine{local, {{"block", 4}}, 16};
+  const RemotePageTable theirs{a->import(target), {{"block", 4}}, 16};
+  Future<void> other_request = doomed_put();
+  ASSERT_TRUE(other_request.wait_for(patience));
+  const std::vector<int> none;
+  EXPECT_TRUE(succeeds(a->peer.read(mine.select("block", none), theirs.select("block", none), Signal::note(1))));
+  EXPECT_EQ(notes_sent(*a, *b), std::set<std::uint64_t>{1});
+}
+
 TEST_P(BareNote, IsNotSentIfTheFailureIsSeenOnlyAfterItWasIssued) {
   Future<void> put = doomed_put();
   ASSERT_TRUE(put.wait_for(patience));
