@@ -406,6 +406,34 @@ def partial_metadata():
 
 
 @program
+def addresses_that_are_registered_again():
+    def read(here, there, offset, size):
+        here.data[:] = 0
+        theirs = here.agent.get_xfer_descs([(there.base + offset, size, 0)], "DRAM")
+        yield finish(here.agent, here.agent.initialize_xfer("READ", whole(here, size), theirs, there.name))
+        assert (here.data[:size] == there.data[offset : offset + size]).all()
+
+    for is_partial in (False, True):
+        here, there = connected()
+        old = there.agent.get_agent_metadata()
+        there.agent.deregister_memory(there.registered)
+        part = there.agent.register_memory([(there.base + 4096, 8192, 0, "")], "DRAM")
+        new = there.agent.get_partial_agent_metadata(part) if is_partial else there.agent.get_agent_metadata()
+        here.agent.add_remote_agent(new)
+        yield from read(here, there, 4096, 4096)
+        if not is_partial:
+            here.agent.add_remote_agent(old)
+            yield from read(here, there, 8192, 4096)
+
+    here, there = connected()
+    part = there.agent.register_memory([(there.base + 4096, 8192, 0, "")], "DRAM")
+    here.agent.add_remote_agent(there.agent.get_partial_agent_metadata(part))
+    yield from read(here, there, 0, SIZE)
+    there.agent.deregister_memory(there.registered)
+    yield from read(here, there, 4096, 8192)
+
+
+@program
 def metadata_by_address():
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         ports = [first.getsockname()[1], second.getsockname()[1]]

@@ -32,6 +32,16 @@ _CLOSE_TIMEOUT_S = 2.0
 _PARAMETER_PREFIX = "weft_"
 # Tokens are tags too. This bit keeps them apart from those of large notifications.
 _TOKEN_BIT = 1 << 63
+_ALL_ADDRESSES = (0, 1 << 64)
+
+
+class _Census(NamedTuple):
+    """The registrations in a range of addresses when metadata was made. An agent numbers its own from 1."""
+
+    start: int
+    end: int
+    last_serial: int
+    live_serials: list[int]
 
 
 class RemoteAgent:
@@ -41,15 +51,28 @@ class RemoteAgent:
         self.name, self.token, self.endpoint = name, token, endpoint
         self.is_valid = True
         self.regions: dict[Extent, weft.RemoteRegion] = {}
+        self._serials: dict[Extent, int] = {}
+        self._complete_up_to = 0
         self._memory: AddressMap | None = None
 
-    def add_regions(self, regions: Mapping[Extent, weft.RemoteRegion]) -> None:
-        self.regions.update(regions)
-        self._memory = None
+    def add_region(self, extent: Extent, serial: int, region: weft.RemoteRegion) -> None:
+        """Metadata may be loaded in any order, so a registration that is known to be outdated is left out."""
+        if serial > self._serials.get(extent, self._complete_up_to):
+            self.regions[extent], self._serials[extent] = region, serial
+            self._memory = None
 
     def remove_region(self, extent: Extent) -> None:
-        del self.regions[extent]
+        del self.regions[extent], self._serials[extent]
         self._memory = None
+
+    def remove_deregistered(self, census: _Census) -> None:
+        """An allocator reuses addresses, and the dead key of an old region must not hide that of a new one."""
+        live = set(census.live_serials)
+        for extent, serial in list(self._serials.items()):
+            if serial <= census.last_serial and serial not in live and extent.overlaps(census.start, census.end):
+                self.remove_region(extent)
+        if (census.start, census.end) == _ALL_ADDRESSES:
+            self._complete_up_to = max(self._complete_up_to, census.last_serial)
 
     def memory(self) -> AddressMap:
         self._memory = self._memory or AddressMap(self.regions, repr(self.name))
@@ -63,6 +86,7 @@ class RemoteAgent:
 class _Registration(NamedTuple):
     memory: weft.Slice
     key_owner: weft.Region | weft.Grant
+    serial: int
 
 
 def _is_on_host(memory: Any) -> bool:
@@ -93,6 +117,7 @@ class Backend:
         self._allocations: list[weft.Region] = []
         self._regions: dict[Extent, _Registration] = {}
         self._registrations: collections.Counter[Extent] = collections.Counter()
+        self._last_serial = 0
         self._memory: AddressMap | None = None
         self._remotes: dict[str, RemoteAgent] = {}
         self._held: set[weft.Endpoint] = set()
@@ -141,21 +166,22 @@ class Backend:
             self._registrations.update(extents)
             self._memory = None
             if itself := self._remotes.get(self.name):
-                import_key = self.worker.context.import_key
-                itself.add_regions({extent: import_key(new[extent].key_owner.key) for extent in new})
+                for extent, (_, key_owner, serial) in new.items():
+                    itself.add_region(extent, serial, self.worker.context.import_key(key_owner.key))
 
     def _expose(self, extent: Extent) -> _Registration:
+        self._last_serial += 1
         for allocation in self._allocations:
             # Peers on this host can map it only through the key of the allocation, or of a grant in it.
             offset = extent.address - allocation.address
             if 0 <= offset <= len(allocation) - extent.length:
                 exposed = _Registration(
-                    allocation.slice(offset, extent.length), allocation.grant(offset, extent.length)
+                    allocation.slice(offset, extent.length), allocation.grant(offset, extent.length), self._last_serial
                 )
                 break
         else:
             region = self.worker.context.register((extent.address, extent.length))
-            exposed = _Registration(region, region)
+            exposed = _Registration(region, region, self._last_serial)
         if extent.memory_type == nixl_mem_t.VRAM_SEG and _is_on_host(exposed.memory):
             raise nixlBackendError(f"{extent} are host memory")
         return exposed
@@ -196,16 +222,22 @@ class Backend:
         with self._lock, reported_as(nixlBackendError):
             chosen = dict.fromkeys(self._regions if extents is None else extents, 1)
             self._check_registered(chosen)
-            regions = {json.dumps(extent): self._regions[extent].key_owner for extent in chosen}
-            data = json.dumps({"nixl_token": self._token, "introduces": introduces}).encode()
+            regions = {json.dumps([each, self._regions[each].serial]): self._regions[each].key_owner for each in chosen}
+            census = self._census(*(_ALL_ADDRESSES if extents is None else Extent.span_of(chosen)))
+            data = json.dumps({"nixl_token": self._token, "introduces": introduces, "census": census}).encode()
             return self.worker.metadata(self._listener, regions=regions, data=data)
+
+    def _census(self, start: int, end: int) -> _Census:
+        live = [registration.serial for extent, registration in self._regions.items() if extent.overlaps(start, end)]
+        return _Census(start, end, self._last_serial, live)
 
     def add_remote(self, blob: bytes, may_be_own: bool = False) -> RemoteAgent:
         try:
             metadata = self.worker.context.import_metadata(blob)
             data = json.loads(metadata.data)
-            token, introduces = int(data["nixl_token"]), data["introduces"]
-            regions = {Extent(*json.loads(name)): region for name, region in metadata.regions.items()}
+            token, introduces, census = int(data["nixl_token"]), data["introduces"], _Census(*data["census"])
+            named = zip(map(json.loads, metadata.regions), metadata.regions.values(), strict=True)
+            regions = [(Extent(*extent), int(serial), region) for (extent, serial), region in named]
         except (weft.Error, ValueError, TypeError, KeyError) as error:
             raise nixlMismatchError(f"this is not the metadata of an agent of weft.nixl: {error}") from error
         name = metadata.name
@@ -223,7 +255,9 @@ class Backend:
             remote = self._remotes.setdefault(name, remote)
             if remote.token != token:
                 raise nixlNotAllowedError(f"another agent called {name!r} is known. Remove that one first.")
-            remote.add_regions(regions)
+            for extent, serial, region in regions:
+                remote.add_region(extent, serial, region)
+            remote.remove_deregistered(census)
         return remote
 
     def _connect(self, metadata: weft.Metadata, token: int) -> weft.Endpoint:

@@ -1,6 +1,6 @@
 """Finds the regions that raw addresses lie in, and turns a descriptor list into a page table."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -28,6 +28,14 @@ class Extent(NamedTuple):
     def all_in(cls, descs: nixlRegDList) -> list[Self]:
         return [cls(int(descs.getType()), *descs[index][:3]) for index in range(descs.descCount())]
 
+    @classmethod
+    def span_of(cls, extents: Collection[Self]) -> tuple[int, int]:
+        start = min((extent.address for extent in extents), default=0)
+        return start, max((extent.address + extent.length for extent in extents), default=0)
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.address < end and start < self.address + max(self.length, 1)
+
     def __str__(self) -> str:
         kind = nixl_mem_t(self.memory_type).name
         return f"{self.length} bytes of {kind} at {self.address:#x} on device {self.device}"
@@ -43,6 +51,8 @@ class AddressMap:
         columns = np.array(extents, np.uint64).view(np.int64).reshape(-1, 4).T
         self._types, self.starts, lengths, self._devices = columns
         self._ends = self.starts + lengths
+        has_overlaps = (self.starts[1:] < self._ends[:-1]).any()
+        self._numbers = {extent: number for number, extent in enumerate(extents)} if has_overlaps else {}
 
     def find(self, memory_type: nixl_mem_t, addresses: Integers, lengths: Integers, devices: Integers) -> Integers:
         """Gives the number of a region that holds each range whole."""
@@ -63,6 +73,10 @@ class AddressMap:
             row = int(found.argmin())
             extent = Extent(memory_type, int(addresses[row]), int(lengths[row]), int(devices[row]))
             raise nixlNotFoundError(f"descriptor {row}, {extent}, lies in no region that {self.owner} has registered")
+        # A descriptor that is a whole region takes that one, as a larger one around it may be deregistered first.
+        for row in np.flatnonzero(np.isin(addresses, self.starts)).tolist() if self._numbers else ():
+            extent = Extent(memory_type, int(addresses[row]), int(lengths[row]), int(devices[row]))
+            found[row] = self._numbers.get(extent, found[row])
         return found
 
 
