@@ -353,6 +353,15 @@ def notifications_of_every_size():
 
 
 @program
+def notifications_that_nobody_asks_for():
+    here, there = connected()
+    handle = here.agent.initialize_xfer("READ", whole(here, 64), whole(there, 64), there.name, bytes(60_000))
+    for _ in range(150):
+        finish(here.agent, handle)
+    yield len(notifications(there.agent, 150)[here.name])
+
+
+@program
 def loopback():
     here = side()
     halves = [here.agent.get_xfer_descs([(here.base + offset, 4096, 0)], "DRAM") for offset in (0, 4096)]

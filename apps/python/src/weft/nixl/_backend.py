@@ -146,6 +146,7 @@ class Backend:
         """Gives notifications that are on their way a moment to leave."""
         if os.getpid() != self._process:
             return
+        self.inbox.close()
         deadline = time.monotonic() + _CLOSE_TIMEOUT_S
         with contextlib.suppress(weft.Error):
             endpoints = [remote.endpoint for remote in list(self._remotes.values())] + list(self._held)

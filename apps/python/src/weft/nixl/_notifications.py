@@ -5,6 +5,7 @@ notify it. Then comes 0 and the notification, or the tag of a message that holds
 """
 
 import collections
+import contextlib
 import itertools
 import logging
 import struct
@@ -15,6 +16,8 @@ import weft
 
 _HEADER = struct.Struct("<QQ")
 _MAX_NOTE_BYTES = 64 << 10
+_COLLECT_EVERY_S = 0.1
+_STOP_TIMEOUT_S = 1.0
 
 _log = logging.getLogger(__package__)
 _tags = itertools.count(1)
@@ -35,16 +38,35 @@ class Inbox:
         self._worker, self._token = worker, token
         self._lock = threading.Lock()
         self._waiting: dict[weft.Endpoint, collections.deque[Any]] = collections.defaultdict(collections.deque)
+        self._arrived: dict[str, list[bytes]] = {}
+        self._is_closed = threading.Event()
+        self._thread = threading.Thread(target=self._collect_until_closed, name="weft-nixl-inbox", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._is_closed.set()
+        if threading.current_thread() is not self._thread:  # The garbage collector may close an agent in any thread.
+            self._thread.join(_STOP_TIMEOUT_S)
 
     def take(self) -> dict[str, list[bytes]]:
         with self._lock:
-            for note in self._worker.notes():
-                self._accept(note)
-            arrived: dict[str, list[bytes]] = {}
-            for source in list(self._waiting):
-                if notifications := self._take_complete(source):
-                    arrived.setdefault(source.peer_name, []).extend(notifications)
+            self._collect()
+            arrived, self._arrived = self._arrived, {}
             return arrived
+
+    def _collect_until_closed(self) -> None:
+        """Some programs, such as Ray, never ask. Weft would hold their peers' transfers back once the notes pile up."""
+        with contextlib.suppress(weft.Closed):
+            while not self._is_closed.wait(_COLLECT_EVERY_S):
+                with self._lock:
+                    self._collect()
+
+    def _collect(self) -> None:
+        for note in self._worker.notes():
+            self._accept(note)
+        for source in list(self._waiting):
+            if notifications := self._take_complete(source):
+                self._arrived.setdefault(source.peer_name, []).extend(notifications)
 
     def _accept(self, note: weft.Note) -> None:
         token, tag = _HEADER.unpack_from(note.data) if len(note.data) >= _HEADER.size else (None, 0)
