@@ -88,6 +88,18 @@ def test_an_operation_keeps_its_bytes_when_the_tensor_moves_on(pair, device, cha
     assert (copy == 5).all()
 
 
+@on_each_device
+@pytest.mark.parametrize("size", [0, 4095])
+def test_a_tensor_that_reaches_past_its_resized_storage_is_refused(pair, device, size):
+    whole, context = torch.zeros(32, 32, device=device), pair.there.context
+    views = whole, whole[16:], whole.T
+    whole.untyped_storage().resize_(size)
+    for view in views:
+        for use in context.register, lambda view: pair.peer.send(1, view):
+            with pytest.raises(weft.InvalidArgument, match=f"needs 4096 bytes, and its storage .* {size}"):
+                use(view)
+
+
 def test_memory_that_a_tensor_has_borrowed_is_kept_too(pair):
     tensor = torch.from_numpy(np.full(16 * COUNT, 5, np.float32))
     region, _ = pair.expose(tensor)

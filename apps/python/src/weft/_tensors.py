@@ -9,6 +9,8 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
+from .errors import InvalidArgument
+
 _CUDA_DEVICES = (2, 13)  # DLPack's numbers for GPU memory and for managed memory.
 _DEFAULT_STREAM = 0
 _DEFAULT_STREAM_IN_DLPACK = 1
@@ -43,7 +45,19 @@ def export_torch(tensor: Any, role: str) -> tuple[object, int | None, object] | 
     capsule = torch.utils.dlpack.to_dlpack(tensor)
     # The public torch.cuda.current_stream takes several microseconds to wrap this number in an object.
     stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
-    return capsule, stream, tensor.untyped_storage()
+    storage = tensor.untyped_storage()
+    if (needed := _end_in_storage(tensor)) > storage.nbytes():
+        raise InvalidArgument(f"{role} needs {needed} bytes, and its storage has been resized to {storage.nbytes()}")
+    return capsule, stream, storage
+
+
+def _end_in_storage(tensor: Any) -> int:
+    if not (size := tensor.nbytes):
+        return 0
+    if not tensor.is_contiguous():
+        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        size = (last + 1) * tensor.itemsize
+    return int(tensor.storage_offset() * tensor.itemsize + size)
 
 
 def storage_of(owner: Any) -> object:
