@@ -100,6 +100,14 @@ def test_a_tensor_that_reaches_past_its_resized_storage_is_refused(pair, device,
                 use(view)
 
 
+def test_shared_memory_is_not_unmapped_under_a_region(pair):
+    tensor = torch.ones(COUNT, dtype=torch.uint8).share_memory_()
+    region = pair.there.context.register(tensor)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert tensor.is_shared() and bytes(region[:2]) == b"\1\1"
+
+
 def test_memory_that_a_tensor_has_borrowed_is_kept_too(pair):
     tensor = torch.from_numpy(np.full(16 * COUNT, 5, np.float32))
     region, _ = pair.expose(tensor)

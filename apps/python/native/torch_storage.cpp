@@ -98,7 +98,7 @@ std::shared_ptr<const void> hold_torch_storage(nb::object storage, bool is_on_gp
   DataPointer* const pointer = data_pointer_of(storage);
   const auto storage_alone = [&] { return std::make_shared<const nb::object>(std::move(storage)); };
   if (pointer == nullptr) return storage_alone();
-  // Shared memory is never moved or resized, and PyTorch knows it by its deleter. This may let other threads run.
+  // PyTorch knows shared memory by its deleter, and `export_torch` has fixed its size. This may let other threads run.
   if (!is_on_gpu && pointer->context != nullptr && pointer->context != pointer->data &&
       is_shared.of(storage)().ptr() == Py_True)
     return storage_alone();

@@ -3,6 +3,7 @@
 Nothing here asks CUDA about a stream, which could ruin a graph capture. The extension does that, with care.
 """
 
+import contextlib
 import ctypes
 import re
 import sys
@@ -48,6 +49,11 @@ def export_torch(tensor: Any, role: str) -> tuple[object, int | None, object] | 
     storage = tensor.untyped_storage()
     if (needed := _end_in_storage(tensor)) > storage.nbytes():
         raise InvalidArgument(f"{role} needs {needed} bytes, and its storage has been resized to {storage.nbytes()}")
+    if stream is None and storage.is_shared() and storage.resizable():
+        # PyTorch knows shared memory by its deleter, so Weft cannot take it over. It cannot grow, but `resize_(0)`
+        # would unmap it. A storage that NumPy has seen refuses that.
+        with contextlib.suppress(RuntimeError):  # NumPy is not installed.
+            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).numpy()
     return capsule, stream, storage
 
 
