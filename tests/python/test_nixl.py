@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import nixl_programs
@@ -193,6 +194,21 @@ def test_a_notification_leaves_although_its_sender_exits_at_once(run, lane):
         here.get_agent_metadata().hex(),
     )
     assert notifications(here, 1) == {"brief": [b"bye"]}
+
+
+def test_an_agent_that_goes_as_a_peer_comes_prints_no_traceback(monkeypatch):
+    raised, may_go_on, has_gone_on = [], threading.Event(), threading.Event()
+    monkeypatch.setattr(sys, "excepthook", lambda *error: raised.append(error))
+    host, guest = agent("host"), agent("guest")
+    with weft.Worker() as other:
+        # All workers share one thread for their callbacks, so this holds the host's back.
+        other.receive(1).timeout(0).add_done_callback(lambda _: may_go_on.wait(30))
+        guest.add_remote_agent(host.get_agent_metadata())
+        until(lambda worker=host.weft_worker: worker.metrics().endpoints)
+        del host
+        may_go_on.set()
+        other.receive(1).timeout(0).add_done_callback(lambda _: has_gone_on.set())
+        assert has_gone_on.wait(30) and not raised
 
 
 def test_agents_that_come_and_go_leave_nothing(lane):

@@ -129,12 +129,13 @@ class Backend:
         def on_accept(accepted: weft.Future[weft.Endpoint]) -> None:
             if accepted.error():
                 return
-            self.serve(listener, needs_token)
-            endpoint = accepted.wait()
-            self._hold_until_closed(endpoint)
-            if needs_token:
-                greeting = endpoint.receive(self._token).timeout(ADMISSION_TIMEOUT_S)
-                greeting.add_done_callback(lambda _: greeting.error() and endpoint.close())
+            with contextlib.suppress(weft.Closed):  # The agent may have gone since the peer came.
+                self.serve(listener, needs_token)
+                endpoint = accepted.wait()
+                self._hold_until_closed(endpoint)
+                if needs_token:
+                    greeting = endpoint.receive(self._token).timeout(ADMISSION_TIMEOUT_S)
+                    greeting.add_done_callback(lambda _: greeting.error() and endpoint.close())
 
         listener.accept().add_done_callback(on_accept)
 
