@@ -228,7 +228,7 @@ class nixl_agent:
     # Memory
 
     def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
-        """The caller keeps the memory alive until it is deregistered."""
+        """The caller keeps the memory alive until it is deregistered, and its own transfers of it have ended."""
         descs = require(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
         engine = self._engine(backends, nixlNotFoundError)
         if descs.getType() not in MEMORY_TYPES:
