@@ -86,7 +86,7 @@ Future<void> Endpoint::read(const Pages& local, const RemotePages& remote, const
 
 Future<void> Endpoint::notify(ConstBuffer bytes, Completion completion) const {
   if (!peer_) return empty();
-  const Signal note = Signal::note(std::move(bytes));
+  const Signal note = Signal::note(bytes);
   return scatter_gather({peer_of(*this), Direction::write, note, completion, true}, std::span<const Element>{});
 }
 

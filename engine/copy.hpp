@@ -79,7 +79,7 @@ inline constexpr std::size_t largest_small_copy = 48;
 
 /// Copies a list of pieces, in their order, by the time that `finish` returns. Where they are cold and scattered, the
 /// processor would wait for the start of each. So each copy is held back while the next few pieces are fetched.
-class ListCopier : Immovable {
+class ListCopier {
  public:
   enum class Cold : std::uint8_t { none, source, destination, both };
 

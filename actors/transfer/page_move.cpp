@@ -70,6 +70,15 @@ std::uint64_t PageMove::page_count() const noexcept {
   return count;
 }
 
+std::uint64_t PageMove::most_segments() const noexcept {
+  std::uint64_t count = 0;
+  for (const auto& [local, remote] : plan_) {
+    const bool end_together = local.page_size != 0 && local.page_size == remote.page_size;
+    count += local.page_count() + (end_together ? 0 : remote.page_count());
+  }
+  return count;
+}
+
 bool PageMove::suits_kernel() const noexcept {
   // A launch takes the processor as long as so many segments do. Below `fewest_pages`, a list costs no more.
   constexpr std::uint64_t pages_per_launch = 128, fewest_pages = 16;

@@ -20,7 +20,7 @@ class PageMove final : public Pooled {
   /// Counting for each pair the side that has more.
   [[nodiscard]] std::uint64_t page_count() const noexcept;
   /// A segment ends where a page of either side does.
-  [[nodiscard]] std::uint64_t most_segments() const noexcept { return 2 * page_count(); }
+  [[nodiscard]] std::uint64_t most_segments() const noexcept;
 
   [[nodiscard]] bool has_more_segments() const noexcept { return next_pair_ != plan_.size() || left_ != 0; }
   /// Segments that lie in one local and one remote region.

@@ -65,7 +65,7 @@ SHAPES = [
     alike("61 tensors, 4,096 pages of 1,152 B (MLA)", 61, 1, 1152, 4096, Side("KBTH", 1, 1), 0.6),
     Shape("half of the heads: 1 KiB of every 2 KiB", 64, 1, 256, 512 * 16, EIGHT_HEADS, Side("KBTH", 16, 4), 0.5),
     *(
-        Shape(f"32 KiB pages, {kind} host memory", 64, 1, 256, 2048, EIGHT_HEADS, Side("KBTH", 16, 8, kind), 0.9)
+        Shape(f"32 KiB pages, {kind} host memory", 64, 1, 256, 512 * 16, EIGHT_HEADS, Side("KBTH", 16, 8, kind), 0.9)
         for kind in ("allocated", "pinned")
     ),
     # Layers, KV heads and head sizes are the models' own, in 16 bits unless the name says fp8.

@@ -33,7 +33,10 @@ Side::Side(const Setup& setup, const WorkerOptions& options)
 }
 
 void start_far_side(const Setup& setup, const WorkerOptions& options) {
-  child::call([=] { far().listener = far().side.emplace(setup, options).worker.listen(); });
+  // The call travels as bytes, so it takes the options without their name.
+  child::call([setup, mode = options.mode, cpu = options.cpu, spin = options.spin] {
+    far().listener = far().side.emplace(setup, WorkerOptions{.mode = mode, .cpu = cpu, .spin = spin}).worker.listen();
+  });
 }
 
 Side& far_side() { return far().side.value(); }

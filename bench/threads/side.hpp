@@ -27,7 +27,7 @@ struct Side {
   RemoteRegion remote;  ///< Likewise.
 };
 
-inline constexpr WorkerOptions polling_inline{.mode = Mode::inline_progress, .spin = std::chrono::nanoseconds::max()};
+inline const WorkerOptions polling_inline{.mode = Mode::inline_progress, .spin = std::chrono::nanoseconds::max()};
 
 /// Makes the child's side.
 void start_far_side(const Setup& setup, const WorkerOptions& options);

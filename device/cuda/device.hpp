@@ -41,7 +41,8 @@ struct Stream {
   std::uint64_t most_blocks = 1;  ///< Of a copy kernel. Its user sets this from `Device::most_blocks`.
   CUstream handle = nullptr;
   std::uint32_t line = 0;
-  std::uint64_t count = 0;  ///< What the line reaches when all is done.
+  std::uint64_t count = 0;      ///< What the line reaches when all is done.
+  std::byte* starts = nullptr;  ///< GPU memory for the tensors' addresses, once a page kernel has had too many.
 };
 
 class Device : Immovable {

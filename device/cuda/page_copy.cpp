@@ -18,9 +18,14 @@ class PageLauncher {
     kernel_.tiles_per_piece = static_cast<std::uint32_t>(round_up(kernel_.piece_size, tile) / tile);
     kernel_.tiles = static_cast<std::uint32_t>(pair.local.bytes / kernel_.piece_size * kernel_.tiles_per_piece);
     const bool is_write = direction == Direction::write;
-    describe(is_write ? kernel_.from : kernel_.to, pair.local,
-             [&](std::uint32_t region) { return RegionState::of(pair.local.regions[region])->data(); });
-    describe(is_write ? kernel_.to : kernel_.from, pair.remote, [&](std::uint32_t region) { return mapped[region]; });
+    kernels::PageLoops& local = is_write ? kernel_.from : kernel_.to;
+    kernels::PageLoops& remote = is_write ? kernel_.to : kernel_.from;
+    // The starts get the room in the arguments first, since every block reads the same one at about the same time.
+    list_starts(local, pair.local,
+                [&](std::uint32_t region) { return RegionState::of(pair.local.regions[region])->data(); });
+    list_starts(remote, pair.remote, [&](std::uint32_t region) { return mapped[region]; });
+    list_loops(local, pair.local);
+    list_loops(remote, pair.remote);
     kernel_.is_aligned = address_bits_ % 16 == 0;
     // Each batch of a long list costs reads over the bus, which carries about 100 M of them a second.
     const std::uint64_t batch_size = kernel_.tiles > 8192 && has_list_for_each_piece(pair) ? 2 * tile : tile;
@@ -33,6 +38,7 @@ class PageLauncher {
 
  private:
   static constexpr std::uint64_t tile = kernels::tile_size;
+  static constexpr std::size_t room_for_starts = 32 * kib;
 
   /// The kernel is fastest on pieces of one size that fit a tile.
   static std::uint64_t piece_size_for(const GridPair& pair) noexcept {
@@ -45,7 +51,7 @@ class PageLauncher {
   }
 
   template <class DataOf>
-  void describe(kernels::PageLoops& side, const PageGrid& grid, DataOf data_of) {
+  void list_starts(kernels::PageLoops& side, const PageGrid& grid, DataOf data_of) {
     side.starts = place(2 * grid.starts.size(), nullptr, [&](std::uint32_t* words) {
       for (const PageGrid::Place& start : grid.starts) {
         const std::uint64_t address = address_of(data_of(start.region) + start.offset + grid.offset);
@@ -54,20 +60,35 @@ class PageLauncher {
         *words++ = static_cast<std::uint32_t>(address >> 32U);
       }
     });
+    const std::size_t size = grid.starts.size() * sizeof(std::uint64_t);
+    // An upload into the primary context's memory would wait in that context's work queue.
+    if (side.starts.words == nullptr || grid.axes.size() < 2 || size > room_for_starts ||
+        stream_.kind == Stream::Kind::auxiliary)
+      return;
+    if (stream_.starts == nullptr) stream_.starts = device_.take_memory(2 * room_for_starts);
+    // The stream's order keeps this from overwriting those of an earlier kernel.
+    std::byte* on_gpu = stream_.starts + (&side == &kernel_.to ? 0 : room_for_starts);
+    check(driver().cuMemcpyAsync(address_of(on_gpu), address_of(side.starts.words), size, stream_.handle),
+          "upload the tensors' addresses");
+    side.starts.words = reinterpret_cast<const std::uint32_t*>(on_gpu);
+  }
+
+  void list_loops(kernels::PageLoops& side, const PageGrid& grid) {
     side.count = 0;
     if (const auto pieces = static_cast<std::uint32_t>(grid.page_size / kernel_.piece_size); pieces > 1)
       side.loops[side.count++] = {{}, kernel_.piece_size, pieces, PageLoop::Kind::even};
-    for (auto axis = grid.axes.rbegin(); axis != grid.axes.rend(); ++axis) {
+    for (std::size_t index = grid.axes.size(); index-- != 0;) {
+      const PageGrid::Axis& axis = grid.axes[index];
       PageLoop& loop = side.loops[side.count++];
       loop = {{},
-              axis->stride,
-              static_cast<std::uint32_t>(axis->count),
-              axis->picks_start ? PageLoop::Kind::picks_start : PageLoop::Kind::even};
-      address_bits_ |= axis->stride;
-      const std::span<const std::uint32_t> indices = axis->indices.words();
+              axis.stride,
+              static_cast<std::uint32_t>(axis.count),
+              axis.picks_start ? PageLoop::Kind::picks_start : PageLoop::Kind::even};
+      address_bits_ |= axis.stride;
+      const std::span<const std::uint32_t> indices = axis.indices.words();
       if (indices.empty()) continue;
       loop.kind = PageLoop::Kind::listed;
-      loop.indices = place(indices.size(), axis->indices.is_pinned() ? indices.data() : nullptr,
+      loop.indices = place(indices.size(), axis.indices.is_pinned() ? indices.data() : nullptr,
                            [&](std::uint32_t* words) { std::ranges::copy(indices, words); });
     }
   }

@@ -40,7 +40,9 @@ template <class... Parts>
 
 KeyFields decode_bytes(Bytes bytes) {
   if (bytes.size() < mark.size() + 1 || !std::ranges::equal(bytes.first(mark.size()), bytes_of(mark))) {
-    refuse("these ", bytes.size(), " bytes do not begin like a Weft key, so they are damaged or something else");
+    refuse("these ", bytes.size(),
+           " bytes do not begin like a Weft key, so they are damaged or something else, such as a page table's key for "
+           "import_table");
   }
   const auto version = static_cast<unsigned>(bytes[mark.size()]);
   if (version != format_version)

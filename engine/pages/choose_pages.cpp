@@ -22,17 +22,17 @@ class PageChooser {
  private:
   static constexpr std::uint32_t unchosen = UINT32_MAX;
 
-  Error check_names(std::span<const Choice> choices) const;
+  Error check_names(std::span<const PageChoice> choices) const;
   [[nodiscard]] bool has_dimension(std::string_view name) const noexcept;
   /// `choice` is null for all of the dimension.
-  Error check(const Choice* choice, std::string_view name, std::uint64_t size) const;
+  Error check(const PageChoice* choice, std::string_view name, std::uint64_t size) const;
   /// Checks the chosen indices, and then visits them.
   template <class Visit>
-  Error visit_indices(const Choice* choice, std::string_view name, std::uint64_t size, Visit visit) const;
-  Error choose_axis(const Choice* choice, std::string_view name, std::uint64_t size, std::uint64_t stride,
+  Error visit_indices(const PageChoice* choice, std::string_view name, std::uint64_t size, Visit visit) const;
+  Error choose_axis(const PageChoice* choice, std::string_view name, std::uint64_t size, std::uint64_t stride,
                     std::span<const std::uint32_t> granted);
-  Error choose_in_runs(const Choice* tensors, const Choice* pages);
-  Error choose_granted(const Choice* pages);
+  Error choose_in_runs(const PageChoice* tensors, const PageChoice* pages);
+  Error choose_granted(const PageChoice* pages);
 
   Error choose_numbered(const IndexView& numbers);
   bool try_rows(const IndexView& numbers);
@@ -45,9 +45,9 @@ class PageChooser {
   PoolVector<std::uint32_t> region_places_;  // For each of the table's regions, its place among the grid's.
 };
 
-bool is_list(const Choice* choice) noexcept { return choice != nullptr && Internals::is_list(*choice); }
+bool is_list(const PageChoice* choice) noexcept { return choice != nullptr && Internals::is_list(*choice); }
 
-IndexRange range_of(const Choice* choice, std::uint64_t size) noexcept {
+IndexRange range_of(const PageChoice* choice, std::uint64_t size) noexcept {
   return choice != nullptr ? Internals::range(*choice) : IndexRange{0, size};
 }
 
@@ -65,9 +65,9 @@ bool PageChooser::has_dimension(std::string_view name) const noexcept {
   return table_.has_shape() ? std::ranges::count(table_.axes, name, &Dimension::name) != 0 : name == page_dimension;
 }
 
-Error PageChooser::check_names(std::span<const Choice> choices) const {
-  const auto name_of = [](const Choice& choice) { return Internals::dimension(choice); };
-  for (const Choice& choice : choices) {
+Error PageChooser::check_names(std::span<const PageChoice> choices) const {
+  const auto name_of = [](const PageChoice& choice) { return Internals::dimension(choice); };
+  for (const PageChoice& choice : choices) {
     const std::string_view name = name_of(choice);
     if (!has_dimension(name)) {
       std::string known;
@@ -81,7 +81,7 @@ Error PageChooser::check_names(std::span<const Choice> choices) const {
   return {};
 }
 
-Error PageChooser::check(const Choice* choice, std::string_view name, std::uint64_t size) const {
+Error PageChooser::check(const PageChoice* choice, std::string_view name, std::uint64_t size) const {
   const auto outside = [&](const auto&... culprit) {
     return make_error(Errc::out_of_bounds, "the ", side_, " pages ask for ", name, " ", culprit...,
                       ", but the table's dimension \"", name, "\" has ", size, ".");
@@ -100,7 +100,8 @@ Error PageChooser::check(const Choice* choice, std::string_view name, std::uint6
 }
 
 template <class Visit>
-Error PageChooser::visit_indices(const Choice* choice, std::string_view name, std::uint64_t size, Visit visit) const {
+Error PageChooser::visit_indices(const PageChoice* choice, std::string_view name, std::uint64_t size,
+                                 Visit visit) const {
   if (Error error = check(choice, name, size)) return error;
   if (is_list(choice)) {
     const IndexView list{Internals::indices(*choice)};
@@ -113,8 +114,8 @@ Error PageChooser::visit_indices(const Choice* choice, std::string_view name, st
   return {};
 }
 
-Error PageChooser::choose_axis(const Choice* choice, std::string_view name, std::uint64_t size, std::uint64_t stride,
-                               std::span<const std::uint32_t> granted) {
+Error PageChooser::choose_axis(const PageChoice* choice, std::string_view name, std::uint64_t size,
+                               std::uint64_t stride, std::span<const std::uint32_t> granted) {
   PageGrid::Axis& axis = grid_.axes.emplace_back(PageGrid::Axis{name, 0, stride});
   if (is_list(choice)) {
     const IndexView list{Internals::indices(*choice)};
@@ -144,12 +145,12 @@ Error PageChooser::choose_axis(const Choice* choice, std::string_view name, std:
 }
 
 /// Also chooses the tensors of a table with dimensions.
-Error PageChooser::choose_in_runs(const Choice* tensors, const Choice* pages) {
+Error PageChooser::choose_in_runs(const PageChoice* tensors, const PageChoice* pages) {
   const TableState::Run* first = nullptr;
   std::uint64_t shortest = UINT64_MAX;
   bool are_alike = true;
   grid_.starts.reserve(tensors == nullptr ? table_.runs.size() : 0);
-  const Error error = visit_indices(tensors, tensor_dimension, table_.runs.size(), [&](std::uint64_t index) {
+  Error error = visit_indices(tensors, tensor_dimension, table_.runs.size(), [&](std::uint64_t index) {
     const TableState::Run& run = table_.runs[index];
     if (first == nullptr) first = &run;
     are_alike &= run.is_like(*first) && (pages != nullptr || run.count == first->count);
@@ -167,7 +168,7 @@ Error PageChooser::choose_in_runs(const Choice* tensors, const Choice* pages) {
   return choose_axis(pages, page_dimension, shortest, first->stride, {});
 }
 
-Error PageChooser::choose_granted(const Choice* pages) {
+Error PageChooser::choose_granted(const PageChoice* pages) {
   PoolVector<std::uint64_t> numbers;
   const Error error = visit_indices(pages, page_dimension, table_.granted_pages.size(),
                                     [&](std::uint64_t index) { numbers.push_back(table_.granted_pages[index]); });
@@ -179,11 +180,12 @@ Error PageChooser::by_dimension(const Choices& choices) {
     return make_error(Errc::invalid_argument, "the ", side_, " pages make more choices than the table has dimensions.");
   const std::span given{choices.items.data(), choices.size};
   if (Error error = check_names(given)) return error;
-  for (const Choice& choice : given) {
+  for (const PageChoice& choice : given) {
     if (Error error = IndexView{Internals::indices(choice)}.check()) return error;
   }
   const auto choice_for = [&](std::string_view name) {
-    const auto found = std::ranges::find_if(given, [&](const Choice& at) { return Internals::dimension(at) == name; });
+    const auto found =
+        std::ranges::find_if(given, [&](const PageChoice& at) { return Internals::dimension(at) == name; });
     return found != given.end() ? &*found : nullptr;
   };
   if (!table_.granted_pages.empty()) return choose_granted(choice_for(page_dimension));
@@ -203,7 +205,7 @@ Error PageChooser::by_number(const Indices& indices) {
   }
   if (Error error = numbers.check()) return error;
   if (table_.granted_pages.empty()) return choose_numbered(numbers);
-  const Choice all{page_dimension, indices};
+  const PageChoice all{page_dimension, indices};
   return choose_granted(&all);
 }
 

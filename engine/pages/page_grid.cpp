@@ -14,6 +14,17 @@ bool extends_page(const PageGrid::Axis& axis, const PageGrid& grid) noexcept {
   return axis.is_even() && axis.stride == grid.page_size;
 }
 
+/// A cache that is a list of layers pairs up with one that holds its layers in a single tensor.
+void name_tensors_layers(GridAxes& axes, const GridAxes& other) {
+  constexpr std::string_view layer = "layer";
+  const auto tensors = std::ranges::find(axes, tensor_dimension, &PageGrid::Axis::name);
+  const auto layers = std::ranges::find(other, layer, &PageGrid::Axis::name);
+  if (tensors != axes.end() && layers != other.end() && tensors->count == layers->count &&
+      std::ranges::count(axes, layer, &PageGrid::Axis::name) == 0) {
+    tensors->name = layer;
+  }
+}
+
 /// Moves the axes that both sides have, with equal counts, to the front of both in one order. Says how many there are.
 std::size_t bring_pairs_forward(GridAxes& local, GridAxes& remote) {
   const auto twin_of = [&](const PageGrid::Axis& axis, std::size_t from) {
@@ -79,6 +90,8 @@ void PageGrid::simplify() {
 }
 
 Error pair_up(PageGrid& local, PageGrid& remote) {
+  name_tensors_layers(local.axes, remote.axes);
+  name_tensors_layers(remote.axes, local.axes);
   const std::size_t pairs = bring_pairs_forward(local.axes, remote.axes);
   if (Error error = check_order({local.axes.data() + pairs, local.axes.size() - pairs},
                                 {remote.axes.data() + pairs, remote.axes.size() - pairs})) {

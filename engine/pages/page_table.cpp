@@ -76,9 +76,10 @@ void TableState::set_shape(std::vector<Axis> shape, std::uint64_t size_of_page) 
   check_names(shape);
   // A product that wraps gives a stride which the check of the extent refuses.
   std::uint64_t packed = size_of_page;
-  for (auto axis = shape.rbegin(); axis != shape.rend(); ++axis) {
-    if (axis->stride == 0) axis->stride = packed;
-    packed = axis->stride * axis->size;
+  for (std::size_t index = shape.size(); index-- != 0;) {
+    Axis& axis = shape[index];
+    if (axis.stride == 0) axis.stride = packed;
+    packed = axis.stride * axis.size;
   }
   tensor_extent = checked_extent(shape, size_of_page);
   axes = std::move(shape);

@@ -81,7 +81,7 @@ TEST_P(ShapedTable, EachIndexIsCheckedAgainstItsOwnDimension) {
   const Cache source{*a, Memory::heap, true}, target{*b, Memory::heap, false};
   const RemotePageTable theirs = imported(target.table);
   const std::array good{0, 1}, past{0, 10}, negative{0, -1};
-  const auto put = [&](std::initializer_list<Choice> local, std::initializer_list<Choice> remote) {
+  const auto put = [&](std::initializer_list<PageChoice> local, std::initializer_list<PageChoice> remote) {
     return a->peer.put(source.table.select(local), theirs.select(remote));
   };
   EXPECT_TRUE(fails(put({{"block", past}}, {{"block", good}}), Errc::out_of_bounds,
@@ -248,7 +248,7 @@ TEST_P(ShapedTable, AGrantMayTakeARangeOrPagesByNumber) {
 TEST_P(ShapedTable, AGrantOfNoBlocksKeepsItsDimensions) {
   const Cache source{*a, Memory::heap, true}, target{*b, Memory::heap, false};
   const std::vector<int> none;
-  for (const Choice& blocks : {Choice{"block", none}, Choice{"block", IndexRange{block_count, 0}}}) {
+  for (const PageChoice& blocks : {PageChoice{"block", none}, PageChoice{"block", IndexRange{block_count, 0}}}) {
     PageGrant grant{target.table.select({blocks}), Access::write};
     const RemotePageTable granted = imported(grant);
     EXPECT_EQ(granted.size(), 0U);

@@ -124,6 +124,7 @@ TEST_P(Signals, ThatAreLongNotesWaitAtTheSenderOnceTheReceiverHoldsItsLimitAndHo
   connect({{"eager_credit", "0"}});
   const std::vector<Element> none;
   std::vector<Future<void>> puts;
+  puts.reserve(8);
   for (std::uint64_t seed = 0; seed < 8; ++seed)
     puts.push_back(a->peer.put(none, Signal::note(pattern(Signal::max_note_size, seed))));
   must(puts[1]);

@@ -100,6 +100,10 @@ std::vector<Handover> all_handovers() {
       {"lists too long for a kernel's arguments", 2, 16, side("L|KBTH", 900, 1, 1, {0, 1}),
        side("L|KBTH", 900, 1, 1, {0, 1})},
       {"more pages than a batch", 2, 16, side("L|KBTH", 2100, 4, 2, {0, 2}), side("L|KBHT", 2100, 4, 3, {1, 2})},
+      {"a list of layers, and a pool of larger blocks", 3, 64, side("L|KBTH", 8, 4, 2, {0, 2}),
+       side("|BLKTH", 4, 8, 2, {0, 2})},
+      {"more tensors than fit a kernel's arguments", 110, 16, side("LK|BTH", 3, 1, 1, {0, 1}),
+       side("LK|BTH", 3, 1, 1, {0, 1})},
   };
 }
 

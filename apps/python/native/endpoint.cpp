@@ -128,7 +128,7 @@ PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb:
   }
   if (PyObject_CheckBuffer(local.ptr()) != 0 || mine != nullptr) throw nb::type_error("the remote side is missing");
   const nb::tuple pairs{local};
-  const bool has_pages = pairs.size() != 0 && bound<PyPages<Slice>>(side_of(pairs[0], 0)) != nullptr;
+  const bool has_pages = !pairs.empty() && bound<PyPages<Slice>>(side_of(pairs[0], 0)) != nullptr;
   return has_pages ? transfer_page_pairs(self, move, pairs, after) : transfer_elements(self, move, pairs, after);
 }
 

@@ -36,7 +36,7 @@ struct Chosen {
   /// It lasts as long as this does.
   [[nodiscard]] BasicPages<SliceType> pages() const {
     if (const IndexArray* numbers = std::get_if<IndexArray>(&which)) return table[*numbers];
-    std::vector<Choice> choices;
+    std::vector<PageChoice> choices;
     choices.reserve(std::get<Parts>(which).size());
     for (const Part& part : std::get<Parts>(which))
       std::visit([&](const auto& indices) { choices.emplace_back(part.dimension, indices); }, part.indices);

@@ -67,13 +67,13 @@ struct IndexRange {
 };
 
 /// What `select` takes of one dimension: a list of indices, a range, or one index. It is a view of the name and list.
-class Choice {
+class PageChoice {
  public:
-  Choice() = default;
-  Choice(std::string_view dimension, Indices indices) noexcept
+  PageChoice() = default;
+  PageChoice(std::string_view dimension, Indices indices) noexcept
       : dimension_(dimension), indices_(indices), is_list_(true) {}
-  Choice(std::string_view dimension, IndexRange range) noexcept : dimension_(dimension), range_(range) {}
-  Choice(std::string_view dimension, std::integral auto index) noexcept
+  PageChoice(std::string_view dimension, IndexRange range) noexcept : dimension_(dimension), range_(range) {}
+  PageChoice(std::string_view dimension, std::integral auto index) noexcept
       : dimension_(dimension), range_{static_cast<std::size_t>(index), 1} {}
 
  private:
@@ -89,14 +89,14 @@ namespace detail {
 struct Choices {
   static constexpr std::size_t capacity = 8;  ///< A table's dimensions, with "tensor".
 
-  void add(const Choice& choice) noexcept {
+  void add(const PageChoice& choice) noexcept {
     if (size < capacity) items[size] = choice;
     ++size;
   }
 
   bool is_set = false;
   std::size_t size = 0;  ///< Above the capacity if the caller gave too many.
-  std::array<Choice, capacity> items{};
+  std::array<PageChoice, capacity> items{};
 };
 }  // namespace detail
 
@@ -106,7 +106,7 @@ class BasicPageTable;
 /// Chosen pages of a table: a view of it and of the indices, which need to last only for the call that it is passed to.
 template <class SliceType>
 struct BasicPages {
-  /// After `select`, chooses from one more dimension. `which` is as in a `Choice`.
+  /// After `select`, chooses from one more dimension. `which` is as in a `PageChoice`.
   [[nodiscard]] BasicPages select(std::string_view dimension, const auto& which) const noexcept {
     BasicPages narrower = *this;
     narrower.detail_choices.add({dimension, which});
@@ -161,12 +161,12 @@ class BasicPageTable {
   ///
   /// In a transfer, dimensions that have the same name and as many chosen indices on both sides pair up, whatever their
   /// order and strides. What is left of each side moves as one run of bytes, in the order of its dimensions.
-  [[nodiscard]] BasicPages<SliceType> select(std::span<const Choice> choices = {}) const noexcept {
+  [[nodiscard]] BasicPages<SliceType> select(std::span<const PageChoice> choices = {}) const noexcept {
     BasicPages<SliceType> pages{this, {}, {.is_set = true}};
-    for (const Choice& choice : choices) pages.detail_choices.add(choice);
+    for (const PageChoice& choice : choices) pages.detail_choices.add(choice);
     return pages;
   }
-  [[nodiscard]] BasicPages<SliceType> select(std::initializer_list<Choice> choices) const noexcept {
+  [[nodiscard]] BasicPages<SliceType> select(std::initializer_list<PageChoice> choices) const noexcept {
     return select(std::span{choices.begin(), choices.size()});
   }
   [[nodiscard]] BasicPages<SliceType> select(std::string_view dimension, const auto& which) const noexcept {
