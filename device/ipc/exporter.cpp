@@ -62,11 +62,11 @@ CUresult export_piece(const GpuAllocation& allocation, Letter& letter, Fd& descr
 /// Passes from the worker to the exporting thread and back.
 class Exporter::Batch {
  public:
-  void run(ExportTable& table) noexcept {
+  void run(KeyTable& keys, ExportTable& table) noexcept {
     while (!requests.empty() && answers.size() < batch_size) {
       auto& [letter, allocation] = requests.front();
       Fd descriptor;
-      export_next(table, allocation, letter, descriptor);
+      export_next(keys, table, allocation, letter, descriptor);
       answers.push_back({letter, std::move(descriptor), {}});
       letter.piece_offset += letter.piece_size;
       if (letter.kind != Letter::Kind::piece || letter.piece_offset >= letter.size) requests.pop_front();
@@ -79,7 +79,15 @@ class Exporter::Batch {
   std::atomic<bool> is_done{false};
 
  private:
-  static void export_next(ExportTable& table, const GpuAllocation& allocation, Letter& letter, Fd& descriptor) {
+  static void export_next(KeyTable& keys, ExportTable& table, const GpuAllocation& allocation, Letter& letter,
+                          Fd& descriptor) {
+    // The pin holds a release back, since the driver crashes if memory is unmapped while it is being exported.
+    const KeyTable::Pin pin{keys, letter.key, Access::none, KeyTable::Reach::gpu_too};
+    if (!pin) {
+      letter.kind = Letter::Kind::refusal;
+      letter.refusal = Refusal::gone;
+      return;
+    }
     const Result<bool> is_there = attempt([&] {
       if (letter.piece_offset == 0 && !table.add(allocation)) return false;
       letter.result = export_piece(allocation, letter, descriptor);
@@ -94,8 +102,8 @@ class Exporter::Batch {
   }
 };
 
-Exporter::Exporter(KeyTable& keys, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table)
-    : keys_(keys), socket_(socket), watch_(watch), open_table_(std::move(open_table)) {
+Exporter::Exporter(Domain& domain, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table)
+    : domain_(domain), socket_(socket), watch_(watch), open_table_(std::move(open_table)) {
   const int board = shared_board().file;
   if (!shm::send_message(socket_, bytes_of(Letter{}), {&board, 1})) shm::send_message(socket_, bytes_of(Letter{}));
 }
@@ -104,7 +112,7 @@ void Exporter::on_request(Letter letter) {
   const bool wants_file = letter.sharing == Sharing::memory_file;
   std::optional<GpuAllocation> allocation;
   Ref<RegionState> region;
-  if (const KeyTable::Pin pin{keys_, letter.key, Access::none, KeyTable::Reach::gpu_too}; pin) {
+  if (const KeyTable::Pin pin{domain_.keys, letter.key, Access::none, KeyTable::Reach::gpu_too}; pin) {
     if (!wants_file && pin->gpu != nullptr && pin->gpu->id == letter.allocation) allocation = *pin->gpu;
     if (wants_file && pin->shared != nullptr && pin->shared->file_id() == letter.allocation)
       region = Ref{const_cast<RegionState*>(pin->shared)};
@@ -172,7 +180,8 @@ void Exporter::start_batch() {
   batch->answers.reserve(batch_size);
   for (; !requests_.empty() && batch->requests.size() < batch_size; requests_.pop_front())
     batch->requests.push_back(requests_.front());
-  DriverThread::exporting().add([batch, table = table_] { batch->run(*table); });
+  DriverThread::exporting().add(
+      [batch, domain = domain_.shared_from_this(), table = table_] { batch->run(domain->keys, *table); });
   batch_ = std::move(batch);
 }
 

@@ -12,7 +12,7 @@ namespace weft::detail::cuda {
 class Exporter : Immovable {
  public:
   /// `open_table` gives the table of a monitor that runs, or throws.
-  Exporter(KeyTable& keys, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table);
+  Exporter(Domain& domain, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table);
 
   void on_request(Letter letter);
   /// Any letter of this end, in order.
@@ -42,7 +42,7 @@ class Exporter : Immovable {
   bool send_outgoing();
   void start_batch();
 
-  KeyTable& keys_;
+  Domain& domain_;
   int socket_;
   Watch& watch_;
   std::function<std::shared_ptr<ExportTable>()> open_table_;

@@ -139,7 +139,7 @@ IpcLane::IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> 
       their_uses_(std::make_shared<PeerUses>(link_)),
       uses_(use_table_in(link_->outgoing())),
       watch_(loop(), link_->socket(), Callback::to<&IpcLane::on_socket>(this)),
-      exporter_(keys_, link_->socket(), watch_, [this] { return start_monitor(); }),
+      exporter_(environment.domain, link_->socket(), watch_, [this] { return start_monitor(); }),
       importer_(link_,
                 [this](const Letter& request) {
                   start_monitor();

@@ -286,8 +286,16 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size, con
   });
 }
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* pointer) {
+  const auto address = reinterpret_cast<CUdeviceptr>(pointer);
+  const CUresult result =
+      change([&](AddressSpace& space) { *handle = retain(space.get(address, Origin::virtual_memory).physical); });
+  if (result != CUDA_SUCCESS) return result;
+  // The real driver crashes in the export that follows if another thread unmaps the memory meanwhile.
+  std::this_thread::sleep_for(std::chrono::microseconds{300});
   return change([&](AddressSpace& space) {
-    *handle = retain(space.get(reinterpret_cast<CUdeviceptr>(pointer), Origin::virtual_memory).physical);
+    if (space.find(address) != nullptr) return;
+    std::fputs("simulated driver: memory was unmapped while it was being exported\n", stderr);
+    std::abort();
   });
 }
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
