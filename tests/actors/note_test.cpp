@@ -104,7 +104,8 @@ class BareNote : public Pair {
     return a->peer.put(std::vector<Element>{}, Signal::note(id));
   }
   [[nodiscard]] Future<void> doomed_put() const {
-    return a->peer.put(payload, a->import(b->memory(Memory::heap, payload.size())));
+    const RemoteRegion released = a->import(b->memory(Memory::heap, payload.size()));
+    return a->peer.put(payload, released);
   }
 
   const Bytes payload = pattern(small_size, 1);

@@ -181,7 +181,8 @@ TEST_P(AbortedPut, ToAStoppedWorkerDoesNotLandOnALaterPutThatNeedsNoWorker) {
 }
 
 TEST_P(AbortedPut, DoesNotLandOnALaterPutWhereverItWasCutShort) {
-  connect({{"paths", "4"}, {"min_chunk", "16384"}});
+  // ThreadSanitizer does not see that a splice comes before the read that takes its bytes.
+  connect({{"paths", "4"}, {"min_chunk", "16384"}, {"tcp_copy", sanitized ? "kernel" : "auto"}});
   for (const Memory kind : all_memory) {
     const Region aborted = a->filled(kind, long_size, aborted_seed);
     const Region source = a->filled(kind, long_size, later_seed);
