@@ -73,7 +73,7 @@ weft_room(actors weft_transports)
 set_property(SOURCE actors/context.cpp PROPERTY COMPILE_DEFINITIONS WEFT_VERSION="${PROJECT_VERSION}")
 # GCC warns that ThreadSanitizer ignores the fences inside Asio. One thread at a time runs that code.
 if(WEFT_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set_property(SOURCE engine/event_loop.cpp PROPERTY COMPILE_OPTIONS -Wno-tsan)
+  set_property(SOURCE engine/runtime/event_loop.cpp PROPERTY COMPILE_OPTIONS -Wno-tsan)
 endif()
 include(device/cuda.cmake)
 add_library(weft::weft ALIAS weft_device)

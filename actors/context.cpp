@@ -4,8 +4,8 @@
 #include "actors/transfer/arguments.hpp"
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/metadata.hpp"
-#include "engine/log_sink.hpp"
 #include "engine/pages/table_key.hpp"
+#include "engine/support/log_sink.hpp"
 
 namespace weft {
 namespace {

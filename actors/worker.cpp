@@ -6,7 +6,7 @@
 #include "actors/worker/inspect.hpp"
 #include "actors/worker/metadata.hpp"
 #include "actors/worker/worker_core.hpp"
-#include "engine/waiter.hpp"
+#include "engine/runtime/waiter.hpp"
 
 namespace weft {
 namespace {

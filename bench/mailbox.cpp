@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "engine/executor.hpp"
+#include "engine/runtime/executor.hpp"
 
 namespace weft::detail {
 namespace {

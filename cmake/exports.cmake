@@ -1,7 +1,7 @@
 # A script that writes the list of what libweft.so exports, as the linker's version script OUTPUT.
 #
 # Public is whatever a source file in ARCHIVES defines in namespace weft and outside detail, so no header needs marks.
-# Inline functions stay inside: each program has its own. tests/package/check_api.py holds the result to the headers.
+# Inline functions stay inside: each program has its own. tests/package/check_exports.py holds the result to the headers.
 
 # What the headers' inline code reaches in weft::detail, as the start of each mangled name.
 set(detail 11pool_caches 20pool_allocate_slowly 16pool_free_slowly 18empty_future_error 9StateBase 5Relay 4Join)

@@ -1,6 +1,6 @@
 // The public DeviceList and DeviceCounters.
 #include "device/support.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft {
 

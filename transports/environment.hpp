@@ -1,9 +1,9 @@
 // What the lanes of one worker are given to work with.
 #pragma once
 
-#include "engine/config.hpp"
-#include "engine/event_loop.hpp"
 #include "engine/memory/region_state.hpp"
+#include "engine/runtime/event_loop.hpp"
+#include "engine/settings/config.hpp"
 #include "transports/topology/topology.hpp"
 
 namespace weft::detail {

@@ -4,10 +4,10 @@
 #include <bit>
 #include <memory>
 
-#include "engine/config.hpp"
-#include "engine/event_loop.hpp"
 #include "engine/gpu/gpus.hpp"
 #include "engine/gpu/uses.hpp"
+#include "engine/runtime/event_loop.hpp"
+#include "engine/settings/config.hpp"
 #include "transports/lane.hpp"
 
 namespace weft::detail {

@@ -1,7 +1,7 @@
 // Mapped memory that a lane has just copied to or from. The next small copy there needs no call into the lane.
 #pragma once
 
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 #include "transports/chunk.hpp"
 
 namespace weft::detail {

@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "engine/containers.hpp"
-#include "engine/text.hpp"
+#include "engine/support/containers.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 

@@ -4,7 +4,7 @@
 #include "actors/peer/peer.hpp"
 #include "actors/tag/receive.hpp"
 #include "actors/worker/worker_core.hpp"
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 
 namespace weft::detail {
 

@@ -3,7 +3,7 @@
 
 #include "actors/peer/tallied_operation.hpp"
 #include "actors/transfer/arguments.hpp"
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 
 namespace weft::detail {
 namespace {

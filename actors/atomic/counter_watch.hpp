@@ -6,8 +6,8 @@
 
 #include <boost/intrusive/set.hpp>
 
-#include "engine/event_loop.hpp"
 #include "engine/memory/key_table.hpp"
+#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 namespace {

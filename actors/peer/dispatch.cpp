@@ -1,7 +1,7 @@
 // Hands each frame to its protocol actor.
 #include "actors/peer/attachment.hpp"
 #include "actors/worker/worker_core.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "engine/containers.hpp"
-#include "engine/system.hpp"
+#include "engine/support/containers.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 

@@ -4,7 +4,7 @@
 #include <weft/error.hpp>
 
 #include "actors/peer/unseen_failures.hpp"
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
 

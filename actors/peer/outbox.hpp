@@ -9,8 +9,8 @@
 #include "actors/peer/frame_queue.hpp"
 #include "actors/peer/frames.hpp"
 #include "actors/peer/store_judge.hpp"
-#include "engine/copy.hpp"
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
+#include "engine/support/copy.hpp"
 
 namespace weft::detail {
 

@@ -3,7 +3,7 @@
 #include "actors/staging/delegator.hpp"
 #include "actors/staging/stager.hpp"
 #include "actors/worker/worker_core.hpp"
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 
 namespace weft::detail {
 

@@ -15,8 +15,8 @@
 #include "actors/tag/inbox.hpp"
 #include "actors/tag/messenger.hpp"
 #include "actors/transfer/memory_server.hpp"
-#include "engine/executor.hpp"
 #include "engine/memory/region_state.hpp"
+#include "engine/runtime/executor.hpp"
 #include "transports/setup/connection.hpp"
 
 namespace weft::detail {

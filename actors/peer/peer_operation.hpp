@@ -2,7 +2,7 @@
 #pragma once
 
 #include "actors/peer/peer.hpp"
-#include "engine/operation.hpp"
+#include "engine/runtime/operation.hpp"
 
 namespace weft::detail {
 

@@ -1,6 +1,6 @@
 // What a peer says of itself: explain() and its metrics.
 #include "actors/peer/attachment.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

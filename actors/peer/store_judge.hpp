@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdint>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "actors/trace/tracer.hpp"
-#include "engine/executor.hpp"
-#include "engine/text.hpp"
+#include "engine/runtime/executor.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

@@ -8,7 +8,7 @@
 
 #include <map>
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::detail {
 

@@ -3,7 +3,7 @@
 
 #include "actors/selection/envelope.hpp"
 #include "actors/selection/selection.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "actors/selection/envelope.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

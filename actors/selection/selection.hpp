@@ -4,7 +4,7 @@
 #include <array>
 
 #include "actors/peer/frames.hpp"
-#include "engine/config.hpp"
+#include "engine/settings/config.hpp"
 
 namespace weft::detail {
 

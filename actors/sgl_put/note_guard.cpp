@@ -1,7 +1,7 @@
 // Remembering the failures that nobody has seen, and refusing the bare notes behind them.
 #include "actors/sgl_put/note_guard.hpp"
 
-#include "engine/error_internals.hpp"
+#include "engine/support/error_internals.hpp"
 
 namespace weft::detail {
 

@@ -8,8 +8,8 @@
 
 #include <weft/error.hpp>
 
-#include "engine/containers.hpp"
-#include "engine/executor.hpp"
+#include "engine/runtime/executor.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::detail {
 

@@ -7,7 +7,7 @@
 #include "actors/peer/tallied_operation.hpp"
 #include "actors/sgl_put/scatter_gather.hpp"
 #include "actors/transfer/segment_list.hpp"
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 
 namespace weft::detail {
 

@@ -2,7 +2,7 @@
 #include "actors/sgl_put/packer.hpp"
 
 #include "actors/peer/peer.hpp"
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 
 namespace weft::detail {
 namespace {

@@ -6,7 +6,7 @@
 // for all of it, and puts that start meanwhile wait. The fence is empty otherwise, and costs no trip.
 #pragma once
 
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
 

@@ -2,8 +2,8 @@
 // back, so two processes on one GPU take turns for whole batches. It is given back to the driver when it has been idle.
 #pragma once
 
-#include "engine/event_loop.hpp"
 #include "engine/gpu/gpus.hpp"
+#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
 

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "actors/peer/outbox.hpp"
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 
 namespace weft::detail {
 

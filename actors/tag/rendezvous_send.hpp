@@ -6,7 +6,7 @@
 
 #include "actors/transfer/arguments.hpp"
 #include "actors/transfer/transfer.hpp"
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
 

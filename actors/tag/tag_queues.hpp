@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "engine/containers.hpp"
-#include "engine/system.hpp"
+#include "engine/support/containers.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 

@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <tuple>
 
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 
 namespace weft::detail {
 namespace {

@@ -11,8 +11,8 @@
 #include <atomic>
 #include <mutex>
 
-#include "engine/config.hpp"
-#include "engine/system.hpp"
+#include "engine/settings/config.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 

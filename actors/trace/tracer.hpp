@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "actors/trace/trace_file.hpp"
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
 

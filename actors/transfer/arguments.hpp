@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/memory/region_state.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 

@@ -1,7 +1,7 @@
 // Serving a peer's one-sided frames.
 #include "actors/transfer/memory_server.hpp"
 
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 
 namespace weft::detail {
 

@@ -5,7 +5,7 @@
 
 #include "actors/peer/peer.hpp"
 #include "actors/worker/worker_core.hpp"
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 #include "transports/net/reachable_address.hpp"
 #include "transports/net/sockets.hpp"
 #include "transports/setup/acceptor.hpp"

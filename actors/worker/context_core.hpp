@@ -2,8 +2,8 @@
 #pragma once
 
 #include "actors/trace/trace_file.hpp"
-#include "engine/config.hpp"
 #include "engine/memory/region_state.hpp"
+#include "engine/settings/config.hpp"
 #include "transports/gpu.hpp"
 #include "transports/verbs/support.hpp"
 

@@ -2,7 +2,7 @@
 #include "actors/worker/peer_down.hpp"
 
 #include "actors/peer/peer.hpp"
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 
 namespace weft::detail {
 

@@ -6,8 +6,8 @@
 
 #include "actors/peer/peer.hpp"
 #include "actors/trace/tracer.hpp"
-#include "engine/log.hpp"
-#include "engine/waiter.hpp"
+#include "engine/observe/log.hpp"
+#include "engine/runtime/waiter.hpp"
 
 namespace weft::detail {
 namespace {

@@ -13,7 +13,7 @@
 #include "actors/tag/matcher.hpp"
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/peer_down.hpp"
-#include "engine/operation.hpp"
+#include "engine/runtime/operation.hpp"
 #include "transports/environment.hpp"
 #include "transports/setup/admissions.hpp"
 #include "transports/setup/connection.hpp"

@@ -5,7 +5,7 @@
 #include "device/cuda/device.hpp"
 #include "device/cuda/driver.hpp"
 #include "device/cuda/pointers.hpp"
-#include "engine/gpu/vigil.hpp"
+#include "engine/runtime/timed_poller.hpp"
 
 namespace weft {
 namespace detail::cuda {
@@ -75,9 +75,9 @@ class After final : public Operation<void>, WorkerCore::Tenant {
       : Operation(*worker.executor), worker_(worker), event_(std::move(event)) {}
 
  private:
-  class Watcher final : Vigil {
+  class Watcher final : TimedPoller {
    public:
-    explicit Watcher(After& owner) : Vigil(owner.worker_.loop()), owner_(owner) { keep_vigil(); }
+    explicit Watcher(After& owner) : TimedPoller(owner.worker_.loop()), owner_(owner) { keep_polling(); }
 
    private:
     bool poll() override {

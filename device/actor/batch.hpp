@@ -7,8 +7,8 @@
 #include <bit>
 #include <unordered_map>
 
-#include "engine/copy.hpp"
 #include "engine/memory/mapping.hpp"
+#include "engine/support/copy.hpp"
 #include "transports/chunk.hpp"
 
 namespace weft::detail::cuda {

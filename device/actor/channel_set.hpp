@@ -4,7 +4,7 @@
 #include <weft/device/queue.hpp>
 
 #include "device/actor/list_state.hpp"
-#include "engine/config.hpp"
+#include "engine/settings/config.hpp"
 
 namespace weft::detail::cuda {
 

@@ -3,7 +3,7 @@
 
 #include "actors/transfer/arguments.hpp"
 #include "device/ipc/ipc_lane.hpp"
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -88,7 +88,7 @@ void DeviceActor::add(const std::shared_ptr<ListState>& list) {
     for (Flow& flow : list->flows) flow.abandon(broken_queue());
   } else if (list->has_queued) {
     queued_.push_back(list.get());
-    keep_vigil();
+    keep_polling();
   }
   keep_looking();
 }
@@ -98,7 +98,7 @@ void DeviceActor::drop(ListState& list) {
     return remove(list, {Errc::closed, "the device list was dropped"});
   }
   leaving_.push_back({&list, list.channels->horizon()});
-  keep_vigil();
+  keep_polling();
 }
 
 void DeviceActor::remove(ListState& list, const Error& cause) {
@@ -114,7 +114,7 @@ void DeviceActor::await(Barrier& barrier, ListState& list) {
   barrier.list_ = &list;
   barrier.horizon_ = list.channels->horizon();
   barriers_.push_back(barrier);
-  keep_vigil();
+  keep_polling();
 }
 
 void DeviceActor::vouch_for_posts(Peer& peer) {
@@ -152,10 +152,10 @@ bool DeviceActor::poll() {
   }
   if (has_worked) {
     for (const auto& [ordinal, channels] : channels_) channels->report();
-    keep_vigil();
+    keep_polling();
   }
   if (!barriers_.empty() || !leaving_.empty()) has_worked |= settle();
-  if (queued_.empty()) end_vigil();
+  if (queued_.empty()) stop_polling();
   return has_worked;
 }
 

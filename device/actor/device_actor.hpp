@@ -7,7 +7,7 @@
 #include "actors/peer/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "device/actor/channel_set.hpp"
-#include "engine/gpu/vigil.hpp"
+#include "engine/runtime/timed_poller.hpp"
 
 namespace weft::detail::cuda {
 
@@ -34,7 +34,7 @@ struct CountersState : Immovable {
   std::deque<Source> sources;
 };
 
-class DeviceActor final : public WorkerCore::DeviceTenant, Vigil {
+class DeviceActor final : public WorkerCore::DeviceTenant, TimedPoller {
  public:
   /// Waits until what has been posted so far is done.
   class Barrier : public Link<Barrier> {
@@ -71,7 +71,7 @@ class DeviceActor final : public WorkerCore::DeviceTenant, Vigil {
     ChannelSet::Horizon horizon;
   };
 
-  explicit DeviceActor(WorkerCore& worker) : Vigil(worker.loop()), worker_(worker) {}
+  explicit DeviceActor(WorkerCore& worker) : TimedPoller(worker.loop()), worker_(worker) {}
   ~DeviceActor() = default;
 
   void vouch_for_posts(Peer& peer) override;

@@ -1,7 +1,7 @@
 // Posting atomics, and launching the kernel that applies them.
 #include "device/cuda/atomics.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
 

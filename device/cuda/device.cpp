@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "engine/memory/mapping.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 extern "C" const char weft_kernel_image[];
 

@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail::cuda {
 

@@ -6,7 +6,7 @@
 
 #include "device/cuda/device.hpp"
 #include "device/cuda/pointers.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
 namespace {

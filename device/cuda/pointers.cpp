@@ -9,7 +9,7 @@
 #include <cerrno>
 
 #include "device/cuda/device.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
 namespace {

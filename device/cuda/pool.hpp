@@ -10,7 +10,7 @@
 #include <mutex>
 #include <vector>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail::cuda {
 

@@ -7,7 +7,7 @@
 #include "device/cuda/copies.hpp"
 #include "device/cuda/driver_thread.hpp"
 #include "device/cuda/page_copy.hpp"
-#include "engine/gpu/vigil.hpp"
+#include "engine/runtime/timed_poller.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -15,10 +15,10 @@ namespace {
 /// A GPU that has failed marks nothing, so the driver is asked about a stream that has not moved for this long.
 constexpr std::chrono::milliseconds suspect_after{20};
 
-class Queue final : public GpuQueue, Vigil {
+class Queue final : public GpuQueue, TimedPoller {
  public:
   Queue(EventLoop& loop, const Config& config, Callback on_idle) noexcept
-      : Vigil(loop), config_(config), on_idle_(on_idle) {}
+      : TimedPoller(loop), config_(config), on_idle_(on_idle) {}
 
   ~Queue() override {
     for (const Track& track : tracks_) {
@@ -104,7 +104,7 @@ class Queue final : public GpuQueue, Vigil {
     if (job.failure) failed_.push_back(job);
     ++running_;
     if (!health_.is_set()) loop().set(health_, suspect_after);
-    keep_vigil();
+    keep_polling();
   }
 
   template <class Issue>
@@ -131,10 +131,10 @@ class Queue final : public GpuQueue, Vigil {
     }
     if (running_ == 0) {
       health_.cancel();
-      end_vigil();
+      stop_polling();
       on_idle_();
     } else if (completed_ != before) {
-      keep_vigil();
+      keep_polling();
     }
     return completed_ != before;
   }

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "device/cuda/device.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
 namespace {

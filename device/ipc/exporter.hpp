@@ -5,7 +5,7 @@
 
 #include "device/ipc/export_table.hpp"
 #include "device/ipc/letter.hpp"
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail::cuda {
 

@@ -130,7 +130,7 @@ class IpcLane::Launch final : public Pooled {
 };
 
 IpcLane::IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> link)
-    : Vigil(environment.loop),
+    : TimedPoller(environment.loop),
       config_(environment.config),
       keys_(environment.domain.keys),
       queue_(*environment.gpu_queue),
@@ -144,7 +144,7 @@ IpcLane::IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> 
                 [this](const Letter& request) {
                   start_monitor();
                   exporter_.send(request);
-                  if (exporter_.is_busy()) keep_vigil();
+                  if (exporter_.is_busy()) keep_polling();
                 }),
       checker_(*link_) {
   capabilities_ = describe();
@@ -292,7 +292,7 @@ bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
   } else if (chunk.lane_state != checked_first && ask_owner(chunk, launch, first)) {
     chunk.lane_state = checking_first;
     checking_.push_back(chunk);
-    keep_vigil();
+    keep_polling();
   } else if (chunk.method == delegated && static_cast<DelegatedChunk&>(chunk).begin_use() != Refusal::none) {
     end(chunk, ChunkStatus::refused);
   } else {
@@ -348,7 +348,7 @@ void IpcLane::turn_away(Chunk& chunk, const Reach& found) {
     end(chunk, ChunkStatus::refused, found.refusal);
   } else {
     unmapped_.push_back(chunk);  // Or it waits for the end of the connection, which is then the cause to report.
-    keep_vigil();
+    keep_polling();
   }
 }
 
@@ -358,7 +358,7 @@ void IpcLane::on_copied(Chunk& chunk, const Error& failure) {
   if (chunk.lane_mark == 0) return on_checked(chunk);
   if (chunk.is_abandoned || is_closing_) return end(chunk, ChunkStatus::dropped);
   checking_.push_back(chunk);
-  keep_vigil();
+  keep_polling();
 }
 
 bool IpcLane::take_answers() {
@@ -420,9 +420,9 @@ bool IpcLane::poll() {
     has_worked = true;
   }
   if (checking_.empty() && unmapped_.empty() && !exporter_.is_busy() && !is_reading_paused_) {
-    end_vigil();
+    stop_polling();
   } else if (has_worked) {
-    keep_vigil();
+    keep_polling();
   }
   return has_worked;
 }
@@ -446,7 +446,7 @@ void IpcLane::on_socket() {
   launch_all();
   is_reading_paused_ = importer_.is_congested();
   if (!is_reading_paused_ && status != shm::Received::Status::ended) watch_.await_readable();
-  if (is_reading_paused_ || exporter_.is_busy()) keep_vigil();
+  if (is_reading_paused_ || exporter_.is_busy()) keep_polling();
 }
 
 void IpcLane::on_letter(Letter letter, Fd descriptor) {

@@ -7,12 +7,12 @@
 #include "device/ipc/monitor.hpp"
 #include "device/ipc/peer_uses.hpp"
 #include "device/ipc/range_checker.hpp"
-#include "engine/gpu/vigil.hpp"
+#include "engine/runtime/timed_poller.hpp"
 #include "transports/gpu_lane.hpp"
 
 namespace weft::detail::cuda {
 
-class IpcLane final : public GpuLane, Vigil {
+class IpcLane final : public GpuLane, TimedPoller {
  public:
   IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> link);
   ~IpcLane() override;

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "engine/containers.hpp"
-#include "engine/system.hpp"
+#include "engine/support/containers.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 

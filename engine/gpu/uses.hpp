@@ -7,8 +7,8 @@
 #include <array>
 #include <atomic>
 
-#include "engine/containers.hpp"
-#include "engine/system.hpp"
+#include "engine/support/containers.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 

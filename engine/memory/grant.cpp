@@ -2,7 +2,7 @@
 #include <condition_variable>
 
 #include "engine/memory/region_state.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft {
 namespace detail {

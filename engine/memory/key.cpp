@@ -7,7 +7,7 @@
 #include <charconv>
 
 #include "engine/memory/internals.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft {
 namespace detail {

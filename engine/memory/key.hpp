@@ -6,7 +6,7 @@
 #include <array>
 #include <string>
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::detail {
 

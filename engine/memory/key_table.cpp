@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "engine/memory/region_state.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 

@@ -11,7 +11,7 @@
 
 #include <cerrno>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

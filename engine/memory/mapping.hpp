@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail {
 

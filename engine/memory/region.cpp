@@ -3,7 +3,7 @@
 
 #include "engine/gpu/own_ranges.hpp"
 #include "engine/memory/region_state.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft {
 namespace detail {

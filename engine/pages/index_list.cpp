@@ -7,8 +7,8 @@
 #include <emmintrin.h>
 #endif
 
-#include "engine/copy.hpp"
-#include "engine/text.hpp"
+#include "engine/support/copy.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

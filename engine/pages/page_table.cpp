@@ -3,7 +3,7 @@
 #include <cctype>
 
 #include "engine/pages/table_key.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft {
 namespace detail {

@@ -1,7 +1,7 @@
 // One `name = value` as someone gave it, and how to refuse it.
 #pragma once
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 #include <string>
 #include <string_view>

@@ -3,7 +3,7 @@
 
 #include "engine/settings/secrets.hpp"
 #include "engine/settings/words.hpp"
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 #include <boost/locale/encoding_utf.hpp>
 

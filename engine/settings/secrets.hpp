@@ -1,8 +1,8 @@
 // The settings that give a shared secret, and keeping its text out of all that Weft prints.
 #pragma once
 
-#include "engine/hmac.hpp"
 #include "engine/settings/assignment.hpp"
+#include "engine/support/hmac.hpp"
 
 #include <span>
 #include <string_view>

@@ -1,8 +1,8 @@
 // The table that parses, defaults, lists and documents every setting.
 #pragma once
 
-#include "engine/config.hpp"
 #include "engine/settings/assignment.hpp"
+#include "engine/settings/config.hpp"
 
 #include <functional>
 #include <string>

@@ -1,7 +1,7 @@
 // Reading a number with a unit, in integers, so that nothing wraps and large sizes stay exact.
 #include "engine/settings/values.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 #include <algorithm>
 #include <array>

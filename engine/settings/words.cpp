@@ -1,7 +1,7 @@
 // Trimming, folding and splitting words, and finding the nearest spelling. All of it ignores the locale.
 #include "engine/settings/words.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 #include <algorithm>
 #include <numeric>

@@ -1,7 +1,7 @@
 // Settings: their values, their sources, the settings file, and the errors for each.
-#include "engine/config.hpp"
+#include "engine/settings/config.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/setting_refusal.hpp"
 

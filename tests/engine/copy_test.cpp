@@ -1,5 +1,5 @@
 // Each way of copying, at the sizes and alignments where one hands over to another.
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // Numbers as people read them.
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 #include <gtest/gtest.h>
 

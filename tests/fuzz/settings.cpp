@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "engine/settings/table.hpp"
-#include "engine/system.hpp"
-#include "engine/text.hpp"
+#include "engine/support/system.hpp"
+#include "engine/support/text.hpp"
 #include "fuzz/target.hpp"
 #include "transports/topology/topology.hpp"
 

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::fuzz {
 

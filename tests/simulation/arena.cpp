@@ -1,7 +1,7 @@
 // Handing out plots, and looking at their bytes.
 #include "simulation/arena.hpp"
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::simulation {
 namespace {

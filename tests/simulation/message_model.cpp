@@ -1,7 +1,7 @@
 // The rules for messages.
 #include "simulation/message_model.hpp"
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::simulation {
 namespace {

@@ -5,7 +5,7 @@
 #include <deque>
 #include <optional>
 
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 #include "simulation/stage.hpp"
 #include "transports/lane.hpp"
 

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <sstream>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "simulation/simulate.hpp"
 #include "simulation/sweep.hpp"
 #include "support/sanitizers.hpp"

@@ -8,7 +8,7 @@
 #include <map>
 #include <ostream>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "simulation/milestones.hpp"
 
 namespace weft::simulation {

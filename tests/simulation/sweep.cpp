@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 #include "simulation/simulate.hpp"
 
 namespace weft::simulation {

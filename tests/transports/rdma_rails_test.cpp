@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "described_ports.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "scratch_sysfs.hpp"
 
 namespace weft::detail::verbs {

@@ -1,7 +1,7 @@
 // Rails and paths for described devices, the hints file, and reading a mock of sysfs. No hardware is needed.
 #include "transports/topology/topology.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/setting_refusal.hpp"
 #include "transports/setup/survey.hpp"

@@ -10,7 +10,7 @@
 #include <cstring>
 #include <memory>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <coroutine>
 #include <optional>
 
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 #include "transports/net/proof.hpp"
 
 namespace weft::detail {

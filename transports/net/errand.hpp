@@ -4,8 +4,8 @@
 #include <coroutine>
 #include <functional>
 
-#include "engine/event_loop.hpp"
-#include "engine/text.hpp"
+#include "engine/runtime/event_loop.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 

@@ -1,7 +1,7 @@
 // Putting a handshake message together, for sending or as its bytes arrive.
 #include "transports/net/message.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

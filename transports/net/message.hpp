@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::detail {
 

@@ -1,7 +1,7 @@
 // The digests behind proof.hpp.
 #include "transports/net/proof.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

@@ -13,7 +13,7 @@
 
 #include <optional>
 
-#include "engine/hmac.hpp"
+#include "engine/support/hmac.hpp"
 #include "transports/net/message.hpp"
 
 namespace weft::detail {

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "engine/own_sockets.hpp"
-#include "engine/text.hpp"
+#include "engine/support/own_sockets.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 #include "transports/net/address.hpp"
 
 namespace weft::detail {

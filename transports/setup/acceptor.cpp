@@ -5,8 +5,8 @@
 
 #include <cerrno>
 
-#include "engine/log.hpp"
-#include "engine/own_sockets.hpp"
+#include "engine/observe/log.hpp"
+#include "engine/support/own_sockets.hpp"
 
 namespace weft::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 
 namespace weft::detail {
 

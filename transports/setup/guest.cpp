@@ -1,7 +1,7 @@
 // The listening side of a handshake, and of a join.
 #include "transports/setup/guest.hpp"
 
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 #include "transports/net/sockets.hpp"
 
 namespace weft::detail {

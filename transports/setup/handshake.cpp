@@ -4,7 +4,7 @@
 #include <bit>
 #include <mutex>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/gpu.hpp"
 #include "transports/topology/sysfs.hpp"
 

@@ -1,7 +1,7 @@
 // Offering ports, and choosing among them.
 #include "transports/setup/rdma.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

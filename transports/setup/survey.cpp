@@ -13,7 +13,7 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/net/address.hpp"
 #include "transports/shm/link.hpp"
 #include "transports/topology/sysfs.hpp"

@@ -8,8 +8,8 @@
 // looks no sooner.
 #pragma once
 
-#include "engine/containers.hpp"
-#include "engine/slack.hpp"
+#include "engine/runtime/consumer_backoff.hpp"
+#include "engine/support/containers.hpp"
 #include "transports/shm/layout.hpp"
 
 namespace weft::detail::shm {

@@ -3,7 +3,7 @@
 
 #include <cerrno>
 
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 #include "transports/iovecs.hpp"
 
 namespace weft::detail::shm {

@@ -1,7 +1,7 @@
 // The frames between the two ends of an shm lane, in order: through the rings, and through the baton.
 #pragma once
 
-#include "engine/slack.hpp"
+#include "engine/runtime/consumer_backoff.hpp"
 #include "transports/shm/baton.hpp"
 #include "transports/shm/courier.hpp"
 #include "transports/shm/ring.hpp"
@@ -52,7 +52,7 @@ class FramePipe : Immovable {
     return true;
   }
   void wake_reader() noexcept {
-    slack_.put_off();
+    backoff_.put_off();
     courier_.wake_peer(Side::wake_for_frames);
   }
 
@@ -84,9 +84,9 @@ class FramePipe : Immovable {
   void skip_answer() noexcept { baton_.take(); }
 
   /// `paused` lasts some microseconds at most, and ends with `stop_pausing`.
-  [[gnu::always_inline]] Next poll() noexcept { return slack_.is_on() ? Next::paused : find_next(); }
+  [[gnu::always_inline]] Next poll() noexcept { return backoff_.is_on() ? Next::paused : find_next(); }
   void stop_pausing() noexcept {
-    slack_.end();
+    backoff_.end();
     baton_.stop_pausing();
   }
   /// Tells the writer how far this end has come, without waking it.
@@ -101,7 +101,7 @@ class FramePipe : Immovable {
   /// `was_awaited` says that the loop had been spinning.
   template <class Handle>
   void read_ring(bool was_awaited, Handle handle) {
-    if (!was_awaited || slack_.has_paused() || !read_lone_frame(handle)) read_batch(handle);
+    if (!was_awaited || backoff_.has_paused() || !read_lone_frame(handle)) read_batch(handle);
   }
 
  private:
@@ -129,7 +129,7 @@ class FramePipe : Immovable {
     if (frame.empty()) return false;
     handle(RingReader::Frame{frame, false, false});
     if (reader_.skip()) give_room_back();
-    slack_.on_read(1, true);
+    backoff_.on_read(1, true);
     return true;
   }
 
@@ -138,7 +138,7 @@ class FramePipe : Immovable {
     unsigned count = 0;
     Pause batch;
     Next next = Next::in_ring;
-    is_behind_ |= slack_.has_paused();
+    is_behind_ |= backoff_.has_paused();
     for (std::uint64_t bytes = 0; next == Next::in_ring; next = find_next()) {
       if (is_behind_) reader_.prefetch();
       if (is_behind_ || count != 0) reader_.claim_slot();
@@ -155,7 +155,7 @@ class FramePipe : Immovable {
     }
     const bool has_caught_up = next == Next::none;  // After a `break` it may not have.
     if (has_caught_up) is_behind_ = false;
-    slack_.on_read(count, has_caught_up);
+    backoff_.on_read(count, has_caught_up);
     give_room_back();
   }
 
@@ -167,7 +167,7 @@ class FramePipe : Immovable {
   RingWriter writer_;
   RingReader reader_;
   Baton baton_;
-  Slack slack_;
+  ConsumerBackoff backoff_;
   Courier& courier_;
   bool is_behind_ = false;
 };

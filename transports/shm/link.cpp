@@ -12,8 +12,8 @@
 
 #include <cerrno>
 
-#include "engine/own_sockets.hpp"
-#include "engine/text.hpp"
+#include "engine/support/own_sockets.hpp"
+#include "engine/support/text.hpp"
 #include "transports/shm/unix_socket.hpp"
 
 namespace weft::detail::shm {

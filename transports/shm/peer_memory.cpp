@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/iovecs.hpp"
 
 namespace weft::detail::shm {

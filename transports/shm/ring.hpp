@@ -2,9 +2,9 @@
 // that the other end writes can lead it outside the ring.
 #pragma once
 
-#include "engine/containers.hpp"
-#include "engine/copy.hpp"
 #include "engine/memory/mapping.hpp"
+#include "engine/support/containers.hpp"
+#include "engine/support/copy.hpp"
 #include "transports/shm/layout.hpp"
 
 namespace weft::detail::shm {

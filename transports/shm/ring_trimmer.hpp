@@ -2,7 +2,7 @@
 // has carried.
 #pragma once
 
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
 #include "transports/shm/ring.hpp"
 
 namespace weft::detail::shm {

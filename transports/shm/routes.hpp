@@ -1,7 +1,7 @@
 // What an shm lane can do, and at what cost.
 #pragma once
 
-#include "engine/config.hpp"
+#include "engine/settings/config.hpp"
 #include "transports/capabilities.hpp"
 
 namespace weft::detail::shm {

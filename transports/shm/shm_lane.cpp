@@ -3,8 +3,8 @@
 
 #include <sys/socket.h>
 
-#include "engine/copy.hpp"
-#include "engine/text.hpp"
+#include "engine/support/copy.hpp"
+#include "engine/support/text.hpp"
 #include "transports/shm/assists.hpp"
 #include "transports/shm/frame_pipe.hpp"
 #include "transports/shm/ring_trimmer.hpp"

@@ -9,8 +9,8 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "engine/own_sockets.hpp"
-#include "engine/text.hpp"
+#include "engine/support/own_sockets.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::shm {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/containers.hpp"
-#include "engine/system.hpp"
+#include "engine/support/containers.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail::shm {
 

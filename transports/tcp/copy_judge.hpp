@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail::tcp {
 

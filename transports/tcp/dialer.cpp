@@ -1,7 +1,7 @@
 // Dialling a tcp lane's further sockets.
 #include "transports/tcp/dialer.hpp"
 
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 #include "transports/net/sockets.hpp"
 
 namespace weft::detail::tcp {

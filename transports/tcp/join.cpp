@@ -1,7 +1,7 @@
 // Asking for a socket to join a lane.
 #include "transports/tcp/join.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::tcp {
 

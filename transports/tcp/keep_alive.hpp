@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "engine/config.hpp"
-#include "engine/event_loop.hpp"
+#include "engine/runtime/event_loop.hpp"
+#include "engine/settings/config.hpp"
 
 namespace weft::detail::tcp {
 

@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/net/sockets.hpp"
 #include "transports/tcp/keep_alive.hpp"
 

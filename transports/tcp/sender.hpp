@@ -1,7 +1,7 @@
 // The sending half of one socket: its own records, and the lane's stream while it carries that.
 #pragma once
 
-#include "engine/config.hpp"
+#include "engine/settings/config.hpp"
 #include "transports/chunk.hpp"
 #include "transports/tcp/copy_judge.hpp"
 #include "transports/tcp/splicer.hpp"

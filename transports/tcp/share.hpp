@@ -5,7 +5,7 @@
 
 #include <weft/detail/future_state.hpp>
 
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 
 namespace weft::detail::tcp {
 

@@ -8,7 +8,7 @@
 #include <array>
 #include <cerrno>
 
-#include "engine/copy.hpp"
+#include "engine/support/copy.hpp"
 
 namespace weft::detail::tcp {
 namespace {

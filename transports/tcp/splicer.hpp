@@ -8,8 +8,8 @@
 
 #include <optional>
 
-#include "engine/event_loop.hpp"
 #include "engine/memory/mapping.hpp"
+#include "engine/runtime/event_loop.hpp"
 #include "transports/iovecs.hpp"
 
 namespace weft::detail::tcp {

@@ -2,7 +2,7 @@
 // until the peer has acknowledged them, so that another socket can send them again.
 #pragma once
 
-#include "engine/containers.hpp"
+#include "engine/support/containers.hpp"
 #include "transports/tcp/record.hpp"
 
 namespace weft::detail::tcp {

@@ -1,7 +1,7 @@
 // The tcp lane: the stream of numbered records, and what happens when a socket dies or joins.
 #include "transports/tcp/tcp_lane.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/tcp/dialer.hpp"
 #include "transports/tcp/keep_alive.hpp"
 #include "transports/tcp/routes.hpp"

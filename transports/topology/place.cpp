@@ -11,7 +11,7 @@
 
 #include "engine/settings/values.hpp"
 #include "engine/settings/words.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/topology/sysfs.hpp"
 
 namespace weft::detail {

@@ -2,7 +2,7 @@
 #include "transports/topology/sysfs.hpp"
 
 #include "engine/settings/values.hpp"
-#include "engine/system.hpp"
+#include "engine/support/system.hpp"
 #include "transports/topology/topology.hpp"
 
 namespace weft::detail {

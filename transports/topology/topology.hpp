@@ -1,7 +1,7 @@
 // What is known about a network device, and how many rails and paths that earns it.
 #pragma once
 
-#include "engine/config.hpp"
+#include "engine/settings/config.hpp"
 
 #include <cstdint>
 #include <optional>

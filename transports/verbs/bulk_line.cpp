@@ -1,7 +1,7 @@
 // Building chains of RDMA requests, and completing the jobs behind them.
 #include "transports/verbs/bulk_line.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/memory.hpp"
 
 namespace weft::detail::verbs {

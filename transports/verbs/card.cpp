@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/binder.hpp"
 #include "transports/verbs/support.hpp"
 

@@ -4,7 +4,7 @@
 // thread does that first, and the worker then finds the answer waiting.
 #pragma once
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/switchboard.hpp"
 
 namespace weft::detail::verbs {

@@ -1,7 +1,7 @@
 // Asking for keys, and telling of them.
 #include "transports/verbs/directory.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
 namespace {

@@ -1,7 +1,7 @@
 // Numbering the paths, and checking chunks before a card sees them: one bad request would cost a queue pair.
 #include "transports/verbs/dispatcher.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/routes.hpp"
 
 namespace weft::detail::verbs {

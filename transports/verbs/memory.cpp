@@ -1,7 +1,7 @@
 // Registering regions, and opening keys to peers.
 #include "transports/verbs/memory.hpp"
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/binder.hpp"
 
 namespace weft::detail::verbs {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
 namespace {

@@ -10,7 +10,7 @@
 #include <tuple>
 
 #include "engine/settings/words.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
 namespace {

@@ -4,7 +4,7 @@
 #include <infiniband/verbs.h>
 #include <net/if.h>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/port_facts.hpp"
 
 namespace weft::detail::verbs {

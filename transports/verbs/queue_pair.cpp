@@ -5,7 +5,7 @@
 
 #include <bit>
 
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
 namespace {

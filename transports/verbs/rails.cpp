@@ -4,7 +4,7 @@
 #include <compare>
 
 #include "engine/settings/words.hpp"
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/port_facts.hpp"
 
 namespace weft::detail::verbs {

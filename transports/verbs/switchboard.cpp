@@ -1,7 +1,7 @@
 // Opening, proving and retiring lines.
 #include "transports/verbs/switchboard.hpp"
 
-#include "engine/log.hpp"
+#include "engine/observe/log.hpp"
 #include "transports/verbs/dialer.hpp"
 
 namespace weft::detail::verbs {

@@ -1,6 +1,6 @@
 // The lane over RDMA. It keeps the connection's tcp lane inside it: that carries the packets until a rail is up, tells
 // at once of a peer's death, and takes over everything when no rail is left.
-#include "engine/text.hpp"
+#include "engine/support/text.hpp"
 #include "transports/verbs/card_atomics.hpp"
 #include "transports/verbs/dispatcher.hpp"
 #include "transports/verbs/routes.hpp"

@@ -1,0 +1,229 @@
+// Snapshots in Prometheus's text format. A worker's totals are `weft_*` and its endpoints' are `weft_endpoint_*`, so
+// that the sum over one family counts nothing twice.
+#include <weft/metrics.hpp>
+
+#include <algorithm>
+#include <charconv>
+
+#include "engine/support/text.hpp"
+
+namespace weft {
+namespace {
+
+using detail::concat;
+
+/// `,name="value"`.
+std::string label_text(std::string_view name, std::string_view value) {
+  std::string text = concat(",", name, "=\"");
+  for (const char letter : value) {
+    if (letter == '\\' || letter == '"' || letter == '\n') text += '\\';
+    text += letter == '\n' ? 'n' : letter;
+  }
+  return text + '"';
+}
+
+std::string callers_labels(const MetricLabels& labels, bool has_worker_label) {
+  constexpr std::array own{"code", "endpoint", "kind", "lane", "le", "path", "peer", "protocol", "rail", "route"};
+  const auto is_digit = [](char letter) { return letter >= '0' && letter <= '9'; };
+  const auto fits_a_name = [&](char letter) {
+    return is_digit(letter) || letter == '_' || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z');
+  };
+  std::string text;
+  for (const auto& label : labels) {
+    const std::string& name = label.first;
+    const auto refuse = [&](const char* why) {
+      detail::make_error(Errc::invalid_argument, "prometheus_text: the label name \"", name, "\" ", why).raise();
+    };
+    if (name.empty() || is_digit(name.front()) || name.starts_with("__") || !std::ranges::all_of(name, fits_a_name))
+      refuse("is not valid. Use letters, digits and underscores, with neither a digit nor two underscores first.");
+    if (std::ranges::find(own, name) != own.end() || (has_worker_label && name == "worker"))
+      refuse("is one of Weft's own. Choose another.");
+    if (std::ranges::count(labels, name, &MetricLabels::value_type::first) > 1) refuse("is given twice.");
+    text += label_text(name, label.second);
+  }
+  return text;
+}
+
+/// The shortest digits that read back as `number`, in any locale.
+std::string shortest_text(double number) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr};
+}
+
+/// The families of one level, a worker's or an endpoint's. The format wants all of a family's lines together.
+class Families {
+ public:
+  struct Source {
+    const Metrics* metrics;
+    std::string labels;
+  };
+
+  Families(std::string& page, std::string_view prefix, const std::vector<Source>& sources) noexcept
+      : page_(page), prefix_(prefix), sources_(sources) {}
+
+  void add_operations() {
+    by_operation("operations_total", "Operations that succeeded.", &OperationMetrics::operations);
+    by_operation("operation_bytes_total", "Payload bytes that operations moved.", &OperationMetrics::bytes);
+    by_operation("operation_errors_total", "Operations that failed.", &OperationMetrics::errors);
+    begin("operation_duration_seconds", "histogram",
+          "From an operation's start to its success. Small ones are sampled.");
+    for_each_operation([&](const OperationMetrics& row, const std::string& labels) { histogram(row.latency, labels); });
+    begin("failures_total", "counter", "Operations that failed, by error code.");
+    for (const Source& source : sources_) {
+      for (const FailureMetrics& failure : source.metrics->failures)
+        sample(source.labels + label_text("code", make_error_code(failure.code).message()), failure.count);
+    }
+  }
+
+  void add_totals() {
+    number("received_messages_total", "Tagged and active messages received.", &Metrics::messages_received);
+    number("received_bytes_total", "Payload bytes of the messages received.", &Metrics::bytes_received);
+    number("unexpected_messages", "Messages that have arrived, and are not yet received.",
+           &Metrics::unexpected_messages);
+    number("unexpected_bytes", "Payload bytes held for messages not yet received.", &Metrics::unexpected_bytes);
+    number("list_segments_total", "Segments of puts and reads, after merging neighbours.", &Metrics::list_segments);
+    number("fallbacks_total", "Times that a slower way stood in.", &Metrics::fallbacks);
+    number("paths_lost_total", "Sockets and queue pairs that died.", &Metrics::paths_lost);
+  }
+
+  void add_connections() {
+    begin("open_endpoints", "gauge", "Endpoints that are open now.");
+    for (const Source& source : sources_) sample(source.labels, source.metrics->endpoints.size());
+    number("opened_endpoints_total", "Endpoints dialled or accepted.", &Metrics::endpoints_opened);
+    number("lost_endpoints_total", "Endpoints that did not end by a close.", &Metrics::endpoints_lost);
+    number("connections_refused_total", "Peers that listeners turned away.", &Metrics::connections_refused);
+    number("strays_dropped_total", "Sockets dropped for not speaking Weft's protocol.", &Metrics::strays_dropped);
+  }
+
+  void add_rdma() {
+    of_rdma("rdma_work_requests_total", "Requests posted to RDMA cards.", &RdmaMetrics::work_requests);
+    of_rdma("rdma_inline_requests_total", "Requests that carried their bytes.", &RdmaMetrics::inline_requests);
+    of_rdma("rdma_doorbells_total", "Doorbells rung.", &RdmaMetrics::doorbells);
+    of_rdma("rdma_completions_total", "Completions of requests.", &RdmaMetrics::completions);
+    of_rdma("rdma_registrations_total", "Registrations of the application's memory.", &RdmaMetrics::registrations);
+    of_rdma("rdma_copied_bytes_total", "Bytes of unregistered memory that were copied.", &RdmaMetrics::bytes_copied);
+  }
+
+  void add_paths() {
+    by_path("path_up", "1 if the path takes chunks now.", &PathMetrics::up);
+    by_path("path_chunks_total", "Chunks that this side started on the path.", &PathMetrics::chunks);
+    by_path("path_bytes_total", "Bytes of the chunks that this side started on the path.", &PathMetrics::bytes);
+  }
+
+ private:
+  /// The heading waits for the first sample, so that an empty family leaves nothing.
+  void begin(std::string_view name, std::string_view type, std::string_view help) {
+    name_ = concat(prefix_, name);
+    heading_ = concat("# HELP ", name_, " ", help, "\n# TYPE ", name_, " ", type, "\n");
+  }
+  void begin(std::string_view name, std::string_view help) {
+    begin(name, name.ends_with("_total") ? "counter" : "gauge", help);
+  }
+
+  void line(std::string_view suffix, std::string_view labels, std::string_view value) {
+    page_.append(std::exchange(heading_, {})).append(name_).append(suffix);
+    if (!labels.empty()) page_.append("{").append(labels.substr(1)).append("}");
+    page_.append(" ").append(value).append("\n");
+  }
+  void sample(std::string_view labels, std::uint64_t value) { line("", labels, std::to_string(value)); }
+
+  void histogram(const LatencyHistogram& latency, const std::string& labels) {
+    if (latency.count == 0) return;
+    std::uint64_t so_far = 0;
+    for (std::size_t bucket = 0; bucket < LatencyHistogram::bucket_count; ++bucket) {
+      so_far += latency.buckets[bucket];
+      const std::chrono::duration<double> bound = LatencyHistogram::upper_bound(bucket);
+      const bool is_last = bucket + 1 == LatencyHistogram::bucket_count;
+      line("_bucket", labels + label_text("le", is_last ? "+Inf" : shortest_text(bound.count())),
+           std::to_string(so_far));
+    }
+    line("_sum", labels, shortest_text(latency.sum_seconds));
+    line("_count", labels, std::to_string(so_far));
+  }
+
+  template <class Function>
+  void for_each_operation(Function function) {
+    for (const Source& source : sources_) {
+      for (const OperationMetrics& row : source.metrics->operations) {
+        function(row, concat(source.labels, label_text("kind", row.kind), label_text("lane", row.lane),
+                             label_text("protocol", row.protocol), label_text("route", row.route)));
+      }
+    }
+  }
+  void by_operation(std::string_view name, std::string_view help, std::uint64_t ProtocolMetrics::* field) {
+    begin(name, help);
+    for_each_operation([&](const OperationMetrics& row, const std::string& labels) { sample(labels, row.*field); });
+  }
+  void number(std::string_view name, std::string_view help, std::uint64_t Metrics::* field) {
+    begin(name, help);
+    for (const Source& source : sources_) sample(source.labels, source.metrics->*field);
+  }
+  void of_rdma(std::string_view name, std::string_view help, std::uint64_t RdmaMetrics::* field) {
+    begin(name, help);
+    for (const Source& source : sources_) {
+      if (source.metrics->rdma.work_requests != 0) sample(source.labels, source.metrics->rdma.*field);
+    }
+  }
+  template <class Number>
+  void by_path(std::string_view name, std::string_view help, Number PathMetrics::* field) {
+    begin(name, help);
+    for (const Source& source : sources_) {
+      for (const PathMetrics& path : source.metrics->paths) {
+        sample(concat(source.labels, label_text("lane", path.lane), label_text("rail", path.rail),
+                      label_text("path", path.name)),
+               static_cast<std::uint64_t>(path.*field));
+      }
+    }
+  }
+
+  std::string& page_;
+  std::string_view prefix_;
+  const std::vector<Source>& sources_;
+  std::string name_;
+  std::string heading_;
+};
+
+std::string prometheus_page(std::span<const Metrics> snapshots, const MetricLabels& labels, bool has_worker_label) {
+  const std::string common = callers_labels(labels, has_worker_label);
+  std::vector<Families::Source> workers;
+  std::vector<Families::Source> endpoints;
+  for (std::size_t index = 0; index < snapshots.size(); ++index) {
+    const std::string own = has_worker_label ? common + label_text("worker", std::to_string(index)) : common;
+    const auto add_endpoint = [&](const Metrics& endpoint) {
+      endpoints.push_back({&endpoint, concat(own, label_text("peer", endpoint.peer),
+                                             label_text("endpoint", std::to_string(endpoint.endpoint_id)))});
+    };
+    const Metrics& snapshot = snapshots[index];
+    if (snapshot.endpoint_id != 0) {
+      add_endpoint(snapshot);
+    } else {
+      workers.push_back({&snapshot, own});
+    }
+    for (const Metrics& endpoint : snapshot.endpoints) add_endpoint(endpoint);
+  }
+
+  std::string page;
+  Families of_workers{page, "weft_", workers};
+  of_workers.add_operations();
+  of_workers.add_totals();
+  of_workers.add_connections();
+  of_workers.add_rdma();
+  Families of_endpoints{page, "weft_endpoint_", endpoints};
+  of_endpoints.add_operations();
+  of_endpoints.add_totals();
+  of_endpoints.add_rdma();
+  of_endpoints.add_paths();
+  return page;
+}
+
+}  // namespace
+
+std::string prometheus_text(const Metrics& metrics, const MetricLabels& labels) {
+  return prometheus_page({&metrics, 1}, labels, false);
+}
+
+std::string prometheus_text(std::span<const Metrics> snapshots, const MetricLabels& labels) {
+  return prometheus_page(snapshots, labels, true);
+}
+
+}  // namespace weft

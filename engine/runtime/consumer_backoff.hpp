@@ -1,0 +1,70 @@
+// Looking at a cache line takes it from the core that is about to write it, so a reader that looks less can be faster.
+#pragma once
+
+#include <algorithm>
+
+#include "engine/support/system.hpp"
+
+namespace weft::detail {
+
+/// A moment in which a poller does not look. One that is being armed must `end` it, so as to miss nothing.
+class Pause {
+ public:
+  void begin(std::uint64_t length_in_ticks) noexcept {
+    began_ = ticks();
+    length_ = length_in_ticks;
+  }
+  void end() noexcept { length_ = 0; }
+  bool is_on() noexcept {
+    if (length_ == 0) [[likely]]
+      return false;
+    if (ticks() - began_ < length_) return true;  // A clock that steps back ends it too.
+    end();
+    return false;
+  }
+
+ private:
+  std::uint64_t length_ = 0;
+  std::uint64_t began_ = 0;
+};
+
+/// Keeps the reader of a queue some way behind a busy writer. Right behind it, the reader's core would fetch the lines
+/// that are about to be written, and both would slow to one item for each crossing between the cores. If little gathers
+/// in a pause, this is no stream, and pauses become ever rarer.
+class ConsumerBackoff : public Pause {
+ public:
+  /// The reader has taken `count` items in one go. If it `has_caught_up`, a pause may begin.
+  void on_read(std::size_t count, bool has_caught_up) noexcept {
+    if (std::exchange(has_paused_, false)) judge_pause(count);
+    due_in_ -= std::min(due_in_, count);
+    has_paused_ = due_in_ == 0 && has_caught_up;
+    if (has_paused_) begin(next_length_);
+  }
+  /// The reader has answered, so the writer may be waiting for it.
+  void put_off() noexcept { due_in_ = patience_; }
+  /// Until the next `on_read`.
+  [[nodiscard]] bool has_paused() const noexcept { return has_paused_; }
+
+ private:
+  // In ticks: 1.5 to 12 microseconds, for a stream of two million items a second or more.
+  static constexpr std::uint64_t shortest = 4000, longest = 32'000, ticks_per_item = 1300;
+  static constexpr std::size_t enough = 80, least_patience = 256, most_patience = 8192;
+
+  void judge_pause(std::size_t count) noexcept {
+    if (count * ticks_per_item < next_length_) {  // It did not pay.
+      due_in_ = patience_ = std::min(2 * patience_, most_patience);
+      next_length_ = longest;
+      return;
+    }
+    due_in_ = 0;
+    patience_ = least_patience;
+    next_length_ = std::clamp(count < enough ? next_length_ * 5 / 4 : next_length_ * 7 / 8, shortest, longest);
+  }
+
+  std::uint64_t next_length_ = longest;
+  std::size_t patience_ = least_patience;  // Items from a pause that did not pay to the next try.
+  std::size_t due_in_ = least_patience;
+  bool has_paused_ = false;
+};
+
+}  // namespace weft::detail

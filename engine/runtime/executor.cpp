@@ -1,0 +1,243 @@
+// Opening, driving, handing over and closing an executor.
+#include "engine/runtime/executor.hpp"
+
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include "engine/runtime/consumer_backoff.hpp"
+
+namespace weft::detail {
+namespace {
+constinit std::mutex registry_mutex;
+constinit std::atomic<Executor*> all_executors{nullptr};
+constinit Executor* spare_executors = nullptr;
+
+constexpr auto run_task = [](Task& task) { task.run(); };
+}  // namespace
+
+/// The parts that exist between `open` and `close`: the loop, and the mailbox's poller.
+class Executor::Running final {
+ public:
+  explicit Running(Executor& executor) : poller(executor, loop, bell.get()) {}
+
+  EventLoop loop;
+  Fd bell = make_event_fd();
+
+  class MailboxPoller final : Poller {
+   public:
+    MailboxPoller(Executor& executor, EventLoop& event_loop, int bell_fd)
+        : Poller(event_loop),
+          executor_(executor),
+          bell_(bell_fd),
+          watch_(event_loop, bell_fd, Callback::to<&MailboxPoller::on_bell>(this)) {
+      watch_.await_readable();
+      activate();
+    }
+
+   private:
+    bool poll() override {
+      if (!backoff_.is_on()) return executor_.mailbox_.has_tasks() && drain();
+      loop().note_pause();
+      return false;
+    }
+    [[gnu::noinline]] bool drain() {
+      const std::size_t count = executor_.mailbox_.drain_batch(run_task);
+      backoff_.on_read(count, count < Mailbox::batch_size);
+      return count != 0;
+    }
+    WakeUp arm() override {
+      backoff_.end();
+      executor_.armed_ = true;
+      return WakeUp::racy;
+    }
+    // Relaxed: a poster that misses this only rings once too often.
+    void disarm() override { executor_.armed_.store(false, std::memory_order_relaxed); }
+    void on_bell() {
+      eventfd_t count = 0;
+      ::eventfd_read(bell_, &count);
+      watch_.await_readable();
+      activate();
+    }
+
+    Executor& executor_;
+    ConsumerBackoff backoff_;
+    int bell_;
+    Watch watch_;
+  } poller;
+};
+
+Executor::Executor() = default;
+Executor::~Executor() = default;
+
+Executor::Lease Executor::open(bool is_inline, std::chrono::nanoseconds spin) {
+  SplitFence::prepare();
+  Lease executor;
+  {
+    const std::scoped_lock lock{registry_mutex};
+    if (spare_executors != nullptr) {
+      executor.reset(std::exchange(spare_executors, spare_executors->next_spare_));
+    } else {
+      executor.reset(new Executor);
+      executor->next_ever_ = all_executors;
+      all_executors = executor.get();
+    }
+  }
+  executor->running_ = std::make_unique<Running>(*executor);
+  executor->is_inline_ = is_inline;
+  executor->spin_ = spin;
+  executor->open_ = true;
+  executor->adopt();
+  return executor;
+}
+
+void Executor::Recycle::operator()(Executor* executor) const noexcept {
+  if (executor->open_) executor->close();  // A worker that never came to life.
+  const std::scoped_lock lock{registry_mutex};
+  executor->next_spare_ = std::exchange(spare_executors, executor);
+}
+
+EventLoop& Executor::loop() const noexcept { return running_->loop; }
+
+[[gnu::flatten]] void Executor::wake_early() {
+  struct Nothing final : Task, Pooled {
+    void run() noexcept override { delete this; }
+    void reject() noexcept override { delete this; }
+  };
+  // Relaxed: if this is wrong, the post that follows wakes the worker.
+  if (armed_.load(std::memory_order_relaxed) && !is_inline() && !ThisThread::is_held()) post(*new Nothing);
+}
+
+void Executor::post(Task& task, Mailbox::Producer& me) {
+  for (;;) {
+    me.posting.store(true, std::memory_order_relaxed);
+    // With the heavy half in `close`: either it waits for this push, or this thread sees the executor closed.
+    SplitFence::light();
+    if (!open_.load(std::memory_order_acquire)) [[unlikely]] {
+      me.posting.store(false, std::memory_order_release);
+      return task.reject();
+    }
+    bool pushed = me.try_push(task);
+    if (!pushed && (ThisThread::is_held() || ThisThread::is_resuming())) [[unlikely]] {
+      me.push_overflow(task);
+      pushed = true;
+    }
+    // No fence: the loop allows for a poster that misses the flag. Relaxed: the ring publishes the task.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (armed_.load(std::memory_order_relaxed) && armed_.exchange(false)) ring_event_fd(running_->bell.get());
+    // Release: publishes the push to the acquire load in `close`.
+    me.posting.store(false, std::memory_order_release);
+    me.duties |= Mailbox::Producer::catch_up;
+    if (pushed) [[likely]]
+      return;
+    make_room(me);
+  }
+}
+
+/// An inline worker that nobody drives would never empty its mailbox, so this thread borrows it for that.
+void Executor::make_room(Mailbox::Producer& me) {
+  Mailbox::Producer* lender = take_over(me);
+  if (lender == nullptr) {
+    ::sched_yield();
+    return;
+  }
+  static_cast<void>(Entry{*this});  // Entering runs what this thread has posted.
+  const std::scoped_lock lock{takeover_mutex_};
+  if (owner_ == &me) owner_ = lender;
+}
+
+void Executor::drain_mailbox() { mailbox_.drain_all(run_task); }
+
+void Executor::catch_up(Mailbox::Producer& me) {
+  me.duties &= ~Mailbox::Producer::catch_up;
+  drain_mailbox();
+}
+
+/// Returns the owner so far, or null if that one stays.
+Mailbox::Producer* Executor::take_over(Mailbox::Producer& me) {
+  if (!is_inline()) return nullptr;
+  const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
+  Mailbox::Producer* owner = owner_;
+  if (!lock || owner == nullptr || !is_inline() || owner->depth != 0) return nullptr;
+  owner_ = nullptr;
+  SplitFence::heavy();
+  // Acquire: sees the worker's state as the owner left it in `~Entry`.
+  const bool is_outside = owner->depth.load(std::memory_order_acquire) == 0;
+  owner_ = is_outside ? &me : owner;
+  return is_outside ? owner : nullptr;
+}
+
+bool Executor::look_inside(const std::function<void()>& look) {
+  const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
+  if (!lock) return false;
+  Mailbox::Producer* owner = owner_;
+  if (owner == nullptr || !is_inline() || owner->depth != 0) return false;
+  kept_out_ = owner->thread;
+  owner_ = nullptr;
+  SplitFence::heavy();
+  // Acquire: as in `take_over`. The store below lets the owner's next writes follow these reads.
+  const bool is_outside = owner->depth.load(std::memory_order_acquire) == 0;
+  if (is_outside) look();
+  owner_ = owner;
+  return is_outside;
+}
+
+template <class Step>
+[[gnu::always_inline]] inline Executor::Outcome Executor::drive(Step step) {
+  Mailbox::Producer& me = mailbox_.producer();
+  // Relaxed: `Entry` checks the owner properly. A turn within a turn would meet half-changed state.
+  if (me.depth.load(std::memory_order_relaxed) != 0) return Outcome::unavailable;
+  if (owner_.load(std::memory_order_relaxed) != &me && take_over(me) == nullptr) return Outcome::unavailable;
+  const Entry entry{*this, me};
+  if (!entry) return Outcome::unavailable;
+  const bool worked = step(running_->loop);
+  if (closing_ != nullptr) [[unlikely]] {
+    State<void>* closed = std::exchange(closing_, nullptr);
+    close();
+    closed->succeed();
+  }
+  return worked ? Outcome::worked : Outcome::idle;
+}
+
+Executor::Outcome Executor::turn() {
+  return drive([](EventLoop& loop) { return loop.turn(); });
+}
+
+Executor::Outcome Executor::sleep(Clock::time_point deadline, const StateBase* awaited) {
+  return drive([=](EventLoop& loop) {
+    // Entering may have run tasks, and another thread may have driven the worker since this one last looked.
+    return ThisThread::has_continuations() || (awaited != nullptr && awaited->ready()) || loop.sleep(deadline);
+  });
+}
+
+Executor::Outcome Executor::turn_others(const Executor* except) {
+  Outcome outcome = Outcome::unavailable;
+  const std::uint32_t me = ThisThread::number();
+  for (Executor* executor = all_executors; executor != nullptr; executor = executor->next_ever_) {
+    const Mailbox::Producer* owner = executor->owner_;
+    if (executor == except || (owner != nullptr ? owner->thread : executor->kept_out_.load()) != me) continue;
+    // One that is only being looked at is still this thread's to drive, so it must not sleep for good.
+    outcome = std::min({outcome, owner != nullptr ? executor->turn() : Outcome::idle, Outcome::idle});
+  }
+  return outcome;
+}
+
+void Executor::close() {
+  {
+    const std::scoped_lock lock{takeover_mutex_};
+    kept_out_ = 0;
+    owner_ = nullptr;
+  }
+  open_ = false;
+  SplitFence::heavy();
+  mailbox_.for_each_producer([](const Mailbox::Producer& producer) {
+    while (producer.posting.load(std::memory_order_acquire)) ::sched_yield();
+  });
+  // What a rejection posts in turn must be rejected too, so this thread no longer counts as inside.
+  Mailbox::Producer& me = mailbox_.producer();
+  const std::uint32_t depth = me.depth.exchange(0);
+  mailbox_.drain_all([](Task& task) { task.reject(); });
+  me.depth = depth;
+  running_.reset();
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,168 @@
+// What makes a worker an actor: its mailbox, its event loop, and the rule that one thread at a time is inside it.
+//
+// One thread owns an executor, and enters it without an atomic read-modify-write. Other threads post to the mailbox.
+// An inline executor changes hands when another thread drives it while the owner is outside; that thread pays for
+// the fence. Executors are recycled and never freed, so a future may point at one for as long as it likes.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "engine/runtime/event_loop.hpp"
+#include "engine/runtime/mailbox.hpp"
+
+namespace weft::detail {
+
+class Executor : Immovable {
+ public:
+  struct Recycle {
+    void operator()(Executor* executor) const noexcept;
+  };
+  using Lease = std::unique_ptr<Executor, Recycle>;
+  enum class Outcome : std::uint8_t { worked, idle, unavailable };
+
+  /// The calling thread owns the executor until `disown`, or until an inline one is taken over.
+  static Lease open(bool is_inline, std::chrono::nanoseconds spin);
+
+  /// While true, the calling thread is inside the executor and may touch the worker's state.
+  class Entry : Immovable {
+   public:
+    [[gnu::always_inline]] explicit Entry(Executor& executor) : Entry(executor, executor.mailbox_.producer()) {}
+    [[gnu::always_inline]] Entry(Executor& executor, Mailbox::Producer& me)
+        : producer_(me), entered_(executor.enter(me)) {}
+    [[gnu::always_inline]] ~Entry() {
+      if (!entered_) return;
+      // Release: publishes the worker's state to the acquire load in `take_over`.
+      producer_.depth.store(producer_.depth.load(std::memory_order_relaxed) - 1, std::memory_order_release);
+      ThisThread::unhold();
+    }
+    explicit operator bool() const noexcept { return entered_; }
+    [[nodiscard]] Mailbox::Producer& producer() const noexcept { return producer_; }
+
+   private:
+    Mailbox::Producer& producer_;
+    bool entered_;
+  };
+
+  /// An `Entry` for a fast path that completes no future and calls no application code. It is false wherever entering
+  /// would take more than a store.
+  class Dash : Immovable {
+   public:
+    [[gnu::always_inline]] explicit Dash(Executor& executor) noexcept : me_(executor.dash_in()) {}
+    [[gnu::always_inline]] ~Dash() {
+      if (me_ != nullptr) me_->depth.store(0, std::memory_order_release);  // As in `~Entry`.
+    }
+    explicit operator bool() const noexcept { return me_ != nullptr; }
+
+   private:
+    Mailbox::Producer* me_;
+  };
+
+  /// Runs `task` at once if this thread owns the executor, and posts it otherwise.
+  void submit(Task& task) {
+    if (const Entry entry{*this}; entry) return task.run();
+    post(task);
+  }
+  /// Through the mailbox, waiting for room.
+  /// For a caller that is about to post, but has work to do first: a sleeping worker wakes meanwhile.
+  void wake_early();
+  void post(Task& task) { post(task, producer()); }
+  [[gnu::noinline]] void post(Task& task, Mailbox::Producer& me);
+
+  /// The calling thread's side of the mailbox.
+  Mailbox::Producer& producer() { return mailbox_.producer(); }
+  /// The same, or null if it would have to be looked up.
+  Mailbox::Producer* recent_producer() noexcept { return mailbox_.recent_producer(); }
+
+  /// One turn of the loop, if this thread owns the executor or can take it over. Continuations run after it.
+  Outcome turn();
+  /// The same, but blocks until there is work or `deadline`, unless `awaited` is ready.
+  Outcome sleep(Clock::time_point deadline, const StateBase* awaited = nullptr);
+  /// Turns the other executors that this thread owns. `unavailable` if it owns none.
+  static Outcome turn_others(const Executor* except);
+
+  /// Keeps an inline executor's owner out while `look`, which must not throw, reads the worker's state. It runs nothing
+  /// else, and the owner stays. False if the owner is inside.
+  bool look_inside(const std::function<void()>& look);
+
+  /// Hands a threaded executor to its thread: the opener disowns it, and that thread adopts it.
+  void disown() noexcept { owner_ = nullptr; }
+  void adopt() { owner_ = &mailbox_.producer(); }
+
+  // For the thread that is inside.
+  [[nodiscard]] EventLoop& loop() const noexcept;
+  /// Runs everything that was posted before the call. Not from within a task.
+  void drain_mailbox();
+  /// After this turn, rejects all tasks for good, destroys the loop, and completes `closed`.
+  void close_after_turn(State<void>& closed) noexcept { closing_ = &closed; }
+
+  // Relaxed: hints for waiters, which cope with a recycled executor.
+  [[nodiscard]] bool is_inline() const noexcept { return is_inline_.load(std::memory_order_relaxed); }
+  [[nodiscard]] std::chrono::nanoseconds spin() const noexcept { return spin_.load(std::memory_order_relaxed); }
+
+ private:
+  class Running;
+  Executor();
+  ~Executor();
+
+  [[gnu::always_inline]] bool enter(Mailbox::Producer& me) {
+    // Relaxed: only this thread writes its depth, and the owner is checked again behind the fence.
+    if (const std::uint32_t depth = me.depth.load(std::memory_order_relaxed); depth != 0) [[unlikely]] {
+      me.depth.store(depth + 1, std::memory_order_relaxed);
+      ThisThread::hold();
+      return true;
+    }
+    if (owner_.load(std::memory_order_relaxed) != &me) [[unlikely]]
+      return false;
+    me.depth.store(1, std::memory_order_relaxed);
+    // With the heavy half in `take_over`: either that thread sees this one inside, or this one sees the owner gone.
+    SplitFence::light();
+    if (owner_.load(std::memory_order_acquire) != &me) [[unlikely]] {
+      me.depth.store(0, std::memory_order_release);
+      return false;
+    }
+    ThisThread::hold();
+    // What this thread posted while it was not the owner goes first.
+    if ((me.duties & Mailbox::Producer::catch_up) != 0) [[unlikely]]
+      catch_up(me);
+    return true;
+  }
+  [[gnu::always_inline]] Mailbox::Producer* dash_in() noexcept {
+    // Only this executor's own record of the thread can be its owner. The memory orders are those of `enter`.
+    auto* me = static_cast<Mailbox::Producer*>(ThisThread::memo().producer);
+    if (me == nullptr || owner_.load(std::memory_order_relaxed) != me) return nullptr;
+    if ((me->depth.load(std::memory_order_relaxed) | me->duties) != 0) [[unlikely]]
+      return nullptr;
+    me->depth.store(1, std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (owner_.load(std::memory_order_acquire) == me) [[likely]]
+      return me;
+    me->depth.store(0, std::memory_order_release);
+    return nullptr;
+  }
+  [[gnu::cold, gnu::noinline]] void catch_up(Mailbox::Producer& me);
+  Mailbox::Producer* take_over(Mailbox::Producer& me);
+  [[gnu::noinline]] void make_room(Mailbox::Producer& me);
+  template <class Step>
+  Outcome drive(Step step);
+  void close();
+
+  // Read by every poster, and rarely written.
+  std::atomic<Mailbox::Producer*> owner_{nullptr};
+  std::atomic<bool> open_{false};
+  std::atomic<bool> armed_{false};
+  std::atomic<bool> is_inline_{false};
+  std::atomic<std::chrono::nanoseconds> spin_{};
+  std::unique_ptr<Running> running_;
+  Mailbox mailbox_;
+
+  State<void>* closing_ = nullptr;
+  std::mutex takeover_mutex_;
+  std::atomic<std::uint32_t> kept_out_{0};  // The thread that owned it at the last `look_inside`.
+  Executor* next_ever_ = nullptr;
+  Executor* next_spare_ = nullptr;
+};
+
+}  // namespace weft::detail

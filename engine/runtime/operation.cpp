@@ -1,0 +1,67 @@
+// Cancellation and deadlines, which reach an operation as tasks of their own.
+#include "engine/runtime/operation.hpp"
+
+namespace weft::detail {
+namespace {
+
+// Never destroyed, since a worker's thread may outlast the static destructors.
+const Error* const spare_error = new Error{Errc::out_of_resources, "out of memory"};
+
+}  // namespace
+
+Error Stoppable::out_of_memory() noexcept { return *spare_error; }
+
+class Stoppable::Interruption final : public Task, public Pooled {
+ public:
+  Interruption(Stoppable& operation, StateBase& state, Errc reason, Clock::time_point when)
+      : operation_(operation), state_(&state), reason_(reason), when_(when) {}
+
+  void reject() noexcept override { delete this; }
+  void run() noexcept override {
+    if (state_->ready()) return reject();
+    if (reason_ != Errc::timed_out) return fire();
+    if (operation_.deadline_ != nullptr && operation_.deadline_->when_ <= when_) return reject();
+    operation_.drop_deadline();
+    operation_.deadline_ = this;
+    operation_.executor_.loop().set(timer_, when_);
+  }
+
+ private:
+  void fire() {
+    if (operation_.deadline_ == this) operation_.deadline_ = nullptr;
+    operation_.interrupt_now(reason_);
+    delete this;
+  }
+
+  Stoppable& operation_;
+  Ref<StateBase> state_;
+  Errc reason_;
+  Clock::time_point when_;
+  Timer timer_{Callback::to<&Interruption::fire>(this)};
+};
+
+void Stoppable::request_stop(StateBase& state, Errc reason, Clock::time_point when) {
+  if (when != Clock::time_point::max()) executor_.submit(*new Interruption{*this, state, reason, when});
+}
+
+void Stoppable::interrupt_now(Errc reason) {
+  if (stop_reason_) return;
+  stop_reason_ = reason;
+  if (started_) stop(reason);  // Otherwise it overtook the operation, which another thread posted.
+}
+
+void Stoppable::delete_deadline() noexcept { delete std::exchange(deadline_, nullptr); }
+
+void Stoppable::reject() noexcept {
+  is_rejected_ = true;
+  finish_with(error(Errc::closed, "the worker was destroyed"));
+}
+
+Error Stoppable::stopped(Errc reason, std::string_view aftermath) {
+  return or_out_of_memory([&] {
+    return make_error(reason, reason == Errc::timed_out ? "the deadline passed" : "cancelled",
+                      aftermath.empty() ? "" : ". ", aftermath);
+  });
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,83 @@
+// The settings in force, as typed values.
+#pragma once
+
+#include <weft/settings.hpp>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/support/hmac.hpp"
+
+namespace weft::detail {
+
+class LogSink;
+
+enum class RendezvousChoice : std::uint8_t { automatic, direct, read, fragments };
+/// How shm moves memory that the peer cannot map.
+enum class ShmCopyChoice : std::uint8_t { automatic, pull, ring };
+/// Who copies tcp's bulk data to a peer on this host: Weft into its ring, or the kernel.
+enum class TcpCopyChoice : std::uint8_t { automatic, ring, kernel };
+enum class PackingChoice : std::uint8_t { automatic, always, never };
+
+struct TransportSet {
+  bool shm = false;
+  bool tcp = false;
+  bool verbs = false;
+  bool cuda_ipc = false;
+};
+
+/// Every field is set by `resolve_config`, from the table that holds its default. An empty optional is `auto`.
+struct Config {
+  TransportSet transports;
+  std::vector<std::string> net_devices;  ///< Empty: all.
+  std::optional<unsigned> paths;
+  std::optional<unsigned> max_rails;
+  std::optional<std::uint64_t> min_chunk;
+  std::string hints_file;
+
+  std::optional<std::uint64_t> rendezvous_threshold;
+  RendezvousChoice rendezvous_protocol{};
+  PackingChoice packing{};
+  std::uint64_t eager_credit{};
+  std::uint64_t max_unexpected{};
+  std::uint64_t max_allocated_message{};
+
+  std::vector<Digest> secrets;  ///< A key for each. Empty: anybody may connect.
+  unsigned max_connections{};
+
+  ShmCopyChoice shm_copy{};
+  std::string shm_directory;
+  TcpCopyChoice tcp_copy{};
+  bool allow_fallback{};
+
+  std::optional<unsigned> gid_index;
+  unsigned service_level{};
+  unsigned traffic_class{};
+  bool has_card_atomics{};
+
+  unsigned channels{};
+  std::uint64_t channel_size{};
+  std::chrono::nanoseconds channel_timeout{};
+  std::optional<unsigned> copy_blocks;
+
+  std::chrono::nanoseconds spin{};
+  std::chrono::nanoseconds connect_timeout{};
+  std::chrono::nanoseconds close_timeout{};
+  std::chrono::nanoseconds path_timeout{};
+  std::optional<std::chrono::nanoseconds> keepalive;
+  LogLevel log{};
+  std::shared_ptr<LogSink> log_sink;
+  std::string trace;  ///< Empty: none.
+  std::uint64_t trace_limit{};
+
+  std::vector<SettingInfo> listing;
+};
+
+/// Merges code, WEFT_* variables, the settings file and defaults. Throws `Errc::invalid_setting`.
+Config resolve_config(const Settings& settings);
+
+}  // namespace weft::detail

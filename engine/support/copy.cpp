@@ -1,0 +1,108 @@
+// Copy loops for processors that have AVX2.
+#include "engine/support/copy.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "engine/support/system.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+#endif
+
+namespace weft::detail {
+
+bool outgrows_cache(std::size_t size) noexcept {
+  // Large servers report the sum over their dies, but a core fills only its own die's share.
+  static const std::size_t cache = [] {
+    const long reported = ::sysconf(_SC_LEVEL3_CACHE_SIZE);
+    return std::clamp(reported > 0 ? static_cast<std::size_t>(reported) : 0, 8 * mib, 32 * mib);
+  }();
+  return size >= cache / 2;
+}
+
+namespace {
+
+void copy_plainly(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  std::memcpy(to, from, size);
+  if (style.claims_source && size > cache_line) claim_lines({from, size});
+}
+
+#ifdef __x86_64__
+// NOLINTBEGIN(portability-simd-intrinsics)
+/// Whole lines, to an aligned place.
+template <bool IsStreaming, bool ClaimsSource>
+[[gnu::target("avx2")]] void copy_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  constexpr std::size_t ahead = kib;
+  if (ClaimsSource) prefetch_to_write({from, std::min(ahead, size)});
+  for (std::size_t done = 0; done < size; done += cache_line) {
+    if (ClaimsSource && done + ahead < size) prefetch_to_write(from + done + ahead);
+    const auto* source = reinterpret_cast<const __m256i*>(from + done);
+    auto* destination = reinterpret_cast<__m256i*>(to + done);
+    const __m256i low = _mm256_loadu_si256(source);
+    const __m256i high = _mm256_loadu_si256(source + 1);
+    if constexpr (IsStreaming) {
+      _mm256_stream_si256(destination, low);
+      _mm256_stream_si256(destination + 1, high);
+    } else {
+      _mm256_store_si256(destination, low);
+      _mm256_store_si256(destination + 1, high);
+    }
+    if constexpr (ClaimsSource) claim_line(from + done);
+  }
+}
+// NOLINTEND(portability-simd-intrinsics)
+
+bool is_zen5_or_later() noexcept {
+  unsigned signature = 0, unused = 0;
+  __builtin_cpu_init();
+  if (__builtin_cpu_is("amd") == 0 || __get_cpuid(1, &signature, &unused, &unused, &unused) == 0) return false;
+  const unsigned family = (signature >> 8U & 0xFU) + (signature >> 20U & 0xFFU);
+  return family >= 0x1A;
+}
+const bool has_fast_strings = is_zen5_or_later();
+
+/// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on Zen it has less than half its
+/// speed unless both sides are aligned alike. From Zen 5 on it has neither fault, and is the faster way to fill lines
+/// that another die holds.
+bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  if (style.is_streaming) return suits_streaming(to, size);
+  if (style.claims_source) return size >= kib;
+  if (has_fast_strings) return false;
+  const bool is_aligned_alike =
+      (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
+  return size >= 2 * kib && (size <= 16 * kib || !is_aligned_alike);
+}
+#endif
+
+}  // namespace
+
+#ifdef __x86_64__
+void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  if (!suits_vectors(to, from, size, style) || __builtin_cpu_supports("avx2") == 0)
+    return copy_plainly(to, from, size, style);
+  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
+  const std::size_t body = (size - head) / cache_line * cache_line;
+  const auto cached = style.claims_source ? copy_lines<false, true> : copy_lines<false, false>;
+  const auto streaming = style.claims_source ? copy_lines<true, true> : copy_lines<true, false>;
+  if (head != 0) std::memcpy(to, from, head);
+  (style.is_streaming ? streaming : cached)(to + head, from + head, body);
+  if (head + body == size) return;
+  std::memcpy(to + head + body, from + head + body, size - head - body);
+  if (style.claims_source) claim_line(from + size - 1);
+}
+void finish_streaming() noexcept { _mm_sfence(); }
+bool can_stream() noexcept { return __builtin_cpu_supports("avx2") != 0; }
+#else
+void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+  copy_plainly(to, from, size, style);
+}
+void finish_streaming() noexcept {}
+bool can_stream() noexcept { return false; }
+#endif
+
+}  // namespace weft::detail

@@ -1,0 +1,176 @@
+// The pool: blocks in power-of-two sizes. Small ones are cached by each thread and move between threads in batches.
+#include <weft/detail/pooled.hpp>
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <bit>
+#include <mutex>
+#include <new>
+
+#include "engine/support/system.hpp"
+
+namespace weft::detail {
+namespace {
+
+constexpr unsigned smallest_shift = 6;
+constexpr unsigned small_classes = PoolCache::classes;
+constexpr unsigned classes = 19;  // Up to 16 MiB; larger blocks go straight to the heap.
+constexpr unsigned batch = 32;
+/// A thread starts by holding back two batches, so with four in a slab a steady flow between threads needs no second.
+constexpr unsigned batches_per_slab = 4;
+constexpr std::align_val_t alignment{cache_line};
+
+struct FreeBlock {
+  FreeBlock* next;
+  FreeBlock* next_batch;
+  unsigned batch_size;
+};
+
+struct Depot {
+  std::mutex mutex;
+  FreeBlock* batches = nullptr;
+  std::size_t count = 0;
+
+  void push(FreeBlock* first) {
+    first->next_batch = std::exchange(batches, first);
+    ++count;
+  }
+  FreeBlock* pop() {
+    if (batches == nullptr) return nullptr;
+    --count;
+    return std::exchange(batches, batches->next_batch);
+  }
+};
+
+constinit std::array<Depot, classes> depots{};
+
+/// A thread that runs out of blocks after it has given some away has more in use at once than its cache holds. That
+/// cache then grows, or its blocks would wander between cores, through a lock that all threads share.
+struct Appetite {
+  static constexpr std::size_t most_bytes = 256 * kib;
+  std::size_t blocks = std::size_t{2} * batch;
+  bool has_spilled = false;
+};
+constinit thread_local std::array<Appetite, small_classes> appetites{};
+
+std::size_t size_of(unsigned size_class) { return std::size_t{1} << (size_class + smallest_shift); }
+
+/// Moves up to `count` cached blocks to the depot.
+void spill(unsigned size_class, unsigned count) {
+  PoolCache& cache = pool_caches[size_class];
+  auto* first = static_cast<FreeBlock*>(cache.first);
+  if (first == nullptr) return;
+  FreeBlock* last = first;
+  unsigned moved = 1;
+  for (; moved < count && last->next != nullptr; ++moved) last = last->next;
+  cache.first = std::exchange(last->next, nullptr);
+  first->batch_size = moved;
+  const std::scoped_lock lock{depots[size_class].mutex};
+  depots[size_class].push(first);
+}
+
+void spill_at_thread_exit() {
+  static const ThreadExitHook hook{[](void* /*unused*/) {
+    for (unsigned size_class = 0; size_class < small_classes; ++size_class) {
+      while (pool_caches[size_class].first != nullptr) spill(size_class, batch);
+      pool_caches[size_class].room = 0;
+    }
+  }};
+  hook.arm();
+}
+
+/// Fewer faults on first touch, and fewer misses of the TLB ever after, if the system agrees.
+std::byte* allocate_huge(std::size_t size) {
+  void* block = ::operator new(size, std::align_val_t{huge_page});
+  ::madvise(block, size, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(block);
+}
+
+/// A process with deep queues walks its blocks in no order, so all slabs but the first few lie in huge pages.
+std::byte* allocate_slab(std::size_t size) {
+  static constinit std::mutex mutex;
+  static constinit std::size_t total = 0;
+  static constinit std::span<std::byte> room;
+  const std::scoped_lock lock{mutex};
+  total += size;
+  if (total < huge_page) return static_cast<std::byte*>(::operator new(size, alignment));
+  if (room.size() < size) room = {allocate_huge(huge_page), huge_page};
+  return std::exchange(room, room.subspan(size)).data();
+}
+
+void refill(unsigned size_class) {
+  spill_at_thread_exit();
+  Depot& depot = depots[size_class];
+  const std::scoped_lock lock{depot.mutex};
+  if (depot.batches == nullptr) {
+    const std::size_t size = size_of(size_class);
+    std::byte* slab = allocate_slab(size * batch * batches_per_slab);
+    for (std::size_t start = std::size_t{batches_per_slab} * batch; start != 0; start -= batch) {
+      FreeBlock* first = nullptr;
+      for (std::size_t i = 1; i <= batch; ++i) first = new (slab + (start - i) * size) FreeBlock{first, nullptr, batch};
+      depot.push(first);
+    }
+  }
+  FreeBlock* first = depot.pop();
+  Appetite& appetite = appetites[size_class];
+  if (std::exchange(appetite.has_spilled, false) && appetite.blocks * size_of(size_class) < Appetite::most_bytes)
+    appetite.blocks *= 2;
+  pool_caches[size_class] = {first, appetite.blocks - first->batch_size};
+}
+
+void* allocate_large(unsigned size_class, std::size_t size) {
+  if (size_class >= classes) return allocate_huge(size);
+  {
+    const std::scoped_lock lock{depots[size_class].mutex};
+    if (FreeBlock* block = depots[size_class].pop()) return block;
+  }
+  return ::operator new(size_of(size_class), alignment);
+}
+
+void free_large(unsigned size_class, void* block) {
+  if (size_class >= classes) return ::operator delete(block, std::align_val_t{huge_page});
+  // A burst on many tcp connections takes blocks of these sizes for each, which must not stay when they go idle.
+  const std::size_t size = size_of(size_class);
+  const bool comes_in_bursts = size == 256 * kib || size == 512 * kib;
+  {
+    Depot& depot = depots[size_class];
+    const std::scoped_lock lock{depot.mutex};
+    if (depot.count * size < (comes_in_bursts ? 16 : 32) * mib) return depot.push(new (block) FreeBlock{});
+  }
+  if (comes_in_bursts) {  // The heap would keep its pages.
+    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+    const std::size_t before = -reinterpret_cast<std::uintptr_t>(block) % page;
+    ::madvise(static_cast<std::byte*>(block) + before, size - page, MADV_DONTNEED);
+  }
+  ::operator delete(block, alignment);
+}
+
+}  // namespace
+
+constinit thread_local std::array<PoolCache, PoolCache::classes> pool_caches{};
+
+// Under AddressSanitizer the caches stay empty and without room, so that it sees each block's life.
+
+void* pool_allocate_slowly(std::size_t size) {
+  if constexpr (address_sanitizer) return ::operator new(size, alignment);
+  const unsigned size_class = PoolCache::class_of(size);
+  if (size_class >= small_classes) return allocate_large(size_class, size);
+  refill(size_class);
+  return pool_allocate(size);
+}
+
+void pool_free_slowly(void* block, std::size_t size) noexcept {
+  if constexpr (address_sanitizer) return ::operator delete(block, alignment);
+  const unsigned size_class = PoolCache::class_of(size);
+  if (size_class >= small_classes) return free_large(size_class, block);
+  spill_at_thread_exit();
+  appetites[size_class].has_spilled |= pool_caches[size_class].first != nullptr;
+  spill(size_class, batch);
+  pool_caches[size_class].room = batch;
+  pool_free(block, size);
+}
+
+}  // namespace weft::detail

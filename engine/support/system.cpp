@@ -1,0 +1,131 @@
+// The system calls behind system.hpp.
+#include "engine/support/system.hpp"
+
+#include <fcntl.h>
+#include <linux/membarrier.h>
+#include <sys/eventfd.h>
+#include <sys/random.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <mutex>
+
+#include "engine/support/own_sockets.hpp"
+#include "engine/support/text.hpp"
+
+namespace weft::detail {
+
+Fd::~Fd() {
+  const int saved = errno;
+  if (number_ >= 0) close_descriptor(number_);
+  errno = saved;
+}
+
+void throw_system_error(std::string_view what) {
+  const int number = errno;
+  const char* advice = number == EMFILE  ? ". Raise the limit on open files (ulimit -n)."
+                       : number == EFBIG ? ". Raise the limit on the size of files (ulimit -f)."
+                                         : "";
+  make_error(Errc::out_of_resources, "cannot ", what, ": ", system_message(number), advice).raise();
+}
+
+std::optional<std::string> read_file(const std::string& path, std::size_t most) {
+  const Fd file{static_cast<int>(TEMP_FAILURE_RETRY(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY)))};
+  if (!file) return std::nullopt;
+  std::string bytes;
+  std::array<char, 4 * kib> piece{};
+  while (bytes.size() < most) {
+    const ssize_t count = ::read(file.get(), piece.data(), std::min(piece.size(), most - bytes.size()));
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return std::nullopt;
+    if (count > 0) bytes.append(piece.data(), static_cast<std::size_t>(count));
+  }
+  return bytes;
+}
+
+Fd make_event_fd() {
+  Fd fd{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  if (!fd) throw_system_error("create an eventfd");
+  return fd;
+}
+
+void ring_event_fd(int fd) noexcept { ::eventfd_write(fd, 1); }
+
+void fill_random(std::span<std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::getrandom(bytes.data(), bytes.size(), 0);
+    if (count < 0 && errno != EINTR) throw_system_error("get random bytes");
+    if (count > 0) bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct BlockedSignals {
+    sigset_t before{};
+    BlockedSignals() {
+      sigset_t blocked;
+      ::sigfillset(&blocked);
+      // Faults belong to the thread that causes them, and must reach the host's crash handler.
+      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP}) ::sigdelset(&blocked, fault);
+      ::pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    }
+    ~BlockedSignals() { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+  } const inherited;
+  try {
+    return std::thread{[name, run = std::move(body)] {
+      ::pthread_setname_np(::pthread_self(), name);
+      keep_sockets_of_this_thread();
+      run();
+    }};
+  } catch (const std::system_error& failure) {
+    errno = failure.code().value();
+    throw_system_error("start a thread");
+  }
+}
+
+QuietWrites::QuietWrites() noexcept {
+  sigset_t pending;
+  ::sigpending(&pending);
+  ::sigemptyset(&ours_);
+  for (const int number : {SIGPIPE, SIGXFSZ}) {
+    if (::sigismember(&pending, number) == 0) ::sigaddset(&ours_, number);
+  }
+  ::pthread_sigmask(SIG_BLOCK, &ours_, &blocked_before_);
+}
+
+QuietWrites::~QuietWrites() {
+  const int saved = errno;
+  const timespec at_once{};
+  while (::sigtimedwait(&ours_, nullptr, &at_once) > 0 || errno == EINTR) cpu_relax();
+  ::pthread_sigmask(SIG_SETMASK, &blocked_before_, nullptr);
+  errno = saved;
+}
+
+void SplitFence::prepare() noexcept {
+  static std::once_flag once;
+  std::call_once(
+      once, [] { kernel_helps = ::syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0; });
+}
+
+void SplitFence::heavy() noexcept {
+  if (!kernel_helps) return full();
+  // A filter installed after `prepare` may refuse the call. A millisecond drains every store buffer as well.
+  if (::syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) != 0)
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});
+}
+
+void SplitFence::full() noexcept {
+#ifdef WEFT_THREAD_SANITIZER
+  static std::atomic<unsigned> shared{0};  // It models no fences.
+  shared.fetch_add(1, std::memory_order_seq_cst);
+#else
+  // Keeps the caller's store before its load, so that the two sides cannot both miss each other.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+#endif
+}
+
+}  // namespace weft::detail
