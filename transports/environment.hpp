@@ -11,8 +11,8 @@ namespace weft::detail {
 class GpuQueue;
 class GpuSupport;
 namespace verbs {
-class Cards;
-class Hub;
+class CardRegistry;
+class WorkerResources;
 }  // namespace verbs
 
 /// All of it outlives the lanes.
@@ -25,8 +25,8 @@ struct Environment {
   const GpuSupport* gpu_support = nullptr;
   GpuQueue* gpu_queue = nullptr;
   // Both are null without an RDMA device, or if the settings leave verbs out.
-  verbs::Cards* cards = nullptr;
-  verbs::Hub* rdma = nullptr;
+  verbs::CardRegistry* cards = nullptr;
+  verbs::WorkerResources* rdma = nullptr;
   std::string_view worker_name{};
 };
 

@@ -18,7 +18,7 @@ class ContextCore {
   const HintTable hints;
   const GpuSupport* const gpu_support;  ///< Null without a driver.
   const std::shared_ptr<Domain> domain = std::make_shared<Domain>();
-  const std::shared_ptr<verbs::Cards> cards = config.transports.verbs ? verbs::find_cards() : nullptr;
+  const std::shared_ptr<verbs::CardRegistry> cards = config.transports.verbs ? verbs::find_cards() : nullptr;
   const std::unique_ptr<TraceFile> trace = config.trace.empty() ? nullptr : std::make_unique<TraceFile>(config);
 };
 

@@ -57,7 +57,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->cards && config.has_card_atomics)),
       stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
   loop().on_breakdown([this](const Error& cause) { shed_peers(cause); });
-  if (context->cards) rdma_ = verbs::make_hub(loop(), context->cards);
+  if (context->cards) rdma_ = verbs::make_worker_resources(loop(), context->cards);
   if (context->gpu_support != nullptr)
     gpu_ = context->gpu_support->open_queue(loop(), config, Callback::to<&WorkerCore::close_if_stopped>(this));
 }

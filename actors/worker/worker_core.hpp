@@ -121,7 +121,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   bool is_stopping_ = false;
   std::unique_ptr<CounterWatch> counters_;
   std::unique_ptr<GpuQueue> gpu_;
-  std::shared_ptr<verbs::Hub> rdma_;
+  std::shared_ptr<verbs::WorkerResources> rdma_;
   List<Peer> peers_;
   std::size_t peers_not_gone_ = 0;
   Metrics of_deleted_peers_;

@@ -99,7 +99,7 @@ class Exchange {
   }
 
   void send_bytes(Bytes bytes) const { ::send(sockets_.back().get(), bytes.data(), bytes.size(), MSG_NOSIGNAL); }
-  void send(const WireMessage& message) { send_bytes((seal_ ? seal_->put_on(message) : message).bytes()); }
+  void send(const WireMessage& message) { send_bytes((seal_ ? seal_->sign(message) : message).bytes()); }
 
   /// Puts in what no input can know, or may choose.
   WireMessage with_own_names(const WireMessage& message) {
@@ -131,10 +131,10 @@ class Exchange {
     send(mine);
     settle();
     const Party party = is_listening ? Party::listening : Party::connecting;
-    Prover prover{party, config_.secrets, opening, is_listening ? mine : last_heard_};
-    send(WireMessage::of(prover.proof()));
+    Authenticator authenticator{party, config_.secrets, opening, is_listening ? mine : last_heard_};
+    send(WireMessage::of(authenticator.proof()));
     if (!is_listening) settle();
-    if (last_heard_.holds<Proof>()) session_ = prover.check(last_heard_.take<Proof>());
+    if (last_heard_.holds<Proof>()) session_ = authenticator.check(last_heard_.take<Proof>());
     if (session_) seal_.emplace(party, *session_);
     settle();
   }
@@ -186,8 +186,8 @@ class Exchange {
   WireMessage incoming_;
   WireMessage last_heard_;
   Welcome welcome_;
-  std::optional<Session> session_;
-  std::optional<Seal> seal_;
+  std::optional<SessionKey> session_;
+  std::optional<MessageSigner> seal_;
   std::optional<shm::PeerLink::Door> door_;
   std::vector<std::shared_ptr<shm::PeerLink>> links_;
 };

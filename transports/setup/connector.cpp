@@ -64,7 +64,7 @@ Result<std::shared_ptr<shm::PeerLink>> complete(std::shared_ptr<shm::PeerLink> l
 }
 
 /// Throws unless the listening side has answered the opening with a challenge.
-Prover take_challenge(const Conversation& conversation, const Config& config, const WireMessage& opening) {
+Authenticator take_challenge(const HandshakeSocket& conversation, const Config& config, const WireMessage& opening) {
   if (conversation.message().holds<Welcome>()) {
     make_error(Errc::connection_refused,
                "the connecting side has a secret, and the listening side has none, or is a release that knows of "
@@ -89,7 +89,7 @@ void check_identity(const ExpectedPeer& expected, const Welcome& welcome) {
 struct FirstDial {
   FirstDial(EventLoop& loop, const Address& remote, tcp::JoinRequest asking)
       : conversation(loop, start_connect(remote)), request(std::move(asking)) {}
-  Conversation conversation;
+  HandshakeSocket conversation;
   tcp::JoinRequest request;
 };
 
@@ -103,13 +103,13 @@ Connector::Connector(const Environment& environment, Admissions& admissions, std
       admissions_(admissions),
       address_(std::move(address)),
       expected_(std::move(expected)),
-      errand_(environment.loop, run(), environment.config.connect_timeout,
-              [this, then = std::move(on_end)](Error failure) {
-                if (failure && conversation_) reject(*conversation_, failure);
-                then(failure ? Result<Connection>{std::move(failure)} : Result<Connection>{std::move(connection_)});
-              }) {}
+      task_(environment.loop, run(), environment.config.connect_timeout,
+            [this, then = std::move(on_end)](Error failure) {
+              if (failure && conversation_) reject(*conversation_, failure);
+              then(failure ? Result<Connection>{std::move(failure)} : Result<Connection>{std::move(connection_)});
+            }) {}
 
-Routine Connector::run() {
+Coroutine Connector::run() {
   EventLoop& loop = environment_.loop;
   const Config& config = environment_.config;
   const HostPort name = HostPort::parse(address_);
@@ -123,7 +123,7 @@ Routine Connector::run() {
   std::vector<Address> addresses = resolve_at_once(name);
   if (addresses.empty()) {
     const auto look_up = LookUp::start(name);
-    Conversation bell{loop, look_up->bell()};
+    HandshakeSocket bell{loop, look_up->bell()};
     co_await bell.readable();
     addresses = look_up->take();
   }
@@ -131,11 +131,11 @@ Routine Connector::run() {
   Error first_failure;
   for (const Address& address : addresses) {
     try {
-      auto candidate = std::make_unique<Conversation>(loop, start_connect(address));
+      auto candidate = std::make_unique<HandshakeSocket>(loop, start_connect(address));
       // An address that swallows packets must leave time for the others.
-      if (&address != &addresses.back()) candidate->give_up_at(time_after(config.connect_timeout / 4));
+      if (&address != &addresses.back()) candidate->set_deadline(time_after(config.connect_timeout / 4));
       co_await candidate->connected();
-      candidate->never_give_up();
+      candidate->clear_deadline();
       conversation_ = std::move(candidate);
       break;
     } catch (const Exception& failure) {
@@ -143,20 +143,20 @@ Routine Connector::run() {
     }
   }
   if (!conversation_) first_failure.raise();
-  Conversation& conversation = *conversation_;
+  HandshakeSocket& conversation = *conversation_;
 
-  std::optional<Session> session;
+  std::optional<SessionKey> session;
   if (!config.secrets.empty()) {
     const auto opening = WireMessage::of(Hello{{}, features_of(config), random_value<Nonce>()});
     conversation.send(opening);
     co_await conversation.next();
-    Prover prover = take_challenge(conversation, config, opening);
-    conversation.send(prover.proof());
+    Authenticator authenticator = take_challenge(conversation, config, opening);
+    conversation.send(authenticator.proof());
     co_await conversation.next();
-    session = prover.check(take_answer<Proof>(conversation));
+    session = authenticator.check(take_answer<Proof>(conversation));
     if (!session)
       make_error(Errc::connection_refused, "the listening side did not prove that it holds the secret").raise();
-    conversation.seal(Party::connecting, *session);
+    conversation.enable_signing(Party::connecting, *session);
   }
 
   conversation.send(
@@ -196,8 +196,12 @@ Routine Connector::run() {
   }
   negotiation.check();
 
-  tcp::LaneSetup tcp{
-      .token = welcome.token, .message_socket = {}, .paths = {}, .plan = {}, .desk = {}, .key = passes.join_key};
+  tcp::LaneSetup tcp{.token = welcome.token,
+                     .message_socket = {},
+                     .paths = {},
+                     .plan = {},
+                     .join_registry = {},
+                     .key = passes.join_key};
   if (!negotiation.has_shm()) {
     const Address remote = Address::peer_of(conversation.socket());
     tcp.plan = tcp::plan_rails(Address::local_of(conversation.socket()), remote, welcome.rails, list_interfaces(),
@@ -207,15 +211,15 @@ Routine Connector::run() {
     for (const tcp::Join& join : tcp::Dialer::first_joins(*tcp.plan, welcome.token)) {
       static_cast<void>(attempt([&] { dials.emplace_back(loop, remote, tcp::JoinRequest{join, passes.join_key}); }));
     }
-    for (FirstDial& dial : dials) dial.conversation.give_up_at(time_after(config.connect_timeout / 4));
+    for (FirstDial& dial : dials) dial.conversation.set_deadline(time_after(config.connect_timeout / 4));
     for (bool is_sent = false; !dials.empty(); is_sent = true) {
       for (auto dial = dials.begin(); dial != dials.end();) {
-        Conversation& path = dial->conversation;
+        HandshakeSocket& path = dial->conversation;
         bool is_over = false;
         try {
           if (is_sent) {
             co_await path.next();
-            is_over = dial->request.hear(path);
+            is_over = dial->request.on_message(path);
             if (is_over) tcp.paths.push_back({dial->request.join(), path.release()});
           } else {
             co_await path.connected();

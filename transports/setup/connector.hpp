@@ -1,7 +1,7 @@
 // The connecting side of a handshake.
 #pragma once
 
-#include "transports/net/errand.hpp"
+#include "transports/net/timed_task.hpp"
 #include "transports/setup/admissions.hpp"
 #include "transports/setup/handshake.hpp"
 
@@ -21,16 +21,16 @@ class Connector : Immovable {
             std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end);
 
  private:
-  Routine run();
+  Coroutine run();
 
   Environment environment_;
   Admissions& admissions_;
   Reservation reservation_{admissions_};
   std::string address_;
   std::optional<ExpectedPeer> expected_;
-  std::unique_ptr<Conversation> conversation_;
+  std::unique_ptr<HandshakeSocket> conversation_;
   Connection connection_;
-  Errand errand_;
+  TimedTask task_;
 };
 
 }  // namespace weft::detail

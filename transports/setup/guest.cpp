@@ -15,29 +15,29 @@ Guest::Guest(Reception& reception, Fd socket)
       name_(Address::peer_of(socket.get()).text()),
       conversation_(reception.environment.loop, std::move(socket)),
       stranger_(std::in_place, reception.strangers, Clock::now() - time_queued(conversation_.socket())),
-      errand_(reception.environment.loop, run(), reception.environment.config.connect_timeout,
-              [this](const Error& failure) { on_end(failure); }) {}
+      task_(reception.environment.loop, run(), reception.environment.config.connect_timeout,
+            [this](const Error& failure) { on_end(failure); }) {}
 
 Guest::~Guest() {
-  if (holds_seat_) reception_.desk->erase(tcp_.token);
+  if (holds_seat_) reception_.join_registry->erase(tcp_.token);
 }
 
-Routine Guest::run() {
+Coroutine Guest::run() {
   co_await conversation_.next();
   const WireMessage opening = conversation_.message();
-  std::optional<Session> session;
+  std::optional<SessionKey> session;
   if (const std::vector<Digest> keys = keys_to_prove(); !keys.empty()) {
     const auto challenge = WireMessage::of(Challenge{random_value<Nonce>()});
     conversation_.send(challenge);
     stranger_->asked_at = Clock::now();
     co_await conversation_.next();
-    Prover prover{Party::listening, keys, opening, challenge};
-    session = check_proof(prover);
+    Authenticator authenticator{Party::listening, keys, opening, challenge};
+    session = check_proof(authenticator);
   }
   stranger_.reset();
   if (purpose_ == Purpose::join) co_return join(opening.take<tcp::Join>());
   if (session) {
-    conversation_.seal(Party::listening, *session);
+    conversation_.enable_signing(Party::listening, *session);
     co_await conversation_.next();
   }
 
@@ -105,8 +105,8 @@ std::vector<Digest> Guest::keys_to_prove() {
   return secrets;
 }
 
-Session Guest::check_proof(Prover& prover) {
-  const std::optional<Session> session = prover.check(take_answer<Proof>(conversation_));
+SessionKey Guest::check_proof(Authenticator& authenticator) {
+  const std::optional<SessionKey> session = authenticator.check(take_answer<Proof>(conversation_));
   if (!session) {
     Error{Errc::connection_refused, purpose_ == Purpose::join
                                         ? "it asked to join an endpoint that is not its own"
@@ -114,7 +114,7 @@ Session Guest::check_proof(Prover& prover) {
                                           "same WEFT_SECRET or WEFT_SECRET_FILE."}
         .raise();
   }
-  conversation_.send(prover.proof());
+  conversation_.send(authenticator.proof());
   return *session;
 }
 
@@ -130,7 +130,7 @@ void Guest::check_room() const {
       .raise();
 }
 
-Welcome Guest::welcome(const Negotiation& negotiation, const std::optional<Session>& session) {
+Welcome Guest::welcome(const Negotiation& negotiation, const std::optional<SessionKey>& session) {
   const Config& config = reception_.environment.config;
   Welcome message{
       .side = Introduction::of(reception_.environment),
@@ -151,9 +151,9 @@ Welcome Guest::welcome(const Negotiation& negotiation, const std::optional<Sessi
   }
 
   tcp_.token = message.token;
-  tcp_.desk = reception_.desk;
+  tcp_.join_registry = reception_.join_registry;
   holds_seat_ = true;
-  tcp::JoinSeat& seat = (*tcp_.desk)[tcp_.token];
+  tcp::JoinTarget& seat = (*tcp_.join_registry)[tcp_.token];
   seat.key = passes.join_key;
   seat.take = [this](tcp::JoinedSocket path) {
     if (path.join.socket.index != 0 && tcp_.paths.size() < tcp::PathRole::max_index)
@@ -166,9 +166,9 @@ Result<std::shared_ptr<shm::PeerLink>> Guest::admit() {
   return attempt([&] { return door_->admit(reception_.environment.domain, door_token_); });
 }
 
-tcp::JoinSeat& Guest::seat_for(const tcp::Join& request) const {
-  const auto seat = reception_.desk->find(request.token);
-  if (seat == reception_.desk->end())
+tcp::JoinTarget& Guest::seat_for(const tcp::Join& request) const {
+  const auto seat = reception_.join_registry->find(request.token);
+  if (seat == reception_.join_registry->end())
     make_error(Errc::connection_refused, "it asked to join an endpoint that does not exist").raise();
   if (!seat->second.is_fresh(request.socket))
     make_error(Errc::connection_refused, "it asked to join as a socket that has joined before, or cannot").raise();
@@ -176,7 +176,7 @@ tcp::JoinSeat& Guest::seat_for(const tcp::Join& request) const {
 }
 
 void Guest::join(const tcp::Join& request) {
-  tcp::JoinSeat& seat = seat_for(request);  // Afresh: the endpoint may have ended during the proof.
+  tcp::JoinTarget& seat = seat_for(request);  // Afresh: the endpoint may have ended during the proof.
   seat.last_epochs[request.socket.index] = request.socket.epoch;
   conversation_.send(tcp::Joined{});
   seat.take({request, conversation_.release()});

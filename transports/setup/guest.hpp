@@ -1,7 +1,7 @@
 // One accepted socket, until it is an endpoint, has joined one, or is dropped: the listening side of a handshake.
 #pragma once
 
-#include "transports/net/errand.hpp"
+#include "transports/net/timed_task.hpp"
 #include "transports/setup/admissions.hpp"
 #include "transports/setup/handshake.hpp"
 #include "transports/tcp/tcp_lane.hpp"
@@ -14,7 +14,7 @@ struct Reception {
   Admissions& admissions;
   Address bound;
   std::function<void(Connection)> on_connection;
-  std::shared_ptr<tcp::JoinDesk> desk = std::make_shared<tcp::JoinDesk>();
+  std::shared_ptr<tcp::JoinRegistry> join_registry = std::make_shared<tcp::JoinRegistry>();
   /// The guests that have yet to say who they are, and with a secret to prove it.
   std::size_t strangers = 0;
   Clock::time_point next_warning{};
@@ -38,15 +38,15 @@ class Guest : public Link<Guest>, Immovable {
     Clock::time_point asked_at;
   };
 
-  Routine run();
+  Coroutine run();
   /// The keys of which it has to prove one, going by its first message.
   std::vector<Digest> keys_to_prove();
-  Session check_proof(Prover& prover);
+  SessionKey check_proof(Authenticator& authenticator);
   [[nodiscard]] Terms terms_for(const Hello& hello) const;
   void check_room() const;
-  Welcome welcome(const Negotiation& negotiation, const std::optional<Session>& session);
+  Welcome welcome(const Negotiation& negotiation, const std::optional<SessionKey>& session);
   Result<std::shared_ptr<shm::PeerLink>> admit();
-  [[nodiscard]] tcp::JoinSeat& seat_for(const tcp::Join& request) const;
+  [[nodiscard]] tcp::JoinTarget& seat_for(const tcp::Join& request) const;
   void join(const tcp::Join& request);
   void on_end(const Error& failure);
 
@@ -54,14 +54,14 @@ class Guest : public Link<Guest>, Immovable {
 
   Reception& reception_;
   std::string name_;
-  Conversation conversation_;
+  HandshakeSocket conversation_;
   std::optional<Stranger> stranger_;
   Purpose purpose_ = Purpose::unknown;
   std::optional<shm::PeerLink::Door> door_;
   ContextId door_token_{};
   tcp::LaneSetup tcp_;
   bool holds_seat_ = false;
-  Errand errand_;
+  TimedTask task_;
 };
 
 }  // namespace weft::detail

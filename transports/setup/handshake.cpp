@@ -54,7 +54,7 @@ std::uint64_t features_of(const Config& config) noexcept {
   return secret | static_cast<std::uint64_t>(Feature::baton);
 }
 
-Passes::Passes(const Welcome& welcome, const std::optional<Session>& session)
+Passes::Passes(const Welcome& welcome, const std::optional<SessionKey>& session)
     : door(welcome.door.text()), door_token(welcome.token) {
   if (!session) return;
   using Words = std::array<std::uint64_t, 4>;
@@ -74,7 +74,7 @@ void check_not_rejected(const WireMessage& message) {
   make_error(code, "the peer refused: ", rejection.reason.text()).raise();
 }
 
-void reject(Conversation& conversation, const Error& cause) noexcept {
+void reject(HandshakeSocket& conversation, const Error& cause) noexcept {
   if (conversation.socket() < 0 || conversation.message().holds<Rejection>()) return;
   const Rejection rejection{static_cast<std::uint64_t>(code_of(cause)), std::string_view{cause.message()}};
   static_cast<void>(attempt([&] { conversation.send(rejection); }));

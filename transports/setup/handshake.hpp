@@ -23,7 +23,7 @@
 #include <memory>
 
 #include "transports/environment.hpp"
-#include "transports/net/conversation.hpp"
+#include "transports/net/handshake_socket.hpp"
 #include "transports/setup/connection.hpp"
 #include "transports/setup/rdma.hpp"
 #include "transports/shm/shm_lane.hpp"
@@ -82,7 +82,7 @@ std::uint64_t features_of(const Config& config) noexcept;
 
 /// What lets further sockets into the endpoint that a handshake makes. With a secret, none of it crosses the network.
 struct Passes {
-  Passes(const Welcome& welcome, const std::optional<Session>& session);
+  Passes(const Welcome& welcome, const std::optional<SessionKey>& session);
 
   std::string door;
   ContextId door_token{};
@@ -123,10 +123,10 @@ struct Rejection {
 /// Throws the peer's reason if `message` is a `Rejection`.
 void check_not_rejected(const WireMessage& message);
 /// Tells the peer why the handshake ends, if it can still be told and has not ended it itself.
-void reject(Conversation& conversation, const Error& cause) noexcept;
+void reject(HandshakeSocket& conversation, const Error& cause) noexcept;
 
 template <class Message>
-Message take_answer(const Conversation& conversation) {
+Message take_answer(const HandshakeSocket& conversation) {
   check_not_rejected(conversation.message());
   return conversation.message().take<Message>();
 }

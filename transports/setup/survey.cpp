@@ -123,7 +123,7 @@ SurveyLines why_cards_are_hidden() {
   return {seen + "libibverbs has no driver for it", "fix: install the package ibverbs-providers"};
 }
 
-TransportSurvey survey_cards(const Config& config, const HintTable& hints, verbs::Cards* cards) {
+TransportSurvey survey_cards(const Config& config, const HintTable& hints, verbs::CardRegistry* cards) {
   if (!verbs::is_built_in()) {
     return {
         "verbs",
@@ -175,13 +175,14 @@ bool is_rdma_port(const std::string& name) {
 
 }  // namespace
 
-std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints, verbs::Cards* cards) {
+std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints,
+                                               verbs::CardRegistry* cards) {
   return {config.transports.shm ? survey_shm(config) : left_out("shm"),
           config.transports.tcp ? survey_tcp(config, hints) : left_out("tcp"),
           config.transports.verbs ? survey_cards(config, hints, cards) : left_out("verbs")};
 }
 
-void check_against_machine(const Config& config, verbs::Cards* cards) {
+void check_against_machine(const Config& config, verbs::CardRegistry* cards) {
   if (!config.transports.shm && !config.transports.tcp && cards == nullptr) {
     make_error(Errc::invalid_setting, with_source(config, "WEFT_TRANSPORTS"),
                " leaves no lane that can carry messages. Add shm or tcp.",

@@ -15,9 +15,10 @@ struct TransportSurvey {
 };
 
 /// All but cuda_ipc, which the device layer knows about.
-std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints, verbs::Cards* cards);
+std::vector<TransportSurvey> survey_transports(const Config& config, const HintTable& hints,
+                                               verbs::CardRegistry* cards);
 
 /// Throws `Errc::invalid_setting` for settings that are well-formed, but name nothing that exists here.
-void check_against_machine(const Config& config, verbs::Cards* cards);
+void check_against_machine(const Config& config, verbs::CardRegistry* cards);
 
 }  // namespace weft::detail

@@ -63,35 +63,35 @@ void Dialer::try_spare(std::size_t rail, std::chrono::nanoseconds pause) {
   // Its other sockets start over too, so that they all end up on one rail.
   for (const auto& line : lines_) {
     if (line->join.role.rail != rail) continue;
-    line->errand.reset();
+    line->task.reset();
     environment_.loop.set(line->timer, pause);
   }
 }
 
 void Dialer::Line::dial() {
   timer.cancel();
-  errand.reset();
+  task.reset();
   ++join.socket.epoch;
   const Environment& environment = dialer.environment_;
-  errand.emplace(environment.loop, run(), std::min(dial_limit, environment.config.connect_timeout),
-                 [this](const Error& failure) { on_end(failure); });
+  task.emplace(environment.loop, run(), std::min(dial_limit, environment.config.connect_timeout),
+               [this](const Error& failure) { on_end(failure); });
 }
 
-Routine Dialer::Line::run() {
+Coroutine Dialer::Line::run() {
   const Rail rail = dialer.plan_.rails[join.role.rail];
-  Conversation conversation{dialer.environment_.loop,
-                            start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
+  HandshakeSocket conversation{dialer.environment_.loop,
+                               start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
   co_await conversation.connected();
   JoinRequest request{join, dialer.key_};
   request.start(conversation);
   do {
     co_await conversation.next();
-  } while (!request.hear(conversation));
+  } while (!request.on_message(conversation));
   socket = conversation.release();
 }
 
 void Dialer::Line::on_end(const Error& failure) {
-  errand.reset();
+  task.reset();
   if (!failure) {
     joined_at = Clock::now();
     dialer.has_answered_[join.role.rail] = true;

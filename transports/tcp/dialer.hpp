@@ -2,7 +2,7 @@
 #pragma once
 
 #include "transports/environment.hpp"
-#include "transports/net/errand.hpp"
+#include "transports/net/timed_task.hpp"
 #include "transports/tcp/join.hpp"
 
 namespace weft::detail::tcp {
@@ -25,14 +25,14 @@ class Dialer : Immovable {
     Line(Dialer& owner, const Join& first) : dialer(owner), join(first) {}
     void dial();
     void on_end(const Error& failure);
-    Routine run();
+    Coroutine run();
 
     Dialer& dialer;
     Join join;
     Fd socket;
     std::chrono::nanoseconds pause{};
     Clock::time_point joined_at;
-    std::optional<Errand> errand;
+    std::optional<TimedTask> task;
     Timer timer{Callback::to<&Line::dial>(this)};
   };
 

@@ -5,22 +5,22 @@
 
 namespace weft::detail::tcp {
 
-void JoinRequest::start(Conversation& conversation) {
+void JoinRequest::start(HandshakeSocket& conversation) {
   if (key_) join_.nonce = random_value<Nonce>();
   conversation.send(join_);
 }
 
-bool JoinRequest::hear(Conversation& conversation) {
+bool JoinRequest::on_message(HandshakeSocket& conversation) {
   const WireMessage& message = conversation.message();
   if (!key_) {
     static_cast<void>(message.take<Joined>());
     return true;
   }
-  if (!prover_) {
+  if (!authenticator_) {
     static_cast<void>(message.take<Challenge>());
-    prover_.emplace(Party::connecting, std::span{&*key_, 1}, WireMessage::of(join_), message);
-    conversation.send(prover_->proof());
-  } else if (prover_->check(message.take<Proof>())) {
+    authenticator_.emplace(Party::connecting, std::span{&*key_, 1}, WireMessage::of(join_), message);
+    conversation.send(authenticator_->proof());
+  } else if (authenticator_->check(message.take<Proof>())) {
     key_.reset();
   } else {
     make_error(Errc::connection_refused, "what answered there is not this endpoint's peer").raise();

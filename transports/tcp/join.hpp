@@ -10,7 +10,7 @@
 #include <map>
 
 #include "engine/memory/key.hpp"
-#include "transports/net/conversation.hpp"
+#include "transports/net/handshake_socket.hpp"
 #include "transports/tcp/rails.hpp"
 #include "transports/tcp/record.hpp"
 
@@ -55,19 +55,19 @@ class JoinRequest {
  public:
   JoinRequest(const Join& join, const std::optional<Digest>& key) : join_(join), key_(key) {}
 
-  void start(Conversation& conversation);
+  void start(HandshakeSocket& conversation);
   /// Deals with the message that has come. True once the socket has joined. Throws if it cannot.
-  bool hear(Conversation& conversation);
+  bool on_message(HandshakeSocket& conversation);
   [[nodiscard]] const Join& join() const noexcept { return join_; }
 
  private:
   Join join_;
   std::optional<Digest> key_;  // Until the listening side has proved it.
-  std::optional<Prover> prover_;
+  std::optional<Authenticator> authenticator_;
 };
 
 /// One endpoint's place at its listener.
-struct JoinSeat {
+struct JoinTarget {
   std::optional<Digest> key;  ///< Only with a secret.
   std::function<void(JoinedSocket)> take;
 
@@ -80,6 +80,6 @@ struct JoinSeat {
 };
 
 /// Where a listener finds who takes the sockets that come with a token.
-using JoinDesk = std::map<ContextId, JoinSeat>;
+using JoinRegistry = std::map<ContextId, JoinTarget>;
 
 }  // namespace weft::detail::tcp

@@ -23,7 +23,7 @@ constexpr auto longest_linger = 1s;
 class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
  public:
   TcpLane(const Environment& environment, LaneSetup setup)
-      : environment_(environment), token_(setup.token), desk_(std::move(setup.desk)) {
+      : environment_(environment), token_(setup.token), join_registry_(std::move(setup.join_registry)) {
     capabilities_ = describe();
     const PathRole role = setup.paths.empty() ? PathRole{128 * kib, 0, 0, 1} : setup.paths.front().join.role;
     install({{token_, {0, 0}, {role.min_chunk, 0, 0, 1}}, std::move(setup.message_socket)});
@@ -32,11 +32,11 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     const auto on_joined = [this](JoinedSocket joined) { adopt(std::move(joined)); };
     if (setup.plan) dialer_.emplace(environment, token_, setup.key, std::move(*setup.plan), on_joined);
     describe_paths();
-    if (desk_) (*desk_)[token_].take = on_joined;
+    if (join_registry_) (*join_registry_)[token_].take = on_joined;
   }
 
   ~TcpLane() override {
-    if (desk_) desk_->erase(token_);
+    if (join_registry_) join_registry_->erase(token_);
   }
 
   void start(LaneSink& sink) override {
@@ -385,7 +385,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     watchdog_.cancel();
     keep_alive_.stop();
     dialer_.reset();
-    if (desk_) desk_->erase(token_);
+    if (join_registry_) join_registry_->erase(token_);
     for (Stranded& writes : stranded_) dropped_.splice(dropped_.end(), writes.chunks);
     for_each_socket([&](Slot& slot) { slot.socket->give_up_chunks(dropped_); });
     while (Chunk* chunk = pop_front(dropped_)) sink_->on_chunk(*chunk, ChunkStatus::dropped);
@@ -409,7 +409,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   LaneSink* sink_ = nullptr;
   Environment environment_;
   ContextId token_;
-  std::shared_ptr<JoinDesk> desk_;
+  std::shared_ptr<JoinRegistry> join_registry_;
 
   StreamLog stream_;
   PathSocket* carrier_ = nullptr;

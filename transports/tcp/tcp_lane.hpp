@@ -12,9 +12,9 @@ struct LaneSetup {
   ContextId token{};
   Fd message_socket;
   std::vector<JoinedSocket> paths;
-  std::optional<RailPlan> plan;    ///< On the connecting side.
-  std::shared_ptr<JoinDesk> desk;  ///< On the listening side.
-  std::optional<Digest> key{};     ///< With a secret, what the connecting side's further sockets prove.
+  std::optional<RailPlan> plan;                 ///< On the connecting side.
+  std::shared_ptr<JoinRegistry> join_registry;  ///< On the listening side.
+  std::optional<Digest> key{};                  ///< With a secret, what the connecting side's further sockets prove.
 };
 
 std::unique_ptr<Lane> make_lane(const Environment& environment, LaneSetup setup);

@@ -147,7 +147,7 @@ void Card::remove_listener(int bell) {
   std::erase(bells_, bell);
 }
 
-std::vector<PortDescription> Cards::ports(const Config& config) {
+std::vector<PortDescription> CardRegistry::ports(const Config& config) {
   const std::scoped_lock lock{mutex_};
   std::vector<PortDescription> found;
   const DeviceList devices;
@@ -167,25 +167,27 @@ std::vector<PortDescription> Cards::ports(const Config& config) {
   return found;
 }
 
-std::shared_ptr<Card> Cards::of(const PortDescription& port) {
+std::shared_ptr<Card> CardRegistry::of(const PortDescription& port) {
   const std::scoped_lock lock{mutex_};
   return open_.at(port.device.name);
 }
 
-bool Cards::may_apply_atomics(const Card& card) noexcept {
+bool CardRegistry::may_apply_atomics(const Card& card) noexcept {
   const Card* first = nullptr;
   return card.has_atomics() && (applier_.compare_exchange_strong(first, &card) || first == &card);
 }
 
 bool is_built_in() noexcept { return true; }
 
-std::shared_ptr<Cards> find_cards() { return DeviceList{}.all().empty() ? nullptr : std::make_shared<Cards>(); }
+std::shared_ptr<CardRegistry> find_cards() {
+  return DeviceList{}.all().empty() ? nullptr : std::make_shared<CardRegistry>();
+}
 
 std::string why_no_cards() {
   return "there is no RDMA device. A card needs its kernel driver and the package ibverbs-providers, and a container "
          "needs /dev/infiniband.";
 }
 
-std::vector<PortDescription> list_ports(Cards& cards, const Config& config) { return cards.ports(config); }
+std::vector<PortDescription> list_ports(CardRegistry& cards, const Config& config) { return cards.ports(config); }
 
 }  // namespace weft::detail::verbs

@@ -80,7 +80,7 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
 };
 
 /// The devices of one context.
-class Cards : Immovable {
+class CardRegistry : Immovable {
  public:
   /// Opens those that are not open yet. One that cannot be opened shows as a port with a problem.
   std::vector<PortDescription> ports(const Config& config);

@@ -12,7 +12,7 @@ namespace weft::detail::verbs {
 class PacketSender : Immovable {
  public:
   /// `on_progress` is called from the loop, after packets may have left.
-  PacketSender(Hub& hub, Lane& tcp, Callback on_progress) noexcept
+  PacketSender(WorkerResources& hub, Lane& tcp, Callback on_progress) noexcept
       : loop_(hub.loop), buffers_(hub.buffers), tcp_(&tcp), on_progress_(on_progress) {}
   ~PacketSender();
 

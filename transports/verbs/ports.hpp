@@ -1,7 +1,7 @@
 // RDMA ports: what is known of each, and which pairs of them make the rails to a peer.
 #pragma once
 
-#include "transports/net/conversation.hpp"
+#include "transports/net/handshake_socket.hpp"
 #include "transports/topology/place.hpp"
 #include "transports/topology/topology.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <weft/metrics.hpp>
 
-#include "transports/verbs/hub.hpp"
+#include "transports/verbs/worker_resources.hpp"
 
 namespace weft::detail::verbs {
 
@@ -29,7 +29,7 @@ class QueuePair : Immovable {
   };
 
   struct Site {
-    Hub& hub;
+    WorkerResources& hub;
     std::shared_ptr<Card> card;
     Course course;
     std::uint32_t flow_label;

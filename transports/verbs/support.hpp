@@ -12,15 +12,15 @@ namespace weft::detail::verbs {
 
 /// A context's RDMA devices, which are opened when first needed. Null if there is none, and then `why_no_cards` says
 /// what to do.
-std::shared_ptr<Cards> find_cards();
+std::shared_ptr<CardRegistry> find_cards();
 std::string why_no_cards();
 /// False in a build without libibverbs.
 bool is_built_in() noexcept;
 /// Every port, usable or not.
-std::vector<PortDescription> list_ports(Cards& cards, const Config& config);
+std::vector<PortDescription> list_ports(CardRegistry& cards, const Config& config);
 
 /// What one worker keeps on the cards.
-std::shared_ptr<Hub> make_hub(EventLoop& loop, std::shared_ptr<Cards> cards);
+std::shared_ptr<WorkerResources> make_worker_resources(EventLoop& loop, std::shared_ptr<CardRegistry> cards);
 
 struct LaneSetup {
   std::vector<PortDescription> ports;  ///< This side's, in the order of its offer.

@@ -15,7 +15,7 @@
 
 namespace weft::detail::verbs {
 
-class Switchboard final : Hub::Listener, Immovable {
+class Switchboard final : WorkerResources::Listener, Immovable {
  public:
   class Client : public LineSink {
    public:
@@ -100,7 +100,7 @@ class Switchboard final : Hub::Listener, Immovable {
   void review_retired();
 
   Environment environment_;
-  Hub& hub_;
+  WorkerResources& hub_;
   std::vector<PortDescription> ports_;
   std::unique_ptr<PortOffer> offer_;  // On the connecting side, as is the plan.
   std::optional<RailPlan> plan_;

@@ -390,7 +390,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   }
 
   Environment environment_;
-  std::shared_ptr<Hub> hub_;
+  std::shared_ptr<WorkerResources> hub_;
   LaneSink* sink_ = nullptr;
   Error without_rails_;
   bool is_dialling_;

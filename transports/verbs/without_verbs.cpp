@@ -5,14 +5,16 @@ namespace weft::detail::verbs {
 
 bool is_built_in() noexcept { return false; }
 
-std::shared_ptr<Cards> find_cards() { return nullptr; }
+std::shared_ptr<CardRegistry> find_cards() { return nullptr; }
 
 std::string why_no_cards() { return "Weft was built without libibverbs. Install libibverbs-dev, and build it again."; }
 
-std::vector<PortDescription> list_ports(Cards& /*cards*/, const Config& /*config*/) { return {}; }
+std::vector<PortDescription> list_ports(CardRegistry& /*cards*/, const Config& /*config*/) { return {}; }
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the signatures are those of the real lane.
-std::shared_ptr<Hub> make_hub(EventLoop& /*loop*/, std::shared_ptr<Cards> /*cards*/) { return nullptr; }
+std::shared_ptr<WorkerResources> make_worker_resources(EventLoop& /*loop*/, std::shared_ptr<CardRegistry> /*cards*/) {
+  return nullptr;
+}
 
 std::unique_ptr<StartingLane> make_lane(const Environment& /*environment*/, std::unique_ptr<Lane> /*tcp*/,
                                         LaneSetup /*setup*/) {

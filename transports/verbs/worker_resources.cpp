@@ -1,5 +1,5 @@
 // Opening completion queues as they are needed, and passing the cards' events on.
-#include "transports/verbs/hub.hpp"
+#include "transports/verbs/worker_resources.hpp"
 
 #include <fcntl.h>
 #include <sys/eventfd.h>
@@ -13,9 +13,9 @@ constexpr unsigned first_queue = 4096, largest_queue = 128 * 1024;
 }  // namespace
 
 /// Every worker watches a card's one event descriptor. Whichever reads an event tells the others.
-class Hub::Ear : Immovable {
+class WorkerResources::Ear : Immovable {
  public:
-  Ear(Hub& hub, std::shared_ptr<Card> heard)
+  Ear(WorkerResources& hub, std::shared_ptr<Card> heard)
       : card(std::move(heard)),
         bell_(hub.bell_->get()),
         events_(duplicate(card->context()->async_fd)),
@@ -44,11 +44,12 @@ class Hub::Ear : Immovable {
   Watch watch_;
 };
 
-Hub::Hub(EventLoop& its_loop, std::shared_ptr<Cards> its_cards) : loop(its_loop), cards(std::move(its_cards)) {}
+WorkerResources::WorkerResources(EventLoop& its_loop, std::shared_ptr<CardRegistry> its_cards)
+    : loop(its_loop), cards(std::move(its_cards)) {}
 
-Hub::~Hub() = default;
+WorkerResources::~WorkerResources() = default;
 
-CompletionQueue& Hub::queue_on(const std::shared_ptr<Card>& card, unsigned completions) {
+CompletionQueue& WorkerResources::queue_on(const std::shared_ptr<Card>& card, unsigned completions) {
   for (const auto& queue : queues_) {
     if (&queue->card() == card.get() && queue->has_room(completions)) return *queue;
   }
@@ -61,29 +62,29 @@ CompletionQueue& Hub::queue_on(const std::shared_ptr<Card>& card, unsigned compl
   return *queues_.back();
 }
 
-void Hub::drain() {
+void WorkerResources::drain() {
   // NOLINTNEXTLINE(modernize-loop-convert): it may grow.
   for (std::size_t index = 0; index < queues_.size(); ++index) queues_[index]->drain();
 }
 
-void Hub::add(Listener& listener) {
+void WorkerResources::add(Listener& listener) {
   if (!bell_watch_) {
     bell_ = std::make_shared<Fd>(make_event_fd());
-    bell_watch_.emplace(loop, bell_->get(), Callback::to<&Hub::on_bell>(this));
+    bell_watch_.emplace(loop, bell_->get(), Callback::to<&WorkerResources::on_bell>(this));
     bell_watch_->await_readable();
   }
   listeners_.push_back(listener);
 }
 
-void Hub::on_bell() {
+void WorkerResources::on_bell() {
   eventfd_t rings = 0;
   ::eventfd_read(bell_->get(), &rings);
   bell_watch_->await_readable();
   for (Listener& listener : listeners_) listener.on_bell();
 }
 
-std::shared_ptr<Hub> make_hub(EventLoop& loop, std::shared_ptr<Cards> cards) {
-  return std::make_shared<Hub>(loop, std::move(cards));
+std::shared_ptr<WorkerResources> make_worker_resources(EventLoop& loop, std::shared_ptr<CardRegistry> cards) {
+  return std::make_shared<WorkerResources>(loop, std::move(cards));
 }
 
 }  // namespace weft::detail::verbs

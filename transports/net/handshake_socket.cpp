@@ -1,5 +1,5 @@
 // Reading and writing handshake messages.
-#include "transports/net/conversation.hpp"
+#include "transports/net/handshake_socket.hpp"
 
 #include <poll.h>
 
@@ -23,18 +23,18 @@ Error hung_up(int number) {
 
 }  // namespace
 
-Conversation::Conversation(EventLoop& loop, Fd socket)
+HandshakeSocket::HandshakeSocket(EventLoop& loop, Fd socket)
     : loop_(loop),
       socket_(std::move(socket)),
-      watch_(std::in_place, loop, socket_.get(), Callback::to<&Conversation::on_ready>(this)) {}
+      watch_(std::in_place, loop, socket_.get(), Callback::to<&HandshakeSocket::on_ready>(this)) {}
 
-Fd Conversation::release() {
+Fd HandshakeSocket::release() {
   watch_.reset();
   return std::move(socket_);
 }
 
-void Conversation::send(const WireMessage& message) {
-  const WireMessage outgoing = seal_ ? seal_->put_on(message) : message;
+void HandshakeSocket::send(const WireMessage& message) {
+  const WireMessage outgoing = seal_ ? seal_->sign(message) : message;
   const Bytes bytes = outgoing.bytes();
   const ssize_t sent = ::send(socket(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   if (sent >= 0 && static_cast<std::size_t>(sent) == bytes.size()) return;
@@ -43,19 +43,19 @@ void Conversation::send(const WireMessage& message) {
 }
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): nothing is awaited after `release`.
-bool Conversation::is_connected() {
+bool HandshakeSocket::is_connected() {
   if (is_ready(socket(), POLLOUT)) return fail(attempt([&] { check_connected(socket()); }).failure());
   watch_->await_writable();
   return false;
 }
 
-bool Conversation::is_readable() {
+bool HandshakeSocket::is_readable() {
   if (is_ready(socket(), POLLIN)) return true;
   watch_->await_readable();
   return false;
 }
 
-bool Conversation::has_message() {
+bool HandshakeSocket::has_message() {
   const Result<bool> is_whole = attempt([&] { return read_message(); });
   if (!is_whole) return fail(is_whole.failure());
   if (!*is_whole) watch_->await_readable();
@@ -63,7 +63,7 @@ bool Conversation::has_message() {
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
-bool Conversation::read_message() {
+bool HandshakeSocket::read_message() {
   std::array<std::byte, 4 * kib> piece;
   while (message_.missing() != 0) {
     const ssize_t count = ::recv(socket(), piece.data(), std::min(piece.size(), message_.missing()), MSG_DONTWAIT);
@@ -71,20 +71,20 @@ bool Conversation::read_message() {
     if (count <= 0) hung_up(count < 0 ? errno : 0).raise();
     message_.append(std::span{piece}.first(static_cast<std::size_t>(count)));
   }
-  if (seal_) message_ = seal_->take_off(message_);
+  if (seal_) message_ = seal_->verify(message_);
   return true;
 }
 
-bool Conversation::fail(Error failure) {
+bool HandshakeSocket::fail(Error failure) {
   failure_ = std::move(failure);
   return true;
 }
 
-void Conversation::on_ready() {
+void HandshakeSocket::on_ready() {
   if (routine_ && (this->*is_done_)()) std::exchange(routine_, {}).resume();
 }
 
-void Conversation::on_limit() {
+void HandshakeSocket::on_limit() {
   failure_ = make_error(Errc::timed_out, "no answer within its share of WEFT_CONNECT_TIMEOUT");
   if (routine_) std::exchange(routine_, {}).resume();
 }

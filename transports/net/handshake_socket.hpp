@@ -5,18 +5,18 @@
 #include <optional>
 
 #include "engine/runtime/event_loop.hpp"
-#include "transports/net/proof.hpp"
+#include "transports/net/auth.hpp"
 
 namespace weft::detail {
 
-class Conversation : Immovable {
+class HandshakeSocket : Immovable {
  public:
-  Conversation(EventLoop& loop, Fd socket);
+  HandshakeSocket(EventLoop& loop, Fd socket);
 
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
   /// What is awaited then, or later, fails. For a step that the handshake can do without.
-  void give_up_at(Clock::time_point when) { loop_.set(limit_, when); }
-  void never_give_up() noexcept { limit_.cancel(); }
+  void set_deadline(Clock::time_point when) { loop_.set(limit_, when); }
+  void clear_deadline() noexcept { limit_.cancel(); }
   /// Ends the conversation, and hands the socket on.
   Fd release();
 
@@ -27,13 +27,13 @@ class Conversation : Immovable {
     send(WireMessage::of(message));
   }
   /// Seals the messages that follow, both ways.
-  void seal(Party me, const Session& session) { seal_.emplace(me, session); }
+  void enable_signing(Party me, const SessionKey& session) { seal_.emplace(me, session); }
   /// Whether the other end has hung up, or sent something that is no message.
   [[nodiscard]] bool is_broken() const noexcept { return static_cast<bool>(failure_); }
 
   class Awaiter {
    public:
-    Awaiter(Conversation& conversation, bool (Conversation::*is_done)()) : conversation_(conversation) {
+    Awaiter(HandshakeSocket& conversation, bool (HandshakeSocket::*is_done)()) : conversation_(conversation) {
       conversation.is_done_ = is_done;
     }
     [[nodiscard]] bool await_ready() const {
@@ -45,17 +45,17 @@ class Conversation : Immovable {
     }
 
    private:
-    Conversation& conversation_;
+    HandshakeSocket& conversation_;
   };
 
   /// For a socket from `start_connect`.
-  Awaiter connected() { return {*this, &Conversation::is_connected}; }
+  Awaiter connected() { return {*this, &HandshakeSocket::is_connected}; }
   /// For any descriptor: until it is readable.
-  Awaiter readable() { return {*this, &Conversation::is_readable}; }
+  Awaiter readable() { return {*this, &HandshakeSocket::is_readable}; }
   /// Reads the next message, and not a byte more.
   Awaiter next() {
     message_ = {};
-    return {*this, &Conversation::has_message};
+    return {*this, &HandshakeSocket::has_message};
   }
 
   /// The message that `next` has read.
@@ -73,12 +73,12 @@ class Conversation : Immovable {
   EventLoop& loop_;
   Fd socket_;
   std::optional<Watch> watch_;
-  bool (Conversation::*is_done_)() = nullptr;
+  bool (HandshakeSocket::*is_done_)() = nullptr;
   std::coroutine_handle<> routine_;
   Error failure_;
-  Timer limit_{Callback::to<&Conversation::on_limit>(this)};
+  Timer limit_{Callback::to<&HandshakeSocket::on_limit>(this)};
   WireMessage message_;
-  std::optional<Seal> seal_;
+  std::optional<MessageSigner> seal_;
 };
 
 }  // namespace weft::detail

@@ -5,7 +5,7 @@
 
 namespace weft::detail::verbs {
 
-class Hub : public std::enable_shared_from_this<Hub>, Immovable {
+class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Immovable {
  public:
   class Listener : public Link<Listener> {
    public:
@@ -16,8 +16,8 @@ class Hub : public std::enable_shared_from_this<Hub>, Immovable {
     ~Listener() = default;
   };
 
-  Hub(EventLoop& its_loop, std::shared_ptr<Cards> its_cards);
-  ~Hub();
+  WorkerResources(EventLoop& its_loop, std::shared_ptr<CardRegistry> its_cards);
+  ~WorkerResources();
 
   /// One with room for that many more completions. Throws.
   CompletionQueue& queue_on(const std::shared_ptr<Card>& card, unsigned completions);
@@ -30,7 +30,7 @@ class Hub : public std::enable_shared_from_this<Hub>, Immovable {
   [[nodiscard]] const std::shared_ptr<Fd>& bell() const noexcept { return bell_; }
 
   EventLoop& loop;
-  const std::shared_ptr<Cards> cards;
+  const std::shared_ptr<CardRegistry> cards;
   BufferPool buffers;
 
  private:

@@ -1,5 +1,5 @@
 // The digests behind proof.hpp.
-#include "transports/net/proof.hpp"
+#include "transports/net/auth.hpp"
 
 #include "engine/support/text.hpp"
 
@@ -17,30 +17,31 @@ std::vector<std::byte> end_to_end(std::initializer_list<Bytes> parts) {
 
 Party opposite(Party party) { return party == Party::connecting ? Party::listening : Party::connecting; }
 
-Digest derive_for(Party party, std::string_view purpose, const Session& session) {
+Digest derive_for(Party party, std::string_view purpose, const SessionKey& session) {
   return session.derive(concat(party == Party::connecting ? "connecting side's " : "listening side's ", purpose));
 }
 
 }  // namespace
 
 // Each message states its own size, so no two pairs of them make the same bytes.
-Session::Session(const Digest& key, const WireMessage& opening, const WireMessage& challenge)
+SessionKey::SessionKey(const Digest& key, const WireMessage& opening, const WireMessage& challenge)
     : key_(hmac(key, end_to_end({opening.bytes(), challenge.bytes()}))) {}
 
-Prover::Prover(Party me, std::span<const Digest> keys, const WireMessage& opening, const WireMessage& challenge)
+Authenticator::Authenticator(Party me, std::span<const Digest> keys, const WireMessage& opening,
+                             const WireMessage& challenge)
     : me_(me) {
   for (const Digest& key : keys) sessions_.emplace_back(key, opening, challenge);
 }
 
-Proof Prover::proof() const {
+Proof Authenticator::proof() const {
   Proof mine;
   for (std::size_t i = 0; i < sessions_.size(); ++i) mine.digests.at(i) = derive_for(me_, "proof", sessions_[i]);
   return mine;
 }
 
-std::optional<Session> Prover::check(const Proof& theirs) {
-  std::optional<Session> shared;
-  for (const Session& session : sessions_) {
+std::optional<SessionKey> Authenticator::check(const Proof& theirs) {
+  std::optional<SessionKey> shared;
+  for (const SessionKey& session : sessions_) {
     const Digest expected = derive_for(opposite(me_), "proof", session);
     for (const Digest& digest : theirs.digests) {
       if (are_equal(digest, expected) && !shared) shared = session;
@@ -50,20 +51,20 @@ std::optional<Session> Prover::check(const Proof& theirs) {
   return shared;
 }
 
-Seal::Seal(Party me, const Session& session)
+MessageSigner::MessageSigner(Party me, const SessionKey& session)
     : out_{derive_for(me, "seal", session)}, in_{derive_for(opposite(me), "seal", session)} {}
 
-Digest Seal::Way::next(const WireMessage& message) {
+Digest MessageSigner::Way::next(const WireMessage& message) {
   const std::uint64_t place = count++;
   return hmac(key, end_to_end({bytes_of(place), message.bytes()}));
 }
 
-WireMessage Seal::put_on(const WireMessage& message) {
+WireMessage MessageSigner::sign(const WireMessage& message) {
   const Digest digest = out_.next(message);
   return {message.type(), end_to_end({message.body(), digest})};
 }
 
-WireMessage Seal::take_off(const WireMessage& sealed) {
+WireMessage MessageSigner::verify(const WireMessage& sealed) {
   const Bytes body = sealed.body();
   Digest digest{};
   Bytes tail = body.last(std::min(body.size(), digest.size()));

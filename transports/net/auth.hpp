@@ -32,9 +32,9 @@ struct Proof {
 };
 
 /// What only the two ends of one exchange know.
-class Session {
+class SessionKey {
  public:
-  Session(const Digest& key, const WireMessage& opening, const WireMessage& challenge);
+  SessionKey(const Digest& key, const WireMessage& opening, const WireMessage& challenge);
   /// Knowing the value for one label tells nothing of another's.
   [[nodiscard]] Digest derive(std::string_view label) const { return hmac(key_, std::as_bytes(std::span{label})); }
 
@@ -43,28 +43,28 @@ class Session {
 };
 
 /// One side's part in the exchange, from the challenge on.
-class Prover {
+class Authenticator {
  public:
-  Prover(Party me, std::span<const Digest> keys, const WireMessage& opening, const WireMessage& challenge);
+  Authenticator(Party me, std::span<const Digest> keys, const WireMessage& opening, const WireMessage& challenge);
 
   /// Under every key, or once `check` has found the peer's, under that one.
   [[nodiscard]] Proof proof() const;
   /// The session, if the peer holds one of the keys.
-  std::optional<Session> check(const Proof& theirs);
+  std::optional<SessionKey> check(const Proof& theirs);
 
  private:
   Party me_;
-  std::vector<Session> sessions_;
+  std::vector<SessionKey> sessions_;
 };
 
 /// Ends each later message in a digest of its content, its direction and its place, so that none can be changed.
-class Seal {
+class MessageSigner {
  public:
-  Seal(Party me, const Session& session);
+  MessageSigner(Party me, const SessionKey& session);
 
-  WireMessage put_on(const WireMessage& message);
+  WireMessage sign(const WireMessage& message);
   /// Throws `Errc::protocol_error` unless it is the peer's next message, as it was sent.
-  WireMessage take_off(const WireMessage& sealed);
+  WireMessage verify(const WireMessage& sealed);
 
  private:
   struct Way {

@@ -10,10 +10,10 @@
 namespace weft::detail {
 
 /// The return type of such a coroutine. It reports failure by throwing.
-class Routine {
+class Coroutine {
  public:
   struct promise_type {  // NOLINT(readability-identifier-naming)
-    Routine get_return_object() { return Routine{std::coroutine_handle<promise_type>::from_promise(*this)}; }
+    Coroutine get_return_object() { return Coroutine{std::coroutine_handle<promise_type>::from_promise(*this)}; }
     static std::suspend_always initial_suspend() noexcept { return {}; }
     [[nodiscard]] std::suspend_always final_suspend() const noexcept {
       loop->defer(*on_end);
@@ -27,23 +27,23 @@ class Routine {
     Error failure;
   };
 
-  Routine(Routine&& other) noexcept : coroutine_(std::exchange(other.coroutine_, {})) {}
-  Routine& operator=(Routine&&) = delete;
-  ~Routine() {
+  Coroutine(Coroutine&& other) noexcept : coroutine_(std::exchange(other.coroutine_, {})) {}
+  Coroutine& operator=(Coroutine&&) = delete;
+  ~Coroutine() {
     if (coroutine_) coroutine_.destroy();
   }
 
  private:
-  friend class Errand;
-  explicit Routine(std::coroutine_handle<promise_type> coroutine) noexcept : coroutine_(coroutine) {}
+  friend class TimedTask;
+  explicit Coroutine(std::coroutine_handle<promise_type> coroutine) noexcept : coroutine_(coroutine) {}
   std::coroutine_handle<promise_type> coroutine_;
 };
 
 /// Runs a routine within a time limit. Destroying the errand ends the routine where it stands.
-class Errand : Immovable {
+class TimedTask : Immovable {
  public:
   /// `on_end` is called once, from the loop, with the failure if there was one. It must destroy the errand.
-  Errand(EventLoop& loop, Routine routine, std::chrono::nanoseconds limit, std::function<void(Error)> on_end)
+  TimedTask(EventLoop& loop, Coroutine routine, std::chrono::nanoseconds limit, std::function<void(Error)> on_end)
       : routine_(std::move(routine)), limit_(limit), on_end_(std::move(on_end)) {
     routine_.coroutine_.promise().loop = &loop;
     routine_.coroutine_.promise().on_end = &ended_;
@@ -61,11 +61,11 @@ class Errand : Immovable {
     std::exchange(on_end_, nullptr)(std::move(failure));
   }
 
-  Routine routine_;
+  Coroutine routine_;
   std::chrono::nanoseconds limit_;
   std::function<void(Error)> on_end_;
-  Deferred ended_{Callback::to<&Errand::end>(this)};
-  Timer timer_{Callback::to<&Errand::end>(this)};
+  Deferred ended_{Callback::to<&TimedTask::end>(this)};
+  Timer timer_{Callback::to<&TimedTask::end>(this)};
 };
 
 }  // namespace weft::detail
