@@ -20,6 +20,7 @@ class ContextCore;
 /// Such as "0.1.0".
 std::string_view version() noexcept;
 
+/// One kind of lane, as `weft info` describes it.
 struct TransportInfo {
   std::string name;
   bool usable = false;

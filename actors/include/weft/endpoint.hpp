@@ -17,6 +17,7 @@ class Peer;
 }
 struct Message;
 
+/// 64 bits of the sender's choice, by which a receive picks its message.
 struct Tag {
   std::uint64_t value = 0;
   friend auto operator<=>(Tag, Tag) = default;
@@ -95,12 +96,14 @@ class Endpoint {
   Future<std::uint64_t> compare_swap(const RemoteSlice& word, std::uint64_t expected, std::uint64_t desired) const;
 
   /// Completes when all earlier puts, reads, signals and atomics are done at the target, and all earlier messages have
-  /// reached its worker (of a large one, the announcement). Fails if one of the former failed with its future dropped.
-  /// It also waits, as `close` does, for what finished kernels have posted through the queues of device lists.
+  /// reached its worker (of a large one, the announcement). Fails if one of the former failed with its future dropped,
+  /// unless it was cancelled. It also waits, as `close` does, for what finished kernels have posted through the queues
+  /// of device lists, and so for any other peer that holds up one of their channels.
   Future<void> flush() const;
 
   /// Refuses new operations, lets those in flight finish on both sides, and ends the connection. Messages that had
-  /// arrived can still be received. Cancelling it, or `WEFT_CLOSE_TIMEOUT`, cuts the connection instead.
+  /// arrived whole can still be received, but an unmatched rendezvous to this side fails at its sender with
+  /// `Errc::closed`. Cancelling the close, or `WEFT_CLOSE_TIMEOUT`, cuts the connection instead.
   Future<void> close() const;
   /// Completes when the connection has ended: with success after a close by either side, or with why it was lost.
   Future<void> closed() const;

@@ -30,6 +30,7 @@ struct Match {
   Endpoint source;  ///< Empty: any source.
 };
 
+/// Describes a tagged message. Its `source` is a handle like any other, so it keeps the connection open.
 struct Message {
   Endpoint source;
   Tag tag;

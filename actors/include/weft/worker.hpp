@@ -16,11 +16,13 @@ class WorkerCore;
 class ListenerCore;
 }  // namespace detail
 
+/// Which thread runs a worker, and so its continuations and handlers.
 enum class Mode : std::uint8_t {
   threaded,        ///< The worker owns a thread.
   inline_progress  ///< It runs only while a thread calls `progress()` or waits on a future.
 };
 
+/// What may differ between the workers of one context.
 struct WorkerOptions {
   Mode mode = Mode::threaded;
   /// Pins a threaded worker's thread.
@@ -51,7 +53,12 @@ class Listener {
   std::shared_ptr<detail::ListenerCore> core_;
 };
 
-/// Threading: any thread may call. An inline worker belongs to the thread that drove it last.
+/// Owns connections, and matches what arrives on them.
+///
+/// Threading: any thread may call. A call from the worker's own thread starts before it returns, and any other waits in
+///            the worker's mailbox. An inline worker belongs to the thread that drove it last, and at first to the one
+///            that made it. A thread takes it over by calling `progress()` or waiting on one of its futures, unless
+///            the owner is inside it at that moment.
 /// Lifetime:  destroying it fails its unfinished operations with `Errc::closed` and ends its connections; sends that
 ///            had completed still arrive. Its endpoints, listeners and futures may outlive it.
 class Worker {
@@ -93,7 +100,8 @@ class Worker {
   Future<Claim> claim(const Match& match) const;
 
   /// Sets the handler for active messages with this id, or removes it. It is called with the whole payload.
-  /// A handler runs on the worker's thread. It may post operations, but must not wait for a future.
+  /// A handler runs on the worker's thread. It may post operations, but waiting for a future there throws
+  /// `Errc::would_deadlock`: use `then`, or start a coroutine. What it throws is logged, and the worker goes on.
   void on_active_message(std::uint16_t id, std::function<void(const ActiveMessage&)> handler) const;
   /// The same, but called as soon as the header is here, so that the payload can land in the handler's own memory.
   void on_active_header(std::uint16_t id, std::function<void(std::span<const std::byte> header, Claim)> handler) const;
@@ -106,7 +114,7 @@ class Worker {
   /// The next note from any peer.
   Future<Note> next_note() const;
   /// Completes, with the value seen, when signals or atomics have brought an aligned 8-byte counter to `target` or
-  /// more.
+  /// more. The counter lies in a region of this worker's context. A plain store to it does not wake the worker.
   Future<std::uint64_t> wait_counter(const Slice& counter, std::uint64_t target) const;
 
   /// Calls `function` on the worker's thread, where posting skips the mailbox. It may be a coroutine.
@@ -124,7 +132,7 @@ class Worker {
   /// The same, but waits up to `timeout` for work: it spins, then sleeps.
   bool progress(std::chrono::nanoseconds timeout) const;  // NOLINT(modernize-use-nodiscard)
 
-  /// The sum over all its endpoints, closed ones too.
+  /// The sum over all its endpoints, closed ones too, so that totals never fall. Asking drives no inline worker.
   [[nodiscard]] Metrics metrics() const;
 
  private:

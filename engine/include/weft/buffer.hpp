@@ -22,7 +22,7 @@ template <class Range>
 concept PlainRange = requires(Range& range) { std::size(range); } && Plain<ElementOf<Range>>;
 }  // namespace detail
 
-/// Bytes to send.
+/// Bytes to send. A string literal is a range too, and includes its final zero.
 class ConstBuffer {
  public:
   ConstBuffer() = default;

@@ -17,7 +17,11 @@ namespace weft {
 ///
 /// Reading the clock costs as much as a small operation does, so those are sampled: about one a millisecond is timed,
 /// and at least one in 1,024. Each sample also stands for the untimed operations that follow it. Sends, puts and reads
-/// of 256 KiB or more are all timed.
+/// of 256 KiB or more are all timed, and so is everything during a trace. The sampling is for each endpoint and kind,
+/// but receives that have to wait are sampled for the worker as a whole. A row's histogram starts at its first sample.
+///
+/// The time ends when the future completes, so that of a receive includes the wait for the sender. For an active
+/// receive it ends when the handler returns, or for a rendezvous, when the payload is here. A note takes no time.
 struct LatencyHistogram {
   static constexpr std::size_t bucket_count = 32;
   /// 32 ns for the first bucket, and twice as much for each next one. The last has no bound.
@@ -46,16 +50,21 @@ struct ProtocolMetrics {
   /// Empty at the end of a rendezvous that leaves the moving to the other.
   std::string route;
   std::uint64_t operations = 0;  ///< That succeeded.
+  /// The payload that was moved. A list that takes several routes has its bytes under each, and counts under the first.
   std::uint64_t bytes = 0;
-  std::string lane{};  ///< `shm`, `tcp`, `verbs`, `cuda_ipc` or `staging`. With no route, the lane for messages.
+  /// `shm`, `tcp` (also while it stands in for verbs), `verbs`, `cuda_ipc` or `staging`. With no route, it is the lane
+  /// for messages.
+  std::string lane{};
   std::uint64_t errors = 0;
   LatencyHistogram latency{};
 };
 
 /// Operations of one kind that went one way. Each counts once at its own side, as a success or as an error.
-/// The protocol is `none` for a flush, and for an operation that failed before it had one.
+/// The protocol is `none` for a flush, a put or read of no bytes, and an operation that failed before it had one.
 struct OperationMetrics : ProtocolMetrics {
   /// `send`, `receive`, `active send`, `active receive`, `put`, `read`, `atomic`, `flush`, or `note`: one received.
+  /// A `put` is one call, whatever its list and signal, or one `notify`, or one batch from a kernel's queue.
+  /// An `active receive` is a message for an `on_active_message` handler.
   std::string kind{};
 };
 
@@ -85,8 +94,10 @@ struct RdmaMetrics {
   std::uint64_t bytes_copied = 0;   ///< Of unregistered memory, through Weft's own buffers.
 };
 
+/// A snapshot of an endpoint or a worker. It is made between two of the worker's steps, so its numbers agree with each
+/// other. A receive from any source that fails unmatched, or has a bad argument, counts only for the worker.
 struct Metrics {
-  std::vector<ProtocolMetrics> protocols;  ///< Those used so far.
+  std::vector<ProtocolMetrics> protocols;  ///< Those used so far, without eager receives, notes and flushes.
   std::vector<PathMetrics> paths;          ///< For a worker, those of its open endpoints.
   std::uint64_t messages_received = 0;
   std::uint64_t bytes_received = 0;

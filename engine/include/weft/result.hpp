@@ -15,6 +15,7 @@ template <class T>
 using Stored = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
 }  // namespace detail
 
+/// A value, or the error that took its place.
 template <class T>
 class [[nodiscard]] Result {
  public:

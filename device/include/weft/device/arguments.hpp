@@ -30,11 +30,13 @@ struct Request {
   Status status = Status::ok;
 };
 
+/// How an operation is posted.
 struct Options {
   /// Any value: it is taken modulo the number of channels.
   std::uint32_t channel = 0;
-  /// Has the device actor send it as soon as it sees it. Without, it may wait some microseconds for more.
+  /// Has the device actor send it as soon as it sees it. Without, it may wait 10 microseconds for more.
   bool no_delay = false;
+  /// If it is given, the call fills it in for `test` and `wait`.
   Request* request = nullptr;
 };
 

@@ -8,6 +8,7 @@ namespace weft::device {
 
 // All groups are used alike, through an object.
 
+/// The calling thread alone.
 struct Thread {
   static constexpr bool spans_grid = false;
   [[nodiscard]] WEFT_DEVICE std::uint32_t rank() const { return 0; }
