@@ -1,14 +1,14 @@
 // The public Endpoint: each function hands over to its protocol actor.
 #include <weft/endpoint.hpp>
 
-#include "actors/atomic/atomic.hpp"
-#include "actors/peer/barriers.hpp"
-#include "actors/peer/peer.hpp"
-#include "actors/sgl_put/scatter_gather.hpp"
-#include "actors/tag/in_slot.hpp"
-#include "actors/tag/receive.hpp"
-#include "actors/tag/send.hpp"
+#include "actors/message/in_slot.hpp"
+#include "actors/message/receive.hpp"
+#include "actors/message/send.hpp"
+#include "actors/rma/atomic.hpp"
+#include "actors/rma/flush.hpp"
+#include "actors/rma/put_read.hpp"
 #include "actors/worker/inspect.hpp"
+#include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 
 namespace weft {
@@ -16,8 +16,8 @@ namespace {
 
 using detail::AtomicKind;
 using detail::Direction;
-using detail::scatter_gather;
 using detail::Space;
+using detail::start_rma;
 
 detail::Peer& peer_of(const Endpoint& endpoint) noexcept { return *detail::Peer::of(endpoint); }
 
@@ -56,16 +56,16 @@ Future<void> Endpoint::put_buffer(const ConstBuffer& local, const RemoteSlice& r
 }
 
 Future<void> Endpoint::put(std::span<const Element> elements, const Signal& signal, Completion completion) const {
-  return peer_ ? scatter_gather({peer_of(*this), Direction::write, signal, completion}, elements) : empty();
+  return peer_ ? start_rma({peer_of(*this), Direction::write, signal, completion}, elements) : empty();
 }
 
 Future<void> Endpoint::put(std::span<const PagePair> pairs, const Signal& signal, Completion completion) const {
-  return peer_ ? scatter_gather({peer_of(*this), Direction::write, signal, completion}, pairs) : empty();
+  return peer_ ? start_rma({peer_of(*this), Direction::write, signal, completion}, pairs) : empty();
 }
 
 Future<void> Endpoint::put(const Pages& local, const RemotePages& remote, const Signal& signal,
                            Completion completion) const {
-  return peer_ ? scatter_gather({peer_of(*this), Direction::write, signal, completion}, local, remote) : empty();
+  return peer_ ? start_rma({peer_of(*this), Direction::write, signal, completion}, local, remote) : empty();
 }
 
 Future<void> Endpoint::read_buffer(const MutableBuffer& local, const RemoteSlice& remote, const Signal& signal) const {
@@ -73,21 +73,21 @@ Future<void> Endpoint::read_buffer(const MutableBuffer& local, const RemoteSlice
 }
 
 Future<void> Endpoint::read(std::span<const Element> elements, const Signal& signal) const {
-  return peer_ ? scatter_gather({peer_of(*this), Direction::read, signal}, elements) : empty();
+  return peer_ ? start_rma({peer_of(*this), Direction::read, signal}, elements) : empty();
 }
 
 Future<void> Endpoint::read(std::span<const PagePair> pairs, const Signal& signal) const {
-  return peer_ ? scatter_gather({peer_of(*this), Direction::read, signal}, pairs) : empty();
+  return peer_ ? start_rma({peer_of(*this), Direction::read, signal}, pairs) : empty();
 }
 
 Future<void> Endpoint::read(const Pages& local, const RemotePages& remote, const Signal& signal) const {
-  return peer_ ? scatter_gather({peer_of(*this), Direction::read, signal}, local, remote) : empty();
+  return peer_ ? start_rma({peer_of(*this), Direction::read, signal}, local, remote) : empty();
 }
 
 Future<void> Endpoint::notify(ConstBuffer bytes, Completion completion) const {
   if (!peer_) return empty();
   const Signal note = Signal::note(bytes);
-  return scatter_gather({peer_of(*this), Direction::write, note, completion, true}, std::span<const Element>{});
+  return start_rma({peer_of(*this), Direction::write, note, completion, true}, std::span<const Element>{});
 }
 
 Future<std::uint64_t> Endpoint::fetch_add(const RemoteSlice& word, std::uint64_t amount) const {
@@ -120,7 +120,7 @@ std::string Endpoint::explain() const {
 
 Metrics Endpoint::metrics() const {
   Metrics metrics;
-  if (peer_) inspect(peer_of(*this).worker, [&] { metrics = peer_of(*this).metrics(); });
+  if (peer_) inspect(peer_of(*this).worker, [&] { metrics = peer_of(*this).snapshot(); });
   return metrics;
 }
 

@@ -1,7 +1,7 @@
 // The public Worker: each function hands over to the worker's core or to a protocol actor.
 #include <weft/worker.hpp>
 
-#include "actors/tag/in_slot.hpp"
+#include "actors/message/in_slot.hpp"
 #include "actors/worker/connections.hpp"
 #include "actors/worker/inspect.hpp"
 #include "actors/worker/metadata.hpp"
@@ -145,7 +145,7 @@ bool Worker::progress(std::chrono::nanoseconds timeout) const {
 
 Metrics Worker::metrics() const {
   Metrics metrics;
-  inspect(checked(core_), [&] { metrics = core_->metrics(); });
+  inspect(checked(core_), [&] { metrics = core_->snapshot(); });
   return metrics;
 }
 

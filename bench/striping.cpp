@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "actors/multipath_read/path_picker.hpp"
+#include "actors/transfer/path_picker.hpp"
 #include "support/loopback.hpp"
 
 namespace weft::detail {

@@ -1,8 +1,8 @@
 // The selection table as text.
 #include <algorithm>
 
-#include "actors/selection/envelope.hpp"
-#include "actors/selection/selection.hpp"
+#include "actors/selection/lower_envelope.hpp"
+#include "actors/selection/route_selector.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -53,15 +53,15 @@ std::string gpu_sections(const char* title, const char* between, Rows rows) {
 
 }  // namespace
 
-std::string Selection::describe(bool with_gpus) const {
+std::string RouteSelector::describe(bool with_gpus) const {
   const auto sections = [&](const char* title, const char* between, auto rows) {
     return host_sections(title, between, rows) + (with_gpus ? gpu_sections(title, between, rows) : "");
   };
   const auto messages = [&](MemoryKind source, MemoryKind destination) {
-    const std::vector<RendezvousWay>& candidates = rendezvous_[index(source)][index(destination)];
+    const std::vector<ProtocolChoice>& candidates = rendezvous_[index(source)][index(destination)];
     std::vector<Cost> lines;
     lines.reserve(candidates.size());
-    for (const RendezvousWay& way : candidates) lines.push_back(way.cost.plus(announcement_ns_));
+    for (const ProtocolChoice& way : candidates) lines.push_back(way.cost.plus(announcement_ns_));
     std::string text = eager_below(source) != 0 ? row(0, concat("eager, ", eager_.route), eager_.cost) : "";
     for (const auto& [from, line] : lowest_lines(lines, eager_below(source))) {
       text += row(from, concat(protocol_name(candidates[line].protocol), ", ", candidates[line].route), lines[line]);
@@ -73,10 +73,12 @@ std::string Selection::describe(bool with_gpus) const {
   for (const Direction direction : {Direction::write, Direction::read}) {
     const char* verb = direction == Direction::write ? "put" : "read";
     text += sections(verb, direction == Direction::write ? "to" : "from", [&](MemoryKind local, MemoryKind remote) {
-      const std::span<const Way> candidates = ways(direction, local, remote, Limit::as_set);
-      const auto name = [](const Way& way) { return way.is_packed ? "packed, " + way.route.name : way.route.name; };
+      const std::span<const RouteChoice> candidates = ways(direction, local, remote, Limit::as_set);
+      const auto name = [](const RouteChoice& way) {
+        return way.is_packed ? "packed, " + way.route.name : way.route.name;
+      };
       std::vector<Cost> lines;
-      for (const Way& way : candidates) lines.push_back(way.route.cost);
+      for (const RouteChoice& way : candidates) lines.push_back(way.route.cost);
       std::string rows;
       for (const auto& [from, line] : lowest_lines(lines)) rows += row(from, name(candidates[line]), lines[line]);
       return rows;

@@ -2,8 +2,8 @@
 // the bounce buffer gathers, if it is a write, or scatters, if it is a read.
 #include "actors/staging/delegator.hpp"
 
-#include "actors/peer/peer.hpp"
 #include "actors/staging/bounce_buffer.hpp"
+#include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 
 namespace weft::detail {
@@ -67,23 +67,23 @@ class Delegator final : public Lane {
   }
 
   void post(Chunk& chunk) override {
-    legs_.push_back(*new Leg{*this, chunk});
-    start_legs();
+    jobs_.push_back(*new Job{*this, chunk});
+    start_jobs();
   }
 
   bool abandon(Chunk& chunk) override {
     chunk.is_abandoned = true;
-    return std::ranges::find(legs_, &chunk, &Leg::chunk)->abandon();
+    return std::ranges::find(jobs_, &chunk, &Job::chunk)->abandon();
   }
 
   void close() override {
     is_closing_ = true;
-    for (Leg& leg : legs_) leg.abandon();
+    for (Job& job : jobs_) job.abandon();
     review_soon();
   }
 
  private:
-  class Leg;
+  class Job;
 
   /// Calls `visit(segment, its region)` for each. It stops, and gives false, at one that the peer cannot map.
   template <class Visit>
@@ -102,25 +102,25 @@ class Delegator final : public Lane {
   }
 
   /// The segments that lie behind one window, and the request for them.
-  struct Part final : Request {
-    void on_answer(const Answer& answer) override { leg->on_answer(*this, answer); }
+  struct Part final : PendingRequest {
+    void on_answer(const Answer& answer) override { job->on_answer(*this, answer); }
 
-    Leg* leg = nullptr;
+    Job* job = nullptr;
     const RegionState* region = nullptr;  // Null for the bounce buffer.
     PoolVector<Segment> segments;
     Handle window;
     std::uint64_t id = 0;
   };
 
-  class Leg final : public Link<Leg>, public Pooled {
+  class Job final : public Link<Job>, public Pooled {
    public:
     enum class State : std::uint8_t { waiting, gathering, with_peer, withdrawing, scattering, over };
 
-    Leg(Delegator& delegator, Chunk& lent) : chunk(&lent), delegator_(delegator), peer_(delegator.peer_) {
+    Job(Delegator& delegator, Chunk& lent) : chunk(&lent), delegator_(delegator), peer_(delegator.peer_) {
       is_bounced_ = !split_by_region();
       if (is_bounced_) parts_.assign(1, {});
     }
-    ~Leg() {
+    ~Job() {
       if (bounce_ != nullptr) delegator_.bounce_buffer_.give_back();
       if (has_started_) delegator_.requests_ -= parts_.size();
     }
@@ -261,7 +261,7 @@ class Delegator final : public Lane {
                                     .gpu = is_bounced_ ? &delegator_.bounce_buffer_.allocation() : part.region->gpu(),
                                     .region = part.region});
       if (!part.window) return false;
-      part.leg = this;
+      part.job = this;
       part.id = peer_.requests.add(part);
       Block frame{sizeof(Delegated) + part.segments.size() * sizeof(DelegatedExtent)};
       std::byte* at = put_bytes(
@@ -303,18 +303,18 @@ class Delegator final : public Lane {
     bool is_bounced_ = false;
     bool has_started_ = false;
     std::byte* bounce_ = nullptr;
-    GpuJob job_{Callback::to<&Leg::on_gpu>(this)};
+    GpuJob job_{Callback::to<&Job::on_gpu>(this)};
   };
 
-  void start_legs() {
-    for (Leg& leg : legs_) {
-      if (leg.state == Leg::State::waiting && !leg.try_start()) return;
+  void start_jobs() {
+    for (Job& job : jobs_) {
+      if (job.state == Job::State::waiting && !job.try_start()) return;
     }
   }
 
   void look_for_quiet() {
-    for (Leg& leg : legs_) {
-      if (leg.state == Leg::State::withdrawing) leg.finish_if_quiet();
+    for (Job& job : jobs_) {
+      if (job.state == Job::State::withdrawing) job.finish_if_quiet();
     }
   }
 
@@ -322,21 +322,21 @@ class Delegator final : public Lane {
 
   void review() {
     for (const std::string& reason : std::exchange(fallbacks_, {})) sink_->on_fallback(reason);
-    for (auto at = legs_.begin(); (at = std::ranges::find(legs_, Leg::State::over, &Leg::state)) != legs_.end();) {
+    for (auto at = jobs_.begin(); (at = std::ranges::find(jobs_, Job::State::over, &Job::state)) != jobs_.end();) {
       Chunk& chunk = *at->chunk;
       const ChunkStatus status = at->status;
       delete &*at;
       sink_->on_chunk(chunk, status);
     }
-    start_legs();
-    if (is_closing_ && legs_.empty()) sink_->on_closed();
+    start_jobs();
+    if (is_closing_ && jobs_.empty()) sink_->on_closed();
   }
 
   Peer& peer_;
   GpuLane& gpu_lane_;
   LaneSink* sink_ = nullptr;
   BounceBuffer bounce_buffer_{peer_.loop, 2 * Delegation::max_chunk};
-  List<Leg> legs_;
+  List<Job> jobs_;
   std::size_t requests_ = 0;
   std::vector<std::string> fallbacks_;
   bool is_closing_ = false;

@@ -2,9 +2,9 @@
 // there.
 #include "actors/staging/gpu_server.hpp"
 
-#include "actors/peer/peer.hpp"
 #include "actors/staging/delegator.hpp"
 #include "actors/staging/stager.hpp"
+#include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/observe/log.hpp"
 
@@ -138,7 +138,7 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
     if (!transfer_.is_settled()) return;
     if (transfer_.outcome() == Transfer::Outcome::failed) return answer(refusal_for(transfer_.failure()));
     if (transfer_.outcome() != Transfer::Outcome::success) return answer(Refusal::gone);  // The peer has given it up.
-    ++transfer_.tally().operations;
+    ++transfer_.metrics_row().operations;
     if (is_write()) return copy();
     answer(Refusal::none);
   }

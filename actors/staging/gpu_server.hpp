@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "actors/peer/frames.hpp"
+#include "actors/wire/frames.hpp"
 
 namespace weft::detail {
 

@@ -1,7 +1,7 @@
 // A staged chunk's way. A write: gathered -> crossed. A read: crossed -> scattered.
 #include "actors/staging/stager.hpp"
 
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 
 namespace weft::detail {
@@ -36,26 +36,26 @@ class Stager final : public Lane {
   void start(LaneSink& sink) override { sink_ = &sink; }
 
   void post(Chunk& chunk) override {
-    auto* leg = new Leg{*this, chunk};
-    legs_.push_back(*leg);
-    leg->start();
+    auto* staged = new StagedChunk{*this, chunk};
+    chunks_.push_back(*staged);
+    staged->start();
   }
 
   bool abandon(Chunk& chunk) override {
     chunk.is_abandoned = true;
-    return std::ranges::find(legs_, &chunk, &Leg::chunk)->abandon();
+    return std::ranges::find(chunks_, &chunk, &StagedChunk::chunk)->abandon();
   }
 
   void close() override {
     is_closing_ = true;
-    for (Leg& leg : legs_) leg.abandon();
+    for (StagedChunk& staged : chunks_) staged.abandon();
     peer_.loop.defer(review_);
   }
 
  private:
-  class Leg final : public Link<Leg>, public Pooled, Transfer::Owner, Request {
+  class StagedChunk final : public Link<StagedChunk>, public Pooled, Transfer::Owner, PendingRequest {
    public:
-    Leg(Stager& stager, Chunk& lent) noexcept : chunk(&lent), stager_(stager), peer_(stager.peer_) {}
+    StagedChunk(Stager& stager, Chunk& lent) noexcept : chunk(&lent), stager_(stager), peer_(stager.peer_) {}
 
     void start() {
       const SegmentRange& range = chunk->range;
@@ -165,7 +165,7 @@ class Stager final : public Lane {
       if (!transfer_.is_settled()) return;
       if (transfer_.outcome() == Transfer::Outcome::failed && transfer_.refusal() == Refusal::none)
         return fail(transfer_.failure());
-      if (transfer_.outcome() == Transfer::Outcome::success) ++transfer_.tally().operations;
+      if (transfer_.outcome() == Transfer::Outcome::success) ++transfer_.metrics_row().operations;
       on_crossed(transfer_.refusal());
     }
 
@@ -190,7 +190,7 @@ class Stager final : public Lane {
     std::byte* stage_ = nullptr;
     PinnedBlock pinned_;
     Block packed_;
-    GpuJob job_{Callback::to<&Leg::on_gpu>(this)};
+    GpuJob job_{Callback::to<&StagedChunk::on_gpu>(this)};
     PoolVector<Segment> segments_;
     Transfer transfer_;
     Handle window_;
@@ -199,19 +199,19 @@ class Stager final : public Lane {
   };
 
   void review() {
-    const auto is_over = [](const Leg& leg) { return leg.outcome.has_value(); };
-    for (auto at = legs_.begin(); (at = std::ranges::find_if(legs_, is_over)) != legs_.end();) {
+    const auto is_over = [](const StagedChunk& staged) { return staged.outcome.has_value(); };
+    for (auto at = chunks_.begin(); (at = std::ranges::find_if(chunks_, is_over)) != chunks_.end();) {
       Chunk& chunk = *at->chunk;
       const ChunkStatus status = at->outcome.value_or(ChunkStatus::dropped);
       delete &*at;
       sink_->on_chunk(chunk, status);
     }
-    if (is_closing_ && legs_.empty()) sink_->on_closed();
+    if (is_closing_ && chunks_.empty()) sink_->on_closed();
   }
 
   Peer& peer_;
   LaneSink* sink_ = nullptr;
-  List<Leg> legs_;
+  List<StagedChunk> chunks_;
   bool is_closing_ = false;
   Deferred review_{Callback::to<&Stager::review>(this)};
 };

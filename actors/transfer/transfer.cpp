@@ -1,8 +1,8 @@
 // A transfer's life: it picks a way, falls back to frames if that way fails it, and tells its owner the end.
 #include "actors/transfer/transfer.hpp"
 
-#include "actors/peer/peer.hpp"
 #include "actors/transfer/arguments.hpp"
+#include "actors/worker/peer.hpp"
 #include "engine/support/copy.hpp"
 
 namespace weft::detail {
@@ -28,13 +28,13 @@ void Transfer::Plan::describe(Chunk& chunk) const noexcept {
   chunk.spares_kernels = spares_kernels;
 }
 
-const Way& Transfer::way_for(const Peer& peer, const Plan& plan, Selection::Limit limit) {
+const RouteChoice& Transfer::way_for(const Peer& peer, const Plan& plan, RouteSelector::Limit limit) {
   const auto conditional = peer.selection.conditional_ways(plan.direction, plan.local.kind, plan.remote.kind, limit);
   if (!conditional.empty() && !plan.spares_kernels) {
     Chunk whole;
     plan.describe(whole);
     whole.range = {plan.segments.data(), 0, plan.bytes, plan.segments.size()};
-    for (const Way& way : conditional) {
+    for (const RouteChoice& way : conditional) {
       if (peer.lane(way.lane).suits(whole, plan.operation_bytes)) return way;
     }
   }
@@ -45,7 +45,7 @@ const Way& Transfer::way_for(const Peer& peer, const Plan& plan, Selection::Limi
                                alike * plan.segments.size(), limit);
 }
 
-void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protocol, Selection::Limit limit) {
+void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protocol, RouteSelector::Limit limit) {
   peer_ = &peer;
   owner_ = &owner;
   plan_ = plan;
@@ -56,13 +56,13 @@ void Transfer::start(Peer& peer, Owner& owner, const Plan& plan, Protocol protoc
   take(way_for(peer, plan, limit));
 }
 
-void Transfer::take(const Way& way) {
-  cursor_ = landing_ = Cursor{plan_.segments, plan_.bytes};
+void Transfer::take(const RouteChoice& way) {
+  cursor_ = landing_ = SegmentCursor{plan_.segments, plan_.bytes};
   turn_bytes_ = 0;
   reads_unanswered_ = 0;
   must_repack_ = false;
   is_packed_ = way.is_packed;
-  tally_ = &peer_->tallies.of(plan_.kind, protocol_, way.route.name);
+  metrics_row_ = &peer_->metrics.of(plan_.kind, protocol_, way.route.name);
   if (is_packed_) return peer_->packer.add(*this);
   lane_ = way.lane;
   method_ = way.route.method;
@@ -98,7 +98,7 @@ void Transfer::fail(Outcome outcome, Refusal refusal) {
 
 bool Transfer::holds_buffer() const noexcept {
   if (outcome_ == Outcome::success) return !is_settled();
-  return std::ranges::any_of(pieces_, &Piece::holds_buffer);
+  return std::ranges::any_of(pieces_, &StripedChunk::holds_buffer);
 }
 
 void Transfer::review(bool has_changed) {
@@ -109,13 +109,13 @@ void Transfer::review(bool has_changed) {
                                           plan_.segments.size()));
     if (must_repack_ && peer_->config.allow_fallback) {
       return take(peer_->selection.choose(plan_.direction, plan_.local.kind, plan_.remote.kind, 0, 0,
-                                          Selection::Limit::to_frames));
+                                          RouteSelector::Limit::to_frames));
     }
     if (must_repack_) {
       outcome_ = Outcome::failed;
       failure_ = peer_->forbidden_fallback();
     } else {
-      tally_->bytes += plan_.bytes;
+      metrics_row_->bytes += plan_.bytes;
     }
   }
   if (has_changed || is_settled()) owner_->on_transfer(*this);

@@ -2,9 +2,9 @@
 // Puts, reads and rendezvous all move their bytes this way. A striper or the packer does the moving.
 #pragma once
 
-#include "actors/peer/tallies.hpp"
-#include "actors/selection/selection.hpp"
-#include "actors/transfer/cursor.hpp"
+#include "actors/metrics/peer_metrics.hpp"
+#include "actors/selection/route_selector.hpp"
+#include "actors/transfer/segment_cursor.hpp"
 
 namespace weft::detail {
 
@@ -12,16 +12,16 @@ class Peer;
 class Transfer;
 
 /// Waits for an `Answer` frame.
-class Request {
+class PendingRequest {
  public:
   virtual void on_answer(const Answer& answer) = 0;
 
  protected:
-  ~Request() = default;
+  ~PendingRequest() = default;
 };
 
 /// A chunk, with what its striper has to remember.
-struct Piece final : Chunk, Link<Transfer>, Pooled {
+struct StripedChunk final : Chunk, Link<Transfer>, Pooled {
   Transfer* transfer = nullptr;
   std::uint32_t posted_path = 0;
   Clock::time_point posted_at;
@@ -29,7 +29,7 @@ struct Piece final : Chunk, Link<Transfer>, Pooled {
   bool holds_buffer = true;
 };
 
-class Transfer final : public Link<Transfer>, Request, Immovable {
+class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
  public:
   class Owner {
    public:
@@ -61,14 +61,14 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   };
 
   /// The way that a transfer would take first.
-  [[nodiscard]] static const Way& way_for(const Peer& peer, const Plan& plan,
-                                          Selection::Limit limit = Selection::Limit::as_set);
+  [[nodiscard]] static const RouteChoice& way_for(const Peer& peer, const Plan& plan,
+                                                  RouteSelector::Limit limit = RouteSelector::Limit::as_set);
 
   enum class Outcome : std::uint8_t { success, refused, aborted, failed };
 
   /// It must be settled, as a new one is.
   void start(Peer& peer, Owner& owner, const Plan& plan, Protocol protocol,
-             Selection::Limit limit = Selection::Limit::as_set);
+             RouteSelector::Limit limit = RouteSelector::Limit::as_set);
   /// Starts nothing more, and lets go of the buffer as soon as it can. It may be settled on return.
   void abort();
 
@@ -89,12 +89,12 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
     return plan_.direction == Direction::write && !is_linked() ? id_ : 0;
   }
   /// Where its bytes were counted.
-  [[nodiscard]] TallyRow& tally() const noexcept { return *tally_; }
+  [[nodiscard]] MetricsRow& metrics_row() const noexcept { return *metrics_row_; }
 
  private:
   friend class Striper;
   friend class Packer;
-  void take(const Way& way);
+  void take(const RouteChoice& way);
   void fail(Outcome outcome, Refusal refusal = Refusal::none);
   void fail(const Error& cause);
   /// A mover calls this last, after each completion. The transfer may be gone on return.
@@ -104,7 +104,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   Peer* peer_ = nullptr;
   Owner* owner_ = nullptr;
   Plan plan_;
-  Cursor cursor_;
+  SegmentCursor cursor_;
   Protocol protocol_ = Protocol::put;
   Outcome outcome_ = Outcome::success;
   Refusal refusal_ = Refusal::none;
@@ -112,7 +112,7 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   bool is_packed_ = false;
   bool has_moved_bytes_ = false;
   Error failure_;
-  TallyRow* tally_ = nullptr;
+  MetricsRow* metrics_row_ = nullptr;
   std::uint64_t turn_bytes_ = 0;  // Started since it came to the front of its queue.
 
   // When striped.
@@ -124,11 +124,11 @@ class Transfer final : public Link<Transfer>, Request, Immovable {
   unsigned first_rank_ = 0;
   unsigned end_rank_ = 0;
   std::uint64_t handicap_ = 0;
-  List<Piece, Transfer> pieces_;
+  List<StripedChunk, Transfer> pieces_;
 
   // When packed.
   std::uint64_t id_ = 0;
-  Cursor landing_;
+  SegmentCursor landing_;
   unsigned reads_unanswered_ = 0;
 };
 

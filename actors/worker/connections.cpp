@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/observe/log.hpp"
 #include "transports/net/reachable_address.hpp"
@@ -16,15 +16,15 @@ namespace weft {
 namespace detail {
 namespace {
 
-class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
+class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
  public:
   Connect(WorkerCore& worker, std::string_view address, std::optional<ExpectedPeer> expected)
       : Operation(*worker.executor), worker_(worker), address_(address), expected_(std::move(expected)) {}
 
  private:
   void start() override {
-    if (worker_.is_stopping()) return evict();
-    worker_.tenants.push_back(*this);
+    if (worker_.is_stopping()) return on_worker_stop();
+    worker_.stop_listeners.push_back(*this);
     const Result<void> begun = attempt([&] {
       log(worker_.config, LogLevel::debug, "connecting to ", address_);
       connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_, expected_,
@@ -42,7 +42,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
     peer ? finish(std::move(*peer)) : give_up(peer.failure());
   }
   void stop(Errc reason) override { give_up(stopped(reason)); }
-  void evict() override { give_up(WorkerCore::destroyed()); }
+  void on_worker_stop() override { give_up(WorkerCore::destroyed()); }
   void give_up(const Error& cause) {
     leave();
     finish_with(error(cause));
@@ -61,7 +61,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::Tenant {
 
 }  // namespace
 
-class ListenerCore final : WorkerCore::Tenant, Immovable {
+class ListenerCore final : WorkerCore::StopListener, Immovable {
  public:
   class Accept;
 
@@ -73,10 +73,10 @@ class ListenerCore final : WorkerCore::Tenant, Immovable {
     acceptor_ =
         std::make_unique<Acceptor>(worker.environment(), worker.admissions, std::move(socket),
                                    [this](Connection connection) { on_peer(worker.add_peer(std::move(connection))); });
-    worker.tenants.push_back(*this);
+    worker.stop_listeners.push_back(*this);
     log(worker.config, LogLevel::info, "listening on ", address.text());
   }
-  void evict() override;
+  void on_worker_stop() override;
 
   WorkerCore& worker;
   const Address address;
@@ -128,7 +128,7 @@ void ListenerCore::on_peer(Endpoint endpoint) {
   prune_at_ = 2 * unaccepted_.size();
 }
 
-void ListenerCore::evict() {
+void ListenerCore::on_worker_stop() {
   if (!acceptor_) return;
   unlink();
   acceptor_.reset();
@@ -162,7 +162,7 @@ Listener listen(WorkerCore& worker, std::string_view address) {
   Listener listener;
   Internals::core(listener).reset(core.release(), [owner = worker.shared_from_this()](ListenerCore* dropped) {
     when_safe([owner, dropped] {
-      owner->call([&] { dropped->evict(); });
+      owner->call([&] { dropped->on_worker_stop(); });
       // An accept that another thread posted may still be on its way.
       run_after_earlier_posts(*owner->executor, [gone = std::unique_ptr<ListenerCore>{dropped}] {});
     });

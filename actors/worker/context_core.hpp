@@ -1,7 +1,7 @@
 // What the copies of a context, and its workers, share.
 #pragma once
 
-#include "actors/trace/trace_file.hpp"
+#include "actors/metrics/trace_file.hpp"
 #include "engine/memory/region_state.hpp"
 #include "engine/settings/config.hpp"
 #include "transports/gpu.hpp"

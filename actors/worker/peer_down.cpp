@@ -1,18 +1,18 @@
 // Telling the application that a peer has gone down.
 #include "actors/worker/peer_down.hpp"
 
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "engine/observe/log.hpp"
 
 namespace weft::detail {
 
-void PeerDown::set(Handler handler) {
+void PeerDownHandler::set(Handler handler) {
   auto shared = handler ? std::make_shared<const Handler>(std::move(handler)) : nullptr;
   // The old one may be running, and what it captured may do anything when destroyed.
   when_safe([old = std::exchange(handler_, std::move(shared))] {});
 }
 
-void PeerDown::tell(Peer& peer, const Error& cause) const {
+void PeerDownHandler::tell(Peer& peer, const Error& cause) const {
   if (!handler_) return;
   try {
     (*handler_)(peer.handle(), make_error(code_of(cause), "connection to ", peer.name, ": ", cause.message()));

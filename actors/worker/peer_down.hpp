@@ -8,7 +8,7 @@
 
 namespace weft::detail {
 
-class PeerDown {
+class PeerDownHandler {
  public:
   using Handler = std::function<void(const Endpoint&, const Error&)>;
 

@@ -4,8 +4,8 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include "actors/peer/peer.hpp"
-#include "actors/trace/tracer.hpp"
+#include "actors/metrics/tracer.hpp"
+#include "actors/worker/peer.hpp"
 #include "engine/observe/log.hpp"
 #include "engine/runtime/waiter.hpp"
 
@@ -109,7 +109,7 @@ void WorkerCore::stop(std::shared_ptr<WorkerCore> core) noexcept {
 void WorkerCore::begin_stopping() {
   is_stopping_ = true;
   const Error cause = destroyed();
-  while (Tenant* tenant = pop_front(tenants)) tenant->evict();
+  while (StopListener* listener = pop_front(stop_listeners)) listener->on_worker_stop();
   active_messages.stop();
   peer_down.set({});
   counters_->give_up_all(cause);
@@ -170,7 +170,7 @@ std::shared_ptr<WorkerCore> WorkerCore::unpin() noexcept {
   return --pins_ == 0 ? std::move(pinned_) : pinned_;
 }
 
-Result<Block> WorkerCore::allocate_for(const Arrival& arrival) const {
+Result<Block> WorkerCore::allocate_for(const InboundMessage& arrival) const {
   if (arrival.size <= config.max_allocated_message) return attempt([&] { return Block{arrival.size}; });
   return make_error(Errc::limit_exceeded, "the message from ", arrival.peer.name, " has ", arrival.size,
                     " bytes, and WEFT_MAX_ALLOCATED_MESSAGE is ", config.max_allocated_message, ".");
@@ -198,17 +198,17 @@ void WorkerCore::delete_peer(Peer& peer) {
   delete &peer;
 }
 
-Metrics WorkerCore::metrics() const {
+Metrics WorkerCore::snapshot() const {
   Metrics sum = of_deleted_peers_;
   sum.strays_dropped = admissions.strays_dropped;
   sum.connections_refused = admissions.connections_refused;
   sum.endpoints_opened = endpoints_opened;
   sum.endpoints_lost = endpoints_lost;
-  tallies.add_to(sum);
+  metrics.add_to(sum);
   for (const Peer& peer : peers_) {
     peer.add_totals_to(sum);
     if (peer.has_ended()) continue;
-    const Metrics& own = sum.endpoints.emplace_back(peer.metrics());
+    const Metrics& own = sum.endpoints.emplace_back(peer.snapshot());
     sum.paths.insert(sum.paths.end(), own.paths.begin(), own.paths.end());
   }
   return sum;

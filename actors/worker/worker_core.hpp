@@ -7,11 +7,11 @@
 #include <mutex>
 #include <thread>
 
-#include "actors/active_message/active_messages.hpp"
-#include "actors/atomic/counter_watch.hpp"
-#include "actors/peer/tallies.hpp"
-#include "actors/tag/matcher.hpp"
+#include "actors/message/active_messages.hpp"
+#include "actors/message/matcher.hpp"
+#include "actors/metrics/peer_metrics.hpp"
 #include "actors/worker/context_core.hpp"
+#include "actors/worker/counter_watch.hpp"
 #include "actors/worker/peer_down.hpp"
 #include "engine/runtime/operation.hpp"
 #include "transports/environment.hpp"
@@ -23,22 +23,22 @@ namespace weft::detail {
 class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
  public:
   /// Something that lives on the worker until the worker stops, unless it unlinks itself before.
-  class Tenant : public Link<Tenant> {
+  class StopListener : public Link<StopListener> {
    public:
-    virtual void evict() = 0;
+    virtual void on_worker_stop() = 0;
 
    protected:
-    ~Tenant() = default;
+    ~StopListener() = default;
   };
 
   /// The device layer's actor, which holds what kernels have posted.
-  class DeviceTenant : public Tenant {
+  class KernelQueues : public StopListener {
    public:
-    /// Keeps an entry in the peer's ledger until what has been posted so far is done.
-    virtual void vouch_for_posts(Peer& peer) = 0;
+    /// Keeps an entry in the peer's inflight until what has been posted so far is done.
+    virtual void track_posts(Peer& peer) = 0;
 
    protected:
-    ~DeviceTenant() = default;
+    ~KernelQueues() = default;
   };
 
   static std::shared_ptr<WorkerCore> start(std::shared_ptr<ContextCore> context, const WorkerOptions& options);
@@ -72,9 +72,9 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   alignas(cache_line) Matcher tags;
   Matcher notes;
   ActiveMessages active_messages{*this};
-  List<Tenant> tenants;
+  List<StopListener> stop_listeners;
   Admissions admissions;
-  DeviceTenant* device_actor = nullptr;  ///< Once there is one.
+  KernelQueues* device_actor = nullptr;  ///< Once there is one.
   /// Where a receive from any source looks first: the peer that a tagged message last came from.
   Peer* last_sender = nullptr;
   /// Receives take only so much straight from lanes before the loop has to turn, for the other peers' sake: some tenths
@@ -86,10 +86,10 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
     return direct_bytes_left_ >= 0;
   }
   /// Times the receives, and counts those that fail with no peer to blame.
-  Tallies tallies{tracer.get(), {}, 0};
+  PeerMetrics metrics{tracer.get(), {}, 0};
   std::uint64_t endpoints_opened = 0;
   std::uint64_t endpoints_lost = 0;
-  PeerDown peer_down;
+  PeerDownHandler peer_down;
 
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }
@@ -102,12 +102,12 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   [[nodiscard]] List<Peer>& peers() noexcept { return peers_; }
   [[nodiscard]] CounterWatch& counters() const noexcept { return *counters_; }
   /// Room for a message's payload, within the limit that the settings give.
-  [[nodiscard]] Result<Block> allocate_for(const Arrival& arrival) const;
+  [[nodiscard]] Result<Block> allocate_for(const InboundMessage& arrival) const;
 
   Endpoint add_peer(Connection connection);
   void on_peer_gone();
   void delete_peer(Peer& peer);
-  [[nodiscard]] Metrics metrics() const;
+  [[nodiscard]] Metrics snapshot() const;
 
  private:
   class Stopped;

@@ -69,7 +69,7 @@ class Event : Immovable {
   CUevent event_ = nullptr;
 };
 
-class After final : public Operation<void>, WorkerCore::Tenant {
+class After final : public Operation<void>, WorkerCore::StopListener {
  public:
   After(WorkerCore& worker, std::unique_ptr<Event> event)
       : Operation(*worker.executor), worker_(worker), event_(std::move(event)) {}
@@ -97,12 +97,12 @@ class After final : public Operation<void>, WorkerCore::Tenant {
   };
 
   void start() override {
-    if (worker_.is_stopping()) return evict();
-    worker_.tenants.push_back(*this);
+    if (worker_.is_stopping()) return on_worker_stop();
+    worker_.stop_listeners.push_back(*this);
     watcher_.emplace(*this);
   }
   void stop(Errc reason) override { end(stopped(reason)); }
-  void evict() override { end(WorkerCore::destroyed()); }
+  void on_worker_stop() override { end(WorkerCore::destroyed()); }
   void end(const Error& cause) {
     unlink();
     watcher_.reset();

@@ -31,19 +31,19 @@ Error first_failure(const ListState& list) {
   return {};
 }
 
-/// Stands in a peer's ledger for what is still in the queues. It deletes itself.
-class Voucher final : public DeviceActor::Barrier, Ledger::Entry, public Pooled {
+/// Stands in a peer's operations in flight for what is still in the queues. It deletes itself.
+class Voucher final : public DeviceActor::Barrier, InflightOps::Entry, public Pooled {
  public:
-  explicit Voucher(Peer& peer) noexcept : ledger_(peer.ledger) { ledger_.add(*this, false); }
+  explicit Voucher(Peer& peer) noexcept : inflight_(peer.inflight) { inflight_.add(*this, false); }
 
  private:
   void on_passed(const Error& /*cause*/) override {
-    ledger_.remove(*this);
+    inflight_.remove(*this);
     delete this;
   }
   void on_end(const Error& cause) override { on_passed(cause); }
 
-  Ledger& ledger_;
+  InflightOps& inflight_;
 };
 
 /// One that is lost ends every wait. One that has closed ends none while another could still move the counter.
@@ -68,7 +68,7 @@ void end_waits(CountersState& counters) {
 DeviceActor& DeviceActor::of(WorkerCore& worker) {
   if (worker.device_actor == nullptr) {
     worker.device_actor = new DeviceActor{worker};
-    worker.tenants.push_back(*worker.device_actor);
+    worker.stop_listeners.push_back(*worker.device_actor);
   }
   return static_cast<DeviceActor&>(*worker.device_actor);
 }
@@ -117,7 +117,7 @@ void DeviceActor::await(Barrier& barrier, ListState& list) {
   keep_polling();
 }
 
-void DeviceActor::vouch_for_posts(Peer& peer) {
+void DeviceActor::track_posts(Peer& peer) {
   // A barrier covers all the lists on its channels.
   for (const auto& [ordinal, channels] : channels_) {
     const auto list = std::ranges::find_if(queued_, [&, set = channels.get()](const ListState* candidate) {
@@ -234,7 +234,7 @@ void DeviceActor::close(ChannelSet& channels, const Error& cause) {
   settle();
 }
 
-void DeviceActor::evict() {
+void DeviceActor::on_worker_stop() {
   for (const auto& [ordinal, channels] : channels_) close(*channels, WorkerCore::destroyed());
   while (!lists_.empty()) remove(*lists_.begin()->second, WorkerCore::destroyed());
   for (const auto& counters : counters_) end_waits(*counters);

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "device/actor/channel_set.hpp"
 #include "engine/runtime/timed_poller.hpp"
@@ -14,7 +14,7 @@ namespace weft::detail::cuda {
 /// Device counters as their worker knows them.
 struct CountersState : Immovable {
   /// An endpoint that moves them. It is watched, and not kept open.
-  struct Source final : Peer::Mourner {
+  struct Source final : Peer::CloseWaiter {
     explicit Source(Peer& watched) : peer(&watched) {}
     void on_gone(const Error& /*cause*/) override {
       look();
@@ -34,7 +34,7 @@ struct CountersState : Immovable {
   std::deque<Source> sources;
 };
 
-class DeviceActor final : public WorkerCore::DeviceTenant, TimedPoller {
+class DeviceActor final : public WorkerCore::KernelQueues, TimedPoller {
  public:
   /// Waits until what has been posted so far is done.
   class Barrier : public Link<Barrier> {
@@ -74,7 +74,7 @@ class DeviceActor final : public WorkerCore::DeviceTenant, TimedPoller {
   explicit DeviceActor(WorkerCore& worker) : TimedPoller(worker.loop()), worker_(worker) {}
   ~DeviceActor() = default;
 
-  void vouch_for_posts(Peer& peer) override;
+  void track_posts(Peer& peer) override;
   void close_broken_channels();
   bool poll() override;
   bool settle();
@@ -83,7 +83,7 @@ class DeviceActor final : public WorkerCore::DeviceTenant, TimedPoller {
   void look_at(ListState& list) const;
   void keep_looking();
   void close(ChannelSet& channels, const Error& cause);
-  void evict() override;
+  void on_worker_stop() override;
 
   WorkerCore& worker_;
   std::map<std::uint8_t, std::shared_ptr<ChannelSet>> channels_;

@@ -1,9 +1,9 @@
 // Handing batches to the scatter-gather actor.
 #include "device/actor/flow.hpp"
 
-#include "actors/peer/peer.hpp"
-#include "actors/sgl_put/scatter_gather.hpp"
-#include "actors/transfer/segment_list.hpp"
+#include "actors/rma/put_read.hpp"
+#include "actors/rma/segment_list.hpp"
+#include "actors/worker/peer.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -77,7 +77,7 @@ void Flow::send(Clock::time_point now) {
   const auto additions = flying_->additions();
   const Signal first = additions.empty() ? Signal{} : signal_for(additions.front());
   next_addition_ = 1;
-  futures_.push_back(scatter_gather({to, Direction::write, first, Completion::visible_at_target}, std::move(writes)));
+  futures_.push_back(start_rma({to, Direction::write, first, Completion::visible_at_target}, std::move(writes)));
 }
 
 Signal Flow::signal_for(const Batch::Addition& addition) const {
@@ -94,8 +94,8 @@ void Flow::send_additions() {
     SegmentList nothing{Direction::write, to.domain, to.context};
     nothing.assign_posted({}, {});
     futures_.push_back(
-        scatter_gather({to, Direction::write, signal_for(additions[next_addition_]), Completion::visible_at_target},
-                       std::move(nothing)));
+        start_rma({to, Direction::write, signal_for(additions[next_addition_]), Completion::visible_at_target},
+                  std::move(nothing)));
   }
 }
 

@@ -16,7 +16,7 @@ constexpr std::size_t elements_offset(std::size_t verdicts) noexcept {
 }
 
 template <class T>
-class Setup : public Operation<T>, WorkerCore::Tenant {
+class Setup : public Operation<T>, WorkerCore::StopListener {
  protected:
   Setup(WorkerCore& worker, Device& device, const char* name) noexcept
       : Operation<T>(*worker.executor), worker_(worker), device_(device), name_(name) {}
@@ -43,8 +43,8 @@ class Setup : public Operation<T>, WorkerCore::Tenant {
 
  private:
   void start() override {
-    if (worker_.is_stopping()) return evict();
-    worker_.tenants.push_back(*this);
+    if (worker_.is_stopping()) return on_worker_stop();
+    worker_.stop_listeners.push_back(*this);
     try_build();
   }
   void try_build() {
@@ -58,7 +58,7 @@ class Setup : public Operation<T>, WorkerCore::Tenant {
   }
 
   void stop(Errc reason) override { give_up(this->stopped(reason)); }
-  void evict() override { give_up(WorkerCore::destroyed()); }
+  void on_worker_stop() override { give_up(WorkerCore::destroyed()); }
   void give_up(const Error& cause) {
     if (!cause_) cause_ = cause;
     if (job_.is_running()) return;

@@ -1,5 +1,5 @@
 // What the fast paths must not change: order, checks and revocation, once they are warm.
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "support/traffic.hpp"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // The path picker on simulated paths, where time is exact.
-#include "actors/multipath_read/path_picker.hpp"
+#include "actors/transfer/path_picker.hpp"
 
 #include <gtest/gtest.h>
 

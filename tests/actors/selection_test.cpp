@@ -1,9 +1,9 @@
-// Selection as a pure function of what lanes say of themselves, including lanes unlike those that exist.
-#include "actors/selection/selection.hpp"
+// RouteSelector as a pure function of what lanes say of themselves, including lanes unlike those that exist.
+#include "actors/selection/route_selector.hpp"
 
 #include <gtest/gtest.h>
 
-#include "actors/selection/envelope.hpp"
+#include "actors/selection/lower_envelope.hpp"
 
 namespace weft::detail {
 namespace {
@@ -22,7 +22,7 @@ Capabilities lane_with(double write_ns_per_byte, double read_ns_per_byte) {
   return lane;
 }
 
-Selection select(const Capabilities& lane) {
+RouteSelector select(const Capabilities& lane) {
   const std::array lanes{&lane};
   return {lanes, Config{}};
 }
@@ -36,7 +36,7 @@ TEST(CostLines, ChangeOverAtTheFirstSizePastTheirCrossing) {
   EXPECT_EQ(ranges[2].line, 3U);
 }
 
-TEST(Selection, TheEagerLimitFollowsTheLanesCosts) {
+TEST(RouteSelector, TheEagerLimitFollowsTheLanesCosts) {
   Capabilities lane = lane_with(0.1, 0.1);
   const std::uint64_t before = select(lane).eager_below(heap);
   lane.frame_cost.ns_per_byte = 0.55;  // Half the gain for each byte, so twice the size to pay for the handshake.
@@ -45,7 +45,7 @@ TEST(Selection, TheEagerLimitFollowsTheLanesCosts) {
   EXPECT_EQ(select(lane).eager_below(heap), 101U);
 }
 
-TEST(Selection, DirectSendIsUsedOnlyWhereTheLaneHasItAndItCostsLeast) {
+TEST(RouteSelector, DirectSendIsUsedOnlyWhereTheLaneHasItAndItCostsLeast) {
   constexpr std::uint64_t size = 1U << 20U;
   Capabilities lane = lane_with(0.1, 0.2);
   EXPECT_EQ(select(lane).choose_rendezvous(heap, heap, size, true), Protocol::direct);
@@ -56,18 +56,18 @@ TEST(Selection, DirectSendIsUsedOnlyWhereTheLaneHasItAndItCostsLeast) {
   EXPECT_EQ(select(lane).choose_rendezvous(heap, heap, size, true), Protocol::fragments);
 }
 
-TEST(Selection, TheSameBytesArePackedOnlyAsTinyElements) {
-  const Selection selection = select(lane_with(0.1, 0.1));
+TEST(RouteSelector, TheSameBytesArePackedOnlyAsTinyElements) {
+  const RouteSelector selection = select(lane_with(0.1, 0.1));
   EXPECT_FALSE(selection.choose(Direction::write, heap, heap, 1U << 20U, 16).is_packed);
   EXPECT_TRUE(selection.choose(Direction::write, heap, heap, 1U << 20U, 16'384).is_packed);
 }
 
-TEST(Selection, ALaneWithoutFramesServesTheMemoryThatItNames) {
+TEST(RouteSelector, ALaneWithoutFramesServesTheMemoryThatItNames) {
   const Capabilities messages = lane_with(0.1, 0.1);
   Capabilities device;
   device.routes = {{"device", Direction::write, 0, {MemoryKind::cuda}, {MemoryKind::cuda}, {5000, 0.001, 1}}};
   const std::array<const Capabilities*, 2> lanes{&messages, &device};
-  const Selection selection{lanes, Config{}};
+  const RouteSelector selection{lanes, Config{}};
   EXPECT_EQ(selection.choose(Direction::write, MemoryKind::cuda, MemoryKind::cuda, 1U << 20U, 1).lane, 1U);
   EXPECT_EQ(selection.choose(Direction::write, heap, heap, 1U << 20U, 1).lane, 0U);
 }

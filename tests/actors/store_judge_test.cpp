@@ -1,5 +1,5 @@
 // The choice between plain and streaming stores into a ring, on made-up machines.
-#include "actors/peer/store_judge.hpp"
+#include "actors/wire/store_judge.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // Tells the models when a message, a note or a withdrawal reaches a worker. Nothing else here knows the frames.
-#include "actors/peer/frames.hpp"
+#include "actors/wire/frames.hpp"
 #include "simulation/world.hpp"
 
 namespace weft::simulation {

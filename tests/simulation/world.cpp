@@ -1,7 +1,7 @@
 // Building the world, running its workers, and taking it apart.
 #include "simulation/world.hpp"
 
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "support/made_up_connection.hpp"
 
 namespace weft::simulation {

@@ -1,5 +1,5 @@
 // The stated limits, just within them and just past them. bad_frames_test.cpp has the receivers' refusals.
-#include "actors/tag/tag_queues.hpp"
+#include "actors/message/tag_queues.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {

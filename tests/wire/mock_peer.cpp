@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "support/made_up_connection.hpp"
 #include "transports/gpu.hpp"
 #include "transports/shm/copier.hpp"

@@ -5,7 +5,7 @@
 
 #include <deque>
 
-#include "actors/peer/frames.hpp"
+#include "actors/wire/frames.hpp"
 #include "transports/environment.hpp"
 #include "transports/shm/link.hpp"
 #include "transports/shm/ring.hpp"

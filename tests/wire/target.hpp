@@ -1,7 +1,7 @@
 // A worker with some memory and a good peer, for mock peers to try their luck on.
 #pragma once
 
-#include "actors/peer/peer.hpp"
+#include "actors/worker/peer.hpp"
 #include "support/made_up_connection.hpp"
 #include "support/pattern.hpp"
 #include "support/wait.hpp"

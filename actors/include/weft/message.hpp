@@ -9,7 +9,7 @@
 
 namespace weft {
 namespace detail {
-struct Arrival;
+struct InboundMessage;
 }
 
 /// Which messages a receive takes: `Tag{7}`, `Match{Tag{0x700}, 0xf00}`, `Match::any().from(peer)`.
@@ -58,7 +58,7 @@ class Claim {
  private:
   friend detail::Internals;
   Message message_;
-  detail::Arrival* arrival_ = nullptr;
+  detail::InboundMessage* arrival_ = nullptr;
 };
 
 /// What a handler is given. The bytes are valid until it returns, and have no particular alignment.

@@ -1,0 +1,57 @@
+// A message that is here, whole or only announced, and has not yet been handed over.
+#pragma once
+
+#include "actors/wire/frames.hpp"
+
+namespace weft::detail {
+
+class Peer;
+class RendezvousReceive;
+
+struct InOrder;
+struct WithTag;
+struct WithTagAndSource;
+struct WithMaskedTag;
+struct OfPeer;
+
+/// Its peer's inbox makes and deletes it.
+struct InboundMessage final : Pooled,
+                              Link<InOrder>,
+                              Link<WithTag>,
+                              Link<WithTagAndSource>,
+                              Link<WithMaskedTag>,
+                              Link<OfPeer> {
+  InboundMessage(Peer& sender, Space kind, std::uint64_t tag_or_id, std::uint64_t payload_size) noexcept
+      : peer(sender), tag(tag_or_id), size(payload_size), space(kind) {}
+
+  [[nodiscard]] Bytes header() const noexcept { return bytes.bytes().first(header_size); }
+  /// The payload that came with it, on credit.
+  [[nodiscard]] Bytes carried() const noexcept { return bytes.bytes().subspan(header_size); }
+  [[nodiscard]] Bytes payload() const noexcept { return fetched.size() != 0 ? fetched.bytes() : carried(); }
+  /// Takes it out of the queue that it waits in.
+  void dequeue() noexcept {
+    Link<InOrder>::unlink();
+    Link<WithTag>::unlink();
+    Link<WithTagAndSource>::unlink();
+    Link<WithMaskedTag>::unlink();
+  }
+  /// If not, a claim or a receive has it.
+  [[nodiscard]] bool is_queued() const noexcept { return Link<InOrder>::is_linked(); }
+
+  Peer& peer;
+  std::uint64_t tag;
+  std::uint64_t size;
+  std::uint64_t order = 0;    ///< Among the arrivals of its matcher.
+  std::uint64_t send_id = 0;  ///< Not 0 while the sender waits for a receipt.
+  Handle window;
+  Block bytes;
+  Block fetched;  ///< The payload of a large active message, once it is here.
+  RendezvousReceive* receiving = nullptr;
+  Error failure;  ///< Why it can no longer be received.
+  std::uint16_t header_size = 0;
+  Space space;
+  Location source;
+  bool has_payload = true;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,189 @@
+// Counting what is timed or has failed, and turning metrics into a snapshot.
+#include "actors/metrics/peer_metrics.hpp"
+
+#include <algorithm>
+
+#include "actors/metrics/tracer.hpp"
+#include "engine/runtime/executor.hpp"
+#include "engine/support/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+const char* operation_name(OperationKind kind) noexcept {
+  static constexpr std::array names{"send", "receive", "active send", "active receive", "put",
+                                    "read", "atomic",  "note",        "flush",          "staging"};
+  return names[static_cast<std::size_t>(kind)];
+}
+
+bool is_receiving(OperationKind kind) noexcept {
+  return kind == OperationKind::receive || kind == OperationKind::active_receive || kind == OperationKind::note;
+}
+
+/// A route's name begins with its lane's.
+std::string_view lane_of_route(std::string_view route) noexcept {
+  return route == "staged" ? "staging" : route.substr(0, route.find(' '));
+}
+
+void add_failures(std::vector<FailureMetrics>& all, const FailureMetrics& more) {
+  const auto found = std::ranges::find(all, more.code, &FailureMetrics::code);
+  if (found == all.end()) return all.push_back(more);
+  found->count += more.count;
+}
+
+template <class Row>
+void add_row(std::vector<Row>& rows, const OperationMetrics& more) {
+  const auto found = std::ranges::find_if(rows, [&](const Row& known) {
+    const bool is_same_way = known.protocol == more.protocol && known.route == more.route;
+    if constexpr (std::is_same_v<Row, OperationMetrics>)
+      return is_same_way && known.kind == more.kind && known.lane == more.lane;
+    return is_same_way && known.lane == more.lane;
+  });
+  if (found == rows.end()) return rows.push_back(more);
+  found->operations += more.operations;
+  found->bytes += more.bytes;
+  found->errors += more.errors;
+  found->latency += more.latency;
+}
+
+}  // namespace
+
+const char* protocol_name(Protocol protocol) noexcept {
+  static constexpr std::array names{
+      "eager", "rendezvous direct", "rendezvous read", "rendezvous fragments", "put", "read", "atomic", "staging"};
+  return names[static_cast<std::size_t>(protocol)];
+}
+
+void add_rdma(RdmaMetrics& sum, const RdmaMetrics& more) noexcept {
+  sum.work_requests += more.work_requests;
+  sum.inline_requests += more.inline_requests;
+  sum.doorbells += more.doorbells;
+  sum.completions += more.completions;
+  sum.registrations += more.registrations;
+  sum.bytes_copied += more.bytes_copied;
+}
+
+// Rows.
+
+Stopwatch MetricsRow::begin_in_call() { return owner_.read_clock(&sampler_); }
+
+void MetricsRow::record(Stopwatch watch, std::uint64_t size, bool is_in_call) noexcept {
+  const Clock::time_point now = Clock::now();
+  try {
+    if (!latencies_) latencies_ = std::make_unique<Latencies>();
+    latencies_->add(now - watch.began, operations,
+                    is_in_call || size < PeerMetrics::always_timed_from || kind_ == OperationKind::receive);
+    if (is_in_call) owner_.resume(kind_, watch, size);
+    trace_end(watch, now, size, {});
+  } catch (const std::bad_alloc&) {
+    // The operation has succeeded all the same.
+  }
+}
+
+void MetricsRow::trace_end(Stopwatch watch, Clock::time_point now, std::uint64_t size, const Error& cause) const {
+  if (!owner_.is_tracing()) return;
+  const Tracer::Subject subject{owner_.peer_, owner_.id_, size};
+  owner_.tracer_->end(operation_name(kind_), watch.began, now, is_receiving(kind_) ? &subject : nullptr,
+                      {lane_, protocol_ ? protocol_name(*protocol_) : "none", route_}, cause);
+}
+
+void MetricsRow::add_to(Metrics& metrics) const {
+  if (operations == 0 && bytes == 0 && errors_ == 0) return;
+  const OperationMetrics row{{protocol_ ? protocol_name(*protocol_) : "none", route_, operations, bytes, lane_, errors_,
+                              latencies_ ? latencies_->snapshot(operations) : LatencyHistogram{}},
+                             operation_name(kind_)};
+  if (kind_ != OperationKind::staging) add_row(metrics.operations, row);
+  if (protocol_ && !(protocol_ == Protocol::eager && is_receiving(kind_))) add_row(metrics.protocols, row);
+}
+
+// All of one peer.
+
+MetricsRow& PeerMetrics::of(OperationKind kind, std::optional<Protocol> protocol, std::string_view route) {
+  for (MetricsRow& row : rows_) {
+    if (row.kind_ != kind || row.protocol_ != protocol || row.route_ != route) continue;
+    if (!route.empty() || row.lane_ == lane_of_route(frame_route_)) return row;
+  }
+  return rows_.emplace_back(*this, kind, protocol, lane_of_route(route.empty() ? frame_route_ : route), route);
+}
+
+void PeerMetrics::name_routes(const Capabilities& frames) {
+  if (usual_.front() != nullptr && frames.frame_route == frame_route_) return;
+  frame_route_ = frames.frame_route;
+  const auto name = [this](OperationKind kind, Protocol protocol, std::string_view route) {
+    usual_[static_cast<std::size_t>(kind)] = &of(kind, protocol, route);
+  };
+  using enum OperationKind;
+  for (const OperationKind kind : {send, receive, active_send, active_receive, note})
+    name(kind, Protocol::eager, frame_route_);
+  name(put, Protocol::put, frames.immediate_route);
+  name(read, Protocol::read, frames.immediate_route);
+  name(atomic, Protocol::atomic, frames.immediate_route);
+}
+
+bool PeerMetrics::is_tracing() const noexcept { return tracer_ != nullptr && tracer_->is_on(); }
+
+Stopwatch PeerMetrics::read_clock(Sampler* sampler) const {
+  if (is_tracing()) return {tracer_->new_start()};  // The sampler stays due.
+  const Clock::time_point now = Clock::now();
+  if (sampler != nullptr) sampler->rearm(now);
+  return {now};
+}
+
+Stopwatch PeerMetrics::begin_timed(OperationKind kind, std::uint64_t size) {
+  // A large one must not use up the small ones' turn.
+  const Stopwatch watch = read_clock(size < always_timed_from ? &sampler_of(kind) : nullptr);
+  resume(kind, watch, size);
+  return watch;
+}
+
+void PeerMetrics::resume(OperationKind kind, Stopwatch watch, std::uint64_t size) const {
+  if (!watch || !is_tracing()) return;
+  const Tracer::Subject subject{peer_, id_, size};
+  tracer_->begin(operation_name(kind), watch.began, is_receiving(kind) ? nullptr : &subject);
+}
+
+void PeerMetrics::fail(OperationKind kind, MetricsRow* row, Stopwatch watch, const Error& cause) noexcept {
+  try {
+    if (row == nullptr) row = &of(kind);
+    add_failures(failures_, {code_of(cause), 1});
+    ++row->errors_;
+    if (!is_tracing()) return;
+    if (!watch) watch = begin_timed(kind, 0);
+    row->trace_end(watch, Clock::now(), cause.real_size(), cause);
+  } catch (const std::bad_alloc&) {
+    // Its future must hear of the failure even so.
+  }
+}
+
+Error PeerMetrics::refuse(Executor& executor, OperationKind kind, Error cause) {
+  struct Refused final : Task, Pooled {
+    Refused(PeerMetrics& owner, OperationKind what, Error why) noexcept
+        : metrics(owner), kind(what), cause(std::move(why)) {}
+    void run() noexcept override {
+      metrics.fail(kind, nullptr, {}, cause);
+      delete this;
+    }
+    void reject() noexcept override { delete this; }
+    PeerMetrics& metrics;
+    OperationKind kind;
+    Error cause;
+  };
+  executor.submit(*new Refused{*this, kind, cause});
+  return cause;
+}
+
+void PeerMetrics::add_to(Metrics& metrics) const {
+  for (const MetricsRow& row : rows_) row.add_to(metrics);
+  for (const FailureMetrics& failure : failures_) add_failures(metrics.failures, failure);
+  metrics.messages_received += received.operations;
+  metrics.bytes_received += received.bytes;
+  metrics.unexpected_messages += unexpected.operations;
+  metrics.unexpected_bytes += unexpected.bytes;
+  metrics.list_segments += list_segments;
+  metrics.errors += errors;
+  metrics.fallbacks += fallbacks;
+  metrics.paths_lost += paths_lost;
+  add_rdma(metrics.rdma, rdma);
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,106 @@
+// Writing events as JSON, and deciding when they go to the file.
+#include "actors/metrics/tracer.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+namespace weft::detail {
+namespace {
+
+/// Each write by itself is charged this much time, of which a worker may owe `most_write_debt`: a burst of 1,000
+/// events, and then 10,000 a second.
+constexpr std::chrono::microseconds write_charge{100};
+constexpr std::chrono::milliseconds most_write_debt{100};
+constexpr std::chrono::milliseconds longest_gathering{10};
+constexpr std::size_t most_gathered = 32 * kib;
+
+constinit std::atomic<unsigned> traced_workers{0};
+
+void append_digits(std::string& json, std::int64_t number) {
+  std::array<char, 24> digits{};
+  json.append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr);
+}
+
+std::int64_t nanoseconds_of(Clock::time_point time) noexcept {
+  return std::chrono::nanoseconds{time.time_since_epoch()}.count();
+}
+
+}  // namespace
+
+Tracer::Tracer(TraceFile& file, EventLoop& loop) : file_(file), loop_(&loop), worker_number_(++traced_workers) {
+  file.keep();
+  events_.reserve(most_gathered + kib);
+}
+
+Clock::time_point Tracer::new_start() noexcept {
+  return last_start_ = std::max(Clock::now(), last_start_ + std::chrono::nanoseconds{1});
+}
+
+void Tracer::begin(const char* kind, Clock::time_point began, const Subject* subject) {
+  open_event('b', kind, began, began, subject);
+  events_ += R"("worker":)";
+  append_digits(events_, worker_number_);
+  close_event(began);
+}
+
+void Tracer::end(const char* kind, Clock::time_point began, Clock::time_point ended, const Subject* subject,
+                 const Labels& labels, const Error& failure) {
+  open_event('e', kind, began, std::max(began, ended), subject);
+  add_text("lane", labels.lane);
+  add_text("protocol", labels.protocol);
+  add_text("route", labels.route);
+  if (failure) add_text("error", failure.message());
+  add_text("outcome", failure ? failure.code().message() : "ok");
+  events_.pop_back();
+  close_event(ended);
+}
+
+void Tracer::open_event(char phase, const char* kind, Clock::time_point began, Clock::time_point when,
+                        const Subject* subject) {
+  events_.append(",\n{\"ph\":\"").append(1, phase).append(R"(","cat":"weft","name":")").append(kind);
+  events_ += R"(","pid":)";
+  append_digits(events_, file_.process());
+  events_ += R"(,"tid":)";
+  append_digits(events_, file_.process());
+  events_ += R"(,"id2":{"local":")";
+  append_digits(events_, worker_number_);
+  events_ += '-';
+  append_digits(events_, nanoseconds_of(began));
+  events_ += R"("},"ts":)";
+  append_digits(events_, nanoseconds_of(when));
+  events_.insert(events_.size() - 3, 1, '.');  // Microseconds.
+  events_ += R"(,"args":{)";
+  if (subject == nullptr) return;
+  add_text("peer", subject->peer);
+  events_.append(R"("endpoint":)").append(std::to_string(subject->endpoint_id));
+  events_.append(R"(,"size":)").append(std::to_string(subject->size)).append(",");
+}
+
+void Tracer::add_text(std::string_view name, std::string_view value) {
+  events_.append("\"").append(name).append("\":");
+  append_json_string(events_, value);
+  events_ += ',';
+}
+
+void Tracer::close_event(Clock::time_point when) {
+  events_ += "}}";
+  if (writes_paid_until_ < when + most_write_debt) {
+    writes_paid_until_ = std::max(writes_paid_until_, when) + write_charge;
+    return flush();
+  }
+  if (loop_ == nullptr || events_.size() >= most_gathered) return flush();
+  if (!timer_.is_set()) loop_->set(timer_, longest_gathering);
+}
+
+void Tracer::flush() {
+  timer_.cancel();
+  if (!events_.empty()) is_on_ = file_.append(events_);
+  events_.clear();
+}
+
+void Tracer::stop_gathering() {
+  loop_ = nullptr;
+  flush();
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,55 @@
+// One worker's part of a trace. An operation is a pair of async events, which may overlap others and may lack its end.
+//
+// Events are written as they happen while they are few, so a crash loses none. A flood is gathered into larger writes.
+#pragma once
+
+#include <memory>
+
+#include "actors/metrics/trace_file.hpp"
+#include "engine/runtime/event_loop.hpp"
+
+namespace weft::detail {
+
+class Tracer : Immovable {
+ public:
+  /// Told at the beginning if it is known by then, and otherwise at the end.
+  struct Subject {
+    std::string_view peer;
+    std::uint64_t endpoint_id;
+    std::uint64_t size;
+  };
+  struct Labels {
+    std::string_view lane;
+    std::string_view protocol;
+    std::string_view route;
+  };
+
+  Tracer(TraceFile& file, EventLoop& loop);
+
+  [[nodiscard]] bool is_on() const noexcept { return is_on_; }
+  /// The time, but never the same twice: it is also the operation's id.
+  Clock::time_point new_start() noexcept;
+  void begin(const char* kind, Clock::time_point began, const Subject* subject);
+  void end(const char* kind, Clock::time_point began, Clock::time_point ended, const Subject* subject,
+           const Labels& labels, const Error& failure);
+  /// The loop is about to end, so nothing may wait for it any more.
+  void stop_gathering();
+
+ private:
+  void open_event(char phase, const char* kind, Clock::time_point began, Clock::time_point when,
+                  const Subject* subject);
+  void add_text(std::string_view name, std::string_view value);
+  void close_event(Clock::time_point when);
+  void flush();
+
+  TraceFile& file_;
+  EventLoop* loop_;
+  unsigned worker_number_;
+  bool is_on_ = true;
+  std::string events_;
+  Clock::time_point last_start_;
+  Clock::time_point writes_paid_until_;
+  Timer timer_{Callback::to<&Tracer::flush>(this), Timer::Kind::quiet};
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,110 @@
+// Serving a peer's one-sided frames.
+#include "actors/rma/memory_server.hpp"
+
+#include "engine/support/copy.hpp"
+
+namespace weft::detail {
+
+Offence MemoryServer::put(const Packed& frame, Bytes elements) {
+  Refusal refusal = Refusal::none;
+  if (!elements.empty()) {
+    const KeyTable::Pin pin{keys_, frame.key, Access::write};
+    refusal = pin.refusal();
+    const CopyStyle style{.is_streaming = frame.is_streaming != 0,
+                          .claims_source = has_shared_frames_ && frame.is_uncached == 0};
+    ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
+    while (!elements.empty() && refusal == Refusal::none) {
+      PackedExtent extent{};
+      if (!take_shared(elements, extent) || extent.size > elements.size())
+        return "sent a list element that is longer than its frame";
+      if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
+      if (refusal == Refusal::none) copier.copy(pin->data + extent.offset, elements.data(), extent.size);
+      elements = elements.subspan(extent.size);
+    }
+    copier.finish();
+    if (frame.is_streaming != 0) finish_streaming();
+  }
+  if (refusal != Refusal::none) refused_put_ = frame.id;
+  if (frame.is_last != 0 || refusal != Refusal::none) {
+    outbox_.send(Answer{.refusal = refusal, .is_final = frame.is_last, .id = frame.id});
+  }
+  return nullptr;
+}
+
+Offence MemoryServer::read(const Packed& frame, Bytes extents) {
+  if (extents.size() % sizeof(PackedExtent) != 0) return "sent a list element that is cut short";
+  if (waiting_count_ == max_packed_reads) return "has more reads unanswered than the limit";
+  // The copy is what gets checked and used, so the peer cannot change it in between.
+  auto request = std::make_unique<WaitingRead>(WaitingRead{{}, {}, frame, 0, Block{extents}});
+  if (has_shared_frames_) claim_lines(extents);
+  Bytes rest = request->extents.bytes();
+  for (PackedExtent extent{}; take_front(rest, extent);) request->bytes += extent.size;
+  if (request->bytes > max_frame_ - sizeof(PackedData)) return "asked to read more at once than a frame holds";
+  if (waiting_.empty() && try_answer(*request)) return nullptr;
+  waiting_.push_back(*request.release());
+  ++waiting_count_;
+  return nullptr;
+}
+
+bool MemoryServer::try_answer(const WaitingRead& request) {
+  const KeyTable::Pin pin{keys_, request.frame.key, Access::read};
+  Refusal refusal = pin.refusal();
+  PackedExtent extent{};
+  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);) {
+    if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
+  }
+  const std::uint64_t bytes = refusal == Refusal::none ? request.bytes : 0;
+  std::byte* at = outbox_.reserve(sizeof(PackedData) + bytes);
+  if (at == nullptr) return false;
+  outbox_.write_packed(bytes, request.extents.size() / sizeof extent, [&](CopyStyle style) {
+    at = put_bytes(at, bytes_of(PackedData{.refusal = refusal,
+                                           .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
+                                           .id = request.frame.id}));
+    ListCopier copier{style, request.frame.is_streaming != 0, ListCopier::Cold::source};
+    for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);
+         at += extent.size) {
+      copier.copy(at, pin->data + extent.offset, extent.size);
+    }
+    copier.finish();
+  });
+  outbox_.commit(Lane::Urgency::now);
+  return true;
+}
+
+bool MemoryServer::pump() {
+  for (unsigned budget = 8; !waiting_.empty(); --budget) {
+    if (budget == 0) return true;
+    if (!try_answer(waiting_.front())) break;
+    waiting_.pop_front_and_dispose(std::default_delete<WaitingRead>{});
+    --waiting_count_;
+  }
+  return false;
+}
+
+Offence MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
+  const bool is_signal = frame.is_signal != 0;
+  if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add))
+    return "sent an unknown kind of atomic";
+  Answer answer{.id = frame.id};
+  bool is_on_gpu = false;
+  {
+    const KeyTable::Pin pin{keys_, frame.key, frame.access(), KeyTable::Reach::gpu_too};
+    if (!pin) {
+      answer.refusal = pin.refusal();
+    } else if (!pin->covers(frame.offset, sizeof answer.value)) {
+      answer.refusal = Refusal::out_of_bounds;
+    } else if (reinterpret_cast<std::uintptr_t>(pin->data + frame.offset) % sizeof answer.value != 0) {
+      answer.refusal = Refusal::misaligned;
+    } else if (!is_signal || frame.expected == 0 || frame.expected != refused_put_) {
+      is_on_gpu = pin->gpu != nullptr;
+      const std::uint64_t before = is_on_gpu ? 0 : frame.request().apply(pin->data + frame.offset);
+      answer.value = is_signal ? 0 : before;
+      keys_.counter_moved();
+    }
+  }
+  if (is_on_gpu) return gpu_server.on(frame);
+  outbox_.send(answer);
+  return nullptr;
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,81 @@
+// Remembering the failures that nobody has seen, and refusing the bare notes behind them.
+#include "actors/rma/note_guard.hpp"
+
+#include "engine/support/error_internals.hpp"
+
+namespace weft::detail {
+
+bool NoteGuard::admit(BareNote& note, std::uint64_t number, std::uint64_t seen) {
+  note.number_ = number;
+  prune();
+  if (unseen_.empty() && ErrorInternals::seen_as(last_seen_) <= seen) {
+    note.reported_before_ = last_refused_;
+    waiting_.push_back(note);
+    return true;
+  }
+  const Error failure = unseen_.empty() ? last_seen_ : unseen_.front().error;
+  refuse(note, failure);
+  return false;
+}
+
+void NoteGuard::on_failure(std::uint64_t number, const Error& failure) {
+  if (number > last_refused_ && failure.code() != Errc::cancelled) remember(number, failure);
+  for (auto after = waiting_.end(); after != waiting_.begin() && std::prev(after)->number_ > number;) {
+    BareNote& note = *std::prev(after);
+    if (number > note.reported_before_) {
+      refuse(note, failure);
+    } else {
+      --after;
+    }
+  }
+}
+
+void NoteGuard::on_bad_call(Executor& executor, const Error& failure) {
+  struct BadCall final : Task, Pooled {
+    BadCall(NoteGuard& owner, Error why) noexcept : guard(owner), error(std::move(why)) {}
+    void run() noexcept override {
+      guard.on_unstarted(error);
+      delete this;
+    }
+    void reject() noexcept override { delete this; }
+    NoteGuard& guard;
+    Error error;
+  };
+  executor.submit(*new BadCall{*this, failure});
+}
+
+void NoteGuard::remember(std::uint64_t number, const Error& failure) {
+  try {
+    unseen_.push_back({failure, number});
+  } catch (const std::bad_alloc&) {
+    loop_.break_down();  // That ends the connection, so no note gets through.
+  }
+  if (unseen_.size() >= prune_at_) prune();
+}
+
+void NoteGuard::refuse(BareNote& note, const Error& failure) {
+  note.unlink();
+  if (failure.code() != Errc::cancelled) {
+    // The one failure that the note's error quotes stands for all before the note, until either error is seen.
+    last_refused_ = std::max(last_refused_, note.number_);
+    std::erase_if(unseen_, [&](const Failure& each) { return each.number <= note.number_; });
+    remember(note.number_, failure);
+  }
+  note.on_earlier_failure(failure);
+}
+
+/// Forgets those that have been seen. Of those that nobody can see any more, the latest is enough.
+void NoteGuard::prune() {
+  std::uint64_t last_dropped = 0;
+  for (const Failure& each : unseen_) {
+    if (ErrorInternals::is_dropped_unseen(each.error)) last_dropped = std::max(last_dropped, each.number);
+  }
+  std::erase_if(unseen_, [&](const Failure& each) {
+    const std::uint64_t seen_as = ErrorInternals::seen_as(each.error);
+    if (seen_as > ErrorInternals::seen_as(last_seen_)) last_seen_ = each.error;
+    return seen_as != 0 || (each.number < last_dropped && ErrorInternals::is_dropped_unseen(each.error));
+  });
+  prune_at_ = 2 * unseen_.size() + 8;
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,121 @@
+// The checked form of a put's or a read's elements, made on the caller's thread so that they may be freed at once.
+// Neighbours that are contiguous on both sides are merged, and segments are grouped by key.
+#pragma once
+
+#include <weft/page_table.hpp>
+
+#include "actors/rma/page_list.hpp"
+#include "actors/transfer/arguments.hpp"
+#include "actors/transfer/transfer.hpp"
+
+namespace weft::detail {
+
+class SegmentList {
+ public:
+  /// Below this, looking for the region of a bare buffer would cost more than a second core could gain.
+  static constexpr std::size_t worth_finding_region = 16 * kib;
+
+  /// The segments behind one key.
+  struct Group {
+    Handle key;
+    Location remote;
+    bool is_grant;
+    Location local;
+    const RegionState* shared;
+    std::size_t first;
+    std::size_t count;
+    std::uint64_t bytes;
+  };
+
+  SegmentList(Direction direction, Domain& domain, const ContextId& peer) noexcept
+      : direction_(direction), domain_(&domain), peer_(peer) {}
+
+  /// Call one of these, once. An error's message begins with the culprit: "element 1 asks for ...".
+  Error assign(const ConstBuffer& local, const RemoteSlice& remote);
+  Error assign(std::span<const Element> elements);
+  Error assign(const Pages& local, const RemotePages& remote);
+  Error assign(std::span<const PagePair> pairs);
+
+  /// In place of those, for one segment of host memory that has been checked.
+  struct Target {
+    Handle key;
+    Location location;
+    bool is_grant;
+  };
+  void assign_checked(const Segment& segment, RegionState* local, const Target& remote);
+
+  /// In place of those, for the device actor: segments of host memory that have been checked, in a run for each key.
+  /// Their way is not held up by a kernel that waits for them.
+  struct PostedRun {
+    const RemoteState* remote;
+    std::size_t first;
+    std::uint64_t bytes;
+  };
+  void assign_posted(PoolVector<Segment> segments, std::span<const PostedRun> runs);
+
+  [[nodiscard]] bool is_posted() const noexcept { return is_posted_; }
+  [[nodiscard]] Direction direction() const noexcept { return direction_; }
+  [[nodiscard]] std::span<const Group> groups() const noexcept { return groups_; }
+  [[nodiscard]] std::size_t segment_count() const noexcept {
+    return is_planned_ ? pages_->page_count() : segments_.size();
+  }
+  /// Of all batches.
+  [[nodiscard]] std::uint64_t bytes() const noexcept;
+  [[nodiscard]] Transfer::Plan plan(const Group& group) const noexcept {
+    return {direction_,
+            group.key,
+            std::span{segments_}.subspan(group.first, group.count),
+            group.bytes,
+            group.local,
+            group.remote,
+            group.shared,
+            is_planned_ ? &pages_->plan() : nullptr,
+            is_posted_,
+            regions_.size() > 1,
+            regions_};
+  }
+
+  /// Even if none were chosen.
+  [[nodiscard]] bool is_of_pages() const noexcept { return pages_ != nullptr; }
+  /// Whether the one group stands for all the pages, for a lane that follows their loops by itself.
+  [[nodiscard]] bool is_planned() const noexcept { return is_planned_; }
+  /// Whether there are pages beyond those in the present groups.
+  [[nodiscard]] bool has_more() const noexcept { return pages_ && !is_planned_ && pages_->has_more_segments(); }
+  /// Puts the next pages into the groups, in place of the present ones or of the plan.
+  void next_batch();
+
+  /// For a group that two cores are about to share. A core fetches ahead past the end of each segment, and would keep
+  /// taking the neighbour's lines from the other. So a dense group is put roughly in the order of its destination.
+  void bring_neighbours_together(const Group& group);
+  /// Once no transfer needs the caller's memory.
+  void release_regions() noexcept {
+    regions_.clear();
+    pages_ = nullptr;
+  }
+
+ private:
+  Error check_and_add(const ConstBuffer& local, const RemoteSlice& remote);
+  /// False, with nothing added, if the kinds of memory do not mix.
+  bool add(const Segment& segment, RegionState* local, const RemoteState& remote);
+  /// Adds the first few that are good and lie in the same two regions as the last one, and says how many.
+  std::size_t add_alike(std::span<const Element> elements);
+  bool begin_run(RegionState* local, const RemoteState& remote);
+  [[nodiscard]] Error why_mixed(const RegionState* local, const RemoteState& remote) const;
+  void conclude_pages();
+  Error conclude();
+  void group_by_key();
+
+  Direction direction_;
+  Domain* domain_;
+  ContextId peer_;
+  PoolVector<Segment> segments_;
+  PoolVector<Group> groups_;
+  PoolVector<Ref<RegionState>> regions_;
+  const RegionState* last_local_ = nullptr;
+  const RemoteState* last_remote_ = nullptr;
+  std::unique_ptr<PageList> pages_;
+  bool is_planned_ = false;
+  bool is_posted_ = false;
+};
+
+}  // namespace weft::detail

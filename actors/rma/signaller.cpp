@@ -1,0 +1,128 @@
+// A counter signal is an atomic add. A note goes through the send_queue, because it counts against the credits.
+#include "actors/rma/signaller.hpp"
+
+#include "actors/transfer/arguments.hpp"
+#include "actors/worker/peer.hpp"
+
+namespace weft {
+
+Signal Signal::add(RemoteSlice counter, std::uint64_t amount) {
+  Signal signal;
+  signal.kind_ = Kind::add;
+  signal.counter_ = std::move(counter);
+  signal.number_ = amount;
+  return signal;
+}
+
+Signal Signal::note(std::uint64_t id) { return note(ConstBuffer{&id, sizeof id}); }
+
+Signal Signal::note(ConstBuffer bytes) {
+  Signal signal;
+  signal.kind_ = Kind::note;
+  detail::LocalBytes local;
+  // A bad note fails the operation that carries it, like any other bad argument.
+  signal.number_ = detail::resolve(bytes, false, local) && detail::is_on_host(local) ? local.size : UINT64_MAX;
+  if (signal.number_ <= max_note_size) signal.note_ = detail::NoteBytes{local.bytes()};
+  return signal;
+}
+
+namespace detail {
+
+Error check_signal(const Signal& signal, const ContextId& peer) {
+  if (!Internals::is_set(signal)) return {};
+  if (!Internals::is_note(signal)) {
+    if (resolve_word(Internals::counter(signal), peer, Access::write) != nullptr) return {};
+    const Error cause = why_no_word(Internals::counter(signal), peer, Access::write);
+    return make_error(code_of(cause), "the signal's counter ", cause.message());
+  }
+  const std::uint64_t size = Internals::number(signal);
+  if (size == UINT64_MAX)
+    return make_error(Errc::invalid_argument,
+                      "the signal's note is a null pointer, a slice out of range, or not in host memory.");
+  if (size <= Signal::max_note_size) return {};
+  return make_error(Errc::limit_exceeded, "the signal's note has ", size, " bytes, and the limit is ",
+                    Signal::max_note_size, ".");
+}
+
+Signaller::Signaller(Peer& peer, const Signal& signal, bool must_arrive, Callback on_done) noexcept
+    : peer_(peer),
+      on_done_(on_done),
+      phase_(Internals::is_set(signal) ? Phase::unraised : Phase::done),
+      must_arrive_(must_arrive),
+      is_note_(Internals::is_note(signal)),
+      number_(Internals::number(signal)),
+      note_(Internals::note(signal)) {
+  if (const RemoteState* region = RemoteState::of(Internals::counter(signal).detail_region())) {
+    key_ = region->handle;
+    is_grant_ = region->is_grant;
+    offset_ = Internals::counter(signal).offset();
+  }
+}
+
+void Signaller::raise(std::uint64_t after_put) {
+  if (!is_counter()) {
+    phase_ = Phase::raising;
+    peer_.send_queue.enqueue_note(*this);
+    if (phase_ == Phase::raising) phase_ = Phase::queued;
+    return;
+  }
+  if (std::uint64_t before = 0;
+      after_put == 0 && peer_.try_atomic_now(key_, offset_, {AtomicKind::add, number_, 0}, before)) {
+    phase_ = Phase::done;
+    return;
+  }
+  phase_ = Phase::sent;
+  id_ = peer_.requests.add(*this);
+  ++peer_.inflight.served_atomics;
+  peer_.outbox.send(
+      Atomic{.is_signal = 1, .id = id_, .key = key_, .offset = offset_, .operand = number_, .expected = after_put});
+}
+
+bool Signaller::try_send() {
+  std::optional<std::uint64_t> mark;
+  if (!peer_.send_queue.try_send_note(note_.bytes(), mark)) return false;
+  unlink();
+  if (!mark || must_arrive_) {
+    phase_ = Phase::sent;
+    id_ = peer_.requests.add(*this);
+    peer_.outbox.send(Flush{.id = id_});
+  } else if (*mark != 0) {
+    phase_ = Phase::departing;
+    peer_.send_queue.await_departure(*this, *mark);
+  } else if (std::exchange(phase_, Phase::done) == Phase::queued) {
+    on_done_();
+  }
+  return true;
+}
+
+void Signaller::on_departed() {
+  phase_ = Phase::done;
+  on_done_();
+}
+
+void Signaller::on_answer(const Answer& answer) {
+  forget_request();
+  refusal_ = answer.refusal;
+  on_done_();
+}
+
+void Signaller::forget_request() noexcept {
+  peer_.requests.remove(id_);
+  if (is_counter()) --peer_.inflight.served_atomics;
+  phase_ = Phase::done;
+}
+
+void Signaller::stop() {
+  if (phase_ == Phase::queued || phase_ == Phase::departing) peer_.send_queue.remove(*this);
+  if (phase_ != Phase::sent) phase_ = Phase::done;
+  if (phase_ == Phase::sent && (is_note_ || peer_.has_ended())) forget_request();
+}
+
+Error Signaller::failure() const {
+  if (refusal_ == Refusal::none) return {};
+  const Error cause = why_refused(refusal_, is_grant_);
+  return make_error(code_of(cause), "the data has moved, but the signal failed: ", cause.message());
+}
+
+}  // namespace detail
+}  // namespace weft

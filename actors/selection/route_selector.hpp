@@ -1,0 +1,93 @@
+// RouteSelector by cost: a pure function from what the lanes say of themselves to the protocol for each size.
+#pragma once
+
+#include <array>
+
+#include "actors/wire/frames.hpp"
+#include "engine/settings/config.hpp"
+
+namespace weft::detail {
+
+/// One way to move a transfer's bytes: a lane's route, or packed into frames.
+struct RouteChoice {
+  Route route;
+  std::size_t lane = 0;
+  bool is_packed = false;
+};
+
+/// One way to carry out a rendezvous, with its cost from the match on.
+struct ProtocolChoice {
+  Protocol protocol;
+  std::string route;
+  Cost cost;
+};
+
+class RouteSelector {
+ public:
+  enum class Limit : std::uint8_t { as_set, to_routes, to_frames };
+
+  RouteSelector() = default;
+  /// Frames travel on the first lane.
+  RouteSelector(std::span<const Capabilities* const> lanes, const Config& config);
+
+  /// The cheapest way for a transfer. Frames stand in where there is no route, or for GPU memory, staging.
+  [[nodiscard]] const RouteChoice& choose(Direction direction, MemoryKind local, MemoryKind remote, std::uint64_t bytes,
+                                          std::size_t segments, Limit limit = Limit::as_set) const noexcept;
+  /// Those that go ahead of that, in order, where their lane says that they suit the transfer.
+  [[nodiscard]] std::span<const RouteChoice> conditional_ways(Direction direction, MemoryKind local, MemoryKind remote,
+                                                              Limit limit = Limit::as_set) const noexcept {
+    if (limit == Limit::to_frames || packing_ == PackingChoice::always) return {};
+    return conditional_ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+  }
+  /// The receiver's choice.
+  [[nodiscard]] Protocol choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
+                                           bool can_fetch, bool is_bare = false) const noexcept;
+
+  /// Messages smaller than this go eagerly.
+  [[nodiscard]] std::uint64_t eager_below(MemoryKind source) const noexcept { return eager_below_[index(source)]; }
+  /// The same, whatever host memory they come from.
+  [[nodiscard]] std::uint64_t always_eager_below() const noexcept { return always_eager_below_; }
+  /// Whether a sender should open its buffer for the receiver to read.
+  [[nodiscard]] bool offers_window(std::uint64_t bytes, MemoryKind source, bool is_bare) const noexcept {
+    if (forced_ != RendezvousChoice::automatic) return forced_ == RendezvousChoice::read;
+    return source == MemoryKind::cuda || (bytes >= always_eager_below_ && !is_better_copied(bytes, is_bare));
+  }
+
+  /// The table, for `explain()`.
+  [[nodiscard]] std::string describe(bool with_gpus = false) const;
+
+ private:
+  template <class T>
+  using ByKinds = std::array<std::array<T, memory_kinds>, memory_kinds>;
+  static std::size_t index(MemoryKind kind) noexcept { return static_cast<std::size_t>(kind) % memory_kinds; }
+
+  [[nodiscard]] bool is_better_copied(std::uint64_t bytes, bool is_bare) const noexcept {
+    return is_bare && bytes < least_bare_window_ && forced_ == RendezvousChoice::automatic;
+  }
+
+  /// What stands in for the others comes first.
+  [[nodiscard]] std::span<const RouteChoice> all_ways(Direction direction, MemoryKind local,
+                                                      MemoryKind remote) const noexcept {
+    return ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+  }
+  [[nodiscard]] std::span<const RouteChoice> ways(Direction direction, MemoryKind local, MemoryKind remote,
+                                                  Limit limit) const noexcept;
+  void add_ways(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local, MemoryKind remote);
+  void add_rendezvous(const Capabilities& messages, MemoryKind source, MemoryKind destination);
+  [[nodiscard]] std::uint64_t break_even(MemoryKind source) const;
+
+  std::uint64_t always_eager_below_ = 0;
+  std::uint64_t least_bare_window_ = 0;
+  std::array<std::uint64_t, memory_kinds> eager_below_{};
+  RendezvousChoice forced_ = RendezvousChoice::automatic;
+  PackingChoice packing_ = PackingChoice::automatic;
+  std::array<ByKinds<std::vector<RouteChoice>>, 2> ways_;
+  std::array<ByKinds<std::vector<RouteChoice>>, 2> conditional_ways_;
+  ByKinds<std::vector<ProtocolChoice>> rendezvous_;
+
+  ProtocolChoice eager_{};
+  double announcement_ns_ = 0;
+  std::string threshold_reason_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,67 @@
+// What a peer says of itself: explain() and its metrics.
+#include "actors/worker/lane_binding.hpp"
+#include "engine/support/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+std::string describe(const Capabilities& lane) {
+  std::string text = concat("lane ", lane.name, ": ");
+  if (lane.max_frame != 0) text += concat("latency ", decimal_text(lane.latency_ns / 1000, 2), " us, ");
+  text += lane.max_segments == SIZE_MAX
+              ? "whole lists at once\n"
+              : concat("chunks of up to ", size_text(lane.max_chunk), " and ", lane.max_segments, " segments\n");
+  for (const Path& path : lane.paths) {
+    if (path.rail.empty()) continue;
+    text += concat(
+        "  ", path.name, " on ", path.rail, ": ",
+        path.is_up ? concat("takes chunks of ", size_text(path.min_chunk), " or more") : "takes no chunks now", "\n");
+  }
+  for (const std::string& remark : lane.remarks) text += concat("  ", remark, "\n");
+  return text;
+}
+
+}  // namespace
+
+std::string Peer::explain() const {
+  std::string text = concat("endpoint ", name, is_open() ? "" : concat(" (", why_not_open().message(), ")"), "\n");
+  text += concat("the peer's worker is named \"", worker_name, "\"\n");
+  text +=
+      concat("protocol version ", terms.version, terms.has(Feature::secret) ? ", secret proved\n" : ", no secret\n");
+  for (const auto& binding : lanes_) text += describe(binding->lane->capabilities());
+  if (may_use_gpus_ && !no_gpu_lane.empty())
+    text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane, "\n");
+  for (const std::string& reason : fallbacks_) text += concat("fallback: ", reason, "\n");
+  return text + selection.describe(may_use_gpus_);
+}
+
+void Peer::add_paths_to(Metrics& total) const {
+  for (const auto& binding : lanes_) {
+    const Capabilities& lane = binding->lane->capabilities();
+    for (std::size_t index = 0; index < lane.paths.size(); ++index) {
+      const Path& path = lane.paths[index];
+      const PathPicker::Load& load = binding->striper.picker().load(index);
+      const bool is_notable = path.is_up || (index != 0 && !path.rail.empty());
+      if (load.total_chunks != 0 || (is_notable && binding == lanes_.front())) {
+        total.paths.push_back({lane.name, path.rail, path.name, path.is_up, load.total_chunks, load.total_bytes});
+      }
+    }
+  }
+}
+
+void Peer::add_totals_to(Metrics& total) const {
+  metrics.add_to(total);
+  if (message_lane_ != nullptr) add_rdma(total.rdma, message_lane_->rdma_metrics());
+}
+
+Metrics Peer::snapshot() const {
+  Metrics total;
+  total.peer = name;
+  total.endpoint_id = metrics.id();
+  add_totals_to(total);
+  add_paths_to(total);
+  total.paths.insert(total.paths.end(), last_paths_.begin(), last_paths_.end());
+  return total;
+}
+
+}  // namespace weft::detail
