@@ -20,7 +20,8 @@ struct KeyValueFile {
   std::vector<Section> sections;
 };
 
-/// The file that the setting `named_by` names, as plain UTF-8. Throws `Errc::invalid_setting`.
+/// The file that the setting `named_by` names, without a byte-order mark, and with `\n` at line ends. Throws
+/// `Errc::invalid_setting`.
 std::string read_text_file(const std::string& path, std::string_view named_by);
 
 /// Reads the file that the setting `named_by` names. Throws `Errc::invalid_setting` with the file and the line.

@@ -209,13 +209,13 @@ TEST_F(SettingsFile, ReadsTheSameHoweverItWasSavedOrTyped) {
            "paths=4\ntransports=tcp",
            "paths = 4\r\ntransports = tcp\r\n",
            "paths = 4\rtransports = tcp\r",
-           "\ufeffpaths\u00a0= 4\n\n \t\n\ttransports\t=\ttcp  \n",
+           "\ufeffpaths = 4\n\n \t\n\ttransports\t=\ttcp  \n",
            "PATHS = 4\nWeft_Transports = TCP\n",
            "export WEFT_PATHS=\"4\"\nexport  WEFT_TRANSPORTS='tcp' # no shm\n",
            "# paths = 9\n; log = loud\npaths = 4 # it's enough\ntransports = tcp\t; for now\n",
            "paths = 4\ntransports = tcp\npaths = 4\n",
            "paths = 4  \r\n   \ntransports = tcp\r\r\n\n\n",
-           "paths = \u201c4\u201d\ntransports = \u2018tcp\u2019 # curled\n",
+           "paths = 4 # \u201cfour\u201d\ntransports = tcp\n",
            "# Z\xfcrich, in Latin-1\npaths = 4\ntransports = tcp\n",
        }) {
     SCOPED_TRACE(bytes);
@@ -225,17 +225,10 @@ TEST_F(SettingsFile, ReadsTheSameHoweverItWasSavedOrTyped) {
   }
 }
 
-TEST_F(SettingsFile, MayBeUtf16InEitherByteOrder) {
-  std::string little_endian;
-  std::string big_endian;
-  for (const char16_t unit : std::u16string(u"\ufeffshm_directory = /données\r\n")) {
-    const auto low = static_cast<char>(unit);
-    const auto high = static_cast<char>(unit >> 8);
-    little_endian += {low, high};
-    big_endian += {high, low};
+TEST_F(SettingsFile, Utf16IsRefusedByName) {
+  for (const std::string& bytes : {"\xFF\xFE#\0\n\0"s, "\xFE\xFF\0#\0\n"s}) {
+    EXPECT_THAT(refusal(file_with(bytes)), AllOf(HasSubstr("weft.conf"), HasSubstr("it is UTF-16. Save it as UTF-8")));
   }
-  EXPECT_EQ(resolve_config(file_with(little_endian)).shm_directory, "/données");
-  EXPECT_EQ(resolve_config(file_with(big_endian)).shm_directory, "/données");
 }
 
 TEST_F(SettingsFile, APathKeepsItsOddCharacters) {
@@ -257,6 +250,10 @@ TEST_F(SettingsFile, AWrongLineIsNamedWithItsNumber) {
       {"config_file = other.conf", "only in code or as a variable"},
       {"WEFT_LOG = debug", "set twice"},
       {"shm_directory = /donn\xe9s", "not UTF-8"},
+      {"secret = \u201cTulip\u201d", "a curly quote"},
+      {"secret = \u201eTulip\u201c", "a curly quote"},
+      {"paths\u00a0= 4", "a no-break space"},
+      {"trace = /tmp\u200b", "a zero-width space"},
       {"secret = #Tulip", "Put it in quotes"},
       {"fallback = error.", "one of allow, error"},
       {"fallback = \uff45rror", "one of allow, error"},

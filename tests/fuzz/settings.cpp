@@ -94,10 +94,7 @@ std::vector<std::string> seeds() {
     inputs.push_back(as(Form::code, concat(setting.name, "=", setting.default_value)));
   }
   const std::string file = "# A comment\ntransports = shm, TCP\n\nexport WEFT_LOG='info' ; why\nMin-Chunk=1.5 MiB\n";
-  std::string utf16 = "\xFF\xFE";
-  for (const char letter : file) utf16 += {letter, '\0'};
   inputs.push_back(as(Form::settings_file, file));
-  inputs.push_back(as(Form::settings_file, utf16));
   inputs.push_back(as(Form::hints_file, "[storage]\nname = \"eth2\"\npaths = 4\nmin_chunk = 512k\n"));
   inputs.push_back(as(Form::hints_file,
                       "[fast]\npci_vendor = 0x15b3\npci_device = 4133\nmin_link_gbps = 400\nmin_lane_gbps = 100.5\n"
