@@ -5,6 +5,7 @@
 
 #include "actors/worker/gpu_counter_wait.hpp"
 #include "actors/worker/worker_core.hpp"
+#include "engine/memory/race_hints.hpp"
 
 namespace weft::detail {
 namespace {
@@ -35,7 +36,7 @@ class CounterWait final : public Operation<std::uint64_t>, CounterWatch::Wait {
   }
   void stop(Errc reason) override { give_up(stopped(reason, concat("The counter stands at ", Wait::value(), "."))); }
   void on_reached(std::uint64_t reached) override {
-    note_acquire();
+    hint_acquire(word);
     unlink();
     held_ = {};
     finish(reached);

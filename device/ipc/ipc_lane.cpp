@@ -116,7 +116,7 @@ class IpcLane::Launch final : public Pooled {
 
  private:
   void on_done() {
-    note_release();
+    hint_release(&use_table_in(lane_.link_->outgoing()));
     drop_members_from(0);
     lane_.take_answers();
     for (Chunk* chunk : chunks) lane_.on_copied(*chunk, job.failure);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/cuda/device.hpp"
+#include "engine/memory/race_hints.hpp"
 #include "transports/shm/link.hpp"
 
 namespace weft::detail::cuda {
@@ -30,8 +31,9 @@ class PeerUses final : public DirectPeer {
 
   [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override {
     const Board* board = board_;
-    const bool is_used = board != nullptr && use_table_in(link_->incoming()).is_using(entry, *board);
-    note_acquire();
+    const UseTable& table = use_table_in(link_->incoming());
+    const bool is_used = board != nullptr && table.is_using(entry, *board);
+    hint_acquire(&table);
     return is_used && !link_->has_ended();
   }
 

@@ -11,6 +11,7 @@
 
 #include <cerrno>
 
+#include "engine/memory/race_hints.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -45,7 +46,9 @@ int reserve(int fd, std::size_t offset, std::size_t size) {
 }  // namespace
 
 Mapping::~Mapping() {
-  if (data_ != nullptr) ::munmap(data_, size_);
+  if (data_ == nullptr) return;
+  hint_unmapped(data_);
+  ::munmap(data_, size_);
 }
 
 Mapping Mapping::anonymous(std::size_t size) {
@@ -89,6 +92,7 @@ Mapping Mapping::of_file(int fd, Rights rights) {
   if (::mmap(mapping.data_, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
     throw_system_error(concat("map ", size_text(size), " of shared memory"));
   }
+  hint_mapped({mapping.data_, size}, status.st_ino);
   return mapping;
 }
 

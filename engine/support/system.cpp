@@ -120,8 +120,9 @@ void SplitFence::heavy() noexcept {
 
 void SplitFence::full() noexcept {
 #ifdef WEFT_THREAD_SANITIZER
-  static std::atomic<unsigned> shared{0};  // It models no fences.
-  shared.fetch_add(1, std::memory_order_seq_cst);
+  // ThreadSanitizer refuses fences. A locked instruction is one too, and on a word of its own it orders no threads.
+  std::atomic<unsigned> own{0};
+  own.fetch_add(1, std::memory_order_seq_cst);
 #else
   // Keeps the caller's store before its load, so that the two sides cannot both miss each other.
   std::atomic_thread_fence(std::memory_order_seq_cst);

@@ -26,7 +26,6 @@
 
 #if defined(__SANITIZE_THREAD__) || WEFT_HAS_FEATURE(thread_sanitizer)
 #define WEFT_THREAD_SANITIZER 1
-#include <sanitizer/tsan_interface.h>
 #endif
 
 namespace weft::detail {
@@ -65,17 +64,6 @@ inline void cpu_relax() noexcept {
   asm volatile("yield");
 #endif
 }
-
-/// Two ends in one process map shared memory at different addresses, so ThreadSanitizer has to be told what orders
-/// them.
-#ifdef WEFT_THREAD_SANITIZER
-inline char ordering_token;
-inline void note_release() noexcept { __tsan_release(&ordering_token); }
-inline void note_acquire() noexcept { __tsan_acquire(&ordering_token); }
-#else
-inline void note_release() noexcept {}
-inline void note_acquire() noexcept {}
-#endif
 
 /// Fetches a cache line that is about to be written, taking it from other cores.
 inline void prefetch_to_write(const void* address) noexcept {

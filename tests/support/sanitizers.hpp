@@ -1,19 +1,27 @@
-// Whether this build has a sanitizer that takes over the heap and multiplies the memory in use.
+// Which sanitizer this build has.
 #pragma once
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define WEFT_TEST_SANITIZED 1
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
-#define WEFT_TEST_SANITIZED 1
+#ifdef __has_feature
+#define WEFT_TEST_HAS(feature) __has_feature(feature)
+#else
+#define WEFT_TEST_HAS(feature) 0
 #endif
+
+#if defined(__SANITIZE_THREAD__) || WEFT_TEST_HAS(thread_sanitizer)
+#define WEFT_TEST_THREAD_SANITIZED 1
+#else
+#define WEFT_TEST_THREAD_SANITIZED 0
 #endif
-#ifndef WEFT_TEST_SANITIZED
+#if WEFT_TEST_THREAD_SANITIZED || defined(__SANITIZE_ADDRESS__) || WEFT_TEST_HAS(address_sanitizer)
+#define WEFT_TEST_SANITIZED 1
+#else
 #define WEFT_TEST_SANITIZED 0
 #endif
 
 namespace weft::test {
 
+inline constexpr bool thread_sanitized = WEFT_TEST_THREAD_SANITIZED != 0;
+/// A sanitizer takes over the heap, and multiplies the memory in use.
 inline constexpr bool sanitized = WEFT_TEST_SANITIZED != 0;
 
 }  // namespace weft::test

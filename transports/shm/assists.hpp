@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "engine/memory/race_hints.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/ring.hpp"
 
@@ -45,7 +46,7 @@ class Assists : Immovable {
       // Acquire: sees the copy that the release store in `Copier::assist` published.
       const AssistWord word = AssistWord::unpack(mine_.assists[index].state.load(std::memory_order_acquire));
       if (word.phase != AssistWord::over) continue;
-      note_acquire();
+      hint_acquire(&mine_.assists[index].state);
       return {release(index), word};
     }
     return {};

@@ -8,6 +8,7 @@
 // looks no sooner.
 #pragma once
 
+#include "engine/memory/race_hints.hpp"
 #include "engine/runtime/consumer_backoff.hpp"
 #include "engine/support/containers.hpp"
 #include "transports/shm/layout.hpp"
@@ -33,7 +34,7 @@ class Baton {
   /// `written` frames of the ring go before this one.
   void pass(std::uint32_t written) noexcept {
     slot_.size.store(size_, std::memory_order_relaxed);  // Relaxed, here and in `look`: the sequence orders it.
-    note_release();
+    hint_release(&slot_.sequence);
     // Release: publishes the size and the bytes to the acquire load in `has_come`.
     slot_.sequence.store(mark(written, mine_), std::memory_order_release);
     state_ = State::away;
@@ -61,7 +62,7 @@ class Baton {
   /// After `has_come`. It is a copy, so that an answer may be written while the frame is still being read. A frame
   /// whose size is impossible is given as an empty one.
   Bytes look() noexcept {
-    note_acquire();
+    hint_acquire(&slot_.sequence);
     const std::uint32_t size = slot_.size.load(std::memory_order_relaxed);
     copy_ = slot_.bytes;
     prefetch_to_write(&slot_);

@@ -108,7 +108,7 @@ Copier::Outcome Copier::assist(Bytes frame) {
     return Outcome{};
   }
   const Outcome outcome = serve(request, frame);
-  note_release();
+  hint_release(&word);
   // Release: publishes the copy to the acquire load in `Assists::poll`.
   word.store(AssistWord{AssistWord::over, outcome.status, outcome.refusal, request.ticket}.pack(),
              std::memory_order_release);

@@ -12,6 +12,7 @@
 
 #include <cerrno>
 
+#include "engine/memory/race_hints.hpp"
 #include "engine/support/own_sockets.hpp"
 #include "engine/support/text.hpp"
 #include "transports/shm/unix_socket.hpp"
@@ -138,7 +139,7 @@ bool PeerLink::is_this_process() const noexcept { return pid_ == ::getpid(); }
 bool PeerLink::is_using(std::uint64_t entry) const noexcept {
   // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in `PeerMemory::Use`.
   const std::uint64_t id = theirs().entry_in_use.load();
-  note_acquire();
+  hint_acquire(&theirs().entry_in_use);
   return id != 0 && (entry == 0 || id == entry) && !has_ended();
 }
 

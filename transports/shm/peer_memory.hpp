@@ -5,6 +5,7 @@
 
 #include <unordered_map>
 
+#include "engine/memory/race_hints.hpp"
 #include "transports/shm/link.hpp"
 #include "transports/shortcut.hpp"
 
@@ -33,7 +34,7 @@ class PeerMemory : Immovable {
     }
     ~Use() {
       if (!is_guarded_) return;
-      note_release();
+      hint_release(&memory_.mine_.entry_in_use);
       // Release: the copy happens before the owner learns, in `PeerLink::is_using`, that it has ended.
       memory_.mine_.entry_in_use.store(0, std::memory_order_release);
     }

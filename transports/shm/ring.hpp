@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/memory/mapping.hpp"
+#include "engine/memory/race_hints.hpp"
 #include "engine/support/containers.hpp"
 #include "engine/support/copy.hpp"
 #include "transports/shm/layout.hpp"
@@ -93,7 +94,7 @@ class RingWriter {
     if (next - slots_read_ < slot_count - lookahead) [[likely]]
       prefetch_to_write(&ring_.slots[(next + lookahead) % slot_count]);
     current.size.store(size, std::memory_order_relaxed);
-    note_release();
+    hint_release(&current.sequence);
     // Release: publishes the size and the bytes to the acquire load in `RingReader::peek`.
     current.sequence.store(next, std::memory_order_release);
   }
@@ -125,8 +126,8 @@ class RingReader {
 
   /// After a successful `peek`. The bytes stay until `publish`.
   Frame take() noexcept {
-    note_acquire();
     const Slot& slot = ring_.slots[next_++ % slot_count];
+    hint_acquire(&slot.sequence);
     const std::uint32_t word = slot.size.load(std::memory_order_relaxed);
     const std::uint32_t size = word & ~Slot::for_the_lane;
     if (size <= Slot::inline_size) return {{slot.bytes.data(), size}, word != size, false};
@@ -157,7 +158,7 @@ class RingReader {
     Slot* const slots = ring_.slots.data();
     const Slot& slot = slots[number % slot_count];
     if (slot.sequence.load(std::memory_order_acquire) != number + 1) return false;  // As in `peek`.
-    note_acquire();
+    hint_acquire(&slot.sequence);
     const std::uint32_t size = slot.size.load(std::memory_order_relaxed);
     if (size > Slot::inline_size || (number + 1) % slots_per_step == 0 || !is_next(number) ||
         !take(Bytes{slot.bytes.data(), size})) [[unlikely]]

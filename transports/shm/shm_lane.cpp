@@ -118,7 +118,7 @@ class ShmLane final : public Lane, Poller {
     if (view == nullptr || reinterpret_cast<std::uintptr_t>(view->mapped + offset) % sizeof before != 0) return false;
     const PeerMemory::Use use{memory_, *view};
     if (!use.is_allowed()) return false;
-    note_release();
+    hint_release(view->mapped + offset);
     before = request.apply(view->mapped + offset);
     if (link_->their_keys().sleeping_watchers != 0) ring_event_fd(link_->their_counter_bell());
     return true;

@@ -5,10 +5,14 @@
 
 #include <bit>
 
+#include "engine/memory/race_hints.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
 namespace {
+
+/// ThreadSanitizer cannot see a card order two threads, so posts and completions name this in its place.
+constexpr char through_a_card = 0;
 
 using namespace std::chrono_literals;
 
@@ -123,7 +127,7 @@ void QueuePair::ring(bool is_signalled) {
     last().send_flags |= IBV_SEND_SIGNALED;
     signalled_ = ticket();
   }
-  note_release();
+  hint_release(&through_a_card);
   ibv_send_wr* refused = nullptr;
   const int error = ibv_post_send(pair_.get(), queue_->requests.data(), &refused);
   metrics_.work_requests += chained_;
@@ -144,7 +148,7 @@ void QueuePair::on_send(const ibv_wc& completion) {
   ++metrics_.completions;
   completed_ = static_cast<std::uint32_t>(completion.wr_id >> 32U);
   if (completion.status == IBV_WC_SUCCESS) {
-    note_acquire();
+    hint_acquire(&through_a_card);
     succeeded_ = completed_;
     return owner_->on_completed();
   }
@@ -163,7 +167,7 @@ void QueuePair::deliver(const ibv_wc& completion, const Buffer& buffer) {
   if (owner_ == nullptr) return;
   if (completion.status != IBV_WC_SUCCESS)
     return fail({ibv_wc_status_str(completion.status), completion.status != IBV_WC_WR_FLUSH_ERR});
-  note_acquire();
+  hint_acquire(&through_a_card);
   if (completion.opcode == IBV_WC_RECV && completion.byte_len != 0)
     owner_->on_packet({buffer.data, std::min<std::size_t>(completion.byte_len, max_packet)});
 }
