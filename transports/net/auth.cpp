@@ -54,7 +54,7 @@ std::optional<SessionKey> Authenticator::check(const Proof& theirs) {
 MessageSigner::MessageSigner(Party me, const SessionKey& session)
     : out_{derive_for(me, "seal", session)}, in_{derive_for(opposite(me), "seal", session)} {}
 
-Digest MessageSigner::Way::next(const WireMessage& message) {
+Digest MessageSigner::MacChain::next(const WireMessage& message) {
   const std::uint64_t place = count++;
   return hmac(key, end_to_end({bytes_of(place), message.bytes()}));
 }

@@ -67,13 +67,13 @@ class MessageSigner {
   WireMessage verify(const WireMessage& sealed);
 
  private:
-  struct Way {
+  struct MacChain {
     Digest key;
     std::uint64_t count = 0;
     Digest next(const WireMessage& message);
   };
-  Way out_;
-  Way in_;
+  MacChain out_;
+  MacChain in_;
 };
 
 }  // namespace weft::detail

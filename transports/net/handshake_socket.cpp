@@ -34,7 +34,7 @@ Fd HandshakeSocket::release() {
 }
 
 void HandshakeSocket::send(const WireMessage& message) {
-  const WireMessage outgoing = seal_ ? seal_->sign(message) : message;
+  const WireMessage outgoing = signer_ ? signer_->sign(message) : message;
   const Bytes bytes = outgoing.bytes();
   const ssize_t sent = ::send(socket(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   if (sent >= 0 && static_cast<std::size_t>(sent) == bytes.size()) return;
@@ -71,7 +71,7 @@ bool HandshakeSocket::read_message() {
     if (count <= 0) hung_up(count < 0 ? errno : 0).raise();
     message_.append(std::span{piece}.first(static_cast<std::size_t>(count)));
   }
-  if (seal_) message_ = seal_->verify(message_);
+  if (signer_) message_ = signer_->verify(message_);
   return true;
 }
 
@@ -81,12 +81,12 @@ bool HandshakeSocket::fail(Error failure) {
 }
 
 void HandshakeSocket::on_ready() {
-  if (routine_ && (this->*is_done_)()) std::exchange(routine_, {}).resume();
+  if (coroutine_ && (this->*is_done_)()) std::exchange(coroutine_, {}).resume();
 }
 
-void HandshakeSocket::on_limit() {
+void HandshakeSocket::on_deadline() {
   failure_ = make_error(Errc::timed_out, "no answer within its share of WEFT_CONNECT_TIMEOUT");
-  if (routine_) std::exchange(routine_, {}).resume();
+  if (coroutine_) std::exchange(coroutine_, {}).resume();
 }
 
 }  // namespace weft::detail

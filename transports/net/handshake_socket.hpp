@@ -15,8 +15,8 @@ class HandshakeSocket : Immovable {
 
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
   /// What is awaited then, or later, fails. For a step that the handshake can do without.
-  void set_deadline(Clock::time_point when) { loop_.set(limit_, when); }
-  void clear_deadline() noexcept { limit_.cancel(); }
+  void set_deadline(Clock::time_point when) { loop_.set(deadline_, when); }
+  void clear_deadline() noexcept { deadline_.cancel(); }
   /// Ends the conversation, and hands the socket on.
   Fd release();
 
@@ -27,25 +27,23 @@ class HandshakeSocket : Immovable {
     send(WireMessage::of(message));
   }
   /// Seals the messages that follow, both ways.
-  void enable_signing(Party me, const SessionKey& session) { seal_.emplace(me, session); }
+  void enable_signing(Party me, const SessionKey& session) { signer_.emplace(me, session); }
   /// Whether the other end has hung up, or sent something that is no message.
   [[nodiscard]] bool is_broken() const noexcept { return static_cast<bool>(failure_); }
 
   class Awaiter {
    public:
-    Awaiter(HandshakeSocket& conversation, bool (HandshakeSocket::*is_done)()) : conversation_(conversation) {
-      conversation.is_done_ = is_done;
+    Awaiter(HandshakeSocket& socket, bool (HandshakeSocket::*is_done)()) : socket_(socket) {
+      socket.is_done_ = is_done;
     }
-    [[nodiscard]] bool await_ready() const {
-      return conversation_.failure_ || (conversation_.*conversation_.is_done_)();
-    }
-    void await_suspend(std::coroutine_handle<> routine) const noexcept { conversation_.routine_ = routine; }
+    [[nodiscard]] bool await_ready() const { return socket_.failure_ || (socket_.*socket_.is_done_)(); }
+    void await_suspend(std::coroutine_handle<> coroutine) const noexcept { socket_.coroutine_ = coroutine; }
     void await_resume() const {
-      if (conversation_.failure_) conversation_.failure_.raise();
+      if (socket_.failure_) socket_.failure_.raise();
     }
 
    private:
-    HandshakeSocket& conversation_;
+    HandshakeSocket& socket_;
   };
 
   /// For a socket from `start_connect`.
@@ -68,17 +66,17 @@ class HandshakeSocket : Immovable {
   bool read_message();
   bool fail(Error failure);
   void on_ready();
-  void on_limit();
+  void on_deadline();
 
   EventLoop& loop_;
   Fd socket_;
   std::optional<Watch> watch_;
   bool (HandshakeSocket::*is_done_)() = nullptr;
-  std::coroutine_handle<> routine_;
+  std::coroutine_handle<> coroutine_;
   Error failure_;
-  Timer limit_{Callback::to<&HandshakeSocket::on_limit>(this)};
+  Timer deadline_{Callback::to<&HandshakeSocket::on_deadline>(this)};
   WireMessage message_;
-  std::optional<MessageSigner> seal_;
+  std::optional<MessageSigner> signer_;
 };
 
 }  // namespace weft::detail

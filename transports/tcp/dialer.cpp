@@ -9,7 +9,7 @@ namespace {
 using namespace std::chrono_literals;
 constexpr std::chrono::nanoseconds first_pause = 10ms, longest_pause = 10s;
 /// A socket that lived this long was no false dawn, so its back-off starts afresh.
-constexpr auto proof_of_health = 1s;
+constexpr auto stable_after = 1s;
 constexpr std::chrono::nanoseconds dial_limit = 2s;
 }  // namespace
 
@@ -22,8 +22,8 @@ Dialer::Dialer(const Environment& environment, const ContextId& token, const std
       on_joined_(std::move(on_joined)),
       has_answered_(plan_.used) {
   has_answered_[0] = true;
-  lines_.push_back(std::make_unique<Line>(*this, Join{token_, {0, 0}, PathRole::on(plan_.rails[0], 0, 0)}));
-  for (std::size_t rail = 0; rail < plan_.used; ++rail) add_lines(rail);
+  targets_.push_back(std::make_unique<Target>(*this, Join{token_, {0, 0}, PathRole::on(plan_.rails[0], 0, 0)}));
+  for (std::size_t rail = 0; rail < plan_.used; ++rail) add_targets(rail);
 }
 
 std::vector<Join> Dialer::first_joins(const RailPlan& plan, const ContextId& token) {
@@ -35,23 +35,23 @@ std::vector<Join> Dialer::first_joins(const RailPlan& plan, const ContextId& tok
   return joins;
 }
 
-void Dialer::add_lines(std::size_t rail) {
+void Dialer::add_targets(std::size_t rail) {
   for (unsigned rank = 0; rank < plan_.rails[rail].hints.read_paths; ++rank) {
-    const SocketId id{static_cast<std::uint32_t>(lines_.size()), 0};
-    lines_.push_back(std::make_unique<Line>(*this, Join{token_, id, PathRole::on(plan_.rails[rail], rail, rank)}));
+    const SocketId id{static_cast<std::uint32_t>(targets_.size()), 0};
+    targets_.push_back(std::make_unique<Target>(*this, Join{token_, id, PathRole::on(plan_.rails[rail], rail, rank)}));
   }
 }
 
 void Dialer::start(const std::function<bool(std::uint32_t)>& is_up) {
-  for (const auto& line : lines_) {
-    if (!is_up(line->join.socket.index)) line->dial();
+  for (const auto& target : targets_) {
+    if (!is_up(target->join.socket.index)) target->dial();
   }
 }
 
 void Dialer::redial(std::uint32_t index) {
-  Line& line = *lines_.at(index);
-  if (Clock::now() - line.joined_at > proof_of_health) line.pause = {};
-  line.on_end(make_error(Errc::peer_lost, "it was lost"));
+  Target& target = *targets_.at(index);
+  if (Clock::now() - target.joined_at > stable_after) target.pause = {};
+  target.on_end(make_error(Errc::peer_lost, "it was lost"));
 }
 
 /// A rail that has never answered changes places with a spare, if there is one.
@@ -61,14 +61,14 @@ void Dialer::try_spare(std::size_t rail, std::chrono::nanoseconds pause) {
   std::swap(plan_.rails[rail], *spares);
   std::rotate(spares, spares + 1, plan_.rails.end());
   // Its other sockets start over too, so that they all end up on one rail.
-  for (const auto& line : lines_) {
-    if (line->join.role.rail != rail) continue;
-    line->task.reset();
-    environment_.loop.set(line->timer, pause);
+  for (const auto& target : targets_) {
+    if (target->join.role.rail != rail) continue;
+    target->task.reset();
+    environment_.loop.set(target->timer, pause);
   }
 }
 
-void Dialer::Line::dial() {
+void Dialer::Target::dial() {
   timer.cancel();
   task.reset();
   ++join.socket.epoch;
@@ -77,20 +77,20 @@ void Dialer::Line::dial() {
                [this](const Error& failure) { on_end(failure); });
 }
 
-Coroutine Dialer::Line::run() {
+Coroutine Dialer::Target::run() {
   const Rail rail = dialer.plan_.rails[join.role.rail];
-  HandshakeSocket conversation{dialer.environment_.loop,
-                               start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
-  co_await conversation.connected();
+  HandshakeSocket handshake{dialer.environment_.loop,
+                            start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
+  co_await handshake.connected();
   JoinRequest request{join, dialer.key_};
-  request.start(conversation);
+  request.start(handshake);
   do {
-    co_await conversation.next();
-  } while (!request.on_message(conversation));
-  socket = conversation.release();
+    co_await handshake.next();
+  } while (!request.on_message(handshake));
+  socket = handshake.release();
 }
 
-void Dialer::Line::on_end(const Error& failure) {
+void Dialer::Target::on_end(const Error& failure) {
   task.reset();
   if (!failure) {
     joined_at = Clock::now();

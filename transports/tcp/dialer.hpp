@@ -21,8 +21,8 @@ class Dialer : Immovable {
   [[nodiscard]] const RailPlan& plan() const noexcept { return plan_; }
 
  private:
-  struct Line : Immovable {
-    Line(Dialer& owner, const Join& first) : dialer(owner), join(first) {}
+  struct Target : Immovable {
+    Target(Dialer& owner, const Join& first) : dialer(owner), join(first) {}
     void dial();
     void on_end(const Error& failure);
     Coroutine run();
@@ -33,10 +33,10 @@ class Dialer : Immovable {
     std::chrono::nanoseconds pause{};
     Clock::time_point joined_at;
     std::optional<TimedTask> task;
-    Timer timer{Callback::to<&Line::dial>(this)};
+    Timer timer{Callback::to<&Target::dial>(this)};
   };
 
-  void add_lines(std::size_t rail);
+  void add_targets(std::size_t rail);
   void try_spare(std::size_t rail, std::chrono::nanoseconds pause);
 
   Environment environment_;
@@ -45,7 +45,7 @@ class Dialer : Immovable {
   RailPlan plan_;
   std::function<void(JoinedSocket)> on_joined_;
   std::vector<bool> has_answered_;  // For each rail in use.
-  std::vector<std::unique_ptr<Line>> lines_;
+  std::vector<std::unique_ptr<Target>> targets_;
 };
 
 }  // namespace weft::detail::tcp

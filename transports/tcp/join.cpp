@@ -5,13 +5,13 @@
 
 namespace weft::detail::tcp {
 
-void JoinRequest::start(HandshakeSocket& conversation) {
+void JoinRequest::start(HandshakeSocket& handshake) {
   if (key_) join_.nonce = random_value<Nonce>();
-  conversation.send(join_);
+  handshake.send(join_);
 }
 
-bool JoinRequest::on_message(HandshakeSocket& conversation) {
-  const WireMessage& message = conversation.message();
+bool JoinRequest::on_message(HandshakeSocket& handshake) {
+  const WireMessage& message = handshake.message();
   if (!key_) {
     static_cast<void>(message.take<Joined>());
     return true;
@@ -19,7 +19,7 @@ bool JoinRequest::on_message(HandshakeSocket& conversation) {
   if (!authenticator_) {
     static_cast<void>(message.take<Challenge>());
     authenticator_.emplace(Party::connecting, std::span{&*key_, 1}, WireMessage::of(join_), message);
-    conversation.send(authenticator_->proof());
+    handshake.send(authenticator_->proof());
   } else if (authenticator_->check(message.take<Proof>())) {
     key_.reset();
   } else {

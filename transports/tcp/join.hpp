@@ -55,9 +55,9 @@ class JoinRequest {
  public:
   JoinRequest(const Join& join, const std::optional<Digest>& key) : join_(join), key_(key) {}
 
-  void start(HandshakeSocket& conversation);
+  void start(HandshakeSocket& handshake);
   /// Deals with the message that has come. True once the socket has joined. Throws if it cannot.
-  bool on_message(HandshakeSocket& conversation);
+  bool on_message(HandshakeSocket& handshake);
   [[nodiscard]] const Join& join() const noexcept { return join_; }
 
  private:

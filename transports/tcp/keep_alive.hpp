@@ -25,7 +25,7 @@ class KeepAlive : Immovable {
     /// How long ago the peer's kernel was last heard on any socket. May stop looking at one below `enough`.
     virtual std::chrono::nanoseconds silence(std::chrono::nanoseconds enough) = 0;
     /// Pings on each socket that has nothing on its way. False if there is none.
-    virtual bool ask() = 0;
+    virtual bool ping_idle_sockets() = 0;
     /// Whether the kernel has resent, or probed a shut window, more than once without an answer.
     virtual bool is_unanswered() = 0;
     virtual void on_silent() = 0;
@@ -37,33 +37,33 @@ class KeepAlive : Immovable {
   KeepAlive(EventLoop& loop, const Config& config, Owner& owner) noexcept
       : loop_(loop), owner_(owner), step_(keepalive_of(config) / steps) {}
 
-  void start() { look_in(steps_to_doubt * step_); }
+  void start() { check_in(steps_to_doubt * step_); }
   void stop() noexcept { timer_.cancel(); }
 
  private:
   // The kernel's probe goes out after a third of the time, or up to an eighth later. A look may come a step late.
-  static constexpr int steps = 20, steps_to_doubt = 8, steps_to_answer = 6, steps_to_verdict = 17;
+  static constexpr int steps = 20, steps_to_doubt = 8, steps_to_answer = 6, steps_to_give_up = 17;
 
-  void look() {
+  void check() {
     const std::chrono::nanoseconds doubtful = steps_to_doubt * step_;
     const std::chrono::nanoseconds silence = owner_.silence(doubtful);
     if (silence < doubtful) {
-      asked_at_.reset();
-      return look_in(doubtful - silence);
+      pinged_at_.reset();
+      return check_in(doubtful - silence);
     }
     // This process may itself have stood still, so only a question that has had its time counts.
-    if (!asked_at_ || silence < Clock::now() - *asked_at_) {
-      has_pinged_ = owner_.ask();
-      asked_at_ = Clock::now();
-      return look_in(steps_to_answer * step_);
+    if (!pinged_at_ || silence < Clock::now() - *pinged_at_) {
+      has_pinged_ = owner_.ping_idle_sockets();
+      pinged_at_ = Clock::now();
+      return check_in(steps_to_answer * step_);
     }
     // Where every window is shut, an older kernel lets up to two minutes pass between its probes.
-    if (silence >= steps_to_verdict * step_ && (has_pinged_ || owner_.is_unanswered())) return owner_.on_silent();
-    look_in({});
+    if (silence >= steps_to_give_up * step_ && (has_pinged_ || owner_.is_unanswered())) return owner_.on_silent();
+    check_in({});
   }
 
   /// At the next whole step, so that all the lanes of a worker share their wake-ups.
-  void look_in(std::chrono::nanoseconds delay) {
+  void check_in(std::chrono::nanoseconds delay) {
     const auto steps_by_then = (Clock::now() + delay).time_since_epoch() / step_;
     loop_.set(timer_, Clock::time_point{(steps_by_then + 1) * step_});
   }
@@ -71,9 +71,9 @@ class KeepAlive : Immovable {
   EventLoop& loop_;
   Owner& owner_;
   std::chrono::nanoseconds step_;
-  std::optional<Clock::time_point> asked_at_;
+  std::optional<Clock::time_point> pinged_at_;
   bool has_pinged_ = false;
-  Timer timer_{Callback::to<&KeepAlive::look>(this), Timer::Kind::quiet};
+  Timer timer_{Callback::to<&KeepAlive::check>(this), Timer::Kind::quiet};
 };
 
 }  // namespace weft::detail::tcp

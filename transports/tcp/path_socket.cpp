@@ -48,7 +48,7 @@ bool PathSocket::poll() {
     const ssize_t count = ::recv(fd(), waste.data(), waste.size(), MSG_DONTWAIT | MSG_TRUNC);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) result = Receiver::Result::ended;
   } else if (!failure_) {
-    result = receiver_.receive(share_.bytes());
+    result = receiver_.receive(budget_.bytes());
   }
   if (result == Receiver::Result::ended) fail(make_error(Errc::peer_lost, "the other end closed the socket"));
   if (result == Receiver::Result::failed) {
@@ -56,11 +56,11 @@ bool PathSocket::poll() {
     const Error cause{Errc::peer_lost, system_message(number)};
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
-  if (result == Receiver::Result::malformed) end_for(receiver_.offence());
-  if (sender_.queued() != 0 || receiver_.is_landing()) {
-    share_.go_on(owner_.small_messages());
+  if (result == Receiver::Result::malformed) fail_for_violation(receiver_.offence());
+  if (sender_.queued() != 0 || receiver_.is_in_payload()) {
+    budget_.on_bulk_pending(owner_.small_messages());
   } else {
-    share_.rest();
+    budget_.on_idle();
   }
   if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
   owner_.on_progress();
@@ -70,7 +70,7 @@ bool PathSocket::poll() {
 
 void PathSocket::flush() {
   if (failure_) return;
-  const Sender::Result result = sender_.flush(share_.bytes());
+  const Sender::Result result = sender_.flush(budget_.bytes());
   // A socket that cannot send may still hold what the peer sent last. Reading finds its end after that.
   is_blocked_ = result == Sender::Result::blocked || result == Sender::Result::failed;
   if (result == Sender::Result::blocked) watch_.await_writable();
@@ -78,13 +78,13 @@ void PathSocket::flush() {
   if (result != Sender::Result::idle) activate();
 }
 
-void PathSocket::flush_and_tell() {
+void PathSocket::flush_and_notify() {
   if (!is_blocked_) flush();
   owner_.on_progress();
 }
 
 Poller::WakeUp PathSocket::arm() {
-  receiver_.rest();
+  receiver_.release_buffer();
   if (!failure_) watch_.await_readable();
   return WakeUp::certain;
 }
@@ -105,10 +105,10 @@ void PathSocket::fail_for_silence(Error failure) {
   fail(std::move(failure));
 }
 
-void PathSocket::end_for(Offence offence) { fail(error_for(offence)); }
+void PathSocket::fail_for_violation(Offence offence) { fail(error_for(offence)); }
 
 void PathSocket::add(const Record& record) {
-  if (sender_.queued() > most_queued) return end_for(answers_unread);
+  if (sender_.queued() > most_queued) return fail_for_violation(answers_unread);
   sender_.add(record);
   flush_soon();
 }
@@ -131,7 +131,7 @@ void PathSocket::abandon(Chunk& chunk) {
   if (is_landing_data_ && &chunks_.front() == &chunk) receiver_.discard();
 }
 
-void PathSocket::give_up_chunks(List<Chunk>& into) {
+void PathSocket::release_chunks(List<Chunk>& into) {
   sender_.disown_chunks(!failure_);
   into.splice(into.end(), chunks_);
   is_landing_data_ = false;
@@ -153,7 +153,7 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
       serve(record, body);
       break;
     case Record::Type::data:
-      land_data(record);
+      receive_read_data(record);
       break;
     case Record::Type::done:
       ++answers_;
@@ -169,19 +169,19 @@ void PathSocket::serve(const Record& record, Bytes body) {
   const bool is_write = record.type == Record::Type::write;
   Handle key;
   static_cast<void>(take_front(body, key));  // The receiver has measured the body.
-  if (sender_.queued() > most_queued) return end_for(answers_unread);
+  if (sender_.queued() > most_queued) return fail_for_violation(answers_unread);
   const KeyTable::Pin pin{keys_, key, is_write ? Access::write : Access::read};
   Refusal refusal = pin.refusal();
-  PoolVector<iovec>& pieces = receiver_.landing_place();
+  PoolVector<iovec>& pieces = receiver_.payload_destination();
   std::uint64_t total = 0;
   for (Extent extent{}; take_front(body, extent); total += extent.size) {
     if (extent.size == 0 || extent.size > max_chunk)
-      return end_for("sent a list element that is empty, or larger than a chunk");
+      return fail_for_violation("sent a list element that is empty, or larger than a chunk");
     if (refusal == Refusal::none && !pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
     if (refusal == Refusal::none) pieces.push_back({pin->data + extent.offset, extent.size});
   }
-  if (total != record.size) return end_for("sent a chunk whose elements do not add up to its size");
-  if (is_write) return receiver_.land(key, refusal);
+  if (total != record.size) return fail_for_violation("sent a chunk whose elements do not add up to its size");
+  if (is_write) return receiver_.start_payload(key, refusal);
   if (refusal == Refusal::none) {
     if (!pieces.empty() && !sender_.has_work() && is_slow_behind_a_head(pieces.front())) {
       for (std::size_t size = sizeof(Record); size < cache_line; size += sizeof(Record)) pong();  // As padding.
@@ -194,32 +194,33 @@ void PathSocket::serve(const Record& record, Bytes body) {
   pieces.clear();
 }
 
-void PathSocket::land_data(const Record& record) {
+void PathSocket::receive_read_data(const Record& record) {
   if (chunks_.empty() || chunks_.front().direction != Direction::read || chunks_.front().range.bytes != record.size) {
-    return end_for("sent data that no read has asked for");
+    return fail_for_violation("sent data that no read has asked for");
   }
   const Chunk& chunk = chunks_.front();
   if (!chunk.is_abandoned) {
-    PoolVector<iovec>& pieces = receiver_.landing_place();
+    PoolVector<iovec>& pieces = receiver_.payload_destination();
     chunk.range.for_each([&](const Segment& segment) { pieces.push_back({segment.local, segment.size}); });
   }
   is_landing_data_ = true;
-  receiver_.land({}, chunk.is_abandoned ? Refusal::gone : Refusal::none);
+  receiver_.start_payload({}, chunk.is_abandoned ? Refusal::gone : Refusal::none);
 }
 
-void PathSocket::on_landed(const Record& record, Refusal refusal) {
+void PathSocket::on_payload_end(const Record& record, Refusal refusal) {
   if (record.type == Record::Type::write) return add({.type = Record::Type::done, .refusal = refusal});
   is_landing_data_ = false;
   has_data_landed_ = true;
 }
 
 void PathSocket::complete_oldest(Refusal refusal) {
-  if (chunks_.empty() || chunks_.front().lane_mark != 0) return end_for("answered a chunk that was not sent");
-  if (refusal > Refusal::failed) return end_for("sent an unknown kind of refusal");
+  if (chunks_.empty() || chunks_.front().lane_mark != 0)
+    return fail_for_violation("answered a chunk that was not sent");
+  if (refusal > Refusal::failed) return fail_for_violation("sent an unknown kind of refusal");
   Chunk& chunk = chunks_.front();
   const bool has_data = std::exchange(has_data_landed_, false);
   if (refusal == Refusal::none && chunk.direction == Direction::read && !has_data)
-    return end_for("answered a read without its data");
+    return fail_for_violation("answered a read without its data");
   chunks_.pop_front();
   chunk.refusal = refusal;
   owner_.on_chunk(chunk, refusal == Refusal::none ? ChunkStatus::done : ChunkStatus::refused);

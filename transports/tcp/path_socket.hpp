@@ -5,7 +5,7 @@
 #include "transports/lane.hpp"
 #include "transports/tcp/receiver.hpp"
 #include "transports/tcp/sender.hpp"
-#include "transports/tcp/share.hpp"
+#include "transports/tcp/turn_budget.hpp"
 #include "transports/untrusted.hpp"
 
 namespace weft::detail::tcp {
@@ -40,7 +40,7 @@ class PathSocket final : Poller, Receiver::Handler {
   /// Sends at the end of the turn.
   void flush_soon() { loop().defer(flush_soon_); }
 
-  void carry(StreamLog* stream) noexcept { sender_.carry(stream); }
+  void set_log(RetransmitLog* log) noexcept { sender_.set_log(log); }
   void add(const Record& record);
   /// Tells the peer how far this end has come, in the stream and on this socket.
   void pong();
@@ -48,7 +48,7 @@ class PathSocket final : Poller, Receiver::Handler {
   void abandon(Chunk& chunk);
   /// Takes all unfinished chunks away, and touches their memory no more. From then on it only sends, and drops what
   /// comes.
-  void give_up_chunks(List<Chunk>& into);
+  void release_chunks(List<Chunk>& into);
   void fail(Error failure);
   /// The same, where nothing says that the other end has closed.
   void fail_for_silence(Error failure);
@@ -69,20 +69,20 @@ class PathSocket final : Poller, Receiver::Handler {
  private:
   WakeUp arm() override;
   void on_ready();
-  void flush_and_tell();
+  void flush_and_notify();
   bool on_record(const Record& record, Bytes body) override;
-  void on_landed(const Record& record, Refusal refusal) override;
+  void on_payload_end(const Record& record, Refusal refusal) override;
   void serve(const Record& record, Bytes body);
-  void land_data(const Record& record);
+  void receive_read_data(const Record& record);
   void complete_oldest(Refusal refusal);
-  void end_for(Offence offence);
+  void fail_for_violation(Offence offence);
 
   Fd socket_;
   Watch watch_;
   Owner& owner_;
   KeyTable& keys_;
   bool is_on_this_host_;
-  Share share_;
+  TurnBudget budget_;
   Sender sender_;
   Receiver receiver_;
   List<Chunk> chunks_;  // In the order that the peer answers them.
@@ -94,7 +94,7 @@ class PathSocket final : Poller, Receiver::Handler {
   bool is_deaf_ = false;
   bool has_gone_silent_ = false;
   Error failure_;
-  Deferred flush_soon_{Callback::to<&PathSocket::flush_and_tell>(this)};
+  Deferred flush_soon_{Callback::to<&PathSocket::flush_and_notify>(this)};
 };
 
 }  // namespace weft::detail::tcp

@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <optional>
 
-#include "transports/tcp/share.hpp"
+#include "transports/tcp/turn_budget.hpp"
 
 namespace weft::detail::tcp {
 namespace {
@@ -45,20 +45,20 @@ ssize_t receive_some(int socket, std::span<iovec> pieces, std::uint64_t room) no
 
 }  // namespace
 
-Receiver::Result Receiver::receive(std::uint64_t share) {
+Receiver::Result Receiver::receive(std::uint64_t budget) {
   if (buffer_.size() == 0) buffer_ = Block{buffer_size};
   for (const std::uint64_t before = bytes_received_;;) {
-    const ssize_t count = read_socket(share);
+    const ssize_t count = read_socket(budget);
     if (count == 0) return Result::ended;
     if (count < 0 && errno != EAGAIN && errno != EINTR) return Result::failed;
     if (count < 0) return bytes_received_ != before ? Result::worked : Result::idle;
     bytes_received_ += static_cast<std::uint64_t>(count);
     if (const Result result = parse(); result != Result::idle) return result;
-    if (is_drained_ || !is_landing_ || bytes_received_ - before >= share) return Result::worked;
+    if (is_drained_ || !is_in_payload_ || bytes_received_ - before >= budget) return Result::worked;
   }
 }
 
-ssize_t Receiver::read_socket(std::uint64_t share) {
+ssize_t Receiver::read_socket(std::uint64_t budget) {
   if (begin_ == end_) begin_ = end_ = 0;
   if (buffer_size - end_ < std::max(missing_, most_per_read / 2)) {
     std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
@@ -66,9 +66,9 @@ ssize_t Receiver::read_socket(std::uint64_t share) {
   }
   std::optional<KeyTable::Pin> pin;
   // Served memory is pinned for just this call, so a writer that stalls cannot hold up a revocation.
-  if (is_landing_ && refusal_ == Refusal::none && key_) refusal_ = pin.emplace(keys_, key_, Access::write).refusal();
-  if (!is_landing_ || refusal_ != Refusal::none) {
-    const std::size_t wanted = expects_bulk_ && !is_landing_ ? missing_ + read_ahead_of_bulk : most_per_read;
+  if (is_in_payload_ && refusal_ == Refusal::none && key_) refusal_ = pin.emplace(keys_, key_, Access::write).refusal();
+  if (!is_in_payload_ || refusal_ != Refusal::none) {
+    const std::size_t wanted = expects_bulk_ && !is_in_payload_ ? missing_ + read_ahead_of_bulk : most_per_read;
     const std::size_t room = std::min(wanted, buffer_size - end_);
     const ssize_t count = ::recv(socket_, buffer_.data() + end_, room, MSG_DONTWAIT);
     if (count > 0) end_ += static_cast<std::size_t>(count);
@@ -79,7 +79,7 @@ ssize_t Receiver::read_socket(std::uint64_t share) {
   // The last piece is the buffer, for whatever follows the payload.
   pieces_.back() = {buffer_.data(), read_ahead_of_bulk};
   const ssize_t count =
-      receive_some(socket_, {rest_.data(), std::min(rest_.size() + 1, max_iovecs)}, with_leeway(share));
+      receive_some(socket_, {rest_.data(), std::min(rest_.size() + 1, max_iovecs)}, with_header_slack(budget));
   if (count <= 0) return count;
   const std::uint64_t landed = std::min(static_cast<std::uint64_t>(count), left_);
   rest_ = advance(rest_, landed);
@@ -92,12 +92,12 @@ ssize_t Receiver::read_socket(std::uint64_t share) {
 /// `idle` if it has used up what there is, and more may be read.
 Receiver::Result Receiver::parse() {
   for (missing_ = 0;;) {
-    if (is_landing_) {
-      land_buffered();
+    if (is_in_payload_) {
+      copy_buffered_payload();
       if (left_ != 0) return Result::idle;
-      is_landing_ = false;
+      is_in_payload_ = false;
       pieces_.clear();
-      handler_.on_landed(landing_, refusal_);
+      handler_.on_payload_end(payload_head_, refusal_);
     }
     Bytes bytes{buffer_.data() + begin_, end_ - begin_};
     Record record;
@@ -113,7 +113,7 @@ Receiver::Result Receiver::parse() {
     }
     begin_ += sizeof record + size;
     if (record.type == Record::Type::write || record.type == Record::Type::data) {
-      landing_ = record;
+      payload_head_ = record;
       expects_bulk_ = record.size >= 16 * kib;
     } else if (record.type == Record::Type::frame) {
       expects_bulk_ = false;
@@ -122,16 +122,16 @@ Receiver::Result Receiver::parse() {
   }
 }
 
-void Receiver::land(const Handle& key, Refusal refusal) noexcept {
-  is_landing_ = true;
-  left_ = landing_.size;
+void Receiver::start_payload(const Handle& key, Refusal refusal) noexcept {
+  is_in_payload_ = true;
+  left_ = payload_head_.size;
   key_ = key;
   refusal_ = refusal;
   pieces_.push_back({});
   rest_ = std::span{pieces_}.first(pieces_.size() - 1);
 }
 
-void Receiver::land_buffered() {
+void Receiver::copy_buffered_payload() {
   std::size_t size = std::min<std::uint64_t>(left_, end_ - begin_);
   if (size == 0) return;
   const std::byte* from = buffer_.data() + begin_;
@@ -148,7 +148,7 @@ void Receiver::land_buffered() {
   }
 }
 
-void Receiver::rest() noexcept {
+void Receiver::release_buffer() noexcept {
   if (begin_ == end_) buffer_ = {};
 }
 

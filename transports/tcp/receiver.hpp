@@ -11,11 +11,11 @@ class Receiver : Immovable {
  public:
   class Handler {
    public:
-    /// `body` is all that follows the head, except the payload of a write or of data: for those, call `land`.
+    /// `body` is all that follows the head, except the payload of a write or of data: for those, call `start_payload`.
     /// Returns false to stop reading.
     virtual bool on_record(const Record& record, Bytes body) = 0;
     /// The payload is in place, or was thrown away.
-    virtual void on_landed(const Record& record, Refusal refusal) = 0;
+    virtual void on_payload_end(const Record& record, Refusal refusal) = 0;
 
    protected:
     ~Handler() = default;
@@ -26,26 +26,26 @@ class Receiver : Immovable {
   Receiver(int socket, KeyTable& keys, Handler& handler) noexcept : socket_(socket), keys_(keys), handler_(handler) {}
 
   /// Reads once, or until it has had its share of a long payload. `errno` says why it failed.
-  Result receive(std::uint64_t share);
-  [[nodiscard]] bool is_landing() const noexcept { return is_landing_; }
+  Result receive(std::uint64_t budget);
+  [[nodiscard]] bool is_in_payload() const noexcept { return is_in_payload_; }
   /// After `malformed`.
   [[nodiscard]] Offence offence() const noexcept { return offence_; }
 
-  /// Fill this with where the payload goes, and then call `land`.
-  PoolVector<iovec>& landing_place() noexcept { return pieces_; }
+  /// Fill this with where the payload goes, and then call `start_payload`.
+  PoolVector<iovec>& payload_destination() noexcept { return pieces_; }
   /// If there is a `key`, the memory is checked against it before each write. With a refusal, it is not written at all.
-  void land(const Handle& key, Refusal refusal) noexcept;
+  void start_payload(const Handle& key, Refusal refusal) noexcept;
   /// Throws the rest of the present payload away.
   void discard() noexcept { refusal_ = Refusal::gone; }
 
   /// Gives the buffer back if it is empty, so that an idle socket holds none.
-  void rest() noexcept;
+  void release_buffer() noexcept;
   [[nodiscard]] std::uint64_t bytes_received() const noexcept { return bytes_received_; }
 
  private:
-  ssize_t read_socket(std::uint64_t share);
+  ssize_t read_socket(std::uint64_t budget);
   Result parse();
-  void land_buffered();
+  void copy_buffered_payload();
 
   int socket_;
   KeyTable& keys_;
@@ -60,8 +60,8 @@ class Receiver : Immovable {
   bool expects_bulk_ = false;  // Then little is read ahead, since it would have to be copied.
   bool is_drained_ = false;
 
-  Record landing_;
-  bool is_landing_ = false;
+  Record payload_head_;
+  bool is_in_payload_ = false;
   std::uint64_t left_ = 0;
   PoolVector<iovec> pieces_;
   std::span<iovec> rest_;

@@ -17,9 +17,9 @@ struct Record {
   enum class Type : std::uint8_t {
     // Numbered: these travel in one stream, which any socket may carry. `size` bytes follow.
     frame,
-    socket_closed,     ///< A `SocketId`: the sender has given that socket up, and asks the receiver to.
-    socket_forgotten,  ///< A `SocketId`: the answer. Nothing more from that socket will land.
-    goodbye,           ///< The sender closes on purpose.
+    socket_closed,  ///< A `SocketId`: the sender has given that socket up, and asks the receiver to.
+    socket_fenced,  ///< A `SocketId`: the answer. Nothing more from that socket will land.
+    goodbye,        ///< The sender closes on purpose.
     // These belong to their socket. Answers come in the order of the requests.
     ping,
     pong,   ///< Also sent unasked, to acknowledge or as padding.

@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <optional>
 
-#include "transports/tcp/share.hpp"
+#include "transports/tcp/turn_budget.hpp"
 
 namespace weft::detail::tcp {
 
@@ -68,27 +68,27 @@ void Sender::replace_payload(Outgoing& record, bool keep_bytes) {
   if (first >= last) return;
   std::size_t size = 0;
   for (auto piece = first; piece != last; ++piece) size += piece->iov_len;
-  Block stand_in{size};
-  std::byte* at = stand_in.data();
+  Block payload_copy{size};
+  std::byte* at = payload_copy.data();
   for (auto piece = first; keep_bytes && piece != last; ++piece) {
     at = put_bytes(at, {static_cast<const std::byte*>(piece->iov_base), piece->iov_len});
   }
   if (!keep_bytes) {
-    std::ranges::fill(stand_in.bytes(), std::byte{});
+    std::ranges::fill(payload_copy.bytes(), std::byte{});
     record.trailer.refusal = Refusal::gone;
   }
-  *first = {stand_in.data(), size};
+  *first = {payload_copy.data(), size};
   record.pieces.erase(first + 1, last);
-  record.stand_in = std::move(stand_in);
+  record.payload_copy = std::move(payload_copy);
 }
 
-Sender::Result Sender::flush(std::uint64_t share) {
+Sender::Result Sender::flush(std::uint64_t budget) {
   if (!has_work()) return Result::idle;
-  for (const std::uint64_t enough = bytes_sent_ + share; has_work() && bytes_sent_ < enough;) {
+  for (const std::uint64_t enough = bytes_sent_ + budget; has_work() && bytes_sent_ < enough;) {
     // The two take turns only between records, and the stream goes first.
     const bool is_mid_record = !queue_.empty() && queue_.front().is_begun;
-    const bool has_stream = stream_ != nullptr && stream_->unsent() != 0;
-    const ssize_t sent = has_stream && !is_mid_record ? send_stream() : send_records(enough - bytes_sent_);
+    const bool has_log_bytes = log_ != nullptr && log_->unsent() != 0;
+    const ssize_t sent = has_log_bytes && !is_mid_record ? send_log() : send_records(enough - bytes_sent_);
     if (sent < 0) return errno == EAGAIN || errno == EINTR ? Result::blocked : Result::failed;
     bytes_sent_ += static_cast<std::uint64_t>(sent);
     if (was_cut_short_) return Result::blocked;
@@ -96,19 +96,19 @@ Sender::Result Sender::flush(std::uint64_t share) {
   return Result::drained;
 }
 
-ssize_t Sender::send_stream() {
+ssize_t Sender::send_log() {
   gathered_.clear();
-  stream_->gather_unsent(gathered_);
+  log_->gather_unsent(gathered_);
   const ssize_t sent = send_gathered();
-  if (sent > 0) stream_->mark_sent(static_cast<std::uint64_t>(sent));
+  if (sent > 0) log_->mark_sent(static_cast<std::uint64_t>(sent));
   return sent;
 }
 
-ssize_t Sender::send_records(std::uint64_t share) {
+ssize_t Sender::send_records(std::uint64_t budget) {
   std::array<std::optional<KeyTable::Pin>, 8> pins;
   std::size_t pinned = 0;
   gathered_.clear();
-  std::uint64_t room = with_leeway(share);
+  std::uint64_t room = with_header_slack(budget);
   for (Outgoing& record : queue_) {
     // Served memory is pinned for just this call, so a peer that does not read cannot hold up a revocation.
     if (record.key && !pins[pinned++].emplace(keys_, record.key, Access::read)) replace_payload(record, false);
@@ -119,9 +119,8 @@ ssize_t Sender::send_records(std::uint64_t share) {
       room -= gathered_.back().iov_len;
     }
     // One stand-in at a time: a peer that does not read could have every waiting answer replaced by one.
-    if (record.stand_in.size() != 0 || room == 0) break;
-    if (pinned == pins.size() || gathered_.size() == max_iovecs || (stream_ != nullptr && stream_->unsent() != 0))
-      break;
+    if (record.payload_copy.size() != 0 || room == 0) break;
+    if (pinned == pins.size() || gathered_.size() == max_iovecs || (log_ != nullptr && log_->unsent() != 0)) break;
   }
   const ssize_t sent = send_gathered();
   if (sent > 0) retire(static_cast<std::size_t>(sent));

@@ -4,8 +4,8 @@
 #include "engine/settings/config.hpp"
 #include "transports/chunk.hpp"
 #include "transports/tcp/copy_judge.hpp"
+#include "transports/tcp/retransmit_log.hpp"
 #include "transports/tcp/splicer.hpp"
-#include "transports/tcp/stream_log.hpp"
 
 namespace weft::detail::tcp {
 
@@ -18,7 +18,7 @@ struct Outgoing final : Link<Outgoing>, Pooled {
   Chunk* chunk = nullptr;  ///< The write that owns the payload, or
   Handle key;              ///< the key that it is served under.
   Record trailer{.type = Record::Type::done};
-  Block stand_in;  ///< Takes the payload's place if that has to be given back early: a record must be finished.
+  Block payload_copy;  ///< Takes the payload's place if that has to be given back early: a record must be finished.
 };
 
 class Sender : Immovable {
@@ -30,7 +30,7 @@ class Sender : Immovable {
   ~Sender() { queue_.clear_and_dispose(std::default_delete<Outgoing>{}); }
 
   /// Takes the stream over, or with null gives it up.
-  void carry(StreamLog* stream) noexcept { stream_ = stream; }
+  void set_log(RetransmitLog* log) noexcept { log_ = log; }
   void add(const Record& record);
   /// The request for a write or a read. Sets the chunk's `lane_mark` to 0 once all of it has been sent.
   void add(Chunk& chunk);
@@ -45,18 +45,16 @@ class Sender : Immovable {
   void on_read(std::uint32_t position) noexcept { splicer_.on_read(position, bytes_sent_); }
 
   /// Sends until there is nothing left, the socket is full, or it has had its share. `errno` says why it failed.
-  Result flush(std::uint64_t share);
+  Result flush(std::uint64_t budget);
 
-  [[nodiscard]] bool has_work() const noexcept {
-    return !queue_.empty() || (stream_ != nullptr && stream_->unsent() != 0);
-  }
+  [[nodiscard]] bool has_work() const noexcept { return !queue_.empty() || (log_ != nullptr && log_->unsent() != 0); }
   [[nodiscard]] std::size_t queued() const noexcept { return queued_; }
   [[nodiscard]] std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
 
  private:
   Outgoing& enqueue(std::size_t head_size);
-  ssize_t send_stream();
-  ssize_t send_records(std::uint64_t share);
+  ssize_t send_log();
+  ssize_t send_records(std::uint64_t budget);
   ssize_t send_gathered();
   ssize_t send_bulk(std::size_t size);
   ssize_t send_plainly();
@@ -65,7 +63,7 @@ class Sender : Immovable {
 
   int socket_;
   KeyTable& keys_;
-  StreamLog* stream_ = nullptr;
+  RetransmitLog* log_ = nullptr;
   List<Outgoing> queue_;
   std::size_t queued_ = 0;
   std::uint64_t bytes_sent_ = 0;

@@ -5,7 +5,7 @@
 #include "transports/tcp/dialer.hpp"
 #include "transports/tcp/keep_alive.hpp"
 #include "transports/tcp/routes.hpp"
-#include "transports/tcp/watchdog.hpp"
+#include "transports/tcp/socket_watchdog.hpp"
 
 namespace weft::detail::tcp {
 namespace {
@@ -28,8 +28,8 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     const PathRole role = setup.paths.empty() ? PathRole{128 * kib, 0, 0, 1} : setup.paths.front().join.role;
     install({{token_, {0, 0}, {role.min_chunk, 0, 0, 1}}, std::move(setup.message_socket)});
     for (JoinedSocket& path : setup.paths) install(std::move(path));
-    carry_on(0);
-    const auto on_joined = [this](JoinedSocket joined) { adopt(std::move(joined)); };
+    send_frames_on(0);
+    const auto on_joined = [this](JoinedSocket joined) { on_joined_socket(std::move(joined)); };
     if (setup.plan) dialer_.emplace(environment, token_, setup.key, std::move(*setup.plan), on_joined);
     describe_paths();
     if (join_registry_) (*join_registry_)[token_].take = on_joined;
@@ -60,15 +60,15 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     if (!may_wait && urgency == Urgency::may_wait && loop.turns() == sent_in_turn_) {
       may_wait = is_gathering_ || Clock::now() - sent_at_ < burst_gap;
     }
-    if ((!may_wait || stream_.unsent() >= most_unsent) && !carrier_->is_blocked()) {
-      carrier_->flush();
+    if ((!may_wait || log_.unsent() >= most_unsent) && !frame_socket_->is_blocked()) {
+      frame_socket_->flush();
       sent_in_turn_ = loop.turns();
       sent_at_ = Clock::now();
     }
-    is_gathering_ = stream_.unsent() != 0;
-    if (is_gathering_ || owes_report_) carrier_->flush_soon();
+    is_gathering_ = log_.unsent() != 0;
+    if (is_gathering_ || owes_report_) frame_socket_->flush_soon();
     owes_report_ |= is_gathering_;
-    return is_gathering_ ? stream_.written() : 0;
+    return is_gathering_ ? log_.written() : 0;
   }
 
   void post(Chunk& chunk) override {
@@ -76,7 +76,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     // In a stream of small chunks, the next turn sends many in one system call. Their futures need that turn anyway.
     const bool may_wait = environment_.loop.in_turn() || (chunk.range.bytes < least_sent_alone && socket.is_busy());
     socket.post(chunk);
-    keep_watch();
+    arm_watchdog();
     if (!may_wait && !socket.is_blocked()) socket.flush();
   }
 
@@ -96,10 +96,10 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   struct Slot {
     std::unique_ptr<PathSocket> socket;
     std::uint32_t epoch = 0;
-    Vitals vitals;
+    SocketWatchdog watchdog;
   };
   /// Writes whose socket has died. They come back once the peer has closed its end too.
-  struct Stranded {
+  struct UnfencedWrites {
     SocketId socket;
     List<Chunk> chunks;
   };
@@ -115,44 +115,44 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   // The stream.
 
-  [[nodiscard]] bool is_busy() const noexcept { return stream_.unsent() >= most_unsent || stream_.is_full(); }
+  [[nodiscard]] bool is_busy() const noexcept { return log_.unsent() >= most_unsent || log_.is_full(); }
 
   std::byte* append(Record::Type type, std::size_t size) {
     unacknowledged_bytes_ = 0;
-    keep_watch();
-    return stream_.append(type, size, received_);
+    arm_watchdog();
+    return log_.append(type, size, received_);
   }
 
-  void tell(Record::Type type, const SocketId& id) {
+  void send_control(Record::Type type, const SocketId& id) {
     put_bytes(append(type, sizeof id), bytes_of(id));
-    carrier_->flush_soon();
+    frame_socket_->flush_soon();
   }
 
-  void carry_on(std::size_t index) {
-    if (carrier_ != nullptr) carrier_->carry(nullptr);
-    carrier_ = slots_[index].socket.get();
-    stream_.rewind();
-    carrier_->carry(&stream_);
-    if (sink_ != nullptr) carrier_->flush_soon();
+  void send_frames_on(std::size_t index) {
+    if (frame_socket_ != nullptr) frame_socket_->set_log(nullptr);
+    frame_socket_ = slots_[index].socket.get();
+    log_.rewind();
+    frame_socket_->set_log(&log_);
+    if (sink_ != nullptr) frame_socket_->flush_soon();
   }
 
   void on_numbered(const Record& record, Bytes body) override {
     on_acknowledged(record.acknowledged);
     if (is_before(record.number, received_) || is_closing_) return;  // It came on another socket before.
-    if (record.number != received_++) return lose(error_for("skipped a record"));
+    if (record.number != received_++) return fail(error_for("skipped a record"));
     unacknowledged_bytes_ += sizeof record + body.size();
     if (record.type == Record::Type::frame) return static_cast<void>(sink_->on_frame(body));
-    if (record.type == Record::Type::goodbye) return lose(make_error(Errc::closed, "it closed the connection"));
+    if (record.type == Record::Type::goodbye) return fail(make_error(Errc::closed, "it closed the connection"));
     SocketId id{};
-    if (!take_front(body, id) || id.index > PathRole::max_index) return lose(error_for("named no valid socket"));
-    if (stream_.is_overfull()) return lose(error_for("keeps closing sockets, and acknowledges nothing"));
-    (record.type == Record::Type::socket_closed ? to_forget_ : forgotten_).push_back(id);
+    if (!take_front(body, id) || id.index > PathRole::max_index) return fail(error_for("named no valid socket"));
+    if (log_.is_overfull()) return fail(error_for("keeps closing sockets, and acknowledges nothing"));
+    (record.type == Record::Type::socket_closed ? closed_by_peer_ : fenced_by_peer_).push_back(id);
     on_failure();
   }
 
   void on_acknowledged(std::uint32_t count) override {
-    if (!stream_.has_made(count)) return lose(error_for("acknowledged records that were never sent"));
-    stream_.acknowledge(count);
+    if (!log_.has_made(count)) return fail(error_for("acknowledged records that were never sent"));
+    log_.acknowledge(count);
   }
 
   std::uint32_t acknowledge() override {
@@ -161,18 +161,18 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   }
 
   void report_sent() {
-    if (!owes_report_ || stream_.sent() <= reported_) return;
-    reported_ = stream_.sent();
-    owes_report_ = stream_.unsent() != 0;
+    if (!owes_report_ || log_.sent() <= reported_) return;
+    reported_ = log_.sent();
+    owes_report_ = log_.unsent() != 0;
     sink_->on_sent(reported_);
   }
 
   void on_progress() override {
     if (is_closing_) return;
-    if (unacknowledged_bytes_ >= most_unacknowledged) carrier_->pong();
+    if (unacknowledged_bytes_ >= most_unacknowledged) frame_socket_->pong();
     report_sent();
     // The message socket takes the stream back between two records.
-    if (carrier_ != slots_[0].socket.get() && slots_[0].socket && stream_.unsent() == 0) carry_on(0);
+    if (frame_socket_ != slots_[0].socket.get() && slots_[0].socket && log_.unsent() == 0) send_frames_on(0);
     if (wants_room_ && !is_busy()) {
       wants_room_ = false;
       sink_->on_room();
@@ -205,8 +205,8 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     capabilities_.path_window = std::max(capabilities_.path_window, 2 * capabilities_.max_chunk);
   }
 
-  void adopt(JoinedSocket joined) {
-    arrivals_.push_back(std::move(joined));
+  void on_joined_socket(JoinedSocket joined) {
+    joined_.push_back(std::move(joined));
     on_failure();
   }
 
@@ -227,20 +227,20 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     }
   }
 
-  void on_failure() override { environment_.loop.defer(reorganise_); }
+  void on_failure() override { environment_.loop.defer(update_sockets_); }
 
   /// All changes to the set of sockets happen here, outside every socket's own code.
-  void reorganise() {
+  void update_sockets() {
     // A peer that closes on purpose ends all its sockets at once: its goodbye is to be read first.
     for_each_socket([](Slot& slot) { slot.socket->poll(); });
     if (is_closing_) return;
-    std::vector<JoinedSocket> arrivals = std::exchange(arrivals_, {});
-    const std::vector<SocketId> to_forget = std::exchange(to_forget_, {});
-    for (const SocketId& id : to_forget) {
-      give_up(id, "the peer gave it up");
+    std::vector<JoinedSocket> newly_joined = std::exchange(joined_, {});
+    const std::vector<SocketId> closed_by_peer = std::exchange(closed_by_peer_, {});
+    for (const SocketId& id : closed_by_peer) {
+      fail_socket(id, "the peer gave it up");
       first_good_epoch_[id.index] = std::max(first_good_epoch_[id.index], id.epoch + 1);
     }
-    for (const JoinedSocket& joined : arrivals) give_up(joined.join.socket, "the peer dialled it again");
+    for (const JoinedSocket& joined : newly_joined) fail_socket(joined.join.socket, "the peer dialled it again");
 
     List<Chunk> lost;
     std::vector<SocketId> closed;
@@ -254,31 +254,31 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
       closed.push_back({index, slots_[index].epoch});
       remove(index, lost);
     }
-    for (JoinedSocket& joined : arrivals) admit(std::move(joined), closed);
-    if (carrier_ == nullptr) choose_carrier();
+    for (JoinedSocket& joined : newly_joined) install_joined(std::move(joined), closed);
+    if (frame_socket_ == nullptr) choose_frame_socket();
     describe_paths();
-    if (carrier_ == nullptr || last_failure.code() == Errc::protocol_error) {
+    if (frame_socket_ == nullptr || last_failure.code() == Errc::protocol_error) {
       dropped_.splice(dropped_.end(), lost);
-      return lose(last_failure, is_silence);
+      return fail(last_failure, is_silence);
     }
 
     sink_->on_change();
-    for (const SocketId& id : to_forget) tell(Record::Type::socket_forgotten, id);
+    for (const SocketId& id : closed_by_peer) send_control(Record::Type::socket_fenced, id);
     for (const SocketId& id : closed) {
-      tell(Record::Type::socket_closed, id);
+      send_control(Record::Type::socket_closed, id);
       if (dialer_ && !is_up(id.index)) dialer_->redial(id.index);
       if (last_failure) sink_->on_path_lost(concat("socket ", id.index, ": ", last_failure.message()));
     }
-    for (const SocketId& id : std::exchange(forgotten_, {})) release_stranded(id, lost);
+    for (const SocketId& id : std::exchange(fenced_by_peer_, {})) release_fenced(id, lost);
     while (Chunk* chunk = pop_front(lost)) sink_->on_chunk(*chunk, ChunkStatus::path_lost);
   }
 
-  void give_up(const SocketId& id, const char* reason) {
+  void fail_socket(const SocketId& id, const char* reason) {
     if (!is_up(id.index) || slots_[id.index].epoch > id.epoch) return;
     slots_[id.index].socket->fail({Errc::peer_lost, reason});
   }
 
-  void admit(JoinedSocket joined, std::vector<SocketId>& closed) {
+  void install_joined(JoinedSocket joined, std::vector<SocketId>& closed) {
     const SocketId id = joined.join.socket;
     if (is_up(id.index)) return;  // A later dial got here first.
     // A socket that the peer has given up may still hold writes, which it has since sent again.
@@ -291,50 +291,50 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   void remove(std::uint32_t index, List<Chunk>& lost) {
     const std::unique_ptr<PathSocket> socket = std::move(slots_[index].socket);
-    if (carrier_ == socket.get()) carrier_ = nullptr;
+    if (frame_socket_ == socket.get()) frame_socket_ = nullptr;
     List<Chunk> chunks;
-    socket->give_up_chunks(chunks);
-    Stranded writes{{index, slots_[index].epoch}, {}};
+    socket->release_chunks(chunks);
+    UnfencedWrites writes{{index, slots_[index].epoch}, {}};
     while (Chunk* chunk = pop_front(chunks))
       (chunk->direction == Direction::write ? writes.chunks : lost).push_back(*chunk);
-    if (!writes.chunks.empty()) stranded_.push_back(std::move(writes));
+    if (!writes.chunks.empty()) unfenced_.push_back(std::move(writes));
   }
 
-  void release_stranded(const SocketId& id, List<Chunk>& lost) {
-    for (Stranded& writes : stranded_) {
+  void release_fenced(const SocketId& id, List<Chunk>& lost) {
+    for (UnfencedWrites& writes : unfenced_) {
       if (writes.socket.index == id.index && writes.socket.epoch <= id.epoch) lost.splice(lost.end(), writes.chunks);
     }
-    std::erase_if(stranded_, [](const Stranded& writes) { return writes.chunks.empty(); });
+    std::erase_if(unfenced_, [](const UnfencedWrites& writes) { return writes.chunks.empty(); });
   }
 
   /// The socket that has been silent for the shortest time.
-  void choose_carrier() {
-    const auto silence = [](const Slot& slot) { return slot.socket ? slot.vitals.silent_looks() : ~0U; };
+  void choose_frame_socket() {
+    const auto silence = [](const Slot& slot) { return slot.socket ? slot.watchdog.silent_samples() : ~0U; };
     const auto best = std::ranges::min_element(slots_, {}, silence);
-    if (best->socket) carry_on(static_cast<std::size_t>(best - slots_.begin()));
+    if (best->socket) send_frames_on(static_cast<std::size_t>(best - slots_.begin()));
   }
 
-  void keep_watch() {
-    if (!watchdog_.is_set())
-      environment_.loop.set(watchdog_, environment_.config.path_timeout / Vitals::looks_per_timeout);
+  void arm_watchdog() {
+    if (!watchdog_timer_.is_set())
+      environment_.loop.set(watchdog_timer_, environment_.config.path_timeout / SocketWatchdog::samples_per_timeout);
   }
 
-  void check_vitals() {
+  void check_sockets() {
     bool was_any_heard = false;
     bool is_any_owed = false;
     bool is_any_silent = false;
     for_each_socket([&](Slot& slot) {
       const PathSocket& socket = *slot.socket;
-      const bool is_owed = socket.has_chunks() || (&socket == carrier_ && !stream_.is_acknowledged());
-      was_any_heard |= slot.vitals.look(socket, is_owed);
-      is_any_owed |= is_owed || slot.vitals.is_pinged();
-      is_any_silent |= slot.vitals.is_silent();
+      const bool is_owed = socket.has_chunks() || (&socket == frame_socket_ && !log_.is_acknowledged());
+      was_any_heard |= slot.watchdog.sample(socket, is_owed);
+      is_any_owed |= is_owed || slot.watchdog.is_pinged();
+      is_any_silent |= slot.watchdog.is_silent();
     });
     for_each_socket([&](Slot& slot) {
-      slot.vitals.judge(*slot.socket, was_any_heard, environment_.config);
-      if (is_any_silent) slot.vitals.ping(*slot.socket);
+      slot.watchdog.fail_if_dead(*slot.socket, was_any_heard, environment_.config);
+      if (is_any_silent) slot.watchdog.ping(*slot.socket);
     });
-    if (is_any_owed) keep_watch();
+    if (is_any_owed) arm_watchdog();
   }
 
   // A silent network.
@@ -348,7 +348,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     return shortest;
   }
 
-  bool ask() override {
+  bool ping_idle_sockets() override {
     bool has_pinged = false;
     for_each_socket([&](Slot& slot) {
       if (slot.socket->has_unsent() || health_of(slot.socket->fd()).unacknowledged_bytes != 0) return;
@@ -373,7 +373,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   // The end.
 
-  void lose(const Error& cause, bool is_silence = false) {
+  void fail(const Error& cause, bool is_silence = false) {
     if (is_closing_) return;
     report_sent();  // The peer may be leaving because it has had those very frames.
     is_peer_gone_ = true;
@@ -382,12 +382,12 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   }
 
   void start_closing() {
-    watchdog_.cancel();
+    watchdog_timer_.cancel();
     keep_alive_.stop();
     dialer_.reset();
     if (join_registry_) join_registry_->erase(token_);
-    for (Stranded& writes : stranded_) dropped_.splice(dropped_.end(), writes.chunks);
-    for_each_socket([&](Slot& slot) { slot.socket->give_up_chunks(dropped_); });
+    for (UnfencedWrites& writes : unfenced_) dropped_.splice(dropped_.end(), writes.chunks);
+    for_each_socket([&](Slot& slot) { slot.socket->release_chunks(dropped_); });
     while (Chunk* chunk = pop_front(dropped_)) sink_->on_chunk(*chunk, ChunkStatus::dropped);
     linger_until_ = time_after(longest_linger);
     linger();
@@ -395,13 +395,14 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   /// Closing a socket that still has input resets it, and loses what the kernel has not yet delivered.
   void linger() {
-    if (!is_peer_gone_ && carrier_ != nullptr && Clock::now() < linger_until_) {
-      carrier_->flush();
-      carrier_->poll();
-      const bool is_on_its_way = carrier_->has_unsent() || health_of(carrier_->fd()).unacknowledged_bytes != 0;
-      if (is_on_its_way && !carrier_->failure()) return environment_.loop.set(linger_timer_, 500us);
+    if (!is_peer_gone_ && frame_socket_ != nullptr && Clock::now() < linger_until_) {
+      frame_socket_->flush();
+      frame_socket_->poll();
+      const bool is_on_its_way =
+          frame_socket_->has_unsent() || health_of(frame_socket_->fd()).unacknowledged_bytes != 0;
+      if (is_on_its_way && !frame_socket_->failure()) return environment_.loop.set(linger_timer_, 500us);
     }
-    carrier_ = nullptr;
+    frame_socket_ = nullptr;
     slots_.clear();
     sink_->on_closed();
   }
@@ -411,8 +412,8 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   ContextId token_;
   std::shared_ptr<JoinRegistry> join_registry_;
 
-  StreamLog stream_;
-  PathSocket* carrier_ = nullptr;
+  RetransmitLog log_;
+  PathSocket* frame_socket_ = nullptr;
   std::uint32_t received_ = 0;
   std::uint64_t unacknowledged_bytes_ = 0;
   std::uint64_t reported_ = 0;
@@ -423,10 +424,10 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   Clock::time_point sent_at_;
 
   std::vector<Slot> slots_;
-  std::vector<Stranded> stranded_;
-  std::vector<JoinedSocket> arrivals_;
-  std::vector<SocketId> to_forget_;
-  std::vector<SocketId> forgotten_;
+  std::vector<UnfencedWrites> unfenced_;
+  std::vector<JoinedSocket> joined_;
+  std::vector<SocketId> closed_by_peer_;
+  std::vector<SocketId> fenced_by_peer_;
   std::map<std::uint32_t, std::uint32_t> first_good_epoch_;
   std::optional<Dialer> dialer_;
 
@@ -435,9 +436,9 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   List<Chunk> dropped_;
   Clock::time_point linger_until_;
 
-  Deferred reorganise_{Callback::to<&TcpLane::reorganise>(this)};
+  Deferred update_sockets_{Callback::to<&TcpLane::update_sockets>(this)};
   Deferred start_closing_{Callback::to<&TcpLane::start_closing>(this)};
-  Timer watchdog_{Callback::to<&TcpLane::check_vitals>(this)};
+  Timer watchdog_timer_{Callback::to<&TcpLane::check_sockets>(this)};
   KeepAlive keep_alive_{environment_.loop, environment_.config, *this};
   Timer linger_timer_{Callback::to<&TcpLane::linger>(this)};
 };

@@ -12,7 +12,7 @@ class BufferPool : Immovable {
   struct Buffer : Link<Buffer> {
     std::byte* data = nullptr;
     std::size_t used = 0;
-    std::uint32_t ticket = 0;  ///< Its queue pair is done with it after so many requests.
+    std::uint32_t sequence = 0;  ///< Its queue pair is done with it after so many requests.
     Slab* slab = nullptr;
 
     /// Throws if this is the first use of its slab on that card, and the card refuses.
@@ -67,7 +67,7 @@ class BufferPool : Immovable {
     }
     const Registration& on(Card& card) {
       if (const Registration* known = find(card)) return *known;
-      Registration made = card.enrol(memory.data(), buffers.size() * max_packet, IBV_ACCESS_LOCAL_WRITE);
+      Registration made = card.register_memory(memory.data(), buffers.size() * max_packet, IBV_ACCESS_LOCAL_WRITE);
       return registrations.emplace_back(card.shared_from_this(), std::move(made)).second;
     }
 

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/binder.hpp"
 #include "transports/verbs/support.hpp"
+#include "transports/verbs/window_pool.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -48,29 +48,30 @@ Card::Card(ibv_device* device) : forks_(forks_so_far()), context_(ibv_open_devic
   }
   // Kernels before 5.12 would hand registered pages to a forked child, and leave the parent with copies.
   if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
-  if (const int error = ibv_query_device(context(), &limits_)) refuse(context(), "describe itself", error);
-  if (::fcntl(context_->async_fd, F_SETFL, O_NONBLOCK) != 0) refuse(context(), "report its events", errno);
+  if (const int error = ibv_query_device(context(), &limits_)) throw_device_error(context(), "describe itself", error);
+  if (::fcntl(context_->async_fd, F_SETFL, O_NONBLOCK) != 0) throw_device_error(context(), "report its events", errno);
   domain_ = own(ibv_alloc_pd(context()), context(), "make a protection domain");
 
   // Only trying tells whether it has reliable queue pairs.
   const auto queue = own(ibv_create_cq(context(), 2, nullptr, nullptr, 0), context(), "make a completion queue");
-  ibv_qp_init_attr wishes{};
-  wishes.send_cq = wishes.recv_cq = queue.get();
-  wishes.cap = {1, 1, 1, 1, 0};
-  static_cast<void>(make_pair(domain(), wishes));
+  ibv_qp_init_attr attributes{};
+  attributes.send_cq = attributes.recv_cq = queue.get();
+  attributes.cap = {1, 1, 1, 1, 0};
+  static_cast<void>(create_qp(domain(), attributes));
 
   flush_page_ = Mapping::anonymous(cache_line);
   // As the first, it has no shift. Providers copy small reads to their local address themselves.
-  flush_registration_ = enrol(flush_page_.data(), cache_line, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
+  flush_registration_ =
+      register_memory(flush_page_.data(), cache_line, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
   // Some drivers claim windows that their provider does not offer.
   if ((limits_.device_cap_flags & IBV_DEVICE_MEM_WINDOW) != 0 && limits_.max_mw > 0 &&
       Owned<ibv_mw>{ibv_alloc_mw(domain(), IBV_MW_TYPE_1)})
-    binder_ = std::make_unique<Binder>(domain());
+    windows_ = std::make_unique<WindowPool>(domain());
 }
 
 Card::~Card() = default;
 
-Registration Card::enrol(std::byte* data, std::size_t size, unsigned access, const GpuAllocation* gpu) {
+Registration Card::register_memory(std::byte* data, std::size_t size, unsigned access, const GpuAllocation* gpu) {
   // Cards soon give a key out again. With addresses that differ too, a peer's stale key reaches nothing.
   const bool is_remote = (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0;
   Registration made{nullptr, is_remote ? (registrations_++ % 0x7fff) << 48U : 0};
@@ -94,7 +95,7 @@ Registration Card::enrol(std::byte* data, std::size_t size, unsigned access, con
   }
   if (made.region) return made;
   const int error = errno;
-  refuse(context(), concat("register ", gpu != nullptr ? "a piece" + no_dma_buf : "memory"), error);
+  throw_device_error(context(), concat("register ", gpu != nullptr ? "a piece" + no_dma_buf : "memory"), error);
 }
 
 bool Card::is_inherited() const noexcept { return forks_ != forks_so_far(); }
@@ -102,15 +103,15 @@ bool Card::is_inherited() const noexcept { return forks_ != forks_so_far(); }
 /// Says whether the listeners have to hear of it.
 bool Card::note(const ibv_async_event& event) {
   // A pair cannot be destroyed before its event is acknowledged. The binder's has no news.
-  const auto news = [&] { return static_cast<PairNews*>(event.element.qp->qp_context); };
+  const auto async_state = [&] { return static_cast<QpAsyncState*>(event.element.qp->qp_context); };
   switch (event.event_type) {
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-      if (news() != nullptr) news()->is_drained = true;
+      if (async_state() != nullptr) async_state()->is_drained = true;
       return false;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-      if (news() != nullptr) news()->has_failed = true;
+      if (async_state() != nullptr) async_state()->has_failed = true;
       return true;
     case IBV_EVENT_DEVICE_FATAL:
     case IBV_EVENT_CQ_ERR:
@@ -129,22 +130,22 @@ bool Card::note(const ibv_async_event& event) {
 
 void Card::read_events() {
   const std::scoped_lock lock{listeners_mutex_};
-  bool has_news = false;
+  bool must_notify = false;
   for (ibv_async_event event{}; ibv_get_async_event(context(), &event) == 0; ibv_ack_async_event(&event))
-    has_news |= note(event);
-  if (errno != EAGAIN && errno != EINTR) has_news = note({.element = {}, .event_type = IBV_EVENT_DEVICE_FATAL});
-  if (!has_news) return;
-  for (const int bell : bells_) ring_event_fd(bell);
+    must_notify |= note(event);
+  if (errno != EAGAIN && errno != EINTR) must_notify = note({.element = {}, .event_type = IBV_EVENT_DEVICE_FATAL});
+  if (!must_notify) return;
+  for (const int wakeup : wakeups_) ring_event_fd(wakeup);
 }
 
-void Card::add_listener(int bell) {
+void Card::add_listener(int wakeup) {
   const std::scoped_lock lock{listeners_mutex_};
-  bells_.push_back(bell);
+  wakeups_.push_back(wakeup);
 }
 
-void Card::remove_listener(int bell) {
+void Card::remove_listener(int wakeup) {
   const std::scoped_lock lock{listeners_mutex_};
-  std::erase(bells_, bell);
+  std::erase(wakeups_, wakeup);
 }
 
 std::vector<PortDescription> CardRegistry::ports(const Config& config) {

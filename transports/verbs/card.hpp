@@ -9,7 +9,7 @@
 namespace weft::detail::verbs {
 
 /// A queue pair's `qp_context`: what asynchronous events have said of it.
-struct PairNews {
+struct QpAsyncState {
   std::atomic<bool> has_failed{false};
   std::atomic<bool> is_drained{false};  ///< It will take nothing more from the shared receive queue.
 };
@@ -27,7 +27,7 @@ struct Registration {
   }
 };
 
-class Binder;
+class WindowPool;
 
 class Card : public std::enable_shared_from_this<Card>, Immovable {
  public:
@@ -43,18 +43,18 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   [[nodiscard]] const Registration& flush_word() const noexcept { return flush_registration_; }
   [[nodiscard]] const std::byte* flush_data() const noexcept { return flush_page_.data(); }
   /// Null on a card without memory windows.
-  [[nodiscard]] Binder* binder() const noexcept { return binder_.get(); }
+  [[nodiscard]] WindowPool* windows() const noexcept { return windows_.get(); }
 
   /// At most the card's largest registration. Throws.
-  [[nodiscard]] Registration enrol(std::byte* data, std::size_t size, unsigned access,
-                                   const GpuAllocation* gpu = nullptr);
+  [[nodiscard]] Registration register_memory(std::byte* data, std::size_t size, unsigned access,
+                                             const GpuAllocation* gpu = nullptr);
   /// Held while a region or a key is registered, so that two workers do not both do it.
   std::mutex registering;
 
   /// Takes and acknowledges the asynchronous events, and rings every listener's bell if any was news.
   void read_events();
-  void add_listener(int bell);
-  void remove_listener(int bell);
+  void add_listener(int wakeup);
+  void remove_listener(int wakeup);
   /// Goes up with each event of a port or of the whole device. Asking a port for its state is slow.
   [[nodiscard]] std::uint64_t port_events() const noexcept { return port_events_; }
   /// Whether this process is a forked child of the one that opened it, whose objects it must leave alone.
@@ -70,11 +70,11 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   ibv_device_attr limits_{};
   Mapping flush_page_;
   Registration flush_registration_;
-  std::unique_ptr<Binder> binder_;
+  std::unique_ptr<WindowPool> windows_;
   std::atomic<std::uint64_t> registrations_{0};
 
   std::mutex listeners_mutex_;
-  std::vector<int> bells_;
+  std::vector<int> wakeups_;
   std::atomic<std::uint64_t> port_events_{0};
   std::atomic<bool> is_dead_{false};
 };

@@ -1,14 +1,14 @@
 // Atomics that the peer's card applies. They go on one path, which keeps their order.
 #pragma once
 
-#include "transports/verbs/directory.hpp"
+#include "transports/verbs/rkeys.hpp"
 
 namespace weft::detail::verbs {
 
 class CardAtomics : Immovable {
  public:
-  CardAtomics(EventLoop& loop, Directory& directory, const Switchboard& board) noexcept
-      : loop_(loop), directory_(directory), board_(board) {}
+  CardAtomics(EventLoop& loop, RkeyCache& rkeys, const ConnectionManager& manager) noexcept
+      : loop_(loop), rkeys_(rkeys), manager_(manager) {}
 
   void add(LaneAtomic& atomic) {
     queue_.push_back(atomic);
@@ -47,40 +47,40 @@ class CardAtomics : Immovable {
   void pump() {
     while (!queue_.empty() && (!is_swapping_ || is_closed_)) {
       LaneAtomic& atomic = queue_.front();
-      const Descriptor* target = is_closed_ ? nullptr : directory_.find(atomic.key);
-      if (target == nullptr && !is_closed_) return directory_.ask(atomic.key);
+      const RemoteMemory* target = is_closed_ ? nullptr : rkeys_.find(atomic.key);
+      if (target == nullptr && !is_closed_) return rkeys_.request(atomic.key);
       const bool is_possible = target != nullptr && is_for_card(atomic, *target);
-      auto* line = is_possible ? static_cast<BulkLine*>(board_.line(target->atomic_rail, 1)) : nullptr;
-      if (is_possible && line == nullptr && board_.rails()[target->atomic_rail].is_up)
+      auto* qp = is_possible ? static_cast<BulkQp*>(manager_.qp(target->atomic_rail, 1)) : nullptr;
+      if (is_possible && qp == nullptr && manager_.rails()[target->atomic_rail].is_up)
         return;  // It is being redialled.
-      if (line != last_line_ && in_flight_ != 0 && !is_closed_) return;
+      if (qp != last_qp_ && in_flight_ != 0 && !is_closed_) return;
       queue_.pop_front();
-      if (line == nullptr) {
+      if (qp == nullptr) {
         atomic.on_outcome(Outcome::declined, 0);
         continue;
       }
       ++in_flight_;
-      last_line_ = line;
+      last_qp_ = qp;
       is_swapping_ = atomic.request.kind == AtomicKind::swap;
-      line->add(atomic, atomic.request, *target);
-      line->flush_soon();
+      qp->add(atomic, atomic.request, *target);
+      qp->flush_soon();
     }
   }
 
-  [[nodiscard]] bool is_for_card(const LaneAtomic& atomic, const Descriptor& target) const noexcept {
+  [[nodiscard]] bool is_for_card(const LaneAtomic& atomic, const RemoteMemory& target) const noexcept {
     const std::size_t rail = target.atomic_rail;
-    return rail < board_.rails().size() && board_.rails()[rail].was_up && board_.rails()[rail].card->has_atomics() &&
-           target.access == Access::read_write && fits(atomic.offset, 8, target.size) &&
-           target.door(target.atomic_rail, atomic.offset) != nullptr;
+    return rail < manager_.rails().size() && manager_.rails()[rail].was_up &&
+           manager_.rails()[rail].card->has_atomics() && target.access == Access::read_write &&
+           fits(atomic.offset, 8, target.size) && target.range(target.atomic_rail, atomic.offset) != nullptr;
   }
 
   EventLoop& loop_;
-  Directory& directory_;
-  const Switchboard& board_;
+  RkeyCache& rkeys_;
+  const ConnectionManager& manager_;
   List<LaneAtomic> queue_;
   List<LaneAtomic> again_;  // They go ahead of the queue, once none is in flight.
   unsigned in_flight_ = 0;
-  const BulkLine* last_line_ = nullptr;
+  const BulkQp* last_qp_ = nullptr;
   bool is_swapping_ = false;
   bool is_closed_ = false;
   Deferred pump_{Callback::to<&CardAtomics::pump>(this)};

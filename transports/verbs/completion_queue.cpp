@@ -13,7 +13,7 @@ constexpr std::uint64_t kind_bits = 3;
 
 Owned<ibv_comp_channel> open_channel(ibv_context* device) {
   auto channel = own(ibv_create_comp_channel(device), device, "make a completion channel");
-  if (::fcntl(channel->fd, F_SETFL, O_NONBLOCK) != 0) refuse(device, "make a completion channel", errno);
+  if (::fcntl(channel->fd, F_SETFL, O_NONBLOCK) != 0) throw_device_error(device, "make a completion channel", errno);
   return channel;
 }
 
@@ -31,13 +31,13 @@ CompletionQueue::CompletionQueue(EventLoop& loop, std::shared_ptr<Card> card, Bu
       room_(size) {
   if (card_->limits().max_srq == 0) return;
   const unsigned wanted = std::min(size / 4, static_cast<unsigned>(card_->limits().max_srq_wr));
-  ibv_srq_init_attr wishes{nullptr, {wanted, 1, 0}};
-  receives_.reset(ibv_create_srq(card_->domain(), &wishes));
+  ibv_srq_init_attr attributes{nullptr, {wanted, 1, 0}};
+  receives_.reset(ibv_create_srq(card_->domain(), &attributes));
   if (receives_) capacity_ = wanted;
   room_ -= capacity_;
 }
 
-CompletionQueue::~CompletionQueue() { buried_.clear(); }
+CompletionQueue::~CompletionQueue() { draining_.clear(); }
 
 std::uint32_t CompletionQueue::add(QueuePair& pair, unsigned completions) {
   pairs_[pair.number()] = &pair;
@@ -51,20 +51,20 @@ void CompletionQueue::remove(QueuePair& pair, unsigned completions) noexcept {
   room_ += completions;
 }
 
-void CompletionQueue::bury(std::unique_ptr<QueuePair> pair) {
+void CompletionQueue::destroy_when_drained(std::unique_ptr<QueuePair> pair) {
   pair->disown();
-  buried_.push_back(std::move(pair));
+  draining_.push_back(std::move(pair));
   if (!sweep_.is_set()) loop().set(sweep_, std::chrono::milliseconds{1});
 }
 
 void CompletionQueue::sweep() {
   std::vector<std::unique_ptr<QueuePair>> done;
-  for (auto& pair : buried_) {
+  for (auto& pair : draining_) {
     if (pair->is_drained()) done.push_back(std::move(pair));
   }
-  std::erase(buried_, nullptr);
+  std::erase(draining_, nullptr);
   drain();  // Destroying a pair discards its completions, and with them the receives that it took.
-  if (!buried_.empty()) loop().set(sweep_, std::chrono::milliseconds{20});
+  if (!draining_.empty()) loop().set(sweep_, std::chrono::milliseconds{20});
 }
 
 void CompletionQueue::post_receive(Buffer& buffer) {
@@ -77,9 +77,9 @@ void CompletionQueue::post_receive(Buffer& buffer) {
   }
 }
 
-void CompletionQueue::promise(unsigned count) {
-  while (posted_ < promised_ + count) post_receive(buffers_.take(*card_));
-  promised_ += count;
+void CompletionQueue::reserve_receives(unsigned count) {
+  while (posted_ < reserved_ + count) post_receive(buffers_.take(*card_));
+  reserved_ += count;
 }
 
 void CompletionQueue::on(const ibv_wc& completion) {
@@ -97,14 +97,14 @@ void CompletionQueue::on(const ibv_wc& completion) {
     pair->post_again(buffer);
   } else {
     if (pair != nullptr) pair->deliver(completion, buffer);
-    if (--posted_ >= promised_) {
+    if (--posted_ >= reserved_) {
       buffers_.give_back(buffer);
     } else if (const Result<void> posted = attempt([&] { post_receive(buffer); }); !posted && pair != nullptr) {
       pair->fail({posted.message()});
     }
   }
   // Only now is there a receive for the credit that goes back.
-  if (pair != nullptr) pair->settle_credits(completion);
+  if (pair != nullptr) pair->return_credit_for(completion);
 }
 
 bool CompletionQueue::poll() {

@@ -31,17 +31,17 @@ class CompletionQueue final : Poller {
   std::uint32_t add(QueuePair& pair, unsigned completions);
   void remove(QueuePair& pair, unsigned completions) noexcept;
   /// Takes a pair that nobody needs any more, and destroys it once it has let go of the shared receives.
-  void bury(std::unique_ptr<QueuePair> pair);
+  void destroy_when_drained(std::unique_ptr<QueuePair> pair);
 
   /// Null if the card has none, or if that many more receives do not fit.
   [[nodiscard]] ibv_srq* shared_receives(unsigned count) const noexcept {
-    return promised_ + count <= capacity_ ? receives_.get() : nullptr;
+    return reserved_ + count <= capacity_ ? receives_.get() : nullptr;
   }
   /// Whether a pair may have more. Half are kept for peers that are yet to come.
-  [[nodiscard]] bool can_spare(unsigned count) const noexcept { return promised_ + count <= capacity_ / 2; }
+  [[nodiscard]] bool can_spare(unsigned count) const noexcept { return reserved_ + count <= capacity_ / 2; }
   /// Throws.
-  void promise(unsigned count);
-  void release(unsigned count) noexcept { promised_ -= count; }
+  void reserve_receives(unsigned count);
+  void release(unsigned count) noexcept { reserved_ -= count; }
 
   /// Has the loop poll, because a completion is coming.
   void expect() { activate(); }
@@ -70,11 +70,11 @@ class CompletionQueue final : Poller {
   unsigned size_;
   unsigned room_;
   unsigned capacity_ = 0;
-  unsigned promised_ = 0;
+  unsigned reserved_ = 0;
   unsigned posted_ = 0;
   std::uint32_t serial_ = 0;
   std::unordered_map<std::uint32_t, QueuePair*> pairs_;
-  std::vector<std::unique_ptr<QueuePair>> buried_;
+  std::vector<std::unique_ptr<QueuePair>> draining_;
   Timer sweep_{Callback::to<&CompletionQueue::sweep>(this), Timer::Kind::quiet};
 };
 
@@ -85,7 +85,7 @@ void post_buffer(Queue* queue, int (*post)(Queue*, ibv_recv_wr*, ibv_recv_wr**),
   ibv_sge room = buffer.piece(card, 0, max_packet);
   ibv_recv_wr request{reinterpret_cast<std::uintptr_t>(&buffer) | static_cast<unsigned>(kind), nullptr, &room, 1};
   ibv_recv_wr* refused = nullptr;
-  if (const int error = post(queue, &request, &refused)) refuse(card.context(), "take a receive", error);
+  if (const int error = post(queue, &request, &refused)) throw_device_error(card.context(), "take a receive", error);
 }
 
 }  // namespace weft::detail::verbs

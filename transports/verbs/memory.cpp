@@ -2,7 +2,7 @@
 #include "transports/verbs/memory.hpp"
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/binder.hpp"
+#include "transports/verbs/window_pool.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -19,7 +19,7 @@ void check_parts(const Card& card, std::uint64_t size) {
 
 /// The kernel pins pages for writing where windows may be bound, and dma-buf takes none.
 bool takes_windows(const RegionState& region, const Card& card) {
-  return card.binder() != nullptr && region.is_writable() && region.gpu() == nullptr;
+  return card.windows() != nullptr && region.is_writable() && region.gpu() == nullptr;
 }
 
 unsigned remote_rights(Access access, bool has_atomics) {
@@ -31,63 +31,64 @@ unsigned remote_rights(Access access, bool has_atomics) {
 
 }  // namespace
 
-EnrolledRegion::EnrolledRegion(const RegionState& region, Card& card, RdmaMetrics& metrics)
+RegisteredRegion::RegisteredRegion(const RegionState& region, Card& card, RdmaMetrics& metrics)
     : MemoryAttachment(&card),
       card_(card.shared_from_this()),
       data_(region.data()),
       part_size_(std::min<std::uint64_t>(card.limits().max_mr_size, region.size())) {
-  const unsigned access = any_order | (region.is_writable() ? IBV_ACCESS_LOCAL_WRITE : 0) |
+  const unsigned access = relaxed_ordering | (region.is_writable() ? IBV_ACCESS_LOCAL_WRITE : 0) |
                           (takes_windows(region, card) ? IBV_ACCESS_MW_BIND : 0);
-  const Result<void> enrolled = attempt([&] {
+  const Result<void> registered = attempt([&] {
     check_parts(card, region.size());
     for (std::uint64_t at = 0; at < region.size(); at += part_size_)
-      parts_.push_back(card.enrol(region.data() + at, std::min(part_size_, region.size() - at), access, region.gpu()));
+      parts_.push_back(
+          card.register_memory(region.data() + at, std::min(part_size_, region.size() - at), access, region.gpu()));
   });
-  failure_ = enrolled.failure();
+  failure_ = registered.failure();
   if (failure_) parts_.clear();
   metrics.registrations += parts_.size();
 }
 
-EnrolledRegion& EnrolledRegion::of(const RegionState& region, Card& card, RdmaMetrics& metrics) {
+RegisteredRegion& RegisteredRegion::of(const RegionState& region, Card& card, RdmaMetrics& metrics) {
   Attachments& attachments = region.attachments();
-  if (MemoryAttachment* known = attachments.find(&card)) return static_cast<EnrolledRegion&>(*known);
+  if (MemoryAttachment* known = attachments.find(&card)) return static_cast<RegisteredRegion&>(*known);
   const std::scoped_lock lock{card.registering};
-  if (MemoryAttachment* known = attachments.find(&card)) return static_cast<EnrolledRegion&>(*known);
-  auto* made = new EnrolledRegion{region, card, metrics};
+  if (MemoryAttachment* known = attachments.find(&card)) return static_cast<RegisteredRegion&>(*known);
+  auto* made = new RegisteredRegion{region, card, metrics};
   made->add_ref();
   attachments.add(*made);
   return *made;
 }
 
-Opening& Opening::of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics) {
-  if (MemoryAttachment* known = pin.attachments().find(&place.card)) return static_cast<Opening&>(*known);
+KeyExport& KeyExport::of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics) {
+  if (MemoryAttachment* known = pin.attachments().find(&place.card)) return static_cast<KeyExport&>(*known);
   // Two workers may both get here. Each then has an opening, and both end with the key.
-  auto* made = new Opening{place.card};
+  auto* made = new KeyExport{place.card};
   made->add_ref();
   made->failure_ = attempt([&] { made->open(*pin, place, metrics); }).failure();
   if (made->failure_) {
     made->close();
-    made->doors_.clear();
+    made->ranges_.clear();
   }
   pin.attachments().add(*made);
   return *made;
 }
 
-void Opening::open(const Exposure& memory, const Place& place, RdmaMetrics& metrics) {
+void KeyExport::open(const Exposure& memory, const Place& place, RdmaMetrics& metrics) {
   Card& card = place.card;
   check_parts(card, memory.size);
   const unsigned rights = remote_rights(memory.access, place.has_atomics && memory.gpu == nullptr);
   if (memory.region != nullptr && takes_windows(*memory.region, card)) {
-    region_ = Ref<EnrolledRegion>{&EnrolledRegion::of(*memory.region, card, metrics)};
+    region_ = Ref<RegisteredRegion>{&RegisteredRegion::of(*memory.region, card, metrics)};
     if (region_->failure()) region_->failure().raise();
   }
   for (std::uint64_t at = 0, size = 0; at < memory.size; at += size) {
     std::byte* data = memory.data + at;
     if (region_) {
-      size = std::min(memory.size - at, Binder::max_window);
+      size = std::min(memory.size - at, WindowPool::max_window);
       const Registration& whole = region_->find(data, size);
-      if (auto window = card.binder()->open(place.course, {whole.region.get(), whole.address_of(data), size, rights})) {
-        doors_.push_back({at + size, whole.address_of(memory.data), window->rkey});
+      if (auto window = card.windows()->open(place.path, {whole.region.get(), whole.address_of(data), size, rights})) {
+        ranges_.push_back({at + size, whole.address_of(memory.data), window->rkey});
         windows_.push_back({std::move(window), whole.region.get()});
         // The bind, and the one that will undo it, on whichever thread.
         for (std::uint64_t* count : {&metrics.work_requests, &metrics.doorbells, &metrics.completions}) *count += 2;
@@ -97,28 +98,28 @@ void Opening::open(const Exposure& memory, const Place& place, RdmaMetrics& metr
     size = std::min(memory.size - at, card.limits().max_mr_size);
     const unsigned local = allows(memory.access, Access::write) ? IBV_ACCESS_LOCAL_WRITE : 0;
     const Registration& own =
-        registrations_.emplace_back(card.enrol(data, size, any_order | local | rights, memory.gpu));
-    doors_.push_back({at + size, own.address_of(memory.data), own.region->rkey});
+        registrations_.emplace_back(card.register_memory(data, size, relaxed_ordering | local | rights, memory.gpu));
+    ranges_.push_back({at + size, own.address_of(memory.data), own.region->rkey});
     ++metrics.registrations;
   }
 }
 
-void Opening::close() noexcept {
+void KeyExport::close() noexcept {
   registrations_.clear();
   if (!region_) return;
-  for (Window& each : windows_) card_->binder()->close(each.window, each.region);
+  for (Window& each : windows_) card_->windows()->close(each.window, each.region);
   region_ = {};
 }
 
-void Opening::end() noexcept {
+void KeyExport::end() noexcept {
   if (card_->is_inherited()) return;
   close();
   release();
 }
 
-Opening::~Opening() {
+KeyExport::~KeyExport() {
   for (Window& each : windows_) {
-    if (each.window) card_->binder()->recycle(std::move(each.window));
+    if (each.window) card_->windows()->recycle(std::move(each.window));
   }
 }
 

@@ -12,10 +12,10 @@
 
 namespace weft::detail::verbs {
 
-class EnrolledRegion final : public Counted, MemoryAttachment {
+class RegisteredRegion final : public Counted, MemoryAttachment {
  public:
   /// Registers it at the first call.
-  static EnrolledRegion& of(const RegionState& region, Card& card, RdmaMetrics& metrics);
+  static RegisteredRegion& of(const RegionState& region, Card& card, RdmaMetrics& metrics);
 
   /// Why the card cannot reach it, or empty.
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
@@ -28,7 +28,7 @@ class EnrolledRegion final : public Counted, MemoryAttachment {
   }
 
  private:
-  EnrolledRegion(const RegionState& region, Card& card, RdmaMetrics& metrics);
+  RegisteredRegion(const RegionState& region, Card& card, RdmaMetrics& metrics);
   void end() noexcept override {
     if (!card_->is_inherited()) release();
   }
@@ -42,41 +42,41 @@ class EnrolledRegion final : public Counted, MemoryAttachment {
 
 /// Whoever has told a peer of it holds on to it for as long as that peer may remember, so that its windows are not
 /// given to other memory.
-class Opening final : public Counted, MemoryAttachment {
+class KeyExport final : public Counted, MemoryAttachment {
  public:
   struct Place {
     Card& card;
-    const Course& course;
+    const PathRecord& path;
     bool has_atomics;
   };
   /// Opens the pinned entry at the first call.
-  static Opening& of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics);
-  ~Opening() override;
+  static KeyExport& of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics);
+  ~KeyExport() override;
 
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
   /// Their rail is left for the caller to fill in.
-  [[nodiscard]] std::span<const Door> doors() const noexcept { return doors_; }
+  [[nodiscard]] std::span<const RkeyRange> ranges() const noexcept { return ranges_; }
 
  private:
   struct Window {
     Owned<ibv_mw> window;
     ibv_mr* region;
   };
-  explicit Opening(Card& card) : MemoryAttachment(&card), card_(card.shared_from_this()) {}
+  explicit KeyExport(Card& card) : MemoryAttachment(&card), card_(card.shared_from_this()) {}
   void open(const Exposure& memory, const Place& place, RdmaMetrics& metrics);
   void close() noexcept;
   void end() noexcept override;
 
   std::shared_ptr<Card> card_;
-  Ref<EnrolledRegion> region_;
+  Ref<RegisteredRegion> region_;
   PoolVector<Window> windows_;
   PoolVector<Registration> registrations_;
-  PoolVector<Door> doors_;
+  PoolVector<RkeyRange> ranges_;
   Error failure_;
 };
 
 /// The card's own writes may overtake each other. Nothing here counts on their order, and some hosts are much slower
 /// when it is kept.
-inline constexpr unsigned any_order = IBV_ACCESS_RELAXED_ORDERING;
+inline constexpr unsigned relaxed_ordering = IBV_ACCESS_RELAXED_ORDERING;
 
 }  // namespace weft::detail::verbs

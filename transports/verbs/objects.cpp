@@ -29,7 +29,7 @@ std::optional<std::uint64_t> locked_memory_limit() noexcept {
   return limit.rlim_cur;
 }
 
-void refuse(const ibv_context* device, std::string_view what, int error_number) {
+void throw_device_error(const ibv_context* device, std::string_view what, int error_number) {
   std::string advice;
   const bool may_be_limit = error_number == ENOMEM || error_number == EPERM || error_number == EAGAIN;
   if (const auto limit = locked_memory_limit(); limit && may_be_limit) {
@@ -41,9 +41,11 @@ void refuse(const ibv_context* device, std::string_view what, int error_number) 
       .raise();
 }
 
-Course Course::from(ibv_context* device, const PortDescription& port, const PortAddress& remote, const Config& config) {
+PathRecord PathRecord::from(ibv_context* device, const PortDescription& port, const PortAddress& remote,
+                            const Config& config) {
   ibv_port_attr state{};
-  if (const int error = ibv_query_port(device, port.number, &state)) refuse(device, "describe its port", error);
+  if (const int error = ibv_query_port(device, port.number, &state))
+    throw_device_error(device, "describe its port", error);
   const std::string name = port.address.name.text();
   if (state.state != IBV_PORT_ACTIVE)
     make_error(Errc::unreachable, "port ", name, " is down. Check its link and its cable").raise();
@@ -61,58 +63,57 @@ Course Course::from(ibv_context* device, const PortDescription& port, const Port
           .timeout = config.path_timeout};
 }
 
-ibv_ah_attr Course::address(std::uint32_t flow_label) const noexcept {
-  ibv_ah_attr way{};
-  way.dlid = remote.lid;
-  way.sl = service_level;
-  way.port_num = port;
-  way.is_global = static_cast<std::uint8_t>(needs_global_route || remote.lid == 0);
-  std::ranges::copy(remote.gid, std::begin(way.grh.dgid.raw));
-  way.grh.sgid_index = static_cast<std::uint8_t>(gid_index);
-  way.grh.flow_label = flow_label;
-  way.grh.hop_limit = 64;
-  way.grh.traffic_class = traffic_class;
-  return way;
+ibv_ah_attr PathRecord::address(std::uint32_t flow_label) const noexcept {
+  ibv_ah_attr attributes{};
+  attributes.dlid = remote.lid;
+  attributes.sl = service_level;
+  attributes.port_num = port;
+  attributes.is_global = static_cast<std::uint8_t>(needs_global_route || remote.lid == 0);
+  std::ranges::copy(remote.gid, std::begin(attributes.grh.dgid.raw));
+  attributes.grh.sgid_index = static_cast<std::uint8_t>(gid_index);
+  attributes.grh.flow_label = flow_label;
+  attributes.grh.hop_limit = 64;
+  attributes.grh.traffic_class = traffic_class;
+  return attributes;
 }
 
-Owned<ibv_qp> make_pair(ibv_pd* domain, ibv_qp_init_attr& wishes) {
-  wishes.qp_type = IBV_QPT_RC;
+Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes) {
+  attributes.qp_type = IBV_QPT_RC;
   // No attribute of the device says how much inline data it takes.
   for (std::uint32_t size = most_inline;; size = size > 32 ? size / 2 : 0) {
-    ibv_qp_init_attr asked = wishes;
+    ibv_qp_init_attr asked = attributes;
     asked.cap.max_inline_data = size;
     ibv_qp* pair = ibv_create_qp(domain, &asked);
     if (pair == nullptr && size != 0) continue;
-    wishes.cap.max_inline_data = std::min(asked.cap.max_inline_data, most_inline);
+    attributes.cap.max_inline_data = std::min(asked.cap.max_inline_data, most_inline);
     return own(pair, domain->context, "make a reliable (RC) queue pair");
   }
 }
 
-void connect_pair(ibv_qp* pair, const Course& course, const PairAddress& mine, const PairAddress& theirs,
-                  unsigned access) {
+void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs, unsigned access) {
   ibv_qp_attr state{};
   const auto go = [&](ibv_qp_state next, int fields) {
     state.qp_state = next;
     if (const int error = ibv_modify_qp(pair, &state, IBV_QP_STATE | fields))
-      refuse(pair->context, concat("connect to ", course.remote.name.text()), error);
+      throw_device_error(pair->context, concat("connect to ", path.remote.name.text()), error);
   };
-  state.port_num = course.port;
+  state.port_num = path.port;
   state.qp_access_flags = access;
   go(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
 
-  state.ah_attr = course.address(mine.flow_label);
+  state.ah_attr = path.address(mine.flow_label);
   if (theirs.needs_global_route != 0) state.ah_attr.is_global = 1;
   state.path_mtu =
-      static_cast<ibv_mtu>(std::clamp<int>(std::min(course.local.mtu, course.remote.mtu), IBV_MTU_256, IBV_MTU_4096));
+      static_cast<ibv_mtu>(std::clamp<int>(std::min(path.local.mtu, path.remote.mtu), IBV_MTU_256, IBV_MTU_4096));
   state.dest_qp_num = theirs.number;
-  state.rq_psn = theirs.first_packet;
+  state.rq_psn = theirs.first_psn;
   state.max_rd_atomic = state.max_dest_rd_atomic = std::min(mine.max_reads, theirs.max_reads);
   state.min_rnr_timer = 12;  // 0.64 ms. Credits see to it that nobody has to wait so.
   go(IBV_QPS_RTR,
      IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
 
-  state.sq_psn = mine.first_packet;
-  state.timeout = timeout_code(course.timeout);
+  state.sq_psn = mine.first_psn;
+  state.timeout = timeout_code(path.timeout);
   state.retry_cnt = retries;
   state.rnr_retry = 7;  // For ever: a peer that says "not ready" is there.
   go(IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);

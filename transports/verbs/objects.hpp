@@ -27,17 +27,17 @@ using Owned = std::unique_ptr<Object, Destroy>;
 std::optional<std::uint64_t> locked_memory_limit() noexcept;
 
 /// Throws "DEVICE cannot WHAT: reason", and names the locked-memory limit where that may be the cause.
-[[noreturn]] void refuse(const ibv_context* device, std::string_view what, int error_number);
+[[noreturn]] void throw_device_error(const ibv_context* device, std::string_view what, int error_number);
 
 /// For what a call has just returned.
 template <class Object>
 Owned<Object> own(Object* object, const ibv_context* device, std::string_view what) {
-  if (object == nullptr) refuse(device, what, errno);
+  if (object == nullptr) throw_device_error(device, what, errno);
   return Owned<Object>{object};
 }
 
 /// The way from one port to another.
-struct Course {
+struct PathRecord {
   std::uint8_t port = 1;
   int gid_index = 0;
   std::uint32_t max_message = 0;
@@ -49,14 +49,14 @@ struct Course {
   std::chrono::nanoseconds timeout{};
 
   /// Throws, naming the fix, if the port cannot be used now.
-  static Course from(ibv_context* device, const PortDescription& port, const PortAddress& remote, const Config& config);
+  static PathRecord from(ibv_context* device, const PortDescription& port, const PortAddress& remote,
+                         const Config& config);
   [[nodiscard]] ibv_ah_attr address(std::uint32_t flow_label) const noexcept;
 };
 
 /// Takes as much inline data as the device gives, and writes the sizes back. Throws.
-Owned<ibv_qp> make_pair(ibv_pd* domain, ibv_qp_init_attr& wishes);
+Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes);
 /// Takes a new pair to where it sends and receives. Throws.
-void connect_pair(ibv_qp* pair, const Course& course, const PairAddress& mine, const PairAddress& theirs,
-                  unsigned access);
+void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs, unsigned access);
 
 }  // namespace weft::detail::verbs

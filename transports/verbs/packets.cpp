@@ -36,13 +36,13 @@ std::uint64_t PacketSender::take_first() {
 void PacketSender::flush() {
   if (line_ == nullptr) return flush_over_tcp();
   QueuePair& pair = line_->pair();
-  while (!in_flight_.empty() && pair.has_done(in_flight_.front().ticket)) buffers_.give_back(in_flight_.front());
+  while (!in_flight_.empty() && pair.has_done(in_flight_.front().sequence)) buffers_.give_back(in_flight_.front());
   while (!unsent_.empty() && line_->try_add(unsent_.front())) {
     Buffer& packet = unsent_.front();
     left_ = std::max(left_, take_first());
     in_flight_.push_back(packet);
   }
-  pair.ring(false);
+  pair.post_chain(false);
 }
 
 void PacketSender::flush_over_tcp() {
@@ -73,8 +73,8 @@ void PacketSender::on_tcp_sent(std::uint64_t mark) {
   flush_soon();
 }
 
-void PacketSender::carry_on(PacketLine* line) {
-  if (std::exchange(line_, line) == line) return;
+void PacketSender::carry_on(PacketQp* qp) {
+  if (std::exchange(line_, qp) == qp) return;
   waiting_ += in_flight_.size();
   unsent_.splice(unsent_.begin(), in_flight_);
   flush_soon();

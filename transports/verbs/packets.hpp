@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "transports/verbs/packet_line.hpp"
+#include "transports/verbs/packet_qp.hpp"
 
 namespace weft::detail::verbs {
 
@@ -12,8 +12,8 @@ namespace weft::detail::verbs {
 class PacketSender : Immovable {
  public:
   /// `on_progress` is called from the loop, after packets may have left.
-  PacketSender(WorkerResources& hub, Lane& tcp, Callback on_progress) noexcept
-      : loop_(hub.loop), buffers_(hub.buffers), tcp_(&tcp), on_progress_(on_progress) {}
+  PacketSender(WorkerResources& resources, Lane& tcp, Callback on_progress) noexcept
+      : loop_(resources.loop), buffers_(resources.buffers), tcp_(&tcp), on_progress_(on_progress) {}
   ~PacketSender();
 
   /// Adds a record of up to `max_record` bytes, however much is waiting, and returns where they go.
@@ -28,8 +28,8 @@ class PacketSender : Immovable {
   void flush();
   void flush_soon() noexcept { loop_.defer(flush_); }
   /// Null stands for tcp.
-  void carry_on(PacketLine* line);
-  [[nodiscard]] PacketLine* carrier() const noexcept { return line_; }
+  void carry_on(PacketQp* qp);
+  [[nodiscard]] PacketQp* carrier() const noexcept { return line_; }
   void on_tcp_sent(std::uint64_t mark);
   void on_tcp_gone() noexcept { tcp_ = nullptr; }
 
@@ -47,7 +47,7 @@ class PacketSender : Immovable {
   EventLoop& loop_;
   BufferPool& buffers_;
   Lane* tcp_;
-  PacketLine* line_ = nullptr;
+  PacketQp* line_ = nullptr;
   Callback on_progress_;
   List<Buffer> unsent_;
   List<Buffer> in_flight_;

@@ -35,41 +35,43 @@ bool is_requests_own_fault(ibv_wc_status status) {
 
 }  // namespace
 
-QueuePair::QueuePair(const Site& site, Owner& owner, bool takes_packets)
-    : owner_(&owner), metrics_(site.metrics), course_(site.course) {
-  Card& card = *site.card;
+QueuePair::QueuePair(const Setup& setup, Owner& owner, bool takes_packets)
+    : owner_(&owner), metrics_(setup.metrics), path_(setup.path) {
+  Card& card = *setup.card;
   const ibv_device_attr& limits = card.limits();
   const auto longest = static_cast<unsigned>(std::min(limits.max_qp_wr, limits.max_cqe / 3));
-  if (longest < 2 * credit_sends) refuse(card.context(), "hold enough requests", ENOSPC);
+  if (longest < 2 * credit_sends) throw_device_error(card.context(), "hold enough requests", ENOSPC);
   depth_ = std::min(send_depth, longest);
   const unsigned receives = takes_packets ? std::min(own_credits + credit_sends, longest) : 0;
-  queue_ = &site.hub.queue_on(site.card, depth_ + receives);
+  queue_ = &setup.resources.queue_on(setup.card, depth_ + receives);
   max_pieces_ = std::clamp<int>(std::min(limits.max_sge, limits.max_sge_rd), 1, CompletionQueue::max_pieces);
 
-  ibv_qp_init_attr wishes{};
-  wishes.qp_context = &news_;
-  wishes.send_cq = wishes.recv_cq = queue_->get();
-  wishes.srq = takes_packets ? queue_->shared_receives(first_shared_receives) : nullptr;
-  const unsigned own_receives = wishes.srq == nullptr ? receives : 0;
-  wishes.cap = {depth_, wishes.srq == nullptr ? std::max(own_receives, 1U) : 0, max_pieces_, 1, 0};
-  pair_ = make_pair(card.domain(), wishes);
-  max_inline_ = wishes.cap.max_inline_data;
+  ibv_qp_init_attr attributes{};
+  attributes.qp_context = &async_state_;
+  attributes.send_cq = attributes.recv_cq = queue_->get();
+  attributes.srq = takes_packets ? queue_->shared_receives(first_shared_receives) : nullptr;
+  const unsigned own_receives = attributes.srq == nullptr ? receives : 0;
+  attributes.cap = {depth_, attributes.srq == nullptr ? std::max(own_receives, 1U) : 0, max_pieces_, 1, 0};
+  pair_ = create_qp(card.domain(), attributes);
+  max_inline_ = attributes.cap.max_inline_data;
 
-  const unsigned credits = wishes.srq != nullptr ? first_shared_credits : takes_packets ? receives - credit_sends : 0;
-  if (wishes.srq != nullptr) {
-    queue_->promise(first_shared_receives);
+  const unsigned credits = attributes.srq != nullptr ? first_shared_credits
+                           : takes_packets           ? receives - credit_sends
+                                                     : 0;
+  if (attributes.srq != nullptr) {
+    queue_->reserve_receives(first_shared_receives);
     shared_receives_ = first_shared_receives;
   }
   address_ = {
       .number = pair_->qp_num,
-      .first_packet = random_value<std::uint32_t>() & 0xff'ffffU,
-      .flow_label = site.flow_label,
-      .max_message = course_.max_message,
+      .first_psn = random_value<std::uint32_t>() & 0xff'ffffU,
+      .flow_label = setup.flow_label,
+      .max_message = path_.max_message,
       .flush_address = card.flush_word().address_of(card.flush_data()),
       .flush_key = card.flush_word().region->rkey,
       .credits = static_cast<std::uint16_t>(credits),
       .max_reads = static_cast<std::uint8_t>(std::min({limits.max_qp_rd_atom, limits.max_qp_init_rd_atom, 128})),
-      .needs_global_route = static_cast<std::uint8_t>(course_.needs_global_route)};
+      .needs_global_route = static_cast<std::uint8_t>(path_.needs_global_route)};
   booked_ = depth_ + own_receives;
   serial_ = queue_->add(*this, booked_);
 }
@@ -81,7 +83,7 @@ QueuePair::~QueuePair() {
   queue_->buffers().give_back(own_receives_);
 }
 
-void QueuePair::connect(const PairAddress& theirs) {
+void QueuePair::connect(const QpAddress& theirs) {
   if (std::min(address_.max_message, theirs.max_message) < max_packet ||
       std::min(address_.max_reads, theirs.max_reads) == 0) {
     make_error(Errc::unreachable, "one side's card has no RDMA reads, or no messages of ", max_packet, " bytes")
@@ -89,7 +91,7 @@ void QueuePair::connect(const PairAddress& theirs) {
   }
   peer_ = theirs;
   const unsigned atomics = queue_->card().has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0;
-  connect_pair(pair_.get(), course_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
+  connect_qp(pair_.get(), path_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
   // The other side sends nothing before it has heard that this side is connected.
   for (unsigned count = booked_ - depth_; count != 0; --count) {
     own_receives_.push_back(queue_->buffers().take(queue_->card()));
@@ -98,7 +100,8 @@ void QueuePair::connect(const PairAddress& theirs) {
 }
 
 bool QueuePair::add_receives(unsigned count) {
-  if (shared_receives_ == 0 || !queue_->can_spare(count) || !attempt([&] { queue_->promise(count); })) return false;
+  if (shared_receives_ == 0 || !queue_->can_spare(count) || !attempt([&] { queue_->reserve_receives(count); }))
+    return false;
   shared_receives_ += count;
   return true;
 }
@@ -107,7 +110,7 @@ ibv_send_wr& QueuePair::add(ibv_wr_opcode opcode) noexcept {
   ibv_send_wr& request = queue_->requests[chained_];
   if (chained_ != 0) last().next = &request;
   request.sg_list = queue_->pieces[chained_++].data();
-  request.wr_id = (std::uint64_t{ticket()} << 32U) | (serial_ << 2U) | static_cast<unsigned>(RequestKind::send);
+  request.wr_id = (std::uint64_t{sequence()} << 32U) | (serial_ << 2U) | static_cast<unsigned>(RequestKind::send);
   request.next = nullptr;
   request.num_sge = 0;
   request.opcode = opcode;
@@ -121,11 +124,11 @@ void QueuePair::add_inline(const std::byte* data, std::size_t size) noexcept {
   ++metrics_.inline_requests;
 }
 
-void QueuePair::ring(bool is_signalled) {
+void QueuePair::post_chain(bool is_signalled) {
   if (chained_ == 0) return;
-  if (is_signalled || ticket() - signalled_ >= std::min(most_unsignalled, depth_ / 2)) {
+  if (is_signalled || sequence() - signalled_ >= std::min(most_unsignalled, depth_ / 2)) {
     last().send_flags |= IBV_SEND_SIGNALED;
-    signalled_ = ticket();
+    signalled_ = sequence();
   }
   hint_release(&through_a_card);
   ibv_send_wr* refused = nullptr;
@@ -140,7 +143,7 @@ void QueuePair::ring(bool is_signalled) {
 void QueuePair::probe() {
   if (room() == 0) return;  // Then a completion is on its way as it is.
   add(IBV_WR_RDMA_WRITE).wr.rdma = {peer_.flush_address, 0};
-  ring(true);
+  post_chain(true);
 }
 
 void QueuePair::on_send(const ibv_wc& completion) {
@@ -153,9 +156,9 @@ void QueuePair::on_send(const ibv_wc& completion) {
     return owner_->on_completed();
   }
   const bool is_own = is_requests_own_fault(completion.status);
-  if (is_own && !culprit_) culprit_ = {completed_, completion.status};
+  if (is_own && !failed_request_) failed_request_ = {completed_, completion.status};
   if (completion.status == IBV_WC_RETRY_EXC_ERR) {
-    fail({concat("no answer from ", course_.remote.name.text(), " within WEFT_PATH_TIMEOUT")});
+    fail({concat("no answer from ", path_.remote.name.text(), " within WEFT_PATH_TIMEOUT")});
   } else {
     // A flush means that the pair was put in error, as happens when the peer has used a bad key.
     fail({ibv_wc_status_str(completion.status), !is_own && completion.status != IBV_WC_WR_FLUSH_ERR});
@@ -179,7 +182,7 @@ void QueuePair::post_again(Buffer& buffer) {
   if (!posted) fail({posted.message()});
 }
 
-void QueuePair::settle_credits(const ibv_wc& completion) {
+void QueuePair::return_credit_for(const ibv_wc& completion) {
   if (owner_ != nullptr && !fault_) owner_->on_credits(ntohl(completion.imm_data), completion.byte_len != 0);
 }
 
@@ -189,8 +192,8 @@ void QueuePair::fail(Fault fault) {
   if (owner_ != nullptr) owner_->on_fault();
 }
 
-void QueuePair::hear_news() {
-  if (news_.has_failed) fail({"the card refused a request of the peer's", false});
+void QueuePair::check_async_events() {
+  if (async_state_.has_failed) fail({"the card refused a request of the peer's", false});
 }
 
 void QueuePair::stop() {
@@ -206,7 +209,7 @@ void QueuePair::stop() {
 bool QueuePair::is_drained() const noexcept {
   if (!stopped_at_) return false;
   const Clock::duration waited = Clock::now() - *stopped_at_;
-  if (address_.credits != 0) return news_.is_drained || waited > longest_receive_drain;
+  if (address_.credits != 0) return async_state_.is_drained || waited > longest_receive_drain;
   // Every chain of a pair without packets ends in a signalled request.
   return completed_ == posted_ || waited > longest_send_drain;
 }

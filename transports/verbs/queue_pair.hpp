@@ -28,10 +28,10 @@ class QueuePair : Immovable {
     ~Owner() = default;
   };
 
-  struct Site {
-    WorkerResources& hub;
+  struct Setup {
+    WorkerResources& resources;
     std::shared_ptr<Card> card;
-    Course course;
+    PathRecord path;
     std::uint32_t flow_label;
     RdmaMetrics& metrics;
   };
@@ -40,15 +40,15 @@ class QueuePair : Immovable {
   static constexpr unsigned most_credits = 128;
 
   /// Throws.
-  QueuePair(const Site& site, Owner& owner, bool takes_packets);
+  QueuePair(const Setup& setup, Owner& owner, bool takes_packets);
   ~QueuePair();
 
   [[nodiscard]] std::uint32_t number() const noexcept { return address_.number; }
-  [[nodiscard]] const PairAddress& address() const noexcept { return address_; }
-  [[nodiscard]] const PairAddress& peer() const noexcept { return peer_; }
+  [[nodiscard]] const QpAddress& address() const noexcept { return address_; }
+  [[nodiscard]] const QpAddress& peer() const noexcept { return peer_; }
   [[nodiscard]] CompletionQueue& queue() const noexcept { return *queue_; }
   /// Throws.
-  void connect(const PairAddress& theirs);
+  void connect(const QpAddress& theirs);
   /// Posts receives for that many more credits, if they can be spared.
   bool add_receives(unsigned count);
 
@@ -68,27 +68,27 @@ class QueuePair : Immovable {
   void add_piece(const ibv_sge& piece) noexcept { last().sg_list[last().num_sge++] = piece; }
   [[nodiscard]] ibv_send_wr& last() const noexcept { return queue_->requests[chained_ - 1]; }
   /// Posts the chain with one doorbell. Its last request is signalled if that is asked for, or overdue.
-  void ring(bool is_signalled);
+  void post_chain(bool is_signalled);
   /// A write of no bytes. Its completion shows that the other end is there, and has had all that came before.
   void probe();
 
   /// The count of requests that includes the last one added.
-  [[nodiscard]] std::uint32_t ticket() const noexcept { return posted_ + chained_; }
-  [[nodiscard]] bool has_done(std::uint32_t ticket) const noexcept {
-    return static_cast<std::int32_t>(succeeded_ - ticket) >= 0;
+  [[nodiscard]] std::uint32_t sequence() const noexcept { return posted_ + chained_; }
+  [[nodiscard]] bool has_done(std::uint32_t sequence) const noexcept {
+    return static_cast<std::int32_t>(succeeded_ - sequence) >= 0;
   }
 
   // The end.
   void fail(Fault fault);
   [[nodiscard]] const std::optional<Fault>& fault() const noexcept { return fault_; }
   /// The request that failed by its own fault, if one did.
-  struct Culprit {
-    std::uint32_t ticket;
+  struct FailedRequest {
+    std::uint32_t sequence;
     ibv_wc_status status;
   };
-  [[nodiscard]] const std::optional<Culprit>& culprit() const noexcept { return culprit_; }
+  [[nodiscard]] const std::optional<FailedRequest>& failed_request() const noexcept { return failed_request_; }
   /// Takes in what asynchronous events have said.
-  void hear_news();
+  void check_async_events();
   /// Puts it in error: it takes nothing more from the peer, and its requests are flushed.
   void stop();
   /// After `stop`: the card is done with all its requests and receives, or has had time enough.
@@ -100,16 +100,16 @@ class QueuePair : Immovable {
   void on_send(const ibv_wc& completion);
   void deliver(const ibv_wc& completion, const Buffer& buffer);
   void post_again(Buffer& buffer);
-  void settle_credits(const ibv_wc& completion);
+  void return_credit_for(const ibv_wc& completion);
 
   Owner* owner_;
   RdmaMetrics& metrics_;
-  Course course_;
+  PathRecord path_;
   CompletionQueue* queue_ = nullptr;
-  PairNews news_;
+  QpAsyncState async_state_;
   Owned<ibv_qp> pair_;
-  PairAddress address_;
-  PairAddress peer_;
+  QpAddress address_;
+  QpAddress peer_;
   std::uint32_t serial_ = 0;
   unsigned booked_ = 0;
   unsigned shared_receives_ = 0;
@@ -125,7 +125,7 @@ class QueuePair : Immovable {
   std::uint32_t succeeded_ = 0;
 
   std::optional<Fault> fault_;
-  std::optional<Culprit> culprit_;
+  std::optional<FailedRequest> failed_request_;
   std::optional<Clock::time_point> stopped_at_;
 };
 

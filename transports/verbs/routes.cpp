@@ -2,7 +2,7 @@
 #include "transports/verbs/routes.hpp"
 
 #include "transports/striped_routes.hpp"
-#include "transports/verbs/bulk_line.hpp"
+#include "transports/verbs/bulk_qp.hpp"
 
 namespace weft::detail::verbs {
 namespace {

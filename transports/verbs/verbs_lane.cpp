@@ -2,7 +2,7 @@
 // at once of a peer's death, and takes over everything when no rail is left.
 #include "engine/support/text.hpp"
 #include "transports/verbs/card_atomics.hpp"
-#include "transports/verbs/dispatcher.hpp"
+#include "transports/verbs/chunk_dispatcher.hpp"
 #include "transports/verbs/routes.hpp"
 
 namespace weft::detail::verbs {
@@ -14,17 +14,17 @@ using namespace std::chrono_literals;
 constexpr std::size_t most_waiting = 8, far_too_many_waiting = 16 * 1024;
 constexpr auto longest_linger = 400ms;
 
-class VerbsLane final : public StartingLane, Switchboard::Client {
+class VerbsLane final : public StartingLane, ConnectionManager::Client {
  public:
   VerbsLane(const Environment& environment, std::unique_ptr<Lane> tcp, LaneSetup setup)
       : environment_(environment),
-        hub_(environment.rdma->shared_from_this()),
+        resources_(environment.rdma->shared_from_this()),
         without_rails_(std::move(setup.without_rails)),
         is_dialling_(setup.plan.has_value()),
         peer_has_gpus_(setup.peer_has_gpus),
         peer_has_card_atomics_(setup.peer_has_card_atomics),
         tcp_(std::move(tcp)),
-        board_(environment, setup, sender_, *this, metrics_) {
+        manager_(environment, setup, sender_, *this, metrics_) {
     capabilities_ = describe();
     tcp_->start(tcp_ear_);
     // Where tcp may stand in, a fabric that swallows packets must not use up the time.
@@ -55,7 +55,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   bool abandon(Chunk& chunk) override { return dispatcher_.abandon(chunk); }
 
   void announce(const Handle& window) override {
-    if (sender_.waiting() < most_waiting && board_.has_rail()) teller_.tell(window);
+    if (sender_.waiting() < most_waiting && manager_.has_rail()) publisher_.publish(window);
   }
 
   bool post_atomic(LaneAtomic& atomic) override {
@@ -88,12 +88,12 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
       lane_.sink_->on_chunk(chunk, status);
     }
     void on_change() override {
-      if (lane_.tcp_stands_in_) lane_.publish();
+      if (lane_.tcp_stands_in_) lane_.update_capabilities();
     }
     void on_path_lost(const std::string& reason) override {
-      if (lane_.tcp_stands_in_) lane_.on_line_lost(reason);
+      if (lane_.tcp_stands_in_) lane_.on_qp_lost(reason);
     }
-    void on_fallback(const std::string& reason) override { lane_.on_detour(reason); }
+    void on_fallback(const std::string& reason) override { lane_.on_copy_fallback(reason); }
     void on_lost(const Error& cause) override { lane_.on_tcp_lost(cause, false); }
     void on_unreachable(const Error& cause) override { lane_.on_tcp_lost(cause, true); }
     void on_doubt() override { lane_.probe_rails(); }
@@ -113,7 +113,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     if (is_closing_ || loss_) return;
     const auto handle = [this](RecordType type, Bytes body) { return is_closing_ || loss_ || on_record(type, body); };
     if (!receiver_.take(packet, handle)) return on_offence("sent a malformed packet, or too many out of order");
-    if (sender_.waiting() > far_too_many_waiting || teller_.is_ignored())
+    if (sender_.waiting() > far_too_many_waiting || publisher_.is_ignored())
       return on_offence("goes on asking, and has left more answers unread than the limit");
     if (receiver_.has_gap()) keep_watch();
   }
@@ -131,19 +131,19 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
           held_.emplace_back(body);
         }
         return is_live_ || is_welcome_;
-      case RecordType::ask:
+      case RecordType::rkey_request:
         if (!take_front(body, handle)) return false;
-        teller_.tell(handle);
+        publisher_.publish(handle);
         sender_.flush_soon();
         return true;
-      case RecordType::tell:
-        return on_tell(body);
-      case RecordType::heard:
-        return take_front(body, count) && teller_.on_heard(count);
+      case RecordType::rkey_reply:
+        return on_rkey_reply(body);
+      case RecordType::rkey_ack:
+        return take_front(body, count) && publisher_.on_acknowledged(count);
       case RecordType::flush_gpu:
         if (!take_front(body, handle)) return false;
         // No signal may follow data that kernels might not see.
-        if (const Error failure = teller_.flush_gpu(handle)) lose(failure);
+        if (const Error failure = publisher_.flush_gpu(handle)) lose(failure);
         return true;
       case RecordType::verdict:
       case RecordType::welcome:
@@ -155,15 +155,15 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
         lose({Errc::closed, "it closed the connection"});
         return true;
       default:
-        return board_.on(type, body);
+        return manager_.on(type, body);
     }
   }
 
-  bool on_tell(Bytes body) {
-    const Ref<const Descriptor> told = directory_.hear(body);
-    if (!told) return false;
-    dispatcher_.on_told(*told);
-    if (told->refusal != Refusal::none) atomics_.on_refused(told->handle);
+  bool on_rkey_reply(Bytes body) {
+    const Ref<const RemoteMemory> reply = rkeys_.on_reply(body);
+    if (!reply) return false;
+    dispatcher_.on_reply(*reply);
+    if (reply->refusal != Refusal::none) atomics_.on_refused(reply->handle);
     atomics_.pump_soon();
     return true;
   }
@@ -185,7 +185,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
 
   // Chunks and atomics.
 
-  void on_moved(Chunk& chunk, const Descriptor& target, ChunkStatus status) override {
+  void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) override {
     if (status == ChunkStatus::done && chunk.method == with_gpu) {
       const bool is_write = chunk.direction == Direction::write;
       if (is_write && target.needs_gpu_flush != 0) sender_.say(RecordType::flush_gpu, bytes_of(chunk.key));
@@ -199,8 +199,8 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   void on_atomic(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) override {
     atomics_.on_outcome(atomic, outcome, before);
   }
-  void on_shut_door(const Descriptor& target) override { directory_.doubt(target); }
-  void on_detour(const std::string& reason) override {
+  void on_rkey_refused(const RemoteMemory& target) override { rkeys_.invalidate(target); }
+  void on_copy_fallback(const std::string& reason) override {
     sink_->on_fallback("RDMA cannot reach some memory in place, so it is copied: " + reason);
   }
 
@@ -209,9 +209,9 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   void give_verdict() {
     if (!is_dialling_ || std::exchange(has_verdict_, true)) return;
     verdict_timer_.cancel();
-    if (!board_.has_rail()) {
+    if (!manager_.has_rail()) {
       no_rail_ =
-          concat("the peer seems to be on another fabric (", board_.failures(),
+          concat("the peer seems to be on another fabric (", manager_.failures(),
                  "). Name ports that reach each other in WEFT_NET_DEVICES, and on RoCE let UDP port 4791 through");
       if (without_rails_) return lose(make_error(code_of(without_rails_), without_rails_.message(), no_rail_));
     }
@@ -231,7 +231,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
 
   void go_ahead() {
     has_verdict_ = true;
-    on_lines_changed();
+    on_qps_changed();
     settle(loop(), {});
   }
 
@@ -248,64 +248,64 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
 
   // Rails that come and go.
 
-  void on_lines_changed() override {
-    const bool has_rail = board_.has_rail();
+  void on_qps_changed() override {
+    const bool has_rail = manager_.has_rail();
     if (is_closing_) return review_end();
-    if (has_rail || board_.has_tried_all()) give_verdict();
+    if (has_rail || manager_.has_tried_all()) give_verdict();
     if (!is_welcome_ || !has_verdict_ || loss_) return;
     if (has_rail) no_rail_.clear();
-    if (!has_rail && no_rail_.empty()) no_rail_ = concat("no RDMA rail is left (", board_.failures(), ")");
+    if (!has_rail && no_rail_.empty()) no_rail_ = concat("no RDMA rail is left (", manager_.failures(), ")");
     if (!has_rail && (without_rails_ || tcp_loss_)) {
       return lose(tcp_loss_ ? make_error(Errc::peer_lost, no_rail_, ", and no tcp: ", tcp_loss_.message())
                             : make_error(Errc::peer_lost, without_rails_.message(), no_rail_));
     }
     if (!std::exchange(tcp_stands_in_, !has_rail) && !has_rail && is_live_) report_fallback();
-    publish();
+    update_capabilities();
     atomics_.pump_soon();
   }
 
   void report_fallback() { sink_->on_fallback("tcp stands in for verbs: " + no_rail_); }
 
-  void publish() {
+  void update_capabilities() {
     dispatcher_.describe(capabilities_.paths, tcp_stands_in_ && !tcp_loss_ && !last_words_);
     capabilities_.routes = tcp_stands_in_
                                ? tcp_->capabilities().routes
                                : routes_over(capabilities_.paths, environment_.gpu_support != nullptr, peer_has_gpus_);
     capabilities_.frame_route = tcp_stands_in_ ? tcp_->capabilities().frame_route : describe().frame_route;
-    capabilities_.remarks = board_.remarks();
+    capabilities_.remarks = manager_.remarks();
     if (tcp_loss_) capabilities_.remarks.push_back("the tcp connection is lost: " + tcp_loss_.message());
     if (sink_ != nullptr) sink_->on_change();
   }
 
-  void on_line_lost(const std::string& reason) override {
+  void on_qp_lost(const std::string& reason) override {
     if (is_live_ && !is_closing_) sink_->on_path_lost(reason);
   }
 
   /// If the rails are silent too, that is then known by the time that tcp gives up.
   void probe_rails() {
     if (!is_live_ || is_closing_) return;
-    for (std::size_t rail = 0; rail < board_.rails().size(); ++rail) {
-      if (const Line* line = board_.rails()[rail].is_up ? board_.line(rail, 0) : nullptr) line->pair().probe();
+    for (std::size_t rail = 0; rail < manager_.rails().size(); ++rail) {
+      if (const RailQp* qp = manager_.rails()[rail].is_up ? manager_.qp(rail, 0) : nullptr) qp->pair().probe();
     }
   }
 
   void on_tcp_lost(const Error& cause, bool is_silence) {
     sender_.on_tcp_gone();
     last_words_ = cause;
-    if (tcp_stands_in_) publish();  // It is about to hand its chunks back, and takes no more.
+    if (tcp_stands_in_) update_capabilities();  // It is about to hand its chunks back, and takes no more.
     is_tcp_silent_ = is_silence;
     // This goes ahead of the chunks that are about to be sent again. The peer then stops reading its sockets first, and
     // no old write that is still in one can land on top of a later put.
-    if (is_silence && is_live_ && !is_closing_ && board_.has_rail()) sender_.say(RecordType::no_tcp);
+    if (is_silence && is_live_ && !is_closing_ && manager_.has_rail()) sender_.say(RecordType::no_tcp);
     loop().defer(mourn_tcp_);
   }
 
   void mourn_tcp() {
-    hub_->drain();  // What the peer sent before may still be waiting there.
+    resources_->drain();  // What the peer sent before may still be waiting there.
     if (is_closing_) return review_end();
     if (tcp_loss_ || loss_) return;
     // A socket that was closed means a peer that has gone. Silence may be only that link's.
-    if (!is_tcp_silent_ || !board_.has_rail() || !is_live_) return lose(last_words_);
+    if (!is_tcp_silent_ || !manager_.has_rail() || !is_live_) return lose(last_words_);
     go_on_without_tcp(last_words_);
   }
 
@@ -315,7 +315,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     sender_.on_tcp_gone();
     tcp_->close();
     keep_watch();
-    on_lines_changed();
+    on_qps_changed();
   }
 
   void keep_watch() {
@@ -325,7 +325,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   }
 
   void look() {
-    hub_->drain();
+    resources_->drain();
     if (receiver_.has_gap() && receiver_.count() == packets_at_last_look_)
       return lose({Errc::peer_lost, "messages were lost together with the path that carried them"});
     // Without tcp, only a request that fails tells of the peer's death.
@@ -353,14 +353,14 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     watchdog_.cancel();
     atomics_.close();
     dispatcher_.close();
-    board_.close();
+    manager_.close();
     has_begun_closing_ = true;
     loop().set(linger_timer_, longest_linger);
     review_end();
   }
 
-  void on_lines_closed() override {
-    are_lines_closed_ = true;
+  void on_qps_closed() override {
+    are_qps_closed_ = true;
     review_end();
   }
 
@@ -369,7 +369,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
     if (!has_begun_closing_) return;
     const bool is_heard_out = loss_ || (last_words_ && !is_tcp_silent_);
     if (!has_lingered_ && !is_heard_out && !sender_.is_delivered() && linger_timer_.is_set()) {
-      PacketLine* carrier = sender_.carrier();
+      PacketQp* carrier = sender_.carrier();
       if (carrier != nullptr && sender_.waiting() == 0 && std::exchange(probed_, carrier) != carrier)
         carrier->pair().probe();
       return;
@@ -380,7 +380,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
       sender_.on_tcp_gone();
       tcp_->close();
     }
-    if (is_tcp_closed_ && are_lines_closed_) loop().defer(end_);
+    if (is_tcp_closed_ && are_qps_closed_) loop().defer(end_);
   }
 
   void end() {
@@ -390,7 +390,7 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   }
 
   Environment environment_;
-  std::shared_ptr<WorkerResources> hub_;
+  std::shared_ptr<WorkerResources> resources_;
   LaneSink* sink_ = nullptr;
   Error without_rails_;
   bool is_dialling_;
@@ -400,13 +400,13 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
 
   TcpEar tcp_ear_{*this};
   std::unique_ptr<Lane> tcp_;
-  PacketSender sender_{*hub_, *tcp_, Callback::to<&VerbsLane::on_flushed>(this)};
+  PacketSender sender_{*resources_, *tcp_, Callback::to<&VerbsLane::on_flushed>(this)};
   PacketReceiver receiver_;
-  Switchboard board_;
-  Directory directory_{sender_};
-  Teller teller_{environment_, sender_, board_, metrics_};
-  Dispatcher dispatcher_{loop(), *tcp_, directory_, board_, sink_};
-  CardAtomics atomics_{loop(), directory_, board_};
+  ConnectionManager manager_;
+  RkeyCache rkeys_{sender_};
+  RkeyPublisher publisher_{environment_, sender_, manager_, metrics_};
+  ChunkDispatcher dispatcher_{loop(), *tcp_, rkeys_, manager_, sink_};
+  CardAtomics atomics_{loop(), rkeys_, manager_};
 
   bool wants_room_ = false;
   std::uint64_t owed_mark_ = 0;
@@ -427,10 +427,10 @@ class VerbsLane final : public StartingLane, Switchboard::Client {
   Error loss_;
   bool is_closing_ = false;
   bool has_begun_closing_ = false;
-  const PacketLine* probed_ = nullptr;
+  const PacketQp* probed_ = nullptr;
   bool has_lingered_ = false;
   bool is_tcp_closed_ = false;
-  bool are_lines_closed_ = false;
+  bool are_qps_closed_ = false;
   bool has_ended_ = false;
 
   Timer verdict_timer_{Callback::to<&VerbsLane::give_verdict>(this)};

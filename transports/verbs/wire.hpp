@@ -16,13 +16,13 @@ enum class RecordType : std::uint32_t {
   // For the switchboard.
   open,
   opened,
-  proven,
+  established,
   closed,
   // For the directory.
-  ask,        ///< A `Handle`.
-  tell,       ///< A `Tell`, its doors, and why some are missing.
-  heard,      ///< How many tells the sender has had, in 8 bytes.
-  flush_gpu,  ///< A `Handle`: what was written through it has to be made visible to kernels.
+  rkey_request,  ///< A `Handle`.
+  rkey_reply,    ///< A `RkeyReply`, its doors, and why some are missing.
+  rkey_ack,      ///< How many tells the sender has had, in 8 bytes.
+  flush_gpu,     ///< A `Handle`: what was written through it has to be made visible to kernels.
   // For the lane.
   verdict,  ///< The connecting side has a rail, or has given up waiting. Why it has none follows.
   welcome,  ///< The answer.
@@ -36,9 +36,9 @@ struct RecordHead {
 };
 
 /// One queue pair, and what the other end has to know to use it.
-struct PairAddress {
+struct QpAddress {
   std::uint32_t number = 0;
-  std::uint32_t first_packet = 0;
+  std::uint32_t first_psn = 0;
   std::uint32_t flow_label = 0;
   std::uint32_t max_message = 0;
   /// A word that the other end may read, which pushes its earlier writes out of the card and into memory.
@@ -48,10 +48,10 @@ struct PairAddress {
   std::uint8_t max_reads = 0;
   std::uint8_t needs_global_route = 0;
 };
-static_assert(sizeof(PairAddress) == 32);
+static_assert(sizeof(QpAddress) == 32);
 
 /// A line is a queue pair's place on a rail. The first of each rail carries packets, and the others are its paths.
-struct LineId {
+struct QpId {
   std::uint16_t rail = 0;
   std::uint16_t index = 0;
   std::uint32_t epoch = 0;  ///< Counts the queue pairs that have been in that place.
@@ -59,8 +59,8 @@ struct LineId {
 
 struct Open {
   static constexpr RecordType type = RecordType::open;
-  LineId line;
-  PairAddress pair;
+  QpId qp;
+  QpAddress pair;
   PortAddress port;
   std::uint64_t min_chunk = 0;
   std::uint16_t offered_port = 0;
@@ -71,38 +71,38 @@ struct Open {
 
 struct Opened {
   static constexpr RecordType type = RecordType::opened;
-  LineId line;
-  PairAddress pair;
+  QpId qp;
+  QpAddress pair;
 };
 
 /// The connecting side's first request has completed.
-struct Proven {
-  static constexpr RecordType type = RecordType::proven;
-  LineId line;
+struct Established {
+  static constexpr RecordType type = RecordType::established;
+  QpId qp;
 };
 
 /// The sender's queue pair takes nothing more. Each side sends one for each epoch. The reason follows.
 struct Closed {
   static constexpr RecordType type = RecordType::closed;
-  LineId line;
+  QpId qp;
   std::uint64_t is_rail_fault = 0;
 };
 
 /// The way into one stretch of the memory behind a key, on one rail.
-struct Door {
+struct RkeyRange {
   std::uint64_t end = 0;   ///< It leads to the offsets from the last door's end to this.
   std::uint64_t base = 0;  ///< What to add to an offset to get the card's address.
   std::uint32_t key = 0;
   std::uint32_t rail = 0;
 };
 
-struct Tell {
-  static constexpr RecordType type = RecordType::tell;
+struct RkeyReply {
+  static constexpr RecordType type = RecordType::rkey_reply;
   static constexpr std::uint8_t no_rail = 0xff;
   Handle handle;
   std::uint64_t size = 0;
   std::uint32_t rails = 0;  ///< A bit for each that the answer covers. One without doors cannot reach the memory.
-  std::uint32_t doors = 0;
+  std::uint32_t ranges = 0;
   Refusal refusal = Refusal::none;
   Access access = Access::none;
   std::uint8_t is_gpu = 0;
@@ -110,7 +110,7 @@ struct Tell {
   std::uint8_t atomic_rail = no_rail;
   std::array<std::uint8_t, 3> unused{};
 };
-static_assert(sizeof(Tell) == 40 && PortOffer::max_ports <= 32);
+static_assert(sizeof(RkeyReply) == 40 && PortOffer::max_ports <= 32);
 
 /// The immediate data of every send: the credits that it returns, and whether it has used the sender's last.
 inline constexpr std::uint32_t credit_bits = 0xffff, starved_bit = 0x10000;

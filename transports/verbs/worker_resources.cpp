@@ -13,17 +13,17 @@ constexpr unsigned first_queue = 4096, largest_queue = 128 * 1024;
 }  // namespace
 
 /// Every worker watches a card's one event descriptor. Whichever reads an event tells the others.
-class WorkerResources::Ear : Immovable {
+class WorkerResources::AsyncEventWatch : Immovable {
  public:
-  Ear(WorkerResources& hub, std::shared_ptr<Card> heard)
+  AsyncEventWatch(WorkerResources& resources, std::shared_ptr<Card> heard)
       : card(std::move(heard)),
-        bell_(hub.bell_->get()),
+        wakeup_(resources.wakeup_->get()),
         events_(duplicate(card->context()->async_fd)),
-        watch_(hub.loop, events_.get(), Callback::to<&Ear::on_readable>(this)) {
-    card->add_listener(bell_);
+        watch_(resources.loop, events_.get(), Callback::to<&AsyncEventWatch::on_readable>(this)) {
+    card->add_listener(wakeup_);
     on_readable();
   }
-  ~Ear() { card->remove_listener(bell_); }
+  ~AsyncEventWatch() { card->remove_listener(wakeup_); }
 
   const std::shared_ptr<Card> card;
   unsigned next_size = first_queue;
@@ -39,7 +39,7 @@ class WorkerResources::Ear : Immovable {
     if (!card->is_dead()) watch_.await_readable();
   }
 
-  int bell_;
+  int wakeup_;
   Fd events_;
   Watch watch_;
 };
@@ -53,12 +53,13 @@ CompletionQueue& WorkerResources::queue_on(const std::shared_ptr<Card>& card, un
   for (const auto& queue : queues_) {
     if (&queue->card() == card.get() && queue->has_room(completions)) return *queue;
   }
-  auto ear = std::ranges::find(ears_, card, &Ear::card);
-  if (ear == ears_.end()) ear = ears_.insert(ear, std::make_unique<Ear>(*this, card));
+  auto watch = std::ranges::find(event_watches_, card, &AsyncEventWatch::card);
+  if (watch == event_watches_.end())
+    watch = event_watches_.insert(watch, std::make_unique<AsyncEventWatch>(*this, card));
   buffers.fit(*card);
-  const unsigned size = std::min((*ear)->next_size, static_cast<unsigned>(card->limits().max_cqe));
+  const unsigned size = std::min((*watch)->next_size, static_cast<unsigned>(card->limits().max_cqe));
   queues_.push_back(std::make_unique<CompletionQueue>(loop, card, buffers, size));
-  (*ear)->next_size = std::min(2 * size, largest_queue);
+  (*watch)->next_size = std::min(2 * size, largest_queue);
   return *queues_.back();
 }
 
@@ -68,19 +69,19 @@ void WorkerResources::drain() {
 }
 
 void WorkerResources::add(Listener& listener) {
-  if (!bell_watch_) {
-    bell_ = std::make_shared<Fd>(make_event_fd());
-    bell_watch_.emplace(loop, bell_->get(), Callback::to<&WorkerResources::on_bell>(this));
-    bell_watch_->await_readable();
+  if (!wakeup_watch_) {
+    wakeup_ = std::make_shared<Fd>(make_event_fd());
+    wakeup_watch_.emplace(loop, wakeup_->get(), Callback::to<&WorkerResources::on_wakeup>(this));
+    wakeup_watch_->await_readable();
   }
   listeners_.push_back(listener);
 }
 
-void WorkerResources::on_bell() {
+void WorkerResources::on_wakeup() {
   eventfd_t rings = 0;
-  ::eventfd_read(bell_->get(), &rings);
-  bell_watch_->await_readable();
-  for (Listener& listener : listeners_) listener.on_bell();
+  ::eventfd_read(wakeup_->get(), &rings);
+  wakeup_watch_->await_readable();
+  for (Listener& listener : listeners_) listener.on_wakeup();
 }
 
 std::shared_ptr<WorkerResources> make_worker_resources(EventLoop& loop, std::shared_ptr<CardRegistry> cards) {

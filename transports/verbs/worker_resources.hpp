@@ -10,7 +10,7 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   class Listener : public Link<Listener> {
    public:
     /// The bell has rung. It may have been for another.
-    virtual void on_bell() = 0;
+    virtual void on_wakeup() = 0;
 
    protected:
     ~Listener() = default;
@@ -27,20 +27,20 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   /// Throws.
   void add(Listener& listener);
   /// An eventfd that any thread may ring, once there is a listener.
-  [[nodiscard]] const std::shared_ptr<Fd>& bell() const noexcept { return bell_; }
+  [[nodiscard]] const std::shared_ptr<Fd>& wakeup() const noexcept { return wakeup_; }
 
   EventLoop& loop;
   const std::shared_ptr<CardRegistry> cards;
   BufferPool buffers;
 
  private:
-  class Ear;
-  void on_bell();
+  class AsyncEventWatch;
+  void on_wakeup();
 
-  std::shared_ptr<Fd> bell_;
-  std::optional<Watch> bell_watch_;
+  std::shared_ptr<Fd> wakeup_;
+  std::optional<Watch> wakeup_watch_;
   List<Listener> listeners_;
-  std::vector<std::unique_ptr<Ear>> ears_;
+  std::vector<std::unique_ptr<AsyncEventWatch>> event_watches_;
   std::vector<std::unique_ptr<CompletionQueue>> queues_;
 };
 

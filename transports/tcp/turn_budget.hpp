@@ -10,21 +10,21 @@
 namespace weft::detail::tcp {
 
 /// What one system call may move of a share, so that a record's head does not leave a small rest.
-constexpr std::uint64_t with_leeway(std::uint64_t share) noexcept { return share + 24 * kib; }
+constexpr std::uint64_t with_header_slack(std::uint64_t budget) noexcept { return budget + 24 * kib; }
 
-class Share {
+class TurnBudget {
  public:
   [[nodiscard]] std::uint64_t bytes() const noexcept { return bytes_; }
 
   /// After each poll that leaves bulk data unfinished. `messages` is the count so far.
-  void go_on(std::uint64_t messages) noexcept {
+  void on_bulk_pending(std::uint64_t messages) noexcept {
     const Clock::time_point now = Clock::now();
     if (std::exchange(messages_, messages) != messages && is_in_bulk_) small_until_ = now + std::chrono::seconds{1};
     bytes_ = now < small_until_ ? small : large;
     is_in_bulk_ = true;
   }
   /// After any other.
-  void rest() noexcept { is_in_bulk_ = false; }
+  void on_idle() noexcept { is_in_bulk_ = false; }
 
  private:
   static constexpr std::uint64_t small = 96 * kib, large = mib;

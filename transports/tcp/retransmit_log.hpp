@@ -7,7 +7,7 @@
 
 namespace weft::detail::tcp {
 
-class StreamLog {
+class RetransmitLog {
  public:
   /// Adds a record, and returns where its `size` bytes go.
   std::byte* append(Record::Type type, std::size_t size, std::uint32_t acknowledged) {

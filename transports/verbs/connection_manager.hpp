@@ -9,51 +9,51 @@
 // would each take as long to find out. A fault of one request costs only its line, which is dialled again at once.
 #pragma once
 
-#include "transports/verbs/bulk_line.hpp"
+#include "transports/verbs/bulk_qp.hpp"
 #include "transports/verbs/packets.hpp"
 #include "transports/verbs/support.hpp"
 
 namespace weft::detail::verbs {
 
-class Switchboard final : WorkerResources::Listener, Immovable {
+class ConnectionManager final : WorkerResources::Listener, Immovable {
  public:
-  class Client : public LineSink {
+  class Client : public QpSink {
    public:
     /// Lines or rails have come or gone. None that has gone is in use any more.
-    virtual void on_lines_changed() = 0;
-    virtual void on_line_lost(const std::string& reason) = 0;
+    virtual void on_qps_changed() = 0;
+    virtual void on_qp_lost(const std::string& reason) = 0;
     /// After `close`: all work has been handed back.
-    virtual void on_lines_closed() = 0;
+    virtual void on_qps_closed() = 0;
 
    protected:
     ~Client() = default;
   };
 
   struct Slot {
-    std::unique_ptr<Line> line;
+    std::unique_ptr<RailQp> qp;
     std::uint32_t epoch = 0;
     bool is_connected = false;
-    bool is_proven = false;
+    bool is_established = false;
   };
   struct Rail {
     const PortDescription* port = nullptr;  ///< Null until it is dialled.
     std::shared_ptr<Card> card;
     std::uint64_t port_events = 0;  ///< The card's count at the last look.
-    Course course;
+    PathRecord path;
     RailHints hints;
     std::vector<Slot> slots;  ///< The first is for packets.
     bool is_up = false;
     bool was_up = false;
     std::string failure;  ///< The last.
 
-    [[nodiscard]] bool has_lines() const noexcept {
-      return std::ranges::any_of(slots, [](const Slot& slot) { return slot.line != nullptr; });
+    [[nodiscard]] bool has_qps() const noexcept {
+      return std::ranges::any_of(slots, [](const Slot& slot) { return slot.qp != nullptr; });
     }
   };
 
-  Switchboard(const Environment& environment, LaneSetup& setup, PacketSender& sender, Client& client,
-              RdmaMetrics& metrics);
-  ~Switchboard();
+  ConnectionManager(const Environment& environment, LaneSetup& setup, PacketSender& sender, Client& client,
+                    RdmaMetrics& metrics);
+  ~ConnectionManager();
 
   [[nodiscard]] std::span<const Rail> rails() const noexcept { return rails_; }
   [[nodiscard]] bool has_rail() const noexcept { return std::ranges::any_of(rails_, &Rail::is_up); }
@@ -62,9 +62,9 @@ class Switchboard final : WorkerResources::Listener, Immovable {
   [[nodiscard]] std::string failures() const;
   [[nodiscard]] std::vector<std::string> remarks() const;
   /// Null unless it is up.
-  [[nodiscard]] Line* line(std::size_t rail, std::size_t index) const noexcept {
+  [[nodiscard]] RailQp* qp(std::size_t rail, std::size_t index) const noexcept {
     const Slot& slot = rails_[rail].slots[index];
-    return rails_[rail].is_up && slot.is_proven ? slot.line.get() : nullptr;
+    return rails_[rail].is_up && slot.is_established ? slot.qp.get() : nullptr;
   }
 
   /// False if it is malformed.
@@ -73,23 +73,23 @@ class Switchboard final : WorkerResources::Listener, Immovable {
   void close();
 
  private:
-  class Dialer;
+  class RailDialer;
   struct Retired {
-    std::unique_ptr<Line> line;
-    LineId id;
-    bool is_shut_at_peer;
+    std::unique_ptr<RailQp> qp;
+    QpId id;
+    bool is_closed_at_peer;
   };
 
   bool on(const Open& record);
   void on(const Opened& record);
   void on(const Closed& record, Bytes reason);
-  void on_bell() override;
-  [[nodiscard]] Slot* find(const LineId& id) noexcept;
+  void on_wakeup() override;
+  [[nodiscard]] Slot* find(const QpId& id) noexcept;
 
   void set_up(std::size_t rail, std::size_t port, const PortAddress& remote, const RailHints& hints);
   void start_dialling(std::size_t rail);
-  Line& make_line(const LineId& id, std::uint32_t flow_label);
-  void dial_lines(std::size_t rail);
+  RailQp& make_qp(const QpId& id, std::uint32_t flow_label);
+  void dial_qps(std::size_t rail);
   void retire(std::size_t rail, std::size_t index, const Fault& fault);
   void choose_carrier();
   void fail_rail(std::size_t rail, const std::string& reason);
@@ -100,7 +100,7 @@ class Switchboard final : WorkerResources::Listener, Immovable {
   void review_retired();
 
   Environment environment_;
-  WorkerResources& hub_;
+  WorkerResources& resources_;
   std::vector<PortDescription> ports_;
   std::unique_ptr<PortOffer> offer_;  // On the connecting side, as is the plan.
   std::optional<RailPlan> plan_;
@@ -109,14 +109,14 @@ class Switchboard final : WorkerResources::Listener, Immovable {
   RdmaMetrics& metrics_;
 
   std::vector<Rail> rails_;
-  std::vector<std::unique_ptr<Dialer>> dialers_;
+  std::vector<std::unique_ptr<RailDialer>> dialers_;
   std::vector<Retired> retired_;
   std::vector<std::string> losses_;
   bool has_changed_ = false;
   bool is_closing_ = false;
   bool has_closed_ = false;
-  Deferred review_{Callback::to<&Switchboard::review>(this)};
-  Timer drain_timer_{Callback::to<&Switchboard::review>(this), Timer::Kind::quiet};
+  Deferred review_{Callback::to<&ConnectionManager::review>(this)};
+  Timer drain_timer_{Callback::to<&ConnectionManager::review>(this), Timer::Kind::quiet};
 };
 
 }  // namespace weft::detail::verbs

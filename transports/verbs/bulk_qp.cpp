@@ -1,5 +1,5 @@
 // Building chains of RDMA requests, and completing the jobs behind them.
-#include "transports/verbs/bulk_line.hpp"
+#include "transports/verbs/bulk_qp.hpp"
 
 #include "engine/support/text.hpp"
 #include "transports/verbs/memory.hpp"
@@ -11,7 +11,7 @@ namespace {
 constexpr std::uint64_t enough_for_a_chain = 64 * kib;
 constexpr std::uint64_t bounce_size = 16 * kib;
 /// How long an abandoned chunk may keep its buffer before the path is reset.
-constexpr std::chrono::milliseconds patience{100};
+constexpr std::chrono::milliseconds abandon_timeout{100};
 
 const RegionState* region_of(const Chunk& chunk, const std::byte* data, std::uint64_t size) noexcept {
   const auto after = std::ranges::upper_bound(chunk.regions, data, std::less<>{}, &RegionState::data);
@@ -23,12 +23,12 @@ const RegionState* region_of(const Chunk& chunk, const std::byte* data, std::uin
 
 }  // namespace
 
-BulkLine::~BulkLine() {
+BulkQp::~BulkQp() {
   pair().stop();
   for (List<Job>* jobs : {&queued_, &posted_}) jobs->clear_and_dispose(std::default_delete<Job>{});
 }
 
-void BulkLine::add(Chunk& chunk, const Descriptor& target) {
+void BulkQp::add(Chunk& chunk, const RemoteMemory& target) {
   auto* job = new Job{*this, target};
   job->chunk = &chunk;
   job->rest = chunk.range;
@@ -36,7 +36,7 @@ void BulkLine::add(Chunk& chunk, const Descriptor& target) {
   queued_.push_back(*job);
 }
 
-void BulkLine::add(LaneAtomic& atomic, const AtomicRequest& request, const Descriptor& target) {
+void BulkQp::add(LaneAtomic& atomic, const AtomicRequest& request, const RemoteMemory& target) {
   auto* job = new Job{*this, target};
   job->atomic = &atomic;
   job->request = request;
@@ -47,60 +47,60 @@ void BulkLine::add(LaneAtomic& atomic, const AtomicRequest& request, const Descr
 // Chaining.
 
 /// A nearly full queue would cut a list into many short chains, so a job waits for room for a long one.
-bool BulkLine::has_room_for(const Job& job) const noexcept {
+bool BulkQp::has_room_for(const Job& job) const noexcept {
   const unsigned long_chain = std::min(pair().depth() / 2, CompletionQueue::max_chain - 2);
   return pair().room() > std::clamp<std::size_t>(job.rest.count, 1, long_chain);
 }
 
-void BulkLine::flush() {
+void BulkQp::flush() {
   while (!queued_.empty()) {
     Job& job = queued_.front();
     // A read pushes only the writes that take its own way over PCIe, so a GPU's have a chain to themselves.
-    const Descriptor* gpu_target = job.target->is_gpu != 0 ? job.target.get() : nullptr;
-    if (std::exchange(gpu_target_, gpu_target) != gpu_target || !has_room_for(job)) ring();
+    const RemoteMemory* gpu_target = job.target->is_gpu != 0 ? job.target.get() : nullptr;
+    if (std::exchange(gpu_target_, gpu_target) != gpu_target || !has_room_for(job)) post_chain();
     if (!has_room_for(job)) return;
     chain(job);
     if (job.rest.bytes == 0) chained_.push_back(*pop_front(queued_));
-    if (job.rest.bytes != 0 || chain_bytes_ >= enough_for_a_chain) ring();
+    if (job.rest.bytes != 0 || chain_bytes_ >= enough_for_a_chain) post_chain();
   }
-  ring();
+  post_chain();
 }
 
-void BulkLine::chain(Job& job) {
-  if (!job.has_begun) job.before = pair().ticket();
+void BulkQp::chain(Job& job) {
+  if (!job.has_begun) job.before = pair().sequence();
   try {
     // The last place is for the read that ends the chain.
     while (job.rest.bytes != 0 && pair().room() > 1) job.atomic != nullptr ? chain_atomic(job) : chain_piece(job);
   } catch (const Exception& failure) {
-    detour_ = failure.error();
+    fallback_cause_ = failure.error();
     job.status = ChunkStatus::unusable;
     job.rest = {};
   }
-  job.last = pair().ticket();
+  job.last = pair().sequence();
   job.has_begun = job.last != job.before;
 }
 
-void BulkLine::chain_piece(Job& job) {
+void BulkQp::chain_piece(Job& job) {
   QueuePair& mine = pair();
   SegmentRange& rest = job.rest;
   const Segment& segment = *rest.first;
   const std::uint64_t offset = segment.offset + rest.skip;
   std::byte* data = segment.local + rest.skip;
-  const Door* door = job.target->door(rail_, offset);
-  if (door == nullptr) make_error(Errc::unreachable, "at the peer, ", job.target->no_door.message()).raise();
-  std::uint64_t size = std::min({segment.size - rest.skip, rest.bytes, door->end - offset, mine.max_message()});
+  const RkeyRange* range = job.target->range(rail_, offset);
+  if (range == nullptr) make_error(Errc::unreachable, "at the peer, ", job.target->why_unreachable.message()).raise();
+  std::uint64_t size = std::min({segment.size - rest.skip, rest.bytes, range->end - offset, mine.max_message()});
 
   const bool is_write = job.chunk->direction == Direction::write;
   const bool is_inline = is_write && size <= mine.max_inline() && !job.chunk->location.is_gpu();
   const ibv_sge piece = is_inline ? ibv_sge{} : reach(job, data, size);
   if (!is_inline) size = piece.length;
   // One request has many pieces here, but one range there.
-  const bool follows_last = last_job_ == &job && !is_inline && mine.last().wr.rdma.rkey == door->key &&
-                            mine.last().wr.rdma.remote_addr + last_size_ == door->base + offset &&
+  const bool follows_last = last_job_ == &job && !is_inline && mine.last().wr.rdma.rkey == range->key &&
+                            mine.last().wr.rdma.remote_addr + last_size_ == range->base + offset &&
                             static_cast<unsigned>(mine.last().num_sge) < mine.max_pieces() &&
                             last_size_ + size <= mine.max_message();
   if (!follows_last) {
-    mine.add(is_write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ).wr.rdma = {door->base + offset, door->key};
+    mine.add(is_write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ).wr.rdma = {range->base + offset, range->key};
     last_size_ = 0;
   }
   is_inline ? mine.add_inline(data, size) : mine.add_piece(piece);
@@ -109,7 +109,7 @@ void BulkLine::chain_piece(Job& job) {
   chain_bytes_ += size;
   if (is_write) {
     const bool reads_back = gpu_target_ != nullptr && allows(gpu_target_->access, Access::read);
-    flush_at_ = reads_back ? Place{door->base + offset + size - 1, door->key} : flush_word();
+    flush_at_ = reads_back ? Place{range->base + offset + size - 1, range->key} : flush_word();
   }
 
   rest.bytes -= size;
@@ -118,33 +118,34 @@ void BulkLine::chain_piece(Job& job) {
 }
 
 /// How the card gets at those bytes, or at the first of them.
-ibv_sge BulkLine::reach(Job& job, std::byte* data, std::uint64_t size) {
+ibv_sge BulkQp::reach(Job& job, std::byte* data, std::uint64_t size) {
   const Chunk& chunk = *job.chunk;
   Card& card = pair().queue().card();
   if (const RegionState* region = region_of(chunk, data, size)) {
-    const EnrolledRegion& enrolled = EnrolledRegion::of(*region, card, metrics_);
-    if (!enrolled.failure()) {
-      const Registration& part = enrolled.find(data, size);
+    const RegisteredRegion& registered = RegisteredRegion::of(*region, card, metrics_);
+    if (!registered.failure()) {
+      const Registration& part = registered.find(data, size);
       return part.piece(data, size);
     }
-    if (chunk.location.is_gpu()) enrolled.failure().raise();
-    detour_ = enrolled.failure();
+    if (chunk.location.is_gpu()) registered.failure().raise();
+    fallback_cause_ = registered.failure();
   } else if (chunk.location.is_gpu()) {
     make_error(Errc::unreachable, "the list's regions of GPU memory overlap").raise();
   } else if (job.rest.first->size >= worth_registering && size > bounce_size) {
     size = std::min(size, card.limits().max_mr_size);
-    const unsigned access = any_order | (chunk.direction == Direction::read ? IBV_ACCESS_LOCAL_WRITE : 0);
-    const Result<void> enrolled = attempt([&] { job.registrations.push_back(card.enrol(data, size, access)); });
-    if (enrolled) {
+    const unsigned access = relaxed_ordering | (chunk.direction == Direction::read ? IBV_ACCESS_LOCAL_WRITE : 0);
+    const Result<void> registered =
+        attempt([&] { job.registrations.push_back(card.register_memory(data, size, access)); });
+    if (registered) {
       ++metrics_.registrations;
       return job.registrations.back().piece(data, size);
     }
-    detour_ = enrolled.failure();
+    fallback_cause_ = registered.failure();
   }
   return bounce(job, data, std::min(size, bounce_size));
 }
 
-ibv_sge BulkLine::bounce(Job& job, std::byte* data, std::uint64_t size) {
+ibv_sge BulkQp::bounce(Job& job, std::byte* data, std::uint64_t size) {
   Card& card = pair().queue().card();
   if (job.buffers.empty() || job.buffers.back().used + size > bounce_size) job.buffers.push_back(buffers_.take(card));
   Buffer& buffer = job.buffers.back();
@@ -153,28 +154,28 @@ ibv_sge BulkLine::bounce(Job& job, std::byte* data, std::uint64_t size) {
   if (job.chunk->direction == Direction::write) {
     std::memcpy(copy, data, size);
   } else {
-    job.landings.push_back({data, copy, size});
+    job.bounce_copies.push_back({data, copy, size});
   }
   metrics_.bytes_copied += size;
   return piece;
 }
 
-void BulkLine::chain_atomic(Job& job) {
+void BulkQp::chain_atomic(Job& job) {
   const AtomicRequest& request = job.request;
   const std::uint64_t offset = job.atomic->offset;
-  const Door& door = *job.target->door(rail_, offset);
+  const RkeyRange& range = *job.target->range(rail_, offset);
   Card& card = pair().queue().card();
   job.buffers.push_back(buffers_.take(card));
   const ibv_sge result = job.buffers.back().piece(card, 0, sizeof request.operand);
   const bool is_add = request.kind == AtomicKind::add;
   pair().add(is_add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP).wr.atomic = {
-      door.base + offset, is_add ? request.operand : request.expected, is_add ? 0 : request.operand, door.key};
+      range.base + offset, is_add ? request.operand : request.expected, is_add ? 0 : request.operand, range.key};
   pair().add_piece(result);
   last_job_ = nullptr;
   job.rest = {};
 }
 
-void BulkLine::ring() {
+void BulkQp::post_chain() {
   QueuePair& mine = pair();
   // Jobs that have added nothing still need a completion to wait for.
   if (flush_at_ || (mine.chained() == 0 && !chained_.empty())) {
@@ -183,9 +184,9 @@ void BulkLine::ring() {
     mine.add(IBV_WR_RDMA_READ).wr.rdma = {place.address, place.key};
     mine.add_piece(card.flush_word().piece(card.flush_data(), 1));
   }
-  for (Job& job : chained_) job.done_at = mine.ticket();
+  for (Job& job : chained_) job.done_at = mine.sequence();
   posted_.splice(posted_.end(), chained_);
-  mine.ring(true);
+  mine.post_chain(true);
   chain_bytes_ = 0;
   flush_at_.reset();
   last_job_ = nullptr;
@@ -193,7 +194,7 @@ void BulkLine::ring() {
 
 // Completing.
 
-void BulkLine::on_completed() {
+void BulkQp::on_completed() {
   note_completion();
   if (!queued_.empty()) flush_soon();
   while (!posted_.empty() && pair().has_done(posted_.front().done_at)) {
@@ -203,34 +204,34 @@ void BulkLine::on_completed() {
   }
 }
 
-void BulkLine::complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome) {
+void BulkQp::complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome) {
   std::uint64_t before = 0;
   if (job.atomic != nullptr && outcome == LaneAtomic::Outcome::applied)
     std::memcpy(&before, job.buffers.front().data, sizeof before);
   if (status == ChunkStatus::done) {
-    for (const Landing& landing : job.landings) std::memcpy(landing.to, landing.from, landing.size);
+    for (const BounceCopy& copy : job.bounce_copies) std::memcpy(copy.to, copy.from, copy.size);
   }
   Chunk* chunk = job.chunk;
   LaneAtomic* atomic = job.atomic;
-  const Ref<const Descriptor> target = std::move(job.target);
+  const Ref<const RemoteMemory> target = std::move(job.target);
   delete &job;  // Its registrations end before the buffer goes back to its owner.
-  if (detour_) sink_.on_detour(std::exchange(detour_, {}).message());
-  if (atomic == nullptr) return sink_.on_moved(*chunk, *target, status);
+  if (fallback_cause_) sink_.on_copy_fallback(std::exchange(fallback_cause_, {}).message());
+  if (atomic == nullptr) return sink_.on_chunk_done(*chunk, *target, status);
   const bool may_go_again = status == ChunkStatus::path_lost && outcome == LaneAtomic::Outcome::declined;
   sink_.on_atomic(*atomic, may_go_again ? std::nullopt : std::optional{outcome}, before);
 }
 
-bool BulkLine::abandon(Chunk& chunk) {
+bool BulkQp::abandon(Chunk& chunk) {
   Job& job = *reinterpret_cast<Job*>(chunk.lane_mark);
-  BulkLine& line = job.line;
+  BulkQp& qp = job.qp;
   if (job.rest.bytes != 0) job.status = ChunkStatus::dropped;
   job.rest = {};
   const bool is_free = !job.has_begun || job.is_released;
-  if (!is_free && !line.patience_.is_set()) line.loop_.set(line.patience_, patience);
+  if (!is_free && !qp.abandon_timer_.is_set()) qp.loop_.set(qp.abandon_timer_, abandon_timeout);
   return is_free;
 }
 
-void BulkLine::check_abandoned() {
+void BulkQp::check_abandoned() {
   pair().queue().drain();  // The worker may not have been driven for a while.
   const auto is_stuck = [](const Job& job) { return job.has_begun && job.chunk != nullptr && job.chunk->is_abandoned; };
   if (std::ranges::none_of(posted_, is_stuck) && std::ranges::none_of(queued_, is_stuck)) return;
@@ -238,28 +239,29 @@ void BulkLine::check_abandoned() {
   on_fault();
 }
 
-bool BulkLine::give_back(bool is_shut_at_peer, ChunkStatus status) {
+bool BulkQp::give_back(bool is_closed_at_peer, ChunkStatus status) {
   posted_.splice(posted_.end(), queued_);
-  const std::optional<QueuePair::Culprit>& culprit = pair().culprit();
-  const auto is_before_culprit = [&](std::uint32_t ticket) {
-    return !culprit || static_cast<std::int32_t>(ticket - culprit->ticket) < 0;
+  const std::optional<QueuePair::FailedRequest>& failed_request = pair().failed_request();
+  const auto precedes_failure = [&](std::uint32_t sequence) {
+    return !failed_request || static_cast<std::int32_t>(sequence - failed_request->sequence) < 0;
   };
   List<Job> free;
   for (auto at = posted_.begin(); at != posted_.end();) {
     Job& job = *at++;
     const bool is_read = job.chunk != nullptr && job.chunk->direction == Direction::read;
-    if (job.has_begun && !is_read && !is_shut_at_peer) continue;
+    if (job.has_begun && !is_read && !is_closed_at_peer) continue;
     job.unlink();
     free.push_back(job);
   }
   while (Job* job = pop_front(free)) {
-    const bool may_be_applied = job->has_begun && is_before_culprit(job->last);
-    const bool is_culprit = job->has_begun && !may_be_applied && is_before_culprit(job->before);
-    const bool is_door_shut = is_culprit && culprit->status == IBV_WC_REM_ACCESS_ERR;
-    if (is_door_shut) sink_.on_shut_door(*job->target);
-    if (is_culprit && !is_door_shut)
-      detour_ = make_error(Errc::unreachable, "a card failed on this memory: ", ibv_wc_status_str(culprit->status));
-    complete(*job, is_culprit && !is_door_shut ? ChunkStatus::unusable : status,
+    const bool may_be_applied = job->has_begun && precedes_failure(job->last);
+    const bool is_at_fault = job->has_begun && !may_be_applied && precedes_failure(job->before);
+    const bool is_rkey_refused = is_at_fault && failed_request->status == IBV_WC_REM_ACCESS_ERR;
+    if (is_rkey_refused) sink_.on_rkey_refused(*job->target);
+    if (is_at_fault && !is_rkey_refused)
+      fallback_cause_ =
+          make_error(Errc::unreachable, "a card failed on this memory: ", ibv_wc_status_str(failed_request->status));
+    complete(*job, is_at_fault && !is_rkey_refused ? ChunkStatus::unusable : status,
              may_be_applied ? LaneAtomic::Outcome::in_doubt : LaneAtomic::Outcome::declined);
   }
   for (Job& job : posted_) {

@@ -5,8 +5,8 @@
 // follow by any way.
 #pragma once
 
-#include "transports/verbs/descriptor.hpp"
-#include "transports/verbs/line.hpp"
+#include "transports/verbs/rail_qp.hpp"
+#include "transports/verbs/remote_memory.hpp"
 
 namespace weft::detail::verbs {
 
@@ -14,36 +14,36 @@ namespace weft::detail::verbs {
 /// than a third of that a byte.
 inline constexpr std::uint64_t worth_registering = 256 * kib;
 
-class BulkLine final : public Line {
+class BulkQp final : public RailQp {
  public:
-  BulkLine(const QueuePair::Site& site, const Wiring& wiring, unsigned rail)
-      : Line(site, wiring, false), buffers_(site.hub.buffers), metrics_(site.metrics), rail_(rail) {}
-  ~BulkLine() override;
+  BulkQp(const QueuePair::Setup& setup, const Callbacks& callbacks, unsigned rail)
+      : RailQp(setup, callbacks, false), buffers_(setup.resources.buffers), metrics_(setup.metrics), rail_(rail) {}
+  ~BulkQp() override;
 
   /// Each has been checked against `target`. They start at the next `flush`.
-  void add(Chunk& chunk, const Descriptor& target);
-  void add(LaneAtomic& atomic, const AtomicRequest& request, const Descriptor& target);
+  void add(Chunk& chunk, const RemoteMemory& target);
+  void add(LaneAtomic& atomic, const AtomicRequest& request, const RemoteMemory& target);
   void flush();
   void flush_soon() noexcept { loop_.defer(flush_); }
   [[nodiscard]] bool is_idle() const noexcept { return posted_.empty(); }
 
   /// For a chunk of any line, as `Lane::abandon`.
   static bool abandon(Chunk& chunk);
-  bool give_back(bool is_shut_at_peer, ChunkStatus status) override;
+  bool give_back(bool is_closed_at_peer, ChunkStatus status) override;
 
  private:
   /// Bytes that a read has left in a buffer, and where they belong.
-  struct Landing {
+  struct BounceCopy {
     std::byte* to;
     const std::byte* from;
     std::uint64_t size;
   };
   struct Job : Link<Job>, Pooled {
-    Job(BulkLine& owner, const Descriptor& told) noexcept : line(owner), target(&told) {}
-    ~Job() { line.buffers_.give_back(buffers); }
+    Job(BulkQp& owner, const RemoteMemory& reply) noexcept : qp(owner), target(&reply) {}
+    ~Job() { qp.buffers_.give_back(buffers); }
 
-    BulkLine& line;
-    Ref<const Descriptor> target;
+    BulkQp& qp;
+    Ref<const RemoteMemory> target;
     Chunk* chunk = nullptr;
     LaneAtomic* atomic = nullptr;  // Instead.
     AtomicRequest request;
@@ -56,7 +56,7 @@ class BulkLine final : public Line {
     std::uint32_t last = 0;
     std::uint32_t done_at = 0;
     List<Buffer> buffers;
-    PoolVector<Landing> landings;
+    PoolVector<BounceCopy> bounce_copies;
     PoolVector<Registration> registrations;
   };
 
@@ -73,7 +73,7 @@ class BulkLine final : public Line {
   void chain_atomic(Job& job);
   ibv_sge reach(Job& job, std::byte* data, std::uint64_t size);
   ibv_sge bounce(Job& job, std::byte* data, std::uint64_t size);
-  void ring();
+  void post_chain();
   void on_completed() override;
   void complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome);
   void check_abandoned();
@@ -87,12 +87,12 @@ class BulkLine final : public Line {
   // Of the chain that is being built.
   std::uint64_t chain_bytes_ = 0;
   std::optional<Place> flush_at_;  // If it has writes.
-  const Descriptor* gpu_target_ = nullptr;
+  const RemoteMemory* gpu_target_ = nullptr;
   const Job* last_job_ = nullptr;  // Whose last request may take another piece.
   std::uint64_t last_size_ = 0;
-  Error detour_;
-  Deferred flush_{Callback::to<&BulkLine::flush>(this)};
-  Timer patience_{Callback::to<&BulkLine::check_abandoned>(this)};
+  Error fallback_cause_;
+  Deferred flush_{Callback::to<&BulkQp::flush>(this)};
+  Timer abandon_timer_{Callback::to<&BulkQp::check_abandoned>(this)};
 };
 
 }  // namespace weft::detail::verbs

@@ -1,5 +1,5 @@
 // Binding memory windows.
-#include "transports/verbs/binder.hpp"
+#include "transports/verbs/window_pool.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -7,20 +7,20 @@ namespace {
 constexpr std::chrono::seconds longest_bind{1};
 }  // namespace
 
-void Binder::connect(Course course) {
+void WindowPool::connect(PathRecord path) {
   ibv_context* device = domain_->context;
   completions_ = own(ibv_create_cq(device, 4, nullptr, nullptr, 0), device, "make a completion queue");
-  ibv_qp_init_attr wishes{};
-  wishes.send_cq = wishes.recv_cq = completions_.get();
-  wishes.cap = {4, 1, 1, 1, 0};
-  Owned<ibv_qp> pair = make_pair(domain_, wishes);
-  course.remote = course.local;
-  const PairAddress itself{.number = pair->qp_num, .max_reads = 1};
-  connect_pair(pair.get(), course, itself, itself, 0);
+  ibv_qp_init_attr attributes{};
+  attributes.send_cq = attributes.recv_cq = completions_.get();
+  attributes.cap = {4, 1, 1, 1, 0};
+  Owned<ibv_qp> pair = create_qp(domain_, attributes);
+  path.remote = path.local;
+  const QpAddress itself{.number = pair->qp_num, .max_reads = 1};
+  connect_qp(pair.get(), path, itself, itself, 0);
   pair_ = std::move(pair);
 }
 
-bool Binder::bind(ibv_mw* window, const ibv_mw_bind_info& range) noexcept {
+bool WindowPool::bind(ibv_mw* window, const ibv_mw_bind_info& range) noexcept {
   if (!pair_) return false;
   ibv_mw_bind request{0, IBV_SEND_SIGNALED, range};
   if (ibv_bind_mw(pair_.get(), window, &request) != 0) return false;
@@ -33,21 +33,21 @@ bool Binder::bind(ibv_mw* window, const ibv_mw_bind_info& range) noexcept {
   return false;
 }
 
-Owned<ibv_mw> Binder::open(const Course& course, const ibv_mw_bind_info& range) {
+Owned<ibv_mw> WindowPool::open(const PathRecord& path, const ibv_mw_bind_info& range) {
   const std::scoped_lock lock{mutex_};
-  if (!pair_ && !attempt([&] { connect(course); })) return nullptr;
+  if (!pair_ && !attempt([&] { connect(path); })) return nullptr;
   if (spare_.empty()) spare_.emplace_back(ibv_alloc_mw(domain_, IBV_MW_TYPE_1));
   Owned<ibv_mw> window = std::move(spare_.back());
   spare_.pop_back();
   return window && bind(window.get(), range) ? std::move(window) : nullptr;
 }
 
-void Binder::close(Owned<ibv_mw>& window, ibv_mr* region) noexcept {
+void WindowPool::close(Owned<ibv_mw>& window, ibv_mr* region) noexcept {
   const std::scoped_lock lock{mutex_};
   if (!bind(window.get(), {region, 0, 0, 0})) window.reset();
 }
 
-void Binder::recycle(Owned<ibv_mw> window) {
+void WindowPool::recycle(Owned<ibv_mw> window) {
   const std::scoped_lock lock{mutex_};
   spare_.push_back(std::move(window));
 }

@@ -5,28 +5,29 @@
 #pragma once
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/switchboard.hpp"
+#include "transports/verbs/connection_manager.hpp"
 
 namespace weft::detail::verbs {
 
-class Switchboard::Dialer : Immovable {
+class ConnectionManager::RailDialer : Immovable {
  public:
-  Dialer(Switchboard& board, std::size_t rail) noexcept : board_(board), rail_(rail) {}
+  RailDialer(ConnectionManager& manager, std::size_t rail) noexcept : manager_(manager), rail_(rail) {}
 
   void dial() {
     timer_.cancel();
-    if (look_up_) return;
-    Rail& rail = board_.rails_[rail_];
+    if (resolution_) return;
+    Rail& rail = manager_.rails_[rail_];
     const Result<void> started = attempt([&] {
-      rail.course = Course::from(rail.card->context(), *rail.port, rail.course.remote, board_.environment_.config);
-      if (rail.course.local.fabric != Fabric::infiniband) look_up_ = look_up(rail, board_.hub_.bell());
+      rail.path = PathRecord::from(rail.card->context(), *rail.port, rail.path.remote, manager_.environment_.config);
+      if (rail.path.local.fabric != Fabric::infiniband) resolution_ = resolve(rail, manager_.resources_.wakeup());
     });
-    if (!look_up_) go_on(started.failure());
+    if (!resolution_) on_resolved(started.failure());
   }
 
-  void on_bell() {
+  void on_wakeup() {
     // Acquire: pairs with the look-up's thread, which has written the failure.
-    if (look_up_ && look_up_->is_done.load(std::memory_order_acquire)) go_on(std::exchange(look_up_, {})->failure);
+    if (resolution_ && resolution_->is_done.load(std::memory_order_acquire))
+      on_resolved(std::exchange(resolution_, {})->failure);
   }
 
   void on_failure() {
@@ -34,12 +35,12 @@ class Switchboard::Dialer : Immovable {
     // A rail that lived for a second was no false dawn, so its back-off starts afresh.
     if (up_since_ && Clock::now() - *std::exchange(up_since_, {}) > 1s) pause_ = {};
     pause_ = std::clamp<std::chrono::nanoseconds>(2 * pause_, 10ms, 10s);
-    board_.environment_.loop.set(timer_, pause_);
+    manager_.environment_.loop.set(timer_, pause_);
   }
   void on_up() { up_since_ = Clock::now(); }
   void stop() noexcept {
     timer_.cancel();
-    look_up_.reset();
+    resolution_.reset();
   }
   [[nodiscard]] bool is_pausing() const noexcept { return timer_.is_set(); }
 
@@ -47,37 +48,37 @@ class Switchboard::Dialer : Immovable {
   std::uint32_t first_label = 0;
 
  private:
-  struct LookUp {
+  struct Resolution {
     std::atomic<bool> is_done{false};
     Error failure;
   };
 
-  static std::shared_ptr<LookUp> look_up(const Rail& rail, std::shared_ptr<Fd> bell) {
-    auto result = std::make_shared<LookUp>();
-    start_thread("weft-rail", [result, card = rail.card, course = rail.course, bell = std::move(bell)] {
-      ibv_ah_attr address = course.address(0);
+  static std::shared_ptr<Resolution> resolve(const Rail& rail, std::shared_ptr<Fd> wakeup) {
+    auto result = std::make_shared<Resolution>();
+    start_thread("weft-rail", [result, card = rail.card, path = rail.path, wakeup = std::move(wakeup)] {
+      ibv_ah_attr address = path.address(0);
       if (!Owned<ibv_ah>{ibv_create_ah(card->domain(), &address)}) {
         const std::string cause = system_message(errno);
-        result->failure = make_error(Errc::unreachable, "cannot find ", course.remote.name.text(), ": ", cause);
+        result->failure = make_error(Errc::unreachable, "cannot find ", path.remote.name.text(), ": ", cause);
       }
       result->is_done.store(true, std::memory_order_release);
-      ring_event_fd(bell->get());
+      ring_event_fd(wakeup->get());
     }).detach();
     return result;
   }
 
-  void go_on(const Error& failure) {
-    if (failure) return board_.fail_rail(rail_, failure.message());
+  void on_resolved(const Error& failure) {
+    if (failure) return manager_.fail_rail(rail_, failure.message());
     first_label = random_value<std::uint16_t>();
-    board_.dial_lines(rail_);
+    manager_.dial_qps(rail_);
   }
 
-  Switchboard& board_;
+  ConnectionManager& manager_;
   std::size_t rail_;
-  std::shared_ptr<LookUp> look_up_;
+  std::shared_ptr<Resolution> resolution_;
   std::chrono::nanoseconds pause_{};
   std::optional<Clock::time_point> up_since_;
-  Timer timer_{Callback::to<&Dialer::dial>(this), Timer::Kind::quiet};
+  Timer timer_{Callback::to<&RailDialer::dial>(this), Timer::Kind::quiet};
 };
 
 }  // namespace weft::detail::verbs

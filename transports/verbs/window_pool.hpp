@@ -10,22 +10,22 @@
 
 namespace weft::detail::verbs {
 
-class Binder : Immovable {
+class WindowPool : Immovable {
  public:
   /// The most that ConnectX cards take. No attribute of a device gives it.
   static constexpr std::uint64_t max_window = std::uint64_t{1} << 31U;
 
-  explicit Binder(ibv_pd* domain) noexcept : domain_(domain) {}
+  explicit WindowPool(ibv_pd* domain) noexcept : domain_(domain) {}
 
-  /// Null if the card will not. `course` leads from any of its ports that is up.
-  Owned<ibv_mw> open(const Course& course, const ibv_mw_bind_info& range);
+  /// Null if the card will not. `path` leads from any of its ports that is up.
+  Owned<ibv_mw> open(const PathRecord& path, const ibv_mw_bind_info& range);
   /// If it cannot be closed, it is destroyed.
   void close(Owned<ibv_mw>& window, ibv_mr* region) noexcept;
   /// For a closed window whose last key no peer will use any more. Its keys repeat after 128 uses.
   void recycle(Owned<ibv_mw> window);
 
  private:
-  void connect(Course course);
+  void connect(PathRecord path);
   bool bind(ibv_mw* window, const ibv_mw_bind_info& range) noexcept;
 
   ibv_pd* domain_;

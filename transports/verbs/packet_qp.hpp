@@ -3,15 +3,17 @@
 
 #include <arpa/inet.h>
 
-#include "transports/verbs/line.hpp"
+#include "transports/verbs/rail_qp.hpp"
 
 namespace weft::detail::verbs {
 
-class PacketLine final : public Line {
+class PacketQp final : public RailQp {
  public:
-  PacketLine(const QueuePair::Site& site, const Wiring& wiring)
-      : Line(site, wiring, true), window_(pair().address().credits), spare_(site.hub.buffers.take(*site.card)) {}
-  ~PacketLine() override {
+  PacketQp(const QueuePair::Setup& setup, const Callbacks& callbacks)
+      : RailQp(setup, callbacks, true),
+        window_(pair().address().credits),
+        spare_(setup.resources.buffers.take(*setup.card)) {}
+  ~PacketQp() override {
     pair().stop();
     pair().queue().buffers().give_back(spare_);
   }
@@ -28,13 +30,13 @@ class PacketLine final : public Line {
     add_send(credits == 1 ? starved_bit : 0);
     if (is_copied) {
       put_bytes(spare_.data, {packet.data, packet.used});
-      spare_.ticket = mine.ticket();
+      spare_.sequence = mine.sequence();
       is_spare_out_ = true;
       mine.last().send_flags |= IBV_SEND_SIGNALED;
     }
     is_inline ? mine.add_inline(packet.data, packet.used)
               : mine.add_piece((is_copied ? spare_ : packet).piece(card, 0, packet.used));
-    packet.ticket = mine.ticket();
+    packet.sequence = mine.sequence();
     ++spent_;
     return true;
   }
@@ -69,7 +71,7 @@ class PacketLine final : public Line {
 
   void on_completed() override {
     note_completion();
-    is_spare_out_ &= !pair().has_done(spare_.ticket);
+    is_spare_out_ &= !pair().has_done(spare_.sequence);
     if (is_return_due()) loop_.defer(return_credits_);
     sink_.on_send_progress();
   }
@@ -79,7 +81,7 @@ class PacketLine final : public Line {
   void return_credits() {
     if (!is_return_due() || pair().room() == 0 || pair().peer().number == 0) return;
     add_send(0);
-    pair().ring(false);
+    pair().post_chain(false);
   }
 
   unsigned window_;
@@ -90,7 +92,7 @@ class PacketLine final : public Line {
   unsigned owed_ = 0;
   std::uint64_t returned_ = 0;
   std::uint64_t spent_ = 0;
-  Deferred return_credits_{Callback::to<&PacketLine::return_credits>(this)};
+  Deferred return_credits_{Callback::to<&PacketQp::return_credits>(this)};
 };
 
 }  // namespace weft::detail::verbs

@@ -4,8 +4,8 @@
 
 #include <unordered_map>
 
+#include "transports/verbs/connection_manager.hpp"
 #include "transports/verbs/memory.hpp"
-#include "transports/verbs/switchboard.hpp"
 
 namespace weft::detail::verbs {
 
@@ -14,66 +14,67 @@ using BySlot = std::unordered_map<std::uint32_t, Value, std::hash<std::uint32_t>
                                   PoolAllocator<std::pair<const std::uint32_t, Value>>>;
 
 /// What this side knows of the peer's keys.
-class Directory : Immovable {
+class RkeyCache : Immovable {
  public:
-  explicit Directory(PacketSender& sender) noexcept : sender_(sender) {}
+  explicit RkeyCache(PacketSender& sender) noexcept : sender_(sender) {}
 
   /// Null if the peer has to be asked.
-  [[nodiscard]] const Descriptor* find(const Handle& handle) const noexcept {
-    const auto found = known_.find(handle.slot);
-    const bool is_good = found != known_.end() && found->second.told->handle == handle && !found->second.is_doubted;
-    return is_good ? found->second.told.get() : nullptr;
+  [[nodiscard]] const RemoteMemory* find(const Handle& handle) const noexcept {
+    const auto found = entries_.find(handle.slot);
+    const bool is_good = found != entries_.end() && found->second.reply->handle == handle && !found->second.is_invalid;
+    return is_good ? found->second.reply.get() : nullptr;
   }
-  void ask(const Handle& handle);
+  void request(const Handle& handle);
   /// Takes a tell in. Null if it is malformed.
-  Ref<const Descriptor> hear(Bytes body);
+  Ref<const RemoteMemory> on_reply(Bytes body);
   /// The peer's card has refused it. Most likely the key has been withdrawn, which the peer will say.
-  void doubt(const Descriptor& descriptor);
+  void invalidate(const RemoteMemory& memory);
 
  private:
-  struct Known {
-    Ref<const Descriptor> told;
-    bool is_doubted = false;
-    unsigned doubts = 0;
+  struct Entry {
+    Ref<const RemoteMemory> reply;
+    bool is_invalid = false;
+    unsigned refusals = 0;
   };
 
   PacketSender& sender_;
-  BySlot<Known> known_;
-  PoolVector<Handle> asked_;
-  std::uint64_t heard_ = 0;
-  std::size_t doors_known_ = 0;
+  BySlot<Entry> entries_;
+  PoolVector<Handle> requested_;
+  std::uint64_t replies_received_ = 0;
+  std::size_t ranges_cached_ = 0;
 };
 
 /// Tells the peer of this side's keys.
-class Teller : Immovable {
+class RkeyPublisher : Immovable {
  public:
-  Teller(const Environment& environment, PacketSender& sender, const Switchboard& board, RdmaMetrics& metrics) noexcept
-      : environment_(environment), sender_(sender), board_(board), metrics_(metrics) {}
+  RkeyPublisher(const Environment& environment, PacketSender& sender, const ConnectionManager& manager,
+                RdmaMetrics& metrics) noexcept
+      : environment_(environment), sender_(sender), manager_(manager), metrics_(metrics) {}
 
   /// It leaves with whatever is sent next.
-  void tell(const Handle& handle);
+  void publish(const Handle& handle);
   /// False if that is more than it was told.
-  bool on_heard(std::uint64_t count);
+  bool on_acknowledged(std::uint64_t count);
   /// Whether the peer has long stopped saying what it has heard, so that old openings pile up.
   [[nodiscard]] bool is_ignored() const noexcept { return replaced_.size() > 4 * std::size_t{PublicTable::capacity}; }
   /// Makes what the peer wrote through `handle` visible to kernels.
   Error flush_gpu(const Handle& handle);
 
  private:
-  using Openings = PoolVector<Ref<Opening>>;
-  void describe(const KeyTable::Pin& pin, Tell& head, Openings& openings, Error& failure);
+  using Exports = PoolVector<Ref<KeyExport>>;
+  void describe(const KeyTable::Pin& pin, RkeyReply& head, Exports& exports, Error& failure);
 
   const Environment& environment_;
   PacketSender& sender_;
-  const Switchboard& board_;
+  const ConnectionManager& manager_;
   RdmaMetrics& metrics_;
-  std::uint64_t told_ = 0;
-  PoolVector<Door> doors_;
-  BySlot<Openings> remembered_;
+  std::uint64_t replies_sent_ = 0;
+  PoolVector<RkeyRange> ranges_;
+  BySlot<Exports> remembered_;
   /// The peer remembers them until it has had so many tells.
   struct Replaced {
     std::uint64_t until;
-    Ref<Opening> opening;
+    Ref<KeyExport> exported;
   };
   PoolVector<Replaced> replaced_;
 };

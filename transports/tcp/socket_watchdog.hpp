@@ -9,13 +9,13 @@
 
 namespace weft::detail::tcp {
 
-class Vitals {
+class SocketWatchdog {
  public:
   /// The looks that one path timeout is divided into.
-  static constexpr unsigned looks_per_timeout = 5;
+  static constexpr unsigned samples_per_timeout = 5;
 
   /// First, for every socket. Says whether the peer has answered on it since the last look.
-  bool look(const PathSocket& socket, bool is_owed_an_answer) {
+  bool sample(const PathSocket& socket, bool is_owed_an_answer) {
     const SocketHealth health = health_of(socket.fd());
     const std::uint64_t delivered = socket.bytes_sent() - health.unacknowledged_bytes;
     const bool was_heard = std::exchange(received_, socket.bytes_received()) != socket.bytes_received();
@@ -24,21 +24,21 @@ class Vitals {
     unanswered_ = health.unanswered;
     if (was_heard) is_pinged_ = false;
     if (was_heard || is_draining || !(is_owed_an_answer || is_pinged_)) {
-      silent_looks_ = looks_heard_elsewhere_ = 0;
+      silent_samples_ = samples_heard_elsewhere_ = 0;
     } else {
-      ++silent_looks_;
+      ++silent_samples_;
     }
     return std::exchange(answers_, socket.answers()) != socket.answers();
   }
 
   /// Then, for every socket. Fails the socket if it is dead.
-  void judge(PathSocket& socket, bool was_any_heard, const Config& config) {
+  void fail_if_dead(PathSocket& socket, bool was_any_heard, const Config& config) {
     const auto patience = std::max(2 * config.path_timeout, config.keepalive.value_or(std::chrono::nanoseconds{}));
-    if (is_silent() && was_any_heard) ++looks_heard_elsewhere_;
-    if (silent_looks_ >= looks_per_timeout && looks_heard_elsewhere_ >= looks_per_timeout - 2) {
+    if (is_silent() && was_any_heard) ++samples_heard_elsewhere_;
+    if (silent_samples_ >= samples_per_timeout && samples_heard_elsewhere_ >= samples_per_timeout - 2) {
       socket.fail_for_silence(
           {Errc::peer_lost, "it stayed silent while the peer answered on another (WEFT_PATH_TIMEOUT)"});
-    } else if (unanswered_ > patience && silent_looks_ >= 2 * looks_per_timeout) {
+    } else if (unanswered_ > patience && silent_samples_ >= 2 * samples_per_timeout) {
       socket.fail_for_silence({Errc::peer_lost, "the network delivered nothing for twice WEFT_PATH_TIMEOUT"});
     }
   }
@@ -48,17 +48,17 @@ class Vitals {
     is_pinged_ = true;
   }
 
-  [[nodiscard]] bool is_silent() const noexcept { return silent_looks_ != 0; }
+  [[nodiscard]] bool is_silent() const noexcept { return silent_samples_ != 0; }
   [[nodiscard]] bool is_pinged() const noexcept { return is_pinged_; }
-  [[nodiscard]] unsigned silent_looks() const noexcept { return silent_looks_; }
+  [[nodiscard]] unsigned silent_samples() const noexcept { return silent_samples_; }
 
  private:
   std::uint64_t received_ = 0;
   std::uint64_t answers_ = 0;
   std::uint64_t delivered_ = 0;
   std::chrono::milliseconds unanswered_{0};
-  unsigned silent_looks_ = 0;
-  unsigned looks_heard_elsewhere_ = 0;
+  unsigned silent_samples_ = 0;
+  unsigned samples_heard_elsewhere_ = 0;
   bool had_backlog_ = false;
   bool is_pinged_ = false;
 };

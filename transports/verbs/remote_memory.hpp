@@ -1,0 +1,26 @@
+// What a peer has told of one of its keys.
+#pragma once
+
+#include <algorithm>
+
+#include "transports/verbs/wire.hpp"
+
+namespace weft::detail::verbs {
+
+class RemoteMemory final : public Counted, public RkeyReply {
+ public:
+  explicit RemoteMemory(const RkeyReply& head) noexcept : RkeyReply(head) {}
+
+  [[nodiscard]] bool covers(unsigned rail) const noexcept { return ((rails >> rail) & 1U) != 0; }
+  /// Null if the card on that rail cannot reach that byte.
+  [[nodiscard]] const RkeyRange* range(unsigned rail, std::uint64_t offset) const noexcept {
+    const auto found = std::ranges::partition_point(
+        rkey_ranges, [&](const RkeyRange& each) { return each.rail != rail ? each.rail < rail : each.end <= offset; });
+    return found != rkey_ranges.end() && found->rail == rail && found->end > offset ? &*found : nullptr;
+  }
+
+  PoolVector<RkeyRange> rkey_ranges;  ///< By rail, and then by offset.
+  Error why_unreachable;              ///< Why some are missing.
+};
+
+}  // namespace weft::detail::verbs
