@@ -3,8 +3,8 @@
 
 #include <weft/cuda.hpp>
 
-#include "transports/gpu.hpp"
-#include "transports/setup/survey.hpp"
+#include "transports/api/gpu.hpp"
+#include "transports/connect/survey.hpp"
 
 namespace weft::detail {
 

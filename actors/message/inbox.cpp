@@ -8,7 +8,7 @@
 namespace weft::detail {
 namespace {
 
-Offence check_envelope(Space space, std::uint64_t tag, std::size_t header_size) noexcept {
+ProtocolViolation check_envelope(Space space, std::uint64_t tag, std::size_t header_size) noexcept {
   static_assert(Endpoint::max_header_size == 4096);
   switch (space) {
     case Space::tag:
@@ -46,29 +46,29 @@ inline void Inbox::refund(Account& account, std::uint64_t bytes) {
   if (is_credit_due(0, 0) || account.owed >= account.batch) send_credit();
 }
 
-inline Offence Inbox::charge_for_keeping(Account& account, std::uint64_t bytes) noexcept {
+inline ProtocolViolation Inbox::charge_for_keeping(Account& account, std::uint64_t bytes) noexcept {
   ++messages_.held;
   account.held += bytes;
   if (messages_.spent() > messages_.limit) return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
   return account.spent() <= account.limit ? nullptr : "sent more unexpected payload than WEFT_EAGER_CREDIT allows";
 }
 
-Offence Inbox::on(const Eager& frame, Bytes rest) {
+ProtocolViolation Inbox::on(const Eager& frame, Bytes rest) {
   if (frame.header_size > rest.size()) return "sent a header that is longer than its frame";
   const std::size_t size = rest.size() - frame.header_size;
-  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size)) return offence;
-  if (const Offence offence = charge_for_keeping(bytes_, size)) return offence;
+  if (const ProtocolViolation violation = check_envelope(frame.space, frame.tag, frame.header_size)) return violation;
+  if (const ProtocolViolation violation = charge_for_keeping(bytes_, size)) return violation;
   route(keep(frame.space, frame.tag, size, frame.header_size, rest));
   return nullptr;
 }
 
-Offence Inbox::on(const ReadyToSend& frame, Bytes rest) {
+ProtocolViolation Inbox::on(const ReadyToSend& frame, Bytes rest) {
   const std::uint64_t carried = frame.has_payload != 0 ? frame.size : 0;
   const std::uint32_t index = index_in(frame.send_id);
   if (frame.header_size > rest.size() || rest.size() - frame.header_size != carried)
     return "sent an announcement whose sizes do not add up to its frame";
   if (!is_known(frame.source)) return "named an unknown kind of memory";
-  if (const Offence offence = check_envelope(frame.space, frame.tag, frame.header_size)) return offence;
+  if (const ProtocolViolation violation = check_envelope(frame.space, frame.tag, frame.header_size)) return violation;
   // The sender takes a new index only if all lower ones are in use, and reuses one only after it has given its message
   // up. So they are about as many as its credits, and some more for sends that wait for their chunks to come back.
   if (index > std::min<std::uint64_t>(announced_.size(), 4 * messages_.limit + 65'536))
@@ -87,11 +87,12 @@ Offence Inbox::on(const ReadyToSend& frame, Bytes rest) {
   return nullptr;
 }
 
-Offence Inbox::on(const NotePart& frame, Bytes part) {
+ProtocolViolation Inbox::on(const NotePart& frame, Bytes part) {
   static_assert(Signal::max_note_size == 64 * kib);
   if (frame.note_size > Signal::max_note_size) return "sent a note above the limit of 64 KiB";
   if (partial_note_.size() == 0) {
-    if (const Offence offence = charge_for_keeping(note_bytes_, note_charge(frame.note_size))) return offence;
+    if (const ProtocolViolation violation = charge_for_keeping(note_bytes_, note_charge(frame.note_size)))
+      return violation;
     partial_note_ = Block{frame.note_size};
     note_received_ = 0;
   }

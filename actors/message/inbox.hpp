@@ -34,9 +34,9 @@ class Inbox : Immovable {
     bytes_.owed += size;
   }
 
-  Offence on(const Eager& frame, Bytes rest);
-  Offence on(const ReadyToSend& frame, Bytes rest);
-  Offence on(const NotePart& frame, Bytes part);
+  ProtocolViolation on(const Eager& frame, Bytes rest);
+  ProtocolViolation on(const ReadyToSend& frame, Bytes rest);
+  ProtocolViolation on(const NotePart& frame, Bytes part);
   void on(const Sent& frame);
   void on(const Withdraw& frame);
 
@@ -64,7 +64,7 @@ class Inbox : Immovable {
     [[nodiscard]] std::uint64_t spent() const noexcept { return held + owed; }
   };
 
-  Offence charge_for_keeping(Account& account, std::uint64_t bytes) noexcept;
+  ProtocolViolation charge_for_keeping(Account& account, std::uint64_t bytes) noexcept;
   /// With so many more owed. Credit goes back in batches, but at once to a sender that has run out.
   [[nodiscard]] bool is_credit_due(std::uint64_t messages, std::uint64_t bytes) const noexcept {
     return messages_.owed + messages >= std::min(messages_.batch, messages_.limit - messages_.held) ||

@@ -6,7 +6,7 @@
 #include "actors/message/inbound_message.hpp"
 #include "actors/transfer/arguments.hpp"
 #include "actors/transfer/transfer.hpp"
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
 
 namespace weft::detail {
 

@@ -48,7 +48,7 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
   return nullptr;
 }
 
-Offence RendezvousSend::on(const ClearToSend& frame) {
+ProtocolViolation RendezvousSend::on(const ClearToSend& frame) {
   if (withdrawal_ || is_concluded_) return nullptr;
   if (frame.protocol != Protocol::direct && frame.protocol != Protocol::fragments)
     return "asked for a payload by an unknown protocol";

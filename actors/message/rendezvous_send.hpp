@@ -25,7 +25,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   static RendezvousSend* announce(Peer& peer, Owner& owner, const Eager& envelope, Bytes header, HeldBytes& payload,
                                   bool is_eager);
 
-  Offence on(const ClearToSend& frame);
+  ProtocolViolation on(const ClearToSend& frame);
   void on(const Receipt& frame);
   /// Fails with `reason`, unless the receiver turns out to have the message already.
   void withdraw(Error reason);

@@ -100,9 +100,9 @@ class SendQueue final : public Outbox::Source, Immovable {
   }
 
   void on_sent(std::uint64_t mark);
-  Offence on(const Credit& credit);
-  Offence on(const ClearToSend& frame);
-  Offence on(const Receipt& frame);
+  ProtocolViolation on(const Credit& credit);
+  ProtocolViolation on(const ClearToSend& frame);
+  ProtocolViolation on(const Receipt& frame);
   void forget(std::uint64_t send_id);
   void end(const Error& cause);
 

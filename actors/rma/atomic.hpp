@@ -3,7 +3,7 @@
 
 #include <weft/memory.hpp>
 
-#include "transports/lane.hpp"
+#include "transports/api/lane.hpp"
 
 namespace weft::detail {
 

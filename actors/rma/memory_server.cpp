@@ -5,7 +5,7 @@
 
 namespace weft::detail {
 
-Offence MemoryServer::put(const Packed& frame, Bytes elements) {
+ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
   Refusal refusal = Refusal::none;
   if (!elements.empty()) {
     const KeyTable::Pin pin{keys_, frame.key, Access::write};
@@ -31,7 +31,7 @@ Offence MemoryServer::put(const Packed& frame, Bytes elements) {
   return nullptr;
 }
 
-Offence MemoryServer::read(const Packed& frame, Bytes extents) {
+ProtocolViolation MemoryServer::read(const Packed& frame, Bytes extents) {
   if (extents.size() % sizeof(PackedExtent) != 0) return "sent a list element that is cut short";
   if (waiting_count_ == max_packed_reads) return "has more reads unanswered than the limit";
   // The copy is what gets checked and used, so the peer cannot change it in between.
@@ -81,7 +81,7 @@ bool MemoryServer::pump() {
   return false;
 }
 
-Offence MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
+ProtocolViolation MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
   const bool is_signal = frame.is_signal != 0;
   if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add))
     return "sent an unknown kind of atomic";

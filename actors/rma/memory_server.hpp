@@ -12,11 +12,11 @@ class MemoryServer final : public Outbox::Source, Immovable {
       : outbox_(outbox), keys_(keys), max_frame_(lane.max_frame), has_shared_frames_(lane.has_shared_frames) {}
   ~MemoryServer() { waiting_.clear_and_dispose(std::default_delete<WaitingRead>{}); }
 
-  Offence on(const Packed& frame, Bytes rest) {
+  ProtocolViolation on(const Packed& frame, Bytes rest) {
     return frame.kind == FrameKind::packed_put ? put(frame, rest) : read(frame, rest);
   }
   /// One on GPU memory is checked here and passed on.
-  Offence on(const Atomic& frame, GpuServer& gpu_server);
+  ProtocolViolation on(const Atomic& frame, GpuServer& gpu_server);
 
  private:
   struct WaitingRead : Link<WaitingRead>, Pooled {
@@ -25,8 +25,8 @@ class MemoryServer final : public Outbox::Source, Immovable {
     Block extents;
   };
 
-  Offence put(const Packed& frame, Bytes elements);
-  Offence read(const Packed& frame, Bytes extents);
+  ProtocolViolation put(const Packed& frame, Bytes elements);
+  ProtocolViolation read(const Packed& frame, Bytes extents);
   bool try_answer(const WaitingRead& request);
   bool pump() override;
 

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "transports/chunk.hpp"
+#include "transports/api/chunk.hpp"
 
 namespace weft::detail {
 

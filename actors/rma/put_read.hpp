@@ -3,7 +3,7 @@
 
 #include <weft/endpoint.hpp>
 
-#include "transports/capabilities.hpp"
+#include "transports/api/capabilities.hpp"
 
 namespace weft::detail {
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "transports/capabilities.hpp"
+#include "transports/api/capabilities.hpp"
 
 namespace weft::detail {
 

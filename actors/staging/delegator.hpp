@@ -7,7 +7,7 @@
 
 #include <memory>
 
-#include "transports/gpu_lane.hpp"
+#include "transports/api/gpu_lane.hpp"
 
 namespace weft::detail {
 

@@ -252,8 +252,8 @@ GpuServer::InFlight& GpuServer::in_flight() {
   return *in_flight_;
 }
 
-Offence GpuServer::on(const Staged& frame, Bytes rest) {
-  constexpr Offence malformed = "sent a staged chunk whose direction or sizes make no sense";
+ProtocolViolation GpuServer::on(const Staged& frame, Bytes rest) {
+  constexpr ProtocolViolation malformed = "sent a staged chunk whose direction or sizes make no sense";
   const std::size_t extents_size = std::size_t{frame.extents} * sizeof(PackedExtent);
   if (frame.direction > Direction::read || extents_size > rest.size()) return malformed;
   if (chunk_count_ == Staging::depth) return "has more staged chunks in flight than the limit";
@@ -288,12 +288,12 @@ Offence GpuServer::on(const Staged& frame, Bytes rest) {
   return nullptr;
 }
 
-Offence GpuServer::on(const Delegated& frame, Bytes extents) {
-  constexpr Offence malformed = "delegated a chunk whose direction or sizes make no sense";
+ProtocolViolation GpuServer::on(const Delegated& frame, Bytes extents) {
+  constexpr ProtocolViolation malformed = "delegated a chunk whose direction or sizes make no sense";
   if (frame.direction > Direction::read || extents.size() % sizeof(DelegatedExtent) != 0) return malformed;
   GpuLane* lane = peer_.gpu_lane();
   if (lane == nullptr) return "delegated a chunk on a connection that has no cuda_ipc lane";
-  // The peer no longer counts those that it has given up, so going over the limit is no offence.
+  // The peer no longer counts those that it has given up, so going over the limit is no violation.
   if (delegated_count_ >= Delegation::most_requests + Delegation::most_requests / 2) {
     peer_.outbox.send(Answer{.id = frame.id, .value = Delegated::declined});
     return nullptr;
@@ -308,7 +308,7 @@ Offence GpuServer::on(const Delegated& frame, Bytes extents) {
   return nullptr;
 }
 
-Offence GpuServer::on(const Atomic& frame) {
+ProtocolViolation GpuServer::on(const Atomic& frame) {
   if (waiting_count_ == max_unanswered) return "has more atomics waiting for the GPU than the limit";
   waiting_atomics_.push_back(*new AtomicTask{*this, frame});
   ++waiting_count_;

@@ -14,10 +14,10 @@ class GpuServer : Immovable {
   explicit GpuServer(Peer& peer) noexcept;
   ~GpuServer();
 
-  Offence on(const Staged& frame, Bytes rest);
-  Offence on(const Delegated& frame, Bytes extents);
+  ProtocolViolation on(const Staged& frame, Bytes rest);
+  ProtocolViolation on(const Delegated& frame, Bytes extents);
   /// For a word that is in GPU memory.
-  Offence on(const Atomic& frame);
+  ProtocolViolation on(const Atomic& frame);
   /// The connection has ended. The peer is held until the GPU has finished what it began.
   void end();
 

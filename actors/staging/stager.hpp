@@ -7,7 +7,7 @@
 
 #include <memory>
 
-#include "transports/lane.hpp"
+#include "transports/api/lane.hpp"
 
 namespace weft::detail {
 

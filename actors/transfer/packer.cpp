@@ -115,8 +115,8 @@ void Packer::on(Transfer& transfer, const Answer& answer) {
   transfer.review(has_failed);
 }
 
-Offence Packer::on(const PackedData& frame, Bytes data) {
-  constexpr Offence unasked = "answered a read that was not asked for";
+ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
+  constexpr ProtocolViolation unasked = "answered a read that was not asked for";
   if (reads_unanswered_ == 0) return unasked;
   if (reads_unanswered_-- == max_packed_reads) peer_.outbox.pump_soon();
   Transfer* transfer = reading_.find(frame.id);

@@ -15,7 +15,7 @@ class Packer final : public Outbox::Source, Immovable {
   /// Sends no more of it, and lands no more.
   void stop(Transfer& transfer);
   void on(Transfer& transfer, const Answer& answer);
-  Offence on(const PackedData& frame, Bytes data);
+  ProtocolViolation on(const PackedData& frame, Bytes data);
 
  private:
   bool pump() override;

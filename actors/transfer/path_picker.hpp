@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "transports/capabilities.hpp"
+#include "transports/api/capabilities.hpp"
 
 namespace weft::detail {
 

@@ -1,7 +1,7 @@
 // Cuts a list of segments into consecutive ranges.
 #pragma once
 
-#include "transports/chunk.hpp"
+#include "transports/api/chunk.hpp"
 
 namespace weft::detail {
 

@@ -3,8 +3,8 @@
 
 #include <weft/signal.hpp>
 
-#include "transports/lane.hpp"
-#include "transports/untrusted.hpp"
+#include "transports/api/lane.hpp"
+#include "transports/api/untrusted.hpp"
 
 namespace weft::detail {
 

@@ -6,11 +6,11 @@
 #include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/observe/log.hpp"
+#include "transports/connect/acceptor.hpp"
+#include "transports/connect/connector.hpp"
+#include "transports/local/unix_socket.hpp"
 #include "transports/net/reachable_address.hpp"
 #include "transports/net/sockets.hpp"
-#include "transports/setup/acceptor.hpp"
-#include "transports/setup/connector.hpp"
-#include "transports/shm/unix_socket.hpp"
 
 namespace weft {
 namespace detail {
@@ -27,7 +27,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
     worker_.stop_listeners.push_back(*this);
     const Result<void> begun = attempt([&] {
       log(worker_.config, LogLevel::debug, "connecting to ", address_);
-      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.admissions, address_, expected_,
+      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.connection_counts, address_, expected_,
                                                [this](Result<Connection> outcome) { on_end(std::move(outcome)); });
     });
     if (!begun) give_up(begun.failure());
@@ -71,7 +71,7 @@ class ListenerCore final : WorkerCore::StopListener, Immovable {
   void open(Fd socket) {
     if (worker.is_stopping()) make_error(Errc::closed, "listen: ", WorkerCore::destroyed().message()).raise();
     acceptor_ =
-        std::make_unique<Acceptor>(worker.environment(), worker.admissions, std::move(socket),
+        std::make_unique<Acceptor>(worker.environment(), worker.connection_counts, std::move(socket),
                                    [this](Connection connection) { on_peer(worker.add_peer(std::move(connection))); });
     worker.stop_listeners.push_back(*this);
     log(worker.config, LogLevel::info, "listening on ", address.text());
@@ -156,7 +156,7 @@ Listener listen(WorkerCore& worker, std::string_view address) {
   const std::vector<Address> candidates = resolve(HostPort::parse(address));
   Fd socket;
   worker.call([&] { socket = listen_tcp(candidates.front()); });  // Its thread decides what a fork inherits.
-  if (!worker.config.shm_directory.empty()) shm::remove_dead_doors(worker.config.shm_directory);
+  if (!worker.config.shm_directory.empty()) local::remove_stale_sockets(worker.config.shm_directory);
   auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
   worker.call([&] { core->open(std::move(socket)); });
   Listener listener;

@@ -4,7 +4,7 @@
 #include "actors/metrics/trace_file.hpp"
 #include "engine/memory/region_state.hpp"
 #include "engine/settings/config.hpp"
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
 #include "transports/verbs/support.hpp"
 
 namespace weft::detail {

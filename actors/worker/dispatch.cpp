@@ -8,7 +8,7 @@ namespace {
 
 /// Copies the head out, and calls `handle` with it and, if it takes them, the bytes that follow.
 template <class Frame, class Handler>
-[[gnu::always_inline]] inline Offence parse(Bytes bytes, Handler handle) {
+[[gnu::always_inline]] inline ProtocolViolation parse(Bytes bytes, Handler handle) {
   Frame frame;
   if (!take_shared(bytes, frame)) return "sent a frame that is cut short";
   if constexpr (requires { frame.refusal; }) {
@@ -26,7 +26,7 @@ template <class Frame, class Handler>
 
 }  // namespace
 
-[[gnu::noinline]] Offence Peer::dispatch(Bytes bytes) {
+[[gnu::noinline]] ProtocolViolation Peer::dispatch(Bytes bytes) {
   FrameKind kind{};
   if (Bytes head = bytes; !take_shared(head, kind)) return "sent an empty frame";
   const auto to_inbox = [&](const auto& frame, Bytes rest) { return inbox.on(frame, rest); };
@@ -96,8 +96,8 @@ void Peer::on_replies_unread() {
       return true;
     }
   }
-  if (const Offence offence = peer_.dispatch(bytes)) [[unlikely]]
-    end_for(offence);
+  if (const ProtocolViolation violation = peer_.dispatch(bytes)) [[unlikely]]
+    end_for(violation);
   return true;
 }
 

@@ -9,7 +9,7 @@ class Peer::LaneBinding final : public LaneSink {
  public:
   LaneBinding(Peer& peer, std::unique_ptr<Lane> attached) : lane(std::move(attached)), striper(*lane), peer_(peer) {}
 
-  [[gnu::cold, gnu::noinline]] void end_for(Offence offence) { on_lost(error_for(offence)); }
+  [[gnu::cold, gnu::noinline]] void end_for(ProtocolViolation violation) { on_lost(error_for(violation)); }
 
   std::unique_ptr<Lane> lane;
   Striper striper;

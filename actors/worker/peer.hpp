@@ -17,7 +17,7 @@
 #include "actors/transfer/striper.hpp"
 #include "engine/memory/region_state.hpp"
 #include "engine/runtime/executor.hpp"
-#include "transports/setup/connection.hpp"
+#include "transports/connect/connection.hpp"
 
 namespace weft::detail {
 
@@ -168,7 +168,7 @@ class Peer final : public HandleCount, public Link<Peer> {
   void drop() noexcept override;
   [[gnu::noinline]] void on_last_dropped() noexcept;
   void on_handle_dropped();
-  Offence dispatch(Bytes frame);
+  ProtocolViolation dispatch(Bytes frame);
   void on_replies_unread();
   void select();
   void note_fallback(const std::string& reason);

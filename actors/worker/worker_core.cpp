@@ -181,13 +181,13 @@ Endpoint WorkerCore::add_peer(Connection connection) {
   auto* peer = new Peer{*this, std::move(connection)};
   peers_.push_back(*peer);
   ++peers_not_gone_;
-  ++admissions.connections;
+  ++connection_counts.connections;
   return peer->handle();
 }
 
 void WorkerCore::on_peer_gone() {
   --peers_not_gone_;
-  --admissions.connections;
+  --connection_counts.connections;
   close_if_stopped();
 }
 
@@ -200,8 +200,8 @@ void WorkerCore::delete_peer(Peer& peer) {
 
 Metrics WorkerCore::snapshot() const {
   Metrics sum = of_deleted_peers_;
-  sum.strays_dropped = admissions.strays_dropped;
-  sum.connections_refused = admissions.connections_refused;
+  sum.strays_dropped = connection_counts.strays_dropped;
+  sum.connections_refused = connection_counts.connections_refused;
   sum.endpoints_opened = endpoints_opened;
   sum.endpoints_lost = endpoints_lost;
   metrics.add_to(sum);

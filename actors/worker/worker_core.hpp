@@ -14,9 +14,9 @@
 #include "actors/worker/counter_watch.hpp"
 #include "actors/worker/peer_down.hpp"
 #include "engine/runtime/operation.hpp"
-#include "transports/environment.hpp"
-#include "transports/setup/admissions.hpp"
-#include "transports/setup/connection.hpp"
+#include "transports/api/environment.hpp"
+#include "transports/connect/connection.hpp"
+#include "transports/connect/connection_counts.hpp"
 
 namespace weft::detail {
 
@@ -73,7 +73,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Matcher notes;
   ActiveMessages active_messages{*this};
   List<StopListener> stop_listeners;
-  Admissions admissions;
+  ConnectionCounts connection_counts;
   KernelQueues* device_actor = nullptr;  ///< Once there is one.
   /// Where a receive from any source looks first: the peer that a tagged message last came from.
   Peer* last_sender = nullptr;

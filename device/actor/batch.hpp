@@ -9,7 +9,7 @@
 
 #include "engine/memory/mapping.hpp"
 #include "engine/support/copy.hpp"
-#include "transports/chunk.hpp"
+#include "transports/api/chunk.hpp"
 
 namespace weft::detail::cuda {
 

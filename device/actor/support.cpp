@@ -52,7 +52,7 @@ class Cuda final : public Gpus, public GpuSupport {
     return cuda::open_queue(loop, config, on_idle);
   }
   [[nodiscard]] std::unique_ptr<Lane> make_lane(const Environment& environment,
-                                                std::shared_ptr<shm::PeerLink> link) const override {
+                                                std::shared_ptr<local::PeerLink> link) const override {
     return std::make_unique<cuda::IpcLane>(environment, std::move(link));
   }
   [[nodiscard]] const Board& board() const noexcept override { return *cuda::shared_board().board; }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/cuda/device.hpp"
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
 
 namespace weft::detail::cuda {
 

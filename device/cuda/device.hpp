@@ -8,7 +8,7 @@
 #include "device/cuda/driver.hpp"
 #include "device/cuda/pool.hpp"
 #include "device/kernels/page_loops.hpp"
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
 
 namespace weft::detail::cuda {
 

@@ -1,7 +1,7 @@
 // One worker's work on GPUs.
 #pragma once
 
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
 
 namespace weft::detail::cuda {
 

@@ -29,7 +29,7 @@ bool may_share_pages(const std::byte* first, std::uint64_t first_size, const Gpu
 
 }  // namespace
 
-std::shared_ptr<ExportTable> ExportTable::make(std::shared_ptr<shm::PeerLink> link) {
+std::shared_ptr<ExportTable> ExportTable::make(std::shared_ptr<local::PeerLink> link) {
   auto table = std::make_shared<ExportTable>(std::move(link));
   Registry& registry = Registry::get();
   const std::scoped_lock lock{registry.mutex};

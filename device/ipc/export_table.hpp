@@ -11,8 +11,8 @@ namespace weft::detail::cuda {
 
 class ExportTable : Immovable {
  public:
-  static std::shared_ptr<ExportTable> make(std::shared_ptr<shm::PeerLink> link);
-  explicit ExportTable(std::shared_ptr<shm::PeerLink> link) noexcept : link_(std::move(link)) {}
+  static std::shared_ptr<ExportTable> make(std::shared_ptr<local::PeerLink> link);
+  explicit ExportTable(std::shared_ptr<local::PeerLink> link) noexcept : link_(std::move(link)) {}
 
   /// As in `Gpus`, for the tables of all peers.
   static void on_registered(std::uint64_t allocation);
@@ -52,7 +52,7 @@ class ExportTable : Immovable {
   std::uint64_t ask_to_unmap(const UnmapRequest& request);
   void post_unmap_requests() noexcept;
 
-  std::shared_ptr<shm::PeerLink> link_;
+  std::shared_ptr<local::PeerLink> link_;
   std::uint64_t checks_answered_ = 0;  // The monitor's alone.
 
   std::mutex mutex_;

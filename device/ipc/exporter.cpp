@@ -9,7 +9,7 @@
 #include "device/cuda/driver_thread.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/ipc/shared_pools.hpp"
-#include "transports/shm/unix_socket.hpp"
+#include "transports/local/unix_socket.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -105,7 +105,7 @@ class Exporter::Batch {
 Exporter::Exporter(Domain& domain, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table)
     : domain_(domain), socket_(socket), watch_(watch), open_table_(std::move(open_table)) {
   const int board = shared_board().file;
-  if (!shm::send_message(socket_, bytes_of(Letter{}), {&board, 1})) shm::send_message(socket_, bytes_of(Letter{}));
+  if (!local::send_message(socket_, bytes_of(Letter{}), {&board, 1})) local::send_message(socket_, bytes_of(Letter{}));
 }
 
 void Exporter::on_request(Letter letter) {
@@ -157,7 +157,7 @@ bool Exporter::send_outgoing() {
   while (!outgoing_.empty()) {
     auto& [letter, descriptor, region] = outgoing_.front();
     const int number = region ? region->file() : descriptor.get();
-    if (!shm::send_message(socket_, bytes_of(letter), {&number, number >= 0 ? 1U : 0U})) {
+    if (!local::send_message(socket_, bytes_of(letter), {&number, number >= 0 ? 1U : 0U})) {
       if (errno == EAGAIN) {
         watch_.await_writable();
         return false;

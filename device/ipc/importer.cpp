@@ -21,7 +21,7 @@ const char* why_private(Sharing sharing) noexcept {
 /// Tells the owner, when it is destroyed, that a request to unmap has been carried out.
 class UnmapReceipt : Immovable {
  public:
-  UnmapReceipt(std::shared_ptr<shm::PeerLink> link, std::uint64_t request) noexcept
+  UnmapReceipt(std::shared_ptr<local::PeerLink> link, std::uint64_t request) noexcept
       : link_(std::move(link)), request_(request) {}
   ~UnmapReceipt() {
     std::atomic<std::uint64_t>& done = MonitorPage::mine(*link_).unmaps_done[request_ % MonitorPage::unmap_slots];
@@ -29,7 +29,7 @@ class UnmapReceipt : Immovable {
   }
 
  private:
-  std::shared_ptr<shm::PeerLink> link_;
+  std::shared_ptr<local::PeerLink> link_;
   std::uint64_t request_;
 };
 

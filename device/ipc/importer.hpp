@@ -15,7 +15,7 @@ namespace weft::detail::cuda {
 class Importer : Immovable {
  public:
   /// `send` passes a request to the peer, or throws.
-  Importer(std::shared_ptr<shm::PeerLink> link, std::function<void(const Letter&)> send)
+  Importer(std::shared_ptr<local::PeerLink> link, std::function<void(const Letter&)> send)
       : link_(std::move(link)), send_(std::move(send)) {}
 
   // For the worker.
@@ -53,7 +53,7 @@ class Importer : Immovable {
   static void fail(Known& known, std::string reason);
   void forget(std::uint64_t allocation, bool is_freed, const std::shared_ptr<void>& token = {});
 
-  std::shared_ptr<shm::PeerLink> link_;
+  std::shared_ptr<local::PeerLink> link_;
   std::function<void(const Letter&)> send_;
   std::shared_ptr<int> pieces_waiting_ = std::make_shared<int>();  // Each holds a copy.
   std::uint64_t last_serial_ = 0;

@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 
 #include "device/cuda/driver_thread.hpp"
-#include "transports/environment.hpp"
-#include "transports/shm/unix_socket.hpp"
-#include "transports/untrusted.hpp"
+#include "transports/api/environment.hpp"
+#include "transports/api/untrusted.hpp"
+#include "transports/local/unix_socket.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -116,7 +116,7 @@ class IpcLane::Launch final : public Pooled {
 
  private:
   void on_done() {
-    hint_release(&use_table_in(lane_.link_->outgoing()));
+    hint_release(&SharedEnd::mine(*lane_.link_).uses);
     drop_members_from(0);
     lane_.take_answers();
     for (Chunk* chunk : chunks) lane_.on_copied(*chunk, job.failure);
@@ -129,7 +129,7 @@ class IpcLane::Launch final : public Pooled {
   IpcLane& lane_;
 };
 
-IpcLane::IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> link)
+IpcLane::IpcLane(const Environment& environment, std::shared_ptr<local::PeerLink> link)
     : TimedPoller(environment.loop),
       config_(environment.config),
       keys_(environment.domain.keys),
@@ -137,7 +137,7 @@ IpcLane::IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> 
       link_(std::move(link)),
       is_in_process_(link_->is_this_process()),
       their_uses_(std::make_shared<PeerUses>(link_)),
-      uses_(use_table_in(link_->outgoing())),
+      uses_(SharedEnd::mine(*link_).uses),
       watch_(loop(), link_->socket(), Callback::to<&IpcLane::on_socket>(this)),
       exporter_(environment.domain, link_->socket(), watch_, [this] { return start_monitor(); }),
       importer_(link_,
@@ -152,7 +152,7 @@ IpcLane::IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> 
 }
 
 IpcLane::~IpcLane() {
-  link_->mine().is_closed = true;
+  SharedEnd::mine(*link_).is_closed = true;
   ::shutdown(link_->socket(), SHUT_WR);  // Not before: the peer takes it to mean that this end's copies are over.
   keys_.retire(*their_uses_);
 }
@@ -308,7 +308,7 @@ std::optional<Reach> IpcLane::begin_use(const Chunk& chunk, const Handle& key, s
   Reach found = reach(key, access_for(chunk.direction), device);
   if (found.state != Reach::State::mapped) return found;
   const std::uint32_t use = uses_.begin(key.id());
-  const bool is_alive = is_live(key) && !link_->theirs().is_closed;
+  const bool is_alive = is_live(key) && !SharedEnd::theirs(*link_).is_closed;
   if (!is_alive || extent > found.size) {
     uses_.end(use);
     return Reach::refused(is_alive ? Refusal::out_of_bounds : Refusal::gone);
@@ -344,7 +344,7 @@ void IpcLane::turn_away(Chunk& chunk, const Reach& found) {
     if (chunk.pages == nullptr)
       fallbacks_.push_back("the peer's memory is staged, because it cannot be mapped: " + found.reason);
     end(chunk, ChunkStatus::unusable);
-  } else if (found.state == Reach::State::refused && !link_->theirs().is_closed) {
+  } else if (found.state == Reach::State::refused && !SharedEnd::theirs(*link_).is_closed) {
     end(chunk, ChunkStatus::refused, found.refusal);
   } else {
     unmapped_.push_back(chunk);  // Or it waits for the end of the connection, which is then the cause to report.
@@ -430,11 +430,11 @@ bool IpcLane::poll() {
 void IpcLane::on_socket() {
   if (is_closing_) return;
   exporter_.flush();
-  shm::Received::Status status = shm::Received::Status::empty;
+  local::Received::Status status = local::Received::Status::empty;
   for (unsigned budget = 64; budget != 0 && !importer_.is_congested(); --budget) {
     Letter letter;
-    shm::Received received = shm::receive_message(link_->socket(), std::as_writable_bytes(std::span{&letter, 1}));
-    if (status = received.status; status != shm::Received::Status::message) break;
+    local::Received received = local::receive_message(link_->socket(), std::as_writable_bytes(std::span{&letter, 1}));
+    if (status = received.status; status != local::Received::Status::message) break;
     if (received.size != sizeof letter || letter.kind > Letter::Kind::unmappable)
       return sink_->on_lost(error_for("sent a letter that is cut short, or of an unknown kind"));
     if (letter.kind == Letter::Kind::request && exporter_.is_ignored())
@@ -445,7 +445,7 @@ void IpcLane::on_socket() {
   ready_.splice(ready_.end(), unmapped_);
   launch_all();
   is_reading_paused_ = importer_.is_congested();
-  if (!is_reading_paused_ && status != shm::Received::Status::ended) watch_.await_readable();
+  if (!is_reading_paused_ && status != local::Received::Status::ended) watch_.await_readable();
   if (is_reading_paused_ || exporter_.is_busy()) keep_polling();
 }
 
@@ -461,7 +461,7 @@ void IpcLane::on_letter(Letter letter, Fd descriptor) {
 void IpcLane::close() {
   is_closing_ = true;
   is_reading_paused_ = false;
-  link_->mine().is_closed = true;
+  SharedEnd::mine(*link_).is_closed = true;
   exporter_.close();
   for (List<Chunk>* list : {&ready_, &unmapped_, &crowded_out_, &checking_}) {
     while (Chunk* chunk = pop_front(*list)) end(*chunk, ChunkStatus::dropped);

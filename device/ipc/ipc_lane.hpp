@@ -8,13 +8,13 @@
 #include "device/ipc/peer_uses.hpp"
 #include "device/ipc/range_checker.hpp"
 #include "engine/runtime/timed_poller.hpp"
-#include "transports/gpu_lane.hpp"
+#include "transports/api/gpu_lane.hpp"
 
 namespace weft::detail::cuda {
 
 class IpcLane final : public GpuLane, TimedPoller {
  public:
-  IpcLane(const Environment& environment, std::shared_ptr<shm::PeerLink> link);
+  IpcLane(const Environment& environment, std::shared_ptr<local::PeerLink> link);
   ~IpcLane() override;
 
   Reach reach(const Handle& key, Access access, std::uint8_t device);
@@ -73,7 +73,7 @@ class IpcLane final : public GpuLane, TimedPoller {
   const Config& config_;
   KeyTable& keys_;
   GpuQueue& queue_;
-  std::shared_ptr<shm::PeerLink> link_;
+  std::shared_ptr<local::PeerLink> link_;
   const bool is_in_process_;
   std::shared_ptr<PeerUses> their_uses_;
   Uses uses_;

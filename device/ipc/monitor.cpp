@@ -9,7 +9,7 @@ constexpr std::chrono::milliseconds sweep_every{250};
 
 }  // namespace
 
-Monitor::Monitor(const shm::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin)
+Monitor::Monitor(const local::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin)
     : page_(MonitorPage::mine(link)),
       exports_(exports),
       importer_(importer),

@@ -10,7 +10,7 @@ namespace weft::detail::cuda {
 class Monitor : Immovable {
  public:
   /// After a check it spins for `spin`, because waking it takes as long as copying 64 MiB does. Throws.
-  Monitor(const shm::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin);
+  Monitor(const local::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin);
   ~Monitor();
 
  private:

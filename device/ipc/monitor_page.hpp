@@ -8,7 +8,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "transports/shm/link.hpp"
+#include "engine/gpu/uses.hpp"
+#include "transports/local/peer_link.hpp"
 
 namespace weft::detail::cuda {
 
@@ -46,8 +47,8 @@ struct MonitorPage {
   /// The futex of this end's monitor. Whoever wakes that clears it.
   alignas(2 * cache_line) std::atomic<std::uint32_t> is_sleeping;
 
-  static MonitorPage& mine(const shm::PeerLink& link) noexcept { return in(link.outgoing()); }
-  static MonitorPage& theirs(const shm::PeerLink& link) noexcept { return in(link.incoming()); }
+  static MonitorPage& mine(const local::PeerLink& link) noexcept;
+  static MonitorPage& theirs(const local::PeerLink& link) noexcept;
 
   void wake_monitor() noexcept {
     if (is_sleeping.load() != 0 && is_sleeping.exchange(0) != 0)
@@ -58,13 +59,22 @@ struct MonitorPage {
     const timespec span{limit.count() / 1'000'000'000, limit.count() % 1'000'000'000};
     ::syscall(SYS_futex, &is_sleeping, FUTEX_WAIT, 1, &span, nullptr, 0);
   }
-
- private:
-  /// This lane has no frames, so the page lies where their slots would.
-  static MonitorPage& in(shm::Ring& ring) noexcept {
-    static_assert(sizeof(MonitorPage) <= sizeof ring.slots);
-    return *reinterpret_cast<MonitorPage*>(ring.slots.data());
-  }
 };
+
+/// One end's half of the link's shared file.
+struct SharedEnd {
+  std::atomic<std::uint8_t> is_closed;  // Not a bool, since the peer can put any value there.
+  MonitorPage monitor;
+  UseTable uses;
+
+  using Both = std::array<SharedEnd, 2>;
+  static SharedEnd& mine(const local::PeerLink& link) noexcept { return link.shared<Both>()[link.side()]; }
+  static SharedEnd& theirs(const local::PeerLink& link) noexcept { return link.shared<Both>()[1 - link.side()]; }
+};
+
+inline MonitorPage& MonitorPage::mine(const local::PeerLink& link) noexcept { return SharedEnd::mine(link).monitor; }
+inline MonitorPage& MonitorPage::theirs(const local::PeerLink& link) noexcept {
+  return SharedEnd::theirs(link).monitor;
+}
 
 }  // namespace weft::detail::cuda

@@ -2,20 +2,14 @@
 #pragma once
 
 #include "device/cuda/device.hpp"
+#include "device/ipc/monitor_page.hpp"
 #include "engine/memory/race_hints.hpp"
-#include "transports/shm/link.hpp"
 
 namespace weft::detail::cuda {
 
-/// A cuda_ipc lane has no frames, so each end's table lies where they would.
-inline UseTable& use_table_in(shm::Ring& ring) noexcept {
-  static_assert(sizeof(UseTable) <= sizeof ring.data);
-  return *reinterpret_cast<UseTable*>(ring.data.data());
-}
-
 class PeerUses final : public DirectPeer {
  public:
-  explicit PeerUses(std::shared_ptr<shm::PeerLink> link) : link_(std::move(link)) {
+  explicit PeerUses(std::shared_ptr<local::PeerLink> link) : link_(std::move(link)) {
     if (link_->is_this_process()) board_ = shared_board().board;
   }
 
@@ -31,14 +25,14 @@ class PeerUses final : public DirectPeer {
 
   [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override {
     const Board* board = board_;
-    const UseTable& table = use_table_in(link_->incoming());
+    const UseTable& table = SharedEnd::theirs(*link_).uses;
     const bool is_used = board != nullptr && table.is_using(entry, *board);
     hint_acquire(&table);
     return is_used && !link_->has_ended();
   }
 
  private:
-  std::shared_ptr<shm::PeerLink> link_;
+  std::shared_ptr<local::PeerLink> link_;
   Mapping mapping_;
   std::atomic<const Board*> board_{nullptr};
 };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/ipc/monitor_page.hpp"
-#include "transports/chunk.hpp"
+#include "transports/api/chunk.hpp"
 
 namespace weft::detail::cuda {
 
@@ -15,7 +15,7 @@ class RangeChecker : Immovable {
     std::uint64_t size;
   };
 
-  explicit RangeChecker(const shm::PeerLink& link) noexcept
+  explicit RangeChecker(const local::PeerLink& link) noexcept
       : mine_(MonitorPage::mine(link)), theirs_(MonitorPage::theirs(link)) {}
 
   /// Says that checks are about to come, so that the monitor wakes while they are being prepared.

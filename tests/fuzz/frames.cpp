@@ -279,8 +279,8 @@ class Play {
     std::uint8_t place = 0;
     std::uint64_t value = 0;
     if (!take_front(bytes, place) || !take_front(bytes, value)) return;
-    shm::PeerLink& link = *mock.link;
-    if (place < shm::assist_count) link.theirs().assists[place].state = value;
+    shm::RingLink& link = *mock.link;
+    if (place < shm::max_remote_copies) link.theirs().remote_copies[place].state = value;
     if (place == 16) link.incoming().slots_read = static_cast<std::uint32_t>(value);
     if (place == 17) link.incoming().data_read = value;
     if (place == 18) link.mine().entry_in_use = value;
@@ -350,7 +350,7 @@ void try_input(Bytes input) {
 
 std::vector<std::string> seeds() {
   using Type = tcp::Record::Type;
-  using Letter = shm::Courier::Letter;
+  using Letter = shm::ControlMessage;
   constexpr std::uint64_t id = std::uint64_t{1} << 32U | 1U;  // The first that a worker gives out.
   constexpr std::uint8_t small = 2, large = 5, in_pool = 4, to_shared = 8, to_gpu = 16;
   const auto announce = [&](Space space, std::uint64_t tag, Handle window) {
@@ -363,7 +363,7 @@ std::vector<std::string> seeds() {
   const std::string done = step(Step::to_lane, tcp::Record{.type = Type::done});
   const std::string file = step(Step::letter, Letter{Letter::Kind::file, id_of(their_file), {}});
   const std::string assisted =
-      step(Step::poke, std::uint8_t{0}, shm::AssistWord{.phase = shm::AssistWord::over, .ticket = 1}.pack());
+      step(Step::poke, std::uint8_t{0}, shm::CopyState{.phase = shm::CopyState::over, .ticket = 1}.pack());
   const std::vector<std::string> plays{
       call(Call::receive) + frame(Eager{}, filler(8)) + step(Step::again, std::uint8_t{8}) + call(Call::allocate) +
           call(Call::claim),
@@ -400,8 +400,8 @@ std::vector<std::string> seeds() {
       step(Step::to_lane, tcp::Record{.type = Type::read, .extents = 1, .size = 16}, known(read_key), Extent{0, 16}) +
           step(Step::to_lane, tcp::Record{.type = Type::ping}) +
           step(Step::to_lane, tcp::Record{.type = Type::socket_closed, .size = 8}, tcp::SocketId{1, 0}),
-      file + step(Step::to_lane, shm::AssistRequest{known(heap_key), id_of(their_file), 1, 0, Direction::read, 0, 0},
-                  shm::AssistRequest::Piece{0, {0, 64}}),
+      file + step(Step::to_lane, shm::CopyRequest{known(heap_key), id_of(their_file), 1, 0, Direction::read, 0, 0},
+                  shm::CopyRequest::Piece{0, {0, 64}}),
       step(Step::letter, Letter{Letter::Kind::request, id_of(pool_file), known(pool_key)}) +
           call(Call::put, large, to_shared) + file + call(Call::add, 1, to_shared),
       call(Call::put, large, in_pool) + assisted + call(Call::read, large, in_pool) + assisted,

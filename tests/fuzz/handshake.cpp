@@ -6,8 +6,8 @@
 
 #include "fuzz/target.hpp"
 #include "support/made_up_connection.hpp"
+#include "transports/connect/handshake.hpp"
 #include "transports/net/sockets.hpp"
-#include "transports/setup/handshake.hpp"
 #include "transports/tcp/join.hpp"
 
 namespace weft::fuzz {
@@ -111,16 +111,16 @@ class Exchange {
     if (!message.holds<Welcome>() || !has(worker_connects) || !has(allows_shm)) return message;
     welcome_ = message.take<Welcome>();
     if (!welcome_.door.text().empty()) welcome_.door = std::string_view{concat("weft-", random_value<std::uint64_t>())};
-    if (const Passes passes{welcome_, session_}; !passes.door.empty()) door_.emplace(passes.door, "");
+    if (const JoinKeys keys{welcome_, session_, config_}; !keys.link.socket_name.empty()) door_.emplace(keys.link);
     return WireMessage::of(welcome_);
   }
 
   void use_door() {
     const Domain& domain = *Internals::core(mock_context())->domain;
-    const Passes passes{welcome_, session_};
-    if (door_) return links_.push_back(door_->admit(domain, passes.door_token));
-    if (!passes.door.empty() && links_.size() < 4)
-      links_.push_back(shm::PeerLink::knock(passes.door, "", domain, passes.door_token));
+    const JoinKeys keys{welcome_, session_, config_};
+    if (door_) return links_.push_back(door_->accept(domain));
+    if (!keys.link.socket_name.empty() && links_.size() < 4)
+      links_.push_back(local::PeerLink::connect(keys.link, domain));
   }
 
   void prove() {
@@ -188,8 +188,8 @@ class Exchange {
   Welcome welcome_;
   std::optional<SessionKey> session_;
   std::optional<MessageSigner> seal_;
-  std::optional<shm::PeerLink::Door> door_;
-  std::vector<std::shared_ptr<shm::PeerLink>> links_;
+  std::optional<local::UnixListener> door_;
+  std::vector<local::PeerLink> links_;
 };
 
 std::string step(Step kind, Bytes bytes = {}) { return static_cast<char>(kind) + text_of(bytes).append(step_mark); }

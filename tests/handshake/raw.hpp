@@ -3,7 +3,7 @@
 
 #include "support/comes_true.hpp"
 #include "support/traffic.hpp"
-#include "transports/setup/handshake.hpp"
+#include "transports/connect/handshake.hpp"
 #include "transports/tcp/join.hpp"
 
 #include <functional>

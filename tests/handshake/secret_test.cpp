@@ -2,7 +2,7 @@
 #include "handshake/raw.hpp"
 #include "support/proxy.hpp"
 #include "support/scratch_folder.hpp"
-#include "transports/shm/unix_socket.hpp"
+#include "transports/local/unix_socket.hpp"
 
 #include <gmock/gmock.h>
 
@@ -224,7 +224,7 @@ TEST_F(Recorded, DoesNotShowTheWayThroughTheUnixSocket) {
   connecting = client->worker.connect(middle.address());
   carry(welcome);
   const std::string named = "@" + tape[welcome].take<detail::Welcome>().door.text();
-  EXPECT_FALSE(attempt([&] { return detail::shm::connect_unix(named); }));
+  EXPECT_FALSE(attempt([&] { return detail::local::connect_unix(named); }));
   for (int exchange = 0; exchange < 2; ++exchange) {
     ends.front().second.send(ends.front().first.receive());
     carry_answer();
@@ -242,11 +242,11 @@ TEST_F(Recorded, OneWhoKnocksAtTheUnixSocketFirstGetsNothingAndSpoilsNothing) {
   const auto& [clients, listeners] = ends.front();
   const WireMessage invitation = listeners.receive();
 
-  const detail::Fd early = detail::shm::connect_unix(std::filesystem::directory_iterator{folder.path()}->path());
-  const detail::shm::PeerLink::Greeting greeting{invitation.take<detail::Welcome>().token, 0};
+  const detail::Fd early = detail::local::connect_unix(std::filesystem::directory_iterator{folder.path()}->path());
+  const detail::local::PeerLink::Greeting greeting{invitation.take<detail::Welcome>().token, 0};
   const detail::Fd file = detail::make_memory_file("stranger", 64 * MiB);
-  ASSERT_TRUE(detail::shm::send_message(early.get(), detail::bytes_of(greeting),
-                                        std::array{file.get(), file.get(), file.get()}));
+  ASSERT_TRUE(detail::local::send_message(early.get(), detail::bytes_of(greeting),
+                                          std::array{file.get(), file.get(), file.get()}));
 
   clients.send(invitation);
   for (int exchange = 0; exchange < 2; ++exchange) {
@@ -255,7 +255,7 @@ TEST_F(Recorded, OneWhoKnocksAtTheUnixSocketFirstGetsNothingAndSpoilsNothing) {
   }
   EXPECT_TRUE(delivers(must(connecting), server->side.worker));
   std::array<std::byte, 64> room{};
-  EXPECT_EQ(detail::shm::receive_message(early.get(), room).status, detail::shm::Received::Status::ended);
+  EXPECT_EQ(detail::local::receive_message(early.get(), room).status, detail::local::Received::Status::ended);
 }
 
 }  // namespace

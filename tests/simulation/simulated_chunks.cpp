@@ -1,7 +1,7 @@
 // A simulated lane's chunks and atomics. Each travels to its target and back with delays of its own, and is served
 // there as by a card: whether or not the target's worker runs.
 #include "simulation/simulated_lane.hpp"
-#include "transports/striped_routes.hpp"
+#include "transports/api/striped_routes.hpp"
 
 namespace weft::simulation {
 

@@ -1,7 +1,7 @@
 // A simulated lane's frames, and its life.
 #include "simulation/simulated_lane.hpp"
 
-#include "transports/striped_routes.hpp"
+#include "transports/api/striped_routes.hpp"
 
 namespace weft::simulation {
 

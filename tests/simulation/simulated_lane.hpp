@@ -7,7 +7,7 @@
 
 #include "engine/runtime/event_loop.hpp"
 #include "simulation/stage.hpp"
-#include "transports/lane.hpp"
+#include "transports/api/lane.hpp"
 
 namespace weft::simulation {
 

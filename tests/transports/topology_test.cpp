@@ -4,7 +4,7 @@
 #include "engine/support/text.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/setting_refusal.hpp"
-#include "transports/setup/survey.hpp"
+#include "transports/connect/survey.hpp"
 
 #include <gmock/gmock.h>
 

@@ -6,9 +6,9 @@
 
 #include <fstream>
 
+#include "transports/local/unix_socket.hpp"
 #include "transports/shm/baton.hpp"
 #include "transports/shm/copier.hpp"
-#include "transports/shm/unix_socket.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {
@@ -20,7 +20,7 @@ using BadSharedMemory = WireTarget;
 using ReadAnswers = WireTarget;
 using tcp::Record;
 using RecordType = Record::Type;
-using ShmLetter = shm::Courier::Letter;
+using ShmLetter = shm::ControlMessage;
 
 Wire times(std::size_t count, const Wire& part) {
   Wire whole;
@@ -132,10 +132,10 @@ TEST_F(BadRecords, UnreadAnswersForARevokedKeyAreNotAllMadeUp) {
 }
 
 TEST_F(BadSharedMemory, EndsItsConnection) {
-  using Piece = shm::AssistRequest::Piece;
+  using Piece = shm::CopyRequest::Piece;
   const auto assist = [&](std::uint8_t index, Direction direction, const Wire& pieces) {
     return [&, index, direction, pieces](ShmMock& mock) {
-      mock.send_to_lane(wire(shm::AssistRequest{handle_in(heap.key()), 0, 1, index, direction, 0, 0}, pieces));
+      mock.send_to_lane(wire(shm::CopyRequest{handle_in(heap.key()), 0, 1, index, direction, 0, 0}, pieces));
     };
   };
   const auto letter = [](const Wire& bytes) { return [bytes](ShmMock& mock) { mock.send_letter(bytes); }; };
@@ -147,7 +147,7 @@ TEST_F(BadSharedMemory, EndsItsConnection) {
       {[](ShmMock& mock) { mock.write({}, shm::max_frame + 1); }, "a frame above the limit"},
       {overtake, "a place in the ring"},
       {assist(0, Direction::write, filler(1)), "cut short"},
-      {assist(shm::assist_count, Direction::write, {}), "an id that is out of range"},
+      {assist(shm::max_remote_copies, Direction::write, {}), "an id that is out of range"},
       {assist(0, static_cast<Direction>(2), {}), "a direction that does not exist"},
       {assist(0, Direction::read, {}), "a direction that does not exist"},
       {assist(0, Direction::write, times(1025, wire(Piece{}))), "the limit of 1024 elements"},
@@ -203,12 +203,13 @@ TEST_F(BadSharedMemory, ABellMustBeAnEventFd) {
   ::close(ends[0]);  // Ringing this one would raise SIGPIPE.
   const Fd pipe{ends[1]};
   const std::string name = concat("weft-mock-", random_value<std::uint64_t>());
-  shm::PeerLink::Door door{name, ""};
-  const Fd socket = shm::connect_unix("@" + name);
+  local::UnixListener listener{{name, "", {}, sizeof(shm::Layout)}};
+  const Fd socket = local::connect_unix("@" + name);
   const Fd rings = make_memory_file("rings", sizeof(shm::Layout));
   const std::array descriptors{Internals::core(mocks)->domain->keys.public_fd(), pipe.get(), rings.get()};
-  ASSERT_TRUE(shm::send_message(socket.get(), bytes_of(shm::PeerLink::Greeting{}), descriptors));
-  EXPECT_TRUE(fails(attempt([&] { door.admit(*Internals::core(context)->domain, {}); }), Errc::unreachable, "eventfd"));
+  ASSERT_TRUE(local::send_message(socket.get(), bytes_of(local::PeerLink::Greeting{}), descriptors));
+  EXPECT_TRUE(
+      fails(attempt([&] { listener.accept(*Internals::core(context)->domain); }), Errc::unreachable, "eventfd"));
 }
 
 }  // namespace

@@ -7,10 +7,10 @@
 
 #include "actors/worker/peer.hpp"
 #include "support/made_up_connection.hpp"
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
+#include "transports/local/unix_socket.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/shm_lane.hpp"
-#include "transports/shm/unix_socket.hpp"
 #include "transports/tcp/tcp_lane.hpp"
 
 namespace weft::test {
@@ -107,14 +107,14 @@ Wire TcpMock::await_record(tcp::Record::Type type) {
 }
 
 ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus, bool has_baton) : MockPeer(worker) {
-  const std::string door_name = concat("weft-mock-", random_value<std::uint64_t>());
-  const auto token = random_value<ContextId>();
-  shm::PeerLink::Door door{door_name, ""};
-  const auto connect = [&](std::shared_ptr<shm::PeerLink>& mine) {
-    mine = shm::PeerLink::knock(door_name, "", *Internals::core(own)->domain, token);
-    auto admitted = door.admit(core_of(worker).domain, token);
-    mine->complete(token);
-    return admitted;
+  const local::LinkParameters parameters{concat("weft-mock-", random_value<std::uint64_t>()), "",
+                                         random_value<ContextId>(), sizeof(shm::Layout)};
+  local::UnixListener listener{parameters};
+  const auto connect = [&](std::shared_ptr<shm::RingLink>& mine) {
+    mine = std::make_shared<shm::RingLink>(local::PeerLink::connect(parameters, *Internals::core(own)->domain));
+    auto accepted = std::make_shared<shm::RingLink>(listener.accept(core_of(worker).domain));
+    mine->complete(parameters);
+    return accepted;
   };
   join(own, [&](Lanes& lanes, const Environment& environment) {
     lanes.push_back(shm::make_lane(environment, connect(link), {true, true}, has_baton));
@@ -136,10 +136,10 @@ void ShmMock::write(detail::Bytes frame, std::uint32_t flags) {
 }
 
 void ShmMock::send_to_lane(detail::Bytes bytes) {
-  shm::AssistRequest request{};
-  if (detail::Bytes head = bytes; take_front(head, request) && request.index < shm::assist_count) {
-    link->mine().assists[request.index].state =
-        shm::AssistWord{.phase = shm::AssistWord::posted, .ticket = request.ticket}.pack();
+  shm::CopyRequest request{};
+  if (detail::Bytes head = bytes; take_front(head, request) && request.index < shm::max_remote_copies) {
+    link->mine().remote_copies[request.index].state =
+        shm::CopyState{.phase = shm::CopyState::posted, .ticket = request.ticket}.pack();
   }
   write(bytes, shm::Slot::for_the_lane);
 }
@@ -154,15 +154,15 @@ void ShmMock::listen() {
   wake_worker();
 }
 
-void ShmMock::send_letter(const shm::PeerLink& over, detail::Bytes letter, int descriptor) {
+void ShmMock::send_letter(const local::PeerLink& over, detail::Bytes letter, int descriptor) {
   drive_until(worker_, [&] {
-    return shm::send_message(over.socket(), letter, {&descriptor, descriptor < 0 ? 0U : 1U}) || errno != EAGAIN ||
+    return local::send_message(over.socket(), letter, {&descriptor, descriptor < 0 ? 0U : 1U}) || errno != EAGAIN ||
            is_cut_off();
   });
 }
 
 void ShmMock::wake_worker() {
-  if (link->theirs().armed.exchange(0) != 0) shm::send_message(link->socket(), bytes_of(shm::Courier::Letter{}));
+  if (link->theirs().armed.exchange(0) != 0) local::send_message(link->socket(), bytes_of(shm::ControlMessage{}));
 }
 
 }  // namespace weft::test

@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "actors/wire/frames.hpp"
-#include "transports/environment.hpp"
+#include "transports/api/environment.hpp"
 #include "transports/shm/link.hpp"
 #include "transports/shm/ring.hpp"
 #include "transports/tcp/record.hpp"
@@ -93,13 +93,13 @@ class ShmMock final : public MockPeer {
   void send_to_lane(detail::Bytes bytes) override;
   void listen() override;
   void send_letter(detail::Bytes letter, int descriptor = -1) { send_letter(*link, letter, descriptor); }
-  void send_letter(const detail::shm::PeerLink& over, detail::Bytes letter, int descriptor = -1);
+  void send_letter(const detail::local::PeerLink& over, detail::Bytes letter, int descriptor = -1);
   /// The slot's word for the size is ORed with `flags`.
   void write(detail::Bytes frame, std::uint32_t flags);
   void wake_worker();
 
-  std::shared_ptr<detail::shm::PeerLink> link;
-  std::shared_ptr<detail::shm::PeerLink> gpu_link;
+  std::shared_ptr<detail::shm::RingLink> link;
+  std::shared_ptr<detail::shm::RingLink> gpu_link;
 
  private:
   std::optional<detail::shm::RingWriter> writer_;

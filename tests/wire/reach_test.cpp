@@ -3,8 +3,8 @@
 #include <set>
 
 #include "engine/pages/table_state.hpp"
+#include "transports/local/unix_socket.hpp"
 #include "transports/shm/copier.hpp"
-#include "transports/shm/unix_socket.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {
@@ -39,11 +39,11 @@ class PeerReach : public WireTarget {
                                Extent{place.offset, 8}, filler(8)));
     EXPECT_EQ(head_of<tcp::Record>(tcp_mock.await_record(tcp::Record::Type::done)).refusal, refusal);
 
-    const shm::AssistRequest::Piece piece{reinterpret_cast<std::uintptr_t>(scratch.data()), {place.offset, 8}};
-    shm_mock.send_to_lane(wire(shm::AssistRequest{place.key, 0, 1, 0, Direction::write, 0, 0}, piece));
+    const shm::CopyRequest::Piece piece{reinterpret_cast<std::uintptr_t>(scratch.data()), {place.offset, 8}};
+    shm_mock.send_to_lane(wire(shm::CopyRequest{place.key, 0, 1, 0, Direction::write, 0, 0}, piece));
     shm_mock.send(wire(Flush{}));
     shm_mock.await<Answer>();
-    EXPECT_EQ(shm::AssistWord::unpack(shm_mock.link->mine().assists[0].state).refusal, refusal);
+    EXPECT_EQ(shm::CopyState::unpack(shm_mock.link->mine().remote_copies[0].state).refusal, refusal);
   }
 
   void expect_no_read(const Place& place, Refusal refusal) {
@@ -139,16 +139,16 @@ TEST_F(PeerReach, AnotherPeersRendezvousIsOutOfReach) {
 }
 
 TEST_F(PeerReach, AFileIsGivenOnlyForAKeyIntoIt) {
-  using Letter = shm::Courier::Letter;
+  using Letter = shm::ControlMessage;
   const Handle key = handle_in(pool.key());
   const std::uint64_t file = shm_mock.link->their_keys().entries[key.slot].file;
   for (const Handle& shown : {Handle{key.slot, key.generation, 0}, handle_in(heap.key()), key}) {
     shm_mock.send_letter(wire(Letter{Letter::Kind::request, file, shown}));
     Letter answer{};
-    shm::Received received;
+    local::Received received;
     while (answer.kind == Letter::Kind::doorbell) {
       worker.progress();
-      received = shm::receive_message(shm_mock.link->socket(), std::as_writable_bytes(std::span{&answer, 1}));
+      received = local::receive_message(shm_mock.link->socket(), std::as_writable_bytes(std::span{&answer, 1}));
     }
     EXPECT_EQ(static_cast<bool>(received.descriptors[0]), shown == key);
   }

@@ -4,7 +4,7 @@
 #include <cerrno>
 
 #include "engine/support/copy.hpp"
-#include "transports/iovecs.hpp"
+#include "transports/net/iovecs.hpp"
 
 namespace weft::detail::shm {
 namespace {
@@ -13,7 +13,9 @@ namespace {
 constexpr std::uint64_t largest_assist = 128 * mib;
 
 Copier::Outcome refused(Refusal refusal) { return {ChunkStatus::refused, refusal}; }
-Copier::Outcome offending(Offence offence) { return {.status = ChunkStatus::failed, .offence = offence}; }
+Copier::Outcome violated(ProtocolViolation violation) {
+  return {.status = ChunkStatus::failed, .violation = violation};
+}
 
 iovec remote_piece(std::uint64_t address, std::uint64_t size) noexcept {
   return {reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
@@ -34,7 +36,7 @@ std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
     if (view->file == 0 || memory_.state_of(view->file) == PeerMemory::FileState::unmappable) {
       return Outcome{ChunkStatus::unusable};
     }
-    courier_.ask_for(view->file, chunk.key);
+    control_.ask_for(view->file, chunk.key);
     return std::nullopt;
   }
 
@@ -71,52 +73,52 @@ Copier::Outcome Copier::pull() {
 
 void Copier::write_request(std::byte* frame, const Chunk& chunk, std::size_t index, std::uint32_t ticket) noexcept {
   const bool is_mapped = chunk.method != by_pull;
-  const AssistRequest request{.key = chunk.key,
-                              .file = is_mapped ? chunk.shared->file_id() : 0,
-                              .ticket = ticket,
-                              .index = static_cast<std::uint8_t>(index),
-                              .direction = chunk.direction,
-                              .is_streaming = static_cast<std::uint8_t>(chunk.is_streaming),
-                              .unused = 0};
+  const CopyRequest request{.key = chunk.key,
+                            .file = is_mapped ? chunk.shared->file_id() : 0,
+                            .ticket = ticket,
+                            .index = static_cast<std::uint8_t>(index),
+                            .direction = chunk.direction,
+                            .is_streaming = static_cast<std::uint8_t>(chunk.is_streaming),
+                            .unused = 0};
   const std::uintptr_t base = is_mapped ? reinterpret_cast<std::uintptr_t>(chunk.shared->data()) : 0;
   frame = put_bytes(frame, bytes_of(request));
   chunk.range.for_each([&](const Segment& segment) {
-    const AssistRequest::Piece piece{reinterpret_cast<std::uintptr_t>(segment.local) - base,
-                                     {segment.offset, segment.size}};
+    const CopyRequest::Piece piece{reinterpret_cast<std::uintptr_t>(segment.local) - base,
+                                   {segment.offset, segment.size}};
     frame = put_bytes(frame, bytes_of(piece));
   });
 }
 
 Copier::Outcome Copier::assist(Bytes frame) {
-  AssistRequest request{};
-  if (!take_shared(frame, request) || frame.size() % sizeof(AssistRequest::Piece) != 0)
-    return offending("asked for a copy in a frame that is cut short");
-  if (request.index >= assist_count) return offending("asked for a copy under an id that is out of range");
+  CopyRequest request{};
+  if (!take_shared(frame, request) || frame.size() % sizeof(CopyRequest::Piece) != 0)
+    return violated("asked for a copy in a frame that is cut short");
+  if (request.index >= max_remote_copies) return violated("asked for a copy under an id that is out of range");
   if (request.direction > Direction::read || (request.file == 0 && request.direction == Direction::read))
-    return offending("asked for a copy in a direction that does not exist");
+    return violated("asked for a copy in a direction that does not exist");
   static_assert(max_iovecs == 1024);
-  if (frame.size() > max_iovecs * sizeof(AssistRequest::Piece))
-    return offending("sent a chunk of a list above the limit of 1024 elements");
+  if (frame.size() > max_iovecs * sizeof(CopyRequest::Piece))
+    return violated("sent a chunk of a list above the limit of 1024 elements");
   // The file was sent ahead of the frame. Mapping it takes long, so that is done before the asker has to wait.
-  if (request.file != 0 && memory_.state_of(request.file) < PeerMemory::FileState::mapped) courier_.receive();
+  if (request.file != 0 && memory_.state_of(request.file) < PeerMemory::FileState::mapped) control_.receive();
 
-  std::atomic<std::uint64_t>& word = link_.theirs().assists[request.index].state;
-  std::uint64_t expected = AssistWord{.phase = AssistWord::posted, .ticket = request.ticket}.pack();
+  std::atomic<std::uint64_t>& word = link_.theirs().remote_copies[request.index].state;
+  std::uint64_t expected = CopyState{.phase = CopyState::posted, .ticket = request.ticket}.pack();
   // Acquire-release: one of this and the asker's taking back wins, and the other knows.
-  if (!word.compare_exchange_strong(expected, AssistWord{.phase = AssistWord::copying, .ticket = request.ticket}.pack(),
+  if (!word.compare_exchange_strong(expected, CopyState{.phase = CopyState::copying, .ticket = request.ticket}.pack(),
                                     std::memory_order_acq_rel)) {
     return Outcome{};
   }
   const Outcome outcome = serve(request, frame);
   hint_release(&word);
-  // Release: publishes the copy to the acquire load in `Assists::poll`.
-  word.store(AssistWord{AssistWord::over, outcome.status, outcome.refusal, request.ticket}.pack(),
+  // Release: publishes the copy to the acquire load in `RemoteCopies::poll`.
+  word.store(CopyState{CopyState::over, outcome.status, outcome.refusal, request.ticket}.pack(),
              std::memory_order_release);
-  courier_.wake_peer(Side::wake_for_progress);
+  control_.wake_peer(Side::wake_for_progress);
   return outcome;
 }
 
-Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
+Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces) {
   const bool is_write = request.direction == Direction::write;
   const KeyTable::Pin pin{keys_, request.key, access_for(request.direction)};
   if (!pin) return refused(pin.refusal());
@@ -127,14 +129,14 @@ Copier::Outcome Copier::serve(const AssistRequest& request, Bytes pieces) {
   std::uint64_t total = 0;
   const bool is_streaming = request.is_streaming != 0;
   ListCopier copier{{.is_streaming = is_streaming}, is_streaming, ListCopier::Cold::both};
-  for (AssistRequest::Piece piece{}; take_shared(pieces, piece);) {
+  for (CopyRequest::Piece piece{}; take_shared(pieces, piece);) {
     const auto [offset, size] = piece.extent;
     if (!pin->covers(offset, size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
       outcome = refused(Refusal::out_of_bounds);
       break;
     }
     if (total += size; total > largest_assist) {
-      outcome = offending("asked for a copy above the limit of 128 MiB");
+      outcome = violated("asked for a copy above the limit of 128 MiB");
       break;
     }
     std::byte* mine = pin->data + offset;

@@ -4,7 +4,7 @@
 // memory is written: only ever by its owner. The request travels as a frame; its fate is a word in shared memory.
 #pragma once
 
-#include "transports/shm/courier.hpp"
+#include "transports/shm/control_socket.hpp"
 
 namespace weft::detail::shm {
 
@@ -15,7 +15,7 @@ enum Method : std::uint8_t {
 };
 
 /// The word of one assist: a ticket that tells it from earlier ones, a phase, and once it is over, how it went.
-struct AssistWord {
+struct CopyState {
   enum Phase : std::uint8_t { idle, posted, copying, over };
   Phase phase = idle;
   ChunkStatus status = ChunkStatus::done;
@@ -26,14 +26,14 @@ struct AssistWord {
     return (std::uint64_t{ticket} << 32U) | (static_cast<unsigned>(refusal) << 16U) |
            (static_cast<unsigned>(status) << 8U) | phase;
   }
-  static AssistWord unpack(std::uint64_t word) noexcept {
+  static CopyState unpack(std::uint64_t word) noexcept {
     return {static_cast<Phase>(word & 3U), static_cast<ChunkStatus>((word >> 8U) & 7U),
             static_cast<Refusal>((word >> 16U) & 7U), static_cast<std::uint32_t>(word >> 32U)};
   }
 };
 
 /// An assist's frame. Pieces follow it.
-struct AssistRequest {
+struct CopyRequest {
   struct Piece {
     std::uint64_t place;  ///< In the asker's memory: an offset in `file`, or an address if there is none.
     Extent extent;
@@ -46,19 +46,19 @@ struct AssistRequest {
   std::uint8_t is_streaming;
   std::uint8_t unused;
 };
-static_assert(sizeof(AssistRequest) == 32 && sizeof(AssistRequest::Piece) == 24);
+static_assert(sizeof(CopyRequest) == 32 && sizeof(CopyRequest::Piece) == 24);
 
 class Copier : Immovable {
  public:
   struct Outcome {
     ChunkStatus status = ChunkStatus::done;
     Refusal refusal = Refusal::none;
-    int pull_error = 0;         ///< Set if the kernel has stopped allowing process_vm_readv.
-    Offence offence = nullptr;  ///< Of an assist.
+    int pull_error = 0;                     ///< Set if the kernel has stopped allowing process_vm_readv.
+    ProtocolViolation violation = nullptr;  ///< Of an assist.
   };
 
-  Copier(KeyTable& keys, const PeerLink& link, PeerMemory& memory, Courier& courier) noexcept
-      : keys_(keys), link_(link), memory_(memory), courier_(courier) {}
+  Copier(KeyTable& keys, const RingLink& link, PeerMemory& memory, ControlSocket& control) noexcept
+      : keys_(keys), link_(link), memory_(memory), control_(control) {}
 
   /// Nothing if the chunk must wait for its memory file, which has been asked for.
   std::optional<Outcome> copy(const Chunk& chunk);
@@ -66,18 +66,18 @@ class Copier : Immovable {
   Outcome assist(Bytes frame);
 
   static std::size_t request_size(const Chunk& chunk) noexcept {
-    return sizeof(AssistRequest) + chunk.range.count * sizeof(AssistRequest::Piece);
+    return sizeof(CopyRequest) + chunk.range.count * sizeof(CopyRequest::Piece);
   }
   static void write_request(std::byte* frame, const Chunk& chunk, std::size_t index, std::uint32_t ticket) noexcept;
 
  private:
-  Outcome serve(const AssistRequest& request, Bytes pieces);
+  Outcome serve(const CopyRequest& request, Bytes pieces);
   Outcome pull();
 
   KeyTable& keys_;
-  const PeerLink& link_;
+  const RingLink& link_;
   PeerMemory& memory_;
-  Courier& courier_;
+  ControlSocket& control_;
   PoolVector<iovec> local_;
   PoolVector<iovec> remote_;
 };

@@ -3,7 +3,7 @@
 
 #include "engine/runtime/consumer_backoff.hpp"
 #include "transports/shm/baton.hpp"
-#include "transports/shm/courier.hpp"
+#include "transports/shm/control_socket.hpp"
 #include "transports/shm/ring.hpp"
 
 namespace weft::detail::shm {
@@ -12,11 +12,11 @@ class FramePipe : Immovable {
  public:
   enum class Next : std::uint8_t { none, paused, in_ring, in_baton };
 
-  FramePipe(const PeerLink& link, Courier& courier, bool has_baton) noexcept
+  FramePipe(const RingLink& link, ControlSocket& control, bool has_baton) noexcept
       : writer_(link.outgoing()),
         reader_(link.incoming()),
         baton_(link.baton(), link.side(), has_baton),
-        courier_(courier) {}
+        control_(control) {}
 
   bool is_polled = false;  ///< Whether the lane is awake.
 
@@ -53,7 +53,7 @@ class FramePipe : Immovable {
   }
   void wake_reader() noexcept {
     backoff_.put_off();
-    courier_.wake_peer(Side::wake_for_frames);
+    control_.wake_peer(Side::wake_for_frames);
   }
 
   /// As `Lane::peek_frame` and `Lane::skip_frame`. They leave the baton alone: an answer may be about to go into it.
@@ -161,14 +161,14 @@ class FramePipe : Immovable {
 
   void give_room_back() noexcept {
     reader_.publish();
-    courier_.wake_peer(Side::wake_for_progress);
+    control_.wake_peer(Side::wake_for_progress);
   }
 
   RingWriter writer_;
   RingReader reader_;
   Baton baton_;
   ConsumerBackoff backoff_;
-  Courier& courier_;
+  ControlSocket& control_;
   bool is_behind_ = false;
 };
 

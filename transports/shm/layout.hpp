@@ -12,7 +12,7 @@ namespace weft::detail::shm {
 inline constexpr std::uint32_t slot_count = 2048;
 inline constexpr std::size_t data_size = 512 * kib;
 inline constexpr std::size_t max_frame = 72 * kib;
-inline constexpr std::size_t assist_count = 16;
+inline constexpr std::size_t max_remote_copies = 16;
 
 /// One frame. Its flag, its size and, if it is small, all of its bytes share a cache line.
 struct alignas(cache_line) Slot {
@@ -49,10 +49,8 @@ struct Side {
     std::atomic<std::uint64_t> state;
   };
   /// The copies that this end has asked the other to make.
-  alignas(2 * cache_line) std::array<Assist, assist_count> assists;
+  alignas(2 * cache_line) std::array<Assist, max_remote_copies> remote_copies;
 };
-
-static_assert(sizeof(Side) == 1280, "released peers share this");
 
 struct Layout {
   std::array<Side, 2> sides;

@@ -6,7 +6,7 @@
 #include <cerrno>
 
 #include "engine/support/text.hpp"
-#include "transports/iovecs.hpp"
+#include "transports/net/iovecs.hpp"
 
 namespace weft::detail::shm {
 namespace {

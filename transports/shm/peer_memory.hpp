@@ -6,8 +6,8 @@
 #include <unordered_map>
 
 #include "engine/memory/race_hints.hpp"
+#include "transports/api/shortcut.hpp"
 #include "transports/shm/link.hpp"
-#include "transports/shortcut.hpp"
 
 namespace weft::detail::shm {
 
@@ -35,7 +35,7 @@ class PeerMemory : Immovable {
     ~Use() {
       if (!is_guarded_) return;
       hint_release(&memory_.mine_.entry_in_use);
-      // Release: the copy happens before the owner learns, in `PeerLink::is_using`, that it has ended.
+      // Release: the copy happens before the owner learns, in `RingLink::is_using`, that it has ended.
       memory_.mine_.entry_in_use.store(0, std::memory_order_release);
     }
     /// Check before a copy, and again after a read, whose source may have been given up meanwhile.
@@ -50,7 +50,7 @@ class PeerMemory : Immovable {
   enum class FileState : std::uint8_t { unknown, asked_for, mapped, unmappable };
 
   /// It closes `shortcut` before it unmaps anything.
-  PeerMemory(const PeerLink& link, Shortcut& shortcut) noexcept
+  PeerMemory(const RingLink& link, Shortcut& shortcut) noexcept
       : link_(link), shortcut_(shortcut), keys_(link.their_keys()), mine_(link.mine()), theirs_(link.theirs()) {}
 
   /// Null if there is no such entry. The view may be out of date, which a `Use` finds out, and lasts until the next
@@ -90,7 +90,7 @@ class PeerMemory : Immovable {
   };
   [[gnu::noinline]] const View* load(const Handle& key, View& view) noexcept;
 
-  const PeerLink& link_;
+  const RingLink& link_;
   Shortcut& shortcut_;
   const PublicTable& keys_;
   Side& mine_;

@@ -1,7 +1,7 @@
 // The costs were measured between two cores of an AMD EPYC (Zen 4) that share their last-level cache.
 #include "transports/shm/routes.hpp"
 
-#include "transports/iovecs.hpp"
+#include "transports/net/iovecs.hpp"
 #include "transports/shm/copier.hpp"
 
 namespace weft::detail::shm {
@@ -40,7 +40,7 @@ Capabilities describe(const Config& config, PullRights pull) {
                     .has_caching_paths = true,
                     .max_segments = max_iovecs,
                     .max_chunk = std::max<std::uint64_t>(640 * kib, 2 * min_chunk),
-                    .path_depth = assist_count / 2,
+                    .path_depth = max_remote_copies / 2,
                     .path_window = std::max<std::uint64_t>(2 * mib, 4 * min_chunk),
                     .paths = {{"this core", "memory", this_core, min_chunk, true},
                               {"peer core", "memory", peer_core, min_chunk, true}},

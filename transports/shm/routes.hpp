@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/settings/config.hpp"
-#include "transports/capabilities.hpp"
+#include "transports/api/capabilities.hpp"
 
 namespace weft::detail::shm {
 

@@ -5,8 +5,8 @@
 
 #include "engine/support/copy.hpp"
 #include "engine/support/text.hpp"
-#include "transports/shm/assists.hpp"
 #include "transports/shm/frame_pipe.hpp"
+#include "transports/shm/remote_copies.hpp"
 #include "transports/shm/ring_trimmer.hpp"
 
 namespace weft::detail::shm {
@@ -26,14 +26,14 @@ constexpr std::int64_t bytes_per_operation = 4 * kib;
 
 class ShmLane final : public Lane, Poller {
  public:
-  ShmLane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull, bool has_baton)
+  ShmLane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull, bool has_baton)
       : Poller(environment.loop),
         link_(std::move(link)),
         memory_(*link_, shortcut_),
-        courier_(environment, *link_, memory_, Callback::to<&ShmLane::on_socket>(this)),
-        frames_(*link_, courier_, has_baton),
-        assists_(link_->mine(), frames_.writer(), courier_),
-        copier_(environment.domain.keys, *link_, memory_, courier_),
+        control_(environment, *link_, memory_, Callback::to<&ShmLane::on_socket>(this)),
+        frames_(*link_, control_, has_baton),
+        remote_copies_(link_->mine(), frames_.writer(), control_),
+        copier_(environment.domain.keys, *link_, memory_, control_),
         keys_(environment.domain.keys),
         config_(environment.config),
         pull_(pull) {
@@ -78,7 +78,7 @@ class ShmLane final : public Lane, Poller {
   void post(Chunk& chunk) override {
     if (chunk.path == this_core) {
       own_.push_back(chunk);
-    } else if (!unposted_.empty() || !assists_.try_post(chunk)) {
+    } else if (!unposted_.empty() || !remote_copies_.try_post(chunk)) {
       unposted_.push_back(chunk);
     }
     stay_awake();
@@ -87,7 +87,8 @@ class ShmLane final : public Lane, Poller {
   bool abandon(Chunk& chunk) override {
     chunk.is_abandoned = true;
     stay_awake();
-    if (chunk.is_linked() || assists_.take_back([&](const Chunk& other) { return &other == &chunk; }) != nullptr) {
+    if (chunk.is_linked() ||
+        remote_copies_.take_back([&](const Chunk& other) { return &other == &chunk; }) != nullptr) {
       chunk.unlink();
       dropped_.push_back(chunk);
       return true;
@@ -156,7 +157,7 @@ class ShmLane final : public Lane, Poller {
     const PeerMemory::View* view = memory_.find(key);
     if (view == nullptr || !allows(view->access, access) || !fits(offset, size, view->size)) return nullptr;
     if (view->mapped == nullptr) [[unlikely]] {
-      if (view->file != 0) courier_.ask_for(view->file, key);
+      if (view->file != 0) control_.ask_for(view->file, key);
       return nullptr;
     }
     bytes_until_look_ -= static_cast<std::int64_t>(size) + bytes_per_operation;
@@ -201,9 +202,9 @@ class ShmLane final : public Lane, Poller {
     prefetch_to_write(frame.bytes);
     const Copier::Outcome outcome = copier_.assist(frame.bytes);
     claim_lines(frame.bytes);
-    if (outcome.offence != nullptr) return lose(error_for(outcome.offence));
+    if (outcome.violation != nullptr) return lose(error_for(outcome.violation));
     if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));
-    has_news_ = has_chores_ = true;  // The assist may have read the socket.
+    has_events_ = has_chores_ = true;  // The assist may have read the socket.
   }
 
   [[gnu::noinline]] bool do_chores() {
@@ -213,10 +214,10 @@ class ShmLane final : public Lane, Poller {
       if (!collect_assist() && frames_.poll() == Next::none) lose(why_ended());
       return true;
     }
-    bool worked = std::exchange(has_news_, false) && read_news();
+    bool worked = std::exchange(has_events_, false) && read_events();
     while (Chunk* chunk = pop_front(dropped_)) worked |= complete(*chunk, {ChunkStatus::dropped});
     while (!is_closing_ && collect_assist()) worked = true;
-    while (!is_closing_ && !unposted_.empty() && assists_.try_post(unposted_.front())) unposted_.pop_front();
+    while (!is_closing_ && !unposted_.empty() && remote_copies_.try_post(unposted_.front())) unposted_.pop_front();
     worked |= run_own_chunks();
     if (wants_room_ && !is_closing_ && frames_.writer().has_room()) {
       wants_room_ = false;
@@ -225,22 +226,24 @@ class ShmLane final : public Lane, Poller {
     }
     if (wants_room_ && frames_.writer().is_misread())
       lose(error_for("claims a place in the ring that no reader can be at"));
-    has_chores_ = has_news_ || has_peer_ended_ || !own_.empty() || !dropped_.empty() || awaits_peer();
+    has_chores_ = has_events_ || has_peer_ended_ || !own_.empty() || !dropped_.empty() || awaits_peer();
     return worked;
   }
 
-  [[nodiscard]] bool awaits_peer() const noexcept { return wants_room_ || !assists_.empty() || !unposted_.empty(); }
+  [[nodiscard]] bool awaits_peer() const noexcept {
+    return wants_room_ || !remote_copies_.empty() || !unposted_.empty();
+  }
 
-  bool read_news() {
-    const Courier::News news = courier_.take_news();
-    if (news.offence != nullptr) {
-      lose(error_for(news.offence));
+  bool read_events() {
+    const ControlSocket::Events events = control_.take_events();
+    if (events.violation != nullptr) {
+      lose(error_for(events.violation));
       return true;
     }
-    for (const std::string& failure : news.failures) sink_->on_fallback("cannot map the peer's region: " + failure);
-    if (!news.has_answers) return false;
+    for (const std::string& failure : events.failures) sink_->on_fallback("cannot map the peer's region: " + failure);
+    if (!events.has_answers) return false;
     own_.splice(own_.begin(), unmapped_);
-    for (const Handle& key : news.refused_keys) {
+    for (const Handle& key : events.refused_keys) {
       const auto has_key = [&](const Chunk& chunk) { return chunk.key == key && chunk.method == by_mapping; };
       for (auto found = own_.begin(); (found = std::find_if(own_.begin(), own_.end(), has_key)) != own_.end();) {
         Chunk& chunk = *found;
@@ -252,7 +255,7 @@ class ShmLane final : public Lane, Poller {
   }
 
   bool collect_assist() {
-    const auto [chunk, word] = assists_.poll();
+    const auto [chunk, word] = remote_copies_.poll();
     if (chunk == nullptr) return false;
     is_peer_helping_ = true;
     if (word.status == ChunkStatus::refused) return complete(*chunk, {word.status, word.refusal});
@@ -301,7 +304,7 @@ class ShmLane final : public Lane, Poller {
       chunk = &*found;
       chunk->unlink();
     } else {
-      chunk = assists_.take_back(is_mapped);
+      chunk = remote_copies_.take_back(is_mapped);
     }
     if (chunk == nullptr) return nullptr;
     chunk->path = this_core;
@@ -340,8 +343,8 @@ class ShmLane final : public Lane, Poller {
 
   void on_socket() {
     if (is_closing_) return;
-    if (!courier_.receive()) return on_peer_ended();
-    has_news_ = true;
+    if (!control_.receive()) return on_peer_ended();
+    has_events_ = true;
     stay_awake();
   }
 
@@ -381,13 +384,13 @@ class ShmLane final : public Lane, Poller {
     for (List<Chunk>* list : {&own_, &unmapped_, &unposted_}) dropped_.splice(dropped_.end(), *list);
     for (;;) {
       Chunk* chunk = pop_front(dropped_);
-      if (chunk == nullptr) chunk = assists_.take_back([](const Chunk& /*any*/) { return true; });
-      if (chunk == nullptr) chunk = assists_.poll().chunk;
-      if (chunk == nullptr) chunk = assists_.forget(is_harmless);
+      if (chunk == nullptr) chunk = remote_copies_.take_back([](const Chunk& /*any*/) { return true; });
+      if (chunk == nullptr) chunk = remote_copies_.poll().chunk;
+      if (chunk == nullptr) chunk = remote_copies_.forget(is_harmless);
       if (chunk == nullptr) break;
       complete(*chunk, {ChunkStatus::dropped});
     }
-    if (!assists_.empty()) return loop().set(closing_timer_, 1ms);
+    if (!remote_copies_.empty()) return loop().set(closing_timer_, 1ms);
     sink_->on_closed();
   }
 
@@ -395,16 +398,16 @@ class ShmLane final : public Lane, Poller {
   bool is_closing_ = false;
   bool has_chores_ = false;
   bool wants_room_ = false;
-  bool has_news_ = false;
+  bool has_events_ = false;
   bool is_peer_helping_ = false;
   bool has_peer_ended_ = false;
   std::int64_t bytes_until_look_ = bytes_between_looks;
   Pause wait_for_help_;
-  std::shared_ptr<PeerLink> link_;
+  std::shared_ptr<RingLink> link_;
   PeerMemory memory_;
-  Courier courier_;
+  ControlSocket control_;
   FramePipe frames_;
-  Assists assists_;
+  RemoteCopies remote_copies_;
   Copier copier_;
   KeyTable& keys_;
   const Config& config_;
@@ -423,7 +426,7 @@ class ShmLane final : public Lane, Poller {
 
 }  // namespace
 
-std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<PeerLink> link, PullRights pull,
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull,
                                 bool has_baton) {
   return std::make_unique<ShmLane>(environment, std::move(link), pull, has_baton);
 }

@@ -1,7 +1,7 @@
 // The connecting side's care for its sockets: it dials those that are missing, again and again with back-off.
 #pragma once
 
-#include "transports/environment.hpp"
+#include "transports/api/environment.hpp"
 #include "transports/net/timed_task.hpp"
 #include "transports/tcp/join.hpp"
 

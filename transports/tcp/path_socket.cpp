@@ -13,7 +13,7 @@ namespace weft::detail::tcp {
 namespace {
 /// Far above what a peer that keeps to `path_depth` can cause.
 constexpr std::size_t most_queued = std::size_t{64} * path_depth;
-constexpr Offence answers_unread = "goes on asking, and has left more answers unread than the limit";
+constexpr ProtocolViolation answers_unread = "goes on asking, and has left more answers unread than the limit";
 
 /// An idle socket usually fills a fresh page, so a payload lands there just behind its head. On a Zen 3 the kernel's
 /// string instruction copies at a sixteenth of its speed if that place is 1 to 31 bytes ahead of the source's.

@@ -1,12 +1,12 @@
 // One socket of a tcp lane, as a poller: it runs this end's chunks, and serves the peer's after checking their keys.
 #pragma once
 
-#include "transports/environment.hpp"
-#include "transports/lane.hpp"
+#include "transports/api/environment.hpp"
+#include "transports/api/lane.hpp"
+#include "transports/api/untrusted.hpp"
 #include "transports/tcp/receiver.hpp"
 #include "transports/tcp/sender.hpp"
 #include "transports/tcp/turn_budget.hpp"
-#include "transports/untrusted.hpp"
 
 namespace weft::detail::tcp {
 

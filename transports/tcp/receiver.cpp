@@ -15,7 +15,7 @@ constexpr std::size_t buffer_size = 512 * kib;
 constexpr std::size_t most_per_read = 256 * kib;
 constexpr std::size_t read_ahead_of_bulk = 2 * kib;
 
-Offence check_head(const Record& record) noexcept {
+ProtocolViolation check_head(const Record& record) noexcept {
   static_assert(max_frame == 136 * kib && max_chunk == 64 * mib && max_iovecs == 1024);
   if (record.is_numbered()) return record.size <= max_frame ? nullptr : "sent a frame above the limit of 136 KiB";
   if (record.type > Record::Type::done) return "sent an unknown kind of record";
@@ -102,8 +102,8 @@ Receiver::Result Receiver::parse() {
     Bytes bytes{buffer_.data() + begin_, end_ - begin_};
     Record record;
     if (!take_front(bytes, record)) return Result::idle;
-    if (const Offence offence = check_head(record)) [[unlikely]] {
-      offence_ = offence;
+    if (const ProtocolViolation violation = check_head(record)) [[unlikely]] {
+      violation_ = violation;
       return Result::malformed;
     }
     const std::size_t size = body_size(record);

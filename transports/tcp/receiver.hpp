@@ -1,9 +1,9 @@
 // The receiving half of one socket: it cuts the bytes into records, and lands payloads straight in their memory.
 #pragma once
 
-#include "transports/chunk.hpp"
+#include "transports/api/chunk.hpp"
+#include "transports/api/untrusted.hpp"
 #include "transports/tcp/record.hpp"
-#include "transports/untrusted.hpp"
 
 namespace weft::detail::tcp {
 
@@ -29,7 +29,7 @@ class Receiver : Immovable {
   Result receive(std::uint64_t budget);
   [[nodiscard]] bool is_in_payload() const noexcept { return is_in_payload_; }
   /// After `malformed`.
-  [[nodiscard]] Offence offence() const noexcept { return offence_; }
+  [[nodiscard]] ProtocolViolation violation() const noexcept { return violation_; }
 
   /// Fill this with where the payload goes, and then call `start_payload`.
   PoolVector<iovec>& payload_destination() noexcept { return pieces_; }
@@ -51,7 +51,7 @@ class Receiver : Immovable {
   KeyTable& keys_;
   Handler& handler_;
   std::uint64_t bytes_received_ = 0;
-  Offence offence_ = nullptr;
+  ProtocolViolation violation_ = nullptr;
 
   Block buffer_;
   std::size_t begin_ = 0;

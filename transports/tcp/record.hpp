@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "engine/memory/key_table.hpp"
-#include "transports/iovecs.hpp"
+#include "transports/net/iovecs.hpp"
 
 namespace weft::detail::tcp {
 

@@ -1,7 +1,7 @@
 // The costs were measured over loopback on an AMD EPYC (Zen 3). A real link adds the same to every route.
 #include "transports/tcp/routes.hpp"
 
-#include "transports/striped_routes.hpp"
+#include "transports/api/striped_routes.hpp"
 #include "transports/tcp/record.hpp"
 
 namespace weft::detail::tcp {

@@ -1,7 +1,7 @@
 // What a tcp lane can do, and at what cost.
 #pragma once
 
-#include "transports/capabilities.hpp"
+#include "transports/api/capabilities.hpp"
 
 namespace weft::detail::tcp {
 

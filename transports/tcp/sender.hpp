@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/settings/config.hpp"
-#include "transports/chunk.hpp"
+#include "transports/api/chunk.hpp"
 #include "transports/tcp/copy_judge.hpp"
 #include "transports/tcp/retransmit_log.hpp"
 #include "transports/tcp/splicer.hpp"

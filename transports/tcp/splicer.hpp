@@ -10,7 +10,7 @@
 
 #include "engine/memory/mapping.hpp"
 #include "engine/runtime/event_loop.hpp"
-#include "transports/iovecs.hpp"
+#include "transports/net/iovecs.hpp"
 
 namespace weft::detail::tcp {
 

@@ -2,8 +2,8 @@
 // Any socket may die. Frames then move to another, and chunks come back to be posted again.
 #pragma once
 
-#include "transports/environment.hpp"
-#include "transports/lane.hpp"
+#include "transports/api/environment.hpp"
+#include "transports/api/lane.hpp"
 #include "transports/tcp/join.hpp"
 
 namespace weft::detail::tcp {

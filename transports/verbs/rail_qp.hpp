@@ -1,8 +1,8 @@
 // A line: one queue pair on a rail, for packets or for chunks. It is never mended: a new one takes its place.
 #pragma once
 
-#include "transports/lane.hpp"
-#include "transports/untrusted.hpp"
+#include "transports/api/lane.hpp"
+#include "transports/api/untrusted.hpp"
 #include "transports/verbs/queue_pair.hpp"
 
 namespace weft::detail::verbs {
@@ -12,7 +12,7 @@ class RemoteMemory;
 class QpSink {
  public:
   virtual void on_packet(Bytes packet) = 0;
-  virtual void on_offence(Offence offence) = 0;
+  virtual void on_offence(ProtocolViolation violation) = 0;
   /// A line for packets has credits or room again, or has had sends acknowledged.
   virtual void on_send_progress() = 0;
   virtual void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) = 0;

@@ -1,7 +1,7 @@
 // What a verbs lane says of itself.
 #pragma once
 
-#include "transports/capabilities.hpp"
+#include "transports/api/capabilities.hpp"
 
 namespace weft::detail::verbs {
 

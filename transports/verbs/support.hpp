@@ -4,8 +4,8 @@
 #include <coroutine>
 #include <memory>
 
-#include "transports/environment.hpp"
-#include "transports/lane.hpp"
+#include "transports/api/environment.hpp"
+#include "transports/api/lane.hpp"
 #include "transports/verbs/ports.hpp"
 
 namespace weft::detail::verbs {

@@ -118,7 +118,7 @@ class VerbsLane final : public StartingLane, ConnectionManager::Client {
     if (receiver_.has_gap()) keep_watch();
   }
 
-  void on_offence(Offence offence) override { lose(error_for(offence)); }
+  void on_offence(ProtocolViolation violation) override { lose(error_for(violation)); }
 
   bool on_record(RecordType type, Bytes body) {
     Handle handle;

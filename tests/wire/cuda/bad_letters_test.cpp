@@ -1,6 +1,6 @@
 // The letters of a cuda_ipc lane, on the machine's driver or the simulated one.
 #include "device/ipc/letter.hpp"
-#include "transports/shm/unix_socket.hpp"
+#include "transports/local/unix_socket.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {
@@ -54,7 +54,7 @@ TEST_F(BadIpcLetters, GetNoHostMemoryAndNoneWithoutAKey) {
     IpcLetter answer;
     while (answer.kind == IpcLetter::Kind::board) {
       worker.progress();
-      detail::shm::receive_message(mock.gpu_link->socket(), std::as_writable_bytes(std::span{&answer, 1}));
+      detail::local::receive_message(mock.gpu_link->socket(), std::as_writable_bytes(std::span{&answer, 1}));
     }
     EXPECT_EQ(answer.kind, IpcLetter::Kind::refusal);
   }

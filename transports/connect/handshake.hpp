@@ -22,10 +22,10 @@
 #include <cstddef>
 #include <memory>
 
-#include "transports/environment.hpp"
+#include "transports/api/environment.hpp"
+#include "transports/connect/connection.hpp"
+#include "transports/connect/rdma.hpp"
 #include "transports/net/handshake_socket.hpp"
-#include "transports/setup/connection.hpp"
-#include "transports/setup/rdma.hpp"
 #include "transports/shm/shm_lane.hpp"
 #include "transports/tcp/rails.hpp"
 
@@ -81,11 +81,10 @@ static_assert(sizeof(Introduction) == 88 && offsetof(Welcome, features) == 2008,
 std::uint64_t features_of(const Config& config) noexcept;
 
 /// What lets further sockets into the endpoint that a handshake makes. With a secret, none of it crosses the network.
-struct Passes {
-  Passes(const Welcome& welcome, const std::optional<SessionKey>& session);
+struct JoinKeys {
+  JoinKeys(const Welcome& welcome, const std::optional<SessionKey>& session, const Config& config);
 
-  std::string door;
-  ContextId door_token{};
+  local::LinkParameters link;
   std::optional<Digest> join_key;
 };
 
@@ -139,12 +138,12 @@ class Negotiation {
   /// Whether both sides allow shm and are on one host.
   [[nodiscard]] bool may_share_memory() const noexcept { return may_share_memory_; }
   /// This side's report, after it has set up `link` or failed to.
-  ShmStep report(const Result<std::shared_ptr<shm::PeerLink>>& link);
+  ShmStep report(const Result<std::shared_ptr<shm::RingLink>>& link);
   void hear(const ShmStep& theirs);
 
   /// The same for cuda_ipc.
   [[nodiscard]] bool may_share_gpus() const noexcept { return may_share_gpus_; }
-  GpuStep report_gpu(const Result<std::shared_ptr<shm::PeerLink>>& link);
+  GpuStep report_gpu(const Result<std::shared_ptr<shm::RingLink>>& link);
   void hear(const GpuStep& theirs);
 
   /// The same for verbs.
@@ -171,12 +170,12 @@ class Negotiation {
   Terms terms_;
   bool is_near_;
   bool may_share_memory_;
-  std::shared_ptr<shm::PeerLink> link_;
+  std::shared_ptr<shm::RingLink> link_;
   std::string no_shm_;
   std::string no_pull_here_;
   std::string no_pull_there_;
   bool may_share_gpus_;
-  std::shared_ptr<shm::PeerLink> gpu_link_;
+  std::shared_ptr<shm::RingLink> gpu_link_;
   std::string no_gpu_lane_;
   std::optional<RdmaNegotiation> rdma_;
 };

@@ -1,5 +1,5 @@
 // Working out how wide a transfer may go, and from what size that pays.
-#include "transports/striped_routes.hpp"
+#include "transports/api/striped_routes.hpp"
 
 #include <algorithm>
 #include <set>

@@ -1,5 +1,5 @@
 // Finding out whether a chunk's host memory is pinned. The driver is asked each time, since the program may unpin it.
-#include "transports/gpu_lane.hpp"
+#include "transports/api/gpu_lane.hpp"
 
 #include "engine/memory/region_state.hpp"
 

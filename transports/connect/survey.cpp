@@ -1,5 +1,5 @@
 // Looks at the machine on behalf of `weft info` and of a new context.
-#include "transports/setup/survey.hpp"
+#include "transports/connect/survey.hpp"
 
 #include <weft/result.hpp>
 
@@ -69,7 +69,7 @@ TransportSurvey survey_shm(const Config& config) {
             {memory.message(), "fix: let the sandbox allow memfd_create, and raise `ulimit -f`, `-n` and `-v`"}};
   }
   const Result<void> door = attempt([&] {
-    const shm::PeerLink::Door trial{concat("weft-survey-", random_value<std::uint64_t>()), config.shm_directory};
+    const local::UnixListener trial{{concat("weft-survey-", random_value<std::uint64_t>()), config.shm_directory}};
   });
   if (!door) {
     return {

@@ -7,7 +7,7 @@
 
 namespace weft::detail {
 
-struct Admissions {
+struct ConnectionCounts {
   /// What WEFT_MAX_CONNECTIONS limits: endpoints that have not ended, and handshakes that are sure of a place.
   std::uint64_t connections = 0;
   std::uint64_t strays_dropped = 0;
@@ -15,13 +15,15 @@ struct Admissions {
 };
 
 /// A handshake's hold on one of the places that WEFT_MAX_CONNECTIONS allows.
-class Reservation : Immovable {
+class ConnectionSlot : Immovable {
  public:
-  explicit Reservation(Admissions& admissions) noexcept : admissions_(admissions) { ++admissions_.connections; }
-  ~Reservation() { --admissions_.connections; }
+  explicit ConnectionSlot(ConnectionCounts& connection_counts) noexcept : connection_counts_(connection_counts) {
+    ++connection_counts_.connections;
+  }
+  ~ConnectionSlot() { --connection_counts_.connections; }
 
  private:
-  Admissions& admissions_;
+  ConnectionCounts& connection_counts_;
 };
 
 }  // namespace weft::detail

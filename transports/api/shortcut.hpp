@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/support/copy.hpp"
-#include "transports/chunk.hpp"
+#include "transports/api/chunk.hpp"
 
 namespace weft::detail {
 

@@ -1,5 +1,5 @@
 // The system calls behind unix_socket.hpp.
-#include "transports/shm/unix_socket.hpp"
+#include "transports/local/unix_socket.hpp"
 
 #include <weft/result.hpp>
 
@@ -12,7 +12,7 @@
 #include "engine/support/own_sockets.hpp"
 #include "engine/support/text.hpp"
 
-namespace weft::detail::shm {
+namespace weft::detail::local {
 namespace {
 
 using Attach = int (*)(int, const sockaddr*, socklen_t);
@@ -41,15 +41,15 @@ struct alignas(cmsghdr) ControlBuffer {
 
 Fd listen_unix(const std::string& name) {
   const Attach attach = [](int fd, const sockaddr* address, socklen_t size) {
-    return ::bind(fd, address, size) == 0 ? ::listen(fd, door_queue) : -1;
+    return ::bind(fd, address, size) == 0 ? ::listen(fd, listen_backlog) : -1;
   };
   return open_unix(name, attach, "listen on");
 }
 
 Fd connect_unix(const std::string& name) { return open_unix(name, ::connect, "reach"); }
 
-void remove_dead_doors(const std::string& directory) {
-  // A socket of another type tells the dead from the living without knocking: those refuse it with EPROTOTYPE.
+void remove_stale_sockets(const std::string& directory) {
+  // Connecting with another socket type finds stale sockets without disturbing live ones, which answer EPROTOTYPE.
   const Attach refused = [](int fd, const sockaddr* address, socklen_t size) {
     return ::connect(fd, address, size) != 0 && errno == ECONNREFUSED ? 0 : -1;
   };
@@ -59,9 +59,9 @@ void remove_dead_doors(const std::string& directory) {
        entry.increment(failure)) {
     const std::string name = entry->path().filename();
     constexpr std::string_view prefix = "weft-";
-    const bool is_door = name.starts_with(prefix) && entry->is_socket(ignored) &&
+    const bool is_ours = name.starts_with(prefix) && entry->is_socket(ignored) &&
                          name.find_first_not_of("0123456789", prefix.size()) == std::string::npos;
-    if (is_door && attempt([&] { return open_unix(entry->path(), refused, "probe", SOCK_DGRAM); }))
+    if (is_ours && attempt([&] { return open_unix(entry->path(), refused, "probe", SOCK_DGRAM); }))
       std::filesystem::remove(entry->path(), ignored);
   }
 }
@@ -116,4 +116,4 @@ Credentials peer_credentials(int socket) {
   return {credentials.pid, credentials.uid};
 }
 
-}  // namespace weft::detail::shm
+}  // namespace weft::detail::local

@@ -9,22 +9,23 @@
 
 namespace weft::detail::shm {
 
-class Assists : Immovable {
+class RemoteCopies : Immovable {
  public:
   struct Completion {
     Chunk* chunk = nullptr;
-    AssistWord word;
+    CopyState word;
   };
 
-  Assists(Side& mine, RingWriter& ring, Courier& courier) noexcept : mine_(mine), ring_(ring), courier_(courier) {}
+  RemoteCopies(Side& mine, RingWriter& ring, ControlSocket& control) noexcept
+      : mine_(mine), ring_(ring), control_(control) {}
 
   [[nodiscard]] bool empty() const noexcept { return in_use_ == 0; }
 
   /// False if there is no room now.
   bool try_post(Chunk& chunk) {
     const auto index = static_cast<std::size_t>(std::countr_one(in_use_));
-    if (index >= assist_count) return false;
-    if (chunk.method != by_pull) courier_.give(*chunk.shared);
+    if (index >= max_remote_copies) return false;
+    if (chunk.method != by_pull) control_.give(*chunk.shared);
     std::byte* frame = ring_.reserve(Copier::request_size(chunk));
     if (frame == nullptr) return false;
     prefetch_to_write({frame, Copier::request_size(chunk)});
@@ -32,10 +33,10 @@ class Assists : Immovable {
     chunks_[index] = &chunk;
     chunk.lane_mark = ++tickets_;
     // Relaxed: the frame's commit publishes it.
-    mine_.assists[index].state.store(posted(chunk), std::memory_order_relaxed);
+    mine_.remote_copies[index].state.store(posted(chunk), std::memory_order_relaxed);
     Copier::write_request(frame, chunk, index, tickets_);
     ring_.commit(Slot::for_the_lane);
-    courier_.wake_peer(Side::wake_for_frames);
+    control_.wake_peer(Side::wake_for_frames);
     return true;
   }
 
@@ -44,9 +45,9 @@ class Assists : Immovable {
     for (unsigned left = in_use_; left != 0; left &= left - 1) {
       const auto index = static_cast<std::size_t>(std::countr_zero(left));
       // Acquire: sees the copy that the release store in `Copier::assist` published.
-      const AssistWord word = AssistWord::unpack(mine_.assists[index].state.load(std::memory_order_acquire));
-      if (word.phase != AssistWord::over) continue;
-      hint_acquire(&mine_.assists[index].state);
+      const CopyState word = CopyState::unpack(mine_.remote_copies[index].state.load(std::memory_order_acquire));
+      if (word.phase != CopyState::over) continue;
+      hint_acquire(&mine_.remote_copies[index].state);
       return {release(index), word};
     }
     return {};
@@ -56,13 +57,13 @@ class Assists : Immovable {
   template <class Wanted>
   Chunk* take_back(Wanted wanted) noexcept {
     for (unsigned left = in_use_; left != 0;) {
-      std::size_t latest = assist_count;
+      std::size_t latest = max_remote_copies;
       for (unsigned rest = left; rest != 0; rest &= rest - 1) {
         const auto index = static_cast<std::size_t>(std::countr_zero(rest));
-        if (latest == assist_count || chunks_[index]->lane_mark > chunks_[latest]->lane_mark) latest = index;
+        if (latest == max_remote_copies || chunks_[index]->lane_mark > chunks_[latest]->lane_mark) latest = index;
       }
       left &= ~(1U << latest);
-      std::atomic<std::uint64_t>& word = mine_.assists[latest].state;
+      std::atomic<std::uint64_t>& word = mine_.remote_copies[latest].state;
       std::uint64_t expected = posted(*chunks_[latest]);
       // Acquire-release: one of this and the peer's beginning wins, and the other knows.
       if (wanted(*chunks_[latest]) && word.load(std::memory_order_relaxed) == expected &&
@@ -76,7 +77,7 @@ class Assists : Immovable {
   /// Forgets one that fits `wanted`, whatever the peer is doing with it. For a lane that is closing.
   template <class Wanted>
   Chunk* forget(Wanted wanted) noexcept {
-    for (std::size_t index = 0; index < assist_count; ++index) {
+    for (std::size_t index = 0; index < max_remote_copies; ++index) {
       if (chunks_[index] != nullptr && wanted(*chunks_[index])) return release(index);
     }
     return nullptr;
@@ -84,7 +85,7 @@ class Assists : Immovable {
 
  private:
   static std::uint64_t posted(const Chunk& chunk) noexcept {
-    return AssistWord{.phase = AssistWord::posted, .ticket = static_cast<std::uint32_t>(chunk.lane_mark)}.pack();
+    return CopyState{.phase = CopyState::posted, .ticket = static_cast<std::uint32_t>(chunk.lane_mark)}.pack();
   }
   Chunk* release(std::size_t index) noexcept {
     in_use_ &= ~(1U << index);
@@ -93,10 +94,10 @@ class Assists : Immovable {
 
   Side& mine_;
   RingWriter& ring_;
-  Courier& courier_;
+  ControlSocket& control_;
   unsigned in_use_ = 0;
   std::uint32_t tickets_ = 0;
-  std::array<Chunk*, assist_count> chunks_{};
+  std::array<Chunk*, max_remote_copies> chunks_{};
 };
 
 }  // namespace weft::detail::shm

@@ -1,17 +1,17 @@
 // One accepted socket, until it is an endpoint, has joined one, or is dropped: the listening side of a handshake.
 #pragma once
 
+#include "transports/connect/connection_counts.hpp"
+#include "transports/connect/handshake.hpp"
 #include "transports/net/timed_task.hpp"
-#include "transports/setup/admissions.hpp"
-#include "transports/setup/handshake.hpp"
 #include "transports/tcp/tcp_lane.hpp"
 
 namespace weft::detail {
 
 /// What the guests of one listener share.
-struct Reception {
+struct ListenerState {
   Environment environment;
-  Admissions& admissions;
+  ConnectionCounts& connection_counts;
   Address bound;
   std::function<void(Connection)> on_connection;
   std::shared_ptr<tcp::JoinRegistry> join_registry = std::make_shared<tcp::JoinRegistry>();
@@ -21,10 +21,10 @@ struct Reception {
 };
 
 /// It deletes itself when it is done.
-class Guest : public Link<Guest>, Immovable {
+class ServerHandshake : public Link<ServerHandshake>, Immovable {
  public:
-  Guest(Reception& reception, Fd socket);
-  ~Guest();
+  ServerHandshake(ListenerState& listener, Fd socket);
+  ~ServerHandshake();
 
   /// Drops it if it is a stranger that has owed its next message since before `time`.
   void drop_if_silent_since(Clock::time_point time);
@@ -45,20 +45,19 @@ class Guest : public Link<Guest>, Immovable {
   [[nodiscard]] Terms terms_for(const Hello& hello) const;
   void check_room() const;
   Welcome welcome(const Negotiation& negotiation, const std::optional<SessionKey>& session);
-  Result<std::shared_ptr<shm::PeerLink>> admit();
+  Result<std::shared_ptr<shm::RingLink>> admit();
   [[nodiscard]] tcp::JoinTarget& seat_for(const tcp::Join& request) const;
   void join(const tcp::Join& request);
   void on_end(const Error& failure);
 
   enum class Purpose : std::uint8_t { unknown, handshake, join };
 
-  Reception& reception_;
+  ListenerState& listener_;
   std::string name_;
   HandshakeSocket conversation_;
   std::optional<Stranger> stranger_;
   Purpose purpose_ = Purpose::unknown;
-  std::optional<shm::PeerLink::Door> door_;
-  ContextId door_token_{};
+  std::optional<local::UnixListener> door_;
   tcp::LaneSetup tcp_;
   bool holds_seat_ = false;
   TimedTask task_;

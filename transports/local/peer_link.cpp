@@ -1,5 +1,5 @@
-// Setting up shared memory. No step waits: the TCP handshake says when the other end has done its part.
-#include "transports/shm/link.hpp"
+// Setting a link up, and checking what the other end passes over the socket.
+#include "transports/local/peer_link.hpp"
 
 #include <linux/magic.h>
 #include <poll.h>
@@ -12,12 +12,11 @@
 
 #include <cerrno>
 
-#include "engine/memory/race_hints.hpp"
 #include "engine/support/own_sockets.hpp"
 #include "engine/support/text.hpp"
-#include "transports/shm/unix_socket.hpp"
+#include "transports/local/unix_socket.hpp"
 
-namespace weft::detail::shm {
+namespace weft::detail::local {
 namespace {
 
 constexpr unsigned connecting_side = 0, listening_side = 1;
@@ -41,40 +40,42 @@ bool may_be_rung(const Fd& bell) {
 
 }  // namespace
 
-PeerLink::Door::Door(const std::string& name, const std::string& directory) : abstract_(listen_unix("@" + name)) {
-  if (directory.empty()) return;
-  const std::string path = directory + "/" + name;
+UnixListener::UnixListener(LinkParameters parameters)
+    : parameters_(std::move(parameters)), abstract_(listen_unix("@" + parameters_.socket_name)) {
+  if (parameters_.directory.empty()) return;
+  const std::string path = parameters_.directory + "/" + parameters_.socket_name;
   in_directory_ = listen_unix(path);
   path_ = path;
   ::chmod(path_.c_str(), 0666);  // The folder's permissions decide who may come in.
 }
 
-PeerLink::Door::~Door() {
+UnixListener::~UnixListener() {
   if (!path_.empty()) ::unlink(path_.c_str());
 }
 
-std::shared_ptr<PeerLink> PeerLink::Door::admit(const Domain& domain, const ContextId& token) {
-  // Anybody may have come before the peer. Such a one is given nothing, and does not cost the peer its turn.
+PeerLink UnixListener::accept(const Domain& domain) {
+  // Another process may have connected before the peer. It is sent nothing, and the search for the peer goes on.
   Error failure;
-  for (int tries = 0; tries < 2 * (door_queue + 1); ++tries) {
+  for (int tries = 0; tries < 2 * (listen_backlog + 1); ++tries) {
     Fd socket = in_directory_ ? accept_own_socket(in_directory_.get()) : Fd{};
     const bool is_abstract = !socket;
     if (is_abstract) socket = accept_own_socket(abstract_.get());
     if (!socket && failure) break;
     if (!socket) throw_system_error("accept on the Unix socket");
-    auto link = std::make_shared<PeerLink>(std::move(socket), listening_side);
+    PeerLink link{std::move(socket), listening_side};
     failure = attempt([&] {
-                if (is_abstract) link->require_same_user();
-                link->receive_greeting(token);
-                link->send_greeting(domain, token, -1);
+                if (is_abstract) link.require_same_user();
+                link.receive_greeting(parameters_);
+                link.send_greeting(domain, parameters_.token, -1);
               }).failure();
     if (!failure) return link;
   }
   failure.raise();
 }
 
-std::shared_ptr<PeerLink> PeerLink::knock(const std::string& name, const std::string& directory, const Domain& domain,
-                                          const ContextId& token) {
+PeerLink PeerLink::connect(const LinkParameters& parameters, const Domain& domain) {
+  const std::string& name = parameters.socket_name;
+  const std::string& directory = parameters.directory;
   Result<Fd> socket = attempt([&] { return connect_unix(directory.empty() ? "@" + name : directory + "/" + name); });
   const bool is_abstract = directory.empty() || !socket;
   if (!socket && !directory.empty()) socket = attempt([&] { return connect_unix("@" + name); });
@@ -83,11 +84,11 @@ std::shared_ptr<PeerLink> PeerLink::knock(const std::string& name, const std::st
                    ". If the peer is in another network namespace, set WEFT_SHM_DIRECTORY on both "
                    "sides to a folder that they share"));
   }
-  auto link = std::make_shared<PeerLink>(std::move(*socket), connecting_side);
-  if (is_abstract) link->require_same_user();
-  const Fd file = make_memory_file("weft-rings", sizeof(Layout));
-  link->layout_ = Mapping::of_file(file.get(), Mapping::Rights::read_write);
-  link->send_greeting(domain, token, file.get());
+  PeerLink link{std::move(*socket), connecting_side};
+  if (is_abstract) link.require_same_user();
+  const Fd file = make_memory_file("weft-rings", parameters.shared_size);
+  link.shared_ = Mapping::of_file(file.get(), Mapping::Rights::read_write);
+  link.send_greeting(domain, parameters.token, file.get());
   return link;
 }
 
@@ -98,24 +99,25 @@ void PeerLink::require_same_user() const {
                  "). To share memory all the same, set WEFT_SHM_DIRECTORY on both to a folder that both can write"));
 }
 
-void PeerLink::send_greeting(const Domain& domain, const ContextId& token, int layout_file) const {
+void PeerLink::send_greeting(const Domain& domain, const ContextId& token, int shared_file) const {
   const Greeting greeting{token, reinterpret_cast<std::uintptr_t>(&domain.id)};
-  const std::array descriptors{domain.keys.public_fd(), domain.keys.counter_bell(), layout_file};
-  if (!send_message(socket(), bytes_of(greeting), std::span{descriptors}.first(layout_file < 0 ? 2 : 3))) {
+  const std::array descriptors{domain.keys.public_fd(), domain.keys.counter_bell(), shared_file};
+  if (!send_message(socket(), bytes_of(greeting), std::span{descriptors}.first(shared_file < 0 ? 2 : 3))) {
     throw_system_error("pass descriptors over the Unix socket");
   }
 }
 
-void PeerLink::receive_greeting(const ContextId& token) {
+void PeerLink::receive_greeting(const LinkParameters& parameters) {
   Greeting greeting{};
   Received received = receive_message(socket(), std::as_writable_bytes(std::span{&greeting, 1}));
-  if (received.size != sizeof greeting || greeting.token != token) give_up("someone else is on the Unix socket");
+  if (received.size != sizeof greeting || greeting.token != parameters.token)
+    give_up("someone else is on the Unix socket");
   probe_address_ = greeting.probe_address;
   their_keys_ = map_at_least(received.descriptors[0], sizeof(PublicTable), Mapping::Rights::read);
   their_counter_bell_ = std::move(received.descriptors[1]);
   if (!their_counter_bell_) give_up("a descriptor did not arrive: this process is at its limit on open files");
   if (!may_be_rung(their_counter_bell_)) give_up("the peer's counter bell is not an eventfd");
-  if (!layout_) layout_ = map_at_least(received.descriptors[2], sizeof(Layout), Mapping::Rights::read_write);
+  if (!shared_) shared_ = map_at_least(received.descriptors[2], parameters.shared_size, Mapping::Rights::read_write);
   pid_ = peer_credentials(socket()).pid;
   if (pid_ > 0 && pid_ != ::getpid()) process_ = Fd{static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0))};
 }
@@ -136,11 +138,4 @@ bool PeerLink::has_ended() const noexcept {
 
 bool PeerLink::is_this_process() const noexcept { return pid_ == ::getpid(); }
 
-bool PeerLink::is_using(std::uint64_t entry) const noexcept {
-  // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in `PeerMemory::Use`.
-  const std::uint64_t id = theirs().entry_in_use.load();
-  hint_acquire(&theirs().entry_in_use);
-  return id != 0 && (entry == 0 || id == entry) && !has_ended();
-}
-
-}  // namespace weft::detail::shm
+}  // namespace weft::detail::local

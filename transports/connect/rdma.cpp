@@ -1,5 +1,5 @@
 // Offering ports, and choosing among them.
-#include "transports/setup/rdma.hpp"
+#include "transports/connect/rdma.hpp"
 
 #include "engine/support/text.hpp"
 

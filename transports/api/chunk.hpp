@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "engine/memory/key_table.hpp"
-#include "transports/capabilities.hpp"
-#include "transports/page_plan.hpp"
+#include "transports/api/capabilities.hpp"
+#include "transports/api/page_plan.hpp"
 
 namespace weft::detail {
 

@@ -1,11 +1,11 @@
 // What both sides of a handshake decide in the same way.
-#include "transports/setup/handshake.hpp"
+#include "transports/connect/handshake.hpp"
 
 #include <bit>
 #include <mutex>
 
 #include "engine/support/text.hpp"
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
 #include "transports/topology/sysfs.hpp"
 
 namespace weft::detail {
@@ -54,13 +54,13 @@ std::uint64_t features_of(const Config& config) noexcept {
   return secret | static_cast<std::uint64_t>(Feature::baton);
 }
 
-Passes::Passes(const Welcome& welcome, const std::optional<SessionKey>& session)
-    : door(welcome.door.text()), door_token(welcome.token) {
+JoinKeys::JoinKeys(const Welcome& welcome, const std::optional<SessionKey>& session, const Config& config)
+    : link{welcome.door.text(), config.shm_directory, welcome.token, sizeof(shm::Layout)} {
   if (!session) return;
   using Words = std::array<std::uint64_t, 4>;
   const auto words = std::bit_cast<Words>(session->derive("door"));
-  if (!door.empty()) door = concat("weft-", words[0]);
-  door_token = {words[2], words[3]};
+  if (!link.socket_name.empty()) link.socket_name = concat("weft-", words[0]);
+  link.token = {words[2], words[3]};
   join_key = session->derive("joins");
 }
 
@@ -96,7 +96,7 @@ Negotiation::Negotiation(const Environment& environment, const Introduction& pee
   may_share_gpus_ = no_gpu_lane_.empty();
 }
 
-ShmStep Negotiation::report(const Result<std::shared_ptr<shm::PeerLink>>& link) {
+ShmStep Negotiation::report(const Result<std::shared_ptr<shm::RingLink>>& link) {
   link_ = link ? *link : nullptr;
   no_shm_ = link.message();
   if (link_) {
@@ -113,7 +113,7 @@ void Negotiation::hear(const ShmStep& theirs) {
   no_shm_ = theirs.failure.text();
 }
 
-GpuStep Negotiation::report_gpu(const Result<std::shared_ptr<shm::PeerLink>>& link) {
+GpuStep Negotiation::report_gpu(const Result<std::shared_ptr<shm::RingLink>>& link) {
   gpu_link_ = link ? *link : nullptr;
   no_gpu_lane_ = link.message();
   return {std::string_view{no_gpu_lane_}};

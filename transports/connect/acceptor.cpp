@@ -1,5 +1,5 @@
 // Accepting sockets, within the descriptors that the host can spare.
-#include "transports/setup/acceptor.hpp"
+#include "transports/connect/acceptor.hpp"
 
 #include <sys/resource.h>
 
@@ -24,43 +24,44 @@ std::size_t most_strangers() noexcept {
 
 }  // namespace
 
-Acceptor::Acceptor(const Environment& environment, Admissions& admissions, Fd socket,
+Acceptor::Acceptor(const Environment& environment, ConnectionCounts& connection_counts, Fd socket,
                    std::function<void(Connection)> on_connection)
     : socket_(std::move(socket)),
-      reception_{environment, admissions, Address::local_of(socket_.get()), std::move(on_connection)},
+      listener_{environment, connection_counts, Address::local_of(socket_.get()), std::move(on_connection)},
       watch_(environment.loop, socket_.get(), Callback::to<&Acceptor::accept_all>(this)) {
   watch_.await_readable();
 }
 
-Acceptor::~Acceptor() { guests_.clear_and_dispose(std::default_delete<Guest>{}); }
+Acceptor::~Acceptor() { handshakes_.clear_and_dispose(std::default_delete<ServerHandshake>{}); }
 
 void Acceptor::accept_all() {
   // The connection stays queued, so waiting for readiness again would spin.
-  const auto try_later = [&] { reception_.environment.loop.set(back_off_, accepting_pause); };
+  const auto try_later = [&] { listener_.environment.loop.set(back_off_, accepting_pause); };
   const std::size_t most = most_strangers();
   for (unsigned budget = 64; budget != 0; --budget) {
-    if (reception_.strangers >= most && !drop_silent_strangers()) return try_later();
+    if (listener_.strangers >= most && !drop_silent_strangers()) return try_later();
     Fd socket = accept_own_socket(socket_.get());
     const int number = socket ? 0 : errno;
     if (number == EAGAIN) break;
     if (number == EMFILE || number == ENFILE || number == ENOBUFS || number == ENOMEM) {
       if (drop_silent_strangers()) continue;
-      log(reception_.environment.config, LogLevel::info, "cannot accept on ", reception_.bound.text(),
+      log(listener_.environment.config, LogLevel::info, "cannot accept on ", listener_.bound.text(),
           " for now: ", system_message(number));
       return try_later();
     }
     // Any other error belongs to the one connection.
-    if (socket) static_cast<void>(attempt([&] { guests_.push_back(*new Guest{reception_, std::move(socket)}); }));
+    if (socket)
+      static_cast<void>(attempt([&] { handshakes_.push_back(*new ServerHandshake{listener_, std::move(socket)}); }));
   }
   watch_.await_readable();
 }
 
 bool Acceptor::drop_silent_strangers() {
-  const std::size_t before = reception_.strangers;
+  const std::size_t before = listener_.strangers;
   const Clock::time_point time =
-      Clock::now() - std::min(strangers_grace, reception_.environment.config.connect_timeout / 4);
-  for (auto guest = guests_.begin(); guest != guests_.end();) (guest++)->drop_if_silent_since(time);
-  return reception_.strangers < before;
+      Clock::now() - std::min(strangers_grace, listener_.environment.config.connect_timeout / 4);
+  for (auto guest = handshakes_.begin(); guest != handshakes_.end();) (guest++)->drop_if_silent_since(time);
+  return listener_.strangers < before;
 }
 
 }  // namespace weft::detail

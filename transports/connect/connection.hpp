@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "transports/lane.hpp"
-#include "transports/setup/terms.hpp"
+#include "transports/api/lane.hpp"
+#include "transports/connect/terms.hpp"
 
 namespace weft::detail {
 

@@ -1,4 +1,5 @@
-// The Unix socket of an shm lane: it carries descriptors and doorbells, and its end tells of the peer's death.
+// Unix sockets between processes on one host: they carry descriptors and doorbells, and their end tells of the peer's
+// death.
 #pragma once
 
 #include <sys/types.h>
@@ -9,17 +10,17 @@
 #include "engine/support/containers.hpp"
 #include "engine/support/system.hpp"
 
-namespace weft::detail::shm {
+namespace weft::detail::local {
 
 inline constexpr std::size_t max_descriptors = 3;
 /// How many connections a listening socket holds.
-inline constexpr int door_queue = 128;
+inline constexpr int listen_backlog = 128;
 
 /// A name that starts with '@' is abstract, and leaves no file. Both throw, with the reason.
 Fd listen_unix(const std::string& name);
 Fd connect_unix(const std::string& name);
 /// Removes the sockets that listeners have left in this folder by dying in the middle of a handshake.
-void remove_dead_doors(const std::string& directory);
+void remove_stale_sockets(const std::string& directory);
 
 /// One message, without blocking. False, with `errno` set, if it was not sent.
 bool send_message(int socket, Bytes bytes, std::span<const int> descriptors = {}) noexcept;
@@ -38,4 +39,4 @@ struct Credentials {
 };
 Credentials peer_credentials(int socket);
 
-}  // namespace weft::detail::shm
+}  // namespace weft::detail::local

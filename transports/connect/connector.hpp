@@ -1,9 +1,9 @@
 // The connecting side of a handshake.
 #pragma once
 
+#include "transports/connect/connection_counts.hpp"
+#include "transports/connect/handshake.hpp"
 #include "transports/net/timed_task.hpp"
-#include "transports/setup/admissions.hpp"
-#include "transports/setup/handshake.hpp"
 
 namespace weft::detail {
 
@@ -17,15 +17,15 @@ struct ExpectedPeer {
 class Connector : Immovable {
  public:
   /// `on_end` is called once, from the loop. It must destroy the connector.
-  Connector(const Environment& environment, Admissions& admissions, std::string address,
+  Connector(const Environment& environment, ConnectionCounts& connection_counts, std::string address,
             std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end);
 
  private:
   Coroutine run();
 
   Environment environment_;
-  Admissions& admissions_;
-  Reservation reservation_{admissions_};
+  ConnectionCounts& connection_counts_;
+  ConnectionSlot slot_{connection_counts_};
   std::string address_;
   std::optional<ExpectedPeer> expected_;
   std::unique_ptr<HandshakeSocket> conversation_;

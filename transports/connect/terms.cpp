@@ -1,5 +1,5 @@
 // Finding what two releases have in common.
-#include "transports/setup/terms.hpp"
+#include "transports/connect/terms.hpp"
 
 #include <algorithm>
 

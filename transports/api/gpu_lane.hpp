@@ -1,7 +1,7 @@
 // The cuda_ipc lane, as far as the actors know it beyond `Lane`: it also copies for a peer that cannot do so itself.
 #pragma once
 
-#include "transports/gpu.hpp"
+#include "transports/api/gpu.hpp"
 
 namespace weft::detail {
 

@@ -3,31 +3,31 @@
 
 #include <unordered_set>
 
-#include "transports/environment.hpp"
+#include "transports/api/environment.hpp"
+#include "transports/api/untrusted.hpp"
 #include "transports/shm/peer_memory.hpp"
-#include "transports/untrusted.hpp"
 
 namespace weft::detail::shm {
 
-class Courier : Immovable {
+struct ControlMessage {
+  enum class Kind : std::uint64_t { doorbell, request, file, refusal };
+  Kind kind;
+  std::uint64_t file;
+  Handle key;
+};
+
+class ControlSocket : Immovable {
  public:
-  /// What came in since the last `take_news`.
-  struct News {
+  /// What came in since the last `take_events`.
+  struct Events {
     bool has_answers = false;
     std::vector<Handle> refused_keys;
     std::vector<std::string> failures;
-    Offence offence = nullptr;
-  };
-
-  struct Letter {
-    enum class Kind : std::uint64_t { doorbell, request, file, refusal };
-    Kind kind;
-    std::uint64_t file;
-    Handle key;
+    ProtocolViolation violation = nullptr;
   };
 
   /// `on_arrival` is called when there is something for `receive`.
-  Courier(const Environment& environment, const PeerLink& link, PeerMemory& memory, Callback on_arrival);
+  ControlSocket(const Environment& environment, const RingLink& link, PeerMemory& memory, Callback on_arrival);
 
   /// Wakes the peer if it sleeps and has this wish.
   void wake_peer(Side::Wish wish) noexcept {
@@ -44,27 +44,27 @@ class Courier : Immovable {
 
   /// Handles what has arrived. False once the peer has died or closed its end.
   bool receive();
-  News take_news() { return std::exchange(news_, {}); }
+  Events take_events() { return std::exchange(events_, {}); }
 
  private:
   struct Outgoing {
-    Letter letter;
+    ControlMessage message;
     Fd descriptor;
   };
 
   [[gnu::cold, gnu::noinline]] void ring_doorbell() noexcept;
-  void send(const Letter& letter, int descriptor = -1);
-  bool try_send(const Letter& letter, int descriptor) const;
-  void handle(const Letter& letter, const Fd& descriptor);
+  void send(const ControlMessage& message, int descriptor = -1);
+  bool try_send(const ControlMessage& message, int descriptor) const;
+  void handle(const ControlMessage& message, const Fd& descriptor);
 
   KeyTable& keys_;
-  const PeerLink& link_;
+  const RingLink& link_;
   PeerMemory& memory_;
   std::atomic<std::uint32_t>& their_armed_;
   Watch socket_watch_;
   std::vector<Outgoing> backlog_;
   std::unordered_set<std::uint64_t> given_;
-  News news_;
+  Events events_;
 };
 
 }  // namespace weft::detail::shm

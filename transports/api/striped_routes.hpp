@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "transports/capabilities.hpp"
+#include "transports/api/capabilities.hpp"
 
 namespace weft::detail {
 

@@ -12,7 +12,7 @@
 
 #include <string>
 
-#include "transports/shortcut.hpp"
+#include "transports/api/shortcut.hpp"
 
 namespace weft::detail {
 

@@ -8,11 +8,11 @@
 #include "engine/gpu/uses.hpp"
 #include "engine/runtime/event_loop.hpp"
 #include "engine/settings/config.hpp"
-#include "transports/lane.hpp"
+#include "transports/api/lane.hpp"
 
 namespace weft::detail {
 
-namespace shm {
+namespace local {
 class PeerLink;
 }
 struct Environment;
@@ -90,7 +90,7 @@ class GpuSupport {
   [[nodiscard]] virtual std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config,
                                                              Callback on_idle) const = 0;
   [[nodiscard]] virtual std::unique_ptr<Lane> make_lane(const Environment& environment,
-                                                        std::shared_ptr<shm::PeerLink> link) const = 0;
+                                                        std::shared_ptr<local::PeerLink> link) const = 0;
   /// Only once a GPU has been prepared.
   [[nodiscard]] virtual const Board& board() const noexcept = 0;
 

@@ -9,10 +9,12 @@
 namespace weft::detail {
 
 /// What a peer has done that Weft never does, in words that follow "it": "sent a frame that is cut short".
-/// Null if all is well. An offence ends that connection.
-using Offence = const char*;
+/// Null if all is well. A violation ends that connection.
+using ProtocolViolation = const char*;
 
-[[gnu::cold]] inline Error error_for(Offence offence) { return make_error(Errc::protocol_error, "it ", offence); }
+[[gnu::cold]] inline Error error_for(ProtocolViolation violation) {
+  return make_error(Errc::protocol_error, "it ", violation);
+}
 
 /// `take_front` for bytes that may lie in shared memory. A compiler is free to read them again in place of the copy,
 /// after the copy was checked and the peer has changed them. This forbids that, and costs no instruction.

@@ -1,5 +1,5 @@
 // Looks the host up, connects, and goes through the handshake.
-#include "transports/setup/connector.hpp"
+#include "transports/connect/connector.hpp"
 
 #include <fcntl.h>
 
@@ -43,22 +43,21 @@ class LookUp {
   Result<std::vector<Address>> found_{std::vector<Address>{}};
 };
 
-Result<std::shared_ptr<shm::PeerLink>> knock(const Environment& environment, const Welcome& welcome,
-                                             const Passes& passes) {
-  if (passes.door.empty()) return Error{Errc::unreachable, welcome.no_door.text()};
+Result<std::shared_ptr<shm::RingLink>> connect_locally(const Environment& environment, const Welcome& welcome,
+                                                       const JoinKeys& keys) {
+  if (keys.link.socket_name.empty()) return Error{Errc::unreachable, welcome.no_door.text()};
   // The name becomes part of a path, and must not lead to another program's socket.
-  if (!passes.door.starts_with("weft-") || passes.door.find('/') != std::string::npos)
+  if (!keys.link.socket_name.starts_with("weft-") || keys.link.socket_name.find('/') != std::string::npos)
     return Error{Errc::unreachable, "the peer named no Unix socket"};
-  return attempt([&] {
-    return shm::PeerLink::knock(passes.door, environment.config.shm_directory, environment.domain, passes.door_token);
-  });
+  return attempt(
+      [&] { return std::make_shared<shm::RingLink>(local::PeerLink::connect(keys.link, environment.domain)); });
 }
 
-Result<std::shared_ptr<shm::PeerLink>> complete(std::shared_ptr<shm::PeerLink> link, const Passes& passes,
+Result<std::shared_ptr<shm::RingLink>> complete(std::shared_ptr<shm::RingLink> link, const JoinKeys& keys,
                                                 const Reason& their_failure) {
   if (!their_failure.text().empty()) return Error{Errc::unreachable, their_failure.text()};
   return attempt([&] {
-    link->complete(passes.door_token);
+    link->complete(keys.link);
     return link;
   });
 }
@@ -97,10 +96,10 @@ DeviceDescription describe_device(const std::string& name) { return describe_int
 
 }  // namespace
 
-Connector::Connector(const Environment& environment, Admissions& admissions, std::string address,
+Connector::Connector(const Environment& environment, ConnectionCounts& connection_counts, std::string address,
                      std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end)
     : environment_(environment),
-      admissions_(admissions),
+      connection_counts_(connection_counts),
       address_(std::move(address)),
       expected_(std::move(expected)),
       task_(environment.loop, run(), environment.config.connect_timeout,
@@ -115,7 +114,7 @@ Coroutine Connector::run() {
   const HostPort name = HostPort::parse(address_);
   if (name.port == 0)
     make_error(Errc::invalid_argument, "port 0 is for listening. Use the port that the listener got.").raise();
-  if (admissions_.connections > config.max_connections) {
+  if (connection_counts_.connections > config.max_connections) {
     make_error(Errc::limit_exceeded, "this worker has ", config.max_connections,
                " connections, which is its WEFT_MAX_CONNECTIONS. Close some, or raise the limit.")
         .raise();
@@ -163,29 +162,29 @@ Coroutine Connector::run() {
       Hello{Introduction::of(environment_), features_of(config), {}, WireName::of(environment_.worker_name)});
   co_await conversation.next();
   const auto welcome = take_answer<Welcome>(conversation);
-  const Passes passes{welcome, session};
+  const JoinKeys keys{welcome, session, config};
   Negotiation negotiation{environment_, welcome.side,
                           agree({}, features_of(config), welcome.side.versions, welcome.features)};
   if (expected_) check_identity(*expected_, welcome);
 
   Choice choice;
   if (negotiation.may_share_memory()) {
-    auto link = knock(environment_, welcome, passes);
+    auto link = connect_locally(environment_, welcome, keys);
     if (link) {
       conversation.send(ShmStep{});
       co_await conversation.next();
       const auto theirs = take_answer<ShmStep>(conversation);
       negotiation.hear(theirs);
-      link = complete(*link, passes, theirs.failure);
+      link = complete(*link, keys, theirs.failure);
     }
     choice.shm = negotiation.report(link);
   }
   if (negotiation.may_share_gpus()) {
-    auto link = knock(environment_, welcome, passes);
+    auto link = connect_locally(environment_, welcome, keys);
     if (link) {
       conversation.send(GpuStep{});
       co_await conversation.next();
-      link = complete(*link, passes, take_answer<GpuStep>(conversation).failure);
+      link = complete(*link, keys, take_answer<GpuStep>(conversation).failure);
     }
     choice.gpu = negotiation.report_gpu(link);
   }
@@ -196,12 +195,8 @@ Coroutine Connector::run() {
   }
   negotiation.check();
 
-  tcp::LaneSetup tcp{.token = welcome.token,
-                     .message_socket = {},
-                     .paths = {},
-                     .plan = {},
-                     .join_registry = {},
-                     .key = passes.join_key};
+  tcp::LaneSetup tcp{
+      .token = welcome.token, .message_socket = {}, .paths = {}, .plan = {}, .join_registry = {}, .key = keys.join_key};
   if (!negotiation.has_shm()) {
     const Address remote = Address::peer_of(conversation.socket());
     tcp.plan = tcp::plan_rails(Address::local_of(conversation.socket()), remote, welcome.rails, list_interfaces(),
@@ -209,7 +204,7 @@ Coroutine Connector::run() {
     // The paths are dialled side by side. One that fails or stalls is left to the lane's dialer.
     std::list<FirstDial> dials;
     for (const tcp::Join& join : tcp::Dialer::first_joins(*tcp.plan, welcome.token)) {
-      static_cast<void>(attempt([&] { dials.emplace_back(loop, remote, tcp::JoinRequest{join, passes.join_key}); }));
+      static_cast<void>(attempt([&] { dials.emplace_back(loop, remote, tcp::JoinRequest{join, keys.join_key}); }));
     }
     for (FirstDial& dial : dials) dial.conversation.set_deadline(time_after(config.connect_timeout / 4));
     for (bool is_sent = false; !dials.empty(); is_sent = true) {
