@@ -74,7 +74,7 @@ ProtocolViolation Inbox::on(const ReadyToSend& frame, Bytes rest) {
   if (index > std::min<std::uint64_t>(announced_.size(), 4 * messages_.limit + 65'536))
     return "announced a message under an id that is out of range";
   if (index < announced_.size() && announced_[index] != nullptr) return "announced two messages under one id";
-  if (const Offence offence = charge_for_keeping(bytes_, carried)) return offence;
+  if (const ProtocolViolation violation = charge_for_keeping(bytes_, carried)) return violation;
   InboundMessage& arrival = keep(frame.space, frame.tag, frame.size, frame.header_size, rest);
   arrival.has_payload = frame.has_payload != 0;
   arrival.send_id = frame.send_id;

@@ -59,7 +59,7 @@ void SendQueue::on_sent(std::uint64_t mark) {
   if (is_idle()) on_idle_();
 }
 
-Offence SendQueue::on(const Credit& credit) {
+ProtocolViolation SendQueue::on(const Credit& credit) {
   if (credit.messages > all_messages_ - message_credit_ || credit.bytes > all_bytes_ - byte_credit_ ||
       credit.note_bytes > note_credit(all_bytes_) - note_credit_)
     return "returned more credit than was spent";
@@ -72,12 +72,12 @@ Offence SendQueue::on(const Credit& credit) {
 }
 
 // A send that was cancelled may be gone by the time that the receiver's frames for it arrive.
-Offence SendQueue::on(const ClearToSend& frame) {
+ProtocolViolation SendQueue::on(const ClearToSend& frame) {
   RendezvousSend* send = rendezvous.find(frame.send_id);
   return send != nullptr ? send->on(frame) : nullptr;
 }
 
-Offence SendQueue::on(const Receipt& frame) {
+ProtocolViolation SendQueue::on(const Receipt& frame) {
   if (frame.protocol > Protocol::fragments || frame.fate > Receipt::Fate::too_large)
     return "sent an unknown kind of receipt";
   if (RendezvousSend* send = rendezvous.find(frame.send_id)) send->on(frame);

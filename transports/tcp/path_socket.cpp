@@ -56,7 +56,7 @@ bool PathSocket::poll() {
     const Error cause{Errc::peer_lost, system_message(number)};
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
-  if (result == Receiver::Result::malformed) fail_for_violation(receiver_.offence());
+  if (result == Receiver::Result::malformed) fail_for_violation(receiver_.violation());
   if (sender_.queued() != 0 || receiver_.is_in_payload()) {
     budget_.on_bulk_pending(owner_.small_messages());
   } else {
@@ -105,7 +105,7 @@ void PathSocket::fail_for_silence(Error failure) {
   fail(std::move(failure));
 }
 
-void PathSocket::fail_for_violation(Offence offence) { fail(error_for(offence)); }
+void PathSocket::fail_for_violation(ProtocolViolation violation) { fail(error_for(violation)); }
 
 void PathSocket::add(const Record& record) {
   if (sender_.queued() > most_queued) return fail_for_violation(answers_unread);

@@ -75,7 +75,7 @@ class PathSocket final : Poller, Receiver::Handler {
   void serve(const Record& record, Bytes body);
   void receive_read_data(const Record& record);
   void complete_oldest(Refusal refusal);
-  void fail_for_violation(Offence offence);
+  void fail_for_violation(ProtocolViolation violation);
 
   Fd socket_;
   Watch watch_;
