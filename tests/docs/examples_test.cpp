@@ -54,7 +54,7 @@ TEST_F(Manual, CoroutinesAndGcc12) {
   const auto handle = [](const Request& request) { return request.peer.send(Tag{7}, request.name); };
   const std::string& name = bytes;
   run([&]() -> Future<> {
-#include <guide/coroutines_and_gcc_12.inc>
+#include <guide/futures_and_errors_3.inc>
   });
   EXPECT_EQ(text_of(must(worker.receive(Tag{7})).bytes), name);
 }
@@ -70,7 +70,7 @@ TEST_F(Manual, Asio) {
   const Tag tag{7};
   boost::asio::io_context loop;
   const auto example = [&]() -> boost::asio::awaitable<void> {
-#include <guide/asio.inc>
+#include <guide/futures_and_errors_2.inc>
   };
   boost::asio::co_spawn(loop, example(), [](const std::exception_ptr& thrown) { EXPECT_FALSE(thrown); });
   loop.run();
@@ -90,7 +90,7 @@ TEST_F(Manual, NamesAndMetadata) {
   const Listener& listener = own_listener;
   const Region& region = target;
   run([&]() -> Future<> {
-#include <guide/names_and_metadata.inc>
+#include <guide/connecting_2.inc>
     co_await server.flush();
   });
   EXPECT_EQ(text_of(target.bytes().first(bytes.size())), bytes);
@@ -138,7 +138,7 @@ TEST_F(Manual, ActiveMessages) {
     peer.send(Tag{7}, {});
   };
   run([&]() -> Future<> {
-#include <guide/active_messages.inc>
+#include <guide/messages_2.inc>
     co_await worker.receive(Tag{7});
   });
   EXPECT_EQ(seen, header + payload);
@@ -159,7 +159,7 @@ TEST_F(Manual, PutsAndReads) {
 
 TEST_F(Manual, Atomics) {
   run([&]() -> Future<> {
-#include <guide/atomics.inc>
+#include <guide/puts_and_reads_2.inc>
     EXPECT_EQ(before, 5U);
   });
   EXPECT_EQ(must(peer.fetch_add(remote.slice(0, 8), 0)), 6U);
@@ -171,22 +171,8 @@ TEST_F(Manual, Errors) {
   must(grant.revoke());
   int requests = 0;
   const auto ask_again = [&] { ++requests; };
-#include <guide/errors.inc>
+#include <guide/futures_and_errors.inc>
   EXPECT_EQ(requests, 1);
-}
-
-TEST_F(Manual, KvCacheConnector) {
-  const std::size_t page_size = 2;
-  const std::uint64_t request_id = 42;
-  const std::array filled_pages{1, 0};
-  const std::array free_pages{2, 3};
-  std::string memory = "aabb....";
-  run([&]() -> Future<> {
-#include <migrating/a_kv_cache_connector.inc>
-    co_await fetch;
-    EXPECT_EQ(fetched.id(), request_id);
-  });
-  EXPECT_EQ(memory, "aabbbbaa");
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 namespace weft::test {
 
-#include <kernels/top.inc>
+#include <gpus/kernels_that_start_transfers.inc>
 
 __global__ void fill(void* /*cache*/) {}
 
@@ -16,7 +16,7 @@ Future<> put_pages(const Context& context, const Worker& worker, Endpoint peer, 
 
 Future<> launch(const Worker& worker, Slice tokens, RemoteSlice their_tokens, RemoteSlice their_counter, Slice counter,
                 std::uint64_t size, unsigned blocks, device::Status* status, cudaStream_t stream) {
-#include <kernels/top_2.inc>
+#include <gpus/kernels_that_start_transfers_2.inc>
 }
 
 }  // namespace weft::test

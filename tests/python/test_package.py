@@ -75,10 +75,12 @@ def test_there_is_one_version():
     assert weft.__version__ == importlib.metadata.version("weft")
 
 
-@pytest.mark.parametrize(("page", "fewest"), [("README.md", 1), ("docs/python.md", 5), ("docs/caches.md", 3)])
-def test_the_manuals_examples_run(run, page, fewest):
+@pytest.mark.parametrize(
+    ("page", "fewest"), [("README.md", 1), ("docs/python.md", 5), ("docs/caches.md", 3), ("docs/recipes.md", 4)]
+)
+def test_the_manuals_examples_run(run, lane, page, fewest):
     """They make one program, and their assertions are the checks. Those that need a GPU say so in their first line."""
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     on_host = [example for example in examples if not example.startswith("# On a GPU")]
     assert len(on_host) >= fewest
-    run("\n".join(on_host))
+    run("\n".join(on_host), WEFT_TRANSPORTS=lane)
