@@ -69,12 +69,6 @@ Mapping Mapping::aligned(std::size_t size, int protection) {
   return mapping;
 }
 
-Mapping Mapping::of_huge_pages(std::size_t size) {
-  Mapping mapping = aligned(size, PROT_READ | PROT_WRITE);
-  ::madvise(mapping.data_, size, MADV_HUGEPAGE);
-  return mapping;
-}
-
 Mapping Mapping::of_file(int fd, Rights rights) {
   struct stat status{};
   const int seals = ::fcntl(fd, F_GET_SEALS);

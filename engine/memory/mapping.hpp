@@ -25,8 +25,6 @@ class Mapping {
 
   /// Private zeroed memory, which costs nothing until it is touched.
   static Mapping anonymous(std::size_t size);
-  /// The same in huge pages, where the system has them. `size` is a multiple of theirs.
-  static Mapping of_huge_pages(std::size_t size);
   /// All of a memory file. Refuses one that could shrink, because touching its lost end would raise SIGBUS.
   static Mapping of_file(int fd, Rights rights);
 

@@ -20,7 +20,6 @@ enum class RendezvousChoice : std::uint8_t { automatic, direct, read, fragments 
 /// How shm moves memory that the peer cannot map.
 enum class ShmCopyChoice : std::uint8_t { automatic, pull, ring };
 /// Who copies tcp's bulk data to a peer on this host: Weft into its ring, or the kernel.
-enum class TcpCopyChoice : std::uint8_t { automatic, ring, kernel };
 enum class PackingChoice : std::uint8_t { automatic, always, never };
 
 struct TransportSet {
@@ -51,7 +50,6 @@ struct Config {
 
   ShmCopyChoice shm_copy{};
   std::string shm_directory;
-  TcpCopyChoice tcp_copy{};
   bool allow_fallback{};
 
   std::optional<unsigned> gid_index;

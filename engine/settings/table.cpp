@@ -74,8 +74,6 @@ std::vector<SettingDefinition> setting_table() {
       {{"auto", PackingChoice::automatic}, {"always", PackingChoice::always}, {"never", PackingChoice::never}}};
   const ChoiceValue<ShmCopyChoice> shm_copies{
       {{"auto", ShmCopyChoice::automatic}, {"pull", ShmCopyChoice::pull}, {"ring", ShmCopyChoice::ring}}};
-  const ChoiceValue<TcpCopyChoice> tcp_copies{
-      {{"auto", TcpCopyChoice::automatic}, {"ring", TcpCopyChoice::ring}, {"kernel", TcpCopyChoice::kernel}}};
   const ChoiceValue<bool> fallbacks{{{"allow", true}, {"error", false}}};
   const ChoiceValue<bool> appliers{{{"worker", false}, {"card", true}}};
   const ChoiceValue<LogLevel> log_levels{{{"off", LogLevel::off},
@@ -122,9 +120,6 @@ std::vector<SettingDefinition> setting_table() {
               "How shm moves memory that a peer cannot map: pull is process_vm_readv, ring is two copies."),
       setting("WEFT_SHM_DIRECTORY", &Config::shm_directory, "", PathValue{},
               "A folder shared between containers, for shm's Unix socket."),
-      setting("WEFT_TCP_COPY", &Config::tcp_copy, "auto", tcp_copies,
-              "How tcp sends bulk data over loopback: ring uses vmsplice and splice, kernel is a plain send, and auto "
-              "times both."),
       setting("WEFT_FALLBACK", &Config::allow_fallback, "allow", fallbacks, "Whether a slower way may stand in."),
 
       setting("WEFT_GID_INDEX", &Config::gid_index, "auto", OrAuto<CountValue>{{0, 255}},

@@ -181,8 +181,7 @@ TEST_P(AbortedPut, ToAStoppedWorkerDoesNotLandOnALaterPutThatNeedsNoWorker) {
 }
 
 TEST_P(AbortedPut, DoesNotLandOnALaterPutWhereverItWasCutShort) {
-  // ThreadSanitizer does not see that a splice comes before the read that takes its bytes.
-  connect({{"paths", "4"}, {"min_chunk", "16384"}, {"tcp_copy", sanitized ? "kernel" : "auto"}});
+  connect({{"paths", "4"}, {"min_chunk", "16384"}});
   for (const Memory kind : all_memory) {
     const Region aborted = a->filled(kind, long_size, aborted_seed);
     const Region source = a->filled(kind, long_size, later_seed);

@@ -17,7 +17,6 @@ namespace {
 using namespace detail;
 using BadRecords = WireTarget;
 using BadSharedMemory = WireTarget;
-using ReadAnswers = WireTarget;
 using tcp::Record;
 using RecordType = Record::Type;
 using ShmLetter = shm::ControlMessage;
@@ -55,23 +54,6 @@ TEST_F(BadRecords, EndTheirConnection) {
     expect_cut_off(mock, [&] { mock.send_to_lane(bad.first); }, bad.second);
   }
   EXPECT_EQ(heap_bytes, filler(large, 'h'));
-}
-
-TEST_F(ReadAnswers, ArePaddedOnlyWhereTheyWouldLandJustAheadOfTheirSource) {
-  const std::span<std::byte> bytes = pool.bytes();
-  std::ranges::fill(bytes, std::byte{'p'});
-  for (const auto& [extent, pongs] : {std::pair{Extent{0, 8 * KiB}, 3}, {{64, 8 * KiB}, 0}, {{0, 512}, 0}}) {
-    TcpMock mock{worker, mocks};
-    const auto size = static_cast<std::uint32_t>(extent.size);
-    mock.send_to_lane(
-        wire(Record{.type = RecordType::read, .extents = 1, .size = size}, handle_in(pool.key()), extent));
-    while (worker.progress(1ms)) continue;
-    mock.listen();
-    const auto is_pong = [](const Wire& record) { return record.front() == static_cast<std::byte>(RecordType::pong); };
-    EXPECT_EQ(std::ranges::count_if(mock.records, is_pong), pongs) << size << " bytes at " << extent.offset;
-    const Wire data = mock.await_record(RecordType::data);
-    EXPECT_EQ(Wire(data.begin() + sizeof(Record), data.end()), filler(size, 'p'));
-  }
 }
 
 TEST_F(BadRecords, FailTheReadThatTheyAnswer) {

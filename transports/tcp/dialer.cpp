@@ -6,11 +6,7 @@
 
 namespace weft::detail::tcp {
 namespace {
-using namespace std::chrono_literals;
-constexpr std::chrono::nanoseconds first_pause = 10ms, longest_pause = 10s;
-/// A socket that lived this long was no false dawn, so its back-off starts afresh.
-constexpr auto stable_after = 1s;
-constexpr std::chrono::nanoseconds dial_limit = 2s;
+constexpr std::chrono::nanoseconds dial_limit = std::chrono::seconds{2};
 }  // namespace
 
 Dialer::Dialer(const Environment& environment, const ContextId& token, const std::optional<Digest>& key, RailPlan plan,
@@ -48,11 +44,7 @@ void Dialer::start(const std::function<bool(std::uint32_t)>& is_up) {
   }
 }
 
-void Dialer::redial(std::uint32_t index) {
-  Target& target = *targets_.at(index);
-  if (Clock::now() - target.joined_at > stable_after) target.pause = {};
-  target.on_end(make_error(Errc::peer_lost, "it was lost"));
-}
+void Dialer::redial(std::uint32_t index) { targets_.at(index)->on_end(make_error(Errc::peer_lost, "it was lost")); }
 
 /// A rail that has never answered changes places with a spare, if there is one.
 void Dialer::try_spare(std::size_t rail, std::chrono::nanoseconds pause) {
@@ -93,14 +85,14 @@ Coroutine Dialer::Target::run() {
 void Dialer::Target::on_end(const Error& failure) {
   task.reset();
   if (!failure) {
-    joined_at = Clock::now();
+    backoff.on_connected(Clock::now());
     dialer.has_answered_[join.role.rail] = true;
     return dialer.on_joined_({join, std::move(socket)});
   }
   const Environment& environment = dialer.environment_;
   log(environment.config, LogLevel::debug, "socket ", join.socket.index, " to ",
       dialer.plan_.rails[join.role.rail].address.text(), " will be dialled again: ", failure.message());
-  pause = std::clamp(2 * pause, first_pause, longest_pause);
+  const std::chrono::nanoseconds pause = backoff.on_failure(Clock::now());
   environment.loop.set(timer, pause);
   dialer.try_spare(join.role.rail, pause);
 }

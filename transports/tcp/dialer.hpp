@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/api/environment.hpp"
+#include "transports/net/backoff.hpp"
 #include "transports/net/timed_task.hpp"
 #include "transports/tcp/join.hpp"
 
@@ -30,8 +31,7 @@ class Dialer : Immovable {
     Dialer& dialer;
     Join join;
     Fd socket;
-    std::chrono::nanoseconds pause{};
-    Clock::time_point joined_at;
+    RedialBackoff backoff;
     std::optional<TimedTask> task;
     Timer timer{Callback::to<&Target::dial>(this)};
   };

@@ -15,12 +15,6 @@ namespace {
 constexpr std::size_t most_queued = std::size_t{64} * path_depth;
 constexpr ProtocolViolation answers_unread = "goes on asking, and has left more answers unread than the limit";
 
-/// An idle socket usually fills a fresh page, so a payload lands there just behind its head. On a Zen 3 the kernel's
-/// string instruction copies at a sixteenth of its speed if that place is 1 to 31 bytes ahead of the source's.
-bool is_slow_behind_a_head(const iovec& payload) noexcept {
-  const std::size_t ahead = (sizeof(Record) - reinterpret_cast<std::uintptr_t>(payload.iov_base)) % (4 * kib);
-  return payload.iov_len >= 2 * kib && ahead != 0 && ahead < 32;
-}
 }  // namespace
 
 PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
@@ -29,9 +23,7 @@ PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
       watch_(environment.loop, socket_.get(), Callback::to<&PathSocket::on_ready>(this)),
       owner_(owner),
       keys_(environment.domain.keys),
-      is_on_this_host_(Address::peer_of(socket_.get()).is_loopback()),
-      sender_(environment.loop, socket_.get(), keys_,
-              is_on_this_host_ ? environment.config.tcp_copy : TcpCopyChoice::kernel),
+      sender_(socket_.get(), keys_),
       receiver_(socket_.get(), keys_, *this) {
   tune_socket(socket_.get(), keepalive_of(environment.config));
 }
@@ -64,7 +56,6 @@ bool PathSocket::poll() {
   }
   if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
   owner_.on_progress();
-  if (is_on_this_host_ && !is_deaf_ && bytes_received() - reported_ >= Splicer::bytes_per_report) pong();
   return true;
 }
 
@@ -113,12 +104,7 @@ void PathSocket::add(const Record& record) {
   flush_soon();
 }
 
-void PathSocket::pong() {
-  reported_ = bytes_received();
-  add({.type = Record::Type::pong,
-       .number = static_cast<std::uint32_t>(reported_),
-       .acknowledged = owner_.acknowledge()});
-}
+void PathSocket::pong() { add({.type = Record::Type::pong, .acknowledged = owner_.acknowledge()}); }
 
 void PathSocket::post(Chunk& chunk) {
   chunks_.push_back(chunk);
@@ -145,7 +131,6 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
       break;
     case Record::Type::pong:
       ++answers_;
-      sender_.on_read(record.number);
       owner_.on_acknowledged(record.acknowledged);
       break;
     case Record::Type::write:
@@ -183,9 +168,6 @@ void PathSocket::serve(const Record& record, Bytes body) {
   if (total != record.size) return fail_for_violation("sent a chunk whose elements do not add up to its size");
   if (is_write) return receiver_.start_payload(key, refusal);
   if (refusal == Refusal::none) {
-    if (!pieces.empty() && !sender_.has_work() && is_slow_behind_a_head(pieces.front())) {
-      for (std::size_t size = sizeof(Record); size < cache_line; size += sizeof(Record)) pong();  // As padding.
-    }
     sender_.add(key, pieces, record.size);
     flush_soon();
   } else {

@@ -81,13 +81,11 @@ class PathSocket final : Poller, Receiver::Handler {
   Watch watch_;
   Owner& owner_;
   KeyTable& keys_;
-  bool is_on_this_host_;
   TurnBudget budget_;
   Sender sender_;
   Receiver receiver_;
   List<Chunk> chunks_;  // In the order that the peer answers them.
   std::uint64_t answers_ = 0;
-  std::uint64_t reported_ = 0;  // Bytes received, at the last pong.
   bool is_landing_data_ = false;
   bool has_data_landed_ = false;
   bool is_blocked_ = false;

@@ -22,7 +22,7 @@ struct Record {
     goodbye,        ///< The sender closes on purpose.
     // These belong to their socket. Answers come in the order of the requests.
     ping,
-    pong,   ///< Also sent unasked, to acknowledge or as padding.
+    pong,   ///< Also sent unasked, to acknowledge.
     write,  ///< A `Handle`, `extents` extents, and `size` bytes.
     read,   ///< A `Handle` and `extents` extents.
     data,   ///< The `size` bytes of a read. Its `done` follows.
@@ -33,7 +33,7 @@ struct Record {
   Refusal refusal = Refusal::none;
   std::uint16_t extents = 0;
   std::uint32_t size = 0;
-  std::uint32_t number = 0;        ///< In pongs: how many bytes the sender has read from this socket, or always 0.
+  std::uint32_t number = 0;        ///< Of a numbered record.
   std::uint32_t acknowledged = 0;  ///< In numbered records and pongs: how many numbered ones the sender has had.
 
   [[nodiscard]] bool is_numbered() const noexcept { return type <= Type::goodbye; }

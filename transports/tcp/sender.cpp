@@ -136,20 +136,10 @@ ssize_t Sender::send_plainly() {
   return ::sendmsg(socket_, &message, flags);
 }
 
-ssize_t Sender::send_bulk(std::size_t size) {
-  const std::uint64_t began = ticks();
-  const bool wants_ring = choice_ == TcpCopyChoice::ring || judge_.wants_ring(began);
-  const std::size_t spliced = wants_ring ? splicer_.send(bytes_sent_, gathered_, size) : 0;
-  const ssize_t sent = spliced != 0 ? static_cast<ssize_t>(spliced) : send_plainly();
-  if (static_cast<std::size_t>(sent) == size && wants_ring == (spliced != 0))
-    judge_.on_sent(wants_ring, size, began, ticks());
-  return sent;
-}
-
 ssize_t Sender::send_gathered() {
   std::size_t size = 0;
   for (const iovec& piece : gathered_) size += piece.iov_len;
-  const ssize_t sent = size < Splicer::least || choice_ == TcpCopyChoice::kernel ? send_plainly() : send_bulk(size);
+  const ssize_t sent = send_plainly();
   was_cut_short_ = static_cast<std::size_t>(sent) != size;
   return sent;
 }

@@ -1,11 +1,8 @@
 // The sending half of one socket: its own records, and the lane's stream while it carries that.
 #pragma once
 
-#include "engine/settings/config.hpp"
 #include "transports/api/chunk.hpp"
-#include "transports/tcp/copy_judge.hpp"
 #include "transports/tcp/retransmit_log.hpp"
-#include "transports/tcp/splicer.hpp"
 
 namespace weft::detail::tcp {
 
@@ -25,8 +22,7 @@ class Sender : Immovable {
  public:
   enum class Result : std::uint8_t { idle, drained, blocked, failed };
 
-  Sender(EventLoop& loop, int socket, KeyTable& keys, TcpCopyChoice choice) noexcept
-      : socket_(socket), keys_(keys), choice_(choice), splicer_(loop, socket) {}
+  Sender(int socket, KeyTable& keys) noexcept : socket_(socket), keys_(keys) {}
   ~Sender() { queue_.clear_and_dispose(std::default_delete<Outgoing>{}); }
 
   /// Takes the stream over, or with null gives it up.
@@ -41,9 +37,6 @@ class Sender : Immovable {
   /// Lets go of every chunk. A record that was begun is finished from a copy if the socket `goes_on`.
   void disown_chunks(bool goes_on);
 
-  /// From a pong.
-  void on_read(std::uint32_t position) noexcept { splicer_.on_read(position, bytes_sent_); }
-
   /// Sends until there is nothing left, the socket is full, or it has had its share. `errno` says why it failed.
   Result flush(std::uint64_t budget);
 
@@ -56,7 +49,6 @@ class Sender : Immovable {
   ssize_t send_log();
   ssize_t send_records(std::uint64_t budget);
   ssize_t send_gathered();
-  ssize_t send_bulk(std::size_t size);
   ssize_t send_plainly();
   void retire(std::size_t bytes);
   static void replace_payload(Outgoing& record, bool keep_bytes);
@@ -69,9 +61,6 @@ class Sender : Immovable {
   std::uint64_t bytes_sent_ = 0;
   PoolVector<iovec> gathered_;
   bool was_cut_short_ = false;
-  TcpCopyChoice choice_;
-  CopyJudge judge_;
-  Splicer splicer_;
 };
 
 }  // namespace weft::detail::tcp

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "engine/support/text.hpp"
+#include "transports/net/backoff.hpp"
 #include "transports/verbs/connection_manager.hpp"
 
 namespace weft::detail::verbs {
@@ -30,14 +31,8 @@ class ConnectionManager::RailDialer : Immovable {
       on_resolved(std::exchange(resolution_, {})->failure);
   }
 
-  void on_failure() {
-    using namespace std::chrono_literals;
-    // A rail that lived for a second was no false dawn, so its back-off starts afresh.
-    if (up_since_ && Clock::now() - *std::exchange(up_since_, {}) > 1s) pause_ = {};
-    pause_ = std::clamp<std::chrono::nanoseconds>(2 * pause_, 10ms, 10s);
-    manager_.environment_.loop.set(timer_, pause_);
-  }
-  void on_up() { up_since_ = Clock::now(); }
+  void on_failure() { manager_.environment_.loop.set(timer_, backoff_.on_failure(Clock::now())); }
+  void on_up() noexcept { backoff_.on_connected(Clock::now()); }
   void stop() noexcept {
     timer_.cancel();
     resolution_.reset();
@@ -76,8 +71,7 @@ class ConnectionManager::RailDialer : Immovable {
   ConnectionManager& manager_;
   std::size_t rail_;
   std::shared_ptr<Resolution> resolution_;
-  std::chrono::nanoseconds pause_{};
-  std::optional<Clock::time_point> up_since_;
+  RedialBackoff backoff_;
   Timer timer_{Callback::to<&RailDialer::dial>(this), Timer::Kind::quiet};
 };
 
