@@ -28,7 +28,7 @@ struct Address {
   std::uint16_t port = 0;
   std::uint16_t is_v6 = 0;
 
-  /// An IPv4 address in IPv6 clothing becomes a plain one.
+  /// An IPv4-mapped IPv6 address becomes a plain IPv4 one.
   static Address from(const sockaddr* address);
   static Address local_of(int socket);
   static Address peer_of(int socket);

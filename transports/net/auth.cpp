@@ -1,4 +1,4 @@
-// The digests behind proof.hpp.
+// The digests behind auth.hpp.
 #include "transports/net/auth.hpp"
 
 #include "engine/support/text.hpp"
@@ -6,7 +6,7 @@
 namespace weft::detail {
 namespace {
 
-std::vector<std::byte> end_to_end(std::initializer_list<Bytes> parts) {
+std::vector<std::byte> concatenate(std::initializer_list<Bytes> parts) {
   std::size_t size = 0;
   for (const Bytes part : parts) size += part.size();
   std::vector<std::byte> all(size);
@@ -25,7 +25,7 @@ Digest derive_for(Party party, std::string_view purpose, const SessionKey& sessi
 
 // Each message states its own size, so no two pairs of them make the same bytes.
 SessionKey::SessionKey(const Digest& key, const WireMessage& opening, const WireMessage& challenge)
-    : key_(hmac(key, end_to_end({opening.bytes(), challenge.bytes()}))) {}
+    : key_(hmac(key, concatenate({opening.bytes(), challenge.bytes()}))) {}
 
 Authenticator::Authenticator(Party me, std::span<const Digest> keys, const WireMessage& opening,
                              const WireMessage& challenge)
@@ -56,12 +56,12 @@ MessageSigner::MessageSigner(Party me, const SessionKey& session)
 
 Digest MessageSigner::MacChain::next(const WireMessage& message) {
   const std::uint64_t place = count++;
-  return hmac(key, end_to_end({bytes_of(place), message.bytes()}));
+  return hmac(key, concatenate({bytes_of(place), message.bytes()}));
 }
 
 WireMessage MessageSigner::sign(const WireMessage& message) {
   const Digest digest = out_.next(message);
-  return {message.type(), end_to_end({message.body(), digest})};
+  return {message.type(), concatenate({message.body(), digest})};
 }
 
 WireMessage MessageSigner::verify(const WireMessage& sealed) {

@@ -31,7 +31,7 @@ struct Proof {
   std::array<Digest, 2> digests{};  ///< One for each key that the sender would use.
 };
 
-/// What only the two ends of one exchange know.
+/// The secret that the two ends of one exchange share, and from which their further keys are derived.
 class SessionKey {
  public:
   SessionKey(const Digest& key, const WireMessage& opening, const WireMessage& challenge);
@@ -47,9 +47,9 @@ class Authenticator {
  public:
   Authenticator(Party me, std::span<const Digest> keys, const WireMessage& opening, const WireMessage& challenge);
 
-  /// Under every key, or once `check` has found the peer's, under that one.
+  /// Proves every key that this side holds or, once `check` has found the peer's key, only that one.
   [[nodiscard]] Proof proof() const;
-  /// The session, if the peer holds one of the keys.
+  /// Returns the session key if the peer holds one of the keys.
   std::optional<SessionKey> check(const Proof& theirs);
 
  private:

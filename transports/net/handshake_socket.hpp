@@ -1,4 +1,4 @@
-// The messages of a handshake on a fresh socket, as things that a routine can await.
+// A socket during its handshake: a coroutine sends whole messages on it, and awaits the peer's.
 #pragma once
 
 #include <coroutine>
@@ -14,10 +14,10 @@ class HandshakeSocket : Immovable {
   HandshakeSocket(EventLoop& loop, Fd socket);
 
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
-  /// What is awaited then, or later, fails. For a step that the handshake can do without.
+  /// Makes every wait fail from `when` on. It bounds a step that the handshake can do without.
   void set_deadline(Clock::time_point when) { loop_.set(deadline_, when); }
   void clear_deadline() noexcept { deadline_.cancel(); }
-  /// Ends the conversation, and hands the socket on.
+  /// Ends the handshake, and hands the socket over.
   Fd release();
 
   /// Handshake messages are small and few, so the socket always has room.
@@ -26,7 +26,7 @@ class HandshakeSocket : Immovable {
   void send(const Message& message) {
     send(WireMessage::of(message));
   }
-  /// Seals the messages that follow, both ways.
+  /// From here on, sent messages are signed and received ones are verified.
   void enable_signing(Party me, const SessionKey& session) { signer_.emplace(me, session); }
   /// Whether the other end has hung up, or sent something that is no message.
   [[nodiscard]] bool is_broken() const noexcept { return static_cast<bool>(failure_); }
@@ -46,9 +46,9 @@ class HandshakeSocket : Immovable {
     HandshakeSocket& socket_;
   };
 
-  /// For a socket from `start_connect`.
+  /// Waits until a socket from `start_connect` has connected.
   Awaiter connected() { return {*this, &HandshakeSocket::is_connected}; }
-  /// For any descriptor: until it is readable.
+  /// Waits until the descriptor, which need not be a socket, is readable.
   Awaiter readable() { return {*this, &HandshakeSocket::is_readable}; }
   /// Reads the next message, and not a byte more.
   Awaiter next() {

@@ -56,7 +56,7 @@ Fd listen_tcp(const Address& address) {
 
 Fd start_connect(const Address& address, const std::string& device) {
   Fd fd = open_socket(address, Errc::unreachable);
-  // Routing alone would send two rails on one subnet down one link. Where binding is not allowed, it has to do.
+  // Routing alone would send two rails on one subnet down one link. If binding is refused, routing decides.
   if (!device.empty()) {
     ::setsockopt(fd.get(), SOL_SOCKET, SO_BINDTODEVICE, device.c_str(), static_cast<socklen_t>(device.size()));
   }

@@ -39,29 +39,29 @@ class Coroutine {
   std::coroutine_handle<promise_type> coroutine_;
 };
 
-/// Runs a routine within a time limit. Destroying the errand ends the routine where it stands.
+/// Runs a coroutine within a time limit. Destroying the task destroys the coroutine wherever it is suspended.
 class TimedTask : Immovable {
  public:
-  /// `on_end` is called once, from the loop, with the failure if there was one. It must destroy the errand.
-  TimedTask(EventLoop& loop, Coroutine routine, std::chrono::nanoseconds limit, std::function<void(Error)> on_end)
-      : routine_(std::move(routine)), limit_(limit), on_end_(std::move(on_end)) {
-    routine_.coroutine_.promise().loop = &loop;
-    routine_.coroutine_.promise().on_end = &ended_;
+  /// `on_end` is called once, from the loop, with the failure if there was one. It must destroy the task.
+  TimedTask(EventLoop& loop, Coroutine body, std::chrono::nanoseconds limit, std::function<void(Error)> on_end)
+      : body_(std::move(body)), limit_(limit), on_end_(std::move(on_end)) {
+    body_.coroutine_.promise().loop = &loop;
+    body_.coroutine_.promise().on_end = &ended_;
     loop.set(timer_, limit);
-    routine_.coroutine_.resume();
+    body_.coroutine_.resume();
   }
 
  private:
   void end() {
-    Error failure = routine_.coroutine_.promise().failure;
-    if (!routine_.coroutine_.done()) {
+    Error failure = body_.coroutine_.promise().failure;
+    if (!body_.coroutine_.done()) {
       failure =
           make_error(Errc::timed_out, "no answer within ", limit_.count() / 1'000'000, " ms (WEFT_CONNECT_TIMEOUT)");
     }
     std::exchange(on_end_, nullptr)(std::move(failure));
   }
 
-  Coroutine routine_;
+  Coroutine body_;
   std::chrono::nanoseconds limit_;
   std::function<void(Error)> on_end_;
   Deferred ended_{Callback::to<&TimedTask::end>(this)};

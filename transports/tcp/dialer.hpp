@@ -1,4 +1,4 @@
-// The connecting side's care for its sockets: it dials those that are missing, again and again with back-off.
+// Dials the sockets of a tcp lane that are missing, and retries with back-off. Only the connecting side has a dialer.
 #pragma once
 
 #include "transports/api/environment.hpp"
@@ -16,12 +16,13 @@ class Dialer : Immovable {
   /// The sockets of the first rail, which the handshake dials: the message socket is not among them.
   static std::vector<Join> first_joins(const RailPlan& plan, const ContextId& token);
 
-  /// Dials every planned socket that `is_up` does not know.
+  /// Dials every planned socket for which `is_up` is false.
   void start(const std::function<bool(std::uint32_t index)>& is_up);
   void redial(std::uint32_t index);
   [[nodiscard]] const RailPlan& plan() const noexcept { return plan_; }
 
  private:
+  /// One socket that the plan calls for, and the attempt to dial it.
   struct Target : Immovable {
     Target(Dialer& owner, const Join& first) : dialer(owner), join(first) {}
     void dial();

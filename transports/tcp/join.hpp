@@ -23,7 +23,7 @@ struct PathRole {
   std::uint64_t min_chunk = 0;
   std::uint16_t rail = 0;
   std::uint16_t rank = 0;
-  std::uint16_t paths = 0;  ///< Of its rail, the ranks below this serve puts too.
+  std::uint16_t paths = 0;  ///< On this rail, the paths with a rank below this carry puts as well as reads.
   std::uint16_t unused = 0;
 
   static PathRole on(const Rail& planned, std::size_t rail, unsigned rank) {
@@ -50,7 +50,7 @@ struct JoinedSocket {
   Fd socket;
 };
 
-/// The connecting side's part.
+/// The connecting side's half of the exchange.
 class JoinRequest {
  public:
   JoinRequest(const Join& join, const std::optional<Digest>& key) : join_(join), key_(key) {}
@@ -66,12 +66,12 @@ class JoinRequest {
   std::optional<Authenticator> authenticator_;
 };
 
-/// One endpoint's place at its listener.
+/// What a listener needs to check a joining socket, and to hand it to its endpoint.
 struct JoinTarget {
   std::optional<Digest> key;  ///< Only with a secret.
   std::function<void(JoinedSocket)> take;
 
-  /// Each dial has a higher epoch than the last for its index, so one that is played again is known.
+  /// Each dial has a higher epoch than the last for its index, which exposes a replayed request.
   [[nodiscard]] bool is_fresh(const SocketId& id) const {
     const auto last = last_epochs.find(id.index);
     return id.index <= PathRole::max_index && (last == last_epochs.end() || id.epoch > last->second);
@@ -79,7 +79,7 @@ struct JoinTarget {
   std::map<std::uint32_t, std::uint32_t> last_epochs{{0, 0}};  ///< The handshake's own socket is the first.
 };
 
-/// Where a listener finds who takes the sockets that come with a token.
+/// A listener's endpoints, by the token that their joining sockets present.
 using JoinRegistry = std::map<ContextId, JoinTarget>;
 
 }  // namespace weft::detail::tcp

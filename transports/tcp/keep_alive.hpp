@@ -1,8 +1,8 @@
 // Finds out that the network to a peer has gone silent, whether or not anything is outstanding.
 //
-// It listens for the peer's kernel and not for its worker, so a peer that is only stopped is not cut. This kernel's
-// keep-alive probes do the asking, which wakes neither worker. The lane looks at when the last answer came, and pings
-// only if that is overdue: the kernel counts in whole seconds, and starts afresh whenever a socket has data to send.
+// What counts is a sign of the peer's kernel, not of its worker, so a peer that is only stopped is not cut off. TCP's
+// keep-alive probes provoke those signs without waking either worker. The lane pings only if a sign is overdue, which
+// happens because the kernel counts in whole seconds, and restarts its timer whenever a socket has data to send.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace weft::detail::tcp {
 
-/// What `WEFT_KEEPALIVE` comes to.
+/// `WEFT_KEEPALIVE`, with `auto` resolved.
 inline std::chrono::nanoseconds keepalive_of(const Config& config) noexcept {
   return config.keepalive.value_or(
       std::max<std::chrono::nanoseconds>(2 * config.path_timeout, std::chrono::seconds{5}));
@@ -41,7 +41,7 @@ class KeepAlive : Immovable {
   void stop() noexcept { timer_.cancel(); }
 
  private:
-  // The kernel's probe goes out after a third of the time, or up to an eighth later. A look may come a step late.
+  // The kernel's probe goes out after a third of the time, or up to an eighth later. A check may come a step late.
   static constexpr int steps = 20, steps_to_doubt = 8, steps_to_answer = 6, steps_to_give_up = 17;
 
   void check() {
@@ -51,7 +51,7 @@ class KeepAlive : Immovable {
       pinged_at_.reset();
       return check_in(doubtful - silence);
     }
-    // This process may itself have stood still, so only a question that has had its time counts.
+    // This process may itself have stood still, so silence counts only after a ping has had time for an answer.
     if (!pinged_at_ || silence < Clock::now() - *pinged_at_) {
       has_pinged_ = owner_.ping_idle_sockets();
       pinged_at_ = Clock::now();
@@ -62,7 +62,7 @@ class KeepAlive : Immovable {
     check_in({});
   }
 
-  /// At the next whole step, so that all the lanes of a worker share their wake-ups.
+  /// Rounds the time up to a whole step, so that all the lanes of a worker share their wake-ups.
   void check_in(std::chrono::nanoseconds delay) {
     const auto steps_by_then = (Clock::now() + delay).time_since_epoch() / step_;
     loop_.set(timer_, Clock::time_point{(steps_by_then + 1) * step_});

@@ -1,50 +1,37 @@
 // What one socket does with each record.
 #include "transports/tcp/path_socket.hpp"
 
-#include <sys/socket.h>
-
 #include <cerrno>
 
+#include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
-#include "transports/net/sockets.hpp"
-#include "transports/tcp/keep_alive.hpp"
 
 namespace weft::detail::tcp {
 namespace {
-/// Far above what a peer that keeps to `path_depth` can cause.
+/// The most answers that may wait to be sent. A peer that keeps to `path_depth` causes far fewer.
 constexpr std::size_t most_queued = std::size_t{64} * path_depth;
 constexpr ProtocolViolation answers_unread = "goes on asking, and has left more answers unread than the limit";
 
 }  // namespace
 
-PathSocket::PathSocket(const Environment& environment, Fd socket, Owner& owner)
+PathSocket::PathSocket(const Environment& environment, const StreamFactory& make_stream, Fd socket, Owner& owner)
     : Poller(environment.loop),
-      socket_(std::move(socket)),
-      watch_(environment.loop, socket_.get(), Callback::to<&PathSocket::on_ready>(this)),
+      stream_(make_stream(environment.loop, std::move(socket), Callback::to<&PathSocket::on_ready>(this))),
       owner_(owner),
       keys_(environment.domain.keys),
-      sender_(socket_.get(), keys_),
-      receiver_(socket_.get(), keys_, *this) {
-  tune_socket(socket_.get(), keepalive_of(environment.config));
-}
+      sender_(*stream_, keys_),
+      receiver_(*stream_, keys_, *this) {}
 
 bool PathSocket::poll() {
-  if (failure_) return false;
+  if (!is_alive()) return false;
   loop().note_slow_poll();
   const std::uint64_t sent_before = bytes_sent();
-  // A full socket is tried again when Asio says that it has room, not on every turn.
+  // A full socket is tried again when it reports room, not on every turn.
   if (!is_blocked_) flush();
-  Receiver::Result result = Receiver::Result::idle;
-  if (is_deaf_) {
-    const Block waste{256 * kib};
-    const ssize_t count = ::recv(fd(), waste.data(), waste.size(), MSG_DONTWAIT | MSG_TRUNC);
-    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) result = Receiver::Result::ended;
-  } else if (!failure_) {
-    result = receiver_.receive(budget_.bytes());
-  }
+  const Receiver::Result result = state_ == State::open ? receiver_.receive(budget_.bytes()) : discard_input();
   if (result == Receiver::Result::ended) fail(make_error(Errc::peer_lost, "the other end closed the socket"));
   if (result == Receiver::Result::failed) {
-    const int number = errno;
+    const int number = receiver_.error();
     const Error cause{Errc::peer_lost, system_message(number)};
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
@@ -59,13 +46,21 @@ bool PathSocket::poll() {
   return true;
 }
 
+Receiver::Result PathSocket::discard_input() {
+  const Block waste{256 * kib};
+  const iovec room{waste.data(), waste.size()};
+  const Stream::Status status = stream_->read({&room, 1}).status;
+  return status == Stream::Status::ok || status == Stream::Status::would_block ? Receiver::Result::idle
+                                                                               : Receiver::Result::ended;
+}
+
 void PathSocket::flush() {
-  if (failure_) return;
+  if (!is_alive()) return;
   const Sender::Result result = sender_.flush(budget_.bytes());
-  // A socket that cannot send may still hold what the peer sent last. Reading finds its end after that.
+  // A socket that cannot send may still hold what the peer sent last. It fails once reading has reached its end.
   is_blocked_ = result == Sender::Result::blocked || result == Sender::Result::failed;
-  if (result == Sender::Result::blocked) watch_.await_writable();
-  if (result == Sender::Result::failed) ::shutdown(fd(), SHUT_RD);
+  if (result == Sender::Result::blocked) stream_->await_writable();
+  if (result == Sender::Result::failed) stream_->shut_down_reads();
   if (result != Sender::Result::idle) activate();
 }
 
@@ -76,7 +71,7 @@ void PathSocket::flush_and_notify() {
 
 Poller::WakeUp PathSocket::arm() {
   receiver_.release_buffer();
-  if (!failure_) watch_.await_readable();
+  if (is_alive()) stream_->await_readable();
   return WakeUp::certain;
 }
 
@@ -85,16 +80,17 @@ void PathSocket::on_ready() {
   activate();
 }
 
-void PathSocket::fail(Error failure) {
-  if (failure_) return;
+void PathSocket::end(State state, Error failure) {
+  WEFT_ASSERT(failure);
+  if (!is_alive()) return;  // The first cause is the one to report.
+  state_ = state;
   failure_ = std::move(failure);
   owner_.on_failure();
 }
 
-void PathSocket::fail_for_silence(Error failure) {
-  has_gone_silent_ |= !failure_;
-  fail(std::move(failure));
-}
+void PathSocket::fail(Error failure) { end(State::failed, std::move(failure)); }
+
+void PathSocket::fail_for_silence(Error failure) { end(State::silent, std::move(failure)); }
 
 void PathSocket::fail_for_violation(ProtocolViolation violation) { fail(error_for(violation)); }
 
@@ -114,20 +110,20 @@ void PathSocket::post(Chunk& chunk) {
 
 void PathSocket::abandon(Chunk& chunk) {
   if (chunk.direction == Direction::write) sender_.detach(chunk);
-  if (is_landing_data_ && &chunks_.front() == &chunk) receiver_.discard();
+  if (read_data_ == ReadData::arriving && &chunks_.front() == &chunk) receiver_.discard();
 }
 
 void PathSocket::release_chunks(List<Chunk>& into) {
-  sender_.disown_chunks(!failure_);
+  sender_.disown_chunks(is_alive());
   into.splice(into.end(), chunks_);
-  is_landing_data_ = false;
-  is_deaf_ = true;
+  read_data_ = ReadData::awaited;
+  if (state_ == State::open) state_ = State::draining;
 }
 
 bool PathSocket::on_record(const Record& record, Bytes body) {
   switch (record.type) {
     case Record::Type::ping:
-      if (!sender_.has_work()) pong();  // Anything else that is on its way answers as well.
+      if (!sender_.has_work()) pong();  // Whatever else is about to be sent shows life just as well.
       break;
     case Record::Type::pong:
       ++answers_;
@@ -147,13 +143,13 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
     default:
       owner_.on_numbered(record, body);
   }
-  return !failure_ && !is_deaf_;
+  return state_ == State::open;
 }
 
 void PathSocket::serve(const Record& record, Bytes body) {
   const bool is_write = record.type == Record::Type::write;
   Handle key;
-  static_cast<void>(take_front(body, key));  // The receiver has measured the body.
+  static_cast<void>(take_front(body, key));  // The receiver has checked that the body is long enough.
   if (sender_.queued() > most_queued) return fail_for_violation(answers_unread);
   const KeyTable::Pin pin{keys_, key, is_write ? Access::write : Access::read};
   Refusal refusal = pin.refusal();
@@ -185,14 +181,14 @@ void PathSocket::receive_read_data(const Record& record) {
     PoolVector<iovec>& pieces = receiver_.payload_destination();
     chunk.range.for_each([&](const Segment& segment) { pieces.push_back({segment.local, segment.size}); });
   }
-  is_landing_data_ = true;
+  read_data_ = ReadData::arriving;
   receiver_.start_payload({}, chunk.is_abandoned ? Refusal::gone : Refusal::none);
 }
 
 void PathSocket::on_payload_end(const Record& record, Refusal refusal) {
   if (record.type == Record::Type::write) return add({.type = Record::Type::done, .refusal = refusal});
-  is_landing_data_ = false;
-  has_data_landed_ = true;
+  WEFT_ASSERT(read_data_ == ReadData::arriving);
+  read_data_ = ReadData::arrived;
 }
 
 void PathSocket::complete_oldest(Refusal refusal) {
@@ -200,7 +196,7 @@ void PathSocket::complete_oldest(Refusal refusal) {
     return fail_for_violation("answered a chunk that was not sent");
   if (refusal > Refusal::failed) return fail_for_violation("sent an unknown kind of refusal");
   Chunk& chunk = chunks_.front();
-  const bool has_data = std::exchange(has_data_landed_, false);
+  const bool has_data = std::exchange(read_data_, ReadData::awaited) == ReadData::arrived;
   if (refusal == Refusal::none && chunk.direction == Direction::read && !has_data)
     return fail_for_violation("answered a read without its data");
   chunks_.pop_front();

@@ -14,23 +14,25 @@ class PathSocket final : Poller, Receiver::Handler {
  public:
   class Owner {
    public:
+    /// A record of the lane's numbered sequence has come. Another socket may have delivered it before.
     virtual void on_numbered(const Record& record, Bytes body) = 0;
+    /// The peer has received `count` numbered records.
     virtual void on_acknowledged(std::uint32_t count) = 0;
-    /// As in `LaneSink`.
+    /// Counts the small messages in both directions, which would wait behind a long turn.
     [[nodiscard]] virtual std::uint64_t small_messages() const noexcept = 0;
     /// A batch of records has been handled, or some were sent.
     virtual void on_progress() = 0;
     virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
     /// This socket has a `failure`, and does nothing more. It must not be destroyed inside the call.
     virtual void on_failure() = 0;
-    /// How many numbered records have come, for a pong.
+    /// Returns how many numbered records have come, which the socket is about to tell the peer.
     virtual std::uint32_t acknowledge() = 0;
 
    protected:
     ~Owner() = default;
   };
 
-  PathSocket(const Environment& environment, Fd socket, Owner& owner);
+  PathSocket(const Environment& environment, const StreamFactory& make_stream, Fd socket, Owner& owner);
 
   using Poller::activate;
   /// Reads and writes what it can.
@@ -42,31 +44,39 @@ class PathSocket final : Poller, Receiver::Handler {
 
   void set_log(RetransmitLog* log) noexcept { sender_.set_log(log); }
   void add(const Record& record);
-  /// Tells the peer how far this end has come, in the stream and on this socket.
+  /// Answers a ping, and acknowledges the numbered records that have come.
   void pong();
   void post(Chunk& chunk);
   void abandon(Chunk& chunk);
-  /// Takes all unfinished chunks away, and touches their memory no more. From then on it only sends, and drops what
-  /// comes.
+  /// Takes all unfinished chunks away, and touches their memory no more. From then on the socket only sends, and
+  /// discards its input.
   void release_chunks(List<Chunk>& into);
   void fail(Error failure);
-  /// The same, where nothing says that the other end has closed.
+  /// Like `fail`, for when the network has gone quiet and nothing says that the peer has closed its end.
   void fail_for_silence(Error failure);
 
-  [[nodiscard]] int fd() const noexcept { return socket_.get(); }
+  [[nodiscard]] SocketHealth health() const noexcept { return stream_->health(); }
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
-  [[nodiscard]] bool has_gone_silent() const noexcept { return has_gone_silent_; }
+  [[nodiscard]] bool has_gone_silent() const noexcept { return state_ == State::silent; }
   [[nodiscard]] bool is_blocked() const noexcept { return is_blocked_; }
   [[nodiscard]] bool has_unsent() const noexcept { return sender_.has_work(); }
   /// Whether several chunks are unanswered.
   [[nodiscard]] bool is_busy() const noexcept { return !chunks_.empty() && &chunks_.front() != &chunks_.back(); }
   [[nodiscard]] bool has_chunks() const noexcept { return !chunks_.empty(); }
-  /// Counts the proofs that the peer reads, which a peer that only sends does not give.
+  /// Counts the pongs and completions received. Unlike other traffic, they prove that the peer reads this socket.
   [[nodiscard]] std::uint64_t answers() const noexcept { return answers_; }
   [[nodiscard]] std::uint64_t bytes_sent() const noexcept { return sender_.bytes_sent(); }
   [[nodiscard]] std::uint64_t bytes_received() const noexcept { return receiver_.bytes_received(); }
 
  private:
+  /// open -> draining, and either of them -> failed or silent.
+  enum class State : std::uint8_t { open, draining, failed, silent };
+  /// How far the data of the oldest chunk has come, if that chunk is a read.
+  enum class ReadData : std::uint8_t { awaited, arriving, arrived };
+
+  [[nodiscard]] bool is_alive() const noexcept { return state_ <= State::draining; }
+  void end(State state, Error failure);
+  Receiver::Result discard_input();
   WakeUp arm() override;
   void on_ready();
   void flush_and_notify();
@@ -77,8 +87,7 @@ class PathSocket final : Poller, Receiver::Handler {
   void complete_oldest(Refusal refusal);
   void fail_for_violation(ProtocolViolation violation);
 
-  Fd socket_;
-  Watch watch_;
+  std::unique_ptr<Stream> stream_;
   Owner& owner_;
   KeyTable& keys_;
   TurnBudget budget_;
@@ -86,11 +95,9 @@ class PathSocket final : Poller, Receiver::Handler {
   Receiver receiver_;
   List<Chunk> chunks_;  // In the order that the peer answers them.
   std::uint64_t answers_ = 0;
-  bool is_landing_data_ = false;
-  bool has_data_landed_ = false;
-  bool is_blocked_ = false;
-  bool is_deaf_ = false;
-  bool has_gone_silent_ = false;
+  State state_ = State::open;
+  ReadData read_data_ = ReadData::awaited;
+  bool is_blocked_ = false;  // The stream is full, and will call `on_ready` when it has room.
   Error failure_;
   Deferred flush_soon_{Callback::to<&PathSocket::flush_and_notify>(this)};
 };

@@ -28,11 +28,11 @@ struct RailOffer {
   std::uint16_t max_rails = 0;
 };
 
-/// For a connection that arrived at `arrival` on a listener bound to `bound`.
+/// Lists the further addresses of this host, for a connection that arrived at `arrival` on a listener bound to `bound`.
 RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces,
                       const Config& config);
 
-/// For a connection from `local` to `remote`. Only `describe` looks at the system.
+/// Chooses the rails for a connection from `local` to `remote`. Only `describe` looks at the system.
 RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer,
                     std::span<const Interface> interfaces, const HintTable& hints, Config config,
                     DeviceDescription (*describe)(const std::string&));

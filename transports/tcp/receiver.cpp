@@ -1,9 +1,6 @@
 // Reading records from a socket.
 #include "transports/tcp/receiver.hpp"
 
-#include <sys/socket.h>
-
-#include <cerrno>
 #include <optional>
 
 #include "transports/tcp/turn_budget.hpp"
@@ -30,17 +27,14 @@ std::size_t body_size(const Record& record) noexcept {
   return is_request ? sizeof(Handle) + record.extents * sizeof(Extent) : 0;
 }
 
-/// `recvmsg` into the first `room` bytes of `pieces`.
-ssize_t receive_some(int socket, std::span<iovec> pieces, std::uint64_t room) noexcept {
+/// Reads into the first `room` bytes of `pieces`.
+Stream::Result read_at_most(Stream& stream, std::span<iovec> pieces, std::uint64_t room) {
   std::size_t last = 0;
   for (; last + 1 < pieces.size() && pieces[last].iov_len < room; ++last) room -= pieces[last].iov_len;
   const std::size_t whole = std::exchange(pieces[last].iov_len, std::min<std::size_t>(pieces[last].iov_len, room));
-  msghdr message{};
-  message.msg_iov = pieces.data();
-  message.msg_iovlen = last + 1;
-  const ssize_t count = ::recvmsg(socket, &message, MSG_DONTWAIT);
+  const Stream::Result result = stream.read(pieces.first(last + 1));
   pieces[last].iov_len = whole;
-  return count;
+  return result;
 }
 
 }  // namespace
@@ -48,17 +42,20 @@ ssize_t receive_some(int socket, std::span<iovec> pieces, std::uint64_t room) no
 Receiver::Result Receiver::receive(std::uint64_t budget) {
   if (buffer_.size() == 0) buffer_ = Block{buffer_size};
   for (const std::uint64_t before = bytes_received_;;) {
-    const ssize_t count = read_socket(budget);
-    if (count == 0) return Result::ended;
-    if (count < 0 && errno != EAGAIN && errno != EINTR) return Result::failed;
-    if (count < 0) return bytes_received_ != before ? Result::worked : Result::idle;
-    bytes_received_ += static_cast<std::uint64_t>(count);
+    const Stream::Result read = read_stream(budget);
+    if (read.status == Stream::Status::ended) return Result::ended;
+    if (read.status == Stream::Status::would_block) return bytes_received_ != before ? Result::worked : Result::idle;
+    if (read.status == Stream::Status::failed) {
+      error_ = read.error;
+      return Result::failed;
+    }
+    bytes_received_ += read.bytes;
     if (const Result result = parse(); result != Result::idle) return result;
     if (is_drained_ || !is_in_payload_ || bytes_received_ - before >= budget) return Result::worked;
   }
 }
 
-ssize_t Receiver::read_socket(std::uint64_t budget) {
+Stream::Result Receiver::read_stream(std::uint64_t budget) {
   if (begin_ == end_) begin_ = end_ = 0;
   if (buffer_size - end_ < std::max(missing_, most_per_read / 2)) {
     std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
@@ -69,27 +66,27 @@ ssize_t Receiver::read_socket(std::uint64_t budget) {
   if (is_in_payload_ && refusal_ == Refusal::none && key_) refusal_ = pin.emplace(keys_, key_, Access::write).refusal();
   if (!is_in_payload_ || refusal_ != Refusal::none) {
     const std::size_t wanted = expects_bulk_ && !is_in_payload_ ? missing_ + read_ahead_of_bulk : most_per_read;
-    const std::size_t room = std::min(wanted, buffer_size - end_);
-    const ssize_t count = ::recv(socket_, buffer_.data() + end_, room, MSG_DONTWAIT);
-    if (count > 0) end_ += static_cast<std::size_t>(count);
-    is_drained_ = static_cast<std::size_t>(count) != room;
-    return count;
+    const iovec room{buffer_.data() + end_, std::min(wanted, buffer_size - end_)};
+    const Stream::Result read = stream_.read({&room, 1});
+    end_ += read.bytes;
+    is_drained_ = read.bytes != room.iov_len;
+    return read;
   }
 
   // The last piece is the buffer, for whatever follows the payload.
   pieces_.back() = {buffer_.data(), read_ahead_of_bulk};
-  const ssize_t count =
-      receive_some(socket_, {rest_.data(), std::min(rest_.size() + 1, max_iovecs)}, with_header_slack(budget));
-  if (count <= 0) return count;
-  const std::uint64_t landed = std::min(static_cast<std::uint64_t>(count), left_);
+  const Stream::Result read =
+      read_at_most(stream_, {rest_.data(), std::min(rest_.size() + 1, max_iovecs)}, with_header_slack(budget));
+  if (read.status != Stream::Status::ok) return read;
+  const std::uint64_t landed = std::min<std::uint64_t>(read.bytes, left_);
   rest_ = advance(rest_, landed);
   left_ -= landed;
-  end_ = static_cast<std::size_t>(count) - landed;
+  end_ = read.bytes - landed;
   is_drained_ = left_ != 0;
-  return count;
+  return read;
 }
 
-/// `idle` if it has used up what there is, and more may be read.
+/// Hands the buffered records to the handler. Returns `idle` if they are used up and more may be read.
 Receiver::Result Receiver::parse() {
   for (missing_ = 0;;) {
     if (is_in_payload_) {

@@ -1,8 +1,8 @@
-// The receiving half of one socket: it cuts the bytes into records, and lands payloads straight in their memory.
+// The receiving half of one socket: it cuts the bytes into records, and reads payloads straight into their memory.
 #pragma once
 
 #include "transports/api/chunk.hpp"
-#include "transports/api/untrusted.hpp"
+#include "transports/net/stream.hpp"
 #include "transports/tcp/record.hpp"
 
 namespace weft::detail::tcp {
@@ -23,17 +23,20 @@ class Receiver : Immovable {
 
   enum class Result : std::uint8_t { idle, worked, ended, failed, malformed };
 
-  Receiver(int socket, KeyTable& keys, Handler& handler) noexcept : socket_(socket), keys_(keys), handler_(handler) {}
+  Receiver(Stream& stream, KeyTable& keys, Handler& handler) noexcept
+      : stream_(stream), keys_(keys), handler_(handler) {}
 
-  /// Reads once, or until it has had its share of a long payload. `errno` says why it failed.
+  /// Reads once, or goes on through a long payload until about `budget` bytes have come.
   Result receive(std::uint64_t budget);
   [[nodiscard]] bool is_in_payload() const noexcept { return is_in_payload_; }
-  /// After `malformed`.
+  /// The `errno` value behind `Result::failed`.
+  [[nodiscard]] int error() const noexcept { return error_; }
+  /// The reason for `Result::malformed`.
   [[nodiscard]] ProtocolViolation violation() const noexcept { return violation_; }
 
   /// Fill this with where the payload goes, and then call `start_payload`.
   PoolVector<iovec>& payload_destination() noexcept { return pieces_; }
-  /// If there is a `key`, the memory is checked against it before each write. With a refusal, it is not written at all.
+  /// If there is a `key`, the memory is checked against it before each write. With a refusal, the payload is dropped.
   void start_payload(const Handle& key, Refusal refusal) noexcept;
   /// Throws the rest of the present payload away.
   void discard() noexcept { refusal_ = Refusal::gone; }
@@ -43,23 +46,25 @@ class Receiver : Immovable {
   [[nodiscard]] std::uint64_t bytes_received() const noexcept { return bytes_received_; }
 
  private:
-  ssize_t read_socket(std::uint64_t budget);
+  Stream::Result read_stream(std::uint64_t budget);
   Result parse();
   void copy_buffered_payload();
 
-  int socket_;
+  Stream& stream_;
   KeyTable& keys_;
   Handler& handler_;
   std::uint64_t bytes_received_ = 0;
+  int error_ = 0;
   ProtocolViolation violation_ = nullptr;
 
   Block buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
-  std::size_t missing_ = 0;    // Of the record at `begin_`, once its head is known.
-  bool expects_bulk_ = false;  // Then little is read ahead, since it would have to be copied.
-  bool is_drained_ = false;
+  std::size_t missing_ = 0;    // The bytes that the record at `begin_` still lacks, once its head is known.
+  bool expects_bulk_ = false;  // After a large payload little is read ahead, since it would have to be copied.
+  bool is_drained_ = false;    // The last read was short, so another would probably find nothing.
 
+  // The payload that is arriving.
   Record payload_head_;
   bool is_in_payload_ = false;
   std::uint64_t left_ = 0;

@@ -15,10 +15,10 @@ inline constexpr unsigned path_depth = 64;
 
 struct Record {
   enum class Type : std::uint8_t {
-    // Numbered: these travel in one stream, which any socket may carry. `size` bytes follow.
+    // These are numbered in one sequence, which any socket may carry. `size` bytes follow.
     frame,
-    socket_closed,  ///< A `SocketId`: the sender has given that socket up, and asks the receiver to.
-    socket_fenced,  ///< A `SocketId`: the answer. Nothing more from that socket will land.
+    socket_closed,  ///< A `SocketId`: the sender has closed that socket, and asks the receiver to close it too.
+    socket_fenced,  ///< A `SocketId`: the answer. Nothing more from that socket will reach memory.
     goodbye,        ///< The sender closes on purpose.
     // These belong to their socket. Answers come in the order of the requests.
     ping,

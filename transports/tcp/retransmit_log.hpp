@@ -31,7 +31,7 @@ class RetransmitLog {
 
   /// Whether more frames have to wait for the peer's acknowledgement.
   [[nodiscard]] bool is_full() const noexcept { return pages_.size() >= most_pages; }
-  /// The lane's own records never wait. Only a peer that causes them without end gets it this far.
+  /// The lane's control records are added even to a full log. Only a peer that provokes them without end overfills it.
   [[nodiscard]] bool is_overfull() const noexcept { return pages_.size() > most_pages + 8; }
   [[nodiscard]] bool has_made(std::uint32_t count) const noexcept { return !is_before(next_number_, count); }
 
@@ -54,7 +54,7 @@ class RetransmitLog {
       pages_.erase(pages_.begin(), std::ranges::find_if(pages_, is_needed));
   }
 
-  /// Starts over, for a new socket, from a record that the peer has had or needs next. It drops those that it has had.
+  /// Makes everything that may be unacknowledged unsent again, for a new socket. The peer drops what it already has.
   void rewind() noexcept { sent_ = pages_.empty() ? written_ : pages_.front().start; }
 
  private:

@@ -1,10 +1,7 @@
 // Gathering records into as few system calls as possible.
 #include "transports/tcp/sender.hpp"
 
-#include <sys/socket.h>
-
 #include <array>
-#include <cerrno>
 #include <optional>
 
 #include "transports/tcp/turn_budget.hpp"
@@ -85,26 +82,24 @@ void Sender::replace_payload(Outgoing& record, bool keep_bytes) {
 Sender::Result Sender::flush(std::uint64_t budget) {
   if (!has_work()) return Result::idle;
   for (const std::uint64_t enough = bytes_sent_ + budget; has_work() && bytes_sent_ < enough;) {
-    // The two take turns only between records, and the stream goes first.
+    // The log goes ahead of this socket's own records, but cannot interrupt one.
     const bool is_mid_record = !queue_.empty() && queue_.front().is_begun;
-    const bool has_log_bytes = log_ != nullptr && log_->unsent() != 0;
-    const ssize_t sent = has_log_bytes && !is_mid_record ? send_log() : send_records(enough - bytes_sent_);
-    if (sent < 0) return errno == EAGAIN || errno == EINTR ? Result::blocked : Result::failed;
-    bytes_sent_ += static_cast<std::uint64_t>(sent);
-    if (was_cut_short_) return Result::blocked;
+    const Result result = has_log_bytes() && !is_mid_record ? send_log() : send_records(enough - bytes_sent_);
+    if (result != Result::drained) return result;
   }
   return Result::drained;
 }
 
-ssize_t Sender::send_log() {
+Sender::Result Sender::send_log() {
   gathered_.clear();
   log_->gather_unsent(gathered_);
-  const ssize_t sent = send_gathered();
-  if (sent > 0) log_->mark_sent(static_cast<std::uint64_t>(sent));
-  return sent;
+  std::size_t sent = 0;
+  const Result result = send_gathered(sent);
+  log_->mark_sent(sent);
+  return result;
 }
 
-ssize_t Sender::send_records(std::uint64_t budget) {
+Sender::Result Sender::send_records(std::uint64_t budget) {
   std::array<std::optional<KeyTable::Pin>, 8> pins;
   std::size_t pinned = 0;
   gathered_.clear();
@@ -118,30 +113,26 @@ ssize_t Sender::send_records(std::uint64_t budget) {
       gathered_.push_back({piece->iov_base, std::min<std::size_t>(piece->iov_len, room)});
       room -= gathered_.back().iov_len;
     }
-    // One stand-in at a time: a peer that does not read could have every waiting answer replaced by one.
+    // Stop at a copied payload, or a peer that does not read could have every waiting answer copied at once.
     if (record.payload_copy.size() != 0 || room == 0) break;
-    if (pinned == pins.size() || gathered_.size() == max_iovecs || (log_ != nullptr && log_->unsent() != 0)) break;
+    if (pinned == pins.size() || gathered_.size() == max_iovecs || has_log_bytes()) break;
   }
-  const ssize_t sent = send_gathered();
-  if (sent > 0) retire(static_cast<std::size_t>(sent));
-  return sent;
+  std::size_t sent = 0;
+  const Result result = send_gathered(sent);
+  retire(sent);
+  return result;
 }
 
-ssize_t Sender::send_plainly() {
-  constexpr int flags = MSG_NOSIGNAL | MSG_DONTWAIT;
-  if (gathered_.size() == 1) return ::send(socket_, gathered_[0].iov_base, gathered_[0].iov_len, flags);
-  msghdr message{};
-  message.msg_iov = gathered_.data();
-  message.msg_iovlen = gathered_.size();
-  return ::sendmsg(socket_, &message, flags);
-}
-
-ssize_t Sender::send_gathered() {
+/// A short write counts as `blocked`, which spares the call that would only confirm it.
+Sender::Result Sender::send_gathered(std::size_t& sent) {
   std::size_t size = 0;
   for (const iovec& piece : gathered_) size += piece.iov_len;
-  const ssize_t sent = send_plainly();
-  was_cut_short_ = static_cast<std::size_t>(sent) != size;
-  return sent;
+  const Stream::Result written = stream_.write(gathered_);
+  sent = written.bytes;
+  bytes_sent_ += sent;
+  if (sent == size) return Result::drained;
+  return written.status == Stream::Status::ok || written.status == Stream::Status::would_block ? Result::blocked
+                                                                                               : Result::failed;
 }
 
 void Sender::retire(std::size_t bytes) {

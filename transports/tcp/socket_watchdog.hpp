@@ -4,19 +4,18 @@
 // only if the peer keeps answering on another socket, or if the kernel's own resending goes unanswered.
 #pragma once
 
-#include "transports/net/sockets.hpp"
 #include "transports/tcp/path_socket.hpp"
 
 namespace weft::detail::tcp {
 
 class SocketWatchdog {
  public:
-  /// The looks that one path timeout is divided into.
+  /// How often the lane samples its sockets within one `WEFT_PATH_TIMEOUT`.
   static constexpr unsigned samples_per_timeout = 5;
 
-  /// First, for every socket. Says whether the peer has answered on it since the last look.
+  /// Records the socket's progress, and says whether the peer has answered on it since the last sample.
   bool sample(const PathSocket& socket, bool is_owed_an_answer) {
-    const SocketHealth health = health_of(socket.fd());
+    const SocketHealth health = socket.health();
     const std::uint64_t delivered = socket.bytes_sent() - health.unacknowledged_bytes;
     const bool was_heard = std::exchange(received_, socket.bytes_received()) != socket.bytes_received();
     const bool is_draining = std::exchange(had_backlog_, health.unacknowledged_bytes != 0) && delivered != delivered_;
@@ -31,7 +30,7 @@ class SocketWatchdog {
     return std::exchange(answers_, socket.answers()) != socket.answers();
   }
 
-  /// Then, for every socket. Fails the socket if it is dead.
+  /// Call this after every socket has been sampled. `was_any_heard` says whether the peer has answered on any of them.
   void fail_if_dead(PathSocket& socket, bool was_any_heard, const Config& config) {
     const auto patience = std::max(2 * config.path_timeout, config.keepalive.value_or(std::chrono::nanoseconds{}));
     if (is_silent() && was_any_heard) ++samples_heard_elsewhere_;

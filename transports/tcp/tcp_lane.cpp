@@ -1,6 +1,7 @@
-// The tcp lane: the stream of numbered records, and what happens when a socket dies or joins.
+// The tcp lane: the sequence of numbered records that carries frames, and what happens when a socket dies or joins.
 #include "transports/tcp/tcp_lane.hpp"
 
+#include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
 #include "transports/tcp/dialer.hpp"
 #include "transports/tcp/keep_alive.hpp"
@@ -12,18 +13,23 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// With this much waiting the stream is sent without delay, and if the socket is full the lane is busy.
+/// With this many bytes unsent, frames are sent without delay, and if the socket is full the lane is busy.
 constexpr std::uint64_t most_unsent = 512 * kib;
+/// After receiving this many bytes of frames with nothing to send back, the lane acknowledges them in a pong.
 constexpr std::uint64_t most_unacknowledged = 512 * kib;
-/// A frame that follows a send this closely, with no turn between, is part of a burst and may wait for company.
+/// A frame that follows a send this closely, with no turn between, is part of a burst and may wait for the next.
 constexpr auto burst_gap = 20us;
+/// A chunk of this size is worth a system call of its own.
 constexpr std::uint64_t least_sent_alone = 256 * kib;
 constexpr auto longest_linger = 1s;
 
 class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
  public:
   TcpLane(const Environment& environment, LaneSetup setup)
-      : environment_(environment), token_(setup.token), join_registry_(std::move(setup.join_registry)) {
+      : environment_(environment),
+        token_(setup.token),
+        join_registry_(std::move(setup.join_registry)),
+        make_stream_(std::move(setup.make_stream)) {
     capabilities_ = describe();
     const PathRole role = setup.paths.empty() ? PathRole{128 * kib, 0, 0, 1} : setup.paths.front().join.role;
     install({{token_, {0, 0}, {role.min_chunk, 0, 0, 1}}, std::move(setup.message_socket)});
@@ -87,18 +93,23 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   }
 
   void close() override {
-    if (std::exchange(is_closing_, true)) return;
-    if (!is_peer_gone_) append(Record::Type::goodbye, 0);
+    if (state_ != State::open) return;
+    state_ = State::closing;
+    append(Record::Type::goodbye, 0);
     environment_.loop.defer(start_closing_);
   }
 
  private:
+  /// open -> closing -> closed. The loss of the peer leads through `peer_lost` instead, which does not linger.
+  enum class State : std::uint8_t { open, closing, peer_lost, closed };
+
   struct Slot {
     std::unique_ptr<PathSocket> socket;
     std::uint32_t epoch = 0;
     SocketWatchdog watchdog;
   };
-  /// Writes whose socket has died. They come back once the peer has closed its end too.
+  /// Writes whose socket has died. The peer may still read them from its end, on top of a later put, so they complete
+  /// only when it reports that end closed.
   struct UnfencedWrites {
     SocketId socket;
     List<Chunk> chunks;
@@ -113,7 +124,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     }
   }
 
-  // The stream.
+  // Frames and the other numbered records.
 
   [[nodiscard]] bool is_busy() const noexcept { return log_.unsent() >= most_unsent || log_.is_full(); }
 
@@ -138,7 +149,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   void on_numbered(const Record& record, Bytes body) override {
     on_acknowledged(record.acknowledged);
-    if (is_before(record.number, received_) || is_closing_) return;  // It came on another socket before.
+    if (is_before(record.number, received_) || state_ != State::open) return;  // A repeat is dropped.
     if (record.number != received_++) return fail(error_for("skipped a record"));
     unacknowledged_bytes_ += sizeof record + body.size();
     if (record.type == Record::Type::frame) return static_cast<void>(sink_->on_frame(body));
@@ -168,10 +179,10 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   }
 
   void on_progress() override {
-    if (is_closing_) return;
+    if (state_ != State::open) return;
     if (unacknowledged_bytes_ >= most_unacknowledged) frame_socket_->pong();
     report_sent();
-    // The message socket takes the stream back between two records.
+    // Frames return to their own socket as soon as that can happen between two records.
     if (frame_socket_ != slots_[0].socket.get() && slots_[0].socket && log_.unsent() == 0) send_frames_on(0);
     if (wants_room_ && !is_busy()) {
       wants_room_ = false;
@@ -188,8 +199,9 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     const std::uint32_t index = joined.join.socket.index;
     const PathRole& role = joined.join.role;
     std::string rail = interface_of(Address::local_of(joined.socket.get()), list_interfaces());
-    auto socket =
-        std::make_unique<PathSocket>(environment_, std::move(joined.socket), static_cast<PathSocket::Owner&>(*this));
+    tune_socket(joined.socket.get(), keepalive_of(environment_.config));
+    auto socket = std::make_unique<PathSocket>(environment_, make_stream_, std::move(joined.socket),
+                                               static_cast<PathSocket::Owner&>(*this));
     while (slots_.size() <= index) {
       capabilities_.paths.push_back({.name = concat("socket ", slots_.size()), .rail = {}});
       slots_.emplace_back();
@@ -231,9 +243,9 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   /// All changes to the set of sockets happen here, outside every socket's own code.
   void update_sockets() {
-    // A peer that closes on purpose ends all its sockets at once: its goodbye is to be read first.
+    // A peer that closes on purpose ends all its sockets at once: reading first finds its goodbye.
     for_each_socket([](Slot& slot) { slot.socket->poll(); });
-    if (is_closing_) return;
+    if (state_ != State::open) return;
     std::vector<JoinedSocket> newly_joined = std::exchange(joined_, {});
     const std::vector<SocketId> closed_by_peer = std::exchange(closed_by_peer_, {});
     for (const SocketId& id : closed_by_peer) {
@@ -307,7 +319,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     std::erase_if(unfenced_, [](const UnfencedWrites& writes) { return writes.chunks.empty(); });
   }
 
-  /// The socket that has been silent for the shortest time.
+  /// Moves the frames to the socket that has been silent for the shortest time.
   void choose_frame_socket() {
     const auto silence = [](const Slot& slot) { return slot.socket ? slot.watchdog.silent_samples() : ~0U; };
     const auto best = std::ranges::min_element(slots_, {}, silence);
@@ -337,13 +349,12 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     if (is_any_owed) arm_watchdog();
   }
 
-  // A silent network.
+  // What `KeepAlive` needs to detect a silent network.
 
   std::chrono::nanoseconds silence(std::chrono::nanoseconds enough) override {
     auto shortest = std::chrono::nanoseconds::max();
     for_each_socket([&](Slot& slot) {
-      if (shortest >= enough)
-        shortest = std::min<std::chrono::nanoseconds>(shortest, health_of(slot.socket->fd()).silence);
+      if (shortest >= enough) shortest = std::min<std::chrono::nanoseconds>(shortest, slot.socket->health().silence);
     });
     return shortest;
   }
@@ -351,7 +362,7 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
   bool ping_idle_sockets() override {
     bool has_pinged = false;
     for_each_socket([&](Slot& slot) {
-      if (slot.socket->has_unsent() || health_of(slot.socket->fd()).unacknowledged_bytes != 0) return;
+      if (slot.socket->has_unsent() || slot.socket->health().unacknowledged_bytes != 0) return;
       slot.socket->add({.type = Record::Type::ping});
       slot.socket->flush();
       has_pinged = true;
@@ -362,26 +373,27 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
 
   bool is_unanswered() override {
     return std::ranges::any_of(
-        slots_, [](const Slot& slot) { return slot.socket && health_of(slot.socket->fd()).unanswered.count() != 0; });
+        slots_, [](const Slot& slot) { return slot.socket && slot.socket->health().unanswered.count() != 0; });
   }
 
   void on_silent() override {
     const Error cause{Errc::peer_lost, "the network to it has gone silent (WEFT_KEEPALIVE)"};
     for_each_socket([&](Slot& slot) { slot.socket->fail_for_silence(cause); });
-    keep_alive_.start();  // A socket that has just been dialled may yet save it.
+    keep_alive_.start();  // A socket that has just been dialled may still save the lane.
   }
 
-  // The end.
+  // Closing.
 
   void fail(const Error& cause, bool is_silence = false) {
-    if (is_closing_) return;
+    if (state_ != State::open) return;
     report_sent();  // The peer may be leaving because it has had those very frames.
-    is_peer_gone_ = true;
-    close();
+    state_ = State::peer_lost;
+    environment_.loop.defer(start_closing_);
     is_silence ? sink_->on_unreachable(cause) : sink_->on_lost(cause);
   }
 
   void start_closing() {
+    WEFT_ASSERT(state_ == State::closing || state_ == State::peer_lost);
     watchdog_timer_.cancel();
     keep_alive_.stop();
     dialer_.reset();
@@ -393,46 +405,49 @@ class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
     linger();
   }
 
-  /// Closing a socket that still has input resets it, and loses what the kernel has not yet delivered.
+  /// Waits for the last frames to be acknowledged. Closing a socket that still has input resets it, which would lose
+  /// them.
   void linger() {
-    if (!is_peer_gone_ && frame_socket_ != nullptr && Clock::now() < linger_until_) {
+    if (state_ == State::closing && frame_socket_ != nullptr && Clock::now() < linger_until_) {
       frame_socket_->flush();
       frame_socket_->poll();
-      const bool is_on_its_way =
-          frame_socket_->has_unsent() || health_of(frame_socket_->fd()).unacknowledged_bytes != 0;
+      const bool is_on_its_way = frame_socket_->has_unsent() || frame_socket_->health().unacknowledged_bytes != 0;
       if (is_on_its_way && !frame_socket_->failure()) return environment_.loop.set(linger_timer_, 500us);
     }
+    WEFT_ASSERT(state_ != State::closed);
+    state_ = State::closed;
     frame_socket_ = nullptr;
     slots_.clear();
     sink_->on_closed();
   }
 
+  State state_ = State::open;
   LaneSink* sink_ = nullptr;
   Environment environment_;
   ContextId token_;
   std::shared_ptr<JoinRegistry> join_registry_;
+  StreamFactory make_stream_;
 
   RetransmitLog log_;
   PathSocket* frame_socket_ = nullptr;
   std::uint32_t received_ = 0;
   std::uint64_t unacknowledged_bytes_ = 0;
   std::uint64_t reported_ = 0;
-  bool owes_report_ = false;
-  bool wants_room_ = false;
-  bool is_gathering_ = false;
+  bool owes_report_ = false;   // `commit` has returned a mark that `on_sent` has not reached.
+  bool wants_room_ = false;    // `reserve` has failed, so `on_room` is due.
+  bool is_gathering_ = false;  // The last frame was held back to share a system call.
   std::uint64_t sent_in_turn_ = 0;
   Clock::time_point sent_at_;
 
   std::vector<Slot> slots_;
   std::vector<UnfencedWrites> unfenced_;
+  // These three wait for `update_sockets`.
   std::vector<JoinedSocket> joined_;
   std::vector<SocketId> closed_by_peer_;
   std::vector<SocketId> fenced_by_peer_;
-  std::map<std::uint32_t, std::uint32_t> first_good_epoch_;
+  std::map<std::uint32_t, std::uint32_t> first_good_epoch_;  // By socket index. The peer has closed all earlier ones.
   std::optional<Dialer> dialer_;
 
-  bool is_closing_ = false;
-  bool is_peer_gone_ = false;
   List<Chunk> dropped_;
   Clock::time_point linger_until_;
 

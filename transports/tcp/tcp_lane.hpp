@@ -4,6 +4,7 @@
 
 #include "transports/api/environment.hpp"
 #include "transports/api/lane.hpp"
+#include "transports/net/stream.hpp"
 #include "transports/tcp/join.hpp"
 
 namespace weft::detail::tcp {
@@ -14,7 +15,8 @@ struct LaneSetup {
   std::vector<JoinedSocket> paths;
   std::optional<RailPlan> plan;                 ///< On the connecting side.
   std::shared_ptr<JoinRegistry> join_registry;  ///< On the listening side.
-  std::optional<Digest> key{};                  ///< With a secret, what the connecting side's further sockets prove.
+  std::optional<Digest> key{};  ///< With a secret: the key that the connecting side's further sockets prove.
+  StreamFactory make_stream = make_socket_stream;  ///< Applied to every socket of the lane, once it has joined.
 };
 
 std::unique_ptr<Lane> make_lane(const Environment& environment, LaneSetup setup);
