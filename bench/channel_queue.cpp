@@ -51,7 +51,7 @@ void channel_queue_from_producers(benchmark::State& state) {
   const Channels channels{.states = &channel,
                           .inbox = {},
                           .queues = memory.data(),
-                          .patience_ns = default_limit_ns,
+                          .room_timeout_ns = default_limit_ns,
                           .count = 1,
                           .units = units};
   const Queue queue{channels, 0};

@@ -24,9 +24,9 @@ class Batch : Immovable {
 
   /// A quicker way for many writes of a few bytes, all of one size and through one key, while nothing else is done to
   /// the batch. It keeps the page of the last write at hand.
-  class Pen {
+  class SmallWriter {
    public:
-    Pen(Batch& batch, std::uint32_t key, std::size_t size) noexcept
+    SmallWriter(Batch& batch, std::uint32_t key, std::size_t size) noexcept
         : batch_(batch), key_(key), size_(size), mask_(bits(0, size)) {}
 
     bool try_write(std::uint64_t offset, const std::byte* bytes) {

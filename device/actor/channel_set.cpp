@@ -21,7 +21,7 @@ std::uint32_t units_in(const Config& config) noexcept {
 /// looked up and let in. Returns the position after the run.
 std::uint64_t take_more_like(const RecordHead first, std::uint32_t size, const ListState::Target target,
                              const Queue queue, std::uint64_t position, std::uint64_t end) {
-  Batch::Pen pen{target.flow->filling(), target.key, size};
+  Batch::SmallWriter writer{target.flow->filling(), target.key, size};
   // Acquire: pairs with the release in `Queue::post`.
   for (; position < end && load_acquire(queue.stamp(position)) == Stamp::make(position, size, 0);
        position += units_for(size)) {
@@ -31,7 +31,7 @@ std::uint64_t take_more_like(const RecordHead first, std::uint32_t size, const L
     RecordHead head{};
     std::memcpy(&head, record, sizeof head);
     if (head.list != first.list || head.element != first.element || head.offset > target.size - size ||
-        !pen.try_write(target.offset + head.offset, record + sizeof head)) {
+        !writer.try_write(target.offset + head.offset, record + sizeof head)) {
       break;
     }
   }
@@ -47,7 +47,7 @@ ChannelSet::ChannelSet(Device& device, const Config& config)
               .inbox = Atomics::get(device.ordinal()).inbox(),
               .queues = queues_.at(),
               // The device actor gives up first, and so makes room.
-              .patience_ns = 2 * static_cast<std::uint64_t>(config.channel_timeout.count()),
+              .room_timeout_ns = 2 * static_cast<std::uint64_t>(config.channel_timeout.count()),
               .count = config.channels,
               .units = units_in(config)} {
   channels_.reserve(handle_.count);
@@ -95,43 +95,43 @@ bool ChannelSet::take(Channel& channel, const ListState::Target& target, std::ui
                              : Error{Errc::invalid_argument, "a channel's queue has been overwritten"});
     return true;
   }
-  Stake* stake = stake_in(channel, flow);
-  if (stake == nullptr) return false;
+  BatchRef* batch_ref = batch_ref_in(channel, flow);
+  if (batch_ref == nullptr) return false;
   Batch::Addition addition{target.key, target.offset + offset, 0};
   const bool is_taken = (stamp & Stamp::is_add) != 0 && take_front(payload, addition.amount)
-                            ? flow.filling().try_add(addition, stake->last_addition)
+                            ? flow.filling().try_add(addition, batch_ref->last_addition)
                             : flow.filling().try_write(target.key, addition.offset, payload);
   if (!is_taken || (stamp & Stamp::is_urgent) != 0) flow.hurry();
   return is_taken;
 }
 
-ChannelSet::Stake* ChannelSet::stake_in(Channel& channel, Flow& flow) {
-  const auto is_wanted = [&](const Stake& stake) {
-    return stake.flow == &flow && stake.batch == flow.filling_number();
+ChannelSet::BatchRef* ChannelSet::batch_ref_in(Channel& channel, Flow& flow) {
+  const auto is_wanted = [&](const BatchRef& batch_ref) {
+    return batch_ref.flow == &flow && batch_ref.batch == flow.filling_number();
   };
-  if (!channel.stakes.empty() && is_wanted(channel.stakes.back())) [[likely]]
-    return &channel.stakes.back();
-  for (Stake& stake : channel.stakes) {
-    if (is_wanted(stake)) return &stake;
+  if (!channel.batches.empty() && is_wanted(channel.batches.back())) [[likely]]
+    return &channel.batches.back();
+  for (BatchRef& batch_ref : channel.batches) {
+    if (is_wanted(batch_ref)) return &batch_ref;
     // Flows do not wait for each other, so the channel's order is kept here.
-    if (stake.flow != &flow && stake.flow->peer() == flow.peer()) {
-      stake.flow->hurry();
+    if (batch_ref.flow != &flow && batch_ref.flow->peer() == flow.peer()) {
+      batch_ref.flow->hurry();
       return nullptr;
     }
   }
-  return &channel.stakes.emplace_back(Stake{&flow, flow.filling_number(), channel.consumed, 0});
+  return &channel.batches.emplace_back(BatchRef{&flow, flow.filling_number(), channel.consumed, 0});
 }
 
 void ChannelSet::report() {
   if (is_closed_) return;
   for (Channel& channel : channels_) {
-    if (channel.done == channel.consumed && channel.stakes.empty()) continue;
-    std::erase_if(channel.stakes, [&](const Stake& stake) {
-      const bool is_over = stake.flow->is_done(stake.batch);
-      if (is_over && stake.flow->loss()) channel.has_new_loss = true;
+    if (channel.done == channel.consumed && channel.batches.empty()) continue;
+    std::erase_if(channel.batches, [&](const BatchRef& batch_ref) {
+      const bool is_over = batch_ref.flow->is_done(batch_ref.batch);
+      if (is_over && batch_ref.flow->loss()) channel.has_new_loss = true;
       return is_over;
     });
-    const std::uint64_t done = channel.stakes.empty() ? channel.consumed : channel.stakes.front().first_position;
+    const std::uint64_t done = channel.batches.empty() ? channel.consumed : channel.batches.front().first_position;
     if (std::exchange(channel.done, done) != done) tell(channel, 0);
   }
 }
@@ -139,12 +139,12 @@ void ChannelSet::report() {
 void ChannelSet::tell(Channel& channel, std::uint64_t flags) noexcept {
   // Many may have failed since the last word, and their number must not come round to look like none.
   if (std::exchange(channel.has_new_loss, false)) ++channel.losses;
-  // Release: publishes the verdicts, and what has landed, to the acquire in `Queue::ask_for_progress`.
+  // Release: publishes the peer statuses, and what has landed, to the acquire in `Queue::ask_for_progress`.
   store_release(&channel.queue.head().progress, Progress::make(channel.done, channel.losses) | flags, Scope::system);
 }
 
-ChannelSet::Horizon ChannelSet::horizon() const {
-  Horizon ends;
+ChannelSet::Positions ChannelSet::positions() const {
+  Positions ends;
   ends.reserve(channels_.size());
   for (const Channel& channel : channels_) {
     // A kernel that still runs may have claimed units before those of one that has finished.
@@ -157,9 +157,9 @@ ChannelSet::Horizon ChannelSet::horizon() const {
   return ends;
 }
 
-bool ChannelSet::is_done(const Horizon& horizon) const noexcept {
-  for (std::size_t id = 0; id < horizon.size(); ++id) {
-    if (channels_[id].done < horizon[id]) return false;
+bool ChannelSet::is_done(const Positions& positions) const noexcept {
+  for (std::size_t id = 0; id < positions.size(); ++id) {
+    if (channels_[id].done < positions[id]) return false;
   }
   return true;
 }
@@ -172,7 +172,7 @@ bool ChannelSet::is_broken() const noexcept {
 void ChannelSet::close() noexcept {
   is_closed_ = true;
   for (Channel& channel : channels_) {
-    channel.stakes.clear();
+    channel.batches.clear();
     tell(channel, Progress::is_closed);
   }
 }

@@ -11,7 +11,7 @@ namespace weft::detail::cuda {
 class ChannelSet : Immovable {
  public:
   /// A position in each channel.
-  using Horizon = std::vector<std::uint64_t>;
+  using Positions = std::vector<std::uint64_t>;
 
   /// Throws. `state()` has to be zeroed before a kernel gets the handle.
   ChannelSet(Device& device, const Config& config);
@@ -25,8 +25,8 @@ class ChannelSet : Immovable {
   void report();
 
   /// The end of all that has been published, gaps or not.
-  [[nodiscard]] Horizon horizon() const;
-  [[nodiscard]] bool is_done(const Horizon& horizon) const noexcept;
+  [[nodiscard]] Positions positions() const;
+  [[nodiscard]] bool is_done(const Positions& positions) const noexcept;
 
   /// Whether a kernel has given up on a full queue.
   [[nodiscard]] bool is_broken() const noexcept;
@@ -35,7 +35,7 @@ class ChannelSet : Immovable {
 
  private:
   /// A batch that holds records of the channel.
-  struct Stake {
+  struct BatchRef {
     Flow* flow;
     std::uint64_t batch;
     std::uint64_t first_position;
@@ -47,7 +47,7 @@ class ChannelSet : Immovable {
     std::uint64_t done = 0;
     std::uint64_t losses = 0;
     bool has_new_loss = false;
-    PoolVector<Stake> stakes{};
+    PoolVector<BatchRef> batches{};
   };
 
   static bool drain(Channel& channel, const ListTable& lists);
@@ -56,7 +56,7 @@ class ChannelSet : Immovable {
                    std::uint64_t stamp);
   static void tell(Channel& channel, std::uint64_t flags) noexcept;
   /// Null if the record has to wait.
-  static Stake* stake_in(Channel& channel, Flow& flow);
+  static BatchRef* batch_ref_in(Channel& channel, Flow& flow);
 
   KernelMemory state_;
   KernelMemory queues_;

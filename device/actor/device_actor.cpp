@@ -9,7 +9,7 @@ namespace weft::detail::cuda {
 namespace {
 
 using device::Status;
-using device::detail::Verdict;
+using device::detail::PeerStatus;
 
 constexpr std::chrono::milliseconds look_every{5};
 
@@ -32,9 +32,9 @@ Error first_failure(const ListState& list) {
 }
 
 /// Stands in a peer's operations in flight for what is still in the queues. It deletes itself.
-class Voucher final : public DeviceActor::Barrier, InflightOps::Entry, public Pooled {
+class QueuedPostsEntry final : public DeviceActor::Barrier, InflightOps::Entry, public Pooled {
  public:
-  explicit Voucher(Peer& peer) noexcept : inflight_(peer.inflight) { inflight_.add(*this, false); }
+  explicit QueuedPostsEntry(Peer& peer) noexcept : inflight_(peer.inflight) { inflight_.add(*this, false); }
 
  private:
   void on_passed(const Error& /*cause*/) override {
@@ -49,17 +49,17 @@ class Voucher final : public DeviceActor::Barrier, InflightOps::Entry, public Po
 /// One that is lost ends every wait. One that has closed ends none while another could still move the counter.
 void look_at_sources(CountersState& counters) {
   bool have_all_ended = !counters.sources.empty();
-  std::uint64_t& verdict = counters.verdict->at<Verdict>()->refusal;
+  std::uint64_t& peer_status = counters.peer_status->at<PeerStatus>()->refusal;
   for (CountersState::Source& source : counters.sources) {
     source.look();
-    if (source.status != Status::ok && source.status != Status::closed) announce(verdict, source.status);
+    if (source.status != Status::ok && source.status != Status::closed) announce(peer_status, source.status);
     have_all_ended &= source.status != Status::ok;
   }
-  if (have_all_ended) announce(verdict, Status::closed);
+  if (have_all_ended) announce(peer_status, Status::closed);
 }
 
 void end_waits(CountersState& counters) {
-  announce(counters.verdict->at<Verdict>()->refusal, Status::closed);
+  announce(counters.peer_status->at<PeerStatus>()->refusal, Status::closed);
   counters.sources.clear();
 }
 
@@ -97,7 +97,7 @@ void DeviceActor::drop(ListState& list) {
   if (!list.has_queued || list.channels->is_closed()) {
     return remove(list, {Errc::closed, "the device list was dropped"});
   }
-  leaving_.push_back({&list, list.channels->horizon()});
+  dropped_lists_.push_back({&list, list.channels->positions()});
   keep_polling();
 }
 
@@ -112,7 +112,7 @@ void DeviceActor::await(Barrier& barrier, ListState& list) {
   look_at(list);
   if (!list.has_queued || list.channels->is_closed()) return barrier.on_passed(first_failure(list));
   barrier.list_ = &list;
-  barrier.horizon_ = list.channels->horizon();
+  barrier.positions_ = list.channels->positions();
   barriers_.push_back(barrier);
   keep_polling();
 }
@@ -124,7 +124,7 @@ void DeviceActor::track_posts(Peer& peer) {
       return candidate->channels.get() == set &&
              std::ranges::find(candidate->flows, &peer, &Flow::peer) != candidate->flows.end();
     });
-    if (list != queued_.end()) await(*new Voucher{peer}, **list);
+    if (list != queued_.end()) await(*new QueuedPostsEntry{peer}, **list);
   }
 }
 
@@ -154,7 +154,7 @@ bool DeviceActor::poll() {
     for (const auto& [ordinal, channels] : channels_) channels->report();
     keep_polling();
   }
-  if (!barriers_.empty() || !leaving_.empty()) has_worked |= settle();
+  if (!barriers_.empty() || !dropped_lists_.empty()) has_worked |= settle();
   if (queued_.empty()) stop_polling();
   return has_worked;
 }
@@ -165,14 +165,14 @@ bool DeviceActor::settle() {
     Barrier& barrier = *at++;
     const ChannelSet& channels = *barrier.list_->channels;
     // Another list's peer may hold the channel up. So may this list's, after it has been given up.
-    if (!channels.is_closed() && !channels.is_done(barrier.horizon_)) continue;
+    if (!channels.is_closed() && !channels.is_done(barrier.positions_)) continue;
     barrier.unlink();
     barrier.on_passed(first_failure(*barrier.list_));
     has_worked = true;
   }
-  std::erase_if(leaving_, [&](const Leaving& leaving) {
+  std::erase_if(dropped_lists_, [&](const DroppedList& leaving) {
     ListState& list = *leaving.list;
-    const bool is_over = list.channels->is_done(leaving.horizon) && std::ranges::all_of(list.flows, &Flow::is_idle);
+    const bool is_over = list.channels->is_done(leaving.positions) && std::ranges::all_of(list.flows, &Flow::is_idle);
     const bool is_awaited =
         std::ranges::any_of(barriers_, [&](const Barrier& barrier) { return barrier.list_ == &list; });
     if ((!is_over && !list.channels->is_closed()) || is_awaited) return false;
@@ -221,7 +221,7 @@ void DeviceActor::close_broken_channels() {
 }
 
 void DeviceActor::close(ChannelSet& channels, const Error& cause) {
-  const bool is_done = channels.is_done(channels.horizon());
+  const bool is_done = channels.is_done(channels.positions());
   for (const auto& [id, list] : lists_) {
     if (list->channels.get() != &channels) continue;
     for (Flow& flow : list->flows) {

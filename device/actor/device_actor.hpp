@@ -30,7 +30,7 @@ struct CountersState : Immovable {
 
   UnmapPause pause;
   std::optional<KernelMemory> on_gpu;
-  std::optional<KernelMemory> verdict;
+  std::optional<KernelMemory> peer_status;
   std::deque<Source> sources;
 };
 
@@ -48,7 +48,7 @@ class DeviceActor final : public WorkerCore::KernelQueues, TimedPoller {
    private:
     friend DeviceActor;
     ListState* list_ = nullptr;
-    ChannelSet::Horizon horizon_;
+    ChannelSet::Positions positions_;
   };
 
   /// Makes it if there is none. Not while the worker is stopping.
@@ -66,9 +66,9 @@ class DeviceActor final : public WorkerCore::KernelQueues, TimedPoller {
   void drop(CountersState& counters);
 
  private:
-  struct Leaving {
+  struct DroppedList {
     ListState* list;
-    ChannelSet::Horizon horizon;
+    ChannelSet::Positions positions;
   };
 
   explicit DeviceActor(WorkerCore& worker) : TimedPoller(worker.loop()), worker_(worker) {}
@@ -89,7 +89,7 @@ class DeviceActor final : public WorkerCore::KernelQueues, TimedPoller {
   std::map<std::uint8_t, std::shared_ptr<ChannelSet>> channels_;
   ListTable lists_;
   std::vector<ListState*> queued_;  // Those that kernels may post through.
-  std::vector<Leaving> leaving_;
+  std::vector<DroppedList> dropped_lists_;
   std::vector<std::shared_ptr<CountersState>> counters_;
   List<Barrier> barriers_;
   std::uint32_t last_id_ = 0;

@@ -34,8 +34,8 @@ Status status_for(const Error& cause) noexcept {
   }
 }
 
-void announce(std::uint64_t& verdict, Status status) noexcept {
-  const std::atomic_ref word{verdict};
+void announce(std::uint64_t& peer_status, Status status) noexcept {
+  const std::atomic_ref word{peer_status};
   if (word == 0) word = static_cast<std::uint64_t>(status);
 }
 

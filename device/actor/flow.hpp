@@ -12,12 +12,12 @@ namespace weft::detail::cuda {
 
 device::Status status_for(const Error& cause) noexcept;
 /// Tells kernels, unless they have been told something else before.
-void announce(std::uint64_t& verdict, device::Status status) noexcept;
+void announce(std::uint64_t& peer_status, device::Status status) noexcept;
 
 class Flow : Immovable {
  public:
-  /// `peer` is empty for the context's own memory. `mine` and `whole` are the verdicts for it and for its list.
-  Flow(Endpoint peer, device::detail::Verdict& mine, device::detail::Verdict& whole) noexcept
+  /// `peer` is empty for the context's own memory. `mine` and `whole` are the peer statuses for it and for its list.
+  Flow(Endpoint peer, device::detail::PeerStatus& mine, device::detail::PeerStatus& whole) noexcept
       : peer_(std::move(peer)), mine_(mine), whole_(whole) {}
 
   [[nodiscard]] Peer* peer() const noexcept;
@@ -53,8 +53,8 @@ class Flow : Immovable {
   bool collect(Clock::time_point now, std::chrono::nanoseconds timeout);
 
   Endpoint peer_;
-  device::detail::Verdict& mine_;
-  device::detail::Verdict& whole_;
+  device::detail::PeerStatus& mine_;
+  device::detail::PeerStatus& whole_;
   std::shared_ptr<Batch> filling_;
   std::shared_ptr<Batch> flying_;
   PoolVector<Future<void>> futures_;

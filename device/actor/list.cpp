@@ -1,7 +1,7 @@
 // Flushing and dropping a device list.
 #include "device/actor/list.hpp"
 
-#include "device/actor/setup.hpp"
+#include "device/actor/handle_setup.hpp"
 
 namespace weft::detail::cuda {
 namespace {

@@ -28,7 +28,7 @@ struct ListState : Immovable {
 
   std::optional<UnmapPause> pause;  ///< Not before it is mapped, which may need an old mapping closed.
   std::optional<KernelMemory> on_gpu;
-  std::optional<KernelMemory> verdicts;
+  std::optional<KernelMemory> peer_statuses;
   std::shared_ptr<ChannelSet> channels;
 
   std::deque<Flow> flows;

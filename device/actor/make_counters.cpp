@@ -1,5 +1,5 @@
 // Making device counters, and having a stream wait for one.
-#include "device/actor/setup.hpp"
+#include "device/actor/handle_setup.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/support.hpp"
 
@@ -29,10 +29,10 @@ class Counters final : public CountersCore {
   std::shared_ptr<CountersState> state_;
 };
 
-class MakeCounters final : public Setup<DeviceCounters> {
+class MakeCounters final : public HandleSetup<DeviceCounters> {
  public:
   MakeCounters(WorkerCore& worker, Device& device, const LocalBytes& words, std::span<const Endpoint> sources)
-      : Setup(worker, device, operation_name),
+      : HandleSetup(worker, device, operation_name),
         words_(words),
         allocation_(*words.region->gpu()),
         sources_(sources.begin(), sources.end()) {}
@@ -44,7 +44,7 @@ class MakeCounters final : public Setup<DeviceCounters> {
       if (sources_.empty() && !peer.has_ended()) state_->sources.emplace_back(peer);
     }
     for (CountersState::Source& source : state_->sources) source.peer->await_end(source);
-    state_->verdict.emplace(device_, KernelMemory::Place::host, sizeof(device::detail::Verdict));
+    state_->peer_status.emplace(device_, KernelMemory::Place::host, sizeof(device::detail::PeerStatus));
     const KernelMemory& memory = state_->on_gpu.emplace(device_, KernelMemory::Place::gpu, elements_offset(1));
     const GpuCopy zeros{memory.at(), make_image(memory.size()), memory.size()};
     upload({&zeros, 1});
@@ -55,9 +55,9 @@ class MakeCounters final : public Setup<DeviceCounters> {
     core->allocation = allocation_;
     const KernelMemory& on_gpu = *state_->on_gpu;
     core->handle = {.words = reinterpret_cast<std::uint64_t*>(words_.data),
-                    .hearsay = on_gpu.at<device::detail::Hearsay>(hearsay_offset),
+                    .cached_status = on_gpu.at<device::detail::CachedPeerStatus>(cached_status_offset),
                     .arrivals = on_gpu.at<std::uint64_t>(),
-                    .verdict = state_->verdict->at<device::detail::Verdict>(),
+                    .peer_status = state_->peer_status->at<device::detail::PeerStatus>(),
                     .inbox = Atomics::get(device_.ordinal()).inbox(),
                     .word_count = static_cast<std::uint32_t>(words_.size / sizeof(std::uint64_t))};
     DeviceActor::of(worker_).add(state_);

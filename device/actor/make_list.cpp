@@ -2,15 +2,15 @@
 #include <map>
 #include <ranges>
 
+#include "device/actor/handle_setup.hpp"
 #include "device/actor/list.hpp"
-#include "device/actor/setup.hpp"
 #include "device/ipc/ipc_lane.hpp"
 
 namespace weft {
 namespace detail::cuda {
 namespace {
 
-using device::detail::Verdict;
+using device::detail::PeerStatus;
 constexpr const char* operation_name = "make_device_list";
 
 struct CheckedElement {
@@ -23,16 +23,16 @@ struct CheckedElement {
 
 using Allocations = std::map<std::uint64_t, GpuAllocation>;
 
-class MakeList final : public Setup<DeviceList> {
+class MakeList final : public HandleSetup<DeviceList> {
  public:
   MakeList(WorkerCore& worker, Device& device, std::vector<CheckedElement> elements, Allocations local)
-      : Setup(worker, device, operation_name), elements_(std::move(elements)), allocations_(std::move(local)) {}
+      : HandleSetup(worker, device, operation_name), elements_(std::move(elements)), allocations_(std::move(local)) {}
 
  private:
   /// The way to one key.
   struct Way {
     Endpoint peer;  ///< Empty for the context's own memory.
-    Reach reach;
+    GpuAccess reach;
     std::uint32_t link = 0;
     std::uint32_t key = 0;
     std::size_t first_element = 0;
@@ -48,7 +48,7 @@ class MakeList final : public Setup<DeviceList> {
       const auto [place, is_new] = ways_.try_emplace(name_of(elements_[index].key()));
       if (is_new) place->second = find_way(index);
       ++place->second.elements;
-      must_wait |= place->second.reach.state == Reach::State::asked_for;
+      must_wait |= place->second.reach.state == GpuAccess::State::asked_for;
     }
     if (must_wait) return try_again();
     state_->pause.emplace();
@@ -64,16 +64,16 @@ class MakeList final : public Setup<DeviceList> {
     return nullptr;
   }
 
-  [[nodiscard]] Reach reach(Peer* peer, const RemoteState& key) const {
-    if (!key.location.is_gpu()) return Reach::unmappable("host memory");
-    if (key.is_grant) return Reach::unmappable("a grant, which could not be taken back from a kernel");
+  [[nodiscard]] GpuAccess reach(Peer* peer, const RemoteState& key) const {
+    if (!key.location.is_gpu()) return GpuAccess::unmappable("host memory");
+    if (key.is_grant) return GpuAccess::unmappable("a grant, which could not be taken back from a kernel");
     if (peer == nullptr)
       return reach_in_process(KeyView::of(worker_.domain.keys.public_table(), key.handle, Access::write),
                               device_.ordinal());
     auto* lane = static_cast<IpcLane*>(peer->gpu_lane());
-    if (lane == nullptr) return Reach::unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane);
-    Reach found = lane->reach(key.handle, Access::write, device_.ordinal());
-    if (found.state == Reach::State::unmappable && !worker_.config.allow_fallback)
+    if (lane == nullptr) return GpuAccess::unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane);
+    GpuAccess found = lane->reach(key.handle, Access::write, device_.ordinal());
+    if (found.state == GpuAccess::State::unmappable && !worker_.config.allow_fallback)
       make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and GPU memory cannot be mapped: ", found.reason)
           .raise();
     return found;
@@ -84,14 +84,14 @@ class MakeList final : public Setup<DeviceList> {
     Peer* peer = find_peer(key.context);
     Way way{.peer = peer != nullptr ? peer->handle() : Endpoint{}, .reach = {}, .first_element = index};
     if (peer != nullptr || key.context == worker_.domain.id) way.reach = reach(peer, key);
-    const bool needs_queue = way.reach.state != Reach::State::mapped || !way.reach.takes_atomics;
-    const bool is_own_and_dead = key.context == worker_.domain.id && way.reach.state == Reach::State::refused;
+    const bool needs_queue = way.reach.state != GpuAccess::State::mapped || !way.reach.takes_atomics;
+    const bool is_own_and_dead = key.context == worker_.domain.id && way.reach.state == GpuAccess::State::refused;
     if (peer == nullptr && needs_queue && !is_own_and_dead) {
       refuse({Errc::wrong_peer,
               "has a key that none of the worker's open endpoints reaches. Connect to its context first."},
              "element ", index);
     }
-    if (way.reach.state == Reach::State::refused)
+    if (way.reach.state == GpuAccess::State::refused)
       refuse(why_refused(way.reach.refusal, key.is_grant), "element ", index, ":");
     return way;
   }
@@ -100,15 +100,17 @@ class MakeList final : public Setup<DeviceList> {
     std::map<ContextId, std::uint32_t> links;
     for (auto& [name, way] : ways_)
       way.link = links.try_emplace(std::get<ContextId>(name), static_cast<std::uint32_t>(links.size())).first->second;
-    auto* verdicts = state_->verdicts.emplace(device_, KernelMemory::Place::host, (links.size() + 1) * sizeof(Verdict))
-                         .at<Verdict>();
+    auto* peer_statuses =
+        state_->peer_statuses.emplace(device_, KernelMemory::Place::host, (links.size() + 1) * sizeof(PeerStatus))
+            .at<PeerStatus>();
     for (auto& [name, way] : ways_) {  // They are in the order of their contexts.
-      if (way.link == state_->flows.size()) state_->flows.emplace_back(way.peer, verdicts[way.link + 1], verdicts[0]);
+      if (way.link == state_->flows.size())
+        state_->flows.emplace_back(way.peer, peer_statuses[way.link + 1], peer_statuses[0]);
       Flow& flow = state_->flows[way.link];
       const CheckedElement& element = elements_[way.first_element];
       way.key = static_cast<std::uint32_t>(flow.keys.size());
       Internals::state(flow.keys.emplace_back()) = Ref<Counted>{element.remote.detail_region()};
-      const bool is_mapped = way.reach.state == Reach::State::mapped;
+      const bool is_mapped = way.reach.state == GpuAccess::State::mapped;
       if (is_mapped) state_->mapped_keys.push_back({&flow, element.key().handle, way.reach.import});
       if (const auto& target = way.reach.in_process; is_mapped && target)
         allocations_.emplace(target->first_buffer, *target);
@@ -127,7 +129,7 @@ class MakeList final : public Setup<DeviceList> {
     for (const CheckedElement& element : elements_) {
       const Way& way = ways_.at(name_of(element.key()));
       const RemoteSlice& remote = element.remote;
-      const bool is_mapped = way.reach.state == Reach::State::mapped;
+      const bool is_mapped = way.reach.state == GpuAccess::State::mapped;
       if (is_mapped && !fits(remote.offset(), remote.size(), way.reach.size))
         why_refused(Refusal::out_of_bounds, false).raise();
       std::byte* const mapped = is_mapped ? way.reach.data + remote.offset() : nullptr;
@@ -155,9 +157,9 @@ class MakeList final : public Setup<DeviceList> {
     std::map<std::pair<std::string, std::string>, std::size_t> counts;
     for (const auto& [name, way] : ways_) {
       const std::string route =
-          way.reach.state != Reach::State::mapped ? "queued for the device actor: " + way.reach.reason
-          : way.reach.takes_atomics               ? "mapped, so kernels write them"
-                                                  : "mapped, but counters are queued: the bus carries no atomics";
+          way.reach.state != GpuAccess::State::mapped ? "queued for the device actor: " + way.reach.reason
+          : way.reach.takes_atomics                   ? "mapped, so kernels write them"
+                                                      : "mapped, but counters are queued: the bus carries no atomics";
       counts[{way.peer ? way.peer.name() : "this context", route}] += way.elements;
     }
     std::string text =
@@ -172,9 +174,9 @@ class MakeList final : public Setup<DeviceList> {
     auto core = make_list_core(worker_, state_);
     const KernelMemory& on_gpu = *state_->on_gpu;
     core->handle = {.elements = on_gpu.at<device::detail::Element>(elements_offset(state_->flows.size() + 1)),
-                    .hearsay = on_gpu.at<device::detail::Hearsay>(hearsay_offset),
+                    .cached_status = on_gpu.at<device::detail::CachedPeerStatus>(cached_status_offset),
                     .arrivals = on_gpu.at<std::uint64_t>(),
-                    .verdicts = state_->verdicts->at<Verdict>(),
+                    .peer_statuses = state_->peer_statuses->at<PeerStatus>(),
                     .channels = state_->channels->handle(),
                     .element_count = static_cast<std::uint32_t>(elements_.size()),
                     .id = state_->id};

@@ -38,8 +38,8 @@ SharedBoard shared_board() {
   return {reinterpret_cast<Board*>(owner->mapping.data()), owner->file.get()};
 }
 
-Pool& pinned_pool() {
-  static Pool* const pool = new Pool;
+RetainedPool& pinned_pool() {
+  static RetainedPool* const pool = new RetainedPool;
   return *pool;
 }
 

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "device/cuda/driver.hpp"
-#include "device/cuda/pool.hpp"
+#include "device/cuda/retained_pool.hpp"
 #include "device/kernels/page_loops.hpp"
 #include "transports/api/gpu.hpp"
 
@@ -19,7 +19,7 @@ struct SharedBoard {
 };
 SharedBoard shared_board();
 
-Pool& pinned_pool();
+RetainedPool& pinned_pool();
 
 /// Weft's kernels in one context.
 struct KernelSet {
@@ -107,7 +107,7 @@ class Device : Immovable {
   std::byte* take_memory(std::size_t size);
   /// Waits until it is zeroed, and is never given back.
   std::byte* take_zeroed_memory(std::size_t size);
-  Pool& memory_pool() noexcept { return memory_; }
+  RetainedPool& memory_pool() noexcept { return memory_; }
 
   explicit Device(std::uint8_t ordinal);
 
@@ -125,7 +125,7 @@ class Device : Immovable {
   std::uint64_t sm_count_ = 0;
   Board* board_;
   Board* board_on_gpu_ = nullptr;
-  Pool memory_;
+  RetainedPool memory_;
 
   std::mutex mutex_;
   std::vector<Stream> spare_streams_;
@@ -146,7 +146,7 @@ class KernelMemory : Immovable {
 
   /// Host memory is zeroed.
   KernelMemory(Device& device, Place place, std::size_t size);
-  ~KernelMemory() { pool_.give_after_rest(data_, size_); }
+  ~KernelMemory() { pool_.give_after_quarantine(data_, size_); }
 
   template <class T = std::byte>
   [[nodiscard]] T* at(std::size_t offset = 0) const noexcept {
@@ -155,7 +155,7 @@ class KernelMemory : Immovable {
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
 
  private:
-  Pool& pool_;
+  RetainedPool& pool_;
   std::byte* data_;
   std::size_t size_;
 };

@@ -18,35 +18,35 @@ namespace {
 constexpr std::size_t batch_size = 32;
 
 template <class Handle>
-void store(Letter& letter, const Handle& handle) noexcept {
-  static_assert(sizeof handle == sizeof letter.handle);
-  std::memcpy(letter.handle.data(), &handle, sizeof handle);
+void store(IpcMessage& message, const Handle& handle) noexcept {
+  static_assert(sizeof handle == sizeof message.handle);
+  std::memcpy(message.handle.data(), &handle, sizeof handle);
 }
 
-CUresult export_piece(const GpuAllocation& allocation, Letter& letter, Fd& descriptor) {
+CUresult export_piece(const GpuAllocation& allocation, IpcMessage& message, Fd& descriptor) {
   const Driver& cuda = driver();
   const Result<Device*> device = attempt([&] { return &Device::get(allocation.device); });
   if (!device) return CUDA_ERROR_INVALID_DEVICE;
   const InContext in{(*device)->context()};
-  letter.gpu = (*device)->uuid();
-  letter.piece_size = allocation.size;
-  std::byte* const place = allocation.base + letter.piece_offset;
+  message.gpu = (*device)->uuid();
+  message.piece_size = allocation.size;
+  std::byte* const place = allocation.base + message.piece_offset;
   int number = -1;
   CUresult result = CUDA_ERROR_NOT_SUPPORTED;
   if (allocation.sharing == Sharing::ipc) {
     CUipcMemHandle handle{};
     result = cuda.cuIpcGetMemHandle(&handle, address_of(place));
-    store(letter, handle);
+    store(message, handle);
   } else if (allocation.sharing == Sharing::pool) {
     CUmemPoolPtrExportData data{};
     result = SharedPools::get().export_allocation(place, number, data);
-    store(letter, data);
+    store(message, data);
   } else if (CUmemGenericAllocationHandle physical = 0; is_mappable(allocation.sharing)) {
-    letter.piece_size = PointerFacts::of(place).mapping_size;
+    message.piece_size = PointerFacts::of(place).mapping_size;
     if (result = cuda.cuMemRetainAllocationHandle(&physical, place); result != CUDA_SUCCESS) return result;
     if (CUmemFabricHandle handle{}; allocation.sharing == Sharing::fabric) {
       result = cuda.cuMemExportToShareableHandle(&handle, physical, CU_MEM_HANDLE_TYPE_FABRIC, 0);
-      store(letter, handle);
+      store(message, handle);
     } else {
       result = cuda.cuMemExportToShareableHandle(&number, physical, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     }
@@ -54,7 +54,7 @@ CUresult export_piece(const GpuAllocation& allocation, Letter& letter, Fd& descr
   }
   descriptor = Fd{number};
   if (descriptor) ::fcntl(number, F_SETFD, FD_CLOEXEC);
-  return result == CUDA_SUCCESS && letter.piece_size == 0 ? CUDA_ERROR_INVALID_VALUE : result;
+  return result == CUDA_SUCCESS && message.piece_size == 0 ? CUDA_ERROR_INVALID_VALUE : result;
 }
 
 }  // namespace
@@ -64,12 +64,12 @@ class Exporter::Batch {
  public:
   void run(KeyTable& keys, ExportTable& table) noexcept {
     while (!requests.empty() && answers.size() < batch_size) {
-      auto& [letter, allocation] = requests.front();
+      auto& [message, allocation] = requests.front();
       Fd descriptor;
-      export_next(keys, table, allocation, letter, descriptor);
-      answers.push_back({letter, std::move(descriptor), {}});
-      letter.piece_offset += letter.piece_size;
-      if (letter.kind != Letter::Kind::piece || letter.piece_offset >= letter.size) requests.pop_front();
+      export_next(keys, table, allocation, message, descriptor);
+      answers.push_back({message, std::move(descriptor), {}});
+      message.piece_offset += message.piece_size;
+      if (message.kind != IpcMessage::Kind::piece || message.piece_offset >= message.size) requests.pop_front();
     }
     is_done.store(true, std::memory_order_release);  // Release: hands the two lists back.
   }
@@ -79,25 +79,25 @@ class Exporter::Batch {
   std::atomic<bool> is_done{false};
 
  private:
-  static void export_next(KeyTable& keys, ExportTable& table, const GpuAllocation& allocation, Letter& letter,
+  static void export_next(KeyTable& keys, ExportTable& table, const GpuAllocation& allocation, IpcMessage& message,
                           Fd& descriptor) {
     // The pin holds a release back, since the driver crashes if memory is unmapped while it is being exported.
-    const KeyTable::Pin pin{keys, letter.key, Access::none, KeyTable::Reach::gpu_too};
+    const KeyTable::Pin pin{keys, message.key, Access::none, KeyTable::Reach::gpu_too};
     if (!pin) {
-      letter.kind = Letter::Kind::refusal;
-      letter.refusal = Refusal::gone;
+      message.kind = IpcMessage::Kind::refusal;
+      message.refusal = Refusal::gone;
       return;
     }
     const Result<bool> is_there = attempt([&] {
-      if (letter.piece_offset == 0 && !table.add(allocation)) return false;
-      letter.result = export_piece(allocation, letter, descriptor);
-      return letter.result == CUDA_SUCCESS || is_whole(allocation);
+      if (message.piece_offset == 0 && !table.add(allocation)) return false;
+      message.result = export_piece(allocation, message, descriptor);
+      return message.result == CUDA_SUCCESS || is_whole(allocation);
     });
-    if (!is_there) letter.result = CUDA_ERROR_OUT_OF_MEMORY;
-    if (letter.result != CUDA_SUCCESS) letter.kind = Letter::Kind::unmappable;
+    if (!is_there) message.result = CUDA_ERROR_OUT_OF_MEMORY;
+    if (message.result != CUDA_SUCCESS) message.kind = IpcMessage::Kind::unmappable;
     if (is_there && !*is_there) {
-      letter.kind = Letter::Kind::refusal;
-      letter.refusal = Refusal::freed;
+      message.kind = IpcMessage::Kind::refusal;
+      message.refusal = Refusal::freed;
     }
   }
 };
@@ -105,41 +105,42 @@ class Exporter::Batch {
 Exporter::Exporter(Domain& domain, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table)
     : domain_(domain), socket_(socket), watch_(watch), open_table_(std::move(open_table)) {
   const int board = shared_board().file;
-  if (!local::send_message(socket_, bytes_of(Letter{}), {&board, 1})) local::send_message(socket_, bytes_of(Letter{}));
+  if (!local::send_message(socket_, bytes_of(IpcMessage{}), {&board, 1}))
+    local::send_message(socket_, bytes_of(IpcMessage{}));
 }
 
-void Exporter::on_request(Letter letter) {
-  const bool wants_file = letter.sharing == Sharing::memory_file;
+void Exporter::on_request(IpcMessage message) {
+  const bool wants_file = message.sharing == Sharing::memory_file;
   std::optional<GpuAllocation> allocation;
   Ref<RegionState> region;
-  if (const KeyTable::Pin pin{domain_.keys, letter.key, Access::none, KeyTable::Reach::gpu_too}; pin) {
-    if (!wants_file && pin->gpu != nullptr && pin->gpu->id == letter.allocation) allocation = *pin->gpu;
-    if (wants_file && pin->shared != nullptr && pin->shared->file_id() == letter.allocation)
+  if (const KeyTable::Pin pin{domain_.keys, message.key, Access::none, KeyTable::Reach::gpu_too}; pin) {
+    if (!wants_file && pin->gpu != nullptr && pin->gpu->id == message.allocation) allocation = *pin->gpu;
+    if (wants_file && pin->shared != nullptr && pin->shared->file_id() == message.allocation)
       region = Ref{const_cast<RegionState*>(pin->shared)};
   }
-  letter.kind = Letter::Kind::piece;
-  letter.result = CUDA_SUCCESS;
-  letter.piece_offset = 0;
+  message.kind = IpcMessage::Kind::piece;
+  message.result = CUDA_SUCCESS;
+  message.piece_offset = 0;
   if (region) {
-    letter.size = letter.piece_size = region->size();
+    message.size = message.piece_size = region->size();
   } else if (!allocation) {
-    letter.kind = Letter::Kind::refusal;
-    letter.refusal = Refusal::gone;
+    message.kind = IpcMessage::Kind::refusal;
+    message.refusal = Refusal::gone;
   } else if (attempt([&] { table_ = open_table_(); })) {
-    letter.sharing = allocation->sharing;
-    letter.size = allocation->size;
-    requests_.push_back({letter, *allocation});
+    message.sharing = allocation->sharing;
+    message.size = allocation->size;
+    requests_.push_back({message, *allocation});
     return flush();
   } else {
-    letter.kind = Letter::Kind::unmappable;
-    letter.result = CUDA_ERROR_OPERATING_SYSTEM;
+    message.kind = IpcMessage::Kind::unmappable;
+    message.result = CUDA_ERROR_OPERATING_SYSTEM;
   }
-  outgoing_.push_back({letter, {}, std::move(region)});
+  outgoing_.push_back({message, {}, std::move(region)});
   flush();
 }
 
-void Exporter::send(const Letter& letter) {
-  outgoing_.push_back({letter, {}, {}});
+void Exporter::send(const IpcMessage& message) {
+  outgoing_.push_back({message, {}, {}});
   flush();
 }
 
@@ -155,9 +156,9 @@ void Exporter::flush() {
 
 bool Exporter::send_outgoing() {
   while (!outgoing_.empty()) {
-    auto& [letter, descriptor, region] = outgoing_.front();
+    auto& [message, descriptor, region] = outgoing_.front();
     const int number = region ? region->file() : descriptor.get();
-    if (!local::send_message(socket_, bytes_of(letter), {&number, number >= 0 ? 1U : 0U})) {
+    if (!local::send_message(socket_, bytes_of(message), {&number, number >= 0 ? 1U : 0U})) {
       if (errno == EAGAIN) {
         watch_.await_writable();
         return false;
@@ -165,8 +166,8 @@ bool Exporter::send_outgoing() {
       if (number >= 0) {  // Too many descriptors are on their way.
         descriptor = {};
         region = {};
-        letter.kind = Letter::Kind::unmappable;
-        letter.result = CUDA_ERROR_OPERATING_SYSTEM;
+        message.kind = IpcMessage::Kind::unmappable;
+        message.result = CUDA_ERROR_OPERATING_SYSTEM;
         continue;
       }
     }

@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "device/ipc/export_table.hpp"
-#include "device/ipc/letter.hpp"
+#include "device/ipc/ipc_message.hpp"
 #include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail::cuda {
@@ -14,9 +14,9 @@ class Exporter : Immovable {
   /// `open_table` gives the table of a monitor that runs, or throws.
   Exporter(Domain& domain, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table);
 
-  void on_request(Letter letter);
-  /// Any letter of this end, in order.
-  void send(const Letter& letter);
+  void on_request(IpcMessage message);
+  /// Any message of this end, in order.
+  void send(const IpcMessage& message);
   /// When the socket may have room again, or a task of a driver thread has ended.
   void flush();
   /// Whether it waits for the exporting thread.
@@ -27,13 +27,13 @@ class Exporter : Immovable {
 
  private:
   struct Outgoing {
-    Letter letter;
+    IpcMessage message;
     Fd descriptor;
     Ref<RegionState> region;  // If set, its memory file goes along.
   };
-  /// A request that has been granted. Its letter describes the next piece.
+  /// A request that has been granted. Its message describes the next piece.
   struct Request {
-    Letter letter;
+    IpcMessage message;
     GpuAllocation allocation;
   };
   class Batch;

@@ -5,16 +5,16 @@
 #include "device/cuda/pointers.hpp"
 #include "device/cuda/shareable.hpp"
 #include "device/cuda/topology.hpp"
-#include "device/ipc/openings.hpp"
+#include "device/ipc/open_counts.hpp"
 #include "device/ipc/shared_pools.hpp"
 
 namespace weft::detail::cuda {
 namespace {
 
 template <class Handle>
-Handle handle_in(const Letter& letter) noexcept {
+Handle handle_in(const IpcMessage& message) noexcept {
   Handle handle{};
-  std::memcpy(&handle, letter.handle.data(), sizeof handle);
+  std::memcpy(&handle, message.handle.data(), sizeof handle);
   return handle;
 }
 
@@ -42,7 +42,7 @@ class OpenHandles {
 
  private:
   std::mutex mutex_;
-  Openings<CUdeviceptr> openings_;
+  OpenCounts<CUdeviceptr> openings_;
 };
 
 }  // namespace
@@ -87,7 +87,7 @@ struct Import::Held {
   std::vector<Ticket> tickets{};  // The latest on each stream.
 };
 
-Import::Import(Device& device, const Letter& first)
+Import::Import(Device& device, const IpcMessage& first)
     : allocation(first.allocation),
       sharing(first.sharing),
       device_(device),
@@ -112,7 +112,7 @@ void Import::keep_until(Ticket ticket) {
 
 void Import::keep_until_unmapped(std::shared_ptr<void> token) noexcept { held_->token = std::move(token); }
 
-void Import::add(const Letter& piece, const Fd& descriptor) noexcept {
+void Import::add(const IpcMessage& piece, const Fd& descriptor) noexcept {
   if (state() != State::mapping) return;
   failure_ = attempt([&] {
                map(piece, descriptor);
@@ -124,7 +124,7 @@ void Import::add(const Letter& piece, const Fd& descriptor) noexcept {
     state_.store(failure_ ? State::failed : State::whole, std::memory_order_release);
 }
 
-void Import::map(const Letter& piece, const Fd& descriptor) {
+void Import::map(const IpcMessage& piece, const Fd& descriptor) {
   const bool is_in_pieces = sharing == Sharing::virtual_memory || sharing == Sharing::fabric;
   if (piece.sharing != sharing || !(is_mappable(sharing) || sharing == Sharing::memory_file) ||
       piece.piece_offset != held_->mapped || piece.piece_size == 0 ||
@@ -150,20 +150,20 @@ void Import::map(const Letter& piece, const Fd& descriptor) {
   held_->mapped = held_->size;
 }
 
-void Import::open_ipc(const Letter& piece) {
+void Import::open_ipc(const IpcMessage& piece) {
   // Closing needs it, and by then the GPU may be too full to make it.
   device_.auxiliary_context();
   held_->address = OpenHandles::get().open(handle_in<CUipcMemHandle>(piece));
 }
 
-void Import::open_pool(const Letter& piece, void* descriptor) {
+void Import::open_pool(const IpcMessage& piece, void* descriptor) {
   SharedPools& pools = SharedPools::get();
   held_->pool = pools.open_pool(descriptor);
   if (!is_same(device_.uuid(), piece.gpu)) pools.allow(held_->pool, access_from(device_));
   held_->address = pools.open_allocation(held_->pool, handle_in<CUmemPoolPtrExportData>(piece));
 }
 
-void Import::open_virtual(const Letter& piece, void* descriptor) {
+void Import::open_virtual(const IpcMessage& piece, void* descriptor) {
   const Driver& cuda = driver();
   if (held_->address == 0) check(cuda.cuMemAddressReserve(&held_->address, held_->size, 0, 0, 0), "reserve addresses");
   CUmemGenericAllocationHandle physical = 0;

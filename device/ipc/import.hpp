@@ -5,7 +5,7 @@
 #pragma once
 
 #include "device/cuda/device.hpp"
-#include "device/ipc/letter.hpp"
+#include "device/ipc/ipc_message.hpp"
 
 namespace weft::detail::cuda {
 
@@ -23,11 +23,11 @@ class Import : Immovable {
  public:
   enum class State : std::uint8_t { mapping, whole, failed };
 
-  Import(Device& device, const Letter& first);
+  Import(Device& device, const IpcMessage& first);
   ~Import();
 
   /// Maps the next piece, on the mapping thread.
-  void add(const Letter& piece, const Fd& descriptor) noexcept;
+  void add(const IpcMessage& piece, const Fd& descriptor) noexcept;
   // Acquire: publishes what the functions below give.
   [[nodiscard]] State state() const noexcept { return state_.load(std::memory_order_acquire); }
 
@@ -49,10 +49,10 @@ class Import : Immovable {
 
  private:
   struct Held;
-  void map(const Letter& piece, const Fd& descriptor);
-  void open_ipc(const Letter& piece);
-  void open_pool(const Letter& piece, void* descriptor);
-  void open_virtual(const Letter& piece, void* descriptor);
+  void map(const IpcMessage& piece, const Fd& descriptor);
+  void open_ipc(const IpcMessage& piece);
+  void open_pool(const IpcMessage& piece, void* descriptor);
+  void open_virtual(const IpcMessage& piece, void* descriptor);
   void open_file(const Fd& descriptor);
 
   Device& device_;

@@ -35,50 +35,50 @@ class UnmapReceipt : Immovable {
 
 }  // namespace
 
-Reach Importer::reach(const Handle& key, const KeyView& view, std::uint8_t device) {
-  if (view.refusal != Refusal::none) return Reach::refused(view.refusal);
-  if (view.allocation == 0) return Reach::refused(Refusal::denied);
+GpuAccess Importer::reach(const Handle& key, const KeyView& view, std::uint8_t device) {
+  if (view.refusal != Refusal::none) return GpuAccess::refused(view.refusal);
+  if (view.allocation == 0) return GpuAccess::refused(Refusal::denied);
   const bool is_file = view.sharing == Sharing::memory_file;
-  if (!is_file && !is_mappable(view.sharing)) return Reach::unmappable(why_private(view.sharing));
+  if (!is_file && !is_mappable(view.sharing)) return GpuAccess::unmappable(why_private(view.sharing));
 
   const Name name{view.allocation, is_file ? any_gpu : device};
   std::unique_lock lock{mutex_};
   const auto place = known_.find(name);
   if (place == known_.end())
-    return !is_file && freed_.contains(view.allocation) ? Reach::refused(Refusal::freed)
+    return !is_file && freed_.contains(view.allocation) ? GpuAccess::refused(Refusal::freed)
                                                         : ask(key, view, name, device, lock);
   Known& known = place->second;
   const Import::State state = known.import ? known.import->state() : Import::State::mapping;
   if (state == Import::State::whole) {
-    if (!fits(view.offset, view.size, known.import->size())) return Reach::refused(Refusal::out_of_bounds);
-    Reach found = Reach::mapped(known.import->data() + view.offset, view.size, known.import->reachability());
+    if (!fits(view.offset, view.size, known.import->size())) return GpuAccess::refused(Refusal::out_of_bounds);
+    GpuAccess found = GpuAccess::mapped(known.import->data() + view.offset, view.size, known.import->reachability());
     found.import = known.import;
     return found;
   }
   if (state == Import::State::failed) fail(known, known.import->failure().message());
-  if (known.refused_key == key) return Reach::refused(Refusal::gone);
-  if (!known.failure.empty() && Clock::now() < known.retry_at) return Reach::unmappable(known.failure);
-  return known.refused_key || !known.failure.empty() ? ask(key, view, name, device, lock) : Reach::asked_for();
+  if (known.refused_key == key) return GpuAccess::refused(Refusal::gone);
+  if (!known.failure.empty() && Clock::now() < known.retry_at) return GpuAccess::unmappable(known.failure);
+  return known.refused_key || !known.failure.empty() ? ask(key, view, name, device, lock) : GpuAccess::asked_for();
 }
 
-Reach Importer::ask(const Handle& key, const KeyView& view, const Name& name, std::uint8_t device,
-                    std::unique_lock<std::mutex>& lock) {
+GpuAccess Importer::ask(const Handle& key, const KeyView& view, const Name& name, std::uint8_t device,
+                        std::unique_lock<std::mutex>& lock) {
   Known& known = known_[name] = {};
   known.serial = ++last_serial_;
   known.device = device;
   lock.unlock();
   const Result<void> sent = attempt([&] {
-    send_({.kind = Letter::Kind::request,
+    send_({.kind = IpcMessage::Kind::request,
            .sharing = view.sharing,
            .device = name.second,
            .serial = last_serial_,
            .allocation = view.allocation,
            .key = key});
   });
-  if (sent) return Reach::asked_for();
+  if (sent) return GpuAccess::asked_for();
   lock.lock();
   known_.erase(name);
-  return Reach::unmappable(sent.message());
+  return GpuAccess::unmappable(sent.message());
 }
 
 void Importer::fail(Known& known, std::string reason) {
@@ -87,27 +87,27 @@ void Importer::fail(Known& known, std::string reason) {
   known.retry_at = time_after(retry_after);
 }
 
-void Importer::on(const Letter& letter, Fd descriptor) {
+void Importer::on(const IpcMessage& message, Fd descriptor) {
   take_unmap_requests();  // What the peer had at that address before has to go first.
   std::unique_lock lock{mutex_};
-  const auto place = known_.find({letter.allocation, letter.device});
-  if (place == known_.end() || place->second.serial != letter.serial || !place->second.failure.empty()) return;
+  const auto place = known_.find({message.allocation, message.device});
+  if (place == known_.end() || place->second.serial != message.serial || !place->second.failure.empty()) return;
   Known& known = place->second;
-  if (letter.kind == Letter::Kind::refusal) {
-    if (letter.refusal == Refusal::freed && letter.device != any_gpu) return forget(letter.allocation, true);
+  if (message.kind == IpcMessage::Kind::refusal) {
+    if (message.refusal == Refusal::freed && message.device != any_gpu) return forget(message.allocation, true);
     // A key that has died is seen to be dead from here too, so only the other refusals need to be remembered.
-    if (!link_->their_keys().is_live(letter.key.id())) return static_cast<void>(known_.erase(place));
-    known.refused_key = letter.key;
+    if (!link_->their_keys().is_live(message.key.id())) return static_cast<void>(known_.erase(place));
+    known.refused_key = message.key;
     return;
   }
   const Result<void> begun = attempt([&] {
-    if (letter.kind != Letter::Kind::piece)
-      failure_of(static_cast<CUresult>(letter.result % 1000), "have the peer export it").raise();
-    if (!known.import) known.import = std::make_shared<Import>(Device::get(known.device), letter);
+    if (message.kind != IpcMessage::Kind::piece)
+      failure_of(static_cast<CUresult>(message.result % 1000), "have the peer export it").raise();
+    if (!known.import) known.import = std::make_shared<Import>(Device::get(known.device), message);
   });
   if (!begun) return fail(known, begun.message());
-  auto task = [import = known.import, letter, file = std::make_shared<Fd>(std::move(descriptor)),
-               waiting = pieces_waiting_] { import->add(letter, *file); };
+  auto task = [import = known.import, message, file = std::make_shared<Fd>(std::move(descriptor)),
+               waiting = pieces_waiting_] { import->add(message, *file); };
   lock.unlock();
   DriverThread::mapping().add(std::move(task));
 }

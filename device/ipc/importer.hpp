@@ -7,23 +7,23 @@
 #include <map>
 #include <unordered_set>
 
+#include "device/ipc/gpu_access.hpp"
 #include "device/ipc/monitor_page.hpp"
-#include "device/ipc/reach.hpp"
 
 namespace weft::detail::cuda {
 
 class Importer : Immovable {
  public:
   /// `send` passes a request to the peer, or throws.
-  Importer(std::shared_ptr<local::PeerLink> link, std::function<void(const Letter&)> send)
+  Importer(std::shared_ptr<local::PeerLink> link, std::function<void(const IpcMessage&)> send)
       : link_(std::move(link)), send_(std::move(send)) {}
 
   // For the worker.
-  /// After `asked_for`, try again when a letter has come, or a task of the mapping thread has ended. The key may die at
-  /// any time: check it when using it.
-  Reach reach(const Handle& key, const KeyView& view, std::uint8_t device);
-  void on(const Letter& letter, Fd descriptor);
-  /// Each piece that waits for the mapping thread holds a descriptor, so no more letters should be read for now.
+  /// After `asked_for`, try again when a message has come, or a task of the mapping thread has ended. The key may die
+  /// at any time: check it when using it.
+  GpuAccess reach(const Handle& key, const KeyView& view, std::uint8_t device);
+  void on(const IpcMessage& message, Fd descriptor);
+  /// Each piece that waits for the mapping thread holds a descriptor, so no more messages should be read for now.
   [[nodiscard]] bool is_congested() const noexcept { return pieces_waiting_.use_count() > 64; }
   /// A check has found that the mapping no longer shows the owner's memory.
   void on_stale(std::uint64_t allocation, RangeState state);
@@ -47,14 +47,14 @@ class Importer : Immovable {
     Handle refused_key;
   };
 
-  Reach ask(const Handle& key, const KeyView& view, const Name& name, std::uint8_t device,
-            std::unique_lock<std::mutex>& lock);
+  GpuAccess ask(const Handle& key, const KeyView& view, const Name& name, std::uint8_t device,
+                std::unique_lock<std::mutex>& lock);
   // These need the lock.
   static void fail(Known& known, std::string reason);
   void forget(std::uint64_t allocation, bool is_freed, const std::shared_ptr<void>& token = {});
 
   std::shared_ptr<local::PeerLink> link_;
-  std::function<void(const Letter&)> send_;
+  std::function<void(const IpcMessage&)> send_;
   std::shared_ptr<int> pieces_waiting_ = std::make_shared<int>();  // Each holds a copy.
   std::uint64_t last_serial_ = 0;
 

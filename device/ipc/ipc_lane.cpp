@@ -141,7 +141,7 @@ IpcLane::IpcLane(const Environment& environment, std::shared_ptr<local::PeerLink
       watch_(loop(), link_->socket(), Callback::to<&IpcLane::on_socket>(this)),
       exporter_(environment.domain, link_->socket(), watch_, [this] { return start_monitor(); }),
       importer_(link_,
-                [this](const Letter& request) {
+                [this](const IpcMessage& request) {
                   start_monitor();
                   exporter_.send(request);
                   if (exporter_.is_busy()) keep_polling();
@@ -168,7 +168,7 @@ const std::shared_ptr<ExportTable>& IpcLane::start_monitor() {
   return exports_;
 }
 
-Reach IpcLane::reach(const Handle& key, Access access, std::uint8_t device) {
+GpuAccess IpcLane::reach(const Handle& key, Access access, std::uint8_t device) {
   const KeyView view = KeyView::of(link_->their_keys(), key, access);
   return is_in_process_ && view.sharing != Sharing::memory_file ? reach_in_process(view, device)
                                                                 : importer_.reach(key, view, device);
@@ -230,7 +230,7 @@ void IpcLane::launch_all() {
   while (!ready_.empty()) {
     const std::optional<CopyKind> kind = kind_of(ready_.front());
     if (!kind) {
-      turn_away(*pop_front(ready_), Reach::unmappable("this side's host memory is no longer pinned"));
+      turn_away(*pop_front(ready_), GpuAccess::unmappable("this side's host memory is no longer pinned"));
       continue;
     }
     auto launch = std::make_unique<Launch>(*this);
@@ -282,9 +282,9 @@ bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
     launch.mapped.reserve(keys);
   }
   // It goes on past a key that is not mapped yet, so that all of them are asked for at once.
-  std::optional<Reach> obstacle;
+  std::optional<GpuAccess> obstacle;
   for_each_key(chunk, [&](const Handle& key, std::uint64_t extent) {
-    std::optional<Reach> found = begin_use(chunk, key, extent, device, launch);
+    std::optional<GpuAccess> found = begin_use(chunk, key, extent, device, launch);
     if (found && (!obstacle || obstacle->state < found->state)) obstacle = std::move(found);
   });
   if (obstacle) {
@@ -303,15 +303,15 @@ bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
   return false;
 }
 
-std::optional<Reach> IpcLane::begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent,
-                                        std::uint8_t device, Launch& launch) {
-  Reach found = reach(key, access_for(chunk.direction), device);
-  if (found.state != Reach::State::mapped) return found;
+std::optional<GpuAccess> IpcLane::begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent,
+                                            std::uint8_t device, Launch& launch) {
+  GpuAccess found = reach(key, access_for(chunk.direction), device);
+  if (found.state != GpuAccess::State::mapped) return found;
   const std::uint32_t use = uses_.begin(key.id());
   const bool is_alive = is_live(key) && !SharedEnd::theirs(*link_).is_closed;
   if (!is_alive || extent > found.size) {
     uses_.end(use);
-    return Reach::refused(is_alive ? Refusal::out_of_bounds : Refusal::gone);
+    return GpuAccess::refused(is_alive ? Refusal::out_of_bounds : Refusal::gone);
   }
   launch.members.push_back({use, extent, std::move(found.import)});
   launch.mapped.push_back(found.data);
@@ -338,13 +338,13 @@ bool IpcLane::ask_owner(Chunk& chunk, const Launch& launch, std::size_t first) {
   return must_wait;
 }
 
-void IpcLane::turn_away(Chunk& chunk, const Reach& found) {
-  if (found.state == Reach::State::unmappable) {
+void IpcLane::turn_away(Chunk& chunk, const GpuAccess& found) {
+  if (found.state == GpuAccess::State::unmappable) {
     // A plan comes back as segments, and those of the memory in question meet this again.
     if (chunk.pages == nullptr)
       fallbacks_.push_back("the peer's memory is staged, because it cannot be mapped: " + found.reason);
     end(chunk, ChunkStatus::unusable);
-  } else if (found.state == Reach::State::refused && !SharedEnd::theirs(*link_).is_closed) {
+  } else if (found.state == GpuAccess::State::refused && !SharedEnd::theirs(*link_).is_closed) {
     end(chunk, ChunkStatus::refused, found.refusal);
   } else {
     unmapped_.push_back(chunk);  // Or it waits for the end of the connection, which is then the cause to report.
@@ -432,15 +432,15 @@ void IpcLane::on_socket() {
   exporter_.flush();
   local::Received::Status status = local::Received::Status::empty;
   for (unsigned budget = 64; budget != 0 && !importer_.is_congested(); --budget) {
-    Letter letter;
-    local::Received received = local::receive_message(link_->socket(), std::as_writable_bytes(std::span{&letter, 1}));
+    IpcMessage message;
+    local::Received received = local::receive_message(link_->socket(), std::as_writable_bytes(std::span{&message, 1}));
     if (status = received.status; status != local::Received::Status::message) break;
-    if (received.size != sizeof letter || letter.kind > Letter::Kind::unmappable)
-      return sink_->on_lost(error_for("sent a letter that is cut short, or of an unknown kind"));
-    if (letter.kind == Letter::Kind::request && exporter_.is_ignored())
+    if (received.size != sizeof message || message.kind > IpcMessage::Kind::unmappable)
+      return sink_->on_lost(error_for("sent a message that is cut short, or of an unknown kind"));
+    if (message.kind == IpcMessage::Kind::request && exporter_.is_ignored())
       return sink_->on_lost(
           error_for("goes on asking for GPU memory, and has left more answers unread than the limit"));
-    on_letter(letter, std::move(received.descriptors[0]));
+    on_message(message, std::move(received.descriptors[0]));
   }
   ready_.splice(ready_.end(), unmapped_);
   launch_all();
@@ -449,13 +449,13 @@ void IpcLane::on_socket() {
   if (is_reading_paused_ || exporter_.is_busy()) keep_polling();
 }
 
-void IpcLane::on_letter(Letter letter, Fd descriptor) {
-  if (letter.kind == Letter::Kind::board) return their_uses_->set_board(descriptor);
-  if (letter.kind != Letter::Kind::request) return importer_.on(letter, std::move(descriptor));
-  if (their_uses_->has_board()) return exporter_.on_request(letter);
-  letter.kind = Letter::Kind::unmappable;  // There would be no telling when its copies end.
-  letter.result = CUDA_ERROR_OPERATING_SYSTEM;
-  exporter_.send(letter);
+void IpcLane::on_message(IpcMessage message, Fd descriptor) {
+  if (message.kind == IpcMessage::Kind::board) return their_uses_->set_board(descriptor);
+  if (message.kind != IpcMessage::Kind::request) return importer_.on(message, std::move(descriptor));
+  if (their_uses_->has_board()) return exporter_.on_request(message);
+  message.kind = IpcMessage::Kind::unmappable;  // There would be no telling when its copies end.
+  message.result = CUDA_ERROR_OPERATING_SYSTEM;
+  exporter_.send(message);
 }
 
 void IpcLane::close() {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "device/ipc/exporter.hpp"
-#include "device/ipc/monitor.hpp"
+#include "device/ipc/mapping_monitor.hpp"
 #include "device/ipc/peer_uses.hpp"
 #include "device/ipc/range_checker.hpp"
 #include "engine/runtime/timed_poller.hpp"
@@ -17,7 +17,7 @@ class IpcLane final : public GpuLane, TimedPoller {
   IpcLane(const Environment& environment, std::shared_ptr<local::PeerLink> link);
   ~IpcLane() override;
 
-  Reach reach(const Handle& key, Access access, std::uint8_t device);
+  GpuAccess reach(const Handle& key, Access access, std::uint8_t device);
   [[nodiscard]] bool is_live(const Handle& key) const noexcept { return link_->their_keys().is_live(key.id()); }
 
   [[nodiscard]] Sharing sharing_of(const Handle& key) const noexcept override;
@@ -52,13 +52,13 @@ class IpcLane final : public GpuLane, TimedPoller {
   /// Adds a chunk and its keys to a launch. False if it has ended, or has to wait.
   bool admit(Chunk& chunk, std::uint8_t device, Launch& launch);
   /// Adds one of its keys if that is mapped, and holds at least `extent` bytes. Otherwise says what is in the way.
-  std::optional<Reach> begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent, std::uint8_t device,
-                                 Launch& launch);
+  std::optional<GpuAccess> begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent, std::uint8_t device,
+                                     Launch& launch);
   /// Asks the owner whether the memory behind the launch's keys, from `first` on, is still allocated. True if the chunk
   /// has to wait for the answers before it is copied.
   bool ask_owner(Chunk& chunk, const Launch& launch, std::size_t first);
   /// For a chunk whose memory is not mapped: ends it, or makes it wait.
-  void turn_away(Chunk& chunk, const Reach& found);
+  void turn_away(Chunk& chunk, const GpuAccess& found);
   void on_copied(Chunk& chunk, const Error& failure);
   bool take_answers();
   void on_checked(Chunk& chunk);
@@ -66,7 +66,7 @@ class IpcLane final : public GpuLane, TimedPoller {
   void review();
   bool poll() override;
   void on_socket();
-  void on_letter(Letter letter, Fd descriptor);
+  void on_message(IpcMessage message, Fd descriptor);
   /// Starts the monitor, unless it runs. Throws.
   const std::shared_ptr<ExportTable>& start_monitor();
 
@@ -82,11 +82,11 @@ class IpcLane final : public GpuLane, TimedPoller {
   Importer importer_;
   RangeChecker checker_;
   std::shared_ptr<ExportTable> exports_;
-  std::optional<Monitor> monitor_;
+  std::optional<MappingMonitor> monitor_;
   LaneSink* sink_ = nullptr;
 
   List<Chunk> ready_;
-  List<Chunk> unmapped_;     // Waiting for a letter, or for the mapping thread.
+  List<Chunk> unmapped_;     // Waiting for a message, or for the mapping thread.
   List<Chunk> crowded_out_;  // Waiting for room in the table of uses.
   List<Chunk> checking_;     // Waiting for the owner's answers, before or after the copy.
   PoolVector<Ended> ended_;

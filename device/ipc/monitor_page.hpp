@@ -1,7 +1,7 @@
 // The shared memory through which the two ends of a cuda_ipc lane look after their mappings without their workers.
 //
 // The driver tells nobody when memory is freed, and an importer's mapping outlives the free. So the importer asks the
-// owner's `Monitor` to check each range that it copies, and the owner tells the importer what to unmap.
+// owner's `MappingMonitor` to check each range that it copies, and the owner tells the importer what to unmap.
 #pragma once
 
 #include <linux/futex.h>

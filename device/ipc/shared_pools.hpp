@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "device/cuda/driver.hpp"
-#include "device/ipc/openings.hpp"
+#include "device/ipc/open_counts.hpp"
 
 namespace weft::detail::cuda {
 
@@ -27,8 +27,8 @@ class SharedPools {
 
  private:
   std::mutex mutex_;
-  Openings<CUmemoryPool> pools_;
-  Openings<CUdeviceptr> allocations_;
+  OpenCounts<CUmemoryPool> pools_;
+  OpenCounts<CUdeviceptr> allocations_;
 };
 
 }  // namespace weft::detail::cuda

@@ -92,7 +92,7 @@ class Player {
   }
 
   WEFT_DEVICE Status poll(const Step& step, device::Request& request) {
-    for (device::detail::Patience pace{step.limit_ns};;) {
+    for (device::detail::TimedBackoff pace{step.limit_ns};;) {
       const Status status = device::test(group_, step.list, request);
       if (status != Status::pending || group_.share(pace.wait() ? 0 : 1) != 0) return status;
     }
@@ -111,7 +111,7 @@ class Player {
   WEFT_DEVICE Status await_permit(std::uint64_t count, std::uint64_t limit_ns) {
     bool is_late = false;
     if (group_.rank() == 0) {
-      device::detail::Patience pace{limit_ns};
+      device::detail::TimedBackoff pace{limit_ns};
       while (!is_late && device::detail::load_acquire(&script_.report->permits) < count) is_late = !pace.wait();
     }
     return group_.share(is_late ? 1 : 0) != 0 ? Status::timed_out : Status::ok;

@@ -98,10 +98,10 @@ void run(const CUctx_st& context, const Drain& drain) {
 device::Status wait_in_closed_memory(const CUctx_st& context, const Wait& wait) {
   if (const auto status = words::check(wait.counters, wait.index); status != device::Status::ok) return status;
   for (const std::uint64_t since_ns = words::now_ns();; std::this_thread::sleep_for(std::chrono::microseconds{50})) {
-    const std::uint64_t verdict = words::load_acquire(&reach(context, wait.counters.verdict)->refusal);
+    const std::uint64_t peer_status = words::load_acquire(&reach(context, wait.counters.peer_status)->refusal);
     const bool is_drained = try_drain(context, wait.counters.inbox);
     if (words::load_acquire(reach(context, wait.counters.words + wait.index)) >= wait.target) return device::Status::ok;
-    if (is_drained && verdict != 0) return static_cast<device::Status>(verdict);
+    if (is_drained && peer_status != 0) return static_cast<device::Status>(peer_status);
     if (words::now_ns() - since_ns >= wait.limit_ns) return device::Status::timed_out;
   }
 }

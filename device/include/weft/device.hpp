@@ -69,7 +69,7 @@ WEFT_DEVICE Status wait(Group&& group, const List& list, Request& request, std::
   group.sync();
   Status status = group.rank() == 0 ? detail::look_at(list, request) : Status::ok;
   if (status == Status::pending) {
-    for (detail::Patience patience{limit_ns}; status == Status::pending;)
+    for (detail::TimedBackoff patience{limit_ns}; status == Status::pending;)
       status = patience.wait() ? detail::look_at(list, request) : Status::timed_out;
   }
   return detail::share(group, status);

@@ -26,7 +26,7 @@ struct Request {
   std::uint64_t end = 0;       ///< In the channel's queue, or 0.
   std::uint64_t grid_tag = 0;  ///< Not 0 while other blocks may still be at work.
   std::uint32_t channel = 0;
-  std::uint32_t verdict = 0;
+  std::uint32_t peer_status = 0;
   Status status = Status::ok;
 };
 

@@ -35,7 +35,7 @@ class Arrival {
   [[nodiscard]] WEFT_DEVICE Outcome arrive(Status status, std::uint32_t blocks, Scope scope,
                                            std::uint64_t limit_ns) const {
     // Relaxed: the additions below order the blocks' work. Once the slot has this tag, it keeps it for this block.
-    for (Patience patience{limit_ns}; !holds_tag(load_relaxed(slot_));) {
+    for (TimedBackoff patience{limit_ns}; !holds_tag(load_relaxed(slot_));) {
       if (compare_swap(slot_, 0, tag_) != 0 && (status != Status::ok || !patience.wait()))
         return {status != Status::ok ? status : Status::timed_out, false};
     }

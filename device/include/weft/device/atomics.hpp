@@ -128,9 +128,9 @@ WEFT_DEVICE bool is_due(std::uint64_t& asked_at_ns, std::uint64_t period_ns) {
 }
 
 /// Paces a wait, and ends it.
-class Patience {
+class TimedBackoff {
  public:
-  WEFT_DEVICE explicit Patience(std::uint64_t limit_ns) : limit_ns_(limit_ns), since_ns_(now_ns()) {}
+  WEFT_DEVICE explicit TimedBackoff(std::uint64_t limit_ns) : limit_ns_(limit_ns), since_ns_(now_ns()) {}
 
   /// False once the limit has passed.
   WEFT_DEVICE bool wait() {

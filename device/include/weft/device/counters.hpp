@@ -22,12 +22,13 @@ WEFT_DEVICE Status await_counter(const Counters& counters, const std::uint64_t* 
     const std::uint64_t time_ns = now_ns();
     const bool is_late = time_ns - since_ns >= limit_ns;
     if (!is_late && time_ns - since_ns < ask_every_ns) continue;
-    if (is_due(counters.hearsay->asked_at_ns, ask_every_ns)) {
-      const std::uint64_t verdict = load_acquire(&counters.verdict->refusal);
+    if (is_due(counters.cached_status->asked_at_ns, ask_every_ns)) {
+      const std::uint64_t peer_status = load_acquire(&counters.peer_status->refusal);
       // What a peer sent before it went counts.
-      if (try_drain(counters.inbox) && verdict != 0) store_release(&counters.hearsay->status, verdict, Scope::gpu);
+      if (try_drain(counters.inbox) && peer_status != 0)
+        store_release(&counters.cached_status->status, peer_status, Scope::gpu);
     }
-    const auto status = static_cast<Status>(load_acquire(&counters.hearsay->status));
+    const auto status = static_cast<Status>(load_acquire(&counters.cached_status->status));
     if (status != Status::ok || is_late) {
       if (load_acquire(word) >= target) return Status::ok;
       return status != Status::ok ? status : Status::timed_out;

@@ -68,9 +68,9 @@ namespace detail {
 // Reads of one word in host memory take over a microsecond each, one after the other. So one thread at a time reads
 // it, and leaves what it has seen in GPU memory for the rest.
 
-/// In GPU memory. What kernels last learnt from a verdict.
-struct alignas(32) Hearsay {
-  std::uint64_t heard_at_ns;
+/// In GPU memory. What kernels last learnt from a peer status.
+struct alignas(32) CachedPeerStatus {
+  std::uint64_t fetched_at_ns;
   std::uint64_t status;
   std::uint64_t asked_at_ns;
   std::uint64_t has_grid_failed;
@@ -90,7 +90,7 @@ struct alignas(16) Element {
 };
 
 /// In host memory, written by the worker: one for a whole list, and then one for each of its peers.
-struct Verdict {
+struct PeerStatus {
   std::uint64_t refusal;  ///< The status for new operations.
   std::uint64_t loss;     ///< Set once an operation that was posted has failed.
 };
@@ -100,7 +100,8 @@ struct alignas(128) ChannelState {
   std::uint64_t claimed;
   std::uint64_t consumed_seen;
   std::uint64_t progress_seen;
-  std::uint64_t news_at_ns;  ///< When a new loss was last seen there. What was heard of peers before no longer holds.
+  std::uint64_t
+      loss_seen_at_ns;  ///< When a new loss was last seen there. What was heard of peers before no longer holds.
   std::uint64_t consumed_asked_at_ns;
   std::uint64_t progress_asked_at_ns;
   std::uint64_t is_broken;
@@ -143,7 +144,7 @@ struct Channels {
   ChannelState* states;
   Inbox inbox;
   std::byte* queues;  ///< In host memory.
-  std::uint64_t patience_ns;
+  std::uint64_t room_timeout_ns;
   std::uint32_t count;
   std::uint32_t units;  ///< In each ring: a power of two.
 };
@@ -153,9 +154,9 @@ struct Channels {
 /// From `DeviceList::handle`. Pass it to kernels by value. Its fields are not part of the API.
 struct List {
   const detail::Element* elements = nullptr;
-  detail::Hearsay* hearsay = nullptr;  ///< One for each verdict.
+  detail::CachedPeerStatus* cached_status = nullptr;  ///< One for each peer status.
   std::uint64_t* arrivals = nullptr;
-  const detail::Verdict* verdicts = nullptr;
+  const detail::PeerStatus* peer_statuses = nullptr;
   detail::Channels channels{};
   std::uint32_t element_count = 0;
   std::uint32_t id = 0;
@@ -167,9 +168,9 @@ struct List {
 /// From `DeviceCounters::handle`. Pass it to kernels by value. Its fields are not part of the API.
 struct Counters {
   std::uint64_t* words = nullptr;
-  detail::Hearsay* hearsay = nullptr;
+  detail::CachedPeerStatus* cached_status = nullptr;
   std::uint64_t* arrivals = nullptr;
-  const detail::Verdict* verdict = nullptr;
+  const detail::PeerStatus* peer_status = nullptr;
   detail::Inbox inbox{};
   std::uint32_t word_count = 0;
 

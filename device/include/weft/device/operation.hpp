@@ -4,7 +4,7 @@
 #include <weft/device/arguments.hpp>
 #include <weft/device/arrival.hpp>
 #include <weft/device/groups.hpp>
-#include <weft/device/hearsay.hpp>
+#include <weft/device/peer_status.hpp>
 #include <weft/device/queue.hpp>
 
 namespace weft::device::detail {
@@ -42,7 +42,7 @@ WEFT_DEVICE bool try_put(Group& group, const List& list, const Part& part, const
     const std::uint64_t claimed = is_mapped ? load_relaxed(&queue.state().claimed) : 0;
     must_wait =
         !queue.is_done(claimed) ||
-        refusal_of(list, data.link + 1, claimed != 0 ? load_relaxed(&queue.state().news_at_ns) : 0) != Status::ok;
+        refusal_of(list, data.link + 1, claimed != 0 ? load_relaxed(&queue.state().loss_seen_at_ns) : 0) != Status::ok;
   }
   const bool is_simple = is_mapped ? !has_counter || word.takes_atomics != 0 : part.size - 1 < max_payload;
   if (!is_simple || data.link != word.link || check(part, data) != Status::ok ||
@@ -57,7 +57,7 @@ WEFT_DEVICE bool try_put(Group& group, const List& list, const Part& part, const
     return true;
   }
   request.channel = options.channel;
-  request.verdict = data.link + 1;
+  request.peer_status = data.link + 1;
   request.status = queue.post(group, {list.id, part.element, part.remote_offset}, data.local + part.local_offset,
                               static_cast<std::uint32_t>(part.size),
                               options.no_delay && !has_counter ? Stamp::is_urgent : 0, request.end);
@@ -93,7 +93,7 @@ class Operation {
     // Only the first thread knows how the counter fared.
     request.status = share(group_, request.status);
     request.end = group_.share(group_.rank() == 0 ? end_ : 0);
-    request.verdict = link_ == many_links ? 0 : link_ + 1;
+    request.peer_status = link_ == many_links ? 0 : link_ + 1;
     return request;
   }
 
@@ -147,19 +147,19 @@ class Operation {
       const std::uint64_t claimed = has_mapped || may_post_nothing ? load_relaxed(&state.claimed) : 0;
       if (may_post_nothing) end_ = claimed;  // If it posts nothing, its request still stands for the earlier ones.
       if (has_mapped && claimed != 0) status = channel.await_done(claimed);
-      if (status == Status::ok) status = ask_about_peers(has_mapped ? load_relaxed(&state.news_at_ns) : 0);
+      if (status == Status::ok) status = ask_about_peers(has_mapped ? load_relaxed(&state.loss_seen_at_ns) : 0);
     }
     return share(group_, status);
   }
 
-  [[nodiscard]] WEFT_DEVICE Status ask_about_peers(std::uint64_t news_at_ns) const {
+  [[nodiscard]] WEFT_DEVICE Status ask_about_peers(std::uint64_t loss_seen_at_ns) const {
     if (link_ == no_link) return Status::ok;
-    Status status = refusal_of(list_, link_ == many_links ? 0 : link_ + 1, news_at_ns);
+    Status status = refusal_of(list_, link_ == many_links ? 0 : link_ + 1, loss_seen_at_ns);
     if (link_ != many_links || status == Status::ok) return status;
     status = Status::ok;
     WEFT_ROLLED
     for (std::uint32_t index = 0; index < parts_.count && status == Status::ok; ++index)
-      status = refusal_of(list_, element_of(index).link + 1, news_at_ns);
+      status = refusal_of(list_, element_of(index).link + 1, loss_seen_at_ns);
     return status;
   }
 
@@ -214,11 +214,11 @@ class Operation {
   WEFT_DEVICE Status arrive(std::uint64_t tag, Status status) {
     const Arrival arrival{list_.arrivals, tag};
     // Relaxed, twice: arriving and leaving publish it to the other blocks' requests.
-    if (status != Status::ok) store_relaxed(&list_.hearsay->has_grid_failed, 1);
-    const auto outcome = arrival.arrive(status, group_.blocks(), scope_, list_.channels.patience_ns);
+    if (status != Status::ok) store_relaxed(&list_.cached_status->has_grid_failed, 1);
+    const auto outcome = arrival.arrive(status, group_.blocks(), scope_, list_.channels.room_timeout_ns);
     if (!outcome.is_to_sign) return outcome.status;
     status = signal();
-    if (status != Status::ok) store_relaxed(&list_.hearsay->has_grid_failed, 1);
+    if (status != Status::ok) store_relaxed(&list_.cached_status->has_grid_failed, 1);
     arrival.leave();
     return status;
   }
@@ -265,8 +265,8 @@ WEFT_DEVICE Status look_at(const List& list, Request& request) {
   if (request.grid_tag != 0) {
     const bool is_over = Arrival{list.arrivals, request.grid_tag}.is_over();
     // A block that has met a failure may have left the kernel, and then never arrives.
-    if (!is_over || load_relaxed(&list.hearsay->has_grid_failed) != 0)
-      request.status = refusal_of(list, request.verdict, 0);
+    if (!is_over || load_relaxed(&list.cached_status->has_grid_failed) != 0)
+      request.status = refusal_of(list, request.peer_status, 0);
     if (request.status != Status::ok) return request.status;
     if (!is_over) return Status::pending;
     request.grid_tag = 0;
@@ -274,9 +274,9 @@ WEFT_DEVICE Status look_at(const List& list, Request& request) {
   }
   if (const Status status = queue.test(request.end); status != Status::ok) return status;
   // Relaxed: the device actor announced any loss before it reported its progress, which has been acquired.
-  const std::uint64_t news_at_ns = load_relaxed(&queue.state().news_at_ns);
-  if (news_at_ns == 0 || refusal_of(list, request.verdict, news_at_ns) == Status::ok) return Status::ok;
-  return static_cast<Status>(load_relaxed(&list.verdicts[request.verdict].loss));
+  const std::uint64_t loss_seen_at_ns = load_relaxed(&queue.state().loss_seen_at_ns);
+  if (loss_seen_at_ns == 0 || refusal_of(list, request.peer_status, loss_seen_at_ns) == Status::ok) return Status::ok;
+  return static_cast<Status>(load_relaxed(&list.peer_statuses[request.peer_status].loss));
 }
 
 }  // namespace weft::device::detail

@@ -64,7 +64,7 @@ class Queue {
       : state_(channels.states + id % channels.count),
         memory_(channels.queues + id % channels.count * size_for(channels.units)),
         inbox_(channels.inbox),
-        patience_ns_(channels.patience_ns),
+        patience_ns_(channels.room_timeout_ns),
         units_(channels.units) {}
 
   [[nodiscard]] WEFT_ANYWHERE ChannelState& state() const { return *state_; }
@@ -126,7 +126,7 @@ class Queue {
   WEFT_DEVICE void ask_for_progress() const {
     if (!is_due(state_->progress_asked_at_ns, bus_trip_ns)) return;
     const std::uint64_t fresh = load_acquire(&head().progress);
-    if (Progress::has_news(load_acquire(&state_->progress_seen), fresh)) raise_to(&state_->news_at_ns, now_ns());
+    if (Progress::has_news(load_acquire(&state_->progress_seen), fresh)) raise_to(&state_->loss_seen_at_ns, now_ns());
     raise_to(&state_->progress_seen, fresh);
   }
 
@@ -141,7 +141,7 @@ class Queue {
 
   [[nodiscard]] WEFT_DEVICE Status await(const std::uint64_t& seen, std::uint64_t goal) const {
     const bool is_for_room = &seen == &state_->consumed_seen;
-    Patience patience{patience_ns_};
+    TimedBackoff patience{patience_ns_};
     for (std::uint32_t round = 1; round == 1 || patience.wait(); ++round) {
       if (is_for_room) ask_for_room();
       const Status status = !is_for_room || round % 16 == 0 ? outlook() : Status::pending;

@@ -7,11 +7,11 @@
 
 namespace weft::detail::cuda {
 
-class Monitor : Immovable {
+class MappingMonitor : Immovable {
  public:
   /// After a check it spins for `spin`, because waking it takes as long as copying 64 MiB does. Throws.
-  Monitor(const local::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin);
-  ~Monitor();
+  MappingMonitor(const local::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin);
+  ~MappingMonitor();
 
  private:
   void run();

@@ -9,16 +9,16 @@
 
 namespace weft::detail::cuda {
 
-/// A handle's GPU memory begins with its slots for arrivals. Its hearsay follows, and then a list's elements.
-inline constexpr std::size_t hearsay_offset = device::detail::Arrival::slots * sizeof(std::uint64_t);
-constexpr std::size_t elements_offset(std::size_t verdicts) noexcept {
-  return round_up(hearsay_offset + verdicts * sizeof(device::detail::Hearsay), 128);
+/// A handle's GPU memory begins with its slots for arrivals. Its cached status follows, and then a list's elements.
+inline constexpr std::size_t cached_status_offset = device::detail::Arrival::slots * sizeof(std::uint64_t);
+constexpr std::size_t elements_offset(std::size_t peer_statuses) noexcept {
+  return round_up(cached_status_offset + peer_statuses * sizeof(device::detail::CachedPeerStatus), 128);
 }
 
 template <class T>
-class Setup : public Operation<T>, WorkerCore::StopListener {
+class HandleSetup : public Operation<T>, WorkerCore::StopListener {
  protected:
-  Setup(WorkerCore& worker, Device& device, const char* name) noexcept
+  HandleSetup(WorkerCore& worker, Device& device, const char* name) noexcept
       : Operation<T>(*worker.executor), worker_(worker), device_(device), name_(name) {}
 
   /// Ends by calling `upload` or `give_up`. It may throw, or ask to be called again.
@@ -76,8 +76,8 @@ class Setup : public Operation<T>, WorkerCore::StopListener {
   const char* name_;
   PinnedBlock image_;
   Error cause_;
-  GpuJob job_{Callback::to<&Setup::on_uploaded>(this)};
-  Timer timer_{Callback::to<&Setup::try_build>(this)};
+  GpuJob job_{Callback::to<&HandleSetup::on_uploaded>(this)};
+  Timer timer_{Callback::to<&HandleSetup::try_build>(this)};
 };
 
 /// On the caller's thread, because the first time it waits for running kernels. Throws.

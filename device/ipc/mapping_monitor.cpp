@@ -1,5 +1,5 @@
 // The monitor's loop. Nothing in it waits for a kernel, or for another thread's call of the driver.
-#include "device/ipc/monitor.hpp"
+#include "device/ipc/mapping_monitor.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -9,14 +9,15 @@ constexpr std::chrono::milliseconds sweep_every{250};
 
 }  // namespace
 
-Monitor::Monitor(const local::PeerLink& link, ExportTable& exports, Importer& importer, std::chrono::nanoseconds spin)
+MappingMonitor::MappingMonitor(const local::PeerLink& link, ExportTable& exports, Importer& importer,
+                               std::chrono::nanoseconds spin)
     : page_(MonitorPage::mine(link)),
       exports_(exports),
       importer_(importer),
       spin_(spin),
       thread_(start_thread("weft-gpu-check", [this] { run(); })) {}
 
-Monitor::~Monitor() {
+MappingMonitor::~MappingMonitor() {
   if (process_ != ::getpid()) {  // A forked child has no such thread.
     thread_.detach();
     return;
@@ -26,13 +27,13 @@ Monitor::~Monitor() {
   thread_.join();
 }
 
-bool Monitor::serve() {
+bool MappingMonitor::serve() {
   // Only a full heap makes these throw, and what was not done then is found again.
   static_cast<void>(attempt([&] { importer_.take_unmap_requests(); }));
   return exports_.answer_checks();
 }
 
-void Monitor::run() {
+void MappingMonitor::run() {
   Clock::time_point next_sweep = time_after(sweep_every);
   Clock::time_point last_check;
   while (!is_stopping_) {

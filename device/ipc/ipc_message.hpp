@@ -6,7 +6,7 @@
 
 namespace weft::detail::cuda {
 
-struct Letter {
+struct IpcMessage {
   enum class Kind : std::uint8_t {
     board,       ///< Comes first, with the descriptor of the sender's board.
     request,     ///< Asks for the allocation or the memory file behind `key`.
@@ -29,6 +29,6 @@ struct Letter {
   CUuuid gpu{};
   std::array<std::byte, 64> handle{};
 };
-static_assert(sizeof(Letter) == 144);
+static_assert(sizeof(IpcMessage) == 144);
 
 }  // namespace weft::detail::cuda

@@ -1,40 +1,40 @@
-// The letters of a cuda_ipc lane, on the machine's driver or the simulated one.
-#include "device/ipc/letter.hpp"
+// The messages of a cuda_ipc lane, on the machine's driver or the simulated one.
+#include "device/ipc/ipc_message.hpp"
 #include "transports/local/unix_socket.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {
 namespace {
 
-using IpcLetter = detail::cuda::Letter;
+using detail::cuda::IpcMessage;
 
-class BadIpcLetters : public WireTarget {
+class BadIpcMessages : public WireTarget {
  protected:
   void SetUp() override {
     if (core_of(worker).environment().gpu_support == nullptr) GTEST_SKIP() << "there is no CUDA driver";
   }
 };
 
-TEST_F(BadIpcLetters, EndTheirConnection) {
+TEST_F(BadIpcMessages, EndTheirConnection) {
   struct Case {
-    Wire letter;
+    Wire message;
     unsigned count;
     std::string words;
   };
   for (const Case& bad :
-       std::vector<Case>{{filler(sizeof(IpcLetter) - 1, 0), 1, "a letter that is cut short"},
-                         {filler(sizeof(IpcLetter)), 1, "of an unknown kind"},
-                         {wire(IpcLetter{.kind = IpcLetter::Kind::request}), 100'000, "more answers unread"}}) {
+       std::vector<Case>{{filler(sizeof(IpcMessage) - 1, 0), 1, "a message that is cut short"},
+                         {filler(sizeof(IpcMessage)), 1, "of an unknown kind"},
+                         {wire(IpcMessage{.kind = IpcMessage::Kind::request}), 100'000, "more answers unread"}}) {
     ShmMock mock{worker, mocks, ShmMock::Gpus::shared};
     const auto offend = [&] {
       for (unsigned sent = 0; sent < bad.count && !mock.is_cut_off(); ++sent)
-        mock.send_letter(*mock.gpu_link, bad.letter);
+        mock.send_letter(*mock.gpu_link, bad.message);
     };
     expect_cut_off(mock, offend, bad.words);
   }
 }
 
-TEST_F(BadIpcLetters, ADelegatedChunkIsCheckedAgainstItsKey) {
+TEST_F(BadIpcMessages, ADelegatedChunkIsCheckedAgainstItsKey) {
   using detail::Answer, detail::Delegated, detail::DelegatedExtent, detail::Refusal;
   ShmMock mock{worker, mocks, ShmMock::Gpus::shared};
   const detail::Handle key = handle_in(pool.key());
@@ -47,16 +47,16 @@ TEST_F(BadIpcLetters, ADelegatedChunkIsCheckedAgainstItsKey) {
   expect_cut_off(mock, [&] { mock.send(wire(Delegated{.key = key}, DelegatedExtent{0, 0, 0})); }, "delegated a chunk");
 }
 
-TEST_F(BadIpcLetters, GetNoHostMemoryAndNoneWithoutAKey) {
+TEST_F(BadIpcMessages, GetNoHostMemoryAndNoneWithoutAKey) {
   ShmMock mock{worker, mocks, ShmMock::Gpus::shared};
   for (const detail::Handle& key : {detail::Handle{UINT32_MAX, 1, 0}, handle_in(pool.key())}) {
-    mock.send_letter(*mock.gpu_link, wire(IpcLetter{.kind = IpcLetter::Kind::request, .key = key}));
-    IpcLetter answer;
-    while (answer.kind == IpcLetter::Kind::board) {
+    mock.send_letter(*mock.gpu_link, wire(IpcMessage{.kind = IpcMessage::Kind::request, .key = key}));
+    IpcMessage answer;
+    while (answer.kind == IpcMessage::Kind::board) {
       worker.progress();
       detail::local::receive_message(mock.gpu_link->socket(), std::as_writable_bytes(std::span{&answer, 1}));
     }
-    EXPECT_EQ(answer.kind, IpcLetter::Kind::refusal);
+    EXPECT_EQ(answer.kind, IpcMessage::Kind::refusal);
   }
 }
 

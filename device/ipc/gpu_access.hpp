@@ -19,7 +19,7 @@ struct KeyView {
   std::uint64_t first_buffer = 0;
 };
 
-struct Reach : Reachability {
+struct GpuAccess : Reachability {
   enum class State : std::uint8_t { mapped, asked_for, unmappable, refused };
 
   State state = State::refused;
@@ -30,14 +30,14 @@ struct Reach : Reachability {
   std::shared_ptr<Import> import;           ///< Keeps it mapped. Null for GPU memory of this process.
   std::optional<GpuAllocation> in_process;  ///< For that, where its allocation begins.
 
-  static Reach mapped(std::byte* data, std::uint64_t size, const Reachability& how);
-  static Reach asked_for();
-  static Reach unmappable(std::string reason);
-  static Reach refused(Refusal refusal);
+  static GpuAccess mapped(std::byte* data, std::uint64_t size, const Reachability& how);
+  static GpuAccess asked_for();
+  static GpuAccess unmappable(std::string reason);
+  static GpuAccess refused(Refusal refusal);
 };
 
 /// For GPU memory behind a key table of this very process, whose addresses hold as they are. Access from another GPU is
 /// arranged on the mapping thread: after `asked_for`, try again when a task of that has ended.
-Reach reach_in_process(const KeyView& view, std::uint8_t device);
+GpuAccess reach_in_process(const KeyView& view, std::uint8_t device);
 
 }  // namespace weft::detail::cuda

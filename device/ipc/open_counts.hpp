@@ -7,7 +7,7 @@
 namespace weft::detail::cuda {
 
 template <class Handle>
-class Openings {
+class OpenCounts {
  public:
   void add(Handle handle) { ++counts_[handle].opened; }
 

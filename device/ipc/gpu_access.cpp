@@ -1,5 +1,5 @@
 // Reading a key table, and letting one GPU of this process reach another's memory.
-#include "device/ipc/reach.hpp"
+#include "device/ipc/gpu_access.hpp"
 
 #include <map>
 
@@ -19,16 +19,16 @@ class PeerAccess {
     return *access;
   }
 
-  Reach reach(const KeyView& view, const GpuAllocation& start, std::uint8_t device) {
+  GpuAccess reach(const KeyView& view, const GpuAllocation& start, std::uint8_t device) {
     // Access goes by physical allocation, so where there are several it depends on what the key covers.
     const bool is_in_pieces = view.allocation != view.first_buffer;
     const Name name{view.allocation, is_in_pieces ? view.offset : 0, is_in_pieces ? view.size : 0, device};
     std::unique_lock lock{mutex_};
     if (const auto known = known_.find(name); known != known_.end()) {
       const auto& outcome = known->second.outcome;
-      if (!outcome) return Reach::asked_for();
-      return *outcome ? Reach::mapped(pointer_to(view.address), view.size, **outcome)
-                      : Reach::unmappable(outcome->message());
+      if (!outcome) return GpuAccess::asked_for();
+      return *outcome ? GpuAccess::mapped(pointer_to(view.address), view.size, **outcome)
+                      : GpuAccess::unmappable(outcome->message());
     }
     if (known_.size() >= prune_at_) {
       std::erase_if(known_, [](const auto& entry) { return entry.second.outcome && !is_intact(entry.second.start); });
@@ -41,7 +41,7 @@ class PeerAccess {
       const std::scoped_lock later{mutex_};
       known_.at(name).outcome.emplace(std::move(outcome));
     });
-    return Reach::asked_for();
+    return GpuAccess::asked_for();
   }
 
  private:
@@ -99,8 +99,8 @@ KeyView KeyView::of(const PublicTable& keys, const Handle& key, Access access) n
   return keys.is_live(key.id()) ? view : KeyView{};
 }
 
-Reach Reach::mapped(std::byte* data, std::uint64_t size, const Reachability& how) {
-  Reach reach;
+GpuAccess GpuAccess::mapped(std::byte* data, std::uint64_t size, const Reachability& how) {
+  GpuAccess reach;
   static_cast<Reachability&>(reach) = how;
   reach.state = State::mapped;
   reach.data = data;
@@ -108,42 +108,42 @@ Reach Reach::mapped(std::byte* data, std::uint64_t size, const Reachability& how
   return reach;
 }
 
-Reach Reach::asked_for() {
-  Reach reach;
+GpuAccess GpuAccess::asked_for() {
+  GpuAccess reach;
   reach.state = State::asked_for;
   return reach;
 }
 
-Reach Reach::unmappable(std::string reason) {
-  Reach reach;
+GpuAccess GpuAccess::unmappable(std::string reason) {
+  GpuAccess reach;
   reach.state = State::unmappable;
   reach.reason = std::move(reason);
   return reach;
 }
 
-Reach Reach::refused(Refusal refusal) {
-  Reach reach;
+GpuAccess GpuAccess::refused(Refusal refusal) {
+  GpuAccess reach;
   reach.refusal = refusal;
   return reach;
 }
 
-Reach reach_in_process(const KeyView& view, std::uint8_t device) {
-  if (view.refusal != Refusal::none) return Reach::refused(view.refusal);
-  if (view.first_buffer == 0) return Reach::refused(Refusal::denied);
+GpuAccess reach_in_process(const KeyView& view, std::uint8_t device) {
+  if (view.refusal != Refusal::none) return GpuAccess::refused(view.refusal);
+  if (view.first_buffer == 0) return GpuAccess::refused(Refusal::denied);
   const GpuAllocation start{.base = pointer_to(view.address - view.offset),
                             .size = 1,
                             .first_buffer = view.first_buffer,
                             .last_buffer = view.first_buffer};
-  if (!is_intact(start)) return Reach::refused(Refusal::freed);
+  if (!is_intact(start)) return GpuAccess::refused(Refusal::freed);
   if (view.allocation != view.first_buffer && view.size != 0) {  // It is a range of several physical allocations.
     const std::uint64_t checked = view.size <= most_walked ? view.size : 1;
     if (!identify(pointer_to(view.address + view.size - checked), checked) ||
         buffer_at(pointer_to(view.address + view.size / 2)) == 0) {
-      return Reach::refused(Refusal::freed);
+      return GpuAccess::refused(Refusal::freed);
     }
   }
-  Reach reach = view.device == device ? Reach::mapped(pointer_to(view.address), view.size, {})
-                                      : PeerAccess::get().reach(view, start, device);
+  GpuAccess reach = view.device == device ? GpuAccess::mapped(pointer_to(view.address), view.size, {})
+                                          : PeerAccess::get().reach(view, start, device);
   reach.in_process = start;
   return reach;
 }
