@@ -1,23 +1,23 @@
 // The parts of the public Context that bring the device layer in. No room below knows of it.
 #include "actors/worker/context_core.hpp"
 #include "device/support.hpp"
+#include "transports/connect/registry.hpp"
 
 namespace weft {
 
-Context::Context(const Settings& settings)
-    : core_(std::make_shared<detail::ContextCore>(settings, detail::find_gpu_support())) {
-  detail::check_against_machine(core_->config, core_->cards.get());
+Context::Context(const Settings& settings) {
+  detail::register_transport(detail::make_ipc_transport);
+  core_ = std::make_shared<detail::ContextCore>(settings, detail::find_gpu_support());
 }
 
 std::vector<TransportInfo> Context::transports() const {
-  std::vector<detail::TransportSurvey> surveys =
-      detail::survey_transports(checked(core_).config, core_->hints, core_->cards.get());
-  surveys.push_back(detail::survey_gpus(core_->config));
-  std::vector<TransportInfo> transports;
-  transports.reserve(surveys.size());
-  for (detail::TransportSurvey& survey : surveys)
-    transports.push_back({std::move(survey.name), survey.is_usable, std::move(survey.details)});
-  return transports;
+  const detail::ContextCore& core = checked(core_);
+  const std::vector<std::string> names = core.transports.names();
+  std::vector<TransportInfo> all;
+  all.reserve(names.size());
+  for (detail::TransportSurvey& survey : core.transports.survey(core.config, core.hints))
+    all.push_back({names[all.size()], survey.is_usable, std::move(survey.details)});
+  return all;
 }
 
 }  // namespace weft

@@ -4,14 +4,16 @@
 #include <weft/cuda.hpp>
 
 #include "transports/api/gpu.hpp"
-#include "transports/connect/survey.hpp"
+#include "transports/api/transport.hpp"
 
 namespace weft::detail {
 
 /// Null without a driver. It does not initialise CUDA.
 const GpuSupport* find_gpu_support();
-/// This does.
-TransportSurvey survey_gpus(const Config& config);
+
+inline constexpr Transport::Traits ipc_traits{
+    .name = "cuda_ipc", .role = Transport::Role::gpu_only, .is_host_local = true, .hardware = "CUDA driver"};
+std::unique_ptr<Transport> make_ipc_transport();
 
 /// What the copies of a `DeviceList` share.
 class ListCore : Immovable {

@@ -5,20 +5,25 @@
 #include "engine/memory/region_state.hpp"
 #include "engine/settings/config.hpp"
 #include "transports/api/gpu.hpp"
-#include "transports/verbs/support.hpp"
+#include "transports/connect/transport_list.hpp"
 
 namespace weft::detail {
 
 class ContextCore {
  public:
   ContextCore(const Settings& settings, const GpuSupport* support)
-      : config(resolve_config(settings)), hints(load_hints(config.hints_file)), gpu_support(support) {}
+      : config(resolve_config(settings, transports.names())),
+        hints(load_hints(config.hints_file)),
+        gpu_support(support) {
+    transports.open(config);
+  }
 
+  /// Declared ahead of `transports`, so that it outlives what they have opened.
+  const std::shared_ptr<Domain> domain = std::make_shared<Domain>();
+  TransportList transports;
   const Config config;
   const HintTable hints;
   const GpuSupport* const gpu_support;  ///< Null without a driver.
-  const std::shared_ptr<Domain> domain = std::make_shared<Domain>();
-  const std::shared_ptr<verbs::CardRegistry> cards = config.transports.verbs ? verbs::find_cards() : nullptr;
   const std::unique_ptr<TraceFile> trace = config.trace.empty() ? nullptr : std::make_unique<TraceFile>(config);
 };
 

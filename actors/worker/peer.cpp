@@ -16,7 +16,7 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       name(std::move(connection.name)),
       worker_name(std::move(connection.worker_name)),
       no_gpu_lane(std::move(connection.no_gpu_lane)),
-      terms(connection.terms),
+      is_authenticated(connection.is_authenticated),
       has_shared_frames(connection.lanes.front()->capabilities().has_shared_frames),
       may_copy_now_(config.packing != PackingChoice::always),
       message_lane_(connection.lanes.front().get()),

@@ -51,7 +51,7 @@ class Peer final : public HandleCount, public Link<Peer> {
   const std::string name;
   const std::string worker_name;  ///< The peer's.
   const std::string no_gpu_lane;  ///< Why, or empty if there is one.
-  const Terms terms;
+  const bool is_authenticated;
   const bool has_shared_frames;  ///< As in `Capabilities`.
 
   /// Null until the connection has ended, and then what mourners are told. Any thread may call.

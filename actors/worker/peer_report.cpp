@@ -26,8 +26,7 @@ std::string describe(const Capabilities& lane) {
 std::string Peer::explain() const {
   std::string text = concat("endpoint ", name, is_open() ? "" : concat(" (", why_not_open().message(), ")"), "\n");
   text += concat("the peer's worker is named \"", worker_name, "\"\n");
-  text +=
-      concat("protocol version ", terms.version, terms.has(Feature::secret) ? ", secret proved\n" : ", no secret\n");
+  text += concat("protocol version ", wire_version, is_authenticated ? ", secret proved\n" : ", no secret\n");
   for (const auto& binding : lanes_) text += describe(binding->lane->capabilities());
   if (may_use_gpus_ && !no_gpu_lane.empty())
     text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane, "\n");

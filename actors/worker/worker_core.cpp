@@ -54,10 +54,10 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       is_inline(options.mode == Mode::inline_progress),
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
       tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),
-      counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->cards && config.has_card_atomics)),
+      counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->transports.has_silent_atomics())),
       stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
   loop().on_breakdown([this](const Error& cause) { shed_peers(cause); });
-  if (context->cards) rdma_ = verbs::make_worker_resources(loop(), context->cards);
+  transports_ = context->transports.open_worker(loop());
   if (context->gpu_support != nullptr)
     gpu_ = context->gpu_support->open_queue(loop(), config, Callback::to<&WorkerCore::close_if_stopped>(this));
 }
@@ -128,7 +128,7 @@ void WorkerCore::shed_peers(const Error& cause) {
 
 void WorkerCore::close_if_stopped() {
   if (!is_stopping_ || peers_not_gone_ != 0 || (gpu_ && !gpu_->is_idle())) return;
-  rdma_.reset();
+  transports_.clear();
   if (tracer) tracer->stop_gathering();
   executor->close_after_turn(*stopped_);
 }

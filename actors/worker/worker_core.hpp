@@ -94,8 +94,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }
   [[nodiscard]] Environment environment() const noexcept {
-    return {loop(),      domain, config, context->hints, context->gpu_support, gpu_.get(), context->cards.get(),
-            rdma_.get(), name};
+    return {loop(), domain, config, context->hints, context->gpu_support, gpu_.get(), transports_, name};
   }
   /// Only for GPU memory, which a process without a driver has none of.
   [[nodiscard]] GpuQueue& gpu() const noexcept { return *gpu_; }
@@ -121,7 +120,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   bool is_stopping_ = false;
   std::unique_ptr<CounterWatch> counters_;
   std::unique_ptr<GpuQueue> gpu_;
-  std::shared_ptr<verbs::WorkerResources> rdma_;
+  std::vector<WorkerTransport> transports_;
   List<Peer> peers_;
   std::size_t peers_not_gone_ = 0;
   Metrics of_deleted_peers_;

@@ -6,8 +6,7 @@
 #include "device/cuda/pointers.hpp"
 #include "device/cuda/queue.hpp"
 #include "device/cuda/shareable.hpp"
-#include "device/cuda/survey.hpp"
-#include "device/ipc/ipc_lane.hpp"
+#include "device/ipc/export_table.hpp"
 #include "engine/gpu/own_ranges.hpp"
 
 namespace weft::detail {
@@ -51,10 +50,6 @@ class Cuda final : public Gpus, public GpuSupport {
   std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config, Callback on_idle) const override {
     return cuda::open_queue(loop, config, on_idle);
   }
-  [[nodiscard]] std::unique_ptr<Lane> make_lane(const Environment& environment,
-                                                std::shared_ptr<local::PeerLink> link) const override {
-    return std::make_unique<cuda::IpcLane>(environment, std::move(link));
-  }
   [[nodiscard]] const Board& board() const noexcept override { return *cuda::shared_board().board; }
 };
 
@@ -66,21 +61,6 @@ const GpuSupport* find_gpu_support() {
   if (!cuda::why_no_driver().empty()) return nullptr;
   Gpus::install(support);
   return &support;
-}
-
-TransportSurvey survey_gpus(const Config& config) {
-  if (!config.transports.cuda_ipc) {
-    return {"cuda_ipc",
-            false,
-            {"left out by WEFT_TRANSPORTS, so GPU memory is staged",
-             "fix: add cuda_ipc to WEFT_TRANSPORTS, or unset that"}};
-  }
-  cuda::GpuSurvey gpus = cuda::survey();
-  if (gpus.is_usable) {
-    gpus.details.emplace_back(
-        "a peer on this host maps this side's GPU memory. For other peers it goes by verbs, or is staged");
-  }
-  return {"cuda_ipc", gpus.is_usable, std::move(gpus.details)};
 }
 
 }  // namespace weft::detail

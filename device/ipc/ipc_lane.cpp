@@ -4,7 +4,6 @@
 #include <sys/socket.h>
 
 #include "device/cuda/driver_thread.hpp"
-#include "transports/api/environment.hpp"
 #include "transports/api/untrusted.hpp"
 #include "transports/local/unix_socket.hpp"
 

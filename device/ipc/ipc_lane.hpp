@@ -8,6 +8,7 @@
 #include "device/ipc/peer_uses.hpp"
 #include "device/ipc/range_checker.hpp"
 #include "engine/runtime/timed_poller.hpp"
+#include "transports/api/environment.hpp"
 #include "transports/api/gpu_lane.hpp"
 
 namespace weft::detail::cuda {

@@ -79,8 +79,8 @@ void store_all(std::vector<Assignment>& all, const std::vector<SettingDefinition
 
 }  // namespace
 
-Config resolve_config(const Settings& settings) {
-  const auto table = setting_table();
+Config resolve_config(const Settings& settings, const std::vector<std::string>& transports) {
+  const auto table = setting_table(transports);
   Config config;
   config.log_sink = std::make_shared<LogSink>();
   for (const SettingDefinition& setting : table) {

@@ -3,6 +3,7 @@
 
 #include <weft/settings.hpp>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -23,10 +24,9 @@ enum class ShmCopyChoice : std::uint8_t { automatic, pull, ring };
 enum class PackingChoice : std::uint8_t { automatic, always, never };
 
 struct TransportSet {
-  bool shm = false;
-  bool tcp = false;
-  bool verbs = false;
-  bool cuda_ipc = false;
+  std::vector<std::string> names;
+
+  [[nodiscard]] bool has(std::string_view name) const { return std::ranges::find(names, name) != names.end(); }
 };
 
 /// Every field is set by `resolve_config`, from the table that holds its default. An empty optional is `auto`.
@@ -76,6 +76,7 @@ struct Config {
 };
 
 /// Merges code, WEFT_* variables, the settings file and defaults. Throws `Errc::invalid_setting`.
-Config resolve_config(const Settings& settings);
+/// `transports` are the names that WEFT_TRANSPORTS accepts.
+Config resolve_config(const Settings& settings, const std::vector<std::string>& transports = {});
 
 }  // namespace weft::detail

@@ -17,23 +17,18 @@ bool means_all(std::string_view text) {
 }
 
 struct TransportsValue {
-  static std::optional<TransportSet> parse(std::string_view text) {
-    if (means_all(text)) return TransportSet{true, true, true, true};
-    const ChoiceValue<bool TransportSet::*> lanes{{{"shm", &TransportSet::shm},
-                                                   {"tcp", &TransportSet::tcp},
-                                                   {"verbs", &TransportSet::verbs},
-                                                   {"cuda_ipc", &TransportSet::cuda_ipc}}};
-    const auto names = split_list(text);
-    if (names.empty()) return std::nullopt;
+  std::vector<std::string> known;
+
+  [[nodiscard]] std::optional<TransportSet> parse(std::string_view text) const {
+    const TransportSet all{known};
+    if (means_all(text)) return all;
     TransportSet chosen;
-    for (const auto& name : names) {
-      const auto lane = lanes.parse(name);
-      if (!lane) return std::nullopt;
-      chosen.*(*lane) = true;
+    for (const std::string& name : split_list(text)) {
+      if (!all.has(chosen.names.emplace_back(folded(name)))) return std::nullopt;
     }
-    return chosen;
+    return chosen.names.empty() ? std::nullopt : std::optional{chosen};
   }
-  static std::string range() { return "all, or a comma list of shm, tcp, verbs, cuda_ipc"; }
+  [[nodiscard]] std::string range() const { return "all, or a comma list of " + joined(known); }
 };
 
 struct InterfacesValue {
@@ -65,7 +60,7 @@ SettingDefinition without_field(std::string_view name, std::string range, const 
 
 }  // namespace
 
-std::vector<SettingDefinition> setting_table() {
+std::vector<SettingDefinition> setting_table(const std::vector<std::string>& transports) {
   const ChoiceValue<RendezvousChoice> rendezvous_protocols{{{"auto", RendezvousChoice::automatic},
                                                             {"direct", RendezvousChoice::direct},
                                                             {"read", RendezvousChoice::read},
@@ -82,7 +77,8 @@ std::vector<SettingDefinition> setting_table() {
                                           {"info", LogLevel::info},
                                           {"debug", LogLevel::debug}}};
   return {
-      setting("WEFT_TRANSPORTS", &Config::transports, "all", TransportsValue{}, "The lanes that may be used."),
+      setting("WEFT_TRANSPORTS", &Config::transports, "all", TransportsValue{transports},
+              "The lanes that may be used."),
       setting("WEFT_NET_DEVICES", &Config::net_devices, "all", InterfacesValue{},
               "The network interfaces and RDMA ports that may be rails."),
       setting("WEFT_PATHS", &Config::paths, "auto", OrAuto<CountValue>{path_or_rail_count},

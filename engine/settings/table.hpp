@@ -23,6 +23,6 @@ struct SettingDefinition {
   std::function<void(Config&, const Assignment&)> store;
 };
 
-std::vector<SettingDefinition> setting_table();
+std::vector<SettingDefinition> setting_table(const std::vector<std::string>& transports = {});
 
 }  // namespace weft::detail

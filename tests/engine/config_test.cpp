@@ -38,6 +38,9 @@ class ConfigTest : public testing::Test {
 
   Settings file_with(std::string_view bytes) { return {{"config_file", folder.write("weft.conf", bytes)}}; }
 
+  static Config resolve_config(const Settings& settings) {
+    return detail::resolve_config(settings, {"shm", "tcp", "verbs", "cuda_ipc"});
+  }
   static Config with(const std::string& name, const std::string& value) { return resolve_config({{name, value}}); }
   static std::string refusal(const Settings& settings) {
     return test::setting_refusal([&] { resolve_config(settings); });
@@ -62,7 +65,7 @@ using SettingsPage = ConfigTest;
 
 TEST_F(SettingValues, DefaultsNeedNoInput) {
   const Config config = resolve_config({});
-  EXPECT_TRUE(config.transports.shm && config.transports.tcp);
+  EXPECT_TRUE(config.transports.has("shm") && config.transports.has("tcp"));
   EXPECT_THAT(config.net_devices, IsEmpty());
   EXPECT_FALSE(config.paths || config.max_rails || config.min_chunk || config.rendezvous_threshold);
   EXPECT_EQ(config.eager_credit, 4U << 20);
@@ -96,9 +99,9 @@ TEST_F(SettingValues, KeywordsAndPathsReachTheirFields) {
 
 TEST_F(SettingValues, ListsTakeCommasAndSpaces) {
   const TransportSet chosen = with("transports", "TCP, cuda_ipc,").transports;
-  EXPECT_TRUE(chosen.tcp && chosen.cuda_ipc);
-  EXPECT_FALSE(chosen.shm || chosen.verbs);
-  EXPECT_TRUE(with("transports", "auto").transports.verbs);
+  EXPECT_TRUE(chosen.has("tcp") && chosen.has("cuda_ipc"));
+  EXPECT_FALSE(chosen.has("shm") || chosen.has("verbs"));
+  EXPECT_TRUE(with("transports", "auto").transports.has("verbs"));
   EXPECT_THAT(with("net_devices", "enP1s0, br-lan").net_devices, ElementsAre("enP1s0", "br-lan"));
 
   for (const char* value : {"shm,udp", ",", ""}) {
@@ -221,7 +224,7 @@ TEST_F(SettingsFile, ReadsTheSameHoweverItWasSavedOrTyped) {
     SCOPED_TRACE(bytes);
     const Config config = resolve_config(file_with(bytes));
     EXPECT_EQ(config.paths, 4U);
-    EXPECT_TRUE(config.transports.tcp && !config.transports.shm);
+    EXPECT_TRUE(config.transports.has("tcp") && !config.transports.has("shm"));
   }
 }
 

@@ -7,7 +7,9 @@
 #include "fuzz/target.hpp"
 #include "support/made_up_connection.hpp"
 #include "transports/connect/handshake.hpp"
+#include "transports/local/link_negotiation.hpp"
 #include "transports/net/sockets.hpp"
+#include "transports/shm/layout.hpp"
 #include "transports/tcp/join.hpp"
 
 namespace weft::fuzz {
@@ -18,7 +20,7 @@ using namespace detail;
 /// Bits of the first byte.
 enum Choices : std::uint8_t { worker_connects = 1, allows_shm = 2, has_secret = 4, mock_proves = 8, paths_join = 16 };
 /// The first byte of a step. That of a message is followed by its type, and its body.
-enum class Step : std::uint8_t { message, bytes, door, new_socket, count };
+enum class Step : std::uint8_t { message, bytes, unix_socket, new_socket, count };
 
 const Context& context_for(unsigned choices) {
   const auto make = [](const char* transports, const char* secret) {
@@ -62,8 +64,8 @@ class Exchange {
         // These could name a Unix socket that is not the mock's.
         if (!has(worker_connects) || !has(allows_shm)) send_bytes(step);
         break;
-      case Step::door:
-        static_cast<void>(attempt([&] { use_door(); }));
+      case Step::unix_socket:
+        static_cast<void>(attempt([&] { use_unix_socket(); }));
         break;
       default:
         if (!has(worker_connects) && sockets_.size() < 4) dial();
@@ -108,25 +110,31 @@ class Exchange {
       join.token = welcome_.token;
       return WireMessage::of(join);
     }
-    if (!message.holds<Welcome>() || !has(worker_connects) || !has(allows_shm)) return message;
-    welcome_ = message.take<Welcome>();
-    if (!welcome_.door.text().empty()) welcome_.door = std::string_view{concat("weft-", random_value<std::uint64_t>())};
-    if (const JoinKeys keys{welcome_, session_, config_}; !keys.link.socket_name.empty()) door_.emplace(keys.link);
-    return WireMessage::of(welcome_);
+    if (!message.holds<TransportStep>() || !has(worker_connects) || !has(allows_shm)) return message;
+    const auto step = message.take<TransportStep>();
+    if (step.is_declined != 0 || unix_listener_) return message;
+    // The first step is the offer, which has to name a socket of the mock's.
+    offer_ = {random_value<std::uint64_t>(), random_value<ContextId>()};
+    unix_listener_.emplace(link_parameters());
+    return step.with(HandshakeSection::of(offer_));
   }
 
-  void use_door() {
+  [[nodiscard]] local::LinkParameters link_parameters() const {
+    local::LinkOffer offer = offer_;
+    if (session_) offer = HandshakeSection::of(session_->derive("transport shm")).as<local::LinkOffer>();
+    return offer.parameters("", sizeof(shm::Layout));
+  }
+
+  void use_unix_socket() {
     const Domain& domain = *Internals::core(mock_context())->domain;
-    const JoinKeys keys{welcome_, session_, config_};
-    if (door_) return links_.push_back(door_->accept(domain));
-    if (!keys.link.socket_name.empty() && links_.size() < 4)
-      links_.push_back(local::PeerLink::connect(keys.link, domain));
+    if (unix_listener_) return links_.push_back(unix_listener_->accept(domain));
+    if ((session_ || offer_.socket_number != 0) && links_.size() < 4)
+      links_.push_back(local::PeerLink::connect(link_parameters(), domain));
   }
 
   void prove() {
     const bool is_listening = has(worker_connects);
-    const WireMessage mine =
-        is_listening ? WireMessage::of(Challenge{}) : WireMessage::of(Hello{{}, features_of(config_)});
+    const WireMessage mine = is_listening ? WireMessage::of(Challenge{}) : WireMessage::of(Hello::before_proof());
     const WireMessage opening = is_listening ? last_heard_ : mine;
     send(mine);
     settle();
@@ -171,6 +179,9 @@ class Exchange {
     if (incoming_.missing() != 0) return true;
     last_heard_ = std::exchange(incoming_, {});
     if (last_heard_.holds<Welcome>()) welcome_ = last_heard_.take<Welcome>();
+    if (!session_ && last_heard_.holds<TransportStep>() &&
+        last_heard_.body().size() == sizeof(TransportStep) + sizeof offer_)
+      offer_ = HandshakeSection{last_heard_.body().subspan(sizeof(TransportStep))}.as<local::LinkOffer>();
     return true;
   }
 
@@ -186,9 +197,10 @@ class Exchange {
   WireMessage incoming_;
   WireMessage last_heard_;
   Welcome welcome_;
+  local::LinkOffer offer_;
   std::optional<SessionKey> session_;
   std::optional<MessageSigner> seal_;
-  std::optional<local::UnixListener> door_;
+  std::optional<local::UnixListener> unix_listener_;
   std::vector<local::PeerLink> links_;
 };
 
@@ -199,6 +211,12 @@ template <class Message>
 std::string message(const Message& content) {
   std::string bytes = static_cast<char>(Message::type) + text_of(bytes_of(content));
   bytes.erase(bytes.find_last_not_of('\0') + 1);
+  return step(Step::message, std::as_bytes(std::span{bytes}));
+}
+
+/// A step of shm's, with a section that is long enough for any of them.
+std::string shm_step() {
+  const std::string bytes = static_cast<char>(TransportStep::type) + std::string{"shm"} + std::string(400, '\0');
   return step(Step::message, std::as_bytes(std::span{bytes}));
 }
 
@@ -214,27 +232,28 @@ void try_input(Bytes input) {
 
 std::vector<std::string> seeds() {
   const Worker worker{mock_context(), Mode::inline_progress};
-  const Introduction side = Introduction::of(test::core_of(worker).environment());
+  Introduction side = Introduction::of(test::core_of(worker).environment());
   const std::string rejection =
       message(Rejection{static_cast<std::uint64_t>(Errc::unreachable), std::string_view{"no"}});
   const std::string http = "GET / HTTP/1.1\r\n\r\n";
   std::vector<std::string> inputs;
   for (unsigned choices = 0; choices < 2 * paths_join; ++choices) {
-    const std::uint64_t features = features_of(Internals::core(context_for(choices))->config);
-    const std::string hello = message(Hello{side, features});
-    const std::string welcome = message(Welcome{side, {2, 4}, std::string_view{"weft-"}, {}, {}, features});
-    const std::string shm_step = (choices & allows_shm) != 0 ? step(Step::door) + message(ShmStep{}) : "";
+    side.has_secret = Internals::core(context_for(choices))->config.secrets.empty() ? 0 : 1;
+    const std::string hello = message(Hello{side});
+    const std::string welcome = message(Welcome{side, {2, 4}, {}});
+    std::string shm_steps = (choices & allows_shm) != 0 ? shm_step() + step(Step::unix_socket) + shm_step() : "";
+    if (!shm_steps.empty() && (choices & worker_connects) == 0) shm_steps += shm_step();
     const std::string join = step(Step::new_socket) + message(tcp::Join{{}, {1, 0}, {4 * kib, 0, 0, 1}});
     const auto plays =
         (choices & worker_connects) != 0
-            ? std::vector{concat(welcome, shm_step, message(Ready{})), welcome + rejection,
+            ? std::vector{concat(welcome, shm_steps, message(Ready{})), welcome + rejection,
                           message(Challenge{}) + message(Proof{})}
-            : std::vector{concat(hello, shm_step, message(Choice{}), join), concat(hello, join, message(Proof{})),
+            : std::vector{concat(hello, shm_steps, message(Done{}), join), concat(hello, join, message(Proof{})),
                           concat(hello, message(Proof{}), rejection)};
     for (const std::string& play : plays) inputs.push_back(static_cast<char>(choices) + play);
     if (choices > worker_connects) continue;
     inputs.push_back(static_cast<char>(choices) + step(Step::bytes, std::as_bytes(std::span{http})));
-    inputs.push_back(static_cast<char>(choices) + step(Step::bytes, WireMessage::of(Hello{side, features}).bytes()));
+    inputs.push_back(static_cast<char>(choices) + step(Step::bytes, WireMessage::of(Hello{side}).bytes()));
   }
   return inputs;
 }

@@ -38,7 +38,7 @@ std::string summary(const Config& config) {
 }
 
 std::string summary(const HintTable& table) {
-  static const Config defaults = resolve_config({});
+  static const Config defaults = resolve_config({}, {"shm", "tcp"});
   const RailHints hints = hints_for({"eth2", 0x15b3, 0x1025, 800, 200}, table, defaults);
   require(hints.paths >= 1 && hints.paths <= hints.read_paths && hints.read_paths <= 64 && hints.min_chunk >= 4 * kib,
           "hints are in range");
@@ -49,7 +49,8 @@ std::string summary(const HintTable& table) {
 std::string outcome(Form form, const std::string& content) {
   const std::string path = save(content);
   const Result<std::string> result = attempt([&] {
-    return form == Form::hints_file ? summary(load_hints(path)) : summary(resolve_config({{"config_file", path}}));
+    return form == Form::hints_file ? summary(load_hints(path))
+                                    : summary(resolve_config({{"config_file", path}}, {"shm", "tcp"}));
   });
   if (result) return *result;
   require(result.error() == Errc::invalid_setting, "a bad file fails with invalid_setting");
@@ -68,7 +69,7 @@ void try_file(Form form, const std::string& content) {
 void try_in_code(const std::string& content) {
   const std::size_t equals = std::min(content.find('='), content.size());
   const Settings settings{{content.substr(0, equals), content.substr(std::min(equals + 1, content.size()))}};
-  const Result<std::string> result = attempt([&] { return summary(resolve_config(settings)); });
+  const Result<std::string> result = attempt([&] { return summary(resolve_config(settings, {"shm", "tcp"})); });
   require(result || result.error() == Errc::invalid_setting, "a bad setting fails with invalid_setting");
 }
 

@@ -2,6 +2,7 @@
 #include "handshake/raw.hpp"
 #include "support/proxy.hpp"
 #include "support/scratch_folder.hpp"
+#include "transports/local/link_negotiation.hpp"
 #include "transports/local/unix_socket.hpp"
 
 #include <gmock/gmock.h>
@@ -97,7 +98,7 @@ class Recorded : public Secret {
     join_proof,
     join_answer,
     joined,
-    choice,
+    done,
     ready,
     none
   };
@@ -115,7 +116,7 @@ class Recorded : public Secret {
     for (auto step = static_cast<Step>(tape.size()); step <= last; step = static_cast<Step>(step + 1)) {
       if (step == opening || step == join) ends.emplace_back(middle.accept(), RawSocket{server->listener});
       const auto& [clients, listeners] = ends.at(step >= join && step <= joined ? 1 : 0);
-      const bool is_clients = step % 2 == 0 ? step < joined : step == choice;
+      const bool is_clients = step % 2 == 0 ? step < joined : step == done;
       tape.push_back((is_clients ? clients : listeners).receive());
       Bytes bytes(tape.back().bytes().begin(), tape.back().bytes().end());
       if (step == damaged) bytes.at(8 + 24) ^= std::byte{1};
@@ -124,6 +125,24 @@ class Recorded : public Secret {
   }
   /// Passes the next message on the first socket on.
   void carry_answer() { ends.front().first.send(ends.front().second.receive()); }
+
+  void carry_request() { ends.front().second.send(ends.front().first.receive()); }
+  /// After `welcome`: passes the request for shm on, and holds the listener's offer back.
+  WireMessage await_shm_offer() {
+    carry_request();
+    return ends.front().second.receive();
+  }
+  void carry_from_shm_offer(const WireMessage& offer) {
+    ends.front().first.send(offer);
+    carry_request();  // The answer,
+    carry_answer();   // the confirmation,
+    carry_request();  // the completion,
+    carry_request();  // Done,
+    carry_answer();   // and Ready.
+  }
+  static detail::local::LinkOffer offer_in(const WireMessage& step) {
+    return detail::HandshakeSection{step.body().subspan(sizeof(detail::TransportStep))}.as<detail::local::LinkOffer>();
+  }
 
   RawListener middle;
   std::unique_ptr<Server> server;
@@ -145,11 +164,11 @@ TEST_F(Recorded, NothingButVersionsAndNoncesComesBeforeTheProofs) {
 }
 
 TEST_F(Recorded, AChangeToAnyMessageEndsTheHandshake) {
-  for (const Step damaged : {opening, challenge, clients_proof, listeners_proof, hello, welcome, choice, ready}) {
+  for (const Step damaged : {opening, challenge, clients_proof, listeners_proof, hello, welcome, done, ready}) {
     SCOPED_TRACE(static_cast<int>(damaged));
     start();
     carry(std::max(damaged, clients_proof), damaged);
-    if (damaged <= clients_proof || damaged == hello || damaged == choice) carry_answer();
+    if (damaged <= clients_proof || damaged == hello || damaged == done) carry_answer();
     EXPECT_TRUE(damaged <= listeners_proof ? fails(connecting, Errc::connection_refused, "secret")
                                            : fails(connecting, Errc::protocol_error, "changed on its way"));
     if (damaged != ready) {
@@ -187,7 +206,7 @@ TEST_F(Recorded, IsNoGoodToPlayToTheListenerOrToTheClient) {
 TEST_F(Recorded, TheProofCannotBeSkipped) {
   start();
   carry(ready);
-  for (const Step next : {hello, choice}) {
+  for (const Step next : {hello, done}) {
     const RawSocket socket{server->listener};
     socket.send(tape[opening]);
     static_cast<void>(socket.receive().take<Challenge>());
@@ -223,36 +242,29 @@ TEST_F(Recorded, DoesNotShowTheWayThroughTheUnixSocket) {
   client = std::make_unique<Side>(with_secret("ours", "shm"), Mode::threaded);
   connecting = client->worker.connect(middle.address());
   carry(welcome);
-  const std::string named = "@" + tape[welcome].take<detail::Welcome>().door.text();
+  const WireMessage offer = await_shm_offer();
+  const std::string named = "@" + offer_in(offer).parameters("", 0).socket_name;
   EXPECT_FALSE(attempt([&] { return detail::local::connect_unix(named); }));
-  for (int exchange = 0; exchange < 2; ++exchange) {
-    ends.front().second.send(ends.front().first.receive());
-    carry_answer();
-  }
+  carry_from_shm_offer(offer);
   EXPECT_TRUE(delivers(must(connecting), server->side.worker));
 }
 
-TEST_F(Recorded, OneWhoKnocksAtTheUnixSocketFirstGetsNothingAndSpoilsNothing) {
+TEST_F(Recorded, OneWhoConnectsToTheUnixSocketFirstGetsNothingAndSpoilsNothing) {
   const ScratchFolder folder;
   const Settings settings = with_secret("ours", "shm").set("shm_directory", folder.path());
   server = std::make_unique<Server>(settings);
   client = std::make_unique<Side>(settings, Mode::threaded);
   connecting = client->worker.connect(middle.address());
-  carry(hello);
-  const auto& [clients, listeners] = ends.front();
-  const WireMessage invitation = listeners.receive();
+  carry(welcome);
+  const WireMessage offer = await_shm_offer();
 
   const detail::Fd early = detail::local::connect_unix(std::filesystem::directory_iterator{folder.path()}->path());
-  const detail::local::PeerLink::Greeting greeting{invitation.take<detail::Welcome>().token, 0};
+  const detail::local::PeerLink::Greeting greeting{offer_in(offer).token, 0};
   const detail::Fd file = detail::make_memory_file("stranger", 64 * MiB);
   ASSERT_TRUE(detail::local::send_message(early.get(), detail::bytes_of(greeting),
                                           std::array{file.get(), file.get(), file.get()}));
 
-  clients.send(invitation);
-  for (int exchange = 0; exchange < 2; ++exchange) {
-    listeners.send(clients.receive());
-    carry_answer();
-  }
+  carry_from_shm_offer(offer);
   EXPECT_TRUE(delivers(must(connecting), server->side.worker));
   std::array<std::byte, 64> room{};
   EXPECT_EQ(detail::local::receive_message(early.get(), room).status, detail::local::Received::Status::ended);

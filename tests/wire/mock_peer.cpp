@@ -7,7 +7,7 @@
 
 #include "actors/worker/peer.hpp"
 #include "support/made_up_connection.hpp"
-#include "transports/api/gpu.hpp"
+#include "transports/local/link_negotiation.hpp"
 #include "transports/local/unix_socket.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/shm_lane.hpp"
@@ -110,18 +110,26 @@ ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus, bool has_b
   const local::LinkParameters parameters{concat("weft-mock-", random_value<std::uint64_t>()), "",
                                          random_value<ContextId>(), sizeof(shm::Layout)};
   local::UnixListener listener{parameters};
-  const auto connect = [&](std::shared_ptr<shm::RingLink>& mine) {
-    mine = std::make_shared<shm::RingLink>(local::PeerLink::connect(parameters, *Internals::core(own)->domain));
-    auto accepted = std::make_shared<shm::RingLink>(listener.accept(core_of(worker).domain));
-    mine->complete(parameters);
-    return accepted;
-  };
+  link = std::make_shared<shm::RingLink>(local::PeerLink::connect(parameters, *Internals::core(own)->domain));
+  const auto accepted = std::make_shared<shm::RingLink>(listener.accept(core_of(worker).domain));
+  link->complete(parameters);
   join(own, [&](Lanes& lanes, const Environment& environment) {
-    lanes.push_back(shm::make_lane(environment, connect(link), {true, true}, has_baton));
-    if (gpus == Gpus::shared) lanes.push_back(environment.gpu_support->make_lane(environment, connect(gpu_link)));
+    lanes.push_back(shm::make_lane(environment, accepted, {true, true}, has_baton));
+    if (gpus == Gpus::shared) lanes.push_back(connect_gpus(environment, own));
   });
   writer_.emplace(link->outgoing());
   reader_.emplace(link->incoming());
+}
+
+std::unique_ptr<Lane> ShmMock::connect_gpus(const Environment& environment, const Context& own) {
+  const auto is_ipc = [](const WorkerTransport& each) { return each.transport->traits.name == "cuda_ipc"; };
+  const auto negotiation = std::ranges::find_if(environment.transports, is_ipc)->transport->negotiate(environment, {});
+  // The rings are larger than what cuda_ipc shares.
+  const auto parameters = negotiation->offer().as<local::LinkOffer>().parameters("", sizeof(shm::Layout));
+  gpu_link = std::make_shared<local::PeerLink>(local::PeerLink::connect(parameters, *Internals::core(own)->domain));
+  negotiation->confirm({});
+  gpu_link->complete(parameters);
+  return negotiation->make_lane(nullptr);
 }
 
 void ShmMock::write(detail::Bytes frame, std::uint32_t flags) {

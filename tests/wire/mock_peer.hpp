@@ -99,9 +99,11 @@ class ShmMock final : public MockPeer {
   void wake_worker();
 
   std::shared_ptr<detail::shm::RingLink> link;
-  std::shared_ptr<detail::shm::RingLink> gpu_link;
+  std::shared_ptr<detail::local::PeerLink> gpu_link;
 
  private:
+  std::unique_ptr<detail::Lane> connect_gpus(const detail::Environment& environment, const Context& own);
+
   std::optional<detail::shm::RingWriter> writer_;
   std::optional<detail::shm::RingReader> reader_;
 };

@@ -10,12 +10,15 @@ namespace weft::detail {
 
 class GpuQueue;
 class GpuSupport;
-namespace verbs {
-class CardRegistry;
-class WorkerResources;
-}  // namespace verbs
+class Transport;
 
-/// All of it outlives the lanes.
+/// A transport, with what it keeps for one worker.
+struct WorkerTransport {
+  const Transport* transport;
+  std::shared_ptr<void> state;
+};
+
+/// Everything that it refers to outlives the lanes.
 struct Environment {
   EventLoop& loop;
   Domain& domain;
@@ -24,10 +27,10 @@ struct Environment {
   // Both are null without a driver.
   const GpuSupport* gpu_support = nullptr;
   GpuQueue* gpu_queue = nullptr;
-  // Both are null without an RDMA device, or if the settings leave verbs out.
-  verbs::CardRegistry* cards = nullptr;
-  verbs::WorkerResources* rdma = nullptr;
+  std::span<const WorkerTransport> transports{};  ///< All that are registered, in the registry's order.
   std::string_view worker_name{};
+  /// In the copy that a transport is given: what its `open_worker` returned.
+  void* transport_state = nullptr;
 };
 
 }  // namespace weft::detail

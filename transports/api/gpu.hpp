@@ -1,4 +1,4 @@
-// What the device layer gives to workers: a queue for work on GPUs, and the lane between two processes' GPU memory.
+// What the device layer gives to workers: a queue for work on GPUs.
 #pragma once
 
 #include <bit>
@@ -11,11 +11,6 @@
 #include "transports/api/lane.hpp"
 
 namespace weft::detail {
-
-namespace local {
-class PeerLink;
-}
-struct Environment;
 
 /// Its owner lends it to a queue, and has to last until it is called back. That happens once, from the loop.
 class GpuJob : public Link<GpuJob> {
@@ -89,8 +84,6 @@ class GpuSupport {
  public:
   [[nodiscard]] virtual std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config,
                                                              Callback on_idle) const = 0;
-  [[nodiscard]] virtual std::unique_ptr<Lane> make_lane(const Environment& environment,
-                                                        std::shared_ptr<local::PeerLink> link) const = 0;
   /// Only once a GPU has been prepared.
   [[nodiscard]] virtual const Board& board() const noexcept = 0;
 

@@ -11,12 +11,12 @@
 namespace weft::detail {
 namespace {
 
-/// How long a stranger keeps its place when others wait. Its time in the kernel's queue counts, so that however many
-/// are queued before a real client, they hold it up for no longer than this.
-constexpr std::chrono::nanoseconds strangers_grace = std::chrono::seconds{1};
+/// How long an unidentified client keeps its place when others wait. Its time in the kernel's queue counts, so that
+/// however many are queued before a real client, they hold it up for no longer than this.
+constexpr std::chrono::nanoseconds unidentified_grace = std::chrono::seconds{1};
 constexpr std::chrono::milliseconds accepting_pause{20};
 
-std::size_t most_strangers() noexcept {
+std::size_t most_unidentified() noexcept {
   rlimit files{};
   ::getrlimit(RLIMIT_NOFILE, &files);
   return std::clamp<std::size_t>(files.rlim_cur / 4, 1, 1024);
@@ -37,14 +37,14 @@ Acceptor::~Acceptor() { handshakes_.clear_and_dispose(std::default_delete<Server
 void Acceptor::accept_all() {
   // The connection stays queued, so waiting for readiness again would spin.
   const auto try_later = [&] { listener_.environment.loop.set(back_off_, accepting_pause); };
-  const std::size_t most = most_strangers();
+  const std::size_t most = most_unidentified();
   for (unsigned budget = 64; budget != 0; --budget) {
-    if (listener_.strangers >= most && !drop_silent_strangers()) return try_later();
+    if (listener_.unidentified >= most && !drop_silent_clients()) return try_later();
     Fd socket = accept_own_socket(socket_.get());
     const int number = socket ? 0 : errno;
     if (number == EAGAIN) break;
     if (number == EMFILE || number == ENFILE || number == ENOBUFS || number == ENOMEM) {
-      if (drop_silent_strangers()) continue;
+      if (drop_silent_clients()) continue;
       log(listener_.environment.config, LogLevel::info, "cannot accept on ", listener_.bound.text(),
           " for now: ", system_message(number));
       return try_later();
@@ -56,12 +56,12 @@ void Acceptor::accept_all() {
   watch_.await_readable();
 }
 
-bool Acceptor::drop_silent_strangers() {
-  const std::size_t before = listener_.strangers;
+bool Acceptor::drop_silent_clients() {
+  const std::size_t before = listener_.unidentified;
   const Clock::time_point time =
-      Clock::now() - std::min(strangers_grace, listener_.environment.config.connect_timeout / 4);
-  for (auto guest = handshakes_.begin(); guest != handshakes_.end();) (guest++)->drop_if_silent_since(time);
-  return listener_.strangers < before;
+      Clock::now() - std::min(unidentified_grace, listener_.environment.config.connect_timeout / 4);
+  for (auto handshake = handshakes_.begin(); handshake != handshakes_.end();) (handshake++)->drop_if_silent_since(time);
+  return listener_.unidentified < before;
 }
 
 }  // namespace weft::detail

@@ -1,4 +1,4 @@
-// A listening socket: it accepts, and keeps those who say nothing from crowding out those who have something to say.
+// A listening socket: it starts a handshake for each client, and keeps silent clients from crowding out real ones.
 #pragma once
 
 #include "transports/connect/server_handshake.hpp"
@@ -14,8 +14,8 @@ class Acceptor : Immovable {
 
  private:
   void accept_all();
-  /// Says whether there were any.
-  bool drop_silent_strangers();
+  /// Drops the unidentified clients that have been silent for too long. Returns whether there were any.
+  bool drop_silent_clients();
 
   Fd socket_;
   ListenerState listener_;

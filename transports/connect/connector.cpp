@@ -2,9 +2,11 @@
 #include "transports/connect/connector.hpp"
 
 #include <fcntl.h>
+#include <netinet/tcp.h>
 
 #include <list>
 
+#include "transports/connect/transport_negotiator.hpp"
 #include "transports/net/sockets.hpp"
 #include "transports/tcp/dialer.hpp"
 #include "transports/tcp/tcp_lane.hpp"
@@ -13,22 +15,22 @@ namespace weft::detail {
 namespace {
 
 /// A name look-up on a thread of its own, which nothing has to wait for: the name service may take minutes.
-class LookUp {
+class NameLookup {
  public:
-  static std::shared_ptr<LookUp> start(const HostPort& name) {
-    auto look_up = std::make_shared<LookUp>();
+  static std::shared_ptr<NameLookup> start(const HostPort& name) {
+    auto look_up = std::make_shared<NameLookup>();
     start_thread("weft-resolve", [look_up, name] {
       Result<std::vector<Address>> found = attempt([&] { return resolve(name); });
       const std::scoped_lock lock{look_up->mutex_};
       look_up->found_ = std::move(found);
-      ring_event_fd(look_up->bell_.get());
+      ring_event_fd(look_up->ready_.get());
     }).detach();
     return look_up;
   }
 
   /// Readable once the answer is there.
-  [[nodiscard]] Fd bell() const {
-    Fd copy{::fcntl(bell_.get(), F_DUPFD_CLOEXEC, 0)};
+  [[nodiscard]] Fd ready_fd() const {
+    Fd copy{::fcntl(ready_.get(), F_DUPFD_CLOEXEC, 0)};
     if (!copy) throw_system_error("wait for a name look-up");
     return copy;
   }
@@ -38,43 +40,12 @@ class LookUp {
   }
 
  private:
-  Fd bell_ = make_event_fd();
+  Fd ready_ = make_event_fd();
   std::mutex mutex_;
   Result<std::vector<Address>> found_{std::vector<Address>{}};
 };
 
-Result<std::shared_ptr<shm::RingLink>> connect_locally(const Environment& environment, const Welcome& welcome,
-                                                       const JoinKeys& keys) {
-  if (keys.link.socket_name.empty()) return Error{Errc::unreachable, welcome.no_door.text()};
-  // The name becomes part of a path, and must not lead to another program's socket.
-  if (!keys.link.socket_name.starts_with("weft-") || keys.link.socket_name.find('/') != std::string::npos)
-    return Error{Errc::unreachable, "the peer named no Unix socket"};
-  return attempt(
-      [&] { return std::make_shared<shm::RingLink>(local::PeerLink::connect(keys.link, environment.domain)); });
-}
-
-Result<std::shared_ptr<shm::RingLink>> complete(std::shared_ptr<shm::RingLink> link, const JoinKeys& keys,
-                                                const Reason& their_failure) {
-  if (!their_failure.text().empty()) return Error{Errc::unreachable, their_failure.text()};
-  return attempt([&] {
-    link->complete(keys.link);
-    return link;
-  });
-}
-
-/// Throws unless the listening side has answered the opening with a challenge.
-Authenticator take_challenge(const HandshakeSocket& conversation, const Config& config, const WireMessage& opening) {
-  if (conversation.message().holds<Welcome>()) {
-    make_error(Errc::connection_refused,
-               "the connecting side has a secret, and the listening side has none, or is a release that knows of "
-               "none. Give both the same WEFT_SECRET or WEFT_SECRET_FILE.")
-        .raise();
-  }
-  take_answer<Challenge>(conversation);
-  return {Party::connecting, config.secrets, opening, conversation.message()};
-}
-
-/// Ports are used again, so the address in old metadata may lead to a stranger, or to the peer's next life.
+/// Ports are used again, so the address in old metadata may lead to another worker, or to the peer after a restart.
 void check_identity(const ExpectedPeer& expected, const Welcome& welcome) {
   const std::string found = welcome.worker.text();
   if (found == expected.worker_name && welcome.side.context == expected.context) return;
@@ -85,10 +56,10 @@ void check_identity(const ExpectedPeer& expected, const Welcome& welcome) {
 }
 
 /// One of the first rail's paths, while it joins.
-struct FirstDial {
-  FirstDial(EventLoop& loop, const Address& remote, tcp::JoinRequest asking)
-      : conversation(loop, start_connect(remote)), request(std::move(asking)) {}
-  HandshakeSocket conversation;
+struct JoiningPath {
+  JoiningPath(EventLoop& loop, const Address& remote, tcp::JoinRequest asking)
+      : channel(loop, start_connect(remote)), request(std::move(asking)) {}
+  HandshakeSocket channel;
   tcp::JoinRequest request;
 };
 
@@ -104,7 +75,7 @@ Connector::Connector(const Environment& environment, ConnectionCounts& connectio
       expected_(std::move(expected)),
       task_(environment.loop, run(), environment.config.connect_timeout,
             [this, then = std::move(on_end)](Error failure) {
-              if (failure && conversation_) reject(*conversation_, failure);
+              if (failure && channel_) reject(*channel_, failure);
               then(failure ? Result<Connection>{std::move(failure)} : Result<Connection>{std::move(connection_)});
             }) {}
 
@@ -121,9 +92,9 @@ Coroutine Connector::run() {
   }
   std::vector<Address> addresses = resolve_at_once(name);
   if (addresses.empty()) {
-    const auto look_up = LookUp::start(name);
-    HandshakeSocket bell{loop, look_up->bell()};
-    co_await bell.readable();
+    const auto look_up = NameLookup::start(name);
+    HandshakeSocket answer{loop, look_up->ready_fd()};
+    co_await answer.readable();
     addresses = look_up->take();
   }
 
@@ -135,81 +106,68 @@ Coroutine Connector::run() {
       if (&address != &addresses.back()) candidate->set_deadline(time_after(config.connect_timeout / 4));
       co_await candidate->connected();
       candidate->clear_deadline();
-      conversation_ = std::move(candidate);
+      channel_ = std::move(candidate);
       break;
     } catch (const Exception& failure) {
       if (!first_failure) first_failure = failure.error();
     }
   }
-  if (!conversation_) first_failure.raise();
-  HandshakeSocket& conversation = *conversation_;
+  if (!channel_) first_failure.raise();
+  HandshakeSocket& channel = *channel_;
+  // A transport's last step and the next message go out back to back, and Nagle's algorithm would delay the second.
+  const int on = 1;
+  ::setsockopt(channel.socket(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 
   std::optional<SessionKey> session;
   if (!config.secrets.empty()) {
-    const auto opening = WireMessage::of(Hello{{}, features_of(config), random_value<Nonce>()});
-    conversation.send(opening);
-    co_await conversation.next();
-    Authenticator authenticator = take_challenge(conversation, config, opening);
-    conversation.send(authenticator.proof());
-    co_await conversation.next();
-    session = authenticator.check(take_answer<Proof>(conversation));
+    const auto opening = WireMessage::of(Hello::before_proof());
+    channel.send(opening);
+    co_await channel.next();
+    take_answer<Challenge>(channel);
+    Authenticator authenticator{Party::connecting, config.secrets, opening, channel.message()};
+    channel.send(authenticator.proof());
+    co_await channel.next();
+    session = authenticator.check(take_answer<Proof>(channel));
     if (!session)
       make_error(Errc::connection_refused, "the listening side did not prove that it holds the secret").raise();
-    conversation.enable_signing(Party::connecting, *session);
+    channel.enable_signing(Party::connecting, *session);
   }
 
-  conversation.send(
-      Hello{Introduction::of(environment_), features_of(config), {}, WireName::of(environment_.worker_name)});
-  co_await conversation.next();
-  const auto welcome = take_answer<Welcome>(conversation);
-  const JoinKeys keys{welcome, session, config};
-  Negotiation negotiation{environment_, welcome.side,
-                          agree({}, features_of(config), welcome.side.versions, welcome.features)};
+  channel.send(Hello{Introduction::of(environment_), {}, WireName::of(environment_.worker_name)});
+  co_await channel.next();
+  const auto welcome = take_answer<Welcome>(channel);
+  check_versions(wire_version, welcome.side.version);
   if (expected_) check_identity(*expected_, welcome);
 
-  Choice choice;
-  if (negotiation.may_share_memory()) {
-    auto link = connect_locally(environment_, welcome, keys);
-    if (link) {
-      conversation.send(ShmStep{});
-      co_await conversation.next();
-      const auto theirs = take_answer<ShmStep>(conversation);
-      negotiation.hear(theirs);
-      link = complete(*link, keys, theirs.failure);
+  TransportNegotiator negotiator{environment_, welcome.side, session};
+  for (auto request = negotiator.next_request(); request; request = negotiator.next_request()) {
+    channel.send(*request);
+    while (negotiator.is_in_turn()) {
+      co_await channel.next();
+      if (const auto reply = negotiator.on_step(channel.message())) channel.send(*reply);
     }
-    choice.shm = negotiation.report(link);
   }
-  if (negotiation.may_share_gpus()) {
-    auto link = connect_locally(environment_, welcome, keys);
-    if (link) {
-      conversation.send(GpuStep{});
-      co_await conversation.next();
-      link = complete(*link, keys, take_answer<GpuStep>(conversation).failure);
-    }
-    choice.gpu = negotiation.report_gpu(link);
-  }
-  if (!negotiation.has_shm() && negotiation.may_use_cards()) {
-    conversation.send(VerbsStep{});
-    co_await conversation.next();
-    choice.verbs = negotiation.choose_ports(take_answer<VerbsOffer>(conversation));
-  }
-  negotiation.check();
+  negotiator.check();
 
-  tcp::LaneSetup tcp{
-      .token = welcome.token, .message_socket = {}, .paths = {}, .plan = {}, .join_registry = {}, .key = keys.join_key};
-  if (!negotiation.has_shm()) {
-    const Address remote = Address::peer_of(conversation.socket());
-    tcp.plan = tcp::plan_rails(Address::local_of(conversation.socket()), remote, welcome.rails, list_interfaces(),
+  tcp::LaneSetup tcp{.token = welcome.token,
+                     .message_socket = {},
+                     .paths = {},
+                     .plan = {},
+                     .join_registry = {},
+                     .key = join_key(session)};
+  if (negotiator.needs_tcp_lane()) {
+    const Address remote = Address::peer_of(channel.socket());
+    tcp.plan = tcp::plan_rails(Address::local_of(channel.socket()), remote, welcome.rails, list_interfaces(),
                                environment_.hints, config, describe_device);
     // The paths are dialled side by side. One that fails or stalls is left to the lane's dialer.
-    std::list<FirstDial> dials;
+    std::list<JoiningPath> dials;
     for (const tcp::Join& join : tcp::Dialer::first_joins(*tcp.plan, welcome.token)) {
-      static_cast<void>(attempt([&] { dials.emplace_back(loop, remote, tcp::JoinRequest{join, keys.join_key}); }));
+      static_cast<void>(attempt([&] { dials.emplace_back(loop, remote, tcp::JoinRequest{join, tcp.key}); }));
     }
-    for (FirstDial& dial : dials) dial.conversation.set_deadline(time_after(config.connect_timeout / 4));
+    for (JoiningPath& dial : dials) dial.channel.set_deadline(time_after(config.connect_timeout / 4));
     for (bool is_sent = false; !dials.empty(); is_sent = true) {
       for (auto dial = dials.begin(); dial != dials.end();) {
-        HandshakeSocket& path = dial->conversation;
+        HandshakeSocket& path = dial->channel;
         bool is_over = false;
         try {
           if (is_sent) {
@@ -228,13 +186,14 @@ Coroutine Connector::run() {
     }
   }
 
-  conversation.send(choice);
-  co_await conversation.next();
-  take_answer<Ready>(conversation);
-  connection_ = negotiation.conclude(address_, welcome.worker);
-  if (negotiation.has_shm()) co_return;
-  tcp.message_socket = conversation.release();
-  verbs::StartingLane* starting = negotiation.add_network(connection_, tcp::make_lane(environment_, std::move(tcp)));
+  channel.send(Done{});
+  co_await channel.next();
+  take_answer<Ready>(channel);
+  connection_ = negotiator.conclude(address_, welcome.worker);
+  if (!negotiator.needs_tcp_lane()) co_return;
+  tcp.message_socket = channel.release();
+  negotiator.add_tcp_lane(connection_, tcp::make_lane(environment_, std::move(tcp)));
+  auto* starting = dynamic_cast<StartingLane*>(connection_.lanes.front().get());
   if (starting != nullptr) co_await *starting;
 }
 

@@ -28,7 +28,7 @@ class Connector : Immovable {
   ConnectionSlot slot_{connection_counts_};
   std::string address_;
   std::optional<ExpectedPeer> expected_;
-  std::unique_ptr<HandshakeSocket> conversation_;
+  std::unique_ptr<HandshakeSocket> channel_;
   Connection connection_;
   TimedTask task_;
 };

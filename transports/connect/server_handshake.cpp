@@ -2,6 +2,7 @@
 #include "transports/connect/server_handshake.hpp"
 
 #include "engine/observe/log.hpp"
+#include "transports/connect/transport_negotiator.hpp"
 #include "transports/net/sockets.hpp"
 
 namespace weft::detail {
@@ -13,100 +14,91 @@ constexpr std::chrono::seconds between_warnings{1};
 ServerHandshake::ServerHandshake(ListenerState& listener, Fd socket)
     : listener_(listener),
       name_(Address::peer_of(socket.get()).text()),
-      conversation_(listener.environment.loop, std::move(socket)),
-      stranger_(std::in_place, listener.strangers, Clock::now() - time_queued(conversation_.socket())),
+      channel_(listener.environment.loop, std::move(socket)),
+      unidentified_(std::in_place, listener.unidentified, Clock::now() - time_queued(channel_.socket())),
       task_(listener.environment.loop, run(), listener.environment.config.connect_timeout,
             [this](const Error& failure) { on_end(failure); }) {}
 
 ServerHandshake::~ServerHandshake() {
-  if (holds_seat_) listener_.join_registry->erase(tcp_.token);
+  if (is_join_target_) listener_.join_registry->erase(tcp_.token);
 }
 
 Coroutine ServerHandshake::run() {
-  co_await conversation_.next();
-  const WireMessage opening = conversation_.message();
+  co_await channel_.next();
+  const WireMessage opening = channel_.message();
   std::optional<SessionKey> session;
   if (const std::vector<Digest> keys = keys_to_prove(); !keys.empty()) {
     const auto challenge = WireMessage::of(Challenge{random_value<Nonce>()});
-    conversation_.send(challenge);
-    stranger_->asked_at = Clock::now();
-    co_await conversation_.next();
+    channel_.send(challenge);
+    unidentified_->asked_at = Clock::now();
+    co_await channel_.next();
     Authenticator authenticator{Party::listening, keys, opening, challenge};
     session = check_proof(authenticator);
   }
-  stranger_.reset();
+  unidentified_.reset();
   if (purpose_ == Purpose::join) co_return join(opening.take<tcp::Join>());
   if (session) {
-    conversation_.enable_signing(Party::listening, *session);
-    co_await conversation_.next();
+    channel_.enable_signing(Party::listening, *session);
+    co_await channel_.next();
   }
 
   const Environment& environment = listener_.environment;
-  const auto hello = take_answer<Hello>(conversation_);
-  Negotiation negotiation{environment, hello.side, terms_for(hello)};
+  const auto hello = take_answer<Hello>(channel_);
+  check_versions(hello.side.version, wire_version);
   check_room();
-  conversation_.send(welcome(negotiation, session));
-  const WireMessage& message = conversation_.message();
-  co_await conversation_.next();
-  if (door_ && negotiation.may_share_memory() && message.holds<ShmStep>()) {
-    conversation_.send(negotiation.report(admit()));
-    co_await conversation_.next();
+  TransportNegotiator negotiator{environment, hello.side, session};
+  channel_.send(welcome(session));
+  co_await channel_.next();
+  while (channel_.message().holds<TransportStep>()) {
+    if (const auto reply = negotiator.on_step(channel_.message())) channel_.send(*reply);
+    co_await channel_.next();
   }
-  if (door_ && negotiation.may_share_gpus() && message.holds<GpuStep>()) {
-    conversation_.send(negotiation.report_gpu(admit()));
-    co_await conversation_.next();
-  }
-  door_.reset();
-  if (negotiation.may_use_cards() && message.holds<VerbsStep>()) {
-    conversation_.send(negotiation.offer_ports());
-    co_await conversation_.next();
-  }
-  const auto choice = take_answer<Choice>(conversation_);
-  negotiation.hear(choice.verbs);
-  negotiation.hear(choice.shm);
-  negotiation.hear(choice.gpu);
-  negotiation.check();
+  take_answer<Done>(channel_);
+  negotiator.check();
 
-  // Only now, so that handshakes which stall keep nobody out.
+  // The handshake takes its slot this late, so that clients which stall cannot use the limit up.
   check_room();
   std::optional<ConnectionSlot> slot{std::in_place, listener_.connection_counts};
-  Connection connection = negotiation.conclude(name_, hello.worker);
-  conversation_.send(Ready{});
-  if (!negotiation.has_shm()) {
-    tcp_.message_socket = conversation_.release();
+  Connection connection = negotiator.conclude(name_, hello.worker);
+  channel_.send(Ready{});
+  if (negotiator.needs_tcp_lane()) {
+    tcp_.message_socket = channel_.release();
     std::unique_ptr<Lane> lane = tcp::make_lane(environment, std::move(tcp_));
-    holds_seat_ = false;  // The lane has taken it over.
-    verbs::StartingLane* starting = negotiation.add_network(connection, std::move(lane));
+    is_join_target_ = false;  // The lane has taken the registry entry over.
+    negotiator.add_tcp_lane(connection, std::move(lane));
+    auto* starting = dynamic_cast<StartingLane*>(connection.lanes.front().get());
     if (starting != nullptr) co_await *starting;
   }
-  // At once: the peer takes itself for connected, so the listener must not be able to go first.
+  // The connection is handed over in this turn and not from `on_end`: the peer already counts as connected, and the
+  // listener could be closed in between.
   slot.reset();
   listener_.on_connection(std::move(connection));
 }
 
 std::vector<Digest> ServerHandshake::keys_to_prove() {
-  const WireMessage& opening = conversation_.message();
+  const WireMessage& opening = channel_.message();
   if (opening.holds<tcp::Join>()) {
     purpose_ = Purpose::join;
-    const std::optional<Digest>& key = seat_for(opening.take<tcp::Join>()).key;
+    const std::optional<Digest>& key = join_target_for(opening.take<tcp::Join>()).key;
     return key ? std::vector{*key} : std::vector<Digest>{};
   }
   const auto hello = opening.take<Hello>();
-  if (opening.body().size() < sizeof(Versions)) make_error(Errc::protocol_error, "its hello names no version").raise();
+  if (opening.body().size() < sizeof wire_version)
+    make_error(Errc::protocol_error, "its hello names no version").raise();
   purpose_ = Purpose::handshake;
-  // A side without a secret answers as a release that knows of none does, and it is for the other to give up.
+  check_versions(hello.side.version, wire_version);
   const std::vector<Digest>& secrets = listener_.environment.config.secrets;
-  if (!terms_for(hello).has(Feature::secret) && !secrets.empty()) {
-    make_error(Errc::connection_refused,
-               "the listening side has a secret, and the connecting side has none, or is a release that knows of "
-               "none. Give both the same WEFT_SECRET or WEFT_SECRET_FILE.")
+  if (secrets.empty() != (hello.side.has_secret == 0)) {
+    make_error(Errc::connection_refused, "the ", secrets.empty() ? "connecting" : "listening",
+               " side has a secret, and the ", secrets.empty() ? "listening" : "connecting",
+               " side has none. Give both the same WEFT_SECRET or WEFT_SECRET_FILE.")
         .raise();
   }
   return secrets;
 }
 
 SessionKey ServerHandshake::check_proof(Authenticator& authenticator) {
-  const std::optional<SessionKey> session = authenticator.check(take_answer<Proof>(conversation_));
+  const std::optional<SessionKey> session = authenticator.check(take_answer<Proof>(channel_));
   if (!session) {
     Error{Errc::connection_refused, purpose_ == Purpose::join
                                         ? "it asked to join an endpoint that is not its own"
@@ -114,12 +106,8 @@ SessionKey ServerHandshake::check_proof(Authenticator& authenticator) {
                                           "same WEFT_SECRET or WEFT_SECRET_FILE."}
         .raise();
   }
-  conversation_.send(authenticator.proof());
+  channel_.send(authenticator.proof());
   return *session;
-}
-
-Terms ServerHandshake::terms_for(const Hello& hello) const {
-  return agree(hello.side.versions, hello.features, {}, features_of(listener_.environment.config));
 }
 
 void ServerHandshake::check_room() const {
@@ -130,68 +118,54 @@ void ServerHandshake::check_room() const {
       .raise();
 }
 
-Welcome ServerHandshake::welcome(const Negotiation& negotiation, const std::optional<SessionKey>& session) {
+Welcome ServerHandshake::welcome(const std::optional<SessionKey>& session) {
   const Config& config = listener_.environment.config;
   Welcome message{
       .side = Introduction::of(listener_.environment),
       .token = random_value<ContextId>(),
-      .door = {},
-      .no_door = {},
-      .rails = tcp::offer_rails(listener_.bound, Address::local_of(conversation_.socket()), list_interfaces(), config),
-      .features = features_of(config),
+      .rails = tcp::offer_rails(listener_.bound, Address::local_of(channel_.socket()), list_interfaces(), config),
       .worker = WireName::of(listener_.environment.worker_name)};
-  if (negotiation.may_share_memory() || negotiation.may_share_gpus())
-    message.door = std::string_view{concat("weft-", random_value<std::uint64_t>())};
-  const JoinKeys keys{message, session, config};
-  if (!keys.link.socket_name.empty()) {
-    const Result<void> opened = attempt([&] { door_.emplace(keys.link); });
-    if (!opened) message.door = {};
-    message.no_door = std::string_view{opened.message()};
-  }
 
   tcp_.token = message.token;
   tcp_.join_registry = listener_.join_registry;
-  holds_seat_ = true;
-  tcp::JoinTarget& seat = (*tcp_.join_registry)[tcp_.token];
-  seat.key = keys.join_key;
-  seat.take = [this](tcp::JoinedSocket path) {
+  is_join_target_ = true;
+  tcp::JoinTarget& target = (*tcp_.join_registry)[tcp_.token];
+  target.key = join_key(session);
+  target.take = [this](tcp::JoinedSocket path) {
     if (path.join.socket.index != 0 && tcp_.paths.size() < tcp::PathRole::max_index)
       tcp_.paths.push_back(std::move(path));
   };
   return message;
 }
 
-Result<std::shared_ptr<shm::RingLink>> ServerHandshake::admit() {
-  return attempt([&] { return std::make_shared<shm::RingLink>(door_->accept(listener_.environment.domain)); });
-}
-
-tcp::JoinTarget& ServerHandshake::seat_for(const tcp::Join& request) const {
-  const auto seat = listener_.join_registry->find(request.token);
-  if (seat == listener_.join_registry->end())
+tcp::JoinTarget& ServerHandshake::join_target_for(const tcp::Join& request) const {
+  const auto target = listener_.join_registry->find(request.token);
+  if (target == listener_.join_registry->end())
     make_error(Errc::connection_refused, "it asked to join an endpoint that does not exist").raise();
-  if (!seat->second.is_fresh(request.socket))
+  if (!target->second.is_fresh(request.socket))
     make_error(Errc::connection_refused, "it asked to join as a socket that has joined before, or cannot").raise();
-  return seat->second;
+  return target->second;
 }
 
 void ServerHandshake::join(const tcp::Join& request) {
-  tcp::JoinTarget& seat = seat_for(request);  // Afresh: the endpoint may have ended during the proof.
-  seat.last_epochs[request.socket.index] = request.socket.epoch;
-  conversation_.send(tcp::Joined{});
-  seat.take({request, conversation_.release()});
+  tcp::JoinTarget& target =
+      join_target_for(request);  // Look it up again: the endpoint may have ended during the proof.
+  target.last_epochs[request.socket.index] = request.socket.epoch;
+  channel_.send(tcp::Joined{});
+  target.take({request, channel_.release()});
 }
 
 void ServerHandshake::drop_if_silent_since(Clock::time_point time) {
-  if (stranger_ && stranger_->asked_at < time)
+  if (unidentified_ && unidentified_->asked_at < time)
     on_end(make_error(Errc::timed_out, "the connecting side was silent while others waited for its place"));
 }
 
 void ServerHandshake::on_end(const Error& failure) {
   const std::unique_ptr<ServerHandshake> self{this};
   if (!failure) return;
-  const bool is_stray = purpose_ == Purpose::unknown || conversation_.is_broken() || failure.code() == Errc::timed_out;
+  const bool is_stray = purpose_ == Purpose::unknown || channel_.is_broken() || failure.code() == Errc::timed_out;
   ++(is_stray ? listener_.connection_counts.strays_dropped : listener_.connection_counts.connections_refused);
-  if (purpose_ == Purpose::handshake) reject(conversation_, failure);
+  if (purpose_ == Purpose::handshake) reject(channel_, failure);
   const Config& config = listener_.environment.config;
   const std::string line =
       concat(is_stray ? "dropped" : "refused", " a connection from ", name_, ": ", failure.message());
@@ -199,7 +173,7 @@ void ServerHandshake::on_end(const Error& failure) {
   if (is_stray || purpose_ == Purpose::join || Clock::now() < listener_.next_warning)
     return log(config, LogLevel::info, line);
   listener_.next_warning = time_after(between_warnings);
-  // Trying again cures no wrong version or secret, and no future on this side tells of one.
+  // A wrong version or secret is a warning, because retrying cannot cure it and no future on this side reports it.
   const bool is_mistake = failure.code() == Errc::protocol_error || failure.code() == Errc::connection_refused;
   is_mistake ? log(config, LogLevel::warning, line) : log_trouble(config, line);
 }

@@ -16,7 +16,7 @@ constexpr std::uint32_t distinct_labels = 0x3fff;
 ConnectionManager::ConnectionManager(const Environment& environment, LaneSetup& setup, PacketSender& sender,
                                      Client& client, RdmaMetrics& metrics)
     : environment_(environment),
-      resources_(*environment.rdma),
+      resources_(resources_of(environment)),
       ports_(std::move(setup.ports)),
       plan_(std::move(setup.plan)),
       sender_(sender),

@@ -93,7 +93,7 @@ void RkeyPublisher::describe(const KeyTable::Pin& pin, RkeyReply& head, Exports&
       continue;
     }
     const bool has_atomics = environment_.config.has_card_atomics && pin->gpu == nullptr &&
-                             environment_.rdma->cards->may_apply_atomics(*rail.card);
+                             resources_of(environment_).cards->may_apply_atomics(*rail.card);
     KeyExport& exported = KeyExport::of(pin, {*rail.card, rail.path, has_atomics}, metrics_);
     if (exported.failure()) {
       failure = exported.failure();

@@ -18,7 +18,7 @@ class VerbsLane final : public StartingLane, ConnectionManager::Client {
  public:
   VerbsLane(const Environment& environment, std::unique_ptr<Lane> tcp, LaneSetup setup)
       : environment_(environment),
-        resources_(environment.rdma->shared_from_this()),
+        resources_(resources_of(environment).shared_from_this()),
         without_rails_(std::move(setup.without_rails)),
         is_dialling_(setup.plan.has_value()),
         peer_has_gpus_(setup.peer_has_gpus),

@@ -1,0 +1,44 @@
+// The cuda_ipc transport. Its lane has a link of its own, so it works beside any lane that carries the frames.
+#include "device/cuda/survey.hpp"
+#include "device/ipc/ipc_lane.hpp"
+#include "device/support.hpp"
+#include "transports/local/link_negotiation.hpp"
+
+namespace weft::detail {
+namespace {
+
+class IpcNegotiation final : public local::LinkNegotiation {
+ public:
+  IpcNegotiation(const Environment& environment, const PeerInfo& peer)
+      : LinkNegotiation(environment, peer, sizeof(cuda::SharedEnd::Both)) {}
+
+  std::unique_ptr<Lane> make_lane(std::unique_ptr<Lane> /*tcp*/) override {
+    return std::make_unique<cuda::IpcLane>(environment_, std::make_shared<local::PeerLink>(std::move(link())));
+  }
+};
+
+class IpcTransport final : public Transport {
+ public:
+  IpcTransport() noexcept : Transport(ipc_traits) {}
+
+  [[nodiscard]] std::string why_unavailable() const override { return std::string{cuda::why_no_driver()}; }
+  /// It starts CUDA.
+  [[nodiscard]] TransportSurvey survey(const Config& /*config*/, const HintTable& /*hints*/) const override {
+    cuda::GpuSurvey gpus = cuda::survey();
+    if (gpus.is_usable) {
+      gpus.details.emplace_back(
+          "a peer on this host maps this side's GPU memory. For other peers it goes by verbs, or is staged");
+    }
+    return {gpus.is_usable, std::move(gpus.details)};
+  }
+  [[nodiscard]] std::unique_ptr<Negotiation> negotiate(const Environment& environment,
+                                                       const PeerInfo& peer) const override {
+    return std::make_unique<IpcNegotiation>(environment, peer);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_ipc_transport() { return std::make_unique<IpcTransport>(); }
+
+}  // namespace weft::detail

@@ -1,0 +1,10 @@
+// The tcp transport, as the registry sees it.
+#pragma once
+
+#include "transports/api/transport.hpp"
+
+namespace weft::detail::tcp {
+
+std::unique_ptr<Transport> make_transport();
+
+}  // namespace weft::detail::tcp

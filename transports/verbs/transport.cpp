@@ -1,0 +1,167 @@
+// The verbs transport: the survey of the cards, and the negotiation of the ports that a lane uses. It names nothing of
+// libibverbs, so a build without that has it too, and can say what is missing.
+#include "transports/verbs/transport.hpp"
+
+#include <sys/resource.h>
+
+#include <filesystem>
+
+#include "engine/support/text.hpp"
+#include "transports/verbs/support.hpp"
+
+namespace weft::detail::verbs {
+namespace {
+
+/// Names the first link that is missing between a card and libibverbs, if the kernel shows a card.
+std::vector<std::string> why_cards_are_hidden() {
+  std::error_code ignored;
+  std::string names;
+  for (std::filesystem::directory_iterator card{"/sys/class/infiniband", ignored}, end; card != end;
+       card.increment(ignored))
+    names += concat(names.empty() ? "" : ", ", card->path().filename().string());
+  if (names.empty()) return {};
+  const std::string seen = concat("the kernel has ", names, ", but ");
+  if (!std::filesystem::exists("/sys/class/infiniband_verbs", ignored))
+    return {seen + "offers it to no program", "fix: `modprobe ib_uverbs`"};
+  if (!std::filesystem::exists("/dev/infiniband", ignored))
+    return {seen + "/dev/infiniband is missing", "fix: start the container with `--device /dev/infiniband`"};
+  return {seen + "libibverbs has no driver for it", "fix: install the package ibverbs-providers"};
+}
+
+TransportSurvey survey_cards(const Config& config, const HintTable& hints, CardRegistry* cards) {
+  if (!is_built_in()) {
+    return {
+        false,
+        {"Weft was built without libibverbs", "fix: install libibverbs-dev, and build again with WEFT_USE_VERBS on"}};
+  }
+  if (cards == nullptr) {
+    if (std::vector<std::string> why = why_cards_are_hidden(); !why.empty()) return {false, std::move(why)};
+    return {
+        false,
+        {"there is no RDMA device: /sys/class/infiniband lists none",
+         "fix: load the card's kernel driver, such as mlx5_ib, and install ibverbs-providers. A container also needs "
+         "/dev/infiniband",
+         "fix: to try it without a card, `rdma link add rxe0 type rxe netdev eth0` makes one in software"}};
+  }
+  TransportSurvey survey{false, {}};
+  bool has_sound_port = false;
+  for (const PortDescription& port : list_ports(*cards, config)) {
+    has_sound_port |= port.problem.empty();
+    survey.is_usable |= port.problem.empty() && is_allowed(port, config);
+    survey.details.push_back(port_text(port, hints, config));
+  }
+  if (!survey.is_usable) {
+    survey.details.emplace_back(has_sound_port
+                                    ? "fix: name an active port in WEFT_NET_DEVICES, or unset that"
+                                    : "fix: mend one port as its line says. `ibv_devinfo` shows their state");
+  } else if (rlimit limit{}; ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    survey.details.push_back(concat("without CAP_IPC_LOCK only ", size_text(limit.rlim_cur),
+                                    " can be locked, and memory beyond that is copied"));
+    survey.details.emplace_back("fix: `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container");
+  }
+  return survey;
+}
+
+/// An endpoint keeps its rails, so they are chosen near the context's largest region, or else near this thread.
+Place place_of_work(Domain& domain) {
+  const Domain::Bulk bulk = domain.bulk();
+  return bulk.location.is_gpu() ? place_of_pci(Gpus::get()->pci_address(bulk.location.device))
+                                : place_of_host(bulk.data);
+}
+
+class VerbsNegotiation final : public Negotiation {
+ public:
+  VerbsNegotiation(const Environment& environment, const PeerInfo& peer, CardRegistry& cards)
+      : Negotiation(environment, peer) {
+    std::string problems;
+    for (PortDescription& port : list_ports(cards, environment.config)) {
+      if (!is_allowed(port, environment.config)) continue;
+      if (!port.problem.empty()) {
+        problems += concat(problems.empty() ? "" : "; ", port.name(), ": ", port.problem);
+      } else if (setup_.ports.size() < PortOffer::max_ports) {
+        setup_.ports.push_back(std::move(port));
+      }
+    }
+    if (setup_.ports.empty())
+      Error{Errc::unreachable, problems.empty() ? "WEFT_NET_DEVICES names no RDMA port" : problems}.raise();
+    measure_distances(setup_.ports, place_of_work(environment.domain));
+  }
+
+  HandshakeSection offer() override {
+    const Config& config = environment_.config;
+    Offer mine{{}, config.allow_fallback ? 1U : 0U, config.has_card_atomics ? 1U : 0U};
+    for (const PortDescription& port : setup_.ports) mine.ports.ports[mine.ports.count++] = port.address;
+    mine.ports.paths = static_cast<std::uint16_t>(config.paths.value_or(0));
+    mine.ports.max_rails = static_cast<std::uint16_t>(config.max_rails.value_or(0));
+    return HandshakeSection::of(mine);
+  }
+
+  HandshakeSection answer(const HandshakeSection& offer) override {
+    const auto theirs = offer.as<Offer>();
+    RailPlan plan =
+        plan_rails(setup_.ports, theirs.ports, peer_.is_on_this_host, environment_.hints, environment_.config);
+    if (!plan.no_rail.empty()) Error{Errc::unreachable, plan.no_rail}.raise();
+    setup_.plan = std::move(plan);
+    setup_.offer = theirs.ports;
+    setup_.peer_has_card_atomics = theirs.has_card_atomics != 0;
+    allows_fallback_ &= theirs.allows_fallback != 0;
+    return HandshakeSection::of(Answer{environment_.config.has_card_atomics ? 1U : 0U});
+  }
+
+  HandshakeSection confirm(const HandshakeSection& answer) override {
+    setup_.peer_has_card_atomics = answer.as<Answer>().has_card_atomics != 0;
+    return {};
+  }
+
+  std::unique_ptr<Lane> make_lane(std::unique_ptr<Lane> tcp) override {
+    if (!allows_fallback_) setup_.without_rails = {Errc::fallback_forbidden, "WEFT_FALLBACK is error, and "};
+    if (!peer_.may_use_tcp) setup_.without_rails = {Errc::unreachable, "WEFT_TRANSPORTS leaves tcp out, and "};
+    setup_.peer_has_gpus = peer_.has_gpu_driver;
+    return verbs::make_lane(environment_, std::move(tcp), std::move(setup_));
+  }
+
+ private:
+  struct Offer {
+    PortOffer ports;
+    std::uint32_t allows_fallback = 0;
+    std::uint32_t has_card_atomics = 0;
+  };
+  struct Answer {
+    std::uint32_t has_card_atomics = 0;
+  };
+
+  LaneSetup setup_;
+  bool allows_fallback_ = environment_.config.allow_fallback;
+};
+
+class VerbsTransport final : public Transport {
+ public:
+  VerbsTransport() noexcept : Transport({.name = "verbs", .role = Role::over_tcp, .hardware = "RDMA device"}) {}
+
+  void open(const Config& config) override {
+    cards_ = find_cards();
+    has_card_atomics_ = cards_ && config.has_card_atomics;
+  }
+  [[nodiscard]] std::string why_unavailable() const override { return cards_ ? "" : why_no_cards(); }
+  [[nodiscard]] TransportSurvey survey(const Config& config, const HintTable& hints) const override {
+    return survey_cards(config, hints, cards_.get());
+  }
+  [[nodiscard]] std::shared_ptr<void> open_worker(EventLoop& loop) const override {
+    return cards_ ? make_worker_resources(loop, cards_) : nullptr;
+  }
+  [[nodiscard]] bool has_silent_atomics() const noexcept override { return has_card_atomics_; }
+  [[nodiscard]] std::unique_ptr<Negotiation> negotiate(const Environment& environment,
+                                                       const PeerInfo& peer) const override {
+    return std::make_unique<VerbsNegotiation>(environment, peer, *cards_);
+  }
+
+ private:
+  std::shared_ptr<CardRegistry> cards_;
+  bool has_card_atomics_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_transport() { return std::make_unique<VerbsTransport>(); }
+
+}  // namespace weft::detail::verbs
