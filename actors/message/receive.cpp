@@ -380,7 +380,7 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
       worker.tags.find_arrival(selector) != nullptr) {
     return nullptr;
   }
-  Bytes bytes = peer->message_lane().peek_frame();
+  Bytes bytes = peer->frames().peek_frame();
   Eager frame;
   if (!take_shared(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
       bytes.size() > buffer.size || !worker.may_take_directly(bytes.size()))
@@ -393,7 +393,7 @@ Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& ma
     row.count(bytes.size());
     copy_payload(buffer.data, bytes.data(), bytes.size(), style);
   }
-  peer->message_lane().skip_frame();
+  peer->frames().skip_frame();
   worker.tags.count_match();
   peer->inbox.count_delivered(bytes.size());
   tag = Tag{frame.tag};

@@ -30,7 +30,7 @@ bool SendQueue::try_send_note(Bytes note, std::optional<std::uint64_t>& mark) {
   spend(0);
   note_credit_ -= charge;
   ++notes_sent;
-  mark = outbox_.commit(Lane::Urgency::may_wait);
+  mark = outbox_.commit(Urgency::may_wait);
   if (!note.empty()) mark.reset();
   // The rest cannot be taken back either. It waits in the outbox if it must, and until it has gone no other note can.
   while (!note.empty()) {

@@ -59,7 +59,7 @@ class SendQueue final : public Outbox::Source, Immovable {
     std::memcpy(at, &frame, sizeof frame);
     copy_payload(put_bytes(at + sizeof frame, header), payload.data(), payload.size());
     spend(payload.size());
-    mark = outbox_.commit(Lane::Urgency::may_wait);
+    mark = outbox_.commit(Urgency::may_wait);
     return true;
   }
   bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload, std::uint64_t& mark) {

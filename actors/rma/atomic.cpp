@@ -49,7 +49,7 @@ class RemoteAtomic::Inflight final : public Pooled, InflightOps::Entry, PendingR
 
   void start() {
     peer_.inflight.add(*this, false);
-    is_with_lane_ = peer_.inflight.served_atomics == 0 && peer_.message_lane().post_atomic(*this);
+    is_with_lane_ = peer_.inflight.served_atomics == 0 && peer_.try_post_atomic(*this);
     if (!is_with_lane_) ask_worker();
   }
 
@@ -72,7 +72,7 @@ class RemoteAtomic::Inflight final : public Pooled, InflightOps::Entry, PendingR
                              .offset = offset,
                              .operand = request.operand,
                              .expected = request.expected},
-                      Lane::Urgency::may_wait);
+                      Urgency::may_wait);
   }
 
   void on_answer(const Answer& answer) override {

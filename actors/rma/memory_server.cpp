@@ -67,7 +67,7 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
     }
     copier.finish();
   });
-  outbox_.commit(Lane::Urgency::now);
+  outbox_.commit(Urgency::now);
   return true;
 }
 

@@ -67,7 +67,7 @@ std::uint64_t Packer::send_put(Transfer& transfer) {
     });
     copier.finish();
   });
-  peer_.outbox.commit(Lane::Urgency::may_wait);
+  peer_.outbox.commit(Urgency::may_wait);
   return range.bytes;
 }
 
@@ -87,7 +87,7 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
   });
-  peer_.outbox.commit(Lane::Urgency::may_wait);
+  peer_.outbox.commit(Urgency::may_wait);
   return range.bytes;
 }
 

@@ -9,7 +9,7 @@ namespace weft::detail {
 
 class Striper : Immovable {
  public:
-  explicit Striper(Lane& lane) : lane_(lane), picker_(lane.capabilities()) {}
+  explicit Striper(BulkLane& lane) : lane_(lane), picker_(lane.capabilities()) {}
 
   void add(Transfer& transfer);
   /// Starts no more of it, and abandons what is in flight.
@@ -31,7 +31,7 @@ class Striper : Immovable {
   void dequeue(Transfer& transfer) noexcept;
   [[nodiscard]] PathPicker::Demand demand_of(const Transfer& transfer) const noexcept;
 
-  Lane& lane_;
+  BulkLane& lane_;
   PathPicker picker_;
   List<Transfer> queue_;
   List<Chunk> to_repost_;

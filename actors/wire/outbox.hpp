@@ -28,12 +28,17 @@ class Outbox final : Poller {
   /// `on_drained` is called when control frames that had to wait have all gone, and `on_unread`, at the end of the
   /// turn, when more than `most_replies` wait.
   Outbox(EventLoop& loop, Lane& lane, std::array<Source*, 3> sources, Callback on_drained, Callback on_unread) noexcept
-      : Poller(loop), lane_(&lane), sources_(sources), on_drained_(on_drained), unread_(on_unread) {}
+      : Poller(loop),
+        lane_(lane.frames()),
+        capabilities_(lane.capabilities()),
+        sources_(sources),
+        on_drained_(on_drained),
+        unread_(on_unread) {}
   ~Outbox() { close(); }
 
   /// Never fails, and keeps its order with other control frames.
   template <class Frame>
-  void send(const Frame& frame, Lane::Urgency urgency = Lane::Urgency::now) {
+  void send(const Frame& frame, Urgency urgency = Urgency::now) {
     if (std::byte* room = reserve(sizeof frame)) {
       std::memcpy(room, &frame, sizeof frame);
       lane_->commit(urgency);
@@ -45,7 +50,7 @@ class Outbox final : Poller {
   void send_block(const Block& frame) {
     if (std::byte* room = reserve(frame.size())) {
       put_bytes(room, frame.bytes());
-      lane_->commit(Lane::Urgency::now);
+      lane_->commit(Urgency::now);
     } else {
       keep(frame.bytes());
     }
@@ -58,12 +63,12 @@ class Outbox final : Poller {
 
   /// For sources. After null, `pump` is called when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
-  std::uint64_t commit(Lane::Urgency urgency) { return lane_->commit(urgency); }
+  std::uint64_t commit(Urgency urgency) { return lane_->commit(urgency); }
   /// Between the two, for a frame with `bytes` of payload in `pieces`: calls `write` with the style for its copies.
   template <class Write>
   void write_packed(std::uint64_t bytes, std::uint64_t pieces, Write write) {
     const bool is_judged = bytes >= std::max(StoreJudge::least_frame, pieces * StoreJudge::least_piece) &&
-                           lane_->capabilities().has_shared_frames && can_stream();
+                           capabilities_.has_shared_frames && can_stream();
     const CopyStyle style{.is_streaming = is_judged && judge_.wants_streaming()};
     const bool is_timed = is_judged && judge_.wants_cost();
     const std::uint64_t began = is_timed ? ticks() : 0;
@@ -78,7 +83,7 @@ class Outbox final : Poller {
   }
 
   /// Only while it is free.
-  [[nodiscard]] std::size_t max_frame() const noexcept { return lane_->capabilities().max_frame; }
+  [[nodiscard]] std::size_t max_frame() const noexcept { return capabilities_.max_frame; }
   [[nodiscard]] bool has_backlog() const noexcept { return !backlog_.empty(); }
   [[nodiscard]] bool is_free() const noexcept { return backlog_.empty() && lane_ != nullptr; }
   void on_room() { pump_soon(); }
@@ -117,7 +122,7 @@ class Outbox final : Poller {
       std::byte* room = lane_->reserve(frame.size());
       if (room == nullptr) return;
       put_bytes(room, frame);
-      lane_->commit(Lane::Urgency::now);
+      lane_->commit(Urgency::now);
       if (is_reply(static_cast<FrameKind>(frame[0]))) --replies_;
       backlog_.pop();
     }
@@ -127,7 +132,8 @@ class Outbox final : Poller {
   /// Only sources with more to send keep it in the loop, so it is never idle there.
   WakeUp arm() override { return WakeUp::racy; }
 
-  Lane* lane_;
+  FrameChannel* lane_;
+  const Capabilities& capabilities_;
   bool is_wanted_ = false;
   FrameQueue backlog_;
   std::size_t replies_ = 0;  // In the backlog.

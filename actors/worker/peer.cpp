@@ -4,6 +4,7 @@
 #include "actors/worker/lane_binding.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/observe/log.hpp"
+#include "transports/shm/shm_lane.hpp"
 
 namespace weft::detail {
 
@@ -18,9 +19,11 @@ Peer::Peer(WorkerCore& owner, Connection connection)
       no_gpu_lane(std::move(connection.no_gpu_lane)),
       is_authenticated(connection.is_authenticated),
       has_shared_frames(connection.lanes.front()->capabilities().has_shared_frames),
-      may_copy_now_(config.packing != PackingChoice::always),
+      may_copy_now_(config.packing != PackingChoice::always && connection.lanes.front()->direct() != nullptr),
       message_lane_(connection.lanes.front().get()),
-      frame_pipe(message_lane_->frame_pipe()),
+      frames_(message_lane_->frames()),
+      direct_(message_lane_->direct()),
+      frame_pipe(shm::frame_pipe_of(*message_lane_)),
       loop(owner.loop()),
       metrics(owner.tracer.get(), name, ++owner.endpoints_opened),
       outbox(loop, *message_lane_, {&send_queue, &server, &packer}, Callback::to<&Peer::on_idle>(this),
@@ -211,6 +214,8 @@ void Peer::review() {
     phase_ = Phase::gone;
     metrics.rdma = message_lane_->rdma_metrics();
     message_lane_ = nullptr;
+    frames_ = nullptr;
+    direct_ = nullptr;
     lanes_.clear();
     while (CloseWaiter* waiter = pop_front(close_waiters_)) waiter->on_gone(verdict_);
     worker.on_peer_gone();  // First, so that the handler can connect in its place.

@@ -21,6 +21,10 @@
 
 namespace weft::detail {
 
+namespace shm {
+class FramePipe;
+}
+
 class GpuLane;
 class WorkerCore;
 
@@ -84,21 +88,23 @@ class Peer final : public HandleCount, public Link<Peer> {
   [[nodiscard]] Error forbidden_fallback() const;
 
   [[gnu::always_inline]] bool try_shortcut(Direction direction, const Handle& key, const Segment& segment) noexcept {
-    return message_lane_->shortcut().try_copy(direction, key, segment);
+    return direct_ != nullptr && direct_->cached_mapping().try_copy(direction, key, segment);
   }
   bool try_copy_now(Direction direction, const Handle& key, const Segment& segment) {
     return try_shortcut(direction, key, segment) ||
-           (may_copy_now_ && fence.is_open() && message_lane_->copy_now(direction, key, segment));
+           (may_copy_now_ && fence.is_open() && direct_->copy_now(direction, key, segment));
   }
   /// Only `copy_now` opens the shortcut again, so the fastest puts need not look at the fence.
   void block_puts(PutFence::Entry& failed_put) noexcept {
     fence.block(failed_put);
-    message_lane_->shortcut().copies_left = 0;
+    if (direct_ != nullptr) direct_->cached_mapping().copies_left = 0;
   }
   bool try_atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
-    return inflight.served_atomics == 0 && message_lane_->atomic_now(key, offset, request, before);
+    return inflight.served_atomics == 0 && direct_ != nullptr && direct_->atomic_now(key, offset, request, before);
   }
-  /// Only while the peer has not ended.
+  bool try_post_atomic(LaneAtomic& atomic) { return direct_ != nullptr && direct_->post_atomic(atomic); }
+  // Only while the peer has not ended.
+  [[nodiscard]] FrameChannel& frames() const noexcept { return *frames_; }
   [[nodiscard]] Lane& message_lane() const noexcept { return *message_lane_; }
   Striper& striper(std::size_t lane) noexcept;
   [[nodiscard]] const Lane& lane(std::size_t index) const noexcept;
@@ -134,6 +140,8 @@ class Peer final : public HandleCount, public Link<Peer> {
   alignas(cache_line) Phase phase_ = Phase::open;
   bool may_copy_now_;
   Lane* message_lane_;
+  FrameChannel* frames_;
+  DirectAccess* direct_;
   std::int64_t stock_ = 0;
 
  public:

@@ -67,12 +67,14 @@ class MakeList final : public HandleSetup<DeviceList> {
   [[nodiscard]] GpuAccess reach(Peer* peer, const RemoteState& key) const {
     if (!key.location.is_gpu()) return GpuAccess::unmappable("host memory");
     if (key.is_grant) return GpuAccess::unmappable("a grant, which could not be taken back from a kernel");
-    if (peer == nullptr)
-      return reach_in_process(KeyView::of(worker_.domain.keys.public_table(), key.handle, Access::write),
-                              device_.ordinal());
+    if (peer == nullptr) {
+      const KeyView view = KeyView::of(worker_.domain.keys.public_table(), key.handle);
+      const Refusal refusal = view.check(Access::write, 0, 0);
+      return refusal == Refusal::none ? reach_in_process(view, device_.ordinal()) : GpuAccess::refused(refusal);
+    }
     auto* lane = static_cast<IpcLane*>(peer->gpu_lane());
     if (lane == nullptr) return GpuAccess::unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane);
-    GpuAccess found = lane->reach(key.handle, Access::write, device_.ordinal());
+    GpuAccess found = lane->reach(key.handle, Access::write, 0, device_.ordinal());
     if (found.state == GpuAccess::State::unmappable && !worker_.config.allow_fallback)
       make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and GPU memory cannot be mapped: ", found.reason)
           .raise();

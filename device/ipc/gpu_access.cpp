@@ -79,26 +79,6 @@ class PeerAccess {
 
 }  // namespace
 
-KeyView KeyView::of(const PublicTable& keys, const Handle& key, Access access) noexcept {
-  if (!keys.is_live(key.id())) return {};
-  // Acquire: a field from the slot's next life makes the second check fail.
-  constexpr auto acquire = std::memory_order_acquire;
-  const PublicTable::Entry& entry = keys.entries[key.slot];
-  KeyView view{.refusal = allows(entry.access.load(acquire), access) ? Refusal::none : Refusal::denied,
-               .sharing = entry.gpu_sharing.load(acquire),
-               .device = entry.gpu_device.load(acquire),
-               .address = entry.address.load(acquire),
-               .size = entry.size.load(acquire),
-               .offset = entry.file_offset.load(acquire),
-               .allocation = entry.gpu_allocation.load(acquire),
-               .first_buffer = entry.gpu_first_buffer.load(acquire)};
-  if (const std::uint64_t file = entry.file.load(acquire); file != 0) {
-    view.sharing = Sharing::memory_file;
-    view.allocation = file;
-  }
-  return keys.is_live(key.id()) ? view : KeyView{};
-}
-
 GpuAccess GpuAccess::mapped(std::byte* data, std::uint64_t size, const Reachability& how) {
   GpuAccess reach;
   static_cast<Reachability&>(reach) = how;
@@ -128,7 +108,6 @@ GpuAccess GpuAccess::refused(Refusal refusal) {
 }
 
 GpuAccess reach_in_process(const KeyView& view, std::uint8_t device) {
-  if (view.refusal != Refusal::none) return GpuAccess::refused(view.refusal);
   if (view.first_buffer == 0) return GpuAccess::refused(Refusal::denied);
   const GpuAllocation start{.base = pointer_to(view.address - view.offset),
                             .size = 1,

@@ -35,8 +35,7 @@ class UnmapReceipt : Immovable {
 
 }  // namespace
 
-GpuAccess Importer::reach(const Handle& key, const KeyView& view, std::uint8_t device) {
-  if (view.refusal != Refusal::none) return GpuAccess::refused(view.refusal);
+GpuAccess Importer::reach(const Handle& key, KeyView view, std::uint8_t device) {
   if (view.allocation == 0) return GpuAccess::refused(Refusal::denied);
   const bool is_file = view.sharing == Sharing::memory_file;
   if (!is_file && !is_mappable(view.sharing)) return GpuAccess::unmappable(why_private(view.sharing));
@@ -50,8 +49,8 @@ GpuAccess Importer::reach(const Handle& key, const KeyView& view, std::uint8_t d
   Known& known = place->second;
   const Import::State state = known.import ? known.import->state() : Import::State::mapping;
   if (state == Import::State::whole) {
-    if (!fits(view.offset, view.size, known.import->size())) return GpuAccess::refused(Refusal::out_of_bounds);
-    GpuAccess found = GpuAccess::mapped(known.import->data() + view.offset, view.size, known.import->reachability());
+    if (!view.map({known.import->data(), known.import->size()})) return GpuAccess::refused(Refusal::out_of_bounds);
+    GpuAccess found = GpuAccess::mapped(view.mapped, view.size, known.import->reachability());
     found.import = known.import;
     return found;
   }

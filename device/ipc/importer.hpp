@@ -21,7 +21,7 @@ class Importer : Immovable {
   // For the worker.
   /// After `asked_for`, try again when a message has come, or a task of the mapping thread has ended. The key may die
   /// at any time: check it when using it.
-  GpuAccess reach(const Handle& key, const KeyView& view, std::uint8_t device);
+  GpuAccess reach(const Handle& key, KeyView view, std::uint8_t device);
   void on(const IpcMessage& message, Fd descriptor);
   /// Each piece that waits for the mapping thread holds a descriptor, so no more messages should be read for now.
   [[nodiscard]] bool is_congested() const noexcept { return pieces_waiting_.use_count() > 64; }

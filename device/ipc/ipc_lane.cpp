@@ -167,15 +167,15 @@ const std::shared_ptr<ExportTable>& IpcLane::start_monitor() {
   return exports_;
 }
 
-GpuAccess IpcLane::reach(const Handle& key, Access access, std::uint8_t device) {
-  const KeyView view = KeyView::of(link_->their_keys(), key, access);
+GpuAccess IpcLane::reach(const Handle& key, Access access, std::uint64_t extent, std::uint8_t device) {
+  const KeyView view = KeyView::of(link_->their_keys(), key);
+  if (const Refusal refusal = view.check(access, 0, extent); refusal != Refusal::none)
+    return GpuAccess::refused(refusal);
   return is_in_process_ && view.sharing != Sharing::memory_file ? reach_in_process(view, device)
                                                                 : importer_.reach(key, view, device);
 }
 
-Sharing IpcLane::sharing_of(const Handle& key) const noexcept {
-  return KeyView::of(link_->their_keys(), key, Access::none).sharing;
-}
+Sharing IpcLane::sharing_of(const Handle& key) const noexcept { return KeyView::of(link_->their_keys(), key).sharing; }
 
 bool IpcLane::can_map(Sharing sharing) const noexcept {
   return is_mappable(sharing) || (is_in_process_ && sharing <= Sharing::other);
@@ -304,13 +304,12 @@ bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
 
 std::optional<GpuAccess> IpcLane::begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent,
                                             std::uint8_t device, Launch& launch) {
-  GpuAccess found = reach(key, access_for(chunk.direction), device);
+  GpuAccess found = reach(key, access_for(chunk.direction), extent, device);
   if (found.state != GpuAccess::State::mapped) return found;
   const std::uint32_t use = uses_.begin(key.id());
-  const bool is_alive = is_live(key) && !SharedEnd::theirs(*link_).is_closed;
-  if (!is_alive || extent > found.size) {
+  if (!is_live(key) || SharedEnd::theirs(*link_).is_closed != 0) {
     uses_.end(use);
-    return GpuAccess::refused(is_alive ? Refusal::out_of_bounds : Refusal::gone);
+    return GpuAccess::refused(Refusal::gone);
   }
   launch.members.push_back({use, extent, std::move(found.import)});
   launch.mapped.push_back(found.data);

@@ -18,7 +18,8 @@ class IpcLane final : public GpuLane, TimedPoller {
   IpcLane(const Environment& environment, std::shared_ptr<local::PeerLink> link);
   ~IpcLane() override;
 
-  GpuAccess reach(const Handle& key, Access access, std::uint8_t device);
+  /// Refuses a key that does not give `access` to its first `extent` bytes.
+  GpuAccess reach(const Handle& key, Access access, std::uint64_t extent, std::uint8_t device);
   [[nodiscard]] bool is_live(const Handle& key) const noexcept { return link_->their_keys().is_live(key.id()); }
 
   [[nodiscard]] Sharing sharing_of(const Handle& key) const noexcept override;

@@ -30,7 +30,7 @@ class BareMock final : public test::MockPeer {
     bool has_hung_up = false;
   };
 
-  class BareLane final : public detail::Lane, detail::Poller {
+  class BareLane final : public detail::Lane, public detail::FrameChannel, detail::Poller {
    public:
     BareLane(detail::EventLoop& loop, std::shared_ptr<Link> link) : Poller(loop), link_(std::move(link)) {
       capabilities_ = detail::tcp::describe();
@@ -43,6 +43,7 @@ class BareMock final : public test::MockPeer {
       wants_room_ = link_->to_mock.size() == 4;
       return wants_room_ ? nullptr : link_->to_mock.emplace_back(size).data();
     }
+    std::uint64_t commit(detail::Urgency /*urgency*/) override { return 0; }
     void post(detail::Chunk& /*chunk*/) override { std::abort(); }  // It has no routes.
     bool abandon(detail::Chunk& /*chunk*/) override { std::abort(); }
     void close() override { is_closing_ = true; }

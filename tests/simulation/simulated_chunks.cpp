@@ -12,6 +12,9 @@ using detail::KeyTable;
 
 namespace {
 
+/// So few that a seed goes back and forth between the cached mapping, `copy_now` and the queued form.
+constexpr std::int64_t cached_copies = 3;
+
 std::vector<std::byte> gather(const Chunk& chunk) {
   std::vector<std::byte> bytes(chunk.range.bytes);
   std::byte* at = bytes.data();
@@ -199,12 +202,29 @@ bool SimulatedLane::copy_now(Direction direction, const detail::Handle& key, con
   const bool is_write = direction == Direction::write;
   detail::copy_bytes(is_write ? there : segment.local, is_write ? segment.local : there, segment.size);
   stage_.reach("a copy inside its call");
+  if (!pin->is_guarded) cache_mapping(key, pin->data);
   return true;
+}
+
+void SimulatedLane::note_cached_copies() {
+  // The lane does not see those copies. It can tell only from the count that they have used up.
+  if (cached_mapping_.copies_left > 0 && cached_mapping_.copies_left < cached_copies)
+    stage_.reach("a copy through the cached mapping");
+}
+
+void SimulatedLane::cache_mapping(const detail::Handle& key, std::byte* data) {
+  note_cached_copies();
+  const detail::PublicTable& keys = end_.far->keys->public_table();
+  cached_mapping_ = {cached_copies, &keys.entries[key.slot].generation, &is_peer_closed_,
+                     detail::KeyView::of(keys, key)};
+  cached_mapping_.view.mapped = data;
 }
 
 bool SimulatedLane::atomic_now(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
                                std::uint64_t& before) {
-  return style_.is_mapped && !stage_.dice.one_in(3) && apply(key, offset, request, before);
+  if (!style_.is_mapped || stage_.dice.one_in(3) || !apply(key, offset, request, before)) return false;
+  stage_.reach("an atomic inside its call");
+  return true;
 }
 
 bool SimulatedLane::apply(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,

@@ -5,6 +5,8 @@
 
 namespace weft::simulation {
 
+using detail::Urgency;
+
 LaneStyle LaneStyle::draw(Dice& dice, const std::string& name) {
   LaneStyle style;
   detail::Capabilities& lane = style.capabilities;
@@ -144,6 +146,7 @@ bool SimulatedLane::poll() {
 
 void SimulatedLane::close() {
   if (std::exchange(is_closing_, true)) return;
+  note_cached_copies();
   send_gathered();
   transmit({{}, {Errc::closed, "it closed the connection"}});
   end_.is_mute = true;

@@ -59,7 +59,10 @@ struct LaneEnd {
   std::size_t unread_bytes = 0;
 };
 
-class SimulatedLane final : public detail::Lane, detail::Poller {
+class SimulatedLane final : public detail::Lane,
+                            public detail::FrameChannel,
+                            public detail::DirectAccess,
+                            detail::Poller {
  public:
   SimulatedLane(Stage& stage, detail::EventLoop& event_loop, LaneStyle style, LaneEnd& end);
   ~SimulatedLane() override { end_.lane = nullptr; }
@@ -93,7 +96,7 @@ class SimulatedLane final : public detail::Lane, detail::Poller {
 
   // Frames.
   std::byte* reserve(std::size_t size) override;
-  std::uint64_t commit(Urgency urgency) override;
+  std::uint64_t commit(detail::Urgency urgency) override;
   detail::Bytes peek_frame() override;
   void skip_frame() override;
   void send_gathered();
@@ -108,6 +111,8 @@ class SimulatedLane final : public detail::Lane, detail::Poller {
   bool copy_now(detail::Direction direction, const detail::Handle& key, const detail::Segment& segment) override;
   bool atomic_now(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
                   std::uint64_t& before) override;
+  void cache_mapping(const detail::Handle& key, std::byte* data);
+  void note_cached_copies();
   void launch(Flight flight);
   Flight* find_flying(std::uint64_t number);
   void reach_target(std::uint64_t number);
@@ -145,6 +150,7 @@ class SimulatedLane final : public detail::Lane, detail::Poller {
   bool wants_room_ = false;
 
   std::map<std::uint64_t, Flight> flights_;
+  std::atomic<std::uint8_t> is_peer_closed_{0};  // For the cached mapping. A closed peer's memory stays mapped here.
   bool is_hurried_ = false;
   bool is_closing_ = false;
   bool is_wound_up_ = false;

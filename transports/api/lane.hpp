@@ -1,8 +1,12 @@
 // A lane: one way to reach one peer. It is all that a protocol knows of a transport.
 //
-// A lane carries two things. Frames are small, and arrive whole, in order and exactly once, whichever paths die.
-// Chunks move bytes between local memory and the memory behind a key, on a path that the caller picks, in no order.
-// A lane knows nothing of tags, lists or striping.
+// A lane has up to three roles, and a protocol depends only on the one that it uses:
+//
+//   BulkLane      chunks move bytes between local memory and the memory behind a key, in no order. Every lane is one.
+//   FrameChannel  frames are small, and arrive whole, in order and exactly once, whichever paths die.
+//   DirectAccess  small copies and atomics that need nothing of the peer's worker.
+//
+// A lane knows nothing of tags, lists or striping. tests/conformance holds every lane to this contract.
 //
 // Each lane is a completion-queue poller in its worker's loop. It calls its sink only from there, never from inside
 // one of the functions below, and the sink may call any of them.
@@ -12,13 +16,9 @@
 
 #include <string>
 
-#include "transports/api/shortcut.hpp"
+#include "transports/api/cached_mapping.hpp"
 
 namespace weft::detail {
-
-namespace shm {
-class FramePipe;
-}
 
 enum class AtomicKind : std::uint8_t { add, swap, compare_swap };
 
@@ -89,29 +89,31 @@ class LaneSink {
   ~LaneSink() = default;
 };
 
-class Lane : Immovable {
+/// Whether a frame may wait for others to share its system call. Only a frame that a future waits for may.
+enum class Urgency : std::uint8_t { now, may_wait };
+
+class FrameChannel {
  public:
-  /// Whether a frame may wait for others to share its system call. Only a frame that a future waits for may.
-  enum class Urgency : std::uint8_t { now, may_wait };
-
-  virtual ~Lane() = default;
-
-  [[nodiscard]] const Capabilities& capabilities() const noexcept { return capabilities_; }
-  /// Until then the lane is silent.
-  virtual void start(LaneSink& sink) = 0;
-
-  /// Room for one frame of up to `max_frame` bytes, or null while the lane is busy. `commit` must follow.
-  /// Only an endpoint's first lane carries frames.
-  virtual std::byte* reserve(std::size_t /*size*/) { return nullptr; }
+  /// Room for one frame of 1 to `max_frame` bytes, and then `commit` must follow. Null while the lane is busy, and then
+  /// `on_room` follows.
+  virtual std::byte* reserve(std::size_t size) = 0;
   /// Sends the reserved frame. Returns 0 if it has left, and otherwise the mark that `on_sent` will reach.
-  virtual std::uint64_t commit(Urgency /*urgency*/) { return 0; }
+  virtual std::uint64_t commit(Urgency urgency) = 0;
 
   /// The next frame, if the lane can show it without a system call, so that a receive can take it and need no state.
   /// Only outside a turn of the loop. `skip_frame` may follow, and then the sink never sees that frame.
   virtual Bytes peek_frame() { return {}; }
   virtual void skip_frame() {}
-  /// Where the frames lie in shared memory: a way to them without a virtual call, for as long as the lane lives.
-  virtual shm::FramePipe* frame_pipe() noexcept { return nullptr; }
+  /// Says that the next frame names this key of ours, so that the lane can send ahead what the peer needs to use it.
+  virtual void announce(const Handle& /*window*/) {}
+
+ protected:
+  ~FrameChannel() = default;
+};
+
+class BulkLane {
+ public:
+  [[nodiscard]] const Capabilities& capabilities() const noexcept { return capabilities_; }
 
   /// Whether a conditional route should take the transfer that `whole` describes, in an operation of so many bytes.
   [[nodiscard]] virtual bool suits(const Chunk& /*whole*/, std::uint64_t /*operation_bytes*/) const { return false; }
@@ -122,31 +124,52 @@ class Lane : Immovable {
   /// Gives up on a posted chunk. True if its local bytes and segments are free now; if not, the sink hears when.
   virtual bool abandon(Chunk& chunk) = 0;
 
-  /// The next frame names this window of ours, so the peer is about to use it.
-  virtual void announce(const Handle& /*window*/) {}
-  /// False if the peer's worker has to apply it.
-  virtual bool post_atomic(LaneAtomic& /*atomic*/) { return false; }
-  [[nodiscard]] virtual RdmaMetrics rdma_metrics() const noexcept { return {}; }
+ protected:
+  ~BulkLane() = default;
+  Capabilities capabilities_;
+};
 
-  /// One-sided access that finishes inside the call. False means only "not this way": nothing was changed, and the
-  /// general way will either work or say why not.
+/// From each function, false means only "not this way": the peer's memory was not changed, and chunks or frames will
+/// either work or say why not.
+class DirectAccess {
+ public:
+  /// Finishes inside the call.
   virtual bool copy_now(Direction /*direction*/, const Handle& /*key*/, const Segment& /*segment*/) { return false; }
-  /// To be tried before `copy_now`.
-  [[nodiscard]] Shortcut& shortcut() noexcept { return shortcut_; }
+  /// To be tried before `copy_now`, which fills it.
+  [[nodiscard]] CachedMapping& cached_mapping() noexcept { return cached_mapping_; }
+  /// Finishes inside the call, and gives the word's old value in `before`.
   virtual bool atomic_now(const Handle& /*key*/, std::uint64_t /*offset*/, const AtomicRequest& /*request*/,
                           std::uint64_t& /*before*/) {
     return false;
   }
+  /// Hands an atomic to the peer's card. After true, `on_outcome` follows exactly once.
+  virtual bool post_atomic(LaneAtomic& /*atomic*/) { return false; }
+
+ protected:
+  ~DirectAccess() = default;
+  CachedMapping cached_mapping_;
+};
+
+/// A lane takes a further role by deriving publicly from it too.
+class Lane : public BulkLane, Immovable {
+ public:
+  virtual ~Lane() = default;
+
+  // Null if the lane lacks the role. Finding it is slow, so callers keep the pointer.
+  [[nodiscard]] FrameChannel* frames() noexcept { return dynamic_cast<FrameChannel*>(this); }
+  [[nodiscard]] DirectAccess* direct() noexcept { return dynamic_cast<DirectAccess*>(this); }
+
+  /// Until then the lane is silent.
+  virtual void start(LaneSink& sink) = 0;
   /// Looks, without waiting, whether the peer is known to be gone. If so, `on_lost` follows.
   virtual bool is_peer_gone() { return false; }
-
+  [[nodiscard]] virtual RdmaMetrics rdma_metrics() const noexcept { return {}; }
   /// Takes no more work, delivers no more frames, and lets those that were committed drain for a short while.
+  /// `on_closed` follows. A second call changes nothing.
   virtual void close() = 0;
 
  protected:
   Lane() = default;
-  Shortcut shortcut_;
-  Capabilities capabilities_;
 };
 
 }  // namespace weft::detail

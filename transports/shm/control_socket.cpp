@@ -19,9 +19,7 @@ ControlSocket::ControlSocket(const Environment& environment, const RingLink& lin
       link_(link),
       memory_(memory),
       their_armed_(link.theirs().armed),
-      socket_watch_(environment.loop, link.socket(), on_arrival) {
-  socket_watch_.await_readable();
-}
+      socket_watch_(environment.loop, link.socket(), on_arrival) {}
 
 void ControlSocket::ring_doorbell() noexcept {
   // If the socket is full, the peer has something to wake up to already.
@@ -34,7 +32,7 @@ void ControlSocket::ask_for(std::uint64_t file, const Handle& key) {
   send({ControlMessage::Kind::request, file, key});
 }
 
-void ControlSocket::give(const RegionState& region) {
+void ControlSocket::send_file(const RegionState& region) {
   if (given_.contains(region.file_id())) return;
   std::erase_if(given_, [&](std::uint64_t file) { return !keys_.public_table().is_live(file); });
   given_.insert(region.file_id());
@@ -86,7 +84,7 @@ void ControlSocket::handle(const ControlMessage& message, const Fd& descriptor) 
       return;
     case ControlMessage::Kind::request: {
       const KeyTable::Pin pin{keys_, message.key, Access::none};
-      if (pin && pin->shared != nullptr && pin->shared->file_id() == message.file) return give(*pin->shared);
+      if (pin && pin->shared != nullptr && pin->shared->file_id() == message.file) return send_file(*pin->shared);
       return send({ControlMessage::Kind::refusal, message.file, message.key});
     }
     case ControlMessage::Kind::file:

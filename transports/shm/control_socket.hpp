@@ -26,21 +26,22 @@ class ControlSocket : Immovable {
     ProtocolViolation violation = nullptr;
   };
 
-  /// `on_arrival` is called when there is something for `receive`.
+  /// After `start`, `on_arrival` is called when there is something for `receive`.
   ControlSocket(const Environment& environment, const RingLink& link, PeerMemory& memory, Callback on_arrival);
+  void start() { socket_watch_.await_readable(); }
 
-  /// Wakes the peer if it sleeps and has this wish.
-  void wake_peer(Side::Wish wish) noexcept {
+  /// Wakes the peer if it sleeps and has asked to be woken for this.
+  void wake_peer(Side::WakeFor event) noexcept {
     // No fence: the peer's loop allows for a sender that misses the flag. Relaxed: the ring publishes the work.
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    if ((their_armed_.load(std::memory_order_relaxed) & wish) != 0) [[unlikely]]
+    if ((their_armed_.load(std::memory_order_relaxed) & event) != 0) [[unlikely]]
       ring_doorbell();
   }
 
   /// Asks for the file that holds the memory behind `key`, unless that has been done.
   [[gnu::noinline]] void ask_for(std::uint64_t file, const Handle& key);
   /// Sends a region's file, unless the peer has it.
-  void give(const RegionState& region);
+  void send_file(const RegionState& region);
 
   /// Handles what has arrived. False once the peer has died or closed its end.
   bool receive();

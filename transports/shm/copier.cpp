@@ -1,4 +1,4 @@
-// Checks a chunk or an assist against its key, and copies it.
+// Checks a chunk, or a peer's request for a copy, against its key, and copies it.
 #include "transports/shm/copier.hpp"
 
 #include <cerrno>
@@ -10,7 +10,7 @@ namespace weft::detail::shm {
 namespace {
 
 /// No setting makes a chunk larger. Pieces may overlap, so without this one request could keep the worker for hours.
-constexpr std::uint64_t largest_assist = 128 * mib;
+constexpr std::uint64_t largest_remote_copy = 128 * mib;
 
 Copier::Outcome refused(Refusal refusal) { return {ChunkStatus::refused, refusal}; }
 Copier::Outcome violated(ProtocolViolation violation) {
@@ -25,28 +25,28 @@ iovec remote_piece(std::uint64_t address, std::uint64_t size) noexcept {
 
 std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
   const bool is_write = chunk.direction == Direction::write;
-  const PeerMemory::View* view = memory_.find(chunk.key);
-  if (view == nullptr) return refused(Refusal::gone);
-  if (!allows(view->access, access_for(chunk.direction))) return refused(Refusal::denied);
-  bool is_inside = true;
-  chunk.range.for_each([&](const Segment& segment) { is_inside &= fits(segment.offset, segment.size, view->size); });
-  if (!is_inside) return refused(Refusal::out_of_bounds);
+  const KeyView& view = memory_.find(chunk.key);
+  Refusal refusal = Refusal::none;
+  chunk.range.for_each([&](const Segment& segment) {
+    if (refusal == Refusal::none) refusal = view.check(access_for(chunk.direction), segment.offset, segment.size);
+  });
+  if (refusal != Refusal::none) return refused(refusal);
 
-  if (chunk.method == by_mapping && view->mapped == nullptr) {
-    if (view->file == 0 || memory_.state_of(view->file) == PeerMemory::FileState::unmappable) {
+  if (chunk.method == by_mapping && view.mapped == nullptr) {
+    if (view.file() == 0 || memory_.state_of(view.file()) == PeerMemory::FileState::unmappable) {
       return Outcome{ChunkStatus::unusable};
     }
-    control_.ask_for(view->file, chunk.key);
+    control_.ask_for(view.file(), chunk.key);
     return std::nullopt;
   }
 
-  const PeerMemory::Use use{memory_, *view};
+  const PeerMemory::Use use{memory_, view};
   if (!use.is_allowed()) return refused(Refusal::gone);
   Outcome outcome;
   if (chunk.method == by_mapping) {
     ListCopier copier{{.is_streaming = chunk.is_streaming}, chunk.is_streaming, ListCopier::Cold::both};
     chunk.range.for_each([&](const Segment& segment) {
-      std::byte* remote = view->mapped + segment.offset;
+      std::byte* remote = view.mapped + segment.offset;
       copier.copy(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size);
     });
     copier.finish();
@@ -54,7 +54,7 @@ std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
   } else {
     chunk.range.for_each([&](const Segment& segment) {
       local_.push_back({segment.local, segment.size});
-      remote_.push_back(remote_piece(view->address + segment.offset, segment.size));
+      remote_.push_back(remote_piece(view.address + segment.offset, segment.size));
     });
     outcome = pull();
   }
@@ -89,7 +89,7 @@ void Copier::write_request(std::byte* frame, const Chunk& chunk, std::size_t ind
   });
 }
 
-Copier::Outcome Copier::assist(Bytes frame) {
+Copier::Outcome Copier::copy_for_peer(Bytes frame) {
   CopyRequest request{};
   if (!take_shared(frame, request) || frame.size() % sizeof(CopyRequest::Piece) != 0)
     return violated("asked for a copy in a frame that is cut short");
@@ -99,12 +99,13 @@ Copier::Outcome Copier::assist(Bytes frame) {
   static_assert(max_iovecs == 1024);
   if (frame.size() > max_iovecs * sizeof(CopyRequest::Piece))
     return violated("sent a chunk of a list above the limit of 1024 elements");
-  // The file was sent ahead of the frame. Mapping it takes long, so that is done before the asker has to wait.
+  // The file was sent ahead of the frame. Mapping it takes long, so that is done before the request is claimed,
+  // after which the requester can only wait.
   if (request.file != 0 && memory_.state_of(request.file) < PeerMemory::FileState::mapped) control_.receive();
 
   std::atomic<std::uint64_t>& word = link_.theirs().remote_copies[request.index].state;
   std::uint64_t expected = CopyState{.phase = CopyState::posted, .ticket = request.ticket}.pack();
-  // Acquire-release: one of this and the asker's taking back wins, and the other knows.
+  // Acquire-release: either this claim or the requester's `RemoteCopies::take_back` succeeds, never both.
   if (!word.compare_exchange_strong(expected, CopyState{.phase = CopyState::copying, .ticket = request.ticket}.pack(),
                                     std::memory_order_acq_rel)) {
     return Outcome{};
@@ -135,7 +136,7 @@ Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces) {
       outcome = refused(Refusal::out_of_bounds);
       break;
     }
-    if (total += size; total > largest_assist) {
+    if (total += size; total > largest_remote_copy) {
       outcome = violated("asked for a copy above the limit of 128 MiB");
       break;
     }

@@ -1,7 +1,8 @@
-// The copies of an shm lane: those that this end makes for itself, and those that it makes to assist the other.
+// The copies of an shm lane: those that this end makes for itself, and those that it makes at the peer's request.
 //
-// An assist is a chunk that one end asks the other to copy. It lets two cores share a large copy, and it is how heap
-// memory is written: only ever by its owner. The request travels as a frame; its fate is a word in shared memory.
+// A remote copy is a chunk that one end asks the other to copy. It lets two cores share a large transfer, and it is how
+// heap memory is written: only ever by its owner. The request travels as a frame, and its state is a word in shared
+// memory.
 #pragma once
 
 #include "transports/shm/control_socket.hpp"
@@ -9,12 +10,13 @@
 namespace weft::detail::shm {
 
 enum Method : std::uint8_t {
-  by_mapping,  ///< The remote memory is mapped here.
-  by_assist,   ///< The local memory is mapped there.
-  by_pull,     ///< Neither: the owner of the destination calls process_vm_readv.
+  by_mapping,       ///< The remote memory is mapped here.
+  by_peer_mapping,  ///< The local memory is mapped there.
+  by_pull,          ///< Neither: the owner of the destination calls process_vm_readv.
 };
 
-/// The word of one assist: a ticket that tells it from earlier ones, a phase, and once it is over, how it went.
+/// The shared word of one remote copy: a ticket that tells it from earlier ones in its slot, a phase, and once it is
+/// over, how it went.
 struct CopyState {
   enum Phase : std::uint8_t { idle, posted, copying, over };
   Phase phase = idle;
@@ -32,17 +34,17 @@ struct CopyState {
   }
 };
 
-/// An assist's frame. Pieces follow it.
+/// The frame that asks for a remote copy. Pieces follow it.
 struct CopyRequest {
   struct Piece {
-    std::uint64_t place;  ///< In the asker's memory: an offset in `file`, or an address if there is none.
+    std::uint64_t place;  ///< In the requester's memory: an offset in `file`, or an address if there is none.
     Extent extent;
   };
   Handle key;
   std::uint64_t file;
   std::uint32_t ticket;
   std::uint8_t index;
-  Direction direction;  ///< As the asker sees it.
+  Direction direction;  ///< As the requester sees it.
   std::uint8_t is_streaming;
   std::uint8_t unused;
 };
@@ -54,7 +56,7 @@ class Copier : Immovable {
     ChunkStatus status = ChunkStatus::done;
     Refusal refusal = Refusal::none;
     int pull_error = 0;                     ///< Set if the kernel has stopped allowing process_vm_readv.
-    ProtocolViolation violation = nullptr;  ///< Of an assist.
+    ProtocolViolation violation = nullptr;  ///< Set if the peer's request is malformed.
   };
 
   Copier(KeyTable& keys, const RingLink& link, PeerMemory& memory, ControlSocket& control) noexcept
@@ -63,7 +65,7 @@ class Copier : Immovable {
   /// Nothing if the chunk must wait for its memory file, which has been asked for.
   std::optional<Outcome> copy(const Chunk& chunk);
   /// Does what the peer asks in `frame`, unless it has taken the request back.
-  Outcome assist(Bytes frame);
+  Outcome copy_for_peer(Bytes frame);
 
   static std::size_t request_size(const Chunk& chunk) noexcept {
     return sizeof(CopyRequest) + chunk.range.count * sizeof(CopyRequest::Piece);

@@ -36,20 +36,23 @@ struct Ring {
 
 /// What one end tells the other. Groups that change at different times keep off each other's pair of cache lines.
 struct Side {
-  enum Wish : std::uint32_t { wake_for_frames = 1, wake_for_progress = 2 };
+  enum WakeFor : std::uint32_t {
+    wake_for_frames = 1,    ///< A frame has been written for this end.
+    wake_for_progress = 2,  ///< The other end has freed room in the ring, or finished a remote copy.
+  };
 
-  /// Set while this end does not poll. Whoever clears it rings the doorbell.
+  /// `WakeFor` bits, set while this end does not poll. The other end clears them when it rings the doorbell.
   alignas(2 * cache_line) std::atomic<std::uint32_t> armed;
   std::atomic<std::uint8_t> is_closed;  // Not a bool, since the peer can put any value there.
   /// The guarded entry of the other end's key table that this end is copying through.
   alignas(2 * cache_line) std::atomic<std::uint64_t> entry_in_use;
   Slot baton;  ///< Side 0's serves both.
 
-  struct alignas(cache_line) Assist {
+  struct alignas(cache_line) RemoteCopy {
     std::atomic<std::uint64_t> state;
   };
   /// The copies that this end has asked the other to make.
-  alignas(2 * cache_line) std::array<Assist, max_remote_copies> remote_copies;
+  alignas(2 * cache_line) std::array<RemoteCopy, max_remote_copies> remote_copies;
 };
 
 struct Layout {

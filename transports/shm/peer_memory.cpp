@@ -23,25 +23,11 @@ bool has_all_pages(const Fd& file) {
 }
 }  // namespace
 
-const PeerMemory::View* PeerMemory::load(const Handle& key, View& view) noexcept {
-  view = {};
-  if (!keys_.is_live(key.id())) return nullptr;
-  // Acquire: a field from the slot's next life makes the second check fail.
-  constexpr auto acquire = std::memory_order_acquire;
-  const PublicTable::Entry& entry = keys_.entries[key.slot];
-  const std::uint64_t file_offset = entry.file_offset.load(acquire);
-  const View seen{.id = key.id(),
-                  .size = entry.size.load(acquire),
-                  .access = entry.access.load(acquire),
-                  .is_guarded = entry.is_guarded.load(acquire) != 0,
-                  .address = entry.address.load(acquire),
-                  .file = entry.file.load(acquire)};
-  if (!keys_.is_live(key.id())) return nullptr;
-  view = seen;
-  const std::span<std::byte> file = view.file != 0 ? bytes_of_file(view.file) : std::span<std::byte>{};
-  if (!file.empty() && !fits(file_offset, view.size, file.size())) return nullptr;
-  if (!file.empty()) view.mapped = file.data() + file_offset;
-  return &view;
+const KeyView& PeerMemory::load(const Handle& key, KeyView& view) noexcept {
+  view = KeyView::of(keys_, key);
+  const std::span<std::byte> file = view.file() != 0 ? bytes_of_file(view.file()) : std::span<std::byte>{};
+  if (!file.empty() && !view.map(file)) view = {};
+  return view;
 }
 
 PeerMemory::FileState PeerMemory::state_of(std::uint64_t file) const {
@@ -79,7 +65,7 @@ std::string PeerMemory::add_file(std::uint64_t file, const Fd& descriptor) {
 void PeerMemory::sweep() {
   if (std::erase_if(files_, [&](const auto& file) { return !keys_.is_live(file.first); }) == 0) return;
   views_ = {};
-  shortcut_ = {};
+  cached_ = {};
 }
 
 int PeerMemory::pull(std::span<iovec> local, std::span<iovec> remote) const noexcept {

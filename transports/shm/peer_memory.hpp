@@ -6,28 +6,17 @@
 #include <unordered_map>
 
 #include "engine/memory/race_hints.hpp"
-#include "transports/api/shortcut.hpp"
+#include "transports/api/cached_mapping.hpp"
 #include "transports/shm/link.hpp"
 
 namespace weft::detail::shm {
 
 class PeerMemory : Immovable {
  public:
-  /// An entry of the peer's key table.
-  struct View {
-    std::uint64_t id = 0;
-    std::byte* mapped = nullptr;  ///< Null unless its file is mapped here.
-    std::uint64_t size = 0;
-    Access access = Access::none;
-    bool is_guarded = false;
-    std::uint64_t address = 0;
-    std::uint64_t file = 0;
-  };
-
   /// The right to copy through a view, for the length of one copy.
   class Use : Immovable {
    public:
-    Use(const PeerMemory& memory, const View& view) noexcept
+    Use(const PeerMemory& memory, const KeyView& view) noexcept
         : memory_(memory), id_(view.id), is_guarded_(view.is_guarded) {
       // Sequentially consistent: either the owner's revocation sees this, or the check below sees the revocation.
       if (is_guarded_) memory_.mine_.entry_in_use.store(id_);
@@ -49,26 +38,20 @@ class PeerMemory : Immovable {
 
   enum class FileState : std::uint8_t { unknown, asked_for, mapped, unmappable };
 
-  /// It closes `shortcut` before it unmaps anything.
-  PeerMemory(const RingLink& link, Shortcut& shortcut) noexcept
-      : link_(link), shortcut_(shortcut), keys_(link.their_keys()), mine_(link.mine()), theirs_(link.theirs()) {}
+  /// `cached` is the lane's. It is cleared whenever something is unmapped.
+  PeerMemory(const RingLink& link, CachedMapping& cached) noexcept
+      : link_(link), cached_(cached), keys_(link.their_keys()), mine_(link.mine()), theirs_(link.theirs()) {}
 
-  /// Null if there is no such entry. The view may be out of date, which a `Use` finds out, and lasts until the next
-  /// call.
-  const View* find(const Handle& key) noexcept {
-    View& view = views_[key.slot % views_.size()];
-    return view.id == key.id() && view.mapped != nullptr ? &view : load(key, view);
+  /// Empty if the key is not live, and mapped if its file is. The view may be out of date, which a `Use` finds out, and
+  /// lasts until the next call.
+  const KeyView& find(const Handle& key) noexcept {
+    KeyView& view = views_[key.slot % views_.size()];
+    return view.id == key.id() && view.mapped != nullptr ? view : load(key, view);
   }
 
-  /// For a view of `key` that is mapped, allowed and not guarded.
-  void open_shortcut(const Handle& key, const View& view, std::int64_t copies) noexcept {
-    shortcut_ = {.id = view.id,
-                 .copies_left = copies,
-                 .mapped = view.mapped,
-                 .size = view.size,
-                 .access = view.access,
-                 .generation = &keys_.entries[key.slot].generation,
-                 .is_closed = &theirs_.is_closed};
+  /// Lets callers make so many small copies through `view` inline. It has to be mapped, and not guarded.
+  void cache(const Handle& key, const KeyView& view, std::int64_t copies) noexcept {
+    cached_ = {copies, &keys_.entries[key.slot].generation, &theirs_.is_closed, view};
   }
 
   [[nodiscard]] FileState state_of(std::uint64_t file) const;
@@ -88,14 +71,14 @@ class PeerMemory : Immovable {
     FileState state = FileState::unknown;
     Mapping mapping;
   };
-  [[gnu::noinline]] const View* load(const Handle& key, View& view) noexcept;
+  [[gnu::noinline]] const KeyView& load(const Handle& key, KeyView& view) noexcept;
 
   const RingLink& link_;
-  Shortcut& shortcut_;
+  CachedMapping& cached_;
   const PublicTable& keys_;
   Side& mine_;
   const Side& theirs_;
-  std::array<View, 8> views_{};
+  std::array<KeyView, 8> views_{};
   std::unordered_map<std::uint64_t, File> files_;
 };
 

@@ -1,9 +1,10 @@
-// The asking side of assists: the chunks that this end has handed to the peer's core.
+// The chunks that this end has asked the peer's core to copy, from the request to its completion. See copier.hpp.
 #pragma once
 
 #include <bit>
 
 #include "engine/memory/race_hints.hpp"
+#include "engine/support/assert.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/ring.hpp"
 
@@ -25,7 +26,9 @@ class RemoteCopies : Immovable {
   bool try_post(Chunk& chunk) {
     const auto index = static_cast<std::size_t>(std::countr_one(in_use_));
     if (index >= max_remote_copies) return false;
-    if (chunk.method != by_pull) control_.give(*chunk.shared);
+    WEFT_ASSERT(chunks_[index] == nullptr);
+    WEFT_ASSERT(chunk.method == by_pull || chunk.shared != nullptr);
+    if (chunk.method != by_pull) control_.send_file(*chunk.shared);
     std::byte* frame = ring_.reserve(Copier::request_size(chunk));
     if (frame == nullptr) return false;
     prefetch_to_write({frame, Copier::request_size(chunk)});
@@ -40,11 +43,11 @@ class RemoteCopies : Immovable {
     return true;
   }
 
-  /// One that the peer has finished, if there is one.
+  /// A copy that the peer has finished, if there is one.
   Completion poll() noexcept {
     for (unsigned left = in_use_; left != 0; left &= left - 1) {
       const auto index = static_cast<std::size_t>(std::countr_zero(left));
-      // Acquire: sees the copy that the release store in `Copier::assist` published.
+      // Acquire: sees the copy that the release store in `Copier::copy_for_peer` published.
       const CopyState word = CopyState::unpack(mine_.remote_copies[index].state.load(std::memory_order_acquire));
       if (word.phase != CopyState::over) continue;
       hint_acquire(&mine_.remote_copies[index].state);
@@ -53,7 +56,7 @@ class RemoteCopies : Immovable {
     return {};
   }
 
-  /// Takes back the latest one that fits `wanted` and that the peer has not begun.
+  /// Takes back the latest request that fits `wanted` and that the peer has not begun.
   template <class Wanted>
   Chunk* take_back(Wanted wanted) noexcept {
     for (unsigned left = in_use_; left != 0;) {
@@ -65,7 +68,7 @@ class RemoteCopies : Immovable {
       left &= ~(1U << latest);
       std::atomic<std::uint64_t>& word = mine_.remote_copies[latest].state;
       std::uint64_t expected = posted(*chunks_[latest]);
-      // Acquire-release: one of this and the peer's beginning wins, and the other knows.
+      // Acquire-release: either this or the peer's claim in `Copier::copy_for_peer` succeeds, never both.
       if (wanted(*chunks_[latest]) && word.load(std::memory_order_relaxed) == expected &&
           word.compare_exchange_strong(expected, 0, std::memory_order_acq_rel)) {
         return release(latest);
@@ -74,7 +77,7 @@ class RemoteCopies : Immovable {
     return nullptr;
   }
 
-  /// Forgets one that fits `wanted`, whatever the peer is doing with it. For a lane that is closing.
+  /// Forgets a request that fits `wanted`, whatever the peer is doing with it. For a lane that is closing.
   template <class Wanted>
   Chunk* forget(Wanted wanted) noexcept {
     for (std::size_t index = 0; index < max_remote_copies; ++index) {
@@ -88,6 +91,7 @@ class RemoteCopies : Immovable {
     return CopyState{.phase = CopyState::posted, .ticket = static_cast<std::uint32_t>(chunk.lane_mark)}.pack();
   }
   Chunk* release(std::size_t index) noexcept {
+    WEFT_ASSERT(chunks_[index] != nullptr);
     in_use_ &= ~(1U << index);
     return std::exchange(chunks_[index], nullptr);
   }

@@ -10,7 +10,7 @@ namespace {
 constexpr double latency_ns = 100;
 constexpr Cost ring_cost{20, 0.055, 6};
 constexpr Cost mapped_cost{10, 0.035, 4};
-constexpr Cost assist_cost{3 * latency_ns, 0.035, 8};
+constexpr Cost remote_copy_cost{3 * latency_ns, 0.035, 8};
 constexpr std::uint64_t default_min_chunk = 128 * kib;
 
 /// The kernel pins each remote segment by itself. On a Sapphire Rapids, where a line is slow to cross between any two
@@ -57,7 +57,7 @@ Capabilities describe(const Config& config, PullRights pull) {
     }
     if (has_help && config.shm_copy == ShmCopyChoice::automatic) {
       lane.routes.push_back(
-          {"shm peer copies", direction, by_assist, shared, heap, assist_cost, peer_core, peer_core + 1});
+          {"shm peer copies", direction, by_peer_mapping, shared, heap, remote_copy_cost, peer_core, peer_core + 1});
     }
     const bool is_read = direction == Direction::read;
     if (is_read ? pull.here : pull.there) {

@@ -1,8 +1,9 @@
-// The shm lane's poller: it reads the frames, runs this end's chunks, and collects the peer's assists.
+// The shm lane's poller: it reads the frames, runs this end's chunks, and collects those that the peer has copied.
 #include "transports/shm/shm_lane.hpp"
 
 #include <sys/socket.h>
 
+#include "engine/support/assert.hpp"
 #include "engine/support/copy.hpp"
 #include "engine/support/text.hpp"
 #include "transports/shm/frame_pipe.hpp"
@@ -15,21 +16,21 @@ namespace {
 using namespace std::chrono_literals;
 
 /// A copy this large is worth sharing between the cores, and is not made inside its call.
-constexpr std::uint64_t least_for_a_turn = 256 * kib;
-/// In ticks: about 40 microseconds.
+constexpr std::uint64_t least_queued_copy = 256 * kib;
+/// How long this core waits for the peer's to claim a chunk before it takes the chunk back. In ticks: about 40 µs.
 constexpr std::uint64_t longest_wait_for_help = 100'000;
 constexpr std::uint64_t bytes_per_poll = 128 * kib;
 /// A caller whose operations all finish at once never drives the loop. So that it still learns of a dead peer, the
-/// lane looks after this many bytes, counting each operation as at least `bytes_per_operation`.
-constexpr std::int64_t bytes_between_looks = 64 * mib;
+/// lane checks after this many bytes, counting each operation as at least `bytes_per_operation`.
+constexpr std::int64_t bytes_between_liveness_checks = 64 * mib;
 constexpr std::int64_t bytes_per_operation = 4 * kib;
 
-class ShmLane final : public Lane, Poller {
+class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Poller {
  public:
   ShmLane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull, bool has_baton)
       : Poller(environment.loop),
         link_(std::move(link)),
-        memory_(*link_, shortcut_),
+        memory_(*link_, cached_mapping_),
         control_(environment, *link_, memory_, Callback::to<&ShmLane::on_socket>(this)),
         frames_(*link_, control_, has_baton),
         remote_copies_(link_->mine(), frames_.writer(), control_),
@@ -40,7 +41,7 @@ class ShmLane final : public Lane, Poller {
     capabilities_ = describe(config_, pull_);
     if (link_->process() >= 0) {
       // A child that the peer forked would keep the socket open after the peer's death.
-      process_watch_.emplace(loop(), link_->process(), Callback::to<&ShmLane::on_peer_ended>(this)).await_readable();
+      process_watch_.emplace(loop(), link_->process(), Callback::to<&ShmLane::on_peer_ended>(this));
     }
     keys_.add(link_);
   }
@@ -51,7 +52,11 @@ class ShmLane final : public Lane, Poller {
   }
 
   void start(LaneSink& sink) override {
+    WEFT_ASSERT(state_ == State::created);
+    state_ = State::open;
     sink_ = &sink;
+    control_.start();
+    if (process_watch_) process_watch_->await_readable();
     activate();
   }
 
@@ -59,79 +64,85 @@ class ShmLane final : public Lane, Poller {
     std::byte* frame = frames_.reserve(size);
     if (frame == nullptr) [[unlikely]] {
       wants_room_ = true;
-      stay_awake();
+      schedule_background_work();
     }
     return frame;
   }
 
   [[gnu::flatten]] std::uint64_t commit(Urgency /*urgency*/) override {
     frames_.commit();
-    activate();  // An answer is likely.
+    activate();  // The lane has to be polled, since an answer is likely.
     return 0;
   }
 
   [[gnu::flatten]] Bytes peek_frame() override { return frames_.peek(); }
   [[gnu::flatten]] void skip_frame() override { frames_.skip(); }
 
-  FramePipe* frame_pipe() noexcept override { return &frames_; }
+  FramePipe& frame_pipe() noexcept { return frames_; }
 
   void post(Chunk& chunk) override {
+    WEFT_ASSERT(!chunk.is_linked() && chunk.path <= peer_core);
     if (chunk.path == this_core) {
       own_.push_back(chunk);
     } else if (!unposted_.empty() || !remote_copies_.try_post(chunk)) {
       unposted_.push_back(chunk);
     }
-    stay_awake();
+    schedule_background_work();
   }
 
   bool abandon(Chunk& chunk) override {
     chunk.is_abandoned = true;
-    stay_awake();
+    schedule_background_work();
     if (chunk.is_linked() ||
         remote_copies_.take_back([&](const Chunk& other) { return &other == &chunk; }) != nullptr) {
       chunk.unlink();
       dropped_.push_back(chunk);
       return true;
     }
-    // The peer is copying it. If that only reads this end's memory, it harms nobody here.
+    // The peer's core is copying the chunk. A write only reads the local bytes, so the caller may have them back.
     return chunk.direction == Direction::write;
   }
 
   [[gnu::flatten]] bool copy_now(Direction direction, const Handle& key, const Segment& segment) override {
-    if (segment.size >= least_for_a_turn) return false;
-    const PeerMemory::View* view = open(key, access_for(direction), segment.offset, segment.size);
-    if (view == nullptr) return false;
-    const PeerMemory::Use use{memory_, *view};
+    if (segment.size >= least_queued_copy) return false;
+    const KeyView& view = memory_.find(key);
+    std::byte* const remote = resolve(key, view, access_for(direction), segment.offset, segment.size);
+    if (remote == nullptr) return false;
+    const PeerMemory::Use use{memory_, view};
     if (!use.is_allowed()) return false;
-    if (!view->is_guarded && segment.size <= Shortcut::largest_copy) move_shortcut(key, *view);
+    if (!view.is_guarded && segment.size <= CachedMapping::largest_copy) cache_mapping(key, view);
     if (direction == Direction::write) {
-      copy_payload(view->mapped + segment.offset, segment.local, segment.size);
+      copy_payload(remote, segment.local, segment.size);
       return true;
     }
-    copy_payload(segment.local, view->mapped + segment.offset, segment.size);
+    copy_payload(segment.local, remote, segment.size);
     finish_reading();
     return use.is_allowed();
   }
 
   bool atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request,
                   std::uint64_t& before) override {
-    const PeerMemory::View* view = open(key, Access::write, offset, sizeof before);
-    if (view == nullptr || reinterpret_cast<std::uintptr_t>(view->mapped + offset) % sizeof before != 0) return false;
-    const PeerMemory::Use use{memory_, *view};
+    const KeyView& view = memory_.find(key);
+    std::byte* const word = resolve(key, view, Access::write, offset, sizeof before);
+    if (word == nullptr || reinterpret_cast<std::uintptr_t>(word) % sizeof before != 0) return false;
+    const PeerMemory::Use use{memory_, view};
     if (!use.is_allowed()) return false;
-    hint_release(view->mapped + offset);
-    before = request.apply(view->mapped + offset);
+    hint_release(word);
+    before = request.apply(word);
     if (link_->their_keys().sleeping_watchers != 0) ring_event_fd(link_->their_counter_bell());
     return true;
   }
 
   [[gnu::noinline]] bool is_peer_gone() override {
-    if (!has_peer_ended_ && (link_->theirs().is_closed || link_->has_ended())) on_peer_ended();
-    return has_peer_ended_;
+    if (state_ == State::draining) return true;
+    if (link_->theirs().is_closed == 0 && !link_->has_ended()) return false;
+    on_peer_ended();
+    return true;
   }
 
   void close() override {
-    if (std::exchange(is_closing_, true)) return;
+    if (is_closing()) return;
+    state_ = State::closing;
     park();
     loop().defer(start_closing_);
   }
@@ -139,94 +150,104 @@ class ShmLane final : public Lane, Poller {
  private:
   using Next = FramePipe::Next;
 
-  /// For the rare work that `poll` does after the ring.
-  void stay_awake() {
-    has_chores_ = true;
+  enum class State : std::uint8_t {
+    created,
+    open,
+    draining,  // The peer has ended, and the frames that it left in the ring are being delivered.
+    closing,   // Chunks are being handed back.
+    closed,
+  };
+  [[nodiscard]] bool is_closing() const noexcept { return state_ >= State::closing; }
+
+  /// Has `poll` look beyond the ring, at the rarer work in `do_background_work`.
+  void schedule_background_work() {
+    has_background_work_ = true;
     activate();
   }
 
-  /// Its copies are charged in advance.
-  void move_shortcut(const Handle& key, const PeerMemory::View& view) {
+  void cache_mapping(const Handle& key, const KeyView& view) {
+    // The lane never sees the copies that go through the cache, so it counts them towards the liveness check here.
     constexpr std::int64_t copies = 256;
-    bytes_until_look_ -= (copies - std::max<std::int64_t>(shortcut_.copies_left, 0)) * bytes_per_operation;
-    memory_.open_shortcut(key, view, copies);
+    bytes_until_liveness_check_ -=
+        (copies - std::max<std::int64_t>(cached_mapping_.copies_left, 0)) * bytes_per_operation;
+    memory_.cache(key, view, copies);
   }
 
-  /// The view of mapped memory that holds these bytes, or null.
-  const PeerMemory::View* open(const Handle& key, Access access, std::uint64_t offset, std::uint64_t size) {
-    const PeerMemory::View* view = memory_.find(key);
-    if (view == nullptr || !allows(view->access, access) || !fits(offset, size, view->size)) return nullptr;
-    if (view->mapped == nullptr) [[unlikely]] {
-      if (view->file != 0) control_.ask_for(view->file, key);
+  /// `KeyView::resolve`, which also asks for a file that is not mapped yet, and gives null once the peer is gone.
+  std::byte* resolve(const Handle& key, const KeyView& view, Access access, std::uint64_t offset, std::uint64_t size) {
+    std::byte* const remote = view.resolve(access, offset, size);
+    if (remote == nullptr) [[unlikely]] {
+      if (view.mapped == nullptr && view.file() != 0) control_.ask_for(view.file(), key);
       return nullptr;
     }
-    bytes_until_look_ -= static_cast<std::int64_t>(size) + bytes_per_operation;
-    if (bytes_until_look_ < 0) [[unlikely]] {
+    bytes_until_liveness_check_ -= static_cast<std::int64_t>(size) + bytes_per_operation;
+    if (bytes_until_liveness_check_ < 0) [[unlikely]] {
       if (is_peer_gone()) return nullptr;
-      bytes_until_look_ = bytes_between_looks;
+      bytes_until_liveness_check_ = bytes_between_liveness_checks;
     }
-    return view;
+    return remote;
   }
 
   bool poll() override {
-    if (is_closing_) [[unlikely]]
+    if (is_closing()) [[unlikely]]
       return false;
     const Next next = frames_.poll();
     if (next == Next::in_baton) return read_baton();
     if (next == Next::in_ring) return read_ring();
     if (next == Next::paused) loop().note_pause();
-    return has_chores_ && do_chores();
+    return has_background_work_ && do_background_work();
   }
 
   [[gnu::noinline]] bool read_baton() {
     sink_->on_frame(frames_.take_from_baton());
-    if (has_chores_ && !is_closing_) do_chores();
+    if (has_background_work_ && !is_closing()) do_background_work();
     return true;
   }
 
   [[gnu::noinline]] bool read_ring() {
     frames_.read_ring(loop().is_spinning(), [this](const RingReader::Frame& frame) {
       if (!frame.is_for_the_lane && !frame.is_malformed) [[likely]]
-        return sink_->on_frame(frame.bytes) && !is_closing_;
-      assist(frame);
+        return sink_->on_frame(frame.bytes) && !is_closing();
+      copy_for_peer(frame);
       return false;
     });
-    if (has_chores_ && !is_closing_) do_chores();
+    if (has_background_work_ && !is_closing()) do_background_work();
     return true;
   }
 
-  [[gnu::noinline]] void assist(const RingReader::Frame& frame) {
+  [[gnu::noinline]] void copy_for_peer(const RingReader::Frame& frame) {
     static_assert(max_frame == 72 * kib);
     if (frame.is_malformed) return lose(error_for("sent a frame above the limit of 72 KiB"));
-    if (has_peer_ended_) return;  // Nobody waits for it, and its process id may be another's by now.
+    if (state_ == State::draining) return;  // The peer's process id may be another's by now.
     prefetch_to_write(frame.bytes);
-    const Copier::Outcome outcome = copier_.assist(frame.bytes);
+    const Copier::Outcome outcome = copier_.copy_for_peer(frame.bytes);
     claim_lines(frame.bytes);
     if (outcome.violation != nullptr) return lose(error_for(outcome.violation));
     if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));
-    has_events_ = has_chores_ = true;  // The assist may have read the socket.
+    has_events_ = has_background_work_ = true;  // The copier may have read the socket.
   }
 
-  [[gnu::noinline]] bool do_chores() {
+  [[gnu::noinline]] bool do_background_work() {
     // A peer that has ended wrote its last frame before, so an empty ring now stays empty.
-    if (has_peer_ended_) {
+    if (state_ == State::draining) {
       frames_.stop_pausing();
-      if (!collect_assist() && frames_.poll() == Next::none) lose(why_ended());
+      if (!collect_remote_copy() && frames_.poll() == Next::none) lose(why_ended());
       return true;
     }
     bool worked = std::exchange(has_events_, false) && read_events();
     while (Chunk* chunk = pop_front(dropped_)) worked |= complete(*chunk, {ChunkStatus::dropped});
-    while (!is_closing_ && collect_assist()) worked = true;
-    while (!is_closing_ && !unposted_.empty() && remote_copies_.try_post(unposted_.front())) unposted_.pop_front();
+    while (!is_closing() && collect_remote_copy()) worked = true;
+    while (!is_closing() && !unposted_.empty() && remote_copies_.try_post(unposted_.front())) unposted_.pop_front();
     worked |= run_own_chunks();
-    if (wants_room_ && !is_closing_ && frames_.writer().has_room()) {
+    if (wants_room_ && !is_closing() && frames_.writer().has_room()) {
       wants_room_ = false;
       sink_->on_room();
       worked = true;
     }
     if (wants_room_ && frames_.writer().is_misread())
       lose(error_for("claims a place in the ring that no reader can be at"));
-    has_chores_ = has_events_ || has_peer_ended_ || !own_.empty() || !dropped_.empty() || awaits_peer();
+    has_background_work_ =
+        has_events_ || state_ == State::draining || !own_.empty() || !dropped_.empty() || awaits_peer();
     return worked;
   }
 
@@ -254,7 +275,7 @@ class ShmLane final : public Lane, Poller {
     return true;
   }
 
-  bool collect_assist() {
+  bool collect_remote_copy() {
     const auto [chunk, word] = remote_copies_.poll();
     if (chunk == nullptr) return false;
     is_peer_helping_ = true;
@@ -270,7 +291,7 @@ class ShmLane final : public Lane, Poller {
 
   bool run_own_chunks() {
     std::uint64_t bytes = 0;
-    while (bytes < bytes_per_poll && !is_closing_) {
+    while (bytes < bytes_per_poll && !is_closing()) {
       Chunk* chunk = pop_front(own_);
       if (chunk == nullptr && bytes == 0 && unmapped_.empty()) {
         // Waiting counts as work, or the loop could go to sleep on chunks that only this core will ever copy.
@@ -286,7 +307,8 @@ class ShmLane final : public Lane, Poller {
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }
-      // It waits for its memory file, or for the loss of the peer, which is then the cause to report.
+      // The chunk waits for its memory file. If it failed because the peer is gone, it waits for the lane to close, so
+      // that the loss is what gets reported.
       if (!outcome || (outcome->status != ChunkStatus::done && is_peer_gone())) {
         unmapped_.push_back(*chunk);
       } else {
@@ -326,11 +348,11 @@ class ShmLane final : public Lane, Poller {
   }
 
   WakeUp arm() override {
-    if (is_closing_) return WakeUp::certain;
+    if (is_closing()) return WakeUp::certain;
     frames_.stop_pausing();
     frames_.is_polled = false;
     memory_.sweep();
-    frames_.publish();  // For the peer's trimmer.
+    frames_.publish();  // The peer's `RingTrimmer` needs to see that the ring has been read.
     trimmer_.watch();
     link_->mine().armed = Side::wake_for_frames | (awaits_peer() ? Side::wake_for_progress : 0U);
     return WakeUp::racy;
@@ -342,17 +364,17 @@ class ShmLane final : public Lane, Poller {
   }
 
   void on_socket() {
-    if (is_closing_) return;
+    if (is_closing()) return;
     if (!control_.receive()) return on_peer_ended();
     has_events_ = true;
-    stay_awake();
+    schedule_background_work();
   }
 
   void on_peer_ended() {
-    has_peer_ended_ = true;
-    bytes_until_look_ = -1;
-    shortcut_ = {};
-    stay_awake();
+    if (state_ == State::open) state_ = State::draining;
+    bytes_until_liveness_check_ = -1;
+    cached_mapping_ = {};
+    schedule_background_work();
   }
 
   [[nodiscard]] Error why_ended() const {
@@ -361,7 +383,7 @@ class ShmLane final : public Lane, Poller {
   }
 
   void lose(const Error& cause) {
-    if (is_closing_) return;
+    if (is_closing()) return;
     close();
     sink_->on_lost(cause);
   }
@@ -379,6 +401,7 @@ class ShmLane final : public Lane, Poller {
 
   /// Hands every chunk back. One that the peer is writing into has to wait until the peer is done, or dead.
   void finish_closing() {
+    WEFT_ASSERT(state_ == State::closing);
     const bool has_ended = link_->has_ended();
     const auto is_harmless = [&](const Chunk& chunk) { return has_ended || chunk.direction == Direction::write; };
     for (List<Chunk>* list : {&own_, &unmapped_, &unposted_}) dropped_.splice(dropped_.end(), *list);
@@ -391,17 +414,17 @@ class ShmLane final : public Lane, Poller {
       complete(*chunk, {ChunkStatus::dropped});
     }
     if (!remote_copies_.empty()) return loop().set(closing_timer_, 1ms);
+    state_ = State::closed;
     sink_->on_closed();
   }
 
   LaneSink* sink_ = nullptr;
-  bool is_closing_ = false;
-  bool has_chores_ = false;
+  State state_ = State::created;
+  bool has_background_work_ = false;
   bool wants_room_ = false;
   bool has_events_ = false;
   bool is_peer_helping_ = false;
-  bool has_peer_ended_ = false;
-  std::int64_t bytes_until_look_ = bytes_between_looks;
+  std::int64_t bytes_until_liveness_check_ = bytes_between_liveness_checks;
   Pause wait_for_help_;
   std::shared_ptr<RingLink> link_;
   PeerMemory memory_;
@@ -425,6 +448,11 @@ class ShmLane final : public Lane, Poller {
 };
 
 }  // namespace
+
+FramePipe* frame_pipe_of(Lane& lane) noexcept {
+  auto* own = dynamic_cast<ShmLane*>(&lane);
+  return own != nullptr ? &own->frame_pipe() : nullptr;
+}
 
 std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull,
                                 bool has_baton) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/api/chunk.hpp"
+#include "transports/api/untrusted.hpp"
 #include "transports/net/stream.hpp"
 #include "transports/tcp/record.hpp"
 

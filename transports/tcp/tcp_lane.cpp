@@ -23,7 +23,7 @@ constexpr auto burst_gap = 20us;
 constexpr std::uint64_t least_sent_alone = 256 * kib;
 constexpr auto longest_linger = 1s;
 
-class TcpLane final : public Lane, PathSocket::Owner, KeepAlive::Owner {
+class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepAlive::Owner {
  public:
   TcpLane(const Environment& environment, LaneSetup setup)
       : environment_(environment),

@@ -53,7 +53,7 @@ void PacketSender::flush_over_tcp() {
     put_bytes(room, {packet.data, packet.used});
     const std::uint64_t count = take_first();
     buffers_.give_back(packet);
-    if (const std::uint64_t mark = tcp_->commit(Lane::Urgency::now)) {
+    if (const std::uint64_t mark = tcp_->commit(Urgency::now)) {
       in_tcp_.push_back({mark, count});
     } else {
       left_ = std::max(left_, count);

@@ -13,7 +13,7 @@ class PacketSender : Immovable {
  public:
   /// `on_progress` is called from the loop, after packets may have left.
   PacketSender(WorkerResources& resources, Lane& tcp, Callback on_progress) noexcept
-      : loop_(resources.loop), buffers_(resources.buffers), tcp_(&tcp), on_progress_(on_progress) {}
+      : loop_(resources.loop), buffers_(resources.buffers), tcp_(tcp.frames()), on_progress_(on_progress) {}
   ~PacketSender();
 
   /// Adds a record of up to `max_record` bytes, however much is waiting, and returns where they go.
@@ -46,7 +46,7 @@ class PacketSender : Immovable {
 
   EventLoop& loop_;
   BufferPool& buffers_;
-  Lane* tcp_;
+  FrameChannel* tcp_;
   PacketQp* line_ = nullptr;
   Callback on_progress_;
   List<Buffer> unsent_;

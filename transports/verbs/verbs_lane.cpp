@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t most_waiting = 8, far_too_many_waiting = 16 * 1024;
 constexpr auto longest_linger = 400ms;
 
-class VerbsLane final : public StartingLane, ConnectionManager::Client {
+class VerbsLane final : public StartingLane, public FrameChannel, public DirectAccess, ConnectionManager::Client {
  public:
   VerbsLane(const Environment& environment, std::unique_ptr<Lane> tcp, LaneSetup setup)
       : environment_(environment),
