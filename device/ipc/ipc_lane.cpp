@@ -195,7 +195,7 @@ bool IpcLane::suits(const Chunk& whole, std::uint64_t operation_bytes) const {
 
 void IpcLane::serve(DelegatedChunk& chunk) {
   chunk.method = delegated;
-  if (is_closing_) return end(chunk, ChunkStatus::dropped);
+  if (state_ != State::open) return end(chunk, ChunkStatus::dropped);
   post(chunk);
 }
 
@@ -354,7 +354,7 @@ void IpcLane::on_copied(Chunk& chunk, const Error& failure) {
   chunk.failure = failure;
   if (failure) return end(chunk, ChunkStatus::failed);
   if (chunk.lane_mark == 0) return on_checked(chunk);
-  if (chunk.is_abandoned || is_closing_) return end(chunk, ChunkStatus::dropped);
+  if (chunk.is_abandoned || state_ != State::open) return end(chunk, ChunkStatus::dropped);
   checking_.push_back(chunk);
   keep_polling();
 }
@@ -373,7 +373,7 @@ bool IpcLane::take_answers() {
 
 void IpcLane::on_checked(Chunk& chunk) {
   if (chunk.lane_state != stale && chunk.lane_state != checking_first) return end(chunk, ChunkStatus::done);
-  if (chunk.is_abandoned || is_closing_) return end(chunk, ChunkStatus::dropped);
+  if (chunk.is_abandoned || state_ != State::open) return end(chunk, ChunkStatus::dropped);
   // A stale one starts over, and is then refused, or mapped afresh if its memory is still there.
   chunk.lane_state = chunk.lane_state == stale ? unchecked : checked_first;
   ready_.push_back(chunk);
@@ -408,7 +408,9 @@ void IpcLane::review() {
       sink_->on_chunk(*chunk, status);
     }
   }
-  if (is_closing_ && launches_ == 0 && ended_.empty()) sink_->on_closed();
+  if (state_ != State::closing || launches_ != 0 || !ended_.empty()) return;
+  state_ = State::closed;
+  sink_->on_closed();
 }
 
 bool IpcLane::poll() {
@@ -426,7 +428,7 @@ bool IpcLane::poll() {
 }
 
 void IpcLane::on_socket() {
-  if (is_closing_) return;
+  if (state_ != State::open) return;
   exporter_.flush();
   local::Received::Status status = local::Received::Status::empty;
   for (unsigned budget = 64; budget != 0 && !importer_.is_congested(); --budget) {
@@ -457,7 +459,8 @@ void IpcLane::on_message(IpcMessage message, Fd descriptor) {
 }
 
 void IpcLane::close() {
-  is_closing_ = true;
+  if (state_ != State::open) return;
+  state_ = State::closing;
   is_reading_paused_ = false;
   SharedEnd::mine(*link_).is_closed = true;
   exporter_.close();

@@ -34,6 +34,7 @@ class IpcLane final : public GpuLane, TimedPoller {
   void close() override;
 
  private:
+  enum class State : std::uint8_t { open, closing, closed };
   class Launch;
   struct Ended {
     Chunk* chunk;
@@ -97,7 +98,7 @@ class IpcLane final : public GpuLane, TimedPoller {
   std::uint64_t driver_tasks_seen_ = 0;
   bool is_reading_paused_ = false;
   bool is_corked_ = false;
-  bool is_closing_ = false;
+  State state_ = State::open;
   Deferred review_{Callback::to<&IpcLane::review>(this)};
 };
 
