@@ -1,4 +1,4 @@
-// What a peer can get wrong below the frames: tcp's records, and shm's ring, assists, letters and files.
+// What a peer can get wrong below the frames: tcp's records, and shm's ring, remote copies, control messages and files.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -7,8 +7,8 @@
 #include <fstream>
 
 #include "transports/local/unix_socket.hpp"
-#include "transports/shm/baton.hpp"
 #include "transports/shm/copier.hpp"
+#include "transports/shm/reply_slot.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {
@@ -19,7 +19,7 @@ using BadRecords = WireTarget;
 using BadSharedMemory = WireTarget;
 using tcp::Record;
 using RecordType = Record::Type;
-using ShmLetter = shm::ControlMessage;
+using shm::ControlMessage;
 
 Wire times(std::size_t count, const Wire& part) {
   Wire whole;
@@ -115,7 +115,7 @@ TEST_F(BadRecords, UnreadAnswersForARevokedKeyAreNotAllMadeUp) {
 
 TEST_F(BadSharedMemory, EndsItsConnection) {
   using Piece = shm::CopyRequest::Piece;
-  const auto assist = [&](std::uint8_t index, Direction direction, const Wire& pieces) {
+  const auto remote_copy = [&](std::uint8_t index, Direction direction, const Wire& pieces) {
     return [&, index, direction, pieces](ShmMock& mock) {
       mock.send_to_lane(wire(shm::CopyRequest{handle_in(heap.key()), 0, 1, index, direction, 0, 0}, pieces));
     };
@@ -128,14 +128,14 @@ TEST_F(BadSharedMemory, EndsItsConnection) {
   const std::vector<std::pair<std::function<void(ShmMock&)>, std::string>> cases{
       {[](ShmMock& mock) { mock.write({}, shm::max_frame + 1); }, "a frame above the limit"},
       {overtake, "a place in the ring"},
-      {assist(0, Direction::write, filler(1)), "cut short"},
-      {assist(shm::max_remote_copies, Direction::write, {}), "an id that is out of range"},
-      {assist(0, static_cast<Direction>(2), {}), "a direction that does not exist"},
-      {assist(0, Direction::read, {}), "a direction that does not exist"},
-      {assist(0, Direction::write, times(1025, wire(Piece{}))), "the limit of 1024 elements"},
-      {assist(0, Direction::write, times(1024, wire(Piece{0, {0, large}}))), "the limit of 128 MiB"},
+      {remote_copy(0, Direction::write, filler(1)), "cut short"},
+      {remote_copy(shm::max_remote_copies, Direction::write, {}), "an id that is out of range"},
+      {remote_copy(0, static_cast<Direction>(2), {}), "a direction that does not exist"},
+      {remote_copy(0, Direction::read, {}), "a direction that does not exist"},
+      {remote_copy(0, Direction::write, times(1025, wire(Piece{}))), "the limit of 1024 elements"},
+      {remote_copy(0, Direction::write, times(1024, wire(Piece{0, {0, large}}))), "the limit of 128 MiB"},
       {letter(filler(1)), "a letter that is cut short"},
-      {letter(filler(sizeof(ShmLetter))), "of an unknown kind"},
+      {letter(filler(sizeof(ControlMessage))), "of an unknown kind"},
   };
   for (const auto& bad : cases) {
     ShmMock mock{worker, mocks};
@@ -152,7 +152,7 @@ TEST_F(BadSharedMemory, AFileThatCouldShrinkOrIsTooShortIsNeverTouched) {
   ASSERT_EQ(::ftruncate(unsealed.get(), large), 0);
   {
     ShmMock mock{worker, mocks};
-    mock.send_letter(wire(ShmLetter{ShmLetter::Kind::file, file_id, {}}), unsealed.get());
+    mock.send_letter(wire(ControlMessage{ControlMessage::Kind::file, file_id, {}}), unsealed.get());
     while (mock.endpoint.metrics().fallbacks == 0) worker.progress(1ms);
     EXPECT_NE(mock.endpoint.explain().find("not a sealed memory file"), std::string::npos);
     ASSERT_EQ(::ftruncate(unsealed.get(), 0), 0);
@@ -161,19 +161,19 @@ TEST_F(BadSharedMemory, AFileThatCouldShrinkOrIsTooShortIsNeverTouched) {
   }
   ShmMock mock{worker, mocks};
   const Fd short_file = make_memory_file("short", 4 * KiB);
-  mock.send_letter(wire(ShmLetter{ShmLetter::Kind::file, file_id, {}}), short_file.get());
+  mock.send_letter(wire(ControlMessage{ControlMessage::Kind::file, file_id, {}}), short_file.get());
   EXPECT_TRUE(fails(mock.endpoint.put(heap.slice(0, large), remote(large)), Errc::stale_key));
   struct stat status{};
   ASSERT_EQ(::fstat(short_file.get(), &status), 0);
   EXPECT_EQ(status.st_blocks, 0) << "the holes in a peer's file were filled";
 }
 
-TEST_F(BadSharedMemory, ABatonThatHoldsMoreThanItCanEndsItsConnection) {
-  ShmMock mock{worker, mocks, ShmMock::Gpus::none, true};
+TEST_F(BadSharedMemory, AReplySlotThatHoldsMoreThanItCanEndsItsConnection) {
+  ShmMock mock{worker, mocks};
   const auto pass = [&] {
-    shm::Baton baton{mock.link->baton(), mock.link->side(), true};
-    baton.reserve(shm::Slot::inline_size + 1);
-    baton.pass(0);
+    shm::ReplySlot slot{mock.link->reply_slot(), mock.link->side()};
+    slot.reserve(shm::Slot::inline_size + 1);
+    slot.commit(0);
     mock.wake_worker();
   };
   expect_cut_off(mock, pass, "an empty frame");

@@ -106,7 +106,7 @@ Wire TcpMock::await_record(tcp::Record::Type type) {
   return await_first(worker_, *this, records, static_cast<std::byte>(type));
 }
 
-ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus, bool has_baton) : MockPeer(worker) {
+ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus) : MockPeer(worker) {
   const local::LinkParameters parameters{concat("weft-mock-", random_value<std::uint64_t>()), "",
                                          random_value<ContextId>(), sizeof(shm::Layout)};
   local::UnixListener listener{parameters};
@@ -114,7 +114,7 @@ ShmMock::ShmMock(const Worker& worker, const Context& own, Gpus gpus, bool has_b
   const auto accepted = std::make_shared<shm::RingLink>(listener.accept(core_of(worker).domain));
   link->complete(parameters);
   join(own, [&](Lanes& lanes, const Environment& environment) {
-    lanes.push_back(shm::make_lane(environment, accepted, {true, true}, has_baton));
+    lanes.push_back(shm::make_lane(environment, accepted, {true, true}));
     if (gpus == Gpus::shared) lanes.push_back(connect_gpus(environment, own));
   });
   writer_.emplace(link->outgoing());

@@ -38,7 +38,7 @@ class MockPeer : detail::Immovable {
   virtual ~MockPeer() = default;
 
   virtual void send(detail::Bytes frame) = 0;
-  /// Something for the lane itself: bytes on the socket, or the request for an assist.
+  /// Something for the lane itself: bytes on the socket, or the request for a remote copy.
   virtual void send_to_lane(detail::Bytes bytes) = 0;
   /// Takes in what the worker has sent. Until then, that fills the lane.
   virtual void listen() = 0;
@@ -87,9 +87,9 @@ class ShmMock final : public MockPeer {
  public:
   /// With `Gpus::shared`, which needs a driver, the connection has a cuda_ipc lane too.
   enum class Gpus : std::uint8_t { none, shared };
-  ShmMock(const Worker& worker, const Context& own, Gpus gpus = Gpus::none, bool has_baton = false);
+  ShmMock(const Worker& worker, const Context& own, Gpus gpus = Gpus::none);
   void send(detail::Bytes frame) override { write(frame, 0); }
-  /// Marks the assist as posted first, if the bytes name one.
+  /// Marks the remote copy as posted first, if the bytes name one.
   void send_to_lane(detail::Bytes bytes) override;
   void listen() override;
   void send_letter(detail::Bytes letter, int descriptor = -1) { send_letter(*link, letter, descriptor); }

@@ -28,7 +28,8 @@ struct Cost {
   [[nodiscard]] Cost plus(double more_fixed_ns) const noexcept {
     return {fixed_ns + more_fixed_ns, ns_per_byte, ns_per_segment};
   }
-  /// The same work spread wider, at a lower cost per byte, which pays for the wider start from `break_even` bytes on.
+  /// The cost of the same work on more paths: lower for each byte, and with a fixed part that makes the two lines cross
+  /// at `break_even` bytes.
   [[nodiscard]] Cost widened(double lower_ns_per_byte, std::uint64_t break_even) const noexcept {
     const double start_ns = (ns_per_byte - lower_ns_per_byte) * (static_cast<double>(break_even) - 0.5);
     return {fixed_ns + start_ns, lower_ns_per_byte, ns_per_segment};
@@ -58,21 +59,22 @@ struct Route {
   KindSet local;
   KindSet remote;
   Cost cost;
-  /// It may use the paths whose rank is in this range.
+  /// The route may use the paths whose rank is in this range.
   unsigned first_rank = 0;
   unsigned end_rank = 1;
   /// Whether a transfer is cut so that all those paths get a share. If not, it is cut only at the lane's limits.
   bool is_striped = false;
-  /// It is taken whatever it costs: a setting asks for it, or it alone needs nothing of the peer.
+  /// The route is taken whatever it costs: a setting asks for it, or it alone needs nothing of the peer.
   bool is_forced = false;
-  /// It always works, so it stands in where another fails, as frames do for host memory.
+  /// The route always works, so it stands in where another fails, as frames do for host memory.
   bool is_last_resort = false;
-  /// It goes ahead of all others for a transfer that its lane `suits`, which depends on more than the kinds of memory.
+  /// The route depends on more than the kinds of memory. It goes ahead of all others if `BulkLane::suits` says yes.
   bool is_conditional = false;
-  /// Its chunks may be page plans.
+  /// A chunk on this route may have a `PagePlan` in place of segments.
   bool takes_pages = false;
 };
 
+/// One socket, queue pair or core that moves chunks, on one rail.
 struct Path {
   std::string name;
   std::string rail;
@@ -80,7 +82,7 @@ struct Path {
   std::uint64_t min_chunk = 0;
   bool is_up = false;
   unsigned rail_index = 0;
-  unsigned put_ranks = 0;  ///< On its rail, the ranks below this serve puts too.
+  unsigned put_ranks = 0;  ///< The paths of its rail with a rank below this serve puts too, and the rest only reads.
 };
 
 struct Capabilities {
@@ -93,11 +95,11 @@ struct Capabilities {
   std::size_t max_frame = 0;
   std::size_t max_eager = 0;     ///< The largest payload that may share a frame with its headers.
   std::size_t packed_frame = 0;  ///< The frame size at which a long stream flows best.
-  /// Whether the peer's core reads a frame where it was written.
+  /// Whether frames lie in shared memory, where the peer's core reads them in place.
   bool has_shared_frames = false;
   /// Whether a send can go straight into a receive buffer that the peer has named.
   bool has_direct_send = false;
-  /// A smaller buffer that lies in no region costs more to open to the peer than to copy.
+  /// Below this size, copying a buffer that lies in no region costs less than registering it for the peer.
   std::uint64_t least_bare_window = 0;
 
   /// Whether the paths are cores. A transfer that fits their caches is then dealt out in the same way each time, so
@@ -105,7 +107,7 @@ struct Capabilities {
   bool has_caching_paths = false;
 
   std::size_t max_segments = 0;  ///< In one chunk.
-  /// A chunk of a long list has about so many at least, because starting one has a price.
+  /// The fewest segments in a chunk of a long list, so that the cost of starting each chunk is spread over enough.
   std::size_t long_list_segments = 0;
   std::uint64_t max_chunk = 0;
   unsigned path_depth = 0;        ///< Chunks in flight on one path.

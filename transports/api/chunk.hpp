@@ -26,9 +26,9 @@ struct Segment {
 /// A run of bytes through a list of segments. It may begin and end inside one.
 struct SegmentRange {
   const Segment* first = nullptr;
-  std::uint64_t skip = 0;
+  std::uint64_t skip = 0;  ///< Bytes at the start of the first segment that are not part of the range.
   std::uint64_t bytes = 0;
-  std::size_t count = 0;
+  std::size_t count = 0;  ///< Of the segments that the range touches.
 
   template <class Visit>
   void for_each(Visit visit) const {
@@ -63,23 +63,23 @@ enum class ChunkStatus : std::uint8_t {
 /// The poster owns a chunk, and lends it to the lane from `Lane::post` until its completion.
 struct Chunk : Link<Chunk> {
   Direction direction = Direction::write;
-  std::uint8_t method = 0;
+  std::uint8_t method = 0;      ///< From the `Route` that it takes.
   bool is_streaming = false;    ///< Part of a transfer that is too large for the cache.
-  bool spares_kernels = false;  ///< A kernel may be waiting for it, so it must not wait for one.
-  bool spans_regions = false;   ///< Its local bytes may lie in more than one.
+  bool spares_kernels = false;  ///< A running kernel may wait for it, so no kernel may copy it.
+  bool spans_regions = false;   ///< Its local bytes may lie in more than one region.
   std::uint32_t path = 0;       ///< A lane that moves it to another path says so here.
   Handle key;
   SegmentRange range;
-  const PagePlan* pages = nullptr;      ///< If set, it stands for the key and the range, of which only the size holds.
+  const PagePlan* pages = nullptr;      ///< If set, it replaces `key` and `range`, except for `range.bytes`.
   Location location;                    ///< Of the local bytes.
-  const RegionState* shared = nullptr;  ///< The allocated region that holds them all, if one does.
+  const RegionState* shared = nullptr;  ///< The allocated region that holds all local bytes, if one does.
   /// The regions that the caller named, by address. They last while the chunk holds its local bytes.
   std::span<const Ref<RegionState>> regions;
 
   // Set by the lane.
   Refusal refusal = Refusal::none;
   bool is_abandoned = false;
-  std::uint8_t lane_state = 0;
+  std::uint8_t lane_state = 0;  ///< This and `lane_mark` mean what the lane likes.
   std::uint64_t lane_mark = 0;
   Error failure;
 };

@@ -12,7 +12,7 @@
 
 namespace weft::detail {
 
-/// Its owner lends it to a queue, and has to last until it is called back. That happens once, from the loop.
+/// One copy or atomic on a GPU. Its owner lends it to a queue until `on_done`, which is called once, from the loop.
 class GpuJob : public Link<GpuJob> {
  public:
   explicit GpuJob(Callback callback) noexcept : on_done(callback) {}
@@ -24,7 +24,7 @@ class GpuJob : public Link<GpuJob> {
   Ticket ticket = Board::done;  ///< Set when it is started.
   Error failure;
   std::uint64_t result = 0;  ///< Of an atomic.
-  PinnedBlock scratch;       ///< The queue's.
+  PinnedBlock scratch;       ///< For the queue's own use.
 };
 
 /// The host's side of a copy is pinned memory.
@@ -61,7 +61,7 @@ enum class CopyWay : std::uint8_t {
   by_kernel,        ///< The copies may run from one allocation into the next, which the driver's own would refuse.
 };
 
-/// One for each worker.
+/// Runs a worker's jobs on GPUs.
 class GpuQueue : Immovable {
  public:
   virtual ~GpuQueue() = default;
@@ -79,12 +79,12 @@ class GpuQueue : Immovable {
   GpuQueue() = default;
 };
 
-/// There is one, for good, if the process has a driver.
+/// The device layer's entry point. A process that has a driver has one, which is never destroyed.
 class GpuSupport {
  public:
   [[nodiscard]] virtual std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config,
                                                              Callback on_idle) const = 0;
-  /// Only once a GPU has been prepared.
+  /// Where GPUs mark their finished work. Call it only after `Gpus::prepare`.
   [[nodiscard]] virtual const Board& board() const noexcept = 0;
 
  protected:

@@ -8,10 +8,11 @@ namespace weft::detail {
 /// A chunk of the peer's transfer. Its local bytes lie behind a key, and its own key is a window of the peer's.
 class DelegatedChunk : public Chunk {
  public:
-  /// Just before each launch. Unless it refuses, the local bytes are in use from then on, and `on_started` follows.
+  /// Called just before each launch. Unless it refuses, the local bytes are in use from then on, and `on_started`
+  /// follows.
   virtual Refusal begin_use() = 0;
   virtual void on_started(Ticket ticket) noexcept = 0;
-  /// In place of the sink's `on_chunk`.
+  /// Called in place of the sink's `on_chunk`.
   virtual void on_end(ChunkStatus status) = 0;
 
  protected:
@@ -25,11 +26,11 @@ class GpuLane : public Lane {
   /// two processes share a GPU, and nothing has to be pinned for it.
   static constexpr std::uint64_t least_with_host = 64 * kib;
 
-  /// Of the memory behind one of the peer's keys.
+  /// How the memory behind one of the peer's keys can be shared.
   [[nodiscard]] virtual Sharing sharing_of(const Handle& key) const noexcept = 0;
   /// Whether each end's GPUs reach such memory of the other end.
   [[nodiscard]] virtual bool can_map(Sharing sharing) const noexcept = 0;
-  /// Like `post`.
+  /// Like `post`, for a chunk that the peer has delegated to this side.
   virtual void serve(DelegatedChunk& chunk) = 0;
 };
 

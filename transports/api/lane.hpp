@@ -27,9 +27,11 @@ struct AtomicRequest {
   std::uint64_t operand = 0;
   std::uint64_t expected = 0;
 
-  /// Applies it with the processor's own instructions, which makes it atomic across every lane. Gives the old value.
+  /// Uses the processor's own instructions, so the request is atomic with those of every other lane. Gives the old
+  /// value.
   std::uint64_t apply(std::byte* word) const noexcept {
-    // Sequentially consistent: it follows the data that it may signal, and precedes the look at sleeping watchers.
+    // Sequentially consistent: the change follows the data that it may signal, and precedes the caller's check for
+    // sleeping watchers.
     const std::atomic_ref target{*reinterpret_cast<std::uint64_t*>(word)};
     if (kind == AtomicKind::add) return target.fetch_add(operand);
     if (kind == AtomicKind::swap) return target.exchange(operand);
@@ -42,7 +44,7 @@ struct AtomicRequest {
 /// An atomic that the peer's card may apply. Its owner lends it to the lane until the outcome.
 class LaneAtomic : public Link<LaneAtomic> {
  public:
-  /// One that is declined was not applied, and is for the peer's worker.
+  /// An atomic that is `declined` was not applied, and has to go to the peer's worker. One `in_doubt` may have been.
   enum class Outcome : std::uint8_t { applied, declined, in_doubt };
   virtual void on_outcome(Outcome outcome, std::uint64_t before) = 0;
 
@@ -56,10 +58,12 @@ class LaneAtomic : public Link<LaneAtomic> {
   ~LaneAtomic() = default;
 };
 
+/// Receives the events of one lane.
 class LaneSink {
  public:
   /// `frame` is valid until the call returns. It may lie in memory that the peer can write: copy before checking.
-  /// False says that the next frame would cost less after the application has had a turn. A lane may ignore that.
+  /// Returning false asks the lane to end its batch, so that the application can post receives before the next frame.
+  /// A lane may ignore that.
   virtual bool on_frame(Bytes frame) = 0;
   /// `reserve` may succeed again.
   virtual void on_room() = 0;
@@ -82,7 +86,8 @@ class LaneSink {
   /// The last call: every chunk has completed, and the lane may be destroyed once the call has returned.
   virtual void on_closed() = 0;
 
-  /// Counts the small messages in both directions, which would wait behind a long turn.
+  /// How many small messages have come and gone so far. While the count grows, a lane moves less bulk data in each turn
+  /// so that they wait less.
   [[nodiscard]] virtual std::uint64_t small_messages() const noexcept { return 0; }
 
  protected:

@@ -8,8 +8,8 @@
 
 namespace weft::detail {
 
-/// What a peer has done that Weft never does, in words that follow "it": "sent a frame that is cut short".
-/// Null if all is well. A violation ends that connection.
+/// What a peer has done that Weft never does, in words that follow "it" in an error message: "sent a frame that is cut
+/// short". Null if all is well. A violation ends that connection.
 using ProtocolViolation = const char*;
 
 [[gnu::cold]] inline Error error_for(ProtocolViolation violation) {

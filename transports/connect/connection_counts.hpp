@@ -1,4 +1,4 @@
-// A worker's account of its connections, and of those that its listeners turned away.
+// A worker's counts of its connections, and of the clients that its listeners turned away.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 namespace weft::detail {
 
 struct ConnectionCounts {
-  /// What WEFT_MAX_CONNECTIONS limits: endpoints that have not ended, and handshakes that are sure of a place.
+  /// What WEFT_MAX_CONNECTIONS limits: endpoints that have not ended, and handshakes that hold a `ConnectionSlot`.
   std::uint64_t connections = 0;
   std::uint64_t strays_dropped = 0;
   std::uint64_t connections_refused = 0;

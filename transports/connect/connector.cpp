@@ -1,11 +1,11 @@
 // Looks the host up, connects, and goes through the handshake.
 #include "transports/connect/connector.hpp"
 
-#include <fcntl.h>
 #include <netinet/tcp.h>
 
 #include <list>
 
+#include "transports/connect/name_lookup.hpp"
 #include "transports/connect/transport_negotiator.hpp"
 #include "transports/net/sockets.hpp"
 #include "transports/tcp/dialer.hpp"
@@ -13,37 +13,6 @@
 
 namespace weft::detail {
 namespace {
-
-/// A name look-up on a thread of its own, which nothing has to wait for: the name service may take minutes.
-class NameLookup {
- public:
-  static std::shared_ptr<NameLookup> start(const HostPort& name) {
-    auto look_up = std::make_shared<NameLookup>();
-    start_thread("weft-resolve", [look_up, name] {
-      Result<std::vector<Address>> found = attempt([&] { return resolve(name); });
-      const std::scoped_lock lock{look_up->mutex_};
-      look_up->found_ = std::move(found);
-      ring_event_fd(look_up->ready_.get());
-    }).detach();
-    return look_up;
-  }
-
-  /// Readable once the answer is there.
-  [[nodiscard]] Fd ready_fd() const {
-    Fd copy{::fcntl(ready_.get(), F_DUPFD_CLOEXEC, 0)};
-    if (!copy) throw_system_error("wait for a name look-up");
-    return copy;
-  }
-  std::vector<Address> take() {
-    const std::scoped_lock lock{mutex_};
-    return std::move(found_).value();
-  }
-
- private:
-  Fd ready_ = make_event_fd();
-  std::mutex mutex_;
-  Result<std::vector<Address>> found_{std::vector<Address>{}};
-};
 
 /// Ports are used again, so the address in old metadata may lead to another worker, or to the peer after a restart.
 void check_identity(const ExpectedPeer& expected, const Welcome& welcome) {
@@ -79,17 +48,21 @@ Connector::Connector(const Environment& environment, ConnectionCounts& connectio
               then(failure ? Result<Connection>{std::move(failure)} : Result<Connection>{std::move(connection_)});
             }) {}
 
+void Connector::check_can_connect(const HostPort& name) const {
+  if (name.port == 0)
+    make_error(Errc::invalid_argument, "port 0 is for listening. Use the port that the listener got.").raise();
+  if (connection_counts_.connections > environment_.config.max_connections) {
+    make_error(Errc::limit_exceeded, "this worker has ", environment_.config.max_connections,
+               " connections, which is its WEFT_MAX_CONNECTIONS. Close some, or raise the limit.")
+        .raise();
+  }
+}
+
 Coroutine Connector::run() {
   EventLoop& loop = environment_.loop;
   const Config& config = environment_.config;
   const HostPort name = HostPort::parse(address_);
-  if (name.port == 0)
-    make_error(Errc::invalid_argument, "port 0 is for listening. Use the port that the listener got.").raise();
-  if (connection_counts_.connections > config.max_connections) {
-    make_error(Errc::limit_exceeded, "this worker has ", config.max_connections,
-               " connections, which is its WEFT_MAX_CONNECTIONS. Close some, or raise the limit.")
-        .raise();
-  }
+  check_can_connect(name);
   std::vector<Address> addresses = resolve_at_once(name);
   if (addresses.empty()) {
     const auto look_up = NameLookup::start(name);

@@ -13,7 +13,7 @@ struct ExpectedPeer {
   ContextId context{};
 };
 
-/// Destroying it gives the attempt up.
+/// Destroying a connector gives the attempt up.
 class Connector : Immovable {
  public:
   /// `on_end` is called once, from the loop. It must destroy the connector.
@@ -22,6 +22,7 @@ class Connector : Immovable {
 
  private:
   Coroutine run();
+  void check_can_connect(const HostPort& name) const;
 
   Environment environment_;
   ConnectionCounts& connection_counts_;

@@ -2,6 +2,7 @@
 #include "transports/connect/server_handshake.hpp"
 
 #include "engine/observe/log.hpp"
+#include "engine/support/assert.hpp"
 #include "transports/connect/transport_negotiator.hpp"
 #include "transports/net/sockets.hpp"
 
@@ -126,6 +127,7 @@ Welcome ServerHandshake::welcome(const std::optional<SessionKey>& session) {
       .rails = tcp::offer_rails(listener_.bound, Address::local_of(channel_.socket()), list_interfaces(), config),
       .worker = WireName::of(listener_.environment.worker_name)};
 
+  WEFT_ASSERT(!is_join_target_);
   tcp_.token = message.token;
   tcp_.join_registry = listener_.join_registry;
   is_join_target_ = true;
@@ -148,8 +150,8 @@ tcp::JoinTarget& ServerHandshake::join_target_for(const tcp::Join& request) cons
 }
 
 void ServerHandshake::join(const tcp::Join& request) {
-  tcp::JoinTarget& target =
-      join_target_for(request);  // Look it up again: the endpoint may have ended during the proof.
+  // The target is looked up again, because the endpoint may have ended during the proof.
+  tcp::JoinTarget& target = join_target_for(request);
   target.last_epochs[request.socket.index] = request.socket.epoch;
   channel_.send(tcp::Joined{});
   target.take({request, channel_.release()});

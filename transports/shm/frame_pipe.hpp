@@ -1,21 +1,21 @@
-// The frames between the two ends of an shm lane, in order: through the rings, and through the baton.
+// The frames between the two ends of an shm lane, in order: through the rings, and through the reply slot.
 #pragma once
 
 #include "engine/runtime/consumer_backoff.hpp"
-#include "transports/shm/baton.hpp"
 #include "transports/shm/control_socket.hpp"
+#include "transports/shm/reply_slot.hpp"
 #include "transports/shm/ring.hpp"
 
 namespace weft::detail::shm {
 
 class FramePipe : Immovable {
  public:
-  enum class Next : std::uint8_t { none, paused, in_ring, in_baton };
+  enum class Next : std::uint8_t { none, paused, in_ring, in_reply_slot };
 
-  FramePipe(const RingLink& link, ControlSocket& control, bool has_baton) noexcept
+  FramePipe(const RingLink& link, ControlSocket& control) noexcept
       : writer_(link.outgoing()),
         reader_(link.incoming()),
-        baton_(link.baton(), link.side(), has_baton),
+        reply_slot_(link.reply_slot(), link.side()),
         control_(control) {}
 
   bool is_polled = false;  ///< Whether the lane is awake.
@@ -24,11 +24,11 @@ class FramePipe : Immovable {
 
   /// Null while the ring is full.
   std::byte* reserve(std::size_t size) noexcept {
-    return baton_.has_room(size) ? baton_.reserve(size) : writer_.reserve(size);
+    return reply_slot_.has_room(size) ? reply_slot_.reserve(size) : writer_.reserve(size);
   }
   void commit() noexcept {
-    if (baton_.is_reserved()) {
-      baton_.pass(writer_.frames());
+    if (reply_slot_.is_reserved()) {
+      reply_slot_.commit(writer_.frames());
     } else {
       writer_.commit();
     }
@@ -41,9 +41,9 @@ class FramePipe : Immovable {
   [[gnu::always_inline]] bool send_slot(std::size_t size, Fill fill) noexcept {
     if (!is_polled) [[unlikely]]
       return false;
-    if (baton_.has_room(size)) {
-      fill(baton_.reserve(size));
-      baton_.pass(writer_.frames());
+    if (reply_slot_.has_room(size)) {
+      fill(reply_slot_.reserve(size));
+      reply_slot_.commit(writer_.frames());
       return true;
     }
     if (!writer_.knows_of_room()) [[unlikely]]
@@ -56,7 +56,8 @@ class FramePipe : Immovable {
     control_.wake_peer(Side::wake_for_frames);
   }
 
-  /// As `Lane::peek_frame` and `Lane::skip_frame`. They leave the baton alone: an answer may be about to go into it.
+  /// As `Lane::peek_frame` and `Lane::skip_frame`. They leave the reply slot alone: an answer may be about to go into
+  /// it.
   Bytes peek() noexcept { return is_next_in_ring() ? reader_.look() : Bytes{}; }
   void skip() noexcept {
     reader_.prefetch();
@@ -66,36 +67,36 @@ class FramePipe : Immovable {
   /// Both in one, for most frames that lie in their slot. `take` may decline.
   template <class Take>
   [[gnu::always_inline]] bool take_from_slot(Take take) noexcept {
-    return reader_.take_from_slot([this](std::uint32_t number) { return !baton_.has_come(number); }, take);
+    return reader_.take_from_slot([this](std::uint32_t number) { return !reply_slot_.has_arrived(number); }, take);
   }
 
-  /// Whether the next frame is likely to come in the baton, and soon.
-  [[nodiscard]] bool awaits_answer() const noexcept { return baton_.is_due_back(); }
+  /// Whether the next frame is likely to come in the reply slot, and soon.
+  [[nodiscard]] bool awaits_answer() const noexcept { return reply_slot_.is_due_back(); }
   /// Then, outside a turn: gives that frame if it comes within a microsecond or so. `skip_answer` may follow.
   [[gnu::always_inline]] Bytes await_answer() noexcept {
-    while (baton_.is_pausing()) {
+    while (reply_slot_.is_pausing()) {
     }
     for (unsigned tries = 0; tries < 128; ++tries) {
-      if (baton_.poll(reader_.frames())) return baton_.look();
+      if (reply_slot_.poll(reader_.frames())) return reply_slot_.read();
       if (reader_.peek()) break;
     }
     return {};
   }
-  void skip_answer() noexcept { baton_.take(); }
+  void skip_answer() noexcept { reply_slot_.take(); }
 
   /// `paused` lasts some microseconds at most, and ends with `stop_pausing`.
   [[gnu::always_inline]] Next poll() noexcept { return backoff_.is_on() ? Next::paused : find_next(); }
   void stop_pausing() noexcept {
     backoff_.end();
-    baton_.stop_pausing();
+    reply_slot_.stop_pausing();
   }
   /// Tells the writer how far this end has come, without waking it.
   void publish() noexcept { reader_.publish(); }
 
   /// The frame that `poll` has found there.
-  [[gnu::always_inline]] Bytes take_from_baton() noexcept {
-    baton_.take();
-    return baton_.look();
+  [[gnu::always_inline]] Bytes take_from_reply_slot() noexcept {
+    reply_slot_.take();
+    return reply_slot_.read();
   }
   /// Hands `handle` the frame that `poll` has found in the ring, and some of those that follow, while it returns true.
   /// `was_awaited` says that the loop had been spinning.
@@ -112,12 +113,14 @@ class FramePipe : Immovable {
   static constexpr std::uint64_t ticks_per_batch = 200'000;
   static constexpr std::uint64_t bytes_per_publish = 32 * kib;
 
-  [[nodiscard]] bool is_next_in_ring() const noexcept { return reader_.peek() && !baton_.has_come(reader_.frames()); }
+  [[nodiscard]] bool is_next_in_ring() const noexcept {
+    return reader_.peek() && !reply_slot_.has_arrived(reader_.frames());
+  }
 
   [[gnu::always_inline]] Next find_next() noexcept {
-    if (reader_.peek()) return baton_.has_come(reader_.frames()) ? Next::in_baton : Next::in_ring;
-    if (baton_.is_pausing()) return Next::paused;
-    return baton_.poll(reader_.frames()) ? Next::in_baton : Next::none;
+    if (reader_.peek()) return reply_slot_.has_arrived(reader_.frames()) ? Next::in_reply_slot : Next::in_ring;
+    if (reply_slot_.is_pausing()) return Next::paused;
+    return reply_slot_.poll(reader_.frames()) ? Next::in_reply_slot : Next::none;
   }
 
   /// It does not fetch the next slot from the writer's cache, only to find it empty. And since an answer is likely, it
@@ -166,7 +169,7 @@ class FramePipe : Immovable {
 
   RingWriter writer_;
   RingReader reader_;
-  Baton baton_;
+  ReplySlot reply_slot_;
   ConsumerBackoff backoff_;
   ControlSocket& control_;
   bool is_behind_ = false;

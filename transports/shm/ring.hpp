@@ -15,7 +15,7 @@ inline std::uint64_t place_frame(std::uint64_t position, std::size_t size) noexc
   return position % data_size + size <= data_size ? position : round_up(position, data_size);
 }
 
-/// In slots. It covers a cache miss at the highest message rate.
+/// How many slots ahead the ends prefetch. That covers a cache miss at the highest message rate.
 inline constexpr std::uint32_t lookahead = 16;
 
 class RingWriter {
@@ -41,7 +41,7 @@ class RingWriter {
 
   void commit(std::uint32_t flags = 0) noexcept { publish(slot(), size_ | flags); }
 
-  /// Without a look at the reader's place.
+  /// Whether a slot is free, going by the reader's position as it was last read.
   [[nodiscard]] bool knows_of_room() const noexcept { return next_ - slots_read_ < slot_count; }
   /// After `knows_of_room`: `reserve` and `commit` for a frame that fits its slot.
   template <class Fill>
@@ -51,15 +51,15 @@ class RingWriter {
     publish(current, static_cast<std::uint32_t>(size));
   }
 
-  /// Starts to take the next slot from the reader, which keeps looking at it.
+  /// Fetches the next slot's line for writing, which the reader's polling keeps in its own cache.
   void prefetch() noexcept { prefetch_to_write(&slot()); }
 
-  /// Whether the reader's place, as last seen, is one that no reader can be at.
-  [[nodiscard]] bool is_misread() const noexcept {
+  /// Whether the reader's position, as last read, is ahead of the writer or too far behind it.
+  [[nodiscard]] bool has_impossible_reader() const noexcept {
     return next_ - slots_read_ > slot_count || data_written_ - data_read_ > data_size;
   }
 
-  /// True once there is room for any frame, and for enough more to be worth a writer's while.
+  /// True once there is room for any frame, and for enough more that a waiting writer does not stall again at once.
   bool has_room() noexcept {
     find_slot();
     data_read_ = ring_.data_read.load(std::memory_order_acquire);
@@ -68,7 +68,7 @@ class RingWriter {
   }
 
   [[nodiscard]] std::uint32_t frames() const noexcept { return next_; }
-  /// Moves on by the bytes of the ring that each frame takes.
+  /// How many bytes of the ring have been written so far, counting slots and data.
   [[nodiscard]] std::uint64_t position() const noexcept { return data_written_ + std::uint64_t{next_} * sizeof(Slot); }
 
   /// If the reader has had every frame, returns the ring's pages to the system, but for the slot that it watches.
@@ -137,7 +137,7 @@ class RingReader {
     return {{&ring_.data[start % data_size], size}, word != size, false};
   }
 
-  /// Like `take`, but leaves the frame, and gives nothing if it is not the sink's.
+  /// Like `take`, but leaves the frame in the ring, and gives nothing if it is for the lane itself.
   [[nodiscard]] Bytes look() noexcept {
     RingReader ahead = *this;
     const Frame frame = ahead.take();

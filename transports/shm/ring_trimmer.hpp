@@ -20,10 +20,10 @@ class RingTrimmer : Immovable {
 
  private:
   static constexpr std::uint64_t worth_trimming = 4 * kib;
-  /// Heartbeats and the like would otherwise fill the ring's pages one by one, and keep them.
+  /// A ring that carries this little still counts as quiet, or heartbeats would keep all its pages in memory.
   static constexpr std::uint64_t most_when_quiet = 16 * kib;
 
-  void look() {
+  void trim_if_quiet() {
     const std::uint64_t written = writer_.position() - watched_from_;
     if (written <= most_when_quiet && writer_.discard_pages()) trimmed_at_ = writer_.position();
     if (written != 0) watch();
@@ -33,7 +33,7 @@ class RingTrimmer : Immovable {
   RingWriter& writer_;
   std::uint64_t trimmed_at_ = 0;
   std::uint64_t watched_from_ = 0;
-  Timer timer_{Callback::to<&RingTrimmer::look>(this), Timer::Kind::quiet};
+  Timer timer_{Callback::to<&RingTrimmer::trim_if_quiet>(this), Timer::Kind::quiet};
 };
 
 }  // namespace weft::detail::shm

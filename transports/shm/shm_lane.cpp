@@ -27,12 +27,12 @@ constexpr std::int64_t bytes_per_operation = 4 * kib;
 
 class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Poller {
  public:
-  ShmLane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull, bool has_baton)
+  ShmLane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull)
       : Poller(environment.loop),
         link_(std::move(link)),
         memory_(*link_, cached_mapping_),
         control_(environment, *link_, memory_, Callback::to<&ShmLane::on_socket>(this)),
-        frames_(*link_, control_, has_baton),
+        frames_(*link_, control_),
         remote_copies_(link_->mine(), frames_.writer(), control_),
         copier_(environment.domain.keys, *link_, memory_, control_),
         keys_(environment.domain.keys),
@@ -192,14 +192,14 @@ class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Pol
     if (is_closing()) [[unlikely]]
       return false;
     const Next next = frames_.poll();
-    if (next == Next::in_baton) return read_baton();
+    if (next == Next::in_reply_slot) return read_reply_slot();
     if (next == Next::in_ring) return read_ring();
     if (next == Next::paused) loop().note_pause();
     return has_background_work_ && do_background_work();
   }
 
-  [[gnu::noinline]] bool read_baton() {
-    sink_->on_frame(frames_.take_from_baton());
+  [[gnu::noinline]] bool read_reply_slot() {
+    sink_->on_frame(frames_.take_from_reply_slot());
     if (has_background_work_ && !is_closing()) do_background_work();
     return true;
   }
@@ -244,7 +244,7 @@ class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Pol
       sink_->on_room();
       worked = true;
     }
-    if (wants_room_ && frames_.writer().is_misread())
+    if (wants_room_ && frames_.writer().has_impossible_reader())
       lose(error_for("claims a place in the ring that no reader can be at"));
     has_background_work_ =
         has_events_ || state_ == State::draining || !own_.empty() || !dropped_.empty() || awaits_peer();
@@ -454,9 +454,8 @@ FramePipe* frame_pipe_of(Lane& lane) noexcept {
   return own != nullptr ? &own->frame_pipe() : nullptr;
 }
 
-std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull,
-                                bool has_baton) {
-  return std::make_unique<ShmLane>(environment, std::move(link), pull, has_baton);
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull) {
+  return std::make_unique<ShmLane>(environment, std::move(link), pull);
 }
 
 }  // namespace weft::detail::shm

@@ -14,7 +14,6 @@ class FramePipe;
 /// any other lane.
 FramePipe* frame_pipe_of(Lane& lane) noexcept;
 
-std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull,
-                                bool has_baton);
+std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull);
 
 }  // namespace weft::detail::shm

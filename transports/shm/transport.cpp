@@ -89,7 +89,7 @@ class ShmNegotiation final : public local::LinkNegotiation {
 
   std::unique_ptr<Lane> make_lane(std::unique_ptr<Lane> /*tcp*/) override {
     const PullRights pull{no_pull_here_.empty(), no_pull_there_.empty() && copy_choice() != ShmCopyChoice::ring};
-    return shm::make_lane(environment_, std::make_shared<RingLink>(std::move(link())), pull, true);
+    return shm::make_lane(environment_, std::make_shared<RingLink>(std::move(link())), pull);
   }
 
  private:

@@ -11,11 +11,11 @@ struct Place {
   std::string pci_path;  ///< Of a GPU or a card, under sysfs's devices: "pci0000:3a/0000:3a:00.0/0000:3b:00.0".
 };
 
-/// Of host memory. Of this thread for null, and where the kernel has no page there or will not tell. Touches nothing.
+/// Where host memory lies, without touching it. Gives this thread's place for null, or if the kernel cannot tell.
 Place place_of_host(const void* memory);
-/// Of a PCI device such as "0000:3b:00.0".
+/// Where a PCI device such as "0000:3b:00.0" lies.
 Place place_of_pci(const std::string& address, const std::string& sysfs = "/sys");
-/// Of an RDMA device. One in software, such as Soft-RoCE, lies where its network interface does.
+/// Where an RDMA device lies. One in software, such as Soft-RoCE, lies where its network interface does.
 Place place_of_rdma_device(const std::string& name, const std::string& interface, const std::string& sysfs = "/sys");
 
 /// Linux's NUMA distance, which is 10 within a node, carried on downwards: 9 within a PCI root complex, and less under

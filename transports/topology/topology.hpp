@@ -1,4 +1,4 @@
-// What is known about a network device, and how many rails and paths that earns it.
+// What is known about a network device, and how many rails and paths to use on it.
 #pragma once
 
 #include "engine/settings/config.hpp"

@@ -1,0 +1,104 @@
+// One cache line that the two ends commit back and forth, so that a small reply returns in the line that brought the
+// request. A ring's slot crosses between the cores twice for each frame, to be written and to be read. This line
+// crosses once, which takes a quarter or more off the latency of a small message.
+//
+// The end that has taken the last frame from the slot owns it, and may put one small frame there. That frame carries
+// the number of ring frames that precede it, so the order of all frames holds.
+//
+// Polling the slot while the other end is writing its reply would pull the line away, and cost a further crossing. So
+// each end estimates how long replies take, and does not poll before then.
+#pragma once
+
+#include "engine/memory/race_hints.hpp"
+#include "engine/runtime/consumer_backoff.hpp"
+#include "engine/support/containers.hpp"
+#include "transports/shm/layout.hpp"
+
+namespace weft::detail::shm {
+
+class ReplySlot {
+ public:
+  /// Side 0 owns the slot first.
+  ReplySlot(Slot& slot, unsigned side) noexcept
+      : slot_(slot), mine_(1 + side), theirs_(2 - side), state_(side == 0 ? State::owned : State::with_peer) {}
+
+  [[nodiscard]] bool has_room(std::size_t size) const noexcept {
+    return state_ == State::owned && size <= Slot::inline_size;
+  }
+  /// After `has_room`. `commit` must follow.
+  std::byte* reserve(std::size_t size) noexcept {
+    state_ = State::reserved;
+    size_ = static_cast<std::uint32_t>(size);
+    return slot_.bytes.data();
+  }
+  [[nodiscard]] bool is_reserved() const noexcept { return state_ == State::reserved; }
+  /// Sends the reserved frame, which follows the first `written` frames of the ring.
+  void commit(std::uint32_t written) noexcept {
+    slot_.size.store(size_, std::memory_order_relaxed);  // Relaxed, here and in `read`: the sequence orders it.
+    hint_release(&slot_.sequence);
+    // Release: publishes the size and the bytes to the acquire load in `has_arrived`.
+    slot_.sequence.store(mark(written, mine_), std::memory_order_release);
+    state_ = State::with_peer;
+    update_delay();
+    if (reply_delay_ticks_ != 0) pause_.begin(reply_delay_ticks_);
+  }
+  /// Whether it has been passed, and not yet been looked for in vain.
+  [[nodiscard]] bool is_due_back() const noexcept { return state_ == State::with_peer && !has_polled_early_; }
+
+  bool is_pausing() noexcept { return pause_.is_on(); }
+  /// `has_arrived` for an end that is waiting, and is not pausing.
+  bool poll(std::uint32_t frames_read) noexcept {
+    if (state_ != State::with_peer) return false;
+    if (has_arrived(frames_read)) return true;
+    has_polled_early_ = true;
+    return false;
+  }
+  void stop_pausing() noexcept { pause_.end(); }
+
+  /// Whether the slot holds the frame that follows the first `frames_read` of the ring. Call it after looking at the
+  /// ring: the peer writes the slot first, so only then does false mean that the ring's frame is the next.
+  [[nodiscard]] bool has_arrived(std::uint32_t frames_read) const noexcept {
+    return state_ == State::with_peer && slot_.sequence.load(std::memory_order_acquire) == mark(frames_read, theirs_);
+  }
+  /// After `has_arrived`. Gives a copy of the frame, so that a reply may be written while the frame is still being
+  /// read. A frame whose size is impossible is given as an empty one.
+  Bytes read() noexcept {
+    hint_acquire(&slot_.sequence);
+    const std::uint32_t size = slot_.size.load(std::memory_order_relaxed);
+    copy_ = slot_.bytes;
+    prefetch_to_write(&slot_);
+    return {copy_.data(), size <= Slot::inline_size ? size : 0};
+  }
+  /// After `has_arrived`: this end owns the slot again.
+  void take() noexcept {
+    state_ = State::owned;
+    pause_.end();
+  }
+
+ private:
+  enum class State : std::uint8_t { owned, reserved, with_peer };
+
+  /// Moves the estimate of a reply's delay up if the last poll came too early, and down if it did not.
+  void update_delay() noexcept {
+    constexpr std::uint32_t later = 16, sooner = 6, longest = 1500;
+    reply_delay_ticks_ = std::exchange(has_polled_early_, false)
+                             ? reply_delay_ticks_ + later
+                             : reply_delay_ticks_ - std::min(reply_delay_ticks_, sooner);
+    if (reply_delay_ticks_ > longest)
+      reply_delay_ticks_ = 0;  // Beside so long a delay, one more crossing does not matter.
+  }
+  /// The value of `Slot::sequence` for a frame from `writer` that follows `place` frames of its ring.
+  static std::uint32_t mark(std::uint32_t place, std::uint32_t writer) noexcept { return place << 2U | writer; }
+
+  Slot& slot_;
+  std::uint32_t mine_;
+  std::uint32_t theirs_;
+  std::uint32_t size_ = 0;
+  State state_;
+  bool has_polled_early_ = false;
+  std::uint32_t reply_delay_ticks_ = 0;
+  Pause pause_;
+  std::array<std::byte, Slot::inline_size> copy_{};
+};
+
+}  // namespace weft::detail::shm
