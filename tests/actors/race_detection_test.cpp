@@ -2,6 +2,8 @@
 // threads that a message orders.
 #include "support/pair.hpp"
 
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <thread>
@@ -63,7 +65,9 @@ TEST(RaceDetection, AMessageOverShmOrdersItsTwoThreads) { EXPECT_EQ(write_on_bot
 TEST(RaceDetectionDeathTest, AMessageOnAnotherConnectionHidesNoRace) {
   if (!thread_sanitized) GTEST_SKIP() << "this build has no ThreadSanitizer";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  EXPECT_DEATH(write_on_both_sides_of_a_message(false), "data race.*write_on_both_sides_of_a_message");
+  constexpr int sanitizers_exit_code = 66;
+  EXPECT_EXIT((write_on_both_sides_of_a_message(false), ::_exit(0)), ::testing::ExitedWithCode(sanitizers_exit_code),
+              "data race.*write_on_both_sides_of_a_message");
 }
 
 }  // namespace
