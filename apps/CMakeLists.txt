@@ -27,7 +27,7 @@ file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(weft ${command_sources})
 target_link_libraries(weft PRIVATE weft_command_parts weft_samples CLI11::CLI11)
 # As one file it compiles several times faster. That changes what is inlined, so a build that measures goes without.
-if(WEFT_SANITIZE)
+if(WEFT_SANITIZE OR (WEFT_BATCHES AND CMAKE_BUILD_TYPE STREQUAL Debug))
   set_target_properties(weft weft_command_parts PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 

@@ -37,10 +37,19 @@ function(weft_suite folder)
   # Under a sanitizer, starting this binary takes longer than most of its cases do, so they share a few processes.
   if(WEFT_SANITIZE AND folder STREQUAL actors)
     foreach(shard RANGE 7)
-      add_test(NAME ${folder}.shard_${shard} COMMAND ${target} --gtest_brief=1)
+      add_test(NAME ${folder}.shard_${shard} COMMAND ${target} --gtest_brief=1
+               --gtest_filter=-${cases_for_the_other_sanitizer})
       set_tests_properties(${folder}.shard_${shard} PROPERTIES TIMEOUT 900
                            ENVIRONMENT "GTEST_TOTAL_SHARDS=8;GTEST_SHARD_INDEX=${shard}")
     endforeach()
+    if(WEFT_SANITIZE MATCHES thread)
+      # These suites call an inline worker from several threads.
+      set(suites BareNote Counters DrivenByHand FastPaths InlineWorker LeavingPeer Posting WorkerRun)
+      list(TRANSFORM suites REPLACE .+ Lanes/\\0.*_inline*)
+      list(JOIN suites : suites)
+      add_test(NAME ${folder}.inline_from_threads COMMAND ${target} --gtest_brief=1 --gtest_filter=${suites})
+      set_tests_properties(${folder}.inline_from_threads PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION " 0 tests from")
+    endif()
     return()
   endif()
   set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_PREFIX ${folder}.)

@@ -32,7 +32,8 @@ endfunction()
 
 # These interrupt operations, which a slow GPU keeps in flight for longer.
 set(races *Cancelling*:*Endings*:*PeerDeath*:*TakingBack*)
-weft_simulated_gpu_test(races ${races} SIMULATED_CUDA_LAG_US=100)
+weft_simulated_gpu_test(races ${races}-${cases_for_the_other_sanitizer} SIMULATED_CUDA_LAG_US=100)
 foreach(shard RANGE 2)
-  weft_simulated_gpu_test(shard_${shard} -${races} "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX=${shard}")
+  weft_simulated_gpu_test(shard_${shard} -${races}:${cases_for_the_other_sanitizer}
+                          "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX=${shard}")
 endforeach()

@@ -6,6 +6,9 @@ add_library(weft_simulated_cuda MODULE ${sources})
 target_include_directories(weft_simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/device/include)
 target_link_libraries(weft_simulated_cuda PRIVATE weft_cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(weft_simulated_cuda PRIVATE -O1)
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set_target_properties(weft_simulated_cuda PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
 # Its streams' threads outlive any dlclose.
 target_link_options(weft_simulated_cuda PRIVATE LINKER:-soname,libcuda.so.1 LINKER:-z,nodelete)
 set_target_properties(weft_simulated_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1

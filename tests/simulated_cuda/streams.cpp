@@ -75,15 +75,15 @@ class Stream : public std::enable_shared_from_this<Stream> {
 };
 
 /// The end of a stream's work at some moment.
-struct Mark {
-  explicit Mark(std::shared_ptr<Stream> of) : stream(std::move(of)), count(stream->posted()) {}
+struct StreamPosition {
+  explicit StreamPosition(std::shared_ptr<Stream> of) : stream(std::move(of)), count(stream->posted()) {}
   void await() const { stream->await(count); }
   [[nodiscard]] bool is_reached() const { return stream->has_done(count); }
 
   std::shared_ptr<Stream> stream;
   std::uint64_t count;
 };
-using Marks = std::vector<Mark>;
+using Marks = std::vector<StreamPosition>;
 
 /// By handle, and a legacy stream by its context.
 struct Streams {
@@ -121,7 +121,7 @@ Marks captures_behind(const Stream& stream) {
 }
 
 void ruin(const Marks& captures) {
-  for (const Mark& mark : captures) mark.stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+  for (const StreamPosition& mark : captures) mark.stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
   require(captures.empty(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 }
 
@@ -145,17 +145,17 @@ std::shared_ptr<Stream> watched(CUstream handle) {
 
 /// What new work in `stream` would follow: the legacy stream and the blocking ones wait for each other.
 Marks marks_ahead(const std::shared_ptr<Stream>& stream) {
-  if (stream->kind == Kind::non_blocking) return {Mark{stream}};
+  if (stream->kind == Kind::non_blocking) return {StreamPosition{stream}};
   const Kind rival = stream->kind == Kind::legacy ? Kind::blocking : Kind::legacy;
   return marks_of(stream->context, [&](const Stream& other) { return &other == stream.get() || other.kind == rival; });
 }
 
 void await(const Marks& marks) {
-  for (const Mark& mark : marks) mark.await();
+  for (const StreamPosition& mark : marks) mark.await();
 }
 
 void require_reached(const Marks& marks) {
-  for (const Mark& mark : marks) {
+  for (const StreamPosition& mark : marks) {
     const bool is_reached = mark.is_reached();
     mark.stream->context.require_healthy();
     require(is_reached, CUDA_ERROR_NOT_READY);
@@ -261,7 +261,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return call_in_context([&](CUctx_st& context) {
     require(event->context == &context, CUDA_ERROR_INVALID_HANDLE);
     enqueue(stream, [](auto&) {});  // Even in an idle stream, an event takes a moment.
-    event->marks = {Mark{stream_of(stream)}};
+    event->marks = {StreamPosition{stream_of(stream)}};
   });
 }
 CUresult cuEventQuery(CUevent event) {
