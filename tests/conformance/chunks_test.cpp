@@ -101,7 +101,13 @@ TEST_P(Chunks, AreRefusedForAKeyThatNeverWasOrHasBeenRevoked) {
     EXPECT_EQ(outcome(a->post(way, local, key, {{0, 8}})), ChunkStatus::done);
     Future<void> revoked = grant.revoke();
     ASSERT_TRUE(succeeds(revoked));
-    expect_refusal(a->post(way, local, key, {{8, 8}}), Refusal::gone);
+    const TestChunk* late = &a->post(way, local, key, {{8, 8}});
+    // A card answers a stale key by breaking the queue pair. The refusal then comes when the chunk is posted again.
+    if (outcome(*late) == ChunkStatus::path_lost) {
+      await_path(way);
+      late = &a->post(way, local, key, {{8, 8}});
+    }
+    expect_refusal(*late, Refusal::gone);
     EXPECT_TRUE(destination.contents() == image_of({{0, 8}}));
   });
 }

@@ -290,9 +290,14 @@ void LanePair::for_each_way(const std::function<void(const ChunkWay&)>& body) {
     SCOPED_TRACE(detail::concat(way.route.name, way.is_write() ? " writes from " : " reads into ",
                                 detail::Location{way.local}.name(), ", with ", detail::Location{way.remote}.name(),
                                 " at the peer, on path ", way.path));
+    await_path(way);
     body(way);
     if (HasFailure()) return;
   }
+}
+
+void LanePair::await_path(const ChunkWay& way) {
+  EXPECT_TRUE(drive_until([&] { return limits().paths[way.path].is_up; })) << "the path stays down";
 }
 
 LaneBuffer& LanePair::buffer(const LaneEnd& end, MemoryKind kind, std::size_t size, Access access) {

@@ -127,6 +127,8 @@ class LanePair : public ::testing::TestWithParam<std::string> {
   detail::ChunkStatus outcome(const TestChunk& chunk);
   /// Calls `body` for each route of `a`'s lane, with each pair of memory kinds and each path that the route allows.
   void for_each_way(const std::function<void(const ChunkWay&)>& body);
+  /// Drives both ends until the way's path is up.
+  void await_path(const ChunkWay& way);
   /// Zeroed memory that lasts until the ends are made afresh.
   LaneBuffer& buffer(const LaneEnd& end, detail::MemoryKind kind, std::size_t size, Access access = Access::read_write);
   [[nodiscard]] const detail::Capabilities& limits() const { return a->lane->capabilities(); }
