@@ -1,10 +1,11 @@
-// The public Worker: each function hands over to the worker's core or to a protocol actor.
+// The public Worker: each function hands over to the worker's core or to a protocol.
 #include <weft/worker.hpp>
 
-#include "actors/message/in_slot.hpp"
+#include "actors/message/receive.hpp"
 #include "actors/worker/connections.hpp"
 #include "actors/worker/inspect.hpp"
 #include "actors/worker/metadata.hpp"
+#include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/runtime/waiter.hpp"
 
@@ -23,6 +24,10 @@ WorkerCore& checked(const std::shared_ptr<WorkerCore>& core) {
   return *core;
 }
 
+detail::TagFilter filter_of(const Match& match) noexcept {
+  return {match.tag.value, match.mask, match.source ? &detail::Peer::of(match.source)->inbox() : nullptr};
+}
+
 /// Completes when the worker gets to it, so that its continuation runs there.
 class Turn final : public detail::Operation<void> {
  public:
@@ -39,7 +44,7 @@ void set_handler(WorkerCore& core, std::uint16_t id, ActiveMessages::Handler han
   const bool is_set = handler.whole || handler.header;
   auto shared = is_set ? std::make_shared<const ActiveMessages::Handler>(std::move(handler)) : nullptr;
   core.call([&] {
-    if (!core.is_stopping()) core.active_messages.set(id, std::move(shared));
+    if (!core.is_stopping()) core.messages.active_messages().set(id, std::move(shared));
   });
 }
 
@@ -82,28 +87,29 @@ std::vector<std::byte> Worker::metadata(std::string_view address, const NamedKey
   return detail::encode_metadata(core.name, core.domain.id, address, keys, data);
 }
 
-[[gnu::flatten]] Future<Message> Worker::receive_buffer(const Match& match, const MutableBuffer& buffer) const {
-  return core_ ? receive_soonest(*core_, match.tag, match.mask, match.source, buffer) : refuse_moved_from();
+Future<Message> Worker::receive_buffer(const Match& match, const MutableBuffer& buffer) const {
+  return core_ ? detail::receive(core_->messages, filter_of(match), match.source, buffer) : refuse_moved_from();
 }
 
 Future<OwnedMessage> Worker::receive(const Match& match) const {
-  return core_ ? receive_allocating(*core_, match) : Future<OwnedMessage>{moved_from()};
+  return core_ ? receive_allocating(core_->messages, filter_of(match), match.source)
+               : Future<OwnedMessage>{moved_from()};
 }
 
 // NOLINTNEXTLINE(cppcoreguidelines-rvalue-reference-param-not-moved): it is moved only if the arguments are good.
 Future<Message> Worker::receive(Claim&& claim, MutableBuffer buffer) const {
-  return core_ ? receive_claimed(*core_, claim, buffer) : Future<Message>{moved_from()};
+  return core_ ? receive_claimed(core_->messages, claim, buffer) : Future<Message>{moved_from()};
 }
 
 Future<std::optional<Message>> Worker::probe(const Match& match) const {
   if (!core_) return Future<std::optional<Message>>{moved_from()};
   const auto core = core_;  // A continuation may destroy this worker.
   progress();               // Or a loop of probes would never see a message.
-  return detail::probe(*core, match);
+  return detail::probe(core->messages, filter_of(match), match.source);
 }
 
 Future<Claim> Worker::claim(const Match& match) const {
-  return core_ ? detail::claim(*core_, match) : Future<Claim>{moved_from()};
+  return core_ ? detail::claim(core_->messages, filter_of(match), match.source) : Future<Claim>{moved_from()};
 }
 
 void Worker::on_active_message(std::uint16_t id, std::function<void(const ActiveMessage&)> handler) const {
@@ -121,7 +127,9 @@ void Worker::on_peer_down(std::function<void(const Endpoint&, const Error&)> han
   });
 }
 
-Future<Note> Worker::next_note() const { return core_ ? detail::next_note(*core_) : Future<Note>{moved_from()}; }
+Future<Note> Worker::next_note() const {
+  return core_ ? detail::next_note(core_->messages) : Future<Note>{moved_from()};
+}
 
 Future<std::uint64_t> Worker::wait_counter(const Slice& counter, std::uint64_t target) const {
   return core_ ? detail::wait_counter(*core_, counter, target) : Future<std::uint64_t>{moved_from()};

@@ -10,8 +10,6 @@
 
 namespace weft::detail {
 
-class WorkerCore;
-
 class ActiveMessages : Immovable {
  public:
   /// One of the two is set.
@@ -20,18 +18,18 @@ class ActiveMessages : Immovable {
     std::function<void(std::span<const std::byte>, Claim)> header;
   };
 
-  explicit ActiveMessages(WorkerCore& worker) noexcept : worker_(worker) {}
+  explicit ActiveMessages(const Config& config) noexcept : config_(config) {}
 
-  /// Null removes it.
+  /// A null handler removes the present one.
   void set(std::uint16_t id, std::shared_ptr<const Handler> handler);
   [[nodiscard]] bool has_handler(std::uint64_t id) const noexcept { return id < handlers_.size() && handlers_[id]; }
 
-  /// The fast path, for a whole message in the lane's memory. False if it has to become an `InboundMessage`.
-  bool try_deliver(Peer& source, std::uint64_t id, Bytes header, Bytes payload);
-  void offer(InboundMessage& arrival);
+  /// Runs the handler on a whole message in the lane's memory. False if the message has to be kept and offered.
+  bool try_deliver(Inbox& source, std::uint64_t id, Bytes header, Bytes payload);
+  void offer(InboundMessage& message);
 
-  /// For a peer that holds no more arrivals.
-  void forget(const Peer& peer);
+  /// Drops the queues of an inbox, which must be empty.
+  void forget(const Inbox& source);
   /// Lets go of the handlers.
   void stop();
 
@@ -39,36 +37,40 @@ class ActiveMessages : Immovable {
   /// The messages from one peer with one id, which are handled in order.
   class HandlerQueue final : RendezvousReceive::Owner, Immovable {
    public:
-    explicit HandlerQueue(ActiveMessages& owner) noexcept : owner_(owner) {}
-    [[nodiscard]] bool is_clear() const noexcept { return queue.empty() && !is_landing_; }
-    /// Handlers run only from the loop, where no other actor is half-way through a change.
+    HandlerQueue(ActiveMessages& owner, Inbox& source) noexcept : owner_(owner), source_(source) {}
+    [[nodiscard]] bool is_clear() const noexcept { return queue.empty() && state_ == State::idle; }
+    /// Handlers run only from the loop, where no protocol is half-way through a change.
     void serve_soon();
 
     List<InboundMessage, InOrder> queue;
 
    private:
+    /// While the payload of a large message is being fetched, the messages behind it wait.
+    enum class State : std::uint8_t { idle, fetching };
+
     void serve();
-    void on_landed(InboundMessage& arrival, Protocol protocol, MetricsRow& row) override;
-    void on_not_landed(InboundMessage& arrival, const Error& cause, bool is_buffer_untouched, MetricsRow& row) override;
+    void on_landed(InboundMessage& message, Protocol protocol, MetricsRow& row) override;
+    void on_not_landed(InboundMessage& message, const Error& cause, bool is_buffer_untouched, MetricsRow& row) override;
     [[nodiscard]] bool has_pooled_buffer() const noexcept override { return true; }
-    void drop(InboundMessage& arrival, const Error& cause, MetricsRow& row);
+    void drop(InboundMessage& message, const Error& cause, MetricsRow& row);
 
     ActiveMessages& owner_;
-    bool is_landing_ = false;
+    Inbox& source_;
+    State state_ = State::idle;
     Block payload_;
-    Stopwatch watch_;  // Of the landing.
+    Stopwatch watch_;  // Times the fetch.
     Deferred soon_{Callback::to<&HandlerQueue::serve>(this)};
   };
 
   /// Runs the handler for a message that is here whole.
-  void run(Peer& source, std::uint64_t id, Bytes header, Bytes payload);
-  void run_metered(Peer& source, std::uint64_t id, Bytes header, Bytes payload);
-  /// From inside a `catch`.
+  void run(Inbox& source, std::uint64_t id, Bytes header, Bytes payload);
+  void run_metered(Inbox& source, std::uint64_t id, Bytes header, Bytes payload);
+  /// Logs the exception that is being handled.
   [[gnu::cold]] void log_throw(std::uint64_t id) const;
 
-  WorkerCore& worker_;
+  const Config& config_;
   std::vector<std::shared_ptr<const Handler>> handlers_;
-  std::map<std::pair<const Peer*, std::uint64_t>, HandlerQueue> queues_;
+  std::map<std::pair<const Inbox*, std::uint64_t>, HandlerQueue> queues_;
 };
 
 }  // namespace weft::detail

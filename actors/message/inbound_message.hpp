@@ -5,27 +5,27 @@
 
 namespace weft::detail {
 
-class Peer;
+class Inbox;
 class RendezvousReceive;
 
 struct InOrder;
 struct WithTag;
 struct WithTagAndSource;
 struct WithMaskedTag;
-struct OfPeer;
+struct InInbox;
 
-/// Its peer's inbox makes and deletes it.
+/// The inbox of its sender makes and deletes it.
 struct InboundMessage final : Pooled,
                               Link<InOrder>,
                               Link<WithTag>,
                               Link<WithTagAndSource>,
                               Link<WithMaskedTag>,
-                              Link<OfPeer> {
-  InboundMessage(Peer& sender, Space kind, std::uint64_t tag_or_id, std::uint64_t payload_size) noexcept
-      : peer(sender), tag(tag_or_id), size(payload_size), space(kind) {}
+                              Link<InInbox> {
+  InboundMessage(Inbox& owner, Space kind, std::uint64_t tag_or_id, std::uint64_t payload_size) noexcept
+      : inbox(owner), tag(tag_or_id), size(payload_size), space(kind) {}
 
   [[nodiscard]] Bytes header() const noexcept { return bytes.bytes().first(header_size); }
-  /// The payload that came with it, on credit.
+  /// The payload that came in the same frame, and so has taken byte credit.
   [[nodiscard]] Bytes carried() const noexcept { return bytes.bytes().subspan(header_size); }
   [[nodiscard]] Bytes payload() const noexcept { return fetched.size() != 0 ? fetched.bytes() : carried(); }
   /// Takes it out of the queue that it waits in.
@@ -35,17 +35,17 @@ struct InboundMessage final : Pooled,
     Link<WithTagAndSource>::unlink();
     Link<WithMaskedTag>::unlink();
   }
-  /// If not, a claim or a receive has it.
+  /// Whether it waits in a matcher or for a handler. If not, a claim or a receive has it.
   [[nodiscard]] bool is_queued() const noexcept { return Link<InOrder>::is_linked(); }
 
-  Peer& peer;
+  Inbox& inbox;
   std::uint64_t tag;
   std::uint64_t size;
-  std::uint64_t order = 0;    ///< Among the arrivals of its matcher.
+  std::uint64_t order = 0;    ///< Its place among the messages of its matcher.
   std::uint64_t send_id = 0;  ///< Not 0 while the sender waits for a receipt.
-  Handle window;
-  Block bytes;
-  Block fetched;  ///< The payload of a large active message, once it is here.
+  Handle window;              ///< The sender's key for reading the payload, if it gave one.
+  Block bytes;                ///< The header, and then the carried payload.
+  Block fetched;              ///< The payload of a large active message, once it is here.
   RendezvousReceive* receiving = nullptr;
   Error failure;  ///< Why it can no longer be received.
   std::uint16_t header_size = 0;

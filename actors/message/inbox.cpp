@@ -1,64 +1,51 @@
 // What happens to a message when it arrives, and when its sender gives it up.
 #include "actors/message/inbox.hpp"
 
-#include "actors/message/rendezvous_receive.hpp"
-#include "actors/worker/peer.hpp"
-#include "actors/worker/worker_core.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
-
-ProtocolViolation check_envelope(Space space, std::uint64_t tag, std::size_t header_size) noexcept {
-  static_assert(Endpoint::max_header_size == 4096);
-  switch (space) {
-    case Space::tag:
-      return header_size == 0 ? nullptr : "sent a tagged message with a header";
-    case Space::active:
-      if (header_size > Endpoint::max_header_size) return "sent a header above the limit of 4096 bytes";
-      return tag <= UINT16_MAX ? nullptr : "sent an active message whose id has more than 16 bits";
-    default:
-      return "sent an unknown kind of message";
-  }
-}
 
 std::uint32_t index_in(std::uint64_t send_id) noexcept { return static_cast<std::uint32_t>(send_id) - 1; }
 
 }  // namespace
 
-Inbox::Inbox(Peer& peer) noexcept
+Inbox::Inbox(PeerServices& peer, FrameChannel& lane, TransferRouter& router, MessageDispatcher& dispatcher) noexcept
     : peer_(peer),
-      received_(peer.metrics.received),
-      messages_{peer.config.max_unexpected, std::min<std::uint64_t>(peer.config.max_unexpected / 4, 4096)},
-      bytes_{peer.config.eager_credit, peer.config.eager_credit / 8 + 1},
-      note_bytes_{note_credit(peer.config.eager_credit), note_credit(peer.config.eager_credit) / 8} {}
+      lane_(lane),
+      router_(router),
+      dispatcher_(dispatcher),
+      message_credit_{peer.config.max_unexpected, std::min<std::uint64_t>(peer.config.max_unexpected / 4, 4096)},
+      byte_credit_{peer.config.eager_credit, peer.config.eager_credit / 8 + 1},
+      note_credit_{note_credit(peer.config.eager_credit), note_credit(peer.config.eager_credit) / 8} {}
 
 void Inbox::send_credit() {
-  peer_.outbox.send(Credit{
-      .messages = static_cast<std::uint32_t>(messages_.owed), .bytes = bytes_.owed, .note_bytes = note_bytes_.owed});
-  messages_.owed = bytes_.owed = note_bytes_.owed = 0;
+  peer_.outbox().send(Credit{.messages = static_cast<std::uint32_t>(message_credit_.owed),
+                             .bytes = byte_credit_.owed,
+                             .note_bytes = note_credit_.owed});
+  message_credit_.owed = byte_credit_.owed = note_credit_.owed = 0;
 }
 
 inline void Inbox::refund(Account& account, std::uint64_t bytes) {
-  --messages_.held;
+  --message_credit_.held;
   account.held -= bytes;
-  ++messages_.owed;
+  ++message_credit_.owed;
   account.owed += bytes;
-  if (is_credit_due(0, 0) || account.owed >= account.batch) send_credit();
+  if (is_credit_due() || account.owed >= account.batch) send_credit();
 }
 
-inline ProtocolViolation Inbox::charge_for_keeping(Account& account, std::uint64_t bytes) noexcept {
-  ++messages_.held;
+inline ProtocolViolation Inbox::charge(Account& account, std::uint64_t bytes) noexcept {
+  ++message_credit_.held;
   account.held += bytes;
-  if (messages_.spent() > messages_.limit) return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
+  if (message_credit_.spent() > message_credit_.limit)
+    return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
   return account.spent() <= account.limit ? nullptr : "sent more unexpected payload than WEFT_EAGER_CREDIT allows";
 }
 
-ProtocolViolation Inbox::on(const Eager& frame, Bytes rest) {
-  if (frame.header_size > rest.size()) return "sent a header that is longer than its frame";
-  const std::size_t size = rest.size() - frame.header_size;
-  if (const ProtocolViolation violation = check_envelope(frame.space, frame.tag, frame.header_size)) return violation;
-  if (const ProtocolViolation violation = charge_for_keeping(bytes_, size)) return violation;
-  route(keep(frame.space, frame.tag, size, frame.header_size, rest));
+ProtocolViolation Inbox::on(const EagerMessage& message) {
+  const std::size_t size = message.payload().size();
+  if (const ProtocolViolation violation = charge(byte_credit_, size)) return violation;
+  dispatcher_.offer(keep(message.space, message.tag, size, message.header_size, copy_out(message.body)));
   return nullptr;
 }
 
@@ -70,20 +57,19 @@ ProtocolViolation Inbox::on(const ReadyToSend& frame, Bytes rest) {
   if (!is_known(frame.source)) return "named an unknown kind of memory";
   if (const ProtocolViolation violation = check_envelope(frame.space, frame.tag, frame.header_size)) return violation;
   // The sender takes a new index only if all lower ones are in use, and reuses one only after it has given its message
-  // up. So they are about as many as its credits, and some more for sends that wait for their chunks to come back.
-  if (index > std::min<std::uint64_t>(announced_.size(), 4 * messages_.limit + 65'536))
+  // up. So it needs about as many indices as it has credits, plus some for sends whose chunks are still out.
+  if (index > std::min<std::uint64_t>(announced_.size(), 4 * message_credit_.limit + 65'536))
     return "announced a message under an id that is out of range";
   if (index < announced_.size() && announced_[index] != nullptr) return "announced two messages under one id";
-  if (const ProtocolViolation violation = charge_for_keeping(bytes_, carried)) return violation;
-  InboundMessage& arrival = keep(frame.space, frame.tag, frame.size, frame.header_size, rest);
-  arrival.has_payload = frame.has_payload != 0;
-  arrival.send_id = frame.send_id;
-  arrival.window = frame.window;
-  arrival.source = frame.source;
+  if (const ProtocolViolation violation = charge(byte_credit_, carried)) return violation;
+  InboundMessage& message = keep(frame.space, frame.tag, frame.size, frame.header_size, copy_out(rest));
+  message.has_payload = frame.has_payload != 0;
+  message.send_id = frame.send_id;
+  message.window = frame.window;
+  message.source = frame.source;
   if (index == announced_.size()) announced_.emplace_back();
-  announced_[index] = &arrival;
-  route(arrival);
-  if (is_refusing_ && announced_[index] != nullptr) refuse_if_waiting(arrival);
+  announced_[index] = &message;
+  offer(message);
   return nullptr;
 }
 
@@ -91,8 +77,7 @@ ProtocolViolation Inbox::on(const NotePart& frame, Bytes part) {
   static_assert(Signal::max_note_size == 64 * kib);
   if (frame.note_size > Signal::max_note_size) return "sent a note above the limit of 64 KiB";
   if (partial_note_.size() == 0) {
-    if (const ProtocolViolation violation = charge_for_keeping(note_bytes_, note_charge(frame.note_size)))
-      return violation;
+    if (const ProtocolViolation violation = charge(note_credit_, note_charge(frame.note_size))) return violation;
     partial_note_ = Block{frame.note_size};
     note_received_ = 0;
   }
@@ -101,112 +86,122 @@ ProtocolViolation Inbox::on(const NotePart& frame, Bytes part) {
   copy_payload(partial_note_.data() + note_received_, part.data(), part.size(),
                {.claims_source = peer_.has_shared_frames});
   note_received_ += part.size();
-  if (note_received_ == frame.note_size) route(keep(Space::note, 0, frame.note_size, 0, std::move(partial_note_)));
+  if (note_received_ == frame.note_size)
+    dispatcher_.offer(keep(Space::note, 0, frame.note_size, 0, std::move(partial_note_)));
   return nullptr;
 }
 
-InboundMessage& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Bytes bytes) {
+Block Inbox::copy_out(Bytes bytes) const {
   Block copy{bytes.size()};
-  copy_payload(copy.data(), bytes.data(), bytes.size(), {.claims_source = peer_.has_shared_frames});
-  return keep(space, tag, size, header_size, std::move(copy));
+  copy_message(copy.data(), bytes, {.claims_source = peer_.has_shared_frames});
+  return copy;
 }
 
-InboundMessage& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::size_t header_size, Block bytes) {
-  auto* arrival = new InboundMessage{peer_, space, tag, size};
-  arrival->header_size = static_cast<std::uint16_t>(header_size);
-  arrival->bytes = std::move(bytes);
-  arrivals_.push_back(*arrival);
-  peer_.metrics.unexpected.count(arrival->carried().size());
-  if (messages_.spent() == messages_.limit && messages_.owed != 0) send_credit();
-  return *arrival;
+InboundMessage& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, std::uint16_t header_size,
+                            Block bytes) {
+  auto* message = new InboundMessage{*this, space, tag, size};
+  message->header_size = header_size;
+  message->bytes = std::move(bytes);
+  messages_.push_back(*message);
+  peer_.metrics().unexpected.count(message->carried().size());
+  if (message_credit_.spent() == message_credit_.limit && message_credit_.owed != 0) send_credit();
+  return *message;
 }
 
-void Inbox::route(InboundMessage& arrival) {
-  WorkerCore& worker = peer_.worker;
-  if (arrival.space == Space::active) return worker.active_messages.offer(arrival);
-  (arrival.space == Space::tag ? worker.tags : worker.notes).offer(arrival);
+void Inbox::offer(InboundMessage& message) {
+  const std::uint64_t send_id = message.send_id;
+  dispatcher_.offer(message);  // A receive may take the message, and so delete it.
+  if (is_refusing_ && find(send_id) != nullptr) refuse_if_waiting(message);
+}
+
+Result<Block> Inbox::allocate_for(const InboundMessage& message) const {
+  const std::uint64_t limit = peer_.config.max_allocated_message;
+  if (message.size <= limit) return attempt([&] { return Block{message.size}; });
+  return make_error(Errc::limit_exceeded, "the message from ", peer_.name, " has ", message.size,
+                    " bytes, and WEFT_MAX_ALLOCATED_MESSAGE is ", limit, ".");
 }
 
 InboundMessage* Inbox::find(std::uint64_t send_id) const noexcept {
-  InboundMessage* arrival = index_in(send_id) < announced_.size() ? announced_[index_in(send_id)] : nullptr;
-  return arrival != nullptr && arrival->send_id == send_id ? arrival : nullptr;
+  InboundMessage* message = index_in(send_id) < announced_.size() ? announced_[index_in(send_id)] : nullptr;
+  return message != nullptr && message->send_id == send_id ? message : nullptr;
 }
 
-void Inbox::forget_sender(InboundMessage& arrival) noexcept {
-  if (arrival.send_id != 0) announced_[index_in(std::exchange(arrival.send_id, 0))] = nullptr;
+void Inbox::forget_sender(InboundMessage& message) noexcept {
+  if (message.send_id != 0) announced_[index_in(std::exchange(message.send_id, 0))] = nullptr;
 }
 
 void Inbox::on(const Sent& frame) {
-  const InboundMessage* arrival = find(frame.send_id);
-  if (arrival != nullptr && arrival->receiving != nullptr) arrival->receiving->on(frame);
+  const InboundMessage* message = find(frame.send_id);
+  if (message != nullptr && message->receiving != nullptr) message->receiving->on(frame);
 }
 
 void Inbox::on(const Withdraw& frame) {
-  InboundMessage* arrival = find(frame.send_id);
-  if (arrival == nullptr) return;  // Its receipt is on the way.
-  peer_.outbox.send(Receipt{.fate = Receipt::Fate::withdrawn, .send_id = frame.send_id});
-  revoke(*arrival, make_error(Errc::withdrawn, peer_.name, " cancelled the message after it had been matched"),
+  InboundMessage* message = find(frame.send_id);
+  if (message == nullptr) return;  // Its receipt is on the way.
+  peer_.outbox().send(Receipt{.fate = Receipt::Fate::withdrawn, .send_id = frame.send_id});
+  revoke(*message, make_error(Errc::withdrawn, peer_.name, " cancelled the message after it had been matched"),
          frame.has_written != 0);
 }
 
-void Inbox::revoke(InboundMessage& arrival, const Error& cause, bool has_written) {
-  forget_sender(arrival);
-  arrival.failure = cause;
-  if (arrival.receiving != nullptr) return arrival.receiving->on_revoked(has_written);
-  if (arrival.is_queued()) release(arrival, Receipt::Fate::withdrawn);
+void Inbox::revoke(InboundMessage& message, const Error& cause, bool has_written) {
+  forget_sender(message);
+  message.failure = cause;
+  if (message.receiving != nullptr) return message.receiving->on_revoked(has_written);
+  if (message.is_queued()) release(message, Receipt::Fate::withdrawn);
 }
 
-void Inbox::send_receipt(InboundMessage& arrival, Receipt::Fate fate, Protocol protocol) {
-  if (arrival.send_id != 0) peer_.outbox.send(Receipt{.fate = fate, .protocol = protocol, .send_id = arrival.send_id});
-  forget_sender(arrival);
+void Inbox::send_receipt(InboundMessage& message, Receipt::Fate fate, Protocol protocol) {
+  if (message.send_id != 0)
+    peer_.outbox().send(Receipt{.fate = fate, .protocol = protocol, .send_id = message.send_id});
+  forget_sender(message);
 }
 
-void Inbox::release(InboundMessage& arrival, Receipt::Fate fate, Protocol protocol) {
-  send_receipt(arrival, fate, protocol);
-  PeerMetrics& metrics = peer_.metrics;
-  const bool is_note = arrival.space == Space::note;
-  if (fate == Receipt::Fate::received && !is_note) metrics.received.count(arrival.size);
-  const std::size_t held = arrival.carried().size();
+void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protocol) {
+  WEFT_ASSERT(message.receiving == nullptr);
+  send_receipt(message, fate, protocol);
+  PeerMetrics& metrics = peer_.metrics();
+  const bool is_note = message.space == Space::note;
+  if (fate == Receipt::Fate::received && !is_note) metrics.received.count(message.size);
+  const std::size_t held = message.carried().size();
   --metrics.unexpected.operations;
   metrics.unexpected.bytes -= held;
-  delete &arrival;
-  refund(is_note ? note_bytes_ : bytes_, is_note ? note_charge(held) : held);
-  if (peer_.has_ended()) peer_.review_soon();
+  delete &message;
+  refund(is_note ? note_credit_ : byte_credit_, is_note ? note_charge(held) : held);
+  if (peer_.has_ended()) peer_.on_idle();
 }
 
-void Inbox::put_back(InboundMessage& arrival) {
-  if (arrival.failure) return release(arrival, Receipt::Fate::withdrawn);
-  const std::uint64_t send_id = arrival.send_id;
-  route(arrival);
-  if (is_refusing_ && find(send_id) != nullptr) refuse_if_waiting(arrival);
+void Inbox::put_back(InboundMessage& message) {
+  WEFT_ASSERT(!message.is_queued() && message.receiving == nullptr);
+  if (message.failure) return release(message, Receipt::Fate::withdrawn);
+  offer(message);
 }
 
-void Inbox::refuse_if_waiting(InboundMessage& arrival) {
-  const bool has_handler = arrival.space == Space::active && peer_.worker.active_messages.has_handler(arrival.tag);
-  if (arrival.is_queued() && !has_handler) release(arrival, Receipt::Fate::closing);
+void Inbox::refuse_if_waiting(InboundMessage& message) {
+  const bool has_handler = message.space == Space::active && dispatcher_.active_messages().has_handler(message.tag);
+  if (message.is_queued() && !has_handler) release(message, Receipt::Fate::closing);
 }
 
 void Inbox::refuse_announcements() {
   is_refusing_ = true;
-  for (InboundMessage* arrival : announced_) {
-    if (arrival != nullptr) refuse_if_waiting(*arrival);
+  for (InboundMessage* message : announced_) {
+    if (message != nullptr) refuse_if_waiting(*message);
   }
 }
 
 void Inbox::end(const Error& cause) {
   const Error named = make_error(code_of(cause), "the sender, ", peer_.name, ", is gone: ", cause.message());
-  // First the queued ones, so that no receive which is set free below can take one of them.
+  // Queued messages are revoked first, so that a receive which loses its own message cannot match one of them.
   for (const bool is_queued : {true, false}) {
-    for (InboundMessage* arrival : announced_) {
-      if (arrival == nullptr || arrival->is_queued() != is_queued) continue;
-      if (arrival->has_payload) {
-        forget_sender(*arrival);
+    for (InboundMessage* message : announced_) {
+      if (message == nullptr || message->is_queued() != is_queued) continue;
+      if (message->has_payload) {
+        forget_sender(*message);
       } else {
-        revoke(*arrival, named, true);
+        revoke(*message, named, true);
       }
     }
   }
-  peer_.worker.tags.give_up(&peer_, cause);
+  dispatcher_.tags().give_up(this, cause);
 }
 
 }  // namespace weft::detail

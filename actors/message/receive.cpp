@@ -1,46 +1,45 @@
-// The operations that wait in a matcher.
+// A receive tries `Inbox::try_now`, and otherwise becomes an operation: posted -> landing -> done. Claims, probes and
+// waits for a note are operations that end at the match.
 #include "actors/message/receive.hpp"
 
-#include "actors/message/rendezvous_receive.hpp"
-#include "actors/worker/peer.hpp"
-#include "actors/worker/worker_core.hpp"
-#include "transports/shm/frame_pipe.hpp"
+#include "actors/message/inbox.hpp"
+#include "engine/runtime/operation.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
 
-Message message_of(const InboundMessage& arrival) { return {arrival.peer.handle(), Tag{arrival.tag}, arrival.size}; }
-
-/// From any thread, which must hold a handle of the sender until this returns.
-void discard(InboundMessage& arrival) {
-  run_after_earlier_posts(arrival.peer.executor,
-                          [&arrival] { arrival.peer.inbox.release(arrival, Receipt::Fate::discarded); });
+Message message_of(const InboundMessage& message) {
+  return {message.inbox.peer().handle(), Tag{message.tag}, message.size};
 }
 
-/// Waits for a match. What happens then is up to the class below.
+/// Any thread may call, but must hold a handle of the sender until this returns.
+void discard(InboundMessage& message) {
+  run_after_earlier_posts(message.inbox.peer().executor,
+                          [&message] { message.inbox.release(message, Receipt::Fate::discarded); });
+}
+
+/// Waits in a matcher until `take` is given a message.
 template <class T>
-class Matching : public Operation<T>, public PostedReceive {
- protected:
-  Matching(WorkerCore& worker, Matcher& matcher, Tag tag, std::uint64_t mask, const Endpoint& source)
-      : Operation<T>(*worker.executor), worker_(worker), matcher_(matcher), source_(source) {
-    selector = {tag.value, mask, Peer::of(source)};
+class MatchOperation : public Operation<T>, public PostedReceive {
+ public:
+  MatchOperation(MessageDispatcher& dispatcher, Matcher& matcher, const TagFilter& wanted, const Endpoint& source)
+      : Operation<T>(dispatcher.executor), dispatcher_(dispatcher), matcher_(matcher), source_(source) {
+    filter = wanted;
   }
 
+ protected:
   [[gnu::always_inline]] void start() override {
     matcher_.number(*this);
-    wait();
+    match_or_post();
   }
 
-  [[gnu::cold, gnu::noinline]] void give_up_at_once() {
-    give_up(worker_.is_stopping() ? WorkerCore::destroyed() : selector.source->why_not_open());
-  }
-
-  [[gnu::always_inline]] void wait() {
-    if (InboundMessage* arrival = matcher_.take_arrival(selector)) {
-      if (!take(*arrival)) arrival->peer.inbox.put_back(*arrival);
+  [[gnu::always_inline]] void match_or_post() {
+    if (InboundMessage* message = matcher_.take_message(filter)) {
+      if (!take(*message)) message->inbox.put_back(*message);
       return;
     }
-    if (worker_.is_stopping() || (selector.source != nullptr && selector.source->has_ended())) [[unlikely]]
+    if (dispatcher_.stop_cause() || (filter.source != nullptr && filter.source->peer().has_ended())) [[unlikely]]
       return give_up_at_once();
     try {
       matcher_.post(*this);
@@ -60,197 +59,187 @@ class Matching : public Operation<T>, public PostedReceive {
     this->finish_with(std::move(named));
   }
 
-  /// The source's handle: the one that the caller gave, if that saves making another.
-  Endpoint handle_of(Peer& peer) { return source_ ? std::move(source_) : peer.handle(); }
+  /// A handle of the sender. It reuses the caller's if there is one, which saves two atomic operations.
+  Endpoint handle_of(PeerServices& sender) { return source_ ? std::move(source_) : sender.handle(); }
 
   [[nodiscard]] std::string describe() const override {
-    std::string text = selector.is_exact() ? concat("receive of tag ", selector.tag) : "receive";
-    return selector.source != nullptr ? concat(text, " from ", selector.source->name) : text;
+    std::string text = filter.is_exact() ? concat("receive of tag ", filter.tag) : "receive";
+    return filter.source != nullptr ? concat(text, " from ", filter.source->peer().name) : text;
   }
 
-  WorkerCore& worker_;
+  MessageDispatcher& dispatcher_;
   Matcher& matcher_;
   Endpoint source_;
+
+ private:
+  [[gnu::cold, gnu::noinline]] void give_up_at_once() {
+    give_up(dispatcher_.stop_cause() ? dispatcher_.stop_cause() : filter.source->peer().why_not_open());
+  }
 };
 
 /// Moves a matched message's payload into a buffer.
 template <class T>
-class Landing : public Matching<T>, RendezvousReceive::Owner {
+class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
  protected:
-  Landing(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& buffer)
-      : Matching<T>(worker, worker.tags, tag, mask, source), buffer_(buffer) {}
+  enum class State : std::uint8_t {
+    posted,
+    claimed,   ///< It was made with `message_`, and has not started.
+    landing,   ///< A `RendezvousReceive` fetches the payload of `message_`.
+    stopping,  ///< It was stopped while landing, and waits until the buffer is free.
+  };
+
+  PayloadReceive(MessageDispatcher& dispatcher, const TagFilter& wanted, const Endpoint& source,
+                 const LocalBytes& buffer)
+      : MatchOperation<T>(dispatcher, dispatcher.tags(), wanted, source), buffer_(buffer) {}
 
   /// The payload is in the buffer, as far as it fits.
-  virtual void complete(Peer& source, std::uint64_t tag, std::uint64_t size, MetricsRow& row) = 0;
+  virtual void complete(PeerServices& sender, std::uint64_t tag, std::uint64_t size, MetricsRow& row) = 0;
 
   [[gnu::always_inline]] void start() override {
-    begin_metering();
-    Matching<T>::start();
+    watch_ = this->dispatcher_.metrics().begin(OperationKind::receive, 0);
+    if (state_ == State::claimed) [[unlikely]]
+      return land(*message_);
+    MatchOperation<T>::start();
   }
-  void begin_metering() { watch_ = this->worker_.metrics.begin(OperationKind::receive, 0); }
 
   void finish_with(Error cause) noexcept override {
+    if (state_ == State::claimed) discard(*message_);
     if (!this->is_rejected()) {
-      Peer* source = blamed_ != nullptr ? blamed_ : this->selector.source;
-      (source != nullptr ? source->metrics : this->worker_.metrics)
+      if (blamed_ == nullptr && this->filter.source != nullptr) blamed_ = &this->filter.source->peer();
+      (blamed_ != nullptr ? blamed_->metrics() : this->dispatcher_.metrics())
           .fail(OperationKind::receive, failed_in_, watch_, cause);
     }
-    Matching<T>::finish_with(std::move(cause));
+    MatchOperation<T>::finish_with(std::move(cause));
   }
 
-  [[gnu::noinline]] void land(InboundMessage& arrival) {
-    if (arrival.failure)
-      return on_not_landed(arrival, Error{arrival.failure}, true, arrival.peer.metrics.of(OperationKind::receive));
-    if (arrival.has_payload && (buffer_.gpu() == nullptr || arrival.size == 0)) {
-      const std::uint64_t size = std::min<std::uint64_t>(buffer_.size, arrival.size);
-      copy_bytes(buffer_.data, arrival.payload().data(), size);
-      MetricsRow& row = arrival.peer.metrics.usual(OperationKind::receive);
-      row.bytes += size;
-      return on_landed(arrival, Protocol::eager, row);
+  [[gnu::noinline]] void land(InboundMessage& message) {
+    WEFT_ASSERT(state_ == State::posted || state_ == State::claimed);
+    state_ = State::landing;
+    message_ = &message;
+    PeerServices& sender = message.inbox.peer();
+    if (message.failure)
+      return on_not_landed(message, Error{message.failure}, true, sender.metrics().of(OperationKind::receive));
+    MetricsRow& eager_row = sender.metrics().immediate_row(OperationKind::receive);
+    if (message.has_payload && (buffer_.gpu() == nullptr || message.size == 0)) {
+      const std::uint64_t size = std::min<std::uint64_t>(buffer_.size, message.size);
+      copy_bytes(buffer_.data, message.payload().data(), size);
+      eager_row.bytes += size;
+      return on_landed(message, Protocol::eager, eager_row);
     }
-    arrival_ = &arrival;
     matched_at_ = this->matcher_.matches();
-    // A receive's size is not known when its watch would start, but large messages tend to come in runs.
-    if (arrival.size >= PeerMetrics::always_timed_from)
-      this->worker_.metrics.sampler_of(OperationKind::receive).pick_next();
+    // A receive's size is not known when its watch starts. Large messages tend to come in runs, so the next is timed.
+    if (message.size >= PeerMetrics::always_timed_from)
+      this->dispatcher_.metrics().sampler_of(OperationKind::receive).pick_next();
     try {
-      RendezvousReceive::start(arrival, buffer_, *this, OperationKind::receive);
+      RendezvousReceive::start(message, buffer_, *this, OperationKind::receive);
     } catch (const std::bad_alloc&) {
-      arrival.peer.loop.break_down();
-      if (arrival.receiving != nullptr) return;  // The end of the connection finds it there.
-      on_not_landed(arrival, Error::from_current_exception(), true, arrival.peer.metrics.usual(OperationKind::receive));
+      sender.loop().break_down();
+      if (message.receiving != nullptr) return;  // The end of the connection will find the rendezvous there.
+      on_not_landed(message, Error::from_current_exception(), true, eager_row);
     }
   }
 
   void stop(Errc reason) override {
-    is_stopping_ = true;
-    if (arrival_ == nullptr) return Matching<T>::stop(reason);
-    arrival_->receiving->stop(this->stopped(
-        reason, is_claimed_ ? "The claimed message was discarded." : "The message stays for the next receive."));
+    if (state_ == State::posted) return MatchOperation<T>::stop(reason);
+    WEFT_ASSERT(state_ == State::landing);
+    state_ = State::stopping;
+    message_->receiving->stop(this->stopped(
+        reason, is_of_claim_ ? "The claimed message was discarded." : "The message stays for the next receive."));
   }
 
   void give_up(const Error& cause) override {
     buffer_ = {};
-    Matching<T>::give_up(cause);
+    MatchOperation<T>::give_up(cause);
+  }
+
+  /// Has the coming failure counted against the sender, whose message is its cause.
+  void blame_sender(PeerServices& sender, MetricsRow& row) noexcept {
+    ++sender.metrics().errors;
+    blamed_ = &sender;
+    failed_in_ = &row;
   }
 
   HeldBytes buffer_;
-  InboundMessage* arrival_ = nullptr;
+  InboundMessage* message_ = nullptr;
   Stopwatch watch_;
-  Peer* blamed_ = nullptr;  ///< The sender, if its message is why this fails.
-  MetricsRow* failed_in_ = nullptr;
-  bool is_claimed_ = false;
+  PeerServices* blamed_ = nullptr;
+  State state_ = State::posted;
+  bool is_of_claim_ = false;
 
  private:
-  void on_landed(InboundMessage& arrival, Protocol protocol, MetricsRow& row) override {
-    arrival_ = nullptr;
-    Peer& source = arrival.peer;
-    const std::uint64_t tag = arrival.tag;
-    const std::uint64_t size = arrival.size;
-    source.inbox.release(arrival, Receipt::Fate::received, protocol);
-    complete(source, tag, size, row);
+  void on_landed(InboundMessage& message, Protocol protocol, MetricsRow& row) override {
+    WEFT_ASSERT(state_ >= State::landing);
+    Inbox& inbox = message.inbox;
+    const std::uint64_t tag = message.tag;
+    const std::uint64_t size = message.size;
+    inbox.release(message, Receipt::Fate::received, protocol);
+    complete(inbox.peer(), tag, size, row);
   }
 
-  void on_not_landed(InboundMessage& arrival, const Error& cause, bool is_buffer_untouched, MetricsRow& row) override {
-    arrival_ = nullptr;
-    Peer& source = arrival.peer;
+  void on_not_landed(InboundMessage& message, const Error& cause, bool is_buffer_untouched, MetricsRow& row) override {
+    WEFT_ASSERT(state_ >= State::landing);
+    Inbox& inbox = message.inbox;
     // If its sender took the message back before a byte moved, and no other receive has been served since, then
     // waiting on is the same as if the message had never come.
-    const bool may_wait_on = code_of(cause) == Errc::withdrawn && is_buffer_untouched && !is_claimed_ &&
-                             !is_stopping_ && matched_at_ == this->matcher_.matches();
-    if (is_claimed_) {
-      source.inbox.release(arrival, Receipt::Fate::discarded);
-    } else {
-      source.inbox.put_back(arrival);
-    }
-    if (may_wait_on) return this->wait();
-    ++source.metrics.errors;
-    blamed_ = &source;
-    failed_in_ = &row;
+    const bool may_wait_on = state_ == State::landing && code_of(cause) == Errc::withdrawn && is_buffer_untouched &&
+                             !is_of_claim_ && matched_at_ == this->matcher_.matches();
+    state_ = State::posted;
+    is_of_claim_ ? inbox.release(message, Receipt::Fate::discarded) : inbox.put_back(message);
+    if (may_wait_on) return this->match_or_post();
+    blame_sender(inbox.peer(), row);
     give_up(cause);
   }
 
-  bool is_stopping_ = false;
+  MetricsRow* failed_in_ = nullptr;
   std::uint64_t matched_at_ = 0;
 };
 
-class Receive final : public Landing<Message> {
+class ReceiveOperation final : public PayloadReceive<Message> {
  public:
-  Receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source, const LocalBytes& buffer)
-      : Landing(worker, tag, mask, source, buffer) {
+  ReceiveOperation(MessageDispatcher& dispatcher, const TagFilter& wanted, const Endpoint& source,
+                   const LocalBytes& buffer)
+      : PayloadReceive(dispatcher, wanted, source, buffer) {
     has_buffer = buffer_.gpu() == nullptr;
   }
-  /// For a claimed message, which is now this receive's. The source keeps it alive.
-  Receive(WorkerCore& worker, Claim claim, const LocalBytes& buffer)
-      : Receive(worker, claim.message().tag, Match::all_bits, claim.message().source, buffer) {
-    arrival_ = std::exchange(Internals::arrival(claim), nullptr);
-    is_claimed_ = true;
+  /// Takes over a claim's message, which the handle of its source keeps alive.
+  ReceiveOperation(MessageDispatcher& dispatcher, Claim claim, const LocalBytes& buffer)
+      : ReceiveOperation(dispatcher, {claim.message().tag.value, Match::all_bits, &Internals::arrival(claim)->inbox},
+                         claim.message().source, buffer) {
+    message_ = std::exchange(Internals::arrival(claim), nullptr);
+    state_ = State::claimed;
+    is_of_claim_ = true;
   }
 
-  [[gnu::always_inline]] void start() override {
-    if (is_claimed_) [[unlikely]] {
-      begin_metering();
-      return land(*std::exchange(arrival_, nullptr));
-    }
-    Landing::start();
-  }
+  using PayloadReceive::start;  // `launch` inlines a start that is public.
 
  private:
-  void finish_with(Error cause) noexcept override {
-    if (arrival_ != nullptr) discard(*std::exchange(arrival_, nullptr));  // It was claimed, but this never started.
-    Landing::finish_with(std::move(cause));
-  }
-
-  [[gnu::flatten]] void deliver(Peer& source, std::uint64_t tag, Bytes payload) override {
+  [[gnu::flatten]] void deliver(Inbox& source, std::uint64_t tag, Bytes payload) override {
+    PeerServices& sender = source.peer();
     const std::size_t size = std::min(payload.size(), buffer_.size);
-    MetricsRow& row = source.metrics.usual(OperationKind::receive);
+    MetricsRow& row = sender.metrics().immediate_row(OperationKind::receive);
     row.bytes += size;
-    copy_payload(buffer_.data, payload.data(), size, {.claims_source = source.has_shared_frames});
-    complete(source, tag, payload.size(), row);
+    copy_message(buffer_.data, payload.first(size), {.claims_source = sender.has_shared_frames});
+    complete(sender, tag, payload.size(), row);
   }
 
-  /// An answer that comes at once is awaited in its lane, which spares it the way through the loop and back.
-  [[gnu::flatten]] void hasten() override {
-    if (!has_buffer || ThisThread::is_held() || ThisThread::has_continuations()) return;
-    const Executor::Entry entry{executor_};
-    if (!entry || !is_linked()) return;
-    Peer* peer = selector.source != nullptr ? selector.source : worker_.last_sender;
-    if (peer == nullptr || peer->frame_pipe == nullptr || !peer->frame_pipe->awaits_answer() ||
-        peer->loop.is_tending_due())
-      return;
-    Bytes bytes = peer->frame_pipe->await_answer();
-    Eager frame;
-    if (!take_front(bytes, frame) || !frame.is_plain_tagged() || matcher_.find_receive(frame.tag, peer) != this) return;
-    peer->frame_pipe->skip_answer();
-    matcher_.take_receive(*this);
-    try {
-      deliver(*peer, frame.tag, bytes);
-      peer->inbox.count_delivered(bytes.size());
-    } catch (const std::exception&) {  // As in a turn.
-      peer->loop.break_down();
-    }
-  }
-
-  bool take(InboundMessage& arrival) override {
-    land(arrival);
+  bool take(InboundMessage& message) override {
+    land(message);
     return true;
   }
 
-  void complete(Peer& source, std::uint64_t tag, std::uint64_t size, MetricsRow& row) override {
+  void complete(PeerServices& sender, std::uint64_t tag, std::uint64_t size, MetricsRow& row) override {
     if (size > buffer_.size) [[unlikely]]
-      return truncated(source, size, row);
+      return fail_truncated(sender, size, row);
     row.succeed(watch_, size);
     buffer_.release();
-    finish({handle_of(source), Tag{tag}, size});
+    finish({handle_of(sender), Tag{tag}, size});
   }
 
-  [[gnu::cold, gnu::noinline]] void truncated(Peer& source, std::uint64_t size, MetricsRow& row) {
-    blamed_ = &source;
-    failed_in_ = &row;
-    ++source.metrics.errors;
+  [[gnu::cold, gnu::noinline]] void fail_truncated(PeerServices& sender, std::uint64_t size, MetricsRow& row) {
+    blame_sender(sender, row);
     Error cause = or_out_of_memory([&] {
       return Error{Errc::truncated,
-                   concat(describe(), ": the message from ", source.name, " has ", size, " bytes, but the buffer only ",
+                   concat(describe(), ": the message from ", sender.name, " has ", size, " bytes, but the buffer only ",
                           buffer_.size, ". The rest is lost. Use a larger buffer, or claim the message first."),
                    size};
     });
@@ -260,10 +249,10 @@ class Receive final : public Landing<Message> {
   }
 };
 
-class AllocatingReceive final : public Landing<OwnedMessage> {
+class AllocatingReceive final : public PayloadReceive<OwnedMessage> {
  public:
-  AllocatingReceive(WorkerCore& worker, const Match& match)
-      : Landing(worker, match.tag, match.mask, match.source, {}) {}
+  AllocatingReceive(MessageDispatcher& dispatcher, const TagFilter& wanted, const Endpoint& source)
+      : PayloadReceive(dispatcher, wanted, source, {}) {}
 
  private:
   struct Storage final : Counted {
@@ -272,87 +261,88 @@ class AllocatingReceive final : public Landing<OwnedMessage> {
 
   [[nodiscard]] bool has_pooled_buffer() const noexcept override { return true; }
 
-  bool take(InboundMessage& arrival) override {
-    Result<Block> block = worker_.allocate_for(arrival);
+  bool take(InboundMessage& message) override {
+    Result<Block> block = message.inbox.allocate_for(message);
     if (!block) {
       const Error cause = error(code_of(block.failure()), block.message(), " It stays for the next receive.");
-      blamed_ = &arrival.peer;
+      blamed_ = &message.inbox.peer();
       source_ = {};
-      finish_with(or_out_of_memory([&] { return Error{code_of(cause), cause.message(), arrival.size}; }));
+      finish_with(or_out_of_memory([&] { return Error{code_of(cause), cause.message(), message.size}; }));
       return false;
     }
     storage_->block = std::move(*block);
     buffer_ = HeldBytes{{storage_->block.data(), storage_->block.size(), nullptr}};
-    land(arrival);
+    land(message);
     return true;
   }
 
-  void complete(Peer& source, std::uint64_t tag, std::uint64_t size, MetricsRow& row) override {
+  void complete(PeerServices& sender, std::uint64_t tag, std::uint64_t size, MetricsRow& row) override {
     row.succeed(watch_, size);
     const Ref<Storage> storage = std::move(storage_);
-    finish({{handle_of(source), Tag{tag}, size}, storage->block.bytes(), Ref<Counted>{storage.get()}});
+    finish({{handle_of(sender), Tag{tag}, size}, storage->block.bytes(), Ref<Counted>{storage.get()}});
   }
 
-  Ref<Storage> storage_{new Storage};  // From the start: once the message is taken, failing would lose it.
+  // It is allocated up front, because running out of memory after the match would lose the message.
+  Ref<Storage> storage_{new Storage};
 };
 
-class Claiming final : public Matching<Claim> {
+class ClaimOperation final : public MatchOperation<Claim> {
  public:
-  Claiming(WorkerCore& worker, const Match& match)
-      : Matching(worker, worker.tags, match.tag, match.mask, match.source) {}
+  using MatchOperation::MatchOperation;
 
  private:
-  bool take(InboundMessage& arrival) override {
-    Claim claim = claim_for(arrival);
+  bool take(InboundMessage& message) override {
+    Claim claim = claim_for(message);
     source_ = {};
     finish(std::move(claim));
     return true;
   }
 };
 
-class NoteWait final : public Matching<Note> {
+class NoteWait final : public MatchOperation<Note> {
  public:
-  explicit NoteWait(WorkerCore& worker) : Matching(worker, worker.notes, Tag{}, Match::all_bits, {}) {}
+  explicit NoteWait(MessageDispatcher& dispatcher)
+      : MatchOperation(dispatcher, dispatcher.notes(), {0, Match::all_bits}, {}) {}
 
  private:
-  bool take(InboundMessage& arrival) override {
+  bool take(InboundMessage& message) override {
     Note note;
     try {
-      Internals::note(note) = NoteBytes{arrival.carried()};
+      Internals::note(note) = NoteBytes{message.carried()};
     } catch (const std::bad_alloc&) {
       give_up(Error::from_current_exception());
       return false;
     }
-    MetricsRow& row = arrival.peer.metrics.usual(OperationKind::note);
-    row.succeed_in_call(row.is_due() ? row.begin_in_call() : Stopwatch{}, arrival.size);
-    note.source = arrival.peer.handle();
-    arrival.peer.inbox.release(arrival, Receipt::Fate::received);
+    MetricsRow& row = message.inbox.peer().metrics().immediate_row(OperationKind::note);
+    row.succeed_in_call(row.begin_in_call(), message.size);
+    note.source = message.inbox.peer().handle();
+    message.inbox.release(message, Receipt::Fate::received);
     finish(std::move(note));
     return true;
   }
   [[nodiscard]] std::string describe() const override { return "next_note"; }
 };
 
-class Probe final : public Matching<std::optional<Message>> {
+class ProbeOperation final : public MatchOperation<std::optional<Message>> {
  public:
-  Probe(WorkerCore& worker, const Match& match) : Matching(worker, worker.tags, match.tag, match.mask, match.source) {}
+  using MatchOperation::MatchOperation;
 
  private:
   void start() override {
-    if (InboundMessage* arrival = matcher_.find_arrival(selector); arrival != nullptr && take(*arrival)) return;
+    if (InboundMessage* message = matcher_.find_message(filter); message != nullptr && take(*message)) return;
     source_ = {};
     finish(std::nullopt);
   }
-  bool take(InboundMessage& arrival) override {
-    Message message = message_of(arrival);
+  bool take(InboundMessage& message) override {
+    Message found = message_of(message);
     source_ = {};
-    finish(std::move(message));
+    finish(std::move(found));
     return true;
   }
 };
 
-bool is_foreign(const WorkerCore& worker, const Endpoint& source) noexcept {
-  return source && &Peer::of(source)->worker != &worker;
+bool is_foreign(const MessageDispatcher& dispatcher, const Inbox* source) noexcept {
+  return source != nullptr && &source->dispatcher() != &dispatcher;
 }
 
 [[gnu::cold, gnu::noinline]] Error foreign_source() {
@@ -360,112 +350,88 @@ bool is_foreign(const WorkerCore& worker, const Endpoint& source) noexcept {
 }
 
 template <class Kind>
-Future<typename Kind::Value> launch_matching(WorkerCore& worker, const Match& match) {
-  if (is_foreign(worker, match.source)) return Future<typename Kind::Value>{foreign_source()};
-  return launch<Kind>(*worker.executor, worker, match);
-}
-
-[[gnu::noinline]] void copy_timed(MetricsRow& row, std::byte* buffer, Bytes payload, CopyStyle style) {
-  const Stopwatch watch = row.begin_in_call();
-  copy_payload(buffer, payload.data(), payload.size(), style);
-  row.succeed_in_call(watch, payload.size());
-}
-
-/// If the next frame in the lane is the very message, the receive finishes inside its call.
-/// Returns the sender, or null. Only on the worker.
-[[gnu::always_inline]] inline Peer* take_from_lane(WorkerCore& worker, const TagFilter& selector,
-                                                   const LocalBytes& buffer, Tag& tag, std::size_t& size) {
-  Peer* peer = selector.source != nullptr ? selector.source : worker.last_sender;
-  if (worker.tags.has_receives() || peer == nullptr || peer->has_ended() || peer->loop.in_turn() ||
-      worker.tags.find_arrival(selector) != nullptr) {
-    return nullptr;
-  }
-  Bytes bytes = peer->frames().peek_frame();
-  Eager frame;
-  if (!take_shared(bytes, frame) || !frame.is_plain_tagged() || !selector.fits(frame.tag, peer) ||
-      bytes.size() > buffer.size || !worker.may_take_directly(bytes.size()))
-    return nullptr;
-  MetricsRow& row = peer->metrics.usual(OperationKind::receive);
-  const CopyStyle style{.claims_source = peer->has_shared_frames};
-  if (row.is_due()) [[unlikely]] {
-    copy_timed(row, buffer.data, bytes, style);
-  } else {
-    row.count(bytes.size());
-    copy_payload(buffer.data, bytes.data(), bytes.size(), style);
-  }
-  peer->frames().skip_frame();
-  worker.tags.count_match();
-  peer->inbox.count_delivered(bytes.size());
-  tag = Tag{frame.tag};
-  size = bytes.size();
-  return peer;
+Future<typename Kind::Value> launch_match(MessageDispatcher& dispatcher, const TagFilter& filter,
+                                          const Endpoint& source) {
+  if (is_foreign(dispatcher, filter.source)) return Future<typename Kind::Value>{foreign_source()};
+  return launch<Kind>(dispatcher.executor, dispatcher, dispatcher.tags(), filter, source);
 }
 
 template <class T = Message>
-[[gnu::cold, gnu::noinline]] Future<T> refuse_receive(WorkerCore& worker, Error cause) {
-  return Future<T>{worker.metrics.refuse(*worker.executor, OperationKind::receive, std::move(cause))};
+[[gnu::cold, gnu::noinline]] Future<T> refuse_receive(MessageDispatcher& dispatcher, Error cause) {
+  return Future<T>{dispatcher.metrics().refuse(dispatcher.executor, OperationKind::receive, std::move(cause))};
 }
 
-[[gnu::cold, gnu::noinline]] Future<Message> bad_buffer(WorkerCore& worker, const Error& cause) {
-  return refuse_receive(worker, blame("receive", "the buffer", cause));
+/// Checks the arguments of a receive that is not into host memory, or is not sound. `keeper` holds a GPU's region.
+[[gnu::noinline]] Error check_receive(MessageDispatcher& dispatcher, const Inbox* source, const MutableBuffer& buffer,
+                                      LocalBytes& bytes, Ref<RegionState>& keeper) {
+  if (!resolve(buffer, true, bytes)) return blame("receive", "the buffer", why_unusable(buffer));
+  if (is_foreign(dispatcher, source)) return foreign_source();
+  const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, dispatcher.domain, keeper);
+  return error ? blame("receive", "the buffer", error) : Error{};
 }
 
-[[gnu::noinline]] Future<Message> receive_on_gpu(WorkerCore& worker, Tag tag, std::uint64_t mask,
-                                                 const Endpoint& source, LocalBytes bytes) {
+[[gnu::noinline]] Future<Message> check_and_post(MessageDispatcher& dispatcher, const TagFilter& filter,
+                                                 const Endpoint& source, const MutableBuffer& buffer) {
+  LocalBytes bytes;
   Ref<RegionState> keeper;
-  if (const Error error = locate_on_gpu(bytes, worker.domain, keeper)) return bad_buffer(worker, error);
-  return launch<Receive>(*worker.executor, worker, tag, mask, source, bytes);
+  if (Error error = check_receive(dispatcher, filter.source, buffer, bytes, keeper))
+    return refuse_receive(dispatcher, std::move(error));
+  return launch<ReceiveOperation>(dispatcher.executor, dispatcher, filter, source, bytes);
 }
 
 }  // namespace
 
-Claim claim_for(InboundMessage& arrival) {
+Claim claim_for(InboundMessage& message) {
   Claim claim;
-  Internals::message(claim) = message_of(arrival);
-  Internals::arrival(claim) = &arrival;
+  Internals::message(claim) = message_of(message);
+  Internals::arrival(claim) = &message;
   return claim;
 }
 
-[[gnu::noinline, gnu::flatten]] Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask,
-                                                        const Endpoint& source, const MutableBuffer& buffer) {
+[[gnu::flatten]] Future<Message> receive(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source,
+                                         const MutableBuffer& buffer) {
   LocalBytes bytes;
-  if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
-  if (is_foreign(worker, source)) return refuse_receive(worker, foreign_source());
-  if (!is_on_host(bytes)) [[unlikely]]
-    return receive_on_gpu(worker, tag, mask, source, bytes);
-  const Executor::Entry entry{*worker.executor};
-  if (entry) [[likely]] {
-    Tag found;
+  if (!resolve(buffer, true, bytes) || !is_on_host(bytes) || is_foreign(dispatcher, filter.source)) [[unlikely]]
+    return check_and_post(dispatcher, filter, source, buffer);
+  const Executor::Entry entry{dispatcher.executor};
+  if (entry && !dispatcher.tags().has_receives()) [[likely]] {
+    Inbox* inbox = filter.source != nullptr ? filter.source : dispatcher.last_sender();
+    Tag tag;
     std::size_t size = 0;
-    if (Peer* sender = take_from_lane(worker, {tag.value, mask, Peer::of(source)}, bytes, found, size))
-      return Future<Message>{std::in_place, {sender->handle(), found, size}};
+    if (inbox != nullptr && dispatcher.tags().find_message(filter) == nullptr &&
+        inbox->try_now(filter, bytes, tag, size))
+      return Future<Message>{std::in_place, {inbox->peer().handle(), tag, size}};
   }
-  return launch<Receive>(entry, worker, tag, mask, source, bytes);
+  return launch<ReceiveOperation>(entry, dispatcher, filter, source, bytes);
 }
 
-Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableBuffer& buffer) {
-  if (Internals::arrival(claim) == nullptr) {
-    return refuse_receive(worker,
+Future<Message> receive_claimed(MessageDispatcher& dispatcher, Claim& claim, const MutableBuffer& buffer) {
+  const InboundMessage* message = Internals::arrival(claim);
+  if (message == nullptr)
+    return refuse_receive(dispatcher,
                           make_error(Errc::invalid_argument, "receive: the claim is empty, or was received already"));
-  }
   LocalBytes bytes;
-  if (!resolve(buffer, true, bytes)) return bad_buffer(worker, why_unusable(buffer));
-  if (is_foreign(worker, claim.message().source)) return refuse_receive(worker, foreign_source());
   Ref<RegionState> keeper;
-  if (const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, worker.domain, keeper))
-    return bad_buffer(worker, error);
-  return launch<Receive>(*worker.executor, worker, std::move(claim), bytes);
+  if (Error error = check_receive(dispatcher, &message->inbox, buffer, bytes, keeper))
+    return refuse_receive(dispatcher, std::move(error));
+  return launch<ReceiveOperation>(dispatcher.executor, dispatcher, std::move(claim), bytes);
 }
 
-Future<OwnedMessage> receive_allocating(WorkerCore& worker, const Match& match) {
-  if (is_foreign(worker, match.source)) return refuse_receive<OwnedMessage>(worker, foreign_source());
-  return launch<AllocatingReceive>(*worker.executor, worker, match);
+Future<OwnedMessage> receive_allocating(MessageDispatcher& dispatcher, const TagFilter& filter,
+                                        const Endpoint& source) {
+  if (is_foreign(dispatcher, filter.source)) return refuse_receive<OwnedMessage>(dispatcher, foreign_source());
+  return launch<AllocatingReceive>(dispatcher.executor, dispatcher, filter, source);
 }
-Future<Claim> claim(WorkerCore& worker, const Match& match) { return launch_matching<Claiming>(worker, match); }
-Future<std::optional<Message>> probe(WorkerCore& worker, const Match& match) {
-  return launch_matching<Probe>(worker, match);
+
+Future<Claim> claim(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source) {
+  return launch_match<ClaimOperation>(dispatcher, filter, source);
 }
-Future<Note> next_note(WorkerCore& worker) { return launch<NoteWait>(*worker.executor, worker); }
+
+Future<std::optional<Message>> probe(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source) {
+  return launch_match<ProbeOperation>(dispatcher, filter, source);
+}
+
+Future<Note> next_note(MessageDispatcher& dispatcher) { return launch<NoteWait>(dispatcher.executor, dispatcher); }
 
 }  // namespace weft::detail
 

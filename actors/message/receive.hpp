@@ -1,24 +1,29 @@
-// The ways to take a message out of a worker: receiving, claiming, probing, and waiting for a note.
+// The ways to take a message out of a worker: receiving, claiming, probing, and waiting for a note. Any thread may
+// call.
 #pragma once
 
 #include <weft/message.hpp>
 
 #include <optional>
 
+#include "actors/message/matcher.hpp"
+
 namespace weft::detail {
 
-class WorkerCore;
+class MessageDispatcher;
 
-/// `source` is the match's own, or the endpoint that was asked.
-Future<Message> receive(WorkerCore& worker, Tag tag, std::uint64_t mask, const Endpoint& source,
+// If the filter names a source, `source` is a handle of that peer, which the operation keeps.
+Future<Message> receive(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source,
                         const MutableBuffer& buffer);
-Future<OwnedMessage> receive_allocating(WorkerCore& worker, const Match& match);
-Future<Message> receive_claimed(WorkerCore& worker, Claim& claim, const MutableBuffer& buffer);
-Future<Claim> claim(WorkerCore& worker, const Match& match);
-Future<std::optional<Message>> probe(WorkerCore& worker, const Match& match);
-Future<Note> next_note(WorkerCore& worker);
+Future<OwnedMessage> receive_allocating(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source);
+Future<Claim> claim(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source);
+Future<std::optional<Message>> probe(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source);
 
-/// On the worker.
-Claim claim_for(InboundMessage& arrival);
+/// Moves from `claim` only if the arguments are good.
+Future<Message> receive_claimed(MessageDispatcher& dispatcher, Claim& claim, const MutableBuffer& buffer);
+Future<Note> next_note(MessageDispatcher& dispatcher);
+
+/// Hands a message that is in no queue to the application. Only on the worker.
+Claim claim_for(InboundMessage& message);
 
 }  // namespace weft::detail

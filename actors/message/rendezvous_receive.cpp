@@ -1,10 +1,10 @@
-// The receiver's handlers.
+// The transitions of a rendezvous's receiving side.
 #include "actors/message/rendezvous_receive.hpp"
 
 #include <sys/mman.h>
 
-#include "actors/worker/peer.hpp"
-#include "actors/worker/worker_core.hpp"
+#include "actors/message/inbox.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
@@ -18,136 +18,138 @@ void wipe(std::byte* data, std::size_t size) noexcept {
 
 }  // namespace
 
-RendezvousReceive::RendezvousReceive(InboundMessage& arrival, HeldBytes buffer, Owner& owner,
+RendezvousReceive::RendezvousReceive(InboundMessage& message, HeldBytes buffer, Owner& owner,
                                      OperationKind kind) noexcept
-    : peer_(arrival.peer), arrival_(&arrival), owner_(owner), buffer_(std::move(buffer)), kind_(kind) {
-  buffer_.size = std::min<std::uint64_t>(buffer_.size, arrival.size);
-  arrival.receiving = this;
-  peer_.hold();
+    : message_(message), peer_(message.inbox.peer()), owner_(owner), buffer_(std::move(buffer)), kind_(kind) {
+  WEFT_ASSERT(message.receiving == nullptr);
+  buffer_.size = std::min<std::uint64_t>(buffer_.size, message.size);
+  message.receiving = this;
 }
 
-void RendezvousReceive::start(InboundMessage& arrival, HeldBytes buffer, Owner& owner, OperationKind kind) {
-  (new RendezvousReceive{arrival, std::move(buffer), owner, kind})->begin();
-}
-
-void RendezvousReceive::upload() {
-  protocol_ = Protocol::eager;
-  may_be_written_ = true;
-  const std::uint8_t device = buffer_.gpu()->device;
-  Result<PinnedBlock> stage =
-      peer_.worker.is_stopping() ? Result<PinnedBlock>{WorkerCore::destroyed()} : try_pin(device, buffer_.size);
-  if (!stage) return conclude_soon(stage.failure());
-  stage_ = std::move(*stage);
-  put_bytes(stage_.data(), arrival_->payload().first(buffer_.size));
-  const GpuCopy copy{buffer_.data, stage_.data(), buffer_.size};
-  peer_.worker.gpu().copy(upload_, device, GpuMove::to_gpu, {&copy, 1});
-}
-
-void RendezvousReceive::on_uploaded() {
-  if (is_concluded_) return advance();
-  conclude(upload_.failure);
+void RendezvousReceive::start(InboundMessage& message, HeldBytes buffer, Owner& owner, OperationKind kind) {
+  (new RendezvousReceive{message, std::move(buffer), owner, kind})->begin();
 }
 
 void RendezvousReceive::begin() {
   if (buffer_.is_freed())
     return conclude_soon({Errc::invalid_argument, "the buffer was freed while the receive waited"});
-  if (arrival_->has_payload) return upload();
-  Domain& domain = peer_.domain;
-  const RegionState* shared = buffer_.find_shared(domain);
-  const Location destination = buffer_.location(domain);
-  protocol_ = peer_.selection.choose_rendezvous(arrival_->source.kind, destination.kind, buffer_.size,
-                                                bool{arrival_->window}, buffer_.region() == nullptr);
-  if (buffer_.size != 0 && protocol_ == Protocol::fetch) {
+  if (message_.has_payload) return upload();
+  TransferRouter& router = message_.inbox.router();
+  const RegionState* shared = buffer_.find_shared(peer_.domain);
+  const Location destination = buffer_.location(peer_.domain);
+  protocol_ = router.selector().choose_rendezvous(message_.source.kind, destination.kind, buffer_.size,
+                                                  bool{message_.window}, buffer_.region() == nullptr);
+  if (buffer_.size == 0) return conclude_soon({});
+  if (protocol_ == Protocol::fetch) {
+    state_ = State::reading;
     segment_ = {buffer_.data, 0, buffer_.size};
-    Transfer::Plan plan{Direction::read, arrival_->window, {&segment_, 1}, buffer_.size,
-                        destination,     arrival_->source, shared};
+    Transfer::Plan plan{Direction::read, message_.window, {&segment_, 1}, buffer_.size,
+                        destination,     message_.source, shared};
     plan.regions = buffer_.regions();
     plan.kind = kind_;
-    return transfer_.start(peer_, *this, plan, protocol_, RouteSelector::Limit::to_routes);
+    return transfer_.start(router, *this, plan, protocol_, RouteSelector::Limit::to_routes);
   }
-  if (buffer_.size != 0)
-    window_ =
-        domain.keys.expose({buffer_.data, buffer_.size, Access::write, true, shared, buffer_.gpu(), buffer_.region()});
-  if (window_) {
-    may_be_written_ = true;
-    // Only the sender's word says that it has filled the window, and the application may well send the bytes back.
-    // A peer on shm is trusted with this process's memory as it is.
-    if (owner_.has_pooled_buffer() && !peer_.has_shared_frames) wipe(buffer_.data, buffer_.size);
-    if (protocol_ == Protocol::direct) peer_.outbox.announce(window_);
-    return peer_.outbox.send(ClearToSend{.protocol = protocol_,
-                                         .destination = destination,
-                                         .send_id = arrival_->send_id,
-                                         .size = buffer_.size,
-                                         .window = window_});
-  }
-  conclude_soon(buffer_.size != 0 ? keys_used_up() : Error{});
+
+  window_ = peer_.domain.keys.expose(
+      {buffer_.data, buffer_.size, Access::write, true, shared, buffer_.gpu(), buffer_.region()});
+  if (!window_) return conclude_soon(keys_used_up());
+  state_ = State::awaiting_data;
+  may_be_written_ = true;
+  // A sender could claim to have filled the window without doing so, and the application may send the old contents
+  // back to it. A peer that shares memory with this process is trusted with its memory anyway.
+  if (owner_.has_pooled_buffer() && !peer_.has_shared_frames) wipe(buffer_.data, buffer_.size);
+  if (protocol_ == Protocol::direct) peer_.outbox().announce(window_);
+  peer_.outbox().send(ClearToSend{.protocol = protocol_,
+                                  .destination = destination,
+                                  .send_id = message_.send_id,
+                                  .size = buffer_.size,
+                                  .window = window_});
 }
 
-void RendezvousReceive::conclude_soon(Error failure) {
-  is_concluded_ = true;
-  failure_ = std::move(failure);
-  peer_.loop.defer(soon_);
+void RendezvousReceive::upload() {
+  protocol_ = Protocol::eager;
+  may_be_written_ = true;
+  if (const Error& cause = message_.inbox.dispatcher().stop_cause()) return conclude_soon(cause);
+  const std::uint8_t device = buffer_.gpu()->device;
+  Result<PinnedBlock> stage = try_pin(device, buffer_.size);
+  if (!stage) return conclude_soon(stage.failure());
+  stage_ = std::move(*stage);
+  put_bytes(stage_.data(), message_.payload().first(buffer_.size));
+  const GpuCopy copy{buffer_.data, stage_.data(), buffer_.size};
+  peer_.gpu().copy(upload_, device, GpuMove::to_gpu, {&copy, 1});
+  state_ = State::uploading;
 }
+
+void RendezvousReceive::on_uploaded() { state_ < State::releasing ? conclude(upload_.failure) : advance(); }
 
 void RendezvousReceive::on(const Sent& frame) {
-  if (!window_ || frame.window_id != window_.id() || is_concluded_) return;
-  // The sender has finished, so there is no copy of its own left to wait for.
+  if (state_ != State::awaiting_data || frame.window_id != window_.id()) return;
+  // The sender has finished, so `advance` need not wait for a copy of the sender's to end.
   peer_.domain.keys.withdraw(std::exchange(window_, {}));
   conclude({});
 }
 
 void RendezvousReceive::on_transfer(Transfer& /*transfer*/) {
-  if (is_concluded_) return advance();
-  // A refusal means that the sender has closed its window. Its withdrawal, or the end of the connection, follows.
+  if (state_ >= State::releasing) return advance();
+  WEFT_ASSERT(state_ == State::reading);
   if (transfer_.outcome() == Transfer::Outcome::success) return conclude({});
+  // A refusal means that the sender has closed its window. Its withdrawal, or the end of the connection, follows.
   if (transfer_.outcome() != Transfer::Outcome::failed) return;
   // No other receive would fare better with a sender whose memory has failed.
-  if (transfer_.refusal() != Refusal::none) arrival_->failure = transfer_.failure();
+  if (transfer_.refusal() != Refusal::none) message_.failure = transfer_.failure();
   conclude(transfer_.failure());
 }
 
 void RendezvousReceive::on_revoked(bool has_written) {
   may_be_written_ &= has_written || protocol_ == Protocol::eager;
-  if (!is_concluded_ || !failure_) return conclude(arrival_->failure);
-  transfer_.abort();
-  advance();
+  const bool has_failed = state_ == State::releasing && failure_;
+  conclude(has_failed ? failure_ : message_.failure);
 }
 
 void RendezvousReceive::stop(Error reason) {
   // An upload cannot be stopped, and putting its message back would let later ones overtake it for nothing.
-  if (!is_concluded_ && !upload_.is_running()) conclude(std::move(reason));
+  if (state_ < State::releasing && state_ != State::uploading) conclude(std::move(reason));
 }
 
 void RendezvousReceive::conclude(Error failure) {
-  is_concluded_ = true;
+  WEFT_ASSERT(state_ != State::draining);
+  state_ = State::releasing;
   failure_ = std::move(failure);
   peer_.domain.keys.withdraw(window_);
   transfer_.abort();
   advance();
 }
 
+void RendezvousReceive::conclude_soon(Error failure) {
+  WEFT_ASSERT(state_ == State::starting);
+  state_ = State::releasing;
+  failure_ = std::move(failure);
+  peer_.loop().defer(soon_);
+}
+
 void RendezvousReceive::advance() {
-  if (transfer_.holds_buffer() || upload_.is_running()) return;
-  // A sender that has the buffer mapped may be in the middle of a copy.
-  if (window_ && !peer_.domain.keys.is_quiet(window_)) return peer_.loop.set(timer_, std::chrono::milliseconds{1});
-  window_ = {};
-  if (InboundMessage* arrival = std::exchange(arrival_, nullptr)) {
-    arrival->receiving = nullptr;
-    const std::size_t size = std::exchange(buffer_, {}).size;
-    const bool has_read = protocol_ == Protocol::fetch && size != 0;
-    MetricsRow& row = has_read                       ? transfer_.metrics_row()
-                      : protocol_ == Protocol::eager ? peer_.metrics.usual(kind_)
-                                                     : peer_.metrics.of(kind_, protocol_);
-    if (failure_) {
-      owner_.on_not_landed(*arrival, failure_, !may_be_written_ && !transfer_.has_moved_bytes(), row);
-    } else {
-      if (!has_read) row.bytes += size;
-      owner_.on_landed(*arrival, protocol_, row);
-    }
+  WEFT_ASSERT(state_ >= State::releasing);
+  if (state_ == State::releasing) {
+    if (transfer_.holds_buffer() || upload_.is_running()) return;
+    // A sender that has the buffer mapped may be in the middle of a copy.
+    if (window_ && !peer_.domain.keys.is_quiet(window_))
+      return peer_.loop().set(quiet_timer_, std::chrono::milliseconds{1});
+    state_ = State::draining;
+    tell_owner();
   }
-  if (!transfer_.is_settled()) return;
-  peer_.let_go();
-  delete this;
+  if (transfer_.is_settled()) delete this;
+}
+
+void RendezvousReceive::tell_owner() {
+  message_.receiving = nullptr;
+  const std::size_t size = std::exchange(buffer_, {}).size;
+  const bool has_read = protocol_ == Protocol::fetch && size != 0;
+  MetricsRow& row = has_read                       ? transfer_.metrics_row()
+                    : protocol_ == Protocol::eager ? peer_.metrics().immediate_row(kind_)
+                                                   : peer_.metrics().of(kind_, protocol_);
+  if (failure_) return owner_.on_not_landed(message_, failure_, !may_be_written_ && !transfer_.has_moved_bytes(), row);
+  if (!has_read) row.bytes += size;
+  owner_.on_landed(message_, protocol_, row);
 }
 
 }  // namespace weft::detail

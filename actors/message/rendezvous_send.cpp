@@ -1,44 +1,46 @@
-// The sender's handlers.
+// The transitions of a rendezvous's sending side.
 #include "actors/message/rendezvous_send.hpp"
 
-#include "actors/worker/peer.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
 /// How long a withdrawal waits to hear whether it came in time. A stopped receiver must not hold up a deadline.
-constexpr std::chrono::milliseconds patience{50};
+constexpr std::chrono::milliseconds withdrawal_timeout{50};
 }  // namespace
 
-RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& envelope, Bytes header,
-                                         HeldBytes& payload, bool is_eager) {
-  if (!peer.send_queue.has_message_credit()) return nullptr;
-  const RegionState* shared = is_eager ? nullptr : payload.find_shared(peer.domain);
-  std::unique_ptr<RendezvousSend> send{new RendezvousSend{peer, owner, payload}};
+RendezvousSend* RendezvousSend::announce(SendQueue& queue, Owner& owner, Space space, std::uint64_t tag, Bytes header,
+                                         HeldBytes& payload, bool carries_payload) {
+  if (!queue.has_message_credit()) return nullptr;
+  Domain& domain = queue.peer().domain;
+  const RegionState* shared = carries_payload ? nullptr : payload.find_shared(domain);
+  std::unique_ptr<RendezvousSend> send{new RendezvousSend{queue, owner, payload}};
   send->shared_ = shared;
-  send->kind_ = sending_kind(envelope.space);
-  send->is_carried_ = is_eager;
-  send->id_ = peer.send_queue.rendezvous.add(*send);
+  send->kind_ = sending_kind(space);
+  send->carries_payload_ = carries_payload;
+  send->id_ = queue.add_rendezvous(*send);
   const auto take_back = [&] {
     send->close_window();
-    peer.send_queue.rendezvous.remove(send->id_);
+    queue.remove_rendezvous(send->id_);
   };
   try {
-    if (!is_eager &&
-        peer.selection.offers_window(payload.size, payload.location(peer.domain).kind, payload.region() == nullptr)) {
-      send->window_ = peer.domain.keys.expose(
+    const Location source = payload.location(domain);
+    if (!carries_payload &&
+        queue.router().selector().offers_window(payload.size, source.kind, payload.region() == nullptr)) {
+      send->window_ = domain.keys.expose(
           {payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
-      peer.outbox.announce(send->window_);
+      queue.peer().outbox().announce(send->window_);
     }
-    const ReadyToSend frame{.space = envelope.space,
+    const ReadyToSend frame{.space = space,
                             .header_size = static_cast<std::uint16_t>(header.size()),
-                            .source = payload.location(peer.domain),
-                            .has_payload = static_cast<std::uint16_t>(is_eager),
-                            .tag = envelope.tag,
+                            .source = source,
+                            .has_payload = static_cast<std::uint16_t>(carries_payload),
+                            .tag = tag,
                             .size = payload.size,
                             .send_id = send->id_,
                             .window = send->window_};
     std::uint64_t mark = 0;
-    if (peer.send_queue.try_send(frame, header, is_eager ? Bytes{payload.data, payload.size} : Bytes{}, mark))
+    if (queue.try_send(frame, header, carries_payload ? Bytes{payload.data, payload.size} : Bytes{}, mark))
       return send.release();
   } catch (...) {
     take_back();
@@ -49,24 +51,24 @@ RendezvousSend* RendezvousSend::announce(Peer& peer, Owner& owner, const Eager& 
 }
 
 ProtocolViolation RendezvousSend::on(const ClearToSend& frame) {
-  if (withdrawal_ || is_concluded_) return nullptr;
+  if (state_ >= State::withdrawing) return nullptr;
   if (frame.protocol != Protocol::direct && frame.protocol != Protocol::fragments)
     return "asked for a payload by an unknown protocol";
   if (!is_known(frame.destination)) return "named an unknown kind of memory";
-  if (is_carried_) return "asked for a payload that it already has";
+  if (carries_payload_) return "asked for a payload that it already has";
   if (frame.size == 0 || frame.size > payload_.size) return "asked for none of a message, or for more than it has";
   request_ = frame;
-  has_request_ = true;
-  transfer_.abort();  // It served a receive that has since been cancelled.
+  state_ = State::restarting;
+  transfer_.abort();  // A transfer that is still running served a receive that has since been cancelled.
   if (transfer_.is_settled()) send_payload();
   return nullptr;
 }
 
 void RendezvousSend::send_payload() {
-  has_request_ = false;
+  WEFT_ASSERT(state_ == State::restarting);
   if (payload_.is_freed()) return withdraw({Errc::invalid_argument, "the payload was freed while the send waited"});
+  state_ = State::sending;
   has_sent_ = true;
-  landing_window_ = request_.window.id();
   segment_ = {payload_.data, 0, request_.size};
   Transfer::Plan plan{
       Direction::write,     request_.window, {&segment_, 1}, request_.size, payload_.location(peer_.domain),
@@ -74,27 +76,30 @@ void RendezvousSend::send_payload() {
   plan.regions = payload_.regions();
   plan.kind = kind_;
   const bool is_direct = request_.protocol == Protocol::direct;
-  transfer_.start(peer_, *this, plan, request_.protocol,
+  transfer_.start(queue_.router(), *this, plan, request_.protocol,
                   is_direct ? RouteSelector::Limit::to_routes : RouteSelector::Limit::to_frames);
 }
 
 void RendezvousSend::on_transfer(Transfer& /*transfer*/) {
-  if (withdrawal_ || is_concluded_) return advance();
-  if (!transfer_.is_settled()) return;
-  if (has_request_) return send_payload();
-  // A refusal means that the receive was cancelled. The message stays announced.
+  if (state_ >= State::releasing) return advance();
+  if (state_ == State::withdrawing || !transfer_.is_settled()) return;
+  if (state_ == State::restarting) return send_payload();
+  WEFT_ASSERT(state_ == State::sending);
+  // A refusal needs nothing more. It means that the receive was cancelled, and the message stays announced.
+  state_ = State::announced;
   if (transfer_.outcome() == Transfer::Outcome::success)
-    peer_.outbox.send(Sent{.send_id = id_, .window_id = landing_window_});
+    peer_.outbox().send(Sent{.send_id = id_, .window_id = request_.window.id()});
   if (transfer_.outcome() == Transfer::Outcome::failed) withdraw(transfer_.failure());
 }
 
 void RendezvousSend::on(const Receipt& frame) {
-  if (is_concluded_) return;
+  if (state_ >= State::releasing) return;
   switch (frame.fate) {
     case Receipt::Fate::received:
       if (!has_sent_ || frame.protocol != request_.protocol) {
-        PeerMetrics& metrics = peer_.metrics;
-        received_in_ = frame.protocol == Protocol::eager ? &metrics.usual(kind_) : &metrics.of(kind_, frame.protocol);
+        PeerMetrics& metrics = peer_.metrics();
+        received_in_ =
+            frame.protocol == Protocol::eager ? &metrics.immediate_row(kind_) : &metrics.of(kind_, frame.protocol);
         received_in_->bytes += payload_.size;
       }
       return conclude({});
@@ -104,58 +109,59 @@ void RendezvousSend::on(const Receipt& frame) {
       return conclude(make_error(Errc::limit_exceeded, "the payload's ", payload_.size,
                                  " bytes are more than the peer's WEFT_MAX_ALLOCATED_MESSAGE. It was not delivered."));
     default:
-      return conclude(withdrawal_ ? withdrawal_ : Error{Errc::withdrawn, "the receiver discarded the message"});
+      return conclude(state_ == State::withdrawing ? failure_
+                                                   : Error{Errc::withdrawn, "the receiver discarded the message"});
   }
 }
 
 void RendezvousSend::withdraw(Error reason) {
-  if (withdrawal_ || is_concluded_) return;
-  withdrawal_ = std::move(reason);
+  if (state_ >= State::withdrawing) return;
+  state_ = State::withdrawing;
+  failure_ = std::move(reason);
   close_window();
   transfer_.abort();
-  peer_.outbox.send(Withdraw{.has_written = static_cast<std::uint8_t>(transfer_.has_moved_bytes()), .send_id = id_});
-  peer_.loop.set(patience_, patience);
+  peer_.outbox().send(Withdraw{.has_written = static_cast<std::uint8_t>(transfer_.has_moved_bytes()), .send_id = id_});
+  peer_.loop().set(receipt_timer_, withdrawal_timeout);
 }
 
-void RendezvousSend::on_no_answer() {
+void RendezvousSend::on_no_receipt() {
+  WEFT_ASSERT(state_ == State::withdrawing);
   conclude(
-      make_error(code_of(withdrawal_), withdrawal_.message(),
+      make_error(code_of(failure_), failure_.message(),
                  ". The receiver has not answered: if it had all of the message by then, it may still deliver it."));
 }
 
 void RendezvousSend::on_end(const Error& cause) {
-  if (is_concluded_) {
-    transfer_.abort();
-    return advance();
-  }
-  conclude(withdrawal_ ? withdrawal_ : cause);
+  if (state_ < State::releasing) return conclude(state_ == State::withdrawing ? failure_ : cause);
+  transfer_.abort();  // A packed transfer stops waiting for its answer, now that none can come.
+  advance();
 }
 
 void RendezvousSend::conclude(Error failure) {
-  is_concluded_ = true;
+  WEFT_ASSERT(state_ < State::releasing);
+  state_ = State::releasing;
   failure_ = std::move(failure);
-  patience_.cancel();
+  receipt_timer_.cancel();
   close_window();
   transfer_.abort();
   advance();
 }
 
-void RendezvousSend::close_window() noexcept { peer_.domain.keys.withdraw(window_); }
-
 void RendezvousSend::advance() {
-  if (!is_concluded_ || transfer_.holds_buffer()) return;
-  // A copy that a GPU has begun cannot be stopped, and would fault if the memory were freed.
-  if (payload_.gpu() != nullptr && !peer_.domain.keys.is_quiet(window_)) {
-    if (!std::exchange(holds_peer_, true)) peer_.hold();
-    return peer_.loop.set(quiet_, std::chrono::milliseconds{1});
-  }
-  if (Owner* owner = std::exchange(owner_, nullptr)) {
+  WEFT_ASSERT(state_ >= State::releasing);
+  if (state_ == State::releasing) {
+    if (transfer_.holds_buffer()) return;
+    // A copy that the peer's GPU has begun cannot be stopped, and would fault if the memory were freed.
+    if (payload_.gpu() != nullptr && !peer_.domain.keys.is_quiet(window_)) {
+      if (!hold_) hold_.emplace(peer_);
+      return peer_.loop().set(quiet_timer_, std::chrono::milliseconds{1});
+    }
+    state_ = State::draining;
     payload_ = {};
-    owner->on_outcome(failure_);
+    owner_.on_outcome(failure_);
   }
   if (!transfer_.is_settled()) return;
-  peer_.send_queue.forget(id_);
-  if (holds_peer_) peer_.let_go();
+  queue_.remove_rendezvous(id_);
   delete this;
 }
 

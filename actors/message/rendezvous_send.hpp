@@ -1,12 +1,11 @@
-// The sending side of one announced message: announced -> (sending -> announced)* -> receipt.
+// The sending side of one announced message: announced -> (sending -> announced)* -> releasing -> draining.
 //
-// It goes back to `announced` after sending, because only the receiver's receipt ends a message: a receive that is
+// It returns to `announced` after sending, because only the receiver's receipt ends a message. A receive that is
 // cancelled in mid-transfer leaves the message for the next one, which asks again.
 #pragma once
 
+#include "actors/message/send_queue.hpp"
 #include "actors/transfer/arguments.hpp"
-#include "actors/transfer/transfer.hpp"
-#include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
 
@@ -21,54 +20,61 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
     ~Owner() = default;
   };
 
-  /// Sends the announcement, with the payload if `is_eager`. Null if it has to wait. The send deletes itself.
-  static RendezvousSend* announce(Peer& peer, Owner& owner, const Eager& envelope, Bytes header, HeldBytes& payload,
-                                  bool is_eager);
+  /// Sends the announcement, with the payload if `carries_payload`. Null if it has to wait for credit or room.
+  /// The send deletes itself.
+  static RendezvousSend* announce(SendQueue& queue, Owner& owner, Space space, std::uint64_t tag, Bytes header,
+                                  HeldBytes& payload, bool carries_payload);
 
   ProtocolViolation on(const ClearToSend& frame);
   void on(const Receipt& frame);
   /// Fails with `reason`, unless the receiver turns out to have the message already.
   void withdraw(Error reason);
   void on_end(const Error& cause);
-  /// Where it counts, or null while no protocol has been chosen.
+  /// The row that counts the message, or null while no protocol has been chosen.
   [[nodiscard]] MetricsRow* metrics_row() const noexcept {
     return received_in_ != nullptr || !has_sent_ ? received_in_ : &transfer_.metrics_row();
   }
 
  private:
-  RendezvousSend(Peer& peer, Owner& owner, const HeldBytes& payload) noexcept
-      : peer_(peer), owner_(&owner), payload_(payload) {}
+  enum class State : std::uint8_t {
+    announced,
+    sending,      ///< A transfer fills the window of the latest `ClearToSend`.
+    restarting,   ///< Another `ClearToSend` has come, and waits for the aborted transfer's chunks.
+    withdrawing,  ///< `Withdraw` is out, and the receipt will say whether it came in time.
+    releasing,    ///< The outcome is known, but a lane or a GPU may still read the payload.
+    draining,     ///< The owner has been told, but chunks are still out.
+  };
+
+  RendezvousSend(SendQueue& queue, Owner& owner, const HeldBytes& payload) noexcept
+      : queue_(queue), peer_(queue.peer()), owner_(owner), payload_(payload) {}
 
   void on_transfer(Transfer& transfer) override;
   void send_payload();
-  void on_no_answer();
+  void on_no_receipt();
   void conclude(Error failure);
-  void close_window() noexcept;
+  void close_window() noexcept { peer_.domain.keys.withdraw(window_); }
   void advance();
 
-  Peer& peer_;
-  Owner* owner_;
+  SendQueue& queue_;
+  PeerServices& peer_;
+  Owner& owner_;
   HeldBytes payload_;
   const RegionState* shared_ = nullptr;
   std::uint64_t id_ = 0;
-  Handle window_;
+  Handle window_;  // Lets the receiver read the payload.
 
+  State state_ = State::announced;
+  OperationKind kind_ = OperationKind::send;
+  bool carries_payload_ = false;
+  bool has_sent_ = false;  // `transfer_` has been started at least once.
+  ClearToSend request_;
   Segment segment_{};
   Transfer transfer_;
-  ClearToSend request_;
-  bool is_carried_ = false;  // The payload went with the announcement.
-  bool has_request_ = false;
-  bool has_sent_ = false;
-  std::uint64_t landing_window_ = 0;
-  OperationKind kind_ = OperationKind::send;
   MetricsRow* received_in_ = nullptr;
-
-  Error withdrawal_;
-  bool is_concluded_ = false;
-  bool holds_peer_ = false;
-  Error failure_;
-  Timer patience_{Callback::to<&RendezvousSend::on_no_answer>(this)};
-  Timer quiet_{Callback::to<&RendezvousSend::advance>(this)};
+  Error failure_;  // In `withdrawing`, the reason for that.
+  std::optional<PeerServices::Hold> hold_;
+  Timer receipt_timer_{Callback::to<&RendezvousSend::on_no_receipt>(this)};
+  Timer quiet_timer_{Callback::to<&RendezvousSend::advance>(this)};
 };
 
 }  // namespace weft::detail

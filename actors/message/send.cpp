@@ -1,207 +1,209 @@
-// A send that cannot finish inside its call: it waits for its turn, and then goes eagerly or is announced.
+// A send tries `SendQueue::try_now`, and otherwise becomes an operation: queued -> departing | announced -> done.
 #include "actors/message/send.hpp"
-
-#include <weft/endpoint.hpp>
 
 #include "actors/message/host_copy.hpp"
 #include "actors/message/rendezvous_send.hpp"
-#include "actors/transfer/metered_operation.hpp"
+#include "actors/peer/peer_operation.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
 
-const char* verb_for(Space space) { return space == Space::tag ? "send to" : "active message to"; }
-
 // The operation is the last base, so that the first members fill its padding.
-class Send final : SendQueue::Entry, RendezvousSend::Owner, public MeteredOperation<void> {
+class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public PeerOperation<void> {
  public:
-  Send(Peer& peer, Space space, std::uint64_t tag, Bytes header, const LocalBytes& payload, bool is_synchronous)
-      : MeteredOperation(peer, verb_for(space), sending_kind(space)),
+  SendOperation(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t tag, Bytes header,
+                const LocalBytes& payload, bool is_synchronous)
+      : PeerOperation(peer, sending_kind(space)),
         space_(space),
         is_synchronous_(is_synchronous),
+        queue_(queue),
         tag_(tag),
         payload_(payload),
         header_(header) {}
-  /// For a message that is in the lane already, but has not left.
-  Send(Peer& peer, Space space, std::uint64_t mark, Stopwatch watch, std::uint64_t size)
-      : MeteredOperation(peer, verb_for(space), sending_kind(space), watch, size), space_(space), departure_(mark) {}
+  /// Continues a message that the immediate path has put into the lane, and that has not left yet.
+  SendOperation(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t mark, Stopwatch watch,
+                std::uint64_t size)
+      : PeerOperation(peer, sending_kind(space), watch, size),
+        state_(State::departing),
+        space_(space),
+        queue_(queue),
+        departure_(mark) {}
 
  private:
+  enum class State : std::uint8_t {
+    queued,     ///< It waits for its turn, for credit, for room, or for its `HostCopy`.
+    departing,  ///< Its eager frame is in the lane.
+    announced,  ///< A `RendezvousSend` has it.
+    failing,    ///< It has failed while queued, but the GPU still reads the payload.
+  };
+
   void start() override {
     begin_metering(payload_.size);
-    if (departure_ != 0) return peer_.send_queue.await_departure(*this, departure_);
-    if (is_turned_away()) return;
+    if (state_ == State::departing) return queue_.await_departure(*this, departure_);
+    if (fail_if_closed()) return;
     try {
-      if (wants_download() && peer_.send_queue.downloads < HostCopy::most_ahead) start_download();
-      peer_.send_queue.enqueue(*this);
+      if (needs_host_copy() && HostCopy::may_start_early(queue_)) start_host_copy();
+      queue_.enqueue(*this);
     } catch (const std::exception&) {  // It is in no queue, so the end of the connection would not find it.
-      peer_.loop.break_down();
+      peer_.loop().break_down();
       on_outcome(Error::from_current_exception());
     }
   }
 
-  [[nodiscard]] bool wants_download() const noexcept {
-    return payload_.gpu() != nullptr && payload_.size < peer_.selection.eager_below(MemoryKind::cuda);
+  [[nodiscard]] bool needs_host_copy() const noexcept {
+    return payload_.gpu() != nullptr && payload_.size < queue_.router().selector().eager_below(MemoryKind::cuda);
   }
-  void start_download() {
-    download_ = std::make_unique<HostCopy>(peer_, payload_, Callback::to<&Send::on_downloaded>(this));
+  void start_host_copy() {
+    host_copy_ = std::make_unique<HostCopy>(queue_, payload_, Callback::to<&SendOperation::on_host_copy>(this));
   }
-  void on_downloaded() {
-    if (!cause_ && download_->failure()) {
-      cause_ = download_->failure();
-      peer_.send_queue.remove(*this);
+  void on_host_copy() {
+    if (state_ == State::failing) return on_outcome(failure_);
+    if (const Error cause = host_copy_->failure()) {
+      queue_.remove(*this);
+      return on_outcome(cause);
     }
-    if (cause_) return on_outcome(cause_);
-    payload_ = HeldBytes{{download_->data(), payload_.size, nullptr}};
-    peer_.outbox.pump_soon();
+    payload_ = HeldBytes{{host_copy_->data(), payload_.size, nullptr}};
+    peer_.outbox().pump_soon();
+  }
+
+  [[nodiscard]] bool is_small_enough_for_eager() {
+    if (host_copy_ || payload_.gpu() != nullptr) [[unlikely]]
+      return host_copy_ != nullptr;
+    const RouteSelector& selector = queue_.router().selector();
+    return payload_.size < selector.always_eager_below() ||
+           (payload_.size < selector.eager_below(MemoryKind::heap) && payload_.find_shared(peer_.domain) == nullptr);
   }
 
   bool try_send() override {
-    SendQueue& send_queue = peer_.send_queue;
-    if (wants_download()) [[unlikely]] {
-      if (!download_) start_download();
+    WEFT_ASSERT(state_ == State::queued);
+    if (needs_host_copy()) [[unlikely]] {
+      if (!host_copy_) start_host_copy();
       return false;
     }
-    bool is_eager = payload_.size < peer_.selection.always_eager_below();
-    if (!is_eager && payload_.size < peer_.selection.eager_below(MemoryKind::heap))
-      is_eager = payload_.find_shared(peer_.domain) == nullptr;
-    if (download_ || payload_.gpu() != nullptr) [[unlikely]]
-      is_eager = download_ != nullptr;
-    if (is_eager && !send_queue.has_byte_credit(payload_.size)) {
-      if (send_queue.may_get_credit_soon()) return false;
+    bool is_eager = is_small_enough_for_eager();
+    if (is_eager && !queue_.has_byte_credit(payload_.size)) {
+      if (queue_.may_get_credit_soon()) return false;
       is_eager = false;
     }
     if (!is_eager || is_synchronous_) {
-      rendezvous_ =
-          RendezvousSend::announce(peer_, *this, {.space = space_, .tag = tag_}, header_.bytes(), payload_, is_eager);
-      if (rendezvous_ != nullptr) unlink();
-      return rendezvous_ != nullptr;
+      rendezvous_ = RendezvousSend::announce(queue_, *this, space_, tag_, header_.bytes(), payload_, is_eager);
+      if (rendezvous_ == nullptr) return false;
+      state_ = State::announced;
+      unlink();
+      return true;
     }
-    if (!send_queue.try_send_eager(space_, tag_, header_.bytes(), {payload_.data, payload_.size}, departure_))
-      return false;
+    if (!queue_.try_send_eager(space_, tag_, header_.bytes(), {payload_.data, payload_.size}, departure_)) return false;
+    state_ = State::departing;
     unlink();
-    row_ = &peer_.metrics.usual(kind());
-    if (departure_ == 0) {
-      on_departed();
-    } else {
-      send_queue.await_departure(*this, departure_);
-    }
+    row_ = &peer_.metrics().immediate_row(kind());
+    departure_ == 0 ? on_departed() : queue_.await_departure(*this, departure_);
     return true;
   }
 
   void stop(Errc reason) override {
-    if (rendezvous_ != nullptr) return rendezvous_->withdraw(stopped(reason));
-    peer_.send_queue.remove(*this);
-    // A message that is in the lane cannot be taken back, and its payload has been copied.
-    on_outcome(departure_ != 0 ? Error{} : stopped(reason, "Nothing was sent."));
+    if (state_ == State::announced) return rendezvous_->withdraw(stopped(reason));
+    if (state_ == State::failing) return;
+    queue_.remove(*this);
+    // A message that is in the lane cannot be taken back, and its payload has been copied, so the send has succeeded.
+    on_outcome(state_ == State::departing ? Error{} : stopped(reason, "Nothing was sent."));
   }
 
-  void on_departed() override { on_outcome({}); }
+  void on_departed() override {
+    WEFT_ASSERT(state_ == State::departing);
+    on_outcome({});
+  }
   void on_dropped(const Error& cause) override { on_outcome(cause); }
   void on_outcome(const Error& cause) override {
-    if (download_) [[unlikely]] {
-      if (download_->is_running()) {  // The GPU still reads the payload.
-        if (!cause_) cause_ = cause;
-        return;
-      }
-      download_.reset();
+    if (host_copy_ && host_copy_->is_running()) [[unlikely]] {
+      state_ = State::failing;
+      failure_ = cause;
+      return;
     }
+    host_copy_.reset();
     payload_ = {};
-    if (rendezvous_ != nullptr) row_ = rendezvous_->metrics_row();
-    if (cause) return fail_late(cause);
-    if (rendezvous_ == nullptr) row_->bytes += size_;
+    if (state_ == State::announced) row_ = rendezvous_->metrics_row();
+    if (cause) return fail_in_flight(cause);
+    if (state_ == State::departing) row_->bytes += size_;
     finish_metered();
   }
 
+  State state_ = State::queued;
   Space space_;
   bool is_synchronous_ = false;
+  SendQueue& queue_;
   std::uint64_t tag_ = 0;
   HeldBytes payload_;
   Block header_;
-  std::uint64_t departure_ = 0;
+  std::uint64_t departure_ = 0;  // The lane's mark for the eager frame.
   RendezvousSend* rendezvous_ = nullptr;
-  std::unique_ptr<HostCopy> download_;
-  Error cause_;
+  std::unique_ptr<HostCopy> host_copy_;
+  Error failure_;
 };
-static_assert(sizeof(Send) <= 256, "a waiting send would take a block of twice the size");
+static_assert(sizeof(SendOperation) <= 256, "a waiting send would take a block of twice the size");
 
-[[gnu::noinline]] Future<void> await_departure(Peer& peer, Space space, std::uint64_t mark, Stopwatch watch,
-                                               std::uint64_t size) {
-  return launch<Send>(peer.executor, peer, space, mark, watch, size);
+[[gnu::cold, gnu::noinline]] Future<void> refuse_send(PeerServices& peer, Space space, const char* subject,
+                                                      const Error& cause) {
+  const OperationKind kind = sending_kind(space);
+  return Future<void>{
+      peer.metrics().refuse(peer.executor, kind, blame(describe_operation(kind, peer), subject, cause))};
 }
 
-[[gnu::noinline]] Future<void> send_later(Peer& peer, Space space, std::uint64_t tag, Bytes header,
-                                          const LocalBytes& payload, bool is_synchronous) {
-  return launch<Send>(peer.executor, peer, space, tag, header, payload, is_synchronous);
-}
-
-[[gnu::always_inline]] inline Future<void> send_in_call(Peer& peer, Space space, std::uint64_t tag, Bytes header,
-                                                        const LocalBytes& payload, Stopwatch watch) {
-  std::uint64_t mark = 0;
-  if (!peer.send_queue.try_send_eager(space, tag, header, payload.bytes(), mark)) [[unlikely]]
-    return send_later(peer, space, tag, header, payload, false);
-  if (mark != 0) return await_departure(peer, space, mark, watch, payload.size);
-  peer.metrics.usual(sending_kind(space)).succeed_in_call(watch, payload.size);
-  return Future<void>{std::in_place};
-}
-
-[[gnu::noinline]] Future<void> send_timed(Peer& peer, Space space, std::uint64_t tag, Bytes header,
-                                          const LocalBytes& payload) {
-  return send_in_call(peer, space, tag, header, payload, peer.metrics.usual(sending_kind(space)).begin_in_call());
-}
-
-/// On the worker's own thread, a small message goes straight into the lane.
-[[gnu::always_inline]] inline Future<void> send(Peer& peer, Space space, std::uint64_t tag, Bytes header,
-                                                const LocalBytes& payload) {
-  const Executor::Entry entry{peer.executor};
-  if (!entry || payload.size >= peer.selection.always_eager_below() || !peer.is_open() || peer.send_queue.has_queue())
-    return launch<Send>(entry, peer, space, tag, header, payload, false);
-  if (peer.metrics.usual(sending_kind(space)).is_due()) [[unlikely]]
-    return send_timed(peer, space, tag, header, payload);
-  return send_in_call(peer, space, tag, header, payload, {});
-}
-
-[[gnu::cold, gnu::noinline]] Future<void> refuse(Peer& peer, Space space, const char* subject, const Error& cause) {
-  return Future<void>{peer.metrics.refuse(peer.executor, sending_kind(space),
-                                          blame(concat(verb_for(space), " ", peer.name), subject, cause))};
-}
-
-[[gnu::cold, gnu::noinline]] Error header_too_large(std::size_t size) {
-  return make_error(Errc::limit_exceeded, "has ", size, " bytes, and the limit is ", Endpoint::max_header_size,
-                    ". Send the rest as payload.");
-}
-
-[[gnu::noinline]] Future<void> send_from_gpu(Peer& peer, Space space, std::uint64_t tag, Bytes header,
-                                             LocalBytes payload, bool is_synchronous) {
+[[gnu::noinline]] Future<void> queue_send(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t tag,
+                                          Bytes header, const ConstBuffer& payload, bool is_synchronous) {
+  LocalBytes bytes;
+  if (!resolve(payload, false, bytes)) return refuse_send(peer, space, "the payload", why_unusable(payload));
   Ref<RegionState> keeper;
-  if (const Error error = locate_on_gpu(payload, peer.domain, keeper)) return refuse(peer, space, "the payload", error);
-  return send_later(peer, space, tag, header, payload, is_synchronous);
+  if (const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, peer.domain, keeper))
+    return refuse_send(peer, space, "the payload", error);
+  return launch<SendOperation>(peer.executor, peer, queue, space, tag, header, bytes, is_synchronous);
+}
+
+[[gnu::noinline]] Future<void> await_departure(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t mark,
+                                               Stopwatch watch, std::uint64_t size) {
+  return launch<SendOperation>(peer.executor, peer, queue, space, mark, watch, size);
+}
+
+[[gnu::always_inline]] inline Future<void> send_message(PeerServices& peer, SendQueue& queue, Space space,
+                                                        std::uint64_t tag, Bytes header, const ConstBuffer& payload) {
+  if (const Executor::Entry entry{peer.executor}; entry) [[likely]] {
+    LocalBytes bytes;
+    Stopwatch watch;
+    std::uint64_t mark = 0;
+    if (resolve(payload, false, bytes) && is_on_host(bytes) &&
+        queue.try_now(space, tag, header, bytes.bytes(), watch, mark)) [[likely]]
+      return mark == 0 ? Future<void>{std::in_place} : await_departure(peer, queue, space, mark, watch, bytes.size);
+  }
+  return queue_send(peer, queue, space, tag, header, payload, false);
+}
+
+[[gnu::cold, gnu::noinline]] Future<void> refuse_header(PeerServices& peer, const ConstBuffer& header) {
+  LocalBytes bytes;
+  Error error = resolve_on_host(header, bytes);
+  if (!error) {
+    error = make_error(Errc::limit_exceeded, "has ", bytes.size, " bytes, and the limit is ", Endpoint::max_header_size,
+                       ". Send the rest as payload.");
+  }
+  return refuse_send(peer, Space::active, "the header", error);
 }
 
 }  // namespace
 
-[[gnu::noinline, gnu::flatten]] Future<void> send_tagged(Peer& peer, std::uint64_t tag, const ConstBuffer& payload,
-                                                         bool is_synchronous) {
-  LocalBytes bytes;
-  if (!resolve(payload, false, bytes)) return refuse(peer, Space::tag, "the payload", why_unusable(payload));
-  if (!is_on_host(bytes)) [[unlikely]]
-    return send_from_gpu(peer, Space::tag, tag, {}, bytes, is_synchronous);
-  return is_synchronous ? send_later(peer, Space::tag, tag, {}, bytes, true) : send(peer, Space::tag, tag, {}, bytes);
+[[gnu::flatten]] Future<void> send_tagged(PeerServices& peer, SendQueue& queue, std::uint64_t tag,
+                                          const ConstBuffer& payload) {
+  return send_message(peer, queue, Space::tag, tag, {}, payload);
 }
 
-[[gnu::noinline, gnu::flatten]] Future<void> send_active(Peer& peer, std::uint16_t id, const ConstBuffer& header,
-                                                         const ConstBuffer& payload) {
+Future<void> send_synchronous(PeerServices& peer, SendQueue& queue, std::uint64_t tag, const ConstBuffer& payload) {
+  return queue_send(peer, queue, Space::tag, tag, {}, payload, true);
+}
+
+[[gnu::flatten]] Future<void> send_active(PeerServices& peer, SendQueue& queue, std::uint16_t id,
+                                          const ConstBuffer& header, const ConstBuffer& payload) {
   LocalBytes head;
-  LocalBytes bytes;
-  if (!resolve(header, false, head) || !is_on_host(head))
-    return refuse(peer, Space::active, "the header", resolve_on_host(header, head));
-  if (!resolve(payload, false, bytes)) return refuse(peer, Space::active, "the payload", why_unusable(payload));
-  if (head.size > Endpoint::max_header_size) {
-    return refuse(peer, Space::active, "the header", header_too_large(head.size));
-  }
-  if (!is_on_host(bytes)) [[unlikely]]
-    return send_from_gpu(peer, Space::active, id, head.bytes(), bytes, false);
-  return send(peer, Space::active, id, head.bytes(), bytes);
+  if (!resolve(header, false, head) || !is_on_host(head) || head.size > Endpoint::max_header_size) [[unlikely]]
+    return refuse_header(peer, header);
+  return send_message(peer, queue, Space::active, id, head.bytes(), payload);
 }
 
 }  // namespace weft::detail

@@ -6,38 +6,38 @@
 namespace weft::detail {
 
 bool SendQueue::may_get_credit_soon() {
-  // Two pumps, because the outbox may come before the lane in a turn.
+  // It waits for two pumps, because the outbox may be polled before the lane in a turn.
   if (turns_without_credit_ > 2) return false;
   ++turns_without_credit_;
-  outbox_.pump_soon();
+  peer_.outbox().pump_soon();
   return true;
 }
 
 bool SendQueue::try_send_note(Bytes note, std::optional<std::uint64_t>& mark) {
   const std::uint64_t charge = note_charge(note.size());
-  if (message_credit_ == 0 || charge > note_credit_ || !outbox_.is_free()) return false;
+  if (message_credit_ == 0 || charge > note_credit_ || !peer_.outbox().is_free()) return false;
   const NotePart head{.note_size = static_cast<std::uint32_t>(note.size())};
-  const std::size_t room = outbox_.max_frame() - sizeof head;
+  const std::size_t room = peer_.outbox().capabilities().max_frame - sizeof head;
   const auto take_part = [&] {
     const Bytes part = note.first(std::min(note.size(), room));
     note = note.subspan(part.size());
     return part;
   };
   const Bytes first = take_part();
-  std::byte* at = outbox_.reserve(sizeof head + first.size());
+  std::byte* at = peer_.outbox().reserve(sizeof head + first.size());
   if (at == nullptr) return false;
   put_bytes(put_bytes(at, bytes_of(head)), first);
   spend(0);
   note_credit_ -= charge;
-  ++notes_sent;
-  mark = outbox_.commit(Urgency::may_wait);
+  ++notes_sent_;
+  mark = peer_.outbox().commit(Urgency::may_wait);
   if (!note.empty()) mark.reset();
-  // The rest cannot be taken back either. It waits in the outbox if it must, and until it has gone no other note can.
+  // The later parts go as control frames, which never fail. While any waits in the outbox, no other note is sent.
   while (!note.empty()) {
     const Bytes part = take_part();
     const Block frame{sizeof head + part.size()};
     put_bytes(put_bytes(frame.data(), bytes_of(head)), part);
-    outbox_.send_block(frame);
+    peer_.outbox().send_bytes(frame.bytes());
   }
   return true;
 }
@@ -45,18 +45,18 @@ bool SendQueue::try_send_note(Bytes note, std::optional<std::uint64_t>& mark) {
 bool SendQueue::pump() {
   bool has_more = false;
   for (List<Entry>* queue : {&queue_, &notes_}) {
-    // Enough to empty a deep queue, after which sends finish inside their calls again.
+    // The budget is enough to empty a deep queue, after which sends finish inside their calls again.
     unsigned budget = 2048;
     while (!queue->empty() && budget != 0 && queue->front().try_send()) --budget;
     has_more |= budget == 0;
   }
-  if (queue_.empty()) on_idle_();
+  if (queue_.empty()) peer_.on_idle();
   return has_more;
 }
 
 void SendQueue::on_sent(std::uint64_t mark) {
   while (!departing_.empty() && departing_.front().mark_ <= mark) pop_front(departing_)->on_departed();
-  if (is_idle()) on_idle_();
+  if (is_idle()) peer_.on_idle();
 }
 
 ProtocolViolation SendQueue::on(const Credit& credit) {
@@ -67,33 +67,33 @@ ProtocolViolation SendQueue::on(const Credit& credit) {
   byte_credit_ += credit.bytes;
   note_credit_ += credit.note_bytes;
   turns_without_credit_ = 0;
-  if (!queue_.empty() || !notes_.empty()) outbox_.pump_soon();
+  if (!queue_.empty() || !notes_.empty()) peer_.outbox().pump_soon();
   return nullptr;
 }
 
 // A send that was cancelled may be gone by the time that the receiver's frames for it arrive.
 ProtocolViolation SendQueue::on(const ClearToSend& frame) {
-  RendezvousSend* send = rendezvous.find(frame.send_id);
+  RendezvousSend* send = rendezvous_.find(frame.send_id);
   return send != nullptr ? send->on(frame) : nullptr;
 }
 
 ProtocolViolation SendQueue::on(const Receipt& frame) {
   if (frame.protocol > Protocol::fragments || frame.fate > Receipt::Fate::too_large)
     return "sent an unknown kind of receipt";
-  if (RendezvousSend* send = rendezvous.find(frame.send_id)) send->on(frame);
+  if (RendezvousSend* send = rendezvous_.find(frame.send_id)) send->on(frame);
   return nullptr;
 }
 
-void SendQueue::forget(std::uint64_t send_id) {
-  rendezvous.remove(send_id);
-  if (is_idle()) on_idle_();
+void SendQueue::remove_rendezvous(std::uint64_t send_id) noexcept {
+  rendezvous_.remove(send_id);
+  if (is_idle()) peer_.on_idle();
 }
 
 void SendQueue::end(const Error& cause) {
   for (List<Entry>* list : {&departing_, &queue_, &notes_}) {
     while (Entry* entry = pop_front(*list)) entry->on_dropped(cause);
   }
-  rendezvous.for_each([&](RendezvousSend& send) { send.on_end(cause); });
+  rendezvous_.for_each([&](RendezvousSend& send) { send.on_end(cause); });
 }
 
 }  // namespace weft::detail

@@ -8,23 +8,21 @@
 
 #include <optional>
 
-#include "actors/wire/outbox.hpp"
-#include "engine/support/copy.hpp"
+#include "actors/transfer/transfer_router.hpp"
 
 namespace weft::detail {
 
-class Peer;
 class RendezvousSend;
 
-class SendQueue final : public Outbox::Source, Immovable {
+class SendQueue final : Outbox::Source, Immovable {
  public:
-  /// Waits for its place in the order, or after that for its frame to leave.
+  /// Waits for its turn to be sent, and after that, perhaps, for its frame to leave the lane.
   class Entry : public Link<Entry> {
    public:
-    /// It is first in the queue. Returns false if it has to go on waiting; otherwise it has unlinked itself.
+    /// The entry is first in its queue. It returns false to go on waiting, or unlinks itself and returns true.
     virtual bool try_send() = 0;
     virtual void on_departed() {}
-    /// It has been unlinked, because the connection has ended.
+    /// The connection has ended, and the entry has been unlinked.
     virtual void on_dropped(const Error& /*cause*/) {}
 
    protected:
@@ -35,97 +33,120 @@ class SendQueue final : public Outbox::Source, Immovable {
     std::uint64_t mark_ = 0;
   };
 
-  SendQueue(Outbox& outbox, std::uint64_t message_credit, std::uint64_t byte_credit, Callback on_idle) noexcept
-      : outbox_(outbox),
+  SendQueue(PeerServices& peer, TransferRouter& router, std::uint64_t message_credit,
+            std::uint64_t byte_credit) noexcept
+      : Source(peer.outbox()),
+        peer_(peer),
+        router_(router),
         message_credit_(message_credit),
         byte_credit_(byte_credit),
         note_credit_(note_credit(byte_credit)),
         all_messages_(message_credit),
-        all_bytes_(byte_credit),
-        on_idle_(on_idle) {}
+        all_bytes_(byte_credit) {}
 
-  [[nodiscard]] bool has_queue() const noexcept { return !is_empty(queue_); }
-  [[nodiscard]] bool is_idle() const noexcept { return queue_.empty() && departing_.empty() && rendezvous.empty(); }
-  [[nodiscard]] bool has_byte_credit(std::size_t size) const noexcept { return size <= byte_credit_; }
-  /// Credit may be waiting unread in the lane. True until the loop has turned once since it ran out.
-  bool may_get_credit_soon();
+  [[nodiscard]] PeerServices& peer() const noexcept { return peer_; }
+  [[nodiscard]] TransferRouter& router() const noexcept { return router_; }
 
-  /// For the first in line. Sets `mark` as `Lane::commit` does, or returns false if credit or room is lacking.
-  template <class Frame>
-  bool try_send(const Frame& frame, Bytes header, Bytes payload, std::uint64_t& mark) {
-    if (message_credit_ == 0 || payload.size() > byte_credit_) return false;
-    std::byte* at = outbox_.reserve(sizeof frame + header.size() + payload.size());
-    if (at == nullptr) return false;
-    std::memcpy(at, &frame, sizeof frame);
-    copy_payload(put_bytes(at + sizeof frame, header), payload.data(), payload.size());
-    spend(payload.size());
-    mark = outbox_.commit(Urgency::may_wait);
+  /// The immediate path of a send: a small message with nothing ahead of it goes straight into the lane. False if it
+  /// has to be queued. If it has left, `mark` is 0 and it has been counted. Otherwise the caller awaits its departure.
+  [[gnu::always_inline]] bool try_now(Space space, std::uint64_t tag, Bytes header, Bytes payload, Stopwatch& watch,
+                                      std::uint64_t& mark) {
+    if (!peer_.is_open() || !is_empty(queue_) || payload.size() >= router_.selector().always_eager_below()) [[unlikely]]
+      return false;
+    MetricsRow& row = peer_.metrics().immediate_row(sending_kind(space));
+    watch = row.begin_in_call();
+    if (!try_send_eager(space, tag, header, payload, mark)) [[unlikely]]
+      return false;
+    if (mark == 0) row.succeed_in_call(watch, payload.size());
     return true;
   }
-  bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload, std::uint64_t& mark) {
-    const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
-    return try_send(frame, header, payload, mark);
-  }
-  /// For the first note in line. It sends all of the note or nothing. Sets `mark` as `Lane::commit` does, or to
-  /// nothing for a note in parts, some of which may have to wait in the outbox.
-  bool try_send_note(Bytes note, std::optional<std::uint64_t>& mark);
-  /// For a caller that writes to the lane itself: whether an eager message may go now, and that it has.
-  [[nodiscard]] bool is_clear_for(std::size_t size) const noexcept {
-    return !has_queue() && !outbox_.has_backlog() && message_credit_ != 0 && has_byte_credit(size);
-  }
-  void spend(std::size_t size) noexcept {
-    --message_credit_;
-    byte_credit_ -= size;
-    ++sent;
-  }
-  [[nodiscard]] bool has_message_credit() const noexcept { return message_credit_ != 0; }
 
-  /// Sends it now if nothing is ahead of it and it can go.
-  void enqueue(Entry& entry) {
-    if (queue_.empty() && entry.try_send()) return;
-    queue_.push_back(entry);
-  }
-  void enqueue_note(Entry& entry) {
-    if (notes_.empty() && entry.try_send()) return;
-    notes_.push_back(entry);
-  }
-  /// Takes it out of line.
+  /// Sends the entry at once if nothing is ahead of it and it can go.
+  void enqueue(Entry& entry) { enqueue_in(queue_, entry); }
+  void enqueue_note(Entry& entry) { enqueue_in(notes_, entry); }
   void remove(Entry& entry) {
     entry.unlink();
-    outbox_.pump_soon();
+    peer_.outbox().pump_soon();
   }
   void await_departure(Entry& entry, std::uint64_t mark) noexcept {
     entry.mark_ = mark;
     departing_.push_back(entry);
   }
 
+  // The entry that is first in its queue sends with these. Each sets `mark` as the lane's `commit` does, or returns
+  // false if credit or room is lacking.
+  template <class Frame>
+  [[gnu::always_inline]] bool try_send(const Frame& frame, Bytes header, Bytes payload, std::uint64_t& mark) {
+    if (message_credit_ == 0 || payload.size() > byte_credit_) return false;
+    Outbox& outbox = peer_.outbox();
+    std::byte* at = outbox.reserve(sizeof frame + header.size() + payload.size());
+    if (at == nullptr) return false;
+    std::memcpy(at, &frame, sizeof frame);
+    if (!header.empty()) copy_message(at + sizeof frame, header);
+    copy_message(at + sizeof frame + header.size(), payload);
+    spend(payload.size());
+    mark = outbox.commit(Urgency::may_wait);
+    return true;
+  }
+  [[gnu::always_inline]] bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload,
+                                             std::uint64_t& mark) {
+    const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
+    return try_send(frame, header, payload, mark);
+  }
+  /// A note that takes several frames gets no mark, since its later parts may wait in the outbox.
+  bool try_send_note(Bytes note, std::optional<std::uint64_t>& mark);
+
+  [[nodiscard]] bool has_message_credit() const noexcept { return message_credit_ != 0; }
+  [[nodiscard]] bool has_byte_credit(std::size_t size) const noexcept { return size <= byte_credit_; }
+  /// Credit may be waiting unread in the lane, so this is true until the loop has turned once since it ran out.
+  bool may_get_credit_soon();
+
+  /// Gives an announced message the id by which the receiver's frames find it.
+  std::uint64_t add_rendezvous(RendezvousSend& send) { return rendezvous_.add(send); }
+  void remove_rendezvous(std::uint64_t send_id) noexcept;
+
+  /// A flush uses these counts to tell whether it has to ask the peer.
+  [[nodiscard]] std::uint64_t messages_sent() const noexcept { return messages_sent_; }
+  [[nodiscard]] std::uint64_t notes_sent() const noexcept { return notes_sent_; }
+  [[nodiscard]] bool has_unconfirmed() const noexcept { return !queue_.empty() || messages_sent_ != confirmed_; }
+  void confirm(std::uint64_t messages) noexcept { confirmed_ = messages; }
+
+  [[nodiscard]] bool is_idle() const noexcept { return queue_.empty() && departing_.empty() && rendezvous_.empty(); }
   void on_sent(std::uint64_t mark);
   ProtocolViolation on(const Credit& credit);
   ProtocolViolation on(const ClearToSend& frame);
   ProtocolViolation on(const Receipt& frame);
-  void forget(std::uint64_t send_id);
   void end(const Error& cause);
 
-  IdTable<RendezvousSend> rendezvous;
-  std::uint64_t sent = 0;  ///< Messages so far.
-  std::uint64_t notes_sent = 0;
-  unsigned downloads = 0;       ///< Payloads that have been, or are being, copied out of GPU memory.
-  std::uint64_t confirmed = 0;  ///< How many messages a flush has seen arrive.
-
  private:
+  friend class HostCopy;
+
+  static void enqueue_in(List<Entry>& queue, Entry& entry) {
+    if (!queue.empty() || !entry.try_send()) queue.push_back(entry);
+  }
+  void spend(std::size_t size) noexcept {
+    --message_credit_;
+    byte_credit_ -= size;
+    ++messages_sent_;
+  }
   bool pump() override;
 
-  Outbox& outbox_;
+  PeerServices& peer_;
+  TransferRouter& router_;
   std::uint64_t message_credit_;
   std::uint64_t byte_credit_;
-  std::uint64_t note_credit_;
+  std::uint64_t messages_sent_ = 0;  // Notes count too.
   List<Entry> queue_;
   List<Entry> notes_;
   List<Entry> departing_;
-  unsigned turns_without_credit_ = 0;
+  IdTable<RendezvousSend> rendezvous_;
+  std::uint64_t note_credit_;
   std::uint64_t all_messages_;  // The credits, with none spent.
   std::uint64_t all_bytes_;
-  Callback on_idle_;
+  std::uint64_t notes_sent_ = 0;
+  std::uint64_t confirmed_ = 0;
+  unsigned turns_without_credit_ = 0;
+  unsigned host_copies_ = 0;
 };
 
 }  // namespace weft::detail

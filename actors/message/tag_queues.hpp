@@ -8,7 +8,7 @@
 
 namespace weft::detail {
 
-class Peer;
+class Inbox;
 
 /// An item leaves by unlinking itself. An emptied queue keeps its slot until the table is rebuilt, so that a tag
 /// which is used over and over costs one comparison and no bookkeeping.
@@ -18,14 +18,14 @@ class TagQueues {
   using Queue = List<T, Tag>;
 
   /// The first item, or null.
-  T* first(std::uint64_t tag, const Peer* source) noexcept {
+  T* first(std::uint64_t tag, const Inbox* source) noexcept {
     if (last_ == nullptr) return nullptr;
     Queue& queue = (is_last(tag, source) ? *last_ : find(tag, source)).queue;
     return is_empty(queue) ? nullptr : &queue.front();
   }
 
-  /// Good until the next call.
-  Queue& queue(std::uint64_t tag, const Peer* source) {
+  /// Finds or adds a queue. The reference lasts until the next call.
+  Queue& queue(std::uint64_t tag, const Inbox* source) {
     if (last_ == nullptr || !is_last(tag, source)) remember(tag, source);
     return last_->queue;
   }
@@ -36,20 +36,20 @@ class TagQueues {
   }
 
  private:
-  /// Far beyond what chance gives in a table that is at most half full.
+  /// A probe this long does not happen by chance in a table that is at most half full.
   static constexpr std::size_t longest_probe = 256;
 
   struct Slot {
     std::uint64_t tag = 0;
-    const Peer* source = nullptr;
+    const Inbox* source = nullptr;
     bool is_used = false;
     Queue queue;
   };
 
-  [[nodiscard]] bool is_last(std::uint64_t tag, const Peer* source) const noexcept {
+  [[nodiscard]] bool is_last(std::uint64_t tag, const Inbox* source) const noexcept {
     return last_->tag == tag && last_->source == source;
   }
-  [[gnu::noinline]] void remember(std::uint64_t tag, const Peer* source) {
+  [[gnu::noinline]] void remember(std::uint64_t tag, const Inbox* source) {
     if (used_ == most_used_) [[unlikely]]
       rebuild();
     last_ = &claim(tag, source);
@@ -62,19 +62,19 @@ class TagQueues {
   }
 
   [[nodiscard]] std::size_t mask() const noexcept { return ~std::size_t{0} >> shift_; }
-  [[nodiscard]] std::size_t home(std::uint64_t tag, const Peer* source) const noexcept {
+  [[nodiscard]] std::size_t home(std::uint64_t tag, const Inbox* source) const noexcept {
     // The product's top bits depend on every bit of the tag, wherever users put their fields.
     return (tag ^ (tag >> 29U) ^ (reinterpret_cast<std::uintptr_t>(source) << 11U)) * factor_ >> shift_;
   }
 
-  Slot& find(std::uint64_t tag, const Peer* source) noexcept {
+  Slot& find(std::uint64_t tag, const Inbox* source) noexcept {
     for (std::size_t index = home(tag, source);; index = (index + 1) & mask()) {
       Slot& slot = slots_[index];
       if ((slot.tag == tag && slot.source == source) || !slot.is_used) return slot;
     }
   }
 
-  Slot& claim(std::uint64_t tag, const Peer* source) noexcept {
+  Slot& claim(std::uint64_t tag, const Inbox* source) noexcept {
     Slot& slot = find(tag, source);
     if (!slot.is_used) {
       slot.tag = tag;

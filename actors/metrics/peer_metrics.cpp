@@ -1,10 +1,10 @@
-// Counting what is timed or has failed, and turning metrics into a snapshot.
+// Counting operations that are timed or have failed, and making the public `Metrics` of the rows.
 #include "actors/metrics/peer_metrics.hpp"
 
 #include <algorithm>
 
 #include "actors/metrics/tracer.hpp"
-#include "engine/runtime/executor.hpp"
+#include "actors/wire/run_on_worker.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -48,12 +48,6 @@ void add_row(std::vector<Row>& rows, const OperationMetrics& more) {
 
 }  // namespace
 
-const char* protocol_name(Protocol protocol) noexcept {
-  static constexpr std::array names{
-      "eager", "rendezvous direct", "rendezvous read", "rendezvous fragments", "put", "read", "atomic", "staging"};
-  return names[static_cast<std::size_t>(protocol)];
-}
-
 void add_rdma(RdmaMetrics& sum, const RdmaMetrics& more) noexcept {
   sum.work_requests += more.work_requests;
   sum.inline_requests += more.inline_requests;
@@ -63,9 +57,7 @@ void add_rdma(RdmaMetrics& sum, const RdmaMetrics& more) noexcept {
   sum.bytes_copied += more.bytes_copied;
 }
 
-// Rows.
-
-Stopwatch MetricsRow::begin_in_call() { return owner_.read_clock(&sampler_); }
+Stopwatch MetricsRow::begin_sample() { return owner_.read_clock(&sampler_); }
 
 void MetricsRow::record(Stopwatch watch, std::uint64_t size, bool is_in_call) noexcept {
   const Clock::time_point now = Clock::now();
@@ -96,8 +88,6 @@ void MetricsRow::add_to(Metrics& metrics) const {
   if (protocol_ && !(protocol_ == Protocol::eager && is_receiving(kind_))) add_row(metrics.protocols, row);
 }
 
-// All of one peer.
-
 MetricsRow& PeerMetrics::of(OperationKind kind, std::optional<Protocol> protocol, std::string_view route) {
   for (MetricsRow& row : rows_) {
     if (row.kind_ != kind || row.protocol_ != protocol || row.route_ != route) continue;
@@ -107,10 +97,10 @@ MetricsRow& PeerMetrics::of(OperationKind kind, std::optional<Protocol> protocol
 }
 
 void PeerMetrics::name_routes(const Capabilities& frames) {
-  if (usual_.front() != nullptr && frames.frame_route == frame_route_) return;
+  if (immediate_rows_.front() != nullptr && frames.frame_route == frame_route_) return;
   frame_route_ = frames.frame_route;
   const auto name = [this](OperationKind kind, Protocol protocol, std::string_view route) {
-    usual_[static_cast<std::size_t>(kind)] = &of(kind, protocol, route);
+    immediate_rows_[static_cast<std::size_t>(kind)] = &of(kind, protocol, route);
   };
   using enum OperationKind;
   for (const OperationKind kind : {send, receive, active_send, active_receive, note})
@@ -123,14 +113,14 @@ void PeerMetrics::name_routes(const Capabilities& frames) {
 bool PeerMetrics::is_tracing() const noexcept { return tracer_ != nullptr && tracer_->is_on(); }
 
 Stopwatch PeerMetrics::read_clock(Sampler* sampler) const {
-  if (is_tracing()) return {tracer_->new_start()};  // The sampler stays due.
+  if (is_tracing()) return {tracer_->new_start()};  // The sampler stays due, so the next is traced too.
   const Clock::time_point now = Clock::now();
   if (sampler != nullptr) sampler->rearm(now);
   return {now};
 }
 
 Stopwatch PeerMetrics::begin_timed(OperationKind kind, std::uint64_t size) {
-  // A large one must not use up the small ones' turn.
+  // A large operation is timed anyway, so it does not count as the sample of the small ones.
   const Stopwatch watch = read_clock(size < always_timed_from ? &sampler_of(kind) : nullptr);
   resume(kind, watch, size);
   return watch;
@@ -151,24 +141,12 @@ void PeerMetrics::fail(OperationKind kind, MetricsRow* row, Stopwatch watch, con
     if (!watch) watch = begin_timed(kind, 0);
     row->trace_end(watch, Clock::now(), cause.real_size(), cause);
   } catch (const std::bad_alloc&) {
-    // Its future must hear of the failure even so.
+    // The caller must still go on to fail the operation's future.
   }
 }
 
 Error PeerMetrics::refuse(Executor& executor, OperationKind kind, Error cause) {
-  struct Refused final : Task, Pooled {
-    Refused(PeerMetrics& owner, OperationKind what, Error why) noexcept
-        : metrics(owner), kind(what), cause(std::move(why)) {}
-    void run() noexcept override {
-      metrics.fail(kind, nullptr, {}, cause);
-      delete this;
-    }
-    void reject() noexcept override { delete this; }
-    PeerMetrics& metrics;
-    OperationKind kind;
-    Error cause;
-  };
-  executor.submit(*new Refused{*this, kind, cause});
+  run_on_worker(executor, [this, kind, cause] { fail(kind, nullptr, {}, cause); });
   return cause;
 }
 

@@ -1,7 +1,6 @@
 // The metrics of a peer, or of a worker's operations that have none, as the worker keeps them.
-//
-// An operation ends in exactly one row, as a success or as an error. One that is timed also goes to the trace, and
-// while there is a trace all are timed. So a single test on a fast path serves both.
+// An operation ends in exactly one row, as a success or as an error. Every timed operation also goes to the trace, and
+// while there is a trace all operations are timed. So one test on the immediate path serves both sampling and tracing.
 #pragma once
 
 #include <weft/metrics.hpp>
@@ -45,24 +44,27 @@ struct Volume {
   }
 };
 
-/// The operations of one kind, protocol and route. Whoever moves their bytes adds those.
+/// The operations of one kind, protocol and route. The protocol that moves their bytes adds to `bytes`.
 class MetricsRow : public Volume, Immovable {
  public:
   MetricsRow(PeerMetrics& owner, OperationKind kind, std::optional<Protocol> protocol, std::string_view lane,
              std::string_view route)
       : kind_(kind), protocol_(protocol), owner_(owner), lane_(lane), route_(route) {}
 
-  /// The end of an operation that began with `PeerMetrics::begin`.
+  /// Counts the success of an operation that began with `PeerMetrics::begin`.
   void succeed(Stopwatch watch, std::uint64_t size) noexcept {
     ++operations;
     if (watch) [[unlikely]]
       record(watch, size, false);
   }
 
-  // For an operation that tries to finish inside its call: `is_due() ? begin_in_call() : Stopwatch{}`.
-  bool is_due() noexcept { return sampler_.is_due(); }
-  [[nodiscard, gnu::noinline]] Stopwatch begin_in_call();
-  /// It also adds the bytes.
+  /// Begins an operation that tries to finish inside its call. The clock is read only if a sample is due.
+  [[nodiscard]] Stopwatch begin_in_call() {
+    if (sampler_.is_due()) [[unlikely]]
+      return begin_sample();
+    return {};
+  }
+  /// Counts the success of such an operation, and its bytes.
   void succeed_in_call(Stopwatch watch, std::uint64_t size) noexcept {
     count(size);
     if (watch) [[unlikely]]
@@ -71,7 +73,8 @@ class MetricsRow : public Volume, Immovable {
 
  private:
   friend PeerMetrics;
-  [[gnu::noinline]] void record(Stopwatch watch, std::uint64_t size, bool is_in_call) noexcept;
+  [[gnu::cold, gnu::noinline]] Stopwatch begin_sample();
+  [[gnu::cold, gnu::noinline]] void record(Stopwatch watch, std::uint64_t size, bool is_in_call) noexcept;
   void trace_end(Stopwatch watch, Clock::time_point now, std::uint64_t size, const Error& cause) const;
   void add_to(Metrics& metrics) const;
 
@@ -80,7 +83,7 @@ class MetricsRow : public Volume, Immovable {
   std::optional<Protocol> protocol_;
   PeerMetrics& owner_;
   std::uint64_t errors_ = 0;
-  std::unique_ptr<Latencies> latencies_;  // From the first timed operation on, so that an idle endpoint stays small.
+  std::unique_ptr<Latencies> latencies_;  // Made on first use, so that an idle endpoint stays small.
   std::string lane_;
   std::string route_;
 };
@@ -89,35 +92,38 @@ void add_rdma(RdmaMetrics& sum, const RdmaMetrics& more) noexcept;
 
 class PeerMetrics : Immovable {
  public:
-  /// Beside moving so many bytes, two looks at the clock cost under a hundredth.
+  /// Reading the clock twice adds less than 1% to an operation of this many bytes.
   static constexpr std::uint64_t always_timed_from = 256 * kib;
 
-  /// `peer` outlives this. It is empty, and `id` is 0, for a worker's own.
+  /// The text of `peer` must outlive this object. A worker's own metrics have an empty `peer` and an `id` of 0.
   PeerMetrics(Tracer* tracer, std::string_view peer, std::uint64_t id) noexcept
       : tracer_(tracer), peer_(peer), id_(id) {}
 
-  /// The reference stays good, so that a fast path can keep it. With no route, the row is under the lane for frames.
+  /// Finds or adds a row, which never moves. A row with no route is listed under the lane that carries the frames.
   MetricsRow& of(OperationKind kind, std::optional<Protocol> protocol = {}, std::string_view route = {});
-  /// Where the fast path of `kind` counts: under the route for frames, or that for immediate access. Not for a flush.
-  [[nodiscard]] MetricsRow& usual(OperationKind kind) const noexcept { return *usual_[static_cast<std::size_t>(kind)]; }
-  /// Call it before `usual`, and again when the lane for frames changes: tcp may come to stand in for verbs.
+  /// The row of eager messages, or of direct access to memory, with no search. Flushes and staging have none.
+  [[nodiscard]] MetricsRow& immediate_row(OperationKind kind) const noexcept {
+    return *immediate_rows_[static_cast<std::size_t>(kind)];
+  }
+  /// Sets the rows that `immediate_row` gives. Call it again when the frames change route, as when tcp stands in for
+  /// verbs.
   void name_routes(const Capabilities& frames);
   [[nodiscard]] const std::string& frame_route() const noexcept { return frame_route_; }
   /// Adds everything but paths.
   void add_to(Metrics& metrics) const;
   [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
 
-  /// For an operation that may outlast its call. A receive's size is not known yet, and is 0.
+  /// Begins an operation that may outlast its call. A receive's size is not known yet, and is 0.
   Stopwatch begin(OperationKind kind, std::uint64_t size) {
     if (sampler_of(kind).is_due() || size >= always_timed_from) [[unlikely]]
       return begin_timed(kind, size);
     return {};
   }
-  /// The same for one that has moved its bytes inside its call, and goes on.
+  /// Traces the beginning of an operation that began with `begin_in_call`, and did not finish there.
   void resume(OperationKind kind, Stopwatch watch, std::uint64_t size) const;
   Sampler& sampler_of(OperationKind kind) noexcept { return samplers_[static_cast<std::size_t>(kind)]; }
 
-  /// The end of one that has failed. `row` is null if it had not taken a way.
+  /// Counts a failure. `row` is null if the operation had not chosen a route.
   void fail(OperationKind kind, MetricsRow* row, Stopwatch watch, const Error& cause) noexcept;
   /// Counts a call that was refused for its arguments. Any thread may call, while it holds a handle of the owner.
   [[gnu::cold]] Error refuse(Executor& executor, OperationKind kind, Error cause);
@@ -136,7 +142,7 @@ class PeerMetrics : Immovable {
   Stopwatch read_clock(Sampler* sampler) const;
   [[nodiscard]] bool is_tracing() const noexcept;
 
-  std::array<MetricsRow*, static_cast<std::size_t>(OperationKind::flush)> usual_{};
+  std::array<MetricsRow*, static_cast<std::size_t>(OperationKind::flush)> immediate_rows_{};
   std::array<Sampler, static_cast<std::size_t>(OperationKind::staging)> samplers_;
   Tracer* tracer_;
   std::string_view peer_;

@@ -28,7 +28,7 @@ void enter_latency(LatencyHistogram& histogram, std::chrono::nanoseconds time, s
 
 void Sampler::rearm(Clock::time_point now) noexcept {
   const std::int64_t elapsed_ns = std::max<std::int64_t>((now - std::exchange(last_, now)).count(), 1);
-  // It widens slowly, since the first operations of a burst are not like the rest.
+  // The gap at most doubles, since the first operations of a burst are not like the rest.
   gap_ = std::clamp<std::int64_t>(gap_ * sample_period_ns / elapsed_ns, 1, std::min(2 * gap_, widest_sample_gap));
   // An even stride could meet the same step of a loop every time.
   const std::uint64_t noise = static_cast<std::uint64_t>(elapsed_ns) * 0x9e37'79b9'7f4a'7c15 >> 32;

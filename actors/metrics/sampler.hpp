@@ -15,7 +15,7 @@ struct Stopwatch {
 /// Picks about one operation a millisecond, and at least one in 1,024. The first is picked.
 class Sampler {
  public:
-  /// All that an untimed operation pays. It stays true until `rearm`.
+  /// This decrement is all that an untimed operation pays. Once true, the answer stays true until `rearm`.
   bool is_due() noexcept { return --left_ < 0; }
   void rearm(Clock::time_point now) noexcept;
   void pick_next() noexcept { left_ = 0; }
@@ -30,7 +30,7 @@ class Sampler {
 /// without any work on the fast path, and never fall.
 class Latencies : public Pooled {
  public:
-  /// For the row's `operations`-th success. One that was timed for its size is no sample, and stands only for itself.
+  /// Adds the row's `operations`-th success. An operation that was timed only for being large is not a sample.
   void add(std::chrono::nanoseconds time, std::uint64_t operations, bool is_sample) noexcept;
   [[nodiscard]] LatencyHistogram snapshot(std::uint64_t operations) const noexcept;
 

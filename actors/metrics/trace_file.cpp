@@ -1,4 +1,4 @@
-// Finding a free name, and appending.
+// Finding a free name for the trace, and appending events to it.
 #include "actors/metrics/trace_file.hpp"
 
 #include <fcntl.h>
@@ -67,7 +67,7 @@ TraceFile::~TraceFile() {
   std::ignore = was_there_ ? ::ftruncate(file_.get(), 0) : ::unlink(path_.c_str());
 }
 
-/// An empty file is free, as from `mktemp`. The lock settles who gets it.
+/// An empty file, such as one from `mktemp`, counts as free. The lock decides between processes that want it.
 bool TraceFile::try_take(const std::string& path) {
   was_there_ = ::access(path.c_str(), F_OK) == 0;
   Fd file{::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666)};

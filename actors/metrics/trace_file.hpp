@@ -24,7 +24,7 @@ class TraceFile : Immovable {
   /// Makes a file that nobody else has, by the name that `WEFT_TRACE` gives or one like it. Throws
   /// `Errc::invalid_setting` if it cannot.
   explicit TraceFile(const Config& config);
-  /// A context that never had a worker gives the name back.
+  /// Removes or empties the file, unless a worker has called `keep`.
   ~TraceFile();
   void keep() noexcept { is_kept_ = true; }
 

@@ -12,7 +12,7 @@ namespace weft::detail {
 
 class Tracer : Immovable {
  public:
-  /// Told at the beginning if it is known by then, and otherwise at the end.
+  /// An operation's peer and size. They go into its first event if they are known by then, and otherwise into its last.
   struct Subject {
     std::string_view peer;
     std::uint64_t endpoint_id;
@@ -27,12 +27,12 @@ class Tracer : Immovable {
   Tracer(TraceFile& file, EventLoop& loop);
 
   [[nodiscard]] bool is_on() const noexcept { return is_on_; }
-  /// The time, but never the same twice: it is also the operation's id.
+  /// The current time, made unique, because an operation's start is also its id in the trace.
   Clock::time_point new_start() noexcept;
   void begin(const char* kind, Clock::time_point began, const Subject* subject);
   void end(const char* kind, Clock::time_point began, Clock::time_point ended, const Subject* subject,
            const Labels& labels, const Error& failure);
-  /// The loop is about to end, so nothing may wait for it any more.
+  /// Writes each later event at once, because the loop, whose timer writes gathered events, is about to end.
   void stop_gathering();
 
  private:

@@ -1,21 +1,21 @@
-// An atomic that cannot finish inside its call.
+// An atomic tries `RmaInitiator::try_now`, and otherwise becomes an operation: with_lane -> with_peer -> done.
 #include "actors/rma/atomic.hpp"
 
+#include "actors/peer/peer_operation.hpp"
 #include "actors/transfer/arguments.hpp"
-#include "actors/transfer/metered_operation.hpp"
-#include "engine/support/copy.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
 
-constexpr const char* atomic_verb = "atomic on";
-
 /// The part that a future refers to. It is small, because it may pass between two cores.
-class RemoteAtomic final : public MeteredOperation<std::uint64_t> {
+class AtomicOperation final : public PeerOperation<std::uint64_t> {
  public:
-  RemoteAtomic(Peer& peer, const RemoteState& region, std::uint64_t offset, const AtomicRequest& request)
-      : MeteredOperation(peer, atomic_verb, OperationKind::atomic),
+  AtomicOperation(PeerServices& peer, RmaInitiator& rma, const RemoteState& region, std::uint64_t offset,
+                  const AtomicRequest& request)
+      : PeerOperation(peer, OperationKind::atomic),
         is_grant_(region.is_grant),
+        rma_(rma),
         key_(region.handle),
         offset_(offset),
         request_(request) {}
@@ -24,7 +24,7 @@ class RemoteAtomic final : public MeteredOperation<std::uint64_t> {
   class Inflight;
   void start() override;
   void stop(Errc reason) override {
-    fail_late(in_doubt(stopped(reason), "It had been sent, so it may be applied all the same."));
+    fail_in_flight(in_doubt(stopped(reason), "It had been sent, so it may be applied all the same."));
   }
   void finish_applied(std::uint64_t before) {
     row_->bytes += sizeof before;
@@ -32,56 +32,62 @@ class RemoteAtomic final : public MeteredOperation<std::uint64_t> {
   }
 
   bool is_grant_;
+  RmaInitiator& rma_;
   Handle key_;
   std::uint64_t offset_;
   AtomicRequest request_;
 };
-static_assert(sizeof(RemoteAtomic) <= 3 * cache_line);
+static_assert(sizeof(AtomicOperation) <= 3 * cache_line);
 
-/// One that a card or the peer's worker has to apply. It stays in the inflight until it is answered, even if its future
-/// has completed.
-class RemoteAtomic::Inflight final : public Pooled, InflightOps::Entry, PendingRequest, LaneAtomic {
+/// An atomic that a card or the peer's worker has to apply. It stays in flight until it is answered, even if its future
+/// has been cancelled, and then deletes itself.
+class AtomicOperation::Inflight final : public Pooled, InflightOps::Entry, PendingRequest, LaneAtomic {
  public:
-  explicit Inflight(RemoteAtomic& operation) noexcept
+  explicit Inflight(AtomicOperation& operation) noexcept
       : LaneAtomic(operation.key_, operation.offset_, operation.request_),
         operation_(&operation),
-        peer_(operation.peer_) {}
+        rma_(operation.rma_) {}
 
   void start() {
-    peer_.inflight.add(*this, false);
-    is_with_lane_ = peer_.inflight.served_atomics == 0 && peer_.try_post_atomic(*this);
-    if (!is_with_lane_) ask_worker();
+    rma_.inflight().add(*this, false);
+    if (!rma_.try_post_atomic(*this)) return ask_peer();
+    state_ = State::with_lane;
   }
 
  private:
+  enum class State : std::uint8_t { unsent, with_lane, with_peer };
+
   void on_outcome(Outcome outcome, std::uint64_t before) override {
-    is_with_lane_ = false;
+    WEFT_ASSERT(state_ == State::with_lane);
+    state_ = State::unsent;
     if (outcome == Outcome::applied) return succeed(before);
-    if (peer_.has_ended()) return on_end(peer_.why_not_open());
-    if (outcome == Outcome::declined) return ask_worker();
+    if (rma_.peer().has_ended()) return on_end(rma_.peer().why_not_open());
+    if (outcome == Outcome::declined) return ask_peer();
     leave({Errc::outcome_unknown, "its RDMA path died, so it was applied once or not at all. Read the word to tell."});
   }
 
-  void ask_worker() {
-    operation_->row_ = &peer_.metrics.of(OperationKind::atomic, Protocol::atomic, peer_.metrics.frame_route());
-    id_ = peer_.requests.add(*this);
-    ++peer_.inflight.served_atomics;
-    peer_.outbox.send(Atomic{.operation = request.kind,
-                             .id = id_,
-                             .key = key,
-                             .offset = offset,
-                             .operand = request.operand,
-                             .expected = request.expected},
-                      Urgency::may_wait);
+  void ask_peer() {
+    WEFT_ASSERT(state_ == State::unsent);
+    state_ = State::with_peer;
+    PeerMetrics& metrics = rma_.peer().metrics();
+    operation_->row_ = &metrics.of(OperationKind::atomic, Protocol::atomic, metrics.frame_route());
+    rma_.send_atomic(*this, id_,
+                     {.operation = request.kind,
+                      .key = key,
+                      .offset = offset,
+                      .operand = request.operand,
+                      .expected = request.expected},
+                     Urgency::may_wait);
   }
 
   void on_answer(const Answer& answer) override {
+    WEFT_ASSERT(state_ == State::with_peer);
     if (answer.refusal != Refusal::none) return leave(why_refused(answer.refusal, operation_->is_grant_));
     succeed(answer.value);
   }
 
   void on_end(const Error& cause) override {
-    if (is_with_lane_) return;  // It is about to hand it back.
+    if (state_ == State::with_lane) return;  // The lane is closing, and will call `on_outcome`.
     leave(in_doubt(cause, "It may have been applied before."));
   }
 
@@ -91,65 +97,53 @@ class RemoteAtomic::Inflight final : public Pooled, InflightOps::Entry, PendingR
   }
 
   void leave(const Error& cause) {
-    if (!operation_->ready()) operation_->fail_for_flush(*this, operation_->error(cause));
-    if (id_ != 0) {
-      peer_.requests.remove(id_);
-      --peer_.inflight.served_atomics;
-    }
-    peer_.inflight.remove(*this);
+    if (!operation_->ready()) rma_.inflight().fail(*this, *operation_, operation_->error(cause));
+    if (id_ != 0) rma_.forget_atomic(id_);
+    rma_.inflight().remove(*this);
     delete this;
   }
 
-  Ref<RemoteAtomic> operation_;
-  Peer& peer_;
+  Ref<AtomicOperation> operation_;
+  RmaInitiator& rma_;
   std::uint64_t id_ = 0;
-  bool is_with_lane_ = false;
+  State state_ = State::unsent;
 };
 
-void RemoteAtomic::start() {
+void AtomicOperation::start() {
   begin_metering(sizeof(std::uint64_t));
-  if (is_turned_away()) return;
-  row_ = &peer_.metrics.usual(kind());
-  claim_line(bytes_of(key_).data());  // The one line of a posted atomic that nothing else here writes.
-  Inflight* pending = nullptr;
+  if (fail_if_closed()) return;
+  row_ = &peer_.metrics().immediate_row(kind());
+  claim_line(bytes_of(key_).data());  // The worker writes to the operation's other two cache lines anyway.
+  Inflight* inflight = nullptr;
   or_fail_for_memory([&] {
-    if (std::uint64_t before = 0; peer_.try_atomic_now(key_, offset_, request_, before)) return finish_applied(before);
-    pending = new Inflight{*this};
+    if (std::uint64_t before = 0; rma_.try_now(key_, offset_, request_, before)) return finish_applied(before);
+    inflight = new Inflight{*this};
   });
-  if (pending != nullptr) pending->start();
+  if (inflight != nullptr) inflight->start();
 }
 
-/// The fast path: on the worker's own thread, an atomic on mapped memory happens inside the call.
-[[gnu::always_inline]] inline Future<std::uint64_t> atomic_in_call(Peer& peer, const RemoteState& region,
-                                                                   std::uint64_t offset, const AtomicRequest& request,
-                                                                   Stopwatch watch) {
-  std::uint64_t before = 0;
-  if (!peer.try_atomic_now(region.handle, offset, request, before))
-    return launch<RemoteAtomic>(peer.executor, peer, region, offset, request);
-  peer.metrics.usual(OperationKind::atomic).succeed_in_call(watch, sizeof before);
-  return Future<std::uint64_t>{std::in_place, before};
-}
-
-[[gnu::noinline]] Future<std::uint64_t> atomic_timed(Peer& peer, const RemoteState& region, std::uint64_t offset,
-                                                     const AtomicRequest& request) {
-  return atomic_in_call(peer, region, offset, request, peer.metrics.usual(OperationKind::atomic).begin_in_call());
+[[gnu::cold, gnu::noinline]] Future<std::uint64_t> refuse_atomic(PeerServices& peer, const RemoteSlice& word) {
+  const Error cause = blame(describe_operation(OperationKind::atomic, peer), "the word",
+                            why_no_word(word, peer.context, Access::read_write));
+  return Future<std::uint64_t>{peer.metrics().refuse(peer.executor, OperationKind::atomic, cause)};
 }
 
 }  // namespace
 
-Future<std::uint64_t> atomic(Peer& peer, const RemoteSlice& word, const AtomicRequest& request) {
+Future<std::uint64_t> atomic(PeerServices& peer, RmaInitiator& rma, const RemoteSlice& word,
+                             const AtomicRequest& request) {
   const RemoteState* region = resolve_word(word, peer.context, Access::read_write);
-  if (region == nullptr) {
-    return Future<std::uint64_t>{peer.metrics.refuse(
-        peer.executor, OperationKind::atomic,
-        blame(concat(atomic_verb, " ", peer.name), "the word", why_no_word(word, peer.context, Access::read_write)))};
+  if (region == nullptr) return refuse_atomic(peer, word);
+  const Executor::Entry entry{peer.executor};
+  if (entry && peer.is_open()) {
+    MetricsRow& row = peer.metrics().immediate_row(OperationKind::atomic);
+    const Stopwatch watch = row.begin_in_call();
+    if (std::uint64_t before = 0; rma.try_now(region->handle, word.offset(), request, before)) {
+      row.succeed_in_call(watch, sizeof before);
+      return Future<std::uint64_t>{std::in_place, before};
+    }
   }
-  if (const Executor::Entry entry{peer.executor}; entry && peer.is_open()) {
-    if (peer.metrics.usual(OperationKind::atomic).is_due()) [[unlikely]]
-      return atomic_timed(peer, *region, word.offset(), request);
-    return atomic_in_call(peer, *region, word.offset(), request, {});
-  }
-  return launch<RemoteAtomic>(peer.executor, peer, *region, word.offset(), request);
+  return launch<AtomicOperation>(entry, peer, rma, *region, word.offset(), request);
 }
 
 }  // namespace weft::detail

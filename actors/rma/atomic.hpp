@@ -1,14 +1,11 @@
-// Atomics on a peer's word: by this core where the word is mapped, and otherwise by the peer's worker.
+// Atomics on a peer's word: this core applies one where the word is mapped, and otherwise the peer's card or worker.
 #pragma once
 
-#include <weft/memory.hpp>
-
-#include "transports/api/lane.hpp"
+#include "actors/rma/rma_initiator.hpp"
 
 namespace weft::detail {
 
-class Peer;
-
-Future<std::uint64_t> atomic(Peer& peer, const RemoteSlice& word, const AtomicRequest& request);
+Future<std::uint64_t> atomic(PeerServices& peer, RmaInitiator& rma, const RemoteSlice& word,
+                             const AtomicRequest& request);
 
 }  // namespace weft::detail

@@ -1,70 +1,85 @@
-// Flush and close.
+// A flush waits for two things side by side. With neither outstanding, it needs nothing from the peer.
 #include "actors/rma/flush.hpp"
 
-#include "actors/transfer/metered_operation.hpp"
+#include "actors/peer/peer_operation.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
 
-/// Waits for two things side by side: the earlier one-sided operations, and the peer's word on the earlier messages.
-/// With neither outstanding it needs nothing from the peer.
-class Flushing final : public MeteredOperation<void>, InflightOps::Entry, SendQueue::Entry, PendingRequest {
+class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, SendQueue::Entry, PendingRequest {
  public:
-  explicit Flushing(Peer& peer) noexcept : MeteredOperation(peer, "flush to", OperationKind::flush) {}
+  FlushOperation(PeerServices& peer, RmaInitiator& rma) noexcept
+      : PeerOperation(peer, OperationKind::flush), rma_(rma) {}
 
  private:
+  /// How far the peer's confirmation of the earlier messages and notes has come.
+  enum class Messages : std::uint8_t { confirmed, queued, asked };
+  enum class OneSided : std::uint8_t { in_flight, done };
+
   void start() override {
     try {
       begin();
     } catch (const std::exception&) {  // It may be in no list yet, so the end of the connection would not find it.
-      peer_.loop.break_down();
+      peer_.loop().break_down();
       on_end(Error::from_current_exception());
     }
   }
 
   void begin() {
     begin_metering(0);
-    row_ = &peer_.metrics.of(kind());
-    if (is_turned_away()) return;
-    peer_.await_kernel_posts();
-    last_round_ = peer_.inflight.failures.end_round();
-    SendQueue& send_queue = peer_.send_queue;
-    awaits_peer_ = send_queue.has_queue() || send_queue.sent != send_queue.confirmed;
-    notes_ = send_queue.notes_sent;
-    if (awaits_peer_) send_queue.enqueue(*this);
-    if (!peer_.inflight.empty()) return peer_.inflight.add_barrier(*this);
-    peer_.inflight.add(*this, false);
+    row_ = &peer_.metrics().of(kind());
+    if (fail_if_closed()) return;
+    peer_.track_kernel_posts();
+    InflightOps& inflight = rma_.inflight();
+    last_round_ = inflight.failures().end_round();
+    notes_covered_ = queue().notes_sent();
+    if (queue().has_unconfirmed()) ask_peer();
+    if (!inflight.empty()) return inflight.add_barrier(*this);
+    inflight.add(*this, false);
     on_first();
   }
 
+  void ask_peer() {
+    WEFT_ASSERT(messages_ == Messages::confirmed);
+    messages_ = Messages::queued;
+    queue().enqueue(*this);
+  }
+
   bool try_send() override {
+    WEFT_ASSERT(messages_ == Messages::queued);
     SendQueue::Entry::unlink();
-    messages_ = peer_.send_queue.sent;
-    notes_ = peer_.send_queue.notes_sent;
-    id_ = peer_.requests.add(*this);
-    peer_.outbox.send(Flush{.id = id_});
+    messages_covered_ = queue().messages_sent();
+    notes_covered_ = queue().notes_sent();
+    id_ = peer_.requests().add(*this);
+    messages_ = Messages::asked;
+    peer_.outbox().send(Flush{.id = id_});
     return true;
   }
 
   void on_answer(const Answer& /*answer*/) override {
-    peer_.requests.remove(std::exchange(id_, 0));
-    peer_.send_queue.confirmed = messages_;
-    awaits_peer_ = false;
-    if (is_first_) on_first();
+    WEFT_ASSERT(messages_ == Messages::asked);
+    messages_ = Messages::confirmed;
+    peer_.requests().remove(id_);
+    queue().confirm(messages_covered_);
+    advance();
   }
 
   void on_first() override {
-    if (!std::exchange(is_first_, true)) notes_wanted_ = peer_.send_queue.notes_sent;
-    if (!awaits_peer_ && notes_ < notes_wanted_) {  // An earlier operation has raised its note meanwhile.
-      awaits_peer_ = true;
-      return peer_.send_queue.enqueue(*this);
-    }
-    // A copy into mapped memory succeeds even if its owner has died.
-    if (!awaits_peer_ && (messages_ != 0 || !peer_.is_gone())) conclude();
+    WEFT_ASSERT(one_sided_ == OneSided::in_flight);
+    one_sided_ = OneSided::done;
+    notes_wanted_ = queue().notes_sent();
+    advance();
   }
 
-  void conclude() {
-    const Error unseen = peer_.inflight.failures.take(last_round_);
+  void advance() {
+    if (one_sided_ != OneSided::done || messages_ != Messages::confirmed) return;
+    // An earlier put may have sent its note after this flush's frame, and that note has to be confirmed too.
+    if (notes_covered_ < notes_wanted_) return ask_peer();
+    // A copy into mapped memory succeeds even if its owner has died. So a flush that has not heard from the peer
+    // checks for that, and leaves it to the end of the connection to fail it.
+    if (messages_covered_ == 0 && rma_.is_peer_gone()) return;
+    const Error unseen = rma_.inflight().failures().take(last_round_);
     leave();
     if (!unseen) return finish_metered();
     finish_with(error_quoting(code_of(unseen), "an earlier operation, whose future was dropped, has failed: ", unseen));
@@ -73,59 +88,30 @@ class Flushing final : public MeteredOperation<void>, InflightOps::Entry, SendQu
   void stop(Errc reason) override { on_end(stopped(reason)); }
   void on_end(const Error& cause) override {
     leave();
-    fail_late(cause);
+    fail_in_flight(cause);
   }
 
   void leave() {
-    if (id_ != 0) peer_.requests.remove(id_);
-    if (SendQueue::Entry::is_linked()) peer_.send_queue.remove(*this);
-    peer_.inflight.remove(*this);
+    if (messages_ == Messages::asked) peer_.requests().remove(id_);
+    if (SendQueue::Entry::is_linked()) queue().remove(*this);
+    rma_.inflight().remove(*this);
   }
 
-  bool awaits_peer_ = false;
-  bool is_first_ = false;
+  [[nodiscard]] SendQueue& queue() const noexcept { return rma_.send_queue(); }
+
+  Messages messages_ = Messages::confirmed;
+  OneSided one_sided_ = OneSided::in_flight;
+  RmaInitiator& rma_;
   std::uint64_t id_ = 0;
   std::uint64_t last_round_ = 0;
-  std::uint64_t messages_ = 0;  // Sent before its frame.
-  std::uint64_t notes_ = 0;
-  std::uint64_t notes_wanted_ = 0;
-};
-
-class Closing final : public PeerOperation<void>, Peer::CloseWaiter {
- public:
-  Closing(Peer& peer, bool is_active) noexcept
-      : PeerOperation(peer, is_active ? "close of" : "connection to"), is_active_(is_active) {}
-
- private:
-  void start() override {
-    if (is_active_) peer_.close();
-    peer_.await_end(*this);
-  }
-  void stop(Errc reason) override {
-    if (is_active_) return peer_.cut(stopped(reason, "The connection was cut."));
-    unlink();
-    on_gone(stopped(reason));
-  }
-  void on_gone(const Error& cause) override {
-    if (cause) return finish_with(error(cause));
-    finish();
-  }
-
-  bool is_active_;
+  // How many messages and notes had been sent before the `Flush` frame.
+  std::uint64_t messages_covered_ = 0;
+  std::uint64_t notes_covered_ = 0;
+  std::uint64_t notes_wanted_ = 0;  // How many notes had been sent when the earlier operations were done.
 };
 
 }  // namespace
 
-Future<void> flush(Peer& peer) { return launch<Flushing>(peer.executor, peer); }
-Future<void> close(Peer& peer) { return launch<Closing>(peer.executor, peer, true); }
-
-Future<void> closed(Peer& peer) {
-  const Executor::Entry entry{peer.executor};
-  // Another thread need not wait for a turn of the worker to learn of an end that is known.
-  const Error* verdict = entry ? nullptr : peer.published_verdict();
-  if (verdict == nullptr) return launch<Closing>(entry, peer, false);
-  if (!*verdict) return Future<void>{std::in_place};
-  return Future<void>{make_error(code_of(*verdict), "connection to ", peer.name, ": ", verdict->message())};
-}
+Future<void> flush(PeerServices& peer, RmaInitiator& rma) { return launch<FlushOperation>(peer.executor, peer, rma); }
 
 }  // namespace weft::detail

@@ -1,14 +1,10 @@
-// The operations that wait for others: flush, close, and the end of a connection.
+// `Endpoint::flush`: it waits for the earlier one-sided operations, and for the peer to confirm the earlier messages.
 #pragma once
 
-#include <weft/future.hpp>
+#include "actors/rma/rma_initiator.hpp"
 
 namespace weft::detail {
 
-class Peer;
-
-Future<void> flush(Peer& peer);
-Future<void> close(Peer& peer);
-Future<void> closed(Peer& peer);
+Future<void> flush(PeerServices& peer, RmaInitiator& rma);
 
 }  // namespace weft::detail

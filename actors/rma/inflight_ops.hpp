@@ -1,10 +1,9 @@
 // The one-sided operations in flight to one peer, in the order that they started. Signals and flushes wait on it.
 #pragma once
 
-#include <weft/error.hpp>
-
+#include "actors/peer/peer_services.hpp"
 #include "actors/rma/unseen_failures.hpp"
-#include "engine/runtime/event_loop.hpp"
+#include "engine/runtime/operation.hpp"
 
 namespace weft::detail {
 
@@ -15,30 +14,27 @@ class InflightOps : Immovable {
  public:
   class Entry : public Link<InFlight>, public Link<Moving> {
    public:
-    /// The connection has ended. The entry must leave the inflight, now or when its lane hands its chunks back.
+    /// The connection has ended. The entry must be removed, at once or when its lane hands its chunks back.
     virtual void on_end(const Error& cause) = 0;
-    /// All earlier data has moved.
+    /// The data of all earlier entries has moved.
     virtual void on_first_to_signal() {}
-    /// For a barrier: all earlier entries have left.
+    /// All earlier entries have been removed. Only a barrier is told.
     virtual void on_first() {}
-
-    /// Which flush answers for it: see `UnseenFailures`.
-    [[nodiscard]] std::uint64_t round() const noexcept { return round_; }
 
    protected:
     ~Entry() = default;
 
    private:
     friend InflightOps;
-    std::uint64_t round_ = 0;
+    std::uint64_t round_ = 0;  // Says which flush reports its failure: see `UnseenFailures`.
     bool is_barrier_ = false;
   };
 
-  InflightOps(EventLoop& loop, Callback on_empty) noexcept : loop_(loop), on_empty_(on_empty) {}
+  explicit InflightOps(PeerServices& peer) noexcept : peer_(peer) {}
 
   /// An entry that `moves_data` holds later signals back until it calls `stop_moving`.
   void add(Entry& entry, bool moves_data) noexcept {
-    entry.round_ = failures.round();
+    entry.round_ = failures_.round();
     in_flight_.push_back(entry);
     if (moves_data) moving_.push_back(entry);
   }
@@ -48,12 +44,21 @@ class InflightOps : Immovable {
   }
   void stop_moving(Entry& entry) noexcept {
     entry.Link<Moving>::unlink();
-    if (!moving_.empty()) loop_.defer(review_);
+    if (!moving_.empty()) peer_.loop().defer(review_);
   }
   void remove(Entry& entry) noexcept {
     entry.Link<Moving>::unlink();
     entry.Link<InFlight>::unlink();
-    loop_.defer(review_);
+    peer_.loop().defer(review_);
+  }
+
+  /// Fails the entry's operation, and has a flush report that if nobody reads it. `outcome` names the operation.
+  template <class T>
+  void fail(const Entry& entry, Operation<T>& operation, const Error& outcome) {
+    Ref<StateBase> state{&operation};
+    ++peer_.metrics().errors;
+    operation.finish_with(outcome);
+    if (code_of(outcome) != Errc::cancelled) failures_.add(std::move(state), entry.round_);
   }
 
   [[nodiscard]] bool empty() const noexcept { return in_flight_.empty(); }
@@ -69,20 +74,18 @@ class InflightOps : Immovable {
     }
   }
 
-  UnseenFailures failures;
-  /// Atomics that the peer's worker has yet to answer. Later ones go the same way, so that they keep their order.
-  unsigned served_atomics = 0;
+  [[nodiscard]] UnseenFailures& failures() noexcept { return failures_; }
 
  private:
   void review() {
-    // An entry that takes its turn stops moving, which brings this back for the next.
+    // An entry that raises its signal calls `stop_moving`, which schedules another review for the next entry.
     if (!moving_.empty()) moving_.front().on_first_to_signal();
     while (!in_flight_.empty() && std::exchange(in_flight_.front().is_barrier_, false)) in_flight_.front().on_first();
-    if (in_flight_.empty()) on_empty_();
+    if (in_flight_.empty()) peer_.on_idle();
   }
 
-  EventLoop& loop_;
-  Callback on_empty_;
+  PeerServices& peer_;
+  UnseenFailures failures_;
   List<Entry, InFlight> in_flight_;
   List<Entry, Moving> moving_;
   Deferred review_{Callback::to<&InflightOps::review>(this)};

@@ -8,10 +8,9 @@ namespace weft::detail {
 ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
   Refusal refusal = Refusal::none;
   if (!elements.empty()) {
-    const KeyTable::Pin pin{keys_, frame.key, Access::write};
+    const KeyTable::Pin pin{peer_.domain.keys, frame.key, Access::write};
     refusal = pin.refusal();
-    const CopyStyle style{.is_streaming = frame.is_streaming != 0,
-                          .claims_source = has_shared_frames_ && frame.is_uncached == 0};
+    const CopyStyle style{.is_streaming = frame.is_streaming != 0, .claims_source = peer_.has_shared_frames};
     ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
     while (!elements.empty() && refusal == Refusal::none) {
       PackedExtent extent{};
@@ -26,7 +25,7 @@ ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
   }
   if (refusal != Refusal::none) refused_put_ = frame.id;
   if (frame.is_last != 0 || refusal != Refusal::none) {
-    outbox_.send(Answer{.refusal = refusal, .is_final = frame.is_last, .id = frame.id});
+    peer_.outbox().send(Answer{.refusal = refusal, .is_final = frame.is_last, .id = frame.id});
   }
   return nullptr;
 }
@@ -34,12 +33,13 @@ ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
 ProtocolViolation MemoryServer::read(const Packed& frame, Bytes extents) {
   if (extents.size() % sizeof(PackedExtent) != 0) return "sent a list element that is cut short";
   if (waiting_count_ == max_packed_reads) return "has more reads unanswered than the limit";
-  // The copy is what gets checked and used, so the peer cannot change it in between.
+  // The extents are copied first, so that the peer cannot change them between the check and the use.
   auto request = std::make_unique<WaitingRead>(WaitingRead{{}, {}, frame, 0, Block{extents}});
-  if (has_shared_frames_) claim_lines(extents);
+  if (peer_.has_shared_frames) claim_lines(extents);
   Bytes rest = request->extents.bytes();
   for (PackedExtent extent{}; take_front(rest, extent);) request->bytes += extent.size;
-  if (request->bytes > max_frame_ - sizeof(PackedData)) return "asked to read more at once than a frame holds";
+  if (request->bytes > peer_.outbox().capabilities().max_frame - sizeof(PackedData))
+    return "asked to read more at once than a frame holds";
   if (waiting_.empty() && try_answer(*request)) return nullptr;
   waiting_.push_back(*request.release());
   ++waiting_count_;
@@ -47,27 +47,21 @@ ProtocolViolation MemoryServer::read(const Packed& frame, Bytes extents) {
 }
 
 bool MemoryServer::try_answer(const WaitingRead& request) {
-  const KeyTable::Pin pin{keys_, request.frame.key, Access::read};
+  const KeyTable::Pin pin{peer_.domain.keys, request.frame.key, Access::read};
   Refusal refusal = pin.refusal();
   PackedExtent extent{};
   for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);) {
     if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
   }
   const std::uint64_t bytes = refusal == Refusal::none ? request.bytes : 0;
-  std::byte* at = outbox_.reserve(sizeof(PackedData) + bytes);
+  std::byte* at = peer_.outbox().reserve(sizeof(PackedData) + bytes);
   if (at == nullptr) return false;
-  outbox_.write_packed(bytes, request.extents.size() / sizeof extent, [&](CopyStyle style) {
-    at = put_bytes(at, bytes_of(PackedData{.refusal = refusal,
-                                           .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
-                                           .id = request.frame.id}));
-    ListCopier copier{style, request.frame.is_streaming != 0, ListCopier::Cold::source};
-    for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent);
-         at += extent.size) {
-      copier.copy(at, pin->data + extent.offset, extent.size);
-    }
-    copier.finish();
-  });
-  outbox_.commit(Urgency::now);
+  at = put_bytes(at, bytes_of(PackedData{.refusal = refusal, .id = request.frame.id}));
+  ListCopier copier{{}, request.frame.is_streaming != 0, ListCopier::Cold::source};
+  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent); at += extent.size)
+    copier.copy(at, pin->data + extent.offset, extent.size);
+  copier.finish();
+  peer_.outbox().commit(Urgency::now);
   return true;
 }
 
@@ -81,14 +75,14 @@ bool MemoryServer::pump() {
   return false;
 }
 
-ProtocolViolation MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
+ProtocolViolation MemoryServer::on(const Atomic& frame) {
   const bool is_signal = frame.is_signal != 0;
   if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add))
     return "sent an unknown kind of atomic";
   Answer answer{.id = frame.id};
   bool is_on_gpu = false;
   {
-    const KeyTable::Pin pin{keys_, frame.key, frame.access(), KeyTable::Reach::gpu_too};
+    const KeyTable::Pin pin{peer_.domain.keys, frame.key, frame.access(), KeyTable::Reach::gpu_too};
     if (!pin) {
       answer.refusal = pin.refusal();
     } else if (!pin->covers(frame.offset, sizeof answer.value)) {
@@ -99,11 +93,11 @@ ProtocolViolation MemoryServer::on(const Atomic& frame, GpuServer& gpu_server) {
       is_on_gpu = pin->gpu != nullptr;
       const std::uint64_t before = is_on_gpu ? 0 : frame.request().apply(pin->data + frame.offset);
       answer.value = is_signal ? 0 : before;
-      keys_.counter_moved();
+      peer_.domain.keys.counter_moved();
     }
   }
-  if (is_on_gpu) return gpu_server.on(frame);
-  outbox_.send(answer);
+  if (is_on_gpu) return gpu_server_.on(frame);
+  peer_.outbox().send(answer);
   return nullptr;
 }
 

@@ -2,21 +2,20 @@
 #pragma once
 
 #include "actors/staging/gpu_server.hpp"
-#include "actors/wire/outbox.hpp"
 
 namespace weft::detail {
 
 class MemoryServer final : public Outbox::Source, Immovable {
  public:
-  MemoryServer(Outbox& outbox, KeyTable& keys, const Capabilities& lane) noexcept
-      : outbox_(outbox), keys_(keys), max_frame_(lane.max_frame), has_shared_frames_(lane.has_shared_frames) {}
+  /// Atomics on GPU memory are checked here, and passed on to `gpu_server`.
+  MemoryServer(PeerServices& peer, GpuServer& gpu_server) noexcept
+      : Source(peer.outbox()), peer_(peer), gpu_server_(gpu_server) {}
   ~MemoryServer() { waiting_.clear_and_dispose(std::default_delete<WaitingRead>{}); }
 
   ProtocolViolation on(const Packed& frame, Bytes rest) {
     return frame.kind == FrameKind::packed_put ? put(frame, rest) : read(frame, rest);
   }
-  /// One on GPU memory is checked here and passed on.
-  ProtocolViolation on(const Atomic& frame, GpuServer& gpu_server);
+  ProtocolViolation on(const Atomic& frame);
 
  private:
   struct WaitingRead : Link<WaitingRead>, Pooled {
@@ -30,13 +29,11 @@ class MemoryServer final : public Outbox::Source, Immovable {
   bool try_answer(const WaitingRead& request);
   bool pump() override;
 
-  Outbox& outbox_;
-  KeyTable& keys_;
-  std::size_t max_frame_;
-  bool has_shared_frames_;
+  PeerServices& peer_;
+  GpuServer& gpu_server_;
   List<WaitingRead> waiting_;
   unsigned waiting_count_ = 0;
-  std::uint64_t refused_put_ = 0;
+  std::uint64_t refused_put_ = 0;  // The id of the latest, whose counter signal must not be applied.
 };
 
 }  // namespace weft::detail

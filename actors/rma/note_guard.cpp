@@ -30,20 +30,6 @@ void NoteGuard::on_failure(std::uint64_t number, const Error& failure) {
   }
 }
 
-void NoteGuard::on_bad_call(Executor& executor, const Error& failure) {
-  struct BadCall final : Task, Pooled {
-    BadCall(NoteGuard& owner, Error why) noexcept : guard(owner), error(std::move(why)) {}
-    void run() noexcept override {
-      guard.on_unstarted(error);
-      delete this;
-    }
-    void reject() noexcept override { delete this; }
-    NoteGuard& guard;
-    Error error;
-  };
-  executor.submit(*new BadCall{*this, failure});
-}
-
 void NoteGuard::remember(std::uint64_t number, const Error& failure) {
   try {
     unseen_.push_back({failure, number});
@@ -64,7 +50,7 @@ void NoteGuard::refuse(BareNote& note, const Error& failure) {
   note.on_earlier_failure(failure);
 }
 
-/// Forgets those that have been seen. Of those that nobody can see any more, the latest is enough.
+/// Forgets the failures that have been seen. Of those whose futures were dropped unseen, the latest is enough.
 void NoteGuard::prune() {
   std::uint64_t last_dropped = 0;
   for (const Failure& each : unseen_) {

@@ -8,7 +8,7 @@
 
 #include <weft/error.hpp>
 
-#include "engine/runtime/executor.hpp"
+#include "engine/runtime/event_loop.hpp"
 #include "engine/support/containers.hpp"
 
 namespace weft::detail {
@@ -36,13 +36,11 @@ class NoteGuard : Immovable {
   /// Watches `note` until it unlinks itself, or refuses it inside this call and returns false. `seen` is what
   /// `ErrorInternals::count_seen` gave when the note was issued.
   bool admit(BareNote& note, std::uint64_t number, std::uint64_t seen);
-  /// `failure` is the very error that the transfer's future gets.
+  /// Records a transfer that has failed. `failure` is the very error that the transfer's future gets.
   void on_failure(std::uint64_t number, const Error& failure);
-  /// The same for a transfer that never started, even if it was cancelled: a cancel from another thread can overtake
+  /// Records a transfer that never started, even if it was cancelled: a cancel from another thread can overtake
   /// both the transfer and a note that was issued before the cancel.
   void on_unstarted(const Error& failure) { remember(next_number(), failure); }
-  /// The same for a call that was refused for its arguments. Any thread may call.
-  void on_bad_call(Executor& executor, const Error& failure);
 
  private:
   struct Failure {
@@ -59,7 +57,7 @@ class NoteGuard : Immovable {
   std::uint64_t last_refused_ = 0;  // That note's error has reported the failures of all transfers before it.
   List<BareNote> waiting_;
   PoolVector<Failure> unseen_;
-  Error last_seen_;  // A note that was issued before the program saw it may still be in the mailbox.
+  Error last_seen_;  // Kept for a note that was issued before this was seen, and is still in the mailbox.
   std::size_t prune_at_ = 0;
 };
 

@@ -80,7 +80,7 @@ std::uint64_t PageList::most_segments() const noexcept {
 }
 
 bool PageList::suits_kernel() const noexcept {
-  // A launch takes the processor as long as so many segments do. Below `fewest_pages`, a list costs no more.
+  // A launch takes the processor as long as making 128 segments does. Below `fewest_pages`, a list costs no more.
   constexpr std::uint64_t pages_per_launch = 128, fewest_pages = 16;
   // Where the sides' page sizes share no larger factor, the pieces would be far smaller than the segments.
   constexpr std::uint64_t least_piece = 256;
@@ -108,7 +108,7 @@ PageList::Run PageList::next_segments(std::span<Segment> room) noexcept {
   const std::uint32_t local_region = local_->page().region, remote_region = remote_->page().region;
   RegionState* const local = RegionState::of(pair.local.regions[local_region]);
   std::byte* const data = local->data();
-  // Restricted, and the rest in local variables: otherwise each store of a segment might have moved the cursors.
+  // Without `__restrict`, the compiler would load the cursors again after each store of a segment.
   Segment* __restrict const segments = room.data();
   std::uint64_t left = left_;
   std::size_t count = 0;

@@ -17,7 +17,7 @@ class PageList final : public Pooled {
   [[nodiscard]] std::uint64_t bytes() const noexcept { return bytes_; }
   /// Whether launching a kernel for each pair costs less than making the segments.
   [[nodiscard]] bool suits_kernel() const noexcept;
-  /// Counting for each pair the side that has more.
+  /// The number of pages, counting for each pair the side that has more.
   [[nodiscard]] std::uint64_t page_count() const noexcept;
   /// A segment ends where a page of either side does.
   [[nodiscard]] std::uint64_t most_segments() const noexcept;
@@ -39,7 +39,7 @@ class PageList final : public Pooled {
   PagePlan plan_;  // No pair is empty.
   std::uint64_t bytes_ = 0;
   std::size_t next_pair_ = 0;
-  std::uint64_t left_ = 0;  // Of the pair before that.
+  std::uint64_t left_ = 0;  // Bytes of the pair before `next_pair_` that are not yet in segments.
   std::optional<GridCursor> local_;
   std::optional<GridCursor> remote_;
 };

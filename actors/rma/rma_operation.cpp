@@ -1,14 +1,15 @@
-// The transfer of a put or read: waiting at the fence -> moving -> waiting for earlier data -> signalling -> done. Only
-// a counter or a bare note waits for earlier data. A failure skips to the end, where the future completes as soon as
-// the buffers are free, and the operation stays until nothing of it is in flight.
+// The states of a put or a read: fenced -> moving -> awaiting_turn -> signalling -> done. A failure goes from any of
+// them through releasing to draining: the future completes as soon as the buffers are free, and the operation stays
+// until nothing of it is in flight.
 #include "actors/rma/rma_operation.hpp"
 
 #include "actors/rma/signaller.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
 /// How long a stopped put waits to hear that its note, which it cannot take back, has arrived.
-constexpr std::chrono::milliseconds note_patience{50};
+constexpr std::chrono::milliseconds note_timeout{50};
 }  // namespace
 
 class RmaOperation::ListTransfer final : public Pooled,
@@ -17,82 +18,104 @@ class RmaOperation::ListTransfer final : public Pooled,
                                          NoteGuard::BareNote,
                                          Transfer::Owner {
  public:
-  ListTransfer(RmaOperation& operation, const RmaRequest& move, SegmentList list)
+  ListTransfer(RmaOperation& operation, const RmaRequest& request, SegmentList list)
       : operation_(operation),
-        peer_(move.peer),
+        peer_(request.peer),
+        rma_(request.rma),
         list_(std::move(list)),
-        is_bare_note_(Internals::is_note(move.signal) && !move.stands_alone && operation.size_ == 0 &&
+        is_bare_note_(Internals::is_note(request.signal) && !request.stands_alone && operation.size_ == 0 &&
                       list_.groups().empty() && !list_.is_of_pages()),
         errors_seen_(is_bare_note_ ? ErrorInternals::count_seen() : 0),
-        signaller_(move.peer, move.signal, move.completion == Completion::visible_at_target,
+        signaller_(request.rma, request.signal, request.completion == Completion::visible_at_target,
                    Callback::to<&ListTransfer::advance>(this)) {}
 
   void start() {
     const std::uint64_t bytes = list_.bytes();
     operation_.begin_metering(bytes);
-    if (!(list_.is_posted() && peer_.takes_kernel_posts()) && operation_.is_turned_away()) return;
+    // What kernels had posted before a close still goes out while the connection drains.
+    const bool is_draining_post = list_.is_posted() && peer_.state() == Lifecycle::State::draining;
+    if (!is_draining_post && operation_.fail_if_closed()) return;
     operation_.add_ref();
-    peer_.inflight.add(*this, true);
-    number_ = peer_.note_guard.next_number();
-    unsettled_ = 1;  // It stands for the transfers until they start.
-    if (is_bare_note_ && !peer_.note_guard.admit(*this, number_, errors_seen_)) return;
-    if (!peer_.fence.is_open() && (list_.direction() == Direction::write || is_bare_note_))
-      return peer_.fence.wait(*this);
+    rma_.inflight().add(*this, true);
+    number_ = rma_.note_guard().next_number();
+    state_ = State::fenced;
+    if (is_bare_note_ && !rma_.note_guard().admit(*this, number_, errors_seen_)) return;
+    if (!rma_.fence().is_open() && (list_.direction() == Direction::write || is_bare_note_))
+      return rma_.fence().wait(*this);
     move_data();
   }
 
-  [[nodiscard]] bool has_started() const noexcept { return number_ != 0; }
+  [[nodiscard]] bool has_started() const noexcept { return state_ != State::created; }
 
   void stop(Errc reason) {
-    if (cause_) return;
+    if (has_failed()) return;
     if (!signaller_.is_note() || !signaller_.is_under_way())
       return interrupt(stopped(reason, "The destination may be part written."));
-    if (signaller_.must_arrive()) return peer_.loop.set(note_timer_, note_patience);
+    if (signaller_.must_arrive()) return peer_.loop().set(note_timer_, note_timeout);
     signaller_.stop();  // The data has landed and the note is in the lane, which is all that success means.
     advance();
   }
 
  private:
+  enum class State : std::uint8_t {
+    created,
+    fenced,         ///< It waits until no failed put can still land.
+    moving,         ///< Transfers move the list, or one batch of its pages.
+    awaiting_turn,  ///< Its data has moved. A counter or a bare note waits until all earlier data has too.
+    signalling,
+    releasing,  ///< It has failed with `cause_`, but a lane may still touch the buffers.
+    draining,   ///< Its future has failed, but chunks or its signal are still out.
+  };
+
+  [[nodiscard]] bool has_failed() const noexcept { return state_ >= State::releasing; }
+  void fail(Error cause) noexcept {
+    WEFT_ASSERT(!has_failed());
+    state_ = State::releasing;
+    cause_ = std::move(cause);
+  }
+
   /// Moves the list's present groups: all of it, or one batch of its pages.
   void move_data() {
-    if (list_.is_planned() && !Transfer::way_for(peer_, plan_for(list_.groups()[0])).route.takes_pages)
-      list_.next_batch();
-    peer_.metrics.list_segments += list_.segment_count();
+    WEFT_ASSERT(state_ == State::fenced || state_ == State::moving);
+    state_ = State::moving;
+    if (list_.is_planned() && !rma_.router().choose(plan_for(list_.groups()[0])).route.takes_pages) list_.next_batch();
+    peer_.metrics().list_segments += list_.segment_count();
     const auto groups = list_.groups();
     const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu() && !list_.has_more();
-    if (is_one_segment && peer_.try_copy_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
-      operation_.row_ = &peer_.metrics.usual(operation_.kind());
+    if (is_one_segment && rma_.try_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
+      operation_.row_ = &peer_.metrics().immediate_row(operation_.kind());
       operation_.row_->bytes += groups[0].bytes;
-      unsettled_ = 0;
+      state_ = State::awaiting_turn;
       return advance();
     }
 
     transfers_ = PoolVector<Transfer>(groups.size());
     unsettled_ = groups.size();
+    if (groups.empty()) state_ = State::awaiting_turn;
     const Protocol protocol = list_.direction() == Direction::write ? Protocol::put : Protocol::read;
-    if (groups.size() > 1) peer_.cork(true);
+    if (groups.size() > 1) rma_.router().cork(true);
     for (std::size_t index = 0; index < groups.size(); ++index) {
-      if (is_dealt_to_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
-      transfers_[index].start(peer_, *this, plan_for(groups[index]), protocol);
+      if (is_shared_by_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
+      transfers_[index].start(rma_.router(), *this, plan_for(groups[index]), protocol);
     }
-    if (groups.size() > 1) peer_.cork(false);
+    if (groups.size() > 1) rma_.router().cork(false);
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
     const std::uint64_t after_put = groups.size() == 1 && !list_.has_more() ? transfers_[0].id_if_all_sent() : 0;
     if (after_put != 0 && signaller_.is_counter() && may_signal()) signaller_.raise(after_put);
     advance();
   }
 
-  /// For a cause that does not keep a signal which has been sent from taking effect.
+  /// Aborts for a cause, such as a cancel, in spite of which a signal that has been sent may take effect.
   void interrupt(const Error& cause) {
     constexpr const char* doubt = "The outcome is unknown: its signal had been sent, and may follow all of its data.";
     abort(signaller_.is_under_way() ? in_doubt(cause, doubt) : cause);
   }
 
   void abort(const Error& cause) {
-    if (!cause_) {
-      cause_ = operation_.error(cause);
-      const bool lacks_data = unsettled_ != 0 && operation_.size_ != 0;
-      if (lacks_data && !peer_.has_ended()) peer_.note_guard.on_failure(number_, cause_);
+    if (!has_failed()) {
+      const bool lacks_data = state_ <= State::moving && operation_.size_ != 0;
+      fail(operation_.error(cause));
+      if (lacks_data && !peer_.has_ended()) rma_.note_guard().on_failure(number_, cause_);
       stop_everything();
     } else if (peer_.has_ended()) {
       stop_everything();
@@ -104,20 +127,19 @@ class RmaOperation::ListTransfer final : public Pooled,
     for (Transfer& transfer : transfers_) transfer.abort();
     signaller_.stop();
     stop_moving();
-    peer_.fence.remove(*this);
+    rma_.fence().remove(*this);
     const bool may_land = !signaller_.is_done() || !std::ranges::all_of(transfers_, &Transfer::is_settled);
-    if (may_land && list_.direction() == Direction::write && !peer_.has_ended()) peer_.block_puts(*this);
+    if (may_land && list_.direction() == Direction::write && !peer_.has_ended()) rma_.block_puts(*this);
   }
 
   void stop_moving() noexcept {
-    peer_.inflight.stop_moving(*this);
+    rma_.inflight().stop_moving(*this);
     BareNote::unlink();
   }
 
-  [[nodiscard]] bool is_dealt_to_cores(const SegmentList::Group& group) const noexcept {
+  [[nodiscard]] bool is_shared_by_cores(const SegmentList::Group& group) const noexcept {
     if (group.count == 1 || group.shared == nullptr || outgrows_cache(operation_.size_)) return false;
-    return Transfer::way_for(peer_, plan_for(group)).route.is_striped &&
-           peer_.message_lane().capabilities().has_caching_paths;
+    return rma_.router().choose(plan_for(group)).route.is_striped && peer_.outbox().capabilities().has_caching_paths;
   }
   [[nodiscard]] Transfer::Plan plan_for(const SegmentList::Group& group) const noexcept {
     Transfer::Plan plan = list_.plan(group);
@@ -132,9 +154,15 @@ class RmaOperation::ListTransfer final : public Pooled,
       return abort(why_refused(transfer.refusal(), list_.groups()[index].is_grant));
     }
     if (transfer.outcome() == Transfer::Outcome::failed) return abort(transfer.failure());
-    if (--unsettled_ != 0 || cause_ || !(transfer.is_declined() || list_.has_more())) return advance();
-    list_.next_batch();
-    move_data();
+    if (has_failed()) return advance();
+    WEFT_ASSERT(state_ == State::moving);
+    if (--unsettled_ != 0) return;
+    if (transfer.is_declined() || list_.has_more()) {
+      list_.next_batch();
+      return move_data();
+    }
+    state_ = State::awaiting_turn;
+    advance();
   }
 
   void on_end(const Error& cause) override { interrupt(cause); }
@@ -147,41 +175,45 @@ class RmaOperation::ListTransfer final : public Pooled,
     }));
   }
   void on_earlier_failure(const Error& failure) override {
-    cause_ = operation_.error_quoting(code_of(failure),
-                                      "the note was not sent, because an earlier transfer failed: ", failure);
+    fail(operation_.error_quoting(code_of(failure),
+                                  "the note was not sent, because an earlier transfer failed: ", failure));
     stop_everything();
     advance();
   }
   void on_first_to_signal() override {
-    if (unsettled_ == 0) advance();
+    if (state_ == State::awaiting_turn) advance();
   }
 
-  /// A channel keeps its own order, and must not wait for a copy that its kernel may be keeping off the GPU.
+  /// What a kernel has posted keeps its own order, and must not wait for a copy that the kernel keeps off the GPU.
   [[nodiscard]] bool may_signal() const noexcept {
-    return list_.is_posted() || (signaller_.is_note() && !is_bare_note_) || peer_.inflight.may_signal(*this);
+    return list_.is_posted() || (signaller_.is_note() && !is_bare_note_) || rma_.inflight().may_signal(*this);
   }
 
   void advance() {
-    if (!cause_ && unsettled_ == 0 && signaller_.is_unraised() && may_signal()) signaller_.raise();
-    if (!cause_ && unsettled_ == 0 && !signaller_.is_unraised()) {
+    if (state_ == State::awaiting_turn && (!signaller_.is_unraised() || may_signal())) {
+      if (signaller_.is_unraised()) signaller_.raise();
+      state_ = State::signalling;
       stop_moving();
-      if (const Error refusal = signaller_.failure()) cause_ = operation_.error(refusal);
+    }
+    if (state_ == State::signalling) {
+      if (const Error refusal = signaller_.failure()) fail(operation_.error(refusal));
     }
     if (!transfers_.empty()) operation_.row_ = &transfers_[0].metrics_row();
-    if (cause_) return wind_down();
-    if (unsettled_ != 0 || !signaller_.is_done()) return;
+    if (has_failed()) return wind_down();
+    if (state_ != State::signalling || !signaller_.is_done()) return;
     list_.release_regions();
-    if (operation_.row_ == nullptr) operation_.row_ = &peer_.metrics.of(operation_.kind());  // It had no bytes.
+    if (operation_.row_ == nullptr) operation_.row_ = &peer_.metrics().of(operation_.kind());  // It had no bytes.
     operation_.finish_timed();
     leave();
   }
 
   void wind_down() {
-    if (!operation_.ready()) {
+    if (state_ == State::releasing) {
       while (released_ < transfers_.size() && !transfers_[released_].holds_buffer()) ++released_;
       if (released_ < transfers_.size()) return;
       list_.release_regions();
-      operation_.fail_for_flush(*this, cause_);
+      state_ = State::draining;
+      rma_.inflight().fail(*this, operation_, cause_);
     }
     while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
     if (signaller_.is_done() && settled_ == transfers_.size()) leave();
@@ -189,17 +221,19 @@ class RmaOperation::ListTransfer final : public Pooled,
 
   void leave() {
     note_timer_.cancel();
-    peer_.fence.remove(*this);
-    peer_.inflight.remove(*this);
+    rma_.fence().remove(*this);
+    rma_.inflight().remove(*this);
     operation_.release();
   }
 
   RmaOperation& operation_;
-  Peer& peer_;
+  PeerServices& peer_;
+  RmaInitiator& rma_;
+  State state_ = State::created;
   SegmentList list_;
   bool is_bare_note_;
-  std::uint64_t errors_seen_;  // When the program issued it.
-  std::uint64_t number_ = 0;
+  std::uint64_t errors_seen_;  // How many errors the program had seen when it issued the bare note.
+  std::uint64_t number_ = 0;   // From the `NoteGuard`.
   PoolVector<Transfer> transfers_;
   std::size_t unsettled_ = 0;
   // After a failure: how many transfers, counting from the first, have let go of the buffers, and have settled.
@@ -210,15 +244,17 @@ class RmaOperation::ListTransfer final : public Pooled,
   Timer note_timer_{Callback::to<&ListTransfer::on_note_unconfirmed>(this)};
 };
 
-RmaOperation::RmaOperation(const RmaRequest& move, SegmentList list, Clock::time_point called_at)
-    : MeteredOperation(move.peer, verb_for(move.direction), moving_kind(move.direction)),
-      transfer_(new ListTransfer{*this, move, std::move(list)}) {
+RmaOperation::RmaOperation(const RmaRequest& request, SegmentList list, Clock::time_point called_at)
+    : PeerOperation(request.peer, rma_kind(request.direction)),
+      rma_(request.rma),
+      transfer_(new ListTransfer{*this, request, std::move(list)}) {
   start_clock(called_at);
 }
 
-RmaOperation::RmaOperation(const RmaRequest& move, Stopwatch watch, std::uint64_t size)
-    : MeteredOperation(move.peer, verb_for(move.direction), moving_kind(move.direction), watch, size),
-      transfer_(new ListTransfer{*this, move, SegmentList{move.direction, peer_.domain, peer_.context}}) {
+RmaOperation::RmaOperation(const RmaRequest& request, Stopwatch watch, std::uint64_t size)
+    : PeerOperation(request.peer, rma_kind(request.direction), watch, size),
+      rma_(request.rma),
+      transfer_(new ListTransfer{*this, request, SegmentList{request.direction, peer_.domain, peer_.context}}) {
   start_clock(Clock::now());
 }
 
@@ -228,7 +264,7 @@ void RmaOperation::start() {
   bool has_transfer = transfer_ != nullptr;
   if (!has_transfer) {
     or_fail_for_memory([&] {
-      if (try_copy_now()) return;
+      if (try_now()) return;
       make_transfer();
       has_transfer = true;
     });
@@ -236,12 +272,12 @@ void RmaOperation::start() {
   if (has_transfer) transfer_->start();
 }
 
-[[gnu::flatten]] bool RmaOperation::try_copy_now() {
+[[gnu::flatten]] bool RmaOperation::try_now() {
   if (!peer_.is_open()) return false;
-  MetricsRow& row = peer_.metrics.usual(kind());
-  const Stopwatch watch = row.is_due() ? row.begin_in_call() : Stopwatch{};
-  if (!peer_.try_copy_now(direction_, key_, segment())) return false;
-  ++peer_.metrics.list_segments;
+  MetricsRow& row = peer_.metrics().immediate_row(kind());
+  const Stopwatch watch = row.begin_in_call();
+  if (!rma_.try_now(direction(), key_, segment())) return false;
+  ++peer_.metrics().list_segments;
   row.succeed_in_call(watch, size_);
   local_ = std::monostate{};
   finish();
@@ -252,16 +288,16 @@ void RmaOperation::start() {
   start_clock(Clock::now());
   InPlace* in_place = std::get_if<InPlace>(&local_);
   const Ref<RegionState> region = in_place != nullptr ? std::move(in_place->region) : Ref<RegionState>{};
-  SegmentList list{direction_, peer_.domain, peer_.context};
+  SegmentList list{direction(), peer_.domain, peer_.context};
   list.assign_checked(segment(), region.get(), {key_, remote_, is_grant_});
-  transfer_.reset(new ListTransfer{*this, RmaRequest{peer_, direction_, Signal{}}, std::move(list)});
+  transfer_.reset(new ListTransfer{*this, RmaRequest{peer_, rma_, direction(), Signal{}}, std::move(list)});
 }
 
 void RmaOperation::stop(Errc reason) { transfer_->stop(reason); }
 
 void RmaOperation::finish_with(Error cause) noexcept {
-  if (!is_rejected() && !(transfer_ && transfer_->has_started())) peer_.note_guard.on_unstarted(cause);
-  MeteredOperation::finish_with(std::move(cause));
+  if (!is_rejected() && !(transfer_ && transfer_->has_started())) rma_.note_guard().on_unstarted(cause);
+  PeerOperation::finish_with(std::move(cause));
 }
 
 }  // namespace weft::detail

@@ -1,34 +1,29 @@
-// A put or a read that cannot finish inside its call. What its future refers to is small, because it may pass between
-// two cores. All that it takes to move a list and raise a signal is in its transfer.
+// The queued form of a put or a read. The part that its future refers to is small, because it may pass between two
+// cores. All that it takes to request a list and raise a signal is in a `ListTransfer`, which is made only if needed.
 #pragma once
 
 #include <variant>
 
+#include "actors/peer/peer_operation.hpp"
 #include "actors/rma/put_read.hpp"
+#include "actors/rma/rma_initiator.hpp"
 #include "actors/rma/segment_list.hpp"
-#include "actors/transfer/metered_operation.hpp"
 #include "engine/support/copy.hpp"
 
 namespace weft::detail {
 
-inline const char* verb_for(Direction direction) { return direction == Direction::write ? "put to" : "read from"; }
-
-constexpr OperationKind moving_kind(Direction direction) noexcept {
-  return direction == Direction::write ? OperationKind::put : OperationKind::read;
-}
-
-class RmaOperation final : public MeteredOperation<void> {
+class RmaOperation final : public PeerOperation<void> {
  public:
-  RmaOperation(const RmaRequest& move, SegmentList list, Clock::time_point called_at = Clock::now());
-  /// For one whose data has moved inside its call.
-  RmaOperation(const RmaRequest& move, Stopwatch watch, std::uint64_t size);
-  /// For a small slice of host memory without a signal, which may well need no transfer.
-  RmaOperation(Peer& peer, Direction direction, const LocalBytes& local, const RemoteState& remote,
-               std::uint64_t offset)
-      : MeteredOperation(peer, verb_for(direction), moving_kind(direction)),
-        direction_(direction),
-        is_grant_(remote.is_grant),
+  RmaOperation(const RmaRequest& request, SegmentList list, Clock::time_point called_at = Clock::now());
+  /// Raises the signal of data that the immediate path has moved.
+  RmaOperation(const RmaRequest& request, Stopwatch watch, std::uint64_t size);
+  /// Takes a small slice of host memory without a signal from another thread. The worker tries the immediate path.
+  RmaOperation(PeerServices& peer, RmaInitiator& rma, Direction direction, const LocalBytes& local,
+               const RemoteState& remote, std::uint64_t offset)
+      : PeerOperation(peer, rma_kind(direction)),
         remote_(remote.location),
+        is_grant_(remote.is_grant),
+        rma_(rma),
         key_(remote.handle),
         offset_(offset) {
     size_ = local.size;
@@ -44,7 +39,7 @@ class RmaOperation final : public MeteredOperation<void> {
   struct DeleteTransfer {
     void operator()(ListTransfer* transfer) const noexcept;
   };
-  /// A copy spares the worker a look at the source, and at its region's count.
+  /// A tiny put carries a copy of its bytes, which spares the worker two cache misses: the source, and its region.
   using Carried = std::array<std::byte, 16>;
   struct InPlace {
     std::byte* data;
@@ -55,7 +50,7 @@ class RmaOperation final : public MeteredOperation<void> {
   void stop(Errc reason) override;
   void finish_with(Error cause) noexcept override;
   void start_clock(Clock::time_point called_at) noexcept { elapsed_ = -called_at.time_since_epoch(); }
-  /// The successful end of one that has a transfer.
+  /// Completes an operation that has a `ListTransfer`.
   void finish_timed() noexcept {
     elapsed_ += Clock::now().time_since_epoch();
     finish_metered();
@@ -63,16 +58,19 @@ class RmaOperation final : public MeteredOperation<void> {
   [[nodiscard]] std::optional<Timing> timing() const noexcept override {
     return Timing{size_, std::chrono::duration<double>{elapsed_}.count()};
   }
-  bool try_copy_now();
+  [[nodiscard]] Direction direction() const noexcept {
+    return kind() == OperationKind::put ? Direction::write : Direction::read;
+  }
+  bool try_now();
   void make_transfer();
   Segment segment() noexcept {
     const InPlace* in_place = std::get_if<InPlace>(&local_);
     return {in_place != nullptr ? in_place->data : std::get_if<Carried>(&local_)->data(), offset_, size_};
   }
 
-  Direction direction_ = Direction::write;
-  bool is_grant_ = false;
   Location remote_;
+  bool is_grant_ = false;
+  RmaInitiator& rma_;
   std::unique_ptr<ListTransfer, DeleteTransfer> transfer_;
   Clock::duration elapsed_{};  // The time of the call is subtracted first, and that of the completion added later.
   Handle key_;

@@ -52,7 +52,7 @@ inline Error SegmentList::check_and_add(const ConstBuffer& local, const RemoteSl
 
 [[gnu::flatten]] std::size_t SegmentList::add_alike(std::span<const Element> elements) {
   if (last_local_ == nullptr) return 0;
-  // Copies, because each store of a segment might otherwise have changed them.
+  // These are copied into locals, or the compiler would load them again after each store of a segment.
   const Counted* const local = last_local_;
   const Counted* const remote = last_remote_;
   std::byte* const data = last_local_->data();
@@ -151,7 +151,7 @@ void SegmentList::bring_neighbours_together(const Group& group) {
 
 Error SegmentList::assign(const ConstBuffer& local, const RemoteSlice& remote) {
   const Error error = check_and_add(local, remote);
-  return error ? about(error, "the slice") : conclude();
+  return error ? about(error, "the slice") : finish_elements();
 }
 
 void SegmentList::assign_checked(const Segment& segment, RegionState* local, const Target& remote) {
@@ -173,7 +173,7 @@ void SegmentList::assign_posted(PoolVector<Segment> segments, std::span<const Po
   }
 }
 
-Error SegmentList::conclude() {
+Error SegmentList::finish_elements() {
   if (std::ranges::any_of(regions_, [](const Ref<RegionState>& region) { return region->is_freed(); }))
     return about(freed_gpu_memory(), "the local side");
   if (regions_.size() > 1) std::ranges::sort(regions_, std::less<>{}, &RegionState::data);
@@ -190,13 +190,13 @@ Error SegmentList::assign(std::span<const Element> elements) {
     }
     index += add_alike(elements.subspan(index + 1));
   }
-  return conclude();
+  return finish_elements();
 }
 
 Error SegmentList::assign(const Pages& local, const RemotePages& remote) {
   pages_ = std::make_unique<PageList>();
   const Error error = pages_->add(local, remote, direction_, peer_);
-  if (!error) conclude_pages();
+  if (!error) finish_pages();
   return error;
 }
 
@@ -206,11 +206,11 @@ Error SegmentList::assign(std::span<const PagePair> pairs) {
     if (const Error error = pages_->add(pairs[index].local, pairs[index].remote, direction_, peer_))
       return about(error, "in pair ", index, ",");
   }
-  conclude_pages();
+  finish_pages();
   return {};
 }
 
-void SegmentList::conclude_pages() {
+void SegmentList::finish_pages() {
   if (!pages_->suits_kernel()) return next_batch();
   const GridPair& first = pages_->plan().front();
   add({nullptr, 0, pages_->bytes()}, RegionState::of(first.local.regions[0]),

@@ -12,7 +12,7 @@ namespace weft::detail {
 
 class SegmentList {
  public:
-  /// Below this, looking for the region of a bare buffer would cost more than a second core could gain.
+  /// For a smaller buffer that names no region, looking for one would cost more than the peer's core could gain.
   static constexpr std::size_t worth_finding_region = 16 * kib;
 
   /// The segments behind one key.
@@ -36,7 +36,7 @@ class SegmentList {
   Error assign(const Pages& local, const RemotePages& remote);
   Error assign(std::span<const PagePair> pairs);
 
-  /// In place of those, for one segment of host memory that has been checked.
+  /// Replaces `assign` for one segment of host memory that has been checked.
   struct Target {
     Handle key;
     Location location;
@@ -44,8 +44,8 @@ class SegmentList {
   };
   void assign_checked(const Segment& segment, RegionState* local, const Target& remote);
 
-  /// In place of those, for the device actor: segments of host memory that have been checked, in a run for each key.
-  /// Their way is not held up by a kernel that waits for them.
+  /// Replaces `assign` for what kernels have posted: checked segments of host memory, in one run for each key.
+  /// They take a route that cannot be held up by a kernel which waits for them.
   struct PostedRun {
     const RemoteState* remote;
     std::size_t first;
@@ -59,7 +59,7 @@ class SegmentList {
   [[nodiscard]] std::size_t segment_count() const noexcept {
     return is_planned_ ? pages_->page_count() : segments_.size();
   }
-  /// Of all batches.
+  /// The total over all batches.
   [[nodiscard]] std::uint64_t bytes() const noexcept;
   [[nodiscard]] Transfer::Plan plan(const Group& group) const noexcept {
     return {direction_,
@@ -75,7 +75,7 @@ class SegmentList {
             regions_};
   }
 
-  /// Even if none were chosen.
+  /// Whether the list was made of pages, even if none were chosen.
   [[nodiscard]] bool is_of_pages() const noexcept { return pages_ != nullptr; }
   /// Whether the one group stands for all the pages, for a lane that follows their loops by itself.
   [[nodiscard]] bool is_planned() const noexcept { return is_planned_; }
@@ -84,10 +84,10 @@ class SegmentList {
   /// Puts the next pages into the groups, in place of the present ones or of the plan.
   void next_batch();
 
-  /// For a group that two cores are about to share. A core fetches ahead past the end of each segment, and would keep
+  /// Sorts a group that two cores will share. A core fetches ahead past the end of each segment, and would keep
   /// taking the neighbour's lines from the other. So a dense group is put roughly in the order of its destination.
   void bring_neighbours_together(const Group& group);
-  /// Once no transfer needs the caller's memory.
+  /// Call it once no transfer needs the caller's memory.
   void release_regions() noexcept {
     regions_.clear();
     pages_ = nullptr;
@@ -97,12 +97,12 @@ class SegmentList {
   Error check_and_add(const ConstBuffer& local, const RemoteSlice& remote);
   /// False, with nothing added, if the kinds of memory do not mix.
   bool add(const Segment& segment, RegionState* local, const RemoteState& remote);
-  /// Adds the first few that are good and lie in the same two regions as the last one, and says how many.
+  /// Adds the leading elements that are good and lie in the same two regions as the last one, and says how many.
   std::size_t add_alike(std::span<const Element> elements);
   bool begin_run(RegionState* local, const RemoteState& remote);
   [[nodiscard]] Error why_mixed(const RegionState* local, const RemoteState& remote) const;
-  void conclude_pages();
-  Error conclude();
+  void finish_pages();
+  Error finish_elements();
   void group_by_key();
 
   Direction direction_;

@@ -1,8 +1,8 @@
-// A counter signal is an atomic add. A note goes through the send_queue, because it counts against the credits.
+// A counter signal is an atomic add. A note goes through the send queue, because it counts against the credits.
 #include "actors/rma/signaller.hpp"
 
 #include "actors/transfer/arguments.hpp"
-#include "actors/worker/peer.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft {
 
@@ -44,10 +44,10 @@ Error check_signal(const Signal& signal, const ContextId& peer) {
                     Signal::max_note_size, ".");
 }
 
-Signaller::Signaller(Peer& peer, const Signal& signal, bool must_arrive, Callback on_done) noexcept
-    : peer_(peer),
+Signaller::Signaller(RmaInitiator& rma, const Signal& signal, bool must_arrive, Callback on_done) noexcept
+    : rma_(rma),
       on_done_(on_done),
-      phase_(Internals::is_set(signal) ? Phase::unraised : Phase::done),
+      state_(Internals::is_set(signal) ? State::unraised : State::done),
       must_arrive_(must_arrive),
       is_note_(Internals::is_note(signal)),
       number_(Internals::number(signal)),
@@ -60,43 +60,44 @@ Signaller::Signaller(Peer& peer, const Signal& signal, bool must_arrive, Callbac
 }
 
 void Signaller::raise(std::uint64_t after_put) {
+  WEFT_ASSERT(state_ == State::unraised);
   if (!is_counter()) {
-    phase_ = Phase::raising;
-    peer_.send_queue.enqueue_note(*this);
-    if (phase_ == Phase::raising) phase_ = Phase::queued;
+    state_ = State::raising;
+    rma_.send_queue().enqueue_note(*this);
+    if (state_ == State::raising) state_ = State::queued;
     return;
   }
-  if (std::uint64_t before = 0;
-      after_put == 0 && peer_.try_atomic_now(key_, offset_, {AtomicKind::add, number_, 0}, before)) {
-    phase_ = Phase::done;
+  if (std::uint64_t before = 0; after_put == 0 && rma_.try_now(key_, offset_, {AtomicKind::add, number_, 0}, before)) {
+    state_ = State::done;
     return;
   }
-  phase_ = Phase::sent;
-  id_ = peer_.requests.add(*this);
-  ++peer_.inflight.served_atomics;
-  peer_.outbox.send(
-      Atomic{.is_signal = 1, .id = id_, .key = key_, .offset = offset_, .operand = number_, .expected = after_put});
+  state_ = State::sent;
+  rma_.send_atomic(*this, id_,
+                   {.is_signal = 1, .key = key_, .offset = offset_, .operand = number_, .expected = after_put},
+                   Urgency::now);
 }
 
 bool Signaller::try_send() {
+  WEFT_ASSERT(state_ == State::raising || state_ == State::queued);
   std::optional<std::uint64_t> mark;
-  if (!peer_.send_queue.try_send_note(note_.bytes(), mark)) return false;
+  if (!rma_.send_queue().try_send_note(note_.bytes(), mark)) return false;
   unlink();
   if (!mark || must_arrive_) {
-    phase_ = Phase::sent;
-    id_ = peer_.requests.add(*this);
-    peer_.outbox.send(Flush{.id = id_});
+    state_ = State::sent;
+    id_ = rma_.peer().requests().add(*this);
+    rma_.peer().outbox().send(Flush{.id = id_});
   } else if (*mark != 0) {
-    phase_ = Phase::departing;
-    peer_.send_queue.await_departure(*this, *mark);
-  } else if (std::exchange(phase_, Phase::done) == Phase::queued) {
+    state_ = State::departing;
+    rma_.send_queue().await_departure(*this, *mark);
+  } else if (std::exchange(state_, State::done) == State::queued) {
     on_done_();
   }
   return true;
 }
 
 void Signaller::on_departed() {
-  phase_ = Phase::done;
+  WEFT_ASSERT(state_ == State::departing);
+  state_ = State::done;
   on_done_();
 }
 
@@ -107,15 +108,15 @@ void Signaller::on_answer(const Answer& answer) {
 }
 
 void Signaller::forget_request() noexcept {
-  peer_.requests.remove(id_);
-  if (is_counter()) --peer_.inflight.served_atomics;
-  phase_ = Phase::done;
+  WEFT_ASSERT(state_ == State::sent);
+  if (id_ != 0) is_counter() ? rma_.forget_atomic(id_) : rma_.peer().requests().remove(id_);
+  state_ = State::done;
 }
 
 void Signaller::stop() {
-  if (phase_ == Phase::queued || phase_ == Phase::departing) peer_.send_queue.remove(*this);
-  if (phase_ != Phase::sent) phase_ = Phase::done;
-  if (phase_ == Phase::sent && (is_note_ || peer_.has_ended())) forget_request();
+  if (state_ == State::queued || state_ == State::departing) rma_.send_queue().remove(*this);
+  if (state_ != State::sent) state_ = State::done;
+  if (state_ == State::sent && (is_note_ || rma_.peer().has_ended())) forget_request();
 }
 
 Error Signaller::failure() const {

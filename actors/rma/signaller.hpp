@@ -1,47 +1,48 @@
-// Raises the signal of one put or read.
+// Raises the signal of one put or read. A counter goes unraised -> sent -> done, and a note may also be queued, or
+// departing from the lane. Either skips the states that it does not have to wait in.
 #pragma once
 
 #include <weft/signal.hpp>
 
-#include "actors/message/send_queue.hpp"
-#include "actors/transfer/transfer.hpp"
+#include "actors/rma/rma_initiator.hpp"
 
 namespace weft::detail {
 
-/// Empty if the signal is good. The message begins with the culprit.
+/// Empty if the signal is good. Otherwise the message begins with what is at fault: "the signal's counter ...".
 [[gnu::noinline]] Error check_signal(const Signal& signal, const ContextId& peer);
 
 class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
  public:
   /// `signal` has been checked. `on_done` is not called from inside `raise`.
-  Signaller(Peer& peer, const Signal& signal, bool must_arrive, Callback on_done) noexcept;
+  Signaller(RmaInitiator& rma, const Signal& signal, bool must_arrive, Callback on_done) noexcept;
 
   /// `after_put` is the id of a packed put whose last frame has just been sent, or 0 if the data is known to be there.
   void raise(std::uint64_t after_put = 0);
-  /// Takes it back if it has not been sent. Stops waiting, except for a counter's answer while that can come.
+  /// Takes back a signal that has not been sent. It stops waiting, except for a counter's answer while that can come.
   void stop();
 
-  [[nodiscard]] bool is_unraised() const noexcept { return phase_ == Phase::unraised; }
-  [[nodiscard]] bool is_done() const noexcept { return phase_ == Phase::done; }
+  [[nodiscard]] bool is_unraised() const noexcept { return state_ == State::unraised; }
+  [[nodiscard]] bool is_done() const noexcept { return state_ == State::done; }
   [[nodiscard]] bool is_counter() const noexcept { return bool{key_}; }
   [[nodiscard]] bool is_note() const noexcept { return is_note_; }
   [[nodiscard]] bool must_arrive() const noexcept { return must_arrive_; }
-  /// It can no longer be taken back, and is not done yet.
-  [[nodiscard]] bool is_under_way() const noexcept { return phase_ == Phase::departing || phase_ == Phase::sent; }
-  /// Once it is done.
+  /// Whether the signal has been sent, and so cannot be taken back, but is not done yet.
+  [[nodiscard]] bool is_under_way() const noexcept { return state_ == State::departing || state_ == State::sent; }
+  /// Why the peer refused a counter, once the signal is done.
   [[nodiscard]] Error failure() const;
 
  private:
-  enum class Phase : std::uint8_t { unraised, raising, queued, departing, sent, done };
+  /// `raising` lasts only while `raise` runs, and keeps a note that leaves at once from calling `on_done`.
+  enum class State : std::uint8_t { unraised, raising, queued, departing, sent, done };
 
   bool try_send() override;
   void on_departed() override;
   void on_answer(const Answer& answer) override;
   void forget_request() noexcept;
 
-  Peer& peer_;
+  RmaInitiator& rma_;
   Callback on_done_;
-  Phase phase_;
+  State state_;
   bool must_arrive_;
   bool is_note_;
   bool is_grant_ = false;

@@ -1,7 +1,7 @@
 // Finds the operations that failed and whose futures were dropped unread, so that a flush can report them.
 //
-// Each flush ends a round, and answers for that round and those before. An operation that starts after it may well fail
-// before it completes, and is still the next flush's to report.
+// Each flush ends a round, and reports the failures of that round and those before. An operation that starts after it
+// may well fail before it completes, and is still the next flush's to report.
 #pragma once
 
 #include <weft/detail/future_state.hpp>
@@ -14,7 +14,7 @@ namespace weft::detail {
 
 class UnseenFailures {
  public:
-  /// Of an operation that starts now.
+  /// The round of an operation that starts at this moment.
   [[nodiscard]] std::uint64_t round() const noexcept { return round_; }
   std::uint64_t end_round() noexcept { return round_++; }
 
@@ -23,7 +23,7 @@ class UnseenFailures {
     if (undecided_.size() >= sift_at_) sift();
   }
 
-  /// The first such failure up to the end of `last_round`, if there is one. The others until then are forgotten.
+  /// The first unseen failure up to the end of `last_round`, if there is one. The others until then are forgotten.
   Error take(std::uint64_t last_round) {
     sift();
     const auto later = first_by_round_.upper_bound(last_round);
@@ -38,7 +38,7 @@ class UnseenFailures {
     std::uint64_t round;
   };
 
-  /// Lets go of those that have been read, or can no longer be.
+  /// Lets go of the futures that have been read or dropped, and keeps the first dropped failure of each round.
   void sift() {
     std::erase_if(undecided_, [&](const Failed& failed) {
       const StateBase& state = *failed.state;

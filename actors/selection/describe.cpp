@@ -17,10 +17,10 @@ std::string padded(std::string text, std::size_t width) {
   return text;
 }
 
-std::string row(std::uint64_t from, const std::string& way, const Cost& cost) {
-  return concat("    ", padded(concat("from ", from, " B"), 18), padded(way, 44), decimal_text(cost.fixed_ns / 1000, 2),
-                " us + ", decimal_text(1 / cost.ns_per_byte, 1), " GB/s + ", decimal_text(cost.ns_per_segment, 0),
-                " ns a segment\n");
+std::string row(std::uint64_t from, const std::string& choice, const Cost& cost) {
+  return concat("    ", padded(concat("from ", from, " B"), 18), padded(choice, 44),
+                decimal_text(cost.fixed_ns / 1000, 2), " us + ", decimal_text(1 / cost.ns_per_byte, 1), " GB/s + ",
+                decimal_text(cost.ns_per_segment, 0), " ns a segment\n");
 }
 
 /// A section for each pair of memory kinds, or a single one if they are all alike.
@@ -61,7 +61,7 @@ std::string RouteSelector::describe(bool with_gpus) const {
     const std::vector<ProtocolChoice>& candidates = rendezvous_[index(source)][index(destination)];
     std::vector<Cost> lines;
     lines.reserve(candidates.size());
-    for (const ProtocolChoice& way : candidates) lines.push_back(way.cost.plus(announcement_ns_));
+    for (const ProtocolChoice& choice : candidates) lines.push_back(choice.cost.plus(announcement_ns_));
     std::string text = eager_below(source) != 0 ? row(0, concat("eager, ", eager_.route), eager_.cost) : "";
     for (const auto& [from, line] : lowest_lines(lines, eager_below(source))) {
       text += row(from, concat(protocol_name(candidates[line].protocol), ", ", candidates[line].route), lines[line]);
@@ -73,12 +73,12 @@ std::string RouteSelector::describe(bool with_gpus) const {
   for (const Direction direction : {Direction::write, Direction::read}) {
     const char* verb = direction == Direction::write ? "put" : "read";
     text += sections(verb, direction == Direction::write ? "to" : "from", [&](MemoryKind local, MemoryKind remote) {
-      const std::span<const RouteChoice> candidates = ways(direction, local, remote, Limit::as_set);
-      const auto name = [](const RouteChoice& way) {
-        return way.is_packed ? "packed, " + way.route.name : way.route.name;
+      const std::span<const RouteChoice> candidates = choices(direction, local, remote, Limit::as_set);
+      const auto name = [](const RouteChoice& choice) {
+        return choice.is_packed ? "packed, " + choice.route.name : choice.route.name;
       };
       std::vector<Cost> lines;
-      for (const RouteChoice& way : candidates) lines.push_back(way.route.cost);
+      for (const RouteChoice& choice : candidates) lines.push_back(choice.route.cost);
       std::string rows;
       for (const auto& [from, line] : lowest_lines(lines)) rows += row(from, name(candidates[line]), lines[line]);
       return rows;

@@ -9,7 +9,7 @@
 namespace weft::detail {
 namespace {
 
-/// Opening and closing a window, and keeping a rendezvous's state at both ends.
+/// The time to open and close a window, and to keep a rendezvous's state at both ends.
 constexpr double rendezvous_overhead_ns = 400;
 /// Up to here, copying a GPU's message out and in again takes 20 us. Kernels of two processes take 140 us to change
 /// places on one GPU, so a mapped copy has nothing to offer. The cost lines know nothing of that.
@@ -26,7 +26,8 @@ RouteSelector::RouteSelector(std::span<const Capabilities* const> lanes, const C
   announcement_ns_ = messages.latency_ns + 2 * messages.frame_cost.fixed_ns + rendezvous_overhead_ns;
   for (const MemoryKind local : all_kinds) {
     for (const MemoryKind remote : all_kinds) {
-      for (const Direction direction : {Direction::write, Direction::read}) add_ways(lanes, direction, local, remote);
+      for (const Direction direction : {Direction::write, Direction::read})
+        add_choices(lanes, direction, local, remote);
     }
   }
   for (const MemoryKind source : all_kinds) {
@@ -42,22 +43,22 @@ RouteSelector::RouteSelector(std::span<const Capabilities* const> lanes, const C
                              ", and a frame holds at most ", size_text(messages.max_eager));
 }
 
-void RouteSelector::add_ways(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local,
-                             MemoryKind remote) {
+void RouteSelector::add_choices(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local,
+                                MemoryKind remote) {
   const Capabilities& messages = *lanes.front();
-  std::vector<RouteChoice>& ways = ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+  std::vector<RouteChoice>& choices = choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
   const Cost round_trip = messages.frame_cost.plus(2 * messages.latency_ns);
-  ways.push_back({{messages.frame_route, direction, 0, host_memory, host_memory, round_trip}, 0, true});
+  choices.push_back({{messages.frame_route, direction, 0, host_memory, host_memory, round_trip}, 0, true});
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
     for (const Route& route : lanes[lane]->routes) {
       if (route.direction != direction || !route.local.has(local) || !route.remote.has(remote)) continue;
       if (route.is_last_resort) {
-        ways.front() = {route, lane, false};
+        choices.front() = {route, lane, false};
       } else if (route.is_conditional) {
-        conditional_ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)].push_back(
+        conditional_choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)].push_back(
             {route, lane, false});
       } else {
-        ways.push_back({route, lane, false});
+        choices.push_back({route, lane, false});
       }
     }
   }
@@ -66,12 +67,13 @@ void RouteSelector::add_ways(std::span<const Capabilities* const> lanes, Directi
 void RouteSelector::add_rendezvous(const Capabilities& messages, MemoryKind source, MemoryKind destination) {
   std::vector<ProtocolChoice>& found = rendezvous_[index(source)][index(destination)];
   const auto add = [&](Protocol protocol, std::span<const RouteChoice> candidates, double more_ns) {
-    for (const RouteChoice& way : candidates) found.push_back({protocol, way.route.name, way.route.cost.plus(more_ns)});
+    for (const RouteChoice& choice : candidates)
+      found.push_back({protocol, choice.route.name, choice.route.cost.plus(more_ns)});
   };
-  // The sender's routes are taken to mirror this side's. Where it writes, two more frames frame the transfer.
+  // The sender's routes are taken to mirror this side's. If it writes, `ClearToSend` and `Sent` add two trips.
   const double two_frames_ns = 2 * (messages.latency_ns + messages.frame_cost.fixed_ns);
-  const auto writes = ways(Direction::write, source, destination, Limit::to_routes);
-  const auto reads = ways(Direction::read, destination, source, Limit::to_routes);
+  const auto writes = choices(Direction::write, source, destination, Limit::to_routes);
+  const auto reads = choices(Direction::read, destination, source, Limit::to_routes);
   const bool is_free = forced_ == RendezvousChoice::automatic;
   const bool can_send = messages.has_direct_send && !writes.front().is_packed;
   if (forced_ == RendezvousChoice::direct ? messages.has_direct_send : is_free && can_send)
@@ -79,7 +81,7 @@ void RouteSelector::add_rendezvous(const Capabilities& messages, MemoryKind sour
   if (forced_ == RendezvousChoice::read || (is_free && !reads.front().is_packed)) add(Protocol::fetch, reads, 0);
   const bool is_route_forced = writes.front().route.is_forced || reads.front().route.is_forced;
   if (found.empty() || (is_free && !is_route_forced)) {
-    add(Protocol::fragments, ways(Direction::write, source, destination, Limit::to_frames), two_frames_ns);
+    add(Protocol::fragments, choices(Direction::write, source, destination, Limit::to_frames), two_frames_ns);
   }
 }
 
@@ -87,15 +89,15 @@ void RouteSelector::add_rendezvous(const Capabilities& messages, MemoryKind sour
 std::uint64_t RouteSelector::break_even(MemoryKind source) const {
   if (source == MemoryKind::cuda) return most_eager_from_gpu + 1;
   std::vector<Cost> lines{eager_.cost};
-  for (const ProtocolChoice& way : rendezvous_[index(source)][index(source)])
-    lines.push_back(way.cost.plus(announcement_ns_));
+  for (const ProtocolChoice& choice : rendezvous_[index(source)][index(source)])
+    lines.push_back(choice.cost.plus(announcement_ns_));
   const std::vector<SizeRange> ranges = lowest_lines(lines);
   return ranges.size() > 1 ? ranges[1].from : ~std::uint64_t{0};
 }
 
-std::span<const RouteChoice> RouteSelector::ways(Direction direction, MemoryKind local, MemoryKind remote,
-                                                 Limit limit) const noexcept {
-  const std::span<const RouteChoice> all = all_ways(direction, local, remote);
+std::span<const RouteChoice> RouteSelector::choices(Direction direction, MemoryKind local, MemoryKind remote,
+                                                    Limit limit) const noexcept {
+  const std::span<const RouteChoice> all = all_choices(direction, local, remote);
   const bool as_set = limit == Limit::as_set;
   if (all.size() == 1 || limit == Limit::to_frames || (as_set && packing_ == PackingChoice::always))
     return all.first(1);
@@ -105,20 +107,20 @@ std::span<const RouteChoice> RouteSelector::ways(Direction direction, MemoryKind
 
 const RouteChoice& RouteSelector::choose(Direction direction, MemoryKind local, MemoryKind remote, std::uint64_t bytes,
                                          std::size_t segments, Limit limit) const noexcept {
-  const auto cost = [&](const RouteChoice& way) {
-    return way.route.cost.at(static_cast<double>(bytes), static_cast<double>(segments));
+  const auto cost = [&](const RouteChoice& choice) {
+    return choice.route.cost.at(static_cast<double>(bytes), static_cast<double>(segments));
   };
-  return *std::ranges::min_element(ways(direction, local, remote, limit), {}, cost);
+  return *std::ranges::min_element(choices(direction, local, remote, limit), {}, cost);
 }
 
 Protocol RouteSelector::choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
-                                          bool can_fetch, bool is_bare) const noexcept {
+                                          bool can_fetch, bool is_unregistered) const noexcept {
   const ProtocolChoice* best = nullptr;
   const auto size = static_cast<double>(bytes);
-  for (const ProtocolChoice& way : rendezvous_[index(source)][index(destination)]) {
-    if (way.protocol == Protocol::fetch && !can_fetch) continue;
-    if (way.protocol == Protocol::direct && is_better_copied(bytes, is_bare)) continue;
-    if (best == nullptr || way.cost.at(size) < best->cost.at(size)) best = &way;
+  for (const ProtocolChoice& choice : rendezvous_[index(source)][index(destination)]) {
+    if (choice.protocol == Protocol::fetch && !can_fetch) continue;
+    if (choice.protocol == Protocol::direct && is_better_copied(bytes, is_unregistered)) continue;
+    if (best == nullptr || choice.cost.at(size) < best->cost.at(size)) best = &choice;
   }
   return best != nullptr ? best->protocol : Protocol::fragments;
 }

@@ -1,4 +1,4 @@
-// RouteSelector by cost: a pure function from what the lanes say of themselves to the protocol for each size.
+// Selection by cost: a pure function from what the lanes say of themselves to the protocol for each size.
 #pragma once
 
 #include <array>
@@ -24,6 +24,7 @@ struct ProtocolChoice {
 
 class RouteSelector {
  public:
+  /// What a transfer may choose from: all that `WEFT_PACKING` allows, only routes of lanes, or only frames.
   enum class Limit : std::uint8_t { as_set, to_routes, to_frames };
 
   RouteSelector() = default;
@@ -33,24 +34,25 @@ class RouteSelector {
   /// The cheapest way for a transfer. Frames stand in where there is no route, or for GPU memory, staging.
   [[nodiscard]] const RouteChoice& choose(Direction direction, MemoryKind local, MemoryKind remote, std::uint64_t bytes,
                                           std::size_t segments, Limit limit = Limit::as_set) const noexcept;
-  /// Those that go ahead of that, in order, where their lane says that they suit the transfer.
-  [[nodiscard]] std::span<const RouteChoice> conditional_ways(Direction direction, MemoryKind local, MemoryKind remote,
-                                                              Limit limit = Limit::as_set) const noexcept {
+  /// The routes that go ahead of `choose`'s, in order, if their lane says that they suit the transfer.
+  [[nodiscard]] std::span<const RouteChoice> conditional_choices(Direction direction, MemoryKind local,
+                                                                 MemoryKind remote,
+                                                                 Limit limit = Limit::as_set) const noexcept {
     if (limit == Limit::to_frames || packing_ == PackingChoice::always) return {};
-    return conditional_ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+    return conditional_choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
   }
-  /// The receiver's choice.
+  /// The protocol by which a receiver gets a payload. `is_unregistered` says that its buffer lies in no region.
   [[nodiscard]] Protocol choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
-                                           bool can_fetch, bool is_bare = false) const noexcept;
+                                           bool can_fetch, bool is_unregistered = false) const noexcept;
 
   /// Messages smaller than this go eagerly.
   [[nodiscard]] std::uint64_t eager_below(MemoryKind source) const noexcept { return eager_below_[index(source)]; }
-  /// The same, whatever host memory they come from.
+  /// Messages smaller than this go eagerly from any kind of host memory.
   [[nodiscard]] std::uint64_t always_eager_below() const noexcept { return always_eager_below_; }
   /// Whether a sender should open its buffer for the receiver to read.
-  [[nodiscard]] bool offers_window(std::uint64_t bytes, MemoryKind source, bool is_bare) const noexcept {
+  [[nodiscard]] bool offers_window(std::uint64_t bytes, MemoryKind source, bool is_unregistered) const noexcept {
     if (forced_ != RendezvousChoice::automatic) return forced_ == RendezvousChoice::read;
-    return source == MemoryKind::cuda || (bytes >= always_eager_below_ && !is_better_copied(bytes, is_bare));
+    return source == MemoryKind::cuda || (bytes >= always_eager_below_ && !is_better_copied(bytes, is_unregistered));
   }
 
   /// The table, for `explain()`.
@@ -61,18 +63,19 @@ class RouteSelector {
   using ByKinds = std::array<std::array<T, memory_kinds>, memory_kinds>;
   static std::size_t index(MemoryKind kind) noexcept { return static_cast<std::size_t>(kind) % memory_kinds; }
 
-  [[nodiscard]] bool is_better_copied(std::uint64_t bytes, bool is_bare) const noexcept {
-    return is_bare && bytes < least_bare_window_ && forced_ == RendezvousChoice::automatic;
+  [[nodiscard]] bool is_better_copied(std::uint64_t bytes, bool is_unregistered) const noexcept {
+    return is_unregistered && bytes < least_bare_window_ && forced_ == RendezvousChoice::automatic;
   }
 
-  /// What stands in for the others comes first.
-  [[nodiscard]] std::span<const RouteChoice> all_ways(Direction direction, MemoryKind local,
-                                                      MemoryKind remote) const noexcept {
-    return ways_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+  /// The first is the last resort, which always works: frames, or staging for GPU memory.
+  [[nodiscard]] std::span<const RouteChoice> all_choices(Direction direction, MemoryKind local,
+                                                         MemoryKind remote) const noexcept {
+    return choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
   }
-  [[nodiscard]] std::span<const RouteChoice> ways(Direction direction, MemoryKind local, MemoryKind remote,
-                                                  Limit limit) const noexcept;
-  void add_ways(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local, MemoryKind remote);
+  [[nodiscard]] std::span<const RouteChoice> choices(Direction direction, MemoryKind local, MemoryKind remote,
+                                                     Limit limit) const noexcept;
+  void add_choices(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local,
+                   MemoryKind remote);
   void add_rendezvous(const Capabilities& messages, MemoryKind source, MemoryKind destination);
   [[nodiscard]] std::uint64_t break_even(MemoryKind source) const;
 
@@ -81,8 +84,8 @@ class RouteSelector {
   std::array<std::uint64_t, memory_kinds> eager_below_{};
   RendezvousChoice forced_ = RendezvousChoice::automatic;
   PackingChoice packing_ = PackingChoice::automatic;
-  std::array<ByKinds<std::vector<RouteChoice>>, 2> ways_;
-  std::array<ByKinds<std::vector<RouteChoice>>, 2> conditional_ways_;
+  std::array<ByKinds<std::vector<RouteChoice>>, 2> choices_;
+  std::array<ByKinds<std::vector<RouteChoice>>, 2> conditional_choices_;
   ByKinds<std::vector<ProtocolChoice>> rendezvous_;
 
   ProtocolChoice eager_{};

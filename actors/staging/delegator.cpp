@@ -1,16 +1,15 @@
-// A delegated chunk's way: waiting -> gathering -> with the peer -> scattering -> over. Only one that passes through
-// the bounce buffer gathers, if it is a write, or scatters, if it is a read.
+// The states of a delegated chunk: waiting -> gathering -> with_peer -> scattering | withdrawing -> done. Only one that
+// passes through the bounce buffer gathers, if it is a write, or scatters, if it is a read.
 #include "actors/staging/delegator.hpp"
 
 #include "actors/staging/bounce_buffer.hpp"
-#include "actors/worker/peer.hpp"
-#include "actors/worker/worker_core.hpp"
+#include "actors/staging/software_lane.hpp"
 
 namespace weft::detail {
 namespace {
 
 Capabilities describe_delegator(std::size_t max_frame) {
-  // A round trip, and the peer's launch.
+  // The fixed cost is a round trip, and the launch of the peer's kernel.
   constexpr Cost cost{20'000, 0.0007, 30};
   Capabilities lane;
   lane.name = "cuda_ipc peer copies";
@@ -46,13 +45,11 @@ const RegionState* region_of(const Chunk& chunk, const Segment& segment) noexcep
   return nullptr;
 }
 
-class Delegator final : public Lane {
+class Delegator final : public SoftwareLane {
  public:
-  Delegator(Peer& peer, GpuLane& gpu_lane) : peer_(peer), gpu_lane_(gpu_lane) {
-    capabilities_ = describe_delegator(peer.message_lane().capabilities().max_frame);
+  Delegator(PeerServices& peer, GpuLane& gpu_lane) : SoftwareLane(peer), gpu_lane_(gpu_lane) {
+    capabilities_ = describe_delegator(peer.outbox().capabilities().max_frame);
   }
-
-  void start(LaneSink& sink) override { sink_ = &sink; }
 
   [[nodiscard]] bool suits(const Chunk& whole, std::uint64_t operation_bytes) const override {
     if (whole.pages != nullptr) return false;
@@ -67,23 +64,12 @@ class Delegator final : public Lane {
   }
 
   void post(Chunk& chunk) override {
-    jobs_.push_back(*new Job{*this, chunk});
+    (new DelegatedJob{*this, chunk})->split();
     start_jobs();
   }
 
-  bool abandon(Chunk& chunk) override {
-    chunk.is_abandoned = true;
-    return std::ranges::find(jobs_, &chunk, &Job::chunk)->abandon();
-  }
-
-  void close() override {
-    is_closing_ = true;
-    for (Job& job : jobs_) job.abandon();
-    review_soon();
-  }
-
  private:
-  class Job;
+  class DelegatedJob;
 
   /// Calls `visit(segment, its region)` for each. It stops, and gives false, at one that the peer cannot map.
   template <class Visit>
@@ -105,34 +91,35 @@ class Delegator final : public Lane {
   struct Part final : PendingRequest {
     void on_answer(const Answer& answer) override { job->on_answer(*this, answer); }
 
-    Job* job = nullptr;
+    DelegatedJob* job = nullptr;
     const RegionState* region = nullptr;  // Null for the bounce buffer.
     PoolVector<Segment> segments;
     Handle window;
     std::uint64_t id = 0;
   };
 
-  class Job final : public Link<Job>, public Pooled {
+  class DelegatedJob final : public Job {
    public:
-    enum class State : std::uint8_t { waiting, gathering, with_peer, withdrawing, scattering, over };
-
-    Job(Delegator& delegator, Chunk& lent) : chunk(&lent), delegator_(delegator), peer_(delegator.peer_) {
-      is_bounced_ = !split_by_region();
-      if (is_bounced_) parts_.assign(1, {});
-    }
-    ~Job() {
+    DelegatedJob(Delegator& delegator, Chunk& lent) noexcept : Job(delegator, lent), delegator_(delegator) {}
+    ~DelegatedJob() override {
       if (bounce_ != nullptr) delegator_.bounce_buffer_.give_back();
       if (has_started_) delegator_.requests_ -= parts_.size();
     }
 
-    /// False if it has to wait for earlier ones to end.
+    void split() {
+      is_bounced_ = !split_by_region();
+      if (is_bounced_) parts_.assign(1, {});
+    }
+
+    /// False if the job is waiting, and has to go on waiting for earlier ones to end.
     bool try_start() {
+      if (state_ != State::waiting) return true;
       if (delegator_.requests_ + parts_.size() > Delegation::most_requests) return false;
       if (is_bounced_) {
-        const std::optional<std::uint8_t> device = gpu_that_reaches(*chunk);
+        const std::optional<std::uint8_t> device = gpu_that_reaches(chunk);
         const Result<std::byte*> part = attempt([&] {
           if (!device) Error{Errc::invalid_argument, "this side's memory is no longer pinned"}.raise();
-          return delegator_.bounce_buffer_.take(*device, chunk->range.bytes);
+          return delegator_.bounce_buffer_.take(*device, chunk.range.bytes);
         });
         if (!part) {
           decline(part.message());
@@ -150,21 +137,21 @@ class Delegator final : public Lane {
       return true;
     }
 
-    /// Says whether the caller's bytes are free. A read that may have written to them says no until it is reported,
-    /// since they would pass for untouched otherwise.
-    bool abandon() {
-      const bool may_have_landed = !is_write() && has_started_ && (!is_bounced_ || state == State::over);
-      if (state == State::waiting) finish(ChunkStatus::dropped);
-      if (state == State::with_peer) withdraw(ChunkStatus::dropped);
-      if (state != State::over) status = ChunkStatus::dropped;
-      return !may_have_landed && (state == State::over || (state == State::withdrawing && is_bounced_));
+    /// A read that may have written to the local bytes does not call them free, or they would pass for untouched.
+    bool abandon() override {
+      const bool may_have_landed = !is_write() && has_started_ && (!is_bounced_ || state_ == State::done);
+      if (state_ == State::waiting) finish(ChunkStatus::dropped);
+      if (state_ == State::with_peer) withdraw(ChunkStatus::dropped);
+      if (state_ != State::done) outcome_ = ChunkStatus::dropped;
+      return !may_have_landed && (state_ == State::done || (state_ == State::withdrawing && is_bounced_));
     }
 
     void on_answer(Part& part, const Answer& answer) {
-      peer_.requests.remove(std::exchange(part.id, 0));
+      WEFT_ASSERT(state_ == State::with_peer);
+      peer_.requests().remove(std::exchange(part.id, 0));
       peer_.domain.keys.withdraw(std::exchange(part.window, {}));
       if (answer.refusal != Refusal::none) {
-        chunk->refusal = answer.refusal;
+        chunk.refusal = answer.refusal;
         withdraw(ChunkStatus::refused);
       } else if (answer.value == Delegated::declined) {
         decline("the peer cannot map this side's memory. Its log says why");
@@ -177,22 +164,26 @@ class Delegator final : public Lane {
 
     /// The peer starts no copy through a window that has been withdrawn, but one that it has started has to end.
     void finish_if_quiet() {
+      if (state_ != State::withdrawing) return;
       if (std::ranges::all_of(parts_, [&](const Part& part) { return peer_.domain.keys.is_quiet(part.window); }))
-        return finish(status);
-      peer_.loop.set(delegator_.quiet_timer_, std::chrono::microseconds{100});
+        return finish(outcome_);
+      peer_.loop().set(delegator_.quiet_timer_, std::chrono::microseconds{100});
     }
 
-    Chunk* chunk;
-    State state = State::waiting;
-    ChunkStatus status = ChunkStatus::done;
-
    private:
-    [[nodiscard]] bool is_write() const noexcept { return chunk->direction == Direction::write; }
+    enum class State : std::uint8_t {
+      waiting,
+      gathering,    ///< This side's GPU copies the segments into the bounce buffer.
+      with_peer,    ///< The peer's GPU copies through the windows.
+      withdrawing,  ///< The windows are closed, but a copy through one may still be running.
+      scattering,   ///< This side's GPU copies the bounce buffer into the segments.
+      done,
+    };
 
-    /// False if the peer cannot map them all.
+    /// Makes a part for each region. False if the peer cannot map them all.
     bool split_by_region() {
       Part* part = nullptr;
-      return delegator_.for_each_mappable(*chunk, [&](const Segment& segment, const RegionState& region) {
+      return delegator_.for_each_mappable(chunk, [&](const Segment& segment, const RegionState& region) {
         if (part == nullptr || part->region != &region) {
           const auto known = std::ranges::find(parts_, &region, &Part::region);
           part = known != parts_.end() ? &*known : &parts_.emplace_back();
@@ -202,45 +193,36 @@ class Delegator final : public Lane {
       });
     }
 
-    /// Calls `visit(segment, its place in the bounce buffer)`.
-    template <class Visit>
-    void for_each_bounced(Visit visit) const {
-      std::byte* at = bounce_;
-      chunk->range.for_each([&](const Segment& segment) { visit(segment, std::exchange(at, at + segment.size)); });
-    }
-
     void copy_locally(State next) {
-      state = next;
-      CopyList copies;
-      copies.reserve_more(chunk->range.count);
-      for_each_bounced([&](const Segment& segment, std::byte* at) {
-        copies.add(is_write() ? at : segment.local, is_write() ? segment.local : at, segment.size);
-      });
-      const GpuMove move = chunk->location.is_gpu() ? GpuMove::between_gpus
-                           : is_write()             ? GpuMove::to_gpu
-                                                    : GpuMove::to_host;
-      peer_.worker.gpu().copy(job_, delegator_.bounce_buffer_.allocation().device, move, copies.all(),
-                              chunk->range.count > 1 ? CopyWay::by_kernel : CopyWay::cheapest);
+      state_ = next;
+      const CopyList copies = copies_through(bounce_);
+      const GpuMove move = chunk.location.is_gpu() ? GpuMove::between_gpus
+                           : is_write()            ? GpuMove::to_gpu
+                                                   : GpuMove::to_host;
+      peer_.gpu().copy(job_, delegator_.bounce_buffer_.allocation().device, move, copies.all(),
+                       chunk.range.count > 1 ? CopyWay::by_kernel : CopyWay::cheapest);
     }
 
     void on_gpu() {
-      chunk->failure = job_.failure;
+      WEFT_ASSERT(state_ == State::gathering || state_ == State::scattering);
+      chunk.failure = job_.failure;
       if (job_.failure) return finish(ChunkStatus::failed);
-      if (state == State::gathering && status == ChunkStatus::done) return ask_peer();
-      finish(status);
+      if (state_ == State::gathering && outcome_ == ChunkStatus::done) return ask_peer();
+      finish(outcome_);
     }
 
     void ask_peer() {
-      state = State::with_peer;
+      state_ = State::with_peer;
       if (is_bounced_) {
-        PoolVector<Segment>& segments = parts_[0].segments;
-        for_each_bounced(
-            [&](const Segment& segment, std::byte* at) { segments.push_back({at, segment.offset, segment.size}); });
+        std::byte* at = bounce_;
+        chunk.range.for_each([&](const Segment& segment) {
+          parts_[0].segments.push_back({std::exchange(at, at + segment.size), segment.offset, segment.size});
+        });
       }
       unanswered_ = parts_.size();
       for (Part& part : parts_) {
         if (ask_for(part)) continue;
-        chunk->failure = keys_used_up();
+        chunk.failure = keys_used_up();
         return withdraw(ChunkStatus::failed);
       }
     }
@@ -257,21 +239,21 @@ class Delegator final : public Lane {
                                     .size = static_cast<std::uint64_t>(end - first),
                                     .access = is_write() ? Access::read : Access::write,
                                     .is_guarded = true,
-                                    .shared = is_bounced_ || chunk->location.is_gpu() ? nullptr : part.region,
+                                    .shared = is_bounced_ || chunk.location.is_gpu() ? nullptr : part.region,
                                     .gpu = is_bounced_ ? &delegator_.bounce_buffer_.allocation() : part.region->gpu(),
                                     .region = part.region});
       if (!part.window) return false;
       part.job = this;
-      part.id = peer_.requests.add(part);
+      part.id = peer_.requests().add(part);
       Block frame{sizeof(Delegated) + part.segments.size() * sizeof(DelegatedExtent)};
       std::byte* at = put_bytes(
           frame.data(),
-          bytes_of(Delegated{.direction = chunk->direction, .id = part.id, .key = chunk->key, .window = part.window}));
+          bytes_of(Delegated{.direction = chunk.direction, .id = part.id, .key = chunk.key, .window = part.window}));
       for (const auto& [local, offset, size] : part.segments) {
         at = put_bytes(at, bytes_of(DelegatedExtent{offset, static_cast<std::uint64_t>(local - first),
                                                     static_cast<std::uint32_t>(size)}));
       }
-      peer_.outbox.send_block(frame);
+      peer_.outbox().send_bytes(frame.bytes());
       return true;
     }
 
@@ -281,72 +263,51 @@ class Delegator final : public Lane {
     }
 
     void withdraw(ChunkStatus outcome) {
-      state = State::withdrawing;
-      status = outcome;
+      state_ = State::withdrawing;
+      outcome_ = outcome;
       for (Part& part : parts_) {
-        if (part.id != 0) peer_.requests.remove(std::exchange(part.id, 0));
+        if (part.id != 0) peer_.requests().remove(std::exchange(part.id, 0));
         peer_.domain.keys.withdraw(part.window);
       }
       finish_if_quiet();
     }
 
     void finish(ChunkStatus outcome) {
-      state = State::over;
-      status = outcome;
-      delegator_.review_soon();
+      state_ = State::done;
+      complete(outcome);
     }
 
     Delegator& delegator_;
-    Peer& peer_;
+    State state_ = State::waiting;
+    ChunkStatus outcome_ = ChunkStatus::done;  // What the chunk will complete with, as far as is known.
     PoolVector<Part> parts_;
     std::size_t unanswered_ = 0;
     bool is_bounced_ = false;
     bool has_started_ = false;
     std::byte* bounce_ = nullptr;
-    GpuJob job_{Callback::to<&Job::on_gpu>(this)};
+    GpuJob job_{Callback::to<&DelegatedJob::on_gpu>(this)};
   };
 
   void start_jobs() {
     for (Job& job : jobs_) {
-      if (job.state == Job::State::waiting && !job.try_start()) return;
+      if (!static_cast<DelegatedJob&>(job).try_start()) return;
     }
   }
-
+  void on_jobs_done() override { start_jobs(); }
   void look_for_quiet() {
-    for (Job& job : jobs_) {
-      if (job.state == Job::State::withdrawing) job.finish_if_quiet();
-    }
+    for (Job& job : jobs_) static_cast<DelegatedJob&>(job).finish_if_quiet();
   }
 
-  void review_soon() noexcept { peer_.loop.defer(review_); }
-
-  void review() {
-    for (const std::string& reason : std::exchange(fallbacks_, {})) sink_->on_fallback(reason);
-    for (auto at = jobs_.begin(); (at = std::ranges::find(jobs_, Job::State::over, &Job::state)) != jobs_.end();) {
-      Chunk& chunk = *at->chunk;
-      const ChunkStatus status = at->status;
-      delete &*at;
-      sink_->on_chunk(chunk, status);
-    }
-    start_jobs();
-    if (is_closing_ && jobs_.empty()) sink_->on_closed();
-  }
-
-  Peer& peer_;
   GpuLane& gpu_lane_;
-  LaneSink* sink_ = nullptr;
-  BounceBuffer bounce_buffer_{peer_.loop, 2 * Delegation::max_chunk};
-  List<Job> jobs_;
+  BounceBuffer bounce_buffer_{peer_.loop(), 2 * Delegation::max_chunk};
   std::size_t requests_ = 0;
-  std::vector<std::string> fallbacks_;
-  bool is_closing_ = false;
+
   Timer quiet_timer_{Callback::to<&Delegator::look_for_quiet>(this)};
-  Deferred review_{Callback::to<&Delegator::review>(this)};
 };
 
 }  // namespace
 
-std::unique_ptr<Lane> make_delegator(Peer& peer, GpuLane& gpu_lane) {
+std::unique_ptr<Lane> make_delegator(PeerServices& peer, GpuLane& gpu_lane) {
   return std::make_unique<Delegator>(peer, gpu_lane);
 }
 

@@ -1,4 +1,4 @@
-// The way to memory that only the peer's own GPU reaches, such as its pinned memory, or virtual memory without a
+// Moves memory that only the peer's own GPU reaches, such as its pinned memory, or virtual memory without a
 // shareable handle. This side opens windows on its bytes, and the peer maps those and copies in reverse.
 //
 // If the peer cannot map this side's memory either, the bytes pass through a bounce buffer on this side's GPU, which
@@ -11,7 +11,7 @@
 
 namespace weft::detail {
 
-class Peer;
+class PeerServices;
 
 struct Delegation {
   static constexpr std::uint64_t max_chunk = 64 * mib;
@@ -20,6 +20,6 @@ struct Delegation {
   static constexpr std::size_t most_requests = max_segments;
 };
 
-std::unique_ptr<Lane> make_delegator(Peer& peer, GpuLane& gpu_lane);
+std::unique_ptr<Lane> make_delegator(PeerServices& peer, GpuLane& gpu_lane);
 
 }  // namespace weft::detail

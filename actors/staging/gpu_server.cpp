@@ -1,19 +1,17 @@
-// A staged write is fetched from the peer's window and then scattered. A staged read is gathered and then written
-// there.
+// A staged write is fetched from the peer's window and then scattered. A staged read is gathered, then written there.
 #include "actors/staging/gpu_server.hpp"
 
 #include "actors/staging/delegator.hpp"
 #include "actors/staging/stager.hpp"
-#include "actors/worker/peer.hpp"
-#include "actors/worker/worker_core.hpp"
 #include "engine/observe/log.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 
 /// Lets whoever withdraws a key find out when the GPU is done with it.
-class GpuServer::InFlight final : public DirectPeer {
+class GpuServer::KeyUses final : public DirectPeer {
  public:
-  explicit InFlight(const Board& board) noexcept : board_(board) {}
+  explicit KeyUses(const Board& board) noexcept : board_(board) {}
   [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override { return table_.is_using(entry, board_); }
 
  private:
@@ -28,13 +26,11 @@ class GpuServer::InFlight final : public DirectPeer {
 class GpuServer::Task : public Pooled {
  public:
   Task(GpuServer& server, std::uint64_t id, const Handle& key) noexcept
-      : server_(server), peer_(server.peer_), key_(key), id_(id) {
-    peer_.hold();
-  }
-  virtual ~Task() { peer_.let_go(); }
+      : server_(server), peer_(server.peer_), key_(key), id_(id) {}
+  virtual ~Task() = default;
 
   void answer(Refusal refusal, std::uint64_t value = 0) {
-    peer_.outbox.send(Answer{.refusal = refusal, .id = id_, .value = value});
+    peer_.outbox().send(Answer{.refusal = refusal, .id = id_, .value = value});
     delete this;
   }
 
@@ -42,7 +38,7 @@ class GpuServer::Task : public Pooled {
   /// Calls `start` with the memory behind the key, while that cannot be withdrawn. It starts the job, or refuses.
   template <class Start>
   Refusal use_key(Access access, Start start) {
-    Uses& uses = server_.in_flight().uses;  // Before the pin: it may take the lock that a withdrawal holds.
+    Uses& uses = server_.key_uses().uses;  // This may take a lock that a withdrawal holds, so it precedes the pin.
     const KeyTable::Pin pin{peer_.domain.keys, key_, access, KeyTable::Reach::gpu_too};
     if (!pin) return pin.refusal();
     if (!Gpus::get()->is_intact(*pin->gpu)) return Refusal::freed;
@@ -62,15 +58,16 @@ class GpuServer::Task : public Pooled {
   virtual void on_job_done() = 0;
 
   GpuServer& server_;
-  Peer& peer_;
+  PeerServices& peer_;
   GpuJob job_{Callback::to<&Task::on_gpu>(this)};
 
  private:
   void on_gpu() {
-    server_.in_flight().uses.end(use_);
+    server_.key_uses().uses.end(use_);
     on_job_done();
   }
 
+  PeerServices::Hold hold_{peer_};
   Handle key_;
   std::uint64_t id_;
   std::uint32_t use_ = 0;
@@ -101,9 +98,16 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
   }
 
  private:
+  enum class State : std::uint8_t {
+    starting,
+    copying,   ///< The GPU copies between the stage and the memory behind the key.
+    crossing,  ///< A transfer moves the stage from or to the peer's window.
+  };
+
   [[nodiscard]] bool is_write() const noexcept { return frame_.direction == Direction::write; }
 
   void copy() {
+    state_ = State::copying;
     const Refusal refusal = use_key(access_for(frame_.direction), [&](const Exposure& memory) {
       CopyList copies;
       copies.reserve_more(frame_.extents);
@@ -114,27 +118,30 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
         std::byte* place = memory.data + extent.offset;
         copies.add(is_write() ? place : at, is_write() ? at : place, extent.size);
       }
-      peer_.worker.gpu().copy(job_, memory.gpu->device, is_write() ? GpuMove::to_gpu : GpuMove::to_host, copies.all(),
-                              frame_.spares_kernels != 0 ? CopyWay::sparing_kernels : CopyWay::cheapest);
+      peer_.gpu().copy(job_, memory.gpu->device, is_write() ? GpuMove::to_gpu : GpuMove::to_host, copies.all(),
+                       frame_.spares_kernels != 0 ? CopyWay::sparing_kernels : CopyWay::cheapest);
       return Refusal::none;
     });
     if (refusal != Refusal::none) answer(refusal);
   }
 
   void on_job_done() override {
+    WEFT_ASSERT(state_ == State::copying);
     if (job_.failure) return answer(refusal_for(job_.failure));
     if (is_write() || peer_.has_ended()) return answer(Refusal::none);
     cross();
   }
 
   void cross() {
+    state_ = State::crossing;
     segment_ = {stage_.data(), 0, bytes_};
-    transfer_.start(peer_, *this,
+    transfer_.start(server_.router_, *this,
                     {is_write() ? Direction::read : Direction::write, frame_.window, {&segment_, 1}, bytes_},
                     Protocol::staging);
   }
 
   void on_transfer(Transfer& /*transfer*/) override {
+    WEFT_ASSERT(state_ == State::crossing);
     if (!transfer_.is_settled()) return;
     if (transfer_.outcome() == Transfer::Outcome::failed) return answer(refusal_for(transfer_.failure()));
     if (transfer_.outcome() != Transfer::Outcome::success) return answer(Refusal::gone);  // The peer has given it up.
@@ -143,6 +150,7 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
     answer(Refusal::none);
   }
 
+  State state_ = State::starting;
   Staged frame_;
   Block extents_;
   std::uint64_t bytes_;
@@ -157,7 +165,7 @@ class GpuServer::AtomicTask final : public Task, public Link<AtomicTask> {
 
   void start() {
     const Refusal refusal = use_key(frame_.access(), [&](const Exposure& memory) {
-      peer_.worker.gpu().apply(job_, memory.gpu->device, memory.data + frame_.offset, frame_.request());
+      peer_.gpu().apply(job_, memory.gpu->device, memory.data + frame_.offset, frame_.request());
       return Refusal::none;
     });
     if (refusal != Refusal::none) return answer(refusal);
@@ -183,12 +191,10 @@ class GpuServer::DelegatedTask final : public DelegatedChunk, public Pooled {
     direction = frame.direction == Direction::write ? Direction::read : Direction::write;
     key = frame.window;
     ++server_.delegated_count_;
-    peer_.hold();
   }
   ~DelegatedTask() {
     end_use();
     --server_.delegated_count_;
-    peer_.let_go();
   }
 
   /// Checks the extents against the key. `range` stays empty if one of them has no bytes.
@@ -210,46 +216,48 @@ class GpuServer::DelegatedTask final : public DelegatedChunk, public Pooled {
  private:
   Refusal begin_use() override {
     end_use();
-    use_ = server_.in_flight().uses.begin(frame_.key.id());
+    use_ = server_.key_uses().uses.begin(frame_.key.id());
     const KeyTable::Pin pin{peer_.domain.keys, frame_.key, access_for(frame_.direction), KeyTable::Reach::gpu_too};
     own_refusal_ = pin && pin->gpu != nullptr && !Gpus::get()->is_intact(*pin->gpu) ? Refusal::freed : pin.refusal();
     if (own_refusal_ != Refusal::none) end_use();
     return own_refusal_;
   }
-  void on_started(Ticket ticket) noexcept override { server_.in_flight_->uses.started(*use_, ticket); }
+  void on_started(Ticket ticket) noexcept override { server_.key_uses_->uses.started(*use_, ticket); }
   void end_use() {
-    if (use_) server_.in_flight_->uses.end(*std::exchange(use_, {}));
+    if (use_) server_.key_uses_->uses.end(*std::exchange(use_, {}));
   }
 
   void on_end(ChunkStatus status) override {
     if (failure) log(peer_.config, LogLevel::warning, "cannot copy for ", peer_.name, ": ", failure.message());
-    // What is wrong with the window is no fault of the key, and the peer finds it out on the way that it takes instead.
+    // A fault of the window only declines the chunk. The peer will meet it again on the route that it takes instead.
     const Refusal answer = status == ChunkStatus::failed ? Refusal::failed : own_refusal_;
-    peer_.outbox.send(
+    peer_.outbox().send(
         Answer{.refusal = answer, .id = frame_.id, .value = status == ChunkStatus::done ? 0 : Delegated::declined});
     delete this;
   }
 
   GpuServer& server_;
-  Peer& peer_;
+  PeerServices& peer_;
+  PeerServices::Hold hold_{peer_};
   Delegated frame_;
   PoolVector<Segment> segments_;
   std::optional<std::uint32_t> use_;
   Refusal own_refusal_ = Refusal::none;
 };
 
-GpuServer::GpuServer(Peer& peer) noexcept : peer_(peer) {}
+GpuServer::GpuServer(TransferRouter& router, GpuLane* gpu_lane) noexcept
+    : peer_(router.peer()), router_(router), gpu_lane_(gpu_lane) {}
 
 GpuServer::~GpuServer() {
-  if (in_flight_) peer_.domain.keys.retire(*in_flight_);
+  if (key_uses_) peer_.domain.keys.retire(*key_uses_);
 }
 
-GpuServer::InFlight& GpuServer::in_flight() {
-  if (!in_flight_) {
-    in_flight_ = std::make_shared<InFlight>(peer_.worker.context->gpu_support->board());
-    peer_.domain.keys.add(in_flight_);
+GpuServer::KeyUses& GpuServer::key_uses() {
+  if (!key_uses_) {
+    key_uses_ = std::make_shared<KeyUses>(peer_.gpu_board());
+    peer_.domain.keys.add(key_uses_);
   }
-  return *in_flight_;
+  return *key_uses_;
 }
 
 ProtocolViolation GpuServer::on(const Staged& frame, Bytes rest) {
@@ -257,7 +265,7 @@ ProtocolViolation GpuServer::on(const Staged& frame, Bytes rest) {
   const std::size_t extents_size = std::size_t{frame.extents} * sizeof(PackedExtent);
   if (frame.direction > Direction::read || extents_size > rest.size()) return malformed;
   if (chunk_count_ == Staging::depth) return "has more staged chunks in flight than the limit";
-  // The copy is what gets checked and used, so the peer cannot change it in between.
+  // The extents are copied first, so that the peer cannot change them between the check and the use.
   Block extents{rest.first(extents_size)};
   const Bytes carried = rest.subspan(extents_size);
   std::uint64_t bytes = 0;
@@ -291,20 +299,19 @@ ProtocolViolation GpuServer::on(const Staged& frame, Bytes rest) {
 ProtocolViolation GpuServer::on(const Delegated& frame, Bytes extents) {
   constexpr ProtocolViolation malformed = "delegated a chunk whose direction or sizes make no sense";
   if (frame.direction > Direction::read || extents.size() % sizeof(DelegatedExtent) != 0) return malformed;
-  GpuLane* lane = peer_.gpu_lane();
-  if (lane == nullptr) return "delegated a chunk on a connection that has no cuda_ipc lane";
-  // The peer no longer counts those that it has given up, so going over the limit is no violation.
+  if (gpu_lane_ == nullptr) return "delegated a chunk on a connection that has no cuda_ipc lane";
+  // The peer does not count the requests that it has given up, so it may exceed the limit without being at fault.
   if (delegated_count_ >= Delegation::most_requests + Delegation::most_requests / 2) {
-    peer_.outbox.send(Answer{.id = frame.id, .value = Delegated::declined});
+    peer_.outbox().send(Answer{.id = frame.id, .value = Delegated::declined});
     return nullptr;
   }
   auto task = std::make_unique<DelegatedTask>(*this, frame);
   if (const Refusal refusal = task->resolve(extents); refusal != Refusal::none) {
-    peer_.outbox.send(Answer{.refusal = refusal, .id = frame.id});
+    peer_.outbox().send(Answer{.refusal = refusal, .id = frame.id});
     return nullptr;
   }
   if (task->range.bytes == 0) return malformed;
-  lane->serve(*task.release());
+  gpu_lane_->serve(*task.release());
   return nullptr;
 }
 

@@ -3,35 +3,37 @@
 
 #include <memory>
 
-#include "actors/wire/frames.hpp"
+#include "actors/transfer/transfer_router.hpp"
+#include "transports/api/gpu_lane.hpp"
 
 namespace weft::detail {
 
-class Peer;
-
 class GpuServer : Immovable {
  public:
-  explicit GpuServer(Peer& peer) noexcept;
+  /// `gpu_lane` is null if the connection has none.
+  GpuServer(TransferRouter& router, GpuLane* gpu_lane) noexcept;
   ~GpuServer();
 
   ProtocolViolation on(const Staged& frame, Bytes rest);
   ProtocolViolation on(const Delegated& frame, Bytes extents);
-  /// For a word that is in GPU memory.
+  /// Takes an atomic on GPU memory, whose key and word have been checked.
   ProtocolViolation on(const Atomic& frame);
   /// The connection has ended. The peer is held until the GPU has finished what it began.
   void end();
 
  private:
-  class InFlight;
+  class KeyUses;
   class Task;
   class ChunkTask;
   class AtomicTask;
   class DelegatedTask;
-  InFlight& in_flight();
+  KeyUses& key_uses();
   void start_atomics();
 
-  Peer& peer_;
-  std::shared_ptr<InFlight> in_flight_;
+  PeerServices& peer_;
+  TransferRouter& router_;
+  GpuLane* gpu_lane_;
+  std::shared_ptr<KeyUses> key_uses_;
   List<ChunkTask> chunks_;
   List<AtomicTask> waiting_atomics_;
   unsigned chunk_count_ = 0;

@@ -1,4 +1,4 @@
-// The way to and from GPU memory that no lane can reach: through pinned buffers, over whichever lane moves host memory.
+// Moves GPU memory that no lane can reach through pinned buffers, over whichever lane moves host memory.
 //
 // To a striper it is one more lane, so transfers are cut for it and several chunks are on their way at once: while one
 // crosses, the next is gathered and the one before is scattered. For GPU memory at the peer, this side opens a window
@@ -11,7 +11,7 @@
 
 namespace weft::detail {
 
-class Peer;
+class TransferRouter;
 
 struct Staging {
   /// Chunks that one side may have in flight.
@@ -22,6 +22,6 @@ struct Staging {
   static constexpr std::uint64_t most_carried = 16 * kib;
 };
 
-std::unique_ptr<Lane> make_stager(Peer& peer);
+std::unique_ptr<Lane> make_stager(TransferRouter& router);
 
 }  // namespace weft::detail

@@ -1,4 +1,5 @@
-// Checks of what a caller passes. Each has a quick test, and a slow twin that says what is wrong.
+// Checks of what a caller passes. A `resolve` function is the quick test, and a `why_` function says what it found
+// wrong. Their messages go on from a subject that the caller adds: "... asks for 64 bytes at ...".
 #pragma once
 
 #include "engine/memory/region_state.hpp"
@@ -26,20 +27,19 @@ struct LocalBytes {
   local.data = local.region->data() + Internals::offset(buffer);
   return !is_written || local.region->is_writable();
 }
-/// After `resolve`. False for GPU memory, and for what may have been some.
+/// Whether resolved bytes are host memory. An address that may be GPU memory which was freed is not.
 [[nodiscard]] inline bool is_on_host(const LocalBytes& local) noexcept {
   if (local.region != nullptr) return local.region->gpu() == nullptr || local.size == 0;
   return Gpus::get() == nullptr || local.size == 0 || is_host_pointer(local.data);
 }
-/// Like all that follow, its message goes on from a subject: "... asks for 64 bytes at ...".
+
 [[gnu::cold, gnu::noinline]] Error why_unusable(const ConstBuffer& buffer);
 
 Error freed_gpu_memory();
 Error read_only_memory();
-/// For bytes that the processor has to read itself.
+/// Resolves a buffer that the processor has to read itself, and so refuses GPU memory.
 [[gnu::noinline]] Error resolve_on_host(const ConstBuffer& buffer, LocalBytes& local);
-/// For bytes that are not on the host: checks that they are still allocated, and gives a bare buffer a region, which
-/// `keeper` holds.
+/// Checks that GPU memory is still allocated. If the bytes lie in no region, it makes one, which `keeper` holds.
 Error locate_on_gpu(LocalBytes& local, Domain& domain, Ref<RegionState>& keeper);
 
 /// Null unless the slice lies inside a region of `peer`, and its key has the rights.
@@ -53,7 +53,7 @@ Error why_unusable(const RemoteSlice& slice, const ContextId& peer, Access wante
 /// For a key that is not this peer's, or lacks the rights.
 Error why_unusable(const RemoteState& key, const ContextId& peer, Access wanted);
 
-/// The same for a counter or an atomic's word.
+/// `resolve` for a counter or an atomic's word, which must also be 8 aligned bytes.
 inline const RemoteState* resolve_word(const RemoteSlice& slice, const ContextId& peer, Access wanted) noexcept {
   const RemoteState* remote = resolve(slice, peer, wanted);
   return remote != nullptr && slice.size() == 8 && (remote->misalignment + slice.offset()) % 8 == 0 ? remote : nullptr;
@@ -79,14 +79,14 @@ class HeldBytes {
     if (!region_ && size != 0) region_ = domain.find_allocated(data, size);
     return region_ && region_->is_shared_in(domain) ? region_.get() : nullptr;
   }
-  /// Null for a bare buffer.
+  /// Null if the bytes lie in no known region.
   [[nodiscard]] const RegionState* region() const noexcept { return region_.get(); }
   [[nodiscard]] std::span<const Ref<RegionState>> regions() const noexcept { return {&region_, region_ ? 1U : 0U}; }
   void release() noexcept { region_ = {}; }
   /// Null for host memory, and for no bytes at all.
   [[nodiscard]] const GpuAllocation* gpu() const noexcept { return region_ && size != 0 ? region_->gpu() : nullptr; }
   [[nodiscard]] bool is_freed() const noexcept { return gpu() != nullptr && region_->is_freed(); }
-  /// After `find_shared`.
+  /// Call `find_shared` first, or allocated memory passes for heap memory.
   [[nodiscard]] Location location(const Domain& domain) const noexcept {
     return region_ && size != 0 ? region_->location_in(domain) : Location{};
   }

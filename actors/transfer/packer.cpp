@@ -1,7 +1,6 @@
 // Packing puts, and asking for and unpacking reads.
 #include "actors/transfer/packer.hpp"
 
-#include "actors/worker/peer.hpp"
 #include "engine/support/copy.hpp"
 
 namespace weft::detail {
@@ -14,9 +13,9 @@ void Packer::add(Transfer& transfer) {
   const bool is_put = transfer.plan_.direction == Direction::write;
   List<Transfer>& queue = is_put ? puts_ : reads_;
   const bool is_first = queue.empty();
-  transfer.id_ = is_put ? peer_.requests.add(transfer) : reading_.add(transfer);
+  transfer.id_ = is_put ? peer_.requests().add(transfer) : reading_.add(transfer);
   queue.push_back(transfer);
-  if (is_first && pump()) peer_.outbox.pump_soon();
+  if (is_first && pump()) peer_.outbox().pump_soon();
 }
 
 bool Packer::pump() {
@@ -48,26 +47,23 @@ SegmentRange Packer::next_range(SegmentCursor& cursor) const noexcept {
 std::uint64_t Packer::send_put(Transfer& transfer) {
   SegmentCursor after = transfer.cursor_;
   const SegmentRange range = next_range(after);
-  std::byte* at = peer_.outbox.reserve(sizeof(Packed) + range.count * sizeof(PackedExtent) + range.bytes);
+  std::byte* at = peer_.outbox().reserve(sizeof(Packed) + range.count * sizeof(PackedExtent) + range.bytes);
   if (at == nullptr) return 0;
   transfer.cursor_ = after;
   transfer.has_moved_bytes_ = true;
-  peer_.outbox.write_packed(range.bytes, range.count, [&](CopyStyle style) {
-    at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_put,
-                                       .is_last = static_cast<std::uint8_t>(after.left() == 0),
-                                       .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
-                                       .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
-                                       .id = transfer.id_,
-                                       .key = transfer.plan_.key}));
-    ListCopier copier{style, transfer.is_streaming_, ListCopier::Cold::source};
-    range.for_each([&](const Segment& segment) {
-      at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-      copier.copy(at, segment.local, segment.size);
-      at += segment.size;
-    });
-    copier.finish();
+  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_put,
+                                     .is_last = static_cast<std::uint8_t>(after.left() == 0),
+                                     .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+                                     .id = transfer.id_,
+                                     .key = transfer.plan_.key}));
+  ListCopier copier{{}, transfer.is_streaming_, ListCopier::Cold::source};
+  range.for_each([&](const Segment& segment) {
+    at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
+    copier.copy(at, segment.local, segment.size);
+    at += segment.size;
   });
-  peer_.outbox.commit(Urgency::may_wait);
+  copier.finish();
+  peer_.outbox().commit(Urgency::may_wait);
   return range.bytes;
 }
 
@@ -75,7 +71,7 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   if (reads_unanswered_ == max_packed_reads) return 0;
   SegmentCursor after = transfer.cursor_;
   const SegmentRange range = next_range(after);
-  std::byte* at = peer_.outbox.reserve(sizeof(Packed) + range.count * sizeof(PackedExtent));
+  std::byte* at = peer_.outbox().reserve(sizeof(Packed) + range.count * sizeof(PackedExtent));
   if (at == nullptr) return 0;
   transfer.cursor_ = after;
   ++transfer.reads_unanswered_;
@@ -87,14 +83,14 @@ std::uint64_t Packer::send_read(Transfer& transfer) {
   range.for_each([&](const Segment& segment) {
     at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
   });
-  peer_.outbox.commit(Urgency::may_wait);
+  peer_.outbox().commit(Urgency::may_wait);
   return range.bytes;
 }
 
 void Packer::forget(Transfer& transfer) noexcept {
   transfer.unlink();
   const std::uint64_t id = std::exchange(transfer.id_, 0);
-  if (id != 0 && transfer.plan_.direction == Direction::write) peer_.requests.remove(id);
+  if (id != 0 && transfer.plan_.direction == Direction::write) peer_.requests().remove(id);
   if (id != 0 && transfer.plan_.direction == Direction::read) reading_.remove(id);
 }
 
@@ -102,10 +98,11 @@ void Packer::stop(Transfer& transfer) {
   // The answers to a read can simply be dropped. A put's frames still land, and a flush has to wait for that.
   if (transfer.plan_.direction == Direction::read || peer_.has_ended()) return forget(transfer);
   if (!transfer.is_linked()) return;
-  // The peer knows nothing of this one. Waiting for its answer would pile puts up behind a peer that is stopped.
+  // No frame of this put has left. Waiting for an answer would pile puts up behind a peer that is stopped.
   if (transfer.cursor_.left() == transfer.plan_.bytes) return forget(transfer);
   transfer.unlink();
-  peer_.outbox.send(Packed{.kind = FrameKind::packed_put, .is_last = 1, .id = transfer.id_, .key = transfer.plan_.key});
+  peer_.outbox().send(
+      Packed{.kind = FrameKind::packed_put, .is_last = 1, .id = transfer.id_, .key = transfer.plan_.key});
 }
 
 void Packer::on(Transfer& transfer, const Answer& answer) {
@@ -118,7 +115,7 @@ void Packer::on(Transfer& transfer, const Answer& answer) {
 ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
   constexpr ProtocolViolation unasked = "answered a read that was not asked for";
   if (reads_unanswered_ == 0) return unasked;
-  if (reads_unanswered_-- == max_packed_reads) peer_.outbox.pump_soon();
+  if (reads_unanswered_-- == max_packed_reads) peer_.outbox().pump_soon();
   Transfer* transfer = reading_.find(frame.id);
   if (transfer == nullptr) return nullptr;
   if (transfer->reads_unanswered_-- == 0) return unasked;
@@ -126,11 +123,10 @@ ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
     transfer->fail(Transfer::Outcome::refused, frame.refusal);
   } else {
     // Answers come in order, so cutting the list the same way again gives this answer's place.
-    const SegmentRange range = next_range(transfer->landing_);
+    const SegmentRange range = next_range(transfer->answer_cursor_);
     if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
     const std::byte* from = data.data();
-    const CopyStyle style{.is_streaming = transfer->is_streaming_,
-                          .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
+    const CopyStyle style{.is_streaming = transfer->is_streaming_, .claims_source = peer_.has_shared_frames};
     ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
     range.for_each([&](const Segment& segment) {
       copier.copy(segment.local, from, segment.size);
@@ -139,7 +135,7 @@ ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
     copier.finish();
     if (transfer->is_streaming_) finish_streaming();
     transfer->has_moved_bytes_ = true;
-    if (transfer->landing_.left() == 0) forget(*transfer);
+    if (transfer->answer_cursor_.left() == 0) forget(*transfer);
   }
   transfer->review(false);
   return nullptr;

@@ -1,4 +1,4 @@
-// Weighing paths.
+// Estimating each path's rate from its completions, and picking the path that would finish a chunk first.
 #include "actors/transfer/path_picker.hpp"
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace {
 
 /// A path is given about this much time's worth of work, or more if its round trip is long.
 constexpr double horizon_ns = 25e6;
-constexpr double fading = 0.85;
+constexpr double decay = 0.85;
 /// A path that looks slow is measured afresh after resting for this many of its smallest chunks' time. So one bad
 /// sample does not retire it, and trying it again costs a few percent at worst.
 constexpr double rest_in_chunks = 64;
@@ -39,13 +39,13 @@ std::uint64_t PathPicker::chunk_size(std::size_t path, const Demand& demand, uns
   return demand.left <= lane_.max_chunk ? demand.left : demand.left - least;
 }
 
-std::optional<PathPicker::Pick> PathPicker::deal(const Demand& demand) const noexcept {
+std::optional<PathPicker::Pick> PathPicker::pick_round_robin(const Demand& demand) const noexcept {
   const std::uint64_t paths = loads_.size();
   const std::uint64_t room = round_up(demand.total, paths * lane_.max_chunk);
   const std::uint64_t chunks = room / lane_.max_chunk;
   const std::uint64_t even_size = demand.total / chunks;
   const std::uint64_t above_least = even_size - std::min(even_size, lane_.paths[0].min_chunk);
-  const std::uint64_t whole = std::min(demand.total + std::min(demand.handicap, above_least), room);
+  const std::uint64_t whole = std::min(demand.total + std::min(demand.head_start, above_least), room);
   const std::uint64_t done = whole - demand.left;
   const std::uint64_t index = ((done + 1) * chunks - 1) / whole;
   const auto path = static_cast<std::uint32_t>(index % paths);
@@ -54,7 +54,7 @@ std::optional<PathPicker::Pick> PathPicker::deal(const Demand& demand) const noe
 }
 
 std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
-  if (demand.is_dealt) return deal(demand);
+  if (demand.is_round_robin) return pick_round_robin(demand);
   const auto is_wanted = [&](const Path& path) {
     return path.is_up && path.rank >= demand.first_rank && path.rank < demand.end_rank;
   };
@@ -118,8 +118,8 @@ void PathPicker::on_end(std::uint32_t path, std::optional<std::uint32_t> finishe
 
   const double busy_ns = Nanoseconds{now - std::max(started, std::exchange(load.last_done, now))}.count();
   const double whole_ns = Nanoseconds{now - started}.count();
-  load.recent_bytes = load.recent_bytes * fading + static_cast<double>(bytes);
-  load.recent_ns = load.recent_ns * fading + std::max(busy_ns, 1.0);
+  load.recent_bytes = load.recent_bytes * decay + static_cast<double>(bytes);
+  load.recent_ns = load.recent_ns * decay + std::max(busy_ns, 1.0);
   load.quickest_ns = load.quickest_ns > 0 ? std::min(load.quickest_ns, whole_ns) : whole_ns;
 }
 

@@ -25,8 +25,8 @@ class PathPicker {
     unsigned first_rank;
     unsigned end_rank;
     bool is_striped;
-    bool is_dealt = false;       ///< Equal chunks go to the paths in turn, whatever their speed.
-    std::uint64_t handicap = 0;  ///< In a deal, the first path counts as having had so many bytes already.
+    bool is_round_robin = false;   ///< Equal chunks go to the paths in turn, whatever their speed.
+    std::uint64_t head_start = 0;  ///< In round robin, the first path counts as having had so many bytes already.
   };
   struct Pick {
     std::uint32_t path;
@@ -38,7 +38,7 @@ class PathPicker {
     std::uint64_t total_bytes = 0;
     std::uint64_t total_chunks = 0;
 
-    // Sums that fade, so that their ratio is the recent rate even when completions come in bursts.
+    // These sums decay, so that their ratio is the recent rate even when completions come in bursts.
     double recent_bytes = 0;
     double recent_ns = 0;
     double quickest_ns = 0;
@@ -55,7 +55,7 @@ class PathPicker {
   /// `finisher` is the path that did the work, or nothing if the chunk failed.
   void on_end(std::uint32_t path, std::optional<std::uint32_t> finisher, std::uint64_t bytes, TimePoint started,
               TimePoint now) noexcept;
-  /// After the lane's paths have changed.
+  /// Call it after the lane's paths have changed.
   void on_change();
 
   [[nodiscard]] bool is_idle() const noexcept {
@@ -64,7 +64,7 @@ class PathPicker {
   [[nodiscard]] const Load& load(std::size_t path) const noexcept { return loads_[path]; }
 
  private:
-  [[nodiscard]] std::optional<Pick> deal(const Demand& demand) const noexcept;
+  [[nodiscard]] std::optional<Pick> pick_round_robin(const Demand& demand) const noexcept;
   [[nodiscard]] std::uint64_t window(std::size_t path) const noexcept;
   [[nodiscard]] std::uint64_t chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept;
 

@@ -1,6 +1,8 @@
 // Cutting, posting and collecting chunks.
 #include "actors/transfer/striper.hpp"
 
+#include "engine/support/assert.hpp"
+
 namespace weft::detail {
 namespace {
 /// Transfers go in order, which is kindest to the cache, but none keeps the others waiting for more than this.
@@ -10,8 +12,8 @@ constexpr std::uint64_t bytes_per_preparation = 640;
 }  // namespace
 
 void Striper::add(Transfer& transfer) {
-  // In a stream, this core prepares the next list while the other copies, so it gets less to copy itself.
-  transfer.handicap_ = picker_.is_idle() ? 0 : (transfer.plan_.segments.size() - 1) * bytes_per_preparation;
+  // In a stream of lists, this core prepares the next one while the peer's core copies, so its own share is smaller.
+  transfer.head_start_ = picker_.is_idle() ? 0 : (transfer.plan_.segments.size() - 1) * bytes_per_preparation;
   queue_.push_back(transfer);
   backlog_ += transfer.cursor_.left();
   pump();
@@ -24,11 +26,11 @@ void Striper::dequeue(Transfer& transfer) noexcept {
 
 void Striper::stop(Transfer& transfer) {
   dequeue(transfer);
-  transfer.pieces_.remove_and_dispose_if([](const StripedChunk& piece) { return !piece.is_posted; },
+  transfer.chunks_.remove_and_dispose_if([](const StripedChunk& chunk) { return !chunk.is_posted; },
                                          std::default_delete<StripedChunk>{});
-  for (StripedChunk& piece : transfer.pieces_) {
-    if (!piece.is_abandoned) piece.holds_buffer = !lane_.abandon(piece);
-    if (piece.holds_buffer || piece.direction == Direction::write) transfer.has_moved_bytes_ = true;
+  for (StripedChunk& chunk : transfer.chunks_) {
+    if (!chunk.is_abandoned) chunk.holds_buffer = !lane_.abandon(chunk);
+    if (chunk.holds_buffer || chunk.direction == Direction::write) transfer.has_moved_bytes_ = true;
   }
 }
 
@@ -39,23 +41,23 @@ PathPicker::Demand Striper::demand_of(const Transfer& transfer) const noexcept {
           .first_rank = transfer.first_rank_,
           .end_rank = transfer.end_rank_,
           .is_striped = transfer.is_striped_,
-          .is_dealt = suits_dealing(transfer) && others_on_later_paths_ == 0,
-          .handicap = transfer.handicap_};
+          .is_round_robin = suits_round_robin(transfer) && others_on_later_paths_ == 0,
+          .head_start = transfer.head_start_};
 }
 
-bool Striper::suits_dealing(const Transfer& transfer) const noexcept {
+bool Striper::suits_round_robin(const Transfer& transfer) const noexcept {
   return transfer.is_striped_ && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
 }
 
 void Striper::pump() {
   while (!to_repost_.empty() && !is_closed_) {
-    auto& piece = static_cast<StripedChunk&>(to_repost_.front());
-    PathPicker::Demand demand = demand_of(*piece.transfer);
-    demand.left = piece.range.bytes;
+    auto& chunk = static_cast<StripedChunk&>(to_repost_.front());
+    PathPicker::Demand demand = demand_of(*chunk.transfer);
+    demand.left = chunk.range.bytes;
     const auto pick = picker_.pick(demand);
     if (!pick) return;
     to_repost_.pop_front();
-    post(piece, pick->path);
+    post(chunk, pick->path);
   }
   // Transfers differ in the paths that they may take, so one that has to wait lets the next few try.
   unsigned refusals = 0;
@@ -85,60 +87,61 @@ std::uint64_t Striper::least_chunk(const Transfer& transfer) const noexcept {
 bool Striper::post_next(Transfer& transfer) {
   const auto pick = picker_.pick(demand_of(transfer));
   if (!pick) return false;
-  auto* piece = new StripedChunk;
-  piece->transfer = &transfer;
-  transfer.plan_.describe(*piece);
-  piece->method = transfer.method_;
-  piece->is_streaming = transfer.is_streaming_;
-  piece->range = transfer.cursor_.take(std::max(pick->bytes, least_chunk(transfer)), lane_.capabilities().max_segments);
-  transfer.pieces_.push_back(*piece);
-  transfer.turn_bytes_ += piece->range.bytes;
-  backlog_ -= piece->range.bytes;
-  post(*piece, pick->path);
+  auto* chunk = new StripedChunk;
+  chunk->transfer = &transfer;
+  transfer.plan_.describe(*chunk);
+  chunk->method = transfer.method_;
+  chunk->is_streaming = transfer.is_streaming_;
+  chunk->range = transfer.cursor_.take(std::max(pick->bytes, least_chunk(transfer)), lane_.capabilities().max_segments);
+  transfer.chunks_.push_back(*chunk);
+  transfer.turn_bytes_ += chunk->range.bytes;
+  backlog_ -= chunk->range.bytes;
+  post(*chunk, pick->path);
   return true;
 }
 
-void Striper::post(StripedChunk& piece, std::uint32_t path) {
-  piece.path = piece.posted_path = path;
-  piece.posted_at = Clock::now();
-  piece.is_posted = true;
-  if (path != 0 && !suits_dealing(*piece.transfer)) ++others_on_later_paths_;
-  picker_.on_start(path, piece.range.bytes);
-  lane_.post(piece);
+void Striper::post(StripedChunk& chunk, std::uint32_t path) {
+  chunk.path = chunk.posted_path = path;
+  chunk.posted_at = Clock::now();
+  chunk.is_posted = true;
+  if (path != 0 && !suits_round_robin(*chunk.transfer)) ++others_on_later_paths_;
+  picker_.on_start(path, chunk.range.bytes);
+  lane_.post(chunk);
 }
 
-void Striper::on(Chunk& chunk, ChunkStatus status) {
-  auto& piece = static_cast<StripedChunk&>(chunk);
-  Transfer& transfer = *piece.transfer;
+void Striper::on(Chunk& lent, ChunkStatus status) {
+  auto& chunk = static_cast<StripedChunk&>(lent);
+  WEFT_ASSERT(chunk.is_posted);
+  Transfer& transfer = *chunk.transfer;
   const bool is_done = status == ChunkStatus::done;
-  picker_.on_end(piece.posted_path, is_done ? std::optional{piece.path} : std::nullopt, piece.range.bytes,
-                 piece.posted_at, Clock::now());
-  piece.is_posted = false;
-  if (piece.posted_path != 0 && !suits_dealing(transfer)) --others_on_later_paths_;
-  // One that was lost with its path may have landed in part.
-  transfer.has_moved_bytes_ |= (is_done || status == ChunkStatus::path_lost) && piece.holds_buffer;
+  picker_.on_end(chunk.posted_path, is_done ? std::optional{chunk.path} : std::nullopt, chunk.range.bytes,
+                 chunk.posted_at, Clock::now());
+  chunk.is_posted = false;
+  if (chunk.posted_path != 0 && !suits_round_robin(transfer)) --others_on_later_paths_;
+  // A chunk that was lost with its path may have landed in part.
+  transfer.has_moved_bytes_ |= (is_done || status == ChunkStatus::path_lost) && chunk.holds_buffer;
   const bool is_wanted = transfer.outcome_ == Transfer::Outcome::success;
-  const Refusal refusal = piece.refusal;
-  const Error failure = std::move(piece.failure);
+  const Refusal refusal = chunk.refusal;
+  const Error failure = std::move(chunk.failure);
   if (is_wanted && status == ChunkStatus::path_lost) {
-    to_repost_.push_back(piece);
+    to_repost_.push_back(chunk);
   } else {
-    delete &piece;
+    delete &chunk;
   }
   if (is_wanted && status == ChunkStatus::refused) transfer.fail(Transfer::Outcome::refused, refusal);
   if (is_wanted && status == ChunkStatus::failed) transfer.fail(failure);
   if (is_wanted && (status == ChunkStatus::unusable || status == ChunkStatus::dropped)) {
-    transfer.must_repack_ = true;
+    transfer.needs_other_route_ = true;
     dequeue(transfer);
   }
   pump();
   transfer.review(transfer.outcome_ != Transfer::Outcome::success);
 }
 
-void Striper::on_released(Chunk& chunk) {
-  auto& piece = static_cast<StripedChunk&>(chunk);
-  piece.holds_buffer = false;
-  piece.transfer->review(true);
+void Striper::on_released(Chunk& lent) {
+  auto& chunk = static_cast<StripedChunk&>(lent);
+  chunk.holds_buffer = false;
+  chunk.transfer->review(true);
 }
 
 void Striper::on_change() {

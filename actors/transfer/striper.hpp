@@ -1,5 +1,5 @@
-// The multi-path actor of one lane: it cuts transfers into chunks, spreads them over the paths, and posts again those
-// whose path has died. Reads stripe widest, but puts and rendezvous go through it too.
+// Moves transfers over one lane: it cuts them into chunks, spreads those over the lane's paths, and posts a chunk
+// again if its path dies.
 #pragma once
 
 #include "actors/transfer/path_picker.hpp"
@@ -12,22 +12,23 @@ class Striper : Immovable {
   explicit Striper(BulkLane& lane) : lane_(lane), picker_(lane.capabilities()) {}
 
   void add(Transfer& transfer);
-  /// Starts no more of it, and abandons what is in flight.
+  /// Starts no more chunks of the transfer, and abandons those in flight.
   void stop(Transfer& transfer);
-  void on(Chunk& chunk, ChunkStatus status);
-  static void on_released(Chunk& chunk);
+  void on(Chunk& lent, ChunkStatus status);
+  static void on_released(Chunk& lent);
   void on_change();
-  /// Posts nothing from now on.
+  /// Posts no more chunks.
   void close() noexcept { is_closed_ = true; }
 
+  [[nodiscard]] BulkLane& lane() const noexcept { return lane_; }
   [[nodiscard]] const PathPicker& picker() const noexcept { return picker_; }
 
  private:
-  [[nodiscard]] bool suits_dealing(const Transfer& transfer) const noexcept;
+  [[nodiscard]] bool suits_round_robin(const Transfer& transfer) const noexcept;
   void pump();
   [[nodiscard]] std::uint64_t least_chunk(const Transfer& transfer) const noexcept;
   bool post_next(Transfer& transfer);
-  void post(StripedChunk& piece, std::uint32_t path);
+  void post(StripedChunk& chunk, std::uint32_t path);
   void dequeue(Transfer& transfer) noexcept;
   [[nodiscard]] PathPicker::Demand demand_of(const Transfer& transfer) const noexcept;
 
@@ -35,7 +36,8 @@ class Striper : Immovable {
   PathPicker picker_;
   List<Transfer> queue_;
   List<Chunk> to_repost_;
-  /// Chunks that may stay for as long as the peer likes. A deal would wait behind them, where weighing goes round.
+  /// Chunks of other transfers that are on paths beyond the first. They may wait there for the peer's worker, and
+  /// round robin would queue behind them, so it is used only while there are none.
   unsigned others_on_later_paths_ = 0;
   std::uint64_t backlog_ = 0;
   bool is_closed_ = false;

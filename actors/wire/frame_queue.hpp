@@ -1,5 +1,4 @@
-// Frames that wait for room in their lane. They lie back to back, so that a long queue takes little more than its
-// bytes.
+// Frames that wait for room in their lane. They lie back to back, so a long queue takes little more than its bytes.
 #pragma once
 
 #include <algorithm>

@@ -1,8 +1,10 @@
-// The frames that protocol actors exchange. Each begins with its kind, and is copied out before it is looked at.
+// The frames that the protocols exchange. Each begins with its kind. A frame may lie in memory that the peer can still
+// write, so a reader copies the head out before checking it.
 #pragma once
 
-#include <weft/signal.hpp>
+#include <weft/endpoint.hpp>
 
+#include "engine/support/copy.hpp"
 #include "transports/api/lane.hpp"
 #include "transports/api/untrusted.hpp"
 
@@ -28,18 +30,23 @@ enum class FrameKind : std::uint8_t {
   note,
 };
 
-/// Whether the peer's frames cause it, and not this side's operations.
+/// Whether a frame of this kind is caused by the peer's frames, and not by this side's operations.
 constexpr bool is_reply(FrameKind kind) noexcept {
   return kind == FrameKind::answer || kind == FrameKind::receipt || kind == FrameKind::credit;
 }
 
 constexpr bool is_known(Location location) noexcept { return static_cast<std::size_t>(location.kind) < memory_kinds; }
 
-/// Who a message is for. Each takes one message credit. A note travels in frames of its own kind.
+/// The kind of receiver that a message is for. Each message takes one message credit.
 enum class Space : std::uint8_t { tag, active, note };
 
 enum class Protocol : std::uint8_t { eager, direct, fetch, fragments, put, read, atomic, staging };
-const char* protocol_name(Protocol protocol) noexcept;
+
+constexpr const char* protocol_name(Protocol protocol) noexcept {
+  constexpr std::array names{
+      "eager", "rendezvous direct", "rendezvous read", "rendezvous fragments", "put", "read", "atomic", "staging"};
+  return names[static_cast<std::size_t>(protocol)];
+}
 
 /// A whole message. Its header and payload follow.
 struct Eager {
@@ -48,14 +55,52 @@ struct Eager {
   std::uint16_t header_size = 0;
   std::uint32_t unused = 0;
   std::uint64_t tag = 0;
-
-  [[nodiscard]] bool is_plain_tagged() const noexcept {
-    return kind == FrameKind::eager && space == Space::tag && header_size == 0;
-  }
 };
 static_assert(sizeof(Eager) == 16);
 
-/// Announces a message whose sender waits for a `Receipt`. Its header follows, and its payload if it has one here.
+/// An `Eager` frame that has passed its checks. The bytes are still the lane's.
+struct EagerMessage {
+  Space space = Space::tag;
+  std::uint16_t header_size = 0;
+  std::uint64_t tag = 0;
+  Bytes body;  ///< The header, and then the payload.
+
+  [[nodiscard]] Bytes header() const noexcept { return body.first(header_size); }
+  [[nodiscard]] Bytes payload() const noexcept { return body.subspan(header_size); }
+};
+
+/// Checks the fields that `Eager` and `ReadyToSend` have in common.
+inline ProtocolViolation check_envelope(Space space, std::uint64_t tag, std::size_t header_size) noexcept {
+  static_assert(Endpoint::max_header_size == 4096);
+  if (space == Space::tag) return header_size == 0 ? nullptr : "sent a tagged message with a header";
+  if (space != Space::active) return "sent an unknown kind of message";
+  if (header_size > Endpoint::max_header_size) return "sent a header above the limit of 4096 bytes";
+  return tag <= UINT16_MAX ? nullptr : "sent an active message whose id has more than 16 bits";
+}
+
+inline bool is_eager(Bytes frame) noexcept {
+  return !frame.empty() && static_cast<FrameKind>(frame[0]) == FrameKind::eager;
+}
+
+/// The one parser of eager frames, for a frame that `is_eager`.
+[[gnu::always_inline]] inline ProtocolViolation parse_eager(Bytes frame, EagerMessage& message) noexcept {
+  Eager head;
+  if (!take_shared(frame, head)) return "sent a frame that is cut short";
+  if (head.header_size > frame.size()) return "sent a header that is longer than its frame";
+  message = {head.space, head.header_size, head.tag, frame};
+  return check_envelope(head.space, head.tag, head.header_size);
+}
+
+/// Copies a message's bytes into or out of a frame. If they fit one cache line with their head, it makes no call.
+[[gnu::always_inline]] inline void copy_message(std::byte* to, Bytes from, CopyStyle style = {}) noexcept {
+  constexpr std::size_t most_inline = 40;
+  static_assert(most_inline <= largest_small_copy);
+  if (from.size() <= most_inline) [[likely]]
+    return copy_small(to, from.data(), from.size());
+  copy_long(to, from.data(), from.size(), style);
+}
+
+/// Announces a message whose sender waits for a `Receipt`. The header follows, and the payload too if `has_payload`.
 struct ReadyToSend {
   FrameKind kind = FrameKind::ready_to_send;
   Space space = Space::tag;
@@ -69,7 +114,7 @@ struct ReadyToSend {
 };
 static_assert(sizeof(ReadyToSend) == 48);
 
-/// The receiver names the landing place by a window: a key for this one use, which no tag can match.
+/// Asks the sender to write the payload into a window: a key that the receiver has opened for this one use.
 struct ClearToSend {
   FrameKind kind = FrameKind::clear_to_send;
   Protocol protocol = Protocol::direct;
@@ -81,7 +126,7 @@ struct ClearToSend {
 };
 static_assert(sizeof(ClearToSend) == 40);
 
-/// All the payload has landed in that window.
+/// Tells the receiver that the whole payload has landed in the window of its `ClearToSend`.
 struct Sent {
   FrameKind kind = FrameKind::sent;
   std::array<std::uint8_t, 7> unused{};
@@ -89,7 +134,7 @@ struct Sent {
   std::uint64_t window_id = 0;
 };
 
-/// The receiver's last word on a message. It alone decides, so a send that succeeds was received.
+/// Ends an announced message. Only the receiver decides its fate, so a send that succeeds was received.
 struct Receipt {
   enum class Fate : std::uint8_t { received, withdrawn, discarded, closing, too_large };
   FrameKind kind = FrameKind::receipt;
@@ -99,6 +144,7 @@ struct Receipt {
   std::uint64_t send_id = 0;
 };
 
+/// Takes an announced message back. The receiver answers with a `Receipt`, unless it has sent one already.
 struct Withdraw {
   FrameKind kind = FrameKind::withdraw;
   std::uint8_t has_written = 0;  ///< Whether any of the payload may have landed.
@@ -106,6 +152,7 @@ struct Withdraw {
   std::uint64_t send_id = 0;
 };
 
+/// Returns credit that the sender has spent.
 struct Credit {
   FrameKind kind = FrameKind::credit;
   std::array<std::uint8_t, 3> unused{};
@@ -126,7 +173,7 @@ static_assert(sizeof(NotePart) == 8);
 constexpr std::uint64_t note_credit(std::uint64_t eager_credit) noexcept {
   return std::max<std::uint64_t>(eager_credit, 2 * Signal::max_note_size);
 }
-/// What a note takes of that credit. The message credit alone bounds the short ones.
+/// How much of `note_credit` a note takes. Short notes are bounded by the message credit alone.
 constexpr std::uint64_t note_charge(std::uint64_t size) noexcept { return size > NoteBytes::inline_size ? size : 0; }
 
 /// Heads each element of a packed frame.
@@ -139,10 +186,9 @@ static_assert(sizeof(PackedExtent) == 12);
 /// A packed put is extents that are each followed by their bytes. A packed read is extents alone.
 struct Packed {
   FrameKind kind = FrameKind::packed_put;
-  std::uint8_t is_last = 0;       ///< Of a put: asks for the answer.
-  std::uint8_t is_streaming = 0;  ///< Of a put: it is too large for the cache.
-  std::uint8_t is_uncached = 0;   ///< Of a put: it was written with streaming stores, so the reader need not claim it.
-  std::array<std::uint8_t, 4> unused{};
+  std::uint8_t is_last = 0;       ///< The last frame of a put asks for the `Answer`.
+  std::uint8_t is_streaming = 0;  ///< The transfer is too large for the cache.
+  std::array<std::uint8_t, 5> unused{};
   std::uint64_t id = 0;
   Handle key{};
 };
@@ -152,8 +198,7 @@ static_assert(sizeof(Packed) == 32);
 struct PackedData {
   FrameKind kind = FrameKind::packed_data;
   Refusal refusal = Refusal::none;
-  std::uint8_t is_uncached = 0;  ///< As in `Packed`.
-  std::array<std::uint8_t, 5> unused{};
+  std::array<std::uint8_t, 6> unused{};
   std::uint64_t id = 0;
 };
 
@@ -213,14 +258,14 @@ struct [[gnu::packed]] DelegatedExtent {
   std::uint32_t size;
 };
 
-/// Is answered when all frames before it have been handled.
+/// Asks for an `Answer` once all earlier frames have been handled.
 struct Flush {
   FrameKind kind = FrameKind::flush;
   std::array<std::uint8_t, 7> unused{};
   std::uint64_t id = 0;
 };
 
-/// To a packed put, a staged or delegated chunk, an atomic or a flush.
+/// The reply to a packed put, a staged or delegated chunk, an atomic or a flush.
 struct Answer {
   FrameKind kind = FrameKind::answer;
   Refusal refusal = Refusal::none;
@@ -230,7 +275,16 @@ struct Answer {
   std::uint64_t value = 0;
 };
 
-/// The sender has finished all its operations, and starts no more. It still serves the receiver's.
+/// Waits for the `Answer` that bears its id.
+class PendingRequest {
+ public:
+  virtual void on_answer(const Answer& answer) = 0;
+
+ protected:
+  ~PendingRequest() = default;
+};
+
+/// Says that its sender has finished all its operations and starts no more. The sender still serves the receiver's.
 struct Close {
   FrameKind kind = FrameKind::close;
 };

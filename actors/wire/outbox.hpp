@@ -1,146 +1,121 @@
-// The one way from a peer's protocol actors into its message lane. It waits out a busy lane on their behalf.
+// Sends the frames of all of a peer's protocols, and waits out a busy lane on their behalf.
 //
-// Control frames go first and need no credit. Then each source of frames gets its turn.
+// Control frames never fail: they wait in a backlog, which goes first. Frames with bulk data are written straight into
+// the lane by a `Source`, which is asked again when there is room.
 #pragma once
-
-#include <algorithm>
-#include <array>
 
 #include "actors/wire/frame_queue.hpp"
 #include "actors/wire/frames.hpp"
-#include "actors/wire/store_judge.hpp"
 #include "engine/runtime/event_loop.hpp"
-#include "engine/support/copy.hpp"
 
 namespace weft::detail {
 
 class Outbox final : Poller {
  public:
-  class Source {
+  class Source : public Link<Source> {
    public:
-    /// Sends a bounded amount. Says whether it has more that it could send on the next turn.
+    /// Sends a bounded amount, and says whether there is more that could go on the next turn.
     virtual bool pump() = 0;
 
    protected:
+    explicit Source(Outbox& outbox) noexcept { outbox.sources_.push_back(*this); }
     ~Source() = default;
   };
 
-  /// `on_drained` is called when control frames that had to wait have all gone, and `on_unread`, at the end of the
-  /// turn, when more than `most_replies` wait.
-  Outbox(EventLoop& loop, Lane& lane, std::array<Source*, 3> sources, Callback on_drained, Callback on_unread) noexcept
+  /// `on_drained` is called when the backlog has emptied. `on_overrun` is called at the end of a turn in which more
+  /// than `most_replies` replies were in the backlog.
+  Outbox(EventLoop& loop, Lane& lane, Callback on_drained, Callback on_overrun) noexcept
       : Poller(loop),
-        lane_(lane.frames()),
+        lane_(*lane.frames()),
         capabilities_(lane.capabilities()),
-        sources_(sources),
         on_drained_(on_drained),
-        unread_(on_unread) {}
-  ~Outbox() { close(); }
+        overrun_(on_overrun) {}
 
-  /// Never fails, and keeps its order with other control frames.
+  /// Sends a control frame, in order with all others.
   template <class Frame>
   void send(const Frame& frame, Urgency urgency = Urgency::now) {
-    if (std::byte* room = reserve(sizeof frame)) {
-      std::memcpy(room, &frame, sizeof frame);
-      lane_->commit(urgency);
-    } else {
-      keep(bytes_of(frame));
-    }
+    send_bytes(bytes_of(frame), urgency);
+  }
+  void send_bytes(Bytes frame, Urgency urgency = Urgency::now) {
+    std::byte* room = reserve(frame.size());
+    if (room == nullptr) return add_to_backlog(frame);
+    put_bytes(room, frame);
+    lane_.commit(urgency);
   }
 
-  void send_block(const Block& frame) {
-    if (std::byte* room = reserve(frame.size())) {
-      put_bytes(room, frame.bytes());
-      lane_->commit(Urgency::now);
-    } else {
-      keep(frame.bytes());
-    }
-  }
-
-  /// Ahead of a frame that names the window.
+  /// Tells the lane that the next frame names this window.
   void announce(const Handle& window) {
-    if (is_free()) lane_->announce(window);
+    if (is_free()) lane_.announce(window);
   }
 
-  /// For sources. After null, `pump` is called when there is room again.
-  std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
-  std::uint64_t commit(Urgency urgency) { return lane_->commit(urgency); }
-  /// Between the two, for a frame with `bytes` of payload in `pieces`: calls `write` with the style for its copies.
-  template <class Write>
-  void write_packed(std::uint64_t bytes, std::uint64_t pieces, Write write) {
-    const bool is_judged = bytes >= std::max(StoreJudge::least_frame, pieces * StoreJudge::least_piece) &&
-                           capabilities_.has_shared_frames && can_stream();
-    const CopyStyle style{.is_streaming = is_judged && judge_.wants_streaming()};
-    const bool is_timed = is_judged && judge_.wants_cost();
-    const std::uint64_t began = is_timed ? ticks() : 0;
-    write(style);
-    if (style.is_streaming) finish_streaming();
-    if (is_judged) judge_.on_written(is_timed ? static_cast<float>(ticks() - began) / static_cast<float>(bytes) : 0);
-  }
+  /// Room for a source's frame, which `commit` sends. After null, the sources are pumped when there is room again.
+  std::byte* reserve(std::size_t size) { return is_free() ? lane_.reserve(size) : nullptr; }
+  std::uint64_t commit(Urgency urgency) { return lane_.commit(urgency); }
   /// Has the sources pumped on the next turn.
   void pump_soon() {
-    is_wanted_ = lane_ != nullptr;
-    if (is_wanted_) activate();
+    has_more_ = state_ != State::closed;
+    if (has_more_) activate();
   }
 
-  /// Only while it is free.
-  [[nodiscard]] std::size_t max_frame() const noexcept { return capabilities_.max_frame; }
-  [[nodiscard]] bool has_backlog() const noexcept { return !backlog_.empty(); }
-  [[nodiscard]] bool is_free() const noexcept { return backlog_.empty() && lane_ != nullptr; }
-  void on_room() { pump_soon(); }
-  /// From now on, frames go nowhere.
+  [[nodiscard]] const Capabilities& capabilities() const noexcept { return capabilities_; }
+  [[nodiscard]] bool is_free() const noexcept { return state_ == State::free; }
+  /// Drops the backlog, and all later frames.
   void close() noexcept {
-    lane_ = nullptr;
+    state_ = State::closed;
     backlog_.clear();
     park();
   }
 
-  /// Requests need no credit, so this is what bounds the memory of a peer that asks and never reads.
+  /// Requests need no credit, so this limit is what bounds the memory taken by a peer that asks and never reads.
   std::size_t most_replies = max_unanswered;
 
  private:
-  [[gnu::noinline]] void keep(Bytes frame) {
-    if (lane_ == nullptr) return;
+  enum class State : std::uint8_t { free, backlogged, closed };
+
+  [[gnu::noinline]] void add_to_backlog(Bytes frame) {
+    if (state_ == State::closed) return;
     backlog_.push(frame);
-    if (is_reply(static_cast<FrameKind>(frame[0])) && ++replies_ > most_replies) loop().defer(unread_);
+    state_ = State::backlogged;
+    if (is_reply(static_cast<FrameKind>(frame[0])) && ++replies_ > most_replies) loop().defer(overrun_);
   }
 
   bool poll() override {
-    is_wanted_ = false;
-    if (!backlog_.empty()) send_backlog();
-    // Whichever goes first may use up the room, so they take turns at that.
-    std::rotate(sources_.begin(), sources_.begin() + 1, sources_.end());
-    for (Source* source : sources_) {
-      if (is_free() && source->pump()) is_wanted_ = true;
+    has_more_ = false;
+    if (state_ == State::backlogged) send_backlog();
+    // The first source may use up the room, so the sources take turns at being first.
+    if (Source* first = pop_front(sources_)) sources_.push_back(*first);
+    for (Source& source : sources_) {
+      if (is_free() && source.pump()) has_more_ = true;
     }
-    if (!is_wanted_) park();
+    if (!has_more_) park();
     return true;
   }
 
   void send_backlog() {
-    while (!backlog_.empty()) {
+    for (; !backlog_.empty(); backlog_.pop()) {
       const Bytes frame = backlog_.front();
-      std::byte* room = lane_->reserve(frame.size());
+      std::byte* room = lane_.reserve(frame.size());
       if (room == nullptr) return;
       put_bytes(room, frame);
-      lane_->commit(Urgency::now);
+      lane_.commit(Urgency::now);
       if (is_reply(static_cast<FrameKind>(frame[0]))) --replies_;
-      backlog_.pop();
     }
+    state_ = State::free;
     on_drained_();
   }
 
-  /// Only sources with more to send keep it in the loop, so it is never idle there.
+  /// The outbox parks itself when it has no work, so the loop never finds it idle.
   WakeUp arm() override { return WakeUp::racy; }
 
-  FrameChannel* lane_;
+  FrameChannel& lane_;
   const Capabilities& capabilities_;
-  bool is_wanted_ = false;
+  State state_ = State::free;
+  bool has_more_ = false;
   FrameQueue backlog_;
   std::size_t replies_ = 0;  // In the backlog.
-  std::array<Source*, 3> sources_;
+  List<Source> sources_;
   Callback on_drained_;
-  Deferred unread_;
-  StoreJudge judge_;
+  Deferred overrun_;
 };
 
 }  // namespace weft::detail

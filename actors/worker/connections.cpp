@@ -155,7 +155,8 @@ std::string address_of(const Listener& listener, const WorkerCore& worker) {
 Listener listen(WorkerCore& worker, std::string_view address) {
   const std::vector<Address> candidates = resolve(HostPort::parse(address));
   Fd socket;
-  worker.call([&] { socket = listen_tcp(candidates.front()); });  // Its thread decides what a fork inherits.
+  worker.call(
+      [&] { socket = listen_tcp(candidates.front()); });  // The thread that opens a socket decides if a fork keeps it.
   if (!worker.config.shm_directory.empty()) local::remove_stale_sockets(worker.config.shm_directory);
   auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
   worker.call([&] { core->open(std::move(socket)); });

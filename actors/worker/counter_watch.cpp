@@ -89,7 +89,7 @@ bool CounterWatch::poll() {
       wait.on_reached(value);
       has_worked = true;
     } else if (at != waits_.end() && at->word == wait.word) {
-      // The other waits for this word want more still.
+      // The other waits on this word have higher targets, so they are skipped.
       at = waits_.upper_bound(
           wait.word, [](const std::uint64_t* word, const Wait& other) { return std::less<>{}(word, other.word); });
     }
@@ -102,7 +102,7 @@ Poller::WakeUp CounterWatch::arm() {
   if (!std::exchange(is_counted_asleep_, true)) ++keys_.public_table().sleeping_watchers;
   watch_.await_readable();
   if (has_silent_writers_) loop().set(look_, std::chrono::milliseconds{1});
-  return WakeUp::racy;  // It has to look once more, for a change that came before the announcement.
+  return WakeUp::racy;  // A counter may have moved before `sleeping_watchers` rose, and rung no bell.
 }
 
 void CounterWatch::disarm() {

@@ -32,7 +32,7 @@ class CounterWatch final : Poller {
     ~Wait() = default;
   };
 
-  /// A card's atomics ring no bell. Where there may be some, a sleeper looks once a millisecond.
+  /// An RDMA card's atomics ring no bell. With `has_silent_writers`, a sleeping worker looks once a millisecond.
   CounterWatch(EventLoop& loop, KeyTable& keys, bool has_silent_writers);
   ~CounterWatch() { disarm(); }
 

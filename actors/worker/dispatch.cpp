@@ -1,6 +1,6 @@
-// Hands each frame to its protocol actor.
-#include "actors/worker/lane_binding.hpp"
-#include "actors/worker/worker_core.hpp"
+// Hands each frame to its protocol.
+#include "actors/worker/peer.hpp"
+
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -29,19 +29,17 @@ template <class Frame, class Handler>
 [[gnu::noinline]] ProtocolViolation Peer::dispatch(Bytes bytes) {
   FrameKind kind{};
   if (Bytes head = bytes; !take_shared(head, kind)) return "sent an empty frame";
-  const auto to_inbox = [&](const auto& frame, Bytes rest) { return inbox.on(frame, rest); };
-  const auto to_send_queue = [&](const auto& frame) { return send_queue.on(frame); };
+  const auto to_inbox = [&](const auto& frame, Bytes rest) { return inbox_.on(frame, rest); };
+  const auto to_send_queue = [&](const auto& frame) { return send_queue_.on(frame); };
   switch (kind) {
-    case FrameKind::eager:
-      return parse<Eager>(bytes, to_inbox);
     case FrameKind::ready_to_send:
       return parse<ReadyToSend>(bytes, to_inbox);
     case FrameKind::note:
       return parse<NotePart>(bytes, to_inbox);
     case FrameKind::sent:
-      return parse<Sent>(bytes, [&](const Sent& frame) { inbox.on(frame); });
+      return parse<Sent>(bytes, [&](const Sent& frame) { inbox_.on(frame); });
     case FrameKind::withdraw:
-      return parse<Withdraw>(bytes, [&](const Withdraw& frame) { inbox.on(frame); });
+      return parse<Withdraw>(bytes, [&](const Withdraw& frame) { inbox_.on(frame); });
     case FrameKind::clear_to_send:
       return parse<ClearToSend>(bytes, to_send_queue);
     case FrameKind::receipt:
@@ -50,54 +48,43 @@ template <class Frame, class Handler>
       return parse<Credit>(bytes, to_send_queue);
     case FrameKind::packed_put:
     case FrameKind::packed_read:
-      return parse<Packed>(bytes, [&](const Packed& frame, Bytes rest) { return server.on(frame, rest); });
+      return parse<Packed>(bytes, [&](const Packed& frame, Bytes rest) { return memory_server_.on(frame, rest); });
     case FrameKind::packed_data:
-      return parse<PackedData>(bytes, [&](const PackedData& frame, Bytes rest) { return packer.on(frame, rest); });
+      return parse<PackedData>(bytes,
+                               [&](const PackedData& frame, Bytes rest) { return router_.packer().on(frame, rest); });
     case FrameKind::atomic:
-      return parse<Atomic>(bytes, [&](const Atomic& frame) { return server.on(frame, gpu_server); });
+      return parse<Atomic>(bytes, [&](const Atomic& frame) { return memory_server_.on(frame); });
     case FrameKind::staged:
-      return parse<Staged>(bytes, [&](const Staged& frame, Bytes rest) { return gpu_server.on(frame, rest); });
+      return parse<Staged>(bytes, [&](const Staged& frame, Bytes rest) { return gpu_server_.on(frame, rest); });
     case FrameKind::delegated:
-      return parse<Delegated>(bytes, [&](const Delegated& frame, Bytes rest) { return gpu_server.on(frame, rest); });
+      return parse<Delegated>(bytes, [&](const Delegated& frame, Bytes rest) { return gpu_server_.on(frame, rest); });
     case FrameKind::flush:
-      return parse<Flush>(bytes, [&](const Flush& frame) { outbox.send(Answer{.id = frame.id}); });
+      return parse<Flush>(bytes, [&](const Flush& frame) { outbox().send(Answer{.id = frame.id}); });
     case FrameKind::answer:
       return parse<Answer>(bytes, [&](const Answer& frame) {
-        if (PendingRequest* request = requests.find(frame.id)) request->on_answer(frame);
+        if (PendingRequest* request = requests().find(frame.id)) request->on_answer(frame);
       });
     case FrameKind::close:
-      has_heard_close_ = true;
-      begin_closing();
+      lifecycle().on(Close{});
       return nullptr;
     default:
       return "sent an unknown kind of frame";
   }
 }
 
-void Peer::on_replies_unread() {
-  if (!has_ended()) lanes_.front()->end_for("goes on asking, and has left more replies unread than the limit");
-}
-
-[[gnu::flatten]] bool Peer::LaneBinding::on_frame(Bytes bytes) {
-  // The fast paths: a small message, for a receive that is waiting or for a handler.
-  Bytes rest = bytes;
-  if (Eager frame; take_shared(rest, frame) && frame.kind == FrameKind::eager) [[likely]] {
-    WorkerCore& core = peer_.worker;
-    if (frame.is_plain_tagged()) {
-      core.last_sender = &peer_;
-      core.allow_direct_takes();
-      if (peer_.inbox.try_deliver(core.tags, frame.tag, rest)) [[likely]]
-        return core.tags.has_receives();
-    } else if (frame.space == Space::active && frame.header_size <= std::min(rest.size(), Endpoint::max_header_size) &&
-               core.active_messages.try_deliver(peer_, frame.tag, rest.first(frame.header_size),
-                                                rest.subspan(frame.header_size))) {
-      if (rest.size() > cache_line && peer_.has_shared_frames) claim_lines(rest);
-      peer_.inbox.count_delivered(rest.size() - frame.header_size);
-      return true;
-    }
+[[gnu::flatten]] bool Peer::LaneBinding::on_frame(Bytes frame) {
+  Inbox& inbox = peer_.inbox_;
+  ProtocolViolation violation = nullptr;
+  if (EagerMessage message; !is_eager(frame)) {
+    violation = peer_.dispatch(frame);
+  } else if (violation = parse_eager(frame, message); violation == nullptr) [[likely]] {
+    // Once the posted receives are used up, the next ones are cheaper if they take their frames from the lane.
+    if (inbox.try_deliver(message)) [[likely]]
+      return message.space != Space::tag || inbox.dispatcher().tags().has_receives();
+    violation = inbox.on(message);
   }
-  if (const ProtocolViolation violation = peer_.dispatch(bytes)) [[unlikely]]
-    end_for(violation);
+  if (violation != nullptr) [[unlikely]]
+    peer_.lifecycle().on_lost(error_for(violation));
   return true;
 }
 

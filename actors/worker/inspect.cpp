@@ -6,7 +6,7 @@
 namespace weft::detail {
 namespace {
 
-/// Whichever comes first answers it: the reader, or the worker.
+/// Runs `read` once, on whichever thread gets to it first: the reader's, or the worker's.
 class Inspection final : public Task, public Counted {
  public:
   explicit Inspection(const std::function<void()>& read) noexcept : read_(read) {}

@@ -8,7 +8,7 @@ namespace weft::detail {
 
 void PeerDownHandler::set(Handler handler) {
   auto shared = handler ? std::make_shared<const Handler>(std::move(handler)) : nullptr;
-  // The old one may be running, and what it captured may do anything when destroyed.
+  // The old handler may be running, and what it captured may do anything when destroyed, so it goes later.
   when_safe([old = std::exchange(handler_, std::move(shared))] {});
 }
 

@@ -12,9 +12,9 @@ class PeerDownHandler {
  public:
   using Handler = std::function<void(const Endpoint&, const Error&)>;
 
-  /// An empty one removes it.
+  /// An empty handler removes the present one.
   void set(Handler handler);
-  /// Only from the loop, where no actor is half-way through a change.
+  /// Runs the handler. Call it only from the loop, where no protocol is half-way through a change.
   void tell(Peer& peer, const Error& cause) const;
 
  private:

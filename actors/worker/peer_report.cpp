@@ -1,5 +1,5 @@
 // What a peer says of itself: explain() and its metrics.
-#include "actors/worker/lane_binding.hpp"
+#include "actors/worker/peer.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -25,13 +25,13 @@ std::string describe(const Capabilities& lane) {
 
 std::string Peer::explain() const {
   std::string text = concat("endpoint ", name, is_open() ? "" : concat(" (", why_not_open().message(), ")"), "\n");
-  text += concat("the peer's worker is named \"", worker_name, "\"\n");
-  text += concat("protocol version ", wire_version, is_authenticated ? ", secret proved\n" : ", no secret\n");
+  text += concat("the peer's worker is named \"", worker_name_, "\"\n");
+  text += concat("protocol version ", wire_version, is_authenticated_ ? ", secret proved\n" : ", no secret\n");
   for (const auto& binding : lanes_) text += describe(binding->lane->capabilities());
-  if (may_use_gpus_ && !no_gpu_lane.empty())
-    text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane, "\n");
-  for (const std::string& reason : fallbacks_) text += concat("fallback: ", reason, "\n");
-  return text + selection.describe(may_use_gpus_);
+  if (may_use_gpus_ && !no_gpu_lane_.empty())
+    text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane_, "\n");
+  for (const std::string& reason : router_.fallbacks()) text += concat("fallback: ", reason, "\n");
+  return text + router_.selector().describe(may_use_gpus_);
 }
 
 void Peer::add_paths_to(Metrics& total) const {
@@ -49,14 +49,14 @@ void Peer::add_paths_to(Metrics& total) const {
 }
 
 void Peer::add_totals_to(Metrics& total) const {
-  metrics.add_to(total);
-  if (message_lane_ != nullptr) add_rdma(total.rdma, message_lane_->rdma_metrics());
+  metrics().add_to(total);
+  if (!lanes_.empty()) add_rdma(total.rdma, lanes_.front()->lane->rdma_metrics());
 }
 
 Metrics Peer::snapshot() const {
   Metrics total;
   total.peer = name;
-  total.endpoint_id = metrics.id();
+  total.endpoint_id = metrics().id();
   add_totals_to(total);
   add_paths_to(total);
   total.paths.insert(total.paths.end(), last_paths_.begin(), last_paths_.end());

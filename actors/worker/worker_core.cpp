@@ -11,7 +11,8 @@
 
 namespace weft::detail {
 namespace {
-/// Longer than a lane lingers. Past it, a stopped peer is in the middle of a copy, which may take for ever.
+/// This is longer than a closing lane lingers. A stop that takes longer is waiting for a peer that was suspended in the
+/// middle of a copy, and may never end.
 constexpr std::chrono::milliseconds longest_stop{1500};
 
 /// Containers may share a host's name and a process id, so only the random part makes it unique.
@@ -56,7 +57,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->transports.has_silent_atomics())),
       stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
-  loop().on_breakdown([this](const Error& cause) { shed_peers(cause); });
+  loop().on_breakdown([this](const Error& cause) { cut_all_peers(cause); });
   transports_ = context->transports.open_worker(loop());
   if (context->gpu_support != nullptr)
     gpu_ = context->gpu_support->open_queue(loop(), config, Callback::to<&WorkerCore::close_if_stopped>(this));
@@ -107,27 +108,26 @@ void WorkerCore::stop(std::shared_ptr<WorkerCore> core) noexcept {
 }
 
 void WorkerCore::begin_stopping() {
-  is_stopping_ = true;
   const Error cause = destroyed();
+  messages.stop(cause);
   while (StopListener* listener = pop_front(stop_listeners)) listener->on_worker_stop();
-  active_messages.stop();
+
   peer_down.set({});
   counters_->give_up_all(cause);
   counters_.reset();
-  tags.give_up(nullptr, cause);
-  notes.give_up(nullptr, cause);
-  for (Peer& peer : peers_) peer.cut(cause);
+
+  for (Peer& peer : peers_) peer.lifecycle().cut(cause);
   close_if_stopped();
 }
 
-void WorkerCore::shed_peers(const Error& cause) {
+void WorkerCore::cut_all_peers(const Error& cause) {
   const Error named = make_error(code_of(cause), "the worker failed, and ended all its connections: ", cause.message());
-  for (Peer& peer : peers_) peer.cut(named);
+  for (Peer& peer : peers_) peer.lifecycle().cut(named);
   log(config, LogLevel::error, named.message());
 }
 
 void WorkerCore::close_if_stopped() {
-  if (!is_stopping_ || peers_not_gone_ != 0 || (gpu_ && !gpu_->is_idle())) return;
+  if (!is_stopping() || peers_not_gone_ != 0 || (gpu_ && !gpu_->is_idle())) return;
   transports_.clear();
   if (tracer) tracer->stop_gathering();
   executor->close_after_turn(*stopped_);
@@ -170,15 +170,9 @@ std::shared_ptr<WorkerCore> WorkerCore::unpin() noexcept {
   return --pins_ == 0 ? std::move(pinned_) : pinned_;
 }
 
-Result<Block> WorkerCore::allocate_for(const InboundMessage& arrival) const {
-  if (arrival.size <= config.max_allocated_message) return attempt([&] { return Block{arrival.size}; });
-  return make_error(Errc::limit_exceeded, "the message from ", arrival.peer.name, " has ", arrival.size,
-                    " bytes, and WEFT_MAX_ALLOCATED_MESSAGE is ", config.max_allocated_message, ".");
-}
-
 Endpoint WorkerCore::add_peer(Connection connection) {
   loop().keep_spare_memory();
-  auto* peer = new Peer{*this, std::move(connection)};
+  auto* peer = new Peer{*this, std::move(connection), ++endpoints_opened_};
   peers_.push_back(*peer);
   ++peers_not_gone_;
   ++connection_counts.connections;
@@ -193,8 +187,7 @@ void WorkerCore::on_peer_gone() {
 
 void WorkerCore::delete_peer(Peer& peer) {
   peer.add_totals_to(of_deleted_peers_);
-  active_messages.forget(peer);
-  if (last_sender == &peer) last_sender = nullptr;
+  messages.forget(peer.inbox());
   delete &peer;
 }
 
@@ -202,9 +195,9 @@ Metrics WorkerCore::snapshot() const {
   Metrics sum = of_deleted_peers_;
   sum.strays_dropped = connection_counts.strays_dropped;
   sum.connections_refused = connection_counts.connections_refused;
-  sum.endpoints_opened = endpoints_opened;
+  sum.endpoints_opened = endpoints_opened_;
   sum.endpoints_lost = endpoints_lost;
-  metrics.add_to(sum);
+  messages.metrics().add_to(sum);
   for (const Peer& peer : peers_) {
     peer.add_totals_to(sum);
     if (peer.has_ended()) continue;

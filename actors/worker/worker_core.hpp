@@ -7,9 +7,8 @@
 #include <mutex>
 #include <thread>
 
-#include "actors/message/active_messages.hpp"
-#include "actors/message/matcher.hpp"
-#include "actors/metrics/peer_metrics.hpp"
+#include "actors/message/message_dispatcher.hpp"
+
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/counter_watch.hpp"
 #include "actors/worker/peer_down.hpp"
@@ -22,7 +21,7 @@ namespace weft::detail {
 
 class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
  public:
-  /// Something that lives on the worker until the worker stops, unless it unlinks itself before.
+  /// Is told when the worker stops, unless it has unlinked itself from `stop_listeners` before.
   class StopListener : public Link<StopListener> {
    public:
     virtual void on_worker_stop() = 0;
@@ -34,7 +33,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   /// The device layer's actor, which holds what kernels have posted.
   class KernelQueues : public StopListener {
    public:
-    /// Keeps an entry in the peer's inflight until what has been posted so far is done.
+    /// Keeps an entry in the peer's `InflightOps` until what has been posted so far is done.
     virtual void track_posts(Peer& peer) = 0;
 
    protected:
@@ -44,7 +43,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   static std::shared_ptr<WorkerCore> start(std::shared_ptr<ContextCore> context, const WorkerOptions& options);
   /// Fails what is unfinished, ends the connections and the thread. Any thread may call, from a handler too.
   static void stop(std::shared_ptr<WorkerCore> core) noexcept;
-  /// The cause for what a stopping worker fails.
+  /// The error with which a stopping worker fails its operations.
   static Error destroyed();
 
   WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions& options);
@@ -54,7 +53,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   /// longer changes, and `function` runs on this thread.
   void call(const std::function<void()>& function);
 
-  /// For the handles of its peers, which it owns: it lives from each `pin` until what `unpin` returns is dropped.
+  /// A peer that has handles keeps its worker alive: from `pin` until the pointer that `unpin` returns is dropped.
   /// Any thread may call.
   void pin() noexcept;
   [[nodiscard]] std::shared_ptr<WorkerCore> unpin() noexcept;
@@ -68,30 +67,15 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   const Executor::Lease executor;
   const std::unique_ptr<Tracer> tracer;  ///< Null without a trace.
 
-  // The rest is the worker's.
-  alignas(cache_line) Matcher tags;
-  Matcher notes;
-  ActiveMessages active_messages{*this};
+  // The rest may be used only on the worker.
+  MessageDispatcher messages{*executor, domain, config, tracer.get()};
   List<StopListener> stop_listeners;
   ConnectionCounts connection_counts;
   KernelQueues* device_actor = nullptr;  ///< Once there is one.
-  /// Where a receive from any source looks first: the peer that a tagged message last came from.
-  Peer* last_sender = nullptr;
-  /// Receives take only so much straight from lanes before the loop has to turn, for the other peers' sake: some tenths
-  /// of a millisecond's worth.
-  void allow_direct_takes() noexcept { direct_bytes_left_ = 2 * mib; }
-  bool may_take_directly(std::size_t size) noexcept {
-    constexpr std::int64_t bytes_per_message = 256;
-    direct_bytes_left_ -= static_cast<std::int64_t>(size) + bytes_per_message;
-    return direct_bytes_left_ >= 0;
-  }
-  /// Times the receives, and counts those that fail with no peer to blame.
-  PeerMetrics metrics{tracer.get(), {}, 0};
-  std::uint64_t endpoints_opened = 0;
   std::uint64_t endpoints_lost = 0;
   PeerDownHandler peer_down;
 
-  [[nodiscard]] bool is_stopping() const noexcept { return is_stopping_; }
+  [[nodiscard]] bool is_stopping() const noexcept { return bool{messages.stop_cause()}; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }
   [[nodiscard]] Environment environment() const noexcept {
     return {loop(), domain, config, context->hints, context->gpu_support, gpu_.get(), transports_, name};
@@ -100,8 +84,6 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   [[nodiscard]] GpuQueue& gpu() const noexcept { return *gpu_; }
   [[nodiscard]] List<Peer>& peers() noexcept { return peers_; }
   [[nodiscard]] CounterWatch& counters() const noexcept { return *counters_; }
-  /// Room for a message's payload, within the limit that the settings give.
-  [[nodiscard]] Result<Block> allocate_for(const InboundMessage& arrival) const;
 
   Endpoint add_peer(Connection connection);
   void on_peer_gone();
@@ -112,12 +94,11 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   class Stopped;
   void launch_thread(std::optional<int> cpu);
   void begin_stopping();
-  /// Nobody knows whose state an exception has left half changed.
-  void shed_peers(const Error& cause);
+  /// Cuts all connections after an exception, since it is not known whose state that has left half changed.
+  void cut_all_peers(const Error& cause);
   void close_if_stopped();
 
-  std::int64_t direct_bytes_left_ = 0;
-  bool is_stopping_ = false;
+  std::uint64_t endpoints_opened_ = 0;
   std::unique_ptr<CounterWatch> counters_;
   std::unique_ptr<GpuQueue> gpu_;
   std::vector<WorkerTransport> transports_;

@@ -34,7 +34,7 @@ Error first_failure(const ListState& list) {
 /// Stands in a peer's operations in flight for what is still in the queues. It deletes itself.
 class QueuedPostsEntry final : public DeviceActor::Barrier, InflightOps::Entry, public Pooled {
  public:
-  explicit QueuedPostsEntry(Peer& peer) noexcept : inflight_(peer.inflight) { inflight_.add(*this, false); }
+  explicit QueuedPostsEntry(Peer& peer) noexcept : inflight_(peer.rma().inflight()) { inflight_.add(*this, false); }
 
  private:
   void on_passed(const Error& /*cause*/) override {

@@ -14,7 +14,7 @@ namespace weft::detail::cuda {
 /// Device counters as their worker knows them.
 struct CountersState : Immovable {
   /// An endpoint that moves them. It is watched, and not kept open.
-  struct Source final : Peer::CloseWaiter {
+  struct Source final : CloseWaiter {
     explicit Source(Peer& watched) : peer(&watched) {}
     void on_gone(const Error& /*cause*/) override {
       look();

@@ -77,7 +77,8 @@ void Flow::send(Clock::time_point now) {
   const auto additions = flying_->additions();
   const Signal first = additions.empty() ? Signal{} : signal_for(additions.front());
   next_addition_ = 1;
-  futures_.push_back(start_rma({to, Direction::write, first, Completion::visible_at_target}, std::move(writes)));
+  futures_.push_back(
+      start_rma({to, to.rma(), Direction::write, first, Completion::visible_at_target}, std::move(writes)));
 }
 
 Signal Flow::signal_for(const Batch::Addition& addition) const {
@@ -93,9 +94,9 @@ void Flow::send_additions() {
        ++next_addition_) {
     SegmentList nothing{Direction::write, to.domain, to.context};
     nothing.assign_posted({}, {});
-    futures_.push_back(
-        start_rma({to, Direction::write, signal_for(additions[next_addition_]), Completion::visible_at_target},
-                  std::move(nothing)));
+    futures_.push_back(start_rma(
+        {to, to.rma(), Direction::write, signal_for(additions[next_addition_]), Completion::visible_at_target},
+        std::move(nothing)));
   }
 }
 

@@ -43,7 +43,7 @@ class MakeCounters final : public HandleSetup<DeviceCounters> {
     for (Peer& peer : worker_.peers()) {
       if (sources_.empty() && !peer.has_ended()) state_->sources.emplace_back(peer);
     }
-    for (CountersState::Source& source : state_->sources) source.peer->await_end(source);
+    for (CountersState::Source& source : state_->sources) source.peer->lifecycle().wait_until_gone(source);
     state_->peer_status.emplace(device_, KernelMemory::Place::host, sizeof(device::detail::PeerStatus));
     const KernelMemory& memory = state_->on_gpu.emplace(device_, KernelMemory::Place::gpu, elements_offset(1));
     const GpuCopy zeros{memory.at(), make_image(memory.size()), memory.size()};
@@ -85,7 +85,7 @@ Future<DeviceCounters> start(WorkerCore& worker, const Slice& words, std::span<c
   if (address_of(bytes.data) % 8 != 0)
     make_error(Errc::misaligned, "the slice at offset ", words.offset(), " is not 8-byte aligned.").raise();
   for (const Endpoint& source : sources) {
-    if (!source || &Peer::of(source)->worker != &worker)
+    if (!source || &Peer::of(source)->worker() != &worker)
       Error{Errc::invalid_argument, "a source is empty, or an endpoint of another worker."}.raise();
   }
   return launch<MakeCounters>(*worker.executor, worker, prepare_for_kernels(bytes.region->location().device), bytes,

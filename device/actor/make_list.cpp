@@ -73,7 +73,7 @@ class MakeList final : public HandleSetup<DeviceList> {
       return refusal == Refusal::none ? reach_in_process(view, device_.ordinal()) : GpuAccess::refused(refusal);
     }
     auto* lane = static_cast<IpcLane*>(peer->gpu_lane());
-    if (lane == nullptr) return GpuAccess::unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane);
+    if (lane == nullptr) return GpuAccess::unmappable("there is no cuda_ipc lane: " + peer->no_gpu_lane());
     GpuAccess found = lane->reach(key.handle, Access::write, 0, device_.ordinal());
     if (found.state == GpuAccess::State::unmappable && !worker_.config.allow_fallback)
       make_error(Errc::fallback_forbidden, "WEFT_FALLBACK is error, and GPU memory cannot be mapped: ", found.reason)

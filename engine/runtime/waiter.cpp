@@ -121,8 +121,7 @@ bool StateBase::wait_until(Clock::time_point deadline) {
                "returns. The operation goes on. Use then(), or start a coroutine.")
         .raise();
   }
-  hasten();
-  return ready() || Waiter::wait(*this, deadline);
+  return Waiter::wait(*this, deadline);
 }
 
 void StateBase::notify(std::uint32_t before) noexcept {

@@ -1,5 +1,5 @@
 // What the fast paths must not change: order, checks and revocation, once they are warm.
-#include "actors/worker/peer.hpp"
+
 #include "support/traffic.hpp"
 
 #include <algorithm>
@@ -204,7 +204,7 @@ TEST_P(DrivenByHand, ProgressFindsAMessageThatHasBeenSent) {
   }
 }
 
-// In a burst, each side's calls follow each other, which is when a message goes in and out of its slot by itself.
+// In a burst, each side's calls follow each other, which is when sends and receives take their immediate paths.
 TEST_P(DrivenByHand, ABurstOfEverySmallSizeArrivesWholeAndIsCounted) {
   constexpr std::size_t count = 1500, sizes = 43, room = 48;
   connect({{"max_unexpected", "4096"}});
@@ -263,7 +263,7 @@ TEST_P(DrivenByHand, ABadCallInTheMiddleOfABurstFailsAndTakesNoMessage) {
 }
 
 TEST_P(DrivenByHand, TheLastHandleThatABurstGaveOutClosesTheConnectionOnWhicheverThread) {
-  std::jthread{[] {}}.join();  // A process that never had a second thread gives no handle back to the stock.
+  std::jthread{[] {}}.join();  // A process that never had a second thread counts handles without atomic operations.
   for (const bool is_elsewhere : {false, true}) {
     connect({});
     Future<> closed = a->peer.closed();
@@ -281,27 +281,6 @@ TEST_P(DrivenByHand, TheLastHandleThatABurstGaveOutClosesTheConnectionOnWhicheve
     messages.clear();
     EXPECT_TRUE(succeeds(closed));
   }
-}
-
-TEST_P(DrivenByHand, AnAnswerThatHasComeNeedsNoTurnUnlessTimersAndDescriptorsAreDue) {
-  detail::EventLoop& loop = detail::Peer::of(a->peer)->loop;
-  const auto turns_for_an_answer = [&] {
-    Bytes word = pattern(8, 1), answer(8);
-    Future<Message> answered = a->peer.receive(Tag{2}, answer);
-    must(a->peer.send(Tag{1}, word));
-    Future<Message> asked = b->peer.receive(Tag{1}, word);
-    while (!asked.ready()) b->worker.progress();
-    must(b->peer.send(Tag{2}, word));
-    const std::uint64_t before = loop.turns();
-    must(answered);
-    EXPECT_TRUE(holds(answer, 1));
-    return loop.turns() - before;
-  };
-  for (int round = 0; round < 2; ++round) turns_for_an_answer();  // By now the baton goes to and fro.
-  loop.dictate_tending(false);
-  EXPECT_EQ(turns_for_an_answer(), 0U);
-  loop.dictate_tending(true);
-  EXPECT_GT(turns_for_an_answer(), 0U);
 }
 
 WEFT_ON_LINKS(DrivenByHand, (std::vector<Link>{{"shm", Mode::inline_progress}}));

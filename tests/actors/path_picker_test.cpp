@@ -79,18 +79,18 @@ TEST(PathPicker, DealsEveryByteOnceAndGivesTheFirstPathLessByItsHandicap) {
   lane.paths.resize(2, {"", "", 0, min_chunk, true});
   for (const std::uint64_t total :
        {3 * min_chunk, 3 * min_chunk + 1, 7 * min_chunk, 8 * min_chunk + 63, 77 * min_chunk + 5}) {
-    for (const std::uint64_t handicap : {std::uint64_t{0}, min_chunk / 4}) {
+    for (const std::uint64_t head_start : {std::uint64_t{0}, min_chunk / 4}) {
       PathPicker picker{lane};
       std::array<std::uint64_t, 2> dealt{};
       for (std::uint64_t left = total; left != 0;) {
         const PathPicker::Pick pick =
-            picker.pick({total, left, left, 0, 2, true, true, handicap}).value_or(PathPicker::Pick{});
+            picker.pick({total, left, left, 0, 2, true, true, head_start}).value_or(PathPicker::Pick{});
         ASSERT_GE(pick.bytes, min_chunk);
         ASSERT_LE(pick.bytes, std::min(left, lane.max_chunk));
         dealt.at(pick.path) += pick.bytes;
         left -= pick.bytes;
       }
-      EXPECT_NEAR(static_cast<double>(dealt[0] + handicap), static_cast<double>(dealt[1]), 2048) << total;
+      EXPECT_NEAR(static_cast<double>(dealt[0] + head_start), static_cast<double>(dealt[1]), 2048) << total;
     }
   }
 }

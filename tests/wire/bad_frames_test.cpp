@@ -109,7 +109,7 @@ TEST_F(BadFrames, CannotPileUpRepliesThatAreNeverRead) {
   // A message that is handled at once needs no room, but its credit has to go back.
   for (const Wire& request : {wire(Flush{}), wire(Eager{.space = Space::active, .tag = 1})}) {
     ShmMock mock{worker, mocks};
-    detail::Peer::of(mock.endpoint)->outbox.most_replies = 1000;  // The real limit takes seconds to reach.
+    detail::Peer::of(mock.endpoint)->outbox().most_replies = 1000;  // The real limit takes seconds to reach.
     const auto offend = [&] {
       for (unsigned count = 0; count < 100'000 && !mock.is_cut_off(); ++count) mock.send(request);
     };

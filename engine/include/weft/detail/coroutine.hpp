@@ -68,8 +68,6 @@ class Awaiter final : Continuation {
   [[nodiscard]] bool await_ready() const noexcept { return future_.ready(); }
   template <class AnyPromise>
   bool await_suspend(std::coroutine_handle<AnyPromise> coroutine) {
-    future_.detail_state()->hasten();
-    if (future_.ready()) return false;
     coroutine_ = coroutine;
     if constexpr (requires {
                     { coroutine.promise().relay() } -> std::same_as<Relay&>;

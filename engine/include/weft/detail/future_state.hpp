@@ -55,8 +55,6 @@ class StateBase : public Pooled, Immovable {
   virtual Executor* driver() noexcept = 0;
   /// True if that worker is always the same, and is the one that completes this.
   [[nodiscard]] virtual bool has_fixed_driver() const noexcept { return false; }
-  /// Before a wait: may complete this, if that takes only a moment and no turn of its worker.
-  virtual void hasten() {}
   /// For a coroutine, the way to what it awaits.
   virtual Relay* relay() noexcept { return nullptr; }
   /// For a put or a read that has succeeded.

@@ -1,0 +1,92 @@
+// The transitions between a connection's states.
+#include "actors/peer/lifecycle.hpp"
+
+#include "engine/observe/log.hpp"
+#include "engine/support/assert.hpp"
+
+namespace weft::detail {
+
+Error Lifecycle::why_not_open() const {
+  WEFT_ASSERT(state_ != State::open);
+  if (state_ >= State::ended) return cause_;
+  return make_error(Errc::closed, has_peer_closed_ ? "the peer is closing the connection" : "the endpoint was closed");
+}
+
+void Lifecycle::close() {
+  if (state_ >= State::ended) return;
+  is_ending_by_choice_ |= state_ == State::open;
+  owner_.on_local_close();
+  start_draining();
+}
+
+void Lifecycle::on(const Close& /*frame*/) {
+  has_peer_closed_ = true;
+  start_draining();
+}
+
+void Lifecycle::start_draining() {
+  if (state_ == State::open) {
+    state_ = State::draining;
+    owner_.on_draining();
+    loop_.set(close_timer_, config_.close_timeout);
+  }
+  review_soon();
+}
+
+void Lifecycle::on_close_timeout() {
+  WEFT_ASSERT(state_ == State::draining || state_ == State::close_sent);
+  log_trouble(config_, peer_name_, ": the close took longer than WEFT_CLOSE_TIMEOUT, so the connection is cut");
+  cut(make_error(
+      Errc::timed_out,
+      "operations were still in flight, or the peer silent, after WEFT_CLOSE_TIMEOUT. The connection was cut."));
+}
+
+void Lifecycle::cut(const Error& cause) {
+  if (state_ < State::ended) end({Errc::closed, "the connection was closed: " + cause.message()}, cause);
+}
+
+void Lifecycle::on_lost(const Error& cause) {
+  if (state_ >= State::ended) return;
+  if (code_of(cause) == Errc::closed) return end(make_error(Errc::closed, "the peer is gone: ", cause.message()), {});
+  const Error loss = make_error(code_of(cause), "the peer was lost: ", cause.message());
+  log_trouble(config_, peer_name_, ": ", loss.message());
+  is_ending_by_choice_ = false;
+  end(loss, loss);
+}
+
+void Lifecycle::end(const Error& cause, const Error& outcome) {
+  WEFT_ASSERT(state_ < State::ended);
+  state_ = State::ended;
+  close_timer_.cancel();
+  cause_ = cause;
+  outcome_ = outcome;
+  // Release: publishes `outcome_` to `outcome`. A thread that sees an operation fail below sees this too.
+  has_outcome_.store(true, std::memory_order_release);
+  if (code_of(cause) == Errc::closed) log(config_, LogLevel::info, peer_name_, ": ", cause.message());
+  outbox_.close();
+  owner_.on_ended(cause);
+}
+
+void Lifecycle::wait_until_gone(CloseWaiter& waiter) {
+  if (state_ == State::gone) return waiter.on_gone(outcome_);
+  waiters_.push_back(waiter);
+}
+
+void Lifecycle::review() {
+  if (state_ < State::ended && owner_.is_drained()) {
+    if (std::exchange(state_, State::close_sent) == State::draining) outbox_.send(Close{});
+    if (has_peer_closed_ && outbox_.is_free()) end(make_error(Errc::closed, "the connection was closed"), {});
+  }
+  if (state_ == State::ended && holds_ == 0 && owner_.try_release_lanes()) {
+    state_ = State::gone;
+    while (CloseWaiter* waiter = pop_front(waiters_)) waiter->on_gone(outcome_);
+    if (is_ending_by_choice_) {
+      owner_.on_gone({});
+    } else {
+      owner_.on_gone(outcome_ ? outcome_ : Error{Errc::closed, "the peer closed the connection"});
+    }
+  }
+  if (state_ == State::gone) owner_.delete_if_unused();
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,107 @@
+// All that a protocol knows of its connection: who the peer is, whether it is still there, and how to send it frames.
+//
+// A protocol is given these services and the other protocols that it works with, and nothing else. `Peer` provides
+// them inside a worker, and tests/protocols without one. What a small message needs is not virtual.
+#pragma once
+
+#include "actors/metrics/peer_metrics.hpp"
+#include "actors/peer/lifecycle.hpp"
+#include "engine/memory/region_state.hpp"
+#include "engine/runtime/executor.hpp"
+#include "transports/api/gpu.hpp"
+
+namespace weft::detail {
+
+class PeerServices : public HandleCount {
+ public:
+  /// Keeps a connection that has ended from being gone, for work that outlives the end, such as a copy on a GPU.
+  class Hold : detail::Immovable {
+   public:
+    explicit Hold(PeerServices& peer) noexcept : lifecycle_(peer.lifecycle_) { lifecycle_.add_hold(); }
+    ~Hold() { lifecycle_.remove_hold(); }
+
+   private:
+    Lifecycle& lifecycle_;
+  };
+
+  // These never change, so any thread may read them. They share no cache line with what the worker writes.
+  alignas(cache_line) Executor& executor;
+  Domain& domain;
+  const Config& config;
+  const ContextId context;  ///< The peer's.
+  const std::string name;
+  const bool has_shared_frames;  ///< As in `Capabilities`.
+
+  // The rest may be used only on the worker.
+  [[nodiscard]] EventLoop& loop() const noexcept { return loop_; }
+  [[nodiscard]] Outbox& outbox() noexcept { return outbox_; }
+  /// The requests that wait for an `Answer`, by the id that their frame carries.
+  [[nodiscard]] IdTable<PendingRequest>& requests() noexcept { return requests_; }
+  [[nodiscard]] PeerMetrics& metrics() noexcept { return metrics_; }
+  [[nodiscard]] const PeerMetrics& metrics() const noexcept { return metrics_; }
+
+  [[nodiscard]] Lifecycle::State state() const noexcept { return lifecycle_.state(); }
+  [[nodiscard]] bool is_open() const noexcept { return state() == Lifecycle::State::open; }
+  [[nodiscard]] bool has_ended() const noexcept { return state() >= Lifecycle::State::ended; }
+  [[nodiscard]] Error why_not_open() const { return lifecycle_.why_not_open(); }
+  /// A protocol calls this when it has finished work that a close may be waiting for.
+  void on_idle() noexcept { lifecycle_.review_soon(); }
+
+  /// A new handle for the application, such as a message's `source`.
+  [[nodiscard]] Endpoint handle() noexcept {
+    if (add(1) == 0) [[unlikely]]
+      on_first_handle();
+    Endpoint endpoint;
+    Internals::peer(endpoint) = Ref<HandleCount>::adopt(this);
+    return endpoint;
+  }
+
+  /// The worker's queue of GPU work, and the board on which a GPU marks it as done. Only for GPU memory.
+  [[nodiscard]] virtual GpuQueue& gpu() const noexcept = 0;
+  [[nodiscard]] virtual const Board& gpu_board() const noexcept = 0;
+  /// Adds what kernels have posted so far to the operations in flight, so that a flush or a close waits for it.
+  virtual void track_kernel_posts() = 0;
+
+ protected:
+  struct Setup {
+    Executor& executor;
+    Domain& domain;
+    const Config& config;
+    Tracer* tracer;
+    std::uint64_t endpoint_id;
+    std::string name;
+    ContextId context;
+    Lane& frame_lane;
+  };
+
+  PeerServices(Setup setup, Lifecycle::Owner& owner)
+      : executor(setup.executor),
+        domain(setup.domain),
+        config(setup.config),
+        context(setup.context),
+        name(std::move(setup.name)),
+        has_shared_frames(setup.frame_lane.capabilities().has_shared_frames),
+        loop_(executor.loop()),
+        lifecycle_(owner, loop_, outbox_, config, name),
+        outbox_(loop_, setup.frame_lane, Callback::to<&PeerServices::on_idle>(this),
+                Callback::to<&PeerServices::on_overrun>(this)),
+        metrics_(setup.tracer, name, setup.endpoint_id) {}
+  ~PeerServices() = default;
+
+  [[nodiscard]] Lifecycle& lifecycle() noexcept { return lifecycle_; }
+  /// The count of handles has risen from zero.
+  virtual void on_first_handle() noexcept = 0;
+
+ private:
+  void on_overrun() {
+    lifecycle_.on_lost(error_for("goes on asking, and has left more replies unread than the limit"));
+  }
+
+  alignas(cache_line) EventLoop& loop_;
+  Lifecycle lifecycle_;
+  Outbox outbox_;
+  PeerMetrics metrics_;
+  IdTable<PendingRequest> requests_;
+};
+
+}  // namespace weft::detail

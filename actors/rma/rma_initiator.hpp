@@ -1,0 +1,86 @@
+// The initiator's side of one-sided operations on one peer: their immediate paths, and the state that orders the rest.
+#pragma once
+
+#include "actors/message/send_queue.hpp"
+#include "actors/rma/inflight_ops.hpp"
+#include "actors/rma/note_guard.hpp"
+#include "actors/rma/put_fence.hpp"
+
+namespace weft::detail {
+
+constexpr OperationKind rma_kind(Direction direction) noexcept {
+  return direction == Direction::write ? OperationKind::put : OperationKind::read;
+}
+
+class RmaInitiator : Immovable {
+ public:
+  /// `lane` carries the peer's frames. It is used only until the connection has ended.
+  RmaInitiator(PeerServices& peer, Lane& lane, TransferRouter& router, SendQueue& send_queue) noexcept
+      : peer_(peer),
+        lane_(lane),
+        direct_(lane.direct() != nullptr ? *lane.direct() : no_direct_access_),
+        router_(router),
+        send_queue_(send_queue),
+        may_copy_directly_(peer.config.packing != PackingChoice::always) {}
+
+  [[nodiscard]] PeerServices& peer() const noexcept { return peer_; }
+  [[nodiscard]] TransferRouter& router() const noexcept { return router_; }
+  [[nodiscard]] SendQueue& send_queue() const noexcept { return send_queue_; }
+  [[nodiscard]] InflightOps& inflight() noexcept { return inflight_; }
+  [[nodiscard]] const InflightOps& inflight() const noexcept { return inflight_; }
+  [[nodiscard]] PutFence& fence() noexcept { return fence_; }
+  [[nodiscard]] NoteGuard& note_guard() noexcept { return note_guard_; }
+
+  /// The immediate path of a put or a read: this core copies one segment of host memory through a mapping.
+  /// False means only "not this way": nothing was changed, and a transfer will either work or say why not.
+  [[gnu::always_inline]] bool try_now(Direction direction, const Handle& key, const Segment& segment) {
+    return direct_.cached_mapping().try_copy(direction, key, segment) ||
+           (may_copy_directly_ && fence_.is_open() && direct_.copy_now(direction, key, segment));
+  }
+  /// The immediate path of an atomic: this core applies it through a mapping, and sets `before`.
+  bool try_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
+    return atomics_at_peer_ == 0 && direct_.atomic_now(key, offset, request, before);
+  }
+
+  /// Lends the atomic to the lane, if the peer's card can apply it.
+  bool try_post_atomic(LaneAtomic& atomic) { return atomics_at_peer_ == 0 && direct_.post_atomic(atomic); }
+  /// Has the peer's worker apply the atomic. `id` is set before the frame is sent, and is for `forget_atomic`.
+  void send_atomic(PendingRequest& request, std::uint64_t& id, Atomic frame, Urgency urgency) {
+    frame.id = id = peer_.requests().add(request);
+    ++atomics_at_peer_;
+    peer_.outbox().send(frame, urgency);
+  }
+  void forget_atomic(std::uint64_t id) noexcept {
+    peer_.requests().remove(id);
+    --atomics_at_peer_;
+  }
+
+  /// Holds new puts back until `failed_put` leaves the fence.
+  void block_puts(PutFence::Entry& failed_put) noexcept {
+    fence_.block(failed_put);
+    // Only `copy_now` enables the cached mapping again, which is why `try_now` need not check the fence before using
+    // it.
+    direct_.cached_mapping().copies_left = 0;
+  }
+  /// Asks the lane, which may know before the loop has noticed.
+  [[nodiscard]] bool is_peer_gone() { return peer_.has_ended() || lane_.is_peer_gone(); }
+
+ private:
+  /// Declines everything, and so spares the immediate paths a test for a lane without that role.
+  struct NoDirectAccess final : DirectAccess {};
+
+  NoDirectAccess no_direct_access_;
+  PeerServices& peer_;
+  Lane& lane_;
+  DirectAccess& direct_;
+  TransferRouter& router_;
+  SendQueue& send_queue_;
+  bool may_copy_directly_;
+  /// While the peer's worker has atomics to answer, later ones go the same way, so that they keep their order.
+  unsigned atomics_at_peer_ = 0;
+  PutFence fence_{peer_.loop()};
+  InflightOps inflight_{peer_};
+  NoteGuard note_guard_{peer_.loop()};
+};
+
+}  // namespace weft::detail

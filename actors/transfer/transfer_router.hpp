@@ -1,0 +1,49 @@
+// The ways to move bytes to one peer: the packer, a striper for each lane, and the table of costs that picks one.
+#pragma once
+
+#include <memory>
+
+#include "actors/transfer/packer.hpp"
+#include "actors/transfer/striper.hpp"
+
+namespace weft::detail {
+
+class TransferRouter : Immovable {
+ public:
+  explicit TransferRouter(PeerServices& peer) noexcept : peer_(peer), packer_(peer) {}
+
+  /// The first lane to be added carries the frames. `update_routes` must follow the last.
+  Striper& add_lane(BulkLane& lane) { return *stripers_.emplace_back(std::make_unique<Striper>(lane)); }
+  /// Makes the table of costs anew from the lanes' capabilities.
+  void update_routes();
+  /// Posts no more chunks.
+  void close() noexcept;
+  /// Forgets the lanes, which have handed every chunk back.
+  void remove_lanes() noexcept { stripers_.clear(); }
+
+  /// The route that a transfer tries first.
+  [[nodiscard]] const RouteChoice& choose(const Transfer::Plan& plan,
+                                          RouteSelector::Limit limit = RouteSelector::Limit::as_set) const;
+  /// While they are corked, lanes may hold chunks back so as to start them together.
+  void cork(bool is_corked);
+
+  /// Counts, and logs once, that a slower route has to stand in.
+  void note_fallback(const std::string& reason);
+  [[nodiscard]] std::span<const std::string> fallbacks() const noexcept { return fallbacks_; }
+  /// The error of a transfer that needs a fallback which the settings forbid.
+  [[nodiscard]] Error forbidden_fallback() const;
+
+  [[nodiscard]] PeerServices& peer() const noexcept { return peer_; }
+  [[nodiscard]] const RouteSelector& selector() const noexcept { return selector_; }
+  [[nodiscard]] Packer& packer() noexcept { return packer_; }
+  [[nodiscard]] Striper& striper(std::size_t lane) const noexcept { return *stripers_[lane]; }
+
+ private:
+  PeerServices& peer_;
+  RouteSelector selector_;
+  Packer packer_;
+  std::vector<std::unique_ptr<Striper>> stripers_;
+  std::vector<std::string> fallbacks_;
+};
+
+}  // namespace weft::detail
