@@ -60,6 +60,8 @@ endfunction()
 weft_suite(engine weft_engine weft_internals GTest::gtest_main)
 weft_suite(transports weft_transports weft_internals GTest::gtest_main)
 weft_suite(actors weft_test_support weft_internals GTest::gtest_main)
+# Replaces the steady clock.
+weft_suite(protocols weft_actors weft_internals GTest::gtest_main)
 weft_suite(handshake weft_test_support weft_internals GTest::gtest_main)
 weft_suite(conformance weft_test_support weft_internals GTest::gtest_main)
 if(WEFT_CUDA)
