@@ -61,10 +61,10 @@ class LaneFixture : public ::testing::Test {
 
   /// Returns the mark that `commit` gave.
   static std::uint64_t send_frame(Lane& lane, std::string_view text) {
-    std::byte* room = lane.reserve(text.size());
+    std::byte* room = lane.frames()->reserve(text.size());
     if (room == nullptr) throw std::logic_error{"the lane is busy"};
     put_bytes(room, std::as_bytes(std::span{text}));
-    return lane.commit(Lane::Urgency::now);
+    return lane.frames()->commit(Urgency::now);
   }
 
   EventLoop loop;

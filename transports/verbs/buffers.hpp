@@ -5,13 +5,11 @@
 
 namespace weft::detail::verbs {
 
-class BufferPool : Immovable {
+class BufferPool final : public failover::PacketPool, Immovable {
   struct Slab;
 
  public:
-  struct Buffer : Link<Buffer> {
-    std::byte* data = nullptr;
-    std::size_t used = 0;
+  struct Buffer : failover::Packet {
     std::uint32_t sequence = 0;  ///< Its queue pair is done with it after so many requests.
     Slab* slab = nullptr;
 
@@ -20,6 +18,11 @@ class BufferPool : Immovable {
       return slab->on(card).piece(data + offset, size);
     }
   };
+
+  using BufferList = List<Buffer, failover::Packet>;
+
+  failover::Packet& allocate() override { return take(); }
+  void release(failover::Packet& packet) noexcept override { give_back(static_cast<Buffer&>(packet)); }
 
   Buffer& take() {
     if (free_.empty()) grow();
@@ -45,7 +48,7 @@ class BufferPool : Immovable {
     buffer.unlink();
     free_.push_front(buffer);
   }
-  void give_back(List<Buffer>& buffers) noexcept { free_.splice(free_.begin(), buffers); }
+  void give_back(BufferList& buffers) noexcept { free_.splice(free_.begin(), buffers); }
   /// Whether buffers may be set aside before they are needed.
   [[nodiscard]] bool has_plenty() const noexcept {
     return slabs_.size() * slab_buffers_ * max_packet < 16 * mib && !locked_memory_limit();
@@ -88,9 +91,10 @@ class BufferPool : Immovable {
 
   std::size_t slab_buffers_ = 32;
   std::vector<std::unique_ptr<Slab>> slabs_;
-  List<Buffer> free_;
+  BufferList free_;
 };
 
 using Buffer = BufferPool::Buffer;
+using BufferList = BufferPool::BufferList;
 
 }  // namespace weft::detail::verbs

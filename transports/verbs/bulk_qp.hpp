@@ -55,7 +55,7 @@ class BulkQp final : public RailQp {
     std::uint32_t before = 0;
     std::uint32_t last = 0;
     std::uint32_t done_at = 0;
-    List<Buffer> buffers;
+    BufferList buffers;
     PoolVector<BounceCopy> bounce_copies;
     PoolVector<Registration> registrations;
   };

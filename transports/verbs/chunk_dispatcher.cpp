@@ -2,7 +2,6 @@
 #include "transports/verbs/chunk_dispatcher.hpp"
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/routes.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -20,13 +19,11 @@ Refusal check(const Chunk& chunk, const RemoteMemory& target) {
 Path& ChunkDispatcher::path_at(const Place& place, std::vector<Path>& paths) {
   const auto index = static_cast<std::size_t>(std::ranges::find(places_, place) - places_.begin());
   if (index < places_.size()) return paths[index];
-  if (!place.rail) tcp_paths_.push_back(static_cast<std::uint32_t>(index));
   places_.push_back(place);
   return paths.emplace_back();
 }
 
-void ChunkDispatcher::describe(std::vector<Path>& paths, bool tcp_stands_in) {
-  for (Path& path : paths) path.is_up = false;
+void ChunkDispatcher::describe(std::vector<Path>& paths) {
   const std::span<const ConnectionManager::Rail> rails = manager_.rails();
   for (unsigned rail = 0; rail < rails.size(); ++rail) {
     for (unsigned index = 1; rails[rail].was_up && index < rails[rail].slots.size(); ++index) {
@@ -40,24 +37,13 @@ void ChunkDispatcher::describe(std::vector<Path>& paths, bool tcp_stands_in) {
               .put_ranks = rails[rail].hints.paths};
     }
   }
-  const std::vector<Path>& sockets = tcp_.capabilities().paths;
-  for (std::size_t index = 0; tcp_stands_in && index < sockets.size(); ++index)
-    path_at({std::nullopt, index}, paths) = sockets[index];
 }
 
-void ChunkDispatcher::post(Chunk& chunk) {
-  const Place& place = places_[chunk.path];
-  if (place.rail) return start(chunk, rkeys_.find(chunk.key));
-  if (chunk.method == with_gpu) return complete_later(chunk, ChunkStatus::unusable);
-  chunk.lane_state = on_tcp;
-  chunk.path = static_cast<std::uint32_t>(place.index);
-  tcp_.post(chunk);
-}
+void ChunkDispatcher::post(Chunk& chunk) { start(chunk, rkeys_.find(chunk.key)); }
 
 void ChunkDispatcher::start(Chunk& chunk, const RemoteMemory* target) {
-  const Place& place = places_[chunk.path];
-  const auto rail = static_cast<unsigned>(*place.rail);
-  auto* qp = static_cast<BulkQp*>(manager_.qp(rail, place.index));
+  const auto [rail, index] = places_[chunk.path];
+  auto* qp = static_cast<BulkQp*>(manager_.qp(rail, index));
   if (qp == nullptr) return complete_later(chunk, ChunkStatus::path_lost);
   if (target == nullptr || (target->refusal == Refusal::none && !target->covers(rail))) {
     chunk.lane_state = waiting;
@@ -86,7 +72,6 @@ void ChunkDispatcher::on_reply(const RemoteMemory& target) {
 bool ChunkDispatcher::abandon(Chunk& chunk) {
   chunk.is_abandoned = true;
   if (chunk.lane_state == on_qp) return BulkQp::abandon(chunk);
-  if (chunk.lane_state == on_tcp) return tcp_.abandon(chunk);
   if (chunk.lane_state == waiting) {
     chunk.unlink();
     complete_later(chunk, ChunkStatus::dropped);

@@ -1,4 +1,4 @@
-// Takes each chunk to its path: a line, once the peer has told of its key, or a tcp socket while no rail is up.
+// Checks each chunk against what the peer has said of its key, and hands it to the queue pair of its path.
 #pragma once
 
 #include "transports/verbs/rkeys.hpp"
@@ -7,12 +7,11 @@ namespace weft::detail::verbs {
 
 class ChunkDispatcher : Immovable {
  public:
-  ChunkDispatcher(EventLoop& loop, Lane& tcp, RkeyCache& rkeys, const ConnectionManager& manager,
-                  LaneSink*& sink) noexcept
-      : loop_(loop), tcp_(tcp), rkeys_(rkeys), manager_(manager), sink_(sink) {}
+  ChunkDispatcher(EventLoop& loop, RkeyCache& rkeys, const ConnectionManager& manager, LaneSink*& sink) noexcept
+      : loop_(loop), rkeys_(rkeys), manager_(manager), sink_(sink) {}
 
-  /// Brings `paths` up to date. Those of tcp are up only if it `stands_in`.
-  void describe(std::vector<Path>& paths, bool tcp_stands_in);
+  /// Brings `paths` up to date: one for each bulk queue pair of each rail that has been up.
+  void describe(std::vector<Path>& paths);
 
   // As in `Lane`.
   void post(Chunk& chunk);
@@ -22,16 +21,13 @@ class ChunkDispatcher : Immovable {
   void close();
 
   void on_reply(const RemoteMemory& target);
-  /// Gives a chunk that tcp has finished with its own path number back.
-  void reclaim(Chunk& chunk) const noexcept { chunk.path = tcp_paths_[chunk.path]; }
-  [[nodiscard]] bool is_idle() const noexcept { return returning_.empty(); }
 
  private:
-  enum ChunkState : std::uint8_t { waiting, on_qp, on_tcp, returning };
-  /// A rail and a line's index on it, or a path of tcp.
+  enum ChunkState : std::uint8_t { waiting, on_qp, returning };
+  /// A rail, and a queue pair's index on it.
   struct Place {
-    std::optional<std::size_t> rail;
-    std::size_t index;
+    unsigned rail;
+    unsigned index;
     friend bool operator==(const Place&, const Place&) = default;
   };
   struct Returning {
@@ -45,12 +41,10 @@ class ChunkDispatcher : Immovable {
   void return_chunks();
 
   EventLoop& loop_;
-  Lane& tcp_;
   RkeyCache& rkeys_;
   const ConnectionManager& manager_;
   LaneSink*& sink_;
   std::vector<Place> places_;
-  std::vector<std::uint32_t> tcp_paths_;
   List<Chunk> waiting_;
   PoolVector<Returning> returning_;
   bool is_corked_ = false;

@@ -13,23 +13,31 @@ constexpr std::uint32_t distinct_labels = 0x3fff;
 
 }  // namespace
 
-ConnectionManager::ConnectionManager(const Environment& environment, LaneSetup& setup, PacketSender& sender,
+ConnectionManager::ConnectionManager(const Environment& environment, LaneSetup& setup, ControlChannel& control,
                                      Client& client, RdmaMetrics& metrics)
     : environment_(environment),
       resources_(resources_of(environment)),
       ports_(std::move(setup.ports)),
       plan_(std::move(setup.plan)),
-      sender_(sender),
+      control_(control),
       client_(client),
       metrics_(metrics),
       rails_(plan_ ? plan_->rails.size() : ports_.size()) {
   resources_.add(*this);
-  if (!plan_) return;
-  offer_ = std::make_unique<PortOffer>(setup.offer);
-  for (std::size_t rail = 0; rail < plan_->used; ++rail) start_dialling(rail);
+  if (plan_) offer_ = std::make_unique<PortOffer>(setup.offer);
 }
 
 ConnectionManager::~ConnectionManager() = default;
+
+void ConnectionManager::start() {
+  for (std::size_t rail = 0; plan_ && rail < plan_->used; ++rail) start_dialling(rail);
+}
+
+void ConnectionManager::probe_rails() {
+  for (std::size_t rail = 0; rail < rails_.size(); ++rail) {
+    if (const RailQp* first = rails_[rail].is_up ? qp(rail, 0) : nullptr) first->pair().probe();
+  }
+}
 
 void ConnectionManager::set_up(std::size_t rail, std::size_t port, const PortAddress& remote, const RailHints& hints) {
   Rail& it = rails_[rail];
@@ -39,6 +47,8 @@ void ConnectionManager::set_up(std::size_t rail, std::size_t port, const PortAdd
   it.path.remote = remote;
   it.hints = hints;
   it.slots.resize(1 + hints.read_paths);
+  has_changed_ = true;
+  review_soon();
 }
 
 void ConnectionManager::start_dialling(std::size_t rail) {
@@ -94,13 +104,13 @@ void ConnectionManager::dial_qps(std::size_t rail) {
       if (it.slots[index].qp) continue;
       const QpId id{static_cast<std::uint16_t>(rail), index, it.slots[index].epoch + 1};
       const RailQp& qp = make_qp(id, 1 + (dialers_[rail]->first_label + index) % distinct_labels);
-      sender_.say(Open{.qp = id,
-                       .pair = qp.pair().address(),
-                       .port = it.port->address,
-                       .min_chunk = it.hints.min_chunk,
-                       .offered_port = static_cast<std::uint16_t>(plan_->rails[rail].remote),
-                       .put_paths = static_cast<std::uint16_t>(it.hints.paths),
-                       .read_paths = static_cast<std::uint16_t>(it.hints.read_paths)});
+      control_.send(Open{.qp = id,
+                         .pair = qp.pair().address(),
+                         .port = it.port->address,
+                         .min_chunk = it.hints.min_chunk,
+                         .offered_port = static_cast<std::uint16_t>(plan_->rails[rail].remote),
+                         .put_paths = static_cast<std::uint16_t>(it.hints.paths),
+                         .read_paths = static_cast<std::uint16_t>(it.hints.read_paths)});
     }
   });
   if (!dialled) fail_rail(rail, dialled.message());
@@ -112,7 +122,7 @@ ConnectionManager::Slot* ConnectionManager::find(const QpId& id) noexcept {
   return slot.qp && slot.epoch == id.epoch ? &slot : nullptr;
 }
 
-bool ConnectionManager::on(RecordType type, Bytes body) {
+bool ConnectionManager::on(ControlType type, Bytes body) {
   review_soon();
   if (Open record; type == Open::type) return !plan_ && take_front(body, record) && on(record);
   if (Opened record; type == Opened::type && plan_ && take_front(body, record)) {
@@ -142,10 +152,10 @@ bool ConnectionManager::on(const Open& record) {
     rail.path = PathRecord::from(rail.card->context(), *rail.port, rail.path.remote, environment_.config);
     QueuePair& pair = make_qp(id, record.pair.flow_label & distinct_labels).pair();
     pair.connect(record.pair);
-    sender_.say(Opened{id, pair.address()});
+    control_.send(Opened{id, pair.address()});
   });
   if (opened) return true;
-  if (!rail.slots[id.index].qp) sender_.say(Closed{id, 1}, opened.message());
+  if (!rail.slots[id.index].qp) control_.send(Closed{id, 1}, opened.message());
   fail_rail(id.rail, opened.message());
   return true;
 }
@@ -176,23 +186,25 @@ void ConnectionManager::retire(std::size_t rail, std::size_t index, const Fault&
   const QpId id{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch};
   if (index != 0 && qp(rail, index) != nullptr && !is_closing_)
     losses_.push_back(concat("a queue pair on ", rails_[rail].port->name(), ": ", fault.reason));
-  const bool was_carrier = sender_.carrier() == slot.qp.get();
+  const bool was_link = link_ == slot.qp.get();
   slot.qp->pair().stop();
   retired_.push_back({std::move(slot.qp), id, false});
   slot = {nullptr, id.epoch};
-  if (was_carrier) choose_carrier();
-  if (!is_closing_) sender_.say(Closed{id, fault.is_rail_fault ? 1U : 0U}, fault.reason);
+  if (was_link) choose_link();
+  if (!is_closing_) control_.send(Closed{id, fault.is_rail_fault ? 1U : 0U}, fault.reason);
   has_changed_ = true;
   review_soon();
 }
 
-/// At once, and tcp only if there is no rail: it may well lie on the link that has just died.
-void ConnectionManager::choose_carrier() {
+/// Packets move to another rail at once. They fall back to tcp only if there is none, since tcp may well share the
+/// cable that has just died.
+void ConnectionManager::choose_link() {
   RailQp* first = nullptr;
   for (std::size_t rail = 0; rail < rails_.size() && first == nullptr; ++rail) {
     if (rails_[rail].is_up) first = qp(rail, 0);
   }
-  sender_.carry_on(static_cast<PacketQp*>(first));
+  link_ = static_cast<PacketQp*>(first);
+  control_.set_link(link_);
 }
 
 void ConnectionManager::fail_rail(std::size_t rail, const std::string& reason) {
@@ -254,13 +266,13 @@ void ConnectionManager::review_rail(std::size_t rail) {
       is_rails ? fail_rail(rail, fault->reason) : retire(rail, index, *fault);
     } else if (plan_ && !slot.is_established && slot.qp->pair().has_done(1)) {
       slot.is_established = has_changed_ = true;
-      sender_.say(Established{{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch}});
+      control_.send(Established{{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch}});
     }
   }
   if (!it.is_up && !it.slots.empty() && std::ranges::all_of(it.slots, &Slot::is_established)) {
     it.is_up = it.was_up = has_changed_ = true;
     if (plan_) dialers_[rail]->on_up();
-    if (sender_.carrier() == nullptr) choose_carrier();
+    if (link_ == nullptr) choose_link();
   }
   if (plan_ && !is_closing_ && it.has_qps()) dial_qps(rail);
 }

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "transports/verbs/bulk_qp.hpp"
-#include "transports/verbs/packets.hpp"
+#include "transports/verbs/packet_qp.hpp"
 #include "transports/verbs/support.hpp"
 
 namespace weft::detail::verbs {
@@ -51,7 +51,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
     }
   };
 
-  ConnectionManager(const Environment& environment, LaneSetup& setup, PacketSender& sender, Client& client,
+  ConnectionManager(const Environment& environment, LaneSetup& setup, ControlChannel& control, Client& client,
                     RdmaMetrics& metrics);
   ~ConnectionManager();
 
@@ -67,8 +67,11 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
     return rails_[rail].is_up && slot.is_established ? slot.qp.get() : nullptr;
   }
 
-  /// False if it is malformed.
-  bool on(RecordType type, Bytes body);
+  /// On the connecting side, dials the rails.
+  void start();
+  void probe_rails();
+  /// Handles a control message. Returns false if it is malformed.
+  bool on(ControlType type, Bytes body);
   /// Ends the paths, and dials no more. The lines for packets stay until this is destroyed.
   void close();
 
@@ -91,7 +94,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   RailQp& make_qp(const QpId& id, std::uint32_t flow_label);
   void dial_qps(std::size_t rail);
   void retire(std::size_t rail, std::size_t index, const Fault& fault);
-  void choose_carrier();
+  void choose_link();
   void fail_rail(std::size_t rail, const std::string& reason);
 
   void review_soon() noexcept { environment_.loop.defer(review_); }
@@ -104,11 +107,12 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   std::vector<PortDescription> ports_;
   std::unique_ptr<PortOffer> offer_;  // On the connecting side, as is the plan.
   std::optional<RailPlan> plan_;
-  PacketSender& sender_;
+  ControlChannel& control_;
   Client& client_;
   RdmaMetrics& metrics_;
 
   std::vector<Rail> rails_;
+  PacketQp* link_ = nullptr;  // The one that carries the packets, if a rail is up.
   std::vector<std::unique_ptr<RailDialer>> dialers_;
   std::vector<Retired> retired_;
   std::vector<std::string> losses_;

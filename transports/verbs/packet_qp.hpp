@@ -7,7 +7,7 @@
 
 namespace weft::detail::verbs {
 
-class PacketQp final : public RailQp {
+class PacketQp final : public RailQp, public failover::PacketLink {
  public:
   PacketQp(const QueuePair::Setup& setup, const Callbacks& callbacks)
       : RailQp(setup, callbacks, true),
@@ -18,7 +18,22 @@ class PacketQp final : public RailQp {
     pair().queue().buffers().give_back(spare_);
   }
 
-  /// Adds it to the pair's chain, unless there is no credit or no room.
+  std::size_t transmit(List<failover::Packet>& unsent, List<failover::Packet>& in_flight) override {
+    const auto first_of = [](List<failover::Packet>& packets) -> Buffer& {
+      return static_cast<Buffer&>(packets.front());
+    };
+    while (!in_flight.empty() && pair().has_done(first_of(in_flight).sequence))
+      pair().queue().buffers().give_back(first_of(in_flight));
+    std::size_t count = 0;
+    for (; !unsent.empty() && try_add(first_of(unsent)); ++count) in_flight.push_back(*pop_front(unsent));
+    pair().post_chain(false);
+    return count;
+  }
+
+  void probe() override { pair().probe(); }
+
+ private:
+  /// Adds a send for `packet` to the chain, unless there is no credit or no room.
   bool try_add(Buffer& packet) {
     QueuePair& mine = pair();
     const std::uint64_t credits = mine.peer().credits + returned_ - spent_;
@@ -41,7 +56,6 @@ class PacketQp final : public RailQp {
     return true;
   }
 
- private:
   void add_send(std::uint32_t flags) {
     pair().add(IBV_WR_SEND_WITH_IMM).imm_data = htonl(std::exchange(owed_, 0) | flags);
   }
@@ -52,7 +66,7 @@ class PacketQp final : public RailQp {
     returned_ += immediate & credit_bits;
     owed_ += was_packet ? 1 : 0;
     // It would be taking receives that were posted for other peers.
-    if (owed_ > window_) return sink_.on_offence("sent more packets than it has credits for");
+    if (owed_ > window_) return sink_.on_violation("sent more packets than it has credits for");
     if ((immediate & starved_bit) != 0) widen();
     // Only this worker can widen the window, and it may be busy elsewhere when the peer's first burst comes.
     if (!std::exchange(is_in_use_, true)) {

@@ -113,7 +113,7 @@ class QueuePair : Immovable {
   std::uint32_t serial_ = 0;
   unsigned booked_ = 0;
   unsigned shared_receives_ = 0;
-  List<Buffer> own_receives_;
+  BufferList own_receives_;
 
   unsigned depth_ = 0;
   unsigned max_pieces_ = 1;

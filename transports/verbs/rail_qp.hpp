@@ -12,7 +12,7 @@ class RemoteMemory;
 class QpSink {
  public:
   virtual void on_packet(Bytes packet) = 0;
-  virtual void on_offence(ProtocolViolation violation) = 0;
+  virtual void on_violation(ProtocolViolation violation) = 0;
   /// A line for packets has credits or room again, or has had sends acknowledged.
   virtual void on_send_progress() = 0;
   virtual void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) = 0;

@@ -15,7 +15,7 @@ constexpr std::size_t most_ranges_cached = 8 * std::size_t{PublicTable::capacity
 void RkeyCache::request(const Handle& handle) {
   if (std::ranges::find(requested_, handle) != requested_.end()) return;
   requested_.push_back(handle);
-  sender_.say(RecordType::rkey_request, bytes_of(handle));
+  control_.send(ControlType::rkey_request, bytes_of(handle));
 }
 
 Ref<const RemoteMemory> RkeyCache::on_reply(Bytes body) {
@@ -34,7 +34,7 @@ Ref<const RemoteMemory> RkeyCache::on_reply(Bytes body) {
 
   std::erase(requested_, head.handle);
   if (++replies_received_ % replies_per_ack == 0)
-    put_bytes(sender_.append(RecordType::rkey_ack, sizeof replies_received_), bytes_of(replies_received_));
+    put_bytes(control_.append(ControlType::rkey_ack, sizeof replies_received_), bytes_of(replies_received_));
   if (head.refusal != Refusal::none) return keeper;
   Entry& known = entries_[head.handle.slot];
   const unsigned refusals = known.reply && known.reply->handle == head.handle ? known.refusals : 0;
@@ -72,7 +72,7 @@ void RkeyPublisher::publish(const Handle& handle) {
   head.ranges = static_cast<std::uint32_t>(ranges_.size());
   const Bytes ranges = std::as_bytes(std::span{ranges_});
   const Bytes reason = std::as_bytes(std::span{std::string_view{failure.message()}.substr(0, longest_reason)});
-  std::byte* at = sender_.append(RkeyReply::type, sizeof head + ranges.size() + reason.size());
+  std::byte* at = control_.append(RkeyReply::type, sizeof head + ranges.size() + reason.size());
   put_bytes(put_bytes(put_bytes(at, bytes_of(head)), ranges), reason);
 }
 

@@ -16,7 +16,7 @@ using BySlot = std::unordered_map<std::uint32_t, Value, std::hash<std::uint32_t>
 /// What this side knows of the peer's keys.
 class RkeyCache : Immovable {
  public:
-  explicit RkeyCache(PacketSender& sender) noexcept : sender_(sender) {}
+  explicit RkeyCache(ControlChannel& control) noexcept : control_(control) {}
 
   /// Null if the peer has to be asked.
   [[nodiscard]] const RemoteMemory* find(const Handle& handle) const noexcept {
@@ -37,7 +37,7 @@ class RkeyCache : Immovable {
     unsigned refusals = 0;
   };
 
-  PacketSender& sender_;
+  ControlChannel& control_;
   BySlot<Entry> entries_;
   PoolVector<Handle> requested_;
   std::uint64_t replies_received_ = 0;
@@ -47,9 +47,9 @@ class RkeyCache : Immovable {
 /// Tells the peer of this side's keys.
 class RkeyPublisher : Immovable {
  public:
-  RkeyPublisher(const Environment& environment, PacketSender& sender, const ConnectionManager& manager,
+  RkeyPublisher(const Environment& environment, ControlChannel& control, const ConnectionManager& manager,
                 RdmaMetrics& metrics) noexcept
-      : environment_(environment), sender_(sender), manager_(manager), metrics_(metrics) {}
+      : environment_(environment), control_(control), manager_(manager), metrics_(metrics) {}
 
   /// It leaves with whatever is sent next.
   void publish(const Handle& handle);
@@ -65,7 +65,7 @@ class RkeyPublisher : Immovable {
   void describe(const KeyTable::Pin& pin, RkeyReply& head, Exports& exports, Error& failure);
 
   const Environment& environment_;
-  PacketSender& sender_;
+  ControlChannel& control_;
   const ConnectionManager& manager_;
   RdmaMetrics& metrics_;
   std::uint64_t replies_sent_ = 0;

@@ -1,12 +1,12 @@
 // What a verbs lane says of itself.
 #pragma once
 
-#include "transports/api/capabilities.hpp"
+#include "transports/failover/primary_lane.hpp"
 
 namespace weft::detail::verbs {
 
 /// A route's `method`.
-enum Method : std::uint8_t { between_hosts, with_gpu };
+enum Method : std::uint8_t { between_hosts = failover::host_method, with_gpu };
 
 /// Without paths or routes. Its chunks are within tcp's limits too.
 Capabilities describe();

@@ -1,38 +1,28 @@
-// What a verbs lane sends besides RDMA: numbered packets of records. Any rail may carry a packet, and so may tcp.
-//
-// A packet is its 8-byte number, and records. A record is a head and `size` bytes, padded to a multiple of 8.
+// The control messages of a verbs lane, which travel through its `ControlChannel`.
 #pragma once
 
 #include "engine/memory/key_table.hpp"
+#include "transports/failover/primary_lane.hpp"
 #include "transports/verbs/ports.hpp"
 
 namespace weft::detail::verbs {
 
-inline constexpr std::size_t max_packet = 16 * kib + 256;
-inline constexpr std::size_t max_record = max_packet - 16;
+using failover::ControlChannel;
+using failover::max_packet;
+using failover::max_record;
+using failover::reason_in;
 
-enum class RecordType : std::uint32_t {
-  frame,
-  // For the switchboard.
+enum class ControlType : std::uint32_t {
+  // Between the two sides' `ConnectionManager`s.
   open,
   opened,
   established,
   closed,
-  // For the directory.
+  // Between an `RkeyCache` and the peer's `RkeyPublisher`.
   rkey_request,  ///< A `Handle`.
-  rkey_reply,    ///< A `RkeyReply`, its doors, and why some are missing.
-  rkey_ack,      ///< How many tells the sender has had, in 8 bytes.
+  rkey_reply,    ///< An `RkeyReply`, its ranges, and the reason why some are missing.
+  rkey_ack,      ///< How many replies the sender has received, in 8 bytes.
   flush_gpu,     ///< A `Handle`: what was written through it has to be made visible to kernels.
-  // For the lane.
-  verdict,  ///< The connecting side has a rail, or has given up waiting. Why it has none follows.
-  welcome,  ///< The answer.
-  no_tcp,   ///< The network under the tcp connection has died, and the sender goes on without.
-  goodbye,
-};
-
-struct RecordHead {
-  RecordType type;
-  std::uint32_t size;
 };
 
 /// One queue pair, and what the other end has to know to use it.
@@ -58,7 +48,7 @@ struct QpId {
 };
 
 struct Open {
-  static constexpr RecordType type = RecordType::open;
+  static constexpr ControlType type = ControlType::open;
   QpId qp;
   QpAddress pair;
   PortAddress port;
@@ -70,20 +60,20 @@ struct Open {
 };
 
 struct Opened {
-  static constexpr RecordType type = RecordType::opened;
+  static constexpr ControlType type = ControlType::opened;
   QpId qp;
   QpAddress pair;
 };
 
 /// The connecting side's first request has completed.
 struct Established {
-  static constexpr RecordType type = RecordType::established;
+  static constexpr ControlType type = ControlType::established;
   QpId qp;
 };
 
 /// The sender's queue pair takes nothing more. Each side sends one for each epoch. The reason follows.
 struct Closed {
-  static constexpr RecordType type = RecordType::closed;
+  static constexpr ControlType type = ControlType::closed;
   QpId qp;
   std::uint64_t is_rail_fault = 0;
 };
@@ -97,7 +87,7 @@ struct RkeyRange {
 };
 
 struct RkeyReply {
-  static constexpr RecordType type = RecordType::rkey_reply;
+  static constexpr ControlType type = ControlType::rkey_reply;
   static constexpr std::uint8_t no_rail = 0xff;
   Handle handle;
   std::uint64_t size = 0;
@@ -114,10 +104,5 @@ static_assert(sizeof(RkeyReply) == 40 && PortOffer::max_ports <= 32);
 
 /// The immediate data of every send: the credits that it returns, and whether it has used the sender's last.
 inline constexpr std::uint32_t credit_bits = 0xffff, starved_bit = 0x10000;
-
-/// A reason that a peer has sent, made fit for a terminal.
-inline std::string reason_in(Bytes bytes) {
-  return WireText<400>{std::string_view{reinterpret_cast<const char*>(bytes.data()), bytes.size()}}.text();
-}
 
 }  // namespace weft::detail::verbs
