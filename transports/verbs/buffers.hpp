@@ -10,7 +10,7 @@ class BufferPool final : public failover::PacketPool, Immovable {
 
  public:
   struct Buffer : failover::Packet {
-    std::uint32_t sequence = 0;  ///< Its queue pair is done with it after so many requests.
+    std::uint32_t sequence = 0;  ///< The sequence number of the request that sends it.
     Slab* slab = nullptr;
 
     /// Throws if this is the first use of its slab on that card, and the card refuses.
@@ -30,7 +30,8 @@ class BufferPool final : public failover::PacketPool, Immovable {
     buffer.used = 0;
     return buffer;
   }
-  /// One that `card` can reach. At the locked-memory limit, only those that it knows already will do. Throws.
+  /// Takes a buffer that `card` can reach. At the locked-memory limit, only one that is already registered will do.
+  /// Throws.
   Buffer& take(Card& card) {
     if (free_.empty()) grow();
     try {
@@ -43,7 +44,7 @@ class BufferPool final : public failover::PacketPool, Immovable {
     }
     return take();
   }
-  /// The last one back is the next one out, so that few stay in the cache.
+  /// The buffer that came back last is taken first, so that the same few stay hot in the cache.
   void give_back(Buffer& buffer) noexcept {
     buffer.unlink();
     free_.push_front(buffer);

@@ -1,6 +1,7 @@
 // Building chains of RDMA requests, and completing the jobs behind them.
 #include "transports/verbs/bulk_qp.hpp"
 
+#include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
 #include "transports/verbs/memory.hpp"
 
@@ -55,7 +56,7 @@ bool BulkQp::has_room_for(const Job& job) const noexcept {
 void BulkQp::flush() {
   while (!queued_.empty()) {
     Job& job = queued_.front();
-    // A read pushes only the writes that take its own way over PCIe, so a GPU's have a chain to themselves.
+    // A read flushes only the writes that share its route over PCIe, so writes to a GPU get a chain of their own.
     const RemoteMemory* gpu_target = job.target->is_gpu != 0 ? job.target.get() : nullptr;
     if (std::exchange(gpu_target_, gpu_target) != gpu_target || !has_room_for(job)) post_chain();
     if (!has_room_for(job)) return;
@@ -67,7 +68,8 @@ void BulkQp::flush() {
 }
 
 void BulkQp::chain(Job& job) {
-  if (!job.has_begun) job.before = pair().sequence();
+  WEFT_ASSERT(job.state != Job::State::released);
+  if (!job.has_begun()) job.before = pair().sequence();
   try {
     // The last place is for the read that ends the chain.
     while (job.rest.bytes != 0 && pair().room() > 1) job.atomic != nullptr ? chain_atomic(job) : chain_piece(job);
@@ -77,7 +79,7 @@ void BulkQp::chain(Job& job) {
     job.rest = {};
   }
   job.last = pair().sequence();
-  job.has_begun = job.last != job.before;
+  if (job.last != job.before) job.state = Job::State::begun;
 }
 
 void BulkQp::chain_piece(Job& job) {
@@ -92,9 +94,9 @@ void BulkQp::chain_piece(Job& job) {
 
   const bool is_write = job.chunk->direction == Direction::write;
   const bool is_inline = is_write && size <= mine.max_inline() && !job.chunk->location.is_gpu();
-  const ibv_sge piece = is_inline ? ibv_sge{} : reach(job, data, size);
+  const ibv_sge piece = is_inline ? ibv_sge{} : local_sge(job, data, size);
   if (!is_inline) size = piece.length;
-  // One request has many pieces here, but one range there.
+  // A request may gather several local pieces, as long as they are contiguous at the target.
   const bool follows_last = last_job_ == &job && !is_inline && mine.last().wr.rdma.rkey == range->key &&
                             mine.last().wr.rdma.remote_addr + last_size_ == range->base + offset &&
                             static_cast<unsigned>(mine.last().num_sge) < mine.max_pieces() &&
@@ -109,7 +111,7 @@ void BulkQp::chain_piece(Job& job) {
   chain_bytes_ += size;
   if (is_write) {
     const bool reads_back = gpu_target_ != nullptr && allows(gpu_target_->access, Access::read);
-    flush_at_ = reads_back ? Place{range->base + offset + size - 1, range->key} : flush_word();
+    flush_at_ = reads_back ? RemoteAddress{range->base + offset + size - 1, range->key} : flush_word();
   }
 
   rest.bytes -= size;
@@ -117,8 +119,8 @@ void BulkQp::chain_piece(Job& job) {
   if (rest.skip == segment.size) rest = {rest.first + 1, 0, rest.bytes, rest.count - 1};
 }
 
-/// How the card gets at those bytes, or at the first of them.
-ibv_sge BulkQp::reach(Job& job, std::byte* data, std::uint64_t size) {
+/// Makes those local bytes, or the first of them, reachable for the card: in a region, by a registration, or by a copy.
+ibv_sge BulkQp::local_sge(Job& job, std::byte* data, std::uint64_t size) {
   const Chunk& chunk = *job.chunk;
   Card& card = pair().queue().card();
   if (const RegionState* region = region_of(chunk, data, size)) {
@@ -180,7 +182,7 @@ void BulkQp::post_chain() {
   // Jobs that have added nothing still need a completion to wait for.
   if (flush_at_ || (mine.chained() == 0 && !chained_.empty())) {
     const Card& card = mine.queue().card();
-    const Place place = flush_at_.value_or(flush_word());
+    const RemoteAddress place = flush_at_.value_or(flush_word());
     mine.add(IBV_WR_RDMA_READ).wr.rdma = {place.address, place.key};
     mine.add_piece(card.flush_word().piece(card.flush_data(), 1));
   }
@@ -226,14 +228,16 @@ bool BulkQp::abandon(Chunk& chunk) {
   BulkQp& qp = job.qp;
   if (job.rest.bytes != 0) job.status = ChunkStatus::dropped;
   job.rest = {};
-  const bool is_free = !job.has_begun || job.is_released;
+  const bool is_free = job.state != Job::State::begun;
   if (!is_free && !qp.abandon_timer_.is_set()) qp.loop_.set(qp.abandon_timer_, abandon_timeout);
   return is_free;
 }
 
 void BulkQp::check_abandoned() {
   pair().queue().drain();  // The worker may not have been driven for a while.
-  const auto is_stuck = [](const Job& job) { return job.has_begun && job.chunk != nullptr && job.chunk->is_abandoned; };
+  const auto is_stuck = [](const Job& job) {
+    return job.has_begun() && job.chunk != nullptr && job.chunk->is_abandoned;
+  };
   if (std::ranges::none_of(posted_, is_stuck) && std::ranges::none_of(queued_, is_stuck)) return;
   pair().fail({"it was reset, to take back the buffer of an operation that had been given up", false});
   on_fault();
@@ -249,13 +253,13 @@ bool BulkQp::give_back(bool is_closed_at_peer, ChunkStatus status) {
   for (auto at = posted_.begin(); at != posted_.end();) {
     Job& job = *at++;
     const bool is_read = job.chunk != nullptr && job.chunk->direction == Direction::read;
-    if (job.has_begun && !is_read && !is_closed_at_peer) continue;
+    if (job.has_begun() && !is_read && !is_closed_at_peer) continue;
     job.unlink();
     free.push_back(job);
   }
   while (Job* job = pop_front(free)) {
-    const bool may_be_applied = job->has_begun && precedes_failure(job->last);
-    const bool is_at_fault = job->has_begun && !may_be_applied && precedes_failure(job->before);
+    const bool may_be_applied = job->has_begun() && precedes_failure(job->last);
+    const bool is_at_fault = job->has_begun() && !may_be_applied && precedes_failure(job->before);
     const bool is_rkey_refused = is_at_fault && failed_request->status == IBV_WC_REM_ACCESS_ERR;
     if (is_rkey_refused) sink_.on_rkey_refused(*job->target);
     if (is_at_fault && !is_rkey_refused)
@@ -266,8 +270,9 @@ bool BulkQp::give_back(bool is_closed_at_peer, ChunkStatus status) {
   }
   for (Job& job : posted_) {
     job.registrations.clear();
-    if (job.chunk != nullptr && !std::exchange(job.is_released, true) && job.chunk->is_abandoned)
-      sink_.on_released(*job.chunk);
+    WEFT_ASSERT(job.has_begun());
+    const bool is_new = std::exchange(job.state, Job::State::released) == Job::State::begun;
+    if (is_new && job.chunk != nullptr && job.chunk->is_abandoned) sink_.on_released(*job.chunk);
   }
   return posted_.empty();
 }

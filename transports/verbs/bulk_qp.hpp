@@ -1,8 +1,8 @@
-// A line that is a path: it turns chunks into RDMA writes and reads.
+// The queue pair of one path. It turns chunks into RDMA writes and reads.
 //
 // A write's completion says only that the peer's card has the bytes, and nothing orders two queue pairs. So a chain
 // with writes ends in a small read, which cannot pass them. When that completes they are in memory, and a signal may
-// follow by any way.
+// follow on any other queue pair or lane.
 #pragma once
 
 #include "transports/verbs/rail_qp.hpp"
@@ -20,14 +20,14 @@ class BulkQp final : public RailQp {
       : RailQp(setup, callbacks, false), buffers_(setup.resources.buffers), metrics_(setup.metrics), rail_(rail) {}
   ~BulkQp() override;
 
-  /// Each has been checked against `target`. They start at the next `flush`.
+  /// These queue work that the caller has checked against `target`. It starts at the next `flush`.
   void add(Chunk& chunk, const RemoteMemory& target);
   void add(LaneAtomic& atomic, const AtomicRequest& request, const RemoteMemory& target);
   void flush();
   void flush_soon() noexcept { loop_.defer(flush_); }
   [[nodiscard]] bool is_idle() const noexcept { return posted_.empty(); }
 
-  /// For a chunk of any line, as `Lane::abandon`.
+  /// Gives up on a chunk of any bulk queue pair. True if its local bytes are free at once.
   static bool abandon(Chunk& chunk);
   bool give_back(bool is_closed_at_peer, ChunkStatus status) override;
 
@@ -38,20 +38,26 @@ class BulkQp final : public RailQp {
     const std::byte* from;
     std::uint64_t size;
   };
+  /// One chunk or one atomic, which may take many work requests.
   struct Job : Link<Job>, Pooled {
+    enum class State : std::uint8_t {
+      queued,
+      begun,     ///< The card has some of its requests.
+      released,  ///< The card is done with it, and it waits for the peer to close its end of the queue pair.
+    };
+    [[nodiscard]] bool has_begun() const noexcept { return state != State::queued; }
     Job(BulkQp& owner, const RemoteMemory& reply) noexcept : qp(owner), target(&reply) {}
     ~Job() { qp.buffers_.give_back(buffers); }
 
     BulkQp& qp;
     Ref<const RemoteMemory> target;
     Chunk* chunk = nullptr;
-    LaneAtomic* atomic = nullptr;  // Instead.
+    LaneAtomic* atomic = nullptr;  // Set if `chunk` is not.
     AtomicRequest request;
     SegmentRange rest;
     ChunkStatus status = ChunkStatus::done;
-    bool has_begun = false;
-    bool is_released = false;  // The card is done with it, and it only waits for the peer to shut its end.
-    // Tickets: before its first request, of its last, and of the end of that chain.
+    State state = State::queued;
+    // Sequence numbers: of the request before its first, of its last, and of the end of that chain.
     std::uint32_t before = 0;
     std::uint32_t last = 0;
     std::uint32_t done_at = 0;
@@ -60,18 +66,19 @@ class BulkQp final : public RailQp {
     PoolVector<Registration> registrations;
   };
 
-  /// In the peer's memory.
-  struct Place {
+  struct RemoteAddress {
     std::uint64_t address;
     std::uint32_t key;
   };
 
-  [[nodiscard]] Place flush_word() const noexcept { return {pair().peer().flush_address, pair().peer().flush_key}; }
+  [[nodiscard]] RemoteAddress flush_word() const noexcept {
+    return {pair().peer().flush_address, pair().peer().flush_key};
+  }
   [[nodiscard]] bool has_room_for(const Job& job) const noexcept;
   void chain(Job& job);
   void chain_piece(Job& job);
   void chain_atomic(Job& job);
-  ibv_sge reach(Job& job, std::byte* data, std::uint64_t size);
+  ibv_sge local_sge(Job& job, std::byte* data, std::uint64_t size);
   ibv_sge bounce(Job& job, std::byte* data, std::uint64_t size);
   void post_chain();
   void on_completed() override;
@@ -86,9 +93,9 @@ class BulkQp final : public RailQp {
   List<Job> posted_;
   // Of the chain that is being built.
   std::uint64_t chain_bytes_ = 0;
-  std::optional<Place> flush_at_;  // If it has writes.
+  std::optional<RemoteAddress> flush_at_;  // Where its closing read goes, if it has writes.
   const RemoteMemory* gpu_target_ = nullptr;
-  const Job* last_job_ = nullptr;  // Whose last request may take another piece.
+  const Job* last_job_ = nullptr;  // The job whose last request may take another piece.
   std::uint64_t last_size_ = 0;
   Error fallback_cause_;
   Deferred flush_{Callback::to<&BulkQp::flush>(this)};

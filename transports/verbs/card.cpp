@@ -1,4 +1,4 @@
-// Opening devices, registering memory with them, and hearing their events.
+// Opening devices, registering memory with them, and reading their events.
 #include "transports/verbs/card.hpp"
 
 #include <fcntl.h>
@@ -11,7 +11,7 @@
 namespace weft::detail::verbs {
 namespace {
 
-/// Asking for the process id would be a system call for each rendezvous.
+/// Forks are counted because comparing process ids would take a system call for each rendezvous.
 unsigned forks_so_far() noexcept {
   static std::atomic<unsigned> forks{0};
   [[maybe_unused]] static const int hooked = ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -60,7 +60,8 @@ Card::Card(ibv_device* device) : forks_(forks_so_far()), context_(ibv_open_devic
   static_cast<void>(create_qp(domain(), attributes));
 
   flush_page_ = Mapping::anonymous(cache_line);
-  // As the first, it has no shift. Providers copy small reads to their local address themselves.
+  // The first registration has no address shift. This one needs that, because providers copy small reads to their
+  // local address themselves.
   flush_registration_ =
       register_memory(flush_page_.data(), cache_line, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
   // Some drivers claim windows that their provider does not offer.
@@ -72,7 +73,8 @@ Card::Card(ibv_device* device) : forks_(forks_so_far()), context_(ibv_open_devic
 Card::~Card() = default;
 
 Registration Card::register_memory(std::byte* data, std::size_t size, unsigned access, const GpuAllocation* gpu) {
-  // Cards soon give a key out again. With addresses that differ too, a peer's stale key reaches nothing.
+  // Cards reuse rkeys soon. Each registration for peers gets addresses of its own, so that a stale rkey reaches
+  // nothing.
   const bool is_remote = (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0;
   Registration made{nullptr, is_remote ? (registrations_++ % 0x7fff) << 48U : 0};
   std::string no_dma_buf;
@@ -100,9 +102,9 @@ Registration Card::register_memory(std::byte* data, std::size_t size, unsigned a
 
 bool Card::is_inherited() const noexcept { return forks_ != forks_so_far(); }
 
-/// Says whether the listeners have to hear of it.
+/// Records an event, and says whether the listeners have to be woken for it.
 bool Card::note(const ibv_async_event& event) {
-  // A pair cannot be destroyed before its event is acknowledged. The binder's has no news.
+  // A pair cannot be destroyed before its event is acknowledged. The window pool's has no context.
   const auto async_state = [&] { return static_cast<QpAsyncState*>(event.element.qp->qp_context); };
   switch (event.event_type) {
     case IBV_EVENT_QP_LAST_WQE_REACHED:

@@ -39,23 +39,24 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   [[nodiscard]] ibv_pd* domain() const noexcept { return domain_.get(); }
   [[nodiscard]] const ibv_device_attr& limits() const noexcept { return limits_; }
   [[nodiscard]] bool has_atomics() const noexcept { return limits_.atomic_cap != IBV_ATOMIC_NONE; }
-  /// Peers read it, and this side's own flushes land in it.
+  /// The target of the one-byte reads that flush writes: peers read it, and this side's own such reads land in it.
   [[nodiscard]] const Registration& flush_word() const noexcept { return flush_registration_; }
   [[nodiscard]] const std::byte* flush_data() const noexcept { return flush_page_.data(); }
   /// Null on a card without memory windows.
   [[nodiscard]] WindowPool* windows() const noexcept { return windows_.get(); }
 
-  /// At most the card's largest registration. Throws.
+  /// `size` must not exceed the card's largest registration. Throws if the card refuses.
   [[nodiscard]] Registration register_memory(std::byte* data, std::size_t size, unsigned access,
                                              const GpuAllocation* gpu = nullptr);
   /// Held while a region or a key is registered, so that two workers do not both do it.
   std::mutex registering;
 
-  /// Takes and acknowledges the asynchronous events, and rings every listener's bell if any was news.
+  /// Takes and acknowledges the asynchronous events, and signals every listener's eventfd if one matters to them.
   void read_events();
   void add_listener(int wakeup);
   void remove_listener(int wakeup);
-  /// Goes up with each event of a port or of the whole device. Asking a port for its state is slow.
+  /// Counts the events of the ports and of the whole device, so that a lane can skip the slow query of an unchanged
+  /// port.
   [[nodiscard]] std::uint64_t port_events() const noexcept { return port_events_; }
   /// Whether this process is a forked child of the one that opened it, whose objects it must leave alone.
   [[nodiscard]] bool is_inherited() const noexcept;
@@ -82,9 +83,10 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
 /// The devices of one context.
 class CardRegistry : Immovable {
  public:
-  /// Opens those that are not open yet. One that cannot be opened shows as a port with a problem.
+  /// Lists the ports, and opens the devices that are not open yet. One that cannot be opened shows as a port with a
+  /// problem.
   std::vector<PortDescription> ports(const Config& config);
-  /// For a port from there that has no problem.
+  /// The card of a port that `ports` has listed without a problem.
   std::shared_ptr<Card> of(const PortDescription& port);
   /// Two cards' atomics do not exclude each other, so only the first to ask may apply any.
   bool may_apply_atomics(const Card& card) noexcept;

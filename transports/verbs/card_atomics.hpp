@@ -18,7 +18,7 @@ class CardAtomics : Immovable {
     if (!queue_.empty()) loop_.defer(pump_);
   }
 
-  /// For a key that the peer has refused, its worker is left to say why.
+  /// Declines the atomics on a key that the peer has refused. They go to the peer's worker, which reports the reason.
   void on_refused(const Handle& key) {
     while (!queue_.empty() && queue_.front().key == key) pop_front(queue_)->on_outcome(Outcome::declined, 0);
   }
@@ -51,8 +51,8 @@ class CardAtomics : Immovable {
       if (target == nullptr && !is_closed_) return rkeys_.request(atomic.key);
       const bool is_possible = target != nullptr && is_for_card(atomic, *target);
       auto* qp = is_possible ? static_cast<BulkQp*>(manager_.qp(target->atomic_rail, 1)) : nullptr;
-      if (is_possible && qp == nullptr && manager_.rails()[target->atomic_rail].is_up)
-        return;  // It is being redialled.
+      if (is_possible && qp == nullptr && manager_.rails()[target->atomic_rail].is_up())
+        return;  // The queue pair is being redialled.
       if (qp != last_qp_ && in_flight_ != 0 && !is_closed_) return;
       queue_.pop_front();
       if (qp == nullptr) {
@@ -69,7 +69,7 @@ class CardAtomics : Immovable {
 
   [[nodiscard]] bool is_for_card(const LaneAtomic& atomic, const RemoteMemory& target) const noexcept {
     const std::size_t rail = target.atomic_rail;
-    return rail < manager_.rails().size() && manager_.rails()[rail].was_up &&
+    return rail < manager_.rails().size() && manager_.rails()[rail].was_up() &&
            manager_.rails()[rail].card->has_atomics() && target.access == Access::read_write &&
            fits(atomic.offset, 8, target.size) && target.range(target.atomic_rail, atomic.offset) != nullptr;
   }
@@ -78,7 +78,7 @@ class CardAtomics : Immovable {
   RkeyCache& rkeys_;
   const ConnectionManager& manager_;
   List<LaneAtomic> queue_;
-  List<LaneAtomic> again_;  // They go ahead of the queue, once none is in flight.
+  List<LaneAtomic> again_;  // Atomics to retry. They go ahead of the queue, once none is in flight.
   unsigned in_flight_ = 0;
   const BulkQp* last_qp_ = nullptr;
   bool is_swapping_ = false;

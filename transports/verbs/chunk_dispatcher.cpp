@@ -26,7 +26,7 @@ Path& ChunkDispatcher::path_at(const Place& place, std::vector<Path>& paths) {
 void ChunkDispatcher::describe(std::vector<Path>& paths) {
   const std::span<const ConnectionManager::Rail> rails = manager_.rails();
   for (unsigned rail = 0; rail < rails.size(); ++rail) {
-    for (unsigned index = 1; rails[rail].was_up && index < rails[rail].slots.size(); ++index) {
+    for (unsigned index = 1; rails[rail].was_up() && index < rails[rail].slots.size(); ++index) {
       Path& path = path_at({rail, index}, paths);
       path = {.name = concat("queue pair ", &path - paths.data() + 1),
               .rail = rails[rail].port->name(),

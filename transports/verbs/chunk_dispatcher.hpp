@@ -13,7 +13,7 @@ class ChunkDispatcher : Immovable {
   /// Brings `paths` up to date: one for each bulk queue pair of each rail that has been up.
   void describe(std::vector<Path>& paths);
 
-  // As in `Lane`.
+  // These do what the lane's functions of the same names promise.
   void post(Chunk& chunk);
   void cork(bool is_corked) noexcept { is_corked_ = is_corked; }
   bool abandon(Chunk& chunk);

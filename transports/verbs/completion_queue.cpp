@@ -103,7 +103,7 @@ void CompletionQueue::on(const ibv_wc& completion) {
       pair->fail({posted.message()});
     }
   }
-  // Only now is there a receive for the credit that goes back.
+  // The credit goes back only after the receive that it stands for has been posted again.
   if (pair != nullptr) pair->return_credit_for(completion);
 }
 

@@ -37,9 +37,9 @@ class CompletionQueue final : Poller {
   [[nodiscard]] ibv_srq* shared_receives(unsigned count) const noexcept {
     return reserved_ + count <= capacity_ ? receives_.get() : nullptr;
   }
-  /// Whether a pair may have more. Half are kept for peers that are yet to come.
+  /// Whether a queue pair may have that many more receives. Half of all are kept for future peers.
   [[nodiscard]] bool can_spare(unsigned count) const noexcept { return reserved_ + count <= capacity_ / 2; }
-  /// Throws.
+  /// Keeps that many more receives posted, until `release`. Throws.
   void reserve_receives(unsigned count);
   void release(unsigned count) noexcept { reserved_ -= count; }
 

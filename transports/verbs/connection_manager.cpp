@@ -1,7 +1,8 @@
-// Opening, proving and retiring lines.
+// Opening, probing and retiring queue pairs.
 #include "transports/verbs/connection_manager.hpp"
 
 #include "engine/observe/log.hpp"
+#include "engine/support/assert.hpp"
 #include "transports/verbs/rail_dialer.hpp"
 
 namespace weft::detail::verbs {
@@ -35,7 +36,7 @@ void ConnectionManager::start() {
 
 void ConnectionManager::probe_rails() {
   for (std::size_t rail = 0; rail < rails_.size(); ++rail) {
-    if (const RailQp* first = rails_[rail].is_up ? qp(rail, 0) : nullptr) first->pair().probe();
+    if (const RailQp* first = rails_[rail].is_up() ? qp(rail, 0) : nullptr) first->pair().probe();
   }
 }
 
@@ -58,7 +59,7 @@ void ConnectionManager::start_dialling(std::size_t rail) {
   dialers_.back()->dial();
 }
 
-// What it says of itself.
+// Reports.
 
 bool ConnectionManager::has_tried_all() const noexcept {
   return std::ranges::none_of(rails_, [](const Rail& rail) { return rail.failure.empty(); });
@@ -78,7 +79,7 @@ std::vector<std::string> ConnectionManager::remarks() const {
   std::vector<std::string> lines = plan_ ? plan_->remarks : std::vector<std::string>{};
   for (const Rail& rail : rails_) {
     if (rail.port == nullptr) continue;
-    const std::string state = rail.is_up ? rail.hints.reason : rail.failure.empty() ? "being dialled" : rail.failure;
+    const std::string state = rail.is_up() ? rail.hints.reason : rail.failure.empty() ? "being dialled" : rail.failure;
     lines.push_back(concat("rail ", rail.port->name(), " to ", rail.path.remote.name.text(), ": ", state));
   }
   return lines;
@@ -128,7 +129,8 @@ bool ConnectionManager::on(ControlType type, Bytes body) {
   if (Opened record; type == Opened::type && plan_ && take_front(body, record)) {
     on(record);
   } else if (Established established; type == Established::type && !plan_ && take_front(body, established)) {
-    if (Slot* slot = find(established.qp)) slot->is_established = has_changed_ = true;
+    if (Slot* slot = find(established.qp)) slot->state = Slot::State::established;
+    has_changed_ = true;
   } else if (Closed closed; type == Closed::type && take_front(body, closed)) {
     on(closed, body);
   } else {
@@ -162,7 +164,8 @@ bool ConnectionManager::on(const Open& record) {
 
 void ConnectionManager::on(const Opened& record) {
   Slot* slot = find(record.qp);
-  if (slot == nullptr || std::exchange(slot->is_connected, true)) return;
+  if (slot == nullptr || slot->state != Slot::State::opening) return;
+  slot->state = Slot::State::probing;
   QueuePair& pair = slot->qp->pair();
   const Result<void> connected = attempt([&] { pair.connect(record.pair); });
   connected ? pair.probe() : pair.fail({connected.message()});
@@ -184,14 +187,14 @@ void ConnectionManager::retire(std::size_t rail, std::size_t index, const Fault&
   Slot& slot = rails_[rail].slots[index];
   if (!slot.qp) return;
   const QpId id{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch};
-  if (index != 0 && qp(rail, index) != nullptr && !is_closing_)
+  if (index != 0 && qp(rail, index) != nullptr && is_open())
     losses_.push_back(concat("a queue pair on ", rails_[rail].port->name(), ": ", fault.reason));
   const bool was_link = link_ == slot.qp.get();
   slot.qp->pair().stop();
   retired_.push_back({std::move(slot.qp), id, false});
   slot = {nullptr, id.epoch};
   if (was_link) choose_link();
-  if (!is_closing_) control_.send(Closed{id, fault.is_rail_fault ? 1U : 0U}, fault.reason);
+  if (is_open()) control_.send(Closed{id, fault.is_rail_fault ? 1U : 0U}, fault.reason);
   has_changed_ = true;
   review_soon();
 }
@@ -201,7 +204,7 @@ void ConnectionManager::retire(std::size_t rail, std::size_t index, const Fault&
 void ConnectionManager::choose_link() {
   RailQp* first = nullptr;
   for (std::size_t rail = 0; rail < rails_.size() && first == nullptr; ++rail) {
-    if (rails_[rail].is_up) first = qp(rail, 0);
+    if (rails_[rail].is_up()) first = qp(rail, 0);
   }
   link_ = static_cast<PacketQp*>(first);
   control_.set_link(link_);
@@ -211,18 +214,18 @@ void ConnectionManager::fail_rail(std::size_t rail, const std::string& reason) {
   Rail& it = rails_[rail];
   review_soon();
   for (std::size_t index = 0; index < it.slots.size(); ++index) retire(rail, index, {reason});
-  it.is_up = false;
+  if (it.is_up()) it.state = Rail::State::down;
   it.failure = reason;
   has_changed_ = true;
   log(environment_.config, LogLevel::debug, "rail ", it.port->name(), " is down: ", reason);
-  if (!plan_ || is_closing_) return;
+  if (!plan_ || !is_open()) return;
   // A rail that has never answered gives its place to a spare, if there is one.
-  if (!it.was_up && dialers_.size() < rails_.size()) return start_dialling(dialers_.size());
+  if (!it.was_up() && dialers_.size() < rails_.size()) return start_dialling(dialers_.size());
   dialers_[rail]->on_failure();
 }
 
 void ConnectionManager::on_wakeup() {
-  for (std::size_t rail = 0; rail < rails_.size() && !is_closing_; ++rail) {
+  for (std::size_t rail = 0; rail < rails_.size() && is_open(); ++rail) {
     Rail& it = rails_[rail];
     if (rail < dialers_.size()) dialers_[rail]->on_wakeup();
     for (const Slot& slot : it.slots) {
@@ -238,7 +241,8 @@ void ConnectionManager::on_wakeup() {
 }
 
 void ConnectionManager::close() {
-  is_closing_ = true;
+  WEFT_ASSERT(is_open());
+  state_ = State::closing;
   for (const auto& dialer : dialers_) dialer->stop();
   for (std::size_t rail = 0; rail < rails_.size(); ++rail) {
     for (std::size_t index = 1; index < rails_[rail].slots.size(); ++index) retire(rail, index, {});
@@ -246,7 +250,7 @@ void ConnectionManager::close() {
   review_soon();
 }
 
-// All that the client hears, it hears from here, outside every line's own code.
+// The client is told of changes only from this deferred call, so it never runs inside a queue pair's own code.
 
 void ConnectionManager::review() {
   for (std::size_t rail = 0; rail < rails_.size(); ++rail) review_rail(rail);
@@ -260,31 +264,34 @@ void ConnectionManager::review_rail(std::size_t rail) {
   for (std::size_t index = 0; index < it.slots.size(); ++index) {
     Slot& slot = it.slots[index];
     if (!slot.qp) continue;
-    if (const std::optional<Fault> fault = slot.qp->pair().fault()) {
+    if (slot.qp->pair().has_failed()) {
+      const Fault fault = slot.qp->pair().fault();
       // A request can be at fault only on a path that has worked.
-      const bool is_rails = fault->is_rail_fault || index == 0 || (plan_ && !slot.is_established);
-      is_rails ? fail_rail(rail, fault->reason) : retire(rail, index, *fault);
-    } else if (plan_ && !slot.is_established && slot.qp->pair().has_done(1)) {
-      slot.is_established = has_changed_ = true;
+      const bool is_rail_fault = fault.is_rail_fault || index == 0 || (plan_ && !slot.is_established());
+      is_rail_fault ? fail_rail(rail, fault.reason) : retire(rail, index, fault);
+    } else if (slot.state == Slot::State::probing && slot.qp->pair().has_done(1)) {
+      slot.state = Slot::State::established;
+      has_changed_ = true;
       control_.send(Established{{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch}});
     }
   }
-  if (!it.is_up && !it.slots.empty() && std::ranges::all_of(it.slots, &Slot::is_established)) {
-    it.is_up = it.was_up = has_changed_ = true;
+  if (!it.is_up() && !it.slots.empty() && std::ranges::all_of(it.slots, &Slot::is_established)) {
+    it.state = Rail::State::up;
+    has_changed_ = true;
     if (plan_) dialers_[rail]->on_up();
     if (link_ == nullptr) choose_link();
   }
-  if (plan_ && !is_closing_ && it.has_qps()) dial_qps(rail);
+  if (plan_ && is_open() && it.has_qps()) dial_qps(rail);
 }
 
 void ConnectionManager::review_retired() {
-  // Handing work back may retire more lines, and so may the completions that a pair has left behind.
+  // Handing work back may retire more queue pairs, and so may the completions that a pair has left behind.
   for (std::size_t index = 0; index < retired_.size();) {
     RailQp& qp = *retired_[index].qp;
     const bool is_drained = qp.pair().is_drained();
     if (is_drained) qp.pair().queue().drain();
-    if (is_drained && qp.give_back(retired_[index].is_closed_at_peer || is_closing_,
-                                   is_closing_ ? ChunkStatus::dropped : ChunkStatus::path_lost)) {
+    if (is_drained && qp.give_back(retired_[index].is_closed_at_peer || !is_open(),
+                                   is_open() ? ChunkStatus::path_lost : ChunkStatus::dropped)) {
       retired_.erase(retired_.begin() + static_cast<std::ptrdiff_t>(index));
       continue;
     }
@@ -292,8 +299,9 @@ void ConnectionManager::review_retired() {
     ++index;
   }
   const auto has_work = [](const Retired& each) { return each.id.index != 0; };
-  if (is_closing_ && std::ranges::none_of(retired_, has_work) && !std::exchange(has_closed_, true))
-    client_.on_qps_closed();
+  if (state_ != State::closing || std::ranges::any_of(retired_, has_work)) return;
+  state_ = State::closed;
+  client_.on_qps_closed();
 }
 
 }  // namespace weft::detail::verbs

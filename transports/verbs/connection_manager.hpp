@@ -1,12 +1,13 @@
-// A lane's rails, and the lines on them as they come and go. The connecting side dials.
+// Connects the queue pairs of a lane's rails, and replaces those that fail. The connecting side dials.
 //
-//   Open (its queue pair)  ->
-//                          <-  Opened (its queue pair)
-//   probes, and Proven     ->
-//   Closed                <->  Closed                    whichever side finds the fault first
+//   Open (its queue pair)       ->
+//                               <-  Opened (its queue pair)
+//   a probe, then Established   ->
+//   Closed                     <->  Closed                    first from whichever side finds a fault
 //
-// A rail is up once all its lines are proven. A fault of the link takes the whole rail down, since its other lines
-// would each take as long to find out. A fault of one request costs only its line, which is dialled again at once.
+// A rail is up once all its queue pairs are established. A fault of the link takes the whole rail down, since its other
+// queue pairs would each take as long to find out. A fault of one request costs only that request's queue pair, which
+// is dialled again at once.
 #pragma once
 
 #include "transports/verbs/bulk_qp.hpp"
@@ -19,33 +20,40 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
  public:
   class Client : public QpSink {
    public:
-    /// Lines or rails have come or gone. None that has gone is in use any more.
+    /// Queue pairs or rails have come or gone. None that has gone is in use any more.
     virtual void on_qps_changed() = 0;
     virtual void on_qp_lost(const std::string& reason) = 0;
-    /// After `close`: all work has been handed back.
+    /// Called once after `close`, when every chunk and atomic has been handed back.
     virtual void on_qps_closed() = 0;
 
    protected:
     ~Client() = default;
   };
 
+  /// A place for one queue pair on a rail. `epoch` counts the queue pairs that have been there.
   struct Slot {
+    /// Only the connecting side goes through `probing`. A slot starts over with each queue pair.
+    enum class State : std::uint8_t { opening, probing, established };
     std::unique_ptr<RailQp> qp;
     std::uint32_t epoch = 0;
-    bool is_connected = false;
-    bool is_established = false;
+    State state = State::opening;
+
+    [[nodiscard]] bool is_established() const noexcept { return state == State::established; }
   };
   struct Rail {
+    /// never_up -> up <-> down.
+    enum class State : std::uint8_t { never_up, up, down };
     const PortDescription* port = nullptr;  ///< Null until it is dialled.
     std::shared_ptr<Card> card;
-    std::uint64_t port_events = 0;  ///< The card's count at the last look.
+    std::uint64_t port_events = 0;  ///< The card's count when the port was last checked.
     PathRecord path;
     RailHints hints;
     std::vector<Slot> slots;  ///< The first is for packets.
-    bool is_up = false;
-    bool was_up = false;
-    std::string failure;  ///< The last.
+    State state = State::never_up;
+    std::string failure;  ///< Why it last went down, or failed to come up.
 
+    [[nodiscard]] bool is_up() const noexcept { return state == State::up; }
+    [[nodiscard]] bool was_up() const noexcept { return state != State::never_up; }
     [[nodiscard]] bool has_qps() const noexcept {
       return std::ranges::any_of(slots, [](const Slot& slot) { return slot.qp != nullptr; });
     }
@@ -61,10 +69,10 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   [[nodiscard]] bool has_tried_all() const noexcept;
   [[nodiscard]] std::string failures() const;
   [[nodiscard]] std::vector<std::string> remarks() const;
-  /// Null unless it is up.
+  /// Null unless that queue pair is established and its rail is up.
   [[nodiscard]] RailQp* qp(std::size_t rail, std::size_t index) const noexcept {
     const Slot& slot = rails_[rail].slots[index];
-    return rails_[rail].is_up && slot.is_established ? slot.qp.get() : nullptr;
+    return rails_[rail].is_up() && slot.is_established() ? slot.qp.get() : nullptr;
   }
 
   /// On the connecting side, dials the rails.
@@ -72,11 +80,13 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   void probe_rails();
   /// Handles a control message. Returns false if it is malformed.
   bool on(ControlType type, Bytes body);
-  /// Ends the paths, and dials no more. The lines for packets stay until this is destroyed.
+  /// Stops the bulk queue pairs, and dials no more. Those for packets keep working until the manager is destroyed.
   void close();
 
  private:
   class RailDialer;
+  enum class State : std::uint8_t { open, closing, closed };
+  /// A stopped queue pair that still has to drain, or to hand its work back.
   struct Retired {
     std::unique_ptr<RailQp> qp;
     QpId id;
@@ -87,6 +97,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   void on(const Opened& record);
   void on(const Closed& record, Bytes reason);
   void on_wakeup() override;
+  [[nodiscard]] bool is_open() const noexcept { return state_ == State::open; }
   [[nodiscard]] Slot* find(const QpId& id) noexcept;
 
   void set_up(std::size_t rail, std::size_t port, const PortAddress& remote, const RailHints& hints);
@@ -116,9 +127,8 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   std::vector<std::unique_ptr<RailDialer>> dialers_;
   std::vector<Retired> retired_;
   std::vector<std::string> losses_;
-  bool has_changed_ = false;
-  bool is_closing_ = false;
-  bool has_closed_ = false;
+  bool has_changed_ = false;  // `on_qps_changed` is due.
+  State state_ = State::open;
   Deferred review_{Callback::to<&ConnectionManager::review>(this)};
   Timer drain_timer_{Callback::to<&ConnectionManager::review>(this), Timer::Kind::quiet};
 };

@@ -1,4 +1,4 @@
-// Registering regions, and opening keys to peers.
+// Registering regions, and exporting keys to peers.
 #include "transports/verbs/memory.hpp"
 
 #include "engine/support/text.hpp"
@@ -7,7 +7,7 @@
 namespace weft::detail::verbs {
 namespace {
 
-/// So many doors on each of two rails fit one record.
+/// This many rkey ranges, on each of two rails, fit one control message.
 constexpr std::uint64_t most_parts = 256;
 
 void check_parts(const Card& card, std::uint64_t size) {
@@ -62,7 +62,7 @@ RegisteredRegion& RegisteredRegion::of(const RegionState& region, Card& card, Rd
 
 KeyExport& KeyExport::of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics) {
   if (MemoryAttachment* known = pin.attachments().find(&place.card)) return static_cast<KeyExport&>(*known);
-  // Two workers may both get here. Each then has an opening, and both end with the key.
+  // Two workers may both get here. Each then has an export, and both end with the key.
   auto* made = new KeyExport{place.card};
   made->add_ref();
   made->failure_ = attempt([&] { made->open(*pin, place, metrics); }).failure();
@@ -90,7 +90,7 @@ void KeyExport::open(const Exposure& memory, const Place& place, RdmaMetrics& me
       if (auto window = card.windows()->open(place.path, {whole.region.get(), whole.address_of(data), size, rights})) {
         ranges_.push_back({at + size, whole.address_of(memory.data), window->rkey});
         windows_.push_back({std::move(window), whole.region.get()});
-        // The bind, and the one that will undo it, on whichever thread.
+        // Count this bind and also the one that will undo it, which may run on a thread without metrics.
         for (std::uint64_t* count : {&metrics.work_requests, &metrics.doorbells, &metrics.completions}) *count += 2;
         continue;
       }

@@ -1,8 +1,8 @@
 // The application's memory, as a card knows it. Any thread may call.
 //
-// A region is registered once on a card, with no rights for peers, and stays so until the region is gone. Peers come in
-// through an opening, which lasts as long as their key does: memory windows on that registration, or where there can
-// be none, a registration of its own.
+// A region is registered once on a card, with no rights for peers, and stays so until the region is gone. Peers reach
+// it through a `KeyExport`, which lasts as long as their key does. That consists of memory windows on the region's
+// registration or, where there can be none, of a registration of its own.
 #pragma once
 
 #include <weft/metrics.hpp>
@@ -14,7 +14,7 @@ namespace weft::detail::verbs {
 
 class RegisteredRegion final : public Counted, MemoryAttachment {
  public:
-  /// Registers it at the first call.
+  /// Finds the registration of `region` on `card`, or makes it.
   static RegisteredRegion& of(const RegionState& region, Card& card, RdmaMetrics& metrics);
 
   /// Why the card cannot reach it, or empty.
@@ -40,8 +40,8 @@ class RegisteredRegion final : public Counted, MemoryAttachment {
   Error failure_;
 };
 
-/// Whoever has told a peer of it holds on to it for as long as that peer may remember, so that its windows are not
-/// given to other memory.
+/// The rkeys of one Weft key on one card. Whoever has published them keeps a reference for as long as the peer may have
+/// them cached, so that the windows are not bound to other memory meanwhile.
 class KeyExport final : public Counted, MemoryAttachment {
  public:
   struct Place {
@@ -49,12 +49,12 @@ class KeyExport final : public Counted, MemoryAttachment {
     const PathRecord& path;
     bool has_atomics;
   };
-  /// Opens the pinned entry at the first call.
+  /// Finds the export of the pinned key on that card, or makes it.
   static KeyExport& of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics);
   ~KeyExport() override;
 
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
-  /// Their rail is left for the caller to fill in.
+  /// The `rail` of each range is left for the caller to fill in.
   [[nodiscard]] std::span<const RkeyRange> ranges() const noexcept { return ranges_; }
 
  private:

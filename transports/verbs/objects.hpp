@@ -23,20 +23,20 @@ struct Destroy {
 template <class Object>
 using Owned = std::unique_ptr<Object, Destroy>;
 
-/// Nothing if there is none.
+/// Empty if there is no limit.
 std::optional<std::uint64_t> locked_memory_limit() noexcept;
 
 /// Throws "DEVICE cannot WHAT: reason", and names the locked-memory limit where that may be the cause.
 [[noreturn]] void throw_device_error(const ibv_context* device, std::string_view what, int error_number);
 
-/// For what a call has just returned.
+/// Owns the object that a call has just returned, or throws with its `errno` if that is null.
 template <class Object>
 Owned<Object> own(Object* object, const ibv_context* device, std::string_view what) {
   if (object == nullptr) throw_device_error(device, what, errno);
   return Owned<Object>{object};
 }
 
-/// The way from one port to another.
+/// What a queue pair needs to get from a local port to a remote one.
 struct PathRecord {
   std::uint8_t port = 1;
   int gid_index = 0;
@@ -54,9 +54,9 @@ struct PathRecord {
   [[nodiscard]] ibv_ah_attr address(std::uint32_t flow_label) const noexcept;
 };
 
-/// Takes as much inline data as the device gives, and writes the sizes back. Throws.
+/// Makes an RC queue pair with as much inline data as the device allows, and writes that size back. Throws.
 Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes);
-/// Takes a new pair to where it sends and receives. Throws.
+/// Moves a new queue pair through INIT and RTR to RTS. Throws.
 void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs, unsigned access);
 
 }  // namespace weft::detail::verbs

@@ -1,4 +1,5 @@
-// The line that carries packets on one rail. A packet takes a credit, for which the peer has a receive posted.
+// The queue pair that carries packets on one rail, as sends. Each send uses up a credit, which stands for a receive
+// that the peer has posted. Credits return in the immediate data of the peer's sends.
 #pragma once
 
 #include <arpa/inet.h>
@@ -65,7 +66,7 @@ class PacketQp final : public RailQp, public failover::PacketLink {
   void on_credits(std::uint32_t immediate, bool was_packet) override {
     returned_ += immediate & credit_bits;
     owed_ += was_packet ? 1 : 0;
-    // It would be taking receives that were posted for other peers.
+    // Such a peer would use up receives that were posted for other peers.
     if (owed_ > window_) return sink_.on_violation("sent more packets than it has credits for");
     if ((immediate & starved_bit) != 0) widen();
     // Only this worker can widen the window, and it may be busy elsewhere when the peer's first burst comes.
@@ -90,21 +91,22 @@ class PacketQp final : public RailQp, public failover::PacketLink {
     sink_.on_send_progress();
   }
 
-  /// Half a window at a time, which bounds how many such sends are on their way.
+  /// Credits that no packet carries are returned half a window at a time, which bounds how many such sends are on their
+  /// way.
   [[nodiscard]] bool is_return_due() const noexcept { return 2 * owed_ >= window_; }
   void return_credits() {
-    if (!is_return_due() || pair().room() == 0 || pair().peer().number == 0) return;
+    if (!is_return_due() || !pair().is_connected() || pair().room() == 0) return;
     add_send(0);
     pair().post_chain(false);
   }
 
-  unsigned window_;
+  unsigned window_;  // The credits that the peer has in all.
   /// At the locked-memory limit, packets that the card cannot reach go through here, one at a time.
   Buffer& spare_;
   bool is_spare_out_ = false;
   bool is_in_use_ = false;
-  unsigned owed_ = 0;
-  std::uint64_t returned_ = 0;
+  unsigned owed_ = 0;           // Credits to return to the peer.
+  std::uint64_t returned_ = 0;  // Credits that the peer has returned, in all.
   std::uint64_t spent_ = 0;
   Deferred return_credits_{Callback::to<&PacketQp::return_credits>(this)};
 };

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "engine/memory/race_hints.hpp"
+#include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
@@ -84,6 +85,7 @@ QueuePair::~QueuePair() {
 }
 
 void QueuePair::connect(const QpAddress& theirs) {
+  WEFT_ASSERT(state_ == State::created || state_ == State::failed);
   if (std::min(address_.max_message, theirs.max_message) < max_packet ||
       std::min(address_.max_reads, theirs.max_reads) == 0) {
     make_error(Errc::unreachable, "one side's card has no RDMA reads, or no messages of ", max_packet, " bytes")
@@ -92,6 +94,7 @@ void QueuePair::connect(const QpAddress& theirs) {
   peer_ = theirs;
   const unsigned atomics = queue_->card().has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0;
   connect_qp(pair_.get(), path_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
+  if (state_ == State::created) state_ = State::connected;
   // The other side sends nothing before it has heard that this side is connected.
   for (unsigned count = booked_ - depth_; count != 0; --count) {
     own_receives_.push_back(queue_->buffers().take(queue_->card()));
@@ -141,7 +144,7 @@ void QueuePair::post_chain(bool is_signalled) {
 }
 
 void QueuePair::probe() {
-  if (room() == 0) return;  // Then a completion is on its way as it is.
+  if (room() == 0) return;  // A full queue has a completion on its way already.
   add(IBV_WR_RDMA_WRITE).wr.rdma = {peer_.flush_address, 0};
   post_chain(true);
 }
@@ -163,7 +166,7 @@ void QueuePair::on_send(const ibv_wc& completion) {
     // A flush means that the pair was put in error, as happens when the peer has used a bad key.
     fail({ibv_wc_status_str(completion.status), !is_own && completion.status != IBV_WC_WR_FLUSH_ERR});
   }
-  owner_->on_fault();  // It may be waiting for the last of them.
+  owner_->on_fault();  // The owner may be waiting for the last flushed request.
 }
 
 void QueuePair::deliver(const ibv_wc& completion, const Buffer& buffer) {
@@ -176,18 +179,19 @@ void QueuePair::deliver(const ibv_wc& completion, const Buffer& buffer) {
 }
 
 void QueuePair::post_again(Buffer& buffer) {
-  if (fault_) return queue_->buffers().give_back(buffer);
+  if (has_failed()) return queue_->buffers().give_back(buffer);
   const Result<void> posted =
       attempt([&] { post_buffer(pair_.get(), ibv_post_recv, queue_->card(), buffer, RequestKind::own_receive); });
   if (!posted) fail({posted.message()});
 }
 
 void QueuePair::return_credit_for(const ibv_wc& completion) {
-  if (owner_ != nullptr && !fault_) owner_->on_credits(ntohl(completion.imm_data), completion.byte_len != 0);
+  if (owner_ != nullptr && !has_failed()) owner_->on_credits(ntohl(completion.imm_data), completion.byte_len != 0);
 }
 
 void QueuePair::fail(Fault fault) {
-  if (fault_) return;
+  if (has_failed()) return;
+  state_ = State::failed;
   fault_ = std::move(fault);
   if (owner_ != nullptr) owner_->on_fault();
 }
@@ -197,8 +201,7 @@ void QueuePair::check_async_events() {
 }
 
 void QueuePair::stop() {
-  if (stopped_at_) return;
-  if (!fault_) fault_ = Fault{};
+  if (std::exchange(state_, State::stopped) == State::stopped) return;
   ibv_qp_attr state{};
   state.qp_state = IBV_QPS_ERR;
   ibv_modify_qp(pair_.get(), &state, IBV_QP_STATE);  // It fails only on a card that is gone.
@@ -207,8 +210,8 @@ void QueuePair::stop() {
 }
 
 bool QueuePair::is_drained() const noexcept {
-  if (!stopped_at_) return false;
-  const Clock::duration waited = Clock::now() - *stopped_at_;
+  WEFT_ASSERT(state_ == State::stopped);
+  const Clock::duration waited = Clock::now() - stopped_at_;
   if (address_.credits != 0) return async_state_.is_drained || waited > longest_receive_drain;
   // Every chain of a pair without packets ends in a signalled request.
   return completed_ == posted_ || waited > longest_send_drain;

@@ -1,5 +1,5 @@
-// One reliable queue pair, from its making to the end of its last request. It chains requests, and counts them: they
-// complete in order, so one completion speaks for all that came before it.
+// One reliable (RC) queue pair. It builds chains of work requests, and numbers them: requests complete in order, so one
+// completion also covers all the requests before it.
 #pragma once
 
 #include <weft/metrics.hpp>
@@ -10,13 +10,13 @@ namespace weft::detail::verbs {
 
 struct Fault {
   std::string reason;
-  /// If not, it is one request's, and a new pair on this rail will do.
+  /// False if only one request was at fault, so that a new queue pair on the same rail will work.
   bool is_rail_fault = true;
 };
 
 class QueuePair : Immovable {
  public:
-  /// It is called from the poller, except for `on_fault`, which should only take note.
+  /// The poller makes these calls. `on_fault` may also come from inside any function, so it must only schedule work.
   class Owner {
    public:
     virtual void on_completed() = 0;
@@ -46,50 +46,54 @@ class QueuePair : Immovable {
   [[nodiscard]] std::uint32_t number() const noexcept { return address_.number; }
   [[nodiscard]] const QpAddress& address() const noexcept { return address_; }
   [[nodiscard]] const QpAddress& peer() const noexcept { return peer_; }
+  [[nodiscard]] bool is_connected() const noexcept { return state_ == State::connected; }
   [[nodiscard]] CompletionQueue& queue() const noexcept { return *queue_; }
   /// Throws.
   void connect(const QpAddress& theirs);
   /// Posts receives for that many more credits, if they can be spared.
   bool add_receives(unsigned count);
 
-  // Sending. A chain has to be rung before any other pair begins one.
+  // Sending. The queue pairs of a completion queue share the storage for chains, so a chain has to be posted before
+  // another queue pair begins one.
   [[nodiscard]] unsigned depth() const noexcept { return depth_; }
   /// How many more requests the chain may take.
   [[nodiscard]] unsigned room() const noexcept {
-    return fault_ ? 0 : std::min(depth_ - (posted_ - completed_), CompletionQueue::max_chain) - chained_;
+    return has_failed() ? 0 : std::min(depth_ - (posted_ - completed_), CompletionQueue::max_chain) - chained_;
   }
   [[nodiscard]] unsigned chained() const noexcept { return chained_; }
   [[nodiscard]] unsigned max_pieces() const noexcept { return max_pieces_; }
   [[nodiscard]] std::uint32_t max_inline() const noexcept { return max_inline_; }
   [[nodiscard]] std::uint64_t max_message() const noexcept { return std::min(address_.max_message, peer_.max_message); }
   ibv_send_wr& add(ibv_wr_opcode opcode) noexcept;
-  /// Gives the last request its bytes, which are copied when the chain is rung.
+  /// Gives the last request its bytes, which are copied when the chain is posted.
   void add_inline(const std::byte* data, std::size_t size) noexcept;
   void add_piece(const ibv_sge& piece) noexcept { last().sg_list[last().num_sge++] = piece; }
   [[nodiscard]] ibv_send_wr& last() const noexcept { return queue_->requests[chained_ - 1]; }
   /// Posts the chain with one doorbell. Its last request is signalled if that is asked for, or overdue.
   void post_chain(bool is_signalled);
-  /// A write of no bytes. Its completion shows that the other end is there, and has had all that came before.
+  /// Posts a write of no bytes. Its completion shows that the other end is there, and has had all that came before.
   void probe();
 
-  /// The count of requests that includes the last one added.
+  /// The sequence number of the last request added, counting from 1.
   [[nodiscard]] std::uint32_t sequence() const noexcept { return posted_ + chained_; }
   [[nodiscard]] bool has_done(std::uint32_t sequence) const noexcept {
     return static_cast<std::int32_t>(succeeded_ - sequence) >= 0;
   }
 
-  // The end.
+  // Failing and stopping.
+  /// Records the first fault, and notifies the owner.
   void fail(Fault fault);
-  [[nodiscard]] const std::optional<Fault>& fault() const noexcept { return fault_; }
+  [[nodiscard]] bool has_failed() const noexcept { return state_ >= State::failed; }
+  [[nodiscard]] const Fault& fault() const noexcept { return fault_; }
   /// The request that failed by its own fault, if one did.
   struct FailedRequest {
     std::uint32_t sequence;
     ibv_wc_status status;
   };
   [[nodiscard]] const std::optional<FailedRequest>& failed_request() const noexcept { return failed_request_; }
-  /// Takes in what asynchronous events have said.
+  /// Fails the queue pair if the card's asynchronous events have reported an error on it.
   void check_async_events();
-  /// Puts it in error: it takes nothing more from the peer, and its requests are flushed.
+  /// Moves the queue pair to the error state: it takes nothing more from the peer, and its requests are flushed.
   void stop();
   /// After `stop`: the card is done with all its requests and receives, or has had time enough.
   [[nodiscard]] bool is_drained() const noexcept;
@@ -97,6 +101,8 @@ class QueuePair : Immovable {
 
  private:
   friend CompletionQueue;
+  /// A queue pair only moves forward through these, and may skip any.
+  enum class State : std::uint8_t { created, connected, failed, stopped };
   void on_send(const ibv_wc& completion);
   void deliver(const ibv_wc& completion, const Buffer& buffer);
   void post_again(Buffer& buffer);
@@ -111,7 +117,7 @@ class QueuePair : Immovable {
   QpAddress address_;
   QpAddress peer_;
   std::uint32_t serial_ = 0;
-  unsigned booked_ = 0;
+  unsigned booked_ = 0;  // Entries of the completion queue.
   unsigned shared_receives_ = 0;
   BufferList own_receives_;
 
@@ -119,14 +125,16 @@ class QueuePair : Immovable {
   unsigned max_pieces_ = 1;
   std::uint32_t max_inline_ = 0;
   unsigned chained_ = 0;
+  // Sequence numbers: of the last request that was posted, signalled, completed, and completed without an error.
   std::uint32_t posted_ = 0;
   std::uint32_t signalled_ = 0;
   std::uint32_t completed_ = 0;
   std::uint32_t succeeded_ = 0;
 
-  std::optional<Fault> fault_;
+  State state_ = State::created;
+  Fault fault_;
   std::optional<FailedRequest> failed_request_;
-  std::optional<Clock::time_point> stopped_at_;
+  Clock::time_point stopped_at_;
 };
 
 }  // namespace weft::detail::verbs

@@ -39,7 +39,8 @@ class ConnectionManager::RailDialer : Immovable {
   }
   [[nodiscard]] bool is_pausing() const noexcept { return timer_.is_set(); }
 
-  /// New at each dial, so that a rail does not keep to a way through the switches that has failed.
+  /// The flow label of the rail's first queue pair. It changes with each dial, so that the switches may choose another
+  /// route.
   std::uint32_t first_label = 0;
 
  private:

@@ -1,4 +1,5 @@
-// A line: one queue pair on a rail, for packets or for chunks. It is never mended: a new one takes its place.
+// What the two kinds of queue pair on a rail share: one carries packets, and the others chunks. A queue pair that has
+// failed is never reset. A new one takes its place.
 #pragma once
 
 #include "transports/api/lane.hpp"
@@ -13,15 +14,15 @@ class QpSink {
  public:
   virtual void on_packet(Bytes packet) = 0;
   virtual void on_violation(ProtocolViolation violation) = 0;
-  /// A line for packets has credits or room again, or has had sends acknowledged.
+  /// A packet queue pair has credits or room again, or has had sends acknowledged.
   virtual void on_send_progress() = 0;
   virtual void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) = 0;
   virtual void on_released(Chunk& chunk) = 0;
-  /// With no outcome, it was not applied, and another line may take it.
+  /// Without an outcome the atomic was not applied, and may be posted on another queue pair.
   virtual void on_atomic(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) = 0;
-  /// The peer's card has refused a door of `target`.
+  /// The peer's card has refused an rkey of `target`.
   virtual void on_rkey_refused(const RemoteMemory& target) = 0;
-  /// A slower way has to stand in.
+  /// The card cannot reach some local memory, so its bytes are copied.
   virtual void on_copy_fallback(const std::string& reason) = 0;
 
  protected:
@@ -32,7 +33,7 @@ class RailQp : protected QueuePair::Owner, Immovable {
  public:
   struct Callbacks {
     QpSink& sink;
-    Callback on_change;  ///< Its first request has completed, or it has a fault. Only take note.
+    Callback on_change;  ///< The first request has completed, or there is a fault. It must only schedule work.
   };
 
   virtual ~RailQp() {
@@ -42,8 +43,9 @@ class RailQp : protected QueuePair::Owner, Immovable {
   }
 
   [[nodiscard]] QueuePair& pair() const noexcept { return *pair_; }
-  /// Once its pair has been stopped and has drained: hands back the work that it may, and says whether that was all.
-  /// Until `is_closed_at_peer`, what it wrote may still land.
+  /// Call this once the queue pair has stopped and drained. It completes its work with `status`, and says whether that
+  /// was
+  /// all. Writes that have begun are kept until `is_closed_at_peer`, because until then they may still land.
   virtual bool give_back(bool /*is_closed_at_peer*/, ChunkStatus /*status*/) { return true; }
 
  protected:

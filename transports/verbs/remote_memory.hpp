@@ -1,4 +1,4 @@
-// What a peer has told of one of its keys.
+// The memory behind one of the peer's keys, as the peer has described it: its size, its rights and its rkeys.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +20,7 @@ class RemoteMemory final : public Counted, public RkeyReply {
   }
 
   PoolVector<RkeyRange> rkey_ranges;  ///< By rail, and then by offset.
-  Error why_unreachable;              ///< Why some are missing.
+  Error why_unreachable;              ///< Why some rails have no range.
 };
 
 }  // namespace weft::detail::verbs

@@ -1,4 +1,4 @@
-// Asking for keys, and telling of them.
+// Requesting rkeys, and publishing them.
 #include "transports/verbs/rkeys.hpp"
 
 #include "engine/support/text.hpp"
@@ -86,7 +86,7 @@ void RkeyPublisher::describe(const KeyTable::Pin& pin, RkeyReply& head, Exports&
   for (std::uint32_t index = 0; index < rails.size(); ++index) {
     const ConnectionManager::Rail& rail = rails[index];
     // The peer asks again for a rail that comes later, but not for the one that applies atomics.
-    if (!rail.has_qps() && !(rail.was_up && environment_.config.has_card_atomics)) continue;
+    if (!rail.has_qps() && !(rail.was_up() && environment_.config.has_card_atomics)) continue;
     head.rails |= 1U << index;
     if (pin->mask != nullptr) {
       failure = {Errc::access_denied, "a card cannot keep a peer to the scattered pages of a grant"};

@@ -1,5 +1,6 @@
-// How a key becomes a card's address and remote key. The owner tells: when asked, or ahead of a frame that names a
-// window. Each side remembers one descriptor for each slot of the other's key table, which bounds its memory.
+// How a Weft key becomes a card's address and rkey. The key's owner publishes them when the peer asks, or unasked ahead
+// of a frame that names the key. Each side caches one reply for each slot of the other's key table, which bounds its
+// memory.
 #pragma once
 
 #include <unordered_map>
@@ -25,9 +26,9 @@ class RkeyCache : Immovable {
     return is_good ? found->second.reply.get() : nullptr;
   }
   void request(const Handle& handle);
-  /// Takes a tell in. Null if it is malformed.
+  /// Caches a reply, and returns it. Null if it is malformed.
   Ref<const RemoteMemory> on_reply(Bytes body);
-  /// The peer's card has refused it. Most likely the key has been withdrawn, which the peer will say.
+  /// Forgets an rkey that the peer's card has refused. The next reply will most likely say that the key was withdrawn.
   void invalidate(const RemoteMemory& memory);
 
  private:
@@ -51,11 +52,11 @@ class RkeyPublisher : Immovable {
                 RdmaMetrics& metrics) noexcept
       : environment_(environment), control_(control), manager_(manager), metrics_(metrics) {}
 
-  /// It leaves with whatever is sent next.
+  /// Queues the reply for `handle`, which leaves with whatever is sent next.
   void publish(const Handle& handle);
-  /// False if that is more than it was told.
+  /// The peer has received `count` replies. False if that is more than were sent.
   bool on_acknowledged(std::uint64_t count);
-  /// Whether the peer has long stopped saying what it has heard, so that old openings pile up.
+  /// Whether the peer has stopped acknowledging replies, so that replaced exports pile up.
   [[nodiscard]] bool is_ignored() const noexcept { return replaced_.size() > 4 * std::size_t{PublicTable::capacity}; }
   /// Makes what the peer wrote through `handle` visible to kernels.
   Error flush_gpu(const Handle& handle);
@@ -71,7 +72,7 @@ class RkeyPublisher : Immovable {
   std::uint64_t replies_sent_ = 0;
   PoolVector<RkeyRange> ranges_;
   BySlot<Exports> remembered_;
-  /// The peer remembers them until it has had so many tells.
+  /// An export that stays in the peer's cache until the peer has received `until` replies.
   struct Replaced {
     std::uint64_t until;
     Ref<KeyExport> exported;

@@ -8,7 +8,7 @@ namespace weft::detail::verbs {
 /// A route's `method`.
 enum Method : std::uint8_t { between_hosts = failover::host_method, with_gpu };
 
-/// Without paths or routes. Its chunks are within tcp's limits too.
+/// Everything but the paths and routes. The chunks are within tcp's limits too.
 Capabilities describe();
 std::vector<Route> routes_over(std::span<const Path> paths, bool has_gpus, bool peer_has_gpus);
 

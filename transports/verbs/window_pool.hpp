@@ -1,6 +1,6 @@
 // A card's memory windows. Opening or closing one costs no system call and pins nothing, whatever its size.
 //
-// Binding is a work request. The binder has a queue pair of its own for that, connected to itself, so that any thread
+// Binding is a work request. The pool has a queue pair of its own for that, connected to itself, so that any thread
 // can close a window and know it closed, with no worker's help.
 #pragma once
 
@@ -17,11 +17,11 @@ class WindowPool : Immovable {
 
   explicit WindowPool(ibv_pd* domain) noexcept : domain_(domain) {}
 
-  /// Null if the card will not. `path` leads from any of its ports that is up.
+  /// Binds a window to `range`, or returns null if the card refuses. `path` may start at any port that is up.
   Owned<ibv_mw> open(const PathRecord& path, const ibv_mw_bind_info& range);
-  /// If it cannot be closed, it is destroyed.
+  /// Invalidates the window's rkey. If the card refuses, the window is destroyed instead.
   void close(Owned<ibv_mw>& window, ibv_mr* region) noexcept;
-  /// For a closed window whose last key no peer will use any more. Its keys repeat after 128 uses.
+  /// Takes a closed window back. A window's rkeys repeat after 128 uses, so no peer may still have its last one cached.
   void recycle(Owned<ibv_mw> window);
 
  private:

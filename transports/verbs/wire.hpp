@@ -40,7 +40,7 @@ struct QpAddress {
 };
 static_assert(sizeof(QpAddress) == 32);
 
-/// A line is a queue pair's place on a rail. The first of each rail carries packets, and the others are its paths.
+/// Names a queue pair by its place on a rail. The first of each rail carries packets, and the others are its paths.
 struct QpId {
   std::uint16_t rail = 0;
   std::uint16_t index = 0;
@@ -78,9 +78,9 @@ struct Closed {
   std::uint64_t is_rail_fault = 0;
 };
 
-/// The way into one stretch of the memory behind a key, on one rail.
+/// The rkey for one stretch of the memory behind a key, on one rail.
 struct RkeyRange {
-  std::uint64_t end = 0;   ///< It leads to the offsets from the last door's end to this.
+  std::uint64_t end = 0;   ///< The range covers the offsets from the previous range's end to this.
   std::uint64_t base = 0;  ///< What to add to an offset to get the card's address.
   std::uint32_t key = 0;
   std::uint32_t rail = 0;
@@ -91,7 +91,7 @@ struct RkeyReply {
   static constexpr std::uint8_t no_rail = 0xff;
   Handle handle;
   std::uint64_t size = 0;
-  std::uint32_t rails = 0;  ///< A bit for each that the answer covers. One without doors cannot reach the memory.
+  std::uint32_t rails = 0;  ///< A bit for each rail that the reply covers. One without ranges cannot reach the memory.
   std::uint32_t ranges = 0;
   Refusal refusal = Refusal::none;
   Access access = Access::none;

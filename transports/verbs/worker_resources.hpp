@@ -1,4 +1,4 @@
-// What one worker keeps on the cards, for all its lanes: buffers, completion queues, and an ear for the cards' events.
+// What one worker keeps on the cards, for all its lanes: buffers, completion queues, and watches on the cards' events.
 #pragma once
 
 #include "transports/verbs/completion_queue.hpp"
@@ -9,7 +9,7 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
  public:
   class Listener : public Link<Listener> {
    public:
-    /// The bell has rung. It may have been for another.
+    /// A card has had an event, or an address has been resolved. It may concern another listener.
     virtual void on_wakeup() = 0;
 
    protected:
@@ -19,14 +19,14 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   WorkerResources(EventLoop& its_loop, std::shared_ptr<CardRegistry> its_cards);
   ~WorkerResources();
 
-  /// One with room for that many more completions. Throws.
+  /// Returns a completion queue with room for that many more completions. Throws.
   CompletionQueue& queue_on(const std::shared_ptr<Card>& card, unsigned completions);
   /// Hands out all that has completed so far.
   void drain();
 
   /// Throws.
   void add(Listener& listener);
-  /// An eventfd that any thread may ring, once there is a listener.
+  /// The eventfd through which any thread wakes the listeners. It is null until there is one.
   [[nodiscard]] const std::shared_ptr<Fd>& wakeup() const noexcept { return wakeup_; }
 
   EventLoop& loop;
