@@ -4,7 +4,7 @@
 #include "engine/support/text.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/setting_refusal.hpp"
-#include "transports/connect/survey.hpp"
+#include "transports/connect/transport_list.hpp"
 
 #include <gmock/gmock.h>
 
@@ -137,8 +137,10 @@ TEST_F(HintsFile, OneThatIsMissingIsAnError) {
 
 TEST_F(Rails, ADeviceOrFolderThatDoesNotExistIsNamedWithItsLine) {
   for (const char* line : {"net_devices = no_such_card", "shm_directory = /no/such/folder"}) {
-    const Config named = resolve_config({{"config_file", folder.write("weft.conf", concat("\n", line))}});
-    EXPECT_THAT(test::setting_refusal([&] { check_against_machine(named, nullptr); }), HasSubstr("weft.conf:2"));
+    TransportList transports;
+    const Config named =
+        resolve_config({{"config_file", folder.write("weft.conf", concat("\n", line))}}, transports.names());
+    EXPECT_THAT(test::setting_refusal([&] { transports.open(named); }), HasSubstr("weft.conf:2"));
   }
 }
 
