@@ -56,33 +56,19 @@ class FramePipe : Immovable {
     control_.wake_peer(Side::wake_for_frames);
   }
 
-  /// As `Lane::peek_frame` and `Lane::skip_frame`. They leave the reply slot alone: an answer may be about to go into
-  /// it.
+  /// As `FrameChannel::peek_frame` and `skip_frame`. They do not poll the reply slot while the ring is empty, because
+  /// the peer may be writing its reply there.
   Bytes peek() noexcept { return is_next_in_ring() ? reader_.look() : Bytes{}; }
   void skip() noexcept {
     reader_.prefetch();
     reader_.claim_slot();
-    if (reader_.skip()) give_room_back();
+    if (reader_.skip()) release_ring_space();
   }
   /// Both in one, for most frames that lie in their slot. `take` may decline.
   template <class Take>
   [[gnu::always_inline]] bool take_from_slot(Take take) noexcept {
     return reader_.take_from_slot([this](std::uint32_t number) { return !reply_slot_.has_arrived(number); }, take);
   }
-
-  /// Whether the next frame is likely to come in the reply slot, and soon.
-  [[nodiscard]] bool awaits_answer() const noexcept { return reply_slot_.is_due_back(); }
-  /// Then, outside a turn: gives that frame if it comes within a microsecond or so. `skip_answer` may follow.
-  [[gnu::always_inline]] Bytes await_answer() noexcept {
-    while (reply_slot_.is_pausing()) {
-    }
-    for (unsigned tries = 0; tries < 128; ++tries) {
-      if (reply_slot_.poll(reader_.frames())) return reply_slot_.read();
-      if (reader_.peek()) break;
-    }
-    return {};
-  }
-  void skip_answer() noexcept { reply_slot_.take(); }
 
   /// `paused` lasts some microseconds at most, and ends with `stop_pausing`.
   [[gnu::always_inline]] Next poll() noexcept { return backoff_.is_on() ? Next::paused : find_next(); }
@@ -93,7 +79,7 @@ class FramePipe : Immovable {
   /// Tells the writer how far this end has come, without waking it.
   void publish() noexcept { reader_.publish(); }
 
-  /// The frame that `poll` has found there.
+  /// After `poll` has returned `in_reply_slot`.
   [[gnu::always_inline]] Bytes take_from_reply_slot() noexcept {
     reply_slot_.take();
     return reply_slot_.read();
@@ -106,8 +92,9 @@ class FramePipe : Immovable {
   }
 
  private:
-  /// A batch ends after so many frames or bytes, or a multiple if they are small and quick. One that serves all posted
-  /// receives lets the next ones take their frames straight from the ring, which is three times as fast.
+  /// A batch may end after each step of so many frames or bytes, and does once its time is up. Batches are long so that
+  /// they use up the posted receives: later receives then take their frames from the ring inside the call, which is
+  /// three times as fast.
   static constexpr unsigned frames_per_step = 256;
   static constexpr std::uint64_t bytes_per_step = 256 * kib;
   static constexpr std::uint64_t ticks_per_batch = 200'000;
@@ -123,15 +110,16 @@ class FramePipe : Immovable {
     return reply_slot_.poll(reader_.frames()) ? Next::in_reply_slot : Next::none;
   }
 
-  /// It does not fetch the next slot from the writer's cache, only to find it empty. And since an answer is likely, it
-  /// starts to take the answer's slot, which saves 90 ns between two dies.
+  /// Reads a frame that the loop had been waiting for, which is most likely a lone request. So it does not poll the
+  /// next slot, which would be a cache miss to no purpose, and it prefetches the slot for the reply, which saves 90 ns
+  /// between two dies.
   template <class Handle>
   bool read_lone_frame(Handle handle) {
     writer_.prefetch();
     const Bytes frame = reader_.look();
     if (frame.empty()) return false;
     handle(RingReader::Frame{frame, false, false});
-    if (reader_.skip()) give_room_back();
+    if (reader_.skip()) release_ring_space();
     backoff_.on_read(1, true);
     return true;
   }
@@ -159,10 +147,10 @@ class FramePipe : Immovable {
     const bool has_caught_up = next == Next::none;  // After a `break` it may not have.
     if (has_caught_up) is_behind_ = false;
     backoff_.on_read(count, has_caught_up);
-    give_room_back();
+    release_ring_space();
   }
 
-  void give_room_back() noexcept {
+  void release_ring_space() noexcept {
     reader_.publish();
     control_.wake_peer(Side::wake_for_progress);
   }
@@ -172,7 +160,7 @@ class FramePipe : Immovable {
   ReplySlot reply_slot_;
   ConsumerBackoff backoff_;
   ControlSocket& control_;
-  bool is_behind_ = false;
+  bool is_behind_ = false;  // Whether the writer is so far ahead that prefetching takes no line that it still needs.
 };
 
 }  // namespace weft::detail::shm

@@ -1,4 +1,4 @@
-// One cache line that the two ends commit back and forth, so that a small reply returns in the line that brought the
+// One cache line that the two ends pass back and forth, so that a small reply returns in the line that brought the
 // request. A ring's slot crosses between the cores twice for each frame, to be written and to be read. This line
 // crosses once, which takes a quarter or more off the latency of a small message.
 //
@@ -42,8 +42,6 @@ class ReplySlot {
     update_delay();
     if (reply_delay_ticks_ != 0) pause_.begin(reply_delay_ticks_);
   }
-  /// Whether it has been passed, and not yet been looked for in vain.
-  [[nodiscard]] bool is_due_back() const noexcept { return state_ == State::with_peer && !has_polled_early_; }
 
   bool is_pausing() noexcept { return pause_.is_on(); }
   /// `has_arrived` for an end that is waiting, and is not pausing.
@@ -84,8 +82,8 @@ class ReplySlot {
     reply_delay_ticks_ = std::exchange(has_polled_early_, false)
                              ? reply_delay_ticks_ + later
                              : reply_delay_ticks_ - std::min(reply_delay_ticks_, sooner);
-    if (reply_delay_ticks_ > longest)
-      reply_delay_ticks_ = 0;  // Beside so long a delay, one more crossing does not matter.
+    // Beside so long a delay, one more crossing does not matter.
+    if (reply_delay_ticks_ > longest) reply_delay_ticks_ = 0;
   }
   /// The value of `Slot::sequence` for a frame from `writer` that follows `place` frames of its ring.
   static std::uint32_t mark(std::uint32_t place, std::uint32_t writer) noexcept { return place << 2U | writer; }

@@ -78,8 +78,6 @@ class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Pol
   [[gnu::flatten]] Bytes peek_frame() override { return frames_.peek(); }
   [[gnu::flatten]] void skip_frame() override { frames_.skip(); }
 
-  FramePipe& frame_pipe() noexcept { return frames_; }
-
   void post(Chunk& chunk) override {
     WEFT_ASSERT(!chunk.is_linked() && chunk.path <= peer_core);
     if (chunk.path == this_core) {
@@ -448,11 +446,6 @@ class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Pol
 };
 
 }  // namespace
-
-FramePipe* frame_pipe_of(Lane& lane) noexcept {
-  auto* own = dynamic_cast<ShmLane*>(&lane);
-  return own != nullptr ? &own->frame_pipe() : nullptr;
-}
 
 std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull) {
   return std::make_unique<ShmLane>(environment, std::move(link), pull);

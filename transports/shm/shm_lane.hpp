@@ -8,12 +8,6 @@
 
 namespace weft::detail::shm {
 
-class FramePipe;
-
-/// The rings of an shm lane, for as long as it lives, so that a caller can reach them without a virtual call. Null for
-/// any other lane.
-FramePipe* frame_pipe_of(Lane& lane) noexcept;
-
 std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull);
 
 }  // namespace weft::detail::shm
