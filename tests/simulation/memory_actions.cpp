@@ -78,6 +78,8 @@ void Program::post_move(Node& node, NodeIndex peer, bool is_put) {
   } else {
     moved = is_put ? endpoint.put(list, signal, completion) : endpoint.read(list, signal);
   }
+  if (is_put) note_form(moved, "an immediate put", "a queued put");
+  if (!is_put) note_form(moved, "an immediate read", "a queued read");
   if (!move.is_dropped)
     world_.watch(move, std::move(moved), [this, &move](std::monostate* /*done*/) { world_.memory.on_moved(move); });
   if (move.signal == Move::Signal::counter && !world_.history.is_destroyed[peer] && dice_.one_in(2))
@@ -130,6 +132,7 @@ void Program::change_word(Node& node, NodeIndex peer) {
   if (kind == Kind::add) changed = port.endpoint.fetch_add(word, change->operand);
   if (kind == Kind::swap) changed = port.endpoint.swap(word, change->operand);
   if (kind == Kind::compare_swap) changed = port.endpoint.compare_swap(word, change->expected, change->operand);
+  note_form(changed, "an immediate atomic", "a queued atomic");
   world_.watch(*change, std::move(changed), [this, change](const std::uint64_t* before) {
     world_.memory.on_word_changed(*change, before != nullptr ? *before : 0);
   });

@@ -32,6 +32,7 @@ const Letter& Program::post_letter(Node& node, NodeIndex peer, std::size_t wante
   } else {
     sent = letter.is_synchronous ? endpoint.send_sync({letter.tag}, payload) : endpoint.send({letter.tag}, payload);
   }
+  note_form(sent, "an immediate send", "a queued send");
   world_.watch(letter, std::move(sent), [this, &letter](std::monostate* /*done*/) { world_.messages.on_sent(letter); });
   return letter;
 }
@@ -66,6 +67,7 @@ Match Program::draw_match(const Node& node, NodeIndex peer) {
 }
 
 void Program::watch_receive(Receive& receive, Future<Message> future) {
+  note_form(future, "an immediate receive", "a queued receive");
   world_
       .watch(receive, std::move(future), [this, &receive](Message* got) { world_.messages.on_received(receive, got); })
       .landing = &receive.buffer;

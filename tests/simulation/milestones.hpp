@@ -14,7 +14,10 @@ inline constexpr auto milestone_names = std::to_array<std::string_view>({
     "no room for a frame", "no room for a chunk", "a frame held back", "a frame taken inside its receive",
     "a chunk overtook another", "a lane overtook another", "a chunk lost with its path", "a chunk abandoned",
     "a chunk released early", "a chunk refused", "a route unusable", "a copy inside its call", "an atomic by the card",
-    "an atomic in doubt", "a copy through the cached mapping", "an atomic inside its call",
+    "an atomic in doubt", "a copy through the cached mapping",
+    // The two forms of each operation.
+    "an immediate send", "a queued send", "an immediate receive", "a queued receive", "an immediate put", "a queued put",
+    "an immediate read", "a queued read", "an immediate atomic", "a queued atomic",
     // Faults.
     "a worker stalled", "a worker killed", "a worker destroyed", "a network cut", "failed by a lost peer",
     "told of a peer that is down", "closed gracefully", "a close cut short", "timed out",

@@ -36,6 +36,12 @@ class Program {
   void tell(const Call& call, const Parts&... parts) {
     stage_.say(node_names[call.node], ": #", call.number, " ", parts...);
   }
+  /// Records which of its two forms an operation took. The immediate one gives a future that has no state.
+  template <class T>
+  void note_form(const Future<T>& future, Milestone immediate, Milestone queued) {
+    if (future.detail_state() == nullptr) stage_.reach(immediate);
+    if (!future.ready()) stage_.reach(queued);
+  }
   std::size_t draw_size();
   std::uint64_t draw_tag();
   MutableBuffer buffer_of(const Node& node, const Plot& plot);

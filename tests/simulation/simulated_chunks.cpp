@@ -222,9 +222,7 @@ void SimulatedLane::cache_mapping(const detail::Handle& key, std::byte* data) {
 
 bool SimulatedLane::atomic_now(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
                                std::uint64_t& before) {
-  if (!style_.is_mapped || stage_.dice.one_in(3) || !apply(key, offset, request, before)) return false;
-  stage_.reach("an atomic inside its call");
-  return true;
+  return style_.is_mapped && !stage_.dice.one_in(3) && apply(key, offset, request, before);
 }
 
 bool SimulatedLane::apply(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
