@@ -8,13 +8,13 @@
 #include <span>
 #include <vector>
 
-#include "simulation/stage.hpp"
+#include "simulation/simulator.hpp"
 
 namespace weft::simulation {
 
 class Arena;
 
-struct Plot {
+struct ArenaRange {
   [[nodiscard]] std::span<std::byte> bytes() const;
   [[nodiscard]] bool holds(std::size_t pattern) const;
   [[nodiscard]] bool is_blank() const;
@@ -36,22 +36,22 @@ class Arena {
  public:
   static constexpr std::size_t capacity = std::size_t{1} << 20U;
 
-  Arena(Stage& stage, std::byte* memory) noexcept : stage_(stage), memory_(memory) {}
+  Arena(Simulator& simulator, std::byte* memory) noexcept : simulator_(simulator), memory_(memory) {}
 
-  /// `owner` is the number of the call. Unless it `adjoins` the last plot, it is aligned and follows a gap.
-  Plot destination(std::size_t owner, std::size_t size, bool adjoins = false);
-  Plot source(std::size_t owner, std::size_t pattern, std::size_t size, bool adjoins = false);
+  /// `owner` is the number of the call. Unless it `adjoins` the last range, it is aligned and follows a gap.
+  ArenaRange destination(std::size_t owner, std::size_t size, bool adjoins = false);
+  ArenaRange source(std::size_t owner, std::size_t pattern, std::size_t size, bool adjoins = false);
   /// Once every destination has been reused: nothing else has changed.
   void check_at_end() const;
 
  private:
-  friend Plot;
-  void fill(const Plot& plot, std::byte value);
+  friend ArenaRange;
+  void fill(const ArenaRange& range, std::byte value);
 
-  Stage& stage_;
+  Simulator& simulator_;
   std::byte* memory_;
   std::vector<std::byte> expected_;
-  std::vector<std::pair<std::size_t, std::size_t>> owners_;  // Where a plot ends, and its owner.
+  std::vector<std::pair<std::size_t, std::size_t>> owners_;  // Where a range ends, and its owner.
 };
 
 }  // namespace weft::simulation

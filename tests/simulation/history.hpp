@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "simulation/stage.hpp"
+#include "simulation/simulator.hpp"
 
 namespace weft::simulation {
 
@@ -50,13 +50,13 @@ struct Side {
 
 class History {
  public:
-  explicit History(Stage& owner) noexcept : stage(owner) {}
+  explicit History(Simulator& owner) noexcept : simulator(owner) {}
 
   void begin(Call& call, NodeIndex node, NodeIndex peer) {
     call.number = ++calls_;
     call.node = node;
     call.peer = peer;
-    call.posted = stage.step();
+    call.posted = simulator.step();
   }
 
   [[nodiscard]] std::size_t last_call() const noexcept { return calls_; }
@@ -74,8 +74,8 @@ class History {
   }
 
   /// Whether the call failed for a reason that any operation may: it was stopped, or came too late for its connection.
-  [[nodiscard]] bool has_common_excuse(const Call& call) const {
-    if (call.was_stopped()) return stage.now() >= call.stop_time;
+  [[nodiscard]] bool has_common_cause(const Call& call) const {
+    if (call.was_stopped()) return simulator.now() >= call.stop_time;
     if (call.has_failed_with(Errc::closed) && is_destroyed[call.node]) return true;
     if (call.peer == anyone) return false;
     if (is_failed_by_end(call, call.peer)) return true;
@@ -89,12 +89,12 @@ class History {
     if (call.has_failed_with(Errc::peer_lost)) return is_lost(call.node, peer);
     return call.has_failed_with(Errc::closed) && is_broken(call.node, peer);
   }
-  void require_excuse(const Call& call, bool has_own_excuse = false) const {
-    if (call.failure && !has_own_excuse && !has_common_excuse(call))
-      stage.fail("#", call.number, " has no reason to fail: ", call.failure.message());
+  void require_explained(const Call& call, bool has_own_cause = false) const {
+    if (call.failure && !has_own_cause && !has_common_cause(call))
+      simulator.fail("#", call.number, " has no reason to fail: ", call.failure.message());
   }
 
-  Stage& stage;
+  Simulator& simulator;
   std::array<std::array<Side, node_count>, node_count> sides{};  ///< By worker, then by peer.
   std::array<bool, node_count> is_destroyed{};
   std::array<std::uint64_t, node_count> message_credit{};

@@ -27,7 +27,7 @@ bool read_flag(std::string_view argument, std::string_view name, std::optional<s
 }
 
 int replay(std::uint64_t seed) {
-  Reach reach{};
+  Coverage reach{};
   std::cout << std::unitbuf;  // The last steps before a crash matter most.
   simulate(seed, &std::cout, reach);
   std::cout << "seed " << seed << " passed\n";

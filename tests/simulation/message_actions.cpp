@@ -14,36 +14,36 @@ constexpr std::uint16_t first_late_id = 2;
 
 // Sending.
 
-const Letter& Program::post_letter(Node& node, NodeIndex peer, std::size_t wanted_size, bool is_active) {
-  Letter& letter =
-      world_.messages.add_letter(node.index, peer, node.arena, world_.messages.free_size(peer, wanted_size));
-  letter.is_active = is_active;
-  letter.is_synchronous = !is_active && dice_.one_in(6);
-  letter.tag =
-      is_active ? dice_.pick<std::uint64_t>({whole_id, whole_id, header_id, first_late_id + node.index}) : draw_tag();
-  const char* verb = letter.is_synchronous ? "send_sync" : "send";
-  tell(letter, is_active ? "send_active" : verb, " to ", node_names[peer], ", tag ", letter.tag, ", ",
-       letter.payload.size, " bytes");
+const SentMessage& Program::post_message(Node& node, NodeIndex peer, std::size_t wanted_size, bool is_active) {
+  SentMessage& sent =
+      world_.messages.add_message(node.index, peer, node.arena, world_.messages.free_size(peer, wanted_size));
+  sent.is_active = is_active;
+  sent.is_synchronous = !is_active && rng_.one_in(6);
+  sent.tag =
+      is_active ? rng_.pick<std::uint64_t>({whole_id, whole_id, header_id, first_late_id + node.index}) : draw_tag();
+  const char* verb = sent.is_synchronous ? "send_sync" : "send";
+  tell(sent, is_active ? "send_active" : verb, " to ", node_names[peer], ", tag ", sent.tag, ", ", sent.payload.size,
+       " bytes");
   const Endpoint& endpoint = node.ports[peer].endpoint;
-  const ConstBuffer payload = buffer_of(node, letter.payload);
-  Future<void> sent;
+  const ConstBuffer payload = buffer_of(node, sent.payload);
+  Future<void> future;
   if (is_active) {
-    sent = endpoint.send_active(static_cast<std::uint16_t>(letter.tag), detail::bytes_of(letter.number), payload);
+    future = endpoint.send_active(static_cast<std::uint16_t>(sent.tag), detail::bytes_of(sent.number), payload);
   } else {
-    sent = letter.is_synchronous ? endpoint.send_sync({letter.tag}, payload) : endpoint.send({letter.tag}, payload);
+    future = sent.is_synchronous ? endpoint.send_sync({sent.tag}, payload) : endpoint.send({sent.tag}, payload);
   }
-  note_form(sent, "an immediate send", "a queued send");
-  world_.watch(letter, std::move(sent), [this, &letter](std::monostate* /*done*/) { world_.messages.on_sent(letter); });
-  return letter;
+  note_form(future, "an immediate send", "a queued send");
+  world_.watch(sent, std::move(future), [this, &sent](std::monostate* /*done*/) { world_.messages.on_sent(sent); });
+  return sent;
 }
 
-void Program::send(Node& node, NodeIndex peer) { post_letter(node, peer, draw_size(), false); }
+void Program::send(Node& node, NodeIndex peer) { post_message(node, peer, draw_size(), false); }
 
-void Program::send_active(Node& node, NodeIndex peer) { post_letter(node, peer, draw_size(), true); }
+void Program::send_active(Node& node, NodeIndex peer) { post_message(node, peer, draw_size(), true); }
 
 void Program::flood(Node& node, NodeIndex peer) {
   if (std::exchange(has_flooded_, true)) return;
-  for (auto count = 12 + dice_.below(12); count != 0; --count) post_letter(node, peer, 0, dice_.one_in(8));
+  for (auto count = 12 + rng_.below(12); count != 0; --count) post_message(node, peer, 0, rng_.one_in(8));
 }
 
 // Receiving.
@@ -59,11 +59,11 @@ Receive& Program::add_receive(const Node& node, NodeIndex peer, Receive::Kind ki
 }
 
 Match Program::draw_match(const Node& node, NodeIndex peer) {
-  const std::uint64_t mask = dice_.one_in(4)
-                                 ? dice_.below(64)
-                                 : dice_.pick<std::uint64_t>({Match::all_bits, Match::all_bits, 0, ~std::uint64_t{1}});
+  const std::uint64_t mask = rng_.one_in(4)
+                                 ? rng_.below(64)
+                                 : rng_.pick<std::uint64_t>({Match::all_bits, Match::all_bits, 0, ~std::uint64_t{1}});
   const Match match{Tag{draw_tag()}, mask};
-  return dice_.one_in(2) ? match.from(node.ports[peer].endpoint) : match;
+  return rng_.one_in(2) ? match.from(node.ports[peer].endpoint) : match;
 }
 
 void Program::watch_receive(Receive& receive, Future<Message> future) {
@@ -75,16 +75,16 @@ void Program::watch_receive(Receive& receive, Future<Message> future) {
 
 /// A send, and soon a receive that fits it, which a worker that is busy meanwhile may find in its lane.
 void Program::send_and_receive(Node& node, NodeIndex peer) {
-  const Letter& letter = post_letter(node, peer, draw_size(), false);
+  const SentMessage& sent = post_message(node, peer, draw_size(), false);
   Node& receiver = world_.nodes[peer];
   if (!receiver.worker) return;
   world_.observe();
   world_.wake(node.index);
-  const Duration gap = dice_.up_to(3 * longest_gap_);
-  if (dice_.one_in(2)) world_.stall(peer, gap);
-  stage_.run_for(gap);
-  stage_.begin_step();
-  receive_matching(receiver, node.index, Match{Tag{letter.tag}}.from(receiver.ports[node.index].endpoint));
+  const Duration gap = rng_.up_to(3 * longest_gap_);
+  if (rng_.one_in(2)) world_.stall(peer, gap);
+  simulator_.run_for(gap);
+  simulator_.begin_step();
+  receive_matching(receiver, node.index, Match{Tag{sent.tag}}.from(receiver.ports[node.index].endpoint));
   world_.wake(peer);
 }
 
@@ -92,7 +92,7 @@ void Program::receive_into_buffer(Node& node, NodeIndex peer) { receive_matching
 
 void Program::receive_matching(Node& node, NodeIndex peer, const Match& match) {
   Receive& receive = add_receive(node, peer, Receive::Kind::into_buffer, match);
-  receive.buffer = node.arena.destination(receive.number, dice_.one_in(4) ? draw_size() : 1300);
+  receive.buffer = node.arena.destination(receive.number, rng_.one_in(4) ? draw_size() : 1300);
   watch_receive(receive, node.worker->receive(match, buffer_of(node, receive.buffer)));
 }
 
@@ -110,7 +110,7 @@ void Program::probe(Node& node, NodeIndex peer) {
   const Match match = draw_match(node, peer);
   Future<std::optional<Message>> future = node.worker->probe(match);
   Receive& receive = add_receive(node, peer, Receive::Kind::probe, match);
-  stage_.require(future.ready(), "a probe waits");
+  simulator_.require(future.ready(), "a probe waits");
   world_.watch(receive, std::move(future), [this, &receive](std::optional<Message>* got) {
     world_.messages.on_received(receive, got != nullptr && *got ? &**got : nullptr);
   });
@@ -130,16 +130,16 @@ void Program::settle_claim(Node& node, NodeIndex /*peer*/) {
   if (claims.empty()) return;
   HeldClaim held = std::move(claims.front());
   claims.pop_front();
-  Letter& letter = *held.letter;
-  if (dice_.one_in(4)) {
-    stage_.say(node_names[node.index], " drops its claim on #", letter.number);
-    stage_.reach("a claim discarded");
-    return world_.messages.on_discarded(letter);
+  SentMessage& sent = *held.sent;
+  if (rng_.one_in(4)) {
+    simulator_.trace(node_names[node.index], " drops its claim on #", sent.number);
+    simulator_.reach("a claim discarded");
+    return world_.messages.on_discarded(sent);
   }
-  Receive& receive = world_.messages.add_receive(node.index, letter.node, Receive::Kind::of_claim);
-  tell(receive, "receive of the claim on #", letter.number);
-  receive.found = &letter;
-  receive.buffer = node.arena.destination(receive.number, letter.payload.size / dice_.pick({1U, 1U, 1U, 2U}));
+  Receive& receive = world_.messages.add_receive(node.index, sent.node, Receive::Kind::of_claim);
+  tell(receive, "receive of the claim on #", sent.number);
+  receive.found = &sent;
+  receive.buffer = node.arena.destination(receive.number, sent.payload.size / rng_.pick({1U, 1U, 1U, 2U}));
   watch_receive(receive, node.worker->receive(std::move(held.claim), buffer_of(node, receive.buffer)));
 }
 
@@ -149,28 +149,28 @@ void Program::handle_whole(Node& node, std::uint16_t id) {
   node.worker->on_active_message(id, [this, &node, id](const ActiveMessage& message) {
     world_.messages.on_handled(node.index, {message.source, Tag{id}, message.payload.size()}, message.header,
                                &message.payload);
-    if (!is_draining_ && !world_.history.is_destroyed[node.index] && dice_.one_in(2)) act(node.index, true);
+    if (!is_draining_ && !world_.history.is_destroyed[node.index] && rng_.one_in(2)) act(node.index, true);
   });
 }
 
 void Program::handle_late(Node& node, NodeIndex peer) {
-  stage_.say(node_names[node.index], " sets the late handler for ", node_names[peer]);
+  simulator_.trace(node_names[node.index], " sets the late handler for ", node_names[peer]);
   handle_whole(node, static_cast<std::uint16_t>(first_late_id + peer));
 }
 
 void Program::begin(Node& node) {
   handle_whole(node, whole_id);
   node.worker->on_active_header(header_id, [this, &node](std::span<const std::byte> header, Claim given) {
-    Letter& letter = world_.messages.on_handled(node.index, given.message(), header, nullptr);
-    claims_[node.index].push_back({&letter, std::move(given)});
-    if (!world_.history.is_destroyed[node.index] && (is_draining_ || dice_.one_in(2))) settle_claim(node, anyone);
+    SentMessage& sent = world_.messages.on_handled(node.index, given.message(), header, nullptr);
+    claims_[node.index].push_back({&sent, std::move(given)});
+    if (!world_.history.is_destroyed[node.index] && (is_draining_ || rng_.one_in(2))) settle_claim(node, anyone);
   });
   node.worker->on_peer_down([this, &node](const Endpoint& endpoint, const Error& /*cause*/) {
     const auto peer = static_cast<NodeIndex>(std::ranges::find(node_names, endpoint.name()) - node_names.begin());
     Side& side = world_.history.sides[node.index].at(peer);
-    stage_.require(side.ended != never && !std::exchange(side.was_told_down, true), node_names[node.index],
-                   " was told wrongly, or twice, that ", node_names[peer], " is down");
-    stage_.reach("told of a peer that is down");
+    simulator_.require(side.ended != never && !std::exchange(side.was_told_down, true), node_names[node.index],
+                       " was told wrongly, or twice, that ", node_names[peer], " is down");
+    simulator_.reach("told of a peer that is down");
   });
   for (NodeIndex peer = 0; peer < node_count; ++peer) {
     if (peer != node.index) watch_end(add_call(node, peer), node.ports[peer].endpoint.closed());

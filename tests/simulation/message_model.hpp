@@ -16,9 +16,9 @@ namespace weft::simulation {
 struct Receive;
 
 /// A tagged or an active message, and its send. Its number is its pattern.
-struct Letter : Call {
+struct SentMessage : Call {
   std::uint64_t tag = 0;
-  Plot payload;
+  ArenaRange payload;
   bool is_active = false;
   bool is_synchronous = false;
 
@@ -37,35 +37,35 @@ struct Letter : Call {
 struct Receive : Call {
   enum class Kind : std::uint8_t { into_buffer, allocating, claim, probe, of_claim };
 
-  [[nodiscard]] bool fits(const Letter& letter) const noexcept {
-    return !letter.is_active && letter.peer == node && (peer == anyone || peer == letter.node) &&
-           ((letter.tag ^ tag) & mask) == 0;
+  [[nodiscard]] bool fits(const SentMessage& sent) const noexcept {
+    return !sent.is_active && sent.peer == node && (peer == anyone || peer == sent.node) &&
+           ((sent.tag ^ tag) & mask) == 0;
   }
 
   Kind kind = Kind::into_buffer;
   std::uint64_t tag = 0;
   std::uint64_t mask = 0;
-  Plot buffer;
-  Letter* found = nullptr;
+  ArenaRange buffer;
+  SentMessage* found = nullptr;
 };
 
 class MessageModel {
  public:
-  explicit MessageModel(History& history) noexcept : history_(history), stage_(history.stage) {}
+  explicit MessageModel(History& history) noexcept : history_(history), simulator_(history.simulator) {}
 
   /// The next size from `wanted` up that no message to `receiver` has.
   [[nodiscard]] std::size_t free_size(NodeIndex receiver, std::size_t wanted) const;
-  Letter& add_letter(NodeIndex sender, NodeIndex receiver, Arena& arena, std::size_t size);
+  SentMessage& add_message(NodeIndex sender, NodeIndex receiver, Arena& arena, std::size_t size);
   Receive& add_receive(NodeIndex node, NodeIndex source, Receive::Kind kind);
 
-  Letter& on_arrival(NodeIndex sender, NodeIndex receiver, std::uint64_t size, bool is_announced, bool is_bare);
-  void on_sent(const Letter& letter);
+  SentMessage& on_arrival(NodeIndex sender, NodeIndex receiver, std::uint64_t size, bool is_announced, bool is_bare);
+  void on_sent(const SentMessage& sent);
   /// `message` is null if the receive failed or the probe found nothing. `payload` is that of an allocating receive.
   void on_received(Receive& receive, const Message* message, std::span<const std::byte> payload = {});
   /// A handler has been called. One that gets only the header has a claim now, and no payload.
-  Letter& on_handled(NodeIndex node, const Message& message, std::span<const std::byte> header,
-                     const std::span<const std::byte>* payload);
-  void on_discarded(Letter& letter);
+  SentMessage& on_handled(NodeIndex node, const Message& message, std::span<const std::byte> header,
+                          const std::span<const std::byte>* payload);
+  void on_discarded(SentMessage& sent);
   /// The messages that were sent before the flush have reached the peer's worker.
   void on_flushed(const Call& flush) const;
 
@@ -77,22 +77,22 @@ class MessageModel {
   [[nodiscard]] std::size_t count_untaken(NodeIndex receiver) const;
 
  private:
-  Letter& identify(NodeIndex receiver, std::uint64_t size) const;
-  void take(Letter& letter);
-  void deliver(Letter& letter, std::span<const std::byte> bytes);
+  SentMessage& identify(NodeIndex receiver, std::uint64_t size) const;
+  void take(SentMessage& sent);
+  void deliver(SentMessage& sent, std::span<const std::byte> bytes);
   void on_failed(Receive& receive);
-  [[nodiscard]] Step may_be_gone_from(const Letter& letter) const;
-  [[nodiscard]] bool may_have_held(const Receive& receive, const Letter& letter) const;
+  [[nodiscard]] Step may_be_gone_from(const SentMessage& sent) const;
+  [[nodiscard]] bool may_have_held(const Receive& receive, const SentMessage& sent) const;
   void check_no_message_overtaken(const Receive& receive) const;
   void check_no_receive_overtaken(const Receive& receive) const;
   void check_credits() const;
 
   History& history_;
-  Stage& stage_;
-  std::deque<Letter> letters_;
+  Simulator& simulator_;
+  std::deque<SentMessage> sent_;
   std::deque<Receive> receives_;
-  std::array<std::map<std::uint64_t, Letter*>, node_count> by_size_;
-  std::array<std::vector<const Letter*>, node_count> arrivals_;
+  std::array<std::map<std::uint64_t, SentMessage*>, node_count> by_size_;
+  std::array<std::vector<const SentMessage*>, node_count> arrivals_;
 };
 
 }  // namespace weft::simulation

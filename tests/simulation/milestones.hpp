@@ -37,7 +37,7 @@ inline constexpr auto milestone_names = std::to_array<std::string_view>({
 // clang-format on
 
 /// How many seeds have reached each milestone.
-using Reach = std::array<std::uint64_t, milestone_names.size()>;
+using Coverage = std::array<std::uint64_t, milestone_names.size()>;
 
 struct Milestone {
   /// A name that is not in the list does not compile.

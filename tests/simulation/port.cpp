@@ -7,8 +7,8 @@ namespace weft::simulation {
 void Port::wake() { world_.wake(node_); }
 
 void Port::on_end() {
-  world_.stage.say("  ", node_names[node_], " ends its connection to ", node_names[peer_]);
-  world_.history.sides[node_][peer_].ended = world_.stage.step();
+  world_.simulator.trace("  ", node_names[node_], " ends its connection to ", node_names[peer_]);
+  world_.history.sides[node_][peer_].ended = world_.simulator.step();
 }
 
 void Port::on_frame(detail::Bytes frame) {
@@ -18,8 +18,8 @@ void Port::on_frame(detail::Bytes frame) {
                              "Answer", "Close",       "Staged",      "NotePart"};
   const auto kind = static_cast<FrameKind>(frame.front());
   const auto name = static_cast<std::size_t>(kind);
-  world_.stage.say("  ", name < names.size() ? names[name] : "a frame", " of ", frame.size(), " bytes from ",
-                   node_names[peer_]);
+  world_.simulator.trace("  ", name < names.size() ? names[name] : "a frame", " of ", frame.size(), " bytes from ",
+                         node_names[peer_]);
 
   if (detail::NotePart head; kind == FrameKind::note && detail::take_front(frame, head)) {
     if (std::uint64_t id = 0; detail::take_front(frame, id)) world_.memory.on_note_arrival(peer_, node_, id);
@@ -28,12 +28,13 @@ void Port::on_frame(detail::Bytes frame) {
     world_.messages.on_arrival(peer_, node_, frame.size() - head.header_size, false, false);
   if (detail::ReadyToSend head; kind == FrameKind::ready_to_send && detail::take_front(frame, head)) {
     announced_[head.send_id] = &world_.messages.on_arrival(peer_, node_, head.size, true, head.has_payload == 0);
-    if (head.has_payload == 0 && head.size < world_.nodes[peer_].eager_below) world_.stage.reach("out of byte credit");
+    if (head.has_payload == 0 && head.size < world_.nodes[peer_].eager_below)
+      world_.simulator.reach("out of byte credit");
   }
   if (detail::Withdraw head; kind == FrameKind::withdraw && detail::take_front(frame, head)) {
     const auto found = announced_.find(head.send_id);
-    world_.stage.require(found != announced_.end() && found->second->stop, "a send was withdrawn unasked");
-    found->second->withdrawn = world_.stage.step();
+    world_.simulator.require(found != announced_.end() && found->second->stop, "a send was withdrawn unasked");
+    found->second->withdrawn = world_.simulator.step();
   }
 }
 

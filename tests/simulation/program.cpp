@@ -29,28 +29,28 @@ const std::array<Program::Action, 21> Program::actions{{
     {&Program::end_something, 2, false},
 }};
 
-void simulate(std::uint64_t seed, std::ostream* trace, Reach& reach) {
-  Stage stage{seed, trace};
-  Program{stage}.run();
-  stage.add_to(reach);
+void simulate(std::uint64_t seed, std::ostream* trace, Coverage& reach) {
+  Simulator simulator{seed, trace};
+  Program{simulator}.run();
+  simulator.add_to(reach);
 }
 
 void Program::run() {
   for (Node& node : world_.nodes) begin(node);
   // Each seed leaves some actions out and favours others, which reaches further than the same mix every time.
-  for (const Action& action : actions) deck_.insert(deck_.end(), action.weight * dice_.pick({0U, 1U, 1U, 3U}), &action);
+  for (const Action& action : actions) deck_.insert(deck_.end(), action.weight * rng_.pick({0U, 1U, 1U, 3U}), &action);
   deck_.push_back(actions.data());
-  longest_gap_ = dice_.pick<Duration>({2us, 30us, 400us});
-  world_.after_work = [this, one_in = dice_.pick({0U, 4U, 16U})](Node& node) {
-    if (dice_.one_in(one_in)) meddle(node);
+  longest_gap_ = rng_.pick<Duration>({2us, 30us, 400us});
+  world_.after_work = [this, one_in = rng_.pick({0U, 4U, 16U})](Node& node) {
+    if (rng_.one_in(one_in)) interrupt(node);
   };
-  for (auto count = 20 + dice_.below(60); count != 0; --count) {
-    if (!dice_.one_in(3)) stage_.run_for(dice_.up_to(dice_.one_in(40) ? 8ms : longest_gap_));
-    if (dice_.one_in(60)) world_.come_to_rest();
+  for (auto count = 20 + rng_.below(60); count != 0; --count) {
+    if (!rng_.one_in(3)) simulator_.run_for(rng_.up_to(rng_.one_in(40) ? 8ms : longest_gap_));
+    if (rng_.one_in(60)) world_.come_to_rest();
     // Most of the traffic is between the same two, so that it meets.
-    const NodeIndex node = dice_.one_in(4) ? 2 : dice_.below(2);
+    const NodeIndex node = rng_.one_in(4) ? 2 : rng_.below(2);
     if (world_.history.is_destroyed[node]) continue;
-    stage_.begin_step();
+    simulator_.begin_step();
     act(node, false);
     world_.observe();
   }
@@ -62,16 +62,16 @@ void Program::run() {
 }
 
 void Program::act(NodeIndex index, bool is_in_handler) {
-  const Action& action = *deck_[dice_.below(deck_.size())];
+  const Action& action = *deck_[rng_.below(deck_.size())];
   if (is_in_handler && !action.suits_handlers) return;
-  if (is_in_handler) stage_.reach("posted from a handler");
+  if (is_in_handler) simulator_.reach("posted from a handler");
   (this->*action.perform)(world_.nodes[index], draw_peer(index));
   world_.wake(index);
 }
 
 NodeIndex Program::draw_peer(NodeIndex index) {
-  if (index == 2) return dice_.below(2);
-  return dice_.one_in(4) ? 2 : 1 - index;
+  if (index == 2) return rng_.below(2);
+  return rng_.one_in(4) ? 2 : 1 - index;
 }
 
 Call& Program::add_call(const Node& node, NodeIndex peer) {
@@ -79,39 +79,39 @@ Call& Program::add_call(const Node& node, NodeIndex peer) {
   return calls_.back();
 }
 
-std::size_t Program::draw_size() { return dice_.below(dice_.pick({8U, 100U, 100U, 400U, 1200U})); }
+std::size_t Program::draw_size() { return rng_.below(rng_.pick({8U, 100U, 100U, 400U, 1200U})); }
 
-std::uint64_t Program::draw_tag() { return dice_.pick<std::uint64_t>({0, 0, 1, 1, 2, (std::uint64_t{1} << 63U) | 1U}); }
+std::uint64_t Program::draw_tag() { return rng_.pick<std::uint64_t>({0, 0, 1, 1, 2, (std::uint64_t{1} << 63U) | 1U}); }
 
 /// The same bytes, named by their region or by their address.
-MutableBuffer Program::buffer_of(const Node& node, const Plot& plot) {
-  return dice_.one_in(2) ? MutableBuffer{node.region.slice(plot.offset, plot.size)} : MutableBuffer{plot.bytes()};
+MutableBuffer Program::buffer_of(const Node& node, const ArenaRange& range) {
+  return rng_.one_in(2) ? MutableBuffer{node.region.slice(range.offset, range.size)} : MutableBuffer{range.bytes()};
 }
 
 // Stopping, closing and faults.
 
 /// One of the node's last few futures, which are the likeliest to be in mid-flight.
 void Program::stop(Node& node, NodeIndex /*peer*/) {
-  auto skipped = dice_.pick({0, 0, 1, 2, 5});
+  auto skipped = rng_.pick({0, 0, 1, 2, 5});
   for (auto at = world_.pending.rbegin(); at != world_.pending.rend(); ++at) {
     Pending& future = **at;
     if (future.call.node != node.index || future.call.stop || future.is_ready() || skipped-- != 0) continue;
-    return world_.stop(future, dice_.one_in(3) ? std::optional{dice_.up_to(200us)} : std::nullopt);
+    return world_.stop(future, rng_.one_in(3) ? std::optional{rng_.up_to(200us)} : std::nullopt);
   }
 }
 
 /// Just after a worker has had work is when its operations are in mid-flight.
-void Program::meddle(Node& node) {
-  stage_.begin_step();
+void Program::interrupt(Node& node) {
+  simulator_.begin_step();
   const auto is_landing = [&](const std::unique_ptr<Pending>& future) {
     return future->call.node == node.index && !future->call.stop && future->landing != nullptr &&
            !future->landing->is_blank();
   };
   if (const auto landing = std::ranges::find_if(world_.pending, is_landing); landing != world_.pending.end()) {
     world_.stop(**landing, std::nullopt);
-  } else if (meddlings_left_ != 0) {
-    --meddlings_left_;
-    const auto perform = dice_.pick({&Program::stop, &Program::revoke, &Program::lose_path, &Program::lose_path});
+  } else if (interruptions_left_ != 0) {
+    --interruptions_left_;
+    const auto perform = rng_.pick({&Program::stop, &Program::revoke, &Program::lose_path, &Program::lose_path});
     (this->*perform)(node, draw_peer(node.index));
   }
   world_.observe();
@@ -126,18 +126,18 @@ Pending& Program::watch_end(Call& call, Future<void> future) {
       // All who wait for the end hear that a close was stopped.
       const bool is_cut_short =
           here.is_cut && (call.has_failed_with(Errc::cancelled) || call.has_failed_with(Errc::timed_out));
-      if (is_cut_short) stage_.reach("a close cut short");
-      return history.require_excuse(call, is_cut_short);
+      if (is_cut_short) simulator_.reach("a close cut short");
+      return history.require_explained(call, is_cut_short);
     }
     const bool is_on_purpose = here.closed != never || there.closed != never || there.is_cut;
-    stage_.require(here.ended != never && is_on_purpose, "#", call.number, " reports a close that did not happen");
-    if (!history.is_broken(call.node, call.peer)) stage_.reach("closed gracefully");
+    simulator_.require(here.ended != never && is_on_purpose, "#", call.number, " reports a close that did not happen");
+    if (!history.is_broken(call.node, call.peer)) simulator_.reach("closed gracefully");
   });
 }
 
 void Program::note_closing(const Node& node, NodeIndex peer) {
   Step& closed = world_.history.sides[node.index][peer].closed;
-  closed = std::min(closed, stage_.step());
+  closed = std::min(closed, simulator_.step());
 }
 
 void Program::close(Node& node, NodeIndex peer) {
@@ -150,14 +150,14 @@ void Program::close(Node& node, NodeIndex peer) {
 void Program::lose_path(Node& node, NodeIndex peer) { world_.lose_path(node.index, peer); }
 
 void Program::stall(Node& node, NodeIndex /*peer*/) {
-  world_.stall(node.index, dice_.pick<Duration>({300us, 3ms, 90ms}));
+  world_.stall(node.index, rng_.pick<Duration>({300us, 3ms, 90ms}));
 }
 
 void Program::end_something(Node& node, NodeIndex peer) {
-  const auto way = dice_.below(6);
+  const auto way = rng_.below(6);
   if (way < 3) return close(node, peer);
   if (way == 3) return world_.cut_network(node.index, peer);
-  stage_.reach(way == 4 ? Milestone{"a worker killed"} : "a worker destroyed");
+  simulator_.reach(way == 4 ? Milestone{"a worker killed"} : "a worker destroyed");
   world_.destroy(node.index, way == 4);
 }
 
@@ -181,7 +181,7 @@ void Program::drain() {
   }
   world_.check_at_rest(true);
   for (const auto& [call, move] : counter_waits_)
-    stage_.require(call->has_ended() || !move->is_signalled, "#", call->number, " hangs, though its counter moved");
+    simulator_.require(call->has_ended() || !move->is_signalled, "#", call->number, " hangs, though its counter moved");
 }
 
 /// Closes the connections, or drops their endpoints, which must come to the same.
@@ -191,7 +191,7 @@ void Program::part() {
   on_each_worker([&](Node& node) {
     for (NodeIndex peer = 0; peer < node_count; ++peer) {
       // A receive that names its source holds a handle too, so one side of each connection calls `close`.
-      if (peer > node.index || (peer != node.index && dice_.one_in(3))) close(node, peer);
+      if (peer > node.index || (peer != node.index && rng_.one_in(3))) close(node, peer);
     }
   });
   for (Node& node : world_.nodes) {

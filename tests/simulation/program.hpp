@@ -8,7 +8,7 @@ namespace weft::simulation {
 
 class Program {
  public:
-  explicit Program(Stage& stage) : stage_(stage), dice_(stage.dice), world_(stage) {}
+  explicit Program(Simulator& simulator) : simulator_(simulator), rng_(simulator.rng), world_(simulator) {}
   void run();
 
  private:
@@ -20,11 +20,11 @@ class Program {
   static const std::array<Action, 21> actions;
 
   struct HeldClaim {
-    Letter* letter;
+    SentMessage* sent;
     Claim claim;
   };
   struct HeldGrant {
-    Move* move;
+    RmaCall* move;
     Grant grant;
   };
 
@@ -34,20 +34,20 @@ class Program {
 
   template <class... Parts>
   void tell(const Call& call, const Parts&... parts) {
-    stage_.say(node_names[call.node], ": #", call.number, " ", parts...);
+    simulator_.trace(node_names[call.node], ": #", call.number, " ", parts...);
   }
   /// Records which of its two forms an operation took. The immediate one gives a future that has no state.
   template <class T>
   void note_form(const Future<T>& future, Milestone immediate, Milestone queued) {
-    if (future.detail_state() == nullptr) stage_.reach(immediate);
-    if (!future.ready()) stage_.reach(queued);
+    if (future.detail_state() == nullptr) simulator_.reach(immediate);
+    if (!future.ready()) simulator_.reach(queued);
   }
   std::size_t draw_size();
   std::uint64_t draw_tag();
-  MutableBuffer buffer_of(const Node& node, const Plot& plot);
+  MutableBuffer buffer_of(const Node& node, const ArenaRange& range);
 
   // Sending.
-  const Letter& post_letter(Node& node, NodeIndex peer, std::size_t wanted_size, bool is_active);
+  const SentMessage& post_message(Node& node, NodeIndex peer, std::size_t wanted_size, bool is_active);
   void send(Node& node, NodeIndex peer);
   void send_active(Node& node, NodeIndex peer);
   void flood(Node& node, NodeIndex peer);
@@ -71,13 +71,13 @@ class Program {
   void begin(Node& node);
 
   // Memory.
-  std::vector<Element> load(Move& move, Node& node, Node& target);
-  Signal draw_signal(Move& move, const Node& node, Node& target);
+  std::vector<Element> load(RmaCall& move, Node& node, Node& target);
+  Signal draw_signal(RmaCall& move, const Node& node, Node& target);
   void post_move(Node& node, NodeIndex peer, bool is_put);
   void put(Node& node, NodeIndex peer);
   void put_cancel_put(Node& node, NodeIndex peer);
   void read(Node& node, NodeIndex peer);
-  void wait_for_counter(const Node& node, const Move& move);
+  void wait_for_counter(const Node& node, const RmaCall& move);
   void wait_for_note(Node& node, NodeIndex peer);
   void change_word(Node& node, NodeIndex peer);
   void flush(Node& node, NodeIndex peer);
@@ -85,7 +85,7 @@ class Program {
 
   // Stopping, closing and faults.
   void stop(Node& node, NodeIndex peer);
-  void meddle(Node& node);
+  void interrupt(Node& node);
   Pending& watch_end(Call& call, Future<void> future);
   void note_closing(const Node& node, NodeIndex peer);
   void close(Node& node, NodeIndex peer);
@@ -98,7 +98,7 @@ class Program {
   void on_each_worker(Visit visit) {
     for (Node& node : world_.nodes) {
       if (!node.worker) continue;
-      stage_.begin_step();
+      simulator_.begin_step();
       visit(node);
       world_.observe();
       world_.wake(node.index);
@@ -107,16 +107,16 @@ class Program {
   void drain();
   void part();
 
-  Stage& stage_;
-  Dice& dice_;
+  Simulator& simulator_;
+  Rng& rng_;
   World world_;
   std::vector<const Action*> deck_;
   std::deque<Call> calls_;
   std::array<std::deque<HeldClaim>, node_count> claims_;
   std::vector<HeldGrant> grants_;
-  std::vector<std::pair<const Call*, const Move*>> counter_waits_;
+  std::vector<std::pair<const Call*, const RmaCall*>> counter_waits_;
   Duration longest_gap_{};
-  unsigned meddlings_left_ = 12;
+  unsigned interruptions_left_ = 12;
   bool has_flooded_ = false;
   bool is_draining_ = false;
 };

@@ -9,6 +9,6 @@ namespace weft::simulation {
 
 /// Runs one seed to its end, and counts the milestones that it reaches. `trace` may be null.
 /// If a rule is broken, it says which on standard output and ends the process.
-void simulate(std::uint64_t seed, std::ostream* trace, Reach& reach);
+void simulate(std::uint64_t seed, std::ostream* trace, Coverage& reach);
 
 }  // namespace weft::simulation

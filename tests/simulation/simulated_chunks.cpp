@@ -33,17 +33,18 @@ void scatter(const Chunk& chunk, const std::byte* from) {
 
 void SimulatedLane::post(Chunk& chunk) {
   const detail::Capabilities& lane = capabilities_;
-  stage_.require(!is_closing_, "a chunk was posted to a closed lane");
-  stage_.require(chunk.path < lane.paths.size() && lane.paths[chunk.path].is_up, "a chunk took a path that is down");
-  stage_.require(
+  simulator_.require(!is_closing_, "a chunk was posted to a closed lane");
+  simulator_.require(chunk.path < lane.paths.size() && lane.paths[chunk.path].is_up,
+                     "a chunk took a path that is down");
+  simulator_.require(
       chunk.range.bytes != 0 && chunk.range.bytes <= lane.max_chunk && chunk.range.count <= lane.max_segments,
       "a chunk is outside its lane's limits");
   unsigned depth = 1;
   for (const auto& other : flights_) depth += other.second.chunk != nullptr && other.second.path == chunk.path ? 1 : 0;
-  stage_.require(depth <= lane.path_depth, "a chunk took a path that is full");
-  if (depth == lane.path_depth) stage_.reach("no room for a chunk");
+  simulator_.require(depth <= lane.path_depth, "a chunk took a path that is full");
+  if (depth == lane.path_depth) simulator_.reach("no room for a chunk");
 
-  Flight flight;
+  InFlight flight;
   flight.chunk = &chunk;
   flight.path = chunk.path;
   chunk.range.for_each([&](const detail::Segment& part) { flight.extents.push_back({part.offset, part.size}); });
@@ -52,44 +53,44 @@ void SimulatedLane::post(Chunk& chunk) {
 
 bool SimulatedLane::post_atomic(detail::LaneAtomic& atomic) {
   if (!style_.has_card || !capabilities_.paths[0].is_up) return false;
-  Flight flight;
+  InFlight flight;
   flight.atomic = &atomic;
   launch(std::move(flight));
   return true;
 }
 
-void SimulatedLane::launch(Flight flight) {
+void SimulatedLane::launch(InFlight flight) {
   const std::uint64_t number = ++end_.host->chunks_posted;
-  stage_.say("  ", capabilities_.name, " posts chunk ", number, " on path ", flight.path);
+  simulator_.trace("  ", capabilities_.name, " posts chunk ", number, " on path ", flight.path);
   flights_.emplace(number, std::move(flight));
   later([number](SimulatedLane& lane) { lane.reach_target(number); });
 }
 
-SimulatedLane::Flight* SimulatedLane::find_flying(std::uint64_t number) {
+SimulatedLane::InFlight* SimulatedLane::find_flying(std::uint64_t number) {
   const auto found = flights_.find(number);
   return found == flights_.end() || found->second.is_over ? nullptr : &found->second;
 }
 
 bool SimulatedLane::abandon(Chunk& chunk) {
   const auto found = std::ranges::find(flights_, &chunk, [](const auto& entry) { return entry.second.chunk; });
-  stage_.require(found != flights_.end(), "a chunk was abandoned that its lane does not have");
-  stage_.reach("a chunk abandoned");
+  simulator_.require(found != flights_.end(), "a chunk was abandoned that its lane does not have");
+  simulator_.reach("a chunk abandoned");
   chunk.is_abandoned = true;
   // A write may still land, from a copy. A read that is over has landed, which only its completion can tell.
-  const auto let_go = [](Flight& flight) {
+  const auto let_go = [](InFlight& flight) {
     if (flight.chunk->direction == Direction::write) flight.bytes = gather(*flight.chunk);
     flight.holds_local = false;
   };
-  if (!found->second.is_over && stage_.dice.one_in(2)) {
+  if (!found->second.is_over && simulator_.rng.one_in(2)) {
     let_go(found->second);
     return true;
   }
   later([number = found->first, let_go](SimulatedLane& lane) {
     lane.enqueue([&lane, number, let_go] {
-      Flight* flight = lane.find_flying(number);
+      InFlight* flight = lane.find_flying(number);
       if (flight == nullptr) return;
       let_go(*flight);
-      lane.stage_.reach("a chunk released early");
+      lane.simulator_.reach("a chunk released early");
       lane.sink_->on_released(*flight->chunk);
     });
   });
@@ -97,23 +98,23 @@ bool SimulatedLane::abandon(Chunk& chunk) {
 }
 
 void SimulatedLane::reach_target(std::uint64_t number) {
-  Flight* flight = find_flying(number);
+  InFlight* flight = find_flying(number);
   if (flight == nullptr || end_.far->is_mute) return;  // Then it comes back when the lane closes.
   ChunkStatus status = ChunkStatus::unusable;
   if (const detail::LaneAtomic* atomic = flight->atomic) {
-    if (!stage_.dice.one_in(6) && apply(atomic->key, atomic->offset, atomic->request, flight->before))
+    if (!simulator_.rng.one_in(6) && apply(atomic->key, atomic->offset, atomic->request, flight->before))
       status = ChunkStatus::done;
-  } else if (flight->chunk->is_abandoned && stage_.dice.one_in(3)) {
+  } else if (flight->chunk->is_abandoned && simulator_.rng.one_in(3)) {
     status = ChunkStatus::dropped;
-  } else if (stage_.dice.one_in(style_.unusable_one_in)) {
-    stage_.reach("a route unusable");
+  } else if (simulator_.rng.one_in(style_.unusable_one_in)) {
+    simulator_.reach("a route unusable");
   } else {
     status = touch_target(*flight, UINT64_MAX);
   }
   later([number, status](SimulatedLane& lane) { lane.finish(number, status); });
 }
 
-ChunkStatus SimulatedLane::touch_target(Flight& flight, std::uint64_t most_bytes) {
+ChunkStatus SimulatedLane::touch_target(InFlight& flight, std::uint64_t most_bytes) {
   Chunk& chunk = *flight.chunk;
   const KeyTable::Pin pin{*end_.far->keys, chunk.key, detail::access_for(chunk.direction)};
   if (!pin) {
@@ -124,7 +125,7 @@ ChunkStatus SimulatedLane::touch_target(Flight& flight, std::uint64_t most_bytes
   if (is_write && flight.holds_local) flight.bytes = gather(chunk);
   std::uint64_t done = 0;
   for (const detail::Extent& extent : flight.extents) {
-    stage_.require(detail::fits(extent.offset, extent.size, pin->size), "a chunk reaches outside its key");
+    simulator_.require(detail::fits(extent.offset, extent.size, pin->size), "a chunk reaches outside its key");
     std::byte* there = pin->data + extent.offset;
     const std::uint64_t size = std::min(extent.size, most_bytes - done);
     if (is_write) {
@@ -138,7 +139,7 @@ ChunkStatus SimulatedLane::touch_target(Flight& flight, std::uint64_t most_bytes
 }
 
 void SimulatedLane::finish(std::uint64_t number, ChunkStatus status) {
-  Flight* flight = find_flying(number);
+  InFlight* flight = find_flying(number);
   if (flight == nullptr) return;
   flight->is_over = true;
   const Chunk* chunk = flight->chunk;
@@ -148,23 +149,24 @@ void SimulatedLane::finish(std::uint64_t number, ChunkStatus status) {
 }
 
 void SimulatedLane::complete(std::uint64_t number, ChunkStatus status) {
-  const Flight flight = std::move(flights_.extract(number).mapped());
+  const InFlight flight = std::move(flights_.extract(number).mapped());
   constexpr std::array words{"done", "refused", "lost with its path", "unusable", "dropped", "failed"};
-  stage_.say("  ", capabilities_.name, " completes chunk ", number, ": ", words.at(static_cast<std::size_t>(status)));
+  simulator_.trace("  ", capabilities_.name, " completes chunk ", number, ": ",
+                   words.at(static_cast<std::size_t>(status)));
   if (flight.atomic != nullptr) {
     using Outcome = detail::LaneAtomic::Outcome;
     if (status == ChunkStatus::unusable) return flight.atomic->on_outcome(Outcome::declined, 0);
     if (status != ChunkStatus::done) return flight.atomic->on_outcome(Outcome::in_doubt, 0);
-    stage_.reach("an atomic by the card");
+    simulator_.reach("an atomic by the card");
     return flight.atomic->on_outcome(Outcome::applied, flight.before);
   }
   LaneHost& host = *end_.host;
   if (number < host.last_chunk_done)
-    stage_.reach(host.last_lane_done == &end_ ? Milestone{"a chunk overtook another"} : "a lane overtook another");
+    simulator_.reach(host.last_lane_done == &end_ ? Milestone{"a chunk overtook another"} : "a lane overtook another");
   host.last_chunk_done = number;
   host.last_lane_done = &end_;
-  if (status == ChunkStatus::refused) stage_.reach("a chunk refused");
-  if (status == ChunkStatus::path_lost) stage_.reach("a chunk lost with its path");
+  if (status == ChunkStatus::refused) simulator_.reach("a chunk refused");
+  if (status == ChunkStatus::path_lost) simulator_.reach("a chunk lost with its path");
   sink_->on_chunk(*flight.chunk, status);
 }
 
@@ -175,7 +177,7 @@ void SimulatedLane::lose_path(std::uint32_t path) {
     for (auto& [number, flight] : flights_) {
       if (flight.path != path || flight.is_over) continue;
       if (flight.chunk != nullptr && flight.chunk->direction == Direction::write && !end_.far->is_mute)
-        touch_target(flight, stage_.dice.below(128));
+        touch_target(flight, simulator_.rng.below(128));
       finish(number, ChunkStatus::path_lost);
     }
     set_path(path, false);
@@ -186,7 +188,7 @@ void SimulatedLane::lose_path(std::uint32_t path) {
 
 void SimulatedLane::set_path(std::uint32_t path, bool is_up) {
   if (is_closing_) return;
-  stage_.say("  ", capabilities_.name, " path ", path, is_up ? " is up" : " is down");
+  simulator_.trace("  ", capabilities_.name, " path ", path, is_up ? " is up" : " is down");
   capabilities_.paths[path].is_up = is_up;
   capabilities_.routes = detail::striped_routes(capabilities_.name, style_.chunk_cost, 0.5, capabilities_.paths);
   sink_->on_change();
@@ -195,13 +197,13 @@ void SimulatedLane::set_path(std::uint32_t path, bool is_up) {
 // Immediate access works on a dead peer's memory too, as a mapping does.
 
 bool SimulatedLane::copy_now(Direction direction, const detail::Handle& key, const detail::Segment& segment) {
-  if (!style_.is_mapped || stage_.dice.one_in(2)) return false;
+  if (!style_.is_mapped || simulator_.rng.one_in(2)) return false;
   const KeyTable::Pin pin{*end_.far->keys, key, detail::access_for(direction)};
   if (!pin || !detail::fits(segment.offset, segment.size, pin->size)) return false;
   std::byte* there = pin->data + segment.offset;
   const bool is_write = direction == Direction::write;
   detail::copy_bytes(is_write ? there : segment.local, is_write ? segment.local : there, segment.size);
-  stage_.reach("a copy inside its call");
+  simulator_.reach("a copy inside its call");
   if (!pin->is_guarded) cache_mapping(key, pin->data);
   return true;
 }
@@ -209,7 +211,7 @@ bool SimulatedLane::copy_now(Direction direction, const detail::Handle& key, con
 void SimulatedLane::note_cached_copies() {
   // The lane does not see those copies. It can tell only from the count that they have used up.
   if (cached_mapping_.copies_left > 0 && cached_mapping_.copies_left < cached_copies)
-    stage_.reach("a copy through the cached mapping");
+    simulator_.reach("a copy through the cached mapping");
 }
 
 void SimulatedLane::cache_mapping(const detail::Handle& key, std::byte* data) {
@@ -222,7 +224,7 @@ void SimulatedLane::cache_mapping(const detail::Handle& key, std::byte* data) {
 
 bool SimulatedLane::atomic_now(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
                                std::uint64_t& before) {
-  return style_.is_mapped && !stage_.dice.one_in(3) && apply(key, offset, request, before);
+  return style_.is_mapped && !simulator_.rng.one_in(3) && apply(key, offset, request, before);
 }
 
 bool SimulatedLane::apply(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,

@@ -7,7 +7,7 @@ namespace weft::simulation {
 
 using detail::Urgency;
 
-LaneStyle LaneStyle::draw(Dice& dice, const std::string& name) {
+LaneStyle LaneStyle::draw(Rng& rng, const std::string& name) {
   LaneStyle style;
   detail::Capabilities& lane = style.capabilities;
   lane.name = name;
@@ -15,34 +15,34 @@ LaneStyle LaneStyle::draw(Dice& dice, const std::string& name) {
   lane.immediate_route = name + " at once";
   // The limits are tiny, so that a few hundred bytes take every turn that megabytes take on a real lane.
   lane.latency_ns = 100;
-  lane.frame_cost = {50, dice.pick({2.0, 8.0}), 10};
-  lane.max_frame = dice.pick({256U, 512U});
+  lane.frame_cost = {50, rng.pick({2.0, 8.0}), 10};
+  lane.max_frame = rng.pick({256U, 512U});
   lane.max_eager = lane.max_frame - 64;
-  lane.packed_frame = dice.pick<std::size_t>({160, lane.max_frame});
-  lane.has_direct_send = !dice.one_in(5);
-  lane.least_bare_window = dice.pick({0U, 0U, 400U});
-  lane.max_segments = dice.pick({1U, 2U, 8U});
-  lane.max_chunk = dice.pick({128U, 256U, 1024U});
-  lane.path_depth = dice.pick({1U, 2U, 4U});
-  lane.path_window = dice.pick({256U, 4096U});
-  const auto paths = dice.pick({1U, 2U, 4U});
+  lane.packed_frame = rng.pick<std::size_t>({160, lane.max_frame});
+  lane.has_direct_send = !rng.one_in(5);
+  lane.least_bare_window = rng.pick({0U, 0U, 400U});
+  lane.max_segments = rng.pick({1U, 2U, 8U});
+  lane.max_chunk = rng.pick({128U, 256U, 1024U});
+  lane.path_depth = rng.pick({1U, 2U, 4U});
+  lane.path_window = rng.pick({256U, 4096U});
+  const auto paths = rng.pick({1U, 2U, 4U});
   for (unsigned rank = 0; rank < paths; ++rank)
     lane.paths.push_back({detail::concat("path ", rank), "rail", rank, 64, true, 0, std::min(paths, 2U)});
 
-  style.chunk_cost = {dice.pick({100.0, 400.0, 900.0}), dice.pick({0.2, 1.0, 3.0}), 40};
+  style.chunk_cost = {rng.pick({100.0, 400.0, 900.0}), rng.pick({0.2, 1.0, 3.0}), 40};
   lane.routes = detail::striped_routes(name, style.chunk_cost, 0.5, lane.paths);
-  style.longest_delay = dice.pick<Duration>({1us, 20us, 300us});
-  style.frame_room = dice.pick({1U, 600U, 100'000U});
-  style.busy_one_in = dice.pick({0U, 3U, 12U});
-  style.unusable_one_in = dice.pick({0U, 0U, 20U});
-  style.gathers = dice.one_in(2);
-  style.is_mapped = dice.one_in(3);
-  style.has_card = dice.one_in(3);
+  style.longest_delay = rng.pick<Duration>({1us, 20us, 300us});
+  style.frame_room = rng.pick({1U, 600U, 100'000U});
+  style.busy_one_in = rng.pick({0U, 3U, 12U});
+  style.unusable_one_in = rng.pick({0U, 0U, 20U});
+  style.gathers = rng.one_in(2);
+  style.is_mapped = rng.one_in(3);
+  style.has_card = rng.one_in(3);
   return style;
 }
 
-SimulatedLane::SimulatedLane(Stage& stage, detail::EventLoop& event_loop, LaneStyle style, LaneEnd& end)
-    : Poller(event_loop), stage_(stage), style_(std::move(style)), end_(end) {
+SimulatedLane::SimulatedLane(Simulator& simulator, detail::EventLoop& event_loop, LaneStyle style, LaneEnd& end)
+    : Poller(event_loop), simulator_(simulator), style_(std::move(style)), end_(end) {
   capabilities_ = style_.capabilities;
   end_.lane = this;
 }
@@ -50,12 +50,12 @@ SimulatedLane::SimulatedLane(Stage& stage, detail::EventLoop& event_loop, LaneSt
 // Frames.
 
 std::byte* SimulatedLane::reserve(std::size_t size) {
-  stage_.require(end_.carries_frames && !is_closing_, "a frame was offered to a lane that takes none");
-  stage_.require(size <= capabilities_.max_frame, "a frame of ", size, " bytes is too large for its lane");
-  stage_.require(!reserved_, "a reserved frame was not committed");
+  simulator_.require(end_.carries_frames && !is_closing_, "a frame was offered to a lane that takes none");
+  simulator_.require(size <= capabilities_.max_frame, "a frame of ", size, " bytes is too large for its lane");
+  simulator_.require(!reserved_, "a reserved frame was not committed");
   const bool is_full = end_.far->unread_bytes >= style_.frame_room;
-  if (!is_full && !stage_.dice.one_in(style_.busy_one_in)) return reserved_.emplace(size).data();
-  stage_.reach("no room for a frame");
+  if (!is_full && !simulator_.rng.one_in(style_.busy_one_in)) return reserved_.emplace(size).data();
+  simulator_.reach("no room for a frame");
   wants_room_ = true;
   if (!is_full) offer_room();
   return nullptr;
@@ -69,16 +69,16 @@ void SimulatedLane::offer_room() {
 }
 
 std::uint64_t SimulatedLane::commit(Urgency urgency) {
-  stage_.require(reserved_.has_value(), "a frame was committed that was not reserved");
+  simulator_.require(reserved_.has_value(), "a frame was committed that was not reserved");
   end_.far->unread_bytes += reserved_->size();
   gathered_.push_back({std::move(*reserved_), {}});
   reserved_.reset();
   ++committed_;
-  if (urgency == Urgency::now || !style_.gathers || stage_.dice.one_in(3)) {
+  if (urgency == Urgency::now || !style_.gathers || simulator_.rng.one_in(3)) {
     send_gathered();
     return 0;
   }
-  stage_.reach("a frame held back");
+  simulator_.reach("a frame held back");
   later([](SimulatedLane& lane) {
     lane.enqueue([&lane] {
       if (lane.is_closing_) return;
@@ -97,8 +97,8 @@ void SimulatedLane::send_gathered() {
 void SimulatedLane::transmit(Packet packet) {
   if (end_.is_mute || !end_.carries_frames) return;
   LaneEnd& far = *end_.far;
-  far.last_arrival = std::max(far.last_arrival, stage_.now() + delay());
-  stage_.after(far.last_arrival - stage_.now(), [&far, arriving = std::move(packet)]() mutable {
+  far.last_arrival = std::max(far.last_arrival, simulator_.now() + delay());
+  simulator_.after(far.last_arrival - simulator_.now(), [&far, arriving = std::move(packet)]() mutable {
     if (far.lane == nullptr || far.is_deaf || far.lane->is_closing_) return;
     far.lane->arrived_.push_back(std::move(arriving));
     far.lane->wake_up();
@@ -115,12 +115,12 @@ SimulatedLane::Packet SimulatedLane::take_packet() {
 }
 
 detail::Bytes SimulatedLane::peek_frame() {
-  stage_.require(!loop().in_turn(), "a receive looked ahead inside a turn");
+  simulator_.require(!loop().in_turn(), "a receive looked ahead inside a turn");
   return style_.is_mapped && !arrived_.empty() ? detail::Bytes{arrived_.front().frame} : detail::Bytes{};
 }
 
 void SimulatedLane::skip_frame() {
-  stage_.reach("a frame taken inside its receive");
+  simulator_.reach("a frame taken inside its receive");
   take_packet();
 }
 
@@ -129,8 +129,8 @@ void SimulatedLane::skip_frame() {
 bool SimulatedLane::poll() {
   loop().note_slow_poll();
   if (work_.empty() && arrived_.empty()) return false;
-  for (auto budget = stage_.dice.pick({1, 1, 2, 8}); budget != 0 && !(work_.empty() && arrived_.empty()); --budget) {
-    if (arrived_.empty() || (!work_.empty() && stage_.dice.one_in(2))) {
+  for (auto budget = simulator_.rng.pick({1, 1, 2, 8}); budget != 0 && !(work_.empty() && arrived_.empty()); --budget) {
+    if (arrived_.empty() || (!work_.empty() && simulator_.rng.one_in(2))) {
       const std::function<void()> work = std::move(work_.front());
       work_.pop_front();
       work();
@@ -195,14 +195,14 @@ void SimulatedLane::enqueue(std::function<void()> work) {
 }
 
 void SimulatedLane::later(std::function<void(SimulatedLane&)> event) {
-  stage_.after(delay(), [&end = end_, body = std::move(event)] {
+  simulator_.after(delay(), [&end = end_, body = std::move(event)] {
     if (end.lane != nullptr) body(*end.lane);
   });
 }
 
 Duration SimulatedLane::delay() {
-  const Duration most = stage_.dice.one_in(16) ? 10 * style_.longest_delay : style_.longest_delay;
-  return stage_.dice.up_to(most);
+  const Duration most = simulator_.rng.one_in(16) ? 10 * style_.longest_delay : style_.longest_delay;
+  return simulator_.rng.up_to(most);
 }
 
 }  // namespace weft::simulation

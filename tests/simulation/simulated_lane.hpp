@@ -1,4 +1,4 @@
-// A lane that keeps the Lane contract and takes every liberty that the contract leaves it, as the dice decide.
+// A lane that keeps the Lane contract and takes every liberty that the contract leaves it, at random.
 // It also fails the seed if an actor breaks its own half of the contract.
 #pragma once
 
@@ -6,14 +6,14 @@
 #include <optional>
 
 #include "engine/runtime/event_loop.hpp"
-#include "simulation/stage.hpp"
+#include "simulation/simulator.hpp"
 #include "transports/api/lane.hpp"
 
 namespace weft::simulation {
 
 /// What both ends of a lane are like.
 struct LaneStyle {
-  static LaneStyle draw(Dice& dice, const std::string& name);
+  static LaneStyle draw(Rng& rng, const std::string& name);
 
   detail::Capabilities capabilities;
   detail::Cost chunk_cost;
@@ -64,7 +64,7 @@ class SimulatedLane final : public detail::Lane,
                             public detail::DirectAccess,
                             detail::Poller {
  public:
-  SimulatedLane(Stage& stage, detail::EventLoop& event_loop, LaneStyle style, LaneEnd& end);
+  SimulatedLane(Simulator& simulator, detail::EventLoop& event_loop, LaneStyle style, LaneEnd& end);
   ~SimulatedLane() override { end_.lane = nullptr; }
 
   /// Takes a path down for a while.
@@ -83,7 +83,7 @@ class SimulatedLane final : public detail::Lane,
     Error loss;
   };
   /// A chunk or an atomic, from its post to its completion.
-  struct Flight {
+  struct InFlight {
     detail::Chunk* chunk = nullptr;
     detail::LaneAtomic* atomic = nullptr;
     std::uint32_t path = 0;
@@ -113,10 +113,10 @@ class SimulatedLane final : public detail::Lane,
                   std::uint64_t& before) override;
   void cache_mapping(const detail::Handle& key, std::byte* data);
   void note_cached_copies();
-  void launch(Flight flight);
-  Flight* find_flying(std::uint64_t number);
+  void launch(InFlight flight);
+  InFlight* find_flying(std::uint64_t number);
   void reach_target(std::uint64_t number);
-  detail::ChunkStatus touch_target(Flight& flight, std::uint64_t most_bytes);
+  detail::ChunkStatus touch_target(InFlight& flight, std::uint64_t most_bytes);
   bool apply(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
              std::uint64_t& before);
   void finish(std::uint64_t number, detail::ChunkStatus status);
@@ -125,7 +125,7 @@ class SimulatedLane final : public detail::Lane,
 
   // Life.
   void start(detail::LaneSink& sink) override { sink_ = &sink; }
-  bool is_peer_gone() override { return end_.far->is_mute && stage_.dice.one_in(2); }
+  bool is_peer_gone() override { return end_.far->is_mute && simulator_.rng.one_in(2); }
   void close() override;
   void wind_up();
   bool poll() override;
@@ -137,7 +137,7 @@ class SimulatedLane final : public detail::Lane,
   void later(std::function<void(SimulatedLane&)> event);
   Duration delay();
 
-  Stage& stage_;
+  Simulator& simulator_;
   LaneStyle style_;
   LaneEnd& end_;
   detail::LaneSink* sink_ = nullptr;
@@ -149,7 +149,7 @@ class SimulatedLane final : public detail::Lane,
   std::uint64_t committed_ = 0;
   bool wants_room_ = false;
 
-  std::map<std::uint64_t, Flight> flights_;
+  std::map<std::uint64_t, InFlight> flights_;
   std::atomic<std::uint8_t> is_peer_closed_{0};  // For the cached mapping. A closed peer's memory stays mapped here.
   bool is_hurried_ = false;
   bool is_closing_ = false;

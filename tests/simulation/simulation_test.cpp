@@ -16,7 +16,7 @@ namespace {
 
 std::string trace_of(std::uint64_t seed) {
   std::ostringstream trace;
-  Reach reach{};
+  Coverage reach{};
   simulate(seed, &trace, reach);
   return trace.str();
 }
@@ -27,7 +27,7 @@ std::string replay_of(std::uint64_t seed) {
   FILE* pipe = ::popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
   if (pipe == nullptr) return {};
   std::string output;
-  for (int letter = std::fgetc(pipe); letter != EOF; letter = std::fgetc(pipe)) output += static_cast<char>(letter);
+  for (int sent = std::fgetc(pipe); sent != EOF; sent = std::fgetc(pipe)) output += static_cast<char>(sent);
   EXPECT_EQ(::pclose(pipe), 0);
   return output;
 }

@@ -18,16 +18,16 @@ namespace {
 constexpr unsigned most_seconds_per_seed = 60;
 
 /// Shared with the child.
-struct Board {
+struct Progress {
   std::uint64_t seed;
-  Reach reach;
+  Coverage reach;
 };
 
-[[noreturn]] void run_seeds(Board& board, std::uint64_t first, std::uint64_t end) {
+[[noreturn]] void run_seeds(Progress& progress, std::uint64_t first, std::uint64_t end) {
   for (std::uint64_t seed = first; seed != end; ++seed) {
-    board.seed = seed;
+    progress.seed = seed;
     ::alarm(most_seconds_per_seed);
-    simulate(seed, nullptr, board.reach);
+    simulate(seed, nullptr, progress.reach);
   }
   std::exit(EXIT_SUCCESS);  // NOLINT(concurrency-mt-unsafe): there is one thread, and LeakSanitizer looks on exit.
 }
@@ -35,23 +35,23 @@ struct Board {
 }  // namespace
 
 Sweep sweep(std::uint64_t first, std::uint64_t count, std::size_t most_failures) {
-  void* shared = ::mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (shared == MAP_FAILED) detail::throw_system_error("map the board");
-  Board& board = *new (shared) Board{};
+  void* shared = ::mmap(nullptr, sizeof(Progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (shared == MAP_FAILED) detail::throw_system_error("map the progress");
+  Progress& progress = *new (shared) Progress{};
   Sweep outcome;
   for (std::uint64_t next = first; next != first + count && outcome.failed.size() < most_failures;
-       next = board.seed + 1) {
-    board.seed = next;
+       next = progress.seed + 1) {
+    progress.seed = next;
     std::cout.flush();
     const pid_t child = ::fork();
-    if (child == 0) run_seeds(board, next, first + count);
+    if (child == 0) run_seeds(progress, next, first + count);
     int status = 0;
     if (child < 0 || ::waitpid(child, &status, 0) != child) detail::throw_system_error("run the seeds");
-    if (WIFSIGNALED(status)) std::cout << "seed " << board.seed << ": ended by signal " << WTERMSIG(status) << '\n';
-    if (status != 0) outcome.failed.push_back(board.seed);
+    if (WIFSIGNALED(status)) std::cout << "seed " << progress.seed << ": ended by signal " << WTERMSIG(status) << '\n';
+    if (status != 0) outcome.failed.push_back(progress.seed);
   }
-  outcome.reach = board.reach;
-  ::munmap(shared, sizeof(Board));
+  outcome.reach = progress.reach;
+  ::munmap(shared, sizeof(Progress));
   return outcome;
 }
 

@@ -9,7 +9,7 @@ namespace weft::simulation {
 
 struct Sweep {
   std::vector<std::uint64_t> failed;
-  Reach reach{};
+  Coverage reach{};
 };
 
 /// Stops early once `most_failures` seeds have failed.

@@ -11,20 +11,21 @@ namespace {
 constexpr Duration longest_timer = 60ms;
 
 Context draw_context(World& world, NodeIndex node, std::uint64_t eager_below) {
-  Dice& dice = world.stage.dice;
-  world.history.message_credit[node] = dice.pick({16U, 16U, 24U});
-  world.history.byte_credit[node] = dice.pick({0U, 150U, 600U, 4096U});
+  Rng& rng = world.simulator.rng;
+  world.history.message_credit[node] = rng.pick({16U, 16U, 24U});
+  world.history.byte_credit[node] = rng.pick({0U, 150U, 600U, 4096U});
   const Settings settings{{"transports", "tcp"},
                           {"max_unexpected", std::to_string(world.history.message_credit[node])},
                           {"eager_credit", std::to_string(world.history.byte_credit[node])},
                           {"rendezvous_threshold", eager_below != 0 ? std::to_string(eager_below) : "auto"},
-                          {"rendezvous_protocol", dice.pick({"auto", "auto", "direct", "read", "fragments"})},
-                          {"packing", dice.pick({"auto", "auto", "always", "never"})},
+                          {"rendezvous_protocol", rng.pick({"auto", "auto", "direct", "read", "fragments"})},
+                          {"packing", rng.pick({"auto", "auto", "always", "never"})},
                           {"max_allocated_message", "1 MiB"},
                           {"fallback", "allow"},
                           {"close_timeout", "3600s"},
                           {"log", "off"}};
-  for (const auto& [name, value] : settings.entries()) world.stage.say(node_names[node], ": ", name, " = ", value);
+  for (const auto& [name, value] : settings.entries())
+    world.simulator.trace(node_names[node], ": ", name, " = ", value);
   return Context{settings};
 }
 
@@ -39,20 +40,22 @@ void for_each_lane(Port& port, Visit visit) {
 
 Node::Node(World& world, NodeIndex place)
     : index(place),
-      eager_below(world.stage.dice.pick({0U, 40U, 190U})),
+      eager_below(world.simulator.rng.pick({0U, 40U, 190U})),
       context(draw_context(world, place, eager_below)),
-      heap(world.stage.dice.one_in(6) ? nullptr : new std::byte[Arena::capacity]),
+      heap(world.simulator.rng.one_in(6) ? nullptr : new std::byte[Arena::capacity]),
       region(heap ? context.register_memory({heap.get(), Arena::capacity}) : context.allocate(Arena::capacity)),
-      arena(world.stage, region.data()),
+      arena(world.simulator, region.data()),
       worker(std::in_place, context, Mode::inline_progress),
       core(detail::Internals::core(*worker)) {
   core->loop().dictate_tending(false);
   for (NodeIndex peer = 0; peer < node_count; ++peer) ports.emplace_back(world, place, peer);
 }
 
-World::World(Stage& owner)
-    : stage(owner), longest_pause_(stage.dice.pick<Duration>({1us, 10us, 200us})), keeps_states_(stage.dice.one_in(2)) {
-  stage.require(detail::Clock::now() == detail::Clock::now(), "the clock is not the simulation's");
+World::World(Simulator& owner)
+    : simulator(owner),
+      longest_pause_(simulator.rng.pick<Duration>({1us, 10us, 200us})),
+      keeps_states_(simulator.rng.one_in(2)) {
+  simulator.require(detail::Clock::now() == detail::Clock::now(), "the clock is not the simulation's");
   for (NodeIndex index = 0; index < node_count; ++index)
     memory.add_words(index, nodes.emplace_back(*this, index).arena);
   for (NodeIndex one = 0; one < node_count; ++one) {
@@ -61,8 +64,8 @@ World::World(Stage& owner)
 }
 
 void World::connect(NodeIndex one, NodeIndex other) {
-  std::vector<LaneStyle> styles{LaneStyle::draw(stage.dice, "first")};
-  if (stage.dice.one_in(2)) styles.push_back(LaneStyle::draw(stage.dice, "second"));
+  std::vector<LaneStyle> styles{LaneStyle::draw(simulator.rng, "first")};
+  if (simulator.rng.one_in(2)) styles.push_back(LaneStyle::draw(simulator.rng, "second"));
   nodes[one].ports[other].ends.resize(styles.size());
   nodes[other].ports[one].ends.resize(styles.size());
   for (const auto& [here, there] : {std::pair{one, other}, std::pair{other, one}}) {
@@ -75,7 +78,7 @@ void World::connect(NodeIndex one, NodeIndex other) {
       end.keys = &node.core->domain.keys;
       end.far = &nodes[there].ports[here].ends[lane];
       end.carries_frames = lane == 0;
-      connection.lanes.push_back(std::make_unique<SimulatedLane>(stage, node.core->loop(), styles[lane], end));
+      connection.lanes.push_back(std::make_unique<SimulatedLane>(simulator, node.core->loop(), styles[lane], end));
     }
     port.endpoint = test::attach(*node.worker, std::move(connection));
     port.memory = node.context.import_key(nodes[there].region.key());
@@ -87,16 +90,17 @@ void World::connect(NodeIndex one, NodeIndex other) {
 void World::wake(NodeIndex index) {
   Node& node = nodes[index];
   if (std::exchange(node.has_turn_coming, true)) return;
-  stage.after(std::max(node.stalled_until - stage.now(), Duration{}) + stage.dice.up_to(longest_pause_), [this, &node] {
-    node.has_turn_coming = false;
-    if (stage.now() < node.stalled_until) return wake(node.index);
-    if (turn(node, node.has_timer_due || stage.dice.one_in(8))) return wake(node.index);
-    node.has_timer_due = false;
-  });
+  simulator.after(std::max(node.stalled_until - simulator.now(), Duration{}) + simulator.rng.up_to(longest_pause_),
+                  [this, &node] {
+                    node.has_turn_coming = false;
+                    if (simulator.now() < node.stalled_until) return wake(node.index);
+                    if (turn(node, node.has_timer_due || simulator.rng.one_in(8))) return wake(node.index);
+                    node.has_timer_due = false;
+                  });
 }
 
 void World::wake_for_timer(NodeIndex index, Duration delay) {
-  stage.after(delay, [this, index] {
+  simulator.after(delay, [this, index] {
     nodes[index].has_timer_due = true;
     wake(index);
   });
@@ -104,8 +108,8 @@ void World::wake_for_timer(NodeIndex index, Duration delay) {
 
 bool World::turn(Node& node, bool tends) {
   if (!node.worker) return false;
-  stage.begin_step();
-  stage.say(node_names[node.index], " has a turn");
+  simulator.begin_step();
+  simulator.trace(node_names[node.index], " has a turn");
   node.core->loop().dictate_tending(tends);
   const bool has_worked = node.worker->progress();
   observe();
@@ -126,20 +130,20 @@ void World::observe() {
 }
 
 void World::on_completed(Call& call, const Error& failure) {
-  stage.say("  #", call.number, failure ? " fails: " : " succeeds", failure.message());
-  call.ended = stage.step();
-  call.end_time = stage.now();
+  simulator.trace("  #", call.number, failure ? " fails: " : " succeeds", failure.message());
+  call.ended = simulator.step();
+  call.end_time = simulator.now();
   call.failure = failure;
-  if (call.has_failed_with(Errc::peer_lost)) stage.reach("failed by a lost peer");
-  if (call.has_failed_with(Errc::timed_out)) stage.reach("timed out");
+  if (call.has_failed_with(Errc::peer_lost)) simulator.reach("failed by a lost peer");
+  if (call.has_failed_with(Errc::timed_out)) simulator.reach("timed out");
 }
 
 void World::stop(Pending& future, std::optional<Duration> deadline) {
   Call& call = future.call;
   const Duration delay = deadline.value_or(Duration{});
-  stage.say(node_names[call.node], deadline ? " sets a deadline for #" : " cancels #", call.number);
+  simulator.trace(node_names[call.node], deadline ? " sets a deadline for #" : " cancels #", call.number);
   call.stop = deadline ? Errc::timed_out : Errc::cancelled;
-  call.stop_time = stage.now() + delay;
+  call.stop_time = simulator.now() + delay;
   call.stopped_after = history.last_call();
   if (future.is_close) history.sides[call.node][call.peer].is_cut = true;
   future.stop(*call.stop, delay);
@@ -150,22 +154,22 @@ void World::stop(Pending& future, std::optional<Duration> deadline) {
 // Faults.
 
 void World::stall(NodeIndex index, Duration duration) {
-  stage.say(node_names[index], " stalls for ", duration.count(), " ns");
-  stage.reach("a worker stalled");
-  nodes[index].stalled_until = stage.now() + duration;
+  simulator.trace(node_names[index], " stalls for ", duration.count(), " ns");
+  simulator.reach("a worker stalled");
+  nodes[index].stalled_until = simulator.now() + duration;
 }
 
 void World::lose_path(NodeIndex index, NodeIndex peer) {
-  stage.say(node_names[index], " loses paths to ", node_names[peer]);
+  simulator.trace(node_names[index], " loses paths to ", node_names[peer]);
   history.sides[index][peer].has_lost_path = true;
   for_each_lane(nodes[index].ports[peer], [&](SimulatedLane& lane) {
-    lane.lose_path(static_cast<std::uint32_t>(stage.dice.below(lane.capabilities().paths.size())));
+    lane.lose_path(static_cast<std::uint32_t>(simulator.rng.below(lane.capabilities().paths.size())));
   });
 }
 
 void World::cut_network(NodeIndex index, NodeIndex peer) {
-  stage.say("the network between ", node_names[index], " and ", node_names[peer], " is cut");
-  stage.reach("a network cut");
+  simulator.trace("the network between ", node_names[index], " and ", node_names[peer], " is cut");
+  simulator.reach("a network cut");
   history.sides[index][peer].is_lost = true;
   for (Port* port : {&nodes[index].ports[peer], &nodes[peer].ports[index]})
     for_each_lane(*port, [](SimulatedLane& lane) { lane.cut(); });
@@ -173,10 +177,10 @@ void World::cut_network(NodeIndex index, NodeIndex peer) {
 
 void World::destroy(NodeIndex index, bool is_killed) {
   Node& node = nodes[index];
-  stage.say(node_names[index], is_killed ? " is killed" : " is destroyed");
+  simulator.trace(node_names[index], is_killed ? " is killed" : " is destroyed");
   for (const ProtocolMetrics& used : node.worker->metrics().protocols) {
     const std::size_t milestone = Milestone::find(used.protocol);
-    if (used.operations != 0 && milestone < milestone_names.size()) stage.reach_index(milestone);
+    if (used.operations != 0 && milestone < milestone_names.size()) simulator.reach_index(milestone);
   }
   history.is_destroyed[index] = true;
   for (NodeIndex peer = 0; peer < node_count; ++peer) {
@@ -198,20 +202,20 @@ void World::destroy(NodeIndex index, bool is_killed) {
   for_others(&detail::Executor::adopt);
   observe();
   for (const auto& future : pending)
-    stage.require(future->call.node != index, "#", future->call.number, " has outlived its worker");
+    simulator.require(future->call.node != index, "#", future->call.number, " has outlived its worker");
 }
 
 // Checks.
 
 void World::come_to_rest() {
-  stage.say("all come to rest");
+  simulator.trace("all come to rest");
   for (bool has_moved = true; std::exchange(has_moved, false);) {
-    stage.run_out();
-    stage.run_for(longest_timer);
+    simulator.run_out();
+    simulator.run_for(longest_timer);
     for (Node& node : nodes) {
       while (turn(node, true)) has_moved = true;
     }
-    has_moved |= !stage.is_idle();
+    has_moved |= !simulator.is_idle();
   }
   check_at_rest(false);
 }
@@ -219,17 +223,17 @@ void World::come_to_rest() {
 void World::check_at_rest(bool is_drained) {
   for (const auto& future : pending) {
     const Call& call = future->call;
-    stage.require(!call.stop, "#", call.number, " hangs, though it was stopped");
+    simulator.require(!call.stop, "#", call.number, " hangs, though it was stopped");
     if (call.peer == anyone) continue;
     const bool has_ended =
         history.sides[call.node][call.peer].ended != never || history.sides[call.peer][call.node].ended != never;
-    stage.require(!has_ended, "#", call.number, " hangs, though its connection has ended");
-    stage.require(!future->is_close || !is_drained, "close #", call.number, " hangs");
+    simulator.require(!has_ended, "#", call.number, " hangs, though its connection has ended");
+    simulator.require(!future->is_close || !is_drained, "close #", call.number, " hangs");
   }
   for (const Node& node : nodes) {
     for (const Side& side : history.sides[node.index]) {
       const bool is_news = node.worker && side.ended != never && side.closed > side.ended;
-      stage.require(!is_news || side.was_told_down, node_names[node.index], " was not told of a peer that is down");
+      simulator.require(!is_news || side.was_told_down, node_names[node.index], " was not told of a peer that is down");
     }
   }
   messages.check_at_rest(is_drained);
@@ -240,33 +244,34 @@ void World::check_nothing_is_kept() {
   for (Node& node : nodes) {
     const char* name = node_names[node.index];
     if (node.worker) {
-      stage.require(node.core->peers().empty(), name, " keeps a peer that nothing refers to");
+      simulator.require(node.core->peers().empty(), name, " keeps a peer that nothing refers to");
       const Metrics metrics = node.worker->metrics();
-      stage.require(metrics.unexpected_messages == 0 && metrics.unexpected_bytes == 0, name, " still holds messages");
+      simulator.require(metrics.unexpected_messages == 0 && metrics.unexpected_bytes == 0, name,
+                        " still holds messages");
     }
     // Slots are given out from the first on. A region has one key, and another if peers can map it.
     const auto& entries = node.core->domain.keys.public_table().entries;
     unsigned keys = 0;
     for (std::size_t slot = 0; entries[slot].generation != 0; ++slot) keys += entries[slot].generation % 2;
-    stage.require(keys == (node.heap ? 1 : 2), name, " has left a window open");
+    simulator.require(keys == (node.heap ? 1 : 2), name, " has left a window open");
   }
 }
 
 void World::end() {
   for (Node& node : nodes) {
-    stage.begin_step();
+    simulator.begin_step();
     if (node.worker) destroy(node.index, false);
   }
   messages.check_at_end();
   memory.check_at_end();
   for (Node& node : nodes) {
     node.arena.check_at_end();
-    stage.require(node.core.use_count() == 1, "something keeps the worker of ", node_names[node.index], " alive");
+    simulator.require(node.core.use_count() == 1, "something keeps the worker of ", node_names[node.index], " alive");
     node.core.reset();
   }
   for (const auto& [call, state] : states_) {
-    stage.require(state->ready(), "#", call->number, " has completed twice");
-    stage.require(state->is_sole_holder(), "#", call->number, " is never freed");
+    simulator.require(state->ready(), "#", call->number, " has completed twice");
+    simulator.require(state->is_sole_holder(), "#", call->number, " is never freed");
   }
 }
 

@@ -29,7 +29,7 @@ class Port final : public LaneHost {
   World& world_;
   NodeIndex node_;
   NodeIndex peer_;
-  std::map<std::uint64_t, Letter*> announced_;
+  std::map<std::uint64_t, SentMessage*> announced_;
 };
 
 struct Node : detail::Immovable {
@@ -62,12 +62,12 @@ class Pending : detail::Immovable {
   Call& call;
   /// Whether a stop cuts the connection.
   bool is_close = false;
-  const Plot* landing = nullptr;  ///< The buffer of a receive.
+  const ArenaRange* landing = nullptr;  ///< The buffer of a receive.
 };
 
 class World : detail::Immovable {
  public:
-  explicit World(Stage& owner);
+  explicit World(Simulator& owner);
 
   /// Calls `on_done` after the step in which the future completes, with its value or null, and `call` filled in.
   template <class T>
@@ -94,8 +94,8 @@ class World : detail::Immovable {
   /// Destroys the workers, and makes the last checks.
   void end();
 
-  Stage& stage;
-  History history{stage};
+  Simulator& simulator;
+  History history{simulator};
   MessageModel messages{history};
   MemoryModel memory{history};
   std::deque<Node> nodes;

@@ -1,4 +1,4 @@
-// What one seed runs on: its dice, its clock and the events that wait for it, and the trace of its steps.
+// What one seed runs on: its random numbers, its clock and the events that wait for it, and the trace of its steps.
 #pragma once
 
 #include <weft/detail/future_state.hpp>
@@ -17,10 +17,10 @@ using namespace std::chrono_literals;
 using Duration = std::chrono::nanoseconds;
 
 /// SplitMix64, since the standard distributions differ between libraries. So does the order in which compilers work
-/// out arguments: throw the dice once in an expression.
-class Dice {
+/// out arguments: draw only one number in an expression.
+class Rng {
  public:
-  explicit Dice(std::uint64_t seed) noexcept : state_(seed) {}
+  explicit Rng(std::uint64_t seed) noexcept : state_(seed) {}
 
   std::uint64_t below(std::uint64_t limit) noexcept {
     std::uint64_t mixed = state_ += 0x9e3779b97f4a7c15U;
@@ -41,11 +41,11 @@ class Dice {
 };
 
 /// While one exists, `std::chrono::steady_clock` shows its time, which passes only between events.
-class Stage : detail::Immovable {
+class Simulator : detail::Immovable {
  public:
   /// `trace` may be null.
-  Stage(std::uint64_t seed, std::ostream* trace);
-  ~Stage();
+  Simulator(std::uint64_t seed, std::ostream* trace);
+  ~Simulator();
 
   [[nodiscard]] Duration now() const noexcept { return now_; }
   /// The same, for the library. A step that does nothing but ask has hung.
@@ -61,12 +61,12 @@ class Stage : detail::Immovable {
   void begin_step();
 
   template <class... Parts>
-  void say(const Parts&... parts) {
+  void trace(const Parts&... parts) {
     if (trace_ != nullptr) write(detail::concat(parts...));
   }
   void reach(Milestone milestone) { reach_index(milestone.index); }
   void reach_index(std::size_t index);
-  void add_to(Reach& reach) const;
+  void add_to(Coverage& reach) const;
 
   /// Ends the process, because what a fault has left behind may never let itself be destroyed.
   template <class... Parts>
@@ -78,7 +78,7 @@ class Stage : detail::Immovable {
     if (!holds) fail(parts...);
   }
 
-  Dice dice;
+  Rng rng;
 
  private:
   void run_next();

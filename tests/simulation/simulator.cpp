@@ -1,5 +1,5 @@
 // Running events in the order of their times, and standing in for the clock.
-#include "simulation/stage.hpp"
+#include "simulation/simulator.hpp"
 
 #include <cstdlib>
 #include <ctime>
@@ -12,10 +12,10 @@ namespace {
 constexpr std::uint64_t most_steps = 100'000;
 constexpr unsigned most_clock_reads = 100'000;
 
-constinit thread_local Stage* running_stage = nullptr;
+constinit thread_local Simulator* running_simulator = nullptr;
 
 Duration steady_time() {
-  if (running_stage != nullptr) return 1h + running_stage->read_clock();
+  if (running_simulator != nullptr) return 1h + running_simulator->read_clock();
   timespec time{};
   ::clock_gettime(CLOCK_MONOTONIC, &time);
   return std::chrono::seconds{time.tv_sec} + Duration{time.tv_nsec};
@@ -23,48 +23,50 @@ Duration steady_time() {
 
 }  // namespace
 
-Stage::Stage(std::uint64_t seed, std::ostream* trace) : dice(seed), seed_(seed), trace_(trace) { running_stage = this; }
+Simulator::Simulator(std::uint64_t seed, std::ostream* trace) : rng(seed), seed_(seed), trace_(trace) {
+  running_simulator = this;
+}
 
-Stage::~Stage() { running_stage = nullptr; }
+Simulator::~Simulator() { running_simulator = nullptr; }
 
-Duration Stage::read_clock() {
+Duration Simulator::read_clock() {
   require(++clock_reads_ < most_clock_reads, "a call hangs: it waits for time to pass");
   return now_;
 }
 
-void Stage::run_next() {
+void Simulator::run_next() {
   const auto event = events_.extract(events_.begin());
   now_ = event.key();
   event.mapped()();
 }
 
-void Stage::run_for(Duration duration) {
+void Simulator::run_for(Duration duration) {
   const Duration end = now_ + duration;
   while (!events_.empty() && events_.begin()->first < end) run_next();
   now_ = end;
 }
 
-void Stage::run_out() {
+void Simulator::run_out() {
   while (!events_.empty()) run_next();
 }
 
-void Stage::begin_step() {
+void Simulator::begin_step() {
   clock_reads_ = 0;
   require(++step_ < most_steps, "the workers never come to rest");
 }
 
-void Stage::reach_index(std::size_t index) {
+void Simulator::reach_index(std::size_t index) {
   reached_.set(index);
-  say("  (", milestone_names[index], ")");
+  trace("  (", milestone_names[index], ")");
 }
 
-void Stage::add_to(Reach& reach) const {
+void Simulator::add_to(Coverage& reach) const {
   for (std::size_t index = 0; index < reach.size(); ++index) reach[index] += reached_[index] ? 1 : 0;
 }
 
-void Stage::write(const std::string& line) { *trace_ << step_ << '\t' << now_.count() << " ns\t" << line << '\n'; }
+void Simulator::write(const std::string& line) { *trace_ << step_ << '\t' << now_.count() << " ns\t" << line << '\n'; }
 
-void Stage::give_up(const std::string& reason) {
+void Simulator::give_up(const std::string& reason) {
   std::cout << "seed " << seed_ << ", step " << step_ << ": " << reason << '\n' << std::flush;
   std::_Exit(EXIT_FAILURE);
 }
