@@ -23,7 +23,7 @@ class RegionState;
 /// Why a peer may not do what it asked. The values travel on the wire.
 enum class Refusal : std::uint8_t { none, gone, denied, out_of_bounds, misaligned, freed, failed };
 
-/// Memory behind a handle.
+/// The memory that one key opens, and what a peer may do with it.
 struct Exposure {
   std::byte* data = nullptr;
   std::uint64_t size = 0;
@@ -44,7 +44,7 @@ struct Exposure {
   }
 };
 
-/// The layout of the memory file.
+/// The half of the key table that peers on this host map.
 struct PublicTable {
   static constexpr std::uint32_t capacity = 1U << 20U;
 
@@ -85,7 +85,7 @@ class DirectPeer {
   [[nodiscard]] virtual bool is_using(std::uint64_t entry) const noexcept = 0;
 };
 
-/// Any thread may call.
+/// Makes, checks and withdraws the keys of one context. Any thread may call.
 class KeyTable : Immovable {
   struct Entry;
 
@@ -103,7 +103,7 @@ class KeyTable : Immovable {
     explicit operator bool() const noexcept { return refusal_ == Refusal::none; }
     const Exposure& operator*() const noexcept { return *exposure_; }
     const Exposure* operator->() const noexcept { return exposure_; }
-    /// They end when the entry is withdrawn.
+    /// What devices hold on the entry, such as a card's memory window. Withdrawing the entry ends them.
     [[nodiscard]] Attachments& attachments() const noexcept;
 
    private:
@@ -157,7 +157,7 @@ class KeyTable : Immovable {
   std::vector<KnownPeer> peers_;
 };
 
-/// For when `KeyTable::expose` gives nothing.
+/// The error to report when `KeyTable::expose` finds the table full.
 Error keys_used_up();
 
 }  // namespace weft::detail

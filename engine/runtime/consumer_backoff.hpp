@@ -1,4 +1,5 @@
-// Looking at a cache line takes it from the core that is about to write it, so a reader that looks less can be faster.
+// Pauses for the consumer of a queue between two cores. Reading a cache line takes it from the core that is about to
+// write it, so a consumer that polls less often can be faster.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 
 namespace weft::detail {
 
-/// A moment in which a poller does not look. One that is being armed must `end` it, so as to miss nothing.
+/// A short time in which a poller does not poll. A poller must `end` its pause before it sleeps, or it could miss work.
 class Pause {
  public:
   void begin(std::uint64_t length_in_ticks) noexcept {
@@ -35,35 +36,35 @@ class ConsumerBackoff : public Pause {
  public:
   /// The reader has taken `count` items in one go. If it `has_caught_up`, a pause may begin.
   void on_read(std::size_t count, bool has_caught_up) noexcept {
-    if (std::exchange(has_paused_, false)) judge_pause(count);
+    if (std::exchange(has_paused_, false)) adapt_pause(count);
     due_in_ -= std::min(due_in_, count);
     has_paused_ = due_in_ == 0 && has_caught_up;
     if (has_paused_) begin(next_length_);
   }
-  /// The reader has answered, so the writer may be waiting for it.
-  void put_off() noexcept { due_in_ = patience_; }
-  /// Until the next `on_read`.
+  /// Puts the next pause off. Call it when the reader has answered, since the writer then waits and sends no stream.
+  void put_off() noexcept { due_in_ = retry_after_; }
+  /// Whether the last `on_read` began a pause.
   [[nodiscard]] bool has_paused() const noexcept { return has_paused_; }
 
  private:
   // In ticks: 1.5 to 12 microseconds, for a stream of two million items a second or more.
   static constexpr std::uint64_t shortest = 4000, longest = 32'000, ticks_per_item = 1300;
-  static constexpr std::size_t enough = 80, least_patience = 256, most_patience = 8192;
+  static constexpr std::size_t enough = 80, least_retry_after = 256, most_retry_after = 8192;
 
-  void judge_pause(std::size_t count) noexcept {
-    if (count * ticks_per_item < next_length_) {  // It did not pay.
-      due_in_ = patience_ = std::min(2 * patience_, most_patience);
+  void adapt_pause(std::size_t count) noexcept {
+    if (count * ticks_per_item < next_length_) {  // Too few items gathered for the pause to be worth its time.
+      due_in_ = retry_after_ = std::min(2 * retry_after_, most_retry_after);
       next_length_ = longest;
       return;
     }
     due_in_ = 0;
-    patience_ = least_patience;
+    retry_after_ = least_retry_after;
     next_length_ = std::clamp(count < enough ? next_length_ * 5 / 4 : next_length_ * 7 / 8, shortest, longest);
   }
 
   std::uint64_t next_length_ = longest;
-  std::size_t patience_ = least_patience;  // Items from a pause that did not pay to the next try.
-  std::size_t due_in_ = least_patience;
+  std::size_t retry_after_ = least_retry_after;  // Items from a pause that did not pay to the next try.
+  std::size_t due_in_ = least_retry_after;
   bool has_paused_ = false;
 };
 

@@ -163,7 +163,7 @@ bool EventLoop::turn() {
     const std::uint64_t skips = std::exchange(is_spinning_, !worked) ? 15 : 3;
     if ((!worked || (turns_ & skips) == 0) && is_tending_due()) [[unlikely]] {
       if (!is_empty(deferred_)) worked |= run_deferred();  // Answers go out before the system call.
-      worked |= tend(Clock::now());
+      worked |= do_housekeeping(Clock::now());
     }
     return worked;
   });
@@ -181,7 +181,7 @@ void EventLoop::set(Timer& timer, Clock::time_point when) {
 }
 
 /// Everything that is not worth doing on each turn: descriptors, timers, and putting idle pollers away.
-bool EventLoop::tend(Clock::time_point now) {
+bool EventLoop::do_housekeeping(Clock::time_point now) {
   is_spinning_ = false;
   reactor_->context.poll();
   while (!timers_.empty() && timers_.begin()->when_ <= now) {
@@ -191,15 +191,15 @@ bool EventLoop::tend(Clock::time_point now) {
     Callback{timer.callback_}();
   }
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.
-    if (pollers_[index] != nullptr) tend_poller(*pollers_[index], now);
+    if (pollers_[index] != nullptr) age_poller(*pollers_[index], now);
   }
   std::erase(pollers_, nullptr);
   for (std::size_t index = 0; index < pollers_.size(); ++index) pollers_[index]->index_ = index;
-  tended_at_ticks_ = ticks();
+  housekept_at_ticks_ = ticks();
   return std::exchange(woken_, false);
 }
 
-void EventLoop::tend_poller(Poller& poller, Clock::time_point now) {
+void EventLoop::age_poller(Poller& poller, Clock::time_point now) {
   const bool awake = poller.state_ == Poller::State::awake;
   if (awake && std::exchange(poller.worked_, false)) {
     poller.since_ = now;
@@ -254,7 +254,7 @@ bool EventLoop::sleep(Clock::time_point deadline) {
       }
       reactor_->context.run_one_until(deadline);
       // What woke the loop is served before the next system call.
-      worked = (woken_ && poll_all()) || tend(Clock::now());
+      worked = (woken_ && poll_all()) || do_housekeeping(Clock::now());
     }
     return worked;
   });

@@ -132,7 +132,7 @@ class EventLoop : Immovable {
   /// An exception that no protocol has caught, which in practice is an exhausted heap, must not end the process. The
   /// loop gives up its spare memory, so that errors can still be made, and has `recover` end the work that it broke.
   void on_breakdown(std::function<void(const Error&)> recover) { recover_ = std::move(recover); }
-  /// For a handler that has caught such an exception, and cannot pass it on.
+  /// Starts that recovery. A handler calls it when it has caught such an exception and cannot pass it on.
   void break_down() noexcept;
   /// Takes the spare memory back, if it can be had.
   void keep_spare_memory() noexcept;
@@ -148,11 +148,13 @@ class EventLoop : Immovable {
   /// For a poller that is being armed: whether that is for a sleep, or only because it has been idle.
   [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
   /// Whether it is time for a turn that looks at timers and descriptors.
-  [[nodiscard]] bool is_tending_due() const noexcept { return ticks() - tended_at_ticks_ > ticks_between_tending_; }
+  [[nodiscard]] bool is_tending_due() const noexcept {
+    return ticks() - housekept_at_ticks_ > ticks_between_housekeeping_;
+  }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
   /// For a simulation, which must not depend on the processor's clock: says whether turns look at timers and
   /// descriptors from now on.
-  void dictate_tending(bool is_due) noexcept { ticks_between_tending_ = is_due ? 0 : UINT64_MAX; }
+  void dictate_tending(bool is_due) noexcept { ticks_between_housekeeping_ = is_due ? 0 : UINT64_MAX; }
 
  private:
   friend Poller;
@@ -164,19 +166,19 @@ class EventLoop : Immovable {
   void recover() noexcept;
   bool poll_all();
   bool run_deferred();
-  bool tend(Clock::time_point now);
-  void tend_poller(Poller& poller, Clock::time_point now);
+  bool do_housekeeping(Clock::time_point now);
+  void age_poller(Poller& poller, Clock::time_point now);
   static void arm(Poller& poller, Clock::time_point now);
   bool prepare_to_sleep();
 
-  std::vector<Poller*> pollers_;  // Awake and armed ones. A parked one leaves a null until the next `tend`.
+  std::vector<Poller*> pollers_;  // Awake and armed ones. A parked one leaves a null until the next `do_housekeeping`.
   List<Deferred> deferred_;
   boost::intrusive::multiset<Timer, boost::intrusive::constant_time_size<false>> timers_;
   std::unique_ptr<Reactor> reactor_;
   std::uint64_t turns_ = 0;
-  std::uint64_t tended_at_ticks_ = 0;
+  std::uint64_t housekept_at_ticks_ = 0;
   // Polling Asio is a system call, so a spinning loop does it only this often: about every 20 microseconds.
-  std::uint64_t ticks_between_tending_ = 50'000;
+  std::uint64_t ticks_between_housekeeping_ = 50'000;
   bool in_turn_ = false;
   unsigned tries_left_ = 0;
   bool has_pause_ = false;

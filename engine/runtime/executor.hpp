@@ -65,20 +65,20 @@ class Executor : Immovable {
     if (const Entry entry{*this}; entry) return task.run();
     post(task);
   }
-  /// Through the mailbox, waiting for room.
   /// For a caller that is about to post, but has work to do first: a sleeping worker wakes meanwhile.
   void wake_early();
+  /// Puts `task` in the mailbox, and waits for room if that is full.
   void post(Task& task) { post(task, producer()); }
   [[gnu::noinline]] void post(Task& task, Mailbox::Producer& me);
 
   /// The calling thread's side of the mailbox.
   Mailbox::Producer& producer() { return mailbox_.producer(); }
-  /// The same, or null if it would have to be looked up.
+  /// As `producer`, but null unless this is the mailbox that the thread used last.
   Mailbox::Producer* recent_producer() noexcept { return mailbox_.recent_producer(); }
 
   /// One turn of the loop, if this thread owns the executor or can take it over. Continuations run after it.
   Outcome turn();
-  /// The same, but blocks until there is work or `deadline`, unless `awaited` is ready.
+  /// As `turn`, but blocks until there is work or `deadline`, unless `awaited` is ready.
   Outcome sleep(Clock::time_point deadline, const StateBase* awaited = nullptr);
   /// Turns the other executors that this thread owns. `unavailable` if it owns none.
   static Outcome turn_others(const Executor* except);
@@ -91,7 +91,7 @@ class Executor : Immovable {
   void disown() noexcept { owner_ = nullptr; }
   void adopt() { owner_ = &mailbox_.producer(); }
 
-  // For the thread that is inside.
+  // Only the thread that is inside the executor may call the next three.
   [[nodiscard]] EventLoop& loop() const noexcept;
   /// Runs everything that was posted before the call. Not from within a task.
   void drain_mailbox();

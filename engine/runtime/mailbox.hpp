@@ -45,7 +45,7 @@ class Mailbox : Immovable {
 
     /// Numbers a task that this thread is about to post.
     std::uint32_t note(const Task& task) noexcept {
-      trail_[++posted_ % capacity] = &task;
+      posted_tasks_[++posted_ % capacity] = &task;
       return posted_;
     }
     /// This thread is done with the task of that number. Futures are mostly taken in the order posted, so it starts to
@@ -53,9 +53,10 @@ class Mailbox : Immovable {
     void on_taken(std::uint32_t number) noexcept {
       if (const std::uint32_t later = posted_ - number; later < 2 * fetch_ahead || later >= capacity) return;
       ++taken_;
-      fetch(trail_[(number + fetch_ahead) % capacity]);
+      fetch(posted_tasks_[(number + fetch_ahead) % capacity]);
     }
-    /// Before this thread waits for a future. Right behind the worker, it would take each task from under its hands.
+    /// Pauses before this thread waits for a future. Right behind the worker, it would fetch the cache lines of each
+    /// task while the worker still writes them.
     void keep_backing_off() noexcept {
       backoff_.on_read(std::exchange(taken_, 0), true);
       while (backoff_.is_on()) cpu_relax();
@@ -84,7 +85,7 @@ class Mailbox : Immovable {
     alignas(2 * cache_line) std::uint32_t posted_ = 0;
     std::size_t taken_ = 0;
     ConsumerBackoff backoff_;
-    std::array<const Task*, capacity> trail_{};
+    std::array<const Task*, capacity> posted_tasks_{};
     alignas(cache_line) std::atomic<bool> has_overflow_{false};
     Producer* next_ = nullptr;
     std::mutex overflow_mutex_;
@@ -100,7 +101,7 @@ class Mailbox : Immovable {
   /// Threads remember their producers, so a mailbox must never be destroyed.
   Mailbox() = default;
 
-  /// The calling thread's.
+  /// The calling thread's side of the mailbox, which is made at the first call.
   Producer& producer() {
     Producer* recent = recent_producer();
     return recent != nullptr ? *recent : find_producer();
@@ -111,7 +112,7 @@ class Mailbox : Immovable {
     return memo.mailbox == this ? static_cast<Producer*>(memo.producer) : nullptr;
   }
 
-  /// For the consumer.
+  /// Only the consumer may call this.
   [[nodiscard]] bool has_tasks() noexcept {
     bool has_any = false;
     for_each_producer([&](const Producer& producer) {

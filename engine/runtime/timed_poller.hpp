@@ -11,19 +11,19 @@ class TimedPoller : public Poller {
   explicit TimedPoller(EventLoop& loop) noexcept : Poller(loop) {}
   ~TimedPoller() = default;
 
-  /// Something is to be expected soon.
+  /// Call when work has started whose end nothing will announce.
   void keep_polling() {
     is_fresh_ = true;
     activate();
   }
-  /// Nothing is to be expected until the next `keep_polling`.
+  /// Call when no such work is left. The loop leaves this poller alone until the next `keep_polling`.
   void stop_polling() noexcept {
     timer_.cancel();
     park();
   }
 
  private:
-  /// Most copies are done well within this.
+  /// The loop stays awake this long, since most copies on a GPU end well within it.
   static constexpr std::chrono::milliseconds alert_for{5};
 
   WakeUp arm() final {

@@ -21,11 +21,11 @@ using Outcome = Executor::Outcome;
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool is_sharing_core = false;
 
 /// How long a thread has been without work, and what it should do about that.
-class Idleness {
+class IdlePolicy {
  public:
   void reset() noexcept { since_ = {}; }
   /// True for all but one call in 8, so that a short wait reads no clock.
-  bool spin_blindly() noexcept { return ++spins_ % 8 != 0 && !is_sharing_core; }
+  bool skip_clock() noexcept { return ++spins_ % 8 != 0 && !is_sharing_core; }
   /// True while less than `spin` has passed. With more threads than cores, the one waited for may need this core.
   bool keep_spinning(Clock::time_point now, std::chrono::nanoseconds spin) noexcept {
     if (since_ == Clock::time_point{}) since_ = now;
@@ -50,7 +50,7 @@ class Idleness {
 };
 
 /// For a thread that drives nothing, and only waits for a worker's thread.
-constexpr std::chrono::nanoseconds bystander_spin = 50us;
+constexpr std::chrono::nanoseconds spin_without_a_worker = 50us;
 
 }  // namespace
 
@@ -60,30 +60,30 @@ bool Waiter::wait(StateBase& state, Clock::time_point deadline) {
   if (driver != nullptr && !driver->is_inline() && !has_deadline && !ThisThread::is_resuming())
     driver->producer().keep_backing_off();
   bool others_worked = false;
-  for (Idleness idleness; !state.ready();) {
+  for (IdlePolicy idle_policy; !state.ready();) {
     Outcome outcome = driver != nullptr ? driver->turn() : Outcome::unavailable;
     if (state.ready() && !ThisThread::has_continuations()) return true;
     const bool resumed = ThisThread::has_continuations() && ThisThread::run_continuations();
     if (state.ready()) break;
     const bool worked = outcome == Outcome::worked || resumed;
-    if (worked) idleness.reset();
+    if (worked) idle_policy.reset();
     if (outcome == Outcome::unavailable) cpu_relax();
-    if (!others_worked && idleness.spin_blindly() && !(worked && has_deadline)) continue;
+    if (!others_worked && idle_policy.skip_clock() && !(worked && has_deadline)) continue;
 
     const Outcome others = ThisThread::is_held() ? Outcome::unavailable : Executor::turn_others(driver);
     others_worked = others == Outcome::worked;
     const Clock::time_point now = Clock::now();
     if (now >= deadline || state.ready()) break;
-    if (others_worked) idleness.reset();
+    if (others_worked) idle_policy.reset();
     if (!worked && !others_worked &&
-        !idleness.keep_spinning(now, driver == nullptr ? bystander_spin : driver->spin())) {
+        !idle_policy.keep_spinning(now, driver == nullptr ? spin_without_a_worker : driver->spin())) {
       // Sleeping without a limit is safe only if the one thing slept on is all that could need this thread.
       const bool is_sure = others == Outcome::unavailable && state.has_fixed_driver() &&
                            (outcome == Outcome::idle || !driver->is_inline());
-      const Clock::time_point until = is_sure ? deadline : std::min(deadline, idleness.next_look(now));
+      const Clock::time_point until = is_sure ? deadline : std::min(deadline, idle_policy.next_look(now));
       if (outcome == Outcome::idle) outcome = driver->sleep(until, &state);
       if (outcome == Outcome::unavailable) sleep_on(state, until);
-      if (outcome == Outcome::worked) idleness.reset();
+      if (outcome == Outcome::worked) idle_policy.reset();
     }
     driver = state.driver();
   }
@@ -91,16 +91,16 @@ bool Waiter::wait(StateBase& state, Clock::time_point deadline) {
 }
 
 bool Waiter::wait_for_work(Executor& executor, Clock::time_point deadline) {
-  for (Idleness idleness;;) {
+  for (IdlePolicy idle_policy;;) {
     Outcome outcome = executor.turn();
     ThisThread::run_continuations();
     if (outcome == Outcome::worked) return true;
     const Clock::time_point now = Clock::now();
     if (now >= deadline) return false;
-    if (idleness.keep_spinning(now, executor.spin())) continue;
+    if (idle_policy.keep_spinning(now, executor.spin())) continue;
     if (outcome == Outcome::idle) outcome = executor.sleep(deadline);
     if (outcome == Outcome::worked) return true;
-    if (outcome == Outcome::unavailable) std::this_thread::sleep_until(std::min(deadline, idleness.next_look(now)));
+    if (outcome == Outcome::unavailable) std::this_thread::sleep_until(std::min(deadline, idle_policy.next_look(now)));
   }
 }
 

@@ -29,7 +29,7 @@ struct FreeBlock {
   unsigned batch_size;
 };
 
-struct Depot {
+struct SharedFreeList {
   std::mutex mutex;
   FreeBlock* batches = nullptr;
   std::size_t count = 0;
@@ -45,20 +45,20 @@ struct Depot {
   }
 };
 
-constinit std::array<Depot, classes> depots{};
+constinit std::array<SharedFreeList, classes> shared_lists{};
 
 /// A thread that runs out of blocks after it has given some away has more in use at once than its cache holds. That
 /// cache then grows, or its blocks would wander between cores, through a lock that all threads share.
-struct Appetite {
+struct CacheLimit {
   static constexpr std::size_t most_bytes = 256 * kib;
   std::size_t blocks = std::size_t{2} * batch;
   bool has_spilled = false;
 };
-constinit thread_local std::array<Appetite, small_classes> appetites{};
+constinit thread_local std::array<CacheLimit, small_classes> cache_limits{};
 
 std::size_t size_of(unsigned size_class) { return std::size_t{1} << (size_class + smallest_shift); }
 
-/// Moves up to `count` cached blocks to the depot.
+/// Moves up to `count` cached blocks to the shared list.
 void spill(unsigned size_class, unsigned count) {
   PoolCache& cache = pool_caches[size_class];
   auto* first = static_cast<FreeBlock*>(cache.first);
@@ -68,8 +68,8 @@ void spill(unsigned size_class, unsigned count) {
   for (; moved < count && last->next != nullptr; ++moved) last = last->next;
   cache.first = std::exchange(last->next, nullptr);
   first->batch_size = moved;
-  const std::scoped_lock lock{depots[size_class].mutex};
-  depots[size_class].push(first);
+  const std::scoped_lock lock{shared_lists[size_class].mutex};
+  shared_lists[size_class].push(first);
 }
 
 void spill_at_thread_exit() {
@@ -103,29 +103,29 @@ std::byte* allocate_slab(std::size_t size) {
 
 void refill(unsigned size_class) {
   spill_at_thread_exit();
-  Depot& depot = depots[size_class];
-  const std::scoped_lock lock{depot.mutex};
-  if (depot.batches == nullptr) {
+  SharedFreeList& shared = shared_lists[size_class];
+  const std::scoped_lock lock{shared.mutex};
+  if (shared.batches == nullptr) {
     const std::size_t size = size_of(size_class);
     std::byte* slab = allocate_slab(size * batch * batches_per_slab);
     for (std::size_t start = std::size_t{batches_per_slab} * batch; start != 0; start -= batch) {
       FreeBlock* first = nullptr;
       for (std::size_t i = 1; i <= batch; ++i) first = new (slab + (start - i) * size) FreeBlock{first, nullptr, batch};
-      depot.push(first);
+      shared.push(first);
     }
   }
-  FreeBlock* first = depot.pop();
-  Appetite& appetite = appetites[size_class];
-  if (std::exchange(appetite.has_spilled, false) && appetite.blocks * size_of(size_class) < Appetite::most_bytes)
-    appetite.blocks *= 2;
-  pool_caches[size_class] = {first, appetite.blocks - first->batch_size};
+  FreeBlock* first = shared.pop();
+  CacheLimit& limit = cache_limits[size_class];
+  if (std::exchange(limit.has_spilled, false) && limit.blocks * size_of(size_class) < CacheLimit::most_bytes)
+    limit.blocks *= 2;
+  pool_caches[size_class] = {first, limit.blocks - first->batch_size};
 }
 
 void* allocate_large(unsigned size_class, std::size_t size) {
   if (size_class >= classes) return allocate_huge(size);
   {
-    const std::scoped_lock lock{depots[size_class].mutex};
-    if (FreeBlock* block = depots[size_class].pop()) return block;
+    const std::scoped_lock lock{shared_lists[size_class].mutex};
+    if (FreeBlock* block = shared_lists[size_class].pop()) return block;
   }
   return ::operator new(size_of(size_class), alignment);
 }
@@ -136,9 +136,9 @@ void free_large(unsigned size_class, void* block) {
   const std::size_t size = size_of(size_class);
   const bool comes_in_bursts = size == 256 * kib || size == 512 * kib;
   {
-    Depot& depot = depots[size_class];
-    const std::scoped_lock lock{depot.mutex};
-    if (depot.count * size < (comes_in_bursts ? 16 : 32) * mib) return depot.push(new (block) FreeBlock{});
+    SharedFreeList& shared = shared_lists[size_class];
+    const std::scoped_lock lock{shared.mutex};
+    if (shared.count * size < (comes_in_bursts ? 16 : 32) * mib) return shared.push(new (block) FreeBlock{});
   }
   if (comes_in_bursts) {  // The heap would keep its pages.
     const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
@@ -167,7 +167,7 @@ void pool_free_slowly(void* block, std::size_t size) noexcept {
   const unsigned size_class = PoolCache::class_of(size);
   if (size_class >= small_classes) return free_large(size_class, block);
   spill_at_thread_exit();
-  appetites[size_class].has_spilled |= pool_caches[size_class].first != nullptr;
+  cache_limits[size_class].has_spilled |= pool_caches[size_class].first != nullptr;
   spill(size_class, batch);
   pool_caches[size_class].room = batch;
   pool_free(block, size);
