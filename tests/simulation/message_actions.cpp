@@ -88,6 +88,26 @@ void Program::send_and_receive(Node& node, NodeIndex peer) {
   world_.wake(peer);
 }
 
+/// Sends some messages to a worker that is stalled, and then has that receive them one by one. A receive is immediate
+/// only while no other is waiting, which is rare once a seed is under way.
+void Program::receive_burst(Node& node, NodeIndex peer) {
+  constexpr Duration longest_delivery = 4ms;
+  world_.stall(peer, longest_delivery);
+  std::vector<std::uint64_t> tags(1 + rng_.below(4));
+  simulator_.begin_step();
+  for (std::uint64_t& tag : tags) tag = post_message(node, peer, rng_.below(rng_.pick({40U, 200U})), false).tag;
+  world_.observe();
+  world_.wake(node.index);
+  simulator_.run_for(longest_delivery);
+  Node& receiver = world_.nodes[peer];
+  for (const std::uint64_t tag : tags) {
+    simulator_.begin_step();
+    receive_matching(receiver, node.index, Match{Tag{tag}}.from(receiver.ports[node.index].endpoint));
+    world_.observe();
+  }
+  world_.wake(peer);
+}
+
 void Program::receive_into_buffer(Node& node, NodeIndex peer) { receive_matching(node, peer, draw_match(node, peer)); }
 
 void Program::receive_matching(Node& node, NodeIndex peer, const Match& match) {

@@ -31,16 +31,21 @@ const std::array<Program::Action, 21> Program::actions{{
 
 void simulate(std::uint64_t seed, std::ostream* trace, Coverage& reach) {
   Simulator simulator{seed, trace};
-  Program{simulator}.run();
+  Program{simulator}.run(/*opens_with_burst=*/seed % 2 == 1);
   simulator.add_to(reach);
 }
 
-void Program::run() {
+void Program::run(bool opens_with_burst) {
   for (Node& node : world_.nodes) begin(node);
   // Each seed leaves some actions out and favours others, which reaches further than the same mix every time.
   for (const Action& action : actions) deck_.insert(deck_.end(), action.weight * rng_.pick({0U, 1U, 1U, 3U}), &action);
   deck_.push_back(actions.data());
   longest_gap_ = rng_.pick<Duration>({2us, 30us, 400us});
+  // A worker's first message always goes through its loop, so only the later bursts have immediate receives.
+  for (unsigned bursts = opens_with_burst ? 3 : 0; bursts != 0; --bursts) {
+    receive_burst(world_.nodes[0], 1);
+    world_.come_to_rest();
+  }
   world_.after_work = [this, one_in = rng_.pick({0U, 4U, 16U})](Node& node) {
     if (rng_.one_in(one_in)) interrupt(node);
   };

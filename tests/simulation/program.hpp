@@ -9,7 +9,7 @@ namespace weft::simulation {
 class Program {
  public:
   explicit Program(Simulator& simulator) : simulator_(simulator), rng_(simulator.rng), world_(simulator) {}
-  void run();
+  void run(bool opens_with_burst);
 
  private:
   struct Action {
@@ -57,6 +57,7 @@ class Program {
   Match draw_match(const Node& node, NodeIndex peer);
   void watch_receive(Receive& receive, Future<Message> future);
   void send_and_receive(Node& node, NodeIndex peer);
+  void receive_burst(Node& node, NodeIndex peer);
   void receive_into_buffer(Node& node, NodeIndex peer);
   void receive_matching(Node& node, NodeIndex peer, const Match& match);
   void receive_allocating(Node& node, NodeIndex peer);
