@@ -1,7 +1,7 @@
 // One message of a handshake, as bytes. It knows no socket.
 //
-// A message is a mark, a type, a size and that many bytes. A later version may make a message longer: a reader
-// ignores bytes that it does not know, and takes those that are missing as zero.
+// A message is a mark, a type, a size and that many bytes. A reader ignores extra bytes and takes missing ones as
+// zero, so that it can find the version in the first message of a peer with another wire format.
 #pragma once
 
 #include <algorithm>

@@ -30,8 +30,8 @@ class BufferPool final : public failover::PacketPool, Immovable {
     buffer.used = 0;
     return buffer;
   }
-  /// Takes a buffer that `card` can reach. At the locked-memory limit, only one that is already registered will do.
-  /// Throws.
+  /// Takes a buffer that `card` can reach. At the locked-memory limit only one that is already registered will do, and
+  /// it throws if there is none.
   Buffer& take(Card& card) {
     if (free_.empty()) grow();
     try {

@@ -31,7 +31,7 @@ class WindowPool;
 
 class Card : public std::enable_shared_from_this<Card>, Immovable {
  public:
-  /// Throws.
+  /// Throws if the device cannot be opened, or has no RC queue pairs.
   explicit Card(ibv_device* device);
   ~Card();
 

@@ -70,8 +70,9 @@ class CardAtomics : Immovable {
   [[nodiscard]] bool is_for_card(const LaneAtomic& atomic, const RemoteMemory& target) const noexcept {
     const std::size_t rail = target.atomic_rail;
     return rail < manager_.rails().size() && manager_.rails()[rail].was_up() &&
-           manager_.rails()[rail].card->has_atomics() && target.access == Access::read_write &&
-           fits(atomic.offset, 8, target.size) && target.range(target.atomic_rail, atomic.offset) != nullptr;
+           manager_.rails()[rail].card->has_atomics() &&
+           target.check(Access::read_write, atomic.offset, 8) == Refusal::none &&
+           target.range(target.atomic_rail, atomic.offset) != nullptr;
   }
 
   EventLoop& loop_;

@@ -7,19 +7,19 @@ namespace weft::detail::verbs {
 namespace {
 
 Refusal check(const Chunk& chunk, const RemoteMemory& target) {
-  if (target.refusal != Refusal::none) return target.refusal;
-  if (!allows(target.access, access_for(chunk.direction))) return Refusal::denied;
-  bool is_inside = true;
-  chunk.range.for_each([&](const Segment& segment) { is_inside &= fits(segment.offset, segment.size, target.size); });
-  return is_inside ? Refusal::none : Refusal::out_of_bounds;
+  Refusal refusal = Refusal::none;
+  chunk.range.for_each([&](const Segment& segment) {
+    if (refusal == Refusal::none) refusal = target.check(access_for(chunk.direction), segment.offset, segment.size);
+  });
+  return refusal;
 }
 
 }  // namespace
 
-Path& ChunkDispatcher::path_at(const Place& place, std::vector<Path>& paths) {
-  const auto index = static_cast<std::size_t>(std::ranges::find(places_, place) - places_.begin());
-  if (index < places_.size()) return paths[index];
-  places_.push_back(place);
+Path& ChunkDispatcher::path_at(const PathSlot& slot, std::vector<Path>& paths) {
+  const auto index = static_cast<std::size_t>(std::ranges::find(slots_, slot) - slots_.begin());
+  if (index < slots_.size()) return paths[index];
+  slots_.push_back(slot);
   return paths.emplace_back();
 }
 
@@ -42,7 +42,7 @@ void ChunkDispatcher::describe(std::vector<Path>& paths) {
 void ChunkDispatcher::post(Chunk& chunk) { start(chunk, rkeys_.find(chunk.key)); }
 
 void ChunkDispatcher::start(Chunk& chunk, const RemoteMemory* target) {
-  const auto [rail, index] = places_[chunk.path];
+  const auto [rail, index] = slots_[chunk.path];
   auto* qp = static_cast<BulkQp*>(manager_.qp(rail, index));
   if (qp == nullptr) return complete_later(chunk, ChunkStatus::path_lost);
   if (target == nullptr || (target->refusal == Refusal::none && !target->covers(rail))) {

@@ -23,19 +23,20 @@ class ChunkDispatcher : Immovable {
   void on_reply(const RemoteMemory& target);
 
  private:
+  /// A chunk's `lane_state`: it waits for its rkey, is on a queue pair, or is about to complete without one.
   enum ChunkState : std::uint8_t { waiting, on_qp, returning };
   /// A rail, and a queue pair's index on it.
-  struct Place {
+  struct PathSlot {
     unsigned rail;
     unsigned index;
-    friend bool operator==(const Place&, const Place&) = default;
+    friend bool operator==(const PathSlot&, const PathSlot&) = default;
   };
   struct Returning {
     Chunk* chunk;
     ChunkStatus status;
   };
 
-  Path& path_at(const Place& place, std::vector<Path>& paths);
+  Path& path_at(const PathSlot& slot, std::vector<Path>& paths);
   void start(Chunk& chunk, const RemoteMemory* target);
   void complete_later(Chunk& chunk, ChunkStatus status);
   void return_chunks();
@@ -44,7 +45,7 @@ class ChunkDispatcher : Immovable {
   RkeyCache& rkeys_;
   const ConnectionManager& manager_;
   LaneSink*& sink_;
-  std::vector<Place> places_;
+  std::vector<PathSlot> slots_;
   List<Chunk> waiting_;
   PoolVector<Returning> returning_;
   bool is_corked_ = false;

@@ -39,7 +39,7 @@ class QueuePair : Immovable {
   /// 2 MiB of packets, which fills a link of 800 Gb/s for 20 us.
   static constexpr unsigned most_credits = 128;
 
-  /// Throws.
+  /// Throws if the card refuses. Only a queue pair that `takes_packets` has receives.
   QueuePair(const Setup& setup, Owner& owner, bool takes_packets);
   ~QueuePair();
 
@@ -48,7 +48,7 @@ class QueuePair : Immovable {
   [[nodiscard]] const QpAddress& peer() const noexcept { return peer_; }
   [[nodiscard]] bool is_connected() const noexcept { return state_ == State::connected; }
   [[nodiscard]] CompletionQueue& queue() const noexcept { return *queue_; }
-  /// Throws.
+  /// Makes the queue pair ready to send and receive. Throws if the card refuses, or if the two cards do not match.
   void connect(const QpAddress& theirs);
   /// Posts receives for that many more credits, if they can be spared.
   bool add_receives(unsigned count);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "engine/memory/key_view.hpp"
 #include "transports/verbs/wire.hpp"
 
 namespace weft::detail::verbs {
@@ -11,6 +12,12 @@ class RemoteMemory final : public Counted, public RkeyReply {
  public:
   explicit RemoteMemory(const RkeyReply& head) noexcept : RkeyReply(head) {}
 
+  /// Why the key does not give `wanted` access to these bytes, or `Refusal::none`.
+  [[nodiscard]] Refusal check(Access wanted, std::uint64_t offset, std::uint64_t length) const noexcept {
+    if (refusal != Refusal::none) return refusal;
+    return KeyView{.id = handle.id(), .size = size, .access = access}.check(wanted, offset, length);
+  }
+  /// Whether the reply speaks for that rail. The peer has to be asked again about one that came up later.
   [[nodiscard]] bool covers(unsigned rail) const noexcept { return ((rails >> rail) & 1U) != 0; }
   /// Null if the card on that rail cannot reach that byte.
   [[nodiscard]] const RkeyRange* range(unsigned rail, std::uint64_t offset) const noexcept {

@@ -30,12 +30,12 @@ struct LaneSetup {
   std::vector<PortDescription> ports;  ///< This side's, in the order of its offer.
   PortOffer offer;                     ///< The listening side's.
   std::optional<RailPlan> plan;        ///< On the connecting side.
-  Error without_rails;                 ///< Why tcp may not stand in, or empty if it may.
+  Error fallback_ban;                  ///< Why tcp may not stand in, or empty if it may.
   bool peer_has_gpus = false;
   bool peer_has_card_atomics = false;
 };
 
-/// `tcp` is the connection's own lane, not yet started.
+/// Makes the verbs lane, under a failover lane whose backup is `tcp`: the connection's own lane, not yet started.
 std::unique_ptr<StartingLane> make_lane(const Environment& environment, std::unique_ptr<Lane> tcp, LaneSetup setup);
 
 }  // namespace weft::detail::verbs

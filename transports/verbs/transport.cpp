@@ -114,8 +114,8 @@ class VerbsNegotiation final : public Negotiation {
   }
 
   std::unique_ptr<Lane> make_lane(std::unique_ptr<Lane> tcp) override {
-    if (!allows_fallback_) setup_.without_rails = {Errc::fallback_forbidden, "WEFT_FALLBACK is error, and "};
-    if (!peer_.may_use_tcp) setup_.without_rails = {Errc::unreachable, "WEFT_TRANSPORTS leaves tcp out, and "};
+    if (!allows_fallback_) setup_.fallback_ban = {Errc::fallback_forbidden, "WEFT_FALLBACK is error, and "};
+    if (!peer_.may_use_tcp) setup_.fallback_ban = {Errc::unreachable, "WEFT_TRANSPORTS leaves tcp out, and "};
     setup_.peer_has_gpus = peer_.has_gpu_driver;
     return verbs::make_lane(environment_, std::move(tcp), std::move(setup_));
   }

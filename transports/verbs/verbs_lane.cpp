@@ -196,7 +196,7 @@ std::unique_ptr<StartingLane> make_lane(const Environment& environment, std::uni
        // Sharing the ownership of the resources keeps the completion queues alive for as long as the lane, too.
        .packets = {resources.shared_from_this(), &resources.buffers},
        .is_connecting_side = setup.plan.has_value(),
-       .fallback_ban = setup.without_rails});
+       .fallback_ban = setup.fallback_ban});
 }
 
 }  // namespace weft::detail::verbs

@@ -24,7 +24,7 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   /// Hands out all that has completed so far.
   void drain();
 
-  /// Throws.
+  /// Throws if the first listener's eventfd cannot be made. Destroying a listener removes it.
   void add(Listener& listener);
   /// The eventfd through which any thread wakes the listeners. It is null until there is one.
   [[nodiscard]] const std::shared_ptr<Fd>& wakeup() const noexcept { return wakeup_; }
