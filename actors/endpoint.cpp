@@ -17,6 +17,7 @@ namespace {
 using detail::AtomicKind;
 using detail::Direction;
 using detail::Internals;
+using detail::Space;
 
 detail::Peer& peer_of(const Endpoint& endpoint) noexcept { return *detail::Peer::of(endpoint); }
 
@@ -33,6 +34,15 @@ template <class... Sides>
   return detail::start_rma({peer_of(endpoint), peer_of(endpoint).rma(), direction, signal, completion}, sides...);
 }
 
+[[gnu::always_inline]] inline Future<void> move_slice(const Endpoint& endpoint, Direction direction,
+                                                      const Signal& signal, Completion completion,
+                                                      const ConstBuffer& local, const RemoteSlice& remote) {
+  if (endpoint && !Internals::is_set(signal) &&
+      dash_copy(peer_of(endpoint), peer_of(endpoint).rma(), direction, local, remote)) [[likely]]
+    return detail::moved_in_call(local.size());
+  return rma_on(endpoint, direction, signal, completion, local, remote);
+}
+
 Future<std::uint64_t> atomic_on(const Endpoint& endpoint, const RemoteSlice& word,
                                 const detail::AtomicRequest& request) {
   return endpoint ? detail::atomic(peer_of(endpoint), peer_of(endpoint).rma(), word, request) : empty<std::uint64_t>();
@@ -40,29 +50,34 @@ Future<std::uint64_t> atomic_on(const Endpoint& endpoint, const RemoteSlice& wor
 
 }  // namespace
 
-Future<void> Endpoint::send_buffer(Tag tag, const ConstBuffer& payload) const {
+[[gnu::flatten]] Future<void> Endpoint::send_buffer(Tag tag, const ConstBuffer& payload) const {
+  if (peer_ && dash_send(peer_of(*this), peer_of(*this).send_queue(), Space::tag, tag.value, {}, payload)) [[likely]]
+    return Future<void>{std::in_place};
   return peer_ ? send_tagged(peer_of(*this), peer_of(*this).send_queue(), tag.value, payload) : empty();
 }
 
 Future<void> Endpoint::send_sync(Tag tag, ConstBuffer payload) const {
-  return peer_ ? send_synchronous(peer_of(*this), peer_of(*this).send_queue(), tag.value, payload) : empty();
+  return peer_ ? send_tagged(peer_of(*this), peer_of(*this).send_queue(), tag.value, payload, true) : empty();
 }
 
-Future<Message> Endpoint::receive(Tag tag, MutableBuffer buffer) const {
+[[gnu::flatten]] Future<Message> Endpoint::receive(Tag tag, MutableBuffer buffer) const {
   if (!peer_) return empty<Message>();
   detail::Inbox& inbox = peer_of(*this).inbox();
-  return detail::receive(inbox.dispatcher(), {tag.value, Match::all_bits, &inbox}, *this, buffer);
+  return dash_receive(inbox.dispatcher(), {tag.value, Match::all_bits, &inbox}, buffer, [&] {
+    return detail::receive(inbox.dispatcher(), {tag.value, Match::all_bits, &inbox}, *this, buffer);
+  });
 }
 
-Future<void> Endpoint::send_active_buffers(std::uint16_t id, const ConstBuffer& header,
-                                           const ConstBuffer& payload) const {
+[[gnu::flatten]] Future<void> Endpoint::send_active_buffers(std::uint16_t id, const ConstBuffer& header,
+                                                            const ConstBuffer& payload) const {
+  if (peer_ && dash_send(peer_of(*this), peer_of(*this).send_queue(), Space::active, id, header, payload)) [[likely]]
+    return Future<void>{std::in_place};
   return peer_ ? detail::send_active(peer_of(*this), peer_of(*this).send_queue(), id, header, payload) : empty();
 }
 
-Future<void> Endpoint::put_buffer(const ConstBuffer& local, const RemoteSlice& remote, const Signal& signal,
-                                  Completion completion) const {
-  if (!peer_ || Internals::is_set(signal)) return rma_on(*this, Direction::write, signal, completion, local, remote);
-  return put_slice(peer_of(*this), peer_of(*this).rma(), local, remote);
+[[gnu::flatten]] Future<void> Endpoint::put_buffer(const ConstBuffer& local, const RemoteSlice& remote,
+                                                   const Signal& signal, Completion completion) const {
+  return move_slice(*this, Direction::write, signal, completion, local, remote);
 }
 
 Future<void> Endpoint::put(std::span<const Element> elements, const Signal& signal, Completion completion) const {
@@ -78,9 +93,9 @@ Future<void> Endpoint::put(const Pages& local, const RemotePages& remote, const 
   return rma_on(*this, Direction::write, signal, completion, local, remote);
 }
 
-Future<void> Endpoint::read_buffer(const MutableBuffer& local, const RemoteSlice& remote, const Signal& signal) const {
-  if (!peer_ || Internals::is_set(signal)) return rma_on(*this, Direction::read, signal, {}, local, remote);
-  return read_slice(peer_of(*this), peer_of(*this).rma(), local, remote);
+[[gnu::flatten]] Future<void> Endpoint::read_buffer(const MutableBuffer& local, const RemoteSlice& remote,
+                                                    const Signal& signal) const {
+  return move_slice(*this, Direction::read, signal, {}, local, remote);
 }
 
 Future<void> Endpoint::read(std::span<const Element> elements, const Signal& signal) const {

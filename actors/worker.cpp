@@ -87,8 +87,10 @@ std::vector<std::byte> Worker::metadata(std::string_view address, const NamedKey
   return detail::encode_metadata(core.name, core.domain.id, address, keys, data);
 }
 
-Future<Message> Worker::receive_buffer(const Match& match, const MutableBuffer& buffer) const {
-  return core_ ? detail::receive(core_->messages, filter_of(match), match.source, buffer) : refuse_moved_from();
+[[gnu::flatten]] Future<Message> Worker::receive_buffer(const Match& match, const MutableBuffer& buffer) const {
+  if (!core_) return refuse_moved_from();
+  return dash_receive(core_->messages, filter_of(match), buffer,
+                      [&] { return detail::receive(core_->messages, filter_of(match), match.source, buffer); });
 }
 
 Future<OwnedMessage> Worker::receive(const Match& match) const {

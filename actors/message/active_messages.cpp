@@ -26,32 +26,9 @@ void ActiveMessages::stop() {
       " threw: ", Error::from_current_exception().message());
 }
 
-[[gnu::always_inline]] inline void ActiveMessages::run(Inbox& source, std::uint64_t id, Bytes header, Bytes payload) {
-  try {
-    // The spans are rebuilt from their halves. One wide load of what was just stored in two would stall the processor.
-    handlers_[id]->whole(
-        ActiveMessage{source.peer().handle(), {header.data(), header.size()}, {payload.data(), payload.size()}});
-  } catch (...) {
-    log_throw(id);
-  }
-}
-
-[[gnu::always_inline]] inline void ActiveMessages::run_metered(Inbox& source, std::uint64_t id, Bytes header,
-                                                               Bytes payload) {
-  MetricsRow& row = source.peer().metrics().immediate_row(OperationKind::active_receive);
-  const Stopwatch watch = row.begin_in_call();
-  run(source, id, header, payload);
-  row.succeed_in_call(watch, payload.size());
-}
-
-[[gnu::flatten]] bool ActiveMessages::try_deliver(Inbox& source, std::uint64_t id, Bytes header, Bytes payload) {
-  if (!has_handler(id) || !handlers_[id]->whole) return false;
-  if (!source.empty()) [[unlikely]] {
-    const auto waiting = queues_.find({&source, id});
-    if (waiting != queues_.end() && !waiting->second.is_clear()) return false;
-  }
-  run_metered(source, id, header, payload);
-  return true;
+[[gnu::noinline]] bool ActiveMessages::has_waiting(const Inbox& source, std::uint64_t id) const {
+  const auto found = queues_.find({&source, id});
+  return found != queues_.end() && !found->second.is_clear();
 }
 
 void ActiveMessages::offer(InboundMessage& message) {
@@ -81,9 +58,9 @@ void ActiveMessages::HandlerQueue::serve() {
       }
     } else if (message.has_payload) {
       if (message.fetched.size() == 0) {
-        owner_.run_metered(source_, message.tag, message.header(), message.payload());
+        owner_.run_metered(source_.peer(), message.tag, message.header(), message.payload());
       } else {  // It was counted when it landed.
-        owner_.run(source_, message.tag, message.header(), message.payload());
+        owner_.run(source_.peer(), message.tag, message.header(), message.payload());
       }
       source_.release(message, Receipt::Fate::received);
     } else if (Result<Block> room = source_.allocate_for(message)) {

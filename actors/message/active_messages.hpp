@@ -24,8 +24,17 @@ class ActiveMessages : Immovable {
   void set(std::uint16_t id, std::shared_ptr<const Handler> handler);
   [[nodiscard]] bool has_handler(std::uint64_t id) const noexcept { return id < handlers_.size() && handlers_[id]; }
 
-  /// Runs the handler on a whole message in the lane's memory. False if the message has to be kept and offered.
-  bool try_deliver(Inbox& source, std::uint64_t id, Bytes header, Bytes payload);
+  /// Whether a whole message may go straight to `run_metered`, as far as its handler is concerned.
+  [[nodiscard]] bool takes_whole(std::uint64_t id) const noexcept { return has_handler(id) && handlers_[id]->whole; }
+  /// Whether earlier messages from this source wait for the same handler.
+  [[nodiscard]] bool has_waiting(const Inbox& source, std::uint64_t id) const;
+  [[gnu::always_inline]] void run_metered(PeerServices& sender, std::uint64_t id, Bytes header, Bytes payload) {
+    MetricsRow& row = sender.metrics().immediate_row(OperationKind::active_receive);
+    const Stopwatch watch = row.begin_in_call();
+    run(sender, id, header, payload);
+    row.succeed_in_call(watch, payload.size());
+  }
+  /// Queues a message for its handler.
   void offer(InboundMessage& message);
 
   /// Drops the queues of an inbox, which must be empty.
@@ -63,8 +72,16 @@ class ActiveMessages : Immovable {
   };
 
   /// Runs the handler for a message that is here whole.
-  void run(Inbox& source, std::uint64_t id, Bytes header, Bytes payload);
-  void run_metered(Inbox& source, std::uint64_t id, Bytes header, Bytes payload);
+  [[gnu::always_inline]] void run(PeerServices& sender, std::uint64_t id, Bytes header, Bytes payload) {
+    try {
+      // The spans are rebuilt from their halves. One wide load of what was just stored in two would stall the
+      // processor.
+      handlers_[id]->whole(
+          ActiveMessage{sender.handle(), {header.data(), header.size()}, {payload.data(), payload.size()}});
+    } catch (...) {
+      log_throw(id);
+    }
+  }
   /// Logs the exception that is being handled.
   [[gnu::cold]] void log_throw(std::uint64_t id) const;
 

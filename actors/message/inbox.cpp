@@ -19,11 +19,20 @@ Inbox::Inbox(PeerServices& peer, FrameChannel& lane, TransferRouter& router, Mes
       byte_credit_{peer.config.eager_credit, peer.config.eager_credit / 8 + 1},
       note_credit_{note_credit(peer.config.eager_credit), note_credit(peer.config.eager_credit) / 8} {}
 
-void Inbox::send_credit() {
-  peer_.outbox().send(Credit{.messages = static_cast<std::uint32_t>(message_credit_.owed),
-                             .bytes = byte_credit_.owed,
-                             .note_bytes = note_credit_.owed});
-  message_credit_.owed = byte_credit_.owed = note_credit_.owed = 0;
+void Inbox::settle() {
+  received_ = received();
+  message_credit_.owed += std::exchange(delivered_.operations, 0);
+  byte_credit_.owed += std::exchange(delivered_.bytes, 0);
+  // Credit goes back in batches, but at once to a sender that has run out.
+  const std::uint64_t most_owed = std::min(message_credit_.batch, message_credit_.limit - message_credit_.held);
+  if (message_credit_.owed != 0 && (message_credit_.owed >= most_owed || byte_credit_.owed >= byte_credit_.batch ||
+                                    note_credit_.owed >= note_credit_.batch)) {
+    peer_.outbox().send(Credit{.messages = static_cast<std::uint32_t>(message_credit_.owed),
+                               .bytes = byte_credit_.owed,
+                               .note_bytes = note_credit_.owed});
+    message_credit_.owed = byte_credit_.owed = note_credit_.owed = 0;
+  }
+  settle_at_ = {most_owed - message_credit_.owed, byte_credit_.batch - byte_credit_.owed};
 }
 
 inline void Inbox::refund(Account& account, std::uint64_t bytes) {
@@ -31,10 +40,11 @@ inline void Inbox::refund(Account& account, std::uint64_t bytes) {
   account.held -= bytes;
   ++message_credit_.owed;
   account.owed += bytes;
-  if (is_credit_due() || account.owed >= account.batch) send_credit();
+  settle();
 }
 
-inline ProtocolViolation Inbox::charge(Account& account, std::uint64_t bytes) noexcept {
+inline ProtocolViolation Inbox::charge(Account& account, std::uint64_t bytes) {
+  if (delivered_.operations != 0) settle();
   ++message_credit_.held;
   account.held += bytes;
   if (message_credit_.spent() > message_credit_.limit)
@@ -104,7 +114,7 @@ InboundMessage& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, 
   message->bytes = std::move(bytes);
   messages_.push_back(*message);
   peer_.metrics().unexpected.count(message->carried().size());
-  if (message_credit_.spent() == message_credit_.limit && message_credit_.owed != 0) send_credit();
+  settle();
   return *message;
 }
 
@@ -161,7 +171,7 @@ void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protoc
   send_receipt(message, fate, protocol);
   PeerMetrics& metrics = peer_.metrics();
   const bool is_note = message.space == Space::note;
-  if (fate == Receipt::Fate::received && !is_note) metrics.received.count(message.size);
+  if (fate == Receipt::Fate::received && !is_note) received_.count(message.size);
   const std::size_t held = message.carried().size();
   --metrics.unexpected.operations;
   metrics.unexpected.bytes -= held;

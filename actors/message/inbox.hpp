@@ -17,23 +17,31 @@ class Inbox : Immovable {
   [[nodiscard]] MessageDispatcher& dispatcher() const noexcept { return dispatcher_; }
 
   /// The immediate path of a receive. If the next frame in the lane is a message that fits the filter and the buffer,
-  /// this copies it out and sets `tag` and `size`. The matcher must have no receive or message that would go first.
-  [[gnu::always_inline]] bool try_now(const TagFilter& filter, const LocalBytes& buffer, Tag& tag, std::size_t& size) {
-    if (peer_.has_ended() || peer_.loop().in_turn()) return false;
-    const Bytes frame = lane_.peek_frame();
-    EagerMessage message;
-    if (!is_eager(frame) || parse_eager(frame, message) != nullptr || message.space != Space::tag ||
-        !filter.fits(message.tag) || message.body.size() > buffer.size ||
-        !dispatcher_.try_spend_immediate_budget(message.body.size()))
+  /// this copies it out and sets `tag` and `size`.
+  template <class Guard>
+  [[gnu::always_inline]] bool try_now(const Guard& guard, const TagFilter& filter, const LocalBytes& buffer, Tag& tag,
+                                      std::size_t& size) {
+    Matcher& tags = dispatcher_.tags();
+    if (tags.has_receives() || (is_dash<Guard> ? tags.has_messages() : tags.find_message(filter) != nullptr) ||
+        !dispatcher_.has_immediate_budget() || peer_.has_ended()) [[unlikely]]
       return false;
-    tag = Tag{message.tag};
-    size = message.body.size();
     MetricsRow& row = peer_.metrics().immediate_row(OperationKind::receive);
-    const Stopwatch watch = row.begin_in_call();
-    copy_message(buffer.data, message.body, {.claims_source = peer_.has_shared_frames});
-    lane_.skip_frame();
+    Stopwatch watch;
+    if constexpr (is_dash<Guard>) {
+      if (!expects_short_ || !row.try_begin_in_call(guard, watch) || !take_short(filter, buffer, tag, size))
+        return false;
+    } else {
+      EagerMessage message;
+      if (!peek(filter, message) || message.body.size() > buffer.size) return false;
+      watch = row.begin_in_call();
+      copy_message(buffer.data, message.body, {.claims_source = peer_.has_shared_frames});
+      lane_.skip_frame();
+      tag = Tag{message.tag};
+      size = message.body.size();
+      expects_short_ = size <= FrameChannel::max_short_bytes;
+    }
     row.succeed_in_call(watch, size);
-    dispatcher_.tags().count_match();
+    dispatcher_.count_immediate(size);
     count_delivered(size);
     return true;
   }
@@ -47,8 +55,9 @@ class Inbox : Immovable {
       dispatcher_.tags().take_receive(*receive);
       receive->deliver(*this, message.tag, message.body);
     } else {
-      if (!dispatcher_.active_messages().try_deliver(*this, message.tag, message.header(), message.payload()))
-        return false;
+      ActiveMessages& handlers = dispatcher_.active_messages();
+      if (!handlers.takes_whole(message.tag) || (!empty() && handlers.has_waiting(*this, message.tag))) return false;
+      handlers.run_metered(peer_, message.tag, message.header(), message.payload());
       if (message.body.size() > cache_line && peer_.has_shared_frames) claim_lines(message.body);
     }
     count_delivered(message.payload().size());
@@ -74,6 +83,10 @@ class Inbox : Immovable {
   void refuse_announcements();
   void end(const Error& cause);
 
+  /// The tagged and active messages that have been handed over.
+  [[nodiscard]] Volume received() const noexcept {
+    return {received_.operations + delivered_.operations, received_.bytes + delivered_.bytes};
+  }
   [[nodiscard]] bool empty() const noexcept { return is_empty(messages_); }
 
  private:
@@ -87,21 +100,34 @@ class Inbox : Immovable {
     [[nodiscard]] std::uint64_t spent() const noexcept { return held + owed; }
   };
 
+  /// Has the lane compare the next frame with the head that a sender would have made, and take it if they agree.
+  [[gnu::always_inline]] bool take_short(const TagFilter& filter, const LocalBytes& buffer, Tag& tag,
+                                         std::size_t& size) noexcept {
+    const auto wanted = std::bit_cast<FrameChannel::ShortHead>(eager_head(Space::tag, filter.tag, {}));
+    const FrameChannel::ShortReceived received =
+        lane_.try_receive_short(wanted, filter.mask, {buffer.data, buffer.size});
+    tag = Tag{received.second_word};
+    size = received.size;
+    return received.is_taken;
+  }
+  /// Whether the next frame in the lane is a tagged message that fits the filter.
+  [[gnu::always_inline]] bool peek(const TagFilter& filter, EagerMessage& message) {
+    if (peer_.loop().in_turn()) return false;  // The lane may be in the middle of delivering that frame.
+    const Bytes frame = lane_.peek_frame();
+    return is_eager(frame) && parse_eager(frame, message) == nullptr && message.space == Space::tag &&
+           filter.fits(message.tag);
+  }
   /// A message that went straight to its receiver held no memory, so the sender's credit needs no check.
   void count_delivered(std::size_t size) {
-    peer_.metrics().received.count(size);
-    ++message_credit_.owed;
-    byte_credit_.owed += size;
-    if (is_credit_due()) send_credit();
+    delivered_.count(size);
+    if (delivered_.operations >= settle_at_.operations || delivered_.bytes >= settle_at_.bytes) [[unlikely]]
+      settle();
   }
-  /// Credit goes back in batches, but at once to a sender that has run out.
-  [[nodiscard]] bool is_credit_due() const noexcept {
-    return message_credit_.owed >= std::min(message_credit_.batch, message_credit_.limit - message_credit_.held) ||
-           byte_credit_.owed >= byte_credit_.batch;
-  }
-  ProtocolViolation charge(Account& account, std::uint64_t bytes) noexcept;
+  /// Moves `delivered_` into the accounts, returns credit if that is due, and works out when it next will be.
+  [[gnu::noinline]] void settle();
+  ProtocolViolation charge(Account& account, std::uint64_t bytes);
   void refund(Account& account, std::uint64_t bytes);
-  [[gnu::noinline]] void send_credit();
+
   [[nodiscard]] Block copy_out(Bytes bytes) const;
   InboundMessage& keep(Space space, std::uint64_t tag, std::uint64_t size, std::uint16_t header_size, Block bytes);
   void offer(InboundMessage& message);
@@ -114,7 +140,12 @@ class Inbox : Immovable {
   FrameChannel& lane_;
   TransferRouter& router_;
   MessageDispatcher& dispatcher_;
-  alignas(cache_line) Account message_credit_;
+  // The messages that went straight to their receivers since the last `settle`, and how many make the next one due.
+  alignas(cache_line) Volume delivered_;
+  Volume settle_at_;
+  bool expects_short_ = false;  // The last message that `peek` found was short, so asking for another may pay.
+  Volume received_;             // Without `delivered_`.
+  Account message_credit_;
   Account byte_credit_;
   Account note_credit_;
   Block partial_note_;  // The note whose parts are arriving, of which `note_received_` bytes are here.

@@ -59,6 +59,8 @@ class Matcher : Immovable {
   void count_match() noexcept { ++matches_; }
   [[nodiscard]] bool has_receives() const noexcept { return (from_any_count_ | from_one_count_) != 0; }
 
+  [[nodiscard]] bool has_messages() const noexcept { return !is_empty(unexpected_); }
+
   /// The earliest message that fits, or null. It stays queued.
   InboundMessage* find_message(const TagFilter& filter) { return is_empty(unexpected_) ? nullptr : search(filter); }
   InboundMessage* take_message(const TagFilter& filter) {

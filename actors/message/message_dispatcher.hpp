@@ -28,18 +28,21 @@ class MessageDispatcher : Immovable {
     (message.space == Space::tag ? tags_ : notes_).offer(message);
   }
 
-  /// The inbox that the loop last saw a tagged message for, or null. A receive from any source looks there first.
-  [[nodiscard]] Inbox* last_sender() const noexcept { return last_sender_; }
+  /// Where a new receive looks for a frame: at the source that it names, or else at the last sender. It may be null.
+  [[nodiscard]] Inbox* likely_sender(const TagFilter& filter) const noexcept {
+    return filter.source != nullptr ? filter.source : last_sender_;
+  }
   void on_tagged_frame(Inbox& sender) noexcept {
     last_sender_ = &sender;
     immediate_budget_ = 2 * mib;
   }
   /// Receives that finish inside their calls never turn the loop, and so would starve the other peers. This allows
   /// them some tenths of a millisecond's worth of messages after each frame that the loop has delivered.
-  bool try_spend_immediate_budget(std::size_t size) noexcept {
+  [[nodiscard]] bool has_immediate_budget() const noexcept { return immediate_budget_ > 0; }
+  void count_immediate(std::size_t size) noexcept {
+    tags_.count_match();
     constexpr std::int64_t bytes_per_message = 256;
     immediate_budget_ -= static_cast<std::int64_t>(size) + bytes_per_message;
-    return immediate_budget_ >= 0;
   }
 
   /// Call it before an empty inbox is destroyed.

@@ -25,7 +25,8 @@ class MatchOperation : public Operation<T>, public PostedReceive {
  public:
   MatchOperation(MessageDispatcher& dispatcher, Matcher& matcher, const TagFilter& wanted, const Endpoint& source)
       : Operation<T>(dispatcher.executor), dispatcher_(dispatcher), matcher_(matcher), source_(source) {
-    filter = wanted;
+    // One wide load of fields that the caller has just stored one by one would stall the processor.
+    filter = {wanted.tag, wanted.mask, wanted.source};
   }
 
  protected:
@@ -388,18 +389,17 @@ Claim claim_for(InboundMessage& message) {
   return claim;
 }
 
-[[gnu::flatten]] Future<Message> receive(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source,
-                                         const MutableBuffer& buffer) {
+[[gnu::noinline, gnu::flatten]] Future<Message> receive(MessageDispatcher& dispatcher, const TagFilter& filter,
+                                                        const Endpoint& source, const MutableBuffer& buffer) {
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes) || !is_on_host(bytes) || is_foreign(dispatcher, filter.source)) [[unlikely]]
     return check_and_post(dispatcher, filter, source, buffer);
   const Executor::Entry entry{dispatcher.executor};
-  if (entry && !dispatcher.tags().has_receives()) [[likely]] {
-    Inbox* inbox = filter.source != nullptr ? filter.source : dispatcher.last_sender();
+  if (entry) [[likely]] {
+    Inbox* inbox = dispatcher.likely_sender(filter);
     Tag tag;
     std::size_t size = 0;
-    if (inbox != nullptr && dispatcher.tags().find_message(filter) == nullptr &&
-        inbox->try_now(filter, bytes, tag, size))
+    if (inbox != nullptr && inbox->try_now(entry, filter, bytes, tag, size))
       return Future<Message>{std::in_place, {inbox->peer().handle(), tag, size}};
   }
   return launch<ReceiveOperation>(entry, dispatcher, filter, source, bytes);

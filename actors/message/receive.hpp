@@ -6,13 +6,28 @@
 
 #include <optional>
 
-#include "actors/message/matcher.hpp"
+#include "actors/message/inbox.hpp"
 
 namespace weft::detail {
 
-class MessageDispatcher;
+/// Tries the immediate path under a `Dash`. If that has changed nothing, it gives what `otherwise` does.
+template <class Otherwise>
+[[gnu::always_inline]] inline Future<Message> dash_receive(MessageDispatcher& dispatcher, const TagFilter& filter,
+                                                           const MutableBuffer& buffer, Otherwise otherwise) {
+  if (const Executor::Dash dash{dispatcher.executor}; dash) [[likely]] {
+    Inbox* inbox = dispatcher.likely_sender(filter);
+    LocalBytes bytes;
+    Tag tag;
+    std::size_t size = 0;
+    if (inbox != nullptr && &inbox->dispatcher() == &dispatcher && resolve(buffer, true, bytes) && is_on_host(bytes) &&
+        inbox->try_now(dash, filter, bytes, tag, size)) [[likely]]
+      return Future<Message>{std::in_place, {inbox->peer().handle(), tag, size}};
+  }
+  return otherwise();
+}
 
 // If the filter names a source, `source` is a handle of that peer, which the operation keeps.
+
 Future<Message> receive(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source,
                         const MutableBuffer& buffer);
 Future<OwnedMessage> receive_allocating(MessageDispatcher& dispatcher, const TagFilter& filter, const Endpoint& source);

@@ -93,7 +93,9 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
       unlink();
       return true;
     }
-    if (!queue_.try_send_eager(space_, tag_, header_.bytes(), {payload_.data, payload_.size}, departure_)) return false;
+    if (!queue_.try_send(eager_head(space_, tag_, header_.bytes()), header_.bytes(), {payload_.data, payload_.size},
+                         departure_))
+      return false;
     state_ = State::departing;
     unlink();
     row_ = &peer_.metrics().immediate_row(kind());
@@ -149,32 +151,28 @@ static_assert(sizeof(SendOperation) <= 256, "a waiting send would take a block o
       peer.metrics().refuse(peer.executor, kind, blame(describe_operation(kind, peer), subject, cause))};
 }
 
-[[gnu::noinline]] Future<void> queue_send(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t tag,
-                                          Bytes header, const ConstBuffer& payload, bool is_synchronous) {
+[[gnu::noinline]] Future<void> send_from_gpu(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t tag,
+                                             Bytes header, LocalBytes payload, bool is_synchronous) {
+  Ref<RegionState> keeper;
+  if (const Error error = locate_on_gpu(payload, peer.domain, keeper))
+    return refuse_send(peer, space, "the payload", error);
+  return launch<SendOperation>(peer.executor, peer, queue, space, tag, header, payload, is_synchronous);
+}
+
+[[gnu::always_inline]] inline Future<void> send_checked(PeerServices& peer, SendQueue& queue, Space space,
+                                                        std::uint64_t tag, Bytes header, const ConstBuffer& payload,
+                                                        bool is_synchronous) {
   LocalBytes bytes;
   if (!resolve(payload, false, bytes)) return refuse_send(peer, space, "the payload", why_unusable(payload));
-  Ref<RegionState> keeper;
-  if (const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, peer.domain, keeper))
-    return refuse_send(peer, space, "the payload", error);
-  return launch<SendOperation>(peer.executor, peer, queue, space, tag, header, bytes, is_synchronous);
-}
-
-[[gnu::noinline]] Future<void> await_departure(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t mark,
-                                               Stopwatch watch, std::uint64_t size) {
-  return launch<SendOperation>(peer.executor, peer, queue, space, mark, watch, size);
-}
-
-[[gnu::always_inline]] inline Future<void> send_message(PeerServices& peer, SendQueue& queue, Space space,
-                                                        std::uint64_t tag, Bytes header, const ConstBuffer& payload) {
-  if (const Executor::Entry entry{peer.executor}; entry) [[likely]] {
-    LocalBytes bytes;
-    Stopwatch watch;
-    std::uint64_t mark = 0;
-    if (resolve(payload, false, bytes) && is_on_host(bytes) &&
-        queue.try_now(space, tag, header, bytes.bytes(), watch, mark)) [[likely]]
-      return mark == 0 ? Future<void>{std::in_place} : await_departure(peer, queue, space, mark, watch, bytes.size);
-  }
-  return queue_send(peer, queue, space, tag, header, payload, false);
+  if (!is_on_host(bytes)) [[unlikely]]
+    return send_from_gpu(peer, queue, space, tag, header, bytes, is_synchronous);
+  const Executor::Entry entry{peer.executor};
+  Stopwatch watch;
+  std::uint64_t mark = 0;
+  if (!entry || is_synchronous || !queue.try_now(entry, space, tag, header, bytes.bytes(), watch, mark))
+    return launch<SendOperation>(entry, peer, queue, space, tag, header, bytes, is_synchronous);
+  return mark == 0 ? Future<void>{std::in_place}
+                   : launch<SendOperation>(entry, peer, queue, space, mark, watch, bytes.size);
 }
 
 [[gnu::cold, gnu::noinline]] Future<void> refuse_header(PeerServices& peer, const ConstBuffer& header) {
@@ -189,21 +187,17 @@ static_assert(sizeof(SendOperation) <= 256, "a waiting send would take a block o
 
 }  // namespace
 
-[[gnu::flatten]] Future<void> send_tagged(PeerServices& peer, SendQueue& queue, std::uint64_t tag,
-                                          const ConstBuffer& payload) {
-  return send_message(peer, queue, Space::tag, tag, {}, payload);
+[[gnu::noinline, gnu::flatten]] Future<void> send_tagged(PeerServices& peer, SendQueue& queue, std::uint64_t tag,
+                                                         const ConstBuffer& payload, bool is_synchronous) {
+  return send_checked(peer, queue, Space::tag, tag, {}, payload, is_synchronous);
 }
 
-Future<void> send_synchronous(PeerServices& peer, SendQueue& queue, std::uint64_t tag, const ConstBuffer& payload) {
-  return queue_send(peer, queue, Space::tag, tag, {}, payload, true);
-}
-
-[[gnu::flatten]] Future<void> send_active(PeerServices& peer, SendQueue& queue, std::uint16_t id,
-                                          const ConstBuffer& header, const ConstBuffer& payload) {
+[[gnu::noinline, gnu::flatten]] Future<void> send_active(PeerServices& peer, SendQueue& queue, std::uint16_t id,
+                                                         const ConstBuffer& header, const ConstBuffer& payload) {
   LocalBytes head;
   if (!resolve(header, false, head) || !is_on_host(head) || head.size > Endpoint::max_header_size) [[unlikely]]
     return refuse_header(peer, header);
-  return send_message(peer, queue, Space::active, id, head.bytes(), payload);
+  return send_checked(peer, queue, Space::active, id, head.bytes(), payload, false);
 }
 
 }  // namespace weft::detail

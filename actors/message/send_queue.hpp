@@ -49,14 +49,20 @@ class SendQueue final : Outbox::Source, Immovable {
 
   /// The immediate path of a send: a small message with nothing ahead of it goes straight into the lane. False if it
   /// has to be queued. If it has left, `mark` is 0 and it has been counted. Otherwise the caller awaits its departure.
-  [[gnu::always_inline]] bool try_now(Space space, std::uint64_t tag, Bytes header, Bytes payload, Stopwatch& watch,
-                                      std::uint64_t& mark) {
-    if (!peer_.is_open() || !is_empty(queue_) || payload.size() >= router_.selector().always_eager_below()) [[unlikely]]
-      return false;
+  template <class Guard>
+  [[gnu::always_inline]] bool try_now(const Guard& guard, Space space, std::uint64_t tag, Bytes header, Bytes payload,
+                                      Stopwatch& watch, std::uint64_t& mark) {
     MetricsRow& row = peer_.metrics().immediate_row(sending_kind(space));
-    watch = row.begin_in_call();
-    if (!try_send_eager(space, tag, header, payload, mark)) [[unlikely]]
+    if (!peer_.is_open() || !is_empty(queue_) || payload.size() >= router_.selector().always_eager_below() ||
+        !has_credit(payload.size()) || !row.try_begin_in_call(guard, watch)) [[unlikely]]
       return false;
+    const Eager frame = eager_head(space, tag, header);
+    if constexpr (is_dash<Guard>) {
+      if (!peer_.outbox().try_send_short(frame, header, payload)) return false;
+      spend(payload.size());
+    } else if (!try_send(frame, header, payload, mark)) {
+      return false;
+    }
     if (mark == 0) row.succeed_in_call(watch, payload.size());
     return true;
   }
@@ -77,7 +83,7 @@ class SendQueue final : Outbox::Source, Immovable {
   // false if credit or room is lacking.
   template <class Frame>
   [[gnu::always_inline]] bool try_send(const Frame& frame, Bytes header, Bytes payload, std::uint64_t& mark) {
-    if (message_credit_ == 0 || payload.size() > byte_credit_) return false;
+    if (!has_credit(payload.size())) return false;
     Outbox& outbox = peer_.outbox();
     std::byte* at = outbox.reserve(sizeof frame + header.size() + payload.size());
     if (at == nullptr) return false;
@@ -87,11 +93,6 @@ class SendQueue final : Outbox::Source, Immovable {
     spend(payload.size());
     mark = outbox.commit(Urgency::may_wait);
     return true;
-  }
-  [[gnu::always_inline]] bool try_send_eager(Space space, std::uint64_t tag, Bytes header, Bytes payload,
-                                             std::uint64_t& mark) {
-    const Eager frame{.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
-    return try_send(frame, header, payload, mark);
   }
   /// A note that takes several frames gets no mark, since its later parts may wait in the outbox.
   bool try_send_note(Bytes note, std::optional<std::uint64_t>& mark);
@@ -123,6 +124,9 @@ class SendQueue final : Outbox::Source, Immovable {
 
   static void enqueue_in(List<Entry>& queue, Entry& entry) {
     if (!queue.empty() || !entry.try_send()) queue.push_back(entry);
+  }
+  [[nodiscard]] bool has_credit(std::size_t size) const noexcept {
+    return has_message_credit() && has_byte_credit(size);
   }
   void spend(std::size_t size) noexcept {
     --message_credit_;

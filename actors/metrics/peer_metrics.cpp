@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "actors/metrics/tracer.hpp"
-#include "actors/wire/run_on_worker.hpp"
+
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -153,8 +153,7 @@ Error PeerMetrics::refuse(Executor& executor, OperationKind kind, Error cause) {
 void PeerMetrics::add_to(Metrics& metrics) const {
   for (const MetricsRow& row : rows_) row.add_to(metrics);
   for (const FailureMetrics& failure : failures_) add_failures(metrics.failures, failure);
-  metrics.messages_received += received.operations;
-  metrics.bytes_received += received.bytes;
+
   metrics.unexpected_messages += unexpected.operations;
   metrics.unexpected_bytes += unexpected.bytes;
   metrics.list_segments += list_segments;

@@ -9,10 +9,10 @@
 
 #include "actors/metrics/sampler.hpp"
 #include "actors/wire/frames.hpp"
+#include "actors/wire/run_on_worker.hpp"
 
 namespace weft::detail {
 
-class Executor;
 class PeerMetrics;
 class Tracer;
 
@@ -63,6 +63,13 @@ class MetricsRow : public Volume, Immovable {
     if (sampler_.is_due()) [[unlikely]]
       return begin_sample();
     return {};
+  }
+  /// The same for a caller that holds `Guard`. Under a `Dash` it declines when a sample is due, since tracing may log.
+  template <class Guard>
+  [[nodiscard, gnu::always_inline]] bool try_begin_in_call(const Guard& /*guard*/, Stopwatch& watch) {
+    if constexpr (is_dash<Guard>) return !sampler_.is_due();
+    watch = begin_in_call();
+    return true;
   }
   /// Counts the success of such an operation, and its bytes.
   void succeed_in_call(Stopwatch watch, std::uint64_t size) noexcept {
@@ -128,7 +135,6 @@ class PeerMetrics : Immovable {
   /// Counts a call that was refused for its arguments. Any thread may call, while it holds a handle of the owner.
   [[gnu::cold]] Error refuse(Executor& executor, OperationKind kind, Error cause);
 
-  Volume received;
   Volume unexpected;
   std::uint64_t list_segments = 0;
   std::uint64_t errors = 0;

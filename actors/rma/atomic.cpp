@@ -116,7 +116,7 @@ void AtomicOperation::start() {
   claim_line(bytes_of(key_).data());  // The worker writes to the operation's other two cache lines anyway.
   Inflight* inflight = nullptr;
   or_fail_for_memory([&] {
-    if (std::uint64_t before = 0; rma_.try_now(key_, offset_, request_, before)) return finish_applied(before);
+    if (std::uint64_t before = 0; rma_.try_apply(key_, offset_, request_, before)) return finish_applied(before);
     inflight = new Inflight{*this};
   });
   if (inflight != nullptr) inflight->start();
@@ -128,22 +128,26 @@ void AtomicOperation::start() {
   return Future<std::uint64_t>{peer.metrics().refuse(peer.executor, OperationKind::atomic, cause)};
 }
 
+[[gnu::noinline, gnu::flatten]] Future<std::uint64_t> enter_and_apply(PeerServices& peer, RmaInitiator& rma,
+                                                                      const RemoteState& region, std::uint64_t offset,
+                                                                      const AtomicRequest& request) {
+  const Executor::Entry entry{peer.executor};
+  if (std::uint64_t before = 0; entry && rma.try_now(entry, region.handle, offset, request, before))
+    return Future<std::uint64_t>{std::in_place, before};
+  return launch<AtomicOperation>(entry, peer, rma, region, offset, request);
+}
+
 }  // namespace
 
 Future<std::uint64_t> atomic(PeerServices& peer, RmaInitiator& rma, const RemoteSlice& word,
                              const AtomicRequest& request) {
   const RemoteState* region = resolve_word(word, peer.context, Access::read_write);
   if (region == nullptr) return refuse_atomic(peer, word);
-  const Executor::Entry entry{peer.executor};
-  if (entry && peer.is_open()) {
-    MetricsRow& row = peer.metrics().immediate_row(OperationKind::atomic);
-    const Stopwatch watch = row.begin_in_call();
-    if (std::uint64_t before = 0; rma.try_now(region->handle, word.offset(), request, before)) {
-      row.succeed_in_call(watch, sizeof before);
+  if (const Executor::Dash dash{peer.executor}; dash) [[likely]] {
+    if (std::uint64_t before = 0; rma.try_now(dash, region->handle, word.offset(), request, before)) [[likely]]
       return Future<std::uint64_t>{std::in_place, before};
-    }
   }
-  return launch<AtomicOperation>(entry, peer, rma, *region, word.offset(), request);
+  return enter_and_apply(peer, rma, *region, word.offset(), request);
 }
 
 }  // namespace weft::detail

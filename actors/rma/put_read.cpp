@@ -34,11 +34,6 @@ template <class... Sides>
   return Future<void>{peer.metrics().refuse(peer.executor, rma_kind(request.direction), error)};
 }
 
-/// The ready future of an immediate copy. Lanes make only small ones, so the size fits.
-Future<void> moved_in_call(std::size_t size) noexcept {
-  return Future<void>{MovedInCall{static_cast<std::uint32_t>(size)}};
-}
-
 /// Raises the signal of an immediate copy: inside the call too if it is a mapped counter with no data ahead of it.
 [[gnu::noinline]] Future<void> raise_signal(const RmaRequest& request, Stopwatch watch, std::uint64_t size) {
   MetricsRow& row = request.peer.metrics().immediate_row(rma_kind(request.direction));
@@ -46,7 +41,7 @@ Future<void> moved_in_call(std::size_t size) noexcept {
   const RemoteState* counter = RemoteState::of(word.detail_region());
   const AtomicRequest add{AtomicKind::add, Internals::number(request.signal), 0};
   if (std::uint64_t before = 0; counter != nullptr && !request.rma.inflight().is_any_moving() &&
-                                request.rma.try_now(counter->handle, word.offset(), add, before)) {
+                                request.rma.try_apply(counter->handle, word.offset(), add, before)) {
     row.succeed_in_call(watch, size);
     return moved_in_call(size);
   }
@@ -54,53 +49,27 @@ Future<void> moved_in_call(std::size_t size) noexcept {
   return launch<RmaOperation>(request.peer.executor, request, watch, size);
 }
 
-[[gnu::noinline]] Future<void> launch_slice(PeerServices& peer, RmaInitiator& rma, Direction direction,
-                                            const ConstBuffer& local, const RemoteSlice& remote) {
-  return check_and_launch({peer, rma, direction, Signal{}}, local, remote);
-}
-
-/// `signalled` is null if there is no signal. Its signal has been checked.
-[[gnu::always_inline]] inline Future<void> move_slice(PeerServices& peer, RmaInitiator& rma, Direction direction,
-                                                      const ConstBuffer& local, const RemoteSlice& remote,
-                                                      const RmaRequest* signalled) {
-  LocalBytes bytes;
-  const RemoteState* region = resolve(remote, peer.context, access_for(direction));
-  if (region != nullptr && resolve(local, direction == Direction::read, bytes) && bytes.size == remote.size() &&
-      bytes.size != 0 && is_on_host(bytes)) [[likely]] {
-    const Executor::Entry entry{peer.executor};
-    if (entry && peer.is_open()) [[likely]] {
-      MetricsRow& row = peer.metrics().immediate_row(rma_kind(direction));
-      const Stopwatch watch = row.begin_in_call();
-      if (rma.try_now(direction, region->handle, {bytes.data, remote.offset(), bytes.size})) [[likely]] {
-        ++peer.metrics().list_segments;
-        if (signalled != nullptr) return raise_signal(*signalled, watch, bytes.size);
-        row.succeed_in_call(watch, bytes.size);
-        return moved_in_call(bytes.size);
-      }
-    } else if (!entry && signalled == nullptr && bytes.size < SegmentList::worth_finding_region) {
-      return launch<RmaOperation>(entry, peer, rma, direction, bytes, *region, remote.offset());
-    }
-  }
-  return signalled != nullptr ? check_and_launch(*signalled, local, remote)
-                              : launch_slice(peer, rma, direction, local, remote);
-}
-
 }  // namespace
-
-[[gnu::flatten]] Future<void> put_slice(PeerServices& peer, RmaInitiator& rma, const ConstBuffer& local,
-                                        const RemoteSlice& remote) {
-  return move_slice(peer, rma, Direction::write, local, remote, nullptr);
-}
-
-[[gnu::flatten]] Future<void> read_slice(PeerServices& peer, RmaInitiator& rma, const ConstBuffer& local,
-                                         const RemoteSlice& remote) {
-  return move_slice(peer, rma, Direction::read, local, remote, nullptr);
-}
 
 [[gnu::flatten]] Future<void> start_rma(const RmaRequest& request, const ConstBuffer& local,
                                         const RemoteSlice& remote) {
-  if (check_signal(request.signal, request.peer.context)) return check_and_launch(request, local, remote);
-  return move_slice(request.peer, request.rma, request.direction, local, remote, &request);
+  PeerServices& peer = request.peer;
+  const Direction direction = request.direction;
+  const bool has_signal = Internals::is_set(request.signal);
+  LocalBytes bytes;
+  const RemoteState* region = resolve_plain(peer, direction, local, remote, bytes);
+  if (region == nullptr || (has_signal && check_signal(request.signal, peer.context)))
+    return check_and_launch(request, local, remote);
+  const Executor::Entry entry{peer.executor};
+  if (!entry && !has_signal && bytes.size < SegmentList::worth_finding_region)
+    return launch<RmaOperation>(entry, peer, request.rma, direction, bytes, *region, remote.offset());
+  Stopwatch watch;
+  if (!entry ||
+      !request.rma.try_now(entry, direction, region->handle, {bytes.data, remote.offset(), bytes.size}, watch))
+    return check_and_launch(request, local, remote);
+  if (has_signal) return raise_signal(request, watch, bytes.size);
+  peer.metrics().immediate_row(rma_kind(direction)).succeed_in_call(watch, bytes.size);
+  return moved_in_call(bytes.size);
 }
 
 Future<void> start_rma(const RmaRequest& request, SegmentList list) {

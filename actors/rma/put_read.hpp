@@ -3,12 +3,11 @@
 
 #include <weft/endpoint.hpp>
 
-#include "transports/api/capabilities.hpp"
+#include "actors/rma/rma_initiator.hpp"
+#include "actors/transfer/arguments.hpp"
 
 namespace weft::detail {
 
-class PeerServices;
-class RmaInitiator;
 class SegmentList;
 
 /// All that describes a put or a read but its memory.
@@ -22,9 +21,35 @@ struct RmaRequest {
   bool stands_alone = false;
 };
 
-// The two for a single slice without a signal take no `RmaRequest`, since making one would slow the smallest copies.
-Future<void> put_slice(PeerServices& peer, RmaInitiator& rma, const ConstBuffer& local, const RemoteSlice& remote);
-Future<void> read_slice(PeerServices& peer, RmaInitiator& rma, const ConstBuffer& local, const RemoteSlice& remote);
+/// The ready future of an immediate copy. Lanes make only small ones, so the size fits.
+inline Future<void> moved_in_call(std::size_t size) noexcept {
+  return Future<void>{MovedInCall{static_cast<std::uint32_t>(size)}};
+}
+
+/// The remote side, if both sides are good for a plain copy of host memory.
+[[gnu::always_inline]] inline const RemoteState* resolve_plain(const PeerServices& peer, Direction direction,
+                                                               const ConstBuffer& local, const RemoteSlice& remote,
+                                                               LocalBytes& bytes) {
+  const RemoteState* region = resolve(remote, peer.context, access_for(direction));
+  const bool is_good = region != nullptr && resolve(local, direction == Direction::read, bytes) &&
+                       bytes.size == remote.size() && bytes.size != 0 && is_on_host(bytes);
+  return is_good ? region : nullptr;
+}
+
+/// Tries the immediate path under a `Dash`. False has changed nothing, and `start_rma` moves the bytes or names the
+/// fault.
+[[gnu::always_inline]] inline bool dash_copy(PeerServices& peer, RmaInitiator& rma, Direction direction,
+                                             const ConstBuffer& local, const RemoteSlice& remote) {
+  const Executor::Dash dash{peer.executor};
+  LocalBytes bytes;
+  const RemoteState* region = dash ? resolve_plain(peer, direction, local, remote, bytes) : nullptr;
+  Stopwatch watch;
+  if (region == nullptr ||
+      !rma.try_now(dash, direction, region->handle, {bytes.data, remote.offset(), bytes.size}, watch)) [[unlikely]]
+    return false;
+  peer.metrics().immediate_row(rma_kind(direction)).succeed_in_call(watch, bytes.size);
+  return true;
+}
 
 Future<void> start_rma(const RmaRequest& request, const ConstBuffer& local, const RemoteSlice& remote);
 Future<void> start_rma(const RmaRequest& request, std::span<const Element> elements);

@@ -31,14 +31,37 @@ class RmaInitiator : Immovable {
   [[nodiscard]] PutFence& fence() noexcept { return fence_; }
   [[nodiscard]] NoteGuard& note_guard() noexcept { return note_guard_; }
 
-  /// The immediate path of a put or a read: this core copies one segment of host memory through a mapping.
-  /// False means only "not this way": nothing was changed, and a transfer will either work or say why not.
-  [[gnu::always_inline]] bool try_now(Direction direction, const Handle& key, const Segment& segment) {
+  /// The immediate path of a put or a read: this core copies one segment of host memory through a mapping. The caller
+  /// counts the operation with `watch`. False has changed nothing, and a transfer will either work or say why not.
+  template <class Guard>
+  [[gnu::always_inline]] bool try_now(const Guard& guard, Direction direction, const Handle& key,
+                                      const Segment& segment, Stopwatch& watch) {
+    if (!peer_.is_open() || !peer_.metrics().immediate_row(rma_kind(direction)).try_begin_in_call(guard, watch) ||
+        !(is_dash<Guard> ? direct_.cached_mapping().try_copy(direction, key, segment)
+                         : try_copy(direction, key, segment))) [[unlikely]]
+      return false;
+    ++peer_.metrics().list_segments;
+    return true;
+  }
+  /// The copy alone, for an operation that has started.
+  bool try_copy(Direction direction, const Handle& key, const Segment& segment) {
     return direct_.cached_mapping().try_copy(direction, key, segment) ||
            (may_copy_directly_ && fence_.is_open() && direct_.copy_now(direction, key, segment));
   }
-  /// The immediate path of an atomic: this core applies it through a mapping, and sets `before`.
-  bool try_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
+
+  /// The immediate path of an atomic: this core applies it through a mapping, counts it, and sets `before`.
+  template <class Guard>
+  [[gnu::always_inline]] bool try_now(const Guard& guard, const Handle& key, std::uint64_t offset,
+                                      const AtomicRequest& request, std::uint64_t& before) {
+    MetricsRow& row = peer_.metrics().immediate_row(OperationKind::atomic);
+    Stopwatch watch;
+    if (!peer_.is_open() || !row.try_begin_in_call(guard, watch) || !try_apply(key, offset, request, before))
+      return false;
+    row.succeed_in_call(watch, sizeof before);
+    return true;
+  }
+  /// The atomic alone, for a signal or an operation that has started.
+  bool try_apply(const Handle& key, std::uint64_t offset, const AtomicRequest& request, std::uint64_t& before) {
     return atomics_at_peer_ == 0 && direct_.atomic_now(key, offset, request, before);
   }
 
@@ -58,7 +81,7 @@ class RmaInitiator : Immovable {
   /// Holds new puts back until `failed_put` leaves the fence.
   void block_puts(PutFence::Entry& failed_put) noexcept {
     fence_.block(failed_put);
-    // Only `copy_now` enables the cached mapping again, which is why `try_now` need not check the fence before using
+    // Only `copy_now` enables the cached mapping again, which is why a copy need not check the fence before using
     // it.
     direct_.cached_mapping().copies_left = 0;
   }

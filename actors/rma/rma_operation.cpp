@@ -82,7 +82,7 @@ class RmaOperation::ListTransfer final : public Pooled,
     peer_.metrics().list_segments += list_.segment_count();
     const auto groups = list_.groups();
     const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu() && !list_.has_more();
-    if (is_one_segment && rma_.try_now(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
+    if (is_one_segment && rma_.try_copy(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
       operation_.row_ = &peer_.metrics().immediate_row(operation_.kind());
       operation_.row_->bytes += groups[0].bytes;
       state_ = State::awaiting_turn;
@@ -273,12 +273,9 @@ void RmaOperation::start() {
 }
 
 [[gnu::flatten]] bool RmaOperation::try_now() {
-  if (!peer_.is_open()) return false;
-  MetricsRow& row = peer_.metrics().immediate_row(kind());
-  const Stopwatch watch = row.begin_in_call();
-  if (!rma_.try_now(direction(), key_, segment())) return false;
-  ++peer_.metrics().list_segments;
-  row.succeed_in_call(watch, size_);
+  Stopwatch watch;
+  if (!rma_.try_now(executor_, direction(), key_, segment(), watch)) return false;
+  peer_.metrics().immediate_row(kind()).succeed_in_call(watch, size_);
   local_ = std::monostate{};
   finish();
   return true;

@@ -67,7 +67,8 @@ void Signaller::raise(std::uint64_t after_put) {
     if (state_ == State::raising) state_ = State::queued;
     return;
   }
-  if (std::uint64_t before = 0; after_put == 0 && rma_.try_now(key_, offset_, {AtomicKind::add, number_, 0}, before)) {
+  if (std::uint64_t before = 0;
+      after_put == 0 && rma_.try_apply(key_, offset_, {AtomicKind::add, number_, 0}, before)) {
     state_ = State::done;
     return;
   }

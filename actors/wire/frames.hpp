@@ -58,6 +58,10 @@ struct Eager {
 };
 static_assert(sizeof(Eager) == 16);
 
+inline Eager eager_head(Space space, std::uint64_t tag, Bytes header) noexcept {
+  return {.space = space, .header_size = static_cast<std::uint16_t>(header.size()), .tag = tag};
+}
+
 /// An `Eager` frame that has passed its checks. The bytes are still the lane's.
 struct EagerMessage {
   Space space = Space::tag;
@@ -93,9 +97,8 @@ inline bool is_eager(Bytes frame) noexcept {
 
 /// Copies a message's bytes into or out of a frame. If they fit one cache line with their head, it makes no call.
 [[gnu::always_inline]] inline void copy_message(std::byte* to, Bytes from, CopyStyle style = {}) noexcept {
-  constexpr std::size_t most_inline = 40;
-  static_assert(most_inline <= largest_small_copy);
-  if (from.size() <= most_inline) [[likely]]
+  static_assert(FrameChannel::max_short_bytes <= largest_small_copy);
+  if (from.size() <= FrameChannel::max_short_bytes) [[likely]]
     return copy_small(to, from.data(), from.size());
   copy_long(to, from.data(), from.size(), style);
 }

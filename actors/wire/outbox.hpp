@@ -4,6 +4,8 @@
 // the lane by a `Source`, which is asked again when there is room.
 #pragma once
 
+#include <bit>
+
 #include "actors/wire/frame_queue.hpp"
 #include "actors/wire/frames.hpp"
 #include "engine/runtime/event_loop.hpp"
@@ -51,6 +53,13 @@ class Outbox final : Poller {
   /// Room for a source's frame, which `commit` sends. After null, the sources are pumped when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_.reserve(size) : nullptr; }
   std::uint64_t commit(Urgency urgency) { return lane_.commit(urgency); }
+  /// Both in one, for an eager frame that is short, if the lane has that.
+  [[gnu::always_inline]] bool try_send_short(const Eager& head, Bytes header, Bytes payload) noexcept {
+    return header.size() + payload.size() <= FrameChannel::max_short_bytes && is_free() &&
+           lane_.try_send_short(
+               std::bit_cast<FrameChannel::ShortHead>(head), header.data(), payload.data(),
+               {static_cast<std::uint32_t>(header.size()), static_cast<std::uint32_t>(payload.size())});
+  }
   /// Has the sources pumped on the next turn.
   void pump_soon() {
     has_more_ = state_ != State::closed;

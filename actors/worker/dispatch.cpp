@@ -32,6 +32,11 @@ template <class Frame, class Handler>
   const auto to_inbox = [&](const auto& frame, Bytes rest) { return inbox_.on(frame, rest); };
   const auto to_send_queue = [&](const auto& frame) { return send_queue_.on(frame); };
   switch (kind) {
+    case FrameKind::eager: {
+      EagerMessage message;
+      const ProtocolViolation violation = parse_eager(bytes, message);
+      return violation != nullptr ? violation : inbox_.on(message);
+    }
     case FrameKind::ready_to_send:
       return parse<ReadyToSend>(bytes, to_inbox);
     case FrameKind::note:
@@ -74,16 +79,12 @@ template <class Frame, class Handler>
 
 [[gnu::flatten]] bool Peer::LaneBinding::on_frame(Bytes frame) {
   Inbox& inbox = peer_.inbox_;
-  ProtocolViolation violation = nullptr;
-  if (EagerMessage message; !is_eager(frame)) {
-    violation = peer_.dispatch(frame);
-  } else if (violation = parse_eager(frame, message); violation == nullptr) [[likely]] {
+  if (EagerMessage message; is_eager(frame) && parse_eager(frame, message) == nullptr && inbox.try_deliver(message))
+      [[likely]] {
     // Once the posted receives are used up, the next ones are cheaper if they take their frames from the lane.
-    if (inbox.try_deliver(message)) [[likely]]
-      return message.space != Space::tag || inbox.dispatcher().tags().has_receives();
-    violation = inbox.on(message);
+    return message.space != Space::tag || inbox.dispatcher().tags().has_receives();
   }
-  if (violation != nullptr) [[unlikely]]
+  if (const ProtocolViolation violation = peer_.dispatch(frame)) [[unlikely]]
     peer_.lifecycle().on_lost(error_for(violation));
   return true;
 }

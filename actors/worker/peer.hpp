@@ -80,7 +80,7 @@ class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
   void on_gone(const Error& peer_down) override;
   void delete_if_unused() override;
 
-  /// Handles any frame but an eager one.
+  /// Handles any frame that `Inbox::try_deliver` has not.
   ProtocolViolation dispatch(Bytes frame);
   void add_paths_to(Metrics& total) const;
 

@@ -50,6 +50,8 @@ void Peer::add_paths_to(Metrics& total) const {
 
 void Peer::add_totals_to(Metrics& total) const {
   metrics().add_to(total);
+  total.messages_received += inbox_.received().operations;
+  total.bytes_received += inbox_.received().bytes;
   if (!lanes_.empty()) add_rdma(total.rdma, lanes_.front()->lane->rdma_metrics());
 }
 

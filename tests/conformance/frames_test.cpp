@@ -96,6 +96,46 @@ TEST_P(Frames, ThatArePeekedAtComeAgainUnlessTheyAreSkipped) {
   expect_frames(*b, 6);
 }
 
+TEST_P(Frames, ThatAreShortKeepTheirOrderAndAreTakenOnlyByTheirHead) {
+  using Channel = detail::FrameChannel;
+  constexpr std::size_t count = 6, head_size = sizeof(Channel::ShortHead), body_size = Channel::max_short_bytes;
+  const auto head_of = [](std::size_t number) {
+    Channel::ShortHead head{};
+    std::memcpy(head.data(), pattern(head_size, number).data(), head_size);
+    return head;
+  };
+  for (std::size_t number = 0; number < count; ++number) {
+    const auto frame = pattern(head_size + body_size, number);
+    const std::byte* body = frame.data() + head_size;
+    // A lane need not have the short calls.
+    ASSERT_TRUE(a->lane->frames()->try_send_short(head_of(number), body, body + 3, {3, body_size - 3}) ||
+                a->try_send(frame.size(), number, detail::Urgency::now));
+    // The first frame may go in a place that only the loop reads.
+    if (number == 0) {
+      ASSERT_TRUE(drive_until([&] { return b->sink.frames.size() == 1; }));
+    }
+  }
+  settle({a.get()});
+  Channel& channel = *b->lane->frames();
+  for (std::size_t number = 1; number < count; ++number) {
+    auto frame = pattern(head_size, number);
+    frame.resize(head_size + body_size);
+    const std::span body = std::span{frame}.subspan(head_size);
+    const auto [first, second] = head_of(number);
+    EXPECT_FALSE(channel.try_receive_short({first ^ 1U, second}, 0, body).is_taken);
+    EXPECT_FALSE(channel.try_receive_short({first, second ^ 1U}, 1, body).is_taken);
+    EXPECT_FALSE(channel.try_receive_short({first, second}, 0, body.first(body_size - 1)).is_taken);
+    const Channel::ShortReceived received = channel.try_receive_short({first, second ^ 1U}, 2, body);
+    if (!received.is_taken) break;
+    EXPECT_EQ(received.second_word, second);
+    EXPECT_EQ(received.size, body_size);
+    b->sink.frames.push_back(frame);
+  }
+  ASSERT_TRUE(drive_until([&] { return b->sink.frames.size() == count; }));
+  for (std::size_t number = 0; number < count; ++number)
+    EXPECT_EQ(b->sink.frames[number], pattern(head_size + body_size, number));
+}
+
 TEST_P(Frames, WaitForALaneThatHasNotBeenStarted) {
   handshake();
   a->start();

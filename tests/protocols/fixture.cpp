@@ -95,12 +95,12 @@ std::span<std::byte> ProtocolTest::behind(const Handle& key) const {
 
 Future<void> ProtocolTest::put(std::size_t size, const Signal& signal, Completion completion) {
   const ConstBuffer source{local.data(), size};
-  if (!Internals::is_set(signal)) return put_slice(peer, rma, source, remote.slice(0, size));
+
   return start_rma({peer, rma, Direction::write, signal, completion}, source, remote.slice(0, size));
 }
 
 Future<void> ProtocolTest::read(std::size_t size) {
-  return read_slice(peer, rma, MutableBuffer{local.data(), size}, remote.slice(0, size));
+  return start_rma({peer, rma, Direction::read, Signal{}}, MutableBuffer{local.data(), size}, remote.slice(0, size));
 }
 
 }  // namespace weft::detail

@@ -90,6 +90,11 @@ class RecordingLane final : public Lane, public FrameChannel, public DirectAcces
 
   std::byte* reserve(std::size_t size) override { return has_room ? sent.emplace_back(size).data() : nullptr; }
   std::uint64_t commit(Urgency /*urgency*/) override { return next_mark; }
+  bool try_send_short(ShortHead head, const std::byte* first, const std::byte* second,
+                      ShortSizes sizes) noexcept override {
+    if (has_room) sent.push_back(join(head, Buffer(first, first + sizes.first), Buffer(second, second + sizes.second)));
+    return has_room;
+  }
   Bytes peek_frame() override { return incoming.empty() ? Bytes{} : Bytes{incoming.front()}; }
   void skip_frame() override { incoming.pop_front(); }
 

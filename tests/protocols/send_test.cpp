@@ -26,6 +26,22 @@ TEST_F(EagerSend, FinishesInsideItsCall) {
   EXPECT_EQ(lane.sent.at(0), join(Eager{.space = Space::active, .header_size = 3, .tag = 9}, header, filled(5, 'l')));
 }
 
+TEST_F(EagerSend, TakesTheLanesShortCallOnlyWhenNothingIsUnusual) {
+  const auto dash = [&](std::size_t size) { return dash_send(peer, queue, Space::tag, 7, {}, {local.data(), size}); };
+  EXPECT_FALSE(dash(8));  // The first send is a sample, and has to be timed.
+  for (int count = 0; count < 8 && !dash(8); ++count) send(8).get();
+  EXPECT_EQ(lane.sent.back(), join(Eager{.tag = 7}, filled(8, 'l')));
+  const std::size_t frames = lane.sent.size();
+  EXPECT_LT(frames, 8U);
+  EXPECT_EQ(queue.messages_sent(), frames);
+  EXPECT_FALSE(dash(FrameChannel::max_short_bytes + 1));
+  lane.has_room = false;
+  const Future<void> queued = send(8);
+  lane.has_room = true;
+  EXPECT_FALSE(dash(8));
+  EXPECT_EQ(lane.sent.size(), frames);
+}
+
 TEST_F(EagerSend, WaitsForRoomAndKeepsItsOrder) {
   lane.has_room = false;
   Future<void> first = send(8, 1);

@@ -114,6 +114,30 @@ SimulatedLane::Packet SimulatedLane::take_packet() {
   return packet;
 }
 
+bool SimulatedLane::try_send_short(ShortHead head, const std::byte* first, const std::byte* second,
+                                   ShortSizes sizes) noexcept {
+  std::byte* at = style_.is_mapped && gathered_.empty() ? reserve(sizeof head + sizes.first + sizes.second) : nullptr;
+  if (at == nullptr) return false;
+  for (const detail::Bytes part : {detail::bytes_of(head), {first, sizes.first}, {second, sizes.second}})
+    at = detail::put_bytes(at, part);
+  simulator_.reach("a short frame sent in one call");
+  commit(Urgency::now);
+  return true;
+}
+
+SimulatedLane::ShortReceived SimulatedLane::try_receive_short(ShortHead wanted, std::uint64_t mask,
+                                                              std::span<std::byte> body) noexcept {
+  detail::Bytes frame = peek_frame();
+  ShortHead head{};
+  if (!detail::take_front(frame, head) || head[0] != wanted[0] || ((head[1] ^ wanted[1]) & mask) != 0 ||
+      frame.size() > std::min(body.size(), max_short_bytes))
+    return {};
+  detail::put_bytes(body.data(), frame);
+  simulator_.reach("a short frame taken in one call");
+  take_packet();
+  return {head[1], static_cast<std::uint32_t>(frame.size()), true};
+}
+
 detail::Bytes SimulatedLane::peek_frame() {
   simulator_.require(!loop().in_turn(), "a receive looked ahead inside a turn");
   return style_.is_mapped && !arrived_.empty() ? detail::Bytes{arrived_.front().frame} : detail::Bytes{};

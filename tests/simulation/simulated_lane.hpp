@@ -97,6 +97,9 @@ class SimulatedLane final : public detail::Lane,
   // Frames.
   std::byte* reserve(std::size_t size) override;
   std::uint64_t commit(detail::Urgency urgency) override;
+  bool try_send_short(ShortHead head, const std::byte* first, const std::byte* second,
+                      ShortSizes sizes) noexcept override;
+  ShortReceived try_receive_short(ShortHead wanted, std::uint64_t mask, std::span<std::byte> body) noexcept override;
   detail::Bytes peek_frame() override;
   void skip_frame() override;
   void send_gathered();

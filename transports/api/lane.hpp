@@ -99,11 +99,33 @@ enum class Urgency : std::uint8_t { now, may_wait };
 
 class FrameChannel {
  public:
+  /// A short frame is a head of two words and a body of at most so many bytes. Its calls, like UCX's "short" ones, take
+  /// and give all in registers.
+  static constexpr std::size_t max_short_bytes = 40;
+  using ShortHead = std::array<std::uint64_t, 2>;
+  struct ShortSizes {
+    std::uint32_t first;
+    std::uint32_t second;
+  };
+  struct ShortReceived {
+    std::uint64_t second_word = 0;
+    std::uint32_t size = 0;  ///< Of the body.
+    bool is_taken = false;
+  };
+
   /// Room for one frame of 1 to `max_frame` bytes, and then `commit` must follow. Null while the lane is busy, and then
   /// `on_room` follows.
   virtual std::byte* reserve(std::size_t size) = 0;
   /// Sends the reserved frame. Returns 0 if it has left, and otherwise the mark that `on_sent` will reach.
   virtual std::uint64_t commit(Urgency urgency) = 0;
+
+  /// Optional: `reserve` and `commit` in one call, for a short frame whose body is in two parts. After true the frame
+  /// has left. False has changed nothing.
+  virtual bool try_send_short(ShortHead head, const std::byte* first, const std::byte* second,
+                              ShortSizes sizes) noexcept;
+  /// Optional: `peek_frame` and `skip_frame` in one call. It may take the next frame if that is short, its body fits
+  /// `body`, and its head equals `wanted` in all of the first word and in the bits of `mask` in the second.
+  virtual ShortReceived try_receive_short(ShortHead wanted, std::uint64_t mask, std::span<std::byte> body) noexcept;
 
   /// The next frame, if the lane can show it without a system call, so that a receive can take it and need no state.
   /// Only outside a turn of the loop. `skip_frame` may follow, and then the sink never sees that frame.

@@ -25,7 +25,8 @@ constexpr std::uint64_t bytes_per_poll = 128 * kib;
 constexpr std::int64_t bytes_between_liveness_checks = 64 * mib;
 constexpr std::int64_t bytes_per_operation = 4 * kib;
 
-class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Poller {
+// `FrameChannel` is the first base, so that its calls need no thunk.
+class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Poller {
  public:
   ShmLane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull)
       : Poller(environment.loop),
@@ -73,6 +74,35 @@ class ShmLane final : public Lane, public FrameChannel, public DirectAccess, Pol
     frames_.commit();
     activate();  // The lane has to be polled, since an answer is likely.
     return 0;
+  }
+
+  [[gnu::flatten]] bool try_send_short(ShortHead head, const std::byte* first, const std::byte* second,
+                                       ShortSizes sizes) noexcept override {
+    static_assert(sizeof head + max_short_bytes == Slot::inline_size && max_short_bytes <= largest_small_copy);
+    const auto fill = [&](std::byte* at) {
+      at = put_bytes(put_bytes(at, bytes_of(head[0])), bytes_of(head[1]));
+      if (sizes.first != 0) copy_small(at, first, sizes.first);
+      copy_small(at + sizes.first, second, sizes.second);
+    };
+    if (!frames_.send_slot(sizeof head + sizes.first + sizes.second, fill)) return false;
+    frames_.wake_reader();
+    return true;
+  }
+
+  [[gnu::flatten]] ShortReceived try_receive_short(ShortHead wanted, std::uint64_t mask,
+                                                   std::span<std::byte> body) noexcept override {
+    ShortReceived received;
+    received.is_taken = frames_.take_from_slot([&](Bytes frame) {
+      ShortHead head{};
+      if (!take_shared(frame, head[0]) || !take_shared(frame, head[1]) || head[0] != wanted[0] ||
+          ((head[1] ^ wanted[1]) & mask) != 0 || frame.size() > body.size())
+        return false;
+      copy_small(body.data(), frame.data(), frame.size());
+      received.second_word = head[1];
+      received.size = static_cast<std::uint32_t>(frame.size());
+      return true;
+    });
+    return received;
   }
 
   [[gnu::flatten]] Bytes peek_frame() override { return frames_.peek(); }
