@@ -11,7 +11,8 @@ namespace weft::simulation {
 // clang-format off
 inline constexpr auto milestone_names = std::to_array<std::string_view>({
     // Lanes.
-    "no room for a frame", "no room for a chunk", "a frame held back", "a frame taken inside its receive", "a short frame sent in one call", "a short frame taken in one call",
+    "no room for a frame", "no room for a chunk", "a frame held back", "a frame taken inside its receive",
+    "a short frame sent in one call", "a short frame taken in one call",
     "a chunk overtook another", "a lane overtook another", "a chunk lost with its path", "a chunk abandoned",
     "a chunk released early", "a chunk refused", "a route unusable", "a copy inside its call", "an atomic by the card",
     "an atomic in doubt", "a copy through the cached mapping",

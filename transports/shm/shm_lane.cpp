@@ -6,7 +6,7 @@
 #include "engine/support/assert.hpp"
 #include "engine/support/copy.hpp"
 #include "engine/support/text.hpp"
-#include "transports/shm/frame_pipe.hpp"
+#include "transports/shm/frame_rings.hpp"
 #include "transports/shm/remote_copies.hpp"
 #include "transports/shm/ring_trimmer.hpp"
 
@@ -176,7 +176,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   }
 
  private:
-  using Next = FramePipe::Next;
+  using Next = FrameRings::Next;
 
   enum class State : std::uint8_t {
     created,
@@ -457,7 +457,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   std::shared_ptr<RingLink> link_;
   PeerMemory memory_;
   ControlSocket control_;
-  FramePipe frames_;
+  FrameRings frames_;
   RemoteCopies remote_copies_;
   Copier copier_;
   KeyTable& keys_;

@@ -8,17 +8,17 @@
 
 namespace weft::detail::shm {
 
-class FramePipe : Immovable {
+class FrameRings : Immovable {
  public:
   enum class Next : std::uint8_t { none, paused, in_ring, in_reply_slot };
 
-  FramePipe(const RingLink& link, ControlSocket& control) noexcept
+  FrameRings(const RingLink& link, ControlSocket& control) noexcept
       : writer_(link.outgoing()),
         reader_(link.incoming()),
         reply_slot_(link.reply_slot(), link.side()),
         control_(control) {}
 
-  bool is_polled = false;  ///< Whether the lane is awake.
+  bool is_polled = false;  ///< Set by the lane while its loop polls it, so that a reply would be seen.
 
   [[nodiscard]] RingWriter& writer() noexcept { return writer_; }
 
