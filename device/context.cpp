@@ -1,6 +1,6 @@
 // The parts of the public Context that bring the device layer in. No room below knows of it.
 #include "actors/worker/context_core.hpp"
-#include "device/support.hpp"
+#include "device/api/backend.hpp"
 #include "transports/connect/registry.hpp"
 
 namespace weft {

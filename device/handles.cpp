@@ -1,5 +1,5 @@
 // The public DeviceList and DeviceCounters.
-#include "device/support.hpp"
+#include "device/api/backend.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft {

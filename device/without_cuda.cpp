@@ -1,5 +1,5 @@
 // The device layer of a build that found no CUDA Toolkit. It can still reach a peer's GPU memory, by staging.
-#include "device/support.hpp"
+#include "device/api/backend.hpp"
 
 namespace weft {
 namespace {

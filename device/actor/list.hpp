@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/actor/list_state.hpp"
-#include "device/support.hpp"
+#include "device/api/backend.hpp"
 
 namespace weft::detail::cuda {
 

@@ -1,7 +1,7 @@
 // Making device counters, and having a stream wait for one.
 #include "device/actor/handle_setup.hpp"
+#include "device/api/backend.hpp"
 #include "device/cuda/pointers.hpp"
-#include "device/support.hpp"
 
 namespace weft {
 namespace detail::cuda {

@@ -1,7 +1,7 @@
 // The cuda_ipc transport. Its lane has a link of its own, so it works beside any lane that carries the frames.
+#include "device/api/backend.hpp"
 #include "device/cuda/survey.hpp"
 #include "device/ipc/ipc_lane.hpp"
-#include "device/support.hpp"
 #include "transports/local/link_negotiation.hpp"
 
 namespace weft::detail {

@@ -1,5 +1,5 @@
 // Plugs CUDA into the rooms below.
-#include "device/support.hpp"
+#include "device/api/backend.hpp"
 
 #include "device/cuda/atomics.hpp"
 #include "device/cuda/gpu_direct.hpp"
