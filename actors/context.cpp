@@ -12,7 +12,7 @@ namespace {
 
 using detail::ContextCore;
 
-/// A GPU copies pinned memory itself, with kernels that are loaded now. Without them it is like any other.
+/// Marks host memory as pinned, which lets a GPU copy it, if Weft's kernels for that can be loaded.
 detail::GpuAllocation describe_host(const detail::LocalBytes& bytes) {
   detail::Gpus* gpus = detail::Gpus::get();
   const auto pinned = gpus != nullptr ? gpus->find_pinned(bytes.data) : std::nullopt;

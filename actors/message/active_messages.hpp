@@ -74,8 +74,7 @@ class ActiveMessages : Immovable {
   /// Runs the handler for a message that is here whole.
   [[gnu::always_inline]] void run(PeerServices& sender, std::uint64_t id, Bytes header, Bytes payload) {
     try {
-      // The spans are rebuilt from their halves. One wide load of what was just stored in two would stall the
-      // processor.
+      // Each span is copied in halves, as it was just stored, since one wide load would stall the processor.
       handlers_[id]->whole(
           ActiveMessage{sender.handle(), {header.data(), header.size()}, {payload.data(), payload.size()}});
     } catch (...) {

@@ -1,5 +1,4 @@
-// The ways to take a message out of a worker: receiving, claiming, probing, and waiting for a note. Any thread may
-// call.
+// Receiving, claiming and probing messages, and waiting for notes. Any thread may call.
 #pragma once
 
 #include <weft/message.hpp>
@@ -21,7 +20,7 @@ template <class Otherwise>
     std::size_t size = 0;
     if (inbox != nullptr && &inbox->dispatcher() == &dispatcher && resolve(buffer, true, bytes) && is_on_host(bytes) &&
         inbox->try_now(dash, filter, bytes, tag, size)) [[likely]]
-      return Future<Message>{std::in_place, {inbox->peer().handle(), tag, size}};
+      return Future<Message>{std::in_place, {inbox->peer().batched_handle(), tag, size}};
   }
   return otherwise();
 }

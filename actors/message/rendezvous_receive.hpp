@@ -1,5 +1,4 @@
-// The receiving side of one matched rendezvous: starting -> reading | awaiting_data | uploading -> releasing ->
-// draining.
+// A matched rendezvous, at its receiver: starting -> reading | awaiting_data | uploading -> releasing -> draining.
 //
 // The receiver picks the protocol. It either reads the sender's buffer, or opens a window on its own and waits for the
 // sender to fill it. A payload that came whole passes through here too if it is bound for a GPU, because that copy

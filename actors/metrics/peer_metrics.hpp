@@ -112,8 +112,7 @@ class PeerMetrics : Immovable {
   [[nodiscard]] MetricsRow& immediate_row(OperationKind kind) const noexcept {
     return *immediate_rows_[static_cast<std::size_t>(kind)];
   }
-  /// Sets the rows that `immediate_row` gives. Call it again when the frames change route, as when tcp stands in for
-  /// verbs.
+  /// Sets the immediate rows. Call it again when the frames change route, as when tcp stands in for verbs.
   void name_routes(const Capabilities& frames);
   [[nodiscard]] const std::string& frame_route() const noexcept { return frame_route_; }
   /// Adds everything but paths.

@@ -49,11 +49,17 @@ class PeerServices : public HandleCount {
 
   /// A new handle for the application, such as a message's `source`.
   [[nodiscard]] Endpoint handle() noexcept {
-    if (add(1) == 0) [[unlikely]]
-      on_first_handle();
-    Endpoint endpoint;
-    Internals::peer(endpoint) = Ref<HandleCount>::adopt(this);
-    return endpoint;
+    add_handles(1);
+    return counted_handle();
+  }
+  /// The same for one of many between two turns. In a process with threads, counting each by itself takes two locked
+  /// instructions, which costs a third of the message rate. So these are counted in a batch, and the worker's own
+  /// thread drops handles back into the batch until the next turn.
+  [[nodiscard]] Endpoint batched_handle() noexcept {
+    if (spare_handles_ <= 1) [[unlikely]]
+      add_spare_handles();
+    --spare_handles_;
+    return counted_handle();
   }
 
   /// The worker's queue of GPU work, and the board on which a GPU marks it as done. Only for GPU memory.
@@ -89,19 +95,47 @@ class PeerServices : public HandleCount {
   ~PeerServices() = default;
 
   [[nodiscard]] Lifecycle& lifecycle() noexcept { return lifecycle_; }
-  /// The count of handles has risen from zero.
+  /// The count of handles has risen from zero, or has fallen to it. The fall may happen on any thread.
   virtual void on_first_handle() noexcept = 0;
+  virtual void on_last_handle() noexcept = 0;
 
  private:
+  Endpoint counted_handle() noexcept {
+    Endpoint endpoint;
+    Internals::peer(endpoint) = Ref<HandleCount>::adopt(this);
+    return endpoint;
+  }
+  void add_handles(std::int64_t count) noexcept {
+    if (add(count) == 0) [[unlikely]]
+      on_first_handle();
+  }
+  [[gnu::noinline]] void add_spare_handles() noexcept {
+    constexpr std::int64_t batch = 1024;
+    add_handles(batch);
+    spare_handles_ += batch;
+    loop_.defer(drop_spares_);  // The drop of the last handle would have no effect before that turn anyway.
+  }
+  void drop_spare_handles() noexcept {
+    if (const std::int64_t spare = std::exchange(spare_handles_, 0); add(-spare) == spare) on_last_handle();
+  }
+  void drop() noexcept final {
+    if (const Executor::Dash dash{executor}; dash && spare_handles_ != 0) {
+      ++spare_handles_;
+      return;
+    }
+    if (add(-1) == 1) on_last_handle();
+  }
   void on_overrun() {
     lifecycle_.on_lost(error_for("goes on asking, and has left more replies unread than the limit"));
   }
 
   alignas(cache_line) EventLoop& loop_;
+  std::int64_t spare_handles_ = 0;
   Lifecycle lifecycle_;
   Outbox outbox_;
   PeerMetrics metrics_;
   IdTable<PendingRequest> requests_;
+  Deferred drop_spares_{Callback::to<&PeerServices::drop_spare_handles>(this)};
 };
 
 }  // namespace weft::detail

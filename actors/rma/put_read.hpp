@@ -36,8 +36,7 @@ inline Future<void> moved_in_call(std::size_t size) noexcept {
   return is_good ? region : nullptr;
 }
 
-/// Tries the immediate path under a `Dash`. False has changed nothing, and `start_rma` moves the bytes or names the
-/// fault.
+/// Tries the immediate path under a `Dash`. After false, `start_rma` moves the bytes or names the fault.
 [[gnu::always_inline]] inline bool dash_copy(PeerServices& peer, RmaInitiator& rma, Direction direction,
                                              const ConstBuffer& local, const RemoteSlice& remote) {
   const Executor::Dash dash{peer.executor};

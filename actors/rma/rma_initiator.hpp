@@ -81,8 +81,7 @@ class RmaInitiator : Immovable {
   /// Holds new puts back until `failed_put` leaves the fence.
   void block_puts(PutFence::Entry& failed_put) noexcept {
     fence_.block(failed_put);
-    // Only `copy_now` enables the cached mapping again, which is why a copy need not check the fence before using
-    // it.
+    // Only `copy_now` enables the cached mapping again, so a copy through that need not check the fence.
     direct_.cached_mapping().copies_left = 0;
   }
   /// Asks the lane, which may know before the loop has noticed.

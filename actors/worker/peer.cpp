@@ -58,8 +58,7 @@ void Peer::on_first_handle() noexcept {
   worker_.pin();
 }
 
-void Peer::drop() noexcept {
-  if (add(-1) != 1) return;
+void Peer::on_last_handle() noexcept {
   const std::shared_ptr<WorkerCore> keep_alive = worker_.unpin();
   run_after_earlier_posts(executor, [this] { on_handles_dropped(); });
 }

@@ -69,7 +69,7 @@ class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
   [[nodiscard]] const Board& gpu_board() const noexcept override;
   void track_kernel_posts() override;
   void on_first_handle() noexcept override;
-  void drop() noexcept override;
+  void on_last_handle() noexcept override;
   void on_handles_dropped();
 
   void on_local_close() override { inbox_.refuse_announcements(); }

@@ -12,13 +12,13 @@ namespace {
 
 class FastPaths : public Pair {
  protected:
-  /// More than any shortcut lasts.
+  /// More puts than a lane's cached mapping lasts for.
   void put_often(const Slice& source, const RemoteSlice& target) const {
     for (int again = 0; again < 600; ++again) must(a->peer.put(source, target));
   }
 };
 
-// On shm a small frame takes the baton if this side holds it, and any other takes the ring.
+// On shm a small frame takes the reply slot if this side holds it, and any other takes the ring.
 TEST_P(FastPaths, MessagesKeepTheirOrderWhenBothSidesMixSmallAndLargeOnes) {
   std::mt19937 random{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
   constexpr std::array<std::size_t, 6> sizes{0, 8, 8, 40, 41, 3000};
@@ -263,7 +263,7 @@ TEST_P(DrivenByHand, ABadCallInTheMiddleOfABurstFailsAndTakesNoMessage) {
 }
 
 TEST_P(DrivenByHand, TheLastHandleThatABurstGaveOutClosesTheConnectionOnWhicheverThread) {
-  std::jthread{[] {}}.join();  // A process that never had a second thread counts handles without atomic operations.
+  std::jthread{[] {}}.join();  // A process that never had a second thread drops no handle back into the batch.
   for (const bool is_elsewhere : {false, true}) {
     connect({});
     Future<> closed = a->peer.closed();

@@ -204,7 +204,7 @@ WEFT_ON_EVERY_LINK(MatchingOverMixedLanes);
 /// A receive may take its message straight from the ring, before the receiver's worker has seen it.
 class MatchingInTheRing : public Pair {
  protected:
-  /// The shortcut is for the peer whose message the worker read last.
+  /// A receive from any source looks in the lane of the peer whose message the worker read last.
   void SetUp() override {
     Pair::SetUp();
     warm_up();

@@ -111,6 +111,17 @@ TEST_F(Closing, AnEndedConnectionKeepsItsFirstCauseAndLastsWhileItIsHeld) {
   EXPECT_TRUE(failed(closing, Errc::peer_lost));
 }
 
+TEST_F(Closing, TheLastOfABatchOfHandlesIsNoticedByTheNextTurn) {
+  Endpoint kept = peer.batched_handle();
+  for (int count = 0; count < 3000; ++count) static_cast<void>(peer.batched_handle());
+  turn();
+  EXPECT_TRUE(peer.has_handles);
+  kept = peer.batched_handle();
+  kept = {};
+  turn();
+  EXPECT_FALSE(peer.has_handles);
+}
+
 TEST_F(Closing, APeerThatLeavesTooManyRepliesUnreadIsLost) {
   lane.has_room = false;
   peer.outbox().most_replies = 1;

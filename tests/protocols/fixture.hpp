@@ -31,7 +31,7 @@ class RecordingPeer final : public PeerServices {
 
  private:
   void on_first_handle() noexcept override { has_handles = true; }
-  void drop() noexcept override { has_handles = add(-1) != 1; }
+  void on_last_handle() noexcept override { has_handles = false; }
 
   GpuQueue& gpu_;
 };
