@@ -59,6 +59,16 @@ TEST(Versions, AClientTellsAListenerOfAnotherWhichSideToUpgrade) {
   }
 }
 
+TEST(Versions, AHelloOpensWithTheNewestAndTheOldestThatItsSenderSpeaks) {
+  detail::Hello with_gpus;
+  with_gpus.side.has_gpu_driver = 1;
+  for (const detail::Hello& hello : {with_gpus, detail::Hello::before_proof()}) {
+    std::array<std::uint32_t, 2> words{};
+    std::memcpy(words.data(), &hello, sizeof words);
+    EXPECT_THAT(words, ::testing::Each(wire_version));
+  }
+}
+
 TEST(Handshake, ByHandGivesAnEndpointThatASocketJoinsOnlyOnce) {
   const Server server{{{"transports", "tcp"}}};
   const RawSocket socket{server.listener};

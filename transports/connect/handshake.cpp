@@ -22,8 +22,8 @@ std::string boot_id() {
 
 Introduction Introduction::of(const Environment& environment) {
   const Config& config = environment.config;
-  Introduction mine{.has_secret = static_cast<std::uint16_t>(!config.secrets.empty()),
-                    .has_gpu_driver = static_cast<std::uint16_t>(environment.gpu_support != nullptr),
+  Introduction mine{.has_secret = static_cast<std::uint32_t>(!config.secrets.empty()),
+                    .has_gpu_driver = static_cast<std::uint32_t>(environment.gpu_support != nullptr),
                     .context = environment.domain.id,
                     .host = std::string_view{boot_id()},
                     .eager_credit = config.eager_credit,

@@ -31,10 +31,11 @@ struct Introduction {
     std::uint8_t is_available = 0;
   };
 
-  std::uint32_t version =
-      wire_version;  ///< It comes first in every version, so that any two can tell that they differ.
-  std::uint16_t has_secret = 0;
-  std::uint16_t has_gpu_driver = 0;
+  // These two words come first in every version, so that any two peers can tell that they differ.
+  std::uint32_t version = wire_version;
+  std::uint32_t oldest_version = wire_version;  ///< The oldest that the side speaks.
+  std::uint32_t has_secret = 0;
+  std::uint32_t has_gpu_driver = 0;
   ContextId context{};
   WireText<40> host;  ///< Differs between machines, and is the same in all containers on one.
   std::uint64_t eager_credit = 0;
