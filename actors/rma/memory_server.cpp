@@ -10,7 +10,8 @@ ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
   if (!elements.empty()) {
     const KeyTable::Pin pin{peer_.domain.keys, frame.key, Access::write};
     refusal = pin.refusal();
-    const CopyStyle style{.is_streaming = frame.is_streaming != 0, .claims_source = peer_.has_shared_frames};
+    const CopyStyle style{.is_streaming = frame.is_streaming != 0,
+                          .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
     ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
     while (!elements.empty() && refusal == Refusal::none) {
       PackedExtent extent{};
@@ -56,11 +57,15 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
   const std::uint64_t bytes = refusal == Refusal::none ? request.bytes : 0;
   std::byte* at = peer_.outbox().reserve(sizeof(PackedData) + bytes);
   if (at == nullptr) return false;
-  at = put_bytes(at, bytes_of(PackedData{.refusal = refusal, .id = request.frame.id}));
-  ListCopier copier{{}, request.frame.is_streaming != 0, ListCopier::Cold::source};
-  for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent); at += extent.size)
-    copier.copy(at, pin->data + extent.offset, extent.size);
-  copier.finish();
+  peer_.outbox().write_packed(bytes, request.extents.size() / sizeof extent, [&](CopyStyle style) {
+    at = put_bytes(at, bytes_of(PackedData{.refusal = refusal,
+                                           .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
+                                           .id = request.frame.id}));
+    ListCopier copier{style, request.frame.is_streaming != 0, ListCopier::Cold::source};
+    for (Bytes rest = request.extents.bytes(); refusal == Refusal::none && take_front(rest, extent); at += extent.size)
+      copier.copy(at, pin->data + extent.offset, extent.size);
+    copier.finish();
+  });
   peer_.outbox().commit(Urgency::now);
   return true;
 }

@@ -51,18 +51,21 @@ std::uint64_t Packer::send_put(Transfer& transfer) {
   if (at == nullptr) return 0;
   transfer.cursor_ = after;
   transfer.has_moved_bytes_ = true;
-  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_put,
-                                     .is_last = static_cast<std::uint8_t>(after.left() == 0),
-                                     .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
-                                     .id = transfer.id_,
-                                     .key = transfer.plan_.key}));
-  ListCopier copier{{}, transfer.is_streaming_, ListCopier::Cold::source};
-  range.for_each([&](const Segment& segment) {
-    at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-    copier.copy(at, segment.local, segment.size);
-    at += segment.size;
+  peer_.outbox().write_packed(range.bytes, range.count, [&](CopyStyle style) {
+    at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_put,
+                                       .is_last = static_cast<std::uint8_t>(after.left() == 0),
+                                       .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+                                       .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
+                                       .id = transfer.id_,
+                                       .key = transfer.plan_.key}));
+    ListCopier copier{style, transfer.is_streaming_, ListCopier::Cold::source};
+    range.for_each([&](const Segment& segment) {
+      at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
+      copier.copy(at, segment.local, segment.size);
+      at += segment.size;
+    });
+    copier.finish();
   });
-  copier.finish();
   peer_.outbox().commit(Urgency::may_wait);
   return range.bytes;
 }
@@ -126,7 +129,8 @@ ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
     const SegmentRange range = next_range(transfer->answer_cursor_);
     if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
     const std::byte* from = data.data();
-    const CopyStyle style{.is_streaming = transfer->is_streaming_, .claims_source = peer_.has_shared_frames};
+    const CopyStyle style{.is_streaming = transfer->is_streaming_,
+                          .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
     ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
     range.for_each([&](const Segment& segment) {
       copier.copy(segment.local, from, segment.size);

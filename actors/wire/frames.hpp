@@ -191,7 +191,8 @@ struct Packed {
   FrameKind kind = FrameKind::packed_put;
   std::uint8_t is_last = 0;       ///< The last frame of a put asks for the `Answer`.
   std::uint8_t is_streaming = 0;  ///< The transfer is too large for the cache.
-  std::array<std::uint8_t, 5> unused{};
+  std::uint8_t is_uncached = 0;   ///< The frame was written with streaming stores, so its reader need not claim it.
+  std::array<std::uint8_t, 4> unused{};
   std::uint64_t id = 0;
   Handle key{};
 };
@@ -201,7 +202,8 @@ static_assert(sizeof(Packed) == 32);
 struct PackedData {
   FrameKind kind = FrameKind::packed_data;
   Refusal refusal = Refusal::none;
-  std::array<std::uint8_t, 6> unused{};
+  std::uint8_t is_uncached = 0;  ///< As in `Packed`.
+  std::array<std::uint8_t, 5> unused{};
   std::uint64_t id = 0;
 };
 

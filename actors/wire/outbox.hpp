@@ -8,6 +8,7 @@
 
 #include "actors/wire/frame_queue.hpp"
 #include "actors/wire/frames.hpp"
+#include "actors/wire/store_selector.hpp"
 #include "engine/runtime/event_loop.hpp"
 
 namespace weft::detail {
@@ -53,7 +54,19 @@ class Outbox final : Poller {
   /// Room for a source's frame, which `commit` sends. After null, the sources are pumped when there is room again.
   std::byte* reserve(std::size_t size) { return is_free() ? lane_.reserve(size) : nullptr; }
   std::uint64_t commit(Urgency urgency) { return lane_.commit(urgency); }
-  /// Both in one, for an eager frame that is short, if the lane has that.
+  /// Fills a reserved frame with `bytes` of payload in `pieces`, by calling `write` with the style for its copies.
+  template <class Write>
+  void write_packed(std::uint64_t bytes, std::uint64_t pieces, Write write) {
+    const bool has_choice = bytes >= std::max(StoreSelector::least_frame, pieces * StoreSelector::least_piece) &&
+                            capabilities_.has_shared_frames && can_stream();
+    const CopyStyle style{.is_streaming = has_choice && stores_.wants_streaming()};
+    const bool is_timed = has_choice && stores_.wants_cost();
+    const std::uint64_t began = is_timed ? ticks() : 0;
+    write(style);
+    if (style.is_streaming) finish_streaming();
+    if (has_choice) stores_.on_written(is_timed ? static_cast<float>(ticks() - began) / static_cast<float>(bytes) : 0);
+  }
+  /// Reserves, fills and commits a short eager frame in one call, if the lane offers that.
   [[gnu::always_inline]] bool try_send_short(const Eager& head, Bytes header, Bytes payload) noexcept {
     return header.size() + payload.size() <= FrameChannel::max_short_bytes && is_free() &&
            lane_.try_send_short(
@@ -125,6 +138,7 @@ class Outbox final : Poller {
   List<Source> sources_;
   Callback on_drained_;
   Deferred overrun_;
+  StoreSelector stores_;
 };
 
 }  // namespace weft::detail
