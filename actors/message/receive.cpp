@@ -118,9 +118,12 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
     state_ = State::landing;
     message_ = &message;
     PeerServices& sender = message.inbox.peer();
-    if (message.failure)
-      return on_not_landed(message, Error{message.failure}, true, sender.metrics().of(OperationKind::receive));
     MetricsRow& eager_row = sender.metrics().immediate_row(OperationKind::receive);
+    if (message.failure) {
+      MetricsRow* row = &eager_row;  // It stands in if no memory is left for the right one.
+      std::ignore = attempt([&] { row = &sender.metrics().of(OperationKind::receive); });
+      return on_not_landed(message, Error{message.failure}, true, *row);
+    }
     if (message.has_payload && (buffer_.gpu() == nullptr || message.size == 0)) {
       const std::uint64_t size = std::min<std::uint64_t>(buffer_.size, message.size);
       copy_bytes(buffer_.data, message.payload().data(), size);

@@ -141,6 +141,19 @@ TEST_F(RendezvousReceiving, ReadsTheSendersWindow) {
   EXPECT_TRUE(succeeded(received));
 }
 
+TEST_F(RendezvousReceiving, SucceedsAlthoughNoMemoryIsLeftForTheReceipt) {
+  Error breakdown;
+  peer.loop().on_breakdown([&](const Error& cause) { breakdown = cause; });
+  announce(their_key);
+  Future<Message> received = post();
+  lane.is_out_of_memory = true;
+  complete_chunk();
+  EXPECT_TRUE(succeeded(received));
+  turn();
+  EXPECT_EQ(code_of(breakdown), Errc::out_of_resources);
+  EXPECT_TRUE(inbox.empty());
+}
+
 TEST_F(RendezvousReceiving, OpensAWindowUntilTheSenderHasFilledIt) {
   Future<Message> received = post();
   announce();

@@ -77,6 +77,7 @@ class RecordingLane final : public Lane, public FrameChannel, public DirectAcces
   LaneAtomic* atomic = nullptr;
 
   bool has_room = true;
+  bool is_out_of_memory = false;
   std::uint64_t next_mark = 0;  ///< What `commit` returns.
   bool frees_abandoned = true;  ///< What `abandon` returns.
   bool has_card = false;        ///< Whether `post_atomic` takes atomics.
@@ -88,7 +89,10 @@ class RecordingLane final : public Lane, public FrameChannel, public DirectAcces
   void close() override {}
   bool is_peer_gone() override { return has_peer_gone; }
 
-  std::byte* reserve(std::size_t size) override { return has_room ? sent.emplace_back(size).data() : nullptr; }
+  std::byte* reserve(std::size_t size) override {
+    if (is_out_of_memory) throw std::bad_alloc{};
+    return has_room ? sent.emplace_back(size).data() : nullptr;
+  }
   std::uint64_t commit(Urgency /*urgency*/) override { return next_mark; }
   bool try_send_short(ShortHead head, const std::byte* first, const std::byte* second,
                       ShortSizes sizes) noexcept override {
