@@ -9,17 +9,17 @@
 
 namespace weft::detail {
 
-/// Tries the immediate path under a `Dash`. If that has changed nothing, it gives what `otherwise` does.
+/// Tries the immediate path under a `FastEntry`. If that has changed nothing, it gives what `otherwise` does.
 template <class Otherwise>
 [[gnu::always_inline]] inline Future<Message> dash_receive(MessageDispatcher& dispatcher, const TagFilter& filter,
                                                            const MutableBuffer& buffer, Otherwise otherwise) {
-  if (const Executor::Dash dash{dispatcher.executor}; dash) [[likely]] {
+  if (const Executor::FastEntry fast_entry{dispatcher.executor}; fast_entry) [[likely]] {
     Inbox* inbox = dispatcher.likely_sender(filter);
     LocalBytes bytes;
     Tag tag;
     std::size_t size = 0;
     if (inbox != nullptr && &inbox->dispatcher() == &dispatcher && resolve(buffer, true, bytes) && is_on_host(bytes) &&
-        inbox->try_now(dash, filter, bytes, tag, size)) [[likely]]
+        inbox->try_now(fast_entry, filter, bytes, tag, size)) [[likely]]
       return Future<Message>{std::in_place, {inbox->peer().batched_handle(), tag, size}};
   }
   return otherwise();

@@ -6,17 +6,18 @@
 
 namespace weft::detail {
 
-/// Tries the immediate path under a `Dash`. False has changed nothing, and a function below sends or names the fault.
+/// Tries the immediate path under a `FastEntry`. False has changed nothing, and a function below sends or names the
+/// fault.
 [[gnu::always_inline]] inline bool dash_send(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t tag,
                                              const ConstBuffer& header, const ConstBuffer& payload) {
   if (header.size() > FrameChannel::max_short_bytes || payload.size() > FrameChannel::max_short_bytes) return false;
-  const Executor::Dash dash{peer.executor};
+  const Executor::FastEntry fast_entry{peer.executor};
   LocalBytes head;
   LocalBytes body;
   Stopwatch watch;
   std::uint64_t mark = 0;
-  return dash && resolve(header, false, head) && is_on_host(head) && resolve(payload, false, body) &&
-         is_on_host(body) && queue.try_now(dash, space, tag, head.bytes(), body.bytes(), watch, mark);
+  return fast_entry && resolve(header, false, head) && is_on_host(head) && resolve(payload, false, body) &&
+         is_on_host(body) && queue.try_now(fast_entry, space, tag, head.bytes(), body.bytes(), watch, mark);
 }
 
 /// A synchronous send completes only once a receive has matched the message.

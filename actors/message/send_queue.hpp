@@ -3,7 +3,7 @@
 // Each message takes one message credit, and an eager one also a credit for each byte of payload. Without byte credit
 // only the announcement is sent. Without message credit the sender waits.
 //
-// Notes have a queue and a byte credit of their own, so that a note and a message never wait behind each other.
+// Notes, which signal puts and reads, have a queue and a byte credit of their own. Each still takes a message credit.
 #pragma once
 
 #include <optional>

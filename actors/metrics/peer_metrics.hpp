@@ -64,7 +64,8 @@ class MetricsRow : public Volume, Immovable {
       return begin_sample();
     return {};
   }
-  /// The same for a caller that holds `Guard`. Under a `Dash` it declines when a sample is due, since tracing may log.
+  /// The same for a caller that holds `Guard`. Under a `FastEntry` it declines when a sample is due, since tracing may
+  /// log.
   template <class Guard>
   [[nodiscard, gnu::always_inline]] bool try_begin_in_call(const Guard& /*guard*/, Stopwatch& watch) {
     if constexpr (is_dash<Guard>) return !sampler_.is_due();

@@ -64,7 +64,7 @@ class PeerServices : public HandleCount {
 
   /// The worker's queue of GPU work, and the board on which a GPU marks it as done. Only for GPU memory.
   [[nodiscard]] virtual GpuQueue& gpu() const noexcept = 0;
-  [[nodiscard]] virtual const Board& gpu_board() const noexcept = 0;
+  [[nodiscard]] virtual const CompletionBoard& gpu_board() const noexcept = 0;
   /// Adds what kernels have posted so far to the operations in flight, so that a flush or a close waits for it.
   virtual void track_kernel_posts() = 0;
 
@@ -119,7 +119,7 @@ class PeerServices : public HandleCount {
     if (const std::int64_t spare = std::exchange(spare_handles_, 0); add(-spare) == spare) on_last_handle();
   }
   void drop() noexcept final {
-    if (const Executor::Dash dash{executor}; dash && spare_handles_ != 0) {
+    if (const Executor::FastEntry fast_entry{executor}; fast_entry && spare_handles_ != 0) {
       ++spare_handles_;
       return;
     }

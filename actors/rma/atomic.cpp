@@ -143,8 +143,8 @@ Future<std::uint64_t> atomic(PeerServices& peer, RmaInitiator& rma, const Remote
                              const AtomicRequest& request) {
   const RemoteState* region = resolve_word(word, peer.context, Access::read_write);
   if (region == nullptr) return refuse_atomic(peer, word);
-  if (const Executor::Dash dash{peer.executor}; dash) [[likely]] {
-    if (std::uint64_t before = 0; rma.try_now(dash, region->handle, word.offset(), request, before)) [[likely]]
+  if (const Executor::FastEntry fast_entry{peer.executor}; fast_entry) [[likely]] {
+    if (std::uint64_t before = 0; rma.try_now(fast_entry, region->handle, word.offset(), request, before)) [[likely]]
       return Future<std::uint64_t>{std::in_place, before};
   }
   return enter_and_apply(peer, rma, *region, word.offset(), request);

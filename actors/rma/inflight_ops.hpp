@@ -32,7 +32,7 @@ class InflightOps : Immovable {
 
   explicit InflightOps(PeerServices& peer) noexcept : peer_(peer) {}
 
-  /// An entry that `moves_data` holds later signals back until it calls `stop_moving`.
+  /// An entry that `moves_data` holds back later counter signals and notes on no bytes, until it calls `stop_moving`.
   void add(Entry& entry, bool moves_data) noexcept {
     entry.round_ = failures_.round();
     in_flight_.push_back(entry);

@@ -30,7 +30,7 @@ template <class... Sides>
   }
   error = make_error(code_of(error), describe_operation(rma_kind(request.direction), peer), ": ", error.message(),
                      " Nothing was ", request.direction == Direction::write ? "written." : "read.");
-  run_on_worker(peer.executor, [&rma = request.rma, error] { rma.note_guard().on_unstarted(error); });
+  run_on_worker(peer.executor, [&rma = request.rma, error] { rma.failure_check().on_unstarted(error); });
   return Future<void>{peer.metrics().refuse(peer.executor, rma_kind(request.direction), error)};
 }
 

@@ -36,15 +36,15 @@ inline Future<void> moved_in_call(std::size_t size) noexcept {
   return is_good ? region : nullptr;
 }
 
-/// Tries the immediate path under a `Dash`. After false, `start_rma` moves the bytes or names the fault.
+/// Tries the immediate path under a `FastEntry`. After false, `start_rma` moves the bytes or names the fault.
 [[gnu::always_inline]] inline bool dash_copy(PeerServices& peer, RmaInitiator& rma, Direction direction,
                                              const ConstBuffer& local, const RemoteSlice& remote) {
-  const Executor::Dash dash{peer.executor};
+  const Executor::FastEntry fast_entry{peer.executor};
   LocalBytes bytes;
-  const RemoteState* region = dash ? resolve_plain(peer, direction, local, remote, bytes) : nullptr;
+  const RemoteState* region = fast_entry ? resolve_plain(peer, direction, local, remote, bytes) : nullptr;
   Stopwatch watch;
-  if (region == nullptr ||
-      !rma.try_now(dash, direction, region->handle, {bytes.data, remote.offset(), bytes.size}, watch)) [[unlikely]]
+  if (region == nullptr || !rma.try_now(fast_entry, direction, region->handle,
+                                        {bytes.data, remote.offset(), bytes.size}, watch)) [[unlikely]]
     return false;
   peer.metrics().immediate_row(rma_kind(direction)).succeed_in_call(watch, bytes.size);
   return true;

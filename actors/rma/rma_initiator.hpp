@@ -2,9 +2,9 @@
 #pragma once
 
 #include "actors/message/send_queue.hpp"
+#include "actors/rma/earlier_failure_check.hpp"
+#include "actors/rma/failed_put_fence.hpp"
 #include "actors/rma/inflight_ops.hpp"
-#include "actors/rma/note_guard.hpp"
-#include "actors/rma/put_fence.hpp"
 
 namespace weft::detail {
 
@@ -28,8 +28,8 @@ class RmaInitiator : Immovable {
   [[nodiscard]] SendQueue& send_queue() const noexcept { return send_queue_; }
   [[nodiscard]] InflightOps& inflight() noexcept { return inflight_; }
   [[nodiscard]] const InflightOps& inflight() const noexcept { return inflight_; }
-  [[nodiscard]] PutFence& fence() noexcept { return fence_; }
-  [[nodiscard]] NoteGuard& note_guard() noexcept { return note_guard_; }
+  [[nodiscard]] FailedPutFence& fence() noexcept { return fence_; }
+  [[nodiscard]] EarlierFailureCheck& failure_check() noexcept { return failure_check_; }
 
   /// The immediate path of a put or a read: this core copies one segment of host memory through a mapping. The caller
   /// counts the operation with `watch`. False has changed nothing, and a transfer will either work or say why not.
@@ -79,7 +79,7 @@ class RmaInitiator : Immovable {
   }
 
   /// Holds new puts back until `failed_put` leaves the fence.
-  void block_puts(PutFence::Entry& failed_put) noexcept {
+  void block_puts(FailedPutFence::Entry& failed_put) noexcept {
     fence_.block(failed_put);
     // Only `copy_now` enables the cached mapping again, so a copy through that need not check the fence.
     direct_.cached_mapping().copies_left = 0;
@@ -100,9 +100,9 @@ class RmaInitiator : Immovable {
   bool may_copy_directly_;
   /// While the peer's worker has atomics to answer, later ones go the same way, so that they keep their order.
   unsigned atomics_at_peer_ = 0;
-  PutFence fence_{peer_.loop()};
+  FailedPutFence fence_{peer_.loop()};
   InflightOps inflight_{peer_};
-  NoteGuard note_guard_{peer_.loop()};
+  EarlierFailureCheck failure_check_{peer_.loop()};
 };
 
 }  // namespace weft::detail

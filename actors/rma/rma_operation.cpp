@@ -14,8 +14,8 @@ constexpr std::chrono::milliseconds note_timeout{50};
 
 class RmaOperation::ListTransfer final : public Pooled,
                                          InflightOps::Entry,
-                                         PutFence::Entry,
-                                         NoteGuard::BareNote,
+                                         FailedPutFence::Entry,
+                                         EarlierFailureCheck::BareNote,
                                          Transfer::Owner {
  public:
   ListTransfer(RmaOperation& operation, const RmaRequest& request, SegmentList list)
@@ -37,9 +37,9 @@ class RmaOperation::ListTransfer final : public Pooled,
     if (!is_draining_post && operation_.fail_if_closed()) return;
     operation_.add_ref();
     rma_.inflight().add(*this, true);
-    number_ = rma_.note_guard().next_number();
+    number_ = rma_.failure_check().next_number();
     state_ = State::fenced;
-    if (is_bare_note_ && !rma_.note_guard().admit(*this, number_, errors_seen_)) return;
+    if (is_bare_note_ && !rma_.failure_check().admit(*this, number_, errors_seen_)) return;
     if (!rma_.fence().is_open() && (list_.direction() == Direction::write || is_bare_note_))
       return rma_.fence().wait(*this);
     move_data();
@@ -115,7 +115,7 @@ class RmaOperation::ListTransfer final : public Pooled,
     if (!has_failed()) {
       const bool lacks_data = state_ <= State::moving && operation_.size_ != 0;
       fail(operation_.error(cause));
-      if (lacks_data && !peer_.has_ended()) rma_.note_guard().on_failure(number_, cause_);
+      if (lacks_data && !peer_.has_ended()) rma_.failure_check().on_failure(number_, cause_);
       stop_everything();
     } else if (peer_.has_ended()) {
       stop_everything();
@@ -233,7 +233,7 @@ class RmaOperation::ListTransfer final : public Pooled,
   SegmentList list_;
   bool is_bare_note_;
   std::uint64_t errors_seen_;  // How many errors the program had seen when it issued the bare note.
-  std::uint64_t number_ = 0;   // From the `NoteGuard`.
+  std::uint64_t number_ = 0;   // From the `EarlierFailureCheck`.
   PoolVector<Transfer> transfers_;
   std::size_t unsettled_ = 0;
   // After a failure: how many transfers, counting from the first, have let go of the buffers, and have settled.
@@ -293,7 +293,7 @@ void RmaOperation::start() {
 void RmaOperation::stop(Errc reason) { transfer_->stop(reason); }
 
 void RmaOperation::finish_with(Error cause) noexcept {
-  if (!is_rejected() && !(transfer_ && transfer_->has_started())) rma_.note_guard().on_unstarted(cause);
+  if (!is_rejected() && !(transfer_ && transfer_->has_started())) rma_.failure_check().on_unstarted(cause);
   PeerOperation::finish_with(std::move(cause));
 }
 

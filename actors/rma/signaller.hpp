@@ -1,5 +1,7 @@
-// Raises the signal of one put or read. A counter goes unraised -> sent -> done, and a note may also be queued, or
-// departing from the lane. Either skips the states that it does not have to wait in.
+// Raises the signal of one put or read: an atomic addition to a peer's counter, or a note, which is a short message.
+//
+// A counter goes unraised -> sent -> done. A note may also wait in the send queue (`queued`) or in the lane
+// (`departing`).
 #pragma once
 
 #include <weft/signal.hpp>
@@ -16,7 +18,8 @@ class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
   /// `signal` has been checked. `on_done` is not called from inside `raise`.
   Signaller(RmaInitiator& rma, const Signal& signal, bool must_arrive, Callback on_done) noexcept;
 
-  /// `after_put` is the id of a packed put whose last frame has just been sent, or 0 if the data is known to be there.
+  /// `after_put` is 0 if the data has landed. Otherwise it names a put whose bytes were just sent in frames: the
+  /// addition follows them, and the peer skips it if it refused that put.
   void raise(std::uint64_t after_put = 0);
   /// Takes back a signal that has not been sent. It stops waiting, except for a counter's answer while that can come.
   void stop();

@@ -11,11 +11,11 @@ namespace weft::detail {
 /// Lets whoever withdraws a key find out when the GPU is done with it.
 class GpuServer::KeyUses final : public DirectPeer {
  public:
-  explicit KeyUses(const Board& board) noexcept : board_(board) {}
+  explicit KeyUses(const CompletionBoard& board) noexcept : board_(board) {}
   [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override { return table_.is_using(entry, board_); }
 
  private:
-  const Board& board_;
+  const CompletionBoard& board_;
   UseTable table_{};
 
  public:

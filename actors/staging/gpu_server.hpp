@@ -1,4 +1,5 @@
-// Serves a peer's staged chunks and atomics on this context's GPU memory, and the chunks that it delegates.
+// Does the GPU work that a peer asks for: copies between this context's GPU memory and the peer's staging buffer
+// (`Staged`), copies through a mapping of the peer's memory (`Delegated`), and atomics on GPU memory.
 #pragma once
 
 #include <memory>

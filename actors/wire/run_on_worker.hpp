@@ -5,11 +5,11 @@
 
 namespace weft::detail {
 
-/// An immediate path is a template on the guard that its caller holds. It is tried under an `Executor::Dash` first,
-/// where it declines all that is unusual, and then under an `Executor::Entry`. Compiled without the unusual, the
+/// An immediate path is a template on the guard that its caller holds. It is tried under an `Executor::FastEntry`
+/// first, where it declines all that is unusual, and then under an `Executor::Entry`. Compiled without the unusual, the
 /// smallest sends, receives and copies are a quarter faster.
 template <class Guard>
-inline constexpr bool is_dash = std::is_same_v<Guard, Executor::Dash>;
+inline constexpr bool is_dash = std::is_same_v<Guard, Executor::FastEntry>;
 
 /// Runs `function` without waiting for it, in order with this thread's operations. If the worker is gone, `function` is
 /// only destroyed.

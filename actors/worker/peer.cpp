@@ -47,7 +47,7 @@ Peer::Peer(WorkerCore& worker, Connection connection, std::uint64_t endpoint_id)
 Peer::~Peer() = default;
 
 GpuQueue& Peer::gpu() const noexcept { return worker_.gpu(); }
-const Board& Peer::gpu_board() const noexcept { return worker_.context->gpu_support->board(); }
+const CompletionBoard& Peer::gpu_board() const noexcept { return worker_.context->gpu_support->board(); }
 
 void Peer::track_kernel_posts() {
   if (worker_.device_actor != nullptr) worker_.device_actor->track_posts(*this);

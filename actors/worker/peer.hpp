@@ -66,7 +66,7 @@ class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
   };
 
   [[nodiscard]] GpuQueue& gpu() const noexcept override;
-  [[nodiscard]] const Board& gpu_board() const noexcept override;
+  [[nodiscard]] const CompletionBoard& gpu_board() const noexcept override;
   void track_kernel_posts() override;
   void on_first_handle() noexcept override;
   void on_last_handle() noexcept override;

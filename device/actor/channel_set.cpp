@@ -21,7 +21,7 @@ std::uint32_t units_in(const Config& config) noexcept {
 /// looked up and let in. Returns the position after the run.
 std::uint64_t take_more_like(const RecordHead first, std::uint32_t size, const ListState::Target target,
                              const Queue queue, std::uint64_t position, std::uint64_t end) {
-  Batch::SmallWriter writer{target.flow->filling(), target.key, size};
+  Batch::SmallWriter writer{target.batcher->filling(), target.key, size};
   // Acquire: pairs with the release in `Queue::post`.
   for (; position < end && load_acquire(queue.stamp(position)) == Stamp::make(position, size, 0);
        position += units_for(size)) {
@@ -76,7 +76,7 @@ bool ChannelSet::drain(Channel& channel, const ListTable& lists) {
                                           : nullptr;
     if (target != nullptr && !take(channel, *target, head.offset, payload, stamp)) break;
     channel.consumed += units_for(Stamp::size(stamp));
-    if (target != nullptr && !target->flow->refusal() && (stamp & Stamp::is_add) == 0 && payload.size() - 1 < 64)
+    if (target != nullptr && !target->batcher->refusal() && (stamp & Stamp::is_add) == 0 && payload.size() - 1 < 64)
       channel.consumed =
           take_more_like(head, Stamp::size(stamp), *target, queue, channel.consumed, start + units_per_turn);
   }
@@ -88,38 +88,38 @@ bool ChannelSet::drain(Channel& channel, const ListTable& lists) {
 
 bool ChannelSet::take(Channel& channel, const ListState::Target& target, std::uint64_t offset, Bytes payload,
                       std::uint64_t stamp) {
-  Flow& flow = *target.flow;
-  if (flow.refusal() || flow.peer() == nullptr || !fits(offset, payload.size(), target.size)) [[unlikely]] {
+  PostBatcher& batcher = *target.batcher;
+  if (batcher.refusal() || batcher.peer() == nullptr || !fits(offset, payload.size(), target.size)) [[unlikely]] {
     channel.has_new_loss = true;
-    flow.lose(flow.refusal() ? flow.refusal()
-                             : Error{Errc::invalid_argument, "a channel's queue has been overwritten"});
+    batcher.lose(batcher.refusal() ? batcher.refusal()
+                                   : Error{Errc::invalid_argument, "a channel's queue has been overwritten"});
     return true;
   }
-  BatchRef* batch_ref = batch_ref_in(channel, flow);
+  BatchRef* batch_ref = batch_ref_in(channel, batcher);
   if (batch_ref == nullptr) return false;
   Batch::Addition addition{target.key, target.offset + offset, 0};
   const bool is_taken = (stamp & Stamp::is_add) != 0 && take_front(payload, addition.amount)
-                            ? flow.filling().try_add(addition, batch_ref->last_addition)
-                            : flow.filling().try_write(target.key, addition.offset, payload);
-  if (!is_taken || (stamp & Stamp::is_urgent) != 0) flow.hurry();
+                            ? batcher.filling().try_add(addition, batch_ref->last_addition)
+                            : batcher.filling().try_write(target.key, addition.offset, payload);
+  if (!is_taken || (stamp & Stamp::is_urgent) != 0) batcher.hurry();
   return is_taken;
 }
 
-ChannelSet::BatchRef* ChannelSet::batch_ref_in(Channel& channel, Flow& flow) {
+ChannelSet::BatchRef* ChannelSet::batch_ref_in(Channel& channel, PostBatcher& batcher) {
   const auto is_wanted = [&](const BatchRef& batch_ref) {
-    return batch_ref.flow == &flow && batch_ref.batch == flow.filling_number();
+    return batch_ref.batcher == &batcher && batch_ref.batch == batcher.filling_number();
   };
   if (!channel.batches.empty() && is_wanted(channel.batches.back())) [[likely]]
     return &channel.batches.back();
   for (BatchRef& batch_ref : channel.batches) {
     if (is_wanted(batch_ref)) return &batch_ref;
     // Flows do not wait for each other, so the channel's order is kept here.
-    if (batch_ref.flow != &flow && batch_ref.flow->peer() == flow.peer()) {
-      batch_ref.flow->hurry();
+    if (batch_ref.batcher != &batcher && batch_ref.batcher->peer() == batcher.peer()) {
+      batch_ref.batcher->hurry();
       return nullptr;
     }
   }
-  return &channel.batches.emplace_back(BatchRef{&flow, flow.filling_number(), channel.consumed, 0});
+  return &channel.batches.emplace_back(BatchRef{&batcher, batcher.filling_number(), channel.consumed, 0});
 }
 
 void ChannelSet::report() {
@@ -127,8 +127,8 @@ void ChannelSet::report() {
   for (Channel& channel : channels_) {
     if (channel.done == channel.consumed && channel.batches.empty()) continue;
     std::erase_if(channel.batches, [&](const BatchRef& batch_ref) {
-      const bool is_over = batch_ref.flow->is_done(batch_ref.batch);
-      if (is_over && batch_ref.flow->loss()) channel.has_new_loss = true;
+      const bool is_over = batch_ref.batcher->is_done(batch_ref.batch);
+      if (is_over && batch_ref.batcher->loss()) channel.has_new_loss = true;
       return is_over;
     });
     const std::uint64_t done = channel.batches.empty() ? channel.consumed : channel.batches.front().first_position;

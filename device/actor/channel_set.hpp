@@ -19,7 +19,7 @@ class ChannelSet : Immovable {
   [[nodiscard]] const device::detail::Channels& handle() const noexcept { return handle_; }
   [[nodiscard]] const KernelMemory& state() const noexcept { return state_; }
 
-  /// Moves records into their flows. Says whether there were any.
+  /// Moves records into their batchers. Says whether there were any.
   bool drain(const ListTable& lists);
   /// Tells kernels how far their records are done.
   void report();
@@ -36,7 +36,7 @@ class ChannelSet : Immovable {
  private:
   /// A batch that holds records of the channel.
   struct BatchRef {
-    Flow* flow;
+    PostBatcher* batcher;
     std::uint64_t batch;
     std::uint64_t first_position;
     std::uint32_t last_addition;
@@ -56,7 +56,7 @@ class ChannelSet : Immovable {
                    std::uint64_t stamp);
   static void tell(Channel& channel, std::uint64_t flags) noexcept;
   /// Null if the record has to wait.
-  static BatchRef* batch_ref_in(Channel& channel, Flow& flow);
+  static BatchRef* batch_ref_in(Channel& channel, PostBatcher& batcher);
 
   KernelMemory state_;
   KernelMemory queues_;

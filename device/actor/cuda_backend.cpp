@@ -50,7 +50,7 @@ class Cuda final : public Gpus, public GpuSupport {
   std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config, Callback on_idle) const override {
     return cuda::open_queue(loop, config, on_idle);
   }
-  [[nodiscard]] const Board& board() const noexcept override { return *cuda::shared_board().board; }
+  [[nodiscard]] const CompletionBoard& board() const noexcept override { return *cuda::shared_board().board; }
 };
 
 constinit Cuda support;

@@ -21,12 +21,13 @@ Error broken_queue() {
 
 /// A peer that has closed the connection has had all that was sent before.
 Error first_failure(const ListState& list) {
-  for (const Flow& flow : list.flows) {
-    if (flow.loss()) return flow.loss();
+  for (const PostBatcher& batcher : list.batchers) {
+    if (batcher.loss()) return batcher.loss();
     // What a kernel wrote itself is not acknowledged, so it is in doubt.
-    const auto is_its = [&](const ListState::MappedKey& key) { return key.flow == &flow; };
-    if (flow.refusal() && code_of(flow.refusal()) != Errc::closed && std::ranges::any_of(list.mapped_keys, is_its))
-      return flow.refusal();
+    const auto is_its = [&](const ListState::MappedKey& key) { return key.batcher == &batcher; };
+    if (batcher.refusal() && code_of(batcher.refusal()) != Errc::closed &&
+        std::ranges::any_of(list.mapped_keys, is_its))
+      return batcher.refusal();
   }
   return {};
 }
@@ -85,7 +86,7 @@ void DeviceActor::add(const std::shared_ptr<ListState>& list) {
     list->id = ++last_id_;
   } while (!lists_.emplace(list->id, list).second);
   if (list->channels->is_closed()) {  // They broke while it was being made.
-    for (Flow& flow : list->flows) flow.abandon(broken_queue());
+    for (PostBatcher& batcher : list->batchers) batcher.abandon(broken_queue());
   } else if (list->has_queued) {
     queued_.push_back(list.get());
     keep_polling();
@@ -102,8 +103,8 @@ void DeviceActor::drop(ListState& list) {
 }
 
 void DeviceActor::remove(ListState& list, const Error& cause) {
-  for (Flow& flow : list.flows) flow.abandon(cause);
-  list.channels->report();  // So that no channel refers to the flows.
+  for (PostBatcher& batcher : list.batchers) batcher.abandon(cause);
+  list.channels->report();  // So that no channel refers to the batchers.
   std::erase(queued_, &list);
   lists_.erase(std::uint32_t{list.id});
 }
@@ -122,7 +123,7 @@ void DeviceActor::track_posts(Peer& peer) {
   for (const auto& [ordinal, channels] : channels_) {
     const auto list = std::ranges::find_if(queued_, [&, set = channels.get()](const ListState* candidate) {
       return candidate->channels.get() == set &&
-             std::ranges::find(candidate->flows, &peer, &Flow::peer) != candidate->flows.end();
+             std::ranges::find(candidate->batchers, &peer, &PostBatcher::peer) != candidate->batchers.end();
     });
     if (list != queued_.end()) await(*new QueuedPostsEntry{peer}, **list);
   }
@@ -144,10 +145,10 @@ bool DeviceActor::poll() {
   for (const auto& [ordinal, channels] : channels_) has_worked |= channels->drain(lists_);
   Clock::time_point now;
   for (ListState* list : queued_) {
-    for (Flow& flow : list->flows) {
-      if (flow.is_idle()) continue;
+    for (PostBatcher& batcher : list->batchers) {
+      if (batcher.is_idle()) continue;
       if (now == Clock::time_point{}) now = Clock::now();
-      has_worked |= flow.advance(now, worker_.config.channel_timeout);
+      has_worked |= batcher.advance(now, worker_.config.channel_timeout);
     }
   }
   if (has_worked) {
@@ -172,7 +173,8 @@ bool DeviceActor::settle() {
   }
   std::erase_if(dropped_lists_, [&](const DroppedList& leaving) {
     ListState& list = *leaving.list;
-    const bool is_over = list.channels->is_done(leaving.positions) && std::ranges::all_of(list.flows, &Flow::is_idle);
+    const bool is_over =
+        list.channels->is_done(leaving.positions) && std::ranges::all_of(list.batchers, &PostBatcher::is_idle);
     const bool is_awaited =
         std::ranges::any_of(barriers_, [&](const Barrier& barrier) { return barrier.list_ == &list; });
     if ((!is_over && !list.channels->is_closed()) || is_awaited) return false;
@@ -189,19 +191,19 @@ void DeviceActor::keep_looking() {
 }
 
 void DeviceActor::look_at(ListState& list) const {
-  for (Flow& flow : list.flows) {
-    if (Peer* peer = flow.peer(); peer != nullptr && peer->has_ended() && !flow.refusal()) {
+  for (PostBatcher& batcher : list.batchers) {
+    if (Peer* peer = batcher.peer(); peer != nullptr && peer->has_ended() && !batcher.refusal()) {
       const Error cause = peer->why_not_open();
-      flow.refuse(make_error(code_of(cause), "put to ", peer->name, ": ", cause.message()));
+      batcher.refuse(make_error(code_of(cause), "put to ", peer->name, ": ", cause.message()));
     }
   }
   for (const ListState::MappedKey& key : list.mapped_keys) {
-    if (key.flow->refusal()) continue;
-    const Peer* peer = key.flow->peer();
+    if (key.batcher->refusal()) continue;
+    const Peer* peer = key.batcher->peer();
     const bool is_live = peer == nullptr ? worker_.domain.keys.public_table().is_live(key.handle.id())
                                          : static_cast<IpcLane*>(peer->gpu_lane())->is_live(key.handle);
-    if (!is_live) key.flow->refuse(why_refused(Refusal::gone, false));
-    if (key.import && key.import->is_freed) key.flow->refuse(why_refused(Refusal::freed, false));
+    if (!is_live) key.batcher->refuse(why_refused(Refusal::gone, false));
+    if (key.import && key.import->is_freed) key.batcher->refuse(why_refused(Refusal::freed, false));
   }
 }
 
@@ -224,9 +226,9 @@ void DeviceActor::close(ChannelSet& channels, const Error& cause) {
   const bool is_done = channels.is_done(channels.positions());
   for (const auto& [id, list] : lists_) {
     if (list->channels.get() != &channels) continue;
-    for (Flow& flow : list->flows) {
-      if (!is_done && list->has_queued) flow.lose(cause);
-      flow.abandon(cause);
+    for (PostBatcher& batcher : list->batchers) {
+      if (!is_done && list->has_queued) batcher.lose(cause);
+      batcher.abandon(cause);
     }
     std::erase(queued_, list.get());
   }

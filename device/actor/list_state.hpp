@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "device/actor/flow.hpp"
+#include "device/actor/post_batcher.hpp"
 #include "device/cuda/driver_thread.hpp"
 #include "device/ipc/import.hpp"
 
@@ -14,14 +14,14 @@ class ChannelSet;
 struct ListState : Immovable {
   /// What a record's element stands for.
   struct Target {
-    Flow* flow;
+    PostBatcher* batcher;
     std::uint32_t key;
     std::uint64_t offset;
     std::uint64_t size;
   };
   /// A key that kernels write through themselves, so that nothing refuses them when it has died.
   struct MappedKey {
-    Flow* flow;
+    PostBatcher* batcher;
     Handle handle;
     std::shared_ptr<const Import> import;
   };
@@ -31,7 +31,7 @@ struct ListState : Immovable {
   std::optional<KernelMemory> peer_statuses;
   std::shared_ptr<ChannelSet> channels;
 
-  std::deque<Flow> flows;
+  std::deque<PostBatcher> batchers;
   std::vector<Target> targets;
   std::vector<MappedKey> mapped_keys;
   bool has_queued = false;  ///< Whether kernels may post through it at all.

@@ -106,14 +106,14 @@ class MakeList final : public HandleSetup<DeviceList> {
         state_->peer_statuses.emplace(device_, KernelMemory::Place::host, (links.size() + 1) * sizeof(PeerStatus))
             .at<PeerStatus>();
     for (auto& [name, way] : ways_) {  // They are in the order of their contexts.
-      if (way.link == state_->flows.size())
-        state_->flows.emplace_back(way.peer, peer_statuses[way.link + 1], peer_statuses[0]);
-      Flow& flow = state_->flows[way.link];
+      if (way.link == state_->batchers.size())
+        state_->batchers.emplace_back(way.peer, peer_statuses[way.link + 1], peer_statuses[0]);
+      PostBatcher& batcher = state_->batchers[way.link];
       const CheckedElement& element = elements_[way.first_element];
-      way.key = static_cast<std::uint32_t>(flow.keys.size());
-      Internals::state(flow.keys.emplace_back()) = Ref<Counted>{element.remote.detail_region()};
+      way.key = static_cast<std::uint32_t>(batcher.keys.size());
+      Internals::state(batcher.keys.emplace_back()) = Ref<Counted>{element.remote.detail_region()};
       const bool is_mapped = way.reach.state == GpuAccess::State::mapped;
-      if (is_mapped) state_->mapped_keys.push_back({&flow, element.key().handle, way.reach.import});
+      if (is_mapped) state_->mapped_keys.push_back({&batcher, element.key().handle, way.reach.import});
       if (const auto& target = way.reach.in_process; is_mapped && target)
         allocations_.emplace(target->first_buffer, *target);
       state_->has_queued |= !is_mapped || !way.reach.takes_atomics;
@@ -124,10 +124,10 @@ class MakeList final : public HandleSetup<DeviceList> {
     using device::detail::Element;
     const KernelMemory& memory =
         state_->on_gpu.emplace(device_, KernelMemory::Place::gpu,
-                               elements_offset(state_->flows.size() + 1) + elements_.size() * sizeof(Element));
+                               elements_offset(state_->batchers.size() + 1) + elements_.size() * sizeof(Element));
     const std::size_t channel_states = worker_.config.channels * sizeof(device::detail::ChannelState);
     std::byte* image = make_image(memory.size() + channel_states);
-    auto* next = reinterpret_cast<Element*>(image + elements_offset(state_->flows.size() + 1));
+    auto* next = reinterpret_cast<Element*>(image + elements_offset(state_->batchers.size() + 1));
     for (const CheckedElement& element : elements_) {
       const Way& way = ways_.at(name_of(element.key()));
       const RemoteSlice& remote = element.remote;
@@ -145,7 +145,7 @@ class MakeList final : public HandleSetup<DeviceList> {
                  .misalignment = static_cast<std::uint16_t>(address % 8),
                  .is_on_this_gpu = static_cast<std::uint8_t>(is_mapped && way.reach.is_on_same_gpu),
                  .takes_atomics = static_cast<std::uint8_t>(is_mapped && way.reach.takes_atomics)};
-      state_->targets.push_back({&state_->flows[way.link], way.key, remote.offset(), remote.size()});
+      state_->targets.push_back({&state_->batchers[way.link], way.key, remote.offset(), remote.size()});
     }
     bool are_new = false;
     state_->channels = DeviceActor::of(worker_).channels_on(device_, are_new);
@@ -175,7 +175,7 @@ class MakeList final : public HandleSetup<DeviceList> {
     DeviceActor::of(worker_).add(state_);
     auto core = make_list_core(worker_, state_);
     const KernelMemory& on_gpu = *state_->on_gpu;
-    core->handle = {.elements = on_gpu.at<device::detail::Element>(elements_offset(state_->flows.size() + 1)),
+    core->handle = {.elements = on_gpu.at<device::detail::Element>(elements_offset(state_->batchers.size() + 1)),
                     .cached_status = on_gpu.at<device::detail::CachedPeerStatus>(cached_status_offset),
                     .arrivals = on_gpu.at<std::uint64_t>(),
                     .peer_statuses = state_->peer_statuses->at<PeerStatus>(),

@@ -57,7 +57,7 @@ void Atomics::post(GpuJob& job, std::byte* word, const AtomicRequest& request) {
     }
     ++launches_;
   }
-  job.ticket = Board::ticket(stream_.line, stream_.count);
+  job.ticket = CompletionBoard::ticket(stream_.line, stream_.count);
 }
 
 void Atomics::check_health() {
@@ -77,7 +77,7 @@ void Atomics::write_off(const Error& cause) {
 
 void Atomics::collect(GpuJob& job) {
   const std::scoped_lock lock{mutex_};
-  if (job.ticket > Board::ticket(stream_.line, applied_before_failure_)) job.failure = failure_;
+  if (job.ticket > CompletionBoard::ticket(stream_.line, applied_before_failure_)) job.failure = failure_;
   free_results_.push_back(static_cast<std::uint32_t>(job.result));
   job.result = results_.at<std::uint64_t>()[job.result];
 }

@@ -23,7 +23,7 @@ constinit std::atomic<std::uint32_t> lines_taken{0};
 SharedBoard shared_board() {
   struct Owner {
     pid_t process = ::getpid();
-    Fd file = make_memory_file("weft-board", sizeof(Board));
+    Fd file = make_memory_file("weft-board", sizeof(CompletionBoard));
     Mapping mapping = Mapping::of_file(file.get(), Mapping::Rights::read_write);
     Owner* parent = nullptr;
   };
@@ -35,7 +35,7 @@ SharedBoard shared_board() {
     owner = new Owner{.parent = owner};
     forbid_new_writers(owner->file.get());
   }
-  return {reinterpret_cast<Board*>(owner->mapping.data()), owner->file.get()};
+  return {reinterpret_cast<CompletionBoard*>(owner->mapping.data()), owner->file.get()};
 }
 
 RetainedPool& pinned_pool() {
@@ -67,13 +67,14 @@ Device::Device(std::uint8_t ordinal) : ordinal_(ordinal), board_(shared_board().
   const InContext in{context_};
   static constinit bool is_registered = false;  // Under the lock of `for_device`.
   if (!is_registered) {
-    check(cuda.cuMemHostRegister(board_, sizeof(Board), CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+    check(cuda.cuMemHostRegister(board_, sizeof(CompletionBoard),
+                                 CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
           "pin shared memory");
   }
   is_registered = true;
   CUdeviceptr address = 0;
   check(cuda.cuMemHostGetDevicePointer(&address, board_, 0), "map shared memory for the GPU");
-  board_on_gpu_ = reinterpret_cast<Board*>(pointer_to(address));
+  board_on_gpu_ = reinterpret_cast<CompletionBoard*>(pointer_to(address));
 }
 
 CUcontext Device::auxiliary_context() noexcept {
@@ -101,7 +102,7 @@ bool Device::is_short_of_work_queues() noexcept {
 }
 
 KernelSet Device::load_into(CUcontext context, Stream::Kind kind) {
-  constexpr std::size_t size = Board::capacity * sizeof(kernels::BlockCounts);
+  constexpr std::size_t size = CompletionBoard::capacity * sizeof(kernels::BlockCounts);
   const InContext in{context};
   KernelSet set = KernelSet::load(device_);
   CUdeviceptr counts = 0;
@@ -168,8 +169,8 @@ Stream Device::take_stream(Stream::Kind kind) {
   const InContext in{stream.context};
   check(driver().cuStreamCreateWithPriority(&stream.handle, CU_STREAM_NON_BLOCKING, 0), "make a stream");
   stream.line = lines_taken++;
-  if (stream.line < Board::capacity) return stream;
-  make_error(Errc::limit_exceeded, "a process has at most ", Board::capacity,
+  if (stream.line < CompletionBoard::capacity) return stream;
+  make_error(Errc::limit_exceeded, "a process has at most ", CompletionBoard::capacity,
              " streams of Weft's at once, a few for each worker and GPU")
       .raise();
 }
@@ -186,7 +187,7 @@ std::uint64_t* Device::count_of(const Stream& stream) const noexcept {
 Ticket Device::mark(Stream& stream) {
   check(driver().cuStreamWriteValue64(stream.handle, address_of(count_of(stream)), stream.count + 1, 0),
         "mark the end of a copy");
-  return Board::ticket(stream.line, ++stream.count);
+  return CompletionBoard::ticket(stream.line, ++stream.count);
 }
 
 void Device::write_off(const Stream& stream) noexcept {

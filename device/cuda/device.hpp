@@ -14,7 +14,7 @@ namespace weft::detail::cuda {
 
 /// This process's board, which needs no CUDA until a GPU is to write to it.
 struct SharedBoard {
-  Board* board;
+  CompletionBoard* board;
   int file;
 };
 SharedBoard shared_board();
@@ -53,7 +53,7 @@ class Device : Immovable {
   [[nodiscard]] CUdevice handle() const noexcept { return device_; }
   [[nodiscard]] CUcontext context() const noexcept { return context_; }
   [[nodiscard]] const CUuuid& uuid() const noexcept { return uuid_; }
-  [[nodiscard]] const Board& board() const noexcept { return *board_; }
+  [[nodiscard]] const CompletionBoard& board() const noexcept { return *board_; }
 
   /// A context of Weft's own, or null if the driver gives none. The driver locks the current context while a call waits
   /// for kernels, so with this one current such a call holds up no launch of the program's. The first call makes it,
@@ -90,7 +90,7 @@ class Device : Immovable {
     const KernelSet& set = kernels_for(stream.kind);
     arguments.mark = {set.block_counts + stream.line, count_of(stream), stream.count + 1};
     launch(set, Arguments::name, stream.handle, blocks, Arguments::threads, &arguments);
-    return Board::ticket(stream.line, ++stream.count);
+    return CompletionBoard::ticket(stream.line, ++stream.count);
   }
 
   Stream take_stream(Stream::Kind kind = Stream::Kind::primary);
@@ -123,8 +123,8 @@ class Device : Immovable {
   CUcontext context_ = nullptr;
   CUuuid uuid_{};
   std::uint64_t sm_count_ = 0;
-  Board* board_;
-  Board* board_on_gpu_ = nullptr;
+  CompletionBoard* board_;
+  CompletionBoard* board_on_gpu_ = nullptr;
   RetainedPool memory_;
 
   std::mutex mutex_;

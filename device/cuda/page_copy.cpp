@@ -139,7 +139,7 @@ class PageLauncher {
 Ticket copy_pages(Device& device, Stream& stream, Direction direction, const PagePlan& plan,
                   std::span<std::byte* const> mapped, PinnedBlock& scratch) {
   PageLauncher launcher{device, stream, plan, scratch};
-  Ticket last = Board::done;
+  Ticket last = CompletionBoard::done;
   for (const GridPair& pair : plan) {
     last = launcher.launch(pair, direction, mapped);
     mapped = mapped.subspan(pair.remote.regions.size());

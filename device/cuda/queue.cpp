@@ -79,7 +79,7 @@ class Queue final : public GpuQueue, TimedPoller {
     Role role;
     Stream stream;
     List<GpuJob> jobs;
-    Ticket suspected = Board::done;
+    Ticket suspected = CompletionBoard::done;
   };
 
   Track& track_for(Device& device, Role role, Stream::Kind kind) {
@@ -99,7 +99,7 @@ class Queue final : public GpuQueue, TimedPoller {
   /// `issue` starts the job, and says on which track.
   template <class Issue>
   void enlist(GpuJob& job, Issue issue) {
-    job.ticket = Board::done;
+    job.ticket = CompletionBoard::done;
     job.failure = attempt([&] { issue().jobs.push_back(job); }).failure();
     if (job.failure) failed_.push_back(job);
     ++running_;

@@ -103,7 +103,7 @@ std::uint64_t Import::size() const noexcept { return held_->size; }
 
 void Import::keep_until(Ticket ticket) {
   for (Ticket& known : held_->tickets) {
-    if (known % Board::capacity != ticket % Board::capacity) continue;
+    if (known % CompletionBoard::capacity != ticket % CompletionBoard::capacity) continue;
     known = std::max(known, ticket);
     return;
   }

@@ -18,13 +18,13 @@ class PeerUses final : public DirectPeer {
   void set_board(const Fd& file) {
     if (has_board() || !file) return;
     Result<Mapping> mapping = attempt([&] { return Mapping::of_file(file.get(), Mapping::Rights::read); });
-    if (!mapping || mapping->size() < sizeof(Board)) return;
+    if (!mapping || mapping->size() < sizeof(CompletionBoard)) return;
     mapping_ = std::move(*mapping);
-    board_ = reinterpret_cast<const Board*>(mapping_.data());
+    board_ = reinterpret_cast<const CompletionBoard*>(mapping_.data());
   }
 
   [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override {
-    const Board* board = board_;
+    const CompletionBoard* board = board_;
     const UseTable& table = SharedEnd::theirs(*link_).uses;
     const bool is_used = board != nullptr && table.is_using(entry, *board);
     hint_acquire(&table);
@@ -34,7 +34,7 @@ class PeerUses final : public DirectPeer {
  private:
   std::shared_ptr<local::PeerLink> link_;
   Mapping mapping_;
-  std::atomic<const Board*> board_{nullptr};
+  std::atomic<const CompletionBoard*> board_{nullptr};
 };
 
 }  // namespace weft::detail::cuda

@@ -16,7 +16,7 @@ namespace weft::detail {
 using Ticket = std::uint64_t;
 
 /// One for each process. Each stream has a line.
-struct Board {
+struct CompletionBoard {
   static constexpr std::uint32_t capacity = 4096;
   static constexpr Ticket done = 0;
   static constexpr Ticket not_started = ~Ticket{0};
@@ -49,7 +49,7 @@ struct UseTable {
   std::array<Use, capacity> uses;
 
   /// `entry` 0 asks about any.
-  [[nodiscard]] bool is_using(std::uint64_t entry, const Board& board) const noexcept {
+  [[nodiscard]] bool is_using(std::uint64_t entry, const CompletionBoard& board) const noexcept {
     // Sequentially consistent: these follow the withdrawal, and pair with `Uses::begin`.
     for (const Use& use : std::span{uses}.first(std::min(extent.load(), capacity))) {
       const std::uint64_t used = use.entry.load();
@@ -76,7 +76,7 @@ class Uses {
     const std::uint32_t use = free_.back();
     free_.pop_back();
     // Sequentially consistent: either the owner sees this, or the check that follows sees the withdrawal.
-    table_.uses[use].ticket.store(Board::not_started, std::memory_order_relaxed);
+    table_.uses[use].ticket.store(CompletionBoard::not_started, std::memory_order_relaxed);
     table_.uses[use].entry = entry;
     return use;
   }

@@ -25,7 +25,7 @@ class Domain : public std::enable_shared_from_this<Domain>, Immovable {
   /// The allocated region that holds these bytes, if one does.
   [[nodiscard]] Ref<RegionState> find_allocated(const std::byte* data, std::size_t size);
 
-  /// Where the largest region so far lay, which is taken to be where most of the work is. It may be gone.
+  /// The largest region that the context has had, which may since have been freed. Cards near it are preferred.
   struct Bulk {
     const std::byte* data = nullptr;
     std::size_t size = 0;

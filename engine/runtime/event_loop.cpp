@@ -161,7 +161,7 @@ bool EventLoop::turn() {
     while (!(worked = poll_all()) && may_try_again() && is_empty(deferred_)) is_spinning_ = true;
     // Whoever waited for that work should not wait for the clock as well.
     const std::uint64_t skips = std::exchange(is_spinning_, !worked) ? 15 : 3;
-    if ((!worked || (turns_ & skips) == 0) && is_tending_due()) [[unlikely]] {
+    if ((!worked || (turns_ & skips) == 0) && is_housekeeping_due()) [[unlikely]] {
       if (!is_empty(deferred_)) worked |= run_deferred();  // Answers go out before the system call.
       worked |= do_housekeeping(Clock::now());
     }

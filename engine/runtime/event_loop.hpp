@@ -148,13 +148,13 @@ class EventLoop : Immovable {
   /// For a poller that is being armed: whether that is for a sleep, or only because it has been idle.
   [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
   /// Whether it is time for a turn that looks at timers and descriptors.
-  [[nodiscard]] bool is_tending_due() const noexcept {
+  [[nodiscard]] bool is_housekeeping_due() const noexcept {
     return ticks() - housekept_at_ticks_ > ticks_between_housekeeping_;
   }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
   /// For a simulation, which must not depend on the processor's clock: says whether turns look at timers and
   /// descriptors from now on.
-  void dictate_tending(bool is_due) noexcept { ticks_between_housekeeping_ = is_due ? 0 : UINT64_MAX; }
+  void force_housekeeping(bool is_due) noexcept { ticks_between_housekeeping_ = is_due ? 0 : UINT64_MAX; }
 
  private:
   friend Poller;

@@ -46,12 +46,12 @@ class Executor : Immovable {
     bool entered_;
   };
 
-  /// An `Entry` for a fast path that completes no future and calls no application code. It is false wherever entering
-  /// would take more than a store.
-  class Dash : Immovable {
+  /// An `Entry` for a fast path that completes no future and calls no application code. It is false unless this
+  /// thread owns the executor, is not already inside, and has no `duties` left. The caller then uses `Entry`.
+  class FastEntry : Immovable {
    public:
-    [[gnu::always_inline]] explicit Dash(Executor& executor) noexcept : me_(executor.dash_in()) {}
-    [[gnu::always_inline]] ~Dash() {
+    [[gnu::always_inline]] explicit FastEntry(Executor& executor) noexcept : me_(executor.enter_fast()) {}
+    [[gnu::always_inline]] ~FastEntry() {
       if (me_ != nullptr) me_->depth.store(0, std::memory_order_release);  // As in `~Entry`.
     }
     explicit operator bool() const noexcept { return me_ != nullptr; }
@@ -129,7 +129,7 @@ class Executor : Immovable {
       catch_up(me);
     return true;
   }
-  [[gnu::always_inline]] Mailbox::Producer* dash_in() noexcept {
+  [[gnu::always_inline]] Mailbox::Producer* enter_fast() noexcept {
     // Only this executor's own record of the thread can be its owner. The memory orders are those of `enter`.
     auto* me = static_cast<Mailbox::Producer*>(ThisThread::memo().producer);
     if (me == nullptr || owner_.load(std::memory_order_relaxed) != me) return nullptr;

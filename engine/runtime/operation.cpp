@@ -9,11 +9,11 @@ const Error* const spare_error = new Error{Errc::out_of_resources, "out of memor
 
 }  // namespace
 
-Error Stoppable::out_of_memory() noexcept { return *spare_error; }
+Error OperationBase::out_of_memory() noexcept { return *spare_error; }
 
-class Stoppable::Interruption final : public Task, public Pooled {
+class OperationBase::Interruption final : public Task, public Pooled {
  public:
-  Interruption(Stoppable& operation, StateBase& state, Errc reason, Clock::time_point when)
+  Interruption(OperationBase& operation, StateBase& state, Errc reason, Clock::time_point when)
       : operation_(operation), state_(&state), reason_(reason), when_(when) {}
 
   void reject() noexcept override { delete this; }
@@ -33,31 +33,31 @@ class Stoppable::Interruption final : public Task, public Pooled {
     delete this;
   }
 
-  Stoppable& operation_;
+  OperationBase& operation_;
   Ref<StateBase> state_;
   Errc reason_;
   Clock::time_point when_;
   Timer timer_{Callback::to<&Interruption::fire>(this)};
 };
 
-void Stoppable::request_stop(StateBase& state, Errc reason, Clock::time_point when) {
+void OperationBase::request_stop(StateBase& state, Errc reason, Clock::time_point when) {
   if (when != Clock::time_point::max()) executor_.submit(*new Interruption{*this, state, reason, when});
 }
 
-void Stoppable::interrupt_now(Errc reason) {
+void OperationBase::interrupt_now(Errc reason) {
   if (stop_reason_) return;
   stop_reason_ = reason;
   if (started_) stop(reason);  // Otherwise it overtook the operation, which another thread posted.
 }
 
-void Stoppable::delete_deadline() noexcept { delete std::exchange(deadline_, nullptr); }
+void OperationBase::delete_deadline() noexcept { delete std::exchange(deadline_, nullptr); }
 
-void Stoppable::reject() noexcept {
+void OperationBase::reject() noexcept {
   is_rejected_ = true;
   finish_with(error(Errc::closed, "the worker was destroyed"));
 }
 
-Error Stoppable::stopped(Errc reason, std::string_view aftermath) {
+Error OperationBase::stopped(Errc reason, std::string_view aftermath) {
   return or_out_of_memory([&] {
     return make_error(reason, reason == Errc::timed_out ? "the deadline passed" : "cancelled",
                       aftermath.empty() ? "" : ". ", aftermath);

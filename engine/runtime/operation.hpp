@@ -13,10 +13,10 @@ namespace weft::detail {
 
 /// The part of an operation that does not depend on its value's type. Apart from `reject`, all of it runs on the
 /// worker.
-class Stoppable : public Task {
+class OperationBase : public Task {
  protected:
-  explicit Stoppable(Executor& executor) noexcept : executor_(executor) {}
-  [[gnu::always_inline]] ~Stoppable() {
+  explicit OperationBase(Executor& executor) noexcept : executor_(executor) {}
+  [[gnu::always_inline]] ~OperationBase() {
     if (posted_as_ == 0) return;
     if (Mailbox::Producer* producer = executor_.recent_producer()) producer->on_taken(posted_as_);
   }
@@ -108,7 +108,7 @@ class Stoppable : public Task {
 };
 
 template <class T>
-class Operation : public Stoppable, public State<T> {
+class Operation : public OperationBase, public State<T> {
  public:
   using Value = T;
 
@@ -123,7 +123,7 @@ class Operation : public Stoppable, public State<T> {
   }
 
  protected:
-  using Stoppable::Stoppable;
+  using OperationBase::OperationBase;
 
  private:
   void interrupt(Errc reason, Clock::time_point when) final { request_stop(*this, reason, when); }

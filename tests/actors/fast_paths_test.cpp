@@ -18,7 +18,7 @@ class FastPaths : public Pair {
   }
 };
 
-// On shm a small frame takes the reply slot if this side holds it, and any other takes the ring.
+// On shm a small frame takes the ping-pong slot if this side holds it, and any other takes the ring.
 TEST_P(FastPaths, MessagesKeepTheirOrderWhenBothSidesMixSmallAndLargeOnes) {
   std::mt19937 random{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
   constexpr std::array<std::size_t, 6> sizes{0, 8, 8, 40, 41, 3000};

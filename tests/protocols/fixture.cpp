@@ -22,7 +22,7 @@ ProtocolTest::ProtocolTest(GpuLane* gpu_lane)
       gpu_server(router, gpu_lane) {
   gpus.is_freed = false;
   gpus.memory.fill(std::byte{'g'});
-  executor->loop().dictate_tending(true);
+  executor->loop().force_housekeeping(true);
   router.add_lane(lane);
   router.update_routes();
 }

@@ -20,8 +20,8 @@ class RecordingPeer final : public PeerServices {
   using PeerServices::lifecycle;
 
   [[nodiscard]] GpuQueue& gpu() const noexcept override { return gpu_; }
-  [[nodiscard]] const Board& gpu_board() const noexcept override {
-    static const Board board{};
+  [[nodiscard]] const CompletionBoard& gpu_board() const noexcept override {
+    static const CompletionBoard board{};
     return board;
   }
   void track_kernel_posts() override { ++kernel_post_checks; }

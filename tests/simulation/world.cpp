@@ -47,7 +47,7 @@ Node::Node(World& world, NodeIndex place)
       arena(world.simulator, region.data()),
       worker(std::in_place, context, Mode::inline_progress),
       core(detail::Internals::core(*worker)) {
-  core->loop().dictate_tending(false);
+  core->loop().force_housekeeping(false);
   for (NodeIndex peer = 0; peer < node_count; ++peer) ports.emplace_back(world, place, peer);
 }
 
@@ -110,7 +110,7 @@ bool World::turn(Node& node, bool tends) {
   if (!node.worker) return false;
   simulator.begin_step();
   simulator.trace(node_names[node.index], " has a turn");
-  node.core->loop().dictate_tending(tends);
+  node.core->loop().force_housekeeping(tends);
   const bool has_worked = node.worker->progress();
   observe();
   if (has_worked && after_work) after_work(node);

@@ -328,7 +328,7 @@ TEST_F(Failover, ClosesTheBackupOnlyAfterItsLastFramesAreAcknowledged) {
   connect_on_a_rail();
   send_frame(*a.lane, "last");
   a.lane->close();
-  loop.dictate_tending(false);  // The limit on the wait must not end it.
+  loop.force_housekeeping(false);  // The limit on the wait must not end it.
   run_deferred();
   EXPECT_EQ(a.link().probes, 1U);
   EXPECT_FALSE(a.backup->is_closing);

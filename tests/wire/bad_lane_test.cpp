@@ -8,7 +8,7 @@
 
 #include "transports/local/unix_socket.hpp"
 #include "transports/shm/copier.hpp"
-#include "transports/shm/reply_slot.hpp"
+#include "transports/shm/ping_pong_slot.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {
@@ -171,7 +171,7 @@ TEST_F(BadSharedMemory, AFileThatCouldShrinkOrIsTooShortIsNeverTouched) {
 TEST_F(BadSharedMemory, AReplySlotThatHoldsMoreThanItCanEndsItsConnection) {
   ShmMock mock{worker, mocks};
   const auto pass = [&] {
-    shm::ReplySlot slot{mock.link->reply_slot(), mock.link->side()};
+    shm::PingPongSlot slot{mock.link->ping_pong_slot(), mock.link->side()};
     slot.reserve(shm::Slot::inline_size + 1);
     slot.commit(0);
     mock.wake_worker();

@@ -21,7 +21,7 @@ class GpuJob : public Link<GpuJob> {
   Callback on_done;
   /// Whether it touches memory of another GPU that only the primary context has been given access to.
   bool needs_primary_context = false;
-  Ticket ticket = Board::done;  ///< Set when it is started.
+  Ticket ticket = CompletionBoard::done;  ///< Set when it is started.
   Error failure;
   std::uint64_t result = 0;  ///< Of an atomic.
   PinnedBlock scratch;       ///< For the queue's own use.
@@ -85,7 +85,7 @@ class GpuSupport {
   [[nodiscard]] virtual std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config,
                                                              Callback on_idle) const = 0;
   /// Where GPUs mark their finished work. Call it only after `Gpus::prepare`.
-  [[nodiscard]] virtual const Board& board() const noexcept = 0;
+  [[nodiscard]] virtual const CompletionBoard& board() const noexcept = 0;
 
  protected:
   ~GpuSupport() = default;

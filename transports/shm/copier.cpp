@@ -105,14 +105,14 @@ Copier::Outcome Copier::copy_for_peer(Bytes frame) {
 
   std::atomic<std::uint64_t>& word = link_.theirs().remote_copies[request.index].state;
   std::uint64_t expected = CopyState{.phase = CopyState::posted, .ticket = request.ticket}.pack();
-  // Acquire-release: either this claim or the requester's `RemoteCopies::take_back` succeeds, never both.
+  // Acquire-release: either this claim or the requester's `PeerCopyRequests::take_back` succeeds, never both.
   if (!word.compare_exchange_strong(expected, CopyState{.phase = CopyState::copying, .ticket = request.ticket}.pack(),
                                     std::memory_order_acq_rel)) {
     return Outcome{};
   }
   const Outcome outcome = serve(request, frame);
   hint_release(&word);
-  // Release: publishes the copy to the acquire load in `RemoteCopies::poll`.
+  // Release: publishes the copy to the acquire load in `PeerCopyRequests::poll`.
   word.store(CopyState{CopyState::over, outcome.status, outcome.refusal, request.ticket}.pack(),
              std::memory_order_release);
   control_.wake_peer(Side::wake_for_progress);

@@ -1,9 +1,9 @@
-// The frames between the two ends of an shm lane, in order: through the rings, and through the reply slot.
+// The frames between the two ends of an shm lane, in order: through the rings, and through the ping-pong slot.
 #pragma once
 
 #include "engine/runtime/consumer_backoff.hpp"
 #include "transports/shm/control_socket.hpp"
-#include "transports/shm/reply_slot.hpp"
+#include "transports/shm/ping_pong_slot.hpp"
 #include "transports/shm/ring.hpp"
 
 namespace weft::detail::shm {
@@ -15,7 +15,7 @@ class FrameRings : Immovable {
   FrameRings(const RingLink& link, ControlSocket& control) noexcept
       : writer_(link.outgoing()),
         reader_(link.incoming()),
-        reply_slot_(link.reply_slot(), link.side()),
+        ping_pong_slot_(link.ping_pong_slot(), link.side()),
         control_(control) {}
 
   bool is_polled = false;  ///< Set by the lane while its loop polls it, so that a reply would be seen.
@@ -24,11 +24,11 @@ class FrameRings : Immovable {
 
   /// Null while the ring is full.
   std::byte* reserve(std::size_t size) noexcept {
-    return reply_slot_.has_room(size) ? reply_slot_.reserve(size) : writer_.reserve(size);
+    return ping_pong_slot_.has_room(size) ? ping_pong_slot_.reserve(size) : writer_.reserve(size);
   }
   void commit() noexcept {
-    if (reply_slot_.is_reserved()) {
-      reply_slot_.commit(writer_.frames());
+    if (ping_pong_slot_.is_reserved()) {
+      ping_pong_slot_.commit(writer_.frames());
     } else {
       writer_.commit();
     }
@@ -41,9 +41,9 @@ class FrameRings : Immovable {
   [[gnu::always_inline]] bool send_slot(std::size_t size, Fill fill) noexcept {
     if (!is_polled) [[unlikely]]
       return false;
-    if (reply_slot_.has_room(size)) {
-      fill(reply_slot_.reserve(size));
-      reply_slot_.commit(writer_.frames());
+    if (ping_pong_slot_.has_room(size)) {
+      fill(ping_pong_slot_.reserve(size));
+      ping_pong_slot_.commit(writer_.frames());
       return true;
     }
     if (!writer_.knows_of_room()) [[unlikely]]
@@ -56,8 +56,8 @@ class FrameRings : Immovable {
     control_.wake_peer(Side::wake_for_frames);
   }
 
-  /// As `FrameChannel::peek_frame` and `skip_frame`. They do not poll the reply slot while the ring is empty, because
-  /// the peer may be writing its reply there.
+  /// As `FrameChannel::peek_frame` and `skip_frame`. They do not poll the ping-pong slot while the ring is empty,
+  /// because the peer may be writing its reply there.
   Bytes peek() noexcept { return is_next_in_ring() ? reader_.look() : Bytes{}; }
   void skip() noexcept {
     reader_.prefetch();
@@ -67,22 +67,22 @@ class FrameRings : Immovable {
   /// Both in one, for most frames that lie in their slot. `take` may decline.
   template <class Take>
   [[gnu::always_inline]] bool take_from_slot(Take take) noexcept {
-    return reader_.take_from_slot([this](std::uint32_t number) { return !reply_slot_.has_arrived(number); }, take);
+    return reader_.take_from_slot([this](std::uint32_t number) { return !ping_pong_slot_.has_arrived(number); }, take);
   }
 
   /// `paused` lasts some microseconds at most, and ends with `stop_pausing`.
   [[gnu::always_inline]] Next poll() noexcept { return backoff_.is_on() ? Next::paused : find_next(); }
   void stop_pausing() noexcept {
     backoff_.end();
-    reply_slot_.stop_pausing();
+    ping_pong_slot_.stop_pausing();
   }
   /// Tells the writer how far this end has come, without waking it.
   void publish() noexcept { reader_.publish(); }
 
   /// After `poll` has returned `in_reply_slot`.
   [[gnu::always_inline]] Bytes take_from_reply_slot() noexcept {
-    reply_slot_.take();
-    return reply_slot_.read();
+    ping_pong_slot_.take();
+    return ping_pong_slot_.read();
   }
   /// Hands `handle` the frame that `poll` has found in the ring, and some of those that follow, while it returns true.
   /// `was_awaited` says that the loop had been spinning.
@@ -101,13 +101,13 @@ class FrameRings : Immovable {
   static constexpr std::uint64_t bytes_per_publish = 32 * kib;
 
   [[nodiscard]] bool is_next_in_ring() const noexcept {
-    return reader_.peek() && !reply_slot_.has_arrived(reader_.frames());
+    return reader_.peek() && !ping_pong_slot_.has_arrived(reader_.frames());
   }
 
   [[gnu::always_inline]] Next find_next() noexcept {
-    if (reader_.peek()) return reply_slot_.has_arrived(reader_.frames()) ? Next::in_reply_slot : Next::in_ring;
-    if (reply_slot_.is_pausing()) return Next::paused;
-    return reply_slot_.poll(reader_.frames()) ? Next::in_reply_slot : Next::none;
+    if (reader_.peek()) return ping_pong_slot_.has_arrived(reader_.frames()) ? Next::in_reply_slot : Next::in_ring;
+    if (ping_pong_slot_.is_pausing()) return Next::paused;
+    return ping_pong_slot_.poll(reader_.frames()) ? Next::in_reply_slot : Next::none;
   }
 
   /// Reads a frame that the loop had been waiting for, which is most likely a lone request. So it does not poll the
@@ -157,7 +157,7 @@ class FrameRings : Immovable {
 
   RingWriter writer_;
   RingReader reader_;
-  ReplySlot reply_slot_;
+  PingPongSlot ping_pong_slot_;
   ConsumerBackoff backoff_;
   ControlSocket& control_;
   bool is_behind_ = false;  // Whether the writer is so far ahead that prefetching takes no line that it still needs.

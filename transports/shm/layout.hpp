@@ -46,7 +46,7 @@ struct Side {
   std::atomic<std::uint8_t> is_closed;  // Not a bool, since the peer can put any value there.
   /// The guarded entry of the other end's key table that this end is copying through.
   alignas(2 * cache_line) std::atomic<std::uint64_t> entry_in_use;
-  Slot reply_slot;  ///< See reply_slot.hpp. Both ends use side 0's.
+  Slot ping_pong_slot;  ///< See ping_pong_slot.hpp. Both ends use side 0's.
 
   struct alignas(cache_line) RemoteCopy {
     std::atomic<std::uint64_t> state;

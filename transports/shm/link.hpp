@@ -14,7 +14,7 @@ class RingLink final : public local::PeerLink, public DirectPeer {
 
   [[nodiscard]] Side& mine() const noexcept { return shared<Layout>().sides[side()]; }
   [[nodiscard]] Side& theirs() const noexcept { return shared<Layout>().sides[1 - side()]; }
-  [[nodiscard]] Slot& reply_slot() const noexcept { return shared<Layout>().sides[0].reply_slot; }
+  [[nodiscard]] Slot& ping_pong_slot() const noexcept { return shared<Layout>().sides[0].ping_pong_slot; }
   [[nodiscard]] Ring& outgoing() const noexcept { return shared<Layout>().rings[side()]; }
   [[nodiscard]] Ring& incoming() const noexcept { return shared<Layout>().rings[1 - side()]; }
 

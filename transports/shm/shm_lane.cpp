@@ -7,7 +7,7 @@
 #include "engine/support/copy.hpp"
 #include "engine/support/text.hpp"
 #include "transports/shm/frame_rings.hpp"
-#include "transports/shm/remote_copies.hpp"
+#include "transports/shm/peer_copy_requests.hpp"
 #include "transports/shm/ring_trimmer.hpp"
 
 namespace weft::detail::shm {
@@ -458,7 +458,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   PeerMemory memory_;
   ControlSocket control_;
   FrameRings frames_;
-  RemoteCopies remote_copies_;
+  PeerCopyRequests remote_copies_;
   Copier copier_;
   KeyTable& keys_;
   const Config& config_;

@@ -10,14 +10,14 @@
 
 namespace weft::detail::shm {
 
-class RemoteCopies : Immovable {
+class PeerCopyRequests : Immovable {
  public:
   struct Completion {
     Chunk* chunk = nullptr;
     CopyState word;
   };
 
-  RemoteCopies(Side& mine, RingWriter& ring, ControlSocket& control) noexcept
+  PeerCopyRequests(Side& mine, RingWriter& ring, ControlSocket& control) noexcept
       : mine_(mine), ring_(ring), control_(control) {}
 
   [[nodiscard]] bool empty() const noexcept { return in_use_ == 0; }

@@ -10,7 +10,7 @@
 
 namespace weft::detail {
 
-class PutFence : Immovable {
+class FailedPutFence : Immovable {
  public:
   class Entry : public Link<Entry> {
    public:
@@ -21,11 +21,11 @@ class PutFence : Immovable {
     ~Entry() = default;
 
    private:
-    friend PutFence;
+    friend FailedPutFence;
     bool is_blocking_ = false;
   };
 
-  explicit PutFence(EventLoop& loop) noexcept : loop_(loop) {}
+  explicit FailedPutFence(EventLoop& loop) noexcept : loop_(loop) {}
 
   [[nodiscard]] bool is_open() const noexcept { return is_empty(entries_); }
 
@@ -49,7 +49,7 @@ class PutFence : Immovable {
 
   EventLoop& loop_;
   List<Entry> entries_;
-  Deferred release_{Callback::to<&PutFence::release>(this)};
+  Deferred release_{Callback::to<&FailedPutFence::release>(this)};
 };
 
 }  // namespace weft::detail

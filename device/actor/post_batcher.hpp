@@ -1,5 +1,7 @@
-// One list's operations to one peer. One batch is on its way while the next fills, so batches grow with the load.
-// A batch goes: its writes and first addition -> its other additions -> done. After a failure nothing more is sent.
+// Batches the writes and counter additions that GPU kernels post through one device list to one peer.
+//
+// One batch is in flight while the next fills, so batches grow with the load. Its writes go as one put that signals the
+// first addition, and the other additions follow when that has completed. After a failure nothing more is sent.
 #pragma once
 
 #include <weft/device/handles.hpp>
@@ -14,10 +16,11 @@ device::Status status_for(const Error& cause) noexcept;
 /// Tells kernels, unless they have been told something else before.
 void announce(std::uint64_t& peer_status, device::Status status) noexcept;
 
-class Flow : Immovable {
+class PostBatcher : Immovable {
  public:
-  /// `peer` is empty for the context's own memory. `mine` and `whole` are the peer statuses for it and for its list.
-  Flow(Endpoint peer, device::detail::PeerStatus& mine, device::detail::PeerStatus& whole) noexcept
+  /// `peer` is empty for the context's own memory. Kernels learn of a refusal or a loss from `mine`, which is this
+  /// peer's status, and from `whole`, which is the list's.
+  PostBatcher(Endpoint peer, device::detail::PeerStatus& mine, device::detail::PeerStatus& whole) noexcept
       : peer_(std::move(peer)), mine_(mine), whole_(whole) {}
 
   [[nodiscard]] Peer* peer() const noexcept;

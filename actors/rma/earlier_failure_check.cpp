@@ -1,11 +1,11 @@
 // Remembering the failures that nobody has seen, and refusing the bare notes behind them.
-#include "actors/rma/note_guard.hpp"
+#include "actors/rma/earlier_failure_check.hpp"
 
 #include "engine/support/error_internals.hpp"
 
 namespace weft::detail {
 
-bool NoteGuard::admit(BareNote& note, std::uint64_t number, std::uint64_t seen) {
+bool EarlierFailureCheck::admit(BareNote& note, std::uint64_t number, std::uint64_t seen) {
   note.number_ = number;
   prune();
   if (unseen_.empty() && ErrorInternals::seen_as(last_seen_) <= seen) {
@@ -18,7 +18,7 @@ bool NoteGuard::admit(BareNote& note, std::uint64_t number, std::uint64_t seen) 
   return false;
 }
 
-void NoteGuard::on_failure(std::uint64_t number, const Error& failure) {
+void EarlierFailureCheck::on_failure(std::uint64_t number, const Error& failure) {
   if (number > last_refused_ && failure.code() != Errc::cancelled) remember(number, failure);
   for (auto after = waiting_.end(); after != waiting_.begin() && std::prev(after)->number_ > number;) {
     BareNote& note = *std::prev(after);
@@ -30,7 +30,7 @@ void NoteGuard::on_failure(std::uint64_t number, const Error& failure) {
   }
 }
 
-void NoteGuard::remember(std::uint64_t number, const Error& failure) {
+void EarlierFailureCheck::remember(std::uint64_t number, const Error& failure) {
   try {
     unseen_.push_back({failure, number});
   } catch (const std::bad_alloc&) {
@@ -39,7 +39,7 @@ void NoteGuard::remember(std::uint64_t number, const Error& failure) {
   if (unseen_.size() >= prune_at_) prune();
 }
 
-void NoteGuard::refuse(BareNote& note, const Error& failure) {
+void EarlierFailureCheck::refuse(BareNote& note, const Error& failure) {
   note.unlink();
   if (failure.code() != Errc::cancelled) {
     // The one failure that the note's error quotes stands for all before the note, until either error is seen.
@@ -51,7 +51,7 @@ void NoteGuard::refuse(BareNote& note, const Error& failure) {
 }
 
 /// Forgets the failures that have been seen. Of those whose futures were dropped unseen, the latest is enough.
-void NoteGuard::prune() {
+void EarlierFailureCheck::prune() {
   std::uint64_t last_dropped = 0;
   for (const Failure& each : unseen_) {
     if (ErrorInternals::is_dropped_unseen(each.error)) last_dropped = std::max(last_dropped, each.number);

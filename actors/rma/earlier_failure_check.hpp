@@ -2,7 +2,8 @@
 //
 // Such a note follows all earlier transfers, so its receiver takes it to mean that they have landed. It is refused if
 // one of them fails while it waits, or had failed and the program had not looked at that error when it issued the note.
-// A note on pages is never bare: a request that happens to need no blocks must not depend on the other requests.
+// A note from `notify` is never bare. Nor is one on a transfer of pages, even of none, so that the failure of one
+// request cannot refuse the note of another.
 // A program that has cancelled a transfer, or seen its error, can go on to say so in a note.
 #pragma once
 
@@ -13,7 +14,7 @@
 
 namespace weft::detail {
 
-class NoteGuard : Immovable {
+class EarlierFailureCheck : Immovable {
  public:
   class BareNote : public Link<BareNote> {
    public:
@@ -23,12 +24,12 @@ class NoteGuard : Immovable {
     ~BareNote() = default;
 
    private:
-    friend NoteGuard;
+    friend EarlierFailureCheck;
     std::uint64_t number_ = 0;
     std::uint64_t reported_before_ = 0;  // The program knew that a transfer before that number had failed.
   };
 
-  explicit NoteGuard(EventLoop& loop) noexcept : loop_(loop) {}
+  explicit EarlierFailureCheck(EventLoop& loop) noexcept : loop_(loop) {}
 
   /// Numbers the transfers in the order that they start.
   std::uint64_t next_number() noexcept { return ++started_; }

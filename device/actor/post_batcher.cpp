@@ -1,5 +1,5 @@
 // Handing batches to the scatter-gather actor.
-#include "device/actor/flow.hpp"
+#include "device/actor/post_batcher.hpp"
 
 #include "actors/rma/put_read.hpp"
 #include "actors/rma/segment_list.hpp"
@@ -39,9 +39,9 @@ void announce(std::uint64_t& peer_status, Status status) noexcept {
   if (word == 0) word = static_cast<std::uint64_t>(status);
 }
 
-Peer* Flow::peer() const noexcept { return Peer::of(peer_); }
+Peer* PostBatcher::peer() const noexcept { return Peer::of(peer_); }
 
-bool Flow::advance(Clock::time_point now, std::chrono::nanoseconds timeout) {
+bool PostBatcher::advance(Clock::time_point now, std::chrono::nanoseconds timeout) {
   // The time that this worker stood still is not the peer's fault.
   if (now - looked_at_ > standstill) sent_at_ = now;
   looked_at_ = now;
@@ -54,7 +54,7 @@ bool Flow::advance(Clock::time_point now, std::chrono::nanoseconds timeout) {
   return true;
 }
 
-void Flow::send(Clock::time_point now) {
+void PostBatcher::send(Clock::time_point now) {
   std::swap(filling_, flying_);
   ++started_;
   is_hurried_ = false;
@@ -81,12 +81,12 @@ void Flow::send(Clock::time_point now) {
       start_rma({to, to.rma(), Direction::write, first, Completion::visible_at_target}, std::move(writes)));
 }
 
-Signal Flow::signal_for(const Batch::Addition& addition) const {
+Signal PostBatcher::signal_for(const Batch::Addition& addition) const {
   return Signal::add(keys[addition.key].slice(addition.offset, sizeof addition.amount), addition.amount);
 }
 
 /// The target applies those for one kind of memory in their order, but a GPU's later than the host's.
-void Flow::send_additions() {
+void PostBatcher::send_additions() {
   const auto additions = flying_->additions();
   const auto location = [&](std::size_t index) { return key_state(additions[index].key)->location; };
   const Location first = location(next_addition_);
@@ -100,11 +100,11 @@ void Flow::send_additions() {
   }
 }
 
-const RemoteState* Flow::key_state(std::uint32_t key) const noexcept {
+const RemoteState* PostBatcher::key_state(std::uint32_t key) const noexcept {
   return RemoteState::of(Internals::state(keys[key]).get());
 }
 
-bool Flow::collect(Clock::time_point now, std::chrono::nanoseconds timeout) {
+bool PostBatcher::collect(Clock::time_point now, std::chrono::nanoseconds timeout) {
   for (;;) {
     for (; !futures_.empty() && futures_.back().ready(); futures_.pop_back()) {
       if (const Result<void> result = futures_.back().result(); !result) lose(result.failure());
@@ -124,20 +124,20 @@ bool Flow::collect(Clock::time_point now, std::chrono::nanoseconds timeout) {
   return true;
 }
 
-void Flow::refuse(const Error& cause) {
+void PostBatcher::refuse(const Error& cause) {
   if (!refusal_) refusal_ = cause;
   announce(mine_.refusal, status_for(cause));
   announce(whole_.refusal, status_for(cause));
 }
 
-void Flow::lose(const Error& cause) {
+void PostBatcher::lose(const Error& cause) {
   if (!loss_) loss_ = cause;
   refuse(cause);
   announce(mine_.loss, status_for(cause));
   announce(whole_.loss, status_for(cause));
 }
 
-void Flow::abandon(const Error& cause) {
+void PostBatcher::abandon(const Error& cause) {
   if (is_idle()) {
     refuse(cause);
   } else {

@@ -16,10 +16,10 @@
 
 namespace weft::detail::shm {
 
-class ReplySlot {
+class PingPongSlot {
  public:
   /// Side 0 owns the slot first.
-  ReplySlot(Slot& slot, unsigned side) noexcept
+  PingPongSlot(Slot& slot, unsigned side) noexcept
       : slot_(slot), mine_(1 + side), theirs_(2 - side), state_(side == 0 ? State::owned : State::with_peer) {}
 
   [[nodiscard]] bool has_room(std::size_t size) const noexcept {
