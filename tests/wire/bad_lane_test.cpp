@@ -185,13 +185,13 @@ TEST_F(BadSharedMemory, ABellMustBeAnEventFd) {
   ::close(ends[0]);  // Ringing this one would raise SIGPIPE.
   const Fd pipe{ends[1]};
   const std::string name = concat("weft-mock-", random_value<std::uint64_t>());
-  local::UnixListener listener{{name, "", {}, sizeof(shm::Layout)}};
+  local::UnixListener unix_listener{{name, "", {}, sizeof(shm::Layout)}};
   const Fd socket = local::connect_unix("@" + name);
   const Fd rings = make_memory_file("rings", sizeof(shm::Layout));
   const std::array descriptors{Internals::core(mocks)->domain->keys.public_fd(), pipe.get(), rings.get()};
   ASSERT_TRUE(local::send_message(socket.get(), bytes_of(local::PeerLink::Greeting{}), descriptors));
   EXPECT_TRUE(
-      fails(attempt([&] { listener.accept(*Internals::core(context)->domain); }), Errc::unreachable, "eventfd"));
+      fails(attempt([&] { unix_listener.accept(*Internals::core(context)->domain); }), Errc::unreachable, "eventfd"));
 }
 
 }  // namespace
