@@ -1,7 +1,8 @@
 """Move KV caches between two processes, from PyTorch, beside a plain copy. Exits 1 if a goal is missed.
 
 A transfer is timed from the choice of its pages to the end of its future, with new random blocks each time, and in
-turns with the yardstick. Each figure is a median. The last transfer of each row goes into zeroed tensors, and is checked.
+turns with the yardstick. Each figure is a median. The last transfer of each row goes into zeroed tensors,
+and is checked.
 """
 
 import argparse

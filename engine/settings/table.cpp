@@ -20,7 +20,7 @@ struct TransportsValue {
   std::vector<std::string> known;
 
   [[nodiscard]] std::optional<TransportSet> parse(std::string_view text) const {
-    const TransportSet all{known};
+    TransportSet all{known};
     if (means_all(text)) return all;
     TransportSet chosen;
     for (const std::string& name : split_list(text)) {

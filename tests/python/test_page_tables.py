@@ -58,7 +58,7 @@ def test_a_permuted_view_is_moved_by_its_meaning(pair):
     mine, theirs = tables(pair, source, target)
     pair.peer.put(mine[:], theirs.select(), visible=True).wait()
     assert np.array_equal(target, source)
-    with pytest.raises(weft.InvalidArgument, match="axis 3 is not. Give it a name"):
+    with pytest.raises(weft.InvalidArgument, match=r"axis 3 is not\. Give it a name"):
         pair.here.context.page_table(target, ("kv", "block"))
 
 
@@ -81,7 +81,7 @@ def test_an_index_is_checked_against_its_own_dimension(pair):
             pair.peer.put(mine.select(block=[0, 1]), theirs.select(block=[0, block])).wait()
     with pytest.raises(weft.OutOfBounds, match="stop is 5"):
         mine.select(head=slice(2, 5))
-    with pytest.raises(weft.InvalidArgument, match="'layer'.*tensor, kv, block, token, head"):
+    with pytest.raises(weft.InvalidArgument, match=r"'layer'.*tensor, kv, block, token, head"):
         mine.select(layer=0)
     with pytest.raises(weft.InvalidArgument, match="select"):
         mine[[0, 1]]
