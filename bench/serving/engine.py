@@ -1,6 +1,7 @@
 """One vLLM server: its processes, and the requests that it takes over HTTP."""
 
 import contextlib
+import errno
 import http.client
 import importlib
 import itertools
@@ -9,6 +10,7 @@ import multiprocessing
 import os
 import re
 import signal
+import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,6 +35,12 @@ def wait_until(condition: Callable[[], object], what: str, timeout_s: float = AN
         if time.monotonic() > deadline:
             raise Failure(f"waited {timeout_s} s for {what}")
         time.sleep(0.1)
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((_HOST, port)) != errno.ECONNREFUSED
 
 
 def _serve(*arguments: Any) -> None:
@@ -81,11 +89,14 @@ class Engine:
         if setup:
             arguments += ["--kv-transfer-config", json.dumps(setup.connector | {"kv_role": role})]
             arguments += ["--worker-extension-cls", f"{__package__}.probe.Probe"]
-        variables = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(next(_ports))} | (setup.variables if setup else {})
+        self._side_port = next(_ports)
+        variables = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(self._side_port)} | (setup.variables if setup else {})
         self._launch = arguments, variables, setup and setup.nixl, log
         self.start()
 
     def start(self) -> None:
+        # The core of a killed engine holds its ports until the kernel has freed its memory.
+        wait_until(lambda: not any(map(_is_listening, (self._port, self._side_port))), "an engine's ports to be free")
         self._process = _forks.Process(target=_serve, args=self._launch)
         self._process.start()
 
