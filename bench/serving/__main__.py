@@ -23,7 +23,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--logs", type=Path, required=True, help="the folder for the engines' logs")
     parser.add_argument("--lanes", nargs="+", choices=["shm", "tcp"], default=["shm", "tcp"])
     parser.add_argument("--only", choices=["checks", "speed"])
-    parser.add_argument("--repeats", type=int, choices=range(1, 100), default=7, metavar="N")
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), default=21, metavar="N")
     parser.add_argument("--nixl", nargs="+", choices=NIXL_SETTINGS, default=list(NIXL_SETTINGS))
     return parser.parse_args()
 
