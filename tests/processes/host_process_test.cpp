@@ -282,14 +282,16 @@ TEST_P(HostProcess, WhoseHeapIsTooFullToWordAFailureStillSeesIt) {
       const Visitor visitor{parent, Mode::inline_progress};
       EXPECT_TRUE(receives(visitor.worker, Tag{1}, 8, 1));
       Bytes buffer(4);
-      Future<Message> received = visitor.worker.receive(Tag{chosen == Cause::truncation ? 1U : 2U}, buffer);
+      // The lane too may find the heap full, and end the connection. Only a receive from that peer fails with it.
+      Future<Message> received =
+          chosen == Cause::truncation ? visitor.peer.receive(Tag{1}, buffer) : visitor.worker.receive(Tag{2}, buffer);
       if (chosen == Cause::deadline) received.timeout(1ms);
       parent.tell("posted");
       use_up_heap();
       const bool is_ready = received.wait_for(5s);
       set_limit(RLIMIT_AS, RLIM_INFINITY);
       ASSERT_TRUE(is_ready);
-      EXPECT_TRUE(fails(received, {Errc::out_of_resources, Errc::truncated, Errc::timed_out}));
+      EXPECT_TRUE(fails(received, {Errc::out_of_resources, Errc::truncated, Errc::timed_out, Errc::closed}));
     }};
     tell_choice(child, cause);
     host.admit(child);

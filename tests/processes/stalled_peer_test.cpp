@@ -125,7 +125,8 @@ TEST_P(StalledPeer, ThatIsStoppedLetsOperationsTimeOutWithMemoryFlat) {
     return memory_in_use();
   };
   const std::size_t before = memory_after(4);
-  EXPECT_LT(memory_after(20), before + MiB);
+  // The pool grows in steps of 2 MiB, and one may come late, when more operations than before happen to overlap.
+  EXPECT_LT(memory_after(100), before + 3 * MiB);
   child.kill();
 }
 
