@@ -1,8 +1,6 @@
 // Looks the host up, connects, and goes through the handshake.
 #include "transports/connect/connector.hpp"
 
-#include <netinet/tcp.h>
-
 #include <list>
 
 #include "transports/connect/name_lookup.hpp"
@@ -88,8 +86,7 @@ Coroutine Connector::run() {
   if (!channel_) first_failure.raise();
   HandshakeSocket& channel = *channel_;
   // A transport's last step and the next message go out back to back, and Nagle's algorithm would delay the second.
-  const int on = 1;
-  ::setsockopt(channel.socket(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  disable_nagle(channel.socket());
 
   std::optional<SessionKey> session;
   if (!config.secrets.empty()) {

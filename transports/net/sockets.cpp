@@ -85,11 +85,13 @@ std::chrono::milliseconds time_queued(int socket) noexcept {
   return std::chrono::milliseconds{info.tcpi_last_data_sent};
 }
 
+void disable_nagle(int socket) noexcept { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
+
 void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept {
   const auto milliseconds = static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(keepalive).count());
   const int idle_s = std::max(1, milliseconds / 3000);
   const int interval_s = std::max(1, milliseconds / 10'000);
-  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  disable_nagle(socket);
   // Loopback cannot be congested, and the pacing of BBR only slows it down.
   if (constexpr std::string_view plain = "reno"; Address::peer_of(socket).is_loopback()) {
     ::setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, plain.data(), plain.size());

@@ -18,6 +18,8 @@ void check_connected(int socket);
 std::chrono::milliseconds time_queued(int socket) noexcept;
 /// Sets a connected socket up for low latency, and has the kernel probe the peer's a few times in each `keepalive`.
 void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept;
+/// Has small writes leave at once. `tune_socket` does this too.
+void disable_nagle(int socket) noexcept;
 
 /// What the kernel knows of a connection.
 struct SocketHealth {
