@@ -169,14 +169,7 @@ void Inbox::send_receipt(InboundMessage& message, Receipt::Fate fate, Protocol p
 void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protocol) {
   WEFT_ASSERT(message.receiving == nullptr);
   // If no memory is left for a frame, the connection ends. The caller must still get to complete its receive.
-  const auto send_or_break_down = [&](auto send) {
-    try {
-      send();
-    } catch (const std::bad_alloc&) {
-      peer_.loop().break_down();
-    }
-  };
-  send_or_break_down([&] { send_receipt(message, fate, protocol); });
+  peer_.loop().or_break_down([&] { send_receipt(message, fate, protocol); });
   forget_sender(message);
   PeerMetrics& metrics = peer_.metrics();
   const bool is_note = message.space == Space::note;
@@ -185,7 +178,8 @@ void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protoc
   --metrics.unexpected.operations;
   metrics.unexpected.bytes -= held;
   delete &message;
-  send_or_break_down([&] { refund(is_note ? note_credit_ : byte_credit_, is_note ? note_charge(held) : held); });
+  peer_.loop().or_break_down(
+      [&] { refund(is_note ? note_credit_ : byte_credit_, is_note ? note_charge(held) : held); });
   if (peer_.has_ended()) peer_.on_idle();
 }
 

@@ -31,11 +31,8 @@ void EarlierFailureCheck::on_failure(std::uint64_t number, const Error& failure)
 }
 
 void EarlierFailureCheck::remember(std::uint64_t number, const Error& failure) {
-  try {
-    unseen_.push_back({failure, number});
-  } catch (const std::bad_alloc&) {
-    loop_.break_down();  // That ends the connection, so no note gets through.
-  }
+  // A breakdown ends the connection, so no note gets past a failure that could not be remembered.
+  loop_.or_break_down([&] { unseen_.push_back({failure, number}); });
   if (unseen_.size() >= prune_at_) prune();
 }
 

@@ -134,6 +134,15 @@ class EventLoop : Immovable {
   void on_breakdown(std::function<void(const Error&)> recover) { recover_ = std::move(recover); }
   /// Starts that recovery. A handler calls it when it has caught such an exception and cannot pass it on.
   void break_down() noexcept;
+  /// Runs `step`, and breaks down if that finds the heap full. The caller goes on either way.
+  template <class Step>
+  void or_break_down(Step step) {
+    try {
+      step();
+    } catch (const std::bad_alloc&) {
+      break_down();
+    }
+  }
   /// Takes the spare memory back, if it can be had.
   void keep_spare_memory() noexcept;
 
