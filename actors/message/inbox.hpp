@@ -22,12 +22,12 @@ class Inbox : Immovable {
   [[gnu::always_inline]] bool try_now(const Guard& guard, const TagFilter& filter, const LocalBytes& buffer, Tag& tag,
                                       std::size_t& size) {
     Matcher& tags = dispatcher_.tags();
-    if (tags.has_receives() || (is_dash<Guard> ? tags.has_messages() : tags.find_message(filter) != nullptr) ||
+    if (tags.has_receives() || (is_fast_entry<Guard> ? tags.has_messages() : tags.find_message(filter) != nullptr) ||
         !dispatcher_.has_immediate_budget() || peer_.has_ended()) [[unlikely]]
       return false;
     MetricsRow& row = peer_.metrics().immediate_row(OperationKind::receive);
     Stopwatch watch;
-    if constexpr (is_dash<Guard>) {
+    if constexpr (is_fast_entry<Guard>) {
       if (!expects_short_ || !row.try_begin_in_call(guard, watch) || !take_short(filter, buffer, tag, size))
         return false;
     } else {

@@ -57,7 +57,7 @@ class SendQueue final : Outbox::Source, Immovable {
         !has_credit(payload.size()) || !row.try_begin_in_call(guard, watch)) [[unlikely]]
       return false;
     const Eager frame = eager_head(space, tag, header);
-    if constexpr (is_dash<Guard>) {
+    if constexpr (is_fast_entry<Guard>) {
       if (!peer_.outbox().try_send_short(frame, header, payload)) return false;
       spend(payload.size());
     } else if (!try_send(frame, header, payload, mark)) {

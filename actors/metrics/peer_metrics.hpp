@@ -68,7 +68,7 @@ class MetricsRow : public Volume, Immovable {
   /// log.
   template <class Guard>
   [[nodiscard, gnu::always_inline]] bool try_begin_in_call(const Guard& /*guard*/, Stopwatch& watch) {
-    if constexpr (is_dash<Guard>) return !sampler_.is_due();
+    if constexpr (is_fast_entry<Guard>) return !sampler_.is_due();
     watch = begin_in_call();
     return true;
   }

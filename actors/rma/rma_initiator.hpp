@@ -37,8 +37,8 @@ class RmaInitiator : Immovable {
   [[gnu::always_inline]] bool try_now(const Guard& guard, Direction direction, const Handle& key,
                                       const Segment& segment, Stopwatch& watch) {
     if (!peer_.is_open() || !peer_.metrics().immediate_row(rma_kind(direction)).try_begin_in_call(guard, watch) ||
-        !(is_dash<Guard> ? direct_.cached_mapping().try_copy(direction, key, segment)
-                         : try_copy(direction, key, segment))) [[unlikely]]
+        !(is_fast_entry<Guard> ? direct_.cached_mapping().try_copy(direction, key, segment)
+                               : try_copy(direction, key, segment))) [[unlikely]]
       return false;
     ++peer_.metrics().list_segments;
     return true;

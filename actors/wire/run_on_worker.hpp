@@ -9,7 +9,7 @@ namespace weft::detail {
 /// first, where it declines all that is unusual, and then under an `Executor::Entry`. Compiled without the unusual, the
 /// smallest sends, receives and copies are a quarter faster.
 template <class Guard>
-inline constexpr bool is_dash = std::is_same_v<Guard, Executor::FastEntry>;
+inline constexpr bool is_fast_entry = std::is_same_v<Guard, Executor::FastEntry>;
 
 /// Runs `function` without waiting for it, in order with this thread's operations. If the worker is gone, `function` is
 /// only destroyed.

@@ -10,7 +10,7 @@ namespace weft::detail::shm {
 
 class FrameRings : Immovable {
  public:
-  enum class Next : std::uint8_t { none, paused, in_ring, in_reply_slot };
+  enum class Next : std::uint8_t { none, paused, in_ring, in_ping_pong_slot };
 
   FrameRings(const RingLink& link, ControlSocket& control) noexcept
       : writer_(link.outgoing()),
@@ -79,7 +79,7 @@ class FrameRings : Immovable {
   /// Tells the writer how far this end has come, without waking it.
   void publish() noexcept { reader_.publish(); }
 
-  /// After `poll` has returned `in_reply_slot`.
+  /// After `poll` has returned `in_ping_pong_slot`.
   [[gnu::always_inline]] Bytes take_from_reply_slot() noexcept {
     ping_pong_slot_.take();
     return ping_pong_slot_.read();
@@ -105,9 +105,9 @@ class FrameRings : Immovable {
   }
 
   [[gnu::always_inline]] Next find_next() noexcept {
-    if (reader_.peek()) return ping_pong_slot_.has_arrived(reader_.frames()) ? Next::in_reply_slot : Next::in_ring;
+    if (reader_.peek()) return ping_pong_slot_.has_arrived(reader_.frames()) ? Next::in_ping_pong_slot : Next::in_ring;
     if (ping_pong_slot_.is_pausing()) return Next::paused;
-    return ping_pong_slot_.poll(reader_.frames()) ? Next::in_reply_slot : Next::none;
+    return ping_pong_slot_.poll(reader_.frames()) ? Next::in_ping_pong_slot : Next::none;
   }
 
   /// Reads a frame that the loop had been waiting for, which is most likely a lone request. So it does not poll the

@@ -220,7 +220,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     if (is_closing()) [[unlikely]]
       return false;
     const Next next = frames_.poll();
-    if (next == Next::in_reply_slot) return read_reply_slot();
+    if (next == Next::in_ping_pong_slot) return read_reply_slot();
     if (next == Next::in_ring) return read_ring();
     if (next == Next::paused) loop().note_pause();
     return has_background_work_ && do_background_work();
