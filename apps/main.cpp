@@ -10,6 +10,7 @@
 #include "demo.hpp"
 #include "info.hpp"
 #include "kv/kv.hpp"
+#include "perf/manual.hpp"
 #include "perf/perf.hpp"
 
 namespace weft::apps {
@@ -25,13 +26,16 @@ void add_info(CLI::App& app, InfoFlags& flags) {
 
 void add_demo(CLI::App& app, bool& small) {
   CLI::App& demo = *app.add_subcommand("demo", "Move a KV cache, a message and a block between two processes");
+  demo.footer(
+      "It tries each lane, whatever WEFT_TRANSPORTS says, with 256 MiB in each process. Each job runs twice, and the\n"
+      "second is reported, because the first pays for page faults and mapping.");
   demo.add_flag("--small", small, "Move a sixteenth of the data");
   demo.callback([&small] { run_demo(small); });
 }
 
 void add_perf(CLI::App& app, perf::Flags& flags) {
   CLI::App& command = *app.add_subcommand("perf", "Measure latency, bandwidth and message rate");
-  command.footer("Tests: " + perf::test_names());
+  command.footer("Tests: " + perf::test_names() + '\n' + perf::manual);
   const auto option = [&](const char* name, std::optional<std::string>& value, const char* form, const char* help) {
     command.add_option_function<std::string>(
                name, [&value](const std::string& text) { value = text; }, help)
@@ -46,7 +50,8 @@ void add_perf(CLI::App& app, perf::Flags& flags) {
   option("-O", flags.window, "COUNT", "Operations in flight (by test and size)");
   option("-m", flags.memory_kinds, "KIND[,KIND]",
          "host or cuda: memory on the sending and the receiving side (host; cuda with -a)");
-  option("-c", flags.cpus, "CPU[,CPU...]", "Pin this side's workers");
+  option("-c", flags.cpus, "CPU[,CPU...]",
+         "Pin this side's workers; with --local, the server's and the client's in turn");
   option("-p", flags.port, "PORT", "The server's port; 0 picks one (13337)");
   option("-T", flags.pairs, "COUNT[:BLOCKS]", "Pairs of workers (1); with -a, threads in a block, and blocks");
   option("-E", flags.wait, "poll|sleep", "How workers wait (poll)");
@@ -74,7 +79,11 @@ void add_cp(CLI::App& app, cp::Flags& flags, int& status) {
   command.footer(
       "On one host:  weft cp --serve /data --listen 0.0.0.0:13338\n"
       "On another:   weft cp checkpoint server1:models/\n"
-      "              weft cp server1:models/checkpoint .");
+      "              weft cp server1:models/checkpoint .\n\n"
+      "An IPv6 host goes in brackets. Digits right after the host are a port, so write server1:./2024 for that "
+      "folder,\n"
+      "and ./a:b for a local name with a colon. Both paths may be local. As with cp, a target that is a folder is\n"
+      "copied into, and any other names the copy. Unlike with cp, folder/. means the folder itself.");
   CLI::Option* paths =
       command.add_option("paths", flags.paths, "Sources, then the target: PATH, HOST:[PATH] or HOST:PORT[:PATH]");
   command.add_option("-P,--port", flags.port, "The server's port, where a path names none (13338)");
@@ -102,6 +111,11 @@ void add_block(CLI::App& app, block::ServeFlags& serving, block::LoadFlags& load
   };
 
   CLI::App& serve = *command.add_subcommand("serve", "Serve until interrupted. An acknowledged write is on disk");
+  serve.footer(
+      "It never resizes a file. It sets memory aside for what each client may have in flight: up to 256 requests of\n"
+      "256 extents, and 64 MiB. Those requests have no order, and a wrong one is refused whole. An unacknowledged\n"
+      "write may be on disk in part, but only if all its data had arrived. After a failed sync all writes fail, and\n"
+      "reads go on through the page cache. Neither a slow disk nor a stalled client holds up the others.");
   serve.add_option("file", serving.file, "The file or block device")->required();
   size(serve, "--size", serving.size, "If there is no such file, make one of this size, such as 1G");
   serve.add_option("--listen", serving.listen, "Where to serve (127.0.0.1:13339)")->type_name("HOST:PORT");
@@ -112,6 +126,7 @@ void add_block(CLI::App& app, block::ServeFlags& serving, block::LoadFlags& load
 
   CLI::App& load =
       *command.add_subcommand("load", "Overwrite a part of the disk, verify it, and print IOPS and latency");
+  load.footer("Give loads that run together a part of the disk each. A latency runs from request to reply.");
   load.add_option("server", loading.server, "The server")->type_name("HOST:PORT")->required();
   load.add_option("--clients", loading.clients, "Connections, each with a thread (4)")->check(CLI::Range(1, 1024));
   load.add_option("--depth", loading.depth, "Requests in flight on each (8)")->check(CLI::Range(1, 256));
@@ -126,6 +141,11 @@ void add_block(CLI::App& app, block::ServeFlags& serving, block::LoadFlags& load
 
 void add_kv(CLI::App& app, kv::Flags& flags) {
   CLI::App& command = *app.add_subcommand("kv", "Hand a KV cache from a prefill to a decode process, layer by layer");
+  command.footer(
+      "The cache has 32 layers with 8 heads of 128 bf16 values, in shuffled pages of 16 tokens: 128 KiB a token.\n"
+      "Prefill has computed it beforehand. It puts each layer with a note, and keeps two in flight. Decode chooses\n"
+      "the sizes, and prints the median times from naming its pages to the first and the last layer. It verifies its\n"
+      "whole cache after each request. An untimed request goes first, and verifies each layer as its note arrives.");
   CLI::Option* prefill = command.add_option("prefill", flags.prefill,
                                             "Be the decode side of this process. By default both sides run here");
   prefill->type_name("HOST:PORT");

@@ -14,7 +14,7 @@ target_compile_options(weft_docs_tests PRIVATE -O0 -Wno-shadow)
 target_compile_options(weft_docs_tests PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 add_test(NAME docs.examples COMMAND weft_docs_tests --gtest_brief=1)
 
-add_executable(weft_docs_store store.cpp)
+add_executable(weft_docs_store ${PROJECT_SOURCE_DIR}/apps/examples/store.cpp)
 target_link_libraries(weft_docs_store PRIVATE weft::weft)
 target_compile_options(weft_docs_store PRIVATE -O0)
 add_test(NAME docs.store COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run-store $<TARGET_FILE:weft_docs_store>)

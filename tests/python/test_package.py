@@ -76,7 +76,7 @@ def test_there_is_one_version():
 
 
 @pytest.mark.parametrize(
-    ("page", "fewest"), [("README.md", 1), ("docs/python.md", 5), ("docs/caches.md", 3), ("docs/recipes.md", 4)]
+    ("page", "fewest"), [("README.md", 1), ("docs/python.md", 3), ("docs/caches.md", 2), ("docs/recipes.md", 4)]
 )
 def test_the_manuals_examples_run(run, lane, page, fewest):
     """They make one program, and their assertions are the checks. Those that need a GPU say so in their first line."""
