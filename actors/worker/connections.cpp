@@ -9,7 +9,7 @@
 #include "transports/connect/acceptor.hpp"
 #include "transports/connect/connector.hpp"
 #include "transports/local/unix_socket.hpp"
-#include "transports/net/reachable_address.hpp"
+#include "transports/net/address.hpp"
 #include "transports/net/sockets.hpp"
 
 namespace weft {

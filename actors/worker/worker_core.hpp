@@ -15,7 +15,6 @@
 #include "engine/runtime/operation.hpp"
 #include "transports/api/environment.hpp"
 #include "transports/connect/connection.hpp"
-#include "transports/connect/connection_counts.hpp"
 
 namespace weft::detail {
 

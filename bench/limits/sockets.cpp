@@ -68,8 +68,6 @@ class Socket {
   explicit Socket(int descriptor) : descriptor_(descriptor) {
     const int on = 1;
     checked(setsockopt(descriptor_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "TCP_NODELAY");
-    constexpr std::string_view unpaced = "reno";  // Loopback cannot be congested, and pacing only slows it down.
-    setsockopt(descriptor_, IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
   }
 
   /// The bytes that a call moved. If none, it first spins for `events`: unlike a retry, that leaves the socket

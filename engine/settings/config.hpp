@@ -73,6 +73,10 @@ struct Config {
   std::uint64_t trace_limit{};
 
   std::vector<SettingInfo> listing;
+
+  [[nodiscard]] bool allows_device(std::string_view name) const {
+    return net_devices.empty() || std::ranges::find(net_devices, name) != net_devices.end();
+  }
 };
 
 /// Merges code, WEFT_* variables, the settings file and defaults. Throws `Errc::invalid_setting`.

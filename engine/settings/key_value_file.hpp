@@ -1,7 +1,7 @@
 // The one reader of `key = value` files: the settings file and the hints file.
 #pragma once
 
-#include "engine/settings/assignment.hpp"
+#include "engine/settings/values.hpp"
 
 #include <string>
 #include <string_view>

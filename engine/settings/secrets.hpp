@@ -1,7 +1,7 @@
 // The settings that give a shared secret, and keeping its text out of all that Weft prints.
 #pragma once
 
-#include "engine/settings/assignment.hpp"
+#include "engine/settings/values.hpp"
 #include "engine/support/hmac.hpp"
 
 #include <span>

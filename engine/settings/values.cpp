@@ -1,8 +1,6 @@
 // Reading a number with a unit, in integers, so that nothing wraps and large sizes stay exact.
 #include "engine/settings/values.hpp"
 
-#include "engine/support/text.hpp"
-
 #include <algorithm>
 #include <array>
 #include <charconv>

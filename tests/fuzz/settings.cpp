@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "engine/settings/table.hpp"
+#include "engine/settings/config.hpp"
 #include "engine/support/system.hpp"
 #include "engine/support/text.hpp"
 #include "fuzz/target.hpp"
@@ -90,9 +90,9 @@ void try_input(Bytes input) {
 std::vector<std::string> seeds() {
   const auto as = [](Form form, const std::string& content) { return static_cast<char>(form) + content; };
   std::vector<std::string> inputs;
-  for (const SettingDefinition& setting : setting_table()) {
-    inputs.push_back(as(Form::settings_file, concat(setting.name, " = ", setting.default_value, "\n")));
-    inputs.push_back(as(Form::code, concat(setting.name, "=", setting.default_value)));
+  for (const SettingInfo& setting : resolve_config({}, {"shm", "tcp"}).listing) {
+    inputs.push_back(as(Form::settings_file, concat(setting.name, " = ", setting.value, "\n")));
+    inputs.push_back(as(Form::code, concat(setting.name, "=", setting.value)));
   }
   const std::string file = "# A comment\ntransports = shm, TCP\n\nexport WEFT_LOG='info' ; why\nMin-Chunk=1.5 MiB\n";
   inputs.push_back(as(Form::settings_file, file));

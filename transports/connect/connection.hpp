@@ -24,4 +24,22 @@ struct Connection {
   bool is_authenticated = false;             ///< Whether both sides have proved a shared secret.
 };
 
+/// A worker's counts of its connections, and of the clients that its listeners turned away.
+struct ConnectionCounts {
+  /// What WEFT_MAX_CONNECTIONS limits: endpoints that have not ended, and handshakes that hold a `ConnectionSlot`.
+  std::uint64_t connections = 0;
+  std::uint64_t strays_dropped = 0;
+  std::uint64_t connections_refused = 0;
+};
+
+/// A handshake's hold on one of the places that WEFT_MAX_CONNECTIONS allows.
+class ConnectionSlot : Immovable {
+ public:
+  explicit ConnectionSlot(ConnectionCounts& counts) noexcept : counts_(counts) { ++counts_.connections; }
+  ~ConnectionSlot() { --counts_.connections; }
+
+ private:
+  ConnectionCounts& counts_;
+};
+
 }  // namespace weft::detail

@@ -1,12 +1,11 @@
 // Looks the host up, connects, and goes through the handshake.
 #include "transports/connect/connector.hpp"
 
-#include <list>
+#include <fcntl.h>
 
-#include "transports/connect/name_lookup.hpp"
+#include <future>
+
 #include "transports/connect/transport_negotiator.hpp"
-#include "transports/net/sockets.hpp"
-#include "transports/tcp/dialer.hpp"
 #include "transports/tcp/tcp_lane.hpp"
 
 namespace weft::detail {
@@ -22,15 +21,18 @@ void check_identity(const ExpectedPeer& expected, const Welcome& welcome) {
       .raise();
 }
 
-/// One of the first rail's paths, while it joins.
-struct JoiningPath {
-  JoiningPath(EventLoop& loop, const Address& remote, tcp::JoinRequest asking)
-      : channel(loop, start_connect(remote)), request(std::move(asking)) {}
-  HandshakeSocket channel;
-  tcp::JoinRequest request;
-};
-
-DeviceDescription describe_device(const std::string& name) { return describe_interface(name); }
+/// Looks a name up on a thread of its own, and then rings `ready`. That may take minutes, so nothing joins the thread.
+std::future<Result<std::vector<Address>>> start_look_up(const HostPort& name, int ready) {
+  const auto bell = std::make_shared<Fd>(::fcntl(ready, F_DUPFD_CLOEXEC, 0));
+  if (!*bell) throw_system_error("wait for a name look-up");
+  const auto answer = std::make_shared<std::promise<Result<std::vector<Address>>>>();
+  auto found = answer->get_future();
+  start_thread("weft-resolve", [=] {
+    answer->set_value(attempt([&] { return resolve(name); }));
+    ring_event_fd(bell->get());
+  }).detach();
+  return found;
+}
 
 }  // namespace
 
@@ -63,10 +65,10 @@ Coroutine Connector::run() {
   check_can_connect(name);
   std::vector<Address> addresses = resolve_at_once(name);
   if (addresses.empty()) {
-    const auto look_up = NameLookup::start(name);
-    HandshakeSocket answer{loop, look_up->ready_fd()};
-    co_await answer.readable();
-    addresses = look_up->take();
+    HandshakeSocket ready{loop, make_event_fd()};
+    auto found = start_look_up(name, ready.socket());
+    co_await ready.readable();
+    addresses = found.get().value();
   }
 
   Error first_failure;
@@ -103,7 +105,7 @@ Coroutine Connector::run() {
     channel.enable_signing(Party::connecting, *session);
   }
 
-  channel.send(Hello{Introduction::of(environment_), {}, WireName::of(environment_.worker_name)});
+  channel.send(Hello{Introduction::of(environment_), {}, environment_.worker_name});
   co_await channel.next();
   const auto welcome = take_answer<Welcome>(channel);
   check_versions(wire_version, welcome.side.version);
@@ -119,41 +121,12 @@ Coroutine Connector::run() {
   }
   negotiator.check();
 
-  tcp::LaneSetup tcp{.token = welcome.token,
-                     .message_socket = {},
-                     .paths = {},
-                     .plan = {},
-                     .join_registry = {},
-                     .key = join_key(session)};
+  tcp::LaneSetup tcp{.token = welcome.token};
   if (negotiator.needs_tcp_lane()) {
-    const Address remote = Address::peer_of(channel.socket());
-    tcp.plan = tcp::plan_rails(Address::local_of(channel.socket()), remote, welcome.rails, list_interfaces(),
-                               environment_.hints, config, describe_device);
-    // The paths are dialled side by side. One that fails or stalls is left to the lane's dialer.
-    std::list<JoiningPath> dials;
-    for (const tcp::Join& join : tcp::Dialer::first_joins(*tcp.plan, welcome.token)) {
-      static_cast<void>(attempt([&] { dials.emplace_back(loop, remote, tcp::JoinRequest{join, tcp.key}); }));
-    }
-    for (JoiningPath& dial : dials) dial.channel.set_deadline(time_after(config.connect_timeout / 4));
-    for (bool is_sent = false; !dials.empty(); is_sent = true) {
-      for (auto dial = dials.begin(); dial != dials.end();) {
-        HandshakeSocket& path = dial->channel;
-        bool is_over = false;
-        try {
-          if (is_sent) {
-            co_await path.next();
-            is_over = dial->request.on_message(path);
-            if (is_over) tcp.paths.push_back({dial->request.join(), path.release()});
-          } else {
-            co_await path.connected();
-            dial->request.start(path);
-          }
-        } catch (const Exception&) {
-          is_over = true;
-        }
-        dial = is_over ? dials.erase(dial) : std::next(dial);
-      }
-    }
+    tcp.dialer =
+        std::make_unique<tcp::Dialer>(environment_, welcome.token, join_key(session),
+                                      tcp::plan_rails(channel.socket(), welcome.rails, environment_.hints, config));
+    tcp.paths = co_await tcp.dialer->dial_first_rail();
   }
 
   channel.send(Done{});

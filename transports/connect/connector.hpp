@@ -1,7 +1,7 @@
 // The connecting side of a handshake.
 #pragma once
 
-#include "transports/connect/connection_counts.hpp"
+#include "transports/connect/connection.hpp"
 #include "transports/connect/handshake.hpp"
 #include "transports/net/timed_task.hpp"
 

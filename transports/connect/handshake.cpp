@@ -43,16 +43,6 @@ const Introduction::AllowedTransport* Introduction::find(std::string_view name) 
   return found != transports.end() ? found : nullptr;
 }
 
-WireName WireName::of(std::string_view name) {
-  WireName wire;
-  name.copy(wire.characters.data(), wire.characters.size());
-  return wire;
-}
-
-std::string WireName::text() const {
-  return printable({characters.data(), ::strnlen(characters.data(), characters.size())});
-}
-
 Hello Hello::before_proof() {
   Hello hello;
   hello.side.has_secret = 1;

@@ -22,6 +22,7 @@
 namespace weft::detail {
 
 using TransportName = WireText<Transport::Traits::longest_name>;
+using WireName = WireText<256>;
 
 /// What each side says of itself.
 struct Introduction {
@@ -45,15 +46,6 @@ struct Introduction {
   static Introduction of(const Environment& environment);
   /// Null if the side does not allow that transport.
   [[nodiscard]] const AllowedTransport* find(std::string_view name) const;
-};
-
-/// A worker's name, which unlike a `WireText` may be any UTF-8.
-struct WireName {
-  std::array<char, 256> characters{};
-
-  static WireName of(std::string_view name);
-  /// The text is printable, whatever the peer sent.
-  [[nodiscard]] std::string text() const;
 };
 
 struct Hello {

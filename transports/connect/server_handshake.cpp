@@ -4,7 +4,6 @@
 #include "engine/observe/log.hpp"
 #include "engine/support/assert.hpp"
 #include "transports/connect/transport_negotiator.hpp"
-#include "transports/net/sockets.hpp"
 
 namespace weft::detail {
 namespace {
@@ -120,12 +119,11 @@ void ServerHandshake::check_room() const {
 }
 
 Welcome ServerHandshake::welcome(const std::optional<SessionKey>& session) {
-  const Config& config = listener_.environment.config;
   Welcome message{
       .side = Introduction::of(listener_.environment),
       .token = random_value<ContextId>(),
-      .rails = tcp::offer_rails(listener_.bound, Address::local_of(channel_.socket()), list_interfaces(), config),
-      .worker = WireName::of(listener_.environment.worker_name)};
+      .rails = tcp::offer_rails(listener_.bound, Address::local_of(channel_.socket()), listener_.environment.config),
+      .worker = listener_.environment.worker_name};
 
   WEFT_ASSERT(!is_join_target_);
   tcp_.token = message.token;

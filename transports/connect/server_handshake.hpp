@@ -1,7 +1,7 @@
 // One accepted socket, until it is an endpoint, has joined one, or is dropped: the listening side of a handshake.
 #pragma once
 
-#include "transports/connect/connection_counts.hpp"
+#include "transports/connect/connection.hpp"
 #include "transports/connect/handshake.hpp"
 #include "transports/net/timed_task.hpp"
 #include "transports/tcp/tcp_lane.hpp"

@@ -76,10 +76,6 @@ std::vector<WorkerTransport> TransportList::open_worker(EventLoop& loop) const {
   return all;
 }
 
-bool TransportList::has_silent_atomics() const noexcept {
-  return std::ranges::any_of(transports_, &Transport::has_silent_atomics);
-}
-
 std::vector<TransportSurvey> TransportList::survey(const Config& config, const HintTable& hints) const {
   std::vector<TransportSurvey> all;
   all.reserve(transports_.size());

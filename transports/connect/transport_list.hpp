@@ -16,8 +16,9 @@ class TransportList {
   void open(const Config& config);
 
   [[nodiscard]] std::vector<WorkerTransport> open_worker(EventLoop& loop) const;
-  /// Whether `Transport::has_silent_atomics` holds for any of them.
-  [[nodiscard]] bool has_silent_atomics() const noexcept;
+  [[nodiscard]] bool has_silent_atomics() const noexcept {
+    return std::ranges::any_of(transports_, &Transport::has_silent_atomics);
+  }
   /// In the order of `names`.
   [[nodiscard]] std::vector<TransportSurvey> survey(const Config& config, const HintTable& hints) const;
 

@@ -58,4 +58,8 @@ struct Interface {
 };
 std::vector<Interface> list_interfaces();
 
+/// `bound` itself, unless it is a wildcard, which would lead a peer to its own host. Then it is the address of the
+/// first of `preferred_devices` that has one, or else of the default route's interface, of any other, or of loopback.
+Address reachable_address(const Address& bound, const std::vector<std::string>& preferred_devices);
+
 }  // namespace weft::detail

@@ -1,8 +1,6 @@
 // Putting a handshake message together, for sending or as its bytes arrive.
 #include "transports/net/message.hpp"
 
-#include "engine/support/text.hpp"
-
 namespace weft::detail {
 namespace {
 constexpr std::array<char, 4> message_mark{'W', 'E', 'F', 'T'};
@@ -28,10 +26,6 @@ void WireMessage::append(Bytes more) {
   if (std::memcmp(bytes_.data(), message_mark.data(), std::min(bytes_.size(), message_mark.size())) != 0) {
     make_error(Errc::protocol_error, "whatever is at the other end does not speak Weft's protocol").raise();
   }
-}
-
-void WireMessage::throw_out_of_turn() {
-  make_error(Errc::protocol_error, "the peer sent a handshake message out of turn").raise();
 }
 
 }  // namespace weft::detail

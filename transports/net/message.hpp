@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "engine/support/containers.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 
@@ -42,7 +43,7 @@ class WireMessage {
   /// Throws `Errc::protocol_error` if it is of another type.
   template <class Message>
   [[nodiscard]] Message take() const {
-    if (!holds<Message>()) throw_out_of_turn();
+    if (!holds<Message>()) Error{Errc::protocol_error, "the peer sent a handshake message out of turn"}.raise();
     std::array<std::byte, sizeof(Message)> padded{};
     copy_bytes(padded.data(), body().data(), std::min(padded.size(), body().size()));
     Message message;
@@ -58,7 +59,6 @@ class WireMessage {
   };
   /// Zero until all of it has come.
   [[nodiscard]] Head head() const noexcept;
-  [[noreturn]] static void throw_out_of_turn();
 
   std::vector<std::byte> bytes_;
 };
@@ -71,11 +71,7 @@ struct WireText {
   WireText() = default;
   WireText(std::string_view text) { text.copy(characters.data(), Size); }
   /// What a peer wrote may reach a terminal, so control characters are replaced.
-  [[nodiscard]] std::string text() const {
-    std::string text{characters.data(), ::strnlen(characters.data(), Size)};
-    for (char& character : text) character = character >= ' ' && character <= '~' ? character : '?';
-    return text;
-  }
+  [[nodiscard]] std::string text() const { return printable({characters.data(), ::strnlen(characters.data(), Size)}); }
 };
 
 }  // namespace weft::detail

@@ -1,5 +1,5 @@
 // Ranks this host's addresses. It reads the routing table, since the host's name often resolves to loopback alone.
-#include "transports/net/reachable_address.hpp"
+#include "transports/net/address.hpp"
 
 #include <algorithm>
 #include <fstream>

@@ -92,10 +92,6 @@ void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept {
   const int idle_s = std::max(1, milliseconds / 3000);
   const int interval_s = std::max(1, milliseconds / 10'000);
   disable_nagle(socket);
-  // Loopback cannot be congested, and the pacing of BBR only slows it down.
-  if (constexpr std::string_view plain = "reno"; Address::peer_of(socket).is_loopback()) {
-    ::setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, plain.data(), plain.size());
-  }
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle_s);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval_s);

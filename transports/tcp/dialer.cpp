@@ -9,42 +9,32 @@ namespace {
 constexpr std::chrono::nanoseconds dial_limit = std::chrono::seconds{2};
 }  // namespace
 
-Dialer::Dialer(const Environment& environment, const ContextId& token, const std::optional<Digest>& key, RailPlan plan,
-               std::function<void(JoinedSocket)> on_joined)
-    : environment_(environment),
-      token_(token),
-      key_(key),
-      plan_(std::move(plan)),
-      on_joined_(std::move(on_joined)),
-      has_answered_(plan_.used) {
+Dialer::Dialer(const Environment& environment, const ContextId& token, const std::optional<Digest>& key, RailPlan plan)
+    : environment_(environment), key_(key), plan_(std::move(plan)), has_answered_(plan_.used) {
   has_answered_[0] = true;
-  targets_.push_back(std::make_unique<Target>(*this, Join{token_, {0, 0}, PathRole::on(plan_.rails[0], 0, 0)}));
-  for (std::size_t rail = 0; rail < plan_.used; ++rail) add_targets(rail);
-}
-
-std::vector<Join> Dialer::first_joins(const RailPlan& plan, const ContextId& token) {
-  std::vector<Join> joins;
-  joins.reserve(plan.rails[0].hints.read_paths);
-  for (unsigned rank = 0; rank < plan.rails[0].hints.read_paths; ++rank) {
-    joins.push_back({token, {1 + rank, 0}, PathRole::on(plan.rails[0], 0, rank)});
-  }
-  return joins;
-}
-
-void Dialer::add_targets(std::size_t rail) {
-  for (unsigned rank = 0; rank < plan_.rails[rail].hints.read_paths; ++rank) {
-    const SocketId id{static_cast<std::uint32_t>(targets_.size()), 0};
-    targets_.push_back(std::make_unique<Target>(*this, Join{token_, id, PathRole::on(plan_.rails[rail], rail, rank)}));
+  targets_.emplace_back(*this, Join{token, {0, 0}, PathRole::on(plan_.rails[0], 0, 0)}).has_joined = true;
+  for (std::size_t rail = 0; rail < plan_.used; ++rail) {
+    for (unsigned rank = 0; rank < plan_.rails[rail].hints.read_paths; ++rank) {
+      const SocketId id{static_cast<std::uint32_t>(targets_.size()), 0};
+      targets_.emplace_back(*this, Join{token, id, PathRole::on(plan_.rails[rail], rail, rank)});
+    }
   }
 }
 
-void Dialer::start(const std::function<bool(std::uint32_t)>& is_up) {
-  for (const auto& target : targets_) {
-    if (!is_up(target->join.socket.index)) target->dial();
+Dialer::FirstRail Dialer::dial_first_rail() {
+  first_dials_left_ = plan_.rails[0].hints.read_paths;
+  for (unsigned index = 1; index <= first_dials_left_; ++index) targets_[index].dial();
+  return {*this};
+}
+
+void Dialer::start(std::function<void(JoinedSocket)> on_joined) {
+  on_joined_ = std::move(on_joined);
+  for (Target& target : targets_) {
+    if (!target.has_joined) target.dial();
   }
 }
 
-void Dialer::redial(std::uint32_t index) { targets_.at(index)->on_end(make_error(Errc::peer_lost, "it was lost")); }
+void Dialer::redial(std::uint32_t index) { targets_.at(index).on_end(make_error(Errc::peer_lost, "it was lost")); }
 
 /// A rail that has never answered changes places with a spare, if there is one.
 void Dialer::try_spare(std::size_t rail, std::chrono::nanoseconds pause) {
@@ -53,10 +43,10 @@ void Dialer::try_spare(std::size_t rail, std::chrono::nanoseconds pause) {
   std::swap(plan_.rails[rail], *spares);
   std::rotate(spares, spares + 1, plan_.rails.end());
   // Its other sockets start over too, so that they all end up on one rail.
-  for (const auto& target : targets_) {
-    if (target->join.role.rail != rail) continue;
-    target->task.reset();
-    environment_.loop.set(target->timer, pause);
+  for (Target& target : targets_) {
+    if (target.join.role.rail != rail) continue;
+    target.task.reset();
+    environment_.loop.set(target.timer, pause);
   }
 }
 
@@ -65,7 +55,8 @@ void Dialer::Target::dial() {
   task.reset();
   ++join.socket.epoch;
   const Environment& environment = dialer.environment_;
-  task.emplace(environment.loop, run(), std::min(dial_limit, environment.config.connect_timeout),
+  const std::chrono::nanoseconds whole = environment.config.connect_timeout;
+  task.emplace(environment.loop, run(), dialer.on_joined_ ? std::min(dial_limit, whole) : whole / 4,
                [this](const Error& failure) { on_end(failure); });
 }
 
@@ -74,18 +65,32 @@ Coroutine Dialer::Target::run() {
   HandshakeSocket handshake{dialer.environment_.loop,
                             start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
   co_await handshake.connected();
-  JoinRequest request{join, dialer.key_};
-  request.start(handshake);
-  do {
+  if (dialer.key_) join.nonce = random_value<Nonce>();
+  handshake.send(join);
+  co_await handshake.next();
+  if (dialer.key_) {
+    static_cast<void>(handshake.message().take<Challenge>());
+    Authenticator authenticator{Party::connecting, {&*dialer.key_, 1}, WireMessage::of(join), handshake.message()};
+    handshake.send(authenticator.proof());
     co_await handshake.next();
-  } while (!request.on_message(handshake));
+    if (!authenticator.check(handshake.message().take<Proof>()))
+      make_error(Errc::connection_refused, "what answered there is not this endpoint's peer").raise();
+    co_await handshake.next();
+  }
+  static_cast<void>(handshake.message().take<Joined>());
   socket = handshake.release();
 }
 
 void Dialer::Target::on_end(const Error& failure) {
   task.reset();
-  if (!failure) {
-    backoff.on_connected(Clock::now());
+  has_joined = !failure;
+  if (has_joined) backoff.on_connected(Clock::now());
+  if (!dialer.on_joined_) {
+    if (has_joined) dialer.first_paths_.push_back({join, std::move(socket)});
+    if (--dialer.first_dials_left_ == 0) dialer.handshake_.resume();
+    return;
+  }
+  if (has_joined) {
     dialer.has_answered_[join.role.rail] = true;
     return dialer.on_joined_({join, std::move(socket)});
   }

@@ -50,22 +50,6 @@ struct JoinedSocket {
   Fd socket;
 };
 
-/// The connecting side's half of the exchange.
-class JoinRequest {
- public:
-  JoinRequest(const Join& join, const std::optional<Digest>& key) : join_(join), key_(key) {}
-
-  void start(HandshakeSocket& handshake);
-  /// Deals with the message that has come. True once the socket has joined. Throws if it cannot.
-  bool on_message(HandshakeSocket& handshake);
-  [[nodiscard]] const Join& join() const noexcept { return join_; }
-
- private:
-  Join join_;
-  std::optional<Digest> key_;  // Until the listening side has proved it.
-  std::optional<Authenticator> authenticator_;
-};
-
 /// What a listener needs to check a joining socket, and to hand it to its endpoint.
 struct JoinTarget {
   std::optional<Digest> key;  ///< Only with a secret.

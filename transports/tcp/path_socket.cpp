@@ -88,12 +88,6 @@ void PathSocket::end(State state, Error failure) {
   owner_.on_failure();
 }
 
-void PathSocket::fail(Error failure) { end(State::failed, std::move(failure)); }
-
-void PathSocket::fail_for_silence(Error failure) { end(State::silent, std::move(failure)); }
-
-void PathSocket::fail_for_violation(ProtocolViolation violation) { fail(error_for(violation)); }
-
 void PathSocket::add(const Record& record) {
   if (sender_.queued() > most_queued) return fail_for_violation(answers_unread);
   sender_.add(record);

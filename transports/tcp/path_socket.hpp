@@ -51,9 +51,9 @@ class PathSocket final : Poller, Receiver::Handler {
   /// Takes all unfinished chunks away, and touches their memory no more. From then on the socket only sends, and
   /// discards its input.
   void release_chunks(List<Chunk>& into);
-  void fail(Error failure);
+  void fail(Error failure) { end(State::failed, std::move(failure)); }
   /// Like `fail`, for when the network has gone quiet and nothing says that the peer has closed its end.
-  void fail_for_silence(Error failure);
+  void fail_for_silence(Error failure) { end(State::silent, std::move(failure)); }
 
   [[nodiscard]] SocketHealth health() const noexcept { return stream_->health(); }
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
@@ -85,7 +85,7 @@ class PathSocket final : Poller, Receiver::Handler {
   void serve(const Record& record, Bytes body);
   void receive_read_data(const Record& record);
   void complete_oldest(Refusal refusal);
-  void fail_for_violation(ProtocolViolation violation);
+  void fail_for_violation(ProtocolViolation violation) { fail(error_for(violation)); }
 
   std::unique_ptr<Stream> stream_;
   Owner& owner_;

@@ -29,15 +29,11 @@ struct RailOffer {
 };
 
 /// Lists the further addresses of this host, for a connection that arrived at `arrival` on a listener bound to `bound`.
-RailOffer offer_rails(const Address& bound, const Address& arrival, std::span<const Interface> interfaces,
-                      const Config& config);
-
-/// Chooses the rails for a connection from `local` to `remote`. Only `describe` looks at the system.
-RailPlan plan_rails(const Address& local, const Address& remote, const RailOffer& offer,
-                    std::span<const Interface> interfaces, const HintTable& hints, Config config,
-                    DeviceDescription (*describe)(const std::string&));
+RailOffer offer_rails(const Address& bound, const Address& arrival, const Config& config);
+/// Chooses the rails for the connection that began on `socket`.
+RailPlan plan_rails(int socket, const RailOffer& offer, const HintTable& hints, Config config);
 
 /// The name of the interface that has this address.
-std::string interface_of(const Address& local, std::span<const Interface> interfaces);
+std::string interface_of(const Address& local, std::span<const Interface> interfaces = list_interfaces());
 
 }  // namespace weft::detail::tcp

@@ -3,7 +3,6 @@
 
 #include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
-#include "transports/tcp/dialer.hpp"
 #include "transports/tcp/keep_alive.hpp"
 #include "transports/tcp/routes.hpp"
 #include "transports/tcp/socket_watchdog.hpp"
@@ -29,16 +28,15 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
       : environment_(environment),
         token_(setup.token),
         join_registry_(std::move(setup.join_registry)),
-        make_stream_(std::move(setup.make_stream)) {
+        make_stream_(std::move(setup.make_stream)),
+        dialer_(std::move(setup.dialer)) {
     capabilities_ = describe();
-    const PathRole role = setup.paths.empty() ? PathRole{128 * kib, 0, 0, 1} : setup.paths.front().join.role;
-    install({{token_, {0, 0}, {role.min_chunk, 0, 0, 1}}, std::move(setup.message_socket)});
+    const std::uint64_t min_chunk = setup.paths.empty() ? 128 * kib : setup.paths.front().join.role.min_chunk;
+    install({{token_, {0, 0}, {min_chunk, 0, 0, 1}}, std::move(setup.message_socket)});
     for (JoinedSocket& path : setup.paths) install(std::move(path));
     send_frames_on(0);
-    const auto on_joined = [this](JoinedSocket joined) { on_joined_socket(std::move(joined)); };
-    if (setup.plan) dialer_.emplace(environment, token_, setup.key, std::move(*setup.plan), on_joined);
     describe_paths();
-    if (join_registry_) (*join_registry_)[token_].take = on_joined;
+    if (join_registry_) (*join_registry_)[token_].take = std::bind_front(&TcpLane::on_joined_socket, this);
   }
 
   ~TcpLane() override {
@@ -49,7 +47,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     sink_ = &sink;
     for_each_socket([](Slot& slot) { slot.socket->activate(); });
     keep_alive_.start();
-    if (dialer_) dialer_->start([&](std::uint32_t index) { return is_up(index); });
+    if (dialer_) dialer_->start(std::bind_front(&TcpLane::on_joined_socket, this));
   }
 
   std::byte* reserve(std::size_t size) override {
@@ -198,7 +196,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   void install(JoinedSocket joined) {
     const std::uint32_t index = joined.join.socket.index;
     const PathRole& role = joined.join.role;
-    std::string rail = interface_of(Address::local_of(joined.socket.get()), list_interfaces());
+    std::string rail = interface_of(Address::local_of(joined.socket.get()));
     tune_socket(joined.socket.get(), keepalive_of(environment_.config));
     auto socket = std::make_unique<PathSocket>(environment_, make_stream_, std::move(joined.socket),
                                                static_cast<PathSocket::Owner&>(*this));
@@ -427,6 +425,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   ContextId token_;
   std::shared_ptr<JoinRegistry> join_registry_;
   StreamFactory make_stream_;
+  std::unique_ptr<Dialer> dialer_;
 
   RetransmitLog log_;
   PathSocket* frame_socket_ = nullptr;
@@ -446,7 +445,6 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   std::vector<SocketId> closed_by_peer_;
   std::vector<SocketId> fenced_by_peer_;
   std::map<std::uint32_t, std::uint32_t> first_good_epoch_;  // By socket index. The peer has closed all earlier ones.
-  std::optional<Dialer> dialer_;
 
   List<Chunk> dropped_;
   Clock::time_point linger_until_;

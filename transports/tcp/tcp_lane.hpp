@@ -2,20 +2,18 @@
 // Any socket may die. Frames then move to another, and chunks come back to be posted again.
 #pragma once
 
-#include "transports/api/environment.hpp"
 #include "transports/api/lane.hpp"
 #include "transports/net/stream.hpp"
-#include "transports/tcp/join.hpp"
+#include "transports/tcp/dialer.hpp"
 
 namespace weft::detail::tcp {
 
 struct LaneSetup {
   ContextId token{};
-  Fd message_socket;
-  std::vector<JoinedSocket> paths;
-  std::optional<RailPlan> plan;                 ///< On the connecting side.
-  std::shared_ptr<JoinRegistry> join_registry;  ///< On the listening side.
-  std::optional<Digest> key{};  ///< With a secret: the key that the connecting side's further sockets prove.
+  Fd message_socket{};
+  std::vector<JoinedSocket> paths{};
+  std::unique_ptr<Dialer> dialer{};                ///< On the connecting side.
+  std::shared_ptr<JoinRegistry> join_registry{};   ///< On the listening side.
   StreamFactory make_stream = make_socket_stream;  ///< Applied to every socket of the lane, once it has joined.
 };
 

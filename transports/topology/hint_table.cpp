@@ -2,10 +2,8 @@
 #include "transports/topology/topology.hpp"
 
 #include "engine/settings/key_value_file.hpp"
-#include "engine/settings/values.hpp"
 
 #include <algorithm>
-#include <functional>
 
 namespace weft::detail {
 namespace {
@@ -30,33 +28,22 @@ struct DeviceNameValue {
   static std::string range() { return "the exact name of one device"; }
 };
 
-struct HintKey {
-  std::string name;
-  std::function<void(HintRule&, const Assignment&)> store;
-};
-
-template <class Field, class Kind>
-HintKey key(const char* name, Field HintRule::* field, const Kind& kind) {
-  return {name, [=](HintRule& rule, const Assignment& given) { rule.*field = read_value(kind, name, given); }};
-}
-
 void store(const Assignment& given, HintRule& rule) {
-  const std::vector keys{key("name", &HintRule::name, DeviceNameValue{}),
-                         key("pci_vendor", &HintRule::pci_vendor, PciIdValue{}),
-                         key("pci_device", &HintRule::pci_device, PciIdValue{}),
-                         key("min_lane_gbps", &HintRule::min_lane_gbps, SpeedValue{}),
-                         key("min_link_gbps", &HintRule::min_link_gbps, SpeedValue{}),
-                         key("paths", &HintRule::paths, path_or_rail_count),
-                         key("read_paths", &HintRule::read_paths, path_or_rail_count),
-                         key("min_chunk", &HintRule::min_chunk, chunk_size)};
-  const auto found = std::ranges::find(keys, folded(given.name), &HintKey::name);
-  if (found == keys.end()) {
-    std::vector<std::string> names(keys.size());
-    std::ranges::transform(keys, names.begin(), &HintKey::name);
-    refuse_setting(given.source, ": \"", given.name, "\" is not a condition or a hint. ",
-                   spelling_advice(given.name, names));
-  }
-  found->store(rule, given);
+  std::vector<std::string> names;
+  const auto read = [&](const char* name, auto& field, const auto& kind) {
+    if (folded(given.name) == names.emplace_back(name)) field = read_value(kind, name, given);
+  };
+  read("name", rule.name, DeviceNameValue{});
+  read("pci_vendor", rule.pci_vendor, PciIdValue{});
+  read("pci_device", rule.pci_device, PciIdValue{});
+  read("min_lane_gbps", rule.min_lane_gbps, SpeedValue{});
+  read("min_link_gbps", rule.min_link_gbps, SpeedValue{});
+  read("paths", rule.paths, path_or_rail_count);
+  read("read_paths", rule.read_paths, path_or_rail_count);
+  read("min_chunk", rule.min_chunk, chunk_size);
+  if (std::ranges::find(names, folded(given.name)) != names.end()) return;
+  refuse_setting(given.source, ": \"", given.name, "\" is not a condition or a hint. ",
+                 spelling_advice(given.name, names));
 }
 
 HintRule rule_in(const Section& section) {

@@ -60,10 +60,9 @@ RailHints hints_for(const DeviceDescription& device, const HintTable& table, con
 }
 
 std::vector<std::size_t> rank_rails(std::span<const DeviceDescription> devices, const Config& config) {
-  const auto& allowed = config.net_devices;
   std::vector<std::size_t> ranked;
   for (std::size_t i = 0; i < devices.size(); ++i) {
-    if (allowed.empty() || std::ranges::find(allowed, devices[i].name) != allowed.end()) ranked.push_back(i);
+    if (config.allows_device(devices[i].name)) ranked.push_back(i);
   }
   std::ranges::sort(ranked, {}, [&](std::size_t i) { return std::pair(-devices[i].link_gbps, i); });
   return ranked;

@@ -1,11 +1,8 @@
-// Gathers settings from their four sources and lays each over the one before: defaults, file, variables, code.
-#include "engine/settings/config.hpp"
+// Gathering assignments from the settings file, the variables and the code.
+#include "engine/settings/sources.hpp"
 
 #include "engine/settings/key_value_file.hpp"
 #include "engine/settings/secrets.hpp"
-#include "engine/settings/table.hpp"
-#include "engine/settings/words.hpp"
-#include "engine/support/log_sink.hpp"
 
 #include <unistd.h>
 
@@ -13,6 +10,8 @@
 
 namespace weft::detail {
 namespace {
+
+constexpr std::string_view variable_prefix = "WEFT_";
 
 std::string variable_name(std::string_view name) {
   const std::string upper = upper_case(folded(name));
@@ -58,43 +57,25 @@ std::vector<Assignment> from_file(const std::vector<Assignment>& overrides) {
   return std::move(file.assignments);
 }
 
-/// Leaves each name in its canonical form.
-void store_all(std::vector<Assignment>& all, const std::vector<SettingDefinition>& table, Config& config) {
-  std::vector<std::string> names(table.size());
-  std::ranges::transform(table, names.begin(), &SettingDefinition::name);
-  for (Assignment& given : all) {
-    given.name = variable_name(given.name);
-    const std::string& name = given.name;
-    const auto row = static_cast<std::size_t>(std::ranges::find(names, name) - names.begin());
-    if (row == names.size()) {
-      refuse_setting(name, " = \"", quotable(name, given.value), "\" (from ", given.source, ") is not a setting. ",
-                     spelling_advice(name, names));
-    }
-    table[row].store(config, given);
-    config.listing[row].value =
-        name == secret_setting && !given.value.empty() ? std::string{hidden_value} : given.value;
-    config.listing[row].source = given.source;
-  }
-}
-
 }  // namespace
 
-Config resolve_config(const Settings& settings, const std::vector<std::string>& transports) {
-  const auto table = setting_table(transports);
-  Config config;
-  config.log_sink = std::make_shared<LogSink>();
-  for (const SettingDefinition& setting : table) {
-    setting.store(config, {setting.name, setting.default_value, "default"});
-    config.listing.push_back({setting.name, setting.default_value, "default", setting.range, setting.help});
-  }
-
+std::vector<Assignment> gather_settings(const Settings& settings) {
   std::vector<Assignment> overrides = from_environment();
   for (const auto& [name, value] : settings.entries()) overrides.push_back({name, std::string(trimmed(value)), "code"});
   std::vector<Assignment> all = from_file(overrides);
   all.insert(all.end(), overrides.begin(), overrides.end());
-  store_all(all, table, config);
-  config.secrets = secret_keys(all);
-  return config;
+  for (Assignment& given : all) given.name = variable_name(given.name);
+  return all;
+}
+
+void refuse_unknown_settings(std::span<const Assignment> given, std::span<const SettingInfo> known) {
+  std::vector<std::string> names(known.size());
+  std::ranges::transform(known, names.begin(), &SettingInfo::name);
+  for (const auto& [name, value, source] : given) {
+    if (std::ranges::find(names, name) != names.end()) continue;
+    refuse_setting(name, " = \"", quotable(name, value), "\" (from ", source, ") is not a setting. ",
+                   spelling_advice(name, names));
+  }
 }
 
 }  // namespace weft::detail
