@@ -4,7 +4,7 @@
 #include "actors/transfer/arguments.hpp"
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/metadata.hpp"
-#include "engine/pages/table_key.hpp"
+#include "engine/pages/table_state.hpp"
 #include "engine/support/log_sink.hpp"
 
 namespace weft {

@@ -61,10 +61,11 @@ class Outbox final : Poller {
                             capabilities_.has_shared_frames && can_stream();
     const CopyStyle style{.is_streaming = has_choice && stores_.wants_streaming()};
     const bool is_timed = has_choice && stores_.wants_cost();
-    const std::uint64_t began = is_timed ? ticks() : 0;
+    const std::uint64_t began = is_timed ? rough_time_ns() : 0;
     write(style);
     if (style.is_streaming) finish_streaming();
-    if (has_choice) stores_.on_written(is_timed ? static_cast<float>(ticks() - began) / static_cast<float>(bytes) : 0);
+    if (has_choice)
+      stores_.on_written(is_timed ? static_cast<float>(rough_time_ns() - began) / static_cast<float>(bytes) : 0);
   }
   /// Reserves, fills and commits a short eager frame in one call, if the lane offers that.
   [[gnu::always_inline]] bool try_send_short(const Eager& head, Bytes header, Bytes payload) noexcept {

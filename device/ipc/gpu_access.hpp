@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/ipc/import.hpp"
-#include "engine/memory/key_view.hpp"
+#include "engine/memory/key_table.hpp"
 
 namespace weft::detail::cuda {
 

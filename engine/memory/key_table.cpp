@@ -72,25 +72,21 @@ Handle KeyTable::expose(const Exposure& exposure) {
   const Handle handle{slot, mine.generation.load(std::memory_order_relaxed) + 1, next_secret()};
   mine.secret = handle.secret;
   mine.exposure = exposure;
-  // Release, throughout: a reader that sees a new field also sees the old generation gone, and one that sees the
-  // new generation sees all the fields.
-  constexpr auto release = std::memory_order_release;
-  mine.generation.store(handle.generation, release);
-  PublicTable::Entry& shown = public_table().entries[slot];
+  mine.generation.store(handle.generation, std::memory_order_release);  // Release: publishes the above to a `Pin`.
   const RegionState* shared = exposure.shared;
-  shown.access.store(exposure.access, release);
-  shown.is_guarded.store(exposure.is_guarded ? 1 : 0, release);
-  shown.address.store(reinterpret_cast<std::uintptr_t>(exposure.data), release);
-  shown.size.store(exposure.size, release);
-  shown.file.store(shared != nullptr ? shared->file_id() : 0, release);
   const GpuAllocation gpu = exposure.gpu != nullptr ? *exposure.gpu : GpuAllocation{};
   const std::byte* base = shared != nullptr ? shared->data() : gpu.base;
-  shown.file_offset.store(base != nullptr ? static_cast<std::uint64_t>(exposure.data - base) : 0, release);
-  shown.gpu_sharing.store(exposure.region != nullptr ? exposure.region->sharing() : gpu.sharing, release);
-  shown.gpu_device.store(gpu.device, release);
-  shown.gpu_allocation.store(gpu.id, release);
-  shown.gpu_first_buffer.store(gpu.first_buffer, release);
-  shown.generation.store(handle.generation, release);
+  const Sharing sharing = exposure.region != nullptr ? exposure.region->sharing() : gpu.sharing;
+  KeyView{.size = exposure.size,
+          .access = exposure.access,
+          .is_guarded = static_cast<std::uint8_t>(exposure.is_guarded),
+          .sharing = shared != nullptr ? Sharing::memory_file : sharing,
+          .device = gpu.device,
+          .address = reinterpret_cast<std::uintptr_t>(exposure.data),
+          .allocation = shared != nullptr ? shared->file_id() : gpu.id,
+          .offset = base != nullptr ? static_cast<std::uint64_t>(exposure.data - base) : 0,
+          .first_buffer = gpu.first_buffer}
+      .publish(public_table(), handle);
   return handle;
 }
 

@@ -10,18 +10,14 @@
 #include <mutex>
 #include <vector>
 
-#include "engine/gpu/gpus.hpp"
 #include "engine/memory/attachments.hpp"
 #include "engine/memory/byte_ranges.hpp"
-#include "engine/memory/key.hpp"
+#include "engine/memory/key_view.hpp"
 #include "engine/memory/mapping.hpp"
 
 namespace weft::detail {
 
 class RegionState;
-
-/// Why a peer may not do what it asked. The values travel on the wire.
-enum class Refusal : std::uint8_t { none, gone, denied, out_of_bounds, misaligned, freed, failed };
 
 /// The memory that one key opens, and what a peer may do with it.
 struct Exposure {
@@ -41,38 +37,6 @@ struct Exposure {
 
   [[nodiscard]] bool covers(std::uint64_t offset, std::uint64_t length) const noexcept {
     return fits(offset, length, size) && (mask == nullptr || mask->covers(offset, length));
-  }
-};
-
-/// The half of the key table that peers on this host map.
-struct PublicTable {
-  static constexpr std::uint32_t capacity = 1U << 20U;
-
-  /// The fields are valid if `generation` is the expected one both before and after reading them.
-  struct alignas(cache_line) Entry {
-    std::atomic<std::uint32_t> generation;
-    std::atomic<Access> access;
-    std::atomic<std::uint8_t> is_guarded;
-    std::atomic<Sharing> gpu_sharing;
-    std::atomic<std::uint8_t> gpu_device;
-    std::atomic<std::uint64_t> address;
-    std::atomic<std::uint64_t> size;
-    std::atomic<std::uint64_t> file;            ///< The id of the entry that stands for its memory file, or 0.
-    std::atomic<std::uint64_t> file_offset;     ///< In that file, or in the GPU allocation.
-    std::atomic<std::uint64_t> gpu_allocation;  ///< Its id, or 0.
-    std::atomic<std::uint64_t> gpu_first_buffer;
-  };
-  static_assert(sizeof(Entry) == cache_line);
-
-  /// Workers that are asleep while they wait for a counter. Whoever moves a counter then rings the counter bell.
-  alignas(cache_line) std::atomic<std::uint32_t> sleeping_watchers;
-  std::array<Entry, capacity> entries;
-
-  [[nodiscard]] bool is_live(std::uint64_t id) const noexcept {
-    const auto slot = static_cast<std::uint32_t>(id);
-    const auto generation = static_cast<std::uint32_t>(id >> 32U);
-    // Sequentially consistent: with a peer's announcement before it, this is one half of the revocation handshake.
-    return slot < capacity && generation % 2 == 1 && entries[slot].generation.load() == generation;
   }
 };
 

@@ -3,26 +3,22 @@
 
 namespace weft::detail {
 
+using ViewWords = std::array<std::uint64_t, 8>;
+
 KeyView KeyView::of(const PublicTable& keys, const Handle& key) noexcept {
   if (!keys.is_live(key.id())) return {};
-  // Acquire: if a field already belongs to the slot's next key, the second look at the generation fails.
-  constexpr auto acquire = std::memory_order_acquire;
-  const PublicTable::Entry& entry = keys.entries[key.slot];
-  KeyView view{.id = key.id(),
-               .size = entry.size.load(acquire),
-               .access = entry.access.load(acquire),
-               .is_guarded = entry.is_guarded.load(acquire) != 0,
-               .sharing = entry.gpu_sharing.load(acquire),
-               .device = entry.gpu_device.load(acquire),
-               .address = entry.address.load(acquire),
-               .allocation = entry.gpu_allocation.load(acquire),
-               .offset = entry.file_offset.load(acquire),
-               .first_buffer = entry.gpu_first_buffer.load(acquire)};
-  if (const std::uint64_t file = entry.file.load(acquire); file != 0) {
-    view.sharing = Sharing::memory_file;
-    view.allocation = file;
-  }
-  return keys.is_live(key.id()) ? view : KeyView{};
+  ViewWords words{key.id()};
+  // Acquire: if a word already belongs to the slot's next key, the second look at the generation fails.
+  for (std::size_t at = 2; auto& word : keys.entries[key.slot].view) words[at++] = word.load(std::memory_order_acquire);
+  return keys.is_live(key.id()) ? std::bit_cast<KeyView>(words) : KeyView{};
+}
+
+void KeyView::publish(PublicTable& keys, const Handle& key) const noexcept {
+  const auto words = std::bit_cast<ViewWords>(*this);
+  // Release: a reader that sees a new word also sees the old generation gone, and one that sees the new generation
+  // sees all the words.
+  for (std::size_t at = 2; auto& word : keys.entries[key.slot].view) word.store(words[at++], std::memory_order_release);
+  keys.entries[key.slot].generation.store(key.generation, std::memory_order_release);
 }
 
 }  // namespace weft::detail

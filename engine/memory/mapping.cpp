@@ -19,8 +19,6 @@ namespace {
 
 constexpr int advise_collapse = 25;  // MADV_COLLAPSE, which older C libraries lack.
 
-std::size_t page_size() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
-
 /// With its swap.
 std::size_t machine_memory() {
   struct sysinfo machine{};
@@ -35,7 +33,7 @@ int reserve(int fd, std::size_t offset, std::size_t size) {
       offset += step;
       size -= step;
     } else if (errno == EINTR) {
-      step = std::max(step / 2, page_size());
+      step = std::max(step / 2, system_page_size());
     } else {
       return -1;
     }
@@ -43,30 +41,29 @@ int reserve(int fd, std::size_t offset, std::size_t size) {
   return 0;
 }
 
-}  // namespace
-
-Mapping::~Mapping() {
-  if (data_ == nullptr) return;
-  hint_unmapped(data_);
-  ::munmap(data_, size_);
-}
-
-Mapping Mapping::anonymous(std::size_t size) {
-  void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (data == MAP_FAILED) throw_system_error(concat("map ", size_text(size)));
-  ::madvise(data, size, MADV_NOHUGEPAGE);  // Or one touch would cost two megabytes.
-  return {data, size};
-}
-
-Mapping Mapping::aligned(std::size_t size, int protection) {
+/// Private memory at an address where huge pages can be mapped whole, if it is large enough for one.
+std::byte* reserve_addresses(std::size_t size, int protection) {
   const std::size_t slack = size >= huge_page ? huge_page : 0;
   void* room = ::mmap(nullptr, size + slack, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (room == MAP_FAILED) throw_system_error(concat("map ", size_text(size)));
   const std::size_t before = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(room) % huge_page;
-  Mapping mapping{static_cast<std::byte*>(room) + before, size};
+  std::byte* data = static_cast<std::byte*>(room) + before;
   if (before != 0) ::munmap(room, before);
-  if (before != slack) ::munmap(mapping.data_ + size, slack - before);
-  return mapping;
+  if (before != slack) ::munmap(data + round_up(size, system_page_size()), slack - before);
+  return data;
+}
+
+}  // namespace
+
+void Mapping::Unmap::operator()(std::byte* data) const noexcept {
+  hint_unmapped(data);
+  ::munmap(data, size);
+}
+
+Mapping Mapping::anonymous(std::size_t size) {
+  std::byte* data = reserve_addresses(size, PROT_READ | PROT_WRITE);
+  ::madvise(data, size, MADV_NOHUGEPAGE);  // Or one touch would cost two megabytes.
+  return {data, size};
 }
 
 Mapping Mapping::of_file(int fd, Rights rights) {
@@ -78,21 +75,21 @@ Mapping Mapping::of_file(int fd, Rights rights) {
   // A hole in a file of reserved huge pages raises SIGBUS too, when none is left to fill it.
   if (struct statfs system{}; ::fstatfs(fd, &system) == 0 && system.f_type == HUGETLBFS_MAGIC)
     make_error(Errc::protocol_error, "the peer's shared memory is not a plain memory file").raise();
-  const auto size = round_up(static_cast<std::size_t>(status.st_size), page_size());
+  const auto size = round_up(static_cast<std::size_t>(status.st_size), system_page_size());
   if (size > machine_memory())
     make_error(Errc::protocol_error, "the peer's shared memory is larger than this machine's memory").raise();
-  Mapping mapping = aligned(size, PROT_NONE);
+  Mapping mapping{reserve_addresses(size, PROT_NONE), size};
   const int protection = rights == Rights::read ? PROT_READ : PROT_READ | PROT_WRITE;
-  if (::mmap(mapping.data_, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+  if (::mmap(mapping.data(), size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
     throw_system_error(concat("map ", size_text(size), " of shared memory"));
   }
-  hint_mapped({mapping.data_, size}, status.st_ino);
+  hint_mapped({mapping.data(), size}, status.st_ino);
   return mapping;
 }
 
 void Mapping::populate() const noexcept {
   // A read fault maps its neighbours too, writable, and so is many times faster than a write fault.
-  ::madvise(data_, size_, MADV_POPULATE_READ);
+  ::madvise(data(), size(), MADV_POPULATE_READ);
 }
 
 Fd make_memory_file(const char* name, std::size_t size) {
@@ -102,7 +99,8 @@ Fd make_memory_file(const char* name, std::size_t size) {
   }
   const QuietWrites quiet;  // The limit on the size of files (ulimit -f) holds for this one too.
   Fd fd{::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING)};
-  if (!fd || ::ftruncate(fd.get(), static_cast<off_t>(round_up(std::max<std::size_t>(size, 1), page_size()))) != 0 ||
+  if (!fd ||
+      ::ftruncate(fd.get(), static_cast<off_t>(round_up(std::max<std::size_t>(size, 1), system_page_size()))) != 0 ||
       ::fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
     throw_system_error(concat("create ", size_text(size), " of shared memory"));
   }
@@ -126,9 +124,8 @@ void discard_pages(int fd, std::size_t size) noexcept {
 }
 
 void discard_whole_pages(std::span<std::byte> bytes) noexcept {
-  const std::size_t before = -reinterpret_cast<std::uintptr_t>(bytes.data()) % page_size();
-  if (bytes.size() >= before + page_size())
-    ::madvise(bytes.data() + before, (bytes.size() - before) / page_size() * page_size(), MADV_REMOVE);
+  const std::span<std::byte> pages = whole_pages(bytes);
+  if (!pages.empty()) ::madvise(pages.data(), pages.size(), MADV_REMOVE);
 }
 
 void forbid_new_writers(int fd) noexcept { ::fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE); }

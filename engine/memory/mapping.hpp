@@ -1,8 +1,7 @@
 // Memory files and their mappings.
 #pragma once
 
-#include <cstddef>
-#include <utility>
+#include <memory>
 
 #include "engine/support/system.hpp"
 
@@ -14,14 +13,6 @@ class Mapping {
   enum class Rights : std::uint8_t { read, read_write };
 
   Mapping() = default;
-  Mapping(Mapping&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
-  Mapping& operator=(Mapping other) noexcept {
-    std::swap(data_, other.data_);
-    std::swap(size_, other.size_);
-    return *this;
-  }
-  ~Mapping();
 
   /// Private zeroed memory, which costs nothing until it is touched.
   static Mapping anonymous(std::size_t size);
@@ -31,17 +22,18 @@ class Mapping {
   /// Faults every page in now, so that the first transfer runs at full speed.
   void populate() const noexcept;
 
-  [[nodiscard]] std::byte* data() const noexcept { return data_; }
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] std::byte* data() const noexcept { return data_.get(); }
+  [[nodiscard]] std::size_t size() const noexcept { return data_ ? data_.get_deleter().size : 0; }
   explicit operator bool() const noexcept { return data_ != nullptr; }
 
  private:
-  Mapping(void* data, std::size_t size) noexcept : data_(static_cast<std::byte*>(data)), size_(size) {}
-  /// Private memory at an address where huge pages can be mapped whole, if it is large enough for one.
-  static Mapping aligned(std::size_t size, int protection);
+  struct Unmap {
+    void operator()(std::byte* data) const noexcept;
+    std::size_t size;
+  };
+  Mapping(std::byte* data, std::size_t size) noexcept : data_(data, Unmap{size}) {}
 
-  std::byte* data_ = nullptr;
-  std::size_t size_ = 0;
+  std::unique_ptr<std::byte, Unmap> data_;
 };
 
 /// A memory file of at least `size` bytes, sealed at that size. Its pages come when first touched.

@@ -28,7 +28,7 @@ struct MappedFile {
 };
 
 /// Holds the lock on the mapped files. The sanitizer must not see that lock, since it would order all threads.
-class LockedFiles {
+class LockedFiles : Immovable {
  public:
   LockedFiles() noexcept {
     AnnotateIgnoreSyncBegin(__FILE__, __LINE__);
@@ -37,8 +37,6 @@ class LockedFiles {
     while (is_locked.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
     if (by_start == nullptr) by_start = new std::map<const std::byte*, MappedFile>;  // Outlives static mappings.
   }
-  LockedFiles(const LockedFiles&) = delete;
-  LockedFiles& operator=(const LockedFiles&) = delete;
   ~LockedFiles() {
     is_locked.clear(std::memory_order_release);
     AnnotateIgnoreWritesEnd(__FILE__, __LINE__);

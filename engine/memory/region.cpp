@@ -14,17 +14,18 @@ Handle checked(const Handle& handle) {
   return handle;
 }
 
-Region handle_for(RegionState* state) {
-  Region region;
-  Internals::state(region) = Ref<Counted>{state};
-  return region;
+template <class PublicHandle>
+PublicHandle handle_for(Counted* state) {
+  PublicHandle handle;
+  Internals::state(handle) = Ref<Counted>{state};
+  return handle;
 }
 
 }  // namespace
 
 Region Domain::allocate(std::size_t size, Access access) {
   auto* state = new RegionState{shared_from_this(), size, access};
-  Region region = handle_for(state);
+  auto region = handle_for<Region>(state);
   const std::scoped_lock lock{mutex_};
   allocated_.emplace(state->data(), state);
   if (size > bulk_.size) bulk_ = {state->data(), size, {}};
@@ -34,8 +35,9 @@ Region Domain::allocate(std::size_t size, Access access) {
 Region Domain::register_memory(std::span<std::byte> memory, Access access, bool is_writable, Location location,
                                const GpuAllocation& gpu) {
   auto* state = new RegionState{shared_from_this(), memory, access, is_writable, location, gpu};
-  Region region = handle_for(state);
-  state->open();
+  auto region = handle_for<Region>(state);
+  if (state->gpu() != nullptr) Gpus::get()->on_registered(gpu);
+  state->handle_ = state->expose(0, memory.size(), access, false);
   const std::scoped_lock lock{mutex_};
   if (memory.size() > bulk_.size) bulk_ = {memory.data(), memory.size(), location};
   return region;
@@ -111,11 +113,6 @@ Key RegionState::key_for(const Handle& handle, std::size_t offset, std::size_t s
   return encode_key({domain_->id, handle, size, access, location_, is_grant, misalignment, address});
 }
 
-void RegionState::open() {
-  if (gpu() != nullptr) Gpus::get()->on_registered(gpu_);
-  handle_ = expose(0, size(), access_, false);
-}
-
 void RegionState::add(GrantState& grant) {
   const std::scoped_lock lock{domain_->mutex_};
   grants_.push_back(grant);
@@ -159,9 +156,7 @@ void RegionState::await_quiet(const std::vector<Handle>& handles) const noexcept
 
 RemoteRegion import_key(Bytes key) {
   const KeyFields fields = decode_key(key);
-  RemoteRegion region;
-  Internals::state(region) = Ref<Counted>{new RemoteState{fields}};
-  return region;
+  return handle_for<RemoteRegion>(new RemoteState{fields});
 }
 
 }  // namespace detail

@@ -84,8 +84,6 @@ class RegionState final : public Counted {
   [[nodiscard]] Handle expose(std::size_t offset, std::size_t size, Access access, bool is_guarded,
                               const ByteRanges* mask = nullptr) const;
 
-  /// Gives the caller's memory its key.
-  void open();
   void add(GrantState& grant);
   void remove(GrantState& grant) noexcept;
   /// Ends the region's key and grants.
@@ -97,6 +95,7 @@ class RegionState final : public Counted {
   [[nodiscard]] Attachments& attachments() const noexcept { return attachments_; }
 
  private:
+  friend Domain;
   [[nodiscard]] bool is_reached_by_own_gpu() const noexcept {
     return gpu() != nullptr || sharing() == Sharing::pinned_host;
   }

@@ -1,6 +1,5 @@
 // A grant of scattered pages. Each tensor gets one entry of the key table, with a mask of the bytes that are open.
 #include "engine/pages/choose_pages.hpp"
-#include "engine/pages/table_key.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft {

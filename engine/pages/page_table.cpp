@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "engine/pages/table_key.hpp"
+#include "engine/pages/table_state.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft {

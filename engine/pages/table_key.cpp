@@ -1,6 +1,6 @@
 // A table's key is a mark with a version, then numbers and counted strings, then a checksum over all of that.
 // An import describes the table again from those numbers, so it passes the same checks as one that a caller describes.
-#include "engine/pages/table_key.hpp"
+#include "engine/pages/table_state.hpp"
 
 #include <algorithm>
 

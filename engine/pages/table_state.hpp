@@ -69,4 +69,9 @@ struct TableState {
   std::unordered_map<const Counted*, std::uint32_t> region_places_;
 };
 
+/// A table as bytes, which a peer imports. `keys` stand for its regions, which are not looked at.
+std::vector<std::byte> encode_table(const TableState& table, std::span<const Key> keys);
+/// Throws `Errc::invalid_key`.
+RemotePageTable import_table(Bytes bytes);
+
 }  // namespace weft::detail

@@ -11,15 +11,15 @@ namespace weft::detail {
 /// A short time in which a poller does not poll. A poller must `end` its pause before it sleeps, or it could miss work.
 class Pause {
  public:
-  void begin(std::uint64_t length_in_ticks) noexcept {
-    began_ = ticks();
-    length_ = length_in_ticks;
+  void begin(std::uint64_t length_ns) noexcept {
+    began_ = rough_time_ns();
+    length_ = length_ns;
   }
   void end() noexcept { length_ = 0; }
   bool is_on() noexcept {
     if (length_ == 0) [[likely]]
       return false;
-    if (ticks() - began_ < length_) return true;  // A clock that steps back ends it too.
+    if (rough_time_ns() - began_ < length_) return true;  // A clock that steps back ends it too.
     end();
     return false;
   }
@@ -47,12 +47,12 @@ class ConsumerBackoff : public Pause {
   [[nodiscard]] bool has_paused() const noexcept { return has_paused_; }
 
  private:
-  // In ticks: 1.5 to 12 microseconds, for a stream of two million items a second or more.
-  static constexpr std::uint64_t shortest = 4000, longest = 32'000, ticks_per_item = 1300;
+  // In nanoseconds, for a stream of two million items a second or more.
+  static constexpr std::uint64_t shortest = 1500, longest = 12'000, ns_per_item = 500;
   static constexpr std::size_t enough = 80, least_retry_after = 256, most_retry_after = 8192;
 
   void adapt_pause(std::size_t count) noexcept {
-    if (count * ticks_per_item < next_length_) {  // Too few items gathered for the pause to be worth its time.
+    if (count * ns_per_item < next_length_) {  // Too few items gathered for the pause to be worth its time.
       due_in_ = retry_after_ = std::min(2 * retry_after_, most_retry_after);
       next_length_ = longest;
       return;

@@ -195,7 +195,7 @@ bool EventLoop::do_housekeeping(Clock::time_point now) {
   }
   std::erase(pollers_, nullptr);
   for (std::size_t index = 0; index < pollers_.size(); ++index) pollers_[index]->index_ = index;
-  housekept_at_ticks_ = ticks();
+  housekept_at_ns_ = rough_time_ns();
   return std::exchange(woken_, false);
 }
 

@@ -158,12 +158,12 @@ class EventLoop : Immovable {
   [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
   /// Whether it is time for a turn that looks at timers and descriptors.
   [[nodiscard]] bool is_housekeeping_due() const noexcept {
-    return ticks() - housekept_at_ticks_ > ticks_between_housekeeping_;
+    return rough_time_ns() - housekept_at_ns_ > ns_between_housekeeping_;
   }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
   /// For a simulation, which must not depend on the processor's clock: says whether turns look at timers and
   /// descriptors from now on.
-  void force_housekeeping(bool is_due) noexcept { ticks_between_housekeeping_ = is_due ? 0 : UINT64_MAX; }
+  void force_housekeeping(bool is_due) noexcept { ns_between_housekeeping_ = is_due ? 0 : UINT64_MAX; }
 
  private:
   friend Poller;
@@ -185,9 +185,9 @@ class EventLoop : Immovable {
   boost::intrusive::multiset<Timer, boost::intrusive::constant_time_size<false>> timers_;
   std::unique_ptr<Reactor> reactor_;
   std::uint64_t turns_ = 0;
-  std::uint64_t housekept_at_ticks_ = 0;
+  std::uint64_t housekept_at_ns_ = 0;
   // Polling Asio is a system call, so a spinning loop does it only this often: about every 20 microseconds.
-  std::uint64_t ticks_between_housekeeping_ = 50'000;
+  std::uint64_t ns_between_housekeeping_ = 20'000;
   bool in_turn_ = false;
   unsigned tries_left_ = 0;
   bool has_pause_ = false;

@@ -3,14 +3,7 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <cstdint>
-#include <cstring>
-
-#include "engine/support/system.hpp"
-
 #ifdef __x86_64__
-#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -25,14 +18,9 @@ bool outgrows_cache(std::size_t size) noexcept {
   return size >= cache / 2;
 }
 
+#ifdef __x86_64__
 namespace {
 
-void copy_plainly(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
-  std::memcpy(to, from, size);
-  if (style.claims_source && size > cache_line) claim_lines({from, size});
-}
-
-#ifdef __x86_64__
 // NOLINTBEGIN(portability-simd-intrinsics)
 /// Whole lines, to an aligned place.
 template <bool IsStreaming, bool ClaimsSource>
@@ -57,34 +45,17 @@ template <bool IsStreaming, bool ClaimsSource>
 }
 // NOLINTEND(portability-simd-intrinsics)
 
-bool is_zen5_or_later() noexcept {
-  unsigned signature = 0, unused = 0;
-  __builtin_cpu_init();
-  if (__builtin_cpu_is("amd") == 0 || __get_cpuid(1, &signature, &unused, &unused, &unused) == 0) return false;
-  const unsigned family = (signature >> 8U & 0xFU) + (signature >> 20U & 0xFFU);
-  return family >= 0x1A;
-}
-const bool has_fast_strings = is_zen5_or_later();
-
-/// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on Zen it has less than half its
-/// speed unless both sides are aligned alike. From Zen 5 on it has neither fault, and is the faster way to fill lines
-/// that another die holds.
+/// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on some processors it has less than
+/// half its speed unless both sides are aligned alike.
 bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
   if (style.is_streaming) return suits_streaming(to, size);
   if (style.claims_source) return size >= kib;
-  if (has_fast_strings) return false;
   const bool is_aligned_alike =
       (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
   return size >= 2 * kib && (size <= 16 * kib || !is_aligned_alike);
 }
-#endif
 
-}  // namespace
-
-#ifdef __x86_64__
-void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
-  if (!suits_vectors(to, from, size, style) || __builtin_cpu_supports("avx2") == 0)
-    return copy_plainly(to, from, size, style);
+void copy_with_vectors(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
   const std::size_t body = (size - head) / cache_line * cache_line;
   const auto cached = style.claims_source ? copy_lines<false, true> : copy_lines<false, false>;
@@ -95,12 +66,22 @@ void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle
   std::memcpy(to + head + body, from + head + body, size - head - body);
   if (style.claims_source) claim_line(from + size - 1);
 }
+
+}  // namespace
+#endif
+
+void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
+#ifdef __x86_64__
+  if (suits_vectors(to, from, size, style) && can_stream()) return copy_with_vectors(to, from, size, style);
+#endif
+  std::memcpy(to, from, size);
+  if (style.claims_source && size > cache_line) claim_lines({from, size});
+}
+
+#ifdef __x86_64__
 void finish_streaming() noexcept { _mm_sfence(); }
 bool can_stream() noexcept { return __builtin_cpu_supports("avx2") != 0; }
 #else
-void copy_long(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
-  copy_plainly(to, from, size, style);
-}
 void finish_streaming() noexcept {}
 bool can_stream() noexcept { return false; }
 #endif

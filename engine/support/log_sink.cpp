@@ -13,14 +13,6 @@ namespace {
 /// Behind a callback that is stuck, further lines are only counted.
 constexpr std::size_t most_lines_waiting = 4096;
 
-void call_with_line(const LogSink::Function& callback, LogLevel level, std::string_view text) {
-  try {
-    callback(level, text);
-  } catch (...) {
-    // The place to report it is the one that has just failed.
-  }
-}
-
 }  // namespace
 
 void print_log_line(std::string_view text) {
@@ -70,10 +62,10 @@ void LogSink::deliver() {
     is_delivering_echo_ = line.is_echo;
     std::shared_ptr<const Function> callback = callback_;
     lock.unlock();
-    if (callback) {
-      call_with_line(*callback, line.level, line.text);
-    } else {
-      print_log_line(line.text);
+    try {
+      callback ? (*callback)(line.level, line.text) : print_log_line(line.text);
+    } catch (...) {
+      // The place to report it is the one that has just failed.
     }
     callback.reset();
     lock.lock();

@@ -1,12 +1,8 @@
 // The pool: blocks in power-of-two sizes. Small ones are cached by each thread and move between threads in batches.
 #include <weft/detail/pooled.hpp>
 
-#include <pthread.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
-#include <array>
-#include <bit>
 #include <mutex>
 #include <new>
 
@@ -141,9 +137,8 @@ void free_large(unsigned size_class, void* block) {
     if (shared.count * size < (comes_in_bursts ? 16 : 32) * mib) return shared.push(new (block) FreeBlock{});
   }
   if (comes_in_bursts) {  // The heap would keep its pages.
-    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-    const std::size_t before = -reinterpret_cast<std::uintptr_t>(block) % page;
-    ::madvise(static_cast<std::byte*>(block) + before, size - page, MADV_DONTNEED);
+    const std::span<std::byte> pages = whole_pages({static_cast<std::byte*>(block), size});
+    ::madvise(pages.data(), pages.size(), MADV_DONTNEED);
   }
   ::operator delete(block, alignment);
 }

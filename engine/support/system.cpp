@@ -11,13 +11,42 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <csignal>
+#include <cstdio>
 #include <mutex>
 
+#include "engine/support/assert.hpp"
 #include "engine/support/own_sockets.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
+
+#ifdef __x86_64__
+const std::uint64_t nanoseconds_per_tick = []() noexcept {
+  constexpr std::uint64_t ticks = 16'384;
+  // An interruption can only make a trial longer.
+  std::chrono::nanoseconds shortest{4 * ticks};
+  for (int trial = 0; trial < 3; ++trial) {
+    const auto began = std::chrono::steady_clock::now();
+    for (const std::uint64_t first = __builtin_ia32_rdtsc(); __builtin_ia32_rdtsc() - first < ticks;) cpu_relax();
+    shortest = std::min(shortest, std::chrono::steady_clock::now() - began);
+  }
+  return (std::max<std::uint64_t>(shortest.count(), ticks / 8) << 32U) / ticks;
+}();
+#endif
+
+void fail_assertion(const char* condition, const char* file, int line) noexcept {
+  static_cast<void>(
+      std::fprintf(stderr, "weft: %s:%d: `%s` does not hold. This is a bug in Weft.\n", file, line, condition));
+  std::abort();
+}
+
+std::size_t system_page_size() noexcept { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+std::span<std::byte> whole_pages(std::span<std::byte> bytes) noexcept {
+  const std::size_t page = system_page_size();
+  const std::size_t before = std::min(bytes.size(), -reinterpret_cast<std::uintptr_t>(bytes.data()) % page);
+  return bytes.subspan(before, (bytes.size() - before) / page * page);
+}
 
 Fd::~Fd() {
   const int saved = errno;

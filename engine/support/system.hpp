@@ -1,6 +1,7 @@
 // Thin owners and helpers over what Linux and the processor provide.
 #pragma once
 
+#include <weft/detail/pooled.hpp>
 #include <weft/error.hpp>
 
 #include <pthread.h>
@@ -42,18 +43,24 @@ inline constexpr std::size_t huge_page = 2 * mib;
 
 constexpr std::size_t round_up(std::size_t size, std::size_t unit) noexcept { return (size + unit - 1) / unit * unit; }
 
+/// The pages that lie wholly within `bytes`.
+std::span<std::byte> whole_pages(std::span<std::byte> bytes) noexcept;
+std::size_t system_page_size() noexcept;
+
 /// True if `length` bytes at `offset` lie within `size` bytes. Cannot wrap.
 constexpr bool fits(std::uint64_t offset, std::uint64_t length, std::uint64_t size) noexcept {
   return offset <= size && length <= size - offset;
 }
 
-/// A clock that is cheap enough for every turn, and needs to be only roughly right: 1 to 4 ticks a nanosecond.
-inline std::uint64_t ticks() noexcept {
+/// Measured when the library loads, in units of 2^-32.
+extern const std::uint64_t nanoseconds_per_tick;
+
+/// A clock that is cheap enough for every turn. Its rate is right to a few percent, and it may step back.
+inline std::uint64_t rough_time_ns() noexcept {
 #ifdef __x86_64__
-  return __builtin_ia32_rdtsc();
+  return static_cast<std::uint64_t>(static_cast<__uint128_t>(__builtin_ia32_rdtsc()) * nanoseconds_per_tick >> 32U);
 #else
-  const std::chrono::nanoseconds now = std::chrono::steady_clock::now().time_since_epoch();
-  return 2 * static_cast<std::uint64_t>(now.count());
+  return static_cast<std::uint64_t>(std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds{1});
 #endif
 }
 
@@ -120,11 +127,9 @@ std::thread start_thread(const char* name, std::function<void()> body);
 
 /// While it lives, a write by this thread to a broken pipe, or past the limit on a file's size, only fails. Otherwise
 /// SIGPIPE or SIGXFSZ would end the host. Sockets need none: they have MSG_NOSIGNAL.
-class QuietWrites {
+class QuietWrites : Immovable {
  public:
   QuietWrites() noexcept;
-  QuietWrites(const QuietWrites&) = delete;
-  QuietWrites& operator=(const QuietWrites&) = delete;
   ~QuietWrites();
 
  private:

@@ -3,9 +3,7 @@
 
 #include <array>
 #include <boost/nowide/utf/utf.hpp>
-#include <iomanip>
-#include <locale>
-#include <sstream>
+#include <charconv>
 #include <system_error>
 
 namespace weft::detail {
@@ -37,10 +35,8 @@ std::string size_text(std::uint64_t bytes) {
 }
 
 std::string decimal_text(double number, int decimals) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());  // The host program may have chosen a locale with a decimal comma.
-  text << std::fixed << std::setprecision(decimals) << number;
-  return text.str();
+  std::array<char, 400> text{};  // The largest number has 309 digits.
+  return {text.data(), std::to_chars(text.begin(), text.end(), number, std::chars_format::fixed, decimals).ptr};
 }
 
 }  // namespace weft::detail

@@ -9,7 +9,7 @@
 #include "transports/connect/handshake.hpp"
 #include "transports/local/link_negotiation.hpp"
 #include "transports/net/sockets.hpp"
-#include "transports/shm/layout.hpp"
+#include "transports/shm/link.hpp"
 #include "transports/tcp/join.hpp"
 
 namespace weft::fuzz {

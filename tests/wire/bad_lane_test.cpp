@@ -147,7 +147,7 @@ TEST_F(BadSharedMemory, EndsItsConnection) {
 /// The peer's key table says that a region lies in a file, and the peer sends some other.
 TEST_F(BadSharedMemory, AFileThatCouldShrinkOrIsTooShortIsNeverTouched) {
   const Handle key = handle_in(at_mock.key());
-  const std::uint64_t file_id = Internals::core(mocks)->domain->keys.public_table().entries[key.slot].file;
+  const std::uint64_t file_id = KeyView::of(Internals::core(mocks)->domain->keys.public_table(), key).file();
   const Fd unsealed{::memfd_create("unsealed", MFD_CLOEXEC)};
   ASSERT_EQ(::ftruncate(unsealed.get(), large), 0);
   {

@@ -2,7 +2,6 @@
 // call into the lane.
 #pragma once
 
-#include "engine/memory/key_view.hpp"
 #include "engine/support/copy.hpp"
 #include "transports/api/chunk.hpp"
 

@@ -1,8 +1,6 @@
 // Finding out whether a chunk's host memory is pinned. The driver is asked each time, since the program may unpin it.
 #include "transports/api/gpu_lane.hpp"
 
-#include "engine/memory/region_state.hpp"
-
 namespace weft::detail {
 
 std::optional<std::uint8_t> gpu_that_reaches(const Chunk& chunk) noexcept {

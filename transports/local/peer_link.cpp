@@ -65,7 +65,7 @@ PeerLink UnixListener::accept(const Domain& domain) {
     PeerLink link{std::move(socket), listening_side};
     failure = attempt([&] {
                 if (is_abstract) link.require_same_user();
-                link.receive_greeting(parameters_);
+                link.complete(parameters_);
                 link.send_greeting(domain, parameters_.token, -1);
               }).failure();
     if (!failure) return link;
@@ -107,7 +107,7 @@ void PeerLink::send_greeting(const Domain& domain, const ContextId& token, int s
   }
 }
 
-void PeerLink::receive_greeting(const LinkParameters& parameters) {
+void PeerLink::complete(const LinkParameters& parameters) {
   Greeting greeting{};
   Received received = receive_message(socket(), std::as_writable_bytes(std::span{&greeting, 1}));
   if (received.size != sizeof greeting || greeting.token != parameters.token)

@@ -33,8 +33,8 @@ class PeerLink {
 
   /// Connects to the peer's listener, and makes the shared file. Throws, with the reason.
   static PeerLink connect(const LinkParameters& parameters, const Domain& domain);
-  /// Takes the peer's answer, once the peer has accepted. Throws, with the reason.
-  void complete(const LinkParameters& parameters) { receive_greeting(parameters); }
+  /// Takes the peer's greeting, once the peer has sent it. Throws, with the reason.
+  void complete(const LinkParameters& parameters);
 
   /// Tries `process_vm_readv` on the peer. Returns why that fails, or nothing.
   [[nodiscard]] std::string probe_pull(const ContextId& peer) const;
@@ -63,7 +63,6 @@ class PeerLink {
   friend class UnixListener;
   PeerLink(Fd socket, unsigned side) noexcept : socket_(std::move(socket)), side_(side) {}
   void send_greeting(const Domain& domain, const ContextId& token, int shared_file) const;
-  void receive_greeting(const LinkParameters& parameters);
   void require_same_user() const;
 
   Fd socket_;

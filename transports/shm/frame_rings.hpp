@@ -80,7 +80,7 @@ class FrameRings : Immovable {
   void publish() noexcept { reader_.publish(); }
 
   /// After `poll` has returned `in_ping_pong_slot`.
-  [[gnu::always_inline]] Bytes take_from_reply_slot() noexcept {
+  [[gnu::always_inline]] Bytes take_from_ping_pong_slot() noexcept {
     ping_pong_slot_.take();
     return ping_pong_slot_.read();
   }
@@ -97,7 +97,7 @@ class FrameRings : Immovable {
   /// three times as fast.
   static constexpr unsigned frames_per_step = 256;
   static constexpr std::uint64_t bytes_per_step = 256 * kib;
-  static constexpr std::uint64_t ticks_per_batch = 200'000;
+  static constexpr std::uint64_t ns_per_batch = 75'000;
   static constexpr std::uint64_t bytes_per_publish = 32 * kib;
 
   [[nodiscard]] bool is_next_in_ring() const noexcept {
@@ -136,7 +136,7 @@ class FrameRings : Immovable {
       const RingReader::Frame frame = reader_.take();
       if (++count == lookahead) is_behind_ = true;
       if (!handle(frame)) break;
-      if (count == lookahead) batch.begin(ticks_per_batch);
+      if (count == lookahead) batch.begin(ns_per_batch);
       if (count % frames_per_step == 0 && !batch.is_on()) break;
       if (frame.bytes.size() >= kib) {
         const std::uint64_t before = std::exchange(bytes, bytes + frame.bytes.size());

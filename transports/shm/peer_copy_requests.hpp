@@ -1,9 +1,6 @@
 // The chunks that this end has asked the peer's core to copy, from the request to its completion. See copier.hpp.
 #pragma once
 
-#include <bit>
-
-#include "engine/memory/race_hints.hpp"
 #include "engine/support/assert.hpp"
 #include "transports/shm/copier.hpp"
 #include "transports/shm/ring.hpp"
@@ -20,24 +17,22 @@ class PeerCopyRequests : Immovable {
   PeerCopyRequests(Side& mine, RingWriter& ring, ControlSocket& control) noexcept
       : mine_(mine), ring_(ring), control_(control) {}
 
-  [[nodiscard]] bool empty() const noexcept { return in_use_ == 0; }
+  [[nodiscard]] bool empty() const noexcept { return chunks_.empty(); }
 
   /// False if there is no room now.
   bool try_post(Chunk& chunk) {
-    const auto index = static_cast<std::size_t>(std::countr_one(in_use_));
-    if (index >= max_remote_copies) return false;
-    WEFT_ASSERT(chunks_[index] == nullptr);
+    if (chunks_.size() == max_remote_copies) return false;
     WEFT_ASSERT(chunk.method == by_pull || chunk.shared != nullptr);
     if (chunk.method != by_pull) control_.send_file(*chunk.shared);
     std::byte* frame = ring_.reserve(Copier::request_size(chunk));
     if (frame == nullptr) return false;
     prefetch_to_write({frame, Copier::request_size(chunk)});
-    in_use_ |= 1U << index;
-    chunks_[index] = &chunk;
+    chunk.lane_state = static_cast<std::uint8_t>(std::countr_one(words_in_use_));
     chunk.lane_mark = ++tickets_;
-    // Relaxed: the frame's commit publishes it.
-    mine_.remote_copies[index].state.store(posted(chunk), std::memory_order_relaxed);
-    Copier::write_request(frame, chunk, index, tickets_);
+    words_in_use_ |= 1U << chunk.lane_state;
+    chunks_.push_back(&chunk);
+    word_of(chunk).store(posted(chunk), std::memory_order_relaxed);  // Relaxed: the frame's commit publishes it.
+    Copier::write_request(frame, chunk, chunk.lane_state, tickets_);
     ring_.commit(Slot::for_the_lane);
     control_.wake_peer(Side::wake_for_frames);
     return true;
@@ -45,63 +40,51 @@ class PeerCopyRequests : Immovable {
 
   /// A copy that the peer has finished, if there is one.
   Completion poll() noexcept {
-    for (unsigned left = in_use_; left != 0; left &= left - 1) {
-      const auto index = static_cast<std::size_t>(std::countr_zero(left));
+    for (Chunk* chunk : chunks_) {
       // Acquire: sees the copy that the release store in `Copier::copy_for_peer` published.
-      const CopyState word = CopyState::unpack(mine_.remote_copies[index].state.load(std::memory_order_acquire));
+      const CopyState word = CopyState::unpack(word_of(*chunk).load(std::memory_order_acquire));
       if (word.phase != CopyState::over) continue;
-      hint_acquire(&mine_.remote_copies[index].state);
-      return {release(index), word};
+      hint_acquire(&word_of(*chunk));
+      return {release(chunk), word};
     }
     return {};
   }
 
   /// Takes back the latest request that fits `wanted` and that the peer has not begun.
-  template <class Wanted>
-  Chunk* take_back(Wanted wanted) noexcept {
-    for (unsigned left = in_use_; left != 0;) {
-      std::size_t latest = max_remote_copies;
-      for (unsigned rest = left; rest != 0; rest &= rest - 1) {
-        const auto index = static_cast<std::size_t>(std::countr_zero(rest));
-        if (latest == max_remote_copies || chunks_[index]->lane_mark > chunks_[latest]->lane_mark) latest = index;
-      }
-      left &= ~(1U << latest);
-      std::atomic<std::uint64_t>& word = mine_.remote_copies[latest].state;
-      std::uint64_t expected = posted(*chunks_[latest]);
+  Chunk* take_back(auto wanted) noexcept {
+    return forget([&](const Chunk& chunk) {
+      std::uint64_t expected = posted(chunk);
       // Acquire-release: either this or the peer's claim in `Copier::copy_for_peer` succeeds, never both.
-      if (wanted(*chunks_[latest]) && word.load(std::memory_order_relaxed) == expected &&
-          word.compare_exchange_strong(expected, 0, std::memory_order_acq_rel)) {
-        return release(latest);
-      }
-    }
-    return nullptr;
+      return wanted(chunk) && word_of(chunk).load(std::memory_order_relaxed) == expected &&
+             word_of(chunk).compare_exchange_strong(expected, 0, std::memory_order_acq_rel);
+    });
   }
 
-  /// Forgets a request that fits `wanted`, whatever the peer is doing with it. For a lane that is closing.
-  template <class Wanted>
-  Chunk* forget(Wanted wanted) noexcept {
-    for (std::size_t index = 0; index < max_remote_copies; ++index) {
-      if (chunks_[index] != nullptr && wanted(*chunks_[index])) return release(index);
-    }
-    return nullptr;
+  /// Forgets the latest request that fits `wanted`, whatever the peer is doing with it.
+  Chunk* forget(auto wanted) noexcept {
+    const auto found = std::find_if(chunks_.rbegin(), chunks_.rend(), [&](Chunk* chunk) { return wanted(*chunk); });
+    return found != chunks_.rend() ? release(*found) : nullptr;
   }
 
  private:
   static std::uint64_t posted(const Chunk& chunk) noexcept {
     return CopyState{.phase = CopyState::posted, .ticket = static_cast<std::uint32_t>(chunk.lane_mark)}.pack();
   }
-  Chunk* release(std::size_t index) noexcept {
-    WEFT_ASSERT(chunks_[index] != nullptr);
-    in_use_ &= ~(1U << index);
-    return std::exchange(chunks_[index], nullptr);
+  std::atomic<std::uint64_t>& word_of(const Chunk& chunk) noexcept {
+    return mine_.remote_copies[chunk.lane_state].state;
+  }
+  Chunk* release(Chunk* chunk) noexcept {
+    words_in_use_ &= ~(1U << chunk->lane_state);
+    chunks_.erase(std::ranges::find(chunks_, chunk));
+    return chunk;
   }
 
   Side& mine_;
   RingWriter& ring_;
   ControlSocket& control_;
-  unsigned in_use_ = 0;
+  unsigned words_in_use_ = 0;
   std::uint32_t tickets_ = 0;
-  std::array<Chunk*, max_remote_copies> chunks_{};
+  boost::container::static_vector<Chunk*, max_remote_copies> chunks_;  // Oldest first.
 };
 
 }  // namespace weft::detail::shm

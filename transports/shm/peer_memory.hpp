@@ -5,7 +5,6 @@
 
 #include <unordered_map>
 
-#include "engine/memory/race_hints.hpp"
 #include "transports/api/cached_mapping.hpp"
 #include "transports/shm/link.hpp"
 
@@ -17,7 +16,7 @@ class PeerMemory : Immovable {
   class Use : Immovable {
    public:
     Use(const PeerMemory& memory, const KeyView& view) noexcept
-        : memory_(memory), id_(view.id), is_guarded_(view.is_guarded) {
+        : memory_(memory), id_(view.id), is_guarded_(view.is_guarded != 0) {
       // Sequentially consistent: either the owner's revocation sees this, or the check below sees the revocation.
       if (is_guarded_) memory_.mine_.entry_in_use.store(id_);
     }

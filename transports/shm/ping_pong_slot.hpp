@@ -9,10 +9,8 @@
 // each end estimates how long replies take, and does not poll before then.
 #pragma once
 
-#include "engine/memory/race_hints.hpp"
 #include "engine/runtime/consumer_backoff.hpp"
-#include "engine/support/containers.hpp"
-#include "transports/shm/layout.hpp"
+#include "transports/shm/link.hpp"
 
 namespace weft::detail::shm {
 
@@ -40,7 +38,7 @@ class PingPongSlot {
     slot_.sequence.store(mark(written, mine_), std::memory_order_release);
     state_ = State::with_peer;
     update_delay();
-    if (reply_delay_ticks_ != 0) pause_.begin(reply_delay_ticks_);
+    if (reply_delay_ns_ != 0) pause_.begin(reply_delay_ns_);
   }
 
   bool is_pausing() noexcept { return pause_.is_on(); }
@@ -78,12 +76,11 @@ class PingPongSlot {
 
   /// Moves the estimate of a reply's delay up if the last poll came too early, and down if it did not.
   void update_delay() noexcept {
-    constexpr std::uint32_t later = 16, sooner = 6, longest = 1500;
-    reply_delay_ticks_ = std::exchange(has_polled_early_, false)
-                             ? reply_delay_ticks_ + later
-                             : reply_delay_ticks_ - std::min(reply_delay_ticks_, sooner);
+    constexpr std::uint32_t later = 6, sooner = 2, longest = 560;
+    reply_delay_ns_ = std::exchange(has_polled_early_, false) ? reply_delay_ns_ + later
+                                                              : reply_delay_ns_ - std::min(reply_delay_ns_, sooner);
     // Beside so long a delay, one more crossing does not matter.
-    if (reply_delay_ticks_ > longest) reply_delay_ticks_ = 0;
+    if (reply_delay_ns_ > longest) reply_delay_ns_ = 0;
   }
   /// The value of `Slot::sequence` for a frame from `writer` that follows `place` frames of its ring.
   static std::uint32_t mark(std::uint32_t place, std::uint32_t writer) noexcept { return place << 2U | writer; }
@@ -94,7 +91,7 @@ class PingPongSlot {
   std::uint32_t size_ = 0;
   State state_;
   bool has_polled_early_ = false;
-  std::uint32_t reply_delay_ticks_ = 0;
+  std::uint32_t reply_delay_ns_ = 0;
   Pause pause_;
   std::array<std::byte, Slot::inline_size> copy_{};
 };

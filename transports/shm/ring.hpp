@@ -2,11 +2,8 @@
 // that the other end writes can lead it outside the ring.
 #pragma once
 
-#include "engine/memory/mapping.hpp"
-#include "engine/memory/race_hints.hpp"
-#include "engine/support/containers.hpp"
 #include "engine/support/copy.hpp"
-#include "transports/shm/layout.hpp"
+#include "transports/shm/link.hpp"
 
 namespace weft::detail::shm {
 

@@ -1,5 +1,5 @@
 // The costs were measured between two cores of an AMD EPYC (Zen 4) that share their last-level cache.
-#include "transports/shm/routes.hpp"
+#include "transports/shm/shm_lane.hpp"
 
 #include "transports/net/iovecs.hpp"
 #include "transports/shm/copier.hpp"
@@ -13,8 +13,8 @@ constexpr Cost mapped_cost{10, 0.035, 4};
 constexpr Cost remote_copy_cost{3 * latency_ns, 0.035, 8};
 constexpr std::uint64_t default_min_chunk = 128 * kib;
 
-/// The kernel pins each remote segment by itself. On a Sapphire Rapids, where a line is slow to cross between any two
-/// cores, its one copy takes two thirds of the ring's time.
+/// The kernel pins each remote segment by itself. No single cost suits all processors: on cold heap memory, the pull is
+/// 1.5 times as fast as the ring on Ice Lake and Sapphire Rapids, and a quarter as fast within one die of an EPYC.
 Cost pull_cost() noexcept {
 #ifdef __x86_64__
   if (__builtin_cpu_is("intel") != 0) return {450, 0.65 * ring_cost.ns_per_byte, 350};

@@ -17,8 +17,8 @@ using namespace std::chrono_literals;
 
 /// A copy this large is worth sharing between the cores, and is not made inside its call.
 constexpr std::uint64_t least_queued_copy = 256 * kib;
-/// How long this core waits for the peer's to claim a chunk before it takes the chunk back. In ticks: about 40 µs.
-constexpr std::uint64_t longest_wait_for_help = 100'000;
+/// How long this core waits for the peer's to claim a chunk before it takes the chunk back.
+constexpr std::uint64_t longest_wait_for_help_ns = 40'000;
 constexpr std::uint64_t bytes_per_poll = 128 * kib;
 /// A caller whose operations all finish at once never drives the loop. So that it still learns of a dead peer, the
 /// lane checks after this many bytes, counting each operation as at least `bytes_per_operation`.
@@ -138,7 +138,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     if (remote == nullptr) return false;
     const PeerMemory::Use use{memory_, view};
     if (!use.is_allowed()) return false;
-    if (!view.is_guarded && segment.size <= CachedMapping::largest_copy) cache_mapping(key, view);
+    if (view.is_guarded == 0 && segment.size <= CachedMapping::largest_copy) cache_mapping(key, view);
     if (direction == Direction::write) {
       copy_payload(remote, segment.local, segment.size);
       return true;
@@ -220,14 +220,14 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     if (is_closing()) [[unlikely]]
       return false;
     const Next next = frames_.poll();
-    if (next == Next::in_ping_pong_slot) return read_reply_slot();
+    if (next == Next::in_ping_pong_slot) return read_ping_pong_slot();
     if (next == Next::in_ring) return read_ring();
     if (next == Next::paused) loop().note_pause();
     return has_background_work_ && do_background_work();
   }
 
-  [[gnu::noinline]] bool read_reply_slot() {
-    sink_->on_frame(frames_.take_from_reply_slot());
+  [[gnu::noinline]] bool read_ping_pong_slot() {
+    sink_->on_frame(frames_.take_from_ping_pong_slot());
     if (has_background_work_ && !is_closing()) do_background_work();
     return true;
   }
@@ -328,10 +328,10 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
       }
       if (chunk == nullptr) break;
       bytes += chunk->range.bytes + 4 * kib;
-      const std::uint64_t began = ticks();
+      const std::uint64_t began = rough_time_ns();
       const auto outcome = copier_.copy(*chunk);
       // A peer that has been helping gets a little time for its own chunk, since the bytes may be in its cache.
-      if (is_peer_helping_) wait_for_help_.begin(std::min(2 * (ticks() - began), longest_wait_for_help));
+      if (is_peer_helping_) wait_for_help_.begin(std::min(2 * (rough_time_ns() - began), longest_wait_for_help_ns));
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "engine/memory/key_view.hpp"
+#include "engine/memory/key_table.hpp"
 #include "transports/verbs/wire.hpp"
 
 namespace weft::detail::verbs {
