@@ -3,7 +3,6 @@
 
 #include "actors/transfer/arguments.hpp"
 #include "actors/worker/context_core.hpp"
-#include "actors/worker/metadata.hpp"
 #include "engine/pages/table_state.hpp"
 #include "engine/support/log_sink.hpp"
 
@@ -38,6 +37,12 @@ Region register_buffer(ContextCore& core, const char* operation, const ConstBuff
 
 }  // namespace
 
+detail::Bytes detail::host_bytes(const char* operation, const char* role, const ConstBuffer& buffer) {
+  LocalBytes bytes;
+  if (const Error error = resolve_on_host(buffer, bytes)) blame(operation, role, error).raise();
+  return bytes.bytes();
+}
+
 std::string_view version() noexcept { return WEFT_VERSION; }
 
 Region Context::allocate(std::size_t size, Access access) const {
@@ -54,18 +59,11 @@ Region Context::register_read_only(ConstBuffer memory) const {
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): a key may come to need its context's devices.
 RemoteRegion Context::import_key(ConstBuffer key) const {
-  detail::LocalBytes bytes;
-  if (const Error error = detail::resolve_on_host(key, bytes)) detail::blame("import_key", "the buffer", error).raise();
-  return detail::import_key(bytes.bytes());
+  return detail::import_key(detail::host_bytes("import_key", "the buffer", key));
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): its keys belong to a context as any others do.
-Metadata Context::import_metadata(ConstBuffer blob) const { return detail::decode_metadata(blob); }
 RemotePageTable Context::import_table(ConstBuffer key) const {
-  detail::LocalBytes bytes;
-  if (const Error error = detail::resolve_on_host(key, bytes))
-    detail::blame("import_table", "the buffer", error).raise();
-  return detail::import_table(bytes.bytes());
+  return detail::import_table(detail::host_bytes("import_table", "the buffer", key));
 }
 
 std::vector<SettingInfo> Context::settings() const { return checked(core_).config.listing; }

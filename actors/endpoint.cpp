@@ -3,11 +3,9 @@
 
 #include "actors/message/receive.hpp"
 #include "actors/message/send.hpp"
-#include "actors/peer/close.hpp"
 #include "actors/rma/atomic.hpp"
 #include "actors/rma/flush.hpp"
 #include "actors/rma/put_read.hpp"
-#include "actors/worker/inspect.hpp"
 #include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 
@@ -131,12 +129,8 @@ Future<std::uint64_t> Endpoint::compare_swap(const RemoteSlice& word, std::uint6
 }
 
 Future<void> Endpoint::flush() const { return peer_ ? detail::flush(peer_of(*this), peer_of(*this).rma()) : empty(); }
-Future<void> Endpoint::close() const {
-  return peer_ ? detail::close(peer_of(*this), peer_of(*this).lifecycle()) : empty();
-}
-Future<void> Endpoint::closed() const {
-  return peer_ ? detail::closed(peer_of(*this), peer_of(*this).lifecycle()) : empty();
-}
+Future<void> Endpoint::close() const { return peer_ ? peer_of(*this).lifecycle().close_and_wait() : empty(); }
+Future<void> Endpoint::closed() const { return peer_ ? peer_of(*this).lifecycle().closed() : empty(); }
 
 std::string Endpoint::name() const { return peer_ ? peer_of(*this).name : ""; }
 std::string Endpoint::peer_name() const { return peer_ ? peer_of(*this).worker_name() : ""; }
@@ -144,13 +138,13 @@ bool Endpoint::alive() const noexcept { return peer_ && peer_of(*this).lifecycle
 
 std::string Endpoint::explain() const {
   std::string text = "an empty endpoint\n";
-  if (peer_) inspect(peer_of(*this).worker(), [&] { text = peer_of(*this).explain(); });
+  if (peer_) peer_of(*this).worker().inspect([&] { text = peer_of(*this).explain(); });
   return text;
 }
 
 Metrics Endpoint::metrics() const {
   Metrics metrics;
-  if (peer_) inspect(peer_of(*this).worker(), [&] { metrics = peer_of(*this).snapshot(); });
+  if (peer_) peer_of(*this).worker().inspect([&] { metrics = peer_of(*this).snapshot(); });
   return metrics;
 }
 

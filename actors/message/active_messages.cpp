@@ -10,15 +10,10 @@ namespace weft::detail {
 
 void ActiveMessages::set(std::uint16_t id, std::shared_ptr<const Handler> handler) {
   if (id >= handlers_.size()) handlers_.resize(id + 1U);
-  // The old handler may be running, and what it captured may do anything when destroyed, so it goes later.
-  when_safe([old = std::exchange(handlers_[id], std::move(handler))] {});
+  replace_handler(handlers_[id], std::move(handler));
   for (auto& [key, waiting] : queues_) {
     if (key.second == id) waiting.serve_soon();
   }
-}
-
-void ActiveMessages::stop() {
-  when_safe([old = std::exchange(handlers_, {})] {});
 }
 
 [[gnu::noinline]] void ActiveMessages::log_throw(std::uint64_t id) const {
@@ -33,7 +28,7 @@ void ActiveMessages::stop() {
 
 void ActiveMessages::offer(InboundMessage& message) {
   HandlerQueue& waiting = queues_.try_emplace({&message.inbox, message.tag}, *this, message.inbox).first->second;
-  waiting.queue.push_back(message);
+  waiting.queue.push_back(message.places.front());
   waiting.serve_soon();
 }
 
@@ -44,8 +39,8 @@ void ActiveMessages::forget(const Inbox& source) {
 void ActiveMessages::HandlerQueue::serve_soon() { source_.peer().loop().defer(soon_); }
 
 void ActiveMessages::HandlerQueue::serve() {
-  while (state_ == State::idle && !queue.empty() && owner_.has_handler(queue.front().tag)) {
-    InboundMessage& message = *pop_front(queue);
+  while (state_ == State::idle && !queue.empty() && owner_.has_handler(queue.front().message.tag)) {
+    InboundMessage& message = pop_front(queue)->message;
     const Handler& handler = *owner_.handlers_[message.tag];
     if (handler.header) {
       // Receiving the claim may delete the message while the handler still looks at the header.
@@ -83,7 +78,7 @@ void ActiveMessages::HandlerQueue::on_landed(InboundMessage& message, Protocol p
   message.fetched = std::move(payload_);
   message.has_payload = true;
   source_.send_receipt(message, Receipt::Fate::received, protocol);
-  queue.push_front(message);
+  queue.push_front(message.places.front());
   serve_soon();
 }
 

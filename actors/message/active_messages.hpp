@@ -1,14 +1,18 @@
 // A worker's active-message handlers, and the messages that wait for a handler or behind a large one.
 #pragma once
 
-#include <weft/message.hpp>
-
 #include <functional>
 #include <map>
 
 #include "actors/message/rendezvous_receive.hpp"
 
 namespace weft::detail {
+
+/// The old handler may be running, and what it captured may do anything when destroyed, so it goes later.
+template <class Handler>
+void replace_handler(Handler& handler, Handler next) {
+  when_safe([old = std::exchange(handler, std::move(next))] {});
+}
 
 class ActiveMessages : Immovable {
  public:
@@ -40,7 +44,7 @@ class ActiveMessages : Immovable {
   /// Drops the queues of an inbox, which must be empty.
   void forget(const Inbox& source);
   /// Lets go of the handlers.
-  void stop();
+  void stop() { replace_handler(handlers_, {}); }
 
  private:
   /// The messages from one peer with one id, which are handled in order.
@@ -51,7 +55,7 @@ class ActiveMessages : Immovable {
     /// Handlers run only from the loop, where no protocol is half-way through a change.
     void serve_soon();
 
-    List<InboundMessage, InOrder> queue;
+    List<QueuePlace, InOrder> queue;
 
    private:
     /// While the payload of a large message is being fetched, the messages behind it wait.

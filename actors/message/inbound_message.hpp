@@ -1,6 +1,8 @@
 // A message that is here, whole or only announced, and has not yet been handed over.
 #pragma once
 
+#include <weft/message.hpp>
+
 #include "actors/wire/frames.hpp"
 
 namespace weft::detail {
@@ -10,17 +12,22 @@ class RendezvousReceive;
 
 struct InOrder;
 struct WithTag;
-struct WithTagAndSource;
-struct WithMaskedTag;
-struct InInbox;
+
+/// A message waits in two queues: the worker's, and its source's.
+enum class MatchScope : std::uint8_t { worker, source };
+
+/// A message's place in one queue.
+struct QueuePlace final : Pooled, Link<InOrder>, Link<WithTag> {
+  explicit QueuePlace(InboundMessage& owner, std::unique_ptr<QueuePlace> others = {}) noexcept
+      : message(owner), more(std::move(others)) {}
+
+  InboundMessage& message;
+  std::uint64_t order = 0;
+  std::unique_ptr<QueuePlace> more;  ///< Its places in that queue's indices for masks.
+};
 
 /// The inbox of its sender makes and deletes it.
-struct InboundMessage final : Pooled,
-                              Link<InOrder>,
-                              Link<WithTag>,
-                              Link<WithTagAndSource>,
-                              Link<WithMaskedTag>,
-                              Link<InInbox> {
+struct InboundMessage final : Pooled, Link<InboundMessage> {
   InboundMessage(Inbox& owner, Space kind, std::uint64_t tag_or_id, std::uint64_t payload_size) noexcept
       : inbox(owner), tag(tag_or_id), size(payload_size), space(kind) {}
 
@@ -28,16 +35,18 @@ struct InboundMessage final : Pooled,
   /// The payload that came in the same frame, and so has taken byte credit.
   [[nodiscard]] Bytes carried() const noexcept { return bytes.bytes().subspan(header_size); }
   [[nodiscard]] Bytes payload() const noexcept { return fetched.size() != 0 ? fetched.bytes() : carried(); }
-  /// Takes it out of the queue that it waits in.
+  /// Takes it out of the queues that it waits in.
   void dequeue() noexcept {
-    Link<InOrder>::unlink();
-    Link<WithTag>::unlink();
-    Link<WithTagAndSource>::unlink();
-    Link<WithMaskedTag>::unlink();
+    for (QueuePlace& place : places) {
+      place.Link<InOrder>::unlink();
+      place.Link<WithTag>::unlink();
+      place.more.reset();
+    }
   }
-  /// Whether it waits in a matcher or for a handler. If not, a claim or a receive has it.
-  [[nodiscard]] bool is_queued() const noexcept { return Link<InOrder>::is_linked(); }
+  /// Whether it waits for a receive or a handler. If not, a claim or a receive has it.
+  [[nodiscard]] bool is_queued() const noexcept { return places.front().Link<InOrder>::is_linked(); }
 
+  std::array<QueuePlace, 2> places{QueuePlace{*this}, QueuePlace{*this}};  ///< By `MatchScope`.
   Inbox& inbox;
   std::uint64_t tag;
   std::uint64_t size;

@@ -55,7 +55,7 @@ inline ProtocolViolation Inbox::charge(Account& account, std::uint64_t bytes) {
 ProtocolViolation Inbox::on(const EagerMessage& message) {
   const std::size_t size = message.payload().size();
   if (const ProtocolViolation violation = charge(byte_credit_, size)) return violation;
-  dispatcher_.offer(keep(message.space, message.tag, size, message.header_size, copy_out(message.body)));
+  offer(keep(message.space, message.tag, size, message.header_size, copy_out(message.body)));
   return nullptr;
 }
 
@@ -96,8 +96,7 @@ ProtocolViolation Inbox::on(const NotePart& frame, Bytes part) {
   copy_payload(partial_note_.data() + note_received_, part.data(), part.size(),
                {.claims_source = peer_.has_shared_frames});
   note_received_ += part.size();
-  if (note_received_ == frame.note_size)
-    dispatcher_.offer(keep(Space::note, 0, frame.note_size, 0, std::move(partial_note_)));
+  if (note_received_ == frame.note_size) offer(keep(Space::note, 0, frame.note_size, 0, std::move(partial_note_)));
   return nullptr;
 }
 
@@ -120,7 +119,14 @@ InboundMessage& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, 
 
 void Inbox::offer(InboundMessage& message) {
   const std::uint64_t send_id = message.send_id;
-  dispatcher_.offer(message);  // A receive may take the message, and so delete it.
+  if (message.space == Space::tag) {
+    dispatcher_.tags.offer(message, tags);
+  } else if (message.space == Space::note) {
+    dispatcher_.notes.offer(message, notes);
+  } else {
+    dispatcher_.active_messages.offer(message);
+  }
+  // A receive may have taken the message, and so deleted it.
   if (is_refusing_ && find(send_id) != nullptr) refuse_if_waiting(message);
 }
 
@@ -161,16 +167,16 @@ void Inbox::revoke(InboundMessage& message, const Error& cause, bool has_written
 }
 
 void Inbox::send_receipt(InboundMessage& message, Receipt::Fate fate, Protocol protocol) {
-  if (message.send_id != 0)
-    peer_.outbox().send(Receipt{.fate = fate, .protocol = protocol, .send_id = message.send_id});
+  if (message.send_id == 0) return;
+  // If no memory is left for a frame, the connection ends. The caller must still get to complete its receive.
+  peer_.loop().or_break_down(
+      [&] { peer_.outbox().send(Receipt{.fate = fate, .protocol = protocol, .send_id = message.send_id}); });
   forget_sender(message);
 }
 
 void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protocol) {
   WEFT_ASSERT(message.receiving == nullptr);
-  // If no memory is left for a frame, the connection ends. The caller must still get to complete its receive.
-  peer_.loop().or_break_down([&] { send_receipt(message, fate, protocol); });
-  forget_sender(message);
+  send_receipt(message, fate, protocol);
   PeerMetrics& metrics = peer_.metrics();
   const bool is_note = message.space == Space::note;
   if (fate == Receipt::Fate::received && !is_note) received_.count(message.size);
@@ -190,7 +196,7 @@ void Inbox::put_back(InboundMessage& message) {
 }
 
 void Inbox::refuse_if_waiting(InboundMessage& message) {
-  const bool has_handler = message.space == Space::active && dispatcher_.active_messages().has_handler(message.tag);
+  const bool has_handler = message.space == Space::active && dispatcher_.active_messages.has_handler(message.tag);
   if (message.is_queued() && !has_handler) release(message, Receipt::Fate::closing);
 }
 
@@ -214,7 +220,7 @@ void Inbox::end(const Error& cause) {
       }
     }
   }
-  dispatcher_.tags().give_up(this, cause);
+  tags.give_up(dispatcher_.stop_cause() ? dispatcher_.stop_cause() : cause);
 }
 
 }  // namespace weft::detail

@@ -16,13 +16,18 @@ class Inbox : Immovable {
   [[nodiscard]] TransferRouter& router() const noexcept { return router_; }
   [[nodiscard]] MessageDispatcher& dispatcher() const noexcept { return dispatcher_; }
 
+  /// Whether a receive is posted that could take a message from here.
+  [[nodiscard]] bool is_awaited() const noexcept {
+    return tags.has_receives() || dispatcher_.tags.from_any.has_receives();
+  }
+
   /// The immediate path of a receive. If the next frame in the lane is a message that fits the filter and the buffer,
   /// this copies it out and sets `tag` and `size`.
   template <class Guard>
   [[gnu::always_inline]] bool try_now(const Guard& guard, const TagFilter& filter, const LocalBytes& buffer, Tag& tag,
                                       std::size_t& size) {
-    Matcher& tags = dispatcher_.tags();
-    if (tags.has_receives() || (is_fast_entry<Guard> ? tags.has_messages() : tags.find_message(filter) != nullptr) ||
+    MatchQueue& queue = filter.source != nullptr ? tags : dispatcher_.tags.from_any;
+    if (is_awaited() || (is_fast_entry<Guard> ? queue.has_messages() : queue.find_message(filter) != nullptr) ||
         !dispatcher_.has_immediate_budget() || peer_.has_ended()) [[unlikely]]
       return false;
     MetricsRow& row = peer_.metrics().immediate_row(OperationKind::receive);
@@ -50,12 +55,12 @@ class Inbox : Immovable {
   bool try_deliver(const EagerMessage& message) {
     if (message.space == Space::tag) [[likely]] {
       dispatcher_.on_tagged_frame(*this);
-      PostedReceive* receive = dispatcher_.tags().find_receive(message.tag, this);
+      PostedReceive* receive = dispatcher_.tags.find_receive(message.tag, tags);
       if (receive == nullptr || !receive->has_buffer) return false;
-      dispatcher_.tags().take_receive(*receive);
+      dispatcher_.tags.take_receive(*receive, tags);
       receive->deliver(*this, message.tag, message.body);
     } else {
-      ActiveMessages& handlers = dispatcher_.active_messages();
+      ActiveMessages& handlers = dispatcher_.active_messages;
       if (!handlers.takes_whole(message.tag) || (!empty() && handlers.has_waiting(*this, message.tag))) return false;
       handlers.run_metered(peer_, message.tag, message.header(), message.payload());
       if (message.body.size() > cache_line && peer_.has_shared_frames) claim_lines(message.body);
@@ -88,6 +93,9 @@ class Inbox : Immovable {
     return {received_.operations + delivered_.operations, received_.bytes + delivered_.bytes};
   }
   [[nodiscard]] bool empty() const noexcept { return is_empty(messages_); }
+
+  alignas(cache_line) MatchQueue tags{MatchScope::source};
+  MatchQueue notes{MatchScope::source};
 
  private:
   /// One kind of credit. What the sender has spent is either held by a waiting message, or owed to the sender.
@@ -136,7 +144,7 @@ class Inbox : Immovable {
   [[nodiscard]] InboundMessage* find(std::uint64_t send_id) const noexcept;
   void forget_sender(InboundMessage& message) noexcept;
 
-  PeerServices& peer_;
+  alignas(cache_line) PeerServices& peer_;
   FrameChannel& lane_;
   TransferRouter& router_;
   MessageDispatcher& dispatcher_;
@@ -151,7 +159,7 @@ class Inbox : Immovable {
   Block partial_note_;  // The note whose parts are arriving, of which `note_received_` bytes are here.
   std::size_t note_received_ = 0;
   bool is_refusing_ = false;
-  List<InboundMessage, InInbox> messages_;
+  List<InboundMessage> messages_;
   PoolVector<InboundMessage*> announced_;  // By the index in the sender's id.
 };
 

@@ -2,7 +2,6 @@
 // waits for a note are operations that end at the match.
 #include "actors/message/receive.hpp"
 
-#include "actors/message/inbox.hpp"
 #include "engine/runtime/operation.hpp"
 #include "engine/support/assert.hpp"
 
@@ -23,39 +22,54 @@ void discard(InboundMessage& message) {
 template <class T>
 class MatchOperation : public Operation<T>, public PostedReceive {
  public:
-  MatchOperation(MessageDispatcher& dispatcher, Matcher& matcher, const TagFilter& wanted, const Endpoint& source)
-      : Operation<T>(dispatcher.executor), dispatcher_(dispatcher), matcher_(matcher), source_(source) {
+  MatchOperation(MessageDispatcher& dispatcher, const TagFilter& wanted, const Endpoint& source)
+      : Operation<T>(dispatcher.executor), dispatcher_(dispatcher), source_(source) {
     // One wide load of fields that the caller has just stored one by one would stall the processor.
     filter = {wanted.tag, wanted.mask, wanted.source};
   }
 
  protected:
+  static constexpr bool is_for_note = std::is_same_v<T, Note>;
+  [[nodiscard]] Matcher& matcher() const noexcept { return is_for_note ? dispatcher_.notes : dispatcher_.tags; }
+  [[nodiscard]] MatchQueue& queue() const noexcept {
+    if (filter.source == nullptr) return matcher().from_any;
+    return is_for_note ? filter.source->notes : filter.source->tags;
+  }
+
   [[gnu::always_inline]] void start() override {
-    matcher_.number(*this);
+    matcher().number(*this);
     match_or_post();
   }
 
   [[gnu::always_inline]] void match_or_post() {
-    if (InboundMessage* message = matcher_.take_message(filter)) {
+    if (InboundMessage* message = queue().find_message(filter)) {
+      message->dequeue();
+      matcher().count_match();
       if (!take(*message)) message->inbox.put_back(*message);
       return;
     }
     if (dispatcher_.stop_cause() || (filter.source != nullptr && filter.source->peer().has_ended())) [[unlikely]]
       return give_up_at_once();
     try {
-      matcher_.post(*this);
+      queue().post(*this);
     } catch (const std::bad_alloc&) {
       give_up(Error::from_current_exception());
     }
   }
 
   void stop(Errc reason) override {
-    matcher_.unpost(*this);
+    queue().unpost(*this);
     give_up(this->stopped(reason));
   }
 
-  [[gnu::noinline]] void give_up(const Error& cause) override {
-    Error named = this->error(cause);
+  [[gnu::noinline]] void give_up(const Error& cause) override { fail_with(this->error(cause)); }
+
+  // A future that the caller keeps must not keep the connection open.
+  void hand_over(T outcome) {
+    source_ = {};
+    this->finish(std::move(outcome));
+  }
+  void fail_with(Error named) {
     source_ = {};
     this->finish_with(std::move(named));
   }
@@ -69,7 +83,6 @@ class MatchOperation : public Operation<T>, public PostedReceive {
   }
 
   MessageDispatcher& dispatcher_;
-  Matcher& matcher_;
   Endpoint source_;
 
  private:
@@ -91,13 +104,13 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
 
   PayloadReceive(MessageDispatcher& dispatcher, const TagFilter& wanted, const Endpoint& source,
                  const LocalBytes& buffer)
-      : MatchOperation<T>(dispatcher, dispatcher.tags(), wanted, source), buffer_(buffer) {}
+      : MatchOperation<T>(dispatcher, wanted, source), buffer_(buffer) {}
 
   /// The payload is in the buffer, as far as it fits.
   virtual void complete(PeerServices& sender, std::uint64_t tag, std::uint64_t size, MetricsRow& row) = 0;
 
   [[gnu::always_inline]] void start() override {
-    watch_ = this->dispatcher_.metrics().begin(OperationKind::receive, 0);
+    watch_ = this->dispatcher_.metrics.begin(OperationKind::receive, 0);
     if (state_ == State::claimed) [[unlikely]]
       return land(*message_);
     MatchOperation<T>::start();
@@ -107,7 +120,7 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
     if (state_ == State::claimed) discard(*message_);
     if (!this->is_rejected()) {
       if (blamed_ == nullptr && this->filter.source != nullptr) blamed_ = &this->filter.source->peer();
-      (blamed_ != nullptr ? blamed_->metrics() : this->dispatcher_.metrics())
+      (blamed_ != nullptr ? blamed_->metrics() : this->dispatcher_.metrics)
           .fail(OperationKind::receive, failed_in_, watch_, cause);
     }
     MatchOperation<T>::finish_with(std::move(cause));
@@ -130,10 +143,10 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
       eager_row.bytes += size;
       return on_landed(message, Protocol::eager, eager_row);
     }
-    matched_at_ = this->matcher_.matches();
+    matched_at_ = this->matcher().matches();
     // A receive's size is not known when its watch starts. Large messages tend to come in runs, so the next is timed.
     if (message.size >= PeerMetrics::always_timed_from)
-      this->dispatcher_.metrics().sampler_of(OperationKind::receive).pick_next();
+      this->dispatcher_.metrics.sampler_of(OperationKind::receive).pick_next();
     try {
       RendezvousReceive::start(message, buffer_, *this, OperationKind::receive);
     } catch (const std::bad_alloc&) {
@@ -186,7 +199,7 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
     // If its sender took the message back before a byte moved, and no other receive has been served since, then
     // waiting on is the same as if the message had never come.
     const bool may_wait_on = state_ == State::landing && code_of(cause) == Errc::withdrawn && is_buffer_untouched &&
-                             !is_of_claim_ && matched_at_ == this->matcher_.matches();
+                             !is_of_claim_ && matched_at_ == this->matcher().matches();
     state_ = State::posted;
     is_of_claim_ ? inbox.release(message, Receipt::Fate::discarded) : inbox.put_back(message);
     if (may_wait_on) return this->match_or_post();
@@ -248,8 +261,7 @@ class ReceiveOperation final : public PayloadReceive<Message> {
                    size};
     });
     buffer_ = {};
-    source_ = {};
-    finish_with(std::move(cause));
+    fail_with(std::move(cause));
   }
 };
 
@@ -270,8 +282,7 @@ class AllocatingReceive final : public PayloadReceive<OwnedMessage> {
     if (!block) {
       const Error cause = error(code_of(block.failure()), block.message(), " It stays for the next receive.");
       blamed_ = &message.inbox.peer();
-      source_ = {};
-      finish_with(or_out_of_memory([&] { return Error{code_of(cause), cause.message(), message.size}; }));
+      fail_with(or_out_of_memory([&] { return Error{code_of(cause), cause.message(), message.size}; }));
       return false;
     }
     storage_->block = std::move(*block);
@@ -296,17 +307,14 @@ class ClaimOperation final : public MatchOperation<Claim> {
 
  private:
   bool take(InboundMessage& message) override {
-    Claim claim = claim_for(message);
-    source_ = {};
-    finish(std::move(claim));
+    hand_over(claim_for(message));
     return true;
   }
 };
 
 class NoteWait final : public MatchOperation<Note> {
  public:
-  explicit NoteWait(MessageDispatcher& dispatcher)
-      : MatchOperation(dispatcher, dispatcher.notes(), {0, Match::all_bits}, {}) {}
+  using MatchOperation::MatchOperation;
 
  private:
   bool take(InboundMessage& message) override {
@@ -321,7 +329,7 @@ class NoteWait final : public MatchOperation<Note> {
     row.succeed_in_call(row.begin_in_call(), message.size);
     note.source = message.inbox.peer().handle();
     message.inbox.release(message, Receipt::Fate::received);
-    finish(std::move(note));
+    hand_over(std::move(note));
     return true;
   }
   [[nodiscard]] std::string describe() const override { return "next_note"; }
@@ -333,16 +341,10 @@ class ProbeOperation final : public MatchOperation<std::optional<Message>> {
 
  private:
   void start() override {
-    if (InboundMessage* message = matcher_.find_message(filter); message != nullptr && take(*message)) return;
-    source_ = {};
-    finish(std::nullopt);
+    const InboundMessage* message = queue().find_message(filter);
+    hand_over(message != nullptr ? std::optional{message_of(*message)} : std::nullopt);
   }
-  bool take(InboundMessage& message) override {
-    Message found = message_of(message);
-    source_ = {};
-    finish(std::move(found));
-    return true;
-  }
+  bool take(InboundMessage& /*message*/) override { return false; }  // It is never posted.
 };
 
 bool is_foreign(const MessageDispatcher& dispatcher, const Inbox* source) noexcept {
@@ -357,30 +359,26 @@ template <class Kind>
 Future<typename Kind::Value> launch_match(MessageDispatcher& dispatcher, const TagFilter& filter,
                                           const Endpoint& source) {
   if (is_foreign(dispatcher, filter.source)) return Future<typename Kind::Value>{foreign_source()};
-  return launch<Kind>(dispatcher.executor, dispatcher, dispatcher.tags(), filter, source);
+  return launch<Kind>(dispatcher.executor, dispatcher, filter, source);
 }
 
 template <class T = Message>
 [[gnu::cold, gnu::noinline]] Future<T> refuse_receive(MessageDispatcher& dispatcher, Error cause) {
-  return Future<T>{dispatcher.metrics().refuse(dispatcher.executor, OperationKind::receive, std::move(cause))};
+  return Future<T>{dispatcher.metrics.refuse(dispatcher.executor, OperationKind::receive, std::move(cause))};
 }
 
-/// Checks the arguments of a receive that is not into host memory, or is not sound. `keeper` holds a GPU's region.
-[[gnu::noinline]] Error check_receive(MessageDispatcher& dispatcher, const Inbox* source, const MutableBuffer& buffer,
-                                      LocalBytes& bytes, Ref<RegionState>& keeper) {
-  if (!resolve(buffer, true, bytes)) return blame("receive", "the buffer", why_unusable(buffer));
-  if (is_foreign(dispatcher, source)) return foreign_source();
-  const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, dispatcher.domain, keeper);
-  return error ? blame("receive", "the buffer", error) : Error{};
-}
-
-[[gnu::noinline]] Future<Message> check_and_post(MessageDispatcher& dispatcher, const TagFilter& filter,
-                                                 const Endpoint& source, const MutableBuffer& buffer) {
+/// Checks the arguments of a receive that is not into host memory, or is not sound, and launches it if they are good.
+template <class... Arguments>
+[[gnu::noinline]] Future<Message> check_and_launch(MessageDispatcher& dispatcher, const Inbox* source,
+                                                   const MutableBuffer& buffer, Arguments&&... arguments) {
   LocalBytes bytes;
+  if (!resolve(buffer, true, bytes))
+    return refuse_receive(dispatcher, blame("receive", "the buffer", why_unusable(buffer)));
+  if (is_foreign(dispatcher, source)) return refuse_receive(dispatcher, foreign_source());
   Ref<RegionState> keeper;
-  if (Error error = check_receive(dispatcher, filter.source, buffer, bytes, keeper))
-    return refuse_receive(dispatcher, std::move(error));
-  return launch<ReceiveOperation>(dispatcher.executor, dispatcher, filter, source, bytes);
+  if (const Error error = is_on_host(bytes) ? Error{} : locate_on_gpu(bytes, dispatcher.domain, keeper))
+    return refuse_receive(dispatcher, blame("receive", "the buffer", error));
+  return launch<ReceiveOperation>(dispatcher.executor, dispatcher, std::forward<Arguments>(arguments)..., bytes);
 }
 
 }  // namespace
@@ -396,7 +394,7 @@ Claim claim_for(InboundMessage& message) {
                                                         const Endpoint& source, const MutableBuffer& buffer) {
   LocalBytes bytes;
   if (!resolve(buffer, true, bytes) || !is_on_host(bytes) || is_foreign(dispatcher, filter.source)) [[unlikely]]
-    return check_and_post(dispatcher, filter, source, buffer);
+    return check_and_launch(dispatcher, filter.source, buffer, filter, source);
   const Executor::Entry entry{dispatcher.executor};
   if (entry) [[likely]] {
     Inbox* inbox = dispatcher.likely_sender(filter);
@@ -413,11 +411,7 @@ Future<Message> receive_claimed(MessageDispatcher& dispatcher, Claim& claim, con
   if (message == nullptr)
     return refuse_receive(dispatcher,
                           make_error(Errc::invalid_argument, "receive: the claim is empty, or was received already"));
-  LocalBytes bytes;
-  Ref<RegionState> keeper;
-  if (Error error = check_receive(dispatcher, &message->inbox, buffer, bytes, keeper))
-    return refuse_receive(dispatcher, std::move(error));
-  return launch<ReceiveOperation>(dispatcher.executor, dispatcher, std::move(claim), bytes);
+  return check_and_launch(dispatcher, &message->inbox, buffer, std::move(claim));
 }
 
 Future<OwnedMessage> receive_allocating(MessageDispatcher& dispatcher, const TagFilter& filter,
@@ -434,7 +428,9 @@ Future<std::optional<Message>> probe(MessageDispatcher& dispatcher, const TagFil
   return launch_match<ProbeOperation>(dispatcher, filter, source);
 }
 
-Future<Note> next_note(MessageDispatcher& dispatcher) { return launch<NoteWait>(dispatcher.executor, dispatcher); }
+Future<Note> next_note(MessageDispatcher& dispatcher) {
+  return launch_match<NoteWait>(dispatcher, {0, Match::all_bits}, {});
+}
 
 }  // namespace weft::detail
 

@@ -18,36 +18,29 @@ RendezvousSend* RendezvousSend::announce(SendQueue& queue, Owner& owner, Space s
   send->shared_ = shared;
   send->kind_ = sending_kind(space);
   send->carries_payload_ = carries_payload;
-  send->id_ = queue.add_rendezvous(*send);
-  const auto take_back = [&] {
-    send->close_window();
-    queue.remove_rendezvous(send->id_);
-  };
-  try {
-    const Location source = payload.location(domain);
-    if (!carries_payload &&
-        queue.router().selector().offers_window(payload.size, source.kind, payload.region() == nullptr)) {
-      send->window_ = domain.keys.expose(
-          {payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
-      queue.peer().outbox().announce(send->window_);
-    }
-    const ReadyToSend frame{.space = space,
-                            .header_size = static_cast<std::uint16_t>(header.size()),
-                            .source = source,
-                            .has_payload = static_cast<std::uint16_t>(carries_payload),
-                            .tag = tag,
-                            .size = payload.size,
-                            .send_id = send->id_,
-                            .window = send->window_};
-    std::uint64_t mark = 0;
-    if (queue.try_send(frame, header, carries_payload ? Bytes{payload.data, payload.size} : Bytes{}, mark))
-      return send.release();
-  } catch (...) {
-    take_back();
-    throw;
+  const Location source = payload.location(domain);
+  if (!carries_payload &&
+      queue.router().selector().offers_window(payload.size, source.kind, payload.region() == nullptr)) {
+    send->window_ =
+        domain.keys.expose({payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
+    queue.peer().outbox().announce(send->window_);
   }
-  take_back();
-  return nullptr;
+  const ReadyToSend frame{.space = space,
+                          .header_size = static_cast<std::uint16_t>(header.size()),
+                          .source = source,
+                          .has_payload = static_cast<std::uint16_t>(carries_payload),
+                          .tag = tag,
+                          .size = payload.size,
+                          .send_id = send->id_,
+                          .window = send->window_};
+  std::uint64_t mark = 0;
+  const Bytes carried = carries_payload ? Bytes{payload.data, payload.size} : Bytes{};
+  return queue.try_send(frame, header, carried, mark) ? send.release() : nullptr;
+}
+
+RendezvousSend::~RendezvousSend() {
+  if (state_ == State::announced) close_window();  // The announcement did not leave.
+  queue_.remove_rendezvous(id_);
 }
 
 ProtocolViolation RendezvousSend::on(const ClearToSend& frame) {
@@ -160,9 +153,7 @@ void RendezvousSend::advance() {
     payload_ = {};
     owner_.on_outcome(failure_);
   }
-  if (!transfer_.is_settled()) return;
-  queue_.remove_rendezvous(id_);
-  delete this;
+  if (transfer_.is_settled()) delete this;
 }
 
 }  // namespace weft::detail

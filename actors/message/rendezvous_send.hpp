@@ -24,6 +24,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   /// The send deletes itself.
   static RendezvousSend* announce(SendQueue& queue, Owner& owner, Space space, std::uint64_t tag, Bytes header,
                                   HeldBytes& payload, bool carries_payload);
+  ~RendezvousSend();
 
   ProtocolViolation on(const ClearToSend& frame);
   void on(const Receipt& frame);
@@ -45,8 +46,8 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
     draining,     ///< The owner has been told, but chunks are still out.
   };
 
-  RendezvousSend(SendQueue& queue, Owner& owner, const HeldBytes& payload) noexcept
-      : queue_(queue), peer_(queue.peer()), owner_(owner), payload_(payload) {}
+  RendezvousSend(SendQueue& queue, Owner& owner, const HeldBytes& payload)
+      : queue_(queue), peer_(queue.peer()), owner_(owner), payload_(payload), id_(queue.add_rendezvous(*this)) {}
 
   void on_transfer(Transfer& transfer) override;
   void send_payload();
@@ -60,7 +61,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   Owner& owner_;
   HeldBytes payload_;
   const RegionState* shared_ = nullptr;
-  std::uint64_t id_ = 0;
+  std::uint64_t id_;
   Handle window_;  // Lets the receiver read the payload.
 
   State state_ = State::announced;

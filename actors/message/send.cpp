@@ -1,12 +1,46 @@
 // A send tries `SendQueue::try_now`, and otherwise becomes an operation: queued -> departing | announced -> done.
 #include "actors/message/send.hpp"
 
-#include "actors/message/host_copy.hpp"
 #include "actors/message/rendezvous_send.hpp"
 #include "actors/peer/peer_operation.hpp"
 #include "engine/support/assert.hpp"
 
 namespace weft::detail {
+
+/// The payload of a small message from GPU memory, copied to the host so that it can go eagerly.
+class HostCopy final : public Pooled, Immovable {
+ public:
+  /// Whether a message that is not yet first in the queue may start its copy. The limit bounds the pinned memory.
+  static bool may_start_early(const SendQueue& queue) noexcept { return queue.host_copies_ < 128; }
+
+  /// `on_done` is called once, from the loop. Until then the copy must not be destroyed.
+  HostCopy(SendQueue& queue, const HeldBytes& payload, Callback on_done)
+      : queue_(queue), hold_(queue.peer()), job_(on_done), failed_(on_done) {
+    const std::uint8_t device = payload.gpu()->device;
+    if (Result<PinnedBlock> bytes = try_pin(device, payload.size)) {
+      bytes_ = std::move(*bytes);
+      const GpuCopy copy{bytes_.data(), payload.data, payload.size};
+      queue.peer().gpu().copy(job_, device, GpuMove::to_host, {&copy, 1});
+    } else {
+      job_.failure = bytes.failure();
+      queue.peer().loop().defer(failed_);
+    }
+    ++queue_.host_copies_;
+  }
+  ~HostCopy() { --queue_.host_copies_; }
+
+  [[nodiscard]] bool is_running() const noexcept { return job_.is_running() || failed_.is_linked(); }
+  [[nodiscard]] const Error& failure() const noexcept { return job_.failure; }
+  [[nodiscard]] std::byte* data() const noexcept { return bytes_.data(); }
+
+ private:
+  SendQueue& queue_;
+  PeerServices::Hold hold_;
+  PinnedBlock bytes_;
+  GpuJob job_;
+  Deferred failed_;
+};
+
 namespace {
 
 // The operation is the last base, so that the first members fill its padding.
@@ -42,13 +76,10 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
     begin_metering(payload_.size);
     if (state_ == State::departing) return queue_.await_departure(*this, departure_);
     if (fail_if_closed()) return;
-    try {
+    or_fail_for_memory([&] {
       if (needs_host_copy() && HostCopy::may_start_early(queue_)) start_host_copy();
       queue_.enqueue(*this);
-    } catch (const std::exception&) {  // It is in no queue, so the end of the connection would not find it.
-      peer_.loop().break_down();
-      on_outcome(Error::from_current_exception());
-    }
+    });
   }
 
   [[nodiscard]] bool needs_host_copy() const noexcept {
@@ -115,6 +146,7 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
     WEFT_ASSERT(state_ == State::departing);
     on_outcome({});
   }
+  void abandon(const Error& cause) override { on_outcome(cause); }
   void on_dropped(const Error& cause) override { on_outcome(cause); }
   void on_outcome(const Error& cause) override {
     if (host_copy_ && host_copy_->is_running()) [[unlikely]] {

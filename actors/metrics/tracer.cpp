@@ -2,7 +2,8 @@
 #include "actors/metrics/tracer.hpp"
 
 #include <algorithm>
-#include <charconv>
+
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {
@@ -16,9 +17,9 @@ constexpr std::size_t most_gathered = 32 * kib;
 
 constinit std::atomic<unsigned> traced_workers{0};
 
-void append_digits(std::string& json, std::int64_t number) {
-  std::array<char, 24> digits{};
-  json.append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr);
+template <class... Parts>
+void append_all(std::string& json, const Parts&... parts) {
+  (append(json, parts), ...);
 }
 
 std::int64_t nanoseconds_of(Clock::time_point time) noexcept {
@@ -37,15 +38,14 @@ Clock::time_point Tracer::new_start() noexcept {
 }
 
 void Tracer::begin(const char* kind, Clock::time_point began, const Subject* subject) {
-  open_event('b', kind, began, began, subject);
-  events_ += R"("worker":)";
-  append_digits(events_, worker_number_);
+  open_event("b", kind, began, began, subject);
+  append_all(events_, R"("worker":)", worker_number_);
   close_event(began);
 }
 
 void Tracer::end(const char* kind, Clock::time_point began, Clock::time_point ended, const Subject* subject,
                  const Labels& labels, const Error& failure) {
-  open_event('e', kind, began, std::max(began, ended), subject);
+  open_event("e", kind, began, std::max(began, ended), subject);
   add_text("lane", labels.lane);
   add_text("protocol", labels.protocol);
   add_text("route", labels.route);
@@ -55,25 +55,16 @@ void Tracer::end(const char* kind, Clock::time_point began, Clock::time_point en
   close_event(ended);
 }
 
-void Tracer::open_event(char phase, const char* kind, Clock::time_point began, Clock::time_point when,
+void Tracer::open_event(const char* phase, const char* kind, Clock::time_point began, Clock::time_point when,
                         const Subject* subject) {
-  events_.append(",\n{\"ph\":\"").append(1, phase).append(R"(","cat":"weft","name":")").append(kind);
-  events_ += R"(","pid":)";
-  append_digits(events_, file_.process());
-  events_ += R"(,"tid":)";
-  append_digits(events_, file_.process());
-  events_ += R"(,"id2":{"local":")";
-  append_digits(events_, worker_number_);
-  events_ += '-';
-  append_digits(events_, nanoseconds_of(began));
-  events_ += R"("},"ts":)";
-  append_digits(events_, nanoseconds_of(when));
+  append_all(events_, ",\n", R"({"ph":")", phase, R"(","cat":"weft","name":")", kind, R"(","pid":)", file_.process(),
+             R"(,"tid":)", file_.process(), R"(,"id2":{"local":")", worker_number_, "-", nanoseconds_of(began),
+             R"("},"ts":)", nanoseconds_of(when));
   events_.insert(events_.size() - 3, 1, '.');  // Microseconds.
   events_ += R"(,"args":{)";
   if (subject == nullptr) return;
   add_text("peer", subject->peer);
-  events_.append(R"("endpoint":)").append(std::to_string(subject->endpoint_id));
-  events_.append(R"(,"size":)").append(std::to_string(subject->size)).append(",");
+  append_all(events_, R"("endpoint":)", subject->endpoint_id, R"(,"size":)", subject->size, ",");
 }
 
 void Tracer::add_text(std::string_view name, std::string_view value) {

@@ -36,7 +36,7 @@ class Tracer : Immovable {
   void stop_gathering();
 
  private:
-  void open_event(char phase, const char* kind, Clock::time_point began, Clock::time_point when,
+  void open_event(const char* phase, const char* kind, Clock::time_point began, Clock::time_point when,
                   const Subject* subject);
   void add_text(std::string_view name, std::string_view value);
   void close_event(Clock::time_point when);

@@ -2,9 +2,45 @@
 #include "actors/peer/lifecycle.hpp"
 
 #include "engine/observe/log.hpp"
+#include "engine/runtime/operation.hpp"
 #include "engine/support/assert.hpp"
 
 namespace weft::detail {
+
+/// Waits until the connection is gone, and may start its close first.
+class Lifecycle::Wait final : public Operation<void>, CloseWaiter {
+ public:
+  Wait(Lifecycle& lifecycle, bool starts_close) noexcept
+      : Operation(lifecycle.executor_), lifecycle_(lifecycle), starts_close_(starts_close) {}
+
+ private:
+  void start() override {
+    if (starts_close_) lifecycle_.close();
+    lifecycle_.wait_until_gone(*this);
+  }
+  void stop(Errc reason) override {
+    if (starts_close_) return lifecycle_.cut(stopped(reason, "The connection was cut."));
+    unlink();
+    on_gone(stopped(reason));
+  }
+  void on_gone(const Error& outcome) override { outcome ? finish_with(error(outcome)) : finish(); }
+  [[nodiscard]] std::string describe() const override {
+    return concat(starts_close_ ? "close of " : "connection to ", lifecycle_.peer_name_);
+  }
+
+  Lifecycle& lifecycle_;
+  bool starts_close_;
+};
+
+Future<void> Lifecycle::close_and_wait() { return launch<Wait>(executor_, *this, true); }
+
+Future<void> Lifecycle::closed() {
+  const Executor::Entry entry{executor_};
+  // Another thread need not wait for a turn of the worker to learn of an end that is known.
+  if (entry || outcome() == nullptr) return launch<Wait>(entry, *this, false);
+  if (!outcome_) return Future<void>{std::in_place};
+  return Future<void>{make_error(code_of(outcome_), "connection to ", peer_name_, ": ", outcome_.message())};
+}
 
 Error Lifecycle::why_not_open() const {
   WEFT_ASSERT(state_ != State::open);
@@ -28,7 +64,7 @@ void Lifecycle::start_draining() {
   if (state_ == State::open) {
     state_ = State::draining;
     owner_.on_draining();
-    loop_.set(close_timer_, config_.close_timeout);
+    executor_.loop().set(close_timer_, config_.close_timeout);
   }
   review_soon();
 }

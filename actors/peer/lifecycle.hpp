@@ -6,6 +6,7 @@
 #pragma once
 
 #include "actors/wire/outbox.hpp"
+#include "engine/runtime/executor.hpp"
 #include "engine/settings/config.hpp"
 
 namespace weft::detail {
@@ -47,8 +48,8 @@ class Lifecycle : Immovable {
   };
 
   /// `peer_name` must outlive this object.
-  Lifecycle(Owner& owner, EventLoop& loop, Outbox& outbox, const Config& config, std::string_view peer_name) noexcept
-      : owner_(owner), loop_(loop), outbox_(outbox), config_(config), peer_name_(peer_name) {}
+  Lifecycle(Owner& owner, Executor& executor, Outbox& outbox, const Config& config, std::string_view peer_name) noexcept
+      : owner_(owner), executor_(executor), outbox_(outbox), config_(config), peer_name_(peer_name) {}
 
   [[nodiscard]] State state() const noexcept { return state_; }
   [[nodiscard]] Error why_not_open() const;
@@ -57,6 +58,10 @@ class Lifecycle : Immovable {
     // Acquire: sees `outcome_`, which never changes after the release store in `end`.
     return has_outcome_.load(std::memory_order_acquire) ? &outcome_ : nullptr;
   }
+
+  /// The futures of `Endpoint::close` and `Endpoint::closed`. Any thread may call.
+  Future<void> close_and_wait();
+  Future<void> closed();
 
   /// Starts a graceful close, unless one has begun.
   void close();
@@ -69,7 +74,7 @@ class Lifecycle : Immovable {
 
   /// Has the end of the turn check whether the next state has been reached.
   void review_soon() noexcept {
-    if (state_ != State::open) loop_.defer(review_);
+    if (state_ != State::open) executor_.loop().defer(review_);
   }
   void add_hold() noexcept { ++holds_; }
   void remove_hold() noexcept {
@@ -77,6 +82,7 @@ class Lifecycle : Immovable {
   }
 
  private:
+  class Wait;
   void start_draining();
   void on_close_timeout();
   void end(const Error& cause, const Error& outcome);
@@ -88,7 +94,7 @@ class Lifecycle : Immovable {
   std::atomic<bool> has_outcome_{false};
   unsigned holds_ = 0;
   Owner& owner_;
-  EventLoop& loop_;
+  Executor& executor_;
   Outbox& outbox_;
   const Config& config_;
   std::string_view peer_name_;

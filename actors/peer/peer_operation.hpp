@@ -71,9 +71,11 @@ class PeerOperation : public Operation<T> {
       step();
     } catch (const std::bad_alloc&) {
       peer_.loop().break_down();
-      this->finish_with(this->error(Error::from_current_exception()));
+      abandon(Error::from_current_exception());
     }
   }
+  /// An operation that may have begun something overrides this to undo it.
+  virtual void abandon(const Error& cause) { this->finish_with(this->error(cause)); }
 
   PeerServices& peer_;
   MetricsRow* row_ = nullptr;  ///< Set once the operation has chosen a route.

@@ -47,6 +47,11 @@ class PeerServices : public HandleCount {
   /// A protocol calls this when it has finished work that a close may be waiting for.
   void on_idle() noexcept { lifecycle_.review_soon(); }
 
+  void on(const Flush& frame) { outbox_.send(Answer{.id = frame.id}); }
+  void on(const Answer& frame) {
+    if (PendingRequest* request = requests_.find(frame.id)) request->on_answer(frame);
+  }
+
   /// A new handle for the application, such as a message's `source`.
   [[nodiscard]] Endpoint handle() noexcept {
     add_handles(1);
@@ -88,7 +93,7 @@ class PeerServices : public HandleCount {
         name(std::move(setup.name)),
         has_shared_frames(setup.frame_lane.capabilities().has_shared_frames),
         loop_(executor.loop()),
-        lifecycle_(owner, loop_, outbox_, config, name),
+        lifecycle_(owner, executor, outbox_, config, name),
         outbox_(loop_, setup.frame_lane, Callback::to<&PeerServices::on_idle>(this),
                 Callback::to<&PeerServices::on_overrun>(this)),
         metrics_(setup.tracer, name, setup.endpoint_id) {}

@@ -18,13 +18,9 @@ class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, Sen
   enum class OneSided : std::uint8_t { in_flight, done };
 
   void start() override {
-    try {
-      begin();
-    } catch (const std::exception&) {  // It may be in no list yet, so the end of the connection would not find it.
-      peer_.loop().break_down();
-      on_end(Error::from_current_exception());
-    }
+    or_fail_for_memory([this] { begin(); });
   }
+  void abandon(const Error& cause) override { on_end(cause); }
 
   void begin() {
     begin_metering(0);

@@ -5,8 +5,8 @@
 #pragma once
 
 #include <bit>
+#include <deque>
 
-#include "actors/wire/frame_queue.hpp"
 #include "actors/wire/frames.hpp"
 #include "actors/wire/store_selector.hpp"
 #include "engine/runtime/event_loop.hpp"
@@ -27,7 +27,7 @@ class Outbox final : Poller {
 
   /// `on_drained` is called when the backlog has emptied. `on_overrun` is called at the end of a turn in which more
   /// than `most_replies` replies were in the backlog.
-  Outbox(EventLoop& loop, Lane& lane, Callback on_drained, Callback on_overrun) noexcept
+  Outbox(EventLoop& loop, Lane& lane, Callback on_drained, Callback on_overrun)
       : Poller(loop),
         lane_(*lane.frames()),
         capabilities_(lane.capabilities()),
@@ -94,10 +94,14 @@ class Outbox final : Poller {
 
  private:
   enum class State : std::uint8_t { free, backlogged, closed };
+  using FrameSize = std::uint32_t;
+  static constexpr int size_bytes = sizeof(FrameSize);
 
   [[gnu::noinline]] void add_to_backlog(Bytes frame) {
     if (state_ == State::closed) return;
-    backlog_.push(frame);
+    const auto size = static_cast<FrameSize>(frame.size());
+    backlog_.resize(backlog_.size() + size_bytes + size);  // The one step that can fail.
+    std::copy(frame.begin(), frame.end(), std::ranges::copy(bytes_of(size), backlog_.end() - size - size_bytes).out);
     state_ = State::backlogged;
     if (is_reply(static_cast<FrameKind>(frame[0])) && ++replies_ > most_replies) loop().defer(overrun_);
   }
@@ -115,13 +119,16 @@ class Outbox final : Poller {
   }
 
   void send_backlog() {
-    for (; !backlog_.empty(); backlog_.pop()) {
-      const Bytes frame = backlog_.front();
-      std::byte* room = lane_.reserve(frame.size());
+    while (!backlog_.empty()) {
+      FrameSize size = 0;
+      std::copy_n(backlog_.begin(), size_bytes, reinterpret_cast<std::byte*>(&size));
+      std::byte* room = lane_.reserve(size);
       if (room == nullptr) return;
-      put_bytes(room, frame);
+      const auto frame = backlog_.begin() + size_bytes;
+      if (is_reply(static_cast<FrameKind>(*frame))) --replies_;
+      std::copy_n(frame, size, room);
+      backlog_.erase(backlog_.begin(), frame + size);
       lane_.commit(Urgency::now);
-      if (is_reply(static_cast<FrameKind>(frame[0]))) --replies_;
     }
     state_ = State::free;
     on_drained_();
@@ -134,8 +141,8 @@ class Outbox final : Poller {
   const Capabilities& capabilities_;
   State state_ = State::free;
   bool has_more_ = false;
-  FrameQueue backlog_;
-  std::size_t replies_ = 0;  // In the backlog.
+  std::deque<std::byte, PoolAllocator<std::byte>> backlog_;  // Frames, each behind its size.
+  std::size_t replies_ = 0;                                  // In the backlog.
   List<Source> sources_;
   Callback on_drained_;
   Deferred overrun_;

@@ -1,6 +1,4 @@
 // Turns handshakes into endpoints.
-#include "actors/worker/connections.hpp"
-
 #include <deque>
 
 #include "actors/worker/peer.hpp"
@@ -136,23 +134,29 @@ void ListenerCore::on_worker_stop() {
   while (!accepts_.empty()) accepts_.front().give_up(make_error(Errc::closed, "the listener was closed"));
 }
 
-Future<Endpoint> connect(WorkerCore& worker, std::string_view address) {
-  return launch<Connect>(*worker.executor, worker, address, std::nullopt);
+}  // namespace detail
+
+Future<Endpoint> Worker::connect(std::string_view address) const {
+  if (!core_) return Future<Endpoint>{detail::worker_moved_from()};
+  return detail::launch<detail::Connect>(*core_->executor, *core_, address, std::nullopt);
 }
 
-Future<Endpoint> connect(WorkerCore& worker, const Metadata& metadata) {
-  return launch<Connect>(*worker.executor, worker, metadata.address,
-                         ExpectedPeer{metadata.name, Internals::context(metadata)});
+Future<Endpoint> Worker::connect(const Metadata& metadata) const {
+  if (!core_) return Future<Endpoint>{detail::worker_moved_from()};
+  return detail::launch<detail::Connect>(*core_->executor, *core_, metadata.address,
+                                         detail::ExpectedPeer{metadata.name, detail::Internals::context(metadata)});
 }
 
-std::string address_of(const Listener& listener, const WorkerCore& worker) {
-  const std::shared_ptr<ListenerCore>& core = Internals::core(listener);
-  if (!core || &core->worker != &worker)
-    make_error(Errc::invalid_argument, "metadata: the listener is empty, or is another worker's").raise();
-  return listener.address();
+std::vector<std::byte> Worker::metadata(const Listener& listener, const NamedKeys& keys, ConstBuffer data) const {
+  const detail::WorkerCore& worker = checked(core_);
+  if (const auto& own = detail::Internals::core(listener); !own || &own->worker != &worker)
+    detail::make_error(Errc::invalid_argument, "metadata: the listener is empty, or is another worker's").raise();
+  return metadata(listener.address(), keys, data);
 }
 
-Listener listen(WorkerCore& worker, std::string_view address) {
+Listener Worker::listen(std::string_view address) const {
+  using namespace detail;
+  WorkerCore& worker = checked(core_);
   const std::vector<Address> candidates = resolve(HostPort::parse(address));
   Fd socket;
   worker.call(
@@ -161,7 +165,7 @@ Listener listen(WorkerCore& worker, std::string_view address) {
   auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
   worker.call([&] { core->open(std::move(socket)); });
   Listener listener;
-  Internals::core(listener).reset(core.release(), [owner = worker.shared_from_this()](ListenerCore* dropped) {
+  Internals::core(listener).reset(core.release(), [owner = core_](ListenerCore* dropped) {
     when_safe([owner, dropped] {
       owner->call([&] { dropped->on_worker_stop(); });
       // An accept that another thread posted may still be on its way.
@@ -170,8 +174,6 @@ Listener listen(WorkerCore& worker, std::string_view address) {
   });
   return listener;
 }
-
-}  // namespace detail
 
 Future<Endpoint> Listener::accept() const {
   if (!core_) return Future<Endpoint>{detail::make_error(Errc::invalid_argument, "accept: the listener is empty")};

@@ -32,4 +32,7 @@ inline ContextCore& checked(const std::shared_ptr<ContextCore>& core) {
   return *core;
 }
 
+/// The bytes of a caller's buffer that the processor has to read. Throws, naming the operation and the buffer's role.
+Bytes host_bytes(const char* operation, const char* role, const ConstBuffer& buffer);
+
 }  // namespace weft::detail

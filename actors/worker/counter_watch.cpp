@@ -1,11 +1,7 @@
-// Waiting for counters.
+// Polling the counters, and sleeping on their bell.
 #include "actors/worker/counter_watch.hpp"
 
 #include <sys/epoll.h>
-
-#include "actors/worker/gpu_counter_wait.hpp"
-#include "actors/worker/worker_core.hpp"
-#include "engine/memory/race_hints.hpp"
 
 namespace weft::detail {
 namespace {
@@ -20,59 +16,7 @@ Fd listen_for_edges(int bell) {
   return edges;
 }
 
-class CounterWait final : public Operation<std::uint64_t>, CounterWatch::Wait {
- public:
-  CounterWait(WorkerCore& worker, const LocalBytes& counter, std::uint64_t goal)
-      : Operation(*worker.executor),
-        Wait(reinterpret_cast<std::uint64_t*>(counter.data), goal),
-        worker_(worker),
-        held_(counter) {}
-
- private:
-  void start() override {
-    if (const std::uint64_t now = Wait::value(); now >= target) return on_reached(now);
-    if (worker_.is_stopping()) return give_up(WorkerCore::destroyed());
-    worker_.counters().add(*this);
-  }
-  void stop(Errc reason) override { give_up(stopped(reason, concat("The counter stands at ", Wait::value(), "."))); }
-  void on_reached(std::uint64_t reached) override {
-    hint_acquire(word);
-    unlink();
-    held_ = {};
-    finish(reached);
-  }
-  void give_up(const Error& cause) override {
-    unlink();
-    held_ = {};
-    finish_with(error(cause));
-  }
-  [[nodiscard]] std::string describe() const override { return concat("wait for a counter to reach ", target); }
-
-  WorkerCore& worker_;
-  HeldBytes held_;
-};
-
-Error check_counter(const Slice& counter, LocalBytes& bytes) {
-  if (!resolve(counter, false, bytes)) return why_unusable(counter);
-  if (bytes.size != 8)
-    return make_error(Errc::invalid_argument, "is a slice of ", bytes.size, " bytes, but must have 8.");
-  if (reinterpret_cast<std::uintptr_t>(bytes.data) % 8 != 0) {
-    return make_error(Errc::misaligned, "at offset ", counter.offset(), " is not 8-byte aligned.");
-  }
-  return {};
-}
-
 }  // namespace
-
-Future<std::uint64_t> wait_counter(WorkerCore& worker, const Slice& counter, std::uint64_t target) {
-  LocalBytes bytes;
-  Error error = check_counter(counter, bytes);
-  if (!error && &bytes.region->domain() != &worker.domain)
-    error = {Errc::invalid_argument, "lies in a region of another context."};
-  if (error) return Future<std::uint64_t>{blame("wait_counter", "the counter", error)};
-  if (!is_on_host(bytes)) return wait_gpu_counter(worker, bytes, target);
-  return launch<CounterWait>(*worker.executor, worker, bytes, target);
-}
 
 CounterWatch::CounterWatch(EventLoop& loop, KeyTable& keys, bool has_silent_writers)
     : Poller(loop),
@@ -118,10 +62,6 @@ void CounterWatch::on_bell() {
 void CounterWatch::look() {
   if (std::ranges::any_of(waits_, [](const Wait& wait) { return wait.value() >= wait.target; })) return activate();
   if (!waits_.empty()) loop().set(look_, std::chrono::milliseconds{1});
-}
-
-void CounterWatch::give_up_all(const Error& cause) {
-  while (!waits_.empty()) waits_.begin()->give_up(cause);
 }
 
 }  // namespace weft::detail

@@ -2,8 +2,6 @@
 // worker polls the words, and asks for the context's counter bell before it sleeps.
 #pragma once
 
-#include <weft/memory.hpp>
-
 #include <boost/intrusive/set.hpp>
 
 #include "engine/memory/key_table.hpp"
@@ -11,17 +9,12 @@
 
 namespace weft::detail {
 
-class WorkerCore;
-
-Future<std::uint64_t> wait_counter(WorkerCore& worker, const Slice& counter, std::uint64_t target);
-
 class CounterWatch final : Poller {
  public:
   class Wait : public boost::intrusive::set_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>> {
    public:
     Wait(std::uint64_t* counter, std::uint64_t goal) noexcept : word(counter), target(goal) {}
     virtual void on_reached(std::uint64_t value) = 0;
-    virtual void give_up(const Error& cause) = 0;
     /// Sequentially consistent: it sees the data before the signal, and follows the announcement of sleep.
     [[nodiscard]] std::uint64_t value() const noexcept { return std::atomic_ref{*word}.load(); }
 
@@ -40,7 +33,6 @@ class CounterWatch final : Poller {
     waits_.insert(wait);
     activate();
   }
-  void give_up_all(const Error& cause);
 
  private:
   struct ByWordAndTarget {

@@ -1,11 +1,9 @@
 // A blob of metadata is a header, a run of fields, and a checksum over both. A field is a length and that many bytes.
 // The fields are the worker's name, its address, the caller's data, and then a name and a key for each region.
-#include "actors/worker/metadata.hpp"
-
 #include <algorithm>
 #include <set>
 
-#include "actors/transfer/arguments.hpp"
+#include "actors/worker/worker_core.hpp"
 #include "transports/net/address.hpp"
 
 namespace weft {
@@ -24,12 +22,6 @@ struct MetadataHeader {
 static_assert(sizeof(MetadataHeader) == 24);
 using FieldLength = std::uint32_t;
 using Checksum = std::uint32_t;
-
-Bytes host_bytes(const char* operation, const char* role, const ConstBuffer& buffer) {
-  LocalBytes bytes;
-  if (const Error error = resolve_on_host(buffer, bytes)) blame(operation, role, error).raise();
-  return bytes.bytes();
-}
 
 void check_keys(const NamedKeys& keys, const ContextId& context) {
   std::set<std::string_view> names;
@@ -85,13 +77,15 @@ std::string take_text_field(Bytes& fields) {
 }
 
 }  // namespace
+}  // namespace detail
 
-std::vector<std::byte> encode_metadata(std::string_view name, const ContextId& context, std::string_view address,
-                                       const NamedKeys& keys, const ConstBuffer& data) {
+std::vector<std::byte> Worker::metadata(std::string_view address, const NamedKeys& keys, ConstBuffer data) const {
+  using namespace detail;
+  const ContextId& context = checked(core_).domain.id;
   if (printable(address) != address || HostPort::parse(address).port == 0)
     make_error(Errc::invalid_argument, "metadata: no peer can connect to \"", printable(address), "\"").raise();
   check_keys(keys, context);
-  std::vector<Bytes> fields{std::as_bytes(std::span{name}), std::as_bytes(std::span{address}),
+  std::vector<Bytes> fields{std::as_bytes(std::span{core_->name}), std::as_bytes(std::span{address}),
                             host_bytes("metadata", "the data", data)};
   for (const auto& [region_name, key] : keys)
     fields.insert(fields.end(), {std::as_bytes(std::span{region_name}), Bytes{key}});
@@ -112,7 +106,9 @@ std::vector<std::byte> encode_metadata(std::string_view name, const ContextId& c
   return blob;
 }
 
-Metadata decode_metadata(const ConstBuffer& blob) {
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): its keys belong to a context as any others do.
+Metadata Context::import_metadata(ConstBuffer blob) const {
+  using namespace detail;
   Bytes fields = host_bytes("import_metadata", "the blob", blob);
   Metadata metadata;
   Internals::context(metadata) = unwrap(fields).context;
@@ -122,12 +118,10 @@ Metadata decode_metadata(const ConstBuffer& blob) {
   metadata.data.assign(data.begin(), data.end());
   while (!fields.empty()) {
     std::string name = take_text_field(fields);
-    metadata.regions.emplace_back(std::move(name), import_key(take_field(fields)));
+    metadata.regions.emplace_back(std::move(name), detail::import_key(take_field(fields)));
   }
   return metadata;
 }
-
-}  // namespace detail
 
 const RemoteRegion& Metadata::region(std::string_view region_name) const {
   const auto found = std::ranges::find(regions, region_name, &decltype(regions)::value_type::first);

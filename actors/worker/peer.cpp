@@ -44,8 +44,6 @@ Peer::Peer(WorkerCore& worker, Connection connection, std::uint64_t endpoint_id)
       " messages and ", size_text(connection.byte_credit));
 }
 
-Peer::~Peer() = default;
-
 GpuQueue& Peer::gpu() const noexcept { return worker_.gpu(); }
 const CompletionBoard& Peer::gpu_board() const noexcept { return worker_.context->gpu_support->board(); }
 
@@ -92,10 +90,7 @@ bool Peer::try_release_lanes() {
   return true;
 }
 
-void Peer::on_gone(const Error& peer_down) {
-  worker_.on_peer_gone();  // This frees the connection's place first, so that the handler can connect again.
-  if (peer_down) worker_.peer_down.tell(*this, peer_down);
-}
+void Peer::on_gone(const Error& peer_down) { worker_.on_peer_gone(*this, peer_down); }
 
 void Peer::delete_if_unused() {
   if (handle_spans_ == 0 && inbox_.empty()) worker_.delete_peer(*this);

@@ -14,7 +14,6 @@ class WorkerCore;
 class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
  public:
   Peer(WorkerCore& worker, Connection connection, std::uint64_t endpoint_id);
-  ~Peer();
 
   /// Null for an empty endpoint.
   static Peer* of(const Endpoint& endpoint) noexcept { return static_cast<Peer*>(Internals::peer(endpoint).get()); }

@@ -31,10 +31,9 @@ std::string checked_name(const std::string& name) {
              "\" has a control character, or is not UTF-8")
       .raise();
 }
-}  // namespace
 
-/// Completes when the executor has closed. Waiting for it drives the worker.
-class WorkerCore::Stopped final : public State<void> {
+/// Waiting for it drives the worker.
+class Stopped final : public State<void> {
  public:
   explicit Stopped(Executor& executor) noexcept : executor_(executor) {}
 
@@ -44,8 +43,11 @@ class WorkerCore::Stopped final : public State<void> {
   [[nodiscard]] bool has_fixed_driver() const noexcept override { return true; }
   Executor& executor_;
 };
+}  // namespace
 
 Error WorkerCore::destroyed() { return make_error(Errc::closed, "the worker was destroyed"); }
+
+Error worker_moved_from() { return make_error(Errc::invalid_argument, "the worker was moved from"); }
 
 WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions& options)
     : context(std::move(shared)),
@@ -56,7 +58,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
       tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->transports.has_silent_atomics())),
-      stopped_(Ref<Stopped>::adopt(new Stopped{*executor})) {
+      stopped_(Ref<State<void>>::adopt(new Stopped{*executor})) {
   loop().on_breakdown([this](const Error& cause) { cut_all_peers(cause); });
   transports_ = context->transports.open_worker(loop());
   if (context->gpu_support != nullptr)
@@ -112,8 +114,7 @@ void WorkerCore::begin_stopping() {
   messages.stop(cause);
   while (StopListener* listener = pop_front(stop_listeners)) listener->on_worker_stop();
 
-  peer_down.set({});
-  counters_->give_up_all(cause);
+  replace_handler(peer_down_handler, {});
   counters_.reset();
 
   for (Peer& peer : peers_) peer.lifecycle().cut(cause);
@@ -131,33 +132,6 @@ void WorkerCore::close_if_stopped() {
   transports_.clear();
   if (tracer) tracer->stop_gathering();
   executor->close_after_turn(*stopped_);
-}
-
-void WorkerCore::call(const std::function<void()>& function) {
-  class Call final : public Operation<void> {
-   public:
-    Call(Executor& executor, const std::function<void()>& body) : Operation(executor), body_(body) {}
-
-   private:
-    void start() override {
-      const Result<void> result = attempt(body_);
-      if (result) return finish();
-      Operation::finish_with(result.failure());
-    }
-    void finish_with(Error /*rejection*/) noexcept override { start(); }
-    void stop(Errc /*reason*/) override {}
-    [[nodiscard]] std::string describe() const override { return "call"; }
-    const std::function<void()>& body_;
-  };
-  if (ThisThread::is_held() && !stopped_->ready() && !Executor::Entry{*executor}) {
-    make_error(Errc::would_deadlock,
-               "an active-message handler made a call that waits for another worker. Make it "
-               "through that worker's run().")
-        .raise();
-  }
-  Future<void> done = launch<Call>(*executor, *executor, function);
-  Waiter::wait(*done.detail_state(), Clock::time_point::max());
-  done.get();
 }
 
 void WorkerCore::pin() noexcept {
@@ -179,10 +153,18 @@ Endpoint WorkerCore::add_peer(Connection connection) {
   return peer->handle();
 }
 
-void WorkerCore::on_peer_gone() {
+void WorkerCore::on_peer_gone(Peer& peer, const Error& peer_down) {
   --peers_not_gone_;
-  --connection_counts.connections;
+  --connection_counts.connections;  // This frees the connection's place first, so that the handler can connect again.
   close_if_stopped();
+  if (!peer_down || !peer_down_handler) return;
+  try {
+    const Error named = make_error(code_of(peer_down), "connection to ", peer.name, ": ", peer_down.message());
+    (*peer_down_handler)(peer.handle(), named);
+  } catch (...) {
+    log(config, LogLevel::error,
+        "the handler for peers that go down threw: ", Error::from_current_exception().message());
+  }
 }
 
 void WorkerCore::delete_peer(Peer& peer) {
@@ -197,7 +179,7 @@ Metrics WorkerCore::snapshot() const {
   sum.connections_refused = connection_counts.connections_refused;
   sum.endpoints_opened = endpoints_opened_;
   sum.endpoints_lost = endpoints_lost;
-  messages.metrics().add_to(sum);
+  messages.metrics.add_to(sum);
   for (const Peer& peer : peers_) {
     peer.add_totals_to(sum);
     if (peer.has_ended()) continue;

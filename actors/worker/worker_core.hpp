@@ -8,10 +8,8 @@
 #include <thread>
 
 #include "actors/message/message_dispatcher.hpp"
-
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/counter_watch.hpp"
-#include "actors/worker/peer_down.hpp"
 #include "engine/runtime/operation.hpp"
 #include "transports/api/environment.hpp"
 #include "transports/connect/connection.hpp"
@@ -51,6 +49,9 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   /// Runs `function` on the worker and waits, passing on what it throws. Once the worker has stopped its state no
   /// longer changes, and `function` runs on this thread.
   void call(const std::function<void()>& function);
+  /// The same for a function that changes nothing. A call would take an inline worker away from the thread that drives
+  /// it, and run its handlers on a thread that only came to look.
+  void inspect(const std::function<void()>& read);
 
   /// A peer that has handles keeps its worker alive: from `pin` until the pointer that `unpin` returns is dropped.
   /// Any thread may call.
@@ -72,7 +73,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   ConnectionCounts connection_counts;
   KernelQueues* device_actor = nullptr;  ///< Once there is one.
   std::uint64_t endpoints_lost = 0;
-  PeerDownHandler peer_down;
+  std::shared_ptr<const std::function<void(const Endpoint&, const Error&)>> peer_down_handler;
 
   [[nodiscard]] bool is_stopping() const noexcept { return bool{messages.stop_cause()}; }
   [[nodiscard]] EventLoop& loop() const noexcept { return executor->loop(); }
@@ -85,12 +86,12 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   [[nodiscard]] CounterWatch& counters() const noexcept { return *counters_; }
 
   Endpoint add_peer(Connection connection);
-  void on_peer_gone();
+  /// Runs the handler, unless `peer_down` is empty. Call it only where no protocol is half-way through a change.
+  void on_peer_gone(Peer& peer, const Error& peer_down);
   void delete_peer(Peer& peer);
   [[nodiscard]] Metrics snapshot() const;
 
  private:
-  class Stopped;
   void launch_thread(std::optional<int> cpu);
   void begin_stopping();
   /// Cuts all connections after an exception, since it is not known whose state that has left half changed.
@@ -104,12 +105,19 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   List<Peer> peers_;
   std::size_t peers_not_gone_ = 0;
   Metrics of_deleted_peers_;
-  Ref<Stopped> stopped_;
+  Ref<State<void>> stopped_;  // Completes when the executor has closed.
   std::thread thread_;
 
   std::mutex pin_mutex_;
   std::size_t pins_ = 0;
   std::shared_ptr<WorkerCore> pinned_;
 };
+
+[[gnu::cold]] Error worker_moved_from();
+
+inline WorkerCore& checked(const std::shared_ptr<WorkerCore>& core) {
+  if (!core) worker_moved_from().raise();
+  return *core;
+}
 
 }  // namespace weft::detail

@@ -61,21 +61,19 @@ class Families {
   Families(std::string& page, std::string_view prefix, const std::vector<Source>& sources) noexcept
       : page_(page), prefix_(prefix), sources_(sources) {}
 
-  void add_operations() {
+  /// The families that both levels have.
+  void add_common() {
     by_operation("operations_total", "Operations that succeeded.", &OperationMetrics::operations);
     by_operation("operation_bytes_total", "Payload bytes that operations moved.", &OperationMetrics::bytes);
     by_operation("operation_errors_total", "Operations that failed.", &OperationMetrics::errors);
-    begin("operation_duration_seconds", "histogram",
-          "From an operation's start to its success. Small ones are sampled.");
+    begin("operation_duration_seconds", "From an operation's start to its success. Small ones are sampled.");
     for_each_operation([&](const OperationMetrics& row, const std::string& labels) { histogram(row.latency, labels); });
-    begin("failures_total", "counter", "Operations that failed, by error code.");
+    begin("failures_total", "Operations that failed, by error code.");
     for (const Source& source : sources_) {
       for (const FailureMetrics& failure : source.metrics->failures)
         sample(source.labels + label_text("code", make_error_code(failure.code).message()), failure.count);
     }
-  }
 
-  void add_totals() {
     number("received_messages_total", "Tagged and active messages received.", &Metrics::messages_received);
     number("received_bytes_total", "Payload bytes of the messages received.", &Metrics::bytes_received);
     number("unexpected_messages", "Messages that have arrived, and are not yet received.",
@@ -84,24 +82,22 @@ class Families {
     number("list_segments_total", "Segments of puts and reads, after merging neighbours.", &Metrics::list_segments);
     number("fallbacks_total", "Times that a slower way stood in.", &Metrics::fallbacks);
     number("paths_lost_total", "Sockets and queue pairs that died.", &Metrics::paths_lost);
-  }
 
-  void add_connections() {
-    begin("open_endpoints", "gauge", "Endpoints that are open now.");
-    for (const Source& source : sources_) sample(source.labels, source.metrics->endpoints.size());
-    number("opened_endpoints_total", "Endpoints dialled or accepted.", &Metrics::endpoints_opened);
-    number("lost_endpoints_total", "Endpoints that did not end by a close.", &Metrics::endpoints_lost);
-    number("connections_refused_total", "Peers that listeners turned away.", &Metrics::connections_refused);
-    number("strays_dropped_total", "Sockets dropped for not speaking Weft's protocol.", &Metrics::strays_dropped);
-  }
-
-  void add_rdma() {
     of_rdma("rdma_work_requests_total", "Requests posted to RDMA cards.", &RdmaMetrics::work_requests);
     of_rdma("rdma_inline_requests_total", "Requests that carried their bytes.", &RdmaMetrics::inline_requests);
     of_rdma("rdma_doorbells_total", "Doorbells rung.", &RdmaMetrics::doorbells);
     of_rdma("rdma_completions_total", "Completions of requests.", &RdmaMetrics::completions);
     of_rdma("rdma_registrations_total", "Registrations of the application's memory.", &RdmaMetrics::registrations);
     of_rdma("rdma_copied_bytes_total", "Bytes of unregistered memory that were copied.", &RdmaMetrics::bytes_copied);
+  }
+
+  void add_connections() {
+    begin("open_endpoints", "Endpoints that are open now.");
+    for (const Source& source : sources_) sample(source.labels, source.metrics->endpoints.size());
+    number("opened_endpoints_total", "Endpoints dialled or accepted.", &Metrics::endpoints_opened);
+    number("lost_endpoints_total", "Endpoints that did not end by a close.", &Metrics::endpoints_lost);
+    number("connections_refused_total", "Peers that listeners turned away.", &Metrics::connections_refused);
+    number("strays_dropped_total", "Sockets dropped for not speaking Weft's protocol.", &Metrics::strays_dropped);
   }
 
   void add_paths() {
@@ -112,12 +108,10 @@ class Families {
 
  private:
   /// The heading waits for the first sample, so that an empty family leaves nothing.
-  void begin(std::string_view name, std::string_view type, std::string_view help) {
+  void begin(std::string_view name, std::string_view help) {
+    const char* type = name.ends_with("_total") ? "counter" : name.ends_with("_seconds") ? "histogram" : "gauge";
     name_ = concat(prefix_, name);
     heading_ = concat("# HELP ", name_, " ", help, "\n# TYPE ", name_, " ", type, "\n");
-  }
-  void begin(std::string_view name, std::string_view help) {
-    begin(name, name.ends_with("_total") ? "counter" : "gauge", help);
   }
 
   void line(std::string_view suffix, std::string_view labels, std::string_view value) {
@@ -204,14 +198,10 @@ std::string prometheus_page(std::span<const Metrics> snapshots, const MetricLabe
 
   std::string page;
   Families of_workers{page, "weft_", workers};
-  of_workers.add_operations();
-  of_workers.add_totals();
+  of_workers.add_common();
   of_workers.add_connections();
-  of_workers.add_rdma();
   Families of_endpoints{page, "weft_endpoint_", endpoints};
-  of_endpoints.add_operations();
-  of_endpoints.add_totals();
-  of_endpoints.add_rdma();
+  of_endpoints.add_common();
   of_endpoints.add_paths();
   return page;
 }

@@ -1,5 +1,4 @@
 // The close handshake, and the ends of a connection.
-#include "actors/peer/close.hpp"
 #include "protocols/fixture.hpp"
 
 namespace weft::detail {
@@ -10,7 +9,7 @@ class Closing : public ProtocolTest {
   using State = Lifecycle::State;
 
   Future<void> start_close() {
-    Future<void> closing = close(peer, peer.lifecycle());
+    Future<void> closing = peer.lifecycle().close_and_wait();
     turn();
     return closing;
   }
@@ -38,7 +37,7 @@ TEST_F(Closing, DrainsThenSendsCloseThenWaitsForThePeers) {
 
 TEST_F(Closing, ByThePeerIsAnsweredOnceThisSideHasDrained) {
   const Future<void> written = put(chunk_size);
-  Future<void> ended = closed(peer, peer.lifecycle());
+  Future<void> ended = peer.lifecycle().closed();
   hear_close();
   EXPECT_TRUE(lane.sent.empty());
   complete_chunk();
@@ -80,7 +79,7 @@ TEST_F(Closing, CancelledAfterSendingCloseCutsTheConnection) {
 }
 
 TEST_F(Closing, ACancelledWaitForTheEndLeavesTheConnectionOpen) {
-  Future<void> ended = closed(peer, peer.lifecycle());
+  Future<void> ended = peer.lifecycle().closed();
   cancel(ended);
   EXPECT_TRUE(failed(ended, Errc::cancelled));
   EXPECT_TRUE(peer.is_open());

@@ -290,8 +290,8 @@ class ActiveMessageQueue : public Receiving {
  protected:
   ActiveMessageQueue() {
     const auto record = [this](const ActiveMessage& message) { handled.push_back(message.payload.size()); };
-    dispatcher.active_messages().set(
-        3, std::make_shared<ActiveMessages::Handler>(ActiveMessages::Handler{record, nullptr}));
+    dispatcher.active_messages.set(3,
+                                   std::make_shared<ActiveMessages::Handler>(ActiveMessages::Handler{record, nullptr}));
     inbox.on(ReadyToSend{.space = Space::active, .tag = 3, .size = chunk_size, .send_id = send_id, .window = their_key},
              {});
     turn();

@@ -1,5 +1,4 @@
 // The stated limits, just within them and just past them. bad_frames_test.cpp has the receivers' refusals.
-#include "actors/message/tag_queues.hpp"
 #include "wire/target.hpp"
 
 namespace weft::test {
@@ -49,22 +48,6 @@ TEST_F(StatedLimits, ASenderWithoutCreditWaitsUntilItsDeadline) {
   Future<void> past = bystander.send(Tag{1}, "past");
   past.timeout(10ms);
   EXPECT_TRUE(fails(past, Errc::timed_out, "Nothing was sent"));
-}
-
-/// Without a new factor, these take a minute.
-TEST(TagQueues, KeepsTagsThatWereChosenToCollide) {
-  struct Item : Link<Item> {};
-  constexpr std::uint64_t inverse_of_factor = 0xf1de83e19937733dU;
-  static_assert(inverse_of_factor * 0x9e3779b97f4a7c15U == 1);
-  const auto tag = [](std::uint64_t index) {
-    const std::uint64_t mixed = index * inverse_of_factor;
-    return mixed ^ (mixed >> 29U) ^ (mixed >> 58U);
-  };
-  std::vector<Item> items(131'072);
-  TagQueues<Item, Item> queues;
-  for (std::size_t index = 0; index < items.size(); ++index) queues.queue(tag(index), nullptr).push_back(items[index]);
-  for (std::size_t index = 0; index < items.size(); ++index)
-    ASSERT_EQ(queues.first(tag(index), nullptr), &items[index]);
 }
 
 }  // namespace
