@@ -3,8 +3,6 @@
 
 #include "actors/message/receive.hpp"
 #include "actors/message/send.hpp"
-#include "actors/rma/atomic.hpp"
-#include "actors/rma/flush.hpp"
 #include "actors/rma/put_read.hpp"
 #include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"

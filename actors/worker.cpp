@@ -5,7 +5,6 @@
 #include "actors/message/receive.hpp"
 #include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
-#include "engine/runtime/waiter.hpp"
 
 namespace weft {
 namespace {
@@ -103,7 +102,7 @@ bool Worker::progress() const {
 bool Worker::progress(std::chrono::nanoseconds timeout) const {
   if (!core_ || !core_->is_inline || detail::ThisThread::is_held()) return false;
   const auto core = core_;  // A continuation may destroy this worker.
-  return detail::Waiter::wait_for_work(*core->executor, detail::time_after(timeout));
+  return core->executor->wait_for_work(detail::time_after(timeout));
 }
 
 Metrics Worker::metrics() const {

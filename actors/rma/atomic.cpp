@@ -1,7 +1,6 @@
 // An atomic tries `RmaInitiator::try_now`, and otherwise becomes an operation: with_lane -> with_peer -> done.
-#include "actors/rma/atomic.hpp"
-
 #include "actors/peer/peer_operation.hpp"
+#include "actors/rma/rma_initiator.hpp"
 #include "actors/transfer/arguments.hpp"
 #include "engine/support/assert.hpp"
 

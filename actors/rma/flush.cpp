@@ -1,7 +1,6 @@
 // A flush waits for two things side by side. With neither outstanding, it needs nothing from the peer.
-#include "actors/rma/flush.hpp"
-
 #include "actors/peer/peer_operation.hpp"
+#include "actors/rma/rma_initiator.hpp"
 #include "engine/support/assert.hpp"
 
 namespace weft::detail {
@@ -15,7 +14,6 @@ class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, Sen
  private:
   /// How far the peer's confirmation of the earlier messages and notes has come.
   enum class Messages : std::uint8_t { confirmed, queued, asked };
-  enum class OneSided : std::uint8_t { in_flight, done };
 
   void start() override {
     or_fail_for_memory([this] { begin(); });
@@ -28,7 +26,7 @@ class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, Sen
     if (fail_if_closed()) return;
     peer_.track_kernel_posts();
     InflightOps& inflight = rma_.inflight();
-    last_round_ = inflight.failures().end_round();
+    last_round_ = inflight.end_round();
     notes_covered_ = queue().notes_sent();
     if (queue().has_unconfirmed()) ask_peer();
     if (!inflight.empty()) return inflight.add_barrier(*this);
@@ -62,20 +60,19 @@ class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, Sen
   }
 
   void on_first() override {
-    WEFT_ASSERT(one_sided_ == OneSided::in_flight);
-    one_sided_ = OneSided::done;
+    WEFT_ASSERT(!notes_wanted_);
     notes_wanted_ = queue().notes_sent();
     advance();
   }
 
   void advance() {
-    if (one_sided_ != OneSided::done || messages_ != Messages::confirmed) return;
+    if (!notes_wanted_ || messages_ != Messages::confirmed) return;
     // An earlier put may have sent its note after this flush's frame, and that note has to be confirmed too.
-    if (notes_covered_ < notes_wanted_) return ask_peer();
+    if (notes_covered_ < *notes_wanted_) return ask_peer();
     // A copy into mapped memory succeeds even if its owner has died. So a flush that has not heard from the peer
     // checks for that, and leaves it to the end of the connection to fail it.
     if (messages_covered_ == 0 && rma_.is_peer_gone()) return;
-    const Error unseen = rma_.inflight().failures().take(last_round_);
+    const Error unseen = rma_.inflight().take_failure(last_round_);
     leave();
     if (!unseen) return finish_metered();
     finish_with(error_quoting(code_of(unseen), "an earlier operation, whose future was dropped, has failed: ", unseen));
@@ -96,14 +93,13 @@ class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, Sen
   [[nodiscard]] SendQueue& queue() const noexcept { return rma_.send_queue(); }
 
   Messages messages_ = Messages::confirmed;
-  OneSided one_sided_ = OneSided::in_flight;
   RmaInitiator& rma_;
   std::uint64_t id_ = 0;
   std::uint64_t last_round_ = 0;
   // How many messages and notes had been sent before the `Flush` frame.
   std::uint64_t messages_covered_ = 0;
   std::uint64_t notes_covered_ = 0;
-  std::uint64_t notes_wanted_ = 0;  // How many notes had been sent when the earlier operations were done.
+  std::optional<std::uint64_t> notes_wanted_;  // Once the earlier operations are done: the notes sent by then.
 };
 
 }  // namespace

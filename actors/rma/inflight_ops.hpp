@@ -1,8 +1,13 @@
 // The one-sided operations in flight to one peer, in the order that they started. Signals and flushes wait on it.
+//
+// A flush also reports the operations that failed and whose futures were dropped unread. Each flush ends a round, and
+// reports the failures of that round and those before. An operation that starts after it may well fail before it
+// completes, and is still the next flush's to report.
 #pragma once
 
+#include <map>
+
 #include "actors/peer/peer_services.hpp"
-#include "actors/rma/unseen_failures.hpp"
 #include "engine/runtime/operation.hpp"
 
 namespace weft::detail {
@@ -26,7 +31,7 @@ class InflightOps : Immovable {
 
    private:
     friend InflightOps;
-    std::uint64_t round_ = 0;  // Says which flush reports its failure: see `UnseenFailures`.
+    std::uint64_t round_ = 0;
     bool is_barrier_ = false;
   };
 
@@ -34,7 +39,7 @@ class InflightOps : Immovable {
 
   /// An entry that `moves_data` holds back later counter signals and notes on no bytes, until it calls `stop_moving`.
   void add(Entry& entry, bool moves_data) noexcept {
-    entry.round_ = failures_.round();
+    entry.round_ = round_;
     in_flight_.push_back(entry);
     if (moves_data) moving_.push_back(entry);
   }
@@ -58,7 +63,17 @@ class InflightOps : Immovable {
     Ref<StateBase> state{&operation};
     ++peer_.metrics().errors;
     operation.finish_with(outcome);
-    if (code_of(outcome) != Errc::cancelled) failures_.add(std::move(state), entry.round_);
+    if (code_of(outcome) != Errc::cancelled) undecided_.push_back({std::move(state), entry.round_});
+    if (undecided_.size() >= sift_at_) sift();
+  }
+  std::uint64_t end_round() noexcept { return round_++; }
+  /// The first unseen failure up to the end of `last_round`, if there is one. The others until then are forgotten.
+  Error take_failure(std::uint64_t last_round) {
+    sift();
+    const auto later = first_by_round_.upper_bound(last_round);
+    Error first = later != first_by_round_.begin() ? first_by_round_.begin()->second : Error{};
+    first_by_round_.erase(first_by_round_.begin(), later);
+    return first;
   }
 
   [[nodiscard]] bool empty() const noexcept { return in_flight_.empty(); }
@@ -74,9 +89,23 @@ class InflightOps : Immovable {
     }
   }
 
-  [[nodiscard]] UnseenFailures& failures() noexcept { return failures_; }
-
  private:
+  struct Failed {
+    Ref<StateBase> state;
+    std::uint64_t round;
+  };
+
+  /// Lets go of the futures that have been read or dropped, and keeps the first dropped failure of each round.
+  void sift() {
+    std::erase_if(undecided_, [&](const Failed& failed) {
+      const StateBase& state = *failed.state;
+      const bool is_dropped = state.is_sole_holder();
+      if (is_dropped && !state.was_failure_read()) first_by_round_.try_emplace(failed.round, state.failure);
+      return is_dropped || state.was_failure_read();
+    });
+    sift_at_ = 2 * undecided_.size() + 8;
+  }
+
   void review() {
     // An entry that raises its signal calls `stop_moving`, which schedules another review for the next entry.
     if (!moving_.empty()) moving_.front().on_first_to_signal();
@@ -85,7 +114,10 @@ class InflightOps : Immovable {
   }
 
   PeerServices& peer_;
-  UnseenFailures failures_;
+  std::uint64_t round_ = 0;
+  PoolVector<Failed> undecided_;
+  std::size_t sift_at_ = 8;
+  std::map<std::uint64_t, Error> first_by_round_;
   List<Entry, InFlight> in_flight_;
   List<Entry, Moving> moving_;
   Deferred review_{Callback::to<&InflightOps::review>(this)};

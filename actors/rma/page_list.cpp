@@ -9,21 +9,18 @@ namespace weft::detail {
 namespace {
 
 Error check_regions(const GridPair& pair, Direction direction, const ContextId& peer) {
-  const auto about = [](const char* side, const Error& cause) {
-    return make_error(code_of(cause), "the ", side, " table ", cause.message());
-  };
   std::uint64_t checked_allocation = 0;  // Layers are often views of one pool.
   for (Counted* held : pair.local.regions) {
     const RegionState& region = *RegionState::of(held);
-    if (direction == Direction::read && !region.is_writable()) return about("local", read_only_memory());
+    if (direction == Direction::read && !region.is_writable()) return about(read_only_memory(), "the local table");
     const bool is_checked =
         region.gpu() != nullptr && std::exchange(checked_allocation, region.gpu()->id) == region.gpu()->id;
-    if (!is_checked && region.is_freed()) return about("local", freed_gpu_memory());
+    if (!is_checked && region.is_freed()) return about(freed_gpu_memory(), "the local table");
   }
   for (const Counted* held : pair.remote.regions) {
     const RemoteState& key = *RemoteState::of(held);
     if (key.context != peer || !allows(key.access, access_for(direction)))
-      return about("remote", why_unusable(key, peer, access_for(direction)));
+      return about(why_unusable(key, peer, access_for(direction)), "the remote table");
   }
   return {};
 }
@@ -103,7 +100,12 @@ bool PageList::suits_kernel() const noexcept {
 }
 
 PageList::Run PageList::next_segments(std::span<Segment> room) noexcept {
-  if (left_ == 0) begin_pair();
+  if (left_ == 0) {
+    const GridPair& next = plan_[next_pair_++];
+    local_.emplace(next.local);
+    remote_.emplace(next.remote);
+    left_ = next.local.bytes;
+  }
   const GridPair& pair = plan_[next_pair_ - 1];
   const std::uint32_t local_region = local_->page().region, remote_region = remote_->page().region;
   RegionState* const local = RegionState::of(pair.local.regions[local_region]);
@@ -126,13 +128,6 @@ PageList::Run PageList::next_segments(std::span<Segment> room) noexcept {
   }
   segments[count++] = last;
   return {local, RemoteState::of(pair.remote.regions[remote_region]), count, std::exchange(left_, left) - left};
-}
-
-void PageList::begin_pair() noexcept {
-  const GridPair& pair = plan_[next_pair_++];
-  local_.emplace(pair.local);
-  remote_.emplace(pair.remote);
-  left_ = pair.local.bytes;
 }
 
 }  // namespace weft::detail

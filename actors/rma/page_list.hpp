@@ -34,8 +34,6 @@ class PageList final : public Pooled {
   Run next_segments(std::span<Segment> room) noexcept;
 
  private:
-  void begin_pair() noexcept;
-
   PagePlan plan_;  // No pair is empty.
   std::uint64_t bytes_ = 0;
   std::size_t next_pair_ = 0;

@@ -18,7 +18,7 @@ class RmaInitiator : Immovable {
   RmaInitiator(PeerServices& peer, Lane& lane, TransferRouter& router, SendQueue& send_queue) noexcept
       : peer_(peer),
         lane_(lane),
-        direct_(lane.direct() != nullptr ? *lane.direct() : no_direct_access_),
+        direct_(or_none(lane.direct())),
         router_(router),
         send_queue_(send_queue),
         may_copy_directly_(peer.config.packing != PackingChoice::always) {}
@@ -90,6 +90,7 @@ class RmaInitiator : Immovable {
  private:
   /// Declines everything, and so spares the immediate paths a test for a lane without that role.
   struct NoDirectAccess final : DirectAccess {};
+  DirectAccess& or_none(DirectAccess* direct) noexcept { return direct != nullptr ? *direct : no_direct_access_; }
 
   NoDirectAccess no_direct_access_;
   PeerServices& peer_;
@@ -104,5 +105,11 @@ class RmaInitiator : Immovable {
   InflightOps inflight_{peer_};
   EarlierFailureCheck failure_check_{peer_.loop()};
 };
+
+/// This core applies an atomic where the word is mapped, and otherwise the peer's card or worker does.
+Future<std::uint64_t> atomic(PeerServices& peer, RmaInitiator& rma, const RemoteSlice& word,
+                             const AtomicRequest& request);
+/// Waits for the earlier one-sided operations, and for the peer to confirm the earlier messages.
+Future<void> flush(PeerServices& peer, RmaInitiator& rma);
 
 }  // namespace weft::detail

@@ -157,7 +157,7 @@ class RmaOperation::ListTransfer final : public Pooled,
     if (has_failed()) return advance();
     WEFT_ASSERT(state_ == State::moving);
     if (--unsettled_ != 0) return;
-    if (transfer.is_declined() || list_.has_more()) {
+    if (transfer.outcome() == Transfer::Outcome::declined || list_.has_more()) {
       list_.next_batch();
       return move_data();
     }
@@ -261,15 +261,9 @@ RmaOperation::RmaOperation(const RmaRequest& request, Stopwatch watch, std::uint
 void RmaOperation::DeleteTransfer::operator()(ListTransfer* transfer) const noexcept { delete transfer; }
 
 void RmaOperation::start() {
-  bool has_transfer = transfer_ != nullptr;
-  if (!has_transfer) {
-    or_fail_for_memory([&] {
-      if (try_now()) return;
-      make_transfer();
-      has_transfer = true;
-    });
-  }
-  if (has_transfer) transfer_->start();
+  ListTransfer* transfer = transfer_.get();
+  if (transfer == nullptr) or_fail_for_memory([&] { transfer = try_now() ? nullptr : make_transfer(); });
+  if (transfer != nullptr) transfer->start();
 }
 
 [[gnu::flatten]] bool RmaOperation::try_now() {
@@ -281,13 +275,14 @@ void RmaOperation::start() {
   return true;
 }
 
-[[gnu::noinline]] void RmaOperation::make_transfer() {
+[[gnu::noinline]] RmaOperation::ListTransfer* RmaOperation::make_transfer() {
   start_clock(Clock::now());
   InPlace* in_place = std::get_if<InPlace>(&local_);
   const Ref<RegionState> region = in_place != nullptr ? std::move(in_place->region) : Ref<RegionState>{};
   SegmentList list{direction(), peer_.domain, peer_.context};
-  list.assign_checked(segment(), region.get(), {key_, remote_, is_grant_});
+  list.assign_checked(segment(), region.get(), key_, remote_, is_grant_);
   transfer_.reset(new ListTransfer{*this, RmaRequest{peer_, rma_, direction(), Signal{}}, std::move(list)});
+  return transfer_.get();
 }
 
 void RmaOperation::stop(Errc reason) { transfer_->stop(reason); }

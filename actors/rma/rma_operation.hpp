@@ -6,7 +6,6 @@
 
 #include "actors/peer/peer_operation.hpp"
 #include "actors/rma/put_read.hpp"
-#include "actors/rma/rma_initiator.hpp"
 #include "actors/rma/segment_list.hpp"
 #include "engine/support/copy.hpp"
 
@@ -62,7 +61,7 @@ class RmaOperation final : public PeerOperation<void> {
     return kind() == OperationKind::put ? Direction::write : Direction::read;
   }
   bool try_now();
-  void make_transfer();
+  ListTransfer* make_transfer();
   Segment segment() noexcept {
     const InPlace* in_place = std::get_if<InPlace>(&local_);
     return {in_place != nullptr ? in_place->data : std::get_if<Carried>(&local_)->data(), offset_, size_};

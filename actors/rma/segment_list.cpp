@@ -8,19 +8,6 @@
 #include "engine/pages/choose_pages.hpp"
 
 namespace weft::detail {
-namespace {
-
-template <class... Parts>
-Error about(const Error& cause, const Parts&... subject) {
-  return make_error(code_of(cause), subject..., " ", cause.message());
-}
-
-Error unequal(std::size_t local, std::size_t remote) {
-  return make_error(Errc::length_mismatch, "has ", local, " local bytes but ", remote,
-                    " remote ones. Make them equal.");
-}
-
-}  // namespace
 
 inline bool SegmentList::add(const Segment& segment, RegionState* local, const RemoteState& remote) {
   if ((local != last_local_ || &remote != last_remote_) && !begin_run(local, remote)) return false;
@@ -38,7 +25,10 @@ inline Error SegmentList::check_and_add(const ConstBuffer& local, const RemoteSl
   const RemoteState* theirs = resolve(remote, peer_, access_for(direction_));
   const bool is_nothing = remote.detail_region() == nullptr && remote.size() == 0 && bytes.size == 0;
   if (theirs == nullptr && !is_nothing) return why_unusable(remote, peer_, access_for(direction_));
-  if (bytes.size != remote.size()) return unequal(bytes.size, remote.size());
+  if (bytes.size != remote.size()) {
+    return make_error(Errc::length_mismatch, "has ", bytes.size, " local bytes but ", remote.size(),
+                      " remote ones. Make them equal.");
+  }
   if (bytes.size == 0) return {};
   Ref<RegionState> found;
   if (bytes.region == nullptr && !is_on_host(bytes)) {
@@ -154,12 +144,13 @@ Error SegmentList::assign(const ConstBuffer& local, const RemoteSlice& remote) {
   return error ? about(error, "the slice") : finish_elements();
 }
 
-void SegmentList::assign_checked(const Segment& segment, RegionState* local, const Target& remote) {
+void SegmentList::assign_checked(const Segment& segment, RegionState* local, const Handle& key, Location remote,
+                                 bool is_grant) {
   segments_.push_back(segment);
   if (local != nullptr) regions_.emplace_back(local);
   const Location here = local != nullptr ? local->location_in(*domain_) : Location{};
   const RegionState* shared = here.kind == MemoryKind::shared ? local : nullptr;
-  groups_.push_back({remote.key, remote.location, remote.is_grant, here, shared, 0, 1, segment.size});
+  groups_.push_back({key, remote, is_grant, here, shared, 0, 1, segment.size});
 }
 
 void SegmentList::assign_posted(PoolVector<Segment> segments, std::span<const PostedRun> runs) {

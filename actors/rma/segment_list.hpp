@@ -37,12 +37,7 @@ class SegmentList {
   Error assign(std::span<const PagePair> pairs);
 
   /// Replaces `assign` for one segment of host memory that has been checked.
-  struct Target {
-    Handle key;
-    Location location;
-    bool is_grant;
-  };
-  void assign_checked(const Segment& segment, RegionState* local, const Target& remote);
+  void assign_checked(const Segment& segment, RegionState* local, const Handle& key, Location remote, bool is_grant);
 
   /// Replaces `assign` for what kernels have posted: checked segments of host memory, in one run for each key.
   /// They take a route that cannot be held up by a kernel which waits for them.

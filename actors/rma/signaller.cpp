@@ -32,8 +32,7 @@ Error check_signal(const Signal& signal, const ContextId& peer) {
   if (!Internals::is_set(signal)) return {};
   if (!Internals::is_note(signal)) {
     if (resolve_word(Internals::counter(signal), peer, Access::write) != nullptr) return {};
-    const Error cause = why_no_word(Internals::counter(signal), peer, Access::write);
-    return make_error(code_of(cause), "the signal's counter ", cause.message());
+    return about(why_no_word(Internals::counter(signal), peer, Access::write), "the signal's counter");
   }
   const std::uint64_t size = Internals::number(signal);
   if (size == UINT64_MAX)
@@ -44,21 +43,6 @@ Error check_signal(const Signal& signal, const ContextId& peer) {
                     Signal::max_note_size, ".");
 }
 
-Signaller::Signaller(RmaInitiator& rma, const Signal& signal, bool must_arrive, Callback on_done) noexcept
-    : rma_(rma),
-      on_done_(on_done),
-      state_(Internals::is_set(signal) ? State::unraised : State::done),
-      must_arrive_(must_arrive),
-      is_note_(Internals::is_note(signal)),
-      number_(Internals::number(signal)),
-      note_(Internals::note(signal)) {
-  if (const RemoteState* region = RemoteState::of(Internals::counter(signal).detail_region())) {
-    key_ = region->handle;
-    is_grant_ = region->is_grant;
-    offset_ = Internals::counter(signal).offset();
-  }
-}
-
 void Signaller::raise(std::uint64_t after_put) {
   WEFT_ASSERT(state_ == State::unraised);
   if (!is_counter()) {
@@ -67,21 +51,23 @@ void Signaller::raise(std::uint64_t after_put) {
     if (state_ == State::raising) state_ = State::queued;
     return;
   }
-  if (std::uint64_t before = 0;
-      after_put == 0 && rma_.try_apply(key_, offset_, {AtomicKind::add, number_, 0}, before)) {
+  const Atomic add{.is_signal = 1,
+                   .key = counter()->handle,
+                   .offset = Internals::counter(signal_).offset(),
+                   .operand = Internals::number(signal_),
+                   .expected = after_put};
+  if (std::uint64_t before = 0; after_put == 0 && rma_.try_apply(add.key, add.offset, add.request(), before)) {
     state_ = State::done;
     return;
   }
   state_ = State::sent;
-  rma_.send_atomic(*this, id_,
-                   {.is_signal = 1, .key = key_, .offset = offset_, .operand = number_, .expected = after_put},
-                   Urgency::now);
+  rma_.send_atomic(*this, id_, add, Urgency::now);
 }
 
 bool Signaller::try_send() {
   WEFT_ASSERT(state_ == State::raising || state_ == State::queued);
   std::optional<std::uint64_t> mark;
-  if (!rma_.send_queue().try_send_note(note_.bytes(), mark)) return false;
+  if (!rma_.send_queue().try_send_note(Internals::note(signal_).bytes(), mark)) return false;
   unlink();
   if (!mark || must_arrive_) {
     state_ = State::sent;
@@ -117,13 +103,13 @@ void Signaller::forget_request() noexcept {
 void Signaller::stop() {
   if (state_ == State::queued || state_ == State::departing) rma_.send_queue().remove(*this);
   if (state_ != State::sent) state_ = State::done;
-  if (state_ == State::sent && (is_note_ || rma_.peer().has_ended())) forget_request();
+  if (state_ == State::sent && (is_note() || rma_.peer().has_ended())) forget_request();
 }
 
 Error Signaller::failure() const {
   if (refusal_ == Refusal::none) return {};
-  const Error cause = why_refused(refusal_, is_grant_);
-  return make_error(code_of(cause), "the data has moved, but the signal failed: ", cause.message());
+  return about(why_refused(refusal_, is_counter() && counter()->is_grant),
+               "the data has moved, but the signal failed:");
 }
 
 }  // namespace detail

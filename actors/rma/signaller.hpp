@@ -16,7 +16,12 @@ namespace weft::detail {
 class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
  public:
   /// `signal` has been checked. `on_done` is not called from inside `raise`.
-  Signaller(RmaInitiator& rma, const Signal& signal, bool must_arrive, Callback on_done) noexcept;
+  Signaller(RmaInitiator& rma, const Signal& signal, bool must_arrive, Callback on_done) noexcept
+      : rma_(rma),
+        signal_(signal),
+        on_done_(on_done),
+        state_(Internals::is_set(signal) ? State::unraised : State::done),
+        must_arrive_(must_arrive) {}
 
   /// `after_put` is 0 if the data has landed. Otherwise it names a put whose bytes were just sent in frames: the
   /// addition follows them, and the peer skips it if it refused that put.
@@ -26,8 +31,8 @@ class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
 
   [[nodiscard]] bool is_unraised() const noexcept { return state_ == State::unraised; }
   [[nodiscard]] bool is_done() const noexcept { return state_ == State::done; }
-  [[nodiscard]] bool is_counter() const noexcept { return bool{key_}; }
-  [[nodiscard]] bool is_note() const noexcept { return is_note_; }
+  [[nodiscard]] bool is_counter() const noexcept { return counter() != nullptr; }
+  [[nodiscard]] bool is_note() const noexcept { return Internals::is_note(signal_); }
   [[nodiscard]] bool must_arrive() const noexcept { return must_arrive_; }
   /// Whether the signal has been sent, and so cannot be taken back, but is not done yet.
   [[nodiscard]] bool is_under_way() const noexcept { return state_ == State::departing || state_ == State::sent; }
@@ -38,23 +43,21 @@ class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
   /// `raising` lasts only while `raise` runs, and keeps a note that leaves at once from calling `on_done`.
   enum class State : std::uint8_t { unraised, raising, queued, departing, sent, done };
 
+  [[nodiscard]] const RemoteState* counter() const noexcept {
+    return RemoteState::of(Internals::counter(signal_).detail_region());
+  }
   bool try_send() override;
   void on_departed() override;
   void on_answer(const Answer& answer) override;
   void forget_request() noexcept;
 
   RmaInitiator& rma_;
+  Signal signal_;
   Callback on_done_;
   State state_;
   bool must_arrive_;
-  bool is_note_;
-  bool is_grant_ = false;
   Refusal refusal_ = Refusal::none;
-  Handle key_;
-  std::uint64_t offset_ = 0;
-  std::uint64_t number_;
   std::uint64_t id_ = 0;
-  NoteBytes note_;
 };
 
 }  // namespace weft::detail

@@ -1,16 +1,9 @@
 // The selection table as text.
-#include <algorithm>
-
-#include "actors/selection/lower_envelope.hpp"
 #include "actors/selection/route_selector.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {
-
-constexpr std::array host_kinds{MemoryKind::shared, MemoryKind::heap};
-
-const char* kind_name(MemoryKind kind) { return kind == MemoryKind::shared ? "allocated" : "heap"; }
 
 std::string padded(std::string text, std::size_t width) {
   text.resize(std::max(width, text.size() + 1), ' ');
@@ -23,39 +16,23 @@ std::string row(std::uint64_t from, const std::string& choice, const Cost& cost)
                 decimal_text(cost.ns_per_segment, 0), " ns a segment\n");
 }
 
-/// A section for each pair of memory kinds, or a single one if they are all alike.
-template <class Rows>
-std::string host_sections(const char* title, const char* between, Rows rows) {
-  const std::string first = rows(host_kinds[0], host_kinds[0]);
-  std::string text;
-  bool are_alike = true;
-  for (const MemoryKind mine : host_kinds) {
-    for (const MemoryKind theirs : host_kinds) {
-      const std::string these = rows(mine, theirs);
-      are_alike &= these == first;
-      text += concat("  ", title, ", ", kind_name(mine), " memory here ", between, " ", kind_name(theirs),
-                     " memory there\n", these);
-    }
-  }
-  return are_alike ? concat("  ", title, "\n", first) : text;
-}
-
-template <class Rows>
-std::string gpu_sections(const char* title, const char* between, Rows rows) {
-  constexpr MemoryKind gpu = MemoryKind::cuda, host = MemoryKind::heap;
-  std::string text;
-  for (const auto& [mine, theirs] : {std::pair{gpu, gpu}, std::pair{gpu, host}, std::pair{host, gpu}}) {
-    text += concat("  ", title, ", ", mine == gpu ? "GPU" : "host", " memory here ", between, " ",
-                   theirs == gpu ? "GPU" : "host", " memory there\n", rows(mine, theirs));
-  }
-  return text;
-}
-
 }  // namespace
 
 std::string RouteSelector::describe(bool with_gpus) const {
+  // A section for each pair of memory kinds, or a single one for host memory if all of those are alike.
   const auto sections = [&](const char* title, const char* between, auto rows) {
-    return host_sections(title, between, rows) + (with_gpus ? gpu_sections(title, between, rows) : "");
+    constexpr MemoryKind shared = MemoryKind::shared, heap = MemoryKind::heap, cuda = MemoryKind::cuda;
+    const auto section = [&](const char* mine, const char* theirs, const std::string& body) {
+      return concat("  ", title, ", ", mine, " memory here ", between, " ", theirs, " memory there\n", body);
+    };
+    const std::array host{rows(shared, shared), rows(shared, heap), rows(heap, shared), rows(heap, heap)};
+    std::string text = std::ranges::count(host, host[0]) == 4
+                           ? concat("  ", title, "\n", host[0])
+                           : section("allocated", "allocated", host[0]) + section("allocated", "heap", host[1]) +
+                                 section("heap", "allocated", host[2]) + section("heap", "heap", host[3]);
+    if (!with_gpus) return text;
+    return text + section("GPU", "GPU", rows(cuda, cuda)) + section("GPU", "host", rows(cuda, heap)) +
+           section("host", "GPU", rows(heap, cuda));
   };
   const auto messages = [&](MemoryKind source, MemoryKind destination) {
     const std::vector<ProtocolChoice>& candidates = rendezvous_[index(source)][index(destination)];

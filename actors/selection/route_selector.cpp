@@ -1,9 +1,8 @@
 // Turning the lanes' costs into a cost line for each protocol.
 #include "actors/selection/route_selector.hpp"
 
-#include <algorithm>
+#include <cmath>
 
-#include "actors/selection/lower_envelope.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -17,6 +16,27 @@ constexpr std::uint64_t most_eager_from_gpu = 32 * kib;
 constexpr std::array all_kinds{MemoryKind::heap, MemoryKind::shared, MemoryKind::cuda};
 
 }  // namespace
+
+std::vector<SizeRange> lowest_lines(std::span<const Cost> lines, std::uint64_t from) {
+  constexpr double largest = 1e18;
+  std::vector<SizeRange> ranges;
+  for (auto size = static_cast<double>(from); size < largest && !lines.empty();) {
+    std::size_t best = 0;
+    for (std::size_t line = 1; line < lines.size(); ++line) {
+      if (lines[line].at(size) < lines[best].at(size)) best = line;
+    }
+    if (ranges.empty() || ranges.back().line != best) ranges.push_back({static_cast<std::uint64_t>(size), best});
+    double next = largest;
+    for (const Cost& other : lines) {
+      const double gain_per_byte = lines[best].ns_per_byte - other.ns_per_byte;
+      if (gain_per_byte <= 0) continue;
+      const double crossing = std::floor((other.at(0) - lines[best].at(0)) / gain_per_byte) + 1;
+      next = std::min(next, std::max({crossing, size + 1, std::nextafter(size, largest)}));
+    }
+    size = next;
+  }
+  return ranges;
+}
 
 RouteSelector::RouteSelector(std::span<const Capabilities* const> lanes, const Config& config)
     : forced_(config.rendezvous_protocol), packing_(config.packing) {
@@ -46,7 +66,7 @@ RouteSelector::RouteSelector(std::span<const Capabilities* const> lanes, const C
 void RouteSelector::add_choices(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local,
                                 MemoryKind remote) {
   const Capabilities& messages = *lanes.front();
-  std::vector<RouteChoice>& choices = choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+  std::vector<RouteChoice>& choices = choices_[index(direction)][index(local)][index(remote)];
   const Cost round_trip = messages.frame_cost.plus(2 * messages.latency_ns);
   choices.push_back({{messages.frame_route, direction, 0, host_memory, host_memory, round_trip}, 0, true});
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
@@ -55,8 +75,7 @@ void RouteSelector::add_choices(std::span<const Capabilities* const> lanes, Dire
       if (route.is_last_resort) {
         choices.front() = {route, lane, false};
       } else if (route.is_conditional) {
-        conditional_choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)].push_back(
-            {route, lane, false});
+        conditional_choices_[index(direction)][index(local)][index(remote)].push_back({route, lane, false});
       } else {
         choices.push_back({route, lane, false});
       }
@@ -97,7 +116,7 @@ std::uint64_t RouteSelector::break_even(MemoryKind source) const {
 
 std::span<const RouteChoice> RouteSelector::choices(Direction direction, MemoryKind local, MemoryKind remote,
                                                     Limit limit) const noexcept {
-  const std::span<const RouteChoice> all = all_choices(direction, local, remote);
+  const std::span<const RouteChoice> all = choices_[index(direction)][index(local)][index(remote)];
   const bool as_set = limit == Limit::as_set;
   if (all.size() == 1 || limit == Limit::to_frames || (as_set && packing_ == PackingChoice::always))
     return all.first(1);

@@ -1,8 +1,6 @@
 // Selection by cost: a pure function from what the lanes say of themselves to the protocol for each size.
 #pragma once
 
-#include <array>
-
 #include "actors/wire/frames.hpp"
 #include "engine/settings/config.hpp"
 
@@ -22,6 +20,14 @@ struct ProtocolChoice {
   Cost cost;
 };
 
+struct SizeRange {
+  std::uint64_t from;  ///< It lasts until the next range begins.
+  std::size_t line;
+};
+
+/// From `from` bytes upwards, for transfers of one segment. Among equals the earlier line wins.
+std::vector<SizeRange> lowest_lines(std::span<const Cost> lines, std::uint64_t from = 0);
+
 class RouteSelector {
  public:
   /// What a transfer may choose from: all that `WEFT_PACKING` allows, only routes of lanes, or only frames.
@@ -39,7 +45,7 @@ class RouteSelector {
                                                                  MemoryKind remote,
                                                                  Limit limit = Limit::as_set) const noexcept {
     if (limit == Limit::to_frames || packing_ == PackingChoice::always) return {};
-    return conditional_choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
+    return conditional_choices_[index(direction)][index(local)][index(remote)];
   }
   /// The protocol by which a receiver gets a payload. `is_unregistered` says that its buffer lies in no region.
   [[nodiscard]] Protocol choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
@@ -62,16 +68,12 @@ class RouteSelector {
   template <class T>
   using ByKinds = std::array<std::array<T, memory_kinds>, memory_kinds>;
   static std::size_t index(MemoryKind kind) noexcept { return static_cast<std::size_t>(kind) % memory_kinds; }
+  static std::size_t index(Direction direction) noexcept { return static_cast<std::size_t>(direction); }
 
   [[nodiscard]] bool is_better_copied(std::uint64_t bytes, bool is_unregistered) const noexcept {
     return is_unregistered && bytes < least_bare_window_ && forced_ == RendezvousChoice::automatic;
   }
 
-  /// The first is the last resort, which always works: frames, or staging for GPU memory.
-  [[nodiscard]] std::span<const RouteChoice> all_choices(Direction direction, MemoryKind local,
-                                                         MemoryKind remote) const noexcept {
-    return choices_[static_cast<std::size_t>(direction)][index(local)][index(remote)];
-  }
   [[nodiscard]] std::span<const RouteChoice> choices(Direction direction, MemoryKind local, MemoryKind remote,
                                                      Limit limit) const noexcept;
   void add_choices(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local,
@@ -84,6 +86,7 @@ class RouteSelector {
   std::array<std::uint64_t, memory_kinds> eager_below_{};
   RendezvousChoice forced_ = RendezvousChoice::automatic;
   PackingChoice packing_ = PackingChoice::automatic;
+  /// The first of each is the last resort, which always works: frames, or staging for GPU memory.
   std::array<ByKinds<std::vector<RouteChoice>>, 2> choices_;
   std::array<ByKinds<std::vector<RouteChoice>>, 2> conditional_choices_;
   ByKinds<std::vector<ProtocolChoice>> rendezvous_;

@@ -1,34 +1,50 @@
-// The states of a delegated chunk: waiting -> gathering -> with_peer -> scattering | withdrawing -> done. Only one that
-// passes through the bounce buffer gathers, if it is a write, or scatters, if it is a read.
-#include "actors/staging/delegator.hpp"
-
-#include "actors/staging/bounce_buffer.hpp"
+// Moves memory that only the peer's own GPU reaches, such as its pinned memory, or virtual memory without a
+// shareable handle. This side opens windows on its bytes, and the peer maps those and copies in reverse.
+//
+// If the peer cannot map this side's memory either, the bytes pass through a bounce buffer on this side's GPU, which
+// it can.
 #include "actors/staging/software_lane.hpp"
 
 namespace weft::detail {
 namespace {
 
-Capabilities describe_delegator(std::size_t max_frame) {
-  // The fixed cost is a round trip, and the launch of the peer's kernel.
-  constexpr Cost cost{20'000, 0.0007, 30};
-  Capabilities lane;
-  lane.name = "cuda_ipc peer copies";
-  lane.max_segments = std::min(Delegation::max_segments, (max_frame - sizeof(Delegated)) / sizeof(DelegatedExtent));
-  lane.max_chunk = Delegation::max_chunk;
-  lane.path_depth = 256;
-  lane.path_window = 16 * Delegation::max_chunk;
-  lane.paths = {{.name = "the peer's GPU", .rail = {}, .min_chunk = Delegation::max_chunk, .is_up = true}};
-  constexpr KindSet any{MemoryKind::heap, MemoryKind::shared, MemoryKind::cuda};
-  for (const Direction direction : {Direction::write, Direction::read}) {
-    lane.routes.push_back({lane.name, direction, 0, gpu_memory, {MemoryKind::heap}, cost});
-    lane.routes.push_back({lane.name, direction, 0, any, gpu_memory, cost});
+/// GPU memory that one peer may map, handed out in parts. It fills from the start, and starts over once all parts are
+/// back, so two processes on one GPU take turns for whole batches. It is given back to the driver when it has been
+/// idle.
+class BounceBuffer : Immovable {
+ public:
+  explicit BounceBuffer(EventLoop& loop) noexcept : loop_(loop) {}
+
+  /// Null if it has no room until parts come back. Throws if the GPU has none.
+  std::byte* take(std::uint8_t device, std::uint64_t size) {
+    if (parts_ == 0 && (!memory_ || memory_->device != device)) {
+      memory_ = nullptr;
+      memory_ = Gpus::get()->allocate_shareable(device, capacity);
+    }
+    if (memory_->device != device || !fits(used_, size, capacity)) return nullptr;
+    idle_.cancel();
+    ++parts_;
+    return memory_->base + std::exchange(used_, round_up(used_ + size, alignment));
   }
-  for (Route& route : lane.routes) route.is_conditional = true;
-  lane.remarks = {
-      "goes ahead of the table below for the peer's pinned memory, for its GPU memory that CUDA cannot share, and "
-      "between allocated memory here and its GPU memory"};
-  return lane;
-}
+  void give_back() {
+    if (--parts_ != 0) return;
+    used_ = 0;
+    loop_.set(idle_, std::chrono::seconds{1});
+  }
+  /// While a part is out.
+  [[nodiscard]] const GpuAllocation& allocation() const noexcept { return *memory_; }
+
+ private:
+  static constexpr std::uint64_t capacity = 2 * Delegation::max_chunk, alignment = 256;
+
+  void on_idle() { memory_ = nullptr; }
+
+  EventLoop& loop_;
+  std::shared_ptr<const GpuAllocation> memory_;
+  std::uint64_t used_ = 0;
+  std::size_t parts_ = 0;
+  Timer idle_{Callback::to<&BounceBuffer::on_idle>(this), Timer::Kind::quiet};
+};
 
 bool holds(const RegionState& region, const Segment& segment) noexcept {
   return fits(reinterpret_cast<std::uintptr_t>(segment.local) - reinterpret_cast<std::uintptr_t>(region.data()),
@@ -48,7 +64,24 @@ const RegionState* region_of(const Chunk& chunk, const Segment& segment) noexcep
 class Delegator final : public SoftwareLane {
  public:
   Delegator(PeerServices& peer, GpuLane& gpu_lane) : SoftwareLane(peer), gpu_lane_(gpu_lane) {
-    capabilities_ = describe_delegator(peer.outbox().capabilities().max_frame);
+    // The fixed cost is a round trip, and the launch of the peer's kernel.
+    constexpr Cost cost{20'000, 0.0007, 30};
+    const std::size_t max_frame = peer.outbox().capabilities().max_frame;
+    Capabilities& lane = capabilities_;
+    lane.name = "cuda_ipc peer copies";
+    lane.max_segments = std::min(Delegation::max_segments, (max_frame - sizeof(Delegated)) / sizeof(DelegatedExtent));
+    lane.max_chunk = Delegation::max_chunk;
+    lane.path_depth = 256;
+    lane.path_window = 16 * Delegation::max_chunk;
+    lane.paths = {{.name = "the peer's GPU", .rail = {}, .min_chunk = Delegation::max_chunk, .is_up = true}};
+    for (const Direction direction : {Direction::write, Direction::read}) {
+      lane.routes.push_back({lane.name, direction, 0, gpu_memory, {MemoryKind::heap}, cost});
+      lane.routes.push_back({lane.name, direction, 0, any_memory, gpu_memory, cost});
+    }
+    for (Route& route : lane.routes) route.is_conditional = true;
+    lane.remarks = {
+        "goes ahead of the table below for the peer's pinned memory, for its GPU memory that CUDA cannot share, and "
+        "between allocated memory here and its GPU memory"};
   }
 
   [[nodiscard]] bool suits(const Chunk& whole, std::uint64_t operation_bytes) const override {
@@ -129,11 +162,7 @@ class Delegator final : public SoftwareLane {
       }
       has_started_ = true;
       delegator_.requests_ += parts_.size();
-      if (is_bounced_ && is_write()) {
-        copy_locally(State::gathering);
-      } else {
-        ask_peer();
-      }
+      is_bounced_&& is_write() ? copy_locally() : cross();
       return true;
     }
 
@@ -141,13 +170,13 @@ class Delegator final : public SoftwareLane {
     bool abandon() override {
       const bool may_have_landed = !is_write() && has_started_ && (!is_bounced_ || state_ == State::done);
       if (state_ == State::waiting) finish(ChunkStatus::dropped);
-      if (state_ == State::with_peer) withdraw(ChunkStatus::dropped);
-      if (state_ != State::done) outcome_ = ChunkStatus::dropped;
+      if (state_ == State::crossing) withdraw(ChunkStatus::dropped);
+      if (state_ != State::done) status_ = ChunkStatus::dropped;
       return !may_have_landed && (state_ == State::done || (state_ == State::withdrawing && is_bounced_));
     }
 
     void on_answer(Part& part, const Answer& answer) {
-      WEFT_ASSERT(state_ == State::with_peer);
+      WEFT_ASSERT(state_ == State::crossing);
       peer_.requests().remove(std::exchange(part.id, 0));
       peer_.domain.keys.withdraw(std::exchange(part.window, {}));
       if (answer.refusal != Refusal::none) {
@@ -155,10 +184,8 @@ class Delegator final : public SoftwareLane {
         withdraw(ChunkStatus::refused);
       } else if (answer.value == Delegated::declined) {
         decline("the peer cannot map this side's memory. Its log says why");
-      } else if (--unanswered_ == 0 && is_bounced_ && !is_write()) {
-        copy_locally(State::scattering);
-      } else if (unanswered_ == 0) {
-        finish(ChunkStatus::done);
+      } else if (--unanswered_ == 0) {
+        is_bounced_ && !is_write() ? copy_locally() : finish(ChunkStatus::done);
       }
     }
 
@@ -166,20 +193,11 @@ class Delegator final : public SoftwareLane {
     void finish_if_quiet() {
       if (state_ != State::withdrawing) return;
       if (std::ranges::all_of(parts_, [&](const Part& part) { return peer_.domain.keys.is_quiet(part.window); }))
-        return finish(outcome_);
+        return finish(status_);
       peer_.loop().set(delegator_.quiet_timer_, std::chrono::microseconds{100});
     }
 
    private:
-    enum class State : std::uint8_t {
-      waiting,
-      gathering,    ///< This side's GPU copies the segments into the bounce buffer.
-      with_peer,    ///< The peer's GPU copies through the windows.
-      withdrawing,  ///< The windows are closed, but a copy through one may still be running.
-      scattering,   ///< This side's GPU copies the bounce buffer into the segments.
-      done,
-    };
-
     /// Makes a part for each region. False if the peer cannot map them all.
     bool split_by_region() {
       Part* part = nullptr;
@@ -193,26 +211,14 @@ class Delegator final : public SoftwareLane {
       });
     }
 
-    void copy_locally(State next) {
-      state_ = next;
-      const CopyList copies = copies_through(bounce_);
-      const GpuMove move = chunk.location.is_gpu() ? GpuMove::between_gpus
-                           : is_write()            ? GpuMove::to_gpu
-                                                   : GpuMove::to_host;
-      peer_.gpu().copy(job_, delegator_.bounce_buffer_.allocation().device, move, copies.all(),
-                       chunk.range.count > 1 ? CopyWay::by_kernel : CopyWay::cheapest);
+    void copy_locally() {
+      const GpuMove over_pcie = is_write() ? GpuMove::to_gpu : GpuMove::to_host;
+      copy_on_gpu(delegator_.bounce_buffer_.allocation().device,
+                  chunk.location.is_gpu() ? GpuMove::between_gpus : over_pcie, bounce_, true);
     }
 
-    void on_gpu() {
-      WEFT_ASSERT(state_ == State::gathering || state_ == State::scattering);
-      chunk.failure = job_.failure;
-      if (job_.failure) return finish(ChunkStatus::failed);
-      if (state_ == State::gathering && outcome_ == ChunkStatus::done) return ask_peer();
-      finish(outcome_);
-    }
-
-    void ask_peer() {
-      state_ = State::with_peer;
+    void cross() override {
+      state_ = State::crossing;
       if (is_bounced_) {
         std::byte* at = bounce_;
         chunk.range.for_each([&](const Segment& segment) {
@@ -264,7 +270,7 @@ class Delegator final : public SoftwareLane {
 
     void withdraw(ChunkStatus outcome) {
       state_ = State::withdrawing;
-      outcome_ = outcome;
+      status_ = outcome;
       for (Part& part : parts_) {
         if (part.id != 0) peer_.requests().remove(std::exchange(part.id, 0));
         peer_.domain.keys.withdraw(part.window);
@@ -272,36 +278,26 @@ class Delegator final : public SoftwareLane {
       finish_if_quiet();
     }
 
-    void finish(ChunkStatus outcome) {
-      state_ = State::done;
-      complete(outcome);
-    }
-
     Delegator& delegator_;
-    State state_ = State::waiting;
-    ChunkStatus outcome_ = ChunkStatus::done;  // What the chunk will complete with, as far as is known.
     PoolVector<Part> parts_;
     std::size_t unanswered_ = 0;
     bool is_bounced_ = false;
     bool has_started_ = false;
     std::byte* bounce_ = nullptr;
-    GpuJob job_{Callback::to<&DelegatedJob::on_gpu>(this)};
   };
 
-  void start_jobs() {
+  void start_jobs() override {
     for (Job& job : jobs_) {
       if (!static_cast<DelegatedJob&>(job).try_start()) return;
     }
   }
-  void on_jobs_done() override { start_jobs(); }
   void look_for_quiet() {
     for (Job& job : jobs_) static_cast<DelegatedJob&>(job).finish_if_quiet();
   }
 
   GpuLane& gpu_lane_;
-  BounceBuffer bounce_buffer_{peer_.loop(), 2 * Delegation::max_chunk};
+  BounceBuffer bounce_buffer_{peer_.loop()};
   std::size_t requests_ = 0;
-
   Timer quiet_timer_{Callback::to<&Delegator::look_for_quiet>(this)};
 };
 

@@ -1,33 +1,30 @@
 // A staged write is fetched from the peer's window and then scattered. A staged read is gathered, then written there.
 #include "actors/staging/gpu_server.hpp"
 
-#include "actors/staging/delegator.hpp"
-#include "actors/staging/stager.hpp"
+#include "actors/staging/software_lane.hpp"
 #include "engine/observe/log.hpp"
-#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 
 /// Lets whoever withdraws a key find out when the GPU is done with it.
-class GpuServer::KeyUses final : public DirectPeer {
- public:
-  explicit KeyUses(const CompletionBoard& board) noexcept : board_(board) {}
-  [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override { return table_.is_using(entry, board_); }
+struct GpuServer::KeyUses final : DirectPeer {
+  explicit KeyUses(const CompletionBoard& its_board) noexcept : board(its_board) {}
+  [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override { return table.is_using(entry, board); }
 
- private:
-  const CompletionBoard& board_;
-  UseTable table_{};
-
- public:
-  Uses uses{table_};
+  const CompletionBoard& board;
+  UseTable table{};
+  Uses uses{table};
 };
 
-/// One request, from its frame to its answer. It deletes itself.
+/// One request, from its frame to its answer. It is part of `count` until it deletes itself.
 class GpuServer::Task : public Pooled {
  public:
-  Task(GpuServer& server, std::uint64_t id, const Handle& key) noexcept
-      : server_(server), peer_(server.peer_), key_(key), id_(id) {}
-  virtual ~Task() = default;
+  Task(GpuServer& server, std::size_t& count, std::uint64_t id, const Handle& key, Access access) noexcept
+      : server_(server), peer_(server.peer_), count_(++count), id_(id), key_(key), access_(access) {}
+  virtual ~Task() {
+    end_use();
+    --count_;
+  }
 
   void answer(Refusal refusal, std::uint64_t value = 0) {
     peer_.outbox().send(Answer{.refusal = refusal, .id = id_, .value = value});
@@ -35,60 +32,60 @@ class GpuServer::Task : public Pooled {
   }
 
  protected:
-  /// Calls `start` with the memory behind the key, while that cannot be withdrawn. It starts the job, or refuses.
+  [[nodiscard]] KeyTable::Pin pin_key() const noexcept {
+    return {peer_.domain.keys, key_, access_, KeyTable::Reach::gpu_too};
+  }
+  /// Marks the key as in use, and calls `start` with its memory while that cannot be withdrawn. It may refuse.
   template <class Start>
-  Refusal use_key(Access access, Start start) {
-    Uses& uses = server_.key_uses().uses;  // This may take a lock that a withdrawal holds, so it precedes the pin.
-    const KeyTable::Pin pin{peer_.domain.keys, key_, access, KeyTable::Reach::gpu_too};
+  Refusal use_key(Start start) {
+    end_use();
+    Uses& uses = server_.uses();  // This may take a lock that a withdrawal holds, so it precedes the pin.
+    const KeyTable::Pin pin = pin_key();
     if (!pin) return pin.refusal();
-    if (!Gpus::get()->is_intact(*pin->gpu)) return Refusal::freed;
+    if (pin->gpu != nullptr && !Gpus::get()->is_intact(*pin->gpu)) return Refusal::freed;
     use_ = uses.begin(key_.id());
-    const Refusal refusal = start(*pin.operator->());
-    if (refusal == Refusal::none) {
-      uses.started(use_, job_.ticket);
-    } else {
-      uses.end(use_);
-    }
-    return refusal;
+    return start(*pin);
+  }
+  void use_until(Ticket ticket) noexcept { server_.uses().started(*use_, ticket); }
+  void end_use() {
+    if (use_) server_.uses().end(*std::exchange(use_, {}));
   }
   Refusal refusal_for(const Error& failure) {
     log(peer_.config, LogLevel::warning, "cannot serve ", peer_.name, " from GPU memory: ", failure.message());
     return Refusal::failed;
   }
-  virtual void on_job_done() = 0;
 
   GpuServer& server_;
   PeerServices& peer_;
-  GpuJob job_{Callback::to<&Task::on_gpu>(this)};
 
  private:
-  void on_gpu() {
-    server_.key_uses().uses.end(use_);
-    on_job_done();
-  }
-
   PeerServices::Hold hold_{peer_};
-  Handle key_;
+  std::size_t& count_;
   std::uint64_t id_;
-  std::uint32_t use_ = 0;
+  Handle key_;
+  Access access_;
+  std::optional<std::uint32_t> use_;
 };
 
 class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer::Owner {
  public:
   ChunkTask(GpuServer& server, const Staged& frame, Block extents, std::uint64_t bytes) noexcept
-      : Task(server, frame.id, frame.key), frame_(frame), extents_(std::move(extents)), bytes_(bytes) {
+      : Task(server, server.chunk_count_, frame.id, frame.key, access_for(frame.direction)),
+        frame_(frame),
+        extents_(std::move(extents)),
+        segment_{nullptr, 0, bytes} {
     server.chunks_.push_back(*this);
-    ++server.chunk_count_;
   }
-  ~ChunkTask() override { --server_.chunk_count_; }
 
-  void start(std::uint8_t device, Bytes carried) {
-    Result<PinnedBlock> stage = try_pin(device, bytes_);
+  void start(Bytes carried) {
+    std::uint8_t device = 0;
+    if (const Refusal refusal = find_gpu(device); refusal != Refusal::none) return answer(refusal);
+    Result<PinnedBlock> stage = try_pin(device, segment_.size);
     if (!stage) return answer(refusal_for(stage.failure()));
     stage_ = std::move(*stage);
+    segment_.local = stage_.data();
     put_bytes(stage_.data(), carried);
-    if (is_write() && carried.empty()) return cross();
-    copy();
+    is_write() && carried.empty() ? cross() : copy();
   }
 
   void end() {
@@ -98,17 +95,18 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
   }
 
  private:
-  enum class State : std::uint8_t {
-    starting,
-    copying,   ///< The GPU copies between the stage and the memory behind the key.
-    crossing,  ///< A transfer moves the stage from or to the peer's window.
-  };
-
   [[nodiscard]] bool is_write() const noexcept { return frame_.direction == Direction::write; }
 
+  Refusal find_gpu(std::uint8_t& device) const noexcept {
+    const KeyTable::Pin pin = pin_key();
+    if (!pin || pin->gpu == nullptr) return pin ? Refusal::denied : pin.refusal();
+    device = pin->gpu->device;
+    return Refusal::none;
+  }
+
+  /// Has the GPU copy between the stage and the memory behind the key.
   void copy() {
-    state_ = State::copying;
-    const Refusal refusal = use_key(access_for(frame_.direction), [&](const Exposure& memory) {
+    const Refusal refusal = use_key([&](const Exposure& memory) {
       CopyList copies;
       copies.reserve_more(frame_.extents);
       std::byte* at = stage_.data();
@@ -120,28 +118,27 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
       }
       peer_.gpu().copy(job_, memory.gpu->device, is_write() ? GpuMove::to_gpu : GpuMove::to_host, copies.all(),
                        frame_.spares_kernels != 0 ? CopyWay::sparing_kernels : CopyWay::cheapest);
+      use_until(job_.ticket);
       return Refusal::none;
     });
     if (refusal != Refusal::none) answer(refusal);
   }
 
-  void on_job_done() override {
-    WEFT_ASSERT(state_ == State::copying);
+  void on_gpu() {
+    end_use();
     if (job_.failure) return answer(refusal_for(job_.failure));
     if (is_write() || peer_.has_ended()) return answer(Refusal::none);
     cross();
   }
 
+  /// Moves the stage from or to the peer's window.
   void cross() {
-    state_ = State::crossing;
-    segment_ = {stage_.data(), 0, bytes_};
     transfer_.start(server_.router_, *this,
-                    {is_write() ? Direction::read : Direction::write, frame_.window, {&segment_, 1}, bytes_},
+                    {is_write() ? Direction::read : Direction::write, frame_.window, {&segment_, 1}, segment_.size},
                     Protocol::staging);
   }
 
   void on_transfer(Transfer& /*transfer*/) override {
-    WEFT_ASSERT(state_ == State::crossing);
     if (!transfer_.is_settled()) return;
     if (transfer_.outcome() == Transfer::Outcome::failed) return answer(refusal_for(transfer_.failure()));
     if (transfer_.outcome() != Transfer::Outcome::success) return answer(Refusal::gone);  // The peer has given it up.
@@ -150,22 +147,23 @@ class GpuServer::ChunkTask final : public Task, public Link<ChunkTask>, Transfer
     answer(Refusal::none);
   }
 
-  State state_ = State::starting;
   Staged frame_;
   Block extents_;
-  std::uint64_t bytes_;
   PinnedBlock stage_;
-  Segment segment_{};
+  Segment segment_;
   Transfer transfer_;
+  GpuJob job_{Callback::to<&ChunkTask::on_gpu>(this)};
 };
 
 class GpuServer::AtomicTask final : public Task, public Link<AtomicTask> {
  public:
-  AtomicTask(GpuServer& server, const Atomic& frame) noexcept : Task(server, frame.id, frame.key), frame_(frame) {}
+  AtomicTask(GpuServer& server, const Atomic& frame) noexcept
+      : Task(server, server.atomic_count_, frame.id, frame.key, frame.access()), frame_(frame) {}
 
   void start() {
-    const Refusal refusal = use_key(frame_.access(), [&](const Exposure& memory) {
+    const Refusal refusal = use_key([&](const Exposure& memory) {
       peer_.gpu().apply(job_, memory.gpu->device, memory.data + frame_.offset, frame_.request());
+      use_until(job_.ticket);
       return Refusal::none;
     });
     if (refusal != Refusal::none) return answer(refusal);
@@ -173,33 +171,30 @@ class GpuServer::AtomicTask final : public Task, public Link<AtomicTask> {
   }
 
  private:
-  void on_job_done() override {
+  void on_gpu() {
     --server_.running_atomics_;
     GpuServer& server = server_;
+    end_use();
     answer(job_.failure ? refusal_for(job_.failure) : Refusal::none, frame_.is_signal != 0 ? 0 : job_.result);
     server.start_atomics();
   }
 
   Atomic frame_;
+  GpuJob job_{Callback::to<&AtomicTask::on_gpu>(this)};
 };
 
-/// Lends the cuda_ipc lane a chunk that runs the other way round. It deletes itself.
-class GpuServer::DelegatedTask final : public DelegatedChunk, public Pooled {
+/// Lends the cuda_ipc lane a chunk that runs the other way round.
+class GpuServer::DelegatedTask final : public Task, public DelegatedChunk {
  public:
   DelegatedTask(GpuServer& server, const Delegated& frame) noexcept
-      : server_(server), peer_(server.peer_), frame_(frame) {
+      : Task(server, server.delegated_count_, frame.id, frame.key, access_for(frame.direction)) {
     direction = frame.direction == Direction::write ? Direction::read : Direction::write;
     key = frame.window;
-    ++server_.delegated_count_;
-  }
-  ~DelegatedTask() {
-    end_use();
-    --server_.delegated_count_;
   }
 
   /// Checks the extents against the key. `range` stays empty if one of them has no bytes.
   Refusal resolve(Bytes extents) {
-    const KeyTable::Pin pin{peer_.domain.keys, frame_.key, access_for(frame_.direction), KeyTable::Reach::gpu_too};
+    const KeyTable::Pin pin = pin_key();
     if (!pin) return pin.refusal();
     if (pin->gpu != nullptr) location = {MemoryKind::cuda, pin->gpu->device};
     segments_.reserve(extents.size() / sizeof(DelegatedExtent));
@@ -215,33 +210,18 @@ class GpuServer::DelegatedTask final : public DelegatedChunk, public Pooled {
 
  private:
   Refusal begin_use() override {
-    end_use();
-    use_ = server_.key_uses().uses.begin(frame_.key.id());
-    const KeyTable::Pin pin{peer_.domain.keys, frame_.key, access_for(frame_.direction), KeyTable::Reach::gpu_too};
-    own_refusal_ = pin && pin->gpu != nullptr && !Gpus::get()->is_intact(*pin->gpu) ? Refusal::freed : pin.refusal();
-    if (own_refusal_ != Refusal::none) end_use();
-    return own_refusal_;
+    return own_refusal_ = use_key([](const Exposure& /*memory*/) { return Refusal::none; });
   }
-  void on_started(Ticket ticket) noexcept override { server_.key_uses_->uses.started(*use_, ticket); }
-  void end_use() {
-    if (use_) server_.key_uses_->uses.end(*std::exchange(use_, {}));
-  }
+  void on_started(Ticket ticket) noexcept override { use_until(ticket); }
 
   void on_end(ChunkStatus status) override {
     if (failure) log(peer_.config, LogLevel::warning, "cannot copy for ", peer_.name, ": ", failure.message());
     // A fault of the window only declines the chunk. The peer will meet it again on the route that it takes instead.
-    const Refusal answer = status == ChunkStatus::failed ? Refusal::failed : own_refusal_;
-    peer_.outbox().send(
-        Answer{.refusal = answer, .id = frame_.id, .value = status == ChunkStatus::done ? 0 : Delegated::declined});
-    delete this;
+    answer(status == ChunkStatus::failed ? Refusal::failed : own_refusal_,
+           status == ChunkStatus::done ? 0 : Delegated::declined);
   }
 
-  GpuServer& server_;
-  PeerServices& peer_;
-  PeerServices::Hold hold_{peer_};
-  Delegated frame_;
   PoolVector<Segment> segments_;
-  std::optional<std::uint32_t> use_;
   Refusal own_refusal_ = Refusal::none;
 };
 
@@ -252,12 +232,12 @@ GpuServer::~GpuServer() {
   if (key_uses_) peer_.domain.keys.retire(*key_uses_);
 }
 
-GpuServer::KeyUses& GpuServer::key_uses() {
+Uses& GpuServer::uses() {
   if (!key_uses_) {
     key_uses_ = std::make_shared<KeyUses>(peer_.gpu_board());
     peer_.domain.keys.add(key_uses_);
   }
-  return *key_uses_;
+  return key_uses_->uses;
 }
 
 ProtocolViolation GpuServer::on(const Staged& frame, Bytes rest) {
@@ -278,21 +258,7 @@ ProtocolViolation GpuServer::on(const Staged& frame, Bytes rest) {
       (!has_window && frame.direction == Direction::read)) {
     return malformed;
   }
-
-  Refusal refusal = Refusal::none;
-  std::uint8_t device = 0;
-  if (const KeyTable::Pin pin{peer_.domain.keys, frame.key, access_for(frame.direction), KeyTable::Reach::gpu_too};
-      pin && pin->gpu != nullptr) {
-    device = pin->gpu->device;
-  } else {
-    refusal = pin ? Refusal::denied : pin.refusal();
-  }
-  auto* task = new ChunkTask{*this, frame, std::move(extents), bytes};
-  if (refusal == Refusal::none) {
-    task->start(device, carried);
-  } else {
-    task->answer(refusal);
-  }
+  (new ChunkTask{*this, frame, std::move(extents), bytes})->start(carried);
   return nullptr;
 }
 
@@ -307,7 +273,7 @@ ProtocolViolation GpuServer::on(const Delegated& frame, Bytes extents) {
   }
   auto task = std::make_unique<DelegatedTask>(*this, frame);
   if (const Refusal refusal = task->resolve(extents); refusal != Refusal::none) {
-    peer_.outbox().send(Answer{.refusal = refusal, .id = frame.id});
+    task.release()->answer(refusal);
     return nullptr;
   }
   if (task->range.bytes == 0) return malformed;
@@ -316,18 +282,15 @@ ProtocolViolation GpuServer::on(const Delegated& frame, Bytes extents) {
 }
 
 ProtocolViolation GpuServer::on(const Atomic& frame) {
-  if (waiting_count_ == max_unanswered) return "has more atomics waiting for the GPU than the limit";
+  if (atomic_count_ - running_atomics_ == max_unanswered) return "has more atomics waiting for the GPU than the limit";
   waiting_atomics_.push_back(*new AtomicTask{*this, frame});
-  ++waiting_count_;
   start_atomics();
   return nullptr;
 }
 
 void GpuServer::start_atomics() {
-  while (running_atomics_ < UseTable::most_jobs - Staging::depth && !waiting_atomics_.empty()) {
-    --waiting_count_;
+  while (running_atomics_ < UseTable::most_jobs - Staging::depth && !waiting_atomics_.empty())
     pop_front(waiting_atomics_)->start();
-  }
 }
 
 void GpuServer::end() {

@@ -2,8 +2,6 @@
 // (`Staged`), copies through a mapping of the peer's memory (`Delegated`), and atomics on GPU memory.
 #pragma once
 
-#include <memory>
-
 #include "actors/transfer/transfer_router.hpp"
 #include "transports/api/gpu_lane.hpp"
 
@@ -23,12 +21,12 @@ class GpuServer : Immovable {
   void end();
 
  private:
-  class KeyUses;
+  struct KeyUses;
   class Task;
   class ChunkTask;
   class AtomicTask;
   class DelegatedTask;
-  KeyUses& key_uses();
+  Uses& uses();
   void start_atomics();
 
   PeerServices& peer_;
@@ -37,8 +35,8 @@ class GpuServer : Immovable {
   std::shared_ptr<KeyUses> key_uses_;
   List<ChunkTask> chunks_;
   List<AtomicTask> waiting_atomics_;
-  unsigned chunk_count_ = 0;
-  std::size_t waiting_count_ = 0;
+  std::size_t chunk_count_ = 0;
+  std::size_t atomic_count_ = 0;
   unsigned running_atomics_ = 0;
   std::size_t delegated_count_ = 0;
 };

@@ -1,11 +1,31 @@
-// The base of the stager and the delegator. To a striper each is one more lane, but it has no transport of its own: it
-// turns each chunk into a job, which uses the GPU and the connection's other lanes.
+// The stager and the delegator, and their base. To a striper each is one more lane, but it has no transport of its own:
+// it turns each chunk into a job, which uses the GPU and the connection's other lanes. The peer's `GpuServer` answers.
 #pragma once
 
-#include "actors/peer/peer_services.hpp"
+#include "actors/transfer/transfer_router.hpp"
 #include "engine/support/assert.hpp"
+#include "transports/api/gpu_lane.hpp"
 
 namespace weft::detail {
+
+struct Staging {
+  /// Chunks that one side may have in flight.
+  static constexpr unsigned depth = 16;
+  static constexpr std::uint64_t max_chunk = 4 * mib;
+  static constexpr std::size_t max_segments = 4096;
+  /// A write this small travels in the request, which saves a round trip.
+  static constexpr std::uint64_t most_carried = 16 * kib;
+};
+
+struct Delegation {
+  static constexpr std::uint64_t max_chunk = 64 * mib;
+  static constexpr std::size_t max_segments = 2048;
+  /// A chunk takes one request for each of its local regions, and so never more than this.
+  static constexpr std::size_t most_requests = max_segments;
+};
+
+std::unique_ptr<Lane> make_stager(TransferRouter& router);
+std::unique_ptr<Lane> make_delegator(PeerServices& peer, GpuLane& gpu_lane);
 
 class SoftwareLane : public Lane {
  public:
@@ -23,6 +43,9 @@ class SoftwareLane : public Lane {
   }
 
  protected:
+  static constexpr KindSet any_memory{MemoryKind::heap, MemoryKind::shared, MemoryKind::cuda};
+
+  /// A chunk that passes through a contiguous buffer gathers, if it is a write, or scatters, if it is a read.
   class Job : public Link<Job>, public Pooled {
    public:
     virtual ~Job() = default;
@@ -32,6 +55,15 @@ class SoftwareLane : public Lane {
     Chunk& chunk;
 
    protected:
+    enum class State : std::uint8_t {
+      waiting,
+      gathering,    ///< This side's GPU copies the segments into the buffer.
+      crossing,     ///< The bytes are on their way to or from the peer.
+      withdrawing,  ///< The windows are closed, but a copy through one may still be running.
+      scattering,   ///< This side's GPU copies the buffer into the segments.
+      done,
+    };
+
     Job(SoftwareLane& lane, Chunk& lent) noexcept : chunk(lent), peer_(lane.peer_), lane_(lane) {
       lane.jobs_.push_back(*this);
     }
@@ -47,25 +79,45 @@ class SoftwareLane : public Lane {
       });
       return copies;
     }
+    /// Has the GPU gather or scatter.
+    void copy_on_gpu(std::uint8_t device, GpuMove move, std::byte* buffer, bool needs_kernel) {
+      state_ = is_write() ? State::gathering : State::scattering;
+      peer_.gpu().copy(gpu_job_, device, move, copies_through(buffer).all(),
+                       needs_kernel && chunk.range.count > 1 ? CopyWay::by_kernel : CopyWay::cheapest);
+    }
+    virtual void cross() = 0;
     /// Has the lane delete the job and complete its chunk, at the end of the turn.
-    void complete(ChunkStatus status) noexcept {
-      WEFT_ASSERT(!status_);
+    void finish(ChunkStatus status) noexcept {
+      WEFT_ASSERT(state_ != State::done);
+      state_ = State::done;
       status_ = status;
       peer_.loop().defer(lane_.report_);
     }
+    void fail(const Error& cause) {
+      chunk.failure = cause;
+      finish(ChunkStatus::failed);
+    }
 
     PeerServices& peer_;
+    State state_ = State::waiting;
+    ChunkStatus status_ = ChunkStatus::done;  ///< What the chunk will complete with, as far as is known.
 
    private:
     friend SoftwareLane;
+    void on_gpu() {
+      WEFT_ASSERT(state_ == State::gathering || state_ == State::scattering);
+      if (gpu_job_.failure) return fail(gpu_job_.failure);
+      state_ == State::gathering&& status_ == ChunkStatus::done ? cross() : finish(status_);
+    }
+
     SoftwareLane& lane_;
-    std::optional<ChunkStatus> status_;
+    GpuJob gpu_job_{Callback::to<&Job::on_gpu>(this)};
   };
 
   explicit SoftwareLane(PeerServices& peer) noexcept : peer_(peer) {}
 
-  /// Jobs have been deleted, which may have made room for others.
-  virtual void on_jobs_done() {}
+  /// Called when jobs have been deleted, which may have made room for those that wait.
+  virtual void start_jobs() {}
 
   PeerServices& peer_;
   List<Job> jobs_;
@@ -74,15 +126,15 @@ class SoftwareLane : public Lane {
  private:
   void report() {
     for (const std::string& reason : std::exchange(fallbacks_, {})) sink_->on_fallback(reason);
-    const auto is_complete = [](const Job& job) { return job.status_.has_value(); };
+    const auto is_complete = [](const Job& job) { return job.state_ == Job::State::done; };
     // The sink may post or abandon chunks, so the search starts over after each.
     for (auto at = jobs_.begin(); (at = std::ranges::find_if(jobs_, is_complete)) != jobs_.end();) {
       Chunk& chunk = at->chunk;
-      const ChunkStatus status = *at->status_;
+      const ChunkStatus status = at->status_;
       delete &*at;
       sink_->on_chunk(chunk, status);
     }
-    on_jobs_done();
+    start_jobs();
     if (is_closing_ && jobs_.empty()) sink_->on_closed();
   }
 

@@ -1,8 +1,8 @@
-// The states of a staged chunk. A write: gathering -> crossing | with_peer. A read: crossing | with_peer -> scattering.
-#include "actors/staging/stager.hpp"
-
+// Moves GPU memory that no lane can reach through pinned buffers, over whichever lane moves host memory.
+//
+// Several chunks are on their way at once: while one crosses, the next is gathered and the one before is scattered.
+// For GPU memory at the peer, this side opens a window on its buffer and asks the peer to read or fill it.
 #include "actors/staging/software_lane.hpp"
-#include "actors/transfer/transfer_router.hpp"
 
 namespace weft::detail {
 namespace {
@@ -12,27 +12,22 @@ enum Method : std::uint8_t { with_host_memory, with_gpu_memory };
 /// The cost of two trips over PCIe with their launches, and of the lane that moves the host memory between them.
 constexpr Cost staged_cost{25'000, 0.2, 20};
 
-Capabilities describe_stager(std::size_t max_frame) {
-  Capabilities lane;
-  lane.name = "staging";
-  lane.max_segments = std::min(Staging::max_segments, (max_frame - sizeof(Staged)) / sizeof(PackedExtent));
-  lane.max_chunk = Staging::max_chunk;
-  lane.path_depth = Staging::depth;
-  lane.path_window = 4 * Staging::max_chunk;  // One for each step of the way, and one to spare.
-  lane.paths = {{.name = "pinned buffers", .rail = {}, .min_chunk = mib, .is_up = true}};
-  constexpr KindSet any{MemoryKind::heap, MemoryKind::shared, MemoryKind::cuda};
-  for (const Direction direction : {Direction::write, Direction::read}) {
-    lane.routes.push_back({"staged", direction, with_host_memory, gpu_memory, host_memory, staged_cost});
-    lane.routes.push_back({"staged", direction, with_gpu_memory, any, gpu_memory, staged_cost});
-  }
-  for (Route& route : lane.routes) route.is_last_resort = true;
-  return lane;
-}
-
 class Stager final : public SoftwareLane {
  public:
   explicit Stager(TransferRouter& router) : SoftwareLane(router.peer()), router_(router) {
-    capabilities_ = describe_stager(peer_.outbox().capabilities().max_frame);
+    const std::size_t max_frame = peer_.outbox().capabilities().max_frame;
+    Capabilities& lane = capabilities_;
+    lane.name = "staging";
+    lane.max_segments = std::min(Staging::max_segments, (max_frame - sizeof(Staged)) / sizeof(PackedExtent));
+    lane.max_chunk = Staging::max_chunk;
+    lane.path_depth = Staging::depth;
+    lane.path_window = 4 * Staging::max_chunk;  // One for each step of the way, and one to spare.
+    lane.paths = {{.name = "pinned buffers", .rail = {}, .min_chunk = mib, .is_up = true}};
+    for (const Direction direction : {Direction::write, Direction::read}) {
+      lane.routes.push_back({"staged", direction, with_host_memory, gpu_memory, host_memory, staged_cost});
+      lane.routes.push_back({"staged", direction, with_gpu_memory, any_memory, gpu_memory, staged_cost});
+    }
+    for (Route& route : lane.routes) route.is_last_resort = true;
   }
 
   void post(Chunk& chunk) override { (new StagedChunk{*this, chunk})->start(); }
@@ -55,54 +50,38 @@ class Stager final : public SoftwareLane {
         packed_ = Block{range.bytes};
         stage_ = packed_.data();
       }
-      if (!is_write() || copy_locally(State::gathering)) cross();
+      if (!is_write() || copy_locally()) cross();
     }
 
     bool abandon() override {
-      is_abandoned_ = true;
+      if (state_ == State::done || state_ == State::scattering) return state_ == State::done;
+      status_ = ChunkStatus::dropped;
+      if (state_ == State::gathering) return false;
       peer_.domain.keys.withdraw(std::exchange(window_, {}));
       transfer_.abort();
       // A write may still land, and a flush has to wait for that. So the answer is awaited while it can come.
       if (id_ != 0 && peer_.has_ended()) peer_.requests().remove(std::exchange(id_, 0));
-      if (state_ != State::done && !job_.is_running() && transfer_.is_settled() && id_ == 0)
-        finish(ChunkStatus::dropped);
-      return !job_.is_running();
+      if (transfer_.is_settled() && id_ == 0) finish(status_);
+      return true;
     }
 
    private:
-    enum class State : std::uint8_t {
-      starting,
-      gathering,   ///< The GPU copies the segments into the stage.
-      crossing,    ///< A transfer moves the stage to or from the peer's host memory.
-      with_peer,   ///< The peer's `GpuServer` moves the stage to or from its GPU memory.
-      scattering,  ///< The GPU copies the stage into the segments.
-      done,
-    };
-
-    /// Copies between the segments and the stage. False if the GPU does that in state `next`, and `on_gpu` follows.
-    bool copy_locally(State next) {
-      if (pinned_.data() == nullptr && packed_.data() == nullptr) return true;
-      const CopyList copies = copies_through(stage_);
-      if (pinned_.data() == nullptr) {
-        for (const GpuCopy& copy : copies.all()) std::memcpy(copy.to, copy.from, copy.size);
-        return true;
+    /// Copies between the segments and the stage. False if the GPU does that, and the job goes on when it has.
+    bool copy_locally() {
+      if (pinned_.data() != nullptr) {
+        copy_on_gpu(chunk.location.device, is_write() ? GpuMove::to_host : GpuMove::to_gpu, stage_,
+                    chunk.spans_regions);
+        return false;
       }
-      state_ = next;
-      peer_.gpu().copy(job_, chunk.location.device, is_write() ? GpuMove::to_host : GpuMove::to_gpu, copies.all(),
-                       chunk.spans_regions && chunk.range.count > 1 ? CopyWay::by_kernel : CopyWay::cheapest);
-      return false;
+      if (packed_.data() == nullptr) return true;
+      const CopyList copies = copies_through(stage_);
+      for (const GpuCopy& copy : copies.all()) std::memcpy(copy.to, copy.from, copy.size);
+      return true;
     }
 
-    void on_gpu() {
-      WEFT_ASSERT(state_ == State::gathering || state_ == State::scattering);
-      if (job_.failure) return fail(job_.failure);
-      if (state_ == State::scattering) return finish(ChunkStatus::done);
-      is_abandoned_ ? finish(ChunkStatus::dropped) : cross();
-    }
-
-    void cross() {
-      if (chunk.method == with_gpu_memory) return ask_peer();
+    void cross() override {
       state_ = State::crossing;
+      if (chunk.method == with_gpu_memory) return ask_peer();
       std::byte* at = stage_;
       chunk.range.for_each([&](const Segment& segment) {
         const Segment staged{at, segment.offset, segment.size};
@@ -113,7 +92,6 @@ class Stager final : public SoftwareLane {
     }
 
     void ask_peer() {
-      state_ = State::with_peer;
       const SegmentRange& range = chunk.range;
       const std::size_t request = sizeof(Staged) + range.count * sizeof(PackedExtent);
       const bool is_carried = is_write() && range.bytes <= Staging::most_carried &&
@@ -132,22 +110,18 @@ class Stager final : public SoftwareLane {
                                                   .id = id_,
                                                   .key = chunk.key,
                                                   .window = window_}));
-      range.for_each([&](const Segment& segment) {
-        at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-      });
+      range.for_each([&](const Segment& segment) { at = put_extent(at, segment); });
       if (is_carried) put_bytes(at, {stage_, range.bytes});
       peer_.outbox().send_bytes(frame.bytes());
     }
 
     void on_answer(const Answer& answer) override {
-      WEFT_ASSERT(state_ == State::with_peer);
       peer_.requests().remove(std::exchange(id_, 0));
       peer_.domain.keys.withdraw(std::exchange(window_, {}));
       on_crossed(answer.refusal);
     }
 
     void on_transfer(Transfer& /*transfer*/) override {
-      WEFT_ASSERT(state_ == State::crossing);
       if (!transfer_.is_settled()) return;
       if (transfer_.outcome() == Transfer::Outcome::failed && transfer_.refusal() == Refusal::none)
         return fail(transfer_.failure());
@@ -156,28 +130,17 @@ class Stager final : public SoftwareLane {
     }
 
     void on_crossed(Refusal refusal) {
+      WEFT_ASSERT(state_ == State::crossing);
       chunk.refusal = refusal;
-      if (is_abandoned_) return finish(ChunkStatus::dropped);
+      if (status_ == ChunkStatus::dropped) return finish(status_);
       if (refusal != Refusal::none) return finish(ChunkStatus::refused);
-      if (is_write() || copy_locally(State::scattering)) finish(ChunkStatus::done);
-    }
-
-    void fail(const Error& cause) {
-      chunk.failure = cause;
-      finish(ChunkStatus::failed);
-    }
-    void finish(ChunkStatus status) {
-      state_ = State::done;
-      complete(status);
+      if (is_write() || copy_locally()) finish(ChunkStatus::done);
     }
 
     TransferRouter& router_;
-    State state_ = State::starting;
-    bool is_abandoned_ = false;
     std::byte* stage_ = nullptr;  // The chunk's bytes, contiguous in host memory.
     PinnedBlock pinned_;
     Block packed_;
-    GpuJob job_{Callback::to<&StagedChunk::on_gpu>(this)};
     PoolVector<Segment> segments_;
     Transfer transfer_;
     Handle window_;

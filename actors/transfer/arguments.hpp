@@ -63,9 +63,14 @@ Error why_no_word(const RemoteSlice& slice, const ContextId& peer, Access wanted
 /// Why the target refused a key that had passed the checks here.
 Error why_refused(Refusal refusal, bool is_grant);
 
+/// "`subject` `cause`".
+template <class... Parts>
+Error about(const Error& cause, const Parts&... subject) {
+  return make_error(code_of(cause), subject..., " ", cause.message());
+}
 /// "`operation`: `subject` `cause`".
 inline Error blame(std::string_view operation, std::string_view subject, const Error& cause) {
-  return make_error(code_of(cause), operation, ": ", subject, " ", cause.message());
+  return about(cause, operation, ": ", subject);
 }
 
 /// A buffer as an operation holds it: a region that the caller named stays alive.

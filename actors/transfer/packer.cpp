@@ -27,7 +27,7 @@ bool Packer::pump() {
         break;
       }
       Transfer& transfer = queue->front();
-      const std::uint64_t bytes = queue == &puts_ ? send_put(transfer) : send_read(transfer);
+      const std::uint64_t bytes = send_frame(transfer, queue == &puts_);
       if (bytes == 0) break;
       total += bytes + kib;
       transfer.turn_bytes_ += bytes;
@@ -44,48 +44,38 @@ SegmentRange Packer::next_range(SegmentCursor& cursor) const noexcept {
   return cursor.take(room_, room_, sizeof(PackedExtent));
 }
 
-std::uint64_t Packer::send_put(Transfer& transfer) {
+std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
+  if (!is_put && reads_unanswered_ == max_packed_reads) return 0;
   SegmentCursor after = transfer.cursor_;
   const SegmentRange range = next_range(after);
-  std::byte* at = peer_.outbox().reserve(sizeof(Packed) + range.count * sizeof(PackedExtent) + range.bytes);
+  const std::uint64_t carried = is_put ? range.bytes : 0;
+  std::byte* at = peer_.outbox().reserve(sizeof(Packed) + range.count * sizeof(PackedExtent) + carried);
   if (at == nullptr) return 0;
   transfer.cursor_ = after;
-  transfer.has_moved_bytes_ = true;
-  peer_.outbox().write_packed(range.bytes, range.count, [&](CopyStyle style) {
-    at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_put,
-                                       .is_last = static_cast<std::uint8_t>(after.left() == 0),
-                                       .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
-                                       .is_uncached = static_cast<std::uint8_t>(style.is_streaming),
-                                       .id = transfer.id_,
-                                       .key = transfer.plan_.key}));
-    ListCopier copier{style, transfer.is_streaming_, ListCopier::Cold::source};
-    range.for_each([&](const Segment& segment) {
-      at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-      copier.copy(at, segment.local, segment.size);
-      at += segment.size;
+  Packed head{.kind = is_put ? FrameKind::packed_put : FrameKind::packed_read,
+              .is_last = static_cast<std::uint8_t>(is_put && after.left() == 0),
+              .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+              .id = transfer.id_,
+              .key = transfer.plan_.key};
+  if (is_put) {
+    transfer.has_moved_bytes_ = true;
+    peer_.outbox().write_packed(range.bytes, range.count, [&](CopyStyle style) {
+      head.is_uncached = static_cast<std::uint8_t>(style.is_streaming);
+      at = put_bytes(at, bytes_of(head));
+      ListCopier copier{style, transfer.is_streaming_, ListCopier::Cold::source};
+      range.for_each([&](const Segment& segment) {
+        at = put_extent(at, segment);
+        copier.copy(at, segment.local, segment.size);
+        at += segment.size;
+      });
+      copier.finish();
     });
-    copier.finish();
-  });
-  peer_.outbox().commit(Urgency::may_wait);
-  return range.bytes;
-}
-
-std::uint64_t Packer::send_read(Transfer& transfer) {
-  if (reads_unanswered_ == max_packed_reads) return 0;
-  SegmentCursor after = transfer.cursor_;
-  const SegmentRange range = next_range(after);
-  std::byte* at = peer_.outbox().reserve(sizeof(Packed) + range.count * sizeof(PackedExtent));
-  if (at == nullptr) return 0;
-  transfer.cursor_ = after;
-  ++transfer.reads_unanswered_;
-  ++reads_unanswered_;
-  at = put_bytes(at, bytes_of(Packed{.kind = FrameKind::packed_read,
-                                     .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
-                                     .id = transfer.id_,
-                                     .key = transfer.plan_.key}));
-  range.for_each([&](const Segment& segment) {
-    at = put_bytes(at, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
-  });
+  } else {
+    ++transfer.reads_unanswered_;
+    ++reads_unanswered_;
+    at = put_bytes(at, bytes_of(head));
+    range.for_each([&](const Segment& segment) { at = put_extent(at, segment); });
+  }
   peer_.outbox().commit(Urgency::may_wait);
   return range.bytes;
 }
@@ -109,7 +99,7 @@ void Packer::stop(Transfer& transfer) {
 }
 
 void Packer::on(Transfer& transfer, const Answer& answer) {
-  const bool has_failed = answer.refusal != Refusal::none && transfer.outcome_ == Transfer::Outcome::success;
+  const bool has_failed = answer.refusal != Refusal::none && !transfer.has_failed();
   if (has_failed) transfer.fail(Transfer::Outcome::refused, answer.refusal);
   if (answer.is_final != 0 && !transfer.is_linked()) forget(transfer);
   transfer.review(has_failed);

@@ -19,9 +19,8 @@ class Packer final : public Outbox::Source, Immovable {
 
  private:
   bool pump() override;
-  /// Each sends one frame, and returns how many bytes of the transfer that covers, or 0 if it has to wait.
-  std::uint64_t send_put(Transfer& transfer);
-  std::uint64_t send_read(Transfer& transfer);
+  /// Returns how many bytes of the transfer the frame covers, or 0 if it has to wait.
+  std::uint64_t send_frame(Transfer& transfer, bool is_put);
   [[nodiscard]] SegmentRange next_range(SegmentCursor& cursor) const noexcept;
   void forget(Transfer& transfer) noexcept;
 

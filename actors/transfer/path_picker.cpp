@@ -1,7 +1,6 @@
 // Estimating each path's rate from its completions, and picking the path that would finish a chunk first.
 #include "actors/transfer/path_picker.hpp"
 
-#include <algorithm>
 #include <limits>
 
 #include "engine/support/system.hpp"

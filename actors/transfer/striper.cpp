@@ -13,7 +13,7 @@ constexpr std::uint64_t bytes_per_preparation = 640;
 
 void Striper::add(Transfer& transfer) {
   // In a stream of lists, this core prepares the next one while the peer's core copies, so its own share is smaller.
-  transfer.head_start_ = picker_.is_idle() ? 0 : (transfer.plan_.segments.size() - 1) * bytes_per_preparation;
+  transfer.demand_.head_start = picker_.is_idle() ? 0 : (transfer.plan_.segments.size() - 1) * bytes_per_preparation;
   queue_.push_back(transfer);
   backlog_ += transfer.cursor_.left();
   pump();
@@ -34,27 +34,21 @@ void Striper::stop(Transfer& transfer) {
   }
 }
 
-PathPicker::Demand Striper::demand_of(const Transfer& transfer) const noexcept {
-  return {.total = transfer.plan_.bytes,
-          .left = transfer.cursor_.left(),
-          .backlog = backlog_,
-          .first_rank = transfer.first_rank_,
-          .end_rank = transfer.end_rank_,
-          .is_striped = transfer.is_striped_,
-          .is_round_robin = suits_round_robin(transfer) && others_on_later_paths_ == 0,
-          .head_start = transfer.head_start_};
+std::optional<PathPicker::Pick> Striper::pick_path(Transfer& transfer, std::uint64_t left) {
+  transfer.demand_.left = left;
+  transfer.demand_.backlog = backlog_;
+  transfer.demand_.is_round_robin = suits_round_robin(transfer) && others_on_later_paths_ == 0;
+  return picker_.pick(transfer.demand_);
 }
 
 bool Striper::suits_round_robin(const Transfer& transfer) const noexcept {
-  return transfer.is_striped_ && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
+  return transfer.demand_.is_striped && !transfer.is_streaming_ && lane_.capabilities().has_caching_paths;
 }
 
 void Striper::pump() {
   while (!to_repost_.empty() && !is_closed_) {
     auto& chunk = static_cast<StripedChunk&>(to_repost_.front());
-    PathPicker::Demand demand = demand_of(*chunk.transfer);
-    demand.left = chunk.range.bytes;
-    const auto pick = picker_.pick(demand);
+    const auto pick = pick_path(*chunk.transfer, chunk.range.bytes);
     if (!pick) return;
     to_repost_.pop_front();
     post(chunk, pick->path);
@@ -85,7 +79,7 @@ std::uint64_t Striper::least_chunk(const Transfer& transfer) const noexcept {
 }
 
 bool Striper::post_next(Transfer& transfer) {
-  const auto pick = picker_.pick(demand_of(transfer));
+  const auto pick = pick_path(transfer, transfer.cursor_.left());
   if (!pick) return false;
   auto* chunk = new StripedChunk;
   chunk->transfer = &transfer;
@@ -120,7 +114,7 @@ void Striper::on(Chunk& lent, ChunkStatus status) {
   if (chunk.posted_path != 0 && !suits_round_robin(transfer)) --others_on_later_paths_;
   // A chunk that was lost with its path may have landed in part.
   transfer.has_moved_bytes_ |= (is_done || status == ChunkStatus::path_lost) && chunk.holds_buffer;
-  const bool is_wanted = transfer.outcome_ == Transfer::Outcome::success;
+  const bool is_wanted = !transfer.has_failed();
   const Refusal refusal = chunk.refusal;
   const Error failure = std::move(chunk.failure);
   if (is_wanted && status == ChunkStatus::path_lost) {
@@ -129,13 +123,13 @@ void Striper::on(Chunk& lent, ChunkStatus status) {
     delete &chunk;
   }
   if (is_wanted && status == ChunkStatus::refused) transfer.fail(Transfer::Outcome::refused, refusal);
-  if (is_wanted && status == ChunkStatus::failed) transfer.fail(failure);
+  if (is_wanted && status == ChunkStatus::failed) transfer.fail(Transfer::Outcome::failed, Refusal::none, failure);
   if (is_wanted && (status == ChunkStatus::unusable || status == ChunkStatus::dropped)) {
-    transfer.needs_other_route_ = true;
+    transfer.outcome_ = Transfer::Outcome::declined;
     dequeue(transfer);
   }
   pump();
-  transfer.review(transfer.outcome_ != Transfer::Outcome::success);
+  transfer.review(transfer.has_failed());
 }
 
 void Striper::on_released(Chunk& lent) {

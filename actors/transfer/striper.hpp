@@ -2,7 +2,6 @@
 // again if its path dies.
 #pragma once
 
-#include "actors/transfer/path_picker.hpp"
 #include "actors/transfer/transfer.hpp"
 
 namespace weft::detail {
@@ -30,7 +29,7 @@ class Striper : Immovable {
   bool post_next(Transfer& transfer);
   void post(StripedChunk& chunk, std::uint32_t path);
   void dequeue(Transfer& transfer) noexcept;
-  [[nodiscard]] PathPicker::Demand demand_of(const Transfer& transfer) const noexcept;
+  std::optional<PathPicker::Pick> pick_path(Transfer& transfer, std::uint64_t left);
 
   BulkLane& lane_;
   PathPicker picker_;

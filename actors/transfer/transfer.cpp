@@ -36,7 +36,6 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   owner_ = &owner;
   plan_ = plan;
   protocol_ = protocol;
-  outcome_ = Outcome::success;
   refusal_ = Refusal::none;
   is_streaming_ = outgrows_cache(std::max(plan.bytes, plan.operation_bytes)) || lands_in_cold_pages(plan);
   take(router.choose(plan, limit));
@@ -46,66 +45,44 @@ void Transfer::take(const RouteChoice& choice) {
   cursor_ = answer_cursor_ = SegmentCursor{plan_.segments, plan_.bytes};
   turn_bytes_ = 0;
   reads_unanswered_ = 0;
-  needs_other_route_ = false;
-  mover_ = choice.is_packed ? Mover::packer : Mover::striper;
+  outcome_ = Outcome::success;
+  striper_ = choice.is_packed ? nullptr : &router_->striper(choice.lane);
   metrics_row_ = &router_->peer().metrics().of(plan_.kind, protocol_, choice.route.name);
-  if (mover_ == Mover::packer) return router_->packer().add(*this);
-  lane_ = choice.lane;
+  if (striper_ == nullptr) return router_->packer().add(*this);
   method_ = choice.route.method;
   is_conditional_ = choice.route.is_conditional;
-  is_striped_ = choice.route.is_striped;
-  first_rank_ = choice.route.first_rank;
-  end_rank_ = choice.route.end_rank;
-  router_->striper(lane_).add(*this);
+  demand_ = {plan_.bytes, plan_.bytes, 0, choice.route.first_rank, choice.route.end_rank, choice.route.is_striped};
+  striper_->add(*this);
 }
 
-void Transfer::abort() {
-  if (!is_settled()) fail(Outcome::aborted);
-}
-
-void Transfer::fail(const Error& cause) {
-  if (outcome_ == Outcome::success) failure_ = cause;
-  fail(Outcome::failed);
-}
-
-void Transfer::fail(Outcome outcome, Refusal refusal) {
-  WEFT_ASSERT(mover_ != Mover::none);
-  if (outcome_ == Outcome::success) {
-    outcome_ = outcome;
-    refusal_ = refusal;
+void Transfer::fail(Outcome outcome, Refusal refusal, const Error& cause) {
+  if (!has_failed()) {
     // These two refusals are faults of the GPU memory and not of the key, so a rendezvous must not take them for a
     // closed window.
-    if (refusal == Refusal::freed || refusal == Refusal::failed) {
-      outcome_ = Outcome::failed;
-      failure_ = why_refused(refusal, false);
-    }
+    const bool is_gpu_fault = refusal == Refusal::freed || refusal == Refusal::failed;
+    outcome_ = is_gpu_fault ? Outcome::failed : outcome;
+    refusal_ = refusal;
+    failure_ = is_gpu_fault ? why_refused(refusal, false) : cause;
   }
-  if (mover_ == Mover::packer) return router_->packer().stop(*this);
-  router_->striper(lane_).stop(*this);
+  striper_ != nullptr ? striper_->stop(*this) : router_->packer().stop(*this);
 }
 
 bool Transfer::holds_buffer() const noexcept {
-  if (outcome_ == Outcome::success) return !is_settled();
-  return std::ranges::any_of(chunks_, &StripedChunk::holds_buffer);
+  return has_failed() ? std::ranges::any_of(chunks_, &StripedChunk::holds_buffer) : !is_settled();
 }
 
 void Transfer::review(bool has_changed) {
-  if (is_settled() && outcome_ == Outcome::success && !(needs_other_route_ && plan_.pages != nullptr)) {
+  if (is_settled() && outcome_ == Outcome::declined && plan_.pages == nullptr) {
     // Every chunk is back, and moving the same bytes twice does no harm.
-    if (needs_other_route_ && is_conditional_)
+    if (is_conditional_ || router_->peer().config.allow_fallback) {
+      const auto limit = is_conditional_ ? RouteSelector::Limit::as_set : RouteSelector::Limit::to_frames;
       return take(router_->selector().choose(plan_.direction, plan_.local.kind, plan_.remote.kind, plan_.bytes,
-                                             plan_.segments.size()));
-    if (needs_other_route_ && router_->peer().config.allow_fallback) {
-      return take(router_->selector().choose(plan_.direction, plan_.local.kind, plan_.remote.kind, 0, 0,
-                                             RouteSelector::Limit::to_frames));
+                                             plan_.segments.size(), limit));
     }
-    if (needs_other_route_) {
-      outcome_ = Outcome::failed;
-      failure_ = router_->forbidden_fallback();
-    } else {
-      metrics_row_->bytes += plan_.bytes;
-    }
+    outcome_ = Outcome::failed;
+    failure_ = router_->forbidden_fallback();
   }
+  if (is_settled() && outcome_ == Outcome::success) metrics_row_->bytes += plan_.bytes;
   if (has_changed || is_settled()) owner_->on_transfer(*this);
 }
 

@@ -4,12 +4,55 @@
 
 #include "actors/peer/peer_services.hpp"
 #include "actors/selection/route_selector.hpp"
-#include "actors/transfer/segment_cursor.hpp"
+#include "actors/transfer/path_picker.hpp"
 
 namespace weft::detail {
 
 class Transfer;
+class Striper;
 class TransferRouter;
+
+/// Cuts a list of segments into consecutive ranges.
+class SegmentCursor {
+ public:
+  SegmentCursor() = default;
+  /// No segment is empty, and together they hold `bytes`.
+  SegmentCursor(std::span<const Segment> segments, std::uint64_t bytes) noexcept : at_(segments.data()), left_(bytes) {}
+
+  [[nodiscard]] std::uint64_t left() const noexcept { return left_; }
+
+  /// The next range of at most `max_segments` whose bytes, with `overhead` more for each segment, fit in `room`.
+  SegmentRange take(std::uint64_t room, std::size_t max_segments, std::uint64_t overhead = 0) noexcept {
+    SegmentRange range{at_, skip_, 0, 0};
+    std::uint64_t skip = skip_;
+    const Segment* at = at_;
+    for (; range.bytes < left_ && range.count < max_segments && room > overhead; ++at, skip = 0) {
+      const std::uint64_t rest = at->size - skip;
+      room -= overhead;
+      ++range.count;
+      if (rest > room) {
+        range.bytes += room;
+        skip += room;
+        break;
+      }
+      room -= rest;
+      range.bytes += rest;
+    }
+    at_ = at;
+    skip_ = skip;
+    left_ -= range.bytes;
+    return range;
+  }
+
+ private:
+  const Segment* at_ = nullptr;
+  std::uint64_t skip_ = 0;
+  std::uint64_t left_ = 0;
+};
+
+inline std::byte* put_extent(std::byte* to, const Segment& segment) noexcept {
+  return put_bytes(to, bytes_of(PackedExtent{segment.offset, static_cast<std::uint32_t>(segment.size)}));
+}
 
 /// A chunk, with what its striper has to remember.
 struct StripedChunk final : Chunk, Link<Transfer>, Pooled {
@@ -51,13 +94,17 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
     void describe(Chunk& chunk) const noexcept;
   };
 
-  enum class Outcome : std::uint8_t { success, refused, aborted, failed };
+  /// A transfer that its route has `declined` takes another by itself. Only one of pages settles so, with nothing
+  /// moved.
+  enum class Outcome : std::uint8_t { success, declined, refused, aborted, failed };
 
   /// The transfer must be settled, as a new one is.
   void start(TransferRouter& router, Owner& owner, const Plan& plan, Protocol protocol,
              RouteSelector::Limit limit = RouteSelector::Limit::as_set);
   /// Starts nothing more, and lets go of the buffer as soon as possible. The transfer may be settled on return.
-  void abort();
+  void abort() {
+    if (!is_settled()) fail(Outcome::aborted);
+  }
 
   /// Whether nothing of the transfer is in flight, so that it may be destroyed or started again.
   [[nodiscard]] bool is_settled() const noexcept { return !is_linked() && chunks_.empty() && id_ == 0; }
@@ -67,8 +114,6 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
   /// The cause of `Outcome::failed`. If the peer's memory has failed, `refusal` is set too.
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
-  /// Whether the lane could not take the pages of a settled transfer, so that nothing has moved.
-  [[nodiscard]] bool is_declined() const noexcept { return needs_other_route_; }
   /// Whether any byte may have reached the destination.
   [[nodiscard]] bool has_moved_bytes() const noexcept { return has_moved_bytes_; }
   /// The id of a packed put whose frames are all in the lane, so that the next frame follows them. Otherwise 0.
@@ -81,11 +126,10 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
  private:
   friend class Striper;
   friend class Packer;
-  enum class Mover : std::uint8_t { none, packer, striper };
 
+  [[nodiscard]] bool has_failed() const noexcept { return outcome_ > Outcome::declined; }
   void take(const RouteChoice& choice);
-  void fail(Outcome outcome, Refusal refusal = Refusal::none);
-  void fail(const Error& cause);
+  void fail(Outcome outcome, Refusal refusal = Refusal::none, const Error& cause = {});
   /// The packer or the striper calls this last, after each completion. The transfer may be gone on return.
   void review(bool has_changed);
   void on_answer(const Answer& answer) override;
@@ -98,21 +142,16 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   Outcome outcome_ = Outcome::success;
   Refusal refusal_ = Refusal::none;
   bool is_streaming_ = false;
-  Mover mover_ = Mover::none;
   bool has_moved_bytes_ = false;
   Error failure_;
   MetricsRow* metrics_row_ = nullptr;
   std::uint64_t turn_bytes_ = 0;  // Started since the transfer came to the front of its queue.
 
   // When striped.
-  std::size_t lane_ = 0;
+  Striper* striper_ = nullptr;
   std::uint8_t method_ = 0;
-  bool is_striped_ = false;
   bool is_conditional_ = false;
-  bool needs_other_route_ = false;
-  unsigned first_rank_ = 0;
-  unsigned end_rank_ = 0;
-  std::uint64_t head_start_ = 0;
+  PathPicker::Demand demand_{};
   List<StripedChunk, Transfer> chunks_;
 
   // When packed.

@@ -13,10 +13,6 @@ void TransferRouter::update_routes() {
   peer_.metrics().name_routes(*lanes.front());
 }
 
-void TransferRouter::close() noexcept {
-  for (const auto& striper : stripers_) striper->close();
-}
-
 const RouteChoice& TransferRouter::choose(const Transfer::Plan& plan, RouteSelector::Limit limit) const {
   const auto conditional = selector_.conditional_choices(plan.direction, plan.local.kind, plan.remote.kind, limit);
   if (!conditional.empty() && !plan.spares_kernels) {
@@ -32,10 +28,6 @@ const RouteChoice& TransferRouter::choose(const Transfer::Plan& plan, RouteSelec
   const std::uint64_t alike = plan.bytes >= least_overlapping ? std::max(plan.operation_bytes / plan.bytes, 1UL) : 1;
   return selector_.choose(plan.direction, plan.local.kind, plan.remote.kind, alike * plan.bytes,
                           alike * plan.segments.size(), limit);
-}
-
-void TransferRouter::cork(bool is_corked) {
-  for (const auto& striper : stripers_) striper->lane().cork(is_corked);
 }
 
 void TransferRouter::note_fallback(const std::string& reason) {

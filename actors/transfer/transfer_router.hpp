@@ -1,8 +1,6 @@
 // The ways to move bytes to one peer: the packer, a striper for each lane, and the table of costs that picks one.
 #pragma once
 
-#include <memory>
-
 #include "actors/transfer/packer.hpp"
 #include "actors/transfer/striper.hpp"
 
@@ -17,7 +15,9 @@ class TransferRouter : Immovable {
   /// Makes the table of costs anew from the lanes' capabilities.
   void update_routes();
   /// Posts no more chunks.
-  void close() noexcept;
+  void close() noexcept {
+    for (const auto& striper : stripers_) striper->close();
+  }
   /// Forgets the lanes, which have handed every chunk back.
   void remove_lanes() noexcept { stripers_.clear(); }
 
@@ -25,7 +25,9 @@ class TransferRouter : Immovable {
   [[nodiscard]] const RouteChoice& choose(const Transfer::Plan& plan,
                                           RouteSelector::Limit limit = RouteSelector::Limit::as_set) const;
   /// While they are corked, lanes may hold chunks back so as to start them together.
-  void cork(bool is_corked);
+  void cork(bool is_corked) {
+    for (const auto& striper : stripers_) striper->lane().cork(is_corked);
+  }
 
   /// Counts, and logs once, that a slower route has to stand in.
   void note_fallback(const std::string& reason);

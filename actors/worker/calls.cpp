@@ -1,6 +1,5 @@
 // Running a caller's function on the worker.
 #include "actors/worker/worker_core.hpp"
-#include "engine/runtime/waiter.hpp"
 
 namespace weft {
 namespace detail {
@@ -67,7 +66,7 @@ void WorkerCore::call(const std::function<void()>& function) {
         .raise();
   }
   Future<void> done = launch<Call>(*executor, *executor, function);
-  Waiter::wait(*done.detail_state(), Clock::time_point::max());
+  done.detail_state()->drive_until(Clock::time_point::max());
   done.get();
 }
 

@@ -1,8 +1,7 @@
 // Putting a connection together, and taking it apart.
 #include "actors/worker/peer.hpp"
 
-#include "actors/staging/delegator.hpp"
-#include "actors/staging/stager.hpp"
+#include "actors/staging/software_lane.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/observe/log.hpp"
 

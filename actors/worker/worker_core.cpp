@@ -7,7 +7,6 @@
 #include "actors/metrics/tracer.hpp"
 #include "actors/worker/peer.hpp"
 #include "engine/observe/log.hpp"
-#include "engine/runtime/waiter.hpp"
 
 namespace weft::detail {
 namespace {
@@ -82,7 +81,7 @@ void WorkerCore::launch_thread(std::optional<int> cpu) {
   executor->disown();
   thread_ = start_thread("weft-worker", [core = shared_from_this()] {
     core->executor->adopt();
-    Waiter::wait(*core->stopped_, Clock::time_point::max());
+    core->stopped_->drive_until(Clock::time_point::max());
   });
   if (!cpu) return;
   cpu_set_t cpus;
@@ -98,13 +97,13 @@ void WorkerCore::launch_thread(std::optional<int> cpu) {
 void WorkerCore::stop(std::shared_ptr<WorkerCore> core) noexcept {
   when_safe([core = std::move(core)] {
     run_after_earlier_posts(*core->executor, [self = core.get()] { self->begin_stopping(); });
-    const bool has_stopped = Waiter::wait(*core->stopped_, time_after(longest_stop));
+    const bool has_stopped = core->stopped_->drive_until(time_after(longest_stop));
     if (core->thread_.joinable()) {
       if (has_stopped && core->thread_.get_id() != std::this_thread::get_id()) return core->thread_.join();
       return core->thread_.detach();
     }
     // The operations that are left complete when the peer goes on or dies. Nobody else will drive them.
-    const auto drive = [core] { Waiter::wait(*core->stopped_, Clock::time_point::max()); };
+    const auto drive = [core] { core->stopped_->drive_until(Clock::time_point::max()); };
     if (!has_stopped && !attempt([&] { start_thread("weft-closer", drive).detach(); })) drive();
   });
 }

@@ -204,7 +204,7 @@ void EventLoop::age_poller(Poller& poller, Clock::time_point now) {
   if (awake && std::exchange(poller.worked_, false)) {
     poller.since_ = now;
   } else if (awake) {
-    if (now - poller.since_ > idle_before_arming) arm(poller, now);
+    if (now - poller.since_ > idle_before_arming) poller.go_idle(now);
   } else if (now - poller.since_ >= armed_before_parking) {
     const std::size_t index = poller.index_;
     const bool worked = poller.poll();
@@ -215,10 +215,10 @@ void EventLoop::age_poller(Poller& poller, Clock::time_point now) {
   }
 }
 
-void EventLoop::arm(Poller& poller, Clock::time_point now) {
-  poller.state_ = Poller::State::armed;
-  poller.since_ = now;
-  if (poller.arm() == Poller::WakeUp::certain && poller.state_ == Poller::State::armed) poller.park();
+void Poller::go_idle(Clock::time_point now) {
+  state_ = State::armed;
+  since_ = now;
+  if (arm() == WakeUp::certain && state_ == State::armed) park();
 }
 
 /// Arms every poller. False if work turned up meanwhile.
@@ -228,7 +228,7 @@ bool EventLoop::prepare_to_sleep() {
   bool racy = false;
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.
     if (pollers_[index] == nullptr || pollers_[index]->state_ != Poller::State::awake) continue;
-    arm(*pollers_[index], now);
+    pollers_[index]->go_idle(now);
     racy |= pollers_[index] != nullptr;
   }
   const Clock::time_point enough = Clock::now() + polling_after_arming;

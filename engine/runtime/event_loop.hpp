@@ -47,6 +47,7 @@ class Poller : Immovable {
   friend EventLoop;
   enum class State : std::uint8_t { parked, armed, awake };
   [[gnu::noinline]] void wake();
+  void go_idle(Clock::time_point now);
 
   EventLoop& loop_;
   State state_ = State::parked;
@@ -89,7 +90,6 @@ class Timer : public boost::intrusive::set_base_hook<boost::intrusive::link_mode
   explicit Timer(Callback callback, Kind kind = Kind::plain) noexcept : callback_(callback), kind_(kind) {}
   void cancel() noexcept { unlink(); }
   [[nodiscard]] bool is_set() const noexcept { return is_linked(); }
-  [[nodiscard]] Clock::time_point when() const noexcept { return when_; }
   friend bool operator<(const Timer& left, const Timer& right) noexcept { return left.when_ < right.when_; }
 
  private:
@@ -177,7 +177,6 @@ class EventLoop : Immovable {
   bool run_deferred();
   bool do_housekeeping(Clock::time_point now);
   void age_poller(Poller& poller, Clock::time_point now);
-  static void arm(Poller& poller, Clock::time_point now);
   bool prepare_to_sleep();
 
   std::vector<Poller*> pollers_;  // Awake and armed ones. A parked one leaves a null until the next `do_housekeeping`.

@@ -4,8 +4,6 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 
-#include "engine/runtime/consumer_backoff.hpp"
-
 namespace weft::detail {
 namespace {
 constinit std::mutex registry_mutex;
@@ -16,54 +14,43 @@ constexpr auto run_task = [](Task& task) { task.run(); };
 }  // namespace
 
 /// The parts that exist between `open` and `close`: the loop, and the mailbox's poller.
-class Executor::Running final {
+class Executor::Running final : public EventLoop, Poller {
  public:
-  explicit Running(Executor& executor) : poller(executor, loop, bell.get()) {}
+  explicit Running(Executor& executor) : Poller(static_cast<EventLoop&>(*this)), executor_(executor) {
+    watch_.await_readable();
+    activate();
+  }
 
-  EventLoop loop;
-  Fd bell = make_event_fd();
+  const Fd bell = make_event_fd();
 
-  class MailboxPoller final : Poller {
-   public:
-    MailboxPoller(Executor& executor, EventLoop& event_loop, int bell_fd)
-        : Poller(event_loop),
-          executor_(executor),
-          bell_(bell_fd),
-          watch_(event_loop, bell_fd, Callback::to<&MailboxPoller::on_bell>(this)) {
-      watch_.await_readable();
-      activate();
-    }
+ private:
+  bool poll() override {
+    if (!backoff_.is_on()) return executor_.mailbox_.has_tasks() && drain();
+    note_pause();
+    return false;
+  }
+  [[gnu::noinline]] bool drain() {
+    const std::size_t count = executor_.mailbox_.drain_batch(run_task);
+    backoff_.on_read(count, count < Mailbox::batch_size);
+    return count != 0;
+  }
+  WakeUp arm() override {
+    backoff_.end();
+    executor_.armed_ = true;
+    return WakeUp::racy;
+  }
+  // Relaxed: a poster that misses this only rings once too often.
+  void disarm() override { executor_.armed_.store(false, std::memory_order_relaxed); }
+  void on_bell() {
+    eventfd_t count = 0;
+    ::eventfd_read(bell.get(), &count);
+    watch_.await_readable();
+    activate();
+  }
 
-   private:
-    bool poll() override {
-      if (!backoff_.is_on()) return executor_.mailbox_.has_tasks() && drain();
-      loop().note_pause();
-      return false;
-    }
-    [[gnu::noinline]] bool drain() {
-      const std::size_t count = executor_.mailbox_.drain_batch(run_task);
-      backoff_.on_read(count, count < Mailbox::batch_size);
-      return count != 0;
-    }
-    WakeUp arm() override {
-      backoff_.end();
-      executor_.armed_ = true;
-      return WakeUp::racy;
-    }
-    // Relaxed: a poster that misses this only rings once too often.
-    void disarm() override { executor_.armed_.store(false, std::memory_order_relaxed); }
-    void on_bell() {
-      eventfd_t count = 0;
-      ::eventfd_read(bell_, &count);
-      watch_.await_readable();
-      activate();
-    }
-
-    Executor& executor_;
-    ConsumerBackoff backoff_;
-    int bell_;
-    Watch watch_;
-  } poller;
+  Executor& executor_;
+  ConsumerBackoff backoff_;
+  Watch watch_{*this, bell.get(), Callback::to<&Running::on_bell>(this)};
 };
 
 Executor::Executor() = default;
@@ -96,7 +83,7 @@ void Executor::Recycle::operator()(Executor* executor) const noexcept {
   executor->next_spare_ = std::exchange(spare_executors, executor);
 }
 
-EventLoop& Executor::loop() const noexcept { return running_->loop; }
+EventLoop& Executor::loop() const noexcept { return *running_; }
 
 [[gnu::flatten]] void Executor::wake_early() {
   struct Nothing final : Task, Pooled {
@@ -152,33 +139,35 @@ void Executor::catch_up(Mailbox::Producer& me) {
   drain_mailbox();
 }
 
+/// Takes an inline executor from its owner, and returns that, unless it is inside. The caller holds the mutex.
+Mailbox::Producer* Executor::keep_owner_out() {
+  Mailbox::Producer* owner = owner_;
+  if (owner == nullptr || !is_inline() || owner->depth != 0) return nullptr;
+  kept_out_ = owner->thread;
+  owner_ = nullptr;
+  SplitFence::heavy();
+  // Acquire: sees the worker's state as the owner left it in `~Entry`.
+  if (owner->depth.load(std::memory_order_acquire) == 0) return owner;
+  owner_ = owner;
+  return nullptr;
+}
+
 /// Returns the owner so far, or null if that one stays.
 Mailbox::Producer* Executor::take_over(Mailbox::Producer& me) {
   if (!is_inline()) return nullptr;
   const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
-  Mailbox::Producer* owner = owner_;
-  if (!lock || owner == nullptr || !is_inline() || owner->depth != 0) return nullptr;
-  owner_ = nullptr;
-  SplitFence::heavy();
-  // Acquire: sees the worker's state as the owner left it in `~Entry`.
-  const bool is_outside = owner->depth.load(std::memory_order_acquire) == 0;
-  owner_ = is_outside ? &me : owner;
-  return is_outside ? owner : nullptr;
+  Mailbox::Producer* owner = lock ? keep_owner_out() : nullptr;
+  if (owner != nullptr) owner_ = &me;
+  return owner;
 }
 
 bool Executor::look_inside(const std::function<void()>& look) {
   const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
-  if (!lock) return false;
-  Mailbox::Producer* owner = owner_;
-  if (owner == nullptr || !is_inline() || owner->depth != 0) return false;
-  kept_out_ = owner->thread;
-  owner_ = nullptr;
-  SplitFence::heavy();
-  // Acquire: as in `take_over`. The store below lets the owner's next writes follow these reads.
-  const bool is_outside = owner->depth.load(std::memory_order_acquire) == 0;
-  if (is_outside) look();
-  owner_ = owner;
-  return is_outside;
+  Mailbox::Producer* owner = lock ? keep_owner_out() : nullptr;
+  if (owner == nullptr) return false;
+  look();
+  owner_ = owner;  // This store lets the owner's next writes follow those reads.
+  return true;
 }
 
 template <class Step>
@@ -189,7 +178,7 @@ template <class Step>
   if (owner_.load(std::memory_order_relaxed) != &me && take_over(me) == nullptr) return Outcome::unavailable;
   const Entry entry{*this, me};
   if (!entry) return Outcome::unavailable;
-  const bool worked = step(running_->loop);
+  const bool worked = step(*running_);
   if (closing_ != nullptr) [[unlikely]] {
     State<void>* closed = std::exchange(closing_, nullptr);
     close();

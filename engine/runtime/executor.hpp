@@ -5,11 +5,6 @@
 // the fence. Executors are recycled and never freed, so a future may point at one for as long as it likes.
 #pragma once
 
-#include <chrono>
-#include <functional>
-#include <memory>
-#include <mutex>
-
 #include "engine/runtime/event_loop.hpp"
 #include "engine/runtime/mailbox.hpp"
 
@@ -80,6 +75,8 @@ class Executor : Immovable {
   Outcome turn();
   /// As `turn`, but blocks until there is work or `deadline`, unless `awaited` is ready.
   Outcome sleep(Clock::time_point deadline, const StateBase* awaited = nullptr);
+  /// Drives or waits until the executor has had work. False if `deadline` came first.
+  bool wait_for_work(Clock::time_point deadline);
   /// Turns the other executors that this thread owns. `unavailable` if it owns none.
   static Outcome turn_others(const Executor* except);
 
@@ -143,6 +140,7 @@ class Executor : Immovable {
     return nullptr;
   }
   [[gnu::cold, gnu::noinline]] void catch_up(Mailbox::Producer& me);
+  Mailbox::Producer* keep_owner_out();
   Mailbox::Producer* take_over(Mailbox::Producer& me);
   [[gnu::noinline]] void make_room(Mailbox::Producer& me);
   template <class Step>
@@ -160,7 +158,7 @@ class Executor : Immovable {
 
   State<void>* closing_ = nullptr;
   std::mutex takeover_mutex_;
-  std::atomic<std::uint32_t> kept_out_{0};  // The thread that owned it at the last `look_inside`.
+  std::atomic<std::uint32_t> kept_out_{0};  // The thread that owned it at the last `keep_owner_out`.
   Executor* next_ever_ = nullptr;
   Executor* next_spare_ = nullptr;
 };

@@ -41,7 +41,12 @@ class Mailbox : Immovable {
       return !has_overflow_.load(std::memory_order_relaxed) && ring_.push(&task);
     }
     /// Never waits. For a thread that is inside a worker: two workers that wait for each other's room would deadlock.
-    [[gnu::cold, gnu::noinline]] void push_overflow(Task& task);
+    [[gnu::cold, gnu::noinline]] void push_overflow(Task& task) {
+      const std::scoped_lock lock{overflow_mutex_};
+      overflow_.push_back(&task);
+      // Release: whoever sees the flag, in `pop_all`, also sees all that went into the ring before.
+      has_overflow_.store(true, std::memory_order_release);
+    }
 
     /// Numbers a task that this thread is about to post.
     std::uint32_t note(const Task& task) noexcept {
@@ -80,6 +85,11 @@ class Mailbox : Immovable {
       ring_.consume_all([&](auto&& task) { waiting_[count++] = std::exchange(task, nullptr); });
       next_waiting_ = 0;
       end_of_waiting_ = count;
+    }
+    std::vector<Task*> take_overflow() {
+      const std::scoped_lock lock{overflow_mutex_};
+      has_overflow_.store(false, std::memory_order_relaxed);
+      return std::exchange(overflow_, {});
     }
 
     alignas(2 * cache_line) std::uint32_t posted_ = 0;
@@ -179,18 +189,33 @@ class Mailbox : Immovable {
     // A producer keeps off its ring while it has overflow, so the ring holds the older tasks.
     const bool has_overflow = producer.has_overflow_.load(std::memory_order_acquire);
     std::size_t total = 0;
-    for (const std::size_t present = producer.size(); total < present;) {
-      total += pop_batch(producer, handle);
-    }
+    for (const std::size_t present = producer.size(); total < present;) total += pop_batch(producer, handle);
     if (!has_overflow) return total;
-    const std::vector<Task*> overflow = take_overflow(producer);
+    const std::vector<Task*> overflow = producer.take_overflow();
     for (Task* task : overflow) handle(*task);
     return total + overflow.size();
   }
 
-  static std::vector<Task*> take_overflow(Producer& producer);
-  [[gnu::cold, gnu::noinline]] Producer& find_producer();
-  Producer& add_producer(std::uint32_t number);
+  [[gnu::cold, gnu::noinline]] Producer& find_producer() {
+    const std::uint32_t number = ThisThread::number();
+    // Acquire: sees the page as `add_producer` cleared it. The entry itself is only ever this thread's.
+    const Page* page = pages_[number / page_size].load(std::memory_order_acquire);
+    Producer* producer = page != nullptr ? (*page)[number % page_size] : nullptr;
+    if (producer == nullptr) producer = &add_producer(number);
+    ThisThread::memo() = {this, producer};
+    return *producer;
+  }
+
+  Producer& add_producer(std::uint32_t number) {
+    const std::scoped_lock lock{growth_mutex_};
+    auto& page = pages_[number / page_size];
+    if (page == nullptr) page = new Page{};
+    auto* producer = new Producer{number};
+    (*page.load())[number % page_size] = producer;
+    producer->next_ = first_;
+    first_ = producer;
+    return *producer;
+  }
 
   std::atomic<Producer*> first_{nullptr};
   std::array<std::atomic<Page*>, ThisThread::max_threads / page_size> pages_{};

@@ -29,7 +29,11 @@ class OperationBase::Interruption final : public Task, public Pooled {
  private:
   void fire() {
     if (operation_.deadline_ == this) operation_.deadline_ = nullptr;
-    operation_.interrupt_now(reason_);
+    if (!operation_.stop_reason_) {
+      operation_.stop_reason_ = reason_;
+      // If it has not started, this overtook the operation, which another thread posted.
+      if (operation_.started_) operation_.stop(reason_);
+    }
     delete this;
   }
 
@@ -42,12 +46,6 @@ class OperationBase::Interruption final : public Task, public Pooled {
 
 void OperationBase::request_stop(StateBase& state, Errc reason, Clock::time_point when) {
   if (when != Clock::time_point::max()) executor_.submit(*new Interruption{*this, state, reason, when});
-}
-
-void OperationBase::interrupt_now(Errc reason) {
-  if (stop_reason_) return;
-  stop_reason_ = reason;
-  if (started_) stop(reason);  // Otherwise it overtook the operation, which another thread posted.
 }
 
 void OperationBase::delete_deadline() noexcept { delete std::exchange(deadline_, nullptr); }

@@ -3,8 +3,6 @@
 
 #include <weft/future.hpp>
 
-#include <string>
-
 #include "engine/runtime/executor.hpp"
 #include "engine/support/error_internals.hpp"
 #include "engine/support/text.hpp"
@@ -97,7 +95,6 @@ class OperationBase : public Task {
  private:
   class Interruption;
   static Error out_of_memory() noexcept;
-  void interrupt_now(Errc reason);
   void delete_deadline() noexcept;
 
   Interruption* deadline_ = nullptr;

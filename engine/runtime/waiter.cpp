@@ -1,6 +1,4 @@
-// Blocking on a future, and waking those who do.
-#include "engine/runtime/waiter.hpp"
-
+// How a thread waits: it drives the workers that it can, spins for a while, and then sleeps.
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -8,13 +6,13 @@
 
 #include <climits>
 
+#include "engine/runtime/executor.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {
 
 using namespace std::chrono_literals;
-using Outcome = Executor::Outcome;
 
 /// Whether this thread's last yield let another run briefly. That is most likely one that waits just like it, and then
 /// spinning only keeps it from the core. A long absence means a thread that will not give the core back.
@@ -54,63 +52,64 @@ constexpr std::chrono::nanoseconds spin_without_a_worker = 50us;
 
 }  // namespace
 
-bool Waiter::wait(StateBase& state, Clock::time_point deadline) {
+bool StateBase::drive_until(Clock::time_point deadline) {
+  using Outcome = Executor::Outcome;
   const bool has_deadline = deadline != Clock::time_point::max();
-  Executor* driver = state.driver();
-  if (driver != nullptr && !driver->is_inline() && !has_deadline && !ThisThread::is_resuming())
-    driver->producer().keep_backing_off();
+  Executor* worker = driver();
+  if (worker != nullptr && !worker->is_inline() && !has_deadline && !ThisThread::is_resuming())
+    worker->producer().keep_backing_off();
   bool others_worked = false;
-  for (IdlePolicy idle_policy; !state.ready();) {
-    Outcome outcome = driver != nullptr ? driver->turn() : Outcome::unavailable;
-    if (state.ready() && !ThisThread::has_continuations()) return true;
+  for (IdlePolicy idle_policy; !ready();) {
+    Outcome outcome = worker != nullptr ? worker->turn() : Outcome::unavailable;
+    if (ready() && !ThisThread::has_continuations()) return true;
     const bool resumed = ThisThread::has_continuations() && ThisThread::run_continuations();
-    if (state.ready()) break;
+    if (ready()) break;
     const bool worked = outcome == Outcome::worked || resumed;
     if (worked) idle_policy.reset();
     if (outcome == Outcome::unavailable) cpu_relax();
     if (!others_worked && idle_policy.skip_clock() && !(worked && has_deadline)) continue;
 
-    const Outcome others = ThisThread::is_held() ? Outcome::unavailable : Executor::turn_others(driver);
+    const Outcome others = ThisThread::is_held() ? Outcome::unavailable : Executor::turn_others(worker);
     others_worked = others == Outcome::worked;
     const Clock::time_point now = Clock::now();
-    if (now >= deadline || state.ready()) break;
+    if (now >= deadline || ready()) break;
     if (others_worked) idle_policy.reset();
     if (!worked && !others_worked &&
-        !idle_policy.keep_spinning(now, driver == nullptr ? spin_without_a_worker : driver->spin())) {
+        !idle_policy.keep_spinning(now, worker == nullptr ? spin_without_a_worker : worker->spin())) {
       // Sleeping without a limit is safe only if the one thing slept on is all that could need this thread.
-      const bool is_sure = others == Outcome::unavailable && state.has_fixed_driver() &&
-                           (outcome == Outcome::idle || !driver->is_inline());
+      const bool is_sure =
+          others == Outcome::unavailable && has_fixed_driver() && (outcome == Outcome::idle || !worker->is_inline());
       const Clock::time_point until = is_sure ? deadline : std::min(deadline, idle_policy.next_look(now));
-      if (outcome == Outcome::idle) outcome = driver->sleep(until, &state);
-      if (outcome == Outcome::unavailable) sleep_on(state, until);
+      if (outcome == Outcome::idle) outcome = worker->sleep(until, this);
+      if (outcome == Outcome::unavailable) sleep_until(until);
       if (outcome == Outcome::worked) idle_policy.reset();
     }
-    driver = state.driver();
+    worker = driver();
   }
-  return state.ready();
+  return ready();
 }
 
-bool Waiter::wait_for_work(Executor& executor, Clock::time_point deadline) {
+bool Executor::wait_for_work(Clock::time_point deadline) {
   for (IdlePolicy idle_policy;;) {
-    Outcome outcome = executor.turn();
+    Outcome outcome = turn();
     ThisThread::run_continuations();
     if (outcome == Outcome::worked) return true;
     const Clock::time_point now = Clock::now();
     if (now >= deadline) return false;
-    if (idle_policy.keep_spinning(now, executor.spin())) continue;
-    if (outcome == Outcome::idle) outcome = executor.sleep(deadline);
+    if (idle_policy.keep_spinning(now, spin())) continue;
+    if (outcome == Outcome::idle) outcome = sleep(deadline);
     if (outcome == Outcome::worked) return true;
     if (outcome == Outcome::unavailable) std::this_thread::sleep_until(std::min(deadline, idle_policy.next_look(now)));
   }
 }
 
-void Waiter::sleep_on(StateBase& state, Clock::time_point deadline) {
+void StateBase::sleep_until(Clock::time_point deadline) {
   // Acquire-release: one of this and the write in `publish` sees the other, so no wake-up is lost.
-  const std::uint32_t word = state.word_.fetch_or(StateBase::has_sleeper, std::memory_order_acq_rel);
-  if ((word & StateBase::is_ready) != 0) return;
+  const std::uint32_t word = word_.fetch_or(has_sleeper, std::memory_order_acq_rel);
+  if ((word & is_ready) != 0) return;
   const auto since_boot = std::chrono::nanoseconds{deadline.time_since_epoch()}.count();
   const timespec limit{since_boot / 1'000'000'000, since_boot % 1'000'000'000};
-  ::syscall(SYS_futex, &state.word_, FUTEX_WAIT_BITSET_PRIVATE, word | StateBase::has_sleeper,
+  ::syscall(SYS_futex, &word_, FUTEX_WAIT_BITSET_PRIVATE, word | has_sleeper,
             deadline == Clock::time_point::max() ? nullptr : &limit, nullptr, FUTEX_BITSET_MATCH_ANY);
 }
 
@@ -121,7 +120,7 @@ bool StateBase::wait_until(Clock::time_point deadline) {
                "returns. The operation goes on. Use then(), or start a coroutine.")
         .raise();
   }
-  return Waiter::wait(*this, deadline);
+  return drive_until(deadline);
 }
 
 void StateBase::notify(std::uint32_t before) noexcept {

@@ -3,8 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include "actors/selection/lower_envelope.hpp"
-
 namespace weft::detail {
 namespace {
 

@@ -1,7 +1,5 @@
 // The initiator's side of puts, reads, signals, atomics and flushes.
 #include "actors/message/send.hpp"
-#include "actors/rma/atomic.hpp"
-#include "actors/rma/flush.hpp"
 #include "protocols/fixture.hpp"
 
 namespace weft::detail {

@@ -1,6 +1,5 @@
 // The stager and the delegator, as a striper sees them, and the GPU server that is their other end.
-#include "actors/staging/delegator.hpp"
-#include "actors/staging/stager.hpp"
+#include "actors/staging/software_lane.hpp"
 #include "protocols/fixture.hpp"
 
 namespace weft::detail {

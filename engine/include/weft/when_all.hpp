@@ -28,11 +28,6 @@ class Join final : public State<void>, Continuation {
   std::atomic<std::size_t> turn_{0};
 };
 
-template <class T>
-Stored<T> take(Future<T>& future) {
-  return std::move(*future.result());
-}
-
 }  // namespace detail
 
 /// Gives the values in order, or nothing for `Future<void>`.
@@ -62,7 +57,7 @@ Future<std::conditional_t<(std::is_void_v<T> && ...), void, std::tuple<detail::S
   if constexpr ((std::is_void_v<T> && ...)) {
     (futures.get(), ...);
   } else {
-    co_return std::tuple<detail::Stored<T>...>{detail::take(futures)...};
+    co_return std::tuple<detail::Stored<T>...>{std::move(*futures.result())...};
   }
 }
 

@@ -113,13 +113,9 @@ class NamedAwaiter {
 };
 
 template <class T>
-struct Unwrapped {
-  using type = T;
-};
+struct Unwrapped : std::type_identity<T> {};
 template <class T>
-struct Unwrapped<Future<T>> {
-  using type = T;
-};
+struct Unwrapped<Future<T>> : std::type_identity<T> {};
 
 /// The coroutine behind `Future::then`.
 template <class T, class Function>
@@ -147,15 +143,13 @@ struct Chain {
   }
 };
 
-inline Error untimed_error() { return {Errc::invalid_argument, "timing: the future is not that of a put or a read"}; }
-
 /// The coroutine behind `Future::timing`.
 template <class T>
 Future<Timing> timing_of(Future<T> transfer) {
   const Ref<StateBase> state{transfer.detail_state()};
   co_await std::move(transfer);
   const std::optional<Timing> timing = state ? state->timing() : std::nullopt;
-  if (!timing) untimed_error().raise();
+  if (!timing) Error{Errc::invalid_argument, "timing: the future is not that of a put or a read"}.raise();
   co_return *timing;
 }
 

@@ -69,6 +69,8 @@ class StateBase : public Pooled, Immovable {
     return (word_.fetch_or(has_continuation, std::memory_order_acq_rel) & is_ready) == 0;
   }
   /// Blocks, driving inline workers meanwhile. False if `deadline` came first.
+  bool drive_until(Clock::time_point deadline);
+  /// The same for the application, which gets an exception if it is inside a worker.
   bool wait_until(Clock::time_point deadline);
 
   // Relaxed: the caller already holds a reference.
@@ -102,8 +104,8 @@ class StateBase : public Pooled, Immovable {
   }
 
  private:
-  friend class Waiter;
   static constexpr std::uint32_t is_ready = 1, has_continuation = 2, has_sleeper = 4, one_ref = 8;
+  void sleep_until(Clock::time_point deadline);
   void notify(std::uint32_t before) noexcept;
 
   std::atomic<std::uint32_t> word_{2 * one_ref};
