@@ -1,29 +1,17 @@
 // The device layer of a build that found no CUDA Toolkit. It can still reach a peer's GPU memory, by staging.
 #include "device/api/backend.hpp"
+#include "transports/api/absent_transport.hpp"
 
 namespace weft {
 namespace {
 constexpr const char* reason = "Weft was built without the CUDA Toolkit";
-
-class AbsentIpcTransport final : public detail::Transport {
- public:
-  AbsentIpcTransport() noexcept : Transport(detail::ipc_traits) {}
-
-  [[nodiscard]] std::string why_unavailable() const override { return reason; }
-  [[nodiscard]] detail::TransportSurvey survey(const detail::Config& /*config*/,
-                                               const detail::HintTable& /*hints*/) const override {
-    return {false, {reason, "fix: install the CUDA Toolkit 12.8 or newer, and build again with WEFT_USE_CUDA on"}};
-  }
-  [[nodiscard]] std::unique_ptr<detail::Negotiation> negotiate(const detail::Environment& /*environment*/,
-                                                               const detail::PeerInfo& /*peer*/) const override {
-    return nullptr;
-  }
-};
-
 }  // namespace
 
 const detail::GpuSupport* detail::find_gpu_support() { return nullptr; }
-std::unique_ptr<detail::Transport> detail::make_ipc_transport() { return std::make_unique<AbsentIpcTransport>(); }
+std::unique_ptr<detail::Transport> detail::make_ipc_transport() {
+  return std::make_unique<AbsentTransport>(
+      ipc_traits, reason, "install the CUDA Toolkit 12.8 or newer, and build again with WEFT_USE_CUDA on");
+}
 
 Future<void> after(const Worker& /*worker*/, CUstream_st* /*stream*/, int /*gpu*/) {
   return Future<void>{Error{Errc::gpu_failure, reason}};

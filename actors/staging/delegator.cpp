@@ -51,16 +51,6 @@ bool holds(const RegionState& region, const Segment& segment) noexcept {
               segment.size, region.size());
 }
 
-/// One of the chunk's regions that holds the segment, or null.
-const RegionState* region_of(const Chunk& chunk, const Segment& segment) noexcept {
-  // Regions may overlap, so an earlier one may hold it.
-  for (auto at = std::ranges::upper_bound(chunk.regions, segment.local, std::less<>{}, &RegionState::data);
-       at != chunk.regions.begin();) {
-    if (holds(**--at, segment)) return at->get();
-  }
-  return nullptr;
-}
-
 class Delegator final : public SoftwareLane {
  public:
   Delegator(PeerServices& peer, GpuLane& gpu_lane) : SoftwareLane(peer), gpu_lane_(gpu_lane) {
@@ -111,7 +101,7 @@ class Delegator final : public SoftwareLane {
     const RegionState* region = nullptr;
     chunk.range.for_each([&](const Segment& segment) {
       if (are_mappable && (region == nullptr || !holds(*region, segment))) {
-        region = chunk.shared != nullptr ? chunk.shared : region_of(chunk, segment);
+        region = chunk.shared != nullptr ? chunk.shared : chunk.region_holding(segment.local, segment.size);
         are_mappable = region != nullptr && (region->is_shared_in(peer_.domain) ||
                                              (region->gpu() != nullptr && gpu_lane_.can_map(region->sharing())));
       }

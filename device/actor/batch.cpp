@@ -89,7 +89,6 @@ std::uint64_t Batch::append_segments(std::span<const std::uint16_t> indices, Poo
 void Batch::clear() noexcept {
   for (const Page& page : pages_) slots_[page.slot] = 0;
   pages_.clear();
-
   order_.clear();
   if (!additions_.empty()) last_addition_.clear();
   additions_.clear();

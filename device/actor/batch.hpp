@@ -104,7 +104,6 @@ class Batch : Immovable {
 
   Mapping data_ = Mapping::anonymous(page_size * max_pages);
   PoolVector<Page> pages_;
-
   PoolVector<std::uint16_t> order_;
   std::array<std::uint16_t, 2 * max_pages> slots_{};  // A hash table of page indices, plus one.
 

@@ -5,7 +5,6 @@
 #include "device/cuda/gpu_direct.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/cuda/queue.hpp"
-#include "device/cuda/shareable.hpp"
 #include "device/ipc/export_table.hpp"
 #include "engine/gpu/own_ranges.hpp"
 
@@ -14,7 +13,7 @@ namespace {
 
 using cuda::Device;
 
-class Cuda final : public Gpus, public GpuSupport {
+class Cuda final : public cuda::GpuDirect, public GpuSupport {
  public:
   bool is_host(const void* pointer) noexcept override { return OwnRanges::hold(pointer) || cuda::is_host(pointer); }
   Result<GpuAllocation> identify(const std::byte* data, std::size_t size) override {
@@ -30,25 +29,15 @@ class Cuda final : public Gpus, public GpuSupport {
   void on_registered(const GpuAllocation& allocation) override { cuda::ExportTable::on_registered(allocation.id); }
   void on_released(const GpuAllocation& allocation) noexcept override { cuda::ExportTable::on_released(allocation.id); }
   std::shared_ptr<const GpuAllocation> allocate_shareable(std::uint8_t device, std::size_t size) override {
-    return cuda::allocate_shareable(Device::get(device), size);
+    return Device::get(device).allocate_shareable(size);
   }
   PinnedBlock pin(std::uint8_t device, std::size_t size) override {
     return {Device::get(device).take_pinned(size), size};
   }
   void unpin(std::byte* data, std::size_t size) noexcept override { cuda::pinned_pool().give(data, size); }
 
-  std::string pci_address(std::uint8_t device) override { return cuda::pci_address(device); }
-  bool allows_rdma(std::uint8_t device) override { return cuda::allows_rdma(device); }
-  Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data, std::size_t size) override {
-    return attempt([&] { return cuda::export_dma_buf(allocation, data, size); });
-  }
-  bool needs_rdma_flush(std::uint8_t device) override { return cuda::needs_rdma_flush(device); }
-  Error flush_rdma_writes(std::uint8_t device) override {
-    return attempt([&] { cuda::flush_rdma_writes(device); }).failure();
-  }
-
   std::unique_ptr<GpuQueue> open_queue(EventLoop& loop, const Config& config, Callback on_idle) const override {
-    return cuda::open_queue(loop, config, on_idle);
+    return std::make_unique<cuda::WorkQueue>(loop, config, on_idle);
   }
   [[nodiscard]] const CompletionBoard& board() const noexcept override { return *cuda::shared_board().board; }
 };

@@ -86,9 +86,8 @@ class MakeList final : public HandleSetup<DeviceList> {
     Peer* peer = find_peer(key.context);
     Way way{.peer = peer != nullptr ? peer->handle() : Endpoint{}, .reach = {}, .first_element = index};
     if (peer != nullptr || key.context == worker_.domain.id) way.reach = reach(peer, key);
-    const bool needs_queue = way.reach.state != GpuAccess::State::mapped || !way.reach.takes_atomics;
     const bool is_own_and_dead = key.context == worker_.domain.id && way.reach.state == GpuAccess::State::refused;
-    if (peer == nullptr && needs_queue && !is_own_and_dead) {
+    if (peer == nullptr && !way.reach.takes_atomics() && !is_own_and_dead) {
       refuse({Errc::wrong_peer,
               "has a key that none of the worker's open endpoints reaches. Connect to its context first."},
              "element ", index);
@@ -112,11 +111,11 @@ class MakeList final : public HandleSetup<DeviceList> {
       const CheckedElement& element = elements_[way.first_element];
       way.key = static_cast<std::uint32_t>(batcher.keys.size());
       Internals::state(batcher.keys.emplace_back()) = Ref<Counted>{element.remote.detail_region()};
-      const bool is_mapped = way.reach.state == GpuAccess::State::mapped;
+      const bool is_mapped = way.reach.is_mapped();
       if (is_mapped) state_->mapped_keys.push_back({&batcher, element.key().handle, way.reach.import});
       if (const auto& target = way.reach.in_process; is_mapped && target)
         allocations_.emplace(target->first_buffer, *target);
-      state_->has_queued |= !is_mapped || !way.reach.takes_atomics;
+      state_->has_queued |= !way.reach.takes_atomics();
     }
   }
 
@@ -131,10 +130,9 @@ class MakeList final : public HandleSetup<DeviceList> {
     for (const CheckedElement& element : elements_) {
       const Way& way = ways_.at(name_of(element.key()));
       const RemoteSlice& remote = element.remote;
-      const bool is_mapped = way.reach.state == GpuAccess::State::mapped;
-      if (is_mapped && !fits(remote.offset(), remote.size(), way.reach.size))
-        why_refused(Refusal::out_of_bounds, false).raise();
-      std::byte* const mapped = is_mapped ? way.reach.data + remote.offset() : nullptr;
+      const bool is_mapped = way.reach.is_mapped();
+      std::byte* const mapped = way.reach.view.resolve(Access::write, remote.offset(), remote.size());
+      if (is_mapped && mapped == nullptr) why_refused(Refusal::out_of_bounds, false).raise();
       const std::uint64_t address = is_mapped ? address_of(mapped) : element.key().misalignment + remote.offset();
       *next++ = {.local = element.local,
                  .mapped = mapped,
@@ -143,8 +141,8 @@ class MakeList final : public HandleSetup<DeviceList> {
                  .key_offset = remote.offset(),
                  .link = way.link,
                  .misalignment = static_cast<std::uint16_t>(address % 8),
-                 .is_on_this_gpu = static_cast<std::uint8_t>(is_mapped && way.reach.is_on_same_gpu),
-                 .takes_atomics = static_cast<std::uint8_t>(is_mapped && way.reach.takes_atomics)};
+                 .is_on_this_gpu = static_cast<std::uint8_t>(is_mapped && way.reach.how.is_on_same_gpu),
+                 .takes_atomics = static_cast<std::uint8_t>(way.reach.takes_atomics())};
       state_->targets.push_back({&state_->batchers[way.link], way.key, remote.offset(), remote.size()});
     }
     bool are_new = false;
@@ -158,10 +156,10 @@ class MakeList final : public HandleSetup<DeviceList> {
   [[nodiscard]] std::string explain() const {
     std::map<std::pair<std::string, std::string>, std::size_t> counts;
     for (const auto& [name, way] : ways_) {
-      const std::string route =
-          way.reach.state != GpuAccess::State::mapped ? "queued for the device actor: " + way.reach.reason
-          : way.reach.takes_atomics                   ? "mapped, so kernels write them"
-                                                      : "mapped, but counters are queued: the bus carries no atomics";
+      const std::string route = !way.reach.is_mapped() ? "queued for the device actor: " + way.reach.reason
+                                : way.reach.takes_atomics()
+                                    ? "mapped, so kernels write them"
+                                    : "mapped, but counters are queued: the bus carries no atomics";
       counts[{way.peer ? way.peer.name() : "this context", route}] += way.elements;
     }
     std::string text =
@@ -173,7 +171,7 @@ class MakeList final : public HandleSetup<DeviceList> {
 
   DeviceList conclude() override {
     DeviceActor::of(worker_).add(state_);
-    auto core = make_list_core(worker_, state_);
+    auto core = std::make_shared<OpenList>(worker_, state_);
     const KernelMemory& on_gpu = *state_->on_gpu;
     core->handle = {.elements = on_gpu.at<device::detail::Element>(elements_offset(state_->batchers.size() + 1)),
                     .cached_status = on_gpu.at<device::detail::CachedPeerStatus>(cached_status_offset),

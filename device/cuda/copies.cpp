@@ -68,16 +68,6 @@ void upload_in_two_rows(CUstream stream, const GpuCopy& copy) {
 
 }  // namespace
 
-/// A block takes about a tile's worth in each round. But it reads its part of the list over the bus, which carries
-/// about 100 M reads a second, so in a long list it takes more.
-Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Stream& stream) noexcept {
-  constexpr std::uint64_t most_per_block = 64;
-  const std::uint64_t enough_parts = std::min<std::uint64_t>(8192, 32 * stream.most_blocks);
-  const auto per_block = static_cast<std::uint32_t>(
-      std::clamp<std::uint64_t>(std::max(tile_size / (bytes / items), items / enough_parts), 1, most_per_block));
-  return {per_block, std::min((items + per_block - 1) / per_block, stream.most_blocks)};
-}
-
 bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept {
   // Within a GPU the driver copies with a kernel too, which knows no cap on its blocks.
   if (move == GpuMove::between_gpus) return copies.size() == 1 && copies[0].size >= mib && !config.copy_blocks;
@@ -132,8 +122,14 @@ Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> c
     for (std::uint64_t at = 0; at < size; at += tile_size)
       *next++ = {to + at, from + at, std::min<std::uint64_t>(size - at, tile_size)};
   }
-  const Shape shape = shape_for(count, total_size(copies), stream);
-  return device.launch_copy(stream, shape.blocks, kernels::CopyList{items, count, shape.per_block, {}});
+  // A block takes about a tile's worth in each round. But it reads its part of the list over the bus, which carries
+  // about 100 M reads a second, so in a long list it takes more.
+  constexpr std::uint64_t most_per_block = 64;
+  const std::uint64_t enough_parts = std::min<std::uint64_t>(8192, 32 * stream.most_blocks);
+  const auto per_block = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
+      std::max(tile_size / (total_size(copies) / count), count / enough_parts), 1, most_per_block));
+  const std::uint64_t blocks = std::min((count + per_block - 1) / per_block, stream.most_blocks);
+  return device.launch_copy(stream, blocks, kernels::CopyList{items, count, per_block, {}});
 }
 
 }  // namespace weft::detail::cuda

@@ -6,13 +6,6 @@
 
 namespace weft::detail::cuda {
 
-/// How a copy kernel's items are dealt to its blocks.
-struct Shape {
-  std::uint32_t per_block;
-  std::uint64_t blocks;
-};
-Shape shape_for(std::uint64_t items, std::uint64_t bytes, const Stream& stream) noexcept;
-
 /// Whether the driver's own copies are the better way.
 bool suits_driver(GpuMove move, std::span<const GpuCopy> copies, const Config& config) noexcept;
 /// Whether few calls of the driver would upload them all.
@@ -23,5 +16,10 @@ void copy_piecewise(CUstream stream, std::span<const GpuCopy> copies);
 
 /// Sets `scratch` to the memory that the kernel reads its list from.
 Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, PinnedBlock& scratch);
+
+/// Starts a page plan, as one kernel for each pair of grids. `mapped` is as for `GpuQueue::copy`. It may set `scratch`,
+/// which must then last as long as the kernels run, like the plan.
+Ticket copy_pages(Device& device, Stream& stream, Direction direction, const PagePlan& plan,
+                  std::span<std::byte* const> mapped, PinnedBlock& scratch);
 
 }  // namespace weft::detail::cuda

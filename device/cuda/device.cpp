@@ -38,11 +38,6 @@ SharedBoard shared_board() {
   return {reinterpret_cast<CompletionBoard*>(owner->mapping.data()), owner->file.get()};
 }
 
-RetainedPool& pinned_pool() {
-  static RetainedPool* const pool = new RetainedPool;
-  return *pool;
-}
-
 KernelSet KernelSet::load(CUdevice device) {
   KernelSet set;
   CUresult result = driver().cuModuleLoadData(&set.module, static_cast<const char*>(weft_kernel_image));
@@ -101,38 +96,33 @@ bool Device::is_short_of_work_queues() noexcept {
   return is_short;
 }
 
-KernelSet Device::load_into(CUcontext context, Stream::Kind kind) {
+void Device::load(Loaded& set, CUcontext context, Stream::Kind kind) {
   constexpr std::size_t size = CompletionBoard::capacity * sizeof(kernels::BlockCounts);
+  const std::scoped_lock lock{set.loading};
+  if (set.is_loaded || context == nullptr) return;
   const InContext in{context};
-  KernelSet set = KernelSet::load(device_);
+  static_cast<KernelSet&>(set) = KernelSet::load(device_);
   CUdeviceptr counts = 0;
   check(driver().cuMemAlloc(&counts, size), "allocate GPU memory");
   clear(counts, size, kind);
   set.block_counts = reinterpret_cast<kernels::BlockCounts*>(pointer_to(counts));
-  return set;
+  set.is_loaded = true;
 }
 
-// Acquire and release, in all that follow: each flag publishes its kernels.
 void Device::load_kernels() {
-  if (is_loaded_.load(std::memory_order_acquire)) return;
+  if (primary_kernels_.is_loaded) return;
   load_auxiliary_kernels();
-  const std::scoped_lock lock{loading_};
-  if (is_loaded_) return;
-  kernels_ = load_into(context_, Stream::Kind::primary);
-  is_loaded_.store(true, std::memory_order_release);
+  load(primary_kernels_, context_, Stream::Kind::primary);
 }
 
 void Device::load_auxiliary_kernels() {
-  if (!is_short_of_work_queues() || is_auxiliary_loaded_.load(std::memory_order_acquire)) return;
-  const std::scoped_lock lock{loading_auxiliary_};
-  if (is_auxiliary_loaded_ || auxiliary_context() == nullptr) return;
-  auxiliary_kernels_ = load_into(auxiliary_, Stream::Kind::auxiliary);
-  is_auxiliary_loaded_.store(true, std::memory_order_release);
+  if (is_short_of_work_queues() && !auxiliary_kernels_.is_loaded)
+    load(auxiliary_kernels_, auxiliary_context(), Stream::Kind::auxiliary);
 }
 
 std::optional<Stream::Kind> Device::kind_for_kernels(bool needs_primary) const noexcept {
-  if (!needs_primary && is_auxiliary_loaded_.load(std::memory_order_acquire)) return Stream::Kind::auxiliary;
-  return is_loaded_.load(std::memory_order_acquire) ? std::optional{Stream::Kind::primary} : std::nullopt;
+  if (!needs_primary && auxiliary_kernels_.is_loaded) return Stream::Kind::auxiliary;
+  return primary_kernels_.is_loaded ? std::optional{Stream::Kind::primary} : std::nullopt;
 }
 
 /// On an H100, 8 blocks fill PCIe. The GPU's own memory takes half of each SM's threads. The same threads on fewer SMs,
@@ -145,7 +135,7 @@ std::uint64_t Device::most_blocks(GpuMove move, const Config& config) const noex
 const KernelSet& Device::kernels_for(Stream::Kind kind) {
   if (kind == Stream::Kind::auxiliary) return auxiliary_kernels_;
   load_kernels();
-  return kernels_;
+  return primary_kernels_;
 }
 
 void Device::launch(const KernelSet& set, std::string_view name, CUstream stream, std::uint64_t blocks,

@@ -9,6 +9,7 @@
 #include "device/cuda/retained_pool.hpp"
 #include "device/kernels/page_loops.hpp"
 #include "transports/api/gpu.hpp"
+#include "transports/api/transport.hpp"
 
 namespace weft::detail::cuda {
 
@@ -19,7 +20,10 @@ struct SharedBoard {
 };
 SharedBoard shared_board();
 
-RetainedPool& pinned_pool();
+inline RetainedPool& pinned_pool() { return process_wide<RetainedPool>(); }
+
+/// Finds the GPUs, and whether Weft's kernels load on them. It starts CUDA, and may wait for running kernels.
+TransportSurvey survey_gpus();
 
 /// Weft's kernels in one context.
 struct KernelSet {
@@ -50,10 +54,14 @@ class Device : Immovable {
   static Device& get(std::uint8_t ordinal);
 
   [[nodiscard]] std::uint8_t ordinal() const noexcept { return ordinal_; }
-  [[nodiscard]] CUdevice handle() const noexcept { return device_; }
   [[nodiscard]] CUcontext context() const noexcept { return context_; }
   [[nodiscard]] const CUuuid& uuid() const noexcept { return uuid_; }
   [[nodiscard]] const CompletionBoard& board() const noexcept { return *board_; }
+  /// Lets this GPU read and write virtual or pool memory.
+  [[nodiscard]] CUmemAccessDesc access() const noexcept;
+  /// Whether its atomics reach the memory of the GPU with that identity. For one that CUDA_VISIBLE_DEVICES hides from
+  /// this process, the first call starts NVML, which is slow.
+  [[nodiscard]] bool has_atomics_to(const CUuuid& gpu) const;
 
   /// A context of Weft's own, or null if the driver gives none. The driver locks the current context while a call waits
   /// for kernels, so with this one current such a call holds up no launch of the program's. The first call makes it,
@@ -107,15 +115,22 @@ class Device : Immovable {
   std::byte* take_memory(std::size_t size);
   /// Waits until it is zeroed, and is never given back.
   std::byte* take_zeroed_memory(std::size_t size);
+  /// As in `Gpus`.
+  std::shared_ptr<const GpuAllocation> allocate_shareable(std::size_t size);
   RetainedPool& memory_pool() noexcept { return memory_; }
 
   explicit Device(std::uint8_t ordinal);
 
  private:
+  struct Loaded : KernelSet {
+    std::mutex loading;
+    std::atomic<bool> is_loaded{false};  // Publishes the kernels.
+  };
+
   const KernelSet& kernels_for(Stream::Kind kind);
   static void launch(const KernelSet& set, std::string_view name, CUstream stream, std::uint64_t blocks,
                      std::uint32_t threads, void* arguments);
-  KernelSet load_into(CUcontext context, Stream::Kind kind);
+  void load(Loaded& set, CUcontext context, Stream::Kind kind);
   void clear(CUdeviceptr address, std::size_t size, Stream::Kind kind);
 
   std::uint8_t ordinal_;
@@ -129,14 +144,10 @@ class Device : Immovable {
 
   std::mutex mutex_;
   std::vector<Stream> spare_streams_;
-  std::mutex loading_;
-  std::atomic<bool> is_loaded_{false};
-  KernelSet kernels_;
+  Loaded primary_kernels_;
   std::once_flag making_auxiliary_;
   CUcontext auxiliary_ = nullptr;
-  std::mutex loading_auxiliary_;
-  std::atomic<bool> is_auxiliary_loaded_{false};
-  KernelSet auxiliary_kernels_;
+  Loaded auxiliary_kernels_;
 };
 
 /// Memory that kernels reach through a handle: pinned, or on a GPU.

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <weft/error.hpp>
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 
@@ -62,6 +63,17 @@ inline int attribute_of(CUdevice device, CUdevice_attribute attribute) noexcept 
 
 inline CUdeviceptr address_of(const void* pointer) noexcept { return reinterpret_cast<CUdeviceptr>(pointer); }
 inline std::byte* pointer_to(CUdeviceptr address) noexcept { return reinterpret_cast<std::byte*>(address); }
+
+/// The process's one `T`, which is never destroyed: workers may outlive `main`.
+template <class T>
+T& process_wide() {
+  static T* const object = new T;
+  return *object;
+}
+
+inline bool is_same(const CUuuid& left, const CUuuid& right) noexcept {
+  return std::ranges::equal(left.bytes, right.bytes);
+}
 
 /// Makes a context current for a while, and leaves the thread as it was. Meanwhile its calls cannot break a stream
 /// capture that another thread has begun.

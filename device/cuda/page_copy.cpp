@@ -1,5 +1,5 @@
 // Turning grids into a kernel's loops, and putting each of their lists where the GPU reads it soonest.
-#include "device/cuda/page_copy.hpp"
+#include "device/cuda/copies.hpp"
 
 namespace weft::detail::cuda {
 namespace {

@@ -1,6 +1,6 @@
-// It is virtual memory, because freeing any other kind waits for running kernels.
-#include "device/cuda/shareable.hpp"
-
+// GPU memory of Weft's own that peers can map. It is virtual memory, because freeing any other kind waits for running
+// kernels.
+#include "device/cuda/device.hpp"
 #include "device/cuda/pointers.hpp"
 
 namespace weft::detail::cuda {
@@ -22,19 +22,19 @@ struct ShareableMemory : GpuAllocation, Immovable {
 
 }  // namespace
 
-CUmemAccessDesc access_from(const Device& device) noexcept {
+CUmemAccessDesc Device::access() const noexcept {
   CUmemAccessDesc rights{};
   rights.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  rights.location.id = device.ordinal();
+  rights.location.id = ordinal_;
   rights.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   return rights;
 }
 
-std::shared_ptr<const GpuAllocation> allocate_shareable(Device& device, std::size_t size) {
+std::shared_ptr<const GpuAllocation> Device::allocate_shareable(std::size_t size) {
   constexpr const char* what = "allocate a bounce buffer on the GPU";
   const Driver& cuda = driver();
-  const InContext in{device.context()};
-  const CUmemAccessDesc rights = access_from(device);
+  const InContext in{context_};
+  const CUmemAccessDesc rights = access();
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -42,7 +42,7 @@ std::shared_ptr<const GpuAllocation> allocate_shareable(Device& device, std::siz
   std::size_t granule = 0;
   check(cuda.cuMemGetAllocationGranularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM), what);
 
-  auto memory = std::make_shared<ShareableMemory>(device.context());
+  auto memory = std::make_shared<ShareableMemory>(context_);
   memory->reserved = round_up(size, granule);
   check(cuda.cuMemAddressReserve(&memory->address, memory->reserved, 0, 0, 0), what);
   CUmemGenericAllocationHandle physical = 0;

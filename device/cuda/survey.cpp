@@ -1,6 +1,4 @@
 // Only the driver can tell whether the kernels load, so they are tried, on one GPU of each architecture.
-#include "device/cuda/survey.hpp"
-
 #include <cstdlib>
 #include <map>
 
@@ -75,7 +73,7 @@ std::string way_to_a_gpu() {
 
 }  // namespace
 
-GpuSurvey survey() {
+TransportSurvey survey_gpus() {
   const Result<std::vector<Gpu>> gpus = attempt(list_gpus);
   if (!gpus) return {false, {gpus.message(), way_to_a_gpu()}};
 
@@ -83,7 +81,7 @@ GpuSurvey survey() {
   static auto* const proven = new std::map<int, bool>;  // Workers may outlive `main`.
   const std::scoped_lock lock{mutex};
   std::map<int, Error> failures;
-  GpuSurvey found;
+  TransportSurvey found;
   for (const Gpu& gpu : *gpus) {
     bool& loads = (*proven)[gpu.architecture];
     Error& failure = failures[gpu.architecture];
@@ -92,7 +90,10 @@ GpuSurvey survey() {
     found.is_usable |= loads;
     found.details.push_back(loads ? gpu.name : concat(gpu.name, " is not usable: ", failure.message()));
   }
-  if (!found.is_usable) {
+  if (found.is_usable) {
+    found.details.emplace_back(
+        "a peer on this host maps this side's GPU memory. For other peers it goes by verbs, or is staged");
+  } else {
     found.details.emplace_back(
         "fix: see that the GPU has free memory, and update the driver or build Weft with this GPU's architecture in "
         "WEFT_CUDA_ARCHITECTURES");

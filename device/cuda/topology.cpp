@@ -1,5 +1,5 @@
 // CUDA answers for the GPUs that it shows to this process. NVML, which comes with the driver, sees them all.
-#include "device/cuda/topology.hpp"
+#include "device/cuda/device.hpp"
 
 #include <dlfcn.h>
 
@@ -46,18 +46,17 @@ class Nvml {
 
 }  // namespace
 
-bool has_atomics_to(const Device& device, const CUuuid& gpu) {
-  if (is_same(device.uuid(), gpu)) return true;
+bool Device::has_atomics_to(const CUuuid& gpu) const {
+  if (is_same(uuid_, gpu)) return true;
   CUdevice other = 0;
   for (int ordinal = 0; driver().cuDeviceGet(&other, ordinal) == CUDA_SUCCESS; ++ordinal) {
-    if (CUuuid uuid{}; driver().cuDeviceGetUuid(&uuid, other) != CUDA_SUCCESS || !is_same(uuid, gpu)) continue;
+    if (CUuuid its{}; driver().cuDeviceGetUuid(&its, other) != CUDA_SUCCESS || !is_same(its, gpu)) continue;
     int is_native = 0;
-    driver().cuDeviceGetP2PAttribute(&is_native, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, device.handle(),
-                                     other);
+    driver().cuDeviceGetP2PAttribute(&is_native, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, device_, other);
     return is_native != 0;
   }
   static const Nvml nvml;
-  return nvml.has_atomics(device.uuid(), gpu);
+  return nvml.has_atomics(uuid_, gpu);
 }
 
 }  // namespace weft::detail::cuda

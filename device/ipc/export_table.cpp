@@ -10,11 +10,6 @@ namespace {
 constexpr std::chrono::seconds longest_release{5};
 
 struct Registry {
-  static Registry& get() {
-    static auto* const registry = new Registry;  // Workers may outlive `main`.
-    return *registry;
-  }
-
   const pid_t process = ::getpid();
   std::mutex mutex;
   std::vector<std::weak_ptr<ExportTable>> tables;
@@ -31,7 +26,7 @@ bool may_share_pages(const std::byte* first, std::uint64_t first_size, const Gpu
 
 std::shared_ptr<ExportTable> ExportTable::make(std::shared_ptr<local::PeerLink> link) {
   auto table = std::make_shared<ExportTable>(std::move(link));
-  Registry& registry = Registry::get();
+  auto& registry = process_wide<Registry>();
   const std::scoped_lock lock{registry.mutex};
   std::erase_if(registry.tables, [](const auto& other) { return other.expired(); });
   registry.tables.push_back(table);
@@ -39,13 +34,13 @@ std::shared_ptr<ExportTable> ExportTable::make(std::shared_ptr<local::PeerLink> 
 }
 
 void ExportTable::on_registered(std::uint64_t allocation) {
-  Registry& registry = Registry::get();
+  auto& registry = process_wide<Registry>();
   const std::scoped_lock lock{registry.mutex};
   ++registry.regions[allocation];
 }
 
 void ExportTable::on_released(std::uint64_t allocation) noexcept {
-  Registry& registry = Registry::get();
+  auto& registry = process_wide<Registry>();
   if (registry.process != ::getpid()) return;  // A forked child must leave its parent's connections alone.
   std::vector<std::pair<std::shared_ptr<ExportTable>, std::uint64_t>> requests;
   // Without the memory for this, the sweep still finds the allocation once it has been freed.

@@ -8,7 +8,7 @@
 #include "device/cuda/device.hpp"
 #include "device/cuda/driver_thread.hpp"
 #include "device/cuda/pointers.hpp"
-#include "device/ipc/shared_pools.hpp"
+#include "device/ipc/shared_handles.hpp"
 #include "transports/local/unix_socket.hpp"
 
 namespace weft::detail::cuda {
@@ -39,7 +39,7 @@ CUresult export_piece(const GpuAllocation& allocation, IpcMessage& message, Fd& 
     store(message, handle);
   } else if (allocation.sharing == Sharing::pool) {
     CUmemPoolPtrExportData data{};
-    result = SharedPools::get().export_allocation(place, number, data);
+    result = process_wide<SharedPools>().export_allocation(place, number, data);
     store(message, data);
   } else if (CUmemGenericAllocationHandle physical = 0; is_mappable(allocation.sharing)) {
     message.piece_size = PointerFacts::of(place).mapping_size;

@@ -5,8 +5,7 @@
 
 #include "device/cuda/driver_thread.hpp"
 #include "device/cuda/pointers.hpp"
-#include "device/cuda/shareable.hpp"
-#include "device/ipc/shared_pools.hpp"
+#include "device/ipc/shared_handles.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -14,11 +13,6 @@ namespace {
 /// Which allocations each GPU has been given access to. That lasts until they are freed.
 class PeerAccess {
  public:
-  static PeerAccess& get() {
-    static auto* const access = new PeerAccess;  // Workers may outlive `main`.
-    return *access;
-  }
-
   GpuAccess reach(const KeyView& view, const GpuAllocation& start, std::uint8_t device) {
     // Access goes by physical allocation, so where there are several it depends on what the key covers.
     const bool is_in_pieces = view.allocation != view.first_buffer;
@@ -27,8 +21,7 @@ class PeerAccess {
     if (const auto known = known_.find(name); known != known_.end()) {
       const auto& outcome = known->second.outcome;
       if (!outcome) return GpuAccess::asked_for();
-      return *outcome ? GpuAccess::mapped(pointer_to(view.address), view.size, **outcome)
-                      : GpuAccess::unmappable(outcome->message());
+      return *outcome ? GpuAccess::mapped(view, **outcome) : GpuAccess::unmappable(outcome->message());
     }
     if (known_.size() >= prune_at_) {
       std::erase_if(known_, [](const auto& entry) { return entry.second.outcome && !is_intact(entry.second.start); });
@@ -55,9 +48,9 @@ class PeerAccess {
     constexpr const char* what = "reach one GPU from the other";
     const Device& owner = Device::get(view.device);
     const InContext in{device.context()};
-    const CUmemAccessDesc rights = access_from(device);
+    const CUmemAccessDesc rights = device.access();
     if (view.sharing == Sharing::pool || view.sharing == Sharing::private_pool) {
-      SharedPools::get().allow(PointerFacts::of(pointer_to(view.address - view.offset)).pool, rights);
+      process_wide<SharedPools>().allow(PointerFacts::of(pointer_to(view.address - view.offset)).pool, rights);
     } else if (view.sharing == Sharing::ipc || view.sharing == Sharing::other) {
       const CUresult result = driver().cuCtxEnablePeerAccess(owner.context(), 0);
       if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(result, what);
@@ -79,35 +72,7 @@ class PeerAccess {
 
 }  // namespace
 
-GpuAccess GpuAccess::mapped(std::byte* data, std::uint64_t size, const Reachability& how) {
-  GpuAccess reach;
-  static_cast<Reachability&>(reach) = how;
-  reach.state = State::mapped;
-  reach.data = data;
-  reach.size = size;
-  return reach;
-}
-
-GpuAccess GpuAccess::asked_for() {
-  GpuAccess reach;
-  reach.state = State::asked_for;
-  return reach;
-}
-
-GpuAccess GpuAccess::unmappable(std::string reason) {
-  GpuAccess reach;
-  reach.state = State::unmappable;
-  reach.reason = std::move(reason);
-  return reach;
-}
-
-GpuAccess GpuAccess::refused(Refusal refusal) {
-  GpuAccess reach;
-  reach.refusal = refusal;
-  return reach;
-}
-
-GpuAccess reach_in_process(const KeyView& view, std::uint8_t device) {
+GpuAccess reach_in_process(KeyView view, std::uint8_t device) {
   if (view.first_buffer == 0) return GpuAccess::refused(Refusal::denied);
   const GpuAllocation start{.base = pointer_to(view.address - view.offset),
                             .size = 1,
@@ -121,8 +86,9 @@ GpuAccess reach_in_process(const KeyView& view, std::uint8_t device) {
       return GpuAccess::refused(Refusal::freed);
     }
   }
-  GpuAccess reach = view.device == device ? GpuAccess::mapped(pointer_to(view.address), view.size, {})
-                                          : PeerAccess::get().reach(view, start, device);
+  view.mapped = pointer_to(view.address);
+  GpuAccess reach =
+      view.device == device ? GpuAccess::mapped(view, {}) : process_wide<PeerAccess>().reach(view, start, device);
   reach.in_process = start;
   return reach;
 }

@@ -3,10 +3,7 @@
 
 #include "device/cuda/driver_thread.hpp"
 #include "device/cuda/pointers.hpp"
-#include "device/cuda/shareable.hpp"
-#include "device/cuda/topology.hpp"
-#include "device/ipc/open_counts.hpp"
-#include "device/ipc/shared_pools.hpp"
+#include "device/ipc/shared_handles.hpp"
 
 namespace weft::detail::cuda {
 namespace {
@@ -18,38 +15,11 @@ Handle handle_in(const IpcMessage& message) noexcept {
   return handle;
 }
 
-/// A small allocation that takes a freed one's place is mapped at the address that the old one still has here, and
-/// closing goes by address.
-class OpenHandles {
- public:
-  static OpenHandles& get() {
-    static auto* const handles = new OpenHandles;  // Workers may outlive `main`.
-    return *handles;
-  }
-
-  CUdeviceptr open(const CUipcMemHandle& handle) {
-    const std::scoped_lock lock{mutex_};
-    CUdeviceptr address = 0;
-    check(driver().cuIpcOpenMemHandle(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS), "open its IPC handle");
-    openings_.add(address);
-    return address;
-  }
-
-  void close(CUdeviceptr address) noexcept {
-    const std::scoped_lock lock{mutex_};
-    for (unsigned left = openings_.give_up(address); left != 0; --left) driver().cuIpcCloseMemHandle(address);
-  }
-
- private:
-  std::mutex mutex_;
-  OpenCounts<CUdeviceptr> openings_;
-};
-
 }  // namespace
 
 Reachability Reachability::of(Device& device, const CUuuid& gpu, CUdeviceptr address) {
   if (is_same(device.uuid(), gpu)) return {};
-  Reachability found{.is_on_same_gpu = false, .takes_atomics = has_atomics_to(device, gpu)};
+  Reachability found{.is_on_same_gpu = false, .takes_atomics = device.has_atomics_to(gpu)};
   if (!Device::is_short_of_work_queues() || device.auxiliary_context() == nullptr) return found;
   const InContext in{device.auxiliary_context()};
   if (CUcontext owner = PointerFacts::of(pointer_to(address)).context) driver().cuCtxEnablePeerAccess(owner, 0);
@@ -66,8 +36,8 @@ struct Import::Held {
     // These two kinds wait for running kernels.
     const bool waits = sharing == Sharing::ipc || sharing == Sharing::memory_file;
     const InContext in{waits ? device.context_for_waiting() : device.context()};
-    if (sharing == Sharing::ipc) return OpenHandles::get().close(address);
-    if (sharing == Sharing::pool) return SharedPools::get().close(pool, address);
+    if (sharing == Sharing::ipc) return process_wide<OpenHandles>().close(address);
+    if (sharing == Sharing::pool) return process_wide<SharedPools>().close(pool, address);
     if (sharing == Sharing::memory_file) {
       driver().cuMemHostUnregister(file.data());
       return;
@@ -140,27 +110,21 @@ void Import::map(const IpcMessage& piece, const Fd& descriptor) {
   if (is_in_pieces) return open_virtual(piece, number);
   // What the peer had at that address before is closed first, where that is allowed: the driver may refuse otherwise.
   DriverThread::unmapping().await_idle();
-  if (sharing == Sharing::ipc) open_ipc(piece);
-  if (sharing == Sharing::pool) open_pool(piece, number);
+  if (sharing == Sharing::ipc) {
+    device_.auxiliary_context();  // Closing needs it, and by then the GPU may be too full to make it.
+    held_->address = process_wide<OpenHandles>().open(handle_in<CUipcMemHandle>(piece));
+  } else {
+    auto& pools = process_wide<SharedPools>();
+    held_->pool = pools.open_pool(number);
+    if (!is_same(device_.uuid(), piece.gpu)) pools.allow(held_->pool, device_.access());
+    held_->address = pools.open_allocation(held_->pool, handle_in<CUmemPoolPtrExportData>(piece));
+  }
   // The size is only the peer's word, and a kernel that ran past the mapping would end CUDA for this whole process.
   // The driver maps whole huge pages, and may still describe a smaller allocation that lay in the same one.
   const PointerFacts facts = PointerFacts::of(data());
   if (facts.size != 0 && !fits(held_->address, held_->size, round_up(facts.base + facts.size, huge_page)))
     Error{Errc::protocol_error, "the peer says that it is larger than it is"}.raise();
   held_->mapped = held_->size;
-}
-
-void Import::open_ipc(const IpcMessage& piece) {
-  // Closing needs it, and by then the GPU may be too full to make it.
-  device_.auxiliary_context();
-  held_->address = OpenHandles::get().open(handle_in<CUipcMemHandle>(piece));
-}
-
-void Import::open_pool(const IpcMessage& piece, void* descriptor) {
-  SharedPools& pools = SharedPools::get();
-  held_->pool = pools.open_pool(descriptor);
-  if (!is_same(device_.uuid(), piece.gpu)) pools.allow(held_->pool, access_from(device_));
-  held_->address = pools.open_allocation(held_->pool, handle_in<CUmemPoolPtrExportData>(piece));
 }
 
 void Import::open_virtual(const IpcMessage& piece, void* descriptor) {
@@ -178,7 +142,7 @@ void Import::open_virtual(const IpcMessage& piece, void* descriptor) {
   check(result, "map it");
   held_->mapped += piece.piece_size;
   // One call for the whole range would keep the driver's locks for too long.
-  const CUmemAccessDesc rights = access_from(device_);
+  const CUmemAccessDesc rights = device_.access();
   check(cuda.cuMemSetAccess(place, piece.piece_size, &rights, 1), "reach it from this GPU");
 }
 

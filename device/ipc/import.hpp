@@ -50,8 +50,6 @@ class Import : Immovable {
  private:
   struct Held;
   void map(const IpcMessage& piece, const Fd& descriptor);
-  void open_ipc(const IpcMessage& piece);
-  void open_pool(const IpcMessage& piece, void* descriptor);
   void open_virtual(const IpcMessage& piece, void* descriptor);
   void open_file(const Fd& descriptor);
 

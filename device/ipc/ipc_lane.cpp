@@ -4,6 +4,11 @@
 #include <sys/socket.h>
 
 #include "device/cuda/driver_thread.hpp"
+#include "device/ipc/exporter.hpp"
+#include "device/ipc/mapping_monitor.hpp"
+#include "device/ipc/peer_uses.hpp"
+#include "device/ipc/range_checker.hpp"
+#include "engine/runtime/timed_poller.hpp"
 #include "transports/api/untrusted.hpp"
 #include "transports/local/unix_socket.hpp"
 
@@ -77,397 +82,459 @@ bool may_be_reused(const Import& import) noexcept {
   return import.sharing == Sharing::pool || (import.sharing == Sharing::ipc && import.size() < huge_page);
 }
 
-}  // namespace
-
-/// The chunks of one kernel. It deletes itself.
-class IpcLane::Launch final : public Pooled {
+class LinkedLane final : public IpcLane, TimedPoller {
  public:
-  /// One key that the kernel copies through.
-  struct Member {
-    std::uint32_t use;
-    std::uint64_t size;
-    std::shared_ptr<Import> import;  // Until it has started: from then on the import knows the ticket.
-  };
-
-  explicit Launch(IpcLane& lane) noexcept : lane_(lane) {}
-
-  void drop_members_from(std::size_t first) {
-    for (const Member& member : std::span{members}.subspan(first)) lane_.uses_.end(member.use);
-    members.resize(first);
-    mapped.resize(first);
+  LinkedLane(const Environment& environment, std::shared_ptr<local::PeerLink> link)
+      : TimedPoller(environment.loop),
+        config_(environment.config),
+        keys_(environment.domain.keys),
+        queue_(*environment.gpu_queue),
+        link_(std::move(link)),
+        is_in_process_(link_->is_this_process()),
+        their_uses_(std::make_shared<PeerUses>(link_)),
+        uses_(SharedEnd::mine(*link_).uses),
+        watch_(loop(), link_->socket(), Callback::to<&LinkedLane::on_socket>(this)),
+        exporter_(environment.domain, link_->socket(), watch_, [this] { return start_monitor(); }),
+        importer_(link_,
+                  [this](const IpcMessage& request) {
+                    start_monitor();
+                    exporter_.send(request);
+                    if (exporter_.is_busy()) keep_polling();
+                  }),
+        checker_(*link_) {
+    capabilities_ = describe();
+    keys_.add(their_uses_);
   }
 
-  void started() {
-    ++lane_.launches_;
-    for (Member& member : members) {
-      lane_.uses_.started(member.use, job.ticket);
-      if (member.import) std::exchange(member.import, nullptr)->keep_until(job.ticket);
-    }
-    for (Chunk* chunk : chunks) {
-      if (chunk->method == delegated) static_cast<DelegatedChunk*>(chunk)->on_started(job.ticket);
-    }
+  ~LinkedLane() override {
+    SharedEnd::mine(*link_).is_closed = true;
+    ::shutdown(link_->socket(), SHUT_WR);  // Not before: the peer takes it to mean that this end's copies are over.
+    keys_.retire(*their_uses_);
   }
 
-  PoolVector<Chunk*> chunks;
-  PoolVector<Member> members;
-  PoolVector<std::byte*> mapped;  // For each member, the memory behind its key.
-  GpuJob job{Callback::to<&Launch::on_done>(this)};
+  GpuAccess reach(const Handle& key, Access access, std::uint64_t extent, std::uint8_t device) override {
+    const KeyView view = KeyView::of(link_->their_keys(), key);
+    if (const Refusal refusal = view.check(access, 0, extent); refusal != Refusal::none)
+      return GpuAccess::refused(refusal);
+    return is_in_process_ && view.sharing != Sharing::memory_file ? reach_in_process(view, device)
+                                                                  : importer_.reach(key, view, device);
+  }
+
+  [[nodiscard]] bool is_live(const Handle& key) const noexcept override {
+    return link_->their_keys().is_live(key.id());
+  }
+
+  [[nodiscard]] Sharing sharing_of(const Handle& key) const noexcept override {
+    return KeyView::of(link_->their_keys(), key).sharing;
+  }
+
+  [[nodiscard]] bool can_map(Sharing sharing) const noexcept override {
+    return is_mappable(sharing) || (is_in_process_ && sharing <= Sharing::other);
+  }
+
+  void serve(DelegatedChunk& chunk) override {
+    chunk.method = delegated;
+    if (state_ != State::open) return end(chunk, ChunkStatus::dropped);
+    post(chunk);
+  }
+
+  void start(LaneSink& sink) override {
+    sink_ = &sink;
+    watch_.await_readable();
+  }
+
+  [[nodiscard]] bool suits(const Chunk& whole, std::uint64_t operation_bytes) const override {
+    if (operation_bytes < least_with_host) return false;
+    bool are_reached = true;
+    const auto look_at = [&](const Handle& key, std::uint64_t /*extent*/) {
+      const Sharing theirs = sharing_of(key);
+      are_reached &= whole.location.is_gpu() ? theirs == Sharing::memory_file : can_map(theirs);
+    };
+    if (whole.pages != nullptr) for_each_key(whole, look_at);
+    if (whole.pages == nullptr) look_at(whole.key, 0);
+    return are_reached && gpu_that_reaches(whole);
+  }
+
+  void post(Chunk& chunk) override {
+    ready_.push_back(chunk);
+    launch_soon();
+  }
+
+  void cork(bool is_corked) override {
+    is_corked_ = is_corked;
+    if (!ready_.empty()) launch_soon();
+  }
+
+  bool abandon(Chunk& chunk) override {
+    chunk.is_abandoned = true;
+    if (!chunk.is_linked()) return false;
+    // A read that only waits for its check has filled its buffer, and true would let that pass for untouched.
+    const bool may_have_landed =
+        chunk.direction == Direction::read && chunk.lane_mark != 0 && chunk.lane_state != checking_first;
+    chunk.unlink();
+    end(chunk, ChunkStatus::dropped);
+    return !may_have_landed;
+  }
+
+  void close() override {
+    if (state_ != State::open) return;
+    state_ = State::closing;
+    is_reading_paused_ = false;
+    SharedEnd::mine(*link_).is_closed = true;
+    exporter_.close();
+    for (List<Chunk>* list : {&ready_, &unmapped_, &crowded_out_, &checking_}) {
+      while (Chunk* chunk = pop_front(*list)) end(*chunk, ChunkStatus::dropped);
+    }
+    loop().defer(review_);
+  }
 
  private:
-  void on_done() {
-    hint_release(&SharedEnd::mine(*lane_.link_).uses);
-    drop_members_from(0);
-    lane_.take_answers();
-    for (Chunk* chunk : chunks) lane_.on_copied(*chunk, job.failure);
-    lane_.ready_.splice(lane_.ready_.begin(), lane_.crowded_out_);
-    --lane_.launches_;
-    lane_.loop().defer(lane_.review_);
-    delete this;
-  }
+  enum class State : std::uint8_t { open, closing, closed };
 
-  IpcLane& lane_;
-};
+  /// The chunks of one kernel. It deletes itself.
+  class Launch final : public Pooled {
+   public:
+    /// One key that the kernel copies through.
+    struct Member {
+      std::uint32_t use;
+      std::uint64_t size;
+      std::shared_ptr<Import> import;  // Until it has started: from then on the import knows the ticket.
+    };
 
-IpcLane::IpcLane(const Environment& environment, std::shared_ptr<local::PeerLink> link)
-    : TimedPoller(environment.loop),
-      config_(environment.config),
-      keys_(environment.domain.keys),
-      queue_(*environment.gpu_queue),
-      link_(std::move(link)),
-      is_in_process_(link_->is_this_process()),
-      their_uses_(std::make_shared<PeerUses>(link_)),
-      uses_(SharedEnd::mine(*link_).uses),
-      watch_(loop(), link_->socket(), Callback::to<&IpcLane::on_socket>(this)),
-      exporter_(environment.domain, link_->socket(), watch_, [this] { return start_monitor(); }),
-      importer_(link_,
-                [this](const IpcMessage& request) {
-                  start_monitor();
-                  exporter_.send(request);
-                  if (exporter_.is_busy()) keep_polling();
-                }),
-      checker_(*link_) {
-  capabilities_ = describe();
-  keys_.add(their_uses_);
-}
+    explicit Launch(LinkedLane& lane) noexcept : lane_(lane) {}
 
-IpcLane::~IpcLane() {
-  SharedEnd::mine(*link_).is_closed = true;
-  ::shutdown(link_->socket(), SHUT_WR);  // Not before: the peer takes it to mean that this end's copies are over.
-  keys_.retire(*their_uses_);
-}
+    void drop_members_from(std::size_t first) {
+      for (const Member& member : std::span{members}.subspan(first)) lane_.uses_.end(member.use);
+      members.resize(first);
+      mapped.resize(first);
+    }
 
-void IpcLane::start(LaneSink& sink) {
-  sink_ = &sink;
-  watch_.await_readable();
-}
+    void started() {
+      ++lane_.launches_;
+      for (Member& member : members) {
+        lane_.uses_.started(member.use, job.ticket);
+        if (member.import) std::exchange(member.import, nullptr)->keep_until(job.ticket);
+      }
+      for (Chunk* chunk : chunks) {
+        if (chunk->method == delegated) static_cast<DelegatedChunk*>(chunk)->on_started(job.ticket);
+      }
+    }
 
-const std::shared_ptr<ExportTable>& IpcLane::start_monitor() {
-  if (!exports_) exports_ = ExportTable::make(link_);
-  if (!monitor_) monitor_.emplace(*link_, *exports_, importer_, config_.spin);
-  return exports_;
-}
+    PoolVector<Chunk*> chunks;
+    PoolVector<Member> members;
+    PoolVector<std::byte*> mapped;  // For each member, the memory behind its key.
+    GpuJob job{Callback::to<&Launch::on_done>(this)};
 
-GpuAccess IpcLane::reach(const Handle& key, Access access, std::uint64_t extent, std::uint8_t device) {
-  const KeyView view = KeyView::of(link_->their_keys(), key);
-  if (const Refusal refusal = view.check(access, 0, extent); refusal != Refusal::none)
-    return GpuAccess::refused(refusal);
-  return is_in_process_ && view.sharing != Sharing::memory_file ? reach_in_process(view, device)
-                                                                : importer_.reach(key, view, device);
-}
+   private:
+    void on_done() {
+      hint_release(&SharedEnd::mine(*lane_.link_).uses);
+      drop_members_from(0);
+      lane_.take_answers();
+      for (Chunk* chunk : chunks) lane_.on_copied(*chunk, job.failure);
+      lane_.ready_.splice(lane_.ready_.begin(), lane_.crowded_out_);
+      --lane_.launches_;
+      lane_.loop().defer(lane_.review_);
+      delete this;
+    }
 
-Sharing IpcLane::sharing_of(const Handle& key) const noexcept { return KeyView::of(link_->their_keys(), key).sharing; }
-
-bool IpcLane::can_map(Sharing sharing) const noexcept {
-  return is_mappable(sharing) || (is_in_process_ && sharing <= Sharing::other);
-}
-
-bool IpcLane::suits(const Chunk& whole, std::uint64_t operation_bytes) const {
-  if (operation_bytes < least_with_host) return false;
-  bool are_reached = true;
-  const auto look_at = [&](const Handle& key, std::uint64_t /*extent*/) {
-    const Sharing theirs = sharing_of(key);
-    are_reached &= whole.location.is_gpu() ? theirs == Sharing::memory_file : can_map(theirs);
+    LinkedLane& lane_;
   };
-  if (whole.pages != nullptr) for_each_key(whole, look_at);
-  if (whole.pages == nullptr) look_at(whole.key, 0);
-  return are_reached && gpu_that_reaches(whole);
-}
 
-void IpcLane::serve(DelegatedChunk& chunk) {
-  chunk.method = delegated;
-  if (state_ != State::open) return end(chunk, ChunkStatus::dropped);
-  post(chunk);
-}
+  struct Ended {
+    Chunk* chunk;
+    ChunkStatus status;
+  };
+  /// Which GPU copies a chunk, and which way. Chunks that agree on both can share a kernel.
+  struct CopyKind {
+    std::uint8_t device;
+    GpuMove move;
+    friend bool operator==(const CopyKind&, const CopyKind&) = default;
+  };
 
-void IpcLane::post(Chunk& chunk) {
-  ready_.push_back(chunk);
-  launch_soon();
-}
-
-void IpcLane::cork(bool is_corked) {
-  is_corked_ = is_corked;
-  if (!ready_.empty()) launch_soon();
-}
-
-void IpcLane::launch_soon() {
-  if (is_corked_) return;
-  // A GPU that is busy loses nothing by waiting for the end of the turn, when more may have come.
-  if (loop().in_turn() && launches_ != 0) return loop().defer(review_);
-  launch_all();
-}
-
-std::optional<IpcLane::CopyKind> IpcLane::kind_of(const Chunk& chunk) const noexcept {
-  const bool is_on_gpu = chunk.location.is_gpu();
-  const bool is_gpu_there = sharing_of(first_key(chunk)) != Sharing::memory_file;
-  const std::optional<std::uint8_t> device = is_on_gpu || is_gpu_there ? gpu_that_reaches(chunk) : std::nullopt;
-  if (!device) return std::nullopt;
-  if (is_on_gpu && is_gpu_there) return CopyKind{*device, GpuMove::between_gpus};
-  return CopyKind{*device, is_on_gpu == (chunk.direction == Direction::write) ? GpuMove::to_host : GpuMove::to_gpu};
-}
-
-void IpcLane::launch_all() {
-  while (!ready_.empty()) {
-    const std::optional<CopyKind> kind = kind_of(ready_.front());
-    if (!kind) {
-      turn_away(*pop_front(ready_), GpuAccess::unmappable("this side's host memory is no longer pinned"));
-      continue;
-    }
-    auto launch = std::make_unique<Launch>(*this);
-    if (ready_.front().pages != nullptr) {
-      launch_pages(*kind, *launch);
-    } else {
-      launch_lists(*kind, *launch);
-    }
-    if (launch->job.is_running()) launch.release()->started();
+  [[nodiscard]] std::optional<CopyKind> kind_of(const Chunk& chunk) const noexcept {
+    const bool is_on_gpu = chunk.location.is_gpu();
+    const bool is_gpu_there = sharing_of(first_key(chunk)) != Sharing::memory_file;
+    const std::optional<std::uint8_t> device = is_on_gpu || is_gpu_there ? gpu_that_reaches(chunk) : std::nullopt;
+    if (!device) return std::nullopt;
+    if (is_on_gpu && is_gpu_there) return CopyKind{*device, GpuMove::between_gpus};
+    return CopyKind{*device, is_on_gpu == (chunk.direction == Direction::write) ? GpuMove::to_host : GpuMove::to_gpu};
   }
-}
 
-void IpcLane::launch_lists(const CopyKind& kind, Launch& launch) {
-  CopyList copies;
-  do {
+  void launch_soon() {
+    if (is_corked_) return;
+    // A GPU that is busy loses nothing by waiting for the end of the turn, when more may have come.
+    if (loop().in_turn() && launches_ != 0) return loop().defer(review_);
+    launch_all();
+  }
+
+  void launch_all() {
+    while (!ready_.empty()) {
+      const std::optional<CopyKind> kind = kind_of(ready_.front());
+      if (!kind) {
+        turn_away(*pop_front(ready_), GpuAccess::unmappable("this side's host memory is no longer pinned"));
+        continue;
+      }
+      auto launch = std::make_unique<Launch>(*this);
+      if (ready_.front().pages != nullptr) {
+        launch_pages(*kind, *launch);
+      } else {
+        launch_lists(*kind, *launch);
+      }
+      if (launch->job.is_running()) launch.release()->started();
+    }
+  }
+
+  void launch_lists(const CopyKind& kind, Launch& launch) {
+    CopyList copies;
+    do {
+      Chunk& chunk = *pop_front(ready_);
+      if (!admit(chunk, kind.device, launch)) continue;
+      copies.reserve_more(chunk.range.count);
+      const bool is_write = chunk.direction == Direction::write;
+      chunk.range.for_each([&, remote = launch.mapped.back()](const Segment& segment) {
+        std::byte* theirs = remote + segment.offset;
+        copies.add(is_write ? theirs : segment.local, is_write ? segment.local : theirs, segment.size);
+      });
+    } while (!ready_.empty() && ready_.front().pages == nullptr && kind_of(ready_.front()) == kind);
+    checker_.send();
+    if (launch.chunks.empty()) return;
+    const bool is_plain = launch.chunks.size() == 1 && !launch.chunks[0]->spans_regions;
+    queue_.copy(launch.job, kind.device, kind.move, copies.all(), is_plain ? CopyWay::cheapest : CopyWay::by_kernel);
+  }
+
+  void launch_pages(const CopyKind& kind, Launch& launch) {
     Chunk& chunk = *pop_front(ready_);
-    if (!admit(chunk, kind.device, launch)) continue;
-    copies.reserve_more(chunk.range.count);
-    const bool is_write = chunk.direction == Direction::write;
-    chunk.range.for_each([&, remote = launch.mapped.back()](const Segment& segment) {
-      std::byte* theirs = remote + segment.offset;
-      copies.add(is_write ? theirs : segment.local, is_write ? segment.local : theirs, segment.size);
+    const bool is_admitted = admit(chunk, kind.device, launch);
+    const bool is_long = is_admitted && outlasts_wake_up(chunk);
+    if (!is_long) checker_.send();
+    if (is_admitted) queue_.copy(launch.job, kind.device, kind.move, chunk.direction, *chunk.pages, launch.mapped);
+    if (is_long) checker_.send();
+  }
+
+  /// Adds a chunk and its keys to a launch. False if it has ended, or has to wait.
+  bool admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
+    const std::size_t first = launch.members.size(), keys = key_count(chunk);
+    if (!uses_.has_room(keys)) {
+      crowded_out_.push_back(chunk);
+      return false;
+    }
+    if (first == 0) {
+      if (monitor_ && !outlasts_wake_up(chunk)) checker_.announce();
+      launch.members.reserve(keys);
+      launch.mapped.reserve(keys);
+    }
+    // It goes on past a key that is not mapped yet, so that all of them are asked for at once.
+    std::optional<GpuAccess> obstacle;
+    for_each_key(chunk, [&](const Handle& key, std::uint64_t extent) {
+      std::optional<GpuAccess> found = begin_use(chunk, key, extent, device, launch);
+      if (found && (!obstacle || obstacle->state < found->state)) obstacle = std::move(found);
     });
-  } while (!ready_.empty() && ready_.front().pages == nullptr && kind_of(ready_.front()) == kind);
-  checker_.send();
-  if (launch.chunks.empty()) return;
-  const bool is_plain = launch.chunks.size() == 1 && !launch.chunks[0]->spans_regions;
-  queue_.copy(launch.job, kind.device, kind.move, copies.all(), is_plain ? CopyWay::cheapest : CopyWay::by_kernel);
-}
-
-void IpcLane::launch_pages(const CopyKind& kind, Launch& launch) {
-  Chunk& chunk = *pop_front(ready_);
-  const bool is_admitted = admit(chunk, kind.device, launch);
-  const bool is_long = is_admitted && outlasts_wake_up(chunk);
-  if (!is_long) checker_.send();
-  if (is_admitted) queue_.copy(launch.job, kind.device, kind.move, chunk.direction, *chunk.pages, launch.mapped);
-  if (is_long) checker_.send();
-}
-
-bool IpcLane::admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
-  const std::size_t first = launch.members.size(), keys = key_count(chunk);
-  if (!uses_.has_room(keys)) {
-    crowded_out_.push_back(chunk);
+    if (obstacle) {
+      turn_away(chunk, *obstacle);
+    } else if (chunk.lane_state != checked_first && ask_owner(chunk, launch, first)) {
+      chunk.lane_state = checking_first;
+      checking_.push_back(chunk);
+      keep_polling();
+    } else if (chunk.method == delegated && static_cast<DelegatedChunk&>(chunk).begin_use() != Refusal::none) {
+      end(chunk, ChunkStatus::refused);
+    } else {
+      launch.chunks.push_back(&chunk);
+      return true;
+    }
+    launch.drop_members_from(first);
     return false;
   }
-  if (first == 0) {
-    if (monitor_ && !outlasts_wake_up(chunk)) checker_.announce();
-    launch.members.reserve(keys);
-    launch.mapped.reserve(keys);
+
+  /// Adds one of its keys if that is mapped, and holds at least `extent` bytes. Otherwise says what is in the way.
+  std::optional<GpuAccess> begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent, std::uint8_t device,
+                                     Launch& launch) {
+    GpuAccess found = reach(key, access_for(chunk.direction), extent, device);
+    if (!found.is_mapped()) return found;
+    const std::uint32_t use = uses_.begin(key.id());
+    if (!is_live(key) || SharedEnd::theirs(*link_).is_closed != 0) {
+      uses_.end(use);
+      return GpuAccess::refused(Refusal::gone);
+    }
+    launch.members.push_back({use, extent, std::move(found.import)});
+    launch.mapped.push_back(found.view.mapped);
+    launch.job.needs_primary_context |= found.how.needs_primary_context;
+    return std::nullopt;
   }
-  // It goes on past a key that is not mapped yet, so that all of them are asked for at once.
-  std::optional<GpuAccess> obstacle;
-  for_each_key(chunk, [&](const Handle& key, std::uint64_t extent) {
-    std::optional<GpuAccess> found = begin_use(chunk, key, extent, device, launch);
-    if (found && (!obstacle || obstacle->state < found->state)) obstacle = std::move(found);
-  });
-  if (obstacle) {
-    turn_away(chunk, *obstacle);
-  } else if (chunk.lane_state != checked_first && ask_owner(chunk, launch, first)) {
-    chunk.lane_state = checking_first;
+
+  /// Asks the owner whether the memory behind the launch's keys, from `first` on, is still allocated. True if the chunk
+  /// has to wait for the answers before it is copied.
+  bool ask_owner(Chunk& chunk, const Launch& launch, std::size_t first) {
+    bool must_wait = false;
+    for (std::size_t index = first; index < launch.members.size(); ++index) {
+      const Import* import = launch.members[index].import.get();
+      if (import == nullptr || import->sharing == Sharing::memory_file) continue;
+      must_wait |= may_be_reused(*import);
+      const auto start = static_cast<std::uint64_t>(launch.mapped[index] - import->data());
+      // The owner looks at each physical allocation in a range, so a few segments are cheaper to name one by one.
+      if (chunk.pages == nullptr && 2 * chunk.range.count < import->pieces()) {
+        chunk.range.for_each([&](const Segment& segment) {
+          checker_.ask(chunk, {import->allocation, start + segment.offset, segment.size});
+        });
+      } else {
+        checker_.ask(chunk, {import->allocation, start, launch.members[index].size});
+      }
+    }
+    return must_wait;
+  }
+
+  /// For a chunk whose memory is not mapped: ends it, or makes it wait.
+  void turn_away(Chunk& chunk, const GpuAccess& found) {
+    if (found.state == GpuAccess::State::unmappable) {
+      // A plan comes back as segments, and those of the memory in question meet this again.
+      if (chunk.pages == nullptr)
+        fallbacks_.push_back("the peer's memory is staged, because it cannot be mapped: " + found.reason);
+      end(chunk, ChunkStatus::unusable);
+    } else if (found.state == GpuAccess::State::refused && !SharedEnd::theirs(*link_).is_closed) {
+      end(chunk, ChunkStatus::refused, found.refusal);
+    } else {
+      unmapped_.push_back(chunk);  // Or it waits for the end of the connection, which is then the cause to report.
+      keep_polling();
+    }
+  }
+
+  void on_copied(Chunk& chunk, const Error& failure) {
+    chunk.failure = failure;
+    if (failure) return end(chunk, ChunkStatus::failed);
+    if (chunk.lane_mark == 0) return on_checked(chunk);
+    if (chunk.is_abandoned || state_ != State::open) return end(chunk, ChunkStatus::dropped);
     checking_.push_back(chunk);
     keep_polling();
-  } else if (chunk.method == delegated && static_cast<DelegatedChunk&>(chunk).begin_use() != Refusal::none) {
-    end(chunk, ChunkStatus::refused);
-  } else {
-    launch.chunks.push_back(&chunk);
-    return true;
   }
-  launch.drop_members_from(first);
-  return false;
-}
 
-std::optional<GpuAccess> IpcLane::begin_use(const Chunk& chunk, const Handle& key, std::uint64_t extent,
-                                            std::uint8_t device, Launch& launch) {
-  GpuAccess found = reach(key, access_for(chunk.direction), extent, device);
-  if (found.state != GpuAccess::State::mapped) return found;
-  const std::uint32_t use = uses_.begin(key.id());
-  if (!is_live(key) || SharedEnd::theirs(*link_).is_closed != 0) {
-    uses_.end(use);
-    return GpuAccess::refused(Refusal::gone);
+  bool take_answers() {
+    return checker_.take_answers([&](Chunk& chunk, std::uint64_t allocation, RangeState state) {
+      if (state != RangeState::intact) {
+        importer_.on_stale(allocation, state);
+        chunk.lane_state = stale;
+      }
+      if (chunk.lane_mark != 0 || !chunk.is_linked()) return;  // One that is in no list is being copied.
+      chunk.unlink();
+      on_checked(chunk);
+    });
   }
-  launch.members.push_back({use, extent, std::move(found.import)});
-  launch.mapped.push_back(found.data);
-  launch.job.needs_primary_context |= found.needs_primary_context;
-  return std::nullopt;
-}
 
-bool IpcLane::ask_owner(Chunk& chunk, const Launch& launch, std::size_t first) {
-  bool must_wait = false;
-  for (std::size_t index = first; index < launch.members.size(); ++index) {
-    const Import* import = launch.members[index].import.get();
-    if (import == nullptr || import->sharing == Sharing::memory_file) continue;
-    must_wait |= may_be_reused(*import);
-    const auto start = static_cast<std::uint64_t>(launch.mapped[index] - import->data());
-    // The owner looks at each physical allocation in a range, so a few segments are cheaper to name one by one.
-    if (chunk.pages == nullptr && 2 * chunk.range.count < import->pieces()) {
-      chunk.range.for_each([&](const Segment& segment) {
-        checker_.ask(chunk, {import->allocation, start + segment.offset, segment.size});
-      });
-    } else {
-      checker_.ask(chunk, {import->allocation, start, launch.members[index].size});
+  void on_checked(Chunk& chunk) {
+    if (chunk.lane_state != stale && chunk.lane_state != checking_first) return end(chunk, ChunkStatus::done);
+    if (chunk.is_abandoned || state_ != State::open) return end(chunk, ChunkStatus::dropped);
+    // A stale one starts over, and is then refused, or mapped afresh if its memory is still there.
+    chunk.lane_state = chunk.lane_state == stale ? unchecked : checked_first;
+    ready_.push_back(chunk);
+    loop().defer(review_);
+  }
+
+  void end(Chunk& chunk, ChunkStatus status, Refusal refusal = Refusal::none) {
+    checker_.forget(chunk);
+    chunk.refusal = refusal;
+    ended_.push_back({&chunk, status});
+    loop().defer(review_);
+  }
+
+  void review() {
+    launch_all();
+    for (const std::string& reason : std::exchange(fallbacks_, {})) sink_->on_fallback(reason);
+    for (const auto& [chunk, status] : std::exchange(ended_, {})) {
+      if (chunk->method == delegated) {
+        static_cast<DelegatedChunk*>(chunk)->on_end(status);
+      } else {
+        sink_->on_chunk(*chunk, status);
+      }
     }
+    if (state_ != State::closing || launches_ != 0 || !ended_.empty()) return;
+    state_ = State::closed;
+    sink_->on_closed();
   }
-  return must_wait;
-}
 
-void IpcLane::turn_away(Chunk& chunk, const GpuAccess& found) {
-  if (found.state == GpuAccess::State::unmappable) {
-    // A plan comes back as segments, and those of the memory in question meet this again.
-    if (chunk.pages == nullptr)
-      fallbacks_.push_back("the peer's memory is staged, because it cannot be mapped: " + found.reason);
-    end(chunk, ChunkStatus::unusable);
-  } else if (found.state == GpuAccess::State::refused && !SharedEnd::theirs(*link_).is_closed) {
-    end(chunk, ChunkStatus::refused, found.refusal);
-  } else {
-    unmapped_.push_back(chunk);  // Or it waits for the end of the connection, which is then the cause to report.
-    keep_polling();
-  }
-}
-
-void IpcLane::on_copied(Chunk& chunk, const Error& failure) {
-  chunk.failure = failure;
-  if (failure) return end(chunk, ChunkStatus::failed);
-  if (chunk.lane_mark == 0) return on_checked(chunk);
-  if (chunk.is_abandoned || state_ != State::open) return end(chunk, ChunkStatus::dropped);
-  checking_.push_back(chunk);
-  keep_polling();
-}
-
-bool IpcLane::take_answers() {
-  return checker_.take_answers([&](Chunk& chunk, std::uint64_t allocation, RangeState state) {
-    if (state != RangeState::intact) {
-      importer_.on_stale(allocation, state);
-      chunk.lane_state = stale;
+  bool poll() override {
+    bool has_worked = take_answers();
+    if (const std::uint64_t done = DriverThread::tasks_done(); std::exchange(driver_tasks_seen_, done) != done) {
+      on_socket();
+      has_worked = true;
     }
-    if (chunk.lane_mark != 0 || !chunk.is_linked()) return;  // One that is in no list is being copied.
-    chunk.unlink();
-    on_checked(chunk);
-  });
-}
-
-void IpcLane::on_checked(Chunk& chunk) {
-  if (chunk.lane_state != stale && chunk.lane_state != checking_first) return end(chunk, ChunkStatus::done);
-  if (chunk.is_abandoned || state_ != State::open) return end(chunk, ChunkStatus::dropped);
-  // A stale one starts over, and is then refused, or mapped afresh if its memory is still there.
-  chunk.lane_state = chunk.lane_state == stale ? unchecked : checked_first;
-  ready_.push_back(chunk);
-  loop().defer(review_);
-}
-
-bool IpcLane::abandon(Chunk& chunk) {
-  chunk.is_abandoned = true;
-  if (!chunk.is_linked()) return false;
-  // A read that only waits for its check has filled its buffer, and true would let that pass for untouched.
-  const bool may_have_landed =
-      chunk.direction == Direction::read && chunk.lane_mark != 0 && chunk.lane_state != checking_first;
-  chunk.unlink();
-  end(chunk, ChunkStatus::dropped);
-  return !may_have_landed;
-}
-
-void IpcLane::end(Chunk& chunk, ChunkStatus status, Refusal refusal) {
-  checker_.forget(chunk);
-  chunk.refusal = refusal;
-  ended_.push_back({&chunk, status});
-  loop().defer(review_);
-}
-
-void IpcLane::review() {
-  launch_all();
-  for (const std::string& reason : std::exchange(fallbacks_, {})) sink_->on_fallback(reason);
-  for (const auto& [chunk, status] : std::exchange(ended_, {})) {
-    if (chunk->method == delegated) {
-      static_cast<DelegatedChunk*>(chunk)->on_end(status);
-    } else {
-      sink_->on_chunk(*chunk, status);
+    if (checking_.empty() && unmapped_.empty() && !exporter_.is_busy() && !is_reading_paused_) {
+      stop_polling();
+    } else if (has_worked) {
+      keep_polling();
     }
+    return has_worked;
   }
-  if (state_ != State::closing || launches_ != 0 || !ended_.empty()) return;
-  state_ = State::closed;
-  sink_->on_closed();
-}
 
-bool IpcLane::poll() {
-  bool has_worked = take_answers();
-  if (const std::uint64_t done = DriverThread::tasks_done(); std::exchange(driver_tasks_seen_, done) != done) {
-    on_socket();
-    has_worked = true;
+  void on_socket() {
+    if (state_ != State::open) return;
+    exporter_.flush();
+    local::Received::Status status = local::Received::Status::empty;
+    for (unsigned budget = 64; budget != 0 && !importer_.is_congested(); --budget) {
+      IpcMessage message;
+      local::Received received =
+          local::receive_message(link_->socket(), std::as_writable_bytes(std::span{&message, 1}));
+      if (status = received.status; status != local::Received::Status::message) break;
+      if (received.size != sizeof message || message.kind > IpcMessage::Kind::unmappable)
+        return sink_->on_lost(error_for("sent a message that is cut short, or of an unknown kind"));
+      if (message.kind == IpcMessage::Kind::request && exporter_.is_ignored())
+        return sink_->on_lost(
+            error_for("goes on asking for GPU memory, and has left more answers unread than the limit"));
+      on_message(message, std::move(received.descriptors[0]));
+    }
+    ready_.splice(ready_.end(), unmapped_);
+    launch_all();
+    is_reading_paused_ = importer_.is_congested();
+    if (!is_reading_paused_ && status != local::Received::Status::ended) watch_.await_readable();
+    if (is_reading_paused_ || exporter_.is_busy()) keep_polling();
   }
-  if (checking_.empty() && unmapped_.empty() && !exporter_.is_busy() && !is_reading_paused_) {
-    stop_polling();
-  } else if (has_worked) {
-    keep_polling();
-  }
-  return has_worked;
-}
 
-void IpcLane::on_socket() {
-  if (state_ != State::open) return;
-  exporter_.flush();
-  local::Received::Status status = local::Received::Status::empty;
-  for (unsigned budget = 64; budget != 0 && !importer_.is_congested(); --budget) {
-    IpcMessage message;
-    local::Received received = local::receive_message(link_->socket(), std::as_writable_bytes(std::span{&message, 1}));
-    if (status = received.status; status != local::Received::Status::message) break;
-    if (received.size != sizeof message || message.kind > IpcMessage::Kind::unmappable)
-      return sink_->on_lost(error_for("sent a message that is cut short, or of an unknown kind"));
-    if (message.kind == IpcMessage::Kind::request && exporter_.is_ignored())
-      return sink_->on_lost(
-          error_for("goes on asking for GPU memory, and has left more answers unread than the limit"));
-    on_message(message, std::move(received.descriptors[0]));
+  void on_message(IpcMessage message, Fd descriptor) {
+    if (message.kind == IpcMessage::Kind::board) return their_uses_->set_board(descriptor);
+    if (message.kind != IpcMessage::Kind::request) return importer_.on(message, std::move(descriptor));
+    if (their_uses_->has_board()) return exporter_.on_request(message);
+    message.kind = IpcMessage::Kind::unmappable;  // There would be no telling when its copies end.
+    message.result = CUDA_ERROR_OPERATING_SYSTEM;
+    exporter_.send(message);
   }
-  ready_.splice(ready_.end(), unmapped_);
-  launch_all();
-  is_reading_paused_ = importer_.is_congested();
-  if (!is_reading_paused_ && status != local::Received::Status::ended) watch_.await_readable();
-  if (is_reading_paused_ || exporter_.is_busy()) keep_polling();
-}
 
-void IpcLane::on_message(IpcMessage message, Fd descriptor) {
-  if (message.kind == IpcMessage::Kind::board) return their_uses_->set_board(descriptor);
-  if (message.kind != IpcMessage::Kind::request) return importer_.on(message, std::move(descriptor));
-  if (their_uses_->has_board()) return exporter_.on_request(message);
-  message.kind = IpcMessage::Kind::unmappable;  // There would be no telling when its copies end.
-  message.result = CUDA_ERROR_OPERATING_SYSTEM;
-  exporter_.send(message);
-}
-
-void IpcLane::close() {
-  if (state_ != State::open) return;
-  state_ = State::closing;
-  is_reading_paused_ = false;
-  SharedEnd::mine(*link_).is_closed = true;
-  exporter_.close();
-  for (List<Chunk>* list : {&ready_, &unmapped_, &crowded_out_, &checking_}) {
-    while (Chunk* chunk = pop_front(*list)) end(*chunk, ChunkStatus::dropped);
+  /// Starts the monitor, unless it runs. Throws.
+  const std::shared_ptr<ExportTable>& start_monitor() {
+    if (!exports_) exports_ = ExportTable::make(link_);
+    if (!monitor_) monitor_.emplace(*link_, *exports_, importer_, config_.spin);
+    return exports_;
   }
-  loop().defer(review_);
+
+  const Config& config_;
+  KeyTable& keys_;
+  GpuQueue& queue_;
+  std::shared_ptr<local::PeerLink> link_;
+  const bool is_in_process_;
+  std::shared_ptr<PeerUses> their_uses_;
+  Uses uses_;
+  Watch watch_;
+  Exporter exporter_;
+  Importer importer_;
+  RangeChecker checker_;
+  std::shared_ptr<ExportTable> exports_;
+  std::optional<MappingMonitor> monitor_;
+  LaneSink* sink_ = nullptr;
+
+  List<Chunk> ready_;
+  List<Chunk> unmapped_;     // Waiting for a message, or for the mapping thread.
+  List<Chunk> crowded_out_;  // Waiting for room in the table of uses.
+  List<Chunk> checking_;     // Waiting for the owner's answers, before or after the copy.
+  PoolVector<Ended> ended_;
+  std::vector<std::string> fallbacks_;
+  unsigned launches_ = 0;
+  std::uint64_t driver_tasks_seen_ = 0;
+  bool is_reading_paused_ = false;
+  bool is_corked_ = false;
+  State state_ = State::open;
+  Deferred review_{Callback::to<&LinkedLane::review>(this)};
+};
+
+}  // namespace
+
+std::unique_ptr<Lane> IpcLane::make(const Environment& environment, local::PeerLink link) {
+  return std::make_unique<LinkedLane>(environment, std::make_shared<local::PeerLink>(std::move(link)));
 }
 
 }  // namespace weft::detail::cuda

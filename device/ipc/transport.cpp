@@ -1,7 +1,7 @@
 // The cuda_ipc transport. Its lane has a link of its own, so it works beside any lane that carries the frames.
 #include "device/api/backend.hpp"
-#include "device/cuda/survey.hpp"
 #include "device/ipc/ipc_lane.hpp"
+#include "device/ipc/monitor_page.hpp"
 #include "transports/local/link_negotiation.hpp"
 
 namespace weft::detail {
@@ -13,7 +13,7 @@ class IpcNegotiation final : public local::LinkNegotiation {
       : LinkNegotiation(environment, peer, sizeof(cuda::SharedEnd::Both)) {}
 
   std::unique_ptr<Lane> make_lane(std::unique_ptr<Lane> /*tcp*/) override {
-    return std::make_unique<cuda::IpcLane>(environment_, std::make_shared<local::PeerLink>(std::move(link())));
+    return cuda::IpcLane::make(environment_, std::move(link()));
   }
 };
 
@@ -22,14 +22,8 @@ class IpcTransport final : public Transport {
   IpcTransport() noexcept : Transport(ipc_traits) {}
 
   [[nodiscard]] std::string why_unavailable() const override { return std::string{cuda::why_no_driver()}; }
-  /// It starts CUDA.
   [[nodiscard]] TransportSurvey survey(const Config& /*config*/, const HintTable& /*hints*/) const override {
-    cuda::GpuSurvey gpus = cuda::survey();
-    if (gpus.is_usable) {
-      gpus.details.emplace_back(
-          "a peer on this host maps this side's GPU memory. For other peers it goes by verbs, or is staged");
-    }
-    return {gpus.is_usable, std::move(gpus.details)};
+    return cuda::survey_gpus();
   }
   [[nodiscard]] std::unique_ptr<Negotiation> negotiate(const Environment& environment,
                                                        const PeerInfo& peer) const override {

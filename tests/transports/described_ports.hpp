@@ -5,7 +5,7 @@
 
 #include <stdexcept>
 
-#include "transports/verbs/port_facts.hpp"
+#include "transports/verbs/ports.hpp"
 
 namespace weft::detail::verbs {
 

@@ -101,6 +101,16 @@ struct Chunk : Link<Chunk> {
   std::uint8_t lane_state = 0;      ///< This and `lane_mark` mean what the lane likes.
   std::uint64_t lane_mark = 0;
   Error failure;
+
+  /// One of `regions` that holds these local bytes, or null.
+  [[nodiscard]] const RegionState* region_holding(const std::byte* data, std::uint64_t size) const noexcept {
+    // Regions may overlap, so an earlier one may hold them.
+    for (auto at = std::ranges::upper_bound(regions, data, std::less<>{}, &RegionState::data); at != regions.begin();) {
+      const RegionState& region = **--at;
+      if (fits(static_cast<std::uint64_t>(data - region.data()), size, region.size())) return &region;
+    }
+    return nullptr;
+  }
 };
 
 }  // namespace weft::detail

@@ -5,8 +5,8 @@
 // follow on any other queue pair or lane.
 #pragma once
 
-#include "transports/verbs/rail_qp.hpp"
-#include "transports/verbs/remote_memory.hpp"
+#include "transports/verbs/queue_pair.hpp"
+#include "transports/verbs/rkey_cache.hpp"
 
 namespace weft::detail::verbs {
 
@@ -14,18 +14,17 @@ namespace weft::detail::verbs {
 /// than a third of that a byte.
 inline constexpr std::uint64_t worth_registering = 256 * kib;
 
-class BulkQp final : public RailQp {
+class BulkQp final : public QueuePair {
  public:
-  BulkQp(const QueuePair::Setup& setup, const Callbacks& callbacks, unsigned rail)
-      : RailQp(setup, callbacks, false), buffers_(setup.resources.buffers), metrics_(setup.metrics), rail_(rail) {}
+  explicit BulkQp(const Setup& setup) : QueuePair(setup) {}
   ~BulkQp() override;
 
   /// These queue work that the caller has checked against `target`. It starts at the next `flush`.
-  void add(Chunk& chunk, const RemoteMemory& target);
-  void add(LaneAtomic& atomic, const AtomicRequest& request, const RemoteMemory& target);
+  void submit(Chunk& chunk, const RemoteMemory& target);
+  void submit(LaneAtomic& atomic, const RemoteMemory& target);
   void flush();
   void flush_soon() noexcept { loop_.defer(flush_); }
-  [[nodiscard]] bool is_idle() const noexcept { return posted_.empty(); }
+  [[nodiscard]] bool is_idle() const noexcept { return in_flight_.empty(); }
 
   /// Gives up on a chunk of any bulk queue pair. True if its local bytes are free at once.
   static bool abandon(Chunk& chunk);
@@ -47,13 +46,12 @@ class BulkQp final : public RailQp {
     };
     [[nodiscard]] bool has_begun() const noexcept { return state != State::queued; }
     Job(BulkQp& owner, const RemoteMemory& reply) noexcept : qp(owner), target(&reply) {}
-    ~Job() { qp.buffers_.give_back(buffers); }
+    ~Job() { qp.queue().buffers().give_back(buffers); }
 
     BulkQp& qp;
     Ref<const RemoteMemory> target;
     Chunk* chunk = nullptr;
     LaneAtomic* atomic = nullptr;  // Set if `chunk` is not.
-    AtomicRequest request;
     SegmentRange rest;
     ChunkStatus status = ChunkStatus::done;
     State state = State::queued;
@@ -71,26 +69,21 @@ class BulkQp final : public RailQp {
     std::uint32_t key;
   };
 
-  [[nodiscard]] RemoteAddress flush_word() const noexcept {
-    return {pair().peer().flush_address, pair().peer().flush_key};
-  }
+  [[nodiscard]] RemoteAddress flush_word() const noexcept { return {peer_.flush_address, peer_.flush_key}; }
   [[nodiscard]] bool has_room_for(const Job& job) const noexcept;
   void chain(Job& job);
   void chain_piece(Job& job);
   void chain_atomic(Job& job);
   ibv_sge local_sge(Job& job, std::byte* data, std::uint64_t size);
   ibv_sge bounce(Job& job, std::byte* data, std::uint64_t size);
-  void post_chain();
+  void end_chain();
   void on_completed() override;
   void complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome);
   void check_abandoned();
 
-  BufferPool& buffers_;
-  RdmaMetrics& metrics_;
-  unsigned rail_;
   List<Job> queued_;
-  List<Job> chained_;
-  List<Job> posted_;
+  List<Job> in_chain_;
+  List<Job> in_flight_;
   // Of the chain that is being built.
   std::uint64_t chain_bytes_ = 0;
   std::optional<RemoteAddress> flush_at_;  // Where its closing read goes, if it has writes.

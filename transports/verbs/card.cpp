@@ -5,8 +5,6 @@
 #include <unistd.h>
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/support.hpp"
-#include "transports/verbs/window_pool.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -69,8 +67,6 @@ Card::Card(ibv_device* device) : forks_(forks_so_far()), context_(ibv_open_devic
       Owned<ibv_mw>{ibv_alloc_mw(domain(), IBV_MW_TYPE_1)})
     windows_ = std::make_unique<WindowPool>(domain());
 }
-
-Card::~Card() = default;
 
 Registration Card::register_memory(std::byte* data, std::size_t size, unsigned access, const GpuAllocation* gpu) {
   // Cards reuse rkeys soon. Each registration for peers gets addresses of its own, so that a stale rkey reaches
@@ -180,17 +176,6 @@ bool CardRegistry::may_apply_atomics(const Card& card) noexcept {
   return card.has_atomics() && (applier_.compare_exchange_strong(first, &card) || first == &card);
 }
 
-bool is_built_in() noexcept { return true; }
-
-std::shared_ptr<CardRegistry> find_cards() {
-  return DeviceList{}.all().empty() ? nullptr : std::make_shared<CardRegistry>();
-}
-
-std::string why_no_cards() {
-  return "there is no RDMA device. A card needs its kernel driver and the package ibverbs-providers, and a container "
-         "needs /dev/infiniband.";
-}
-
-std::vector<PortDescription> list_ports(CardRegistry& cards, const Config& config) { return cards.ports(config); }
+bool CardRegistry::has_devices() { return !DeviceList{}.all().empty(); }
 
 }  // namespace weft::detail::verbs

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "transports/verbs/objects.hpp"
+#include "transports/verbs/window_pool.hpp"
 
 namespace weft::detail::verbs {
 
@@ -27,13 +27,10 @@ struct Registration {
   }
 };
 
-class WindowPool;
-
 class Card : public std::enable_shared_from_this<Card>, Immovable {
  public:
   /// Throws if the device cannot be opened, or has no RC queue pairs.
   explicit Card(ibv_device* device);
-  ~Card();
 
   [[nodiscard]] ibv_context* context() const noexcept { return context_.get(); }
   [[nodiscard]] ibv_pd* domain() const noexcept { return domain_.get(); }
@@ -80,9 +77,10 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   std::atomic<bool> is_dead_{false};
 };
 
-/// The devices of one context.
+/// The devices of one context, which are opened when first needed.
 class CardRegistry : Immovable {
  public:
+  static bool has_devices();
   /// Lists the ports, and opens the devices that are not open yet. One that cannot be opened shows as a port with a
   /// problem.
   std::vector<PortDescription> ports(const Config& config);

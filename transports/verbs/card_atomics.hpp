@@ -1,7 +1,7 @@
 // Atomics that the peer's card applies. They go on one path, which keeps their order.
 #pragma once
 
-#include "transports/verbs/rkeys.hpp"
+#include "transports/verbs/connection_manager.hpp"
 
 namespace weft::detail::verbs {
 
@@ -50,7 +50,7 @@ class CardAtomics : Immovable {
       const RemoteMemory* target = is_closed_ ? nullptr : rkeys_.find(atomic.key);
       if (target == nullptr && !is_closed_) return rkeys_.request(atomic.key);
       const bool is_possible = target != nullptr && is_for_card(atomic, *target);
-      auto* qp = is_possible ? static_cast<BulkQp*>(manager_.qp(target->atomic_rail, 1)) : nullptr;
+      auto* qp = is_possible ? manager_.qp<BulkQp>(target->atomic_rail, 1) : nullptr;
       if (is_possible && qp == nullptr && manager_.rails()[target->atomic_rail].is_up())
         return;  // The queue pair is being redialled.
       if (qp != last_qp_ && in_flight_ != 0 && !is_closed_) return;
@@ -62,7 +62,7 @@ class CardAtomics : Immovable {
       ++in_flight_;
       last_qp_ = qp;
       is_swapping_ = atomic.request.kind == AtomicKind::swap;
-      qp->add(atomic, atomic.request, *target);
+      qp->submit(atomic, *target);
       qp->flush_soon();
     }
   }

@@ -1,6 +1,7 @@
 // Polling completions, sleeping on them, and keeping the shared receive queue filled.
 #include "transports/verbs/completion_queue.hpp"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 
 #include "transports/verbs/queue_pair.hpp"
@@ -40,19 +41,20 @@ CompletionQueue::CompletionQueue(EventLoop& loop, std::shared_ptr<Card> card, Bu
 CompletionQueue::~CompletionQueue() { draining_.clear(); }
 
 std::uint32_t CompletionQueue::add(QueuePair& pair, unsigned completions) {
-  pairs_[pair.number()] = &pair;
+  pairs_[pair.address().number] = &pair;
   room_ -= completions;
   activate();
   return ++serial_ & 0x3fff'ffffU;
 }
 
 void CompletionQueue::remove(QueuePair& pair, unsigned completions) noexcept {
-  pairs_.erase(pair.number());
+  pairs_.erase(pair.address().number);
   room_ += completions;
 }
 
-void CompletionQueue::destroy_when_drained(std::unique_ptr<QueuePair> pair) {
-  pair->disown();
+void CompletionQueue::destroy_when_drained(std::unique_ptr<QueuePair>& pair) {
+  pair->stop();
+  pair->client_ = nullptr;
   draining_.push_back(std::move(pair));
   if (!sweep_.is_set()) loop().set(sweep_, std::chrono::milliseconds{1});
 }
@@ -104,7 +106,7 @@ void CompletionQueue::on(const ibv_wc& completion) {
     }
   }
   // The credit goes back only after the receive that it stands for has been posted again.
-  if (pair != nullptr) pair->return_credit_for(completion);
+  if (pair != nullptr && !pair->has_failed()) pair->on_credits(ntohl(completion.imm_data), completion.byte_len != 0);
 }
 
 bool CompletionQueue::poll() {

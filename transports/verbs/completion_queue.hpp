@@ -31,7 +31,7 @@ class CompletionQueue final : Poller {
   std::uint32_t add(QueuePair& pair, unsigned completions);
   void remove(QueuePair& pair, unsigned completions) noexcept;
   /// Takes a pair that nobody needs any more, and destroys it once it has let go of the shared receives.
-  void destroy_when_drained(std::unique_ptr<QueuePair> pair);
+  void destroy_when_drained(std::unique_ptr<QueuePair>& pair);
 
   /// Null if the card has none, or if that many more receives do not fit.
   [[nodiscard]] ibv_srq* shared_receives(unsigned count) const noexcept {

@@ -15,20 +15,27 @@ constexpr std::uint32_t distinct_labels = 0x3fff;
 }  // namespace
 
 ConnectionManager::ConnectionManager(const Environment& environment, LaneSetup& setup, ControlChannel& control,
-                                     Client& client, RdmaMetrics& metrics)
+                                     QpClient& client)
     : environment_(environment),
       resources_(resources_of(environment)),
       ports_(std::move(setup.ports)),
       plan_(std::move(setup.plan)),
       control_(control),
       client_(client),
-      metrics_(metrics),
       rails_(plan_ ? plan_->rails.size() : ports_.size()) {
   resources_.add(*this);
   if (plan_) offer_ = std::make_unique<PortOffer>(setup.offer);
 }
 
-ConnectionManager::~ConnectionManager() = default;
+ConnectionManager::~ConnectionManager() {
+  const auto let_drain = [](std::unique_ptr<QueuePair>& pair) {
+    if (pair && pair->id().index == 0) pair->queue().destroy_when_drained(pair);
+  };
+  for (Retired& each : retired_) let_drain(each.qp);
+  for (Rail& rail : rails_) {
+    if (!rail.slots.empty()) let_drain(rail.slots.front().qp);
+  }
+}
 
 void ConnectionManager::start() {
   for (std::size_t rail = 0; plan_ && rail < plan_->used; ++rail) start_dialling(rail);
@@ -36,7 +43,7 @@ void ConnectionManager::start() {
 
 void ConnectionManager::probe_rails() {
   for (std::size_t rail = 0; rail < rails_.size(); ++rail) {
-    if (const RailQp* first = rails_[rail].is_up() ? qp(rail, 0) : nullptr) first->pair().probe();
+    if (PacketQp* first = rails_[rail].is_up() ? qp<PacketQp>(rail, 0) : nullptr) first->probe();
   }
 }
 
@@ -87,13 +94,13 @@ std::vector<std::string> ConnectionManager::remarks() const {
 
 // Opening.
 
-RailQp& ConnectionManager::make_qp(const QpId& id, std::uint32_t flow_label) {
+QueuePair& ConnectionManager::make_qp(const QpId& id, std::uint32_t flow_label) {
   Rail& rail = rails_[id.rail];
-  const QueuePair::Setup setup{resources_, rail.card, rail.path, flow_label, metrics_};
-  const RailQp::Callbacks callbacks{client_, Callback::to<&ConnectionManager::review_soon>(this)};
-  std::unique_ptr<RailQp> qp;
-  if (id.index == 0) qp = std::make_unique<PacketQp>(setup, callbacks);
-  if (id.index != 0) qp = std::make_unique<BulkQp>(setup, callbacks, id.rail);
+  const QueuePair::Setup setup{
+      resources_, rail.card, rail.path, id, flow_label, client_, Callback::to<&ConnectionManager::review_soon>(this)};
+  std::unique_ptr<QueuePair> qp;
+  if (id.index == 0) qp = std::make_unique<PacketQp>(setup);
+  if (id.index != 0) qp = std::make_unique<BulkQp>(setup);
   rail.slots[id.index] = {std::move(qp), id.epoch};
   return *rail.slots[id.index].qp;
 }
@@ -104,9 +111,9 @@ void ConnectionManager::dial_qps(std::size_t rail) {
     for (std::uint16_t index = 0; index < it.slots.size(); ++index) {  // NOLINT(bugprone-too-small-loop-variable)
       if (it.slots[index].qp) continue;
       const QpId id{static_cast<std::uint16_t>(rail), index, it.slots[index].epoch + 1};
-      const RailQp& qp = make_qp(id, 1 + (dialers_[rail]->first_label + index) % distinct_labels);
+      const QueuePair& qp = make_qp(id, 1 + (dialers_[rail]->first_label + index) % distinct_labels);
       control_.send(Open{.qp = id,
-                         .pair = qp.pair().address(),
+                         .pair = qp.address(),
                          .port = it.port->address,
                          .min_chunk = it.hints.min_chunk,
                          .offered_port = static_cast<std::uint16_t>(plan_->rails[rail].remote),
@@ -152,7 +159,7 @@ bool ConnectionManager::on(const Open& record) {
   if (id.index >= rail.slots.size() || rail.slots[id.index].qp) return false;
   const Result<void> opened = attempt([&] {
     rail.path = PathRecord::from(rail.card->context(), *rail.port, rail.path.remote, environment_.config);
-    QueuePair& pair = make_qp(id, record.pair.flow_label & distinct_labels).pair();
+    QueuePair& pair = make_qp(id, record.pair.flow_label & distinct_labels);
     pair.connect(record.pair);
     control_.send(Opened{id, pair.address()});
   });
@@ -166,7 +173,7 @@ void ConnectionManager::on(const Opened& record) {
   Slot* slot = find(record.qp);
   if (slot == nullptr || slot->state != Slot::State::opening) return;
   slot->state = Slot::State::probing;
-  QueuePair& pair = slot->qp->pair();
+  QueuePair& pair = *slot->qp;
   const Result<void> connected = attempt([&] { pair.connect(record.pair); });
   connected ? pair.probe() : pair.fail({connected.message()});
 }
@@ -179,19 +186,18 @@ void ConnectionManager::on(const Closed& record, Bytes reason) {
     const Fault fault{"at the peer, " + reason_in(reason), record.is_rail_fault != 0};
     fault.is_rail_fault ? fail_rail(id.rail, fault.reason) : retire(id.rail, id.index, fault);
   }
-  for (Retired& each : retired_)
-    each.is_closed_at_peer |= each.id.rail == id.rail && each.id.index == id.index && each.id.epoch == id.epoch;
+  for (Retired& each : retired_) each.is_closed_at_peer |= each.qp->id() == id;
 }
 
 void ConnectionManager::retire(std::size_t rail, std::size_t index, const Fault& fault) {
   Slot& slot = rails_[rail].slots[index];
   if (!slot.qp) return;
-  const QpId id{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch};
-  if (index != 0 && qp(rail, index) != nullptr && is_open())
+  const QpId id = slot.qp->id();
+  if (index != 0 && qp<BulkQp>(rail, index) != nullptr && is_open())
     losses_.push_back(concat("a queue pair on ", rails_[rail].port->name(), ": ", fault.reason));
   const bool was_link = link_ == slot.qp.get();
-  slot.qp->pair().stop();
-  retired_.push_back({std::move(slot.qp), id, false});
+  slot.qp->stop();
+  retired_.push_back({std::move(slot.qp), false});
   slot = {nullptr, id.epoch};
   if (was_link) choose_link();
   if (is_open()) control_.send(Closed{id, fault.is_rail_fault ? 1U : 0U}, fault.reason);
@@ -202,11 +208,10 @@ void ConnectionManager::retire(std::size_t rail, std::size_t index, const Fault&
 /// Packets move to another rail at once. They fall back to tcp only if there is none, since tcp may well share the
 /// cable that has just died.
 void ConnectionManager::choose_link() {
-  RailQp* first = nullptr;
-  for (std::size_t rail = 0; rail < rails_.size() && first == nullptr; ++rail) {
-    if (rails_[rail].is_up()) first = qp(rail, 0);
+  link_ = nullptr;
+  for (std::size_t rail = 0; rail < rails_.size() && link_ == nullptr; ++rail) {
+    if (rails_[rail].is_up()) link_ = qp<PacketQp>(rail, 0);
   }
-  link_ = static_cast<PacketQp*>(first);
   control_.set_link(link_);
 }
 
@@ -229,7 +234,7 @@ void ConnectionManager::on_wakeup() {
     Rail& it = rails_[rail];
     if (rail < dialers_.size()) dialers_[rail]->on_wakeup();
     for (const Slot& slot : it.slots) {
-      if (slot.qp) slot.qp->pair().check_async_events();
+      if (slot.qp) slot.qp->check_async_events();
     }
     if (!it.card || it.port_events == it.card->port_events()) continue;
     it.port_events = it.card->port_events();
@@ -255,7 +260,7 @@ void ConnectionManager::close() {
 void ConnectionManager::review() {
   for (std::size_t rail = 0; rail < rails_.size(); ++rail) review_rail(rail);
   if (std::exchange(has_changed_, false)) client_.on_qps_changed();
-  for (const std::string& loss : std::exchange(losses_, {})) client_.on_qp_lost(loss);
+  for (const std::string& loss : std::exchange(losses_, {})) client_.sink->on_path_lost(loss);
   review_retired();
 }
 
@@ -264,15 +269,15 @@ void ConnectionManager::review_rail(std::size_t rail) {
   for (std::size_t index = 0; index < it.slots.size(); ++index) {
     Slot& slot = it.slots[index];
     if (!slot.qp) continue;
-    if (slot.qp->pair().has_failed()) {
-      const Fault fault = slot.qp->pair().fault();
+    if (slot.qp->has_failed()) {
+      const Fault fault = slot.qp->fault();
       // A request can be at fault only on a path that has worked.
       const bool is_rail_fault = fault.is_rail_fault || index == 0 || (plan_ && !slot.is_established());
       is_rail_fault ? fail_rail(rail, fault.reason) : retire(rail, index, fault);
-    } else if (slot.state == Slot::State::probing && slot.qp->pair().has_done(1)) {
+    } else if (slot.state == Slot::State::probing && slot.qp->has_done(1)) {
       slot.state = Slot::State::established;
       has_changed_ = true;
-      control_.send(Established{{static_cast<std::uint16_t>(rail), static_cast<std::uint16_t>(index), slot.epoch}});
+      control_.send(Established{slot.qp->id()});
     }
   }
   if (!it.is_up() && !it.slots.empty() && std::ranges::all_of(it.slots, &Slot::is_established)) {
@@ -287,9 +292,9 @@ void ConnectionManager::review_rail(std::size_t rail) {
 void ConnectionManager::review_retired() {
   // Handing work back may retire more queue pairs, and so may the completions that a pair has left behind.
   for (std::size_t index = 0; index < retired_.size();) {
-    RailQp& qp = *retired_[index].qp;
-    const bool is_drained = qp.pair().is_drained();
-    if (is_drained) qp.pair().queue().drain();
+    QueuePair& qp = *retired_[index].qp;
+    const bool is_drained = qp.is_drained();
+    if (is_drained) qp.queue().drain();
     if (is_drained && qp.give_back(retired_[index].is_closed_at_peer || !is_open(),
                                    is_open() ? ChunkStatus::path_lost : ChunkStatus::dropped)) {
       retired_.erase(retired_.begin() + static_cast<std::ptrdiff_t>(index));
@@ -298,7 +303,7 @@ void ConnectionManager::review_retired() {
     if (!is_drained && !drain_timer_.is_set()) environment_.loop.set(drain_timer_, std::chrono::milliseconds{10});
     ++index;
   }
-  const auto has_work = [](const Retired& each) { return each.id.index != 0; };
+  const auto has_work = [](const Retired& each) { return each.qp->id().index != 0; };
   if (state_ != State::closing || std::ranges::any_of(retired_, has_work)) return;
   state_ = State::closed;
   client_.on_qps_closed();

@@ -12,29 +12,17 @@
 
 #include "transports/verbs/bulk_qp.hpp"
 #include "transports/verbs/packet_qp.hpp"
-#include "transports/verbs/support.hpp"
+#include "transports/verbs/verbs_lane.hpp"
 
 namespace weft::detail::verbs {
 
 class ConnectionManager final : WorkerResources::Listener, Immovable {
  public:
-  class Client : public QpSink {
-   public:
-    /// Queue pairs or rails have come or gone. None that has gone is in use any more.
-    virtual void on_qps_changed() = 0;
-    virtual void on_qp_lost(const std::string& reason) = 0;
-    /// Called once after `close`, when every chunk and atomic has been handed back.
-    virtual void on_qps_closed() = 0;
-
-   protected:
-    ~Client() = default;
-  };
-
   /// A place for one queue pair on a rail. `epoch` counts the queue pairs that have been there.
   struct Slot {
     /// Only the connecting side goes through `probing`. A slot starts over with each queue pair.
     enum class State : std::uint8_t { opening, probing, established };
-    std::unique_ptr<RailQp> qp;
+    std::unique_ptr<QueuePair> qp;
     std::uint32_t epoch = 0;
     State state = State::opening;
 
@@ -59,8 +47,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
     }
   };
 
-  ConnectionManager(const Environment& environment, LaneSetup& setup, ControlChannel& control, Client& client,
-                    RdmaMetrics& metrics);
+  ConnectionManager(const Environment& environment, LaneSetup& setup, ControlChannel& control, QpClient& client);
   ~ConnectionManager();
 
   [[nodiscard]] std::span<const Rail> rails() const noexcept { return rails_; }
@@ -69,10 +56,11 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   [[nodiscard]] bool has_tried_all() const noexcept;
   [[nodiscard]] std::string failures() const;
   [[nodiscard]] std::vector<std::string> remarks() const;
-  /// Null unless that queue pair is established and its rail is up.
-  [[nodiscard]] RailQp* qp(std::size_t rail, std::size_t index) const noexcept {
+  /// Null unless that queue pair is established and its rail is up. The first of a rail is no `BulkQp`.
+  template <class Kind>
+  [[nodiscard]] Kind* qp(std::size_t rail, std::size_t index) const noexcept {
     const Slot& slot = rails_[rail].slots[index];
-    return rails_[rail].is_up() && slot.is_established() ? slot.qp.get() : nullptr;
+    return rails_[rail].is_up() && slot.is_established() ? static_cast<Kind*>(slot.qp.get()) : nullptr;
   }
 
   /// On the connecting side, dials the rails.
@@ -88,8 +76,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   enum class State : std::uint8_t { open, closing, closed };
   /// A stopped queue pair that still has to drain, or to hand its work back.
   struct Retired {
-    std::unique_ptr<RailQp> qp;
-    QpId id;
+    std::unique_ptr<QueuePair> qp;
     bool is_closed_at_peer;
   };
 
@@ -102,7 +89,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
 
   void set_up(std::size_t rail, std::size_t port, const PortAddress& remote, const RailHints& hints);
   void start_dialling(std::size_t rail);
-  RailQp& make_qp(const QpId& id, std::uint32_t flow_label);
+  QueuePair& make_qp(const QpId& id, std::uint32_t flow_label);
   void dial_qps(std::size_t rail);
   void retire(std::size_t rail, std::size_t index, const Fault& fault);
   void choose_link();
@@ -119,8 +106,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   std::unique_ptr<PortOffer> offer_;  // On the connecting side, as is the plan.
   std::optional<RailPlan> plan_;
   ControlChannel& control_;
-  Client& client_;
-  RdmaMetrics& metrics_;
+  QpClient& client_;
 
   std::vector<Rail> rails_;
   PacketQp* link_ = nullptr;  // The one that carries the packets, if a rail is up.

@@ -2,7 +2,6 @@
 #include "transports/verbs/memory.hpp"
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/window_pool.hpp"
 
 namespace weft::detail::verbs {
 namespace {

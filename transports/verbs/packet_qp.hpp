@@ -4,100 +4,89 @@
 
 #include <arpa/inet.h>
 
-#include "transports/verbs/rail_qp.hpp"
+#include "transports/verbs/queue_pair.hpp"
 
 namespace weft::detail::verbs {
 
-class PacketQp final : public RailQp, public failover::PacketLink {
+class PacketQp final : public QueuePair, public failover::PacketLink {
  public:
-  PacketQp(const QueuePair::Setup& setup, const Callbacks& callbacks)
-      : RailQp(setup, callbacks, true),
-        window_(pair().address().credits),
-        spare_(setup.resources.buffers.take(*setup.card)) {}
-  ~PacketQp() override {
-    pair().stop();
-    pair().queue().buffers().give_back(spare_);
-  }
+  explicit PacketQp(const Setup& setup)
+      : QueuePair(setup), window_(address().credits), spare_(setup.resources.buffers.take(*setup.card)) {}
+  ~PacketQp() override { queue().buffers().give_back(spare_); }
 
   std::size_t transmit(List<failover::Packet>& unsent, List<failover::Packet>& in_flight) override {
     const auto first_of = [](List<failover::Packet>& packets) -> Buffer& {
       return static_cast<Buffer&>(packets.front());
     };
-    while (!in_flight.empty() && pair().has_done(first_of(in_flight).sequence))
-      pair().queue().buffers().give_back(first_of(in_flight));
+    while (!in_flight.empty() && has_done(first_of(in_flight).sequence))
+      queue().buffers().give_back(first_of(in_flight));
     std::size_t count = 0;
     for (; !unsent.empty() && try_add(first_of(unsent)); ++count) in_flight.push_back(*pop_front(unsent));
-    pair().post_chain(false);
+    post_chain(false);
     return count;
   }
 
-  void probe() override { pair().probe(); }
+  void probe() override { QueuePair::probe(); }
 
  private:
   /// Adds a send for `packet` to the chain, unless there is no credit or no room.
   bool try_add(Buffer& packet) {
-    QueuePair& mine = pair();
-    const std::uint64_t credits = mine.peer().credits + returned_ - spent_;
-    if (credits == 0 || mine.room() <= 1) return false;  // The last place is for credits, or a probe.
-    Card& card = mine.queue().card();
-    const bool is_inline = packet.used <= mine.max_inline();
+    const std::uint64_t credits = peer_.credits + returned_ - spent_;
+    if (credits == 0 || room() <= 1) return false;  // The last place is for credits, or a probe.
+    Card& card = queue().card();
+    const bool is_inline = packet.used <= max_inline_;
     const bool is_copied = !is_inline && !attempt([&] { return packet.piece(card, 0, packet.used); });
     if (is_copied && is_spare_out_) return false;
     add_send(credits == 1 ? starved_bit : 0);
     if (is_copied) {
       put_bytes(spare_.data, {packet.data, packet.used});
-      spare_.sequence = mine.sequence();
+      spare_.sequence = sequence();
       is_spare_out_ = true;
-      mine.last().send_flags |= IBV_SEND_SIGNALED;
+      last().send_flags |= IBV_SEND_SIGNALED;
     }
-    is_inline ? mine.add_inline(packet.data, packet.used)
-              : mine.add_piece((is_copied ? spare_ : packet).piece(card, 0, packet.used));
-    packet.sequence = mine.sequence();
+    is_inline ? add_inline(packet.data, packet.used)
+              : add_piece((is_copied ? spare_ : packet).piece(card, 0, packet.used));
+    packet.sequence = sequence();
     ++spent_;
     return true;
   }
 
-  void add_send(std::uint32_t flags) {
-    pair().add(IBV_WR_SEND_WITH_IMM).imm_data = htonl(std::exchange(owed_, 0) | flags);
-  }
-
-  void on_packet(Bytes packet) override { sink_.on_packet(packet); }
+  void add_send(std::uint32_t flags) { add(IBV_WR_SEND_WITH_IMM).imm_data = htonl(std::exchange(owed_, 0) | flags); }
 
   void on_credits(std::uint32_t immediate, bool was_packet) override {
     returned_ += immediate & credit_bits;
     owed_ += was_packet ? 1 : 0;
     // Such a peer would use up receives that were posted for other peers.
-    if (owed_ > window_) return sink_.on_violation("sent more packets than it has credits for");
+    if (owed_ > window_) return client_->on_violation("sent more packets than it has credits for");
     if ((immediate & starved_bit) != 0) widen();
     // Only this worker can widen the window, and it may be busy elsewhere when the peer's first burst comes.
     if (!std::exchange(is_in_use_, true)) {
-      while (pair().queue().buffers().has_plenty() && widen()) {
+      while (queue().buffers().has_plenty() && widen()) {
       }
     }
     if (is_return_due()) loop_.defer(return_credits_);
-    if ((immediate & credit_bits) != 0) sink_.on_send_progress();
+    if ((immediate & credit_bits) != 0) client_->sink->on_room();
   }
 
   bool widen() {
-    if (window_ >= QueuePair::most_credits || !pair().add_receives(window_)) return false;
+    if (window_ >= most_credits || !add_receives(window_)) return false;
     owed_ += std::exchange(window_, 2 * window_);
     return true;
   }
 
   void on_completed() override {
-    note_completion();
-    is_spare_out_ &= !pair().has_done(spare_.sequence);
+    is_spare_out_ &= !has_done(spare_.sequence);
     if (is_return_due()) loop_.defer(return_credits_);
-    sink_.on_send_progress();
+    client_->sink->on_room();
   }
 
   /// Credits that no packet carries are returned half a window at a time, which bounds how many such sends are on their
   /// way.
   [[nodiscard]] bool is_return_due() const noexcept { return 2 * owed_ >= window_; }
   void return_credits() {
-    if (!is_return_due() || !pair().is_connected() || pair().room() == 0) return;
+    if (!is_return_due() || state_ != State::connected || room() == 0) return;
     add_send(0);
-    pair().post_chain(false);
+    post_chain(false);
   }
 
   unsigned window_;  // The credits that the peer has in all.

@@ -1,5 +1,5 @@
 // Describing a port: which of its GIDs to use, what stands in its way, and the words for both.
-#include "transports/verbs/port_facts.hpp"
+#include "transports/verbs/ports.hpp"
 
 #include <arpa/inet.h>
 

@@ -5,7 +5,6 @@
 #include <net/if.h>
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/port_facts.hpp"
 
 namespace weft::detail::verbs {
 namespace {

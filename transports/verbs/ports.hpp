@@ -1,6 +1,7 @@
 // RDMA ports: what is known of each, and which pairs of them make the rails to a peer.
 #pragma once
 
+#include "transports/net/address.hpp"
 #include "transports/net/handshake_socket.hpp"
 #include "transports/topology/place.hpp"
 #include "transports/topology/topology.hpp"
@@ -40,6 +41,38 @@ struct PortDescription {
   [[nodiscard]] std::string name() const;
 };
 
+/// What a RoCE GID is made from, the most useful first.
+enum class GidKind : std::uint8_t { ipv4, ipv6, link_local };
+GidKind kind_of(const Gid& gid);
+
+struct GidEntry {
+  unsigned index = 0;
+  Gid gid{};
+  Fabric fabric = Fabric::infiniband;
+  std::string interface;
+};
+
+enum class PortState : std::uint8_t { down, link_only, active };
+
+/// What a device says of a port, in terms that need no libibverbs.
+struct PortFacts {
+  std::string device;
+  std::uint8_t number = 1;
+  std::string obstacle;  ///< What rules it out whatever its state, or empty.
+  PortState state = PortState::down;
+  bool is_ethernet = false;
+  std::uint16_t lid = 0;
+  std::uint8_t mtu = 0;
+  std::vector<GidEntry> gids;  ///< The entries of its table that are not empty.
+};
+
+/// Chooses the GID, and adds what sysfs knows. `interfaces` give the GID its subnet.
+PortDescription describe_port(const PortFacts& facts, std::span<const Interface> interfaces, const Config& config,
+                              const std::string& sysfs = "/sys");
+
+/// "rxe0:1 (RoCE v2, 192.0.2.1/24)". Safe on whatever a peer sent.
+std::string address_text(const PortAddress& address);
+
 /// Every port of an open device, each with its best GID.
 std::vector<PortDescription> describe_ports(ibv_context* device, const Config& config);
 /// Where that GID stands in the port's table now, or -1. It may move when the link goes down and comes back.
@@ -47,9 +80,6 @@ int find_gid_index(ibv_context* device, const PortDescription& port);
 /// Whether WEFT_NET_DEVICES allows it, by its device, its device and number, or its interface.
 bool is_allowed(const PortDescription& port, const Config& config);
 
-using detail::Place;
-using detail::place_of_host;
-using detail::place_of_pci;
 /// Sets each port's `address.distance`.
 void measure_distances(std::span<PortDescription> ports, const Place& place, const std::string& sysfs = "/sys");
 

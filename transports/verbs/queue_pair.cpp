@@ -1,8 +1,6 @@
 // A queue pair's requests, completions and end.
 #include "transports/verbs/queue_pair.hpp"
 
-#include <arpa/inet.h>
-
 #include <bit>
 
 #include "engine/memory/race_hints.hpp"
@@ -36,8 +34,13 @@ bool is_requests_own_fault(ibv_wc_status status) {
 
 }  // namespace
 
-QueuePair::QueuePair(const Setup& setup, Owner& owner, bool takes_packets)
-    : owner_(&owner), metrics_(setup.metrics), path_(setup.path) {
+QueuePair::QueuePair(const Setup& setup)
+    : loop_(setup.resources.loop),
+      client_(&setup.client),
+      id_(setup.id),
+      on_change_(setup.on_change),
+      path_(setup.path) {
+  const bool takes_packets = id_.index == 0;
   Card& card = *setup.card;
   const ibv_device_attr& limits = card.limits();
   const auto longest = static_cast<unsigned>(std::min(limits.max_qp_wr, limits.max_cqe / 3));
@@ -124,7 +127,7 @@ ibv_send_wr& QueuePair::add(ibv_wr_opcode opcode) noexcept {
 void QueuePair::add_inline(const std::byte* data, std::size_t size) noexcept {
   add_piece({reinterpret_cast<std::uintptr_t>(data), static_cast<std::uint32_t>(size), 0});
   last().send_flags |= IBV_SEND_INLINE;
-  ++metrics_.inline_requests;
+  ++client_->metrics.inline_requests;
 }
 
 void QueuePair::post_chain(bool is_signalled) {
@@ -136,8 +139,8 @@ void QueuePair::post_chain(bool is_signalled) {
   hint_release(&through_a_card);
   ibv_send_wr* refused = nullptr;
   const int error = ibv_post_send(pair_.get(), queue_->requests.data(), &refused);
-  metrics_.work_requests += chained_;
-  ++metrics_.doorbells;
+  client_->metrics.work_requests += chained_;
+  ++client_->metrics.doorbells;
   posted_ += std::exchange(chained_, 0);
   queue_->expect();
   if (error != 0) fail({concat("the card refused a request: ", system_message(error))});
@@ -150,13 +153,13 @@ void QueuePair::probe() {
 }
 
 void QueuePair::on_send(const ibv_wc& completion) {
-  if (static_cast<std::uint32_t>(completion.wr_id) >> 2U != serial_ || owner_ == nullptr) return;
-  ++metrics_.completions;
+  if (static_cast<std::uint32_t>(completion.wr_id) >> 2U != serial_ || client_ == nullptr) return;
+  ++client_->metrics.completions;
   completed_ = static_cast<std::uint32_t>(completion.wr_id >> 32U);
   if (completion.status == IBV_WC_SUCCESS) {
     hint_acquire(&through_a_card);
-    succeeded_ = completed_;
-    return owner_->on_completed();
+    if (std::exchange(succeeded_, completed_) == 0) on_change_();
+    return on_completed();
   }
   const bool is_own = is_requests_own_fault(completion.status);
   if (is_own && !failed_request_) failed_request_ = {completed_, completion.status};
@@ -166,16 +169,16 @@ void QueuePair::on_send(const ibv_wc& completion) {
     // A flush means that the pair was put in error, as happens when the peer has used a bad key.
     fail({ibv_wc_status_str(completion.status), !is_own && completion.status != IBV_WC_WR_FLUSH_ERR});
   }
-  owner_->on_fault();  // The owner may be waiting for the last flushed request.
+  on_change_();  // The manager may be waiting for the last flushed request.
 }
 
 void QueuePair::deliver(const ibv_wc& completion, const Buffer& buffer) {
-  if (owner_ == nullptr) return;
+  if (client_ == nullptr) return;
   if (completion.status != IBV_WC_SUCCESS)
     return fail({ibv_wc_status_str(completion.status), completion.status != IBV_WC_WR_FLUSH_ERR});
   hint_acquire(&through_a_card);
   if (completion.opcode == IBV_WC_RECV && completion.byte_len != 0)
-    owner_->on_packet({buffer.data, std::min<std::size_t>(completion.byte_len, max_packet)});
+    client_->sink->on_frame({buffer.data, std::min<std::size_t>(completion.byte_len, max_packet)});
 }
 
 void QueuePair::post_again(Buffer& buffer) {
@@ -185,15 +188,11 @@ void QueuePair::post_again(Buffer& buffer) {
   if (!posted) fail({posted.message()});
 }
 
-void QueuePair::return_credit_for(const ibv_wc& completion) {
-  if (owner_ != nullptr && !has_failed()) owner_->on_credits(ntohl(completion.imm_data), completion.byte_len != 0);
-}
-
 void QueuePair::fail(Fault fault) {
   if (has_failed()) return;
   state_ = State::failed;
   fault_ = std::move(fault);
-  if (owner_ != nullptr) owner_->on_fault();
+  if (client_ != nullptr) on_change_();
 }
 
 void QueuePair::check_async_events() {
@@ -212,7 +211,7 @@ void QueuePair::stop() {
 bool QueuePair::is_drained() const noexcept {
   WEFT_ASSERT(state_ == State::stopped);
   const Clock::duration waited = Clock::now() - stopped_at_;
-  if (address_.credits != 0) return async_state_.is_drained || waited > longest_receive_drain;
+  if (id_.index == 0) return async_state_.is_drained || waited > longest_receive_drain;
   // Every chain of a pair without packets ends in a signalled request.
   return completed_ == posted_ || waited > longest_send_drain;
 }

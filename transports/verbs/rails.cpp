@@ -5,7 +5,7 @@
 
 #include "engine/settings/words.hpp"
 #include "engine/support/text.hpp"
-#include "transports/verbs/port_facts.hpp"
+#include "transports/verbs/ports.hpp"
 
 namespace weft::detail::verbs {
 namespace {

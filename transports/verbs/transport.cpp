@@ -1,13 +1,11 @@
-// The verbs transport: the survey of the cards, and the negotiation of the ports that a lane uses. It names nothing of
-// libibverbs, so a build without that has it too, and can say what is missing.
+// The verbs transport: the survey of the cards, and the negotiation of the ports that a lane uses.
 #include "transports/verbs/transport.hpp"
-
-#include <sys/resource.h>
 
 #include <filesystem>
 
 #include "engine/support/text.hpp"
-#include "transports/verbs/support.hpp"
+#include "transports/verbs/verbs_lane.hpp"
+#include "transports/verbs/worker_resources.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -29,11 +27,6 @@ std::vector<std::string> why_cards_are_hidden() {
 }
 
 TransportSurvey survey_cards(const Config& config, const HintTable& hints, CardRegistry* cards) {
-  if (!is_built_in()) {
-    return {
-        false,
-        {"Weft was built without libibverbs", "fix: install libibverbs-dev, and build again with WEFT_USE_VERBS on"}};
-  }
   if (cards == nullptr) {
     if (std::vector<std::string> why = why_cards_are_hidden(); !why.empty()) return {false, std::move(why)};
     return {
@@ -45,7 +38,7 @@ TransportSurvey survey_cards(const Config& config, const HintTable& hints, CardR
   }
   TransportSurvey survey{false, {}};
   bool has_sound_port = false;
-  for (const PortDescription& port : list_ports(*cards, config)) {
+  for (const PortDescription& port : cards->ports(config)) {
     has_sound_port |= port.problem.empty();
     survey.is_usable |= port.problem.empty() && is_allowed(port, config);
     survey.details.push_back(port_text(port, hints, config));
@@ -54,9 +47,9 @@ TransportSurvey survey_cards(const Config& config, const HintTable& hints, CardR
     survey.details.emplace_back(has_sound_port
                                     ? "fix: name an active port in WEFT_NET_DEVICES, or unset that"
                                     : "fix: mend one port as its line says. `ibv_devinfo` shows their state");
-  } else if (rlimit limit{}; ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    survey.details.push_back(concat("without CAP_IPC_LOCK only ", size_text(limit.rlim_cur),
-                                    " can be locked, and memory beyond that is copied"));
+  } else if (const auto limit = locked_memory_limit()) {
+    survey.details.push_back(
+        concat("without CAP_IPC_LOCK only ", size_text(*limit), " can be locked, and memory beyond that is copied"));
     survey.details.emplace_back("fix: `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container");
   }
   return survey;
@@ -74,7 +67,7 @@ class VerbsNegotiation final : public Negotiation {
   VerbsNegotiation(const Environment& environment, const PeerInfo& peer, CardRegistry& cards)
       : Negotiation(environment, peer) {
     std::string problems;
-    for (PortDescription& port : list_ports(cards, environment.config)) {
+    for (PortDescription& port : cards.ports(environment.config)) {
       if (!is_allowed(port, environment.config)) continue;
       if (!port.problem.empty()) {
         problems += concat(problems.empty() ? "" : "; ", port.name(), ": ", port.problem);
@@ -136,18 +129,22 @@ class VerbsNegotiation final : public Negotiation {
 
 class VerbsTransport final : public Transport {
  public:
-  VerbsTransport() noexcept : Transport({.name = "verbs", .role = Role::over_tcp, .hardware = "RDMA device"}) {}
+  VerbsTransport() noexcept : Transport(transport_traits) {}
 
   void open(const Config& config) override {
-    cards_ = find_cards();
+    if (CardRegistry::has_devices()) cards_ = std::make_shared<CardRegistry>();
     has_card_atomics_ = cards_ && config.has_card_atomics;
   }
-  [[nodiscard]] std::string why_unavailable() const override { return cards_ ? "" : why_no_cards(); }
+  [[nodiscard]] std::string why_unavailable() const override {
+    return cards_ ? ""
+                  : "there is no RDMA device. A card needs its kernel driver and the package ibverbs-providers, and a "
+                    "container needs /dev/infiniband.";
+  }
   [[nodiscard]] TransportSurvey survey(const Config& config, const HintTable& hints) const override {
     return survey_cards(config, hints, cards_.get());
   }
   [[nodiscard]] std::shared_ptr<void> open_worker(EventLoop& loop) const override {
-    return cards_ ? make_worker_resources(loop, cards_) : nullptr;
+    return cards_ ? std::make_shared<WorkerResources>(loop, cards_) : nullptr;
   }
   [[nodiscard]] bool has_silent_atomics() const noexcept override { return has_card_atomics_; }
   [[nodiscard]] std::unique_ptr<Negotiation> negotiate(const Environment& environment,

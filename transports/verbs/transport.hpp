@@ -5,6 +5,8 @@
 
 namespace weft::detail::verbs {
 
+inline constexpr Transport::Traits transport_traits{
+    .name = "verbs", .role = Transport::Role::over_tcp, .hardware = "RDMA device"};
 std::unique_ptr<Transport> make_transport();
 
 }  // namespace weft::detail::verbs

@@ -1,34 +1,45 @@
 // The lane over RDMA. It runs under a failover lane, which gives it a control channel for setting its queue pairs up,
 // and which keeps the connection going while it has no rail.
+#include "transports/verbs/verbs_lane.hpp"
+
 #include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
 #include "transports/failover/failover_lane.hpp"
 #include "transports/verbs/card_atomics.hpp"
-#include "transports/verbs/chunk_dispatcher.hpp"
+#include "transports/verbs/rkey_publisher.hpp"
 #include "transports/verbs/routes.hpp"
 
 namespace weft::detail::verbs {
 namespace {
 
-class VerbsLane final : public failover::PrimaryLane, ConnectionManager::Client {
+class VerbsLane final : public failover::PrimaryLane, QpClient {
  public:
   VerbsLane(const Environment& environment, LaneSetup& setup, ControlChannel& control)
       : environment_(environment),
         control_(control),
         peer_has_gpus_(setup.peer_has_gpus),
         peer_has_card_atomics_(setup.peer_has_card_atomics),
-        manager_(environment, setup, control, *this, metrics_) {
+        manager_(environment, setup, control, *this) {
     capabilities_ = describe();
   }
 
-  void start(LaneSink& sink) override {
-    sink_ = &sink;
+  void start(LaneSink& its_sink) override {
+    sink = &its_sink;
     manager_.start();
   }
 
-  void post(Chunk& chunk) override { dispatcher_.post(chunk); }
-  void cork(bool is_corked) override { dispatcher_.cork(is_corked); }
-  bool abandon(Chunk& chunk) override { return dispatcher_.abandon(chunk); }
+  void post(Chunk& chunk) override { dispatch(chunk, rkeys_.find(chunk.key)); }
+  void cork(bool is_corked) override { is_corked_ = is_corked; }
+
+  bool abandon(Chunk& chunk) override {
+    chunk.is_abandoned = true;
+    if (chunk.lane_state == on_qp) return BulkQp::abandon(chunk);
+    if (chunk.lane_state == waiting) {
+      chunk.unlink();
+      complete_later(chunk, ChunkStatus::dropped);
+    }
+    return true;
+  }
 
   void announce(const Handle& window) override {
     // A peer that is not told asks, so leaving this out is always safe.
@@ -40,7 +51,7 @@ class VerbsLane final : public failover::PrimaryLane, ConnectionManager::Client 
     return peer_has_card_atomics_;
   }
 
-  [[nodiscard]] RdmaMetrics rdma_metrics() const noexcept override { return metrics_; }
+  [[nodiscard]] RdmaMetrics rdma_metrics() const noexcept override { return metrics; }
 
   void close() override {
     if (state_ != State::open) return;
@@ -71,6 +82,18 @@ class VerbsLane final : public failover::PrimaryLane, ConnectionManager::Client 
 
  private:
   enum class State : std::uint8_t { open, closing, closed };
+  /// A chunk's `lane_state`: it waits for its rkey, is on a queue pair, or is about to complete without one.
+  enum ChunkState : std::uint8_t { waiting, on_qp, returning };
+  /// A rail, and a queue pair's index on it.
+  struct PathSlot {
+    unsigned rail;
+    unsigned index;
+    friend bool operator==(const PathSlot&, const PathSlot&) = default;
+  };
+  struct Returning {
+    Chunk* chunk;
+    ChunkStatus status;
+  };
 
   [[nodiscard]] EventLoop& loop() const noexcept { return environment_.loop; }
 
@@ -101,16 +124,79 @@ class VerbsLane final : public failover::PrimaryLane, ConnectionManager::Client 
   bool on_rkey_reply(Bytes body) {
     const Ref<const RemoteMemory> reply = rkeys_.on_reply(body);
     if (!reply) return false;
-    dispatcher_.on_reply(*reply);
+    List<Chunk> all;
+    all.swap(waiting_);
+    while (Chunk* chunk = pop_front(all))
+      chunk->key == reply->handle ? dispatch(*chunk, reply.get()) : waiting_.push_back(*chunk);
     if (reply->refusal != Refusal::none) atomics_.on_refused(reply->handle);
     atomics_.pump_soon();
     return true;
   }
 
+  // Chunks and their paths.
+
+  void dispatch(Chunk& chunk, const RemoteMemory* target) {
+    const auto [rail, index] = slots_[chunk.path];
+    auto* qp = manager_.qp<BulkQp>(rail, index);
+    if (qp == nullptr) return complete_later(chunk, ChunkStatus::path_lost);
+    if (target == nullptr || (target->refusal == Refusal::none && !target->covers(rail))) {
+      chunk.lane_state = waiting;
+      waiting_.push_back(chunk);
+      return rkeys_.request(chunk.key);
+    }
+    // One bad request would cost a queue pair.
+    chunk.refusal = Refusal::none;
+    chunk.range.for_each([&](const Segment& segment) {
+      if (chunk.refusal == Refusal::none)
+        chunk.refusal = target->check(access_for(chunk.direction), segment.offset, segment.size);
+    });
+    if (chunk.refusal != Refusal::none) return complete_later(chunk, ChunkStatus::refused);
+    if (target->range(rail, 0) == nullptr) {
+      chunk.failure = target->why_unreachable;
+      return complete_later(chunk, ChunkStatus::unusable);
+    }
+    chunk.lane_state = on_qp;
+    qp->submit(chunk, *target);
+    // An idle card starts at once. A busy one loses nothing if this waits to share a doorbell.
+    !loop().in_turn() && !is_corked_ && qp->is_idle() ? qp->flush() : qp->flush_soon();
+  }
+
+  void complete_later(Chunk& chunk, ChunkStatus status) {
+    chunk.lane_state = returning;
+    returning_.push_back({&chunk, status});
+    loop().defer(return_);
+  }
+
+  void return_chunks() {
+    for (const auto& [chunk, status] : std::exchange(returning_, {})) {
+      if (const Error cause = std::exchange(chunk->failure, {}))
+        sink->on_fallback("RDMA cannot reach the peer's memory, so its worker copies: " + cause.message());
+      sink->on_chunk(*chunk, status);
+    }
+  }
+
+  /// There is a path for each bulk queue pair of each rail that has been up. Each keeps its number.
+  void describe_paths() {
+    std::vector<Path>& paths = capabilities_.paths;
+    const std::span<const ConnectionManager::Rail> rails = manager_.rails();
+    for (unsigned rail = 0; rail < rails.size(); ++rail) {
+      for (unsigned index = 1; rails[rail].was_up() && index < rails[rail].slots.size(); ++index) {
+        const auto number = static_cast<std::size_t>(std::ranges::find(slots_, PathSlot{rail, index}) - slots_.begin());
+        if (number == slots_.size()) slots_.push_back({rail, index});
+        paths.resize(slots_.size());
+        paths[number] = {.name = concat("queue pair ", number + 1),
+                         .rail = rails[rail].port->name(),
+                         .rank = index - 1,
+                         .min_chunk = std::clamp<std::uint64_t>(rails[rail].hints.min_chunk, 4 * kib, 4 * mib),
+                         .is_up = manager_.qp<BulkQp>(rail, index) != nullptr,
+                         .rail_index = rail,
+                         .put_ranks = rails[rail].hints.paths};
+      }
+    }
+  }
+
   // What the queue pairs report.
 
-  void on_packet(Bytes packet) override { sink_->on_frame(packet); }
-  void on_send_progress() override { sink_->on_room(); }
   void on_violation(ProtocolViolation violation) override { fail(error_for(violation)); }
 
   void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) override {
@@ -120,39 +206,38 @@ class VerbsLane final : public failover::PrimaryLane, ConnectionManager::Client 
       if (!is_write && chunk.location.is_gpu() && Gpus::get()->needs_rdma_flush(chunk.location.device))
         chunk.failure = Gpus::get()->flush_rdma_writes(chunk.location.device);
     }
-    sink_->on_chunk(chunk, chunk.failure ? ChunkStatus::failed : status);
+    sink->on_chunk(chunk, chunk.failure ? ChunkStatus::failed : status);
   }
 
-  void on_released(Chunk& chunk) override { sink_->on_released(chunk); }
   void on_atomic(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) override {
     atomics_.on_outcome(atomic, outcome, before);
   }
   void on_rkey_refused(const RemoteMemory& target) override { rkeys_.invalidate(target); }
-  void on_copy_fallback(const std::string& reason) override {
-    sink_->on_fallback("RDMA cannot reach some memory in place, so it is copied: " + reason);
-  }
 
   void on_qps_changed() override {
-    dispatcher_.describe(capabilities_.paths);
+    describe_paths();
     capabilities_.routes = routes_over(capabilities_.paths, environment_.gpu_support != nullptr, peer_has_gpus_);
     capabilities_.remarks = manager_.remarks();
-    if (state_ != State::closed) sink_->on_change();
+    if (state_ != State::closed) sink->on_change();
     atomics_.pump_soon();
   }
-
-  void on_qp_lost(const std::string& reason) override { sink_->on_path_lost(reason); }
 
   // Closing.
 
   void fail(const Error& cause) {
     if (state_ != State::open) return;
     close();
-    sink_->on_lost(cause);
+    sink->on_lost(cause);
+  }
+
+  void drop_waiting_chunks() {
+    while (Chunk* chunk = pop_front(waiting_)) complete_later(*chunk, ChunkStatus::dropped);
+    return_chunks();
   }
 
   void start_closing() {
     atomics_.close();
-    dispatcher_.close();
+    drop_waiting_chunks();
     manager_.close();
   }
 
@@ -162,8 +247,8 @@ class VerbsLane final : public failover::PrimaryLane, ConnectionManager::Client 
   void finish_closing() {
     WEFT_ASSERT(state_ == State::closing);
     state_ = State::closed;
-    dispatcher_.close();
-    sink_->on_closed();
+    drop_waiting_chunks();
+    sink->on_closed();
   }
 
   Environment environment_;
@@ -171,15 +256,18 @@ class VerbsLane final : public failover::PrimaryLane, ConnectionManager::Client 
   const bool peer_has_gpus_;
   const bool peer_has_card_atomics_;
   State state_ = State::open;
-  LaneSink* sink_ = nullptr;
-  RdmaMetrics metrics_;
 
   ConnectionManager manager_;
   RkeyCache rkeys_{control_};
-  RkeyPublisher publisher_{environment_, control_, manager_, metrics_};
-  ChunkDispatcher dispatcher_{loop(), rkeys_, manager_, sink_};
+  RkeyPublisher publisher_{environment_, control_, manager_, metrics};
   CardAtomics atomics_{loop(), rkeys_, manager_};
 
+  std::vector<PathSlot> slots_;
+  List<Chunk> waiting_;
+  PoolVector<Returning> returning_;
+  bool is_corked_ = false;
+
+  Deferred return_{Callback::to<&VerbsLane::return_chunks>(this)};
   Deferred start_closing_{Callback::to<&VerbsLane::start_closing>(this)};
   Deferred finish_closing_{Callback::to<&VerbsLane::finish_closing>(this)};
 };

@@ -45,6 +45,8 @@ struct QpId {
   std::uint16_t rail = 0;
   std::uint16_t index = 0;
   std::uint32_t epoch = 0;  ///< Counts the queue pairs that have been in that place.
+
+  friend bool operator==(const QpId&, const QpId&) = default;
 };
 
 struct Open {

@@ -4,8 +4,6 @@
 #include <fcntl.h>
 #include <sys/eventfd.h>
 
-#include "transports/verbs/support.hpp"
-
 namespace weft::detail::verbs {
 namespace {
 /// Each further queue on a card is twice as large, up to here.
@@ -82,10 +80,6 @@ void WorkerResources::on_wakeup() {
   ::eventfd_read(wakeup_->get(), &rings);
   wakeup_watch_->await_readable();
   for (Listener& listener : listeners_) listener.on_wakeup();
-}
-
-std::shared_ptr<WorkerResources> make_worker_resources(EventLoop& loop, std::shared_ptr<CardRegistry> cards) {
-  return std::make_shared<WorkerResources>(loop, std::move(cards));
 }
 
 }  // namespace weft::detail::verbs

@@ -1,6 +1,7 @@
 // What one worker keeps on the cards, for all its lanes: buffers, completion queues, and watches on the cards' events.
 #pragma once
 
+#include "transports/api/environment.hpp"
 #include "transports/verbs/completion_queue.hpp"
 
 namespace weft::detail::verbs {
@@ -43,5 +44,9 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   std::vector<std::unique_ptr<AsyncEventWatch>> event_watches_;
   std::vector<std::unique_ptr<CompletionQueue>> queues_;
 };
+
+inline WorkerResources& resources_of(const Environment& environment) noexcept {
+  return *static_cast<WorkerResources*>(environment.transport_state);
+}
 
 }  // namespace weft::detail::verbs

@@ -1,0 +1,116 @@
+// How a Weft key becomes a card's address and rkey. The key's owner publishes them when the peer asks, or unasked ahead
+// of a frame that names the key. The peer caches one reply for each slot of the owner's key table, which bounds its
+// memory.
+#pragma once
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "engine/memory/key_view.hpp"
+#include "transports/verbs/wire.hpp"
+
+namespace weft::detail::verbs {
+
+/// The memory behind one of the peer's keys, as the peer has described it: its size, its rights and its rkeys.
+class RemoteMemory final : public Counted, public RkeyReply {
+ public:
+  explicit RemoteMemory(const RkeyReply& head) noexcept : RkeyReply(head) {}
+
+  /// Why the key does not give `wanted` access to these bytes, or `Refusal::none`.
+  [[nodiscard]] Refusal check(Access wanted, std::uint64_t offset, std::uint64_t length) const noexcept {
+    if (refusal != Refusal::none) return refusal;
+    return KeyView{.id = handle.id(), .size = size, .access = access}.check(wanted, offset, length);
+  }
+  /// Whether the reply speaks for that rail. The peer has to be asked again about one that came up later.
+  [[nodiscard]] bool covers(unsigned rail) const noexcept { return ((rails >> rail) & 1U) != 0; }
+  /// Null if the card on that rail cannot reach that byte.
+  [[nodiscard]] const RkeyRange* range(unsigned rail, std::uint64_t offset) const noexcept {
+    const auto found = std::ranges::partition_point(
+        rkey_ranges, [&](const RkeyRange& each) { return each.rail != rail ? each.rail < rail : each.end <= offset; });
+    return found != rkey_ranges.end() && found->rail == rail && found->end > offset ? &*found : nullptr;
+  }
+
+  PoolVector<RkeyRange> rkey_ranges;  ///< By rail, and then by offset.
+  Error why_unreachable;              ///< Why some rails have no range.
+};
+
+template <class Value>
+using BySlot = std::unordered_map<std::uint32_t, Value, std::hash<std::uint32_t>, std::equal_to<>,
+                                  PoolAllocator<std::pair<const std::uint32_t, Value>>>;
+
+/// What this side knows of the peer's keys.
+class RkeyCache : Immovable {
+ public:
+  explicit RkeyCache(ControlChannel& control) noexcept : control_(control) {}
+
+  /// Null if the peer has to be asked.
+  [[nodiscard]] const RemoteMemory* find(const Handle& handle) const noexcept {
+    const auto found = entries_.find(handle.slot);
+    const bool is_good = found != entries_.end() && found->second.reply->handle == handle && !found->second.is_invalid;
+    return is_good ? found->second.reply.get() : nullptr;
+  }
+
+  void request(const Handle& handle) {
+    if (std::ranges::find(requested_, handle) != requested_.end()) return;
+    requested_.push_back(handle);
+    control_.send(ControlType::rkey_request, bytes_of(handle));
+  }
+
+  /// Caches a reply, and returns it. Null if it is malformed.
+  Ref<const RemoteMemory> on_reply(Bytes body) {
+    RkeyReply head;
+    if (!take_front(body, head) || head.ranges > body.size() / sizeof(RkeyRange) || head.refusal > Refusal::failed)
+      return {};
+    // A refusal repeats the handle that was asked about, whatever that was.
+    if (head.refusal == Refusal::none &&
+        (head.handle.slot >= PublicTable::capacity || head.access > Access::read_write ||
+         ranges_cached_ + head.ranges > most_ranges_cached))
+      return {};
+    auto* reply = new RemoteMemory{head};
+    Ref<const RemoteMemory> keeper{reply};
+    reply->rkey_ranges.resize(head.ranges);
+    for (RkeyRange& range : reply->rkey_ranges) static_cast<void>(take_front(body, range));
+    if (!body.empty()) reply->why_unreachable = {Errc::unreachable, reason_in(body)};
+
+    std::erase(requested_, head.handle);
+    if (++replies_received_ % replies_per_ack == 0)
+      put_bytes(control_.append(ControlType::rkey_ack, sizeof replies_received_), bytes_of(replies_received_));
+    if (head.refusal != Refusal::none) return keeper;
+    Entry& known = entries_[head.handle.slot];
+    const unsigned refusals = known.reply && known.reply->handle == head.handle ? known.refusals : 0;
+    if (known.reply) ranges_cached_ -= known.reply->ranges;
+    ranges_cached_ += head.ranges;
+    known = {keeper, false, refusals};
+    if (refusals >= 2) {
+      reply->rkey_ranges.clear();
+      reply->why_unreachable = {Errc::unreachable, "the card keeps refusing a key that is good"};
+    }
+    return keeper;
+  }
+
+  /// Forgets an rkey that the peer's card has refused. The next reply will most likely say that the key was withdrawn.
+  void invalidate(const RemoteMemory& memory) {
+    const auto found = entries_.find(memory.handle.slot);
+    if (found == entries_.end() || found->second.reply.get() != &memory) return;
+    if (!std::exchange(found->second.is_invalid, true)) ++found->second.refusals;
+  }
+
+ private:
+  static constexpr std::uint64_t replies_per_ack = 16;
+  /// A full key table on eight rails.
+  static constexpr std::size_t most_ranges_cached = 8 * std::size_t{PublicTable::capacity};
+
+  struct Entry {
+    Ref<const RemoteMemory> reply;
+    bool is_invalid = false;
+    unsigned refusals = 0;
+  };
+
+  ControlChannel& control_;
+  BySlot<Entry> entries_;
+  PoolVector<Handle> requested_;
+  std::uint64_t replies_received_ = 0;
+  std::size_t ranges_cached_ = 0;
+};
+
+}  // namespace weft::detail::verbs

@@ -1,0 +1,21 @@
+// What the verbs transport has negotiated, and the lane that it makes of that.
+#pragma once
+
+#include "transports/api/transport.hpp"
+#include "transports/verbs/ports.hpp"
+
+namespace weft::detail::verbs {
+
+struct LaneSetup {
+  std::vector<PortDescription> ports;  ///< This side's, in the order of its offer.
+  PortOffer offer;                     ///< The listening side's.
+  std::optional<RailPlan> plan;        ///< On the connecting side.
+  Error fallback_ban;                  ///< Why tcp may not stand in, or empty if it may.
+  bool peer_has_gpus = false;
+  bool peer_has_card_atomics = false;
+};
+
+/// Makes the verbs lane, under a failover lane whose backup is `tcp`: the connection's own lane, not yet started.
+std::unique_ptr<StartingLane> make_lane(const Environment& environment, std::unique_ptr<Lane> tcp, LaneSetup setup);
+
+}  // namespace weft::detail::verbs
