@@ -20,21 +20,12 @@ void close_card(Card* card) {
   if (!card->is_inherited()) delete card;
 }
 
-class DeviceList : Immovable {
- public:
+/// It ends in a null. Null if there can be no device.
+Owned<ibv_device*> list_devices() {
   // Asking libibverbs on a machine without RDMA has the kernel look for modules, which takes milliseconds.
-  DeviceList() : list_(::access("/sys/class/infiniband_verbs", F_OK) == 0 ? ibv_get_device_list(&count_) : nullptr) {}
-  ~DeviceList() {
-    if (list_ != nullptr) ibv_free_device_list(list_);
-  }
-  [[nodiscard]] std::span<ibv_device*> all() const noexcept {
-    return {list_, list_ != nullptr ? static_cast<std::size_t>(count_) : 0};
-  }
-
- private:
-  int count_ = 0;
-  ibv_device** list_;
-};
+  return Owned<ibv_device*>{::access("/sys/class/infiniband_verbs", F_OK) == 0 ? ibv_get_device_list(nullptr)
+                                                                               : nullptr};
+}
 
 }  // namespace
 
@@ -149,12 +140,12 @@ void Card::remove_listener(int wakeup) {
 std::vector<PortDescription> CardRegistry::ports(const Config& config) {
   const std::scoped_lock lock{mutex_};
   std::vector<PortDescription> found;
-  const DeviceList devices;
-  for (ibv_device* device : devices.all()) {
-    const std::string name = ibv_get_device_name(device);
+  const Owned<ibv_device*> devices = list_devices();
+  for (ibv_device** device = devices.get(); device != nullptr && *device != nullptr; ++device) {
+    const std::string name = ibv_get_device_name(*device);
     const Result<void> described = attempt([&] {
       std::shared_ptr<Card>& card = open_[name];
-      if (!card || card->is_dead() || card->is_inherited()) card = {new Card{device}, close_card};
+      if (!card || card->is_dead() || card->is_inherited()) card = {new Card{*device}, close_card};
       for (PortDescription& port : describe_ports(card->context(), config)) found.push_back(std::move(port));
     });
     if (described) continue;
@@ -176,6 +167,9 @@ bool CardRegistry::may_apply_atomics(const Card& card) noexcept {
   return card.has_atomics() && (applier_.compare_exchange_strong(first, &card) || first == &card);
 }
 
-bool CardRegistry::has_devices() { return !DeviceList{}.all().empty(); }
+bool CardRegistry::has_devices() {
+  const Owned<ibv_device*> devices = list_devices();
+  return devices && *devices != nullptr;
+}
 
 }  // namespace weft::detail::verbs

@@ -10,6 +10,7 @@
 namespace weft::detail::verbs {
 
 struct Destroy {
+  void operator()(ibv_device** list) const noexcept { ibv_free_device_list(list); }
   void operator()(ibv_context* context) const noexcept { ibv_close_device(context); }
   void operator()(ibv_pd* domain) const noexcept { ibv_dealloc_pd(domain); }
   void operator()(ibv_mr* region) const noexcept { ibv_dereg_mr(region); }

@@ -1,8 +1,7 @@
 // The costs are typical of a 200 Gb/s card, and were not measured on one. Only where their lines cross matters.
-#include "transports/verbs/routes.hpp"
-
 #include "transports/api/striped_routes.hpp"
 #include "transports/verbs/bulk_qp.hpp"
+#include "transports/verbs/verbs_lane.hpp"
 
 namespace weft::detail::verbs {
 namespace {

@@ -7,7 +7,6 @@
 #include "transports/failover/failover_lane.hpp"
 #include "transports/verbs/card_atomics.hpp"
 #include "transports/verbs/rkey_publisher.hpp"
-#include "transports/verbs/routes.hpp"
 
 namespace weft::detail::verbs {
 namespace {
