@@ -100,6 +100,9 @@ void add_cp(CLI::App& app, cp::Flags& flags, int& status) {
       ->type_name("HOST:PORT")
       ->needs(serve);
   command.add_flag("--once", flags.once, "Serve one copy, then exit")->needs(serve);
+  command.add_option("--patience", flags.patience_s, "Seconds that a client may be stopped in mid-copy (30)")
+      ->check(CLI::Range(0.001, 1e6))
+      ->needs(serve);
   command.callback([&] { status = cp::run(flags); });
 }
 

@@ -65,8 +65,13 @@ void Disk::Job::await_resume() const {
 
 Disk::Disk(const Worker& worker, File file, unsigned threads)
     : worker_(worker), file_(std::move(file)), size_(static_cast<std::uint64_t>(lseek(*file_, 0, SEEK_END))) {
-  while (movers_.size() < threads) movers_.emplace_back([this] { move_data(); });
-  syncer_ = std::thread{[this] { sync_in_groups(); }};
+  try {
+    syncer_ = std::thread{[this] { sync_in_groups(); }};
+    while (movers_.size() < threads) movers_.emplace_back([this] { move_data(); });
+  } catch (const std::system_error& error) {
+    stop();
+    throw std::system_error{error.code(), "cannot start a thread"};
+  }
 }
 
 void Disk::stop() {

@@ -1,4 +1,6 @@
 // `weft cp SOURCE... TARGET`: what the paths mean, and a connection for each source.
+#include <fcntl.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <future>
@@ -46,6 +48,10 @@ class Copier {
     if (flags.exact_target) wishes_.naming = Naming::exact;
     if (flags.replace) wishes_.replacing = Replacing::anything;
     if (flags.keep) wishes_.replacing = Replacing::nothing;
+    for (std::size_t index = 0; flags.replace && index + 1 < flags.paths.size(); ++index) {
+      const Location source = locate(flags.paths[index], flags.port);
+      if (source.address.empty()) sources_.insert(identity_of(AT_FDCWD, source.path, 0));
+    }
   }
 
   [[nodiscard]] std::string copy(const Location& from) {
@@ -92,7 +98,7 @@ class Copier {
   }
 
   [[nodiscard]] std::string deliver(const std::string& path, const std::string& name) const {
-    Source source{place_of(path), name, flags_.follow_links};
+    Source source{place_of(path), name, flags_.follow_links, sources_};
     if (to_.address.empty()) {
       require_outside(path, name);
       return copy_here(source);
@@ -135,6 +141,7 @@ class Copier {
   const Flags& flags_;
   Location to_;
   Wishes wishes_;
+  std::set<std::uint64_t> sources_;
   std::set<std::string> copied_;  // Names in the target folder.
   Context context_;
   Worker worker_{context_};

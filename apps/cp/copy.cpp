@@ -9,14 +9,13 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "common/stop.hpp"
 #include "cp/crc32c.hpp"
 #include "cp/progress.hpp"
 
 namespace weft::apps::cp {
 namespace {
 
-constexpr std::string_view protocol = "weft cp 1";
+constexpr std::string_view protocol = "weft cp 2";
 constexpr std::uint64_t window = 8;
 
 /// The buffers that the chunks take in turn, and the checksum of those that have been through them.
@@ -67,10 +66,10 @@ class Chunks {
 };
 
 template <class T>
-T await_oldest(std::deque<Future<T>>& futures) {
+T await_oldest(const Link& link, std::deque<Future<T>>& futures) {
   Future<T> oldest = std::move(futures.front());
   futures.pop_front();
-  return get_unless_stopped(std::move(oldest));
+  return link.await(std::move(oldest));
 }
 
 }  // namespace
@@ -102,7 +101,7 @@ std::string send_copy(const Link& link, Source& source, bool quiet) {
       chunks.seal(posted);
       sends.push_back(link.peer.send(chunk_tag, chunks.message(posted)));
     }
-    await_oldest(sends);
+    await_oldest(link, sends);
     progress.show(chunks.end_of(chunk), size);
   }
   source.require_unchanged();
@@ -131,7 +130,7 @@ std::string receive_copy(const Link& link, Place place, Wishes wishes, bool quie
     for (; posted < std::min(chunks.count(), chunk + window); ++posted) {
       receives.push_back(link.peer.receive(chunk_tag, chunks.message(posted)));
     }
-    if (await_oldest(receives).size != chunks.message(chunk).size() || !chunks.is_intact(chunk)) {
+    if (await_oldest(link, receives).size != chunks.message(chunk).size() || !chunks.is_intact(chunk)) {
       throw std::runtime_error{"the data was damaged on the way: the checksum of its first " +
                                std::to_string(chunks.end_of(chunk)) + " bytes is wrong"};
     }

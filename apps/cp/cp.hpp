@@ -21,6 +21,7 @@ struct Flags {
   std::string serve;  ///< The folder to serve, in place of all the above.
   std::string listen = "127.0.0.1:" + std::to_string(default_port);
   bool once = false;
+  double patience_s = 30;
 };
 
 /// Gives the exit status. Like cp, it reports a source that fails and goes on with the next.

@@ -20,8 +20,13 @@ struct Place {
 File open_folder(int folder, const std::string& name);
 /// In order, and without "." and "..".
 std::vector<std::string> names_in(int folder, const std::string& shown);
-/// Removes as much as it can.
-void remove_tree(int folder, const std::string& name);
+/// Removes as much as it can, but nothing in a mounted volume. Says whether all is gone.
+bool remove_tree(int folder, const std::string& name);
+
+/// Knows a file again through any mount, even on another host. `how` is as for `statx`. 0 if there is none.
+std::uint64_t identity_of(int folder, const std::string& name, int how);
+/// The mode for a copy, which gets no access list, and so must not get the group's bits that stood for one.
+mode_t plain_mode(int folder, const std::string& name, mode_t mode);
 
 /// A path that a peer names. Throws if it is absolute, or passes through ".." or a symbolic link.
 Place place_beneath(int root, const std::string& path);
@@ -36,10 +41,12 @@ class Workshop {
   explicit Workshop(const Place& beside);
   Workshop(const Workshop&) = delete;
   Workshop& operator=(const Workshop&) = delete;
-  ~Workshop() { remove_tree(parent_, name_); }
+  ~Workshop();
 
   int operator*() const { return *folder_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
   static void sweep(int folder);
+  static bool is_reserved(std::string_view name);
   /// Throws if the name is one that a workshop could have.
   static void require_unreserved(const std::string& name);
 

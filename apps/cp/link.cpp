@@ -7,7 +7,6 @@
 
 #include "common/conversation.hpp"
 #include "common/file.hpp"
-#include "common/stop.hpp"
 #include "cp/crc32c.hpp"
 
 namespace weft::apps::cp {
@@ -46,9 +45,21 @@ std::shared_ptr<const std::string> Letter::seal() {
   return std::make_shared<const std::string>(std::move(bytes_));
 }
 
+void Link::await_true(const std::function<bool()>& has_finished) const {
+  std::optional<Future<>> question;
+  auto since = std::chrono::steady_clock::now();
+  for (throw_if_stop_requested(); !has_finished(); throw_if_stop_requested()) {
+    if (!patience || std::chrono::steady_clock::now() - since < *patience / 2) continue;
+    if (question && !question->ready()) throw std::runtime_error{"the client has stopped answering, and is dropped"};
+    // The peer's worker confirms a note, whatever its program is busy with.
+    question = peer.notify("there?", Completion::visible_at_target);
+    since = std::chrono::steady_clock::now();
+  }
+}
+
 void Link::send(Letter letter) const {
   const auto bytes = letter.seal();
-  get_unless_stopped(peer.send(letter_tag, *bytes).then([bytes] {}));
+  await(peer.send(letter_tag, *bytes).then([bytes] {}));
 }
 
 void Link::open_with(Letter letter, bool quiet) const {
@@ -57,14 +68,14 @@ void Link::open_with(Letter letter, bool quiet) const {
   if (!quiet && !taken.wait_for(unremarked_wait)) {
     std::cout << "Waiting for " << peer.name() << ", which is busy, or is not a `weft cp` server\n" << std::flush;
   }
-  get_unless_stopped(std::move(taken));
+  await(std::move(taken));
 }
 
-Letter Link::receive(std::optional<std::chrono::seconds> patience) const {
+Letter Link::receive(std::optional<std::chrono::seconds> within) const {
   Future<OwnedMessage> arriving = worker.receive(Match{letter_tag}.from(peer));
-  if (patience) arriving.timeout(*patience);
+  if (within) arriving.timeout(*within);
   Letter letter;
-  letter.bytes_ = text_in(get_unless_stopped(std::move(arriving)));
+  letter.bytes_ = text_in(await(std::move(arriving)));
   const std::string_view body = letter.take(letter.bytes_.size() - sizeof(std::uint64_t));
   if (letter.take_number() != crc32c(std::as_bytes(std::span{body}))) {
     throw std::runtime_error{"a message was damaged on the way: its checksum is wrong"};

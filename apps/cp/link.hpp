@@ -9,6 +9,8 @@
 #include <optional>
 #include <string>
 
+#include "common/stop.hpp"
+
 namespace weft::apps::cp {
 
 inline constexpr Tag letter_tag{1};
@@ -39,15 +41,25 @@ class Link {
   const Context& context;
   const Worker& worker;
   Endpoint peer;
+  /// A wait also ends if the peer is stopped for this long. One that is only slow still answers when it is asked.
+  std::optional<std::chrono::duration<double>> patience = {};
 
+  template <class T>
+  T await(Future<T> future) const {
+    await_true([&] { return future.wait_for(stop_check_interval); });
+    return future.get();
+  }
   /// Letters carry a checksum, as the data does.
   void send(Letter letter) const;
   /// The same for a client's first letter, which may wait for its turn. Unless `quiet`, a long wait gets a line.
   void open_with(Letter letter, bool quiet) const;
-  [[nodiscard]] Letter receive(std::optional<std::chrono::seconds> patience = {}) const;
+  [[nodiscard]] Letter receive(std::optional<std::chrono::seconds> within = {}) const;
 
   /// Runs this side's part, and closes. If either side fails, both throw the cause.
   void converse(const std::function<void()>& part) const;
+
+ private:
+  void await_true(const std::function<bool()>& has_finished) const;
 };
 
 }  // namespace weft::apps::cp

@@ -3,12 +3,60 @@
 
 #include <algorithm>
 #include <climits>
-#include <set>
+#include <map>
 #include <stdexcept>
 
 #include "common/file.hpp"
 
 namespace weft::apps::cp {
+namespace {
+
+/// Follows a copy's links as the kernel will, each of them once.
+class LinkFollower {
+ public:
+  explicit LinkFollower(const std::vector<Entry>& entries) {
+    for (const Entry& entry : entries) by_path_.emplace(entry.path, &entry);
+  }
+
+  /// The folder that an entry is or leads to, or null. From anything else ".." could lead anywhere, so it counts as out.
+  const Entry* folder_at(const Entry* entry, int depth = 0) {
+    if (entry == nullptr || entry->kind == Kind::file || depth > longest_chain) return nullptr;
+    if (entry->kind == Kind::folder) return entry;
+    const auto [known, is_new] = ends_.try_emplace(entry);
+    if (!is_new) return known->second;
+    const Entry* at = above(entry);
+    const std::string& text = entry->link;
+    if (at == nullptr || text.empty() || text.starts_with('/') || text.find('\0') != std::string::npos) out = entry;
+    for (const std::string& part : parts_of(text)) {
+      if (part == "..") {
+        at = above(at);
+        if (at == nullptr) out = entry;
+      } else if (at != nullptr) {
+        at = folder_at(find(at->path + '/' + part), depth + 1);
+      }
+      if (out != nullptr) break;
+    }
+    return known->second = at;
+  }
+
+  const Entry* out = nullptr;
+
+ private:
+  static constexpr int longest_chain = 40;  // As in Linux.
+
+  [[nodiscard]] const Entry* find(std::string_view path) const {
+    const auto found = by_path_.find(path);
+    return found != by_path_.end() ? found->second : nullptr;
+  }
+  const Entry* above(const Entry* entry) const {
+    return entry == nullptr || entry->path.empty() ? nullptr : find(entry->path.substr(0, entry->path.rfind('/')));
+  }
+
+  std::map<std::string_view, const Entry*> by_path_;
+  std::map<const Entry*, const Entry*> ends_;
+};
+
+}  // namespace
 
 bool is_plain_name(std::string_view name) {
   return !name.empty() && name != "." && name != ".." && name.find_first_of("/\0", 0, 2) == std::string_view::npos;
@@ -24,13 +72,10 @@ std::vector<std::string> parts_of(std::string_view path) {
   return parts;
 }
 
-bool stays_inside(const Entry& link) {
-  // ".." may only lead the way. After a name, which may be a link itself, it could end anywhere.
-  const std::vector<std::string> parts = parts_of(link.link);
-  const auto names = std::ranges::find_if(parts, is_plain_name);
-  const std::ptrdiff_t folders_above = std::ranges::count(link.path, '/') - 1;
-  return !link.link.empty() && !link.link.starts_with('/') && link.link.find('\0') == std::string::npos &&
-         names - parts.begin() <= folders_above && std::all_of(names, parts.end(), is_plain_name);
+const Entry* Manifest::link_out() const {
+  LinkFollower links{entries};
+  for (const Entry& entry : entries) links.folder_at(&entry);
+  return links.out;
 }
 
 std::uint64_t Manifest::size() const {
@@ -49,6 +94,8 @@ Letter Manifest::to_letter() const {
     letter.add(entry.path).add(static_cast<std::uint64_t>(entry.kind)).add(entry.mode).add(entry.size);
     letter.add(entry.modified_s).add(entry.modified_ns).add(entry.sparse).add(entry.link);
   }
+  letter.add(sources.size());
+  for (const std::uint64_t source : sources) letter.add(source);
   return letter;
 }
 
@@ -69,14 +116,15 @@ Manifest Manifest::from_letter(Letter letter) {
                                : slash != std::string_view::npos && folders.contains(path.substr(0, slash)) &&
                                      is_plain_name(path.substr(slash + 1));
     require(is_placed, entry.path, "it is not a plain name in a folder of the copy");
-    require(std::ranges::count(path, '/') <= max_depth, entry.path, "it lies too deep");
+    require(std::ranges::count(path, '/') <= max_depth && path.size() < PATH_MAX, entry.path, "it lies too deep");
     require(entry.kind == Kind::file || (entry.kind <= Kind::link && entry.size == 0), entry.path,
             "it is no file, folder or link");
-    require(entry.kind != Kind::link || stays_inside(entry), entry.path, "the link leads out of the copy");
     if (entry.kind == Kind::folder) folders.insert(entry.path);
     manifest.entries.push_back(std::move(entry));
   }
   require(!manifest.entries.empty(), "", "it has no entries");
+  if (const Entry* link = manifest.link_out()) require(false, link->path, "the link leads out of the copy");
+  for (std::uint64_t left = letter.take_number(); left > 0; --left) manifest.sources.insert(letter.take_number());
   return manifest;
 }
 

@@ -1,6 +1,7 @@
 // The list of what one copy holds, and the rules that keep every name in it inside the copy.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,16 +22,18 @@ struct Entry {
   std::uint64_t modified_ns = 0;
   bool sparse = false;
   std::string link = {};  ///< What a symbolic link points to.
-
-  friend bool operator==(const Entry&, const Entry&) = default;
 };
 
 /// The data of a copy is the content of these files, back to back. A folder comes before what it holds.
 struct Manifest {
   std::string name;  ///< Of the top.
   std::vector<Entry> entries;
+  /// The `identity_of` each source of the command. None may lie in a folder that the copy replaces.
+  std::set<std::uint64_t> sources = {};
 
   [[nodiscard]] std::uint64_t size() const;
+  /// A symbolic link that leads out of the copy, or null.
+  [[nodiscard]] const Entry* link_out() const;
   [[nodiscard]] Letter to_letter() const;
   /// Believes nothing: throws unless the entries form a tree that leads nowhere else.
   static Manifest from_letter(Letter letter);
@@ -38,8 +41,6 @@ struct Manifest {
 
 /// Whether it names one entry of a folder, and so is not "..", say.
 bool is_plain_name(std::string_view name);
-/// Whether a symbolic link ends inside the copy, given that all its other links do.
-bool stays_inside(const Entry& link);
 /// The parts between slashes, without "" and ".".
 std::vector<std::string> parts_of(std::string_view path);
 

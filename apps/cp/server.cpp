@@ -59,25 +59,38 @@ void serve(const Flags& flags) {
     if (&stream == &std::cerr || !flags.quiet) stream << line << std::flush;
   };
   std::cout << "Serving " << in_quotes(flags.serve) << " on " << listener.address() << '\n' << std::flush;
+  const auto link_to = [&](Endpoint peer) {
+    return Link{context, worker, std::move(peer), std::chrono::duration<double>{flags.patience_s}};
+  };
   if (flags.once) {
     std::string line;
-    while (line.empty()) line = serve_copy({context, worker, get_unless_stopped(listener.accept())}, served);
+    while (line.empty()) line = serve_copy(link_to(get_unless_stopped(listener.accept())), served);
     return print(std::cout, line);
   }
 
+  const auto attend = [&](const Link& link) {
+    const Result<std::string> line = attempt([&] { return serve_copy(link, served); });
+    if (line) return print(std::cout, *line);
+    print(std::cerr, "weft: " + link.peer.name() + ": " + line.message() + '\n');
+  };
   std::list<std::future<void>> copies;  // Destroying one waits for its thread.
   Future<Endpoint> next = listener.accept();
-  while (!stop_requested()) {
+  for (bool is_told = false; !stop_requested();) {
     copies.remove_if([](auto& copy) { return copy.wait_for(std::chrono::seconds{0}) == std::future_status::ready; });
     if (copies.size() >= max_copies) {
+      if (next.ready() && !std::exchange(is_told, true))
+        print(std::cerr, "weft: " + std::to_string(max_copies) + " copies are running, so further clients wait\n");
       std::this_thread::sleep_for(stop_check_interval);
-    } else if (next.wait_for(stop_check_interval)) {
-      copies.push_back(std::async(std::launch::async, [&, link = Link{context, worker, next.get()}] {
-        const Result<std::string> line = attempt([&] { return serve_copy(link, served); });
-        if (line) return print(std::cout, *line);
-        print(std::cerr, "weft: " + link.peer.name() + ": " + line.message() + '\n');
-      }));
-      next = listener.accept();
+    } else if (!next.wait_for(stop_check_interval)) {
+      is_told = false;
+    } else {
+      const Link link = link_to(std::exchange(next, listener.accept()).get());
+      try {
+        copies.push_back(std::async(std::launch::async, attend, link));
+      } catch (const std::system_error& error) {
+        print(std::cerr, "weft: cannot start a thread (" + error.code().message() + "), so further clients wait\n");
+        attend(link);
+      }
     }
   }
 }

@@ -15,6 +15,8 @@ namespace weft::apps::cp {
 namespace {
 
 std::array<std::uint64_t, 4> stamp_of(const struct stat& facts) {
+  // A workshop that comes or goes changes its folder's times. What a folder holds is compared instead.
+  if (S_ISDIR(facts.st_mode)) return {facts.st_dev, facts.st_ino};
   return {facts.st_dev, facts.st_ino, static_cast<std::uint64_t>(facts.st_ctim.tv_sec),
           static_cast<std::uint64_t>(facts.st_ctim.tv_nsec)};
 }
@@ -33,10 +35,16 @@ bool has_a_byte(int folder, const std::string& name, int how) {
 
 }  // namespace
 
-Source::Source(Place place, std::string name, bool follow_links)
+Source::Source(Place place, std::string name, bool follow_links, std::set<std::uint64_t> others)
     : place_(std::move(place)), follow_links_(follow_links) {
   listing_.manifest.name = std::move(name);
   list(listing_, *place_.folder, place_.name, "");
+  others.insert(identity_of(*place_.folder, place_.name, AT_SYMLINK_NOFOLLOW));
+  listing_.manifest.sources = std::move(others);
+  if (const Entry* link = manifest().link_out()) {
+    throw std::runtime_error{"cannot copy " + in_quotes(place_.shown + link->path) +
+                             ": the symbolic link leads out of the copy. With -L, a local source's links are followed"};
+  }
 }
 
 void Source::list(Listing& listing, int folder, const std::string& name, const std::string& path) const {
@@ -48,7 +56,7 @@ void Source::list(Listing& listing, int folder, const std::string& name, const s
   struct stat facts{};
   checked(fstatat(folder, name.c_str(), &facts, follow_links_ ? 0 : AT_SYMLINK_NOFOLLOW), "copy", shown);
   Entry entry{.path = path,
-              .mode = facts.st_mode & ACCESSPERMS,
+              .mode = plain_mode(folder, name, facts.st_mode),
               .modified_s = static_cast<std::uint64_t>(facts.st_mtim.tv_sec),
               .modified_ns = static_cast<std::uint64_t>(facts.st_mtim.tv_nsec)};
   const int how = O_RDONLY | O_CLOEXEC | (follow_links_ ? 0 : O_NOFOLLOW);
@@ -63,8 +71,6 @@ void Source::list(Listing& listing, int folder, const std::string& name, const s
     entry.kind = Kind::link;
     std::array<char, PATH_MAX> text{};
     entry.link.assign(text.data(), checked(readlinkat(folder, name.c_str(), text.data(), text.size()), "read", shown));
-    if (!stays_inside(entry))
-      refuse("the symbolic link leads out of the copy. With -L, a local source's links are followed");
   } else {
     refuse("it is no file, folder or symbolic link");
   }
@@ -74,7 +80,10 @@ void Source::list(Listing& listing, int folder, const std::string& name, const s
   if (!S_ISDIR(facts.st_mode)) return;
   const File inside{checked(openat(folder, name.c_str(), how | O_DIRECTORY), "open", shown)};
   const std::string prefix = path + '/';
-  for (const std::string& child : names_in(*inside, shown)) list(listing, *inside, child, prefix + child);
+  for (const std::string& child : names_in(*inside, shown)) {
+    const bool is_workshop = Workshop::is_reserved(child) && (open_folder(*inside, child) || errno != ENOTDIR);
+    if (!is_workshop) list(listing, *inside, child, prefix + child);
+  }
 }
 
 void Source::read(std::span<std::byte> bytes) {
@@ -117,9 +126,12 @@ void Source::require_unchanged() const {
   list(now, *place_.folder, place_.name, "");
   const std::vector<Entry>& before = manifest().entries;
   for (std::size_t index = 0; index < std::min(before.size(), now.stamps.size()); ++index) {
-    Entry& entry = now.manifest.entries[index];
-    entry.sparse = before[index].sparse;  // The blocks that a file has change as it is written back.
-    if (entry != before[index] || now.stamps[index] != listing_.stamps[index]) throw_changed(before[index].path);
+    const Entry& entry = now.manifest.entries[index];
+    // The stamps vouch for the rest.
+    if (entry.path != before[index].path || entry.mode != before[index].mode || entry.size != before[index].size ||
+        now.stamps[index] != listing_.stamps[index]) {
+      throw_changed(before[index].path);
+    }
   }
   if (now.stamps.size() != before.size()) throw_changed("");
 }

@@ -11,8 +11,8 @@ namespace weft::apps::cp {
 /// Each function throws if it finds that the source has changed.
 class Source {
  public:
-  /// `name` is what the copy is called, unless the target says otherwise.
-  Source(Place place, std::string name, bool follow_links);
+  /// `name` is what the copy is called, unless the target says otherwise. `others` are for `Manifest::sources`.
+  Source(Place place, std::string name, bool follow_links, std::set<std::uint64_t> others = {});
 
   [[nodiscard]] const Manifest& manifest() const { return listing_.manifest; }
   /// Fills `bytes` with what comes next.

@@ -20,6 +20,7 @@ constexpr const char* draft = "copy";  // The top's name in the workshop.
 
 /// With more entries than this, one sync of the file system takes less time than one for each.
 constexpr std::size_t most_single_syncs = 128;
+constexpr std::size_t block_size = 4096;  // The smallest hole.
 
 bool is_all_zero(std::span<const std::byte> bytes) {
   return bytes[0] == std::byte{0} && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0;
@@ -46,7 +47,8 @@ Place choose_place(Place given, Naming naming, const Manifest& manifest) {
 Target::Target(Place place, Wishes wishes, const Manifest& manifest)
     : place_(choose_place(std::move(place), wishes.naming, manifest)),
       replacing_(wishes.replacing),
-      entries_(manifest.entries) {
+      entries_(manifest.entries),
+      sources_(manifest.sources) {
   Workshop::require_unreserved(place_.name);
   Workshop::sweep(*place_.folder);
   is_taken();
@@ -57,7 +59,7 @@ Target::Target(Place place, Wishes wishes, const Manifest& manifest)
 }
 
 /// Throws if what has the name may not be replaced.
-bool Target::is_taken() const {
+bool Target::is_taken() {
   struct stat old{};
   if (fstatat(*place_.folder, place_.name.c_str(), &old, AT_SYMLINK_NOFOLLOW) != 0) {
     if (errno != ENOENT) throw_errno("create", shown());
@@ -71,7 +73,44 @@ bool Target::is_taken() const {
   if (replacing_ != Replacing::anything && !(is_file && S_ISREG(old.st_mode))) {
     refuse(" exists. With --replace the copy takes its place, and all that it holds is deleted");
   }
+  survey_old(*place_.folder, place_.name, "");
   return true;
+}
+
+/// Notes the rights of what is to be replaced, and throws if more would go with it than the user can have meant.
+void Target::survey_old(int folder, const std::string& name, const std::string& path) {
+  throw_if_stop_requested();
+  const auto refuse = [&](const char* why) {
+    throw std::runtime_error{"cannot replace " + in_quotes(shown()) + ": " + in_quotes(shown() + path) + why};
+  };
+  constexpr int how = AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT;
+  struct statx old{};
+  struct statx above{};
+  if (statx(folder, name.c_str(), how, STATX_BASIC_STATS, &old) != 0) return;
+  // Before Linux 5.8 only the device tells of a mount. It also tells of a subvolume.
+  const bool is_folder = S_ISDIR(old.stx_mode);
+  const bool is_elsewhere = is_folder && statx(folder, "", AT_EMPTY_PATH, 0, &above) == 0 &&
+                            (old.stx_dev_major != above.stx_dev_major || old.stx_dev_minor != above.stx_dev_minor);
+  if (is_elsewhere || (old.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0) refuse(" is a mounted volume");
+  const std::uint64_t identity = identity_of(folder, name, how);
+  if (!path.empty() && identity != 0 && sources_.contains(identity)) refuse(" in it is a source of this command");
+  if (!S_ISLNK(old.stx_mode)) old_rights_[path] = {plain_mode(folder, name, old.stx_mode), old.stx_gid};
+  const File inside = is_folder ? open_folder(folder, name) : File{};
+  if (!inside) return;
+  const std::string prefix = path + '/';
+  for (const std::string& child : names_in(*inside, shown() + path)) survey_old(*inside, child, prefix + child);
+}
+
+/// Nobody but the owner gets a right that they did not have to what is replaced.
+mode_t Target::mode_for(int file, const Entry& entry) const {
+  const auto mode = static_cast<mode_t>(entry.mode & (ACCESSPERMS | S_ISVTX));
+  const auto found = old_rights_.find(entry.path);
+  if (found == old_rights_.end()) return mode;
+  const Rights& old = found->second;
+  struct stat facts{};
+  check(fstat(file, &facts), "set the mode of", entry);
+  const mode_t for_group = (facts.st_gid == old.group ? old.mode : old.mode & (old.mode << 3U)) & S_IRWXG;
+  return (mode & (S_ISVTX | S_IRWXU | for_group | (old.mode & S_IRWXO))) | (old.mode & S_ISVTX);
 }
 
 void Target::check(long result, const char* doing, const Entry& entry) const {
@@ -103,7 +142,9 @@ void Target::write(std::span<const std::byte> bytes) {
     create_until_data_is_due();
     const Entry& entry = entries_[next_ - 1];
     const std::span piece = bytes.first(std::min<std::uint64_t>(bytes.size(), entry.size - offset_));
-    if (!entry.sparse || !is_all_zero(piece)) {
+    if (entry.sparse) {
+      write_around_zeros(piece, entry);
+    } else {
       check(write_at(*file_, piece, offset_), "write", entry);
       // The disk starts on it now, and not at the sync. Small pieces are better left for the kernel to gather.
       if (piece.size() >= 1 << 20) {
@@ -116,11 +157,23 @@ void Target::write(std::span<const std::byte> bytes) {
   }
 }
 
+/// Leaves a hole for each block that is all zero.
+void Target::write_around_zeros(std::span<const std::byte> piece, const Entry& entry) const {
+  std::size_t start = 0;  // Of the bytes that are yet to be written.
+  for (std::size_t at = 0, end = 0; at < piece.size(); at = end) {
+    end = std::min(piece.size(), at + block_size - (offset_ + at) % block_size);
+    if (!is_all_zero(piece.subspan(at, end - at))) continue;
+    check(write_at(*file_, piece.subspan(start, at - start), offset_ + start), "write", entry);
+    start = end;
+  }
+  check(write_at(*file_, piece.subspan(start), offset_ + start), "write", entry);
+}
+
 void Target::finish(int file, const Entry& entry) const {
   if (entry.sparse) check(ftruncate(file, static_cast<off_t>(entry.size)), "write", entry);
   // A folder cannot be moved unless its owner may write to it. `commit` takes that back.
   const mode_t to_move = entry.path.empty() && entry.kind == Kind::folder ? S_IWUSR : 0;
-  check(fchmod(file, (entry.mode & ACCESSPERMS) | to_move), "set the mode of", entry);
+  check(fchmod(file, mode_for(file, entry) | to_move), "set the mode of", entry);
   check(futimens(file, times_of(entry).data()), "date", entry);
   if (entries_.size() <= most_single_syncs) check(fsync(file), "sync", entry);
   check(close(fcntl(file, F_DUPFD_CLOEXEC, 0)), "write", entry);  // NFS reports a failed write when it is closed.
@@ -152,9 +205,13 @@ bool Target::commit() {
     renamed = renameat(**workshop_, draft, *place_.folder, place_.name.c_str());
   }
   check(renamed, "create", top);
-  if (folder && (top.mode & S_IWUSR) == 0) check(fchmod(*folder, top.mode & ACCESSPERMS), "set the mode of", top);
+  if (folder && (top.mode & S_IWUSR) == 0) check(fchmod(*folder, mode_for(*folder, top)), "set the mode of", top);
   check(fsync(*place_.folder), "sync the folder that now holds", top);
-  workshop_.reset();  // With what was replaced.
+  if (!remove_tree(**workshop_, draft)) {
+    throw std::runtime_error{in_quotes(shown()) + " was replaced, but not all that it held could be deleted. The rest is in " +
+                             in_quotes(workshop_->name()) + " beside it"};
+  }
+  workshop_.reset();
   return replaces;
 }
 

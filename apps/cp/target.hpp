@@ -1,6 +1,7 @@
 // Where a copy ends up. It is put together out of sight, and gets its name in one step when all of it is on disk.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "cp/folders.hpp"
@@ -37,7 +38,15 @@ class Target {
   bool commit();
 
  private:
-  bool is_taken() const;  // NOLINT(modernize-use-nodiscard)
+  struct Rights {
+    mode_t mode;
+    gid_t group;
+  };
+
+  bool is_taken();
+  void survey_old(int folder, const std::string& name, const std::string& path);
+  [[nodiscard]] mode_t mode_for(int file, const Entry& entry) const;
+  void write_around_zeros(std::span<const std::byte> piece, const Entry& entry) const;
   void create_until_data_is_due();
   void finish(int file, const Entry& entry) const;
   void check(long result, const char* doing, const Entry& entry) const;
@@ -45,8 +54,10 @@ class Target {
   Place place_;
   Replacing replacing_;
   const std::vector<Entry>& entries_;
-  File
-      nameless_;  // A single file needs no workshop until its last moment, and so leaves nothing even if we are killed.
+  const std::set<std::uint64_t>& sources_;
+  std::map<std::string, Rights> old_rights_;  // Of what is replaced, by an entry's path.
+  // A single file needs no workshop until its last moment, and so leaves nothing even if we are killed.
+  File nameless_;
   std::optional<Workshop> workshop_;
   std::size_t next_ = 0;  // The entry after that of `file_`.
   File file_;

@@ -27,7 +27,7 @@ struct Replacement {
   ScratchFolder there;
   std::string file;
   std::map<std::string, std::string> before;
-  CallGate gate{{SYS_pwrite64, SYS_fsync, SYS_renameat2, SYS_getdents64}};
+  CallGate gate{{SYS_pwrite64, SYS_fsync, SYS_renameat2, SYS_mkdirat}};
   std::optional<SampleServer> server;
   std::optional<Program> client;
 };
@@ -118,18 +118,18 @@ TEST_F(CpFailure, SyncsEverythingThenRenamesThenSyncsTheName) {
   copy.gate.release();
   ASSERT_TRUE(ran_cleanly(copy.client->finish()));
   std::vector<long> calls = copy.gate.calls();
-  std::erase(calls, SYS_getdents64);
+  std::erase(calls, SYS_mkdirat);
   EXPECT_THAT(calls, ::testing::ElementsAre(SYS_pwrite64, SYS_fsync, SYS_fsync, SYS_renameat2, SYS_fsync));
   EXPECT_EQ(survey_of(copy.there.path()), survey_of(copy.here.path()));
 }
 
 TEST_F(CpFailure, ASourceThatChangesIsNotCopied) {
-  // The receiver lists its folder before the sender reads, and writes after it has.
+  // The receiver makes its workshop before the sender reads, and writes after it has.
   using Change = void (*)(const std::string&);
   const std::vector<std::tuple<long, std::size_t, Change>> cases{
       {SYS_pwrite64, 33 * MiB, [](const std::string& file) { std::fstream{file} << "changed"; }},
-      {SYS_getdents64, 100, [](const std::string& file) { std::filesystem::resize_file(file, 50); }},
-      {SYS_getdents64, 100, [](const std::string& file) { std::ofstream{file + "2"} << "added"; }},
+      {SYS_mkdirat, 100, [](const std::string& file) { std::filesystem::resize_file(file, 50); }},
+      {SYS_mkdirat, 100, [](const std::string& file) { std::ofstream{file + "2"} << "added"; }},
   };
   for (const auto& [call, size, change] : cases) {
     Replacement copy{true, call, size};
@@ -155,6 +155,76 @@ TEST_F(CpFailure, AFolderThatAppearsMeanwhileIsKept) {
   EXPECT_TRUE(refused(client.finish(), "'top' exists"));
   EXPECT_TRUE(refused(server->finish(), "'top' exists"));
   EXPECT_THAT(survey_of(there.path()), ::testing::ElementsAre(::testing::Key("/top"), ::testing::Key("/top/theirs")));
+}
+
+TEST_F(CpFailure, AFetchSeesNothingOfAnUploadIntoItsFolder) {
+  Replacement upload{true, SYS_fsync, 100};
+  const ScratchFolder fetched;
+  ASSERT_TRUE(ran_cleanly(run_weft({"cp", upload.server->address + ":.", fetched.path() + "/all"})));
+  EXPECT_EQ(survey_of(fetched.path() + "/all"), upload.before);
+  upload.gate.release();
+  EXPECT_TRUE(ran_cleanly(upload.client->finish()));
+}
+
+TEST_F(CpFailure, AWorkshopThatAppearsInTheSourceIsNoChange) {
+  Replacement copy{true, SYS_mkdirat, 100};
+  copy.here.write("top/.weft-cp-0/copy", "half");
+  copy.gate.release();
+  EXPECT_TRUE(ran_cleanly(copy.client->finish()));
+  EXPECT_THAT(survey_of(copy.there.path()), ::testing::ElementsAre(::testing::Key("/top"), ::testing::Key("/top/file")));
+}
+
+TEST_F(CpFailure, AServerThatCanStartNoThreadGoesOn) {
+  ScratchFolder here;
+  const ScratchFolder there;
+  CallGate gate{{SYS_clone3}};
+  SampleServer server{{"cp", "--serve", there.path()}, {"WEFT_TRANSPORTS=tcp"}, &gate};
+  gate.hold(SYS_clone3);
+  Program first{weft_path(), Words{"cp", here.write("first", "1"), server.address}};
+  gate.release(EAGAIN);
+  EXPECT_TRUE(ran_cleanly(first.finish()));
+  EXPECT_TRUE(ran_cleanly(run_weft({"cp", here.write("second", "2"), server.address})));
+  EXPECT_THAT(server.stop().err, ::testing::HasSubstr("cannot start a thread"));
+  EXPECT_EQ(survey_of(there.path()), survey_of(here.path()));
+}
+
+TEST_F(CpFailure, AStoppedClientIsDroppedAndASlowOneIsNot) {
+  ScratchFolder here;
+  ScratchFolder there;
+  there.write("top/file", std::string(33 * MiB, 'n'));
+  SampleServer server{{"cp", "--serve", there.path(), "--patience", "1"}};
+  std::array<CallGate, 2> gates{CallGate{{SYS_pwrite64}}, CallGate{{SYS_pwrite64}}};
+  std::array<std::optional<Program>, 2> clients;
+  for (const std::size_t index : {0U, 1U}) {
+    const Words words{"cp", server.address + ":top", here.path() + '/' + std::to_string(index)};
+    gates[index].hold(SYS_pwrite64);
+    gates[index].guard([&] { clients[index].emplace(weft_path(), words); });
+    gates[index].await_held();
+  }
+  const std::string threads = "/proc/" + std::to_string(server->pid()) + "/task";
+  const auto count = [&] { return std::distance(std::filesystem::directory_iterator{threads}, {}); };
+  const auto with_both = count();
+  ::kill(clients[1]->pid(), SIGSTOP);
+  EXPECT_TRUE(comes_true([&] { return count() < with_both; }));
+  gates[0].release();
+  EXPECT_TRUE(ran_cleanly(clients[0]->finish()));
+  EXPECT_THAT(server.stop().err, ::testing::HasSubstr("has stopped answering"));
+}
+
+TEST_F(CpFailure, TheTargetsFolderIsNotListed) {
+  ScratchFolder here;
+  ScratchFolder there;
+  CallGate gate{{SYS_getdents64}};
+  SampleServer server{{"cp", "--serve", there.path()}, {}, &gate};
+  const auto listings_for = [&](const std::string& name) {
+    const std::size_t before = gate.calls().size();
+    EXPECT_TRUE(ran_cleanly(run_weft({"cp", here.write(name, "1"), server.address})));
+    return gate.calls().size() - before;
+  };
+  const std::size_t when_empty = listings_for("first");
+  for (int file = 0; file < 1000; ++file) there.write(std::string(200, 'x') + std::to_string(file), "");
+  EXPECT_LE(listings_for("second"), when_empty);
+  server.stop();
 }
 
 }  // namespace

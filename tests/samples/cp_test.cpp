@@ -1,5 +1,6 @@
 // `weft cp`, used as cp and scp are.
 #include <fcntl.h>
+#include <sys/xattr.h>
 
 #include <iomanip>
 
@@ -30,13 +31,18 @@ class Cp : public ::testing::Test {
 TEST_F(Cp, ATreeComesBackTheSameOverEachLane) {
   here.write("in/top/weights", patterned_text(2 * apps::cp::chunk_size + 12345, 1));
   for (const std::string& name :
-       Words{"with space", "line\nbreak", "-n", "a:b", "\xff\x01", "...", std::string(255, 'x')}) {
+       Words{"with space", "line\nbreak", "-n", "a:b", "\xff\x01", ".weft-cp-7", "...", std::string(255, 'x')}) {
     here.write("in/top/odd/" + name, name);
   }
   here.write("in/top/odd/empty", "");
   fs::create_directories(mine("in/top/empty/too"));
   fs::create_symlink("../weights", mine("in/top/odd/link"));
   fs::create_symlink("nothing", mine("in/top/dangling"));
+  fs::create_symlink("../odd/../odd/empty", mine("in/top/odd/roundabout"));
+  fs::create_symlink("empty/too", mine("in/top/shortcut"));
+  fs::create_symlink("shortcut/../../weights", mine("in/top/back"));
+  fs::create_symlink("loop", mine("in/top/loop"));
+  fs::permissions(mine("in/top/odd"), fs::perms{01777});
   fs::permissions(mine("in/top/weights"), fs::perms{0451});
   fs::permissions(mine("in/top/empty/too"), fs::perms{0500});
   const auto original = survey_of(mine("in"), true);
@@ -47,7 +53,7 @@ TEST_F(Cp, ATreeComesBackTheSameOverEachLane) {
     fs::create_directory(mine(lane));
     const Finished sent = run_weft({"cp", "-r", mine("in/top"), remote(lane)}, only);
     ASSERT_TRUE(ran_cleanly(sent));
-    EXPECT_THAT(sent.out, HasSubstr("created '" + lane + "/top': 9 files, 8.4 MB in "));
+    EXPECT_THAT(sent.out, HasSubstr("created '" + lane + "/top': 10 files, 8.4 MB in "));
     EXPECT_EQ(sent.out.find_first_of("\r\x1b"), std::string::npos);
     EXPECT_EQ(survey_of(served(lane), true), original);
     ASSERT_TRUE(ran_cleanly(run_weft({"cp", remote(lane + "/top"), mine(lane)}, only)));
@@ -82,6 +88,87 @@ TEST_F(Cp, CopiesAFileAbove4GiBAndKeepsItsHoles) {
   EXPECT_EQ(bytes, std::string("start\0\0\0", 8));
   copy.seekg(4 * GiB).read(bytes.data(), 8);
   EXPECT_EQ(bytes, std::string("\0\0\0\0\0end", 8));
+}
+
+TEST_F(Cp, KeepsSmallHolesToo) {
+  here.write("top/before", "puts the next file off the blocks of the stream");
+  const std::string source = here.write("top/sparse", "");
+  for (std::size_t at = 4090; at < 9 * MiB; at += 256 * KiB) std::fstream{source}.seekp(at) << "across blocks";
+  fs::resize_file(source, 10 * MiB + 1);
+  ASSERT_TRUE(ran_cleanly(run_weft({"cp", mine("top"), server.address})));
+  EXPECT_EQ(survey_of(there.path()), survey_of(here.path()));
+  struct stat original{};
+  struct stat copy{};
+  ASSERT_TRUE(stat(source.c_str(), &original) == 0 && stat(served("top/sparse").c_str(), &copy) == 0);
+  EXPECT_LE(copy.st_blocks, 2 * original.st_blocks);
+}
+
+TEST_F(Cp, WidensNoPermissions) {
+  for (const std::string name : {"file", "top/inner"}) {
+    fs::permissions(here.write(name, "new"), fs::perms{0755});
+    fs::permissions(there.write(name, "old"), fs::perms{0600});
+  }
+  fs::permissions(mine("top"), fs::perms{0777});
+  fs::permissions(served("top"), fs::perms{01770});
+  ASSERT_TRUE(ran_cleanly(run_weft({"cp", "--replace", mine("file"), mine("top"), server.address})));
+  EXPECT_EQ(fs::status(served("file")).permissions(), fs::perms{0700});
+  EXPECT_EQ(fs::status(served("top/inner")).permissions(), fs::perms{0700});
+  EXPECT_EQ(fs::status(served("top")).permissions(), fs::perms{01770});
+}
+
+TEST_F(Cp, GivesNoGroupTheRightsThatOthersHad) {
+  // As after `setfacl -m u:1:rw` on a private file: the owner, that user, the group, the mask, and all others.
+  const std::array<std::uint32_t, 11> list{2, 0x60001, ~0U, 0x60002, 1, 0x4, ~0U, 0x60010, ~0U, 0x20, ~0U};
+  if (setxattr(here.write("listed", "1").c_str(), "system.posix_acl_access", list.data(), sizeof list, 0) != 0 ||
+      chown(there.write("theirs", "old").c_str(), geteuid(), getegid() + 1) != 0) {
+    GTEST_SKIP() << "this needs access lists, and the right to change a file's group";
+  }
+  ASSERT_EQ(fs::status(mine("listed")).permissions(), fs::perms{0660});
+  for (const std::string& file : {here.write("theirs", "new"), served("theirs")}) fs::permissions(file, fs::perms{0640});
+  ASSERT_TRUE(ran_cleanly(run_weft({"cp", mine("listed"), mine("theirs"), server.address})));
+  EXPECT_EQ(fs::status(served("listed")).permissions(), fs::perms{0600});
+  EXPECT_EQ(fs::status(served("theirs")).permissions(), fs::perms{0600});
+}
+
+TEST_F(Cp, ReplacesNoFolderThatHoldsASource) {
+  there.write("proj/proj/file", "inner");
+  there.write("proj/sibling", "precious");
+  here.write("proj/file", "other");
+  const auto before = survey_of(there.path());
+  for (Words words : {Words{served("proj/proj"), there.path()}, Words{served("proj/proj"), server.address},
+                      Words{remote("proj/proj"), there.path()}}) {
+    words.insert(words.begin(), {"cp", "--replace"});
+    EXPECT_TRUE(refused(run_weft(words), "proj/proj' in it is a source"));
+  }
+  EXPECT_EQ(survey_of(there.path()), before);
+  EXPECT_TRUE(refused(run_weft({"cp", "-q", "--replace", mine("proj"), served("proj/sibling"), there.path()}),
+                      "sibling' in it is a source"));
+  EXPECT_EQ(content_of(served("proj/sibling")), "precious");
+}
+
+TEST_F(Cp, DeletesNothingInAMountedVolume) {
+  // Mounts are seen only by the script, and go with it.
+  const auto in_own_mounts = [&](const std::string& script) {
+    const Words words{"unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, weft_path(), here.path()};
+    return Program{"/usr/bin/env", words}.finish();
+  };
+  here.write("volume/precious", "kept");
+  here.write("new/file", "new");
+  here.write("old/deep/file", "old");
+  if (in_own_mounts(R"(cd "$1" && mount --bind volume old/deep)").status != 0)
+    GTEST_SKIP() << "this system lets users make no mount namespace";
+  const auto before = survey_of(here.path());
+  for (const std::string mount : {"--bind volume old/deep", "-t tmpfs none old/deep", "--bind volume old",
+                                  "--bind volume/precious old/deep/file"}) {
+    EXPECT_TRUE(refused(in_own_mounts(R"(cd "$1" && mount )" + mount + R"( && "$0" cp -T --replace new old)"),
+                        mount.substr(mount.rfind(' ') + 1) + "' is a mounted volume"));
+    EXPECT_EQ(survey_of(here.path()), before);
+  }
+
+  here.write(".weft-cp-0/~lock", "");
+  here.write(".weft-cp-0/copy/file", "abandoned");
+  EXPECT_TRUE(ran_cleanly(in_own_mounts(R"(cd "$1" && mount --bind volume .weft-cp-0/copy && "$0" cp new/file .)")));
+  EXPECT_EQ(content_of(mine("volume/precious")), "kept") << "a sweep spares it too";
 }
 
 TEST_F(Cp, PrintsTheChecksumOfTheFile) {
