@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::string_view workshop_prefix = ".weft-cp-";
 constexpr const char* lock_name = "~lock";  // Last in order, so that it goes last.
-constexpr unsigned always_swept = 64;  // Above that, a sweep ends at the first number that is free.
+constexpr unsigned always_swept = 64;       // Above that, a sweep ends at the first number that is free.
 
 std::string workshop_name(unsigned number) { return std::string{workshop_prefix} + std::to_string(number); }
 

@@ -18,7 +18,8 @@ class LinkFollower {
     for (const Entry& entry : entries) by_path_.emplace(entry.path, &entry);
   }
 
-  /// The folder that an entry is or leads to, or null. From anything else ".." could lead anywhere, so it counts as out.
+  /// The folder that an entry is or leads to, or null. From anything else ".." could lead anywhere, so it counts as
+  /// out.
   const Entry* folder_at(const Entry* entry, int depth = 0) {
     if (entry == nullptr || entry->kind == Kind::file || depth > longest_chain) return nullptr;
     if (entry->kind == Kind::folder) return entry;

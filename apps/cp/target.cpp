@@ -208,7 +208,8 @@ bool Target::commit() {
   if (folder && (top.mode & S_IWUSR) == 0) check(fchmod(*folder, mode_for(*folder, top)), "set the mode of", top);
   check(fsync(*place_.folder), "sync the folder that now holds", top);
   if (!remove_tree(**workshop_, draft)) {
-    throw std::runtime_error{in_quotes(shown()) + " was replaced, but not all that it held could be deleted. The rest is in " +
+    throw std::runtime_error{in_quotes(shown()) +
+                             " was replaced, but not all that it held could be deleted. The rest is in " +
                              in_quotes(workshop_->name()) + " beside it"};
   }
   workshop_.reset();

@@ -94,6 +94,46 @@ def test_cancelling_a_task_stops_its_operation_and_frees_its_buffer(pair):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("into", [None, bytearray(4)], ids=["owned", "buffer"])
+@pytest.mark.parametrize("start", [asyncio.ensure_future, asyncio.create_task, asyncio.gather])
+def test_a_task_that_is_cancelled_before_its_first_step_stops_its_operation(pair, start, into):
+    async def main():
+        received = pair.there.receive(1, into)
+        task = start(received)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert isinstance(received.error(), weft.Cancelled)
+        pair.peer.send(1, b"kept")
+        assert (await pair.there.receive(1)).data == b"kept"
+
+    asyncio.run(main())
+
+
+def test_polling_with_no_time_to_wait_loses_no_message(pair):
+    async def main():
+        got = []
+        for number in range(50):
+            pair.peer.send(1, bytes([number]))
+            while len(got) <= number:
+                with contextlib.suppress(TimeoutError):
+                    got.append((await asyncio.wait_for(pair.there.receive(1), 0)).data[0])
+        assert got == list(range(50))
+
+    asyncio.run(main())
+
+
+def test_many_tasks_run_one_future(pair):
+    async def main():
+        received = pair.there.receive(1)
+        tasks = [asyncio.create_task(received) for _ in range(3)]
+        assert not (await asyncio.wait(tasks, timeout=0.01))[0] and "pending" in repr(tasks[0])
+        pair.peer.send(1, b"once")
+        assert [message.data for message in await asyncio.gather(*tasks)] == [b"once"] * 3
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize("is_timeout", [False, True])
 def test_a_cancel_that_comes_too_late_loses_neither_the_message_nor_the_cancel(pair, is_timeout):
     got, received = [], pair.there.receive(1)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 from pathlib import Path
 
 import nixl_programs
@@ -157,17 +158,69 @@ def add_server(here, server):
     return here.deserialize_descs(descs)
 
 
+def stop(server):
+    server.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+
+
 def test_nothing_lands_after_a_release(spawn):
     here, server, data = agent("here", weft_transports="tcp"), spawn(SERVER), np.zeros((2, SIZE), np.uint8)
     theirs = add_server(here, server)
-    server.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+    stop(server)
     handle = here.initialize_xfer("READ", register(here, data[0]), theirs, "server")
     assert here.transfer(handle) == "PROC"
-    until(lambda: nixl_programs.outcome(handle.release) == "None")
+    handle.release()
     server.send_signal(signal.SIGCONT)
     finish(here, here.initialize_xfer("READ", register(here, data[1]), theirs, "server"))
     assert data[1].all() and not data[0].any()
+
+
+def test_nothing_lands_in_deregistered_memory_and_other_transfers_go_on(spawn, monkeypatch):
+    monkeypatch.setattr(nixl._backend, "_CLOSE_TIMEOUT_S", 0.05)
+    here, server, data = agent("here", weft_transports="tcp"), spawn(SERVER), np.zeros((2, SIZE), np.uint8)
+    theirs = add_server(here, server)
+    registered = [here.register_memory([(row.ctypes.data, SIZE, 0, "")], "DRAM") for row in data]
+    stop(server)
+    dropped, other = (here.initialize_xfer("READ", descs.trim(), theirs, "server") for descs in registered)
+    assert here.transfer(dropped) == here.transfer(other) == "PROC"
+    del dropped
+    here.deregister_memory(registered[0])
+    server.send_signal(signal.SIGCONT)
+    until(lambda: here.check_xfer_state(other) == "DONE")
+    finish(here, other)
+    assert data[1].all() and not data[0].any()
+
+
+def test_deregistering_lets_a_transfer_finish_and_refuses_the_next(spawn, monkeypatch):
+    monkeypatch.setattr(nixl._backend, "_CLOSE_TIMEOUT_S", 60)
+    here, server, data = agent("here", weft_transports="tcp"), spawn(SERVER), np.zeros(SIZE, np.uint8)
+    theirs, registered = add_server(here, server), here.register_memory([(data.ctypes.data, SIZE, 0, "")], "DRAM")
+    stop(server)
+    handle = here.initialize_xfer("READ", registered.trim(), theirs, "server")
+    here.transfer(handle)
+    threading.Timer(0.1, server.send_signal, [signal.SIGCONT]).start()
+    here.deregister_memory(registered)
+    assert here.check_xfer_state(handle) == "DONE" and data.all()
+    with pytest.raises(nixl.nixlNotFoundError, match="not registered"):
+        finish(here, handle)
+
+
+def test_a_transfer_is_done_only_when_its_large_notification_needs_the_sender_no_more():
+    here, there, data = agent("here"), agent("there"), np.zeros((2, 8), np.uint8)
+    theirs, notification = register(there, data[0]), b"x" * (1 << 20)
+    here.add_remote_agent(there.get_agent_metadata())
+    finish(here, here.initialize_xfer("WRITE", register(here, data[1]), theirs, "there"), notification)
+    here.weft_worker.close()
+    assert notifications(there, 1) == {"here": [notification]}
+
+
+def test_an_agent_keeps_a_tensors_memory_until_it_is_deregistered():
+    tensor, here = pytest.importorskip("torch", reason="PyTorch is not installed").zeros(4), agent("here")
+    storage, registered = weakref.ref(tensor.untyped_storage()), here.register_memory(tensor)
+    del tensor
+    assert storage() is not None
+    here.deregister_memory(registered)
+    assert storage() is None
 
 
 def test_a_restarted_agent_can_be_added_under_its_old_name(spawn, lane):

@@ -171,7 +171,8 @@ TEST_F(CpFailure, AWorkshopThatAppearsInTheSourceIsNoChange) {
   copy.here.write("top/.weft-cp-0/copy", "half");
   copy.gate.release();
   EXPECT_TRUE(ran_cleanly(copy.client->finish()));
-  EXPECT_THAT(survey_of(copy.there.path()), ::testing::ElementsAre(::testing::Key("/top"), ::testing::Key("/top/file")));
+  EXPECT_THAT(survey_of(copy.there.path()),
+              ::testing::ElementsAre(::testing::Key("/top"), ::testing::Key("/top/file")));
 }
 
 TEST_F(CpFailure, AServerThatCanStartNoThreadGoesOn) {

@@ -124,7 +124,8 @@ TEST_F(Cp, GivesNoGroupTheRightsThatOthersHad) {
     GTEST_SKIP() << "this needs access lists, and the right to change a file's group";
   }
   ASSERT_EQ(fs::status(mine("listed")).permissions(), fs::perms{0660});
-  for (const std::string& file : {here.write("theirs", "new"), served("theirs")}) fs::permissions(file, fs::perms{0640});
+  for (const std::string& file : {here.write("theirs", "new"), served("theirs")})
+    fs::permissions(file, fs::perms{0640});
   ASSERT_TRUE(ran_cleanly(run_weft({"cp", mine("listed"), mine("theirs"), server.address})));
   EXPECT_EQ(fs::status(served("listed")).permissions(), fs::perms{0600});
   EXPECT_EQ(fs::status(served("theirs")).permissions(), fs::perms{0600});

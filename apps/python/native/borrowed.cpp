@@ -82,9 +82,10 @@ std::byte* pointer_at(std::uintptr_t address) noexcept {
 Borrowed::Borrowed(nb::handle object, const char* role, Purpose purpose) : role_(role) {
   if (PyObject_CheckBuffer(object.ptr()) == 0 || !through_buffer_protocol(object)) {
     through_framework(object, purpose);
-  } else if (purpose == Purpose::to_keep) {
+  } else if (purpose != Purpose::to_copy) {
     hold_buffers_owner();
   }
+  if (purpose == Purpose::to_write && may_be_read_only_ && is_writable) is_writable = has_writable_ends(span());
 }
 
 Borrowed::Borrowed(std::uintptr_t address, std::size_t length)
@@ -147,6 +148,7 @@ void Borrowed::hold_buffers_owner() {
     static constinit FromPackage storage_of{"weft._tensors", "storage_of"};
     if (nb::object storage = storage_of(owner); !storage.is_none())
       storage_ = hold_torch_storage(std::move(storage), false);
+    may_be_read_only_ = true;
     return;
   }
   if (PyObject_GetBuffer(owner.ptr(), &owners_view_, PyBUF_STRIDED_RO) == 0) return;
@@ -180,8 +182,12 @@ void Borrowed::through_framework(nb::handle object, Purpose purpose) {
   busy_stream = stream_from(part(1), device);
   // The CUDA array interface may describe host memory, which has no default stream.
   if (busy_stream && device == -1 && (busy_stream->handle == nullptr || size == 0)) busy_stream.reset();
-  if (is_torch && size != 0 && data != nullptr && purpose == Purpose::to_keep)
+  if (is_torch && size != 0 && data != nullptr && purpose != Purpose::to_copy)
     storage_ = hold_torch_storage(nb::borrow(part(2)), is_on_gpu);
+  // PyTorch has no read-only tensors. What it can resize, it has allocated itself.
+  static constinit Name resizable{"resizable"};
+  may_be_read_only_ = purpose == Purpose::to_write && !is_on_gpu && !busy_stream &&
+                      (!is_torch || resizable.of(part(2))().ptr() != Py_True);
 }
 
 int Borrowed::read_cuda_array(nb::handle fields) {

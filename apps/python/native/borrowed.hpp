@@ -19,8 +19,8 @@ namespace weft::python {
 class Borrowed {
  public:
   /// `to_copy` is for a caller that copies the bytes before any Python code can run. It skips the guards on their
-  /// owner.
-  enum class Purpose : std::uint8_t { to_keep, to_copy };
+  /// owner. `to_write` keeps them too, and takes `is_writable` from the pages where a framework would not know.
+  enum class Purpose : std::uint8_t { to_keep, to_copy, to_write };
 
   /// Takes an array of any layout. `role` names the argument in errors.
   Borrowed(nb::handle object, const char* role, Purpose purpose = Purpose::to_keep);
@@ -80,6 +80,7 @@ class Borrowed {
   View owners_view_;
   nb::object keeper_;
   std::shared_ptr<const void> storage_;
+  bool may_be_read_only_ = false;  // Whatever the object says.
   Kind kind_ = Kind::other;
   std::int64_t item_size_ = 1;
   std::size_t dimensions_ = 0;

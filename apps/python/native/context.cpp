@@ -45,7 +45,7 @@ PyRegion allocate_region(const PyContext& self, std::size_t size, std::string_vi
 /// The memory that `register` is given: an array, or an address and a length.
 std::unique_ptr<const Borrowed> borrow_whole(nb::handle memory) {
   if (!PyTuple_Check(memory.ptr())) {
-    auto borrowed = std::make_unique<const Borrowed>(memory, "the memory");
+    auto borrowed = std::make_unique<const Borrowed>(memory, "the memory", Borrowed::Purpose::to_write);
     borrowed->require_dense();
     return borrowed;
   }

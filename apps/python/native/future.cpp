@@ -141,6 +141,7 @@ void PyFuture::refuse_if_undriven() const {
 
 void bind_future(nb::module_& module) {
   static constinit FromPackage until_done{"weft._asyncio", "until_done"};
+  static constinit FromPackage step{"weft._asyncio", "step"};
   static constinit FromPackage bound_to{"functools", "partial"};
   static constinit FromPackage checked{"weft._callbacks", "checked"};
   using Self = nb::pointer_and_handle<PyFuture>;
@@ -163,6 +164,11 @@ void bind_future(nb::module_& module) {
             self.p->notify(Queue::for_callbacks(), bound_to(checked(callback), self.h));
           },
           "callback"_a)
+      .def(
+          "send", [](Self self, nb::handle /*value*/) { return step(self.h); }, "value"_a.none())
+      .def(
+          "throw", [](Self self, nb::handle error) { return step(self.h, error); }, "error"_a)
+      .def("close", &PyFuture::cancel)
       .def("_notify", &PyFuture::notify, "queue"_a, "listener"_a)
       .def("__await__", [](Self self) {
         self.p->refuse_if_undriven();

@@ -120,7 +120,9 @@ LocalArgument::LocalArgument(nb::handle object, Use use) {
     keep = slice->memory;
     return;
   }
-  auto borrowed = std::make_shared<const Borrowed>(object, use == Use::source ? "the source" : "the destination");
+  auto borrowed =
+      std::make_shared<const Borrowed>(object, use == Use::source ? "the source" : "the destination",
+                                       use == Use::source ? Borrowed::Purpose::to_keep : Borrowed::Purpose::to_write);
   borrowed->require_contiguous();
   if (use == Use::destination && !borrowed->is_writable) refuse(Errc::access_denied, "the destination is read-only");
   bytes.range = {borrowed->data, borrowed->size};

@@ -111,7 +111,8 @@ struct TensorLayout {
       refuse(Errc::invalid_argument, "dims has " + std::to_string(names.size()) + " names, for a tensor of " +
                                          std::to_string(shape.size()) + " axes");
     }
-    if (tensor.size == 0) refuse(Errc::invalid_argument, "a tensor is empty");
+    if (tensor.size == 0)
+      refuse(Errc::invalid_argument, "a tensor of the table is empty, and so has no pages. Leave it out.");
     for (std::size_t axis = shape.size(); axis-- != 0;) {
       const auto size = static_cast<std::size_t>(shape[axis]);
       if (size > 1 && strides[axis] <= 0)
@@ -171,15 +172,16 @@ PyPageTable<Slice> table_of_tensors(const Context& context, nb::handle tensors, 
   for (const nb::handle name : PyUnicode_Check(names.ptr()) ? nb::make_tuple(names) : nb::tuple{names}) {
     if (!nb::try_cast(name, axis_names.emplace_back())) throw nb::type_error("dims names the tensors' leading axes");
   }
-  // An array can be looped over too, so only what has no shape is taken for a collection.
-  const nb::object all = nb::hasattr(tensors, "shape")    ? nb::make_tuple(tensors)
+  // An array can be looped over too, so only what is none is taken for a collection.
+  const bool is_one = nb::hasattr(tensors, "shape") || nb::hasattr(tensors, "__dlpack__");
+  const nb::object all = is_one                           ? nb::make_tuple(tensors)
                          : nb::hasattr(tensors, "values") ? tensors.attr("values")()
                                                           : nb::borrow(tensors);
   PyPageTable<Slice> table;
   std::vector<Slice> slices;
   std::optional<TensorLayout> first;
   for (const nb::handle tensor : all) {
-    auto borrowed = std::make_unique<const Borrowed>(tensor, "a tensor of the table");
+    auto borrowed = std::make_unique<const Borrowed>(tensor, "a tensor of the table", Borrowed::Purpose::to_write);
     const TensorLayout layout{*borrowed, axis_names};
     if (!first) first = layout;
     if (layout != *first) {

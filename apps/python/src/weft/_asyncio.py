@@ -80,3 +80,17 @@ def until_done(future: Future[T]) -> Generator[Any, None, T]:
             overdue.add(task)
         task.get_loop().call_soon(_cancel_again, task)
     return future.wait()
+
+
+def step(future: Future[T], error: BaseException | None = None) -> object:
+    """Runs a future as a task's coroutine.
+
+    `ensure_future` would wrap any other awaitable in a coroutine of its own. If that task were cancelled before its
+    first step, nothing would tell the future, and a receive would go on to take a message that nobody gets.
+    """
+    task: Any = asyncio.current_task()  # It holds the state, since many tasks may run one future.
+    if (steps := getattr(task, "_weft_steps", None)) is None:
+        steps = task._weft_steps = future.__await__()
+        if error is not None:
+            next(steps)
+    return next(steps) if error is None else steps.throw(error)

@@ -40,13 +40,19 @@ def export_torch(tensor: Any, role: str) -> tuple[object, int | None, object] | 
             return None
         storage = tensor.untyped()
         tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    if tensor.is_conj() or tensor.is_neg():
-        raise BufferError(f"{role} is a lazy view, whose bytes are not its values. Call resolve_conj/resolve_neg.")
-    # Unlike __dlpack__, this takes a tensor that has a gradient or is on another GPU than the current one.
-    capsule = torch.utils.dlpack.to_dlpack(tensor)
+    try:
+        storage = tensor.untyped_storage()
+        # PyTorch would export these, with a pointer that leads nowhere. It warns if a fake one is asked for its own.
+        if hasattr(tensor, "fake_mode") or (not storage.data_ptr() and storage.nbytes()):
+            raise BufferError("it has no memory of its own")
+        if tensor.is_conj() or tensor.is_neg() or tensor.is_nested:
+            raise BufferError("its bytes are not its values")
+        # Unlike __dlpack__, this takes a tensor that has a gradient or is on another GPU than the current one.
+        capsule = torch.utils.dlpack.to_dlpack(tensor)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise BufferError(f"{role} {_why_not_plain(torch, tensor, error)}") from None
     # The public torch.cuda.current_stream takes several microseconds to wrap this number in an object.
     stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
-    storage = tensor.untyped_storage()
     if (needed := _end_in_storage(tensor)) > storage.nbytes():
         raise InvalidArgument(f"{role} needs {needed} bytes, and its storage has been resized to {storage.nbytes()}")
     if stream is None and storage.is_shared() and storage.resizable():
@@ -55,6 +61,27 @@ def export_torch(tensor: Any, role: str) -> tuple[object, int | None, object] | 
         with contextlib.suppress(RuntimeError):  # NumPy is not installed.
             torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).numpy()
     return capsule, stream, storage
+
+
+def _why_not_plain(torch: Any, tensor: Any, error: Exception) -> str:
+    """Says what a tensor is in place of plain bytes, and what to pass."""
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        return "belongs to a lazy module, and has no memory before its first forward pass. Run that first."
+    kind, is_subclass = type(tensor).__name__, type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    causes = (
+        (hasattr(tensor, "to_local"), f"is a {kind}, which only describes its shards. Pass its to_local()."),
+        (hasattr(tensor, "fake_mode"), "is a fake tensor, which has no memory. Call Weft outside of traced code."),
+        (tensor.is_meta, "is on the meta device, and has no memory. Give it some, as with to_empty(device=...)."),
+        (tensor.is_nested, "is a nested tensor. Pass its values(), or each tensor of its unbind()."),
+        (tensor.layout != torch.strided, f"has the layout {tensor.layout}. Pass its to_dense(), or its parts."),
+        (tensor.is_quantized, "is quantised. Pass its int_repr(), and its scale and zero point separately."),
+        (tensor.is_conj(), "is a lazy view, whose bytes are not its values. Pass its resolve_conj()."),
+        (tensor.is_neg(), "is a lazy view, whose bytes are not its values. Pass its resolve_neg()."),
+        ("not supported by dlpack" in str(error), f"has items of {tensor.dtype}. Pass its view(torch.uint8)."),
+        (is_subclass, f"is a {kind}, a subclass of Tensor without memory of its own. Pass the tensors that it wraps."),
+    )
+    otherwise = f"has no bytes that can be reached, as inside vmap or grad ({error}). Pass a plain tensor."
+    return next((cause for holds, cause in causes if holds), otherwise)
 
 
 def _end_in_storage(tensor: Any) -> int:

@@ -228,17 +228,18 @@ class nixl_agent:
     # Memory
 
     def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
-        """The caller keeps the memory alive until it is deregistered, and its own transfers of it have ended."""
+        """Until it is deregistered, the agent keeps tensors' memory alive, and the caller what it names by address."""
         descs = require(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
         engine = self._engine(backends, nixlNotFoundError)
         if descs.getType() not in MEMORY_TYPES:
             raise nixlNotFoundError(f"Weft moves DRAM and VRAM, and has no backend for {descs.getType().name}")
         if descs.isEmpty():
             raise nixlBackendError("there is nothing to register")
-        engine.register(Extent.all_in(descs))
+        engine.register(Extent.all_in(descs), _descriptors.storages_of(reg_list))
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Sequence[str] = ()) -> None:
+        """Returns when no transfer touches the memory any more. This agent's own get two seconds to finish."""
         self._engine(backends, nixlNotFoundError).deregister(Extent.all_in(require(nixlRegDList, dereg_list)))
 
     def query_memory(self, reg_list: Any, backend: str, mem_type: str | None = None) -> list[dict[str, str] | None]:
@@ -421,7 +422,7 @@ class nixl_agent:
         return handle._backend_name
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
-        """Stops a transfer that is in progress. If its memory is not free yet, this raises and keeps the handle."""
+        """Stops a transfer that is in progress, and returns when its local memory is free."""
         handle.release()
 
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:

@@ -3,16 +3,17 @@
 import collections
 import contextlib
 import json
+import math
 import os
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import weft
 
-from ._descriptors import nixl_mem_t
+from ._descriptors import Integers, nixl_mem_t
 from ._errors import (
     NixlError,
     nixlBackendError,
@@ -23,7 +24,7 @@ from ._errors import (
     nixlRemoteDisconnectError,
     reported_as,
 )
-from ._memory import AddressMap, Extent
+from ._memory import AddressMap, Extent, PreparedList
 from ._notifications import Inbox
 
 MEMORY_TYPES = (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)
@@ -89,6 +90,14 @@ class _Registration(NamedTuple):
     serial: int
 
 
+class _Posted(NamedTuple):
+    """One of this agent's own transfers, and the local pages that it uses."""
+
+    future: weft.Future[None]
+    prepared: PreparedList
+    pages: Integers
+
+
 def _is_on_host(memory: Any) -> bool:
     try:
         memoryview(memory).release()
@@ -117,6 +126,9 @@ class Backend:
         self._allocations: list[weft.Region] = []
         self._regions: dict[Extent, _Registration] = {}
         self._registrations: collections.Counter[Extent] = collections.Counter()
+        self._owners: dict[Extent, object] = {}
+        self._posted: list[_Posted] = []
+        self._sift_at = 0
         self._last_serial = 0
         self._memory: AddressMap | None = None
         self._remotes: dict[str, RemoteAgent] = {}
@@ -154,6 +166,10 @@ class Backend:
             for closing in [endpoint.close() for endpoint in endpoints]:
                 closing.done(within=max(deadline - time.monotonic(), 0))
         self.worker.close()
+        for registration in self._regions.values():  # Before the memory behind them may be freed.
+            if isinstance(registration.key_owner, weft.Region):
+                registration.key_owner.release()
+        self._owners.clear()
 
     def allocate(self, size: int) -> weft.Region:
         with reported_as(nixlBackendError):
@@ -161,11 +177,13 @@ class Backend:
         self._allocations.append(region)
         return region
 
-    def register(self, extents: list[Extent]) -> None:
+    def register(self, extents: list[Extent], owners: Iterable[object] = ()) -> None:
+        """`owners`, one for each extent, stay alive until it is deregistered."""
         with self._lock, reported_as(nixlBackendError):
             new = {extent: self._expose(extent) for extent in extents if extent not in self._regions}
             self._regions.update(new)
             self._registrations.update(extents)
+            self._owners.update(zip(extents, owners, strict=False))
             self._memory = None
             if itself := self._remotes.get(self.name):
                 for extent, (_, key_owner, serial) in new.items():
@@ -188,24 +206,61 @@ class Backend:
             raise nixlBackendError(f"{extent} are host memory")
         return exposed
 
-    def deregister(self, extents: list[Extent]) -> None:
-        with self._lock, reported_as(nixlBackendError):
-            self._check_registered(collections.Counter(extents))
-            self._memory = None
-            for extent in extents:
-                self._registrations[extent] -= 1
-                if self._registrations[extent] == 0:
-                    self._withdraw(extent)
+    def post(
+        self, start: Callable[[], weft.Future[None]], prepared: PreparedList, pages: Integers
+    ) -> weft.Future[None]:
+        """Starts a transfer, and remembers it for `deregister`, since its handle may be dropped."""
+        with self._lock:
+            if prepared.whole_in is not self._memory:
+                if all(extent in self._regions for extent in prepared.extents_of()):
+                    prepared.whole_in = self.memory()
+                else:
+                    self._check_registered(dict.fromkeys(prepared.extents_of(pages), 1))
+            if len(self._posted) >= self._sift_at:
+                self._posted = [posted for posted in self._posted if not posted.future.done()]
+                self._sift_at = 2 * len(self._posted) + 8
+            future = start()
+            self._posted.append(_Posted(future, prepared, pages))
+            return future
 
-    def _withdraw(self, extent: Extent) -> None:
+    def _transfers_in(self, extents: set[Extent]) -> list[weft.Future[None]]:
+        with self._lock:
+            running = [posted for posted in self._posted if not posted.future.done()]
+        return [future for future, prepared, pages in running if not extents.isdisjoint(prepared.extents_of(pages))]
+
+    def deregister(self, extents: list[Extent]) -> None:
+        """Returns when nothing touches the memory any more. Its own transfers get a moment, and are then stopped."""
+        counts = collections.Counter(extents)
+        with self._lock:
+            self._check_registered(counts)
+            ending = {extent for extent, times in counts.items() if self._registrations[extent] == times}
+        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+        for future in self._transfers_in(ending):
+            future.done(within=max(deadline - time.monotonic(), 0))
+
+        with self._lock, reported_as(nixlBackendError):
+            self._check_registered(counts)
+            self._memory = None
+            self._registrations.subtract(counts)
+            ending = {extent for extent in counts if self._registrations[extent] == 0}
+            owners = [self._owners.pop(extent, None) for extent in ending]
+            revocations = [self._withdraw(extent) for extent in ending]
+        stopping = self._transfers_in(ending)
+        for future in stopping:
+            future.cancel()
+        for future in [*stopping, *filter(None, revocations)]:
+            future.done(within=math.inf)
+        owners.clear()
+
+    def _withdraw(self, extent: Extent) -> weft.Future[None] | None:
         del self._registrations[extent]
         key_owner = self._regions.pop(extent).key_owner
         if itself := self._remotes.get(self.name):
             itself.remove_region(extent)
-        if isinstance(key_owner, weft.Region):
-            key_owner.release()
-        else:
-            key_owner.revoke().done(within=_CLOSE_TIMEOUT_S)
+        if isinstance(key_owner, weft.Grant):
+            return key_owner.revoke()
+        key_owner.release()
+        return None
 
     def _check_registered(self, extents: Mapping[Extent, int]) -> None:
         for extent, times in extents.items():

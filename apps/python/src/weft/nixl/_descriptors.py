@@ -231,6 +231,13 @@ def make_list(kind: type[_List], source: Any, mem_type: str | None) -> _List | N
     return kind(MEMORY_TYPES[mem_type], source)
 
 
+def storages_of(source: Any) -> list[object]:
+    """What holds the bytes of each descriptor, if `make_list` has made them of tensors."""
+    if isinstance(source, _DescriptorList) or not _is_tensor(source[0]):
+        return []
+    return [tensor.untyped_storage() for tensor in ([source] if _is_tensor(source) else source)]
+
+
 def require(kind: type[_List], descs: object) -> _List:
     if not isinstance(descs, kind):
         raise TypeError(f"expected a {kind.__name__}, and not {type(descs).__name__}")

@@ -45,7 +45,7 @@ class AddressMap:
     """A snapshot of one agent's regions, local or imported, sorted by address."""
 
     def __init__(self, regions: Mapping[Extent, Any], owner: str) -> None:
-        extents = sorted(regions, key=lambda extent: extent.address)
+        self.extents = extents = sorted(regions, key=lambda extent: extent.address)
         self.owner = owner
         self.regions = [regions[extent] for extent in extents]
         columns = np.array(extents, np.uint64).view(np.int64).reshape(-1, 4).T
@@ -165,7 +165,9 @@ class PreparedList:
         order = runs.add_to(table, memory.regions)
         self.size = int(rows.counts.sum())
         self.uniform_length = int(runs.lengths[0]) if (runs.lengths == runs.lengths[0]).all() else None
-        self._table = table
+        self.whole_in = memory
+        """The latest map that is known to have all of the list's regions."""
+        self._table, self._extents = table, memory.extents
         self._has_empty_pages = not runs.lengths.all()
         self._run_first_pages = np.cumsum(runs.counts[order]) - runs.counts[order]
         self._runs = np.stack([runs.regions, runs.lengths, runs.starts, runs.strides])[:, order]
@@ -198,6 +200,11 @@ class PreparedList:
 
     def _runs_of(self, pages: Integers) -> Integers:
         return np.searchsorted(self._run_first_pages, pages, "right") - 1
+
+    def extents_of(self, pages: Integers | None = None) -> list[Extent]:
+        """The registrations that hold those pages, or any."""
+        regions = self._runs[0] if pages is None else self._runs[0, self._runs_of(pages)]
+        return [self._extents[region] for region in np.unique(regions)]
 
     def lengths_of(self, pages: Integers) -> Integers:
         return self._runs[1, self._runs_of(pages)]

@@ -1,6 +1,7 @@
 """The handles of prepared lists and of transfers, and a transfer's way from posting to release."""
 
 import dataclasses
+import math
 import operator
 import time
 from typing import Any
@@ -17,7 +18,6 @@ from ._memory import PreparedList
 
 # NIXL finishes small transfers inside `transfer`, so programs release them at once and expect them to arrive.
 _GRACE_BEFORE_CANCEL_S = 0.01
-_CANCEL_TIMEOUT_S = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,35 +100,40 @@ class Transfer:
         if self._future is not None and not self._future.done():
             raise nixlRepostActiveError("the transfer is still in progress")
         self.notification = notification or self.notification
-        endpoint, note = self.remote.endpoint, None
-        local: Any = self.here.prepared.choose(self.here.pages)
-        remote: Any = self.there.prepared.choose(self.there.pages)
+        self._future = self._large_notification = None
         try:
-            if self.notification:
-                note, self._large_notification = _notifications.pack(endpoint, self.remote.token, self.notification)
-            if self.is_read:
-                self._future = endpoint.read(local, remote, note=note)
-            else:
-                self._future = endpoint.put(local, remote, note=note, visible=True)
+            self._future = self.backend.post(self._start, self.here.prepared, self.here.pages)
         except weft.Error as error:
-            self._future = None
             raise self._failure(error) from error
         self._posted_ns = time.monotonic_ns()
         return self.state()
 
+    def _start(self) -> weft.Future[None]:
+        endpoint, note = self.remote.endpoint, None
+        local: Any = self.here.prepared.choose(self.here.pages)
+        remote: Any = self.there.prepared.choose(self.there.pages)
+        if self.notification:
+            note, self._large_notification = _notifications.pack(endpoint, self.remote.token, self.notification)
+        if self.is_read:
+            return endpoint.read(local, remote, note=note)
+        return endpoint.put(local, remote, note=note, visible=True)
+
     def state(self) -> str:
         if self._future is None:
             raise nixlNotPostedError("the transfer has not been posted")
-        if not self._future.done():
-            return "PROC"
-        if error := self._future.error():
-            raise self._failure(error) from error
+        # A large notification needs this process until its receiver has fetched it.
+        for future in filter(None, (self._future, self._large_notification)):
+            if not future.done():
+                return "PROC"
+            if error := future.error():
+                raise self._failure(error) from error
         return "DONE"
 
     def wait(self, seconds_since_post: float) -> None:
-        remaining = seconds_since_post - (time.monotonic_ns() - self._started_ns) / 1e9
-        if self._future is not None and remaining > 0:
-            self._future.done(within=remaining)
+        for future in filter(None, (self._future, self._large_notification)):
+            remaining = seconds_since_post - (time.monotonic_ns() - self._started_ns) / 1e9
+            if remaining <= 0 or not future.done(within=remaining) or future.error():
+                return
 
     def _failure(self, error: weft.Error) -> Exception:
         self._withdraw_notification()
@@ -137,7 +142,6 @@ class Transfer:
     def _withdraw_notification(self) -> None:
         if self._large_notification is not None:
             self._large_notification.cancel()
-            self._large_notification = None
 
     def telemetry(self) -> nixlXferTelemetry:
         if self.state() != "DONE" or self._future is None:
@@ -155,8 +159,7 @@ class Transfer:
             return
         if not self._future.done(within=_GRACE_BEFORE_CANCEL_S):
             self._future.cancel()
-            if not self._future.done(within=_CANCEL_TIMEOUT_S):
-                raise nixlRepostActiveError("the transfer could not be stopped yet. Release it again later.")
+            self._future.done(within=math.inf)
         if self._future.error():
             self._withdraw_notification()
 
