@@ -1,10 +1,8 @@
 // Fuzzes keys: their bytes and their text, and what the key table makes of the handle inside.
 #include <weft/result.hpp>
 
-#include <boost/crc.hpp>
-
 #include "engine/memory/key_table.hpp"
-#include "fuzz/target.hpp"
+#include "fuzz/checksums.hpp"
 
 namespace weft::fuzz {
 namespace {
@@ -49,12 +47,8 @@ void try_key(Bytes bytes) {
 void try_input(Bytes input) {
   try_key(input);
   // Again with the checksum mended, as anyone can.
-  if (input.size() < sizeof(std::uint32_t)) return;
   std::vector<std::byte> mended{input.begin(), input.end()};
-  const std::size_t covered = input.size() - sizeof(std::uint32_t);
-  boost::crc_32_type crc;
-  crc.process_bytes(input.data(), covered);
-  put_bytes(&mended[covered], bytes_of(static_cast<std::uint32_t>(crc.checksum())));
+  mend_checksum(mended);
   try_key(mended);
 }
 
