@@ -23,9 +23,25 @@ static_assert(sizeof(MetadataHeader) == 24);
 using FieldLength = std::uint32_t;
 using Checksum = std::uint32_t;
 
+/// For the address, and the names of the worker and the regions.
+void check_text_size(const char* operation, std::size_t size) {
+  constexpr std::size_t longest = 4096;
+  if (size <= longest) return;
+  make_error(Errc::limit_exceeded, operation, ": a name or address has ", size, " bytes, and the limit is ", longest)
+      .raise();
+}
+
+void check_blob_size(const char* operation, std::size_t size) {
+  if (size <= Metadata::max_size) return;
+  make_error(Errc::limit_exceeded, operation, ": the blob has ", size, " bytes, and the limit is ",
+             size_text(Metadata::max_size), ". Send large data in a message.")
+      .raise();
+}
+
 void check_keys(const NamedKeys& keys, const ContextId& context) {
   std::set<std::string_view> names;
   for (const auto& [name, key] : keys) {
+    check_text_size("metadata", name.size());
     const std::string subject = concat("metadata: the region \"", printable(name), "\" ");
     if (printable(name) != name)
       make_error(Errc::invalid_argument, subject, "has a name with a control character, or that is not UTF-8").raise();
@@ -45,6 +61,7 @@ template <class... Parts>
 
 /// Takes the header and the checksum off `blob`, if it is whole.
 MetadataHeader unwrap(Bytes& blob) {
+  check_blob_size("import_metadata", blob.size());
   const Bytes whole = blob;
   MetadataHeader header;
   if (!take_front(blob, header) || header.mark != metadata_mark || blob.size() < sizeof(Checksum))
@@ -52,7 +69,7 @@ MetadataHeader unwrap(Bytes& blob) {
                 " bytes do not begin like Weft's metadata, so they are damaged or something else");
   if (header.format != metadata_format)
     refuse_blob("the metadata has format ", header.format, ", so it is damaged or from another release of Weft");
-  if (header.size != whole.size() || whole.size() > Metadata::max_size)
+  if (header.size != whole.size())
     refuse_blob("the metadata is damaged: it has ", whole.size(), " bytes, and says that it has ", header.size);
   const Checksum sum = checksum(whole.first(whole.size() - sizeof(Checksum)));
   if (!std::ranges::equal(bytes_of(sum), whole.last(sizeof sum)))
@@ -70,6 +87,7 @@ Bytes take_field(Bytes& fields) {
 
 std::string take_text_field(Bytes& fields) {
   const Bytes field = take_field(fields);
+  check_text_size("import_metadata", field.size());
   std::string text{reinterpret_cast<const char*>(field.data()), field.size()};
   if (printable(text) != text)
     refuse_blob("the metadata is damaged: \"", printable(text.substr(0, 64)), "\" is not text");
@@ -82,6 +100,7 @@ std::string take_text_field(Bytes& fields) {
 std::vector<std::byte> Worker::metadata(std::string_view address, const NamedKeys& keys, ConstBuffer data) const {
   using namespace detail;
   const ContextId& context = checked(core_).domain.id;
+  check_text_size("metadata", address.size());
   if (printable(address) != address || HostPort::parse(address).port == 0)
     make_error(Errc::invalid_argument, "metadata: no peer can connect to \"", printable(address), "\"").raise();
   check_keys(keys, context);
@@ -92,11 +111,7 @@ std::vector<std::byte> Worker::metadata(std::string_view address, const NamedKey
 
   std::size_t size = sizeof(MetadataHeader) + sizeof(Checksum);
   for (const Bytes field : fields) size += sizeof(FieldLength) + field.size();
-  if (size > Metadata::max_size) {
-    make_error(Errc::limit_exceeded, "metadata: the blob would have ", size, " bytes, and may have ",
-               size_text(Metadata::max_size), ". Send large data in a message.")
-        .raise();
-  }
+  check_blob_size("metadata", size);
   std::vector<std::byte> blob(size);
   std::byte* end =
       put_bytes(blob.data(), bytes_of(MetadataHeader{.size = static_cast<std::uint32_t>(size), .context = context}));
@@ -118,12 +133,19 @@ Metadata Context::import_metadata(ConstBuffer blob) const {
   metadata.data.assign(data.begin(), data.end());
   while (!fields.empty()) {
     std::string name = take_text_field(fields);
+    if (!Internals::places(metadata).emplace(name, metadata.regions.size()).second)
+      refuse_blob("the metadata is damaged: two regions are named \"", name, "\"");
     metadata.regions.emplace_back(std::move(name), detail::import_key(take_field(fields)));
   }
   return metadata;
 }
 
 const RemoteRegion& Metadata::region(std::string_view region_name) const {
+  // The caller may have changed `regions` since the import, so the index is only a hint.
+  if (const auto place = places_.find(region_name);
+      place != places_.end() && place->second < regions.size() && regions[place->second].first == region_name) {
+    return regions[place->second].second;
+  }
   const auto found = std::ranges::find(regions, region_name, &decltype(regions)::value_type::first);
   if (found != regions.end()) return found->second;
   detail::make_error(Errc::invalid_argument, "the metadata of \"", name, "\" has no region named \"",

@@ -68,6 +68,44 @@ class Growth {
     });
   }
 
+  double notes() {
+    return seconds_of([&] {
+      for (const std::size_t i : order_) link_.out.notify(i);
+      for (const std::size_t i : order_) verify(link_.worker.next_note().get().id() == i, "a note");
+    });
+  }
+
+  double named_regions() {
+    NamedKeys keys;
+    for (const std::size_t i : order_) keys.emplace_back(std::to_string(i), source_.key());
+    return seconds_of([&] {
+      const Metadata metadata = link_.context.import_metadata(link_.worker.metadata("127.0.0.1:1", keys));
+      for (const auto& [name, key] : keys) verify(metadata.region(name).size() == source_.size(), "a region");
+    });
+  }
+
+  double tensors_of_a_table() {
+    std::vector<Slice> from, to;
+    for (const std::size_t i : order_) {
+      from.push_back(slice(source_, i));
+      to.push_back(slice(target_, i));
+    }
+    return checked([&] {
+      const PageTable mine{from, {{"block", 2}}, element_size / 2};
+      const RemotePageTable theirs = link_.context.import_table(PageTable{to, {{"block", 2}}, element_size / 2}.key());
+      link_.out.put(mine.select(), theirs.select(), {}, Completion::visible_at_target).get();
+    });
+  }
+
+  double granted_pages() {
+    const PageTable mine{source_, element_size}, table{target_, element_size};
+    return checked([&] {
+      const PageGrant grant{table[order_], Access::write};
+      const RemotePageTable theirs = link_.context.import_table(grant.key());
+      link_.out.put(mine[order_], theirs.select(), {}, Completion::visible_at_target).get();
+    });
+  }
+
   /// What the caches alone do to work that is linear, on entries as large as a receive.
   double plain_map() {
     return seconds_of([&] {
@@ -128,6 +166,10 @@ void growth(const std::string& lane) {
       {"unexpected messages", &Growth::messages<false, Match::all_bits>},
       {"unexpected messages, taken with a mask", &Growth::messages<false, low_half>},
       {"receives with a deadline, cancelled", &Growth::cancelled_deadlines},
+      {"waiting notes", &Growth::notes},
+      {"regions in metadata, found by name", &Growth::named_regions},
+      {"tensors in a table's key, and their put", &Growth::tensors_of_a_table},
+      {"pages in a grant, and their put", &Growth::granted_pages},
       {"entries of a std::unordered_map, without Weft", &Growth::plain_map}};
   for (const auto& [name, run] : cases) {
     Growth subject{lane};

@@ -10,6 +10,7 @@ struct Internals {
   static auto& core(auto& handle) noexcept { return handle.core_; }
   static auto& peer(auto& endpoint) noexcept { return endpoint.peer_; }
   static auto& context(auto& metadata) noexcept { return metadata.context_; }
+  static auto& places(auto& metadata) noexcept { return metadata.places_; }
   static auto& message(auto& claim) noexcept { return claim.message_; }
   static auto& arrival(auto& claim) noexcept { return claim.arrival_; }
 

@@ -1,6 +1,7 @@
 // Checks a page table's shape and memory, once, when it is described.
 #include <algorithm>
 #include <cctype>
+#include <numeric>
 
 #include "engine/pages/table_state.hpp"
 #include "engine/support/text.hpp"
@@ -91,6 +92,10 @@ void TableState::add_tensor(const Memory& memory, std::uint64_t offset, std::uin
     refuse_table(Errc::out_of_bounds, "tensor ", runs.size(), " has ", size, " bytes, but its dimensions span ",
                  tensor_extent);
   }
+  // A granted index may repeat, so pages that fit in memory can still be too many.
+  const auto times = [](double count, const Axis& axis) { return count * static_cast<double>(axis.size); };
+  if (std::accumulate(axes.begin(), axes.end(), static_cast<double>(runs.size() + 1), times) > 0x1p62)
+    refuse_table(Errc::limit_exceeded, "it has more pages than can be numbered");
   add_run(memory, offset, size, {.page_size = tensor_extent, .stride = tensor_extent, .count = 1});
 }
 

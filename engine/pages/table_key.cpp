@@ -12,6 +12,21 @@ namespace {
 constexpr std::array<std::uint8_t, 3> table_mark{0xd7, 'W', 'T'};
 constexpr std::uint8_t table_format = 1;
 
+/// An import takes up to 48 bytes for two of the key's, so its lists have limits of their own.
+struct KeyLimit {
+  std::uint64_t most;
+  const char* unit;
+
+  void check(std::uint64_t count) const {
+    if (count > most)
+      make_error(Errc::limit_exceeded, "the table's key has ", count, " ", unit, ", and the limit is ", most).raise();
+  }
+};
+constexpr KeyLimit key_bytes{64 * mib, "bytes"};
+constexpr KeyLimit key_dimensions{Choices::capacity - 1, "dimensions"};
+constexpr KeyLimit key_runs{std::uint64_t{1} << 22U, "tensors or runs"};
+constexpr KeyLimit key_indices{std::uint64_t{1} << 24U, "granted indices in one list"};
+
 /// Numbers take seven bits to the byte, lowest first, so that a grant of thousands of blocks fits in a note.
 class TableWriter {
  public:
@@ -20,6 +35,7 @@ class TableWriter {
     bytes.push_back(static_cast<std::byte>(value));
   }
   void numbers(const auto& values) {
+    key_indices.check(values.size());
     number(values.size());
     for (const std::uint64_t value : values) number(value);
   }
@@ -47,14 +63,15 @@ class TableReader {
     return value;
   }
   /// Each item takes a byte at least, so a count can't ask for more memory than the key's length justifies.
-  std::size_t count() {
+  std::size_t count(const KeyLimit& limit = {UINT64_MAX, ""}) {
     const std::uint64_t count = number();
+    limit.check(count);
     expect(count <= rest_.size());
     return count;
   }
   template <class Number>
   std::vector<Number> numbers(std::uint64_t below) {
-    std::vector<Number> values(count());
+    std::vector<Number> values(count(key_indices));
     for (Number& value : values) value = static_cast<Number>(number(below));
     return values;
   }
@@ -80,7 +97,7 @@ std::shared_ptr<TableState> read_table(TableReader reader) {
   }
   auto table = std::make_shared<TableState>();
   if (const std::uint64_t page_size = reader.number(); page_size != 0) {
-    std::vector<TableState::Axis> axes(reader.number(Choices::capacity));
+    std::vector<TableState::Axis> axes(reader.count(key_dimensions));
     for (TableState::Axis& axis : axes) {
       const Bytes name = reader.string();
       axis.name.assign(reinterpret_cast<const char*>(name.data()), name.size());
@@ -91,7 +108,7 @@ std::shared_ptr<TableState> read_table(TableReader reader) {
     }
     table->set_shape(std::move(axes), page_size);
   }
-  for (std::size_t left = reader.count(); left != 0; --left) {
+  for (std::size_t left = reader.count(key_runs); left != 0; --left) {
     const TableState::Memory& memory = regions[reader.number(regions.size())];
     const std::uint64_t offset = reader.number();
     const std::uint64_t room = memory.size - std::min(offset, memory.size);
@@ -129,6 +146,7 @@ std::vector<std::byte> encode_table(const TableState& table, std::span<const Key
     writer.number(axis.stride);
     writer.numbers(axis.granted);
   }
+  key_runs.check(table.runs.size());
   writer.number(table.runs.size());
   for (const TableState::Run& run : table.runs) {
     writer.number(run.region);
@@ -138,11 +156,13 @@ std::vector<std::byte> encode_table(const TableState& table, std::span<const Key
   }
   if (!table.has_shape()) writer.numbers(table.granted_pages);
   writer.plain(bytes_of(checksum(writer.bytes)));
+  key_bytes.check(writer.bytes.size());
   return std::move(writer.bytes);
 }
 
 RemotePageTable import_table(Bytes bytes) {
   constexpr std::size_t head = table_mark.size() + 1, tail = sizeof(std::uint32_t);
+  key_bytes.check(bytes.size());
   if (bytes.size() < head + tail || !std::ranges::equal(bytes.first(table_mark.size()), bytes_of(table_mark)))
     refuse_import("these ", bytes.size(),
                   " bytes do not begin like a table's key, so they are damaged or something else");
@@ -152,6 +172,8 @@ RemotePageTable import_table(Bytes bytes) {
   if (!std::ranges::equal(bytes.last(tail), bytes_of(checksum(summed))))
     refuse_import("the key is damaged or cut short: its checksum does not match");
   Result<std::shared_ptr<TableState>> state = attempt([&] { return read_table(TableReader{summed.subspan(head)}); });
+  if (state.error() == Errc::limit_exceeded || state.error() == Errc::out_of_resources)
+    make_error(code_of(state.failure()), "import_table: ", state.message()).raise();
   if (!state) refuse_import("the key is malformed: ", state.message());
   RemotePageTable table;
   Internals::state(table) = std::move(*state);

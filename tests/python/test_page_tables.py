@@ -157,3 +157,17 @@ def test_pages_may_lie_at_any_offsets(pair):
     pair.peer.put(mine[[1, 0, 2]], weft.RemotePageTable(remote, 10)[0], visible=True).wait()
     assert target.tolist() == [8, 9, 10, 11, 12, 51, 52, 53, 9, 10]
     region.release()
+
+
+def test_a_slice_of_a_huge_table_is_refused_before_it_is_spelt_out(run):
+    run("""
+        import mmap, resource, pytest, weft
+        context = weft.Context()
+        region = context.register(mmap.mmap(-1, 1 << 28, prot=mmap.PROT_READ))
+        table = context.import_table(weft.PageTable(region, 1).key)
+        in_use = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + (64 << 20), resource.RLIM_INFINITY))
+        for choose in lambda: table[:], lambda: table.select(page=slice(None, None, -1)):
+            with pytest.raises(weft.LimitExceeded, match="268435456 pages, and the limit is 134217728"):
+                choose()
+        """)

@@ -4,6 +4,7 @@
 #include <weft/memory.hpp>
 
 #include <array>
+#include <map>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -11,7 +12,7 @@
 
 namespace weft {
 
-/// Keys of regions or grants, each under a name of the caller's choice. No name may be given twice.
+/// Keys of regions or grants, each under a name of the caller's choice, of up to 4,096 bytes, and none twice.
 using NamedKeys = std::vector<std::pair<std::string, Key>>;
 
 /// A blob from `Worker::metadata`, as `Context::import_metadata` has opened it.
@@ -31,6 +32,7 @@ class Metadata {
  private:
   friend detail::Internals;
   std::array<std::uint64_t, 2> context_{};
+  std::map<std::string, std::size_t, std::less<>> places_;  // In `regions`.
 };
 
 }  // namespace weft

@@ -385,7 +385,14 @@ std::vector<std::int64_t> indices_of(nb::handle object) {
     for (Py_ssize_t at = 0; at < PyList_GET_SIZE(object.ptr()); ++at)
       append(nb::borrow(PyList_GET_ITEM(object.ptr(), at)));
   } else {
-    indices.reserve(nb::len_hint(object));
+    // A slice of a peer's table can be of any length, and costs nothing until it is spelt out.
+    constexpr std::size_t longest_list = std::size_t{1} << 27U;
+    const std::size_t length = nb::len_hint(object);
+    if (length > longest_list) {
+      refuse(Errc::limit_exceeded, "the list has " + std::to_string(length) + " pages, and the limit is " +
+                                       std::to_string(longest_list) + ". Make several lists.");
+    }
+    indices.reserve(length);
     for (const nb::handle item : object) append(item);
   }
   return indices;
