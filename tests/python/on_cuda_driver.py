@@ -122,6 +122,33 @@ go_on()
 weft.wait_all([*puts, idle, flushed])
 assert [note.id for note in there.notes()] == list(range(1, 20)) and target.values() == {2}
 
+# What waits behind a stuck stream can be cancelled and timed out, and then never starts.
+go_on = hold_up(stream)
+head, receiving = peer.send(2, b"head", after=stream.value), there.receive(2, bytearray(4), after=stream.value)
+cancelled, late, patient = (peer.send(2, word) for word in (b"cancelled", b"late", b"patient"))
+patient.timeout(600)
+cancelled.cancel()
+assert cancelled.done(within=60) and isinstance(cancelled.error(), weft.Cancelled)
+for future in late, there.receive(2), peer.flush():
+    with pytest.raises(weft.TimedOut, match="had not started"):
+        future.wait(0.01)
+go_on()
+assert weft.wait_all([head, receiving, patient, there.receive(2)])[3].data == b"patient"
+
+# A note on no bytes does not vouch for a put that has timed out before its start, until the program has seen that.
+for seen in "put", "note":
+    go_on = hold_up(stream)
+    head, put = peer.send(2, b"", after=stream.value), peer.put(region, remote).timeout(0.01)
+    early = peer.put(b"", remote[:0], note="early")
+    assert put.done(within=60)
+    go_on()
+    weft.wait_all([head, there.receive(2)])
+    refused = peer.put(b"", remote[:0], note="refused")
+    assert refused.done(within=60) and early.done()
+    assert isinstance((put if seen == "put" else refused).error(), weft.TimedOut)
+    peer.put(b"", remote[:0], note="aborted", visible=True).wait()
+    assert [note.text for note in there.notes()] == ["aborted"]
+
 # An address on a GPU is registered, and so is an array that has only the CUDA array interface, whose stream counts.
 by_address, by_interface = there.context.register((target.data.value, SIZE)), OnlyInterface(source, stream)
 assert by_address.address == remote.address and here.context.register(by_interface).address == source.data.value

@@ -28,8 +28,8 @@ void make_context(PyContext* self, const nb::kwargs& given) {
   std::construct_at(self, PyContext{Owned{without_gil([&] { return Context{settings}; })}});
 }
 
-PyRegion region_of(Region region, Access access, std::unique_ptr<const Borrowed> borrowed = {}) {
-  const bool is_writable = !borrowed || borrowed->is_writable;
+PyRegion region_of(Region region, Access access, bool is_writable = true,
+                   std::unique_ptr<const Borrowed> borrowed = {}) {
   const bool is_on_gpu = borrowed && borrowed->is_on_gpu;
   Slice whole = region;
   Memory memory{std::move(borrowed), Owned{std::move(region)}, access, is_writable, is_on_gpu};
@@ -117,8 +117,8 @@ PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowe
                            std::optional<Access> access) {
   const MutableBuffer bytes{borrowed->span()};
   const Access rights = access.value_or(borrowed->is_writable ? Access::read_write : Access::read);
-  if (!borrowed->is_writable && rights != Access::read)
-    refuse(Errc::access_denied, "the memory is read-only, so its access can only be \"read\"");
+  constexpr const char* read_only = "the memory is read-only, so its access can only be \"read\"";
+  if (!borrowed->is_writable && rights != Access::read) refuse(Errc::access_denied, read_only);
   // A kernel that is still filling the tensor would write over what a peer puts there.
   if (const Stream stream = stream_for(nb::none(), borrowed->busy_stream)) {
     const Worker helper{context, Mode::inline_progress};
@@ -129,7 +129,11 @@ PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowe
   Region region = without_gil([&] {
     return borrowed->is_writable ? context.register_memory(bytes, rights) : context.register_read_only(bytes);
   });
-  return region_of(std::move(region), rights, std::move(borrowed));
+  // The library has looked at all the pages, and not only at the two ends.
+  const Access given = context.import_key(region.key()).access();
+  if (access && given != *access) refuse(Errc::access_denied, read_only);
+  const bool is_writable = borrowed->is_writable && given == rights;
+  return region_of(std::move(region), given, is_writable, std::move(borrowed));
 }
 
 void bind_context(nb::module_& module) {

@@ -12,10 +12,11 @@ using EndpointSelf = nb::pointer_and_handle<PyEndpoint>;
 
 /// `start(endpoint)` may run late and on another thread, so it must hold nothing of Python's.
 template <class Start>
-PyFuture post(EndpointSelf self, Role role, Stream stream, Keep keep, Start start) {
+PyFuture post(EndpointSelf self, Role role, Stream stream, Keep keep, Start start,
+              Line::Part part = Line::Part::other) {
   const PyEndpoint& peer = *self.p;
   const Endpoint& endpoint = peer.get();
-  if (!stream && peer.line->is_empty()) {
+  if (!stream && peer.line->is_open_to(part)) {
     const bool was_alive = endpoint.alive();
     PyFuture future{start(endpoint), nb::borrow(self.h), role, std::move(keep)};
     // Its outcome is known, so it should be done on return. The worker needs one turn to count it and word the error.
@@ -23,8 +24,11 @@ PyFuture post(EndpointSelf self, Role role, Stream stream, Keep keep, Start star
     if (!was_alive) future.done(longest_turn_seconds);
     return future;
   }
-  return {peer.worker.in_order(peer.line, stream, [endpoint, start = std::move(start)] { return start(endpoint); }),
-          nb::borrow(self.h), role, std::move(keep)};
+  const std::uint64_t ticket = peer.line->next_ticket();
+  auto later = [endpoint, start = std::move(start)] { return start(endpoint); };
+  return PyFuture{peer.worker.in_order(peer.line, stream, std::move(later), part), nb::borrow(self.h), role,
+                  std::move(keep)}
+      .with_ticket(ticket);
 }
 
 /// A negative number counts from 2^64, so that adding it subtracts.
@@ -71,8 +75,12 @@ void for_each_pair(nb::handle pairs, const char* kinds, Take take) {
 struct Transfer {
   Use use;
   Signal signal;
+  bool has_note;
   Completion completion = Completion::source_reusable;
 
+  [[nodiscard]] Line::Part part(bool is_empty) const {
+    return has_note && is_empty ? Line::Part::bare_note : Line::Part::transfer;
+  }
   template <class... Sides>
   Future<Timing> operator()(const Endpoint& peer, const Sides&... sides) const {
     return (use == Use::source ? peer.put(sides..., signal, completion) : peer.read(sides..., signal)).timing();
@@ -87,8 +95,11 @@ PyFuture transfer_elements(EndpointSelf self, const Transfer& move, nb::handle p
     elements.emplace_back(local.get(), remote.slice);
     if (keep->empty() || keep->back() != local.memory) keep->push_back(local.memory);
   });
-  return post(self, Role::one_sided, stream_for(after), keep,
-              [move, list = std::move(elements)](const Endpoint& peer) { return move(peer, list); });
+  const Line::Part part =
+      move.part(std::ranges::all_of(elements, [](const Element& it) { return it.local.size() == 0; }));
+  return post(
+      self, Role::one_sided, stream_for(after), keep,
+      [move, list = std::move(elements)](const Endpoint& peer) { return move(peer, list); }, part);
 }
 
 PyFuture transfer_page_pairs(EndpointSelf self, const Transfer& move, nb::handle pairs, nb::handle after) {
@@ -99,28 +110,35 @@ PyFuture transfer_page_pairs(EndpointSelf self, const Transfer& move, nb::handle
                                                         sides.emplace_back(local.chosen, remote.chosen);
                                                         keep->push_back(local.memories);
                                                       });
-  return post(self, Role::one_sided, stream_for(after), keep, [move, chosen = std::move(sides)](const Endpoint& peer) {
-    std::vector<PagePair> list;
-    list.reserve(chosen.size());
-    for (const auto& [here, there] : chosen) list.emplace_back(here->pages(), there->pages());
-    return move(peer, list);
-  });
+  return post(
+      self, Role::one_sided, stream_for(after), keep,
+      [move, chosen = std::move(sides)](const Endpoint& peer) {
+        std::vector<PagePair> list;
+        list.reserve(chosen.size());
+        for (const auto& [here, there] : chosen) list.emplace_back(here->pages(), there->pages());
+        return move(peer, list);
+      },
+      Line::Part::transfer);
 }
 
 PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb::handle remote, nb::handle after) {
   if (const auto* theirs = bound<PyRemoteSlice>(remote)) {
     LocalArgument argument{local, move.use};
-    return post(self, Role::one_sided, stream_for(after, argument.busy_stream), std::move(argument.keep),
-                [move, bytes = std::move(argument.bytes), slice = theirs->slice](const Endpoint& peer) {
-                  return move(peer, bytes.buffer(), slice);
-                });
+    return post(
+        self, Role::one_sided, stream_for(after, argument.busy_stream), std::move(argument.keep),
+        [move, bytes = std::move(argument.bytes), slice = theirs->slice](const Endpoint& peer) {
+          return move(peer, bytes.buffer(), slice);
+        },
+        move.part(theirs->slice.size() == 0));
   }
   const auto* mine = bound<PyPages<Slice>>(local);
   if (const auto* theirs = bound<PyPages<RemoteSlice>>(remote); mine != nullptr && theirs != nullptr) {
-    return post(self, Role::one_sided, stream_for(after), mine->memories,
-                [move, here = mine->chosen, there = theirs->chosen](const Endpoint& peer) {
-                  return move(peer, here->pages(), there->pages());
-                });
+    return post(
+        self, Role::one_sided, stream_for(after), mine->memories,
+        [move, here = mine->chosen, there = theirs->chosen](const Endpoint& peer) {
+          return move(peer, here->pages(), there->pages());
+        },
+        Line::Part::transfer);
   }
   if (!remote.is_none()) {
     throw nb::type_error(
@@ -136,14 +154,15 @@ PyFuture put_to(EndpointSelf self, nb::handle local, nb::handle remote, nb::hand
                 std::uint64_t amount, bool is_visible, nb::handle after) {
   const Clock::time_point called_at = Clock::now();
   const Completion completion = is_visible ? Completion::visible_at_target : Completion::source_reusable;
-  return transfer(self, {Use::source, signal_of(note, counter, amount), completion}, local, remote, after)
+  return transfer(self, {Use::source, signal_of(note, counter, amount), !note.is_none(), completion}, local, remote,
+                  after)
       .timed_from(called_at);
 }
 
 PyFuture read_from(EndpointSelf self, nb::handle local, nb::handle remote, nb::handle note,
                    const PyRemoteSlice* counter, std::uint64_t amount, nb::handle after) {
   const Clock::time_point called_at = Clock::now();
-  return transfer(self, {Use::destination, signal_of(note, counter, amount)}, local, remote, after)
+  return transfer(self, {Use::destination, signal_of(note, counter, amount), !note.is_none()}, local, remote, after)
       .timed_from(called_at);
 }
 

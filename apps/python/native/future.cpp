@@ -100,10 +100,15 @@ void PyFuture::settle() {
   keep_.reset();
 }
 
+void PyFuture::mark_seen() {
+  is_seen_ = true;
+  if (error_ && ticket_ && !birth_.is_inherited()) endpoint_of(owner_).line->forgive(*ticket_);
+}
+
 nb::object PyFuture::wait(std::optional<double> seconds) {
   if (seconds) set_timeout(*seconds);
   done(for_ever.count());
-  is_seen_ = true;
+  mark_seen();
   if (error_) throw Exception{error_};
   if (!value_.is_valid()) {
     nb::object value = worker_of(owner_).to_python(outcome_);
@@ -114,7 +119,7 @@ nb::object PyFuture::wait(std::optional<double> seconds) {
 
 nb::object PyFuture::error() {
   if (!done()) return nb::none();
-  is_seen_ = true;
+  mark_seen();
   return error_ ? exception_for(error_) : nb::none();
 }
 

@@ -102,6 +102,11 @@ class PyFuture {
     called_at_ = called_at;
     return std::move(*this);
   }
+  /// Makes it the future of an operation that has joined its endpoint's line.
+  PyFuture with_ticket(std::uint64_t ticket) && {
+    ticket_ = ticket;
+    return std::move(*this);
+  }
   void cancel() { own().cancel(); }
   void set_timeout(double seconds) { own().timeout(seconds_of(seconds)); }
   /// `queue` gives `listener` back when the operation has finished.
@@ -112,6 +117,7 @@ class PyFuture {
   Future<void>& own();
   void raise_if_misused() const;
   void settle();
+  void mark_seen();
 
   std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
   /// Its outcome is never taken, and so it stays good for waiting and cancelling.
@@ -122,6 +128,7 @@ class PyFuture {
   bool is_settled_ = false;
   bool is_seen_ = false;
   std::optional<Clock::time_point> called_at_;
+  std::optional<std::uint64_t> ticket_;
   Error error_;
   nb::object value_;
   Birth birth_;

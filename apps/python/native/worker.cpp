@@ -187,7 +187,7 @@ PyFuture PyWorker::receive(const Match& match, nb::handle into, nb::handle strea
   }
   LocalArgument local{into, Use::destination};
   const Stream busy = stream_for(stream, local.busy_stream);
-  if (!busy && receives->is_empty())
+  if (!busy && receives->is_open_to(Line::Part::other))
     return {open()->receive(match, local.bytes.buffer()), self(), Role::plain, std::move(local.keep)};
   auto start = with_worker(
       open(), [match, bytes = local.bytes](const Worker& worker) { return worker.receive(match, bytes.buffer()); });

@@ -34,10 +34,11 @@ class PyWorker {
 
   /// Calls `start` now, or else when `stream` and those before it in `line` allow. It may run on any thread.
   template <class Start>
-  auto in_order(const std::shared_ptr<Line>& line, Stream stream, Start start) const {
-    if (!stream && line->is_empty()) return start();
+  auto in_order(const std::shared_ptr<Line>& line, Stream stream, Start start,
+                Line::Part part = Line::Part::other) const {
+    if (!stream && line->is_open_to(part)) return start();
     Future<void> gate = stream ? after(*open(), stream->handle, stream->gpu) : Future<void>{std::in_place};
-    return Line::join<typename decltype(start())::value_type>(line, std::move(gate), std::move(start));
+    return Line::join<typename decltype(start())::value_type>(line, part, std::move(gate), std::move(start));
   }
 
   PyFuture receive(const Match& match, nb::handle into, nb::handle stream);
