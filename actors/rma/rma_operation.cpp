@@ -40,7 +40,8 @@ class RmaOperation::ListTransfer final : public Pooled,
     number_ = rma_.failure_check().next_number();
     state_ = State::fenced;
     if (is_bare_note_ && !rma_.failure_check().admit(*this, number_, errors_seen_)) return;
-    if (!rma_.fence().is_open() && (list_.direction() == Direction::write || is_bare_note_))
+    // Any later signal tells the peer that a failed put's blocks are free, even that of a read.
+    if (!rma_.fence().is_open() && (list_.direction() == Direction::write || signaller_.is_unraised()))
       return rma_.fence().wait(*this);
     move_data();
   }
