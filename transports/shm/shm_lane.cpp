@@ -42,7 +42,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     capabilities_ = describe(config_, pull_);
     if (link_->process() >= 0) {
       // A child that the peer forked would keep the socket open after the peer's death.
-      process_watch_.emplace(loop(), link_->process(), Callback::to<&ShmLane::on_peer_ended>(this));
+      process_watch_.emplace(loop(), link_->process(), Callback::to<&ShmLane::on_process_event>(this));
     }
     keys_.add(link_);
   }
@@ -397,6 +397,9 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     has_events_ = true;
     schedule_background_work();
   }
+
+  /// A new watch may be given an event that was queued for one that has just been destroyed.
+  void on_process_event() { link_->has_ended() ? on_peer_ended() : process_watch_->await_readable(); }
 
   void on_peer_ended() {
     if (state_ == State::open) state_ = State::draining;
