@@ -1,10 +1,11 @@
 // All of a node's traffic runs as coroutines on its worker. Its main thread answers commands from a few atomics.
 #include "processes/chaos_node.hpp"
 
+#include "processes/chaos_exchange.hpp"
 #include "processes/holdings.hpp"
 
 #include <atomic>
-#include <cstring>
+#include <bit>
 #include <list>
 #include <random>
 #include <thread>
@@ -12,123 +13,32 @@
 namespace weft::test {
 namespace {
 
-/// A connection carries several streams at once, each in a window of its own in one region at the server.
-constexpr std::size_t chaos_streams = 3;
-constexpr std::size_t chaos_window = 512 * KiB;
-constexpr std::size_t chaos_words = chaos_streams * chaos_window;  // Where the streams' counters lie.
 /// No message has the first. Every other tag is the seed of its message's pattern.
 constexpr Tag chaos_never{0}, chaos_key{1};
-
-/// What a put's note says has been written.
-struct Written {
-  std::uint64_t offset;
-  std::uint64_t size;
-  std::uint64_t seed;
-};
-
-/// A node may be killed at any moment, so it must not keep a fault for later.
-void insist(const ::testing::AssertionResult& result, std::string_view what) {
-  if (result) return;
-  ADD_FAILURE() << what << ": " << result.message();
-  exit_abruptly();
-}
-void insist(bool is_so, std::string_view what) { insist(::testing::AssertionResult{is_so}, what); }
-
-template <class Value>
-Value read_as(std::span<const std::byte> bytes) {
-  Value value{};
-  insist(bytes.size() == sizeof value, "a header or note has its size");
-  std::memcpy(&value, bytes.data(), sizeof value);
-  return value;
-}
-
-/// The steps of a stream. Each moves the pattern for `what.seed` from the first half of `local` and checks it.
-struct Exchange {
-  Endpoint peer;
-  const Region& local;
-  RemoteRegion remote;
-  RemoteSlice word;
-  std::uint64_t count = 0;  ///< What the word must hold.
-  Written what{};
-
-  [[nodiscard]] Slice source() const { return local.slice(0, what.size); }
-  [[nodiscard]] Slice room() const { return local.slice(chaos_window, what.size); }
-
-  [[nodiscard]] Future<void> by_tag() const {
-    Future<Message> reply = peer.receive(Tag{what.seed}, room());
-    Future<void> sent = peer.send(Tag{what.seed}, source());
-    const auto [message, nothing] = co_await when_all(std::move(reply), std::move(sent));
-    insist(message.size == what.size, "the size of a reply");
-    insist(holds(room().bytes(), what.seed + 1), "a reply");
-  }
-
-  [[nodiscard]] Future<void> by_active_message() const {
-    Future<Message> reply = peer.receive(Tag{what.seed}, MutableBuffer{});
-    Future<void> sent = peer.send_active(1, {&what.seed, sizeof what.seed}, source());
-    co_await when_all(std::move(reply), std::move(sent));
-  }
-
-  [[nodiscard]] Future<void> by_put_and_read() const {
-    const RemoteSlice there = remote.slice(what.offset, what.size);
-    Future<Message> reply = peer.receive(Tag{what.seed}, MutableBuffer{});
-    Future<void> put = peer.put(source(), there, Signal::note({&what, sizeof what}));
-    co_await when_all(std::move(reply), std::move(put));
-    Future<void> read = peer.read(room(), there);
-    co_await read;
-    insist(holds(room().bytes(), what.seed), "a read");
-  }
-
-  Future<void> by_lists() {
-    // Pieces go to every other place, last first.
-    const std::size_t piece = 1 + what.size / (1 + what.seed % 300);
-    std::vector<Element> out;
-    std::vector<Element> back;
-    for (std::size_t at = 0; at < what.size; at += piece) {
-      const std::size_t size = std::min(piece, what.size - at);
-      const RemoteSlice there = remote.slice(what.offset + 2 * (what.size - at - size), size);
-      out.emplace_back(local.slice(at, size), there);
-      back.emplace_back(local.slice(chaos_window + at, size), there);
-    }
-    Future<void> put = peer.put(out, Signal::add(word));
-    ++count;
-    co_await when_all(std::move(put), peer.flush());
-    co_await peer.read(back);
-    insist(holds(room().bytes(), what.seed), "a list, put and read back");
-  }
-
-  Future<void> by_atomics() {
-    const std::uint64_t added_to = co_await peer.fetch_add(word, what.size);
-    const std::uint64_t replaced = co_await peer.compare_swap(word, count + what.size, what.seed / 2);
-    insist(added_to == count && replaced == count + what.size, "the value before an atomic");
-    count = what.seed / 2;
-  }
-};
 
 /// It is never destroyed: every node ends abruptly.
 class ChaosNode {
  public:
-  ChaosNode(const Settings& settings, std::size_t number, std::uint64_t seed, std::vector<std::string> addresses)
-      : context_(settings),
-        worker_(context_, number % 2 == 0 ? Mode::threaded : Mode::inline_progress),
-        random_(seed),
-        addresses_(std::move(addresses)) {
-    worker_.on_active_message(1, [](const ActiveMessage& message) {
-      const auto pattern_seed = read_as<std::uint64_t>(message.header);
-      insist(holds(message.payload, pattern_seed), "an active message");
-      message.source.send(Tag{pattern_seed}, ConstBuffer{});
-    });
+  explicit ChaosNode(ChaosPart part)
+      : part_(std::move(part)),
+        context_(part_.settings),
+        worker_(context_, part_.number % 2 == 0 ? Mode::threaded : Mode::inline_progress),
+        random_(part_.seed),
+        clients_(part_.servers.size()) {
+    for (const ChaosRequest request : {check_payload, grant_window, revoke_window})
+      worker_.on_active_message(request, [this, request](const ActiveMessage& message) { answer(request, message); });
     worker_.on_peer_down([this](const Endpoint& /*peer*/, const Error& cause) {
       if (cause.code() == Errc::peer_lost) ++losses_;
     });
-    listener_ = worker_.listen(addresses_.at(number));
-    worker_.run([this, number] {
-      watch(accept_all());
-      watch(check_notes());
-      for (std::size_t other = 0; other < chaos_nodes; ++other) {
-        if (other != number) watch(keep_dialling(other));
-      }
-    });
-    if (number % 2 == 0) return;
+    if (part_.number < part_.servers.size()) {
+      listener_ = worker_.listen(part_.servers[part_.number]);
+      watch(worker_.run([this] { return accept_all(); }));
+      watch(worker_.run([this] { return check_notes(); }));
+    }
+    for (std::size_t other = 0; other < part_.servers.size(); ++other) {
+      if (other != part_.number) watch(worker_.run([this, other] { return keep_dialling(other); }));
+    }
+    if (part_.number % 2 == 0) return;
     std::thread{[this] {
       for (;;) worker_.progress(1s);
     }}.detach();
@@ -138,7 +48,8 @@ class ChaosNode {
     const auto await = [&](const std::function<bool()>& condition) {
       insist(comes_true(condition), "hang: " + command);
     };
-    const auto named = [&]() -> Client& { return clients_.at(std::stoul(command.substr(command.find(' ')))); };
+    const auto number = [&] { return std::stoul(command.substr(command.find(' '))); };
+    const auto named = [&]() -> Client& { return clients_.at(number()); };
     if (command == "go" || command == "pause") {
       is_dialling_ = command == "go";
     } else if (command.starts_with("works")) {
@@ -146,6 +57,13 @@ class ChaosNode {
     } else if (command.starts_with("lost")) {
       await([&client = named()] { return !client.is_connected; });
       return std::to_string(named().ended_at);
+    } else if (command.starts_with("weigh")) {
+      await([this, wanted = number()] { return serving_ == wanted; });
+      const Holdings held = holdings();
+      return (::testing::Message() << memory_in_use() << ' ' << address_space() << ' ' << held.descriptors << ' '
+                                   << held.shared_mappings << ' ' << held.threads << ' ' << accepted_.load() << ' '
+                                   << answered_.load())
+          .GetString();
     } else if (command == "rest") {
       if (!at_first_) at_first_ = holdings();
       const bool is_at_rest = comes_true([&] { return holdings() == *at_first_; });
@@ -172,17 +90,32 @@ class ChaosNode {
 
   /// Memory of either kind.
   struct Room {
-    Room(ChaosNode& node, std::size_t size)
-        : heap(node.below(2) * size),
-          region(heap.empty() ? node.context_.allocate(size) : node.context_.register_memory(heap)) {}
+    Room(const Context& context, bool is_on_heap, std::size_t size)
+        : heap(is_on_heap ? size : 0), region(is_on_heap ? context.register_memory(heap) : context.allocate(size)) {}
     Bytes heap;
     Region region;
+  };
+
+  /// What the server keeps for a client.
+  struct Served {
+    Served(Endpoint client, const Context& context, bool is_on_heap)
+        : peer(std::move(client)), room(context, is_on_heap, chaos_words + 8 * chaos_streams) {}
+    Endpoint peer;
+    Room room;
+    std::array<Grant, chaos_streams> grants;
+    std::array<Key, chaos_streams> granted_keys;
   };
 
   static void watch(Future<void> task) {
     task.then([](const Result<void>& outcome) { insist(succeeds(outcome), "a task"); });
   }
   std::size_t below(std::size_t limit) { return random_() % limit; }
+
+  Future<void> nap(std::chrono::microseconds duration) {
+    Future<Message> nothing = worker_.receive(chaos_never, MutableBuffer{}).timeout(duration);
+    const Result<Message> woken = co_await nothing.as_result();
+    insist(fails(woken, Errc::timed_out), "a deadline");
+  }
 
   // As a server.
 
@@ -194,9 +127,12 @@ class ChaosNode {
   }
 
   Future<void> serve(Endpoint peer) {
-    const Room room{*this, chaos_words + 8 * chaos_streams};
-    const auto entry = served_.emplace(served_.end(), peer, room.region.bytes());
-    const Key key = room.region.key();
+    // Half of each kind, so that the number of clients alone decides what the server needs.
+    const auto on_heap = std::ranges::count_if(served_, [](const Served& each) { return !each.room.heap.empty(); });
+    const auto entry = served_.emplace(served_.end(), peer, context_, 2 * on_heap < std::ssize(served_));
+    ++accepted_;
+    ++serving_;
+    const Key key = entry->room.region.key();
     const Match anything = Match::any().from(peer);
     Result<void> outcome = co_await peer.send(chaos_key, key).as_result();
     while (outcome) outcome = co_await echo(anything).as_result();
@@ -208,11 +144,32 @@ class ChaosNode {
       is_more = static_cast<bool>(last);
     }
     served_.erase(entry);
+    --serving_;
+  }
+
+  void answer(ChaosRequest request, const ActiveMessage& message) {
+    const auto what = read_as<Written>(message.header);
+    const auto served = std::ranges::find(served_, message.source, &Served::peer);
+    if (served == served_.end()) return;
+    ++answered_;
+    const auto confirm = [client = message.source, tag = Tag{what.seed}] { client.send(tag, ConstBuffer{}); };
+    const std::size_t stream = what.offset / chaos_window;
+    if (request == check_payload) {
+      insist(holds(message.payload, what.seed), "an active message");
+      confirm();
+    } else if (request == grant_window) {
+      served->grants.at(stream) = served->room.region.grant(what.offset, what.size, Access::write);
+      served->granted_keys.at(stream) = served->grants.at(stream).key();
+      message.source.send(Tag{what.seed}, served->granted_keys.at(stream));
+    } else {
+      watch(served->grants.at(stream).revoke().then(confirm));
+    }
   }
 
   Future<void> echo(const Match& match) {
     const OwnedMessage message = co_await worker_.receive(match);
     insist(holds(message.bytes, message.tag.value), "a tagged message");
+    ++answered_;
     fill(message.bytes, message.tag.value + 1);
     co_await message.source.send(message.tag, message.bytes);
   }
@@ -221,24 +178,23 @@ class ChaosNode {
     for (;;) {
       const Note note = co_await worker_.next_note();
       const auto written = read_as<Written>(note.bytes());
-      for (const auto& [peer, bytes] : served_) {
-        if (peer != note.source) continue;
-        insist(holds(bytes.subspan(written.offset, written.size), written.seed), "a put, when its note came");
-        peer.send(Tag{written.seed}, ConstBuffer{});
-      }
+      const auto served = std::ranges::find(served_, note.source, &Served::peer);
+      if (served == served_.end()) continue;
+      const Slice there = served->room.region.slice(written.offset, written.size);
+      insist(holds(there.bytes(), written.seed), "a put, when its note came");
+      ++answered_;
+      note.source.send(Tag{written.seed}, ConstBuffer{});
     }
   }
 
   // As a client.
 
   Future<void> keep_dialling(std::size_t other) {
-    const std::string& address = addresses_.at(other);
+    const std::string& address = part_.servers.at(other);
     const bool is_mortal = other >= chaos_survivors;
     Client& client = clients_.at(other);
     for (;;) {
-      Future<Message> nap = worker_.receive(chaos_never, MutableBuffer{}).timeout(5ms);
-      const Result<Message> woken = co_await nap.as_result();
-      insist(fails(woken, Errc::timed_out), "a deadline");
+      co_await nap(5ms);
       if (!is_dialling_) continue;
       const Result<Endpoint> peer = co_await worker_.connect(address).as_result();
       if (!peer) {
@@ -266,7 +222,7 @@ class ChaosNode {
     }
     client.memory = context_.import_key(key);
     // Some visits are short, so that kills also meet connections that are opening and closing.
-    const std::size_t rounds = std::size_t{2} << below(9);
+    const std::size_t rounds = part_.longest_visit == 0 ? SIZE_MAX : part_.longest_visit >> below(std::bit_width(part_.longest_visit));
     std::vector<Future<void>> streams(chaos_streams);
     for (std::size_t index = 0; index < chaos_streams; ++index) streams[index] = stream(peer, client, index, rounds);
     co_await when_all(std::move(streams));
@@ -275,32 +231,32 @@ class ChaosNode {
   }
 
   Future<void> stream(const Endpoint& peer, Client& client, std::size_t index, std::size_t rounds) {
-    const Room room{*this, 2 * chaos_window};
-    Exchange exchange{peer, room.region, *client.memory, client.memory->slice(chaos_words + 8 * index, 8)};
+    const Room room{context_, below(2) == 0, 2 * chaos_window};
+    Exchange exchange{context_, peer, room.region, *client.memory, client.memory->slice(chaos_words + 8 * index, 8)};
     for (std::size_t round = 0; round < rounds && is_dialling_; ++round) {
       const std::size_t size = 1 + below(chaos_window / 2 >> below(16));
       exchange.what = {index * chaos_window, size, random_() | 2U};
       fill(exchange.source().bytes(), exchange.what.seed);
-      const std::size_t kind = below(5);
-      Future<void> done = kind == 0   ? exchange.by_tag()
-                          : kind == 1 ? exchange.by_active_message()
-                          : kind == 2 ? exchange.by_put_and_read()
-                          : kind == 3 ? exchange.by_lists()
-                                      : exchange.by_atomics();
+      const auto kind = Exchange::kinds.at(below(Exchange::kinds.size()));
+      Future<void> done = (exchange.*kind)();
       done.timeout(patience);
       co_await done;
-      bytes_ += kind == 4 ? 0 : size;
+      bytes_ += kind == &Exchange::by_atomics ? 0 : size;
       ++client.exchanges;
+      if (part_.pause != 0us) co_await nap(part_.pause * below(200) / 100);
     }
   }
 
+  ChaosPart part_;
   Context context_;
   Worker worker_;
   Listener listener_;
   std::mt19937_64 random_;
-  std::vector<std::string> addresses_;
-  std::list<std::pair<Endpoint, std::span<std::byte>>> served_;
-  std::array<Client, chaos_nodes> clients_;
+  std::list<Served> served_;
+  std::vector<Client> clients_;
+  std::atomic<std::size_t> serving_{0};
+  std::atomic<std::uint64_t> accepted_{0};
+  std::atomic<std::uint64_t> answered_{0};
   std::atomic<bool> is_dialling_{false};
   std::atomic<std::uint64_t> bytes_{0};
   std::atomic<std::uint64_t> losses_{0};
@@ -308,17 +264,33 @@ class ChaosNode {
   std::optional<Holdings> at_first_;
 };
 
-}  // namespace
-
 void play_chaos_node(const Channel& parent) {
-  const Settings settings = hear_settings(parent);
-  const std::size_t number = std::stoul(parent.hear());
-  const std::uint64_t seed = std::stoull(parent.hear());
-  std::vector<std::string> addresses(chaos_nodes);
-  for (std::string& address : addresses) address = parent.hear();
-  ChaosNode node{settings, number, seed, std::move(addresses)};
+  ChaosPart part{.settings = hear_settings(parent)};
+  part.number = std::stoul(parent.hear());
+  part.seed = std::stoull(parent.hear());
+  part.longest_visit = std::stoul(parent.hear());
+  part.pause = std::stol(parent.hear()) * 1us;
+  for (std::string address; !(address = parent.hear()).empty();) part.servers.push_back(address);
+  ChaosNode node{std::move(part)};
   while (const std::optional<std::string> command = parent.next_command()) parent.tell(node.obey(*command));
   exit_abruptly();
+}
+
+}  // namespace
+
+ChaosChild::ChaosChild(const ChaosPart& part) : Child([](const Channel& parent) { play_chaos_node(parent); }) {
+  tell_settings(*this, part.settings);
+  tell(std::to_string(part.number));
+  tell(std::to_string(part.seed));
+  tell(std::to_string(part.longest_visit));
+  tell(std::to_string(part.pause.count()));
+  for (const std::string& address : part.servers) tell(address);
+  tell("");
+}
+
+std::string ChaosChild::ask(const std::string& command) const {
+  tell(command);
+  return hear();
 }
 
 }  // namespace weft::test

@@ -4,10 +4,7 @@
 // the processes interleave.
 #include "processes/chaos_node.hpp"
 #include "processes/holdings.hpp"
-
-#include <netinet/in.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#include "processes/kept_port.hpp"
 
 #include <algorithm>
 #include <iostream>
@@ -17,48 +14,20 @@
 namespace weft::test {
 namespace {
 
-/// A loopback port that a node can listen on, and that no other test can be given while the node is dead.
-class KeptPort {
- public:
-  KeptPort() {
-    const int yes = 1;
-    sockaddr_in place{.sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
-    socklen_t size = sizeof place;
-    if (::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) != 0 ||
-        ::bind(socket_, reinterpret_cast<sockaddr*>(&place), size) != 0 ||
-        ::getsockname(socket_, reinterpret_cast<sockaddr*>(&place), &size) != 0) {
-      throw std::system_error(errno, std::generic_category(), "keeping a port");
-    }
-    address = "127.0.0.1:" + std::to_string(ntohs(place.sin_port));
-  }
-  KeptPort(const KeptPort&) = delete;
-  KeptPort& operator=(const KeptPort&) = delete;
-  ~KeptPort() { ::close(socket_); }
-
-  std::string address;
-
- private:
-  int socket_ = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-};
+constexpr std::size_t chaos_nodes = 5;
 
 class Chaos : public ::testing::Test {
  protected:
-  std::string ask(std::size_t node, const std::string& command) {
-    nodes.at(node)->tell(command);
-    return nodes.at(node)->hear();
-  }
+  std::string ask(std::size_t node, const std::string& command) { return nodes.at(node)->ask(command); }
   void ask_survivors(const std::string& command) {
     for (std::size_t node = 0; node < chaos_survivors; ++node) ask(node, command);
   }
 
   void start(std::size_t node) {
-    const Child& child = nodes.at(node).emplace([](const Channel& parent) { play_chaos_node(parent); });
     const bool may_use_shm = node < chaos_survivors || random() % 2 == 0;
-    tell_settings(child,
-                  {{"transports", may_use_shm ? "shm,tcp" : "tcp"}, {"spin", "20us"}, {"connect_timeout", "30s"}});
-    child.tell(std::to_string(node));
-    child.tell(std::to_string(random()));
-    for (const KeptPort& port : ports) child.tell(port.address);
+    ChaosPart part{.settings = chaos_settings(may_use_shm), .number = node, .seed = random()};
+    for (const KeptPort& port : ports) part.servers.push_back(port.address);
+    nodes.at(node).emplace(part);
     ask(node, node < chaos_survivors ? "rest" : "go");
   }
 
@@ -98,7 +67,7 @@ class Chaos : public ::testing::Test {
   const std::size_t seed = count_from("TEST_SEED", 1);
   std::mt19937_64 random{seed};
   std::array<KeptPort, chaos_nodes> ports;
-  std::array<std::optional<Child>, chaos_nodes> nodes;
+  std::array<std::optional<ChaosChild>, chaos_nodes> nodes;
   std::vector<double> delays_ms;
 };
 

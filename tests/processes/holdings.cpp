@@ -9,6 +9,17 @@
 #include <string>
 
 namespace weft::test {
+namespace {
+
+std::size_t bytes_in_status(std::string_view label) {
+  std::ifstream status{"/proc/self/status"};
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(label)) return std::stoul(line.substr(label.size())) * 1024;
+  }
+  return 0;
+}
+
+}  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const Holdings& held) {
   return stream << held.descriptors << " descriptors, " << held.shared_mappings << " shared mappings, " << held.threads
@@ -31,14 +42,10 @@ Holdings holdings() {
 
 std::size_t memory_in_use() {
   ::malloc_trim(0);
-  std::size_t kibibytes = 0;
-  std::ifstream status{"/proc/self/status"};
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("RssAnon:") || line.starts_with("RssShmem:"))
-      kibibytes += std::stoul(line.substr(line.find(':') + 1));
-  }
-  return kibibytes * 1024;
+  return bytes_in_status("RssAnon:") + bytes_in_status("RssShmem:");
 }
+
+std::size_t address_space() { return bytes_in_status("VmSize:"); }
 
 std::size_t count_from(const char* variable, std::size_t usual) {
   const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): no test sets a variable.

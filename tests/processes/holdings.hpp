@@ -18,6 +18,8 @@ std::ostream& operator<<(std::ostream& stream, const Holdings& held);
 Holdings holdings();
 /// This process's resident memory in bytes, without its code, and without what the heap holds free.
 std::size_t memory_in_use();
+/// All that this process has mapped, in bytes.
+std::size_t address_space();
 
 /// The number in an environment variable that makes a long run of a test, or `usual`.
 std::size_t count_from(const char* variable, std::size_t usual);
