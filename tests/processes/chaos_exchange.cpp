@@ -21,7 +21,8 @@ Future<std::size_t> Exchange::ask(ChaosRequest request, ConstBuffer payload, Mut
 
 Future<void> Exchange::by_tag() {
   Future<Message> reply = peer.receive(Tag{what.seed}, room());
-  Future<void> sent = what.size % 4 == 0 ? peer.send_sync(Tag{what.seed}, source()) : peer.send(Tag{what.seed}, source());
+  Future<void> sent =
+      what.size % 4 == 0 ? peer.send_sync(Tag{what.seed}, source()) : peer.send(Tag{what.seed}, source());
   const auto [message, nothing] = co_await when_all(std::move(reply), std::move(sent));
   insist(message.size == what.size, "the size of a reply");
   insist(holds(room().bytes(), what.seed + 1), "a reply");
@@ -32,33 +33,33 @@ Future<void> Exchange::by_active_message() {
   co_await checked;
 }
 
-  Future<void> Exchange::by_put_and_read() {
-    const RemoteSlice there = remote.slice(what.offset, what.size);
-    Future<Message> reply = peer.receive(Tag{what.seed}, MutableBuffer{});
-    Future<void> put = peer.put(source(), there, Signal::note({&what, sizeof what}));
-    co_await when_all(std::move(reply), std::move(put));
-    Future<void> read = peer.read(room(), there);
-    co_await read;
-    insist(holds(room().bytes(), what.seed), "a read");
-  }
+Future<void> Exchange::by_put_and_read() {
+  const RemoteSlice there = remote.slice(what.offset, what.size);
+  Future<Message> reply = peer.receive(Tag{what.seed}, MutableBuffer{});
+  Future<void> put = peer.put(source(), there, Signal::note({&what, sizeof what}));
+  co_await when_all(std::move(reply), std::move(put));
+  Future<void> read = peer.read(room(), there);
+  co_await read;
+  insist(holds(room().bytes(), what.seed), "a read");
+}
 
-  Future<void> Exchange::by_lists() {
-    // Pieces go to every other place, last first.
-    const std::size_t piece = 1 + what.size / (1 + what.seed % 300);
-    std::vector<Element> out;
-    std::vector<Element> back;
-    for (std::size_t at = 0; at < what.size; at += piece) {
-      const std::size_t size = std::min(piece, what.size - at);
-      const RemoteSlice there = remote.slice(what.offset + 2 * (what.size - at - size), size);
-      out.emplace_back(local.slice(at, size), there);
-      back.emplace_back(local.slice(chaos_window + at, size), there);
-    }
-    Future<void> put = peer.put(out, Signal::add(word));
-    ++count;
-    co_await when_all(std::move(put), peer.flush());
-    co_await peer.read(back);
-    insist(holds(room().bytes(), what.seed), "a list, put and read back");
+Future<void> Exchange::by_lists() {
+  // Pieces go to every other place, last first.
+  const std::size_t piece = 1 + what.size / (1 + what.seed % 300);
+  std::vector<Element> out;
+  std::vector<Element> back;
+  for (std::size_t at = 0; at < what.size; at += piece) {
+    const std::size_t size = std::min(piece, what.size - at);
+    const RemoteSlice there = remote.slice(what.offset + 2 * (what.size - at - size), size);
+    out.emplace_back(local.slice(at, size), there);
+    back.emplace_back(local.slice(chaos_window + at, size), there);
   }
+  Future<void> put = peer.put(out, Signal::add(word));
+  ++count;
+  co_await when_all(std::move(put), peer.flush());
+  co_await peer.read(back);
+  insist(holds(room().bytes(), what.seed), "a list, put and read back");
+}
 
 Future<void> Exchange::by_pages() {
   const std::size_t page = 1 + what.size / (2 + what.seed % 60);

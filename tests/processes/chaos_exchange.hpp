@@ -47,12 +47,13 @@ struct Exchange {
   Future<void> by_grant();
   Future<void> by_abort_and_put();
   Future<void> by_atomics();
-  static constexpr std::array kinds{&Exchange::by_tag,           &Exchange::by_active_message, &Exchange::by_put_and_read,
-                                    &Exchange::by_lists,         &Exchange::by_pages,          &Exchange::by_grant,
-                                    &Exchange::by_abort_and_put, &Exchange::by_atomics};
+  static constexpr std::array kinds{
+      &Exchange::by_tag,   &Exchange::by_active_message, &Exchange::by_put_and_read,  &Exchange::by_lists,
+      &Exchange::by_pages, &Exchange::by_grant,          &Exchange::by_abort_and_put, &Exchange::by_atomics};
 
   /// Gives the size of the answer.
-  [[nodiscard]] Future<std::size_t> ask(ChaosRequest request, ConstBuffer payload = {}, MutableBuffer answer = {}) const;
+  [[nodiscard]] Future<std::size_t> ask(ChaosRequest request, ConstBuffer payload = {},
+                                        MutableBuffer answer = {}) const;
 
   const Context& context;
   Endpoint peer;

@@ -222,7 +222,8 @@ class ChaosNode {
     }
     client.memory = context_.import_key(key);
     // Some visits are short, so that kills also meet connections that are opening and closing.
-    const std::size_t rounds = part_.longest_visit == 0 ? SIZE_MAX : part_.longest_visit >> below(std::bit_width(part_.longest_visit));
+    const std::size_t rounds =
+        part_.longest_visit == 0 ? SIZE_MAX : part_.longest_visit >> below(std::bit_width(part_.longest_visit));
     std::vector<Future<void>> streams(chaos_streams);
     for (std::size_t index = 0; index < chaos_streams; ++index) streams[index] = stream(peer, client, index, rounds);
     co_await when_all(std::move(streams));

@@ -85,11 +85,17 @@ void Channel::tell(std::string_view text) const {
 }
 
 std::string Channel::hear() const {
-  pollfd readable{.fd = socket_, .events = POLLIN, .revents = 0};
-  constexpr int limit_ms = std::chrono::milliseconds{child_patience}.count();
-  if (TEMP_FAILURE_RETRY(::poll(&readable, 1, limit_ms)) != 1) throw std::runtime_error("the other process is silent");
+  if (!any_has_news({this}, child_patience)) throw std::runtime_error("the other process is silent");
   if (std::optional<std::string> text = next_command()) return *text;
   throw std::runtime_error("the other process has ended");
+}
+
+bool Channel::any_has_news(const std::vector<const Channel*>& channels, std::chrono::nanoseconds longest) {
+  std::vector<pollfd> readable;
+  readable.reserve(channels.size());
+  for (const Channel* channel : channels) readable.push_back({.fd = channel->socket_, .events = POLLIN, .revents = 0});
+  const timespec limit{.tv_sec = longest / 1s, .tv_nsec = (longest % 1s).count()};
+  return TEMP_FAILURE_RETRY(::ppoll(readable.data(), readable.size(), &limit, nullptr)) > 0;
 }
 
 std::optional<std::string> Channel::next_command() const {

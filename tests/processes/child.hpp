@@ -7,6 +7,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -27,6 +28,8 @@ class Channel {
   void tell(std::string_view text) const;
   [[nodiscard]] std::string hear() const;
   void await(std::string_view expected) const;
+  /// Waits up to `longest` until one of them has a text, or has ended.
+  static bool any_has_news(const std::vector<const Channel*>& channels, std::chrono::nanoseconds longest);
 
   /// In a child: the next text however long it takes, or nothing once the parent has called `finish`.
   [[nodiscard]] std::optional<std::string> next_command() const;

@@ -133,8 +133,10 @@ TEST_F(SoakAlone, AServersMemoryDescriptorsAndThreadsStayFlat) {
         << gauges.at(gauge).name << " grew under load";
   }
   // Pools keep their highest level, which a short run is still reaching.
-  EXPECT_LE(last[resident_gauge], warm[resident_gauge] + (is_long ? 4 : 16) * MiB) << "resident memory grew, with no client left";
-  EXPECT_LE(last[mapped_gauge], warm[mapped_gauge] + gauges[mapped_gauge].slack) << "the address space grew, with no client left";
+  EXPECT_LE(last[resident_gauge], warm[resident_gauge] + (is_long ? 4 : 16) * MiB)
+      << "resident memory grew, with no client left";
+  EXPECT_LE(last[mapped_gauge], warm[mapped_gauge] + gauges[mapped_gauge].slack)
+      << "the address space grew, with no client left";
 }
 
 }  // namespace

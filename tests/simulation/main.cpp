@@ -14,9 +14,11 @@ namespace {
 
 constexpr int bad_usage = 2;
 constexpr const char* usage =
-    R"(usage: weft_simulation_tests --seed=N               replay one seed, and print its steps
-       weft_simulation_tests --seeds=N [--first=N]  run N seeds, from 1 or from the first
-       weft_simulation_tests [--gtest_...]          run the tests
+    R"(usage: weft_simulation_tests [--checker] --seed=N               replay one seed, and print its steps
+       weft_simulation_tests [--checker] --seeds=N [--first=N]  run N seeds, from 1 or from the first
+       weft_simulation_tests [--gtest_...]                      run the tests
+
+--checker runs the memory checker, in place of the program with every kind of operation.
 )";
 
 bool read_flag(std::string_view argument, std::string_view name, std::optional<std::uint64_t>& value) {
@@ -26,18 +28,19 @@ bool read_flag(std::string_view argument, std::string_view name, std::optional<s
   return error == std::errc{} && stop == end;
 }
 
-int replay(std::uint64_t seed) {
+int replay(Simulate* program, std::uint64_t seed) {
   Coverage reach{};
   std::cout << std::unitbuf;  // The last steps before a crash matter most.
-  simulate(seed, &std::cout, reach);
+  program(seed, &std::cout, reach);
   std::cout << "seed " << seed << " passed\n";
   return EXIT_SUCCESS;
 }
 
-int run_many(std::uint64_t first, std::uint64_t count) {
-  const Sweep outcome = sweep(first, count, SIZE_MAX);
-  for (std::size_t index = 0; index < milestone_names.size(); ++index)
-    std::cout << outcome.reach[index] << "\treached: " << milestone_names[index] << '\n';
+int run_many(Simulate* program, std::uint64_t first, std::uint64_t count) {
+  const Sweep outcome = sweep(program, first, count, SIZE_MAX);
+  for (std::size_t index = 0; index < milestone_names.size(); ++index) {
+    if (outcome.reach[index] != 0) std::cout << outcome.reach[index] << "\treached: " << milestone_names[index] << '\n';
+  }
   std::cout << outcome.failed.size() << " of " << count << " seeds failed";
   if (!outcome.failed.empty()) std::cout << "; replay the first with --seed=" << outcome.failed.front();
   std::cout << '\n';
@@ -45,15 +48,17 @@ int run_many(std::uint64_t first, std::uint64_t count) {
 }
 
 int run_command(std::span<char*> arguments) {
+  Simulate* program = simulate;
   std::optional<std::uint64_t> seed;
   std::optional<std::uint64_t> count;
   std::optional<std::uint64_t> first;
   const bool is_understood = std::ranges::all_of(arguments, [&](std::string_view argument) {
-    return read_flag(argument, "--seed=", seed) || read_flag(argument, "--seeds=", count) ||
+    if (argument == "--checker") program = simulate_checker;
+    return argument == "--checker" || read_flag(argument, "--seed=", seed) || read_flag(argument, "--seeds=", count) ||
            read_flag(argument, "--first=", first);
   });
-  if (is_understood && seed && !count && !first) return replay(*seed);
-  if (is_understood && count && !seed) return run_many(first.value_or(1), *count);
+  if (is_understood && seed && !count && !first) return replay(program, *seed);
+  if (is_understood && count && !seed) return run_many(program, first.value_or(1), *count);
   std::cerr << usage;
   return bad_usage;
 }

@@ -1,4 +1,4 @@
-// The simulation's one entry.
+// The simulation's two programs.
 #pragma once
 
 #include <ostream>
@@ -9,6 +9,11 @@ namespace weft::simulation {
 
 /// Runs one seed to its end, and counts the milestones that it reaches. `trace` may be null.
 /// If a rule is broken, it says which on standard output and ends the process.
-void simulate(std::uint64_t seed, std::ostream* trace, Coverage& reach);
+using Simulate = void(std::uint64_t seed, std::ostream* trace, Coverage& reach);
+
+/// Every kind of operation between three workers, each on bytes of its own.
+Simulate simulate;
+/// The memory checker: puts and reads of several peers, on the same few blocks.
+Simulate simulate_checker;
 
 }  // namespace weft::simulation

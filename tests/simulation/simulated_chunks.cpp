@@ -170,7 +170,8 @@ void SimulatedLane::complete(std::uint64_t number, ChunkStatus status) {
   sink_->on_chunk(*flight.chunk, status);
 }
 
-void SimulatedLane::lose_path(std::uint32_t path) {
+void SimulatedLane::lose_any_path() {
+  const auto path = static_cast<std::uint32_t>(simulator_.rng.below(capabilities_.paths.size()));
   enqueue([this, path] {
     if (is_closing_ || !capabilities_.paths[path].is_up) return;
     // Of a write that was on it, nothing, some or all has landed.

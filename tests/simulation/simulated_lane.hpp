@@ -68,7 +68,7 @@ class SimulatedLane final : public detail::Lane,
   ~SimulatedLane() override { end_.lane = nullptr; }
 
   /// Takes a path down for a while.
-  void lose_path(std::uint32_t path);
+  void lose_any_path();
   /// Its process has died. What had left still arrives.
   void kill();
   /// Its network has gone silent, with whatever was on it.

@@ -40,10 +40,15 @@ void Simulator::run_next() {
   event.mapped()();
 }
 
-void Simulator::run_for(Duration duration) {
+void Simulator::run_for(Duration duration, const std::function<bool()>& is_enough) {
   const Duration end = now_ + duration;
-  while (!events_.empty() && events_.begin()->first < end) run_next();
-  now_ = end;
+  while (!is_enough || !is_enough()) {
+    if (events_.empty() || events_.begin()->first >= end) {
+      now_ = end;
+      return;
+    }
+    run_next();
+  }
 }
 
 void Simulator::run_out() {

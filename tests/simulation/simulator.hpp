@@ -10,35 +10,13 @@
 
 #include "engine/support/text.hpp"
 #include "simulation/milestones.hpp"
+#include "support/rng.hpp"
 
 namespace weft::simulation {
 
 using namespace std::chrono_literals;
 using Duration = std::chrono::nanoseconds;
-
-/// SplitMix64, since the standard distributions differ between libraries. So does the order in which compilers work
-/// out arguments: draw only one number in an expression.
-class Rng {
- public:
-  explicit Rng(std::uint64_t seed) noexcept : state_(seed) {}
-
-  std::uint64_t below(std::uint64_t limit) noexcept {
-    std::uint64_t mixed = state_ += 0x9e3779b97f4a7c15U;
-    mixed = (mixed ^ (mixed >> 30U)) * 0xbf58476d1ce4e5b9U;
-    mixed = (mixed ^ (mixed >> 27U)) * 0x94d049bb133111ebU;
-    return (mixed ^ (mixed >> 31U)) % limit;
-  }
-  /// Never, for 0.
-  bool one_in(unsigned count) noexcept { return count != 0 && below(count) == 0; }
-  Duration up_to(Duration most) noexcept { return Duration{below(static_cast<std::uint64_t>(most.count()) + 1)}; }
-  template <class T>
-  T pick(std::initializer_list<T> choices) noexcept {
-    return choices.begin()[below(choices.size())];
-  }
-
- private:
-  std::uint64_t state_;
-};
+using test::Rng;
 
 /// While one exists, `std::chrono::steady_clock` shows its time, which passes only between events.
 class Simulator : detail::Immovable {
@@ -52,7 +30,8 @@ class Simulator : detail::Immovable {
   Duration read_clock();
 
   void after(Duration delay, std::function<void()> event) { events_.emplace(now_ + delay, std::move(event)); }
-  void run_for(Duration duration);
+  /// Ends early once `is_enough` says so.
+  void run_for(Duration duration, const std::function<bool()>& is_enough = {});
   void run_out();
   [[nodiscard]] bool is_idle() const noexcept { return events_.empty(); }
 
@@ -60,6 +39,7 @@ class Simulator : detail::Immovable {
   [[nodiscard]] std::uint64_t step() const noexcept { return step_; }
   void begin_step();
 
+  [[nodiscard]] bool is_tracing() const noexcept { return trace_ != nullptr; }
   template <class... Parts>
   void trace(const Parts&... parts) {
     if (trace_ != nullptr) write(detail::concat(parts...));

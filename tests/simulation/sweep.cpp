@@ -9,7 +9,6 @@
 #include <iostream>
 
 #include "engine/support/system.hpp"
-#include "simulation/simulate.hpp"
 
 namespace weft::simulation {
 namespace {
@@ -23,18 +22,18 @@ struct Progress {
   Coverage reach;
 };
 
-[[noreturn]] void run_seeds(Progress& progress, std::uint64_t first, std::uint64_t end) {
+[[noreturn]] void run_seeds(Simulate* program, Progress& progress, std::uint64_t first, std::uint64_t end) {
   for (std::uint64_t seed = first; seed != end; ++seed) {
     progress.seed = seed;
     ::alarm(most_seconds_per_seed);
-    simulate(seed, nullptr, progress.reach);
+    program(seed, nullptr, progress.reach);
   }
   std::exit(EXIT_SUCCESS);  // NOLINT(concurrency-mt-unsafe): there is one thread, and LeakSanitizer looks on exit.
 }
 
 }  // namespace
 
-Sweep sweep(std::uint64_t first, std::uint64_t count, std::size_t most_failures) {
+Sweep sweep(Simulate* program, std::uint64_t first, std::uint64_t count, std::size_t most_failures) {
   void* shared = ::mmap(nullptr, sizeof(Progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED) detail::throw_system_error("map the progress");
   Progress& progress = *new (shared) Progress{};
@@ -44,7 +43,7 @@ Sweep sweep(std::uint64_t first, std::uint64_t count, std::size_t most_failures)
     progress.seed = next;
     std::cout.flush();
     const pid_t child = ::fork();
-    if (child == 0) run_seeds(progress, next, first + count);
+    if (child == 0) run_seeds(program, progress, next, first + count);
     int status = 0;
     if (child < 0 || ::waitpid(child, &status, 0) != child) detail::throw_system_error("run the seeds");
     if (WIFSIGNALED(status)) std::cout << "seed " << progress.seed << ": ended by signal " << WTERMSIG(status) << '\n';

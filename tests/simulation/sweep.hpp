@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "simulation/milestones.hpp"
+#include "simulation/simulate.hpp"
 
 namespace weft::simulation {
 
@@ -13,6 +13,6 @@ struct Sweep {
 };
 
 /// Stops early once `most_failures` seeds have failed.
-Sweep sweep(std::uint64_t first, std::uint64_t count, std::size_t most_failures);
+Sweep sweep(Simulate* program, std::uint64_t first, std::uint64_t count, std::size_t most_failures);
 
 }  // namespace weft::simulation

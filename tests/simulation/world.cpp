@@ -2,7 +2,6 @@
 #include "simulation/world.hpp"
 
 #include "actors/worker/peer.hpp"
-#include "support/made_up_connection.hpp"
 
 namespace weft::simulation {
 namespace {
@@ -29,13 +28,6 @@ Context draw_context(World& world, NodeIndex node, std::uint64_t eager_below) {
   return Context{settings};
 }
 
-template <class Visit>
-void for_each_lane(Port& port, Visit visit) {
-  for (const LaneEnd& end : port.ends) {
-    if (end.lane != nullptr) visit(*end.lane);
-  }
-}
-
 }  // namespace
 
 Node::Node(World& world, NodeIndex place)
@@ -46,7 +38,8 @@ Node::Node(World& world, NodeIndex place)
       region(heap ? context.register_memory({heap.get(), Arena::capacity}) : context.allocate(Arena::capacity)),
       arena(world.simulator, region.data()),
       worker(std::in_place, context, Mode::inline_progress),
-      core(detail::Internals::core(*worker)) {
+      core(detail::Internals::core(*worker)),
+      turns(world.simulator, world.longest_pause_, [this, &world](bool tends) { return world.turn(*this, tends); }) {
   core->loop().force_housekeeping(false);
   for (NodeIndex peer = 0; peer < node_count; ++peer) ports.emplace_back(world, place, peer);
 }
@@ -64,46 +57,13 @@ World::World(Simulator& owner)
 }
 
 void World::connect(NodeIndex one, NodeIndex other) {
-  std::vector<LaneStyle> styles{LaneStyle::draw(simulator.rng, "first")};
-  if (simulator.rng.one_in(2)) styles.push_back(LaneStyle::draw(simulator.rng, "second"));
-  nodes[one].ports[other].ends.resize(styles.size());
-  nodes[other].ports[one].ends.resize(styles.size());
-  for (const auto& [here, there] : {std::pair{one, other}, std::pair{other, one}}) {
-    Node& node = nodes[here];
-    Port& port = node.ports[there];
-    detail::Connection connection = test::made_up_connection(node_names[there], nodes[there].context);
-    for (std::size_t lane = 0; lane < styles.size(); ++lane) {
-      LaneEnd& end = port.ends[lane];
-      end.host = &port;
-      end.keys = &node.core->domain.keys;
-      end.far = &nodes[there].ports[here].ends[lane];
-      end.carries_frames = lane == 0;
-      connection.lanes.push_back(std::make_unique<SimulatedLane>(simulator, node.core->loop(), styles[lane], end));
-    }
-    port.endpoint = test::attach(*node.worker, std::move(connection));
-    port.memory = node.context.import_key(nodes[there].region.key());
-  }
-}
-
-// Turns.
-
-void World::wake(NodeIndex index) {
-  Node& node = nodes[index];
-  if (std::exchange(node.has_turn_coming, true)) return;
-  simulator.after(std::max(node.stalled_until - simulator.now(), Duration{}) + simulator.rng.up_to(longest_pause_),
-                  [this, &node] {
-                    node.has_turn_coming = false;
-                    if (simulator.now() < node.stalled_until) return wake(node.index);
-                    if (turn(node, node.has_timer_due || simulator.rng.one_in(8))) return wake(node.index);
-                    node.has_timer_due = false;
-                  });
-}
-
-void World::wake_for_timer(NodeIndex index, Duration delay) {
-  simulator.after(delay, [this, index] {
-    nodes[index].has_timer_due = true;
-    wake(index);
-  });
+  Port& here = nodes[one].ports[other];
+  Port& there = nodes[other].ports[one];
+  std::tie(here.endpoint, there.endpoint) =
+      join(simulator, {node_names[one], nodes[one].context, *nodes[one].worker, here, here.ends},
+           {node_names[other], nodes[other].context, *nodes[other].worker, there, there.ends});
+  here.memory = nodes[one].context.import_key(nodes[other].region.key());
+  there.memory = nodes[other].context.import_key(nodes[one].region.key());
 }
 
 bool World::turn(Node& node, bool tends) {
@@ -147,8 +107,8 @@ void World::stop(Pending& future, std::optional<Duration> deadline) {
   call.stopped_after = history.last_call();
   if (future.is_close) history.sides[call.node][call.peer].is_cut = true;
   future.stop(*call.stop, delay);
-  wake_for_timer(call.node, delay);
-  wake_for_timer(call.node, delay + longest_timer);
+  nodes[call.node].turns.wake_for_timer(delay);
+  nodes[call.node].turns.wake_for_timer(delay + longest_timer);
 }
 
 // Faults.
@@ -156,15 +116,13 @@ void World::stop(Pending& future, std::optional<Duration> deadline) {
 void World::stall(NodeIndex index, Duration duration) {
   simulator.trace(node_names[index], " stalls for ", duration.count(), " ns");
   simulator.reach("a worker stalled");
-  nodes[index].stalled_until = simulator.now() + duration;
+  nodes[index].turns.stall(duration);
 }
 
 void World::lose_path(NodeIndex index, NodeIndex peer) {
   simulator.trace(node_names[index], " loses paths to ", node_names[peer]);
   history.sides[index][peer].has_lost_path = true;
-  for_each_lane(nodes[index].ports[peer], [&](SimulatedLane& lane) {
-    lane.lose_path(static_cast<std::uint32_t>(simulator.rng.below(lane.capabilities().paths.size())));
-  });
+  for_each_lane(nodes[index].ports[peer].ends, [](SimulatedLane& lane) { lane.lose_any_path(); });
 }
 
 void World::cut_network(NodeIndex index, NodeIndex peer) {
@@ -172,7 +130,7 @@ void World::cut_network(NodeIndex index, NodeIndex peer) {
   simulator.reach("a network cut");
   history.sides[index][peer].is_lost = true;
   for (Port* port : {&nodes[index].ports[peer], &nodes[peer].ports[index]})
-    for_each_lane(*port, [](SimulatedLane& lane) { lane.cut(); });
+    for_each_lane(port->ends, [](SimulatedLane& lane) { lane.cut(); });
 }
 
 void World::destroy(NodeIndex index, bool is_killed) {
@@ -186,20 +144,16 @@ void World::destroy(NodeIndex index, bool is_killed) {
   for (NodeIndex peer = 0; peer < node_count; ++peer) {
     Side& side = history.sides[index][peer];
     (is_killed ? side.is_lost : side.is_cut) |= side.ended == never;
-    for_each_lane(node.ports[peer], [&](SimulatedLane& lane) {
+    for_each_lane(node.ports[peer].ends, [&](SimulatedLane& lane) {
       if (is_killed) lane.kill();
       lane.hurry();
     });
   }
-  // The destructor waits, and a thread that waits would give all its other workers turns.
-  const auto for_others = [&](auto method) {
-    for (Node& other : nodes) {
-      if (!history.is_destroyed[other.index]) (*other.core->executor.*method)();
-    }
-  };
-  for_others(&detail::Executor::disown);
-  node.worker.reset();
-  for_others(&detail::Executor::adopt);
+  std::vector<detail::WorkerCore*> others;
+  for (const Node& other : nodes) {
+    if (!history.is_destroyed[other.index]) others.push_back(other.core.get());
+  }
+  leaving_out(others, [&] { node.worker.reset(); });
   observe();
   for (const auto& future : pending)
     simulator.require(future->call.node != index, "#", future->call.number, " has outlived its worker");

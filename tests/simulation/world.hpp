@@ -6,7 +6,7 @@
 
 #include "simulation/memory_model.hpp"
 #include "simulation/message_model.hpp"
-#include "simulation/simulated_lane.hpp"
+#include "simulation/wiring.hpp"
 
 namespace weft::simulation {
 
@@ -44,10 +44,7 @@ struct Node : detail::Immovable {
   std::optional<Worker> worker;
   std::shared_ptr<detail::WorkerCore> core;
   std::deque<Port> ports;  ///< By peer. Its own is unused.
-
-  Duration stalled_until{};
-  bool has_turn_coming = false;
-  bool has_timer_due = false;
+  Turns turns;
 };
 
 /// A future that has not been seen to complete.
@@ -77,7 +74,7 @@ class World : detail::Immovable {
   /// Ends a step: looks for counters that have moved and futures that have completed.
   void observe();
   /// Gives a worker a turn soon.
-  void wake(NodeIndex index);
+  void wake(NodeIndex index) { nodes[index].turns.wake(); }
 
   void stall(NodeIndex index, Duration duration);
   void lose_path(NodeIndex index, NodeIndex peer);
@@ -104,12 +101,12 @@ class World : detail::Immovable {
   std::function<void(Node&)> after_work;
 
  private:
+  friend Node;
   template <class T>
   class Watched;
 
   void connect(NodeIndex one, NodeIndex other);
   bool turn(Node& node, bool tends);
-  void wake_for_timer(NodeIndex index, Duration delay);
   void on_completed(Call& call, const Error& failure);
 
   Duration longest_pause_;

@@ -40,13 +40,13 @@ CUmemoryPool pool_for(Kind kind, int gpu) {
 
 void finish_legacy_stream() { WEFT_CUDA_CALL(cuStreamSynchronize, CU_STREAM_LEGACY); }
 
+}  // namespace
+
 void copy_now(int gpu, void* to, const void* from, std::size_t size) {
   const OnGpu scope{gpu};
   WEFT_CUDA_CALL(cuMemcpy, address_of(to), address_of(from), size);
   finish_legacy_stream();  // A copy from pageable memory may return before its bytes are there.
 }
-
-}  // namespace
 
 std::ostream& operator<<(std::ostream& stream, Kind kind) {
   constexpr std::array names{"heap",

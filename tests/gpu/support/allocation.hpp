@@ -30,6 +30,9 @@ inline bool is_exportable(Kind kind) {
   return is_on_gpu(kind) && kind != Kind::virtual_private && kind != Kind::pool_private;
 }
 
+/// Between any kinds of memory. It is done when it returns.
+void copy_now(int gpu, void* to, const void* from, std::size_t size);
+
 class Allocation {
  public:
   Allocation(const Context& context, Kind kind, std::size_t size, int gpu);
