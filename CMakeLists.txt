@@ -11,7 +11,6 @@ option(WEFT_BUILD_BENCHMARKS "Build the microbenchmarks, with Google Benchmark" 
 option(WEFT_INSTALL "Build libweft.a and libweft.so, and install them" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_USE_CUDA "Support GPUs, if the CUDA Toolkit is found" ON)
 option(WEFT_USE_VERBS "Support RDMA, if libibverbs is found" ON)
-option(WEFT_USE_OPENSSL "Support a shared secret, if OpenSSL's libcrypto is found" ON)
 option(WEFT_WERROR "Treat warnings as errors" OFF)
 option(WEFT_BATCHES "Compile the library's files in batches: quicker from scratch, slower after an edit" ON)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
@@ -36,6 +35,7 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(OpenSSL 3.0 REQUIRED)
 
 # One library for each room, made of every source file in its folder but those that a third argument matches.
 # Internal headers are found from the project's root, which only the rooms, their tests and the benchmarks can see.
@@ -67,8 +67,8 @@ function(weft_room room below)
 endfunction()
 
 weft_room(engine Threads::Threads)
-include(engine/crypto.cmake)
 include(transports/verbs.cmake)
+target_link_libraries(weft_transports PRIVATE OpenSSL::SSL)
 weft_room(actors weft_transports)
 set_property(SOURCE actors/context.cpp PROPERTY COMPILE_DEFINITIONS WEFT_VERSION="${PROJECT_VERSION}")
 # GCC warns that ThreadSanitizer ignores the fences inside Asio. One thread at a time runs that code.

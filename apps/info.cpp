@@ -18,11 +18,17 @@ void print_transports(const Context& context) {
   }
 }
 
+std::string line_for(const SettingInfo& setting) {
+  if (setting.name == "WEFT_SECRET" && setting.value.empty()) return "#WEFT_SECRET=";  // An empty one is refused.
+  const bool needs_quotes = setting.value.find_first_of("$`~#;") != std::string::npos;
+  return setting.name + '=' + (needs_quotes ? '\'' + setting.value + '\'' : setting.value);
+}
+
 /// In the form of a settings file.
 void print_settings(const Context& context) {
   for (const SettingInfo& setting : context.settings()) {
     std::cout << "# " << setting.help << "\n# Accepts: " << setting.range << "\n# From: " << setting.source << '\n'
-              << setting.name << '=' << setting.value << "\n\n";
+              << line_for(setting) << "\n\n";
   }
 }
 

@@ -12,6 +12,7 @@
 #include "kv/kv.hpp"
 #include "perf/manual.hpp"
 #include "perf/perf.hpp"
+#include "secret.hpp"
 
 namespace weft::apps {
 namespace {
@@ -22,6 +23,12 @@ void add_info(CLI::App& app, InfoFlags& flags) {
       ->type_name("HOST:PORT");
   info.add_flag("--settings", flags.settings, "List every setting, with its value and what it accepts");
   info.callback([&flags] { run_info(flags); });
+}
+
+void add_secret(CLI::App& app, std::string& path) {
+  CLI::App& command = *app.add_subcommand("secret", "Make a secret, which lets hosts or users connect to each other");
+  command.add_option("file", path, "A new file, for WEFT_SECRET_FILE")->required();
+  command.callback([&path] { make_secret(path); });
 }
 
 void add_demo(CLI::App& app, bool& small) {
@@ -162,6 +169,7 @@ void add_kv(CLI::App& app, kv::Flags& flags) {
 
 int run(int argc, char** argv) {
   InfoFlags info_flags;
+  std::string secret_file;
   perf::Flags perf_flags;
   bool small_demo = false;
   cp::Flags cp_flags;
@@ -174,6 +182,7 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "Weft " + std::string{version()});
   app.require_subcommand(0, 1);
   add_info(app, info_flags);
+  add_secret(app, secret_file);
   add_perf(app, perf_flags);
   add_demo(app, small_demo);
   add_cp(app, cp_flags, status);
@@ -187,7 +196,7 @@ int run(int argc, char** argv) {
     throw std::invalid_argument{std::string{error.what()} + " (see --help)"};
   }
   if (app.get_subcommands().empty())
-    throw std::invalid_argument{"name a subcommand: info, perf, demo, cp, block or kv (see --help)"};
+    throw std::invalid_argument{"name a subcommand: info, secret, perf, demo, cp, block or kv (see --help)"};
   if (!std::cout.flush()) throw std::runtime_error{"cannot write to standard output"};
   return status;
 }

@@ -62,7 +62,7 @@ weft_suite(transports weft_transports weft_internals GTest::gtest_main)
 weft_suite(actors weft_test_support weft_internals GTest::gtest_main)
 # Replaces the steady clock.
 weft_suite(protocols weft_actors weft_internals GTest::gtest_main)
-weft_suite(handshake weft_test_support weft_internals GTest::gtest_main)
+weft_suite(handshake weft_test_support weft_internals OpenSSL::SSL GTest::gtest_main)
 weft_suite(conformance weft_test_support weft_internals GTest::gtest_main)
 if(WEFT_CUDA)
   target_sources(weft_conformance_tests PRIVATE gpu/support/allocation.cpp gpu/support/cuda.cpp)

@@ -68,7 +68,7 @@ install_compiler_packages() {
   has_program cmake || missing+=(cmake)
   has_program ninja || missing+=(ninja-build)
   has_boost || missing+=(boost)
-  has_header openssl/hmac.h || missing+=(libssl-dev)
+  has_header openssl/ssl.h || missing+=(libssl-dev)
   has_header CLI/CLI.hpp || missing+=(libcli11-dev)
   has_header gtest/gtest.h || missing+=(libgtest-dev)
   has_header gmock/gmock.h || missing+=(libgmock-dev)

@@ -25,7 +25,8 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
     worker_.stop_listeners.push_back(*this);
     const Result<void> begun = attempt([&] {
       log(worker_.config, LogLevel::debug, "connecting to ", address_);
-      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.connection_counts, address_, expected_,
+      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.context->authenticator,
+                                               worker_.connection_counts, address_, expected_,
                                                [this](Result<Connection> outcome) { on_end(std::move(outcome)); });
     });
     if (!begun) give_up(begun.failure());
@@ -68,9 +69,9 @@ class ListenerCore final : WorkerCore::StopListener, Immovable {
 
   void open(Fd socket) {
     if (worker.is_stopping()) make_error(Errc::closed, "listen: ", WorkerCore::destroyed().message()).raise();
-    acceptor_ =
-        std::make_unique<Acceptor>(worker.environment(), worker.connection_counts, std::move(socket),
-                                   [this](Connection connection) { on_peer(worker.add_peer(std::move(connection))); });
+    acceptor_ = std::make_unique<Acceptor>(
+        worker.environment(), worker.context->authenticator, worker.connection_counts, std::move(socket),
+        [this](Connection connection) { on_peer(worker.add_peer(std::move(connection))); });
     worker.stop_listeners.push_back(*this);
     log(worker.config, LogLevel::info, "listening on ", address.text());
   }
@@ -157,10 +158,9 @@ std::vector<std::byte> Worker::metadata(const Listener& listener, const NamedKey
 Listener Worker::listen(std::string_view address) const {
   using namespace detail;
   WorkerCore& worker = checked(core_);
-  const std::vector<Address> candidates = resolve(HostPort::parse(address));
+  const Address wanted = resolve_for_listening(HostPort::parse(address));
   Fd socket;
-  worker.call(
-      [&] { socket = listen_tcp(candidates.front()); });  // The thread that opens a socket decides if a fork keeps it.
+  worker.call([&] { socket = listen_tcp(wanted); });  // The thread that opens a socket decides if a fork keeps it.
   if (!worker.config.shm_directory.empty()) local::remove_stale_sockets(worker.config.shm_directory);
   auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
   worker.call([&] { core->open(std::move(socket)); });

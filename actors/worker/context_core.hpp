@@ -5,6 +5,7 @@
 #include "engine/memory/region_state.hpp"
 #include "engine/settings/config.hpp"
 #include "transports/api/gpu.hpp"
+#include "transports/connect/authenticator.hpp"
 #include "transports/connect/transport_list.hpp"
 
 namespace weft::detail {
@@ -22,6 +23,7 @@ class ContextCore {
   const std::shared_ptr<Domain> domain = std::make_shared<Domain>();
   TransportList transports;
   const Config config;
+  const Authenticator authenticator{config};
   const HintTable hints;
   const GpuSupport* const gpu_support;  ///< Null without a driver.
   const std::unique_ptr<TraceFile> trace = config.trace.empty() ? nullptr : std::make_unique<TraceFile>(config);

@@ -24,7 +24,7 @@ Peer::Peer(WorkerCore& worker, Connection connection, std::uint64_t endpoint_id)
       worker_(worker),
       worker_name_(std::move(connection.worker_name)),
       no_gpu_lane_(std::move(connection.no_gpu_lane)),
-      is_authenticated_(connection.is_authenticated),
+      security_(std::move(connection.security)),
       may_use_gpus_(connection.may_use_gpus),
       gpu_lane_(find_gpu_lane(connection)),
       send_queue_(*this, router_, connection.message_credit, connection.byte_credit),

@@ -86,7 +86,7 @@ class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
   WorkerCore& worker_;
   const std::string worker_name_;
   const std::string no_gpu_lane_;
-  const bool is_authenticated_;
+  const std::string security_;
   const bool may_use_gpus_;
   GpuLane* gpu_lane_;
 

@@ -26,7 +26,7 @@ std::string describe(const Capabilities& lane) {
 std::string Peer::explain() const {
   std::string text = concat("endpoint ", name, is_open() ? "" : concat(" (", why_not_open().message(), ")"), "\n");
   text += concat("the peer's worker is named \"", worker_name_, "\"\n");
-  text += concat("protocol version ", wire_version, is_authenticated_ ? ", secret proved\n" : ", no secret\n");
+  text += concat("protocol version ", wire_version, ", ", security_, "\n");
   for (const auto& binding : lanes_) text += describe(binding->lane->capabilities());
   if (may_use_gpus_ && !no_gpu_lane_.empty())
     text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane_, "\n");

@@ -16,8 +16,11 @@ constexpr std::size_t single_size = 1 << 20;
 constexpr Tag key_wanted{1};
 constexpr Tag finished{2};
 
-/// The links are thousands of times slower than a card's, and their queues hold seconds of data.
-Settings on_slow_links(const char* transports) { return {{"transports", transports}, {"path_timeout", "60s"}}; }
+/// The links are thousands of times slower than a card's, and their queues hold seconds of data. Only the two guests
+/// are on them.
+Settings on_slow_links(const char* transports) {
+  return {{"transports", transports}, {"path_timeout", "60s"}, {"allow", "anyone"}, {"network", "trusted"}};
+}
 
 Endpoint reach(const Worker& worker, const std::string& address) {
   for (int attempts_left = 600;; --attempts_left) {

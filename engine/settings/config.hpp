@@ -11,8 +11,6 @@
 #include <string>
 #include <vector>
 
-#include "engine/support/hmac.hpp"
-
 namespace weft::detail {
 
 class LogSink;
@@ -45,7 +43,13 @@ struct Config {
   std::uint64_t max_unexpected{};
   std::uint64_t max_allocated_message{};
 
-  std::vector<Digest> secrets;  ///< A key for each. Empty: anybody may connect.
+  std::vector<std::string> secrets;  ///< At most two.
+  // All three are set, or none.
+  std::string certificate_file;
+  std::string private_key_file;
+  std::string ca_file;
+  bool allows_anyone{};
+  bool trusts_network{};
   unsigned max_connections{};
 
   ShmCopyChoice shm_copy{};

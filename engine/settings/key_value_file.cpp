@@ -59,6 +59,18 @@ std::string_view value_in(std::string_view name, std::string_view text, const st
   return bare;
 }
 
+/// A shell would make something else of such a value, and taking it as it stands could make a secret of `$(cat file)`.
+void refuse_shell_syntax(std::string_view value, char quote, bool is_exported, const std::string& source) {
+  if (quote == '\'') return;
+  const bool is_bare = quote != '"';
+  const std::string_view special = !is_exported ? "$`" : is_bare ? "$`\\ \t;|&<>()'\"" : "$`\\";
+  if (value.find_first_of(special) != npos || (is_bare && value.starts_with('~'))) {
+    refuse_setting(source,
+                   ": the value holds a shell's syntax, which Weft does not evaluate. Write the result, or put "
+                   "the value in single quotes if it is meant as it stands.");
+  }
+}
+
 /// A path or a secret in another encoding would silently be another one.
 void check_utf8(std::string_view value, const std::string& source) {
   if (boost::locale::conv::utf_to_utf<char>(std::string{value}) != value)
@@ -69,13 +81,15 @@ Assignment assignment_in(std::string_view line, const std::string& source) {
   const auto equals = line.find('=');
   refuse_pasted_characters(line.substr(0, equals), source);
   auto words = split_list(line.substr(0, equals));
-  if (words.size() == 2 && folded(words.front()) == "export") words.erase(words.begin());
+  const bool is_exported = words.size() == 2 && folded(words.front()) == "export";
+  if (is_exported) words.erase(words.begin());
   if (equals == npos || words.size() != 1) {
     constexpr std::size_t longest_quote = 80;
     refuse_setting(source, ": expected \"name = value\", but found \"", quotable(line, line.substr(0, longest_quote)),
                    "\". A comment starts with #.");
   }
   const auto value = value_in(words.front(), line.substr(equals + 1), source);
+  if (!value.empty()) refuse_shell_syntax(value, trimmed(line.substr(equals + 1)).front(), is_exported, source);
   check_utf8(value, source);
   return {words.front(), std::string(value), source};
 }

@@ -1,4 +1,4 @@
-// From settings to keys. The text of a secret goes no further than this file.
+// From settings to secrets. A doubtful one is an error.
 #include "engine/settings/secrets.hpp"
 
 #include "engine/settings/key_value_file.hpp"
@@ -20,20 +20,21 @@ int source_rank(const Assignment& given) {
   return given.source == "environment" ? 1 : 0;
 }
 
-Digest key_for(const Assignment& given) {
+std::string secret_in(const Assignment& given) {
   const std::string setting = concat(given.name, " (from ", given.source, ")");
-  if (!has_libcrypto()) {
-    refuse_setting(setting, " needs OpenSSL's libcrypto, and this Weft was built without it. Install its headers ",
-                   "(libssl-dev, or openssl-devel), and build Weft again.");
-  }
   const std::string text = given.name == secret_setting ? given.value : read_text_file(given.value, setting);
   const std::string_view secret = trimmed(text);
-  if (secret.empty()) refuse_setting(setting, ": \"", given.value, "\" is empty. Make one with: openssl rand -hex 32");
+  if (secret.empty()) refuse_setting(setting, ": \"", given.value, "\" is empty. Make one with `weft secret FILE`.");
   // A listing reads as a settings file, and must not give a whole fleet a secret that everybody knows.
   if (secret == hidden_value) {
     refuse_setting(setting, " is ", hidden_value, ", which a listing shows in place of a secret. Give the real one.");
   }
-  return hmac(Digest{}, std::as_bytes(std::span{secret}));
+  // Kubernetes, Docker and systemd pass such text on as it is.
+  if ((secret.starts_with("$(") && secret.ends_with(')')) || (secret.starts_with("${") && secret.ends_with('}')) ||
+      (secret.starts_with('`') && secret.ends_with('`'))) {
+    refuse_setting(setting, " is a shell's syntax that nothing has evaluated. Name a file with WEFT_SECRET_FILE.");
+  }
+  return std::string{secret};
 }
 
 }  // namespace
@@ -48,7 +49,11 @@ std::string_view quotable(std::string_view name, std::string_view text) {
   return is_sensitive ? hidden_value : text;
 }
 
-std::vector<Digest> secret_keys(std::span<const Assignment> given) {
+std::vector<std::string> secrets_in_force(std::span<const Assignment> given) {
+  for (const Assignment& one : given) {
+    if (one.name == secret_setting && one.value.empty())
+      refuse_setting(one.name, " (from ", one.source, ") is empty. Give it a secret, or leave it unset.");
+  }
   const Assignment* first = in_force(given, secret_setting);
   if (const Assignment* file = in_force(given, secret_file_setting)) {
     if (first != nullptr && source_rank(*first) == source_rank(*file)) {
@@ -57,11 +62,23 @@ std::vector<Digest> secret_keys(std::span<const Assignment> given) {
     }
     if (first == nullptr || source_rank(*file) > source_rank(*first)) first = file;
   }
-  std::vector<Digest> keys;
+  std::vector<std::string> secrets;
   for (const Assignment* one : {first, in_force(given, second_secret_file_setting)}) {
-    if (one != nullptr) keys.push_back(key_for(*one));
+    if (one != nullptr) secrets.push_back(secret_in(*one));
   }
-  return keys;
+  return secrets;
+}
+
+void check_certificate_settings(const Config& config) {
+  if (config.certificate_file.empty() && config.private_key_file.empty() && config.ca_file.empty()) return;
+  for (const auto& [name, path] : {std::pair{"WEFT_CERTIFICATE_FILE", &config.certificate_file},
+                                   {"WEFT_PRIVATE_KEY_FILE", &config.private_key_file},
+                                   {"WEFT_CA_FILE", &config.ca_file}}) {
+    if (path->empty())
+      refuse_setting(name,
+                     " is not set. Certificates need WEFT_CERTIFICATE_FILE, WEFT_PRIVATE_KEY_FILE and WEFT_CA_FILE.");
+  }
+  if (!config.secrets.empty()) refuse_setting("both a secret and WEFT_CERTIFICATE_FILE are set. Keep one.");
 }
 
 }  // namespace weft::detail

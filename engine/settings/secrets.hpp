@@ -1,8 +1,8 @@
-// The settings that give a shared secret, and keeping its text out of all that Weft prints.
+// The settings that give a secret or certificates, and keeping a secret out of all that Weft prints.
 #pragma once
 
+#include "engine/settings/config.hpp"
 #include "engine/settings/values.hpp"
-#include "engine/support/hmac.hpp"
 
 #include <span>
 #include <string_view>
@@ -19,8 +19,10 @@ inline constexpr std::string_view hidden_value = "(hidden)";
 /// `text` for an error message, unless `name`, which may be misspelled or a whole line, suggests that it is a secret.
 std::string_view quotable(std::string_view name, std::string_view text);
 
-/// A key for each secret in force. `given` has canonical names, and its later entries win.
+/// `given` has canonical names, and its later entries win.
 /// Throws `Errc::invalid_setting`.
-std::vector<Digest> secret_keys(std::span<const Assignment> given);
+std::vector<std::string> secrets_in_force(std::span<const Assignment> given);
+/// Throws `Errc::invalid_setting` unless all three files are named and there is no secret, or none is named.
+void check_certificate_settings(const Config& config);
 
 }  // namespace weft::detail

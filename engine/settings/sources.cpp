@@ -31,10 +31,26 @@ std::vector<Assignment> from_environment() {
     if (!variable.starts_with(variable_prefix) || equals == std::string_view::npos) continue;
     const auto name = variable.substr(0, equals);
     const auto value = trimmed(variable.substr(equals + 1));
-    if (value.empty() || is_kubernetes_service_variable(name)) continue;
+    // An empty secret is an error, since it is what a failed `$(cat file)` leaves.
+    if ((value.empty() && name != secret_setting) || is_kubernetes_service_variable(name)) continue;
     found.push_back({std::string(name), std::string(value), "environment"});
   }
   return found;
+}
+
+/// Module systems, build scripts and deployments set variables such as WEFT_HOME for their own ends. So an unknown one
+/// is an error only if it looks like a try at a setting: a slip, an abbreviation, or the name with a word added.
+bool is_meant_as(const Assignment& given, const SettingInfo& setting) {
+  const std::string_view typed = std::string_view{given.name}.substr(variable_prefix.size());
+  const std::string_view name = std::string_view{setting.name}.substr(variable_prefix.size());
+  const bool takes_a_path = name.ends_with("_FILE") || name.ends_with("_DIRECTORY") || name == "TRACE";
+  if (typed.starts_with(concat(name, "_")))
+    return !typed.ends_with("_DIR") && !typed.ends_with("_HOME") && !typed.ends_with("_ROOT");
+  if (typed.ends_with("_DIR") && name.ends_with("_FILE")) return false;
+  if (given.value.find('/') != std::string::npos && !takes_a_path && name != "SECRET")
+    return false;  // As in WEFT_PATH.
+  return edit_distance(typed, name) <= (name.size() < 8 ? 1 : name.size() / 3) ||
+         std::ranges::is_permutation(typed, name) || (name.starts_with(typed) && 2 * typed.size() >= name.size());
 }
 
 bool names_config_file(const Assignment& given) { return variable_name(given.name) == config_file_setting; }
@@ -71,10 +87,15 @@ std::vector<Assignment> gather_settings(const Settings& settings) {
 void refuse_unknown_settings(std::span<const Assignment> given, std::span<const SettingInfo> known) {
   std::vector<std::string> names(known.size());
   std::ranges::transform(known, names.begin(), &SettingInfo::name);
-  for (const auto& [name, value, source] : given) {
-    if (std::ranges::find(names, name) != names.end()) continue;
-    refuse_setting(name, " = \"", quotable(name, value), "\" (from ", source, ") is not a setting. ",
-                   spelling_advice(name, names));
+  for (const Assignment& one : given) {
+    if (std::ranges::find(names, one.name) != names.end()) continue;
+    std::vector<std::string> meant;
+    for (const SettingInfo& each : known) {
+      if (is_meant_as(one, each)) meant.push_back(each.name);
+    }
+    if (meant.empty() && one.source == "environment") continue;
+    refuse_setting(one.name, " = \"", quotable(one.name, one.value), "\" (from ", one.source, ") is not a setting. ",
+                   meant.size() == 1 ? concat("Did you mean ", meant.front(), "?") : spelling_advice(one.name, names));
   }
 }
 

@@ -77,6 +77,8 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
   const ChoiceValue<ShmCopyChoice> shm_copies{
       {{"auto", ShmCopyChoice::automatic}, {"pull", ShmCopyChoice::pull}, {"ring", ShmCopyChoice::ring}}};
   const ChoiceValue<bool> fallbacks{{{"allow", true}, {"error", false}}};
+  const ChoiceValue<bool> admissions{{{"user", false}, {"anyone", true}}};
+  const ChoiceValue<bool> networks{{{"untrusted", false}, {"trusted", true}}};
   const ChoiceValue<bool> appliers{{{"worker", false}, {"card", true}}};
   const ChoiceValue<LogLevel> log_levels{{{"off", LogLevel::off},
                                           {"error", LogLevel::error},
@@ -97,10 +99,18 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
   read("WEFT_HINTS_FILE", config.hints_file, "", PathValue{}, "The site's hints file.");
   list(config_file_setting, "", PathValue::range(), "The settings file. Name it in code or as a variable.");
 
-  list(secret_setting, "", "any text, or nothing", "Only peers that prove that they hold this secret connect.");
+  list(secret_setting, "", "any text that is not empty", "Only peers that prove that they hold this secret connect.");
   list(secret_file_setting, "", PathValue::range(), "A file that holds the secret, in place of WEFT_SECRET.");
   list(second_secret_file_setting, "", PathValue::range(),
        "A file with a secret that serves as well as the first, while a fleet changes over.");
+  read("WEFT_CERTIFICATE_FILE", config.certificate_file, "", PathValue{},
+       "This side's certificate and its chain, in PEM format, in place of a secret.");
+  read("WEFT_PRIVATE_KEY_FILE", config.private_key_file, "", PathValue{}, "The certificate's private key.");
+  read("WEFT_CA_FILE", config.ca_file, "", PathValue{}, "The authorities that a peer's certificate must come from.");
+  read("WEFT_ALLOW", config.allows_anyone, "user", admissions,
+       "Who may be a peer without a secret or certificates. user is this user's processes on this host.");
+  read("WEFT_NETWORK", config.trusts_network, "untrusted", networks,
+       "tcp data is encrypted unless both sides say trusted.");
   read("WEFT_MAX_CONNECTIONS", config.max_connections, "65536", CountValue{1, 1 << 24},
        "The most endpoints that one worker has open, accepted or dialled. Past it, connecting is refused.");
 
@@ -158,7 +168,8 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
        "The size of a trace file at which tracing stops.");
 
   refuse_unknown_settings(given, config.listing);
-  config.secrets = secret_keys(given);
+  config.secrets = secrets_in_force(given);
+  check_certificate_settings(config);
   return config;
 }
 

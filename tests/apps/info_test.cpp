@@ -58,8 +58,32 @@ TEST(Info, ListsEverySettingWithItsValueAndSource) {
   const std::string listing = printed("info --settings", {"WEFT_PATHS=3"});
   EXPECT_THAT(listing, HasSubstr("# From: environment\nWEFT_PATHS=3\n"));
   for (const SettingInfo& setting : Context{}.settings()) {
-    EXPECT_THAT(listing, AllOf(HasSubstr('\n' + setting.name + '='), HasSubstr(setting.help)));
+    EXPECT_THAT(listing, AllOf(::testing::ContainsRegex("\n#?" + setting.name + '='), HasSubstr(setting.help)));
   }
+  ScratchFolder folder;
+  EXPECT_THAT(printed("info --settings", {"WEFT_CONFIG_FILE=" + folder.write("weft.conf", listing)}),
+              HasSubstr("WEFT_PATHS=3"));
+}
+
+TEST(SecretCommand, MakesAPrivateFileThatServesAndNeverOverwrites) {
+  const ScratchFolder folder;
+  const auto secret_in = [](const std::string& path) {
+    std::string text;
+    std::ifstream{path} >> text;
+    return text;
+  };
+  const std::string file = folder.path() + "/one";
+  const std::string other = folder.path() + "/other";
+  EXPECT_THAT(printed("secret " + file), HasSubstr("set WEFT_SECRET_FILE"));
+  printed("secret " + other);
+  const std::string secret = secret_in(file);
+  EXPECT_THAT(secret, AllOf(::testing::MatchesRegex("[0-9a-f]{64}"), ::testing::Ne(secret_in(other))));
+  EXPECT_EQ(std::filesystem::status(file).permissions(), std::filesystem::perms{0600});
+  EXPECT_TRUE(refused(weft_command("secret " + file), file + ": File exists"));
+  EXPECT_EQ(secret_in(file), secret);
+
+  const PerfServer server{"", {"WEFT_SECRET_FILE=" + file}};
+  EXPECT_THAT(printed("info 127.0.0.1:" + server.port, {"WEFT_SECRET_FILE=" + file}), HasSubstr("secret proved"));
 }
 
 TEST(Info, ExplainsAPeerWithoutUsingUpItsRun) {

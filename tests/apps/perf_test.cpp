@@ -199,10 +199,12 @@ class PerfDamagedInTransit : public OnLane<std::string> {};
 
 // The relay also shows that one forwarded port is enough.
 TEST_P(PerfDamagedInTransit, VerifyingFailsOnBothSides) {
-  PerfServer server{"", variables()};
+  Variables in_clear = variables();
+  in_clear.emplace_back("WEFT_NETWORK=trusted");  // Or else TLS would find the damage.
+  PerfServer server{"", in_clear};
   const DamagingRelay relay{static_cast<std::uint16_t>(std::stoi(server.port)), 30'011};
   const std::string flags = " --verify -E sleep -w 0 -n 8 -s 1M -t " + std::get<1>(GetParam());
-  const Finished client = weft_command("perf 127.0.0.1 -p " + std::to_string(relay.port()) + flags, variables());
+  const Finished client = weft_command("perf 127.0.0.1 -p " + std::to_string(relay.port()) + flags, in_clear);
   EXPECT_TRUE(refused(client, "--verify failed in iteration"));
   EXPECT_THAT(client.out, ::testing::Not(HasSubstr("tcp")));  // No result line, which would name the route.
   EXPECT_TRUE(refused(server.finish(), "is not what was sent"));

@@ -215,11 +215,11 @@ void LanePair::handshake() {
   const std::string address = detail::Address::local_of(socket.get()).text();
   std::optional<Result<detail::Connection>> near;
   std::optional<detail::Connection> far;
-  const detail::Acceptor acceptor{b->environment(), counts, std::move(socket),
+  const detail::Acceptor acceptor{b->environment(), context_core(b->context).authenticator, counts, std::move(socket),
                                   [&](detail::Connection connection) { far = std::move(connection); }};
   std::unique_ptr<detail::Connector> connector;
-  connector = std::make_unique<detail::Connector>(a->environment(), counts, address, std::nullopt,
-                                                  [&](Result<detail::Connection> outcome) {
+  connector = std::make_unique<detail::Connector>(a->environment(), context_core(a->context).authenticator, counts,
+                                                  address, std::nullopt, [&](Result<detail::Connection> outcome) {
                                                     near = std::move(outcome);
                                                     connector.reset();
                                                   });

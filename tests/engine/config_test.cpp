@@ -199,6 +199,47 @@ TEST_F(SettingSources, AnUnknownNameGetsTheNearSpellingOrElseAllNames) {
   EXPECT_THAT(refusal({}), HasSubstr("Did you mean WEFT_TRANSPORTS?"));
 }
 
+TEST_F(SettingSources, VariablesOfModuleSystemsAndScriptsAreIgnored) {
+  set_environment({"WEFT_HOME=/opt/weft",
+                   "WEFT_ROOT=/opt/weft",
+                   "WEFT_DIR=weft",
+                   "WEFT_VERSION=0.1",
+                   "WEFT_PATH=/opt",
+                   "WEFT_BIN=bin",
+                   "WEFT_LIB=weft",
+                   "WEFT_LIBDIR=/lib",
+                   "WEFT_INCLUDE_DIR=/include",
+                   "WEFT_PREFIX=/opt",
+                   "WEFT_CFLAGS=-O2",
+                   "WEFT_PATCH=1",
+                   "WEFT_TAG=v1",
+                   "WEFT_ARCH=x86",
+                   "WEFT_WERROR=ON",
+                   "WEFT_=1",
+                   "WEFT_LOG_DIR=/var/log",
+                   "WEFT_CONFIG_DIR=/etc/weft",
+                   "WEFT_IMAGE=a/b",
+                   "WEFT_PATHS=3"});
+  EXPECT_EQ(resolve_config({}).paths, 3U);
+  EXPECT_THAT(refusal({{"home", "/opt/weft"}}), HasSubstr("is not a setting"));
+}
+
+TEST_F(SettingSources, AMisspeltVariableIsStillAnError) {
+  const std::map<std::string, std::string> meant{{"WEFT_PATH=4", "PATHS"},
+                                                 {"WEFT_PAHTS=4", "PATHS"},
+                                                 {"WEFT_SECRT=a/b", "SECRET"},
+                                                 {"WEFT_SECRETFILE=/a", "SECRET_FILE"},
+                                                 {"WEFT_LOG_LEVEL=info", "LOG"},
+                                                 {"WEFT_SHM_DIR=/run", "SHM_DIRECTORY"},
+                                                 {"WEFT_CONFIG=/a", "CONFIG_FILE"},
+                                                 {"WEFT_RNDV_THRESHOLD=1", "RENDEZVOUS_THRESHOLD"},
+                                                 {"WEFT_NETWORKS=trusted", "NETWORK"}};
+  for (const auto& [variable, name] : meant) {
+    set_environment({variable});
+    EXPECT_THAT(refusal({}), HasSubstr("Did you mean WEFT_" + name + "?")) << variable;
+  }
+}
+
 TEST_F(SettingSources, VariablesThatKubernetesAddsForAServiceAreIgnored) {
   set_environment({"WEFT_SERVICE_HOST=host", "WEFT_SERVICE_PORT=7400", "WEFT_SERVICE_PORT_DATA=7400",
                    "WEFT_PORT=tcp://host:7400", "WEFT_PORT_7400_TCP_PROTO=tcp", "WEFT_DECODE_SERVICE_HOST=host",
@@ -277,26 +318,13 @@ TEST_F(SettingsFile, OneThatCannotBeReadIsAnError) {
 
 class SecretSettings : public ConfigTest {
  protected:
-  void SetUp() override {
-    if (has_libcrypto()) return;
-    EXPECT_THAT(refusal({{"secret", "tulip"}}), HasSubstr("built without it"));
-    GTEST_SKIP() << "this build has no libcrypto";
-  }
-  std::vector<Digest> keys_of_file(std::string_view bytes) {
+  std::vector<std::string> keys_of_file(std::string_view bytes) {
     return with("secret_file", folder.write("key", bytes)).secrets;
   }
 };
 
-TEST_F(SecretSettings, TheDigestIsHmacSha256) {  // The second case of RFC 4231. A short key is padded with zeros.
-  Digest key{};
-  std::ranges::copy(std::as_bytes(std::span{"Jefe"}), key.begin());
-  const Digest digest = hmac(key, std::as_bytes(std::span{std::string_view{"what do ya want for nothing?"}}));
-  EXPECT_EQ((std::array{digest[0], digest[1], digest[31]}),
-            (std::array{std::byte{0x5b}, std::byte{0xdc}, std::byte{0x43}}));
-}
-
 TEST_F(SecretSettings, OneSecretGivesOneKeyHoweverItComes) {
-  const std::vector<Digest> keys = with("secret", "Tulip#1").secrets;
+  const std::vector<std::string> keys = with("secret", "Tulip#1").secrets;
   ASSERT_EQ(keys.size(), 1U);
   for (const char* bytes : {"Tulip#1", "Tulip#1\n", "\ufeff Tulip#1 \r\n\r\n"}) EXPECT_EQ(keys_of_file(bytes), keys);
   EXPECT_EQ(resolve_config(file_with("secret = \"Tulip#1\"\r\n")).secrets, keys);
@@ -306,10 +334,9 @@ TEST_F(SecretSettings, OneSecretGivesOneKeyHoweverItComes) {
 }
 
 TEST_F(SecretSettings, TheStrongerSourceHolds) {
-  const std::vector<Digest> rose = keys_of_file("rose");
+  const std::vector<std::string> rose = keys_of_file("rose");
   set_environment({"WEFT_SECRET=tulip"});
   EXPECT_EQ(keys_of_file("rose"), rose);
-  EXPECT_THAT(with("secret", "").secrets, IsEmpty());
   set_environment({"WEFT_SECRET_FILE=/no/such/file"});
   EXPECT_EQ(with("secret", "rose").secrets, rose);
 }
@@ -319,6 +346,23 @@ TEST_F(SecretSettings, ADoubtfulSecretIsAnErrorAndNeverAnOpenDoor) {
   EXPECT_THAT(refusal({{"secret_file", folder.path() + "/absent"}}), HasSubstr(system_message(ENOENT)));
   EXPECT_THAT(refusal({{"secret", "a"}, {"secret_file", folder.write("key", "b")}}), HasSubstr("both set"));
   EXPECT_THAT(refusal({{"secret", "(hidden)"}}), HasSubstr("Give the real one"));
+  for (const char* text : {"$(cat file)", "${SECRET}", "`cat file`"})
+    EXPECT_THAT(refusal({{"secret", text}}), HasSubstr("nothing has evaluated"));
+  EXPECT_THAT(refusal({{"secret", ""}}), HasSubstr("WEFT_SECRET (from code) is empty"));
+  EXPECT_THAT(refusal(file_with("secret =")), HasSubstr("weft.conf:1) is empty"));
+  set_environment({"WEFT_SECRET="});
+  EXPECT_THAT(refusal({}), HasSubstr("WEFT_SECRET (from environment) is empty"));
+}
+
+TEST_F(SettingsFile, RefusesWhatAShellWouldEvaluateUnlessItIsInSingleQuotes) {
+  for (const char* line : {"export WEFT_SECRET=\"$(cat tulip)\"", "secret = `cat tulip`", "secret = a${tulip}",
+                           "secret_file = $HOME/tulip", "secret_file = ~/tulip", "export WEFT_SECRET=tulip;",
+                           "export WEFT_SECRET=tulip WEFT_LOG=info", "export WEFT_SECRET=tu\\lip",
+                           "export WEFT_SECRET_FILE=<(cat tulip)"}) {
+    EXPECT_THAT(refusal(file_with(line)),
+                AllOf(HasSubstr("weft.conf:1"), HasSubstr("does not evaluate"), testing::Not(HasSubstr("tulip"))));
+  }
+  EXPECT_THAT(resolve_config(file_with("export WEFT_SECRET='~pa$$ `word`' # $5")).secrets, ElementsAre("~pa$$ `word`"));
 }
 
 TEST_F(SecretSettings, NoListingOrErrorShowsIt) {

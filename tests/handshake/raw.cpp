@@ -18,10 +18,26 @@ void await_event(const detail::Fd& socket, short event) {
   if (::poll(&request, 1, std::chrono::milliseconds{patience}.count()) != 1) throw std::runtime_error("nothing came");
 }
 
-/// 0 at the end.
-std::size_t read_some(const detail::Fd& socket, void* room, std::size_t size) {
-  await_event(socket, POLLIN);
-  return static_cast<std::size_t>(std::max<ssize_t>(::recv(socket.get(), room, size, 0), 0));
+/// Carries a session's bytes for as long as it lives.
+struct BlockingWire final : detail::TlsSession::Wire {
+  BlockingWire(const detail::Fd& over, detail::TlsSession* session) : socket(over.get()) {
+    if (session != nullptr) session->attach(*this);
+  }
+  std::size_t pull(std::span<std::byte> room) noexcept override {
+    return static_cast<std::size_t>(std::max<ssize_t>(::recv(socket, room.data(), room.size(), 0), 0));
+  }
+  bool push(detail::Bytes bytes) noexcept override {
+    is_gone = ::send(socket, bytes.data(), bytes.size(), MSG_NOSIGNAL) != std::ssize(bytes);
+    return true;
+  }
+  int socket;
+  bool is_gone = false;
+};
+
+const detail::Authenticator& this_user() {
+  static const detail::Config config = detail::resolve_config({});
+  static const detail::Authenticator authenticator{config};
+  return authenticator;
 }
 
 ::testing::AssertionResult reaches(const Worker& worker, std::uint64_t Metrics::* count, std::uint64_t expected) {
@@ -37,17 +53,49 @@ RawSocket::RawSocket(const Listener& listener) : RawSocket(detail::start_connect
 RawSocket::RawSocket(detail::Fd socket) : socket_(std::move(socket)) {
   await_event(socket_, POLLOUT);
   ::fcntl(socket_.get(), F_SETFL, 0);
+  const timeval limit{std::chrono::duration_cast<std::chrono::seconds>(patience).count(), 0};
+  ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  detail::disable_nagle(socket_.get());
+}
+
+RawSocket& RawSocket::open() {
+  detail::Authenticator::Request request = this_user().open();
+  send(request.opening);
+  const auto terms = receive().take<detail::Terms>();
+  secure(this_user().follow(std::move(request), terms).session);
+  return *this;
+}
+
+RawSocket& RawSocket::answer() {
+  detail::Authenticator::Agreement agreement = this_user().answer(receive().take<detail::Opening>());
+  send(agreement.terms);
+  secure(std::move(agreement.session));
+  return *this;
+}
+
+void RawSocket::secure(std::unique_ptr<detail::TlsSession> session) {
+  BlockingWire wire{socket_, session.get()};
+  if (!session->shake_hands()) throw std::runtime_error("the other end has closed");
+  session_ = std::move(session);
+}
+
+std::size_t RawSocket::read_some(std::span<std::byte> room) const {
+  if (!session_ || !session_->has_unread()) await_event(socket_, POLLIN);
+  BlockingWire wire{socket_, session_.get()};
+  return session_ ? session_->read(room) : wire.pull(room);
 }
 
 bool RawSocket::write(detail::Bytes bytes) const {
-  return ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == static_cast<ssize_t>(bytes.size());
+  BlockingWire wire{socket_, session_.get()};
+  session_ ? session_->write(bytes) : static_cast<void>(wire.push(bytes));
+  return !wire.is_gone;
 }
 
 WireMessage RawSocket::receive() const {
   WireMessage message;
   while (message.missing() != 0) {
     Bytes piece(message.missing());
-    const std::size_t size = read_some(socket_, piece.data(), piece.size());
+    const std::size_t size = read_some(piece);
     if (size == 0) throw std::runtime_error("the other end has closed");
     message.append(std::span{piece}.first(size));
   }
@@ -57,7 +105,7 @@ WireMessage RawSocket::receive() const {
 std::string RawSocket::rest() const {
   std::string all;
   std::array<char, 512> piece{};
-  while (const std::size_t size = read_some(socket_, piece.data(), piece.size())) all.append(piece.data(), size);
+  while (const std::size_t size = read_some(std::as_writable_bytes(std::span{piece}))) all.append(piece.data(), size);
   return all;
 }
 

@@ -21,6 +21,13 @@ class RawSocket {
   explicit RawSocket(const Listener& listener);
   explicit RawSocket(detail::Fd socket);
 
+  /// Each plays one side up to the end of TLS's handshake, as a process of this user. All that follows is encrypted.
+  RawSocket& open();
+  RawSocket& answer();
+  void secure(std::unique_ptr<detail::TlsSession> session);
+  [[nodiscard]] const detail::TlsSession& session() const { return *session_; }
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
+
   /// False if the other end has gone.
   bool write(detail::Bytes bytes) const;
   bool write(std::string_view text) const { return write(std::as_bytes(std::span{text})); }
@@ -37,7 +44,11 @@ class RawSocket {
   [[nodiscard]] std::string rejection() const { return receive().take<detail::Rejection>().reason.text(); }
 
  private:
+  /// 0 at the end.
+  [[nodiscard]] std::size_t read_some(std::span<std::byte> room) const;
+
   detail::Fd socket_;
+  std::unique_ptr<detail::TlsSession> session_;
 };
 
 class RawListener {
@@ -45,6 +56,7 @@ class RawListener {
   RawListener();
   [[nodiscard]] std::string address() const;
   [[nodiscard]] RawSocket accept() const;
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
 
  private:
   detail::Fd socket_;

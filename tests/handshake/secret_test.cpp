@@ -1,4 +1,4 @@
-// The shared secret: who connects, who is told what, and what a recording of a handshake is good for.
+// The shared secret, and the key that one user's processes hand each other: who connects, and who is told what.
 #include "handshake/raw.hpp"
 #include "support/proxy.hpp"
 #include "support/scratch_folder.hpp"
@@ -10,22 +10,15 @@
 namespace weft::test {
 namespace {
 
-using detail::Challenge;
 using detail::Proof;
 using ::testing::HasSubstr;
 
 Settings with_secret(const std::string& secret, const std::string& transports = "tcp") {
-  return {{"secret", secret}, {"transports", transports}, {"paths", "1"}};
+  Settings settings{{"transports", transports}, {"paths", "1"}};
+  return secret.empty() ? settings : settings.set("secret", secret);
 }
 
-class Secret : public ::testing::Test {
- protected:
-  void SetUp() override {
-    if (!detail::has_libcrypto()) GTEST_SKIP() << "this build has no libcrypto";
-  }
-};
-
-TEST_F(Secret, LetsThoseWhoHoldItConnectOnEveryLane) {
+TEST(Secret, LetsThoseWhoHoldItConnectOnEveryLane) {
   for (const std::string& lane : all_lanes()) {
     const Server server{with_secret("warp and weft", lane)};
     EXPECT_TRUE(server.serves(with_secret("warp and weft", lane))) << lane;
@@ -34,7 +27,7 @@ TEST_F(Secret, LetsThoseWhoHoldItConnectOnEveryLane) {
   }
 }
 
-TEST_F(Secret, BothSidesSayWhichLacksItOrThatTheyDiffer) {
+TEST(Secret, BothSidesSayWhichLacksItOrThatTheyDiffer) {
   struct Case {
     const char* listening;
     const char* connecting;
@@ -53,7 +46,7 @@ TEST_F(Secret, BothSidesSayWhichLacksItOrThatTheyDiffer) {
   }
 }
 
-TEST_F(Secret, CanBeChangedOneHostAtATime) {
+TEST(Secret, CanBeChangedOneHostAtATime) {
   ScratchFolder folder;
   const std::array stages{with_secret("old"), with_secret("old").set("second_secret_file", folder.write("a", "new\n")),
                           with_secret("new").set("second_secret_file", folder.write("b", "old\n")), with_secret("new")};
@@ -64,7 +57,7 @@ TEST_F(Secret, CanBeChangedOneHostAtATime) {
   EXPECT_FALSE(Server{stages.back()}.serves(stages.front()));
 }
 
-TEST_F(Secret, LostPathsAreDialledAndProvedAgain) {
+TEST(Secret, LostPathsAreDialledAndProvedAgain) {
   const Server server{with_secret("ours")};
   Proxy proxy{server.listener.port()};
   const Side client{with_secret("ours"), Mode::threaded};
@@ -82,190 +75,90 @@ TEST_F(Secret, LostPathsAreDialledAndProvedAgain) {
   EXPECT_TRUE(server.has_refused(0));
 }
 
-/// Carries a handshake over tcp between a real client and a real listener, message by message, and records it.
-class Recorded : public Secret {
- protected:
-  /// In the order in which they travel.
-  enum Step : std::uint8_t {
-    opening,
-    challenge,
-    clients_proof,
-    listeners_proof,
-    hello,
-    welcome,
-    join,
-    join_challenge,
-    join_proof,
-    join_answer,
-    joined,
-    done,
-    ready,
-    none
-  };
-
-  void start() {
-    server = std::make_unique<Server>(with_secret("ours"));
-    client = std::make_unique<Side>(with_secret("ours"), Mode::threaded);
-    ends.clear();
-    tape.clear();
-    connecting = client->worker.connect(middle.address());
-  }
-
-  /// Goes on to the end of step `last`, with one bit of the message of step `damaged` changed.
-  void carry(Step last, Step damaged = none) {
-    for (auto step = static_cast<Step>(tape.size()); step <= last; step = static_cast<Step>(step + 1)) {
-      if (step == opening || step == join) ends.emplace_back(middle.accept(), RawSocket{server->listener});
-      const auto& [clients, listeners] = ends.at(step >= join && step <= joined ? 1 : 0);
-      const bool is_clients = step % 2 == 0 ? step < joined : step == done;
-      tape.push_back((is_clients ? clients : listeners).receive());
-      Bytes bytes(tape.back().bytes().begin(), tape.back().bytes().end());
-      if (step == damaged) bytes.at(8 + 24) ^= std::byte{1};
-      (is_clients ? listeners : clients).write(bytes);
-    }
-  }
-  /// Passes the next message on the first socket on.
-  void carry_answer() { ends.front().first.send(ends.front().second.receive()); }
-
-  void carry_request() { ends.front().second.send(ends.front().first.receive()); }
-  /// After `welcome`: passes the request for shm on, and holds the listener's offer back.
-  WireMessage await_shm_offer() {
-    carry_request();
-    return ends.front().second.receive();
-  }
-  void carry_from_shm_offer(const WireMessage& offer) {
-    ends.front().first.send(offer);
-    carry_request();  // The answer,
-    carry_answer();   // the confirmation,
-    carry_request();  // the completion,
-    carry_request();  // Done,
-    carry_answer();   // and Ready.
-  }
-  static detail::local::LinkOffer offer_in(const WireMessage& step) {
-    return detail::HandshakeSection{step.body().subspan(sizeof(detail::TransportStep))}.as<detail::local::LinkOffer>();
-  }
-
-  RawListener middle;
-  std::unique_ptr<Server> server;
-  std::unique_ptr<Side> client;
-  std::vector<std::pair<RawSocket, RawSocket>> ends;
-  std::vector<WireMessage> tape;
-  Future<Endpoint> connecting;
-};
-
-TEST_F(Recorded, NothingButVersionsAndNoncesComesBeforeTheProofs) {
-  start();
-  carry(ready);
-  EXPECT_TRUE(succeeds(connecting));
-  const auto first = tape[opening].take<detail::Hello>();
-  EXPECT_EQ(first.side.context, detail::ContextId{});
-  EXPECT_EQ(first.side.host.text(), "");
-  EXPECT_EQ(tape[challenge].body().size(), sizeof(detail::Nonce));
-  EXPECT_NE(tape[hello].take<detail::Hello>().side.context, detail::ContextId{});
+TEST(Secret, IsNotWaivedByAllowingAnyone) {
+  const Server server{with_secret("ours").set("allow", "anyone")};
+  const Side client{{{"allow", "anyone"}}, Mode::threaded};
+  EXPECT_TRUE(fails(client.worker.connect(server.listener.address()), Errc::connection_refused, "has a secret"));
 }
 
-TEST_F(Recorded, AChangeToAnyMessageEndsTheHandshake) {
-  for (const Step damaged : {opening, challenge, clients_proof, listeners_proof, hello, welcome, done, ready}) {
-    SCOPED_TRACE(static_cast<int>(damaged));
-    start();
-    carry(std::max(damaged, clients_proof), damaged);
-    if (damaged <= clients_proof || damaged == hello || damaged == done) carry_answer();
-    EXPECT_TRUE(damaged <= listeners_proof ? fails(connecting, Errc::connection_refused, "secret")
-                                           : fails(connecting, Errc::protocol_error, "changed on its way"));
-    if (damaged != ready) {
-      EXPECT_TRUE(server->serves(with_secret("ours")));
+TEST(Secret, ItsNameFromARecordingIsNoGoodWithoutIt) {
+  const Server server{with_secret("ours")};
+  const Side client{with_secret("ours"), Mode::threaded};
+  const RawListener pretender;
+  Future<Endpoint> fooled = client.worker.connect(pretender.address());
+  RawSocket from_client = pretender.accept();
+  const WireMessage opening = from_client.receive();
+  from_client.send(detail::Terms{.proof = Proof::secret});
+  EXPECT_ANY_THROW(
+      from_client.secure(std::make_unique<detail::TlsSession>(detail::Party::listening, detail::SharedKey{})));
+  EXPECT_TRUE(fails(fooled, Errc::connection_refused, "TLS"));
+
+  RawSocket to_server{server.listener};
+  to_server.send(opening);
+  EXPECT_TRUE(to_server.receive().holds<detail::Terms>());
+  EXPECT_ANY_THROW(
+      to_server.secure(std::make_unique<detail::TlsSession>(detail::Party::connecting, detail::SharedKey{})));
+  EXPECT_TRUE(server.has_refused(1));
+}
+
+TEST(Secret, AClientTakesNoOtherProofThanItAskedFor) {
+  for (const char* secret : {"ours", ""}) {
+    const Side client{with_secret(secret), Mode::threaded};
+    for (const detail::Terms& terms :
+         {detail::Terms{.proof = Proof::none}, detail::Terms{.proof = Proof::user},
+          detail::Terms{.proof = Proof::certificate}, detail::Terms{.proof = Proof::secret, .secret_index = 1}}) {
+      const RawListener pretender;
+      Future<Endpoint> fooled = client.worker.connect(pretender.address());
+      const RawSocket socket = pretender.accept();
+      static_cast<void>(socket.receive());
+      socket.send(terms);
+      EXPECT_TRUE(fails(fooled, Errc::connection_refused, *secret != '\0' ? "another proof" : "`weft secret FILE`"));
     }
   }
 }
 
-TEST_F(Recorded, IsNoGoodToPlayToTheListenerOrToTheClient) {
-  start();
-  carry(ready);
-  const Endpoint peer = must(connecting);
-
-  const RawSocket again{server->listener};
-  again.send(tape[opening]);
-  EXPECT_NE(again.receive().take<Challenge>().nonce, tape[challenge].take<Challenge>().nonce);
-  again.send(tape[clients_proof]);
-  EXPECT_THAT(again.rejection(), HasSubstr("secret is not"));
-  EXPECT_EQ(again.rest(), "");
-
-  for (const bool reflects : {false, true}) {
-    const RawListener pretender;
-    Future<Endpoint> fooled = client->worker.connect(pretender.address());
-    const RawSocket socket = pretender.accept();
-    static_cast<void>(socket.receive());
-    socket.send(tape[challenge]);
-    const WireMessage own_proof = socket.receive();
-    socket.send(reflects ? own_proof : tape[listeners_proof]);
-    EXPECT_TRUE(fails(fooled, Errc::connection_refused, "the listening side did not prove"));
-    EXPECT_THAT(socket.rejection(), HasSubstr("did not prove"));
-    EXPECT_EQ(socket.rest(), "");
+TEST(NoSecret, AClientThatIsNotOnThisHostIsToldWhatToDoAndSoIsTheLog) {
+  const Server server;
+  const std::string words = "Run `weft secret FILE`, copy the file to both, and set WEFT_SECRET_FILE to it.";
+  for (const Proof demanded : {Proof::user, Proof::none}) {
+    const RawSocket stranger{server.listener};
+    stranger.send(detail::Opening{.demanded = demanded});
+    EXPECT_THAT(stranger.rejection(), HasSubstr(words));
   }
+  EXPECT_TRUE(server.has_logged(words));
 }
 
-TEST_F(Recorded, TheProofCannotBeSkipped) {
-  start();
-  carry(ready);
-  for (const Step next : {hello, done}) {
-    const RawSocket socket{server->listener};
-    socket.send(tape[opening]);
-    static_cast<void>(socket.receive().take<Challenge>());
-    socket.send(tape[next]);
-    EXPECT_THAT(socket.rejection(), HasSubstr("out of turn"));
-  }
+TEST(NoSecret, AListenerLogsWhyAClientDoesNotAcceptItsTerms) {
+  const Server server{{{"allow", "anyone"}}};
+  const RawSocket client{server.listener};
+  client.send(detail::Opening{.demanded = Proof::none});
+  EXPECT_EQ(client.receive().take<detail::Terms>().proof, Proof::none);
+  client.send(detail::Rejection{0, std::string_view{"on second thoughts"}});
+  EXPECT_TRUE(server.has_logged("the peer refused: on second thoughts"));
 }
 
-TEST_F(Recorded, DoesNotLetAThirdPartyJoinTheEndpoint) {
-  start();
-  carry(ready);
-  const Endpoint peer = must(connecting);
-  const Endpoint accepted = must(server->listener.accept());
-
-  const RawSocket replay{server->listener};
-  replay.send(tape[join]);
-  EXPECT_EQ(replay.rest(), "");
-
-  auto later = tape[join].take<detail::tcp::Join>();
-  ++later.socket.epoch;
-  const RawSocket forgery{server->listener};
-  forgery.send(later);
-  static_cast<void>(forgery.receive().take<Challenge>());
-  forgery.send(tape[join_proof]);
-  EXPECT_EQ(forgery.rest(), "");
-
-  EXPECT_TRUE(server->has_refused(2));
-  EXPECT_EQ(accepted.metrics().paths_lost, 0U);
-}
-
-TEST_F(Recorded, DoesNotShowTheWayThroughTheUnixSocket) {
-  server = std::make_unique<Server>(with_secret("ours", "shm"));
-  client = std::make_unique<Side>(with_secret("ours", "shm"), Mode::threaded);
-  connecting = client->worker.connect(middle.address());
-  carry(welcome);
-  const WireMessage offer = await_shm_offer();
-  const std::string named = "@" + offer_in(offer).parameters("", 0).socket_name;
-  EXPECT_FALSE(attempt([&] { return detail::local::connect_unix(named); }));
-  carry_from_shm_offer(offer);
-  EXPECT_TRUE(delivers(must(connecting), server->side.worker));
-}
-
-TEST_F(Recorded, OneWhoConnectsToTheUnixSocketFirstGetsNothingAndSpoilsNothing) {
+TEST(NoSecret, OneWhoConnectsToTheUnixSocketOfShmFirstGetsNothingAndSpoilsNothing) {
   const ScratchFolder folder;
-  const Settings settings = with_secret("ours", "shm").set("shm_directory", folder.path());
-  server = std::make_unique<Server>(settings);
-  client = std::make_unique<Side>(settings, Mode::threaded);
-  connecting = client->worker.connect(middle.address());
-  carry(welcome);
-  const WireMessage offer = await_shm_offer();
+  const Server server{with_secret("", "shm").set("shm_directory", folder.path())};
+  RawSocket socket{server.listener};
+  detail::Hello hello;
+  hello.side.transports[0] = {std::string_view{"shm"}, 1};
+  socket.open().send(hello);
+  static_cast<void>(socket.receive());
+  const WireMessage step = detail::TransportStep{std::string_view{"shm"}, 0}.with({});
+  socket.send(step);
+  static_cast<void>(socket.receive());
 
   const detail::Fd early = detail::local::connect_unix(std::filesystem::directory_iterator{folder.path()}->path());
-  const detail::local::PeerLink::Greeting greeting{offer_in(offer).token, 0};
   const detail::Fd file = detail::make_memory_file("stranger", 64 * MiB);
-  ASSERT_TRUE(detail::local::send_message(early.get(), detail::bytes_of(greeting),
+  ASSERT_TRUE(detail::local::send_message(early.get(), detail::bytes_of(detail::local::PeerLink::Greeting{}),
                                           std::array{file.get(), file.get(), file.get()}));
-
-  carry_from_shm_offer(offer);
-  EXPECT_TRUE(delivers(must(connecting), server->side.worker));
+  const auto offer = detail::HandshakeSection::of(socket.session().export_key("transport shm"));
+  const detail::Domain domain;
+  const auto link = detail::local::PeerLink::connect(
+      offer.as<detail::local::LinkOffer>().parameters(folder.path(), 64 * MiB), domain);
+  socket.send(detail::TransportStep{std::string_view{"shm"}, 0}.with(detail::HandshakeSection{Bytes(640)}));
+  EXPECT_EQ(socket.receive().take<detail::TransportStep>().is_declined, 0);
   std::array<std::byte, 64> room{};
   EXPECT_EQ(detail::local::receive_message(early.get(), room).status, detail::local::Received::Status::ended);
 }

@@ -46,11 +46,11 @@ bool is_cut_off_while_dripping(const RawSocket& socket, std::uint16_t type) {
 }
 
 TEST(TimeLimit, EndsAClientThatIsSilentOrDripsOrStopsHalfWay) {
-  const Server server{{{"connect_timeout", "200ms"}}};
+  const Server server{{{"connect_timeout", "500ms"}}};
   const RawSocket silent{server.listener};
-  const RawSocket half_way{server.listener};
-  half_way.send(detail::Hello{});
-  EXPECT_TRUE(is_cut_off_while_dripping(RawSocket{server.listener}, detail::Hello::type));
+  RawSocket half_way{server.listener};
+  half_way.open().send(detail::Hello{});
+  EXPECT_TRUE(is_cut_off_while_dripping(RawSocket{server.listener}, detail::Opening::type));
   EXPECT_EQ(silent.rest(), "");
   EXPECT_THAT(half_way.rest(), ::testing::HasSubstr("WEFT_CONNECT_TIMEOUT"));
   EXPECT_TRUE(server.has_dropped(3));
@@ -61,7 +61,7 @@ TEST(TimeLimit, EndsAConnectToAListenerThatDrips) {
   const RawListener listener;
   const Side client{{{"connect_timeout", "200ms"}}, Mode::threaded};
   Future<Endpoint> connecting = client.worker.connect(listener.address());
-  EXPECT_TRUE(is_cut_off_while_dripping(listener.accept(), detail::Welcome::type));
+  EXPECT_TRUE(is_cut_off_while_dripping(listener.accept(), detail::Terms::type));
   EXPECT_TRUE(fails(connecting, Errc::timed_out, "WEFT_CONNECT_TIMEOUT"));
 }
 
@@ -100,20 +100,22 @@ TEST(Strays, ACrowdOfSilentOnesTakesNeitherAllDescriptorsNorARealClientsTurn) {
 
 TEST(Strays, ThatHaveTakenTheLastDescriptorsMakeRoomForARealClient) {
   if (sanitized) GTEST_SKIP() << "the sanitizers need descriptors of their own";
-  const Server server{{{"connect_timeout", "1h"}, {"transports", "tcp"}}};
+  const Server server{{{"connect_timeout", "1h"}, {"secret", "ours"}}};
   const LowLimit low_limit;
   std::deque<RawSocket> strays;
   for (int i = 0; i < 20; ++i) strays.emplace_back(server.listener);
   // Once this one is answered, all before it have been accepted.
   const RawSocket marker{server.listener};
-  marker.send(detail::Hello{});
+  const detail::Opening opening{
+      .demanded = detail::Proof::secret, .secret_count = 1, .secrets = {detail::NamedKey::stretch("ours").name}};
+  marker.send(opening);
   static_cast<void>(marker.receive());
   std::vector<detail::Fd> rest;
   while (Result<detail::Fd> more = attempt(detail::make_event_fd)) rest.push_back(std::move(*more));
   rest.pop_back();
   const RawSocket client{server.listener};
-  client.send(detail::Hello{});
-  EXPECT_TRUE(client.receive().holds<detail::Welcome>());
+  client.send(opening);
+  EXPECT_TRUE(client.receive().holds<detail::Terms>());
   EXPECT_GT(server.side.worker.metrics().strays_dropped, 0U);
 }
 
@@ -121,8 +123,8 @@ TEST(ConnectionLimit, RefusesTheNextClientAtOnceUntilOneHasLeft) {
   for (const std::string& lane : all_lanes()) {
     const Server server{{{"max_connections", "3"}, {"transports", lane}, {"connect_timeout", "1h"}}};
     // One that stalls holds no place.
-    const RawSocket stalled{server.listener};
-    stalled.send(detail::Hello{});
+    RawSocket stalled{server.listener};
+    stalled.open().send(detail::Hello{});
     const Side client{{{"connect_timeout", "1h"}}, Mode::threaded};
     std::array<Future<Endpoint>, 8> connecting;
     for (Future<Endpoint>& future : connecting) future = client.worker.connect(server.listener.address());

@@ -31,7 +31,7 @@ WireMessage step_of(std::string_view transport) { return TransportStep{transport
 TEST(Versions, AListenerTellsAClientOfAnotherWhichSideToUpgrade) {
   const Server server;
   const RawSocket later_client{server.listener};
-  later_client.send(of_version(detail::Hello::type, wire_version + 1, 60'000));
+  later_client.send(of_version(detail::Opening::type, wire_version + 1, 60'000));
   const std::string words = detail::concat("the connecting side speaks version ", wire_version + 1,
                                            " of Weft's protocol, and the listening side version ", wire_version,
                                            ". Upgrade the listening side.");
@@ -40,7 +40,7 @@ TEST(Versions, AListenerTellsAClientOfAnotherWhichSideToUpgrade) {
   EXPECT_TRUE(server.has_refused(1));
 
   const RawSocket older_client{server.listener};
-  older_client.send(of_version(detail::Hello::type, wire_version - 1, 88));
+  older_client.send(of_version(detail::Opening::type, wire_version - 1, 88));
   EXPECT_THAT(older_client.rejection(), HasSubstr("Upgrade the connecting side"));
   EXPECT_TRUE(server.serves());
 }
@@ -52,43 +52,45 @@ TEST(Versions, AClientTellsAListenerOfAnotherWhichSideToUpgrade) {
     const RawListener listener;
     Future<Endpoint> connecting = client.worker.connect(listener.address());
     const RawSocket socket = listener.accept();
-    EXPECT_EQ(socket.receive().take<detail::Hello>().side.version, wire_version);
-    socket.send(of_version(detail::Welcome::type, version, 2008));
+    EXPECT_EQ(socket.receive().take<detail::Opening>().version, wire_version);
+    socket.send(of_version(detail::Terms::type, version, 2008));
     EXPECT_TRUE(fails(connecting, Errc::protocol_error, words));
     EXPECT_THAT(socket.rejection(), HasSubstr(words));
   }
 }
 
-TEST(Versions, AHelloOpensWithTheNewestAndTheOldestThatItsSenderSpeaks) {
-  detail::Hello with_gpus;
-  with_gpus.side.has_gpu_driver = 1;
-  for (const detail::Hello& hello : {with_gpus, detail::Hello::before_proof()}) {
-    std::array<std::uint32_t, 2> words{};
-    std::memcpy(words.data(), &hello, sizeof words);
-    EXPECT_THAT(words, ::testing::Each(wire_version));
-  }
+TEST(Versions, TheFirstMessageOpensWithTheNewestAndTheOldestThatItsSenderSpeaks) {
+  std::array<std::uint32_t, 2> words{};
+  std::memcpy(words.data(), WireMessage::of(detail::Opening{}).body().data(), sizeof words);
+  EXPECT_THAT(words, ::testing::Each(wire_version));
 }
 
 TEST(Handshake, ByHandGivesAnEndpointThatASocketJoinsOnlyOnce) {
   const Server server{{{"transports", "tcp"}}};
-  const RawSocket socket{server.listener};
+  RawSocket socket{server.listener};
   detail::Hello hello = hello_with({"unheard_of", "tcp"});
   hello.worker.characters.fill('\xff');  // It is neither ended nor text.
-  socket.send(hello);
+  socket.open().send(hello);
 
-  const detail::tcp::Join join{socket.receive().take<detail::Welcome>().token, {1, 0}, {128 * KiB, 0, 0, 1}};
-  const RawSocket path{server.listener};
-  path.send(join);
+  const detail::tcp::Knock knock{socket.receive().take<detail::Welcome>().token};
+  const auto ask_to_join = [&](const detail::SharedKey& key) {
+    RawSocket path{server.listener};
+    path.send(knock);
+    path.secure(std::make_unique<detail::TlsSession>(detail::Party::connecting, key));
+    path.send(detail::tcp::Join{{1, 0}, {128 * KiB, 0, 0, 1}});
+    return path;
+  };
+  EXPECT_ANY_THROW(ask_to_join({})) << "the token alone must not do";
+  const RawSocket path = ask_to_join(detail::join_key(socket.session()));
   EXPECT_TRUE(path.receive().holds<detail::tcp::Joined>());
-  const RawSocket same_again{server.listener};
-  same_again.send(join);
-  EXPECT_EQ(same_again.rest(), "");
+  EXPECT_EQ(ask_to_join(detail::join_key(socket.session())).rest(), "");
 
   socket.send(detail::Done{});
   EXPECT_TRUE(socket.receive().holds<detail::Ready>());
   const Endpoint accepted = must(server.listener.accept());
   EXPECT_THAT(accepted.explain(), HasSubstr("socket 1 on lo: takes chunks of 128 KiB"));
-  EXPECT_THAT(accepted.explain(), HasSubstr(detail::concat("protocol version ", wire_version, ", no secret")));
+  EXPECT_THAT(accepted.explain(),
+              HasSubstr(detail::concat("protocol version ", wire_version, ", the peer is this user's")));
   EXPECT_THAT(accepted.peer_name(), ::testing::MatchesRegex("[?]{1,256}"));
 }
 
@@ -105,8 +107,8 @@ TEST(Handshake, RefusesATransportsStepThatIsOutOfTurn) {
   };
   for (const auto& [name, messages] : cases) {
     SCOPED_TRACE(name);
-    const RawSocket socket{server.listener};
-    socket.send(hello_with({"shm", "tcp", "verbs", "cuda_ipc", "unheard_of"}));
+    RawSocket socket{server.listener};
+    socket.open().send(hello_with({"shm", "tcp", "verbs", "cuda_ipc", "unheard_of"}));
     for (const WireMessage& message : messages) socket.send(message);
     EXPECT_THAT(socket.rest(), HasSubstr("out of turn"));
   }
@@ -118,8 +120,8 @@ TEST(Handshake, AnOfferThatIsCutShortIsDeclined) {
   const Side client{{{"transports", "shm"}}, Mode::threaded};
   const RawListener listener;
   Future<Endpoint> connecting = client.worker.connect(listener.address());
-  const RawSocket socket = listener.accept();
-  static_cast<void>(socket.receive());
+  RawSocket socket = listener.accept();
+  static_cast<void>(socket.answer().receive());
   detail::Welcome welcome;
   welcome.side = hello_with({"shm"}).side;
   socket.send(welcome);

@@ -38,6 +38,7 @@ TEST(Containers, CannotConnectIfOnlyShmIsAllowed) {
 
 TEST(Containers, GetShmThroughASharedFolderAndLeaveNothingInIt) {
   on_private_network([](const Network& network) {
+    set_secret_of_hosts(nullptr);  // The folder shows that both are one user's.
     const ScratchFolder folder;
     {
       const FarHost far{network, 1};

@@ -65,6 +65,10 @@ std::optional<std::string> why_no_private_network() {
   return "this needs a network namespace with a veth link, and " + *failure;
 }
 
+void set_secret_of_hosts(const char* secret) {
+  secret != nullptr ? ::setenv("WEFT_SECRET", secret, 1) : ::unsetenv("WEFT_SECRET");  // NOLINT(concurrency-mt-unsafe)
+}
+
 Network::Network(const Channel& parent) {
   if (parent.hear() == this_namespace()) throw std::logic_error("this process shares its parent's network namespace");
   ip("link set lo up");

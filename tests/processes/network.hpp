@@ -35,11 +35,19 @@ class Network {
   [[nodiscard]] std::uint64_t connections_dialled() const;
 };
 
-/// Runs `Body`, a lambda without captures that takes a `Network`, in a new namespace, or skips the test.
+/// Sets WEFT_SECRET for this process and its later children, or with null unsets it. No other thread may be running.
+void set_secret_of_hosts(const char* secret);
+
+/// Runs `Body`, a lambda without captures that takes a `Network`, in a new namespace, or skips the test. Its hosts
+/// share a secret.
 template <class Body>
 void on_private_network(Body /*body*/) {
   if (const std::optional<std::string> reason = why_no_private_network()) GTEST_SKIP() << *reason;
-  const Child host{[](const Channel& parent) { Body{}(Network{parent}); }, new_network_namespace()};
+  const Child host{[](const Channel& parent) {
+                     set_secret_of_hosts("on every host");
+                     Body{}(Network{parent});
+                   },
+                   new_network_namespace()};
   Network::introduce(host);
 }
 

@@ -307,7 +307,8 @@ def test_metadata_alone_reaches_an_agent_on_another_host():
             agent.weft_wait(handle, 60)
             assert agent.check_xfer_state(handle) == "DONE" and data.all()
     """
-    subprocess.run(in_own_network([sys.executable, "-c", textwrap.dedent(client), IP, server]), check=True, timeout=150)
+    command = ["env", "WEFT_SECRET=on both hosts", sys.executable, "-c", textwrap.dedent(client), IP, server]
+    subprocess.run(in_own_network(command), check=True, timeout=150)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")

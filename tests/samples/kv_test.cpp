@@ -25,7 +25,7 @@ TEST(Kv, RunsAsTwoCommands) {
 }
 
 TEST(Kv, NoticesADamagedByte) {
-  const Variables one_socket{"WEFT_TRANSPORTS=tcp", "WEFT_PATHS=1"};
+  const Variables one_socket{"WEFT_TRANSPORTS=tcp", "WEFT_PATHS=1", "WEFT_NETWORK=trusted"};
   const SampleServer prefill{{"kv"}, one_socket};
   const DamagingRelay relay{static_cast<std::uint16_t>(std::stoi(split(prefill.address, ':').back())), 1'000'000};
   const Finished run = weft_command(small_request + "127.0.0.1:" + std::to_string(relay.port()), one_socket);

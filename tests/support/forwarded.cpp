@@ -16,8 +16,11 @@ std::size_t paths_up(const Metrics& metrics) { return std::ranges::count_if(bulk
 void ForwardedPair::connect_through_proxy(const Settings& both) {
   proxy.reset();
   listener = {};
-  a = std::make_unique<Side>(on_lane(both), mode());
-  b = std::make_unique<Side>(on_lane(both), mode());
+  // Data that crosses a relay is encrypted unless the network is trusted. One mode tries each.
+  Settings settings{{"network", mode() == Mode::threaded ? "untrusted" : "trusted"}};
+  for (const auto& [name, value] : both.entries()) settings.set(name, value);
+  a = std::make_unique<Side>(on_lane(settings), mode());
+  b = std::make_unique<Side>(on_lane(settings), mode());
   listener = b->worker.listen();
   proxy = std::make_unique<Proxy>(listener.port());
   a->peer = must(a->worker.connect(proxy->address()));

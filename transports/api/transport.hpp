@@ -7,9 +7,9 @@
 #include <memory>
 #include <optional>
 
-#include "engine/support/hmac.hpp"
 #include "transports/api/environment.hpp"
 #include "transports/api/lane.hpp"
+#include "transports/tls/session.hpp"
 
 namespace weft::detail {
 
@@ -46,8 +46,8 @@ struct PeerInfo {
   bool is_on_this_host = false;  ///< Also true if a side cannot tell which host it is on.
   bool has_gpu_driver = false;
   bool may_use_tcp = false;  ///< Whether both sides allow data on the connection's tcp lane.
-  /// With a shared secret, a key that only the two ends of this transport know. It never crosses the network.
-  std::optional<Digest> key;
+  /// A key that only the two ends of this transport know. It never crosses the network.
+  std::optional<SharedKey> key;
 };
 
 /// A slower way that a lane has to take, though the lane itself works.

@@ -24,10 +24,11 @@ std::size_t most_unidentified() noexcept {
 
 }  // namespace
 
-Acceptor::Acceptor(const Environment& environment, ConnectionCounts& connection_counts, Fd socket,
-                   std::function<void(Connection)> on_connection)
+Acceptor::Acceptor(const Environment& environment, const Authenticator& authenticator,
+                   ConnectionCounts& connection_counts, Fd socket, std::function<void(Connection)> on_connection)
     : socket_(std::move(socket)),
-      listener_{environment, connection_counts, Address::local_of(socket_.get()), std::move(on_connection)},
+      listener_{environment, authenticator, connection_counts, Address::local_of(socket_.get()),
+                std::move(on_connection)},
       watch_(environment.loop, socket_.get(), Callback::to<&Acceptor::accept_all>(this)) {
   watch_.await_readable();
 }

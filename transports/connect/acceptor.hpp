@@ -8,8 +8,8 @@ namespace weft::detail {
 class Acceptor : Immovable {
  public:
   /// `socket` is listening. `on_connection` is called from the loop, and must not destroy the acceptor.
-  Acceptor(const Environment& environment, ConnectionCounts& connection_counts, Fd socket,
-           std::function<void(Connection)> on_connection);
+  Acceptor(const Environment& environment, const Authenticator& authenticator, ConnectionCounts& connection_counts,
+           Fd socket, std::function<void(Connection)> on_connection);
   ~Acceptor();
 
  private:

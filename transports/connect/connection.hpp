@@ -21,7 +21,7 @@ struct Connection {
   std::vector<std::string> fallbacks;        ///< Where a slower way stands in, and why.
   bool may_use_gpus = false;                 ///< Whether either side has a driver.
   std::string no_gpu_lane;                   ///< Why no lane maps the peer's GPU memory, or empty if one does.
-  bool is_authenticated = false;             ///< Whether both sides have proved a shared secret.
+  std::string security;                      ///< How the peer was authenticated, and what is encrypted.
 };
 
 /// A worker's counts of its connections, and of the clients that its listeners turned away.

@@ -6,7 +6,7 @@
 #include <future>
 
 #include "transports/connect/transport_negotiator.hpp"
-#include "transports/tcp/tcp_lane.hpp"
+#include "transports/net/sockets.hpp"
 
 namespace weft::detail {
 namespace {
@@ -36,9 +36,11 @@ std::future<Result<std::vector<Address>>> start_look_up(const HostPort& name, in
 
 }  // namespace
 
-Connector::Connector(const Environment& environment, ConnectionCounts& connection_counts, std::string address,
-                     std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end)
+Connector::Connector(const Environment& environment, const Authenticator& authenticator,
+                     ConnectionCounts& connection_counts, std::string address, std::optional<ExpectedPeer> expected,
+                     std::function<void(Result<Connection>)> on_end)
     : environment_(environment),
+      authenticator_(authenticator),
       connection_counts_(connection_counts),
       address_(std::move(address)),
       expected_(std::move(expected)),
@@ -87,31 +89,25 @@ Coroutine Connector::run() {
   }
   if (!channel_) first_failure.raise();
   HandshakeSocket& channel = *channel_;
-  // A transport's last step and the next message go out back to back, and Nagle's algorithm would delay the second.
-  disable_nagle(channel.socket());
 
-  std::optional<SessionKey> session;
-  if (!config.secrets.empty()) {
-    const auto opening = WireMessage::of(Hello::before_proof());
-    channel.send(opening);
-    co_await channel.next();
-    take_answer<Challenge>(channel);
-    Authenticator authenticator{Party::connecting, config.secrets, opening, channel.message()};
-    channel.send(authenticator.proof());
-    co_await channel.next();
-    session = authenticator.check(take_answer<Proof>(channel));
-    if (!session)
-      make_error(Errc::connection_refused, "the listening side did not prove that it holds the secret").raise();
-    channel.enable_signing(Party::connecting, *session);
+  Authenticator::Request asking = authenticator_.open();
+  channel.send(asking.opening);
+  co_await channel.next();
+  Authenticator::Agreement agreement = authenticator_.follow(std::move(asking), take_answer<Terms>(channel));
+  co_await channel.secure(std::move(agreement.session));
+
+  Hello hello{Introduction::of(environment_), environment_.worker_name};
+  if (agreement.is_in_this_namespace) {
+    hello.from = Address::local_of(channel.socket());
+    hello.to = Address::peer_of(channel.socket());
   }
-
-  channel.send(Hello{Introduction::of(environment_), {}, environment_.worker_name});
+  channel.send(hello);
   co_await channel.next();
   const auto welcome = take_answer<Welcome>(channel);
-  check_versions(wire_version, welcome.side.version);
   if (expected_) check_identity(*expected_, welcome);
 
-  TransportNegotiator negotiator{environment_, welcome.side, session};
+  TransportNegotiator negotiator{environment_, welcome.side, channel.session(),
+                                 agreement.is_in_this_namespace && welcome.is_direct != 0};
   for (auto request = negotiator.next_request(); request; request = negotiator.next_request()) {
     channel.send(*request);
     while (negotiator.is_in_turn()) {
@@ -124,7 +120,7 @@ Coroutine Connector::run() {
   tcp::LaneSetup tcp{.token = welcome.token};
   if (negotiator.needs_tcp_lane()) {
     tcp.dialer =
-        std::make_unique<tcp::Dialer>(environment_, welcome.token, join_key(session),
+        std::make_unique<tcp::Dialer>(environment_, welcome.token, join_key(channel.session()),
                                       tcp::plan_rails(channel.socket(), welcome.rails, environment_.hints, config));
     tcp.paths = co_await tcp.dialer->dial_first_rail();
   }
@@ -132,10 +128,9 @@ Coroutine Connector::run() {
   channel.send(Done{});
   co_await channel.next();
   take_answer<Ready>(channel);
-  connection_ = negotiator.conclude(address_, welcome.worker);
+  connection_ = negotiator.conclude(address_, welcome.worker, agreement.terms.proof);
   if (!negotiator.needs_tcp_lane()) co_return;
-  tcp.message_socket = channel.release();
-  negotiator.add_tcp_lane(connection_, tcp::make_lane(environment_, std::move(tcp)));
+  negotiator.add_tcp_lane(connection_, std::move(tcp), channel.release());
   auto* starting = dynamic_cast<StartingLane*>(connection_.lanes.front().get());
   if (starting != nullptr) co_await *starting;
 }

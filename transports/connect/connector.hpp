@@ -17,14 +17,15 @@ struct ExpectedPeer {
 class Connector : Immovable {
  public:
   /// `on_end` is called once, from the loop. It must destroy the connector.
-  Connector(const Environment& environment, ConnectionCounts& connection_counts, std::string address,
-            std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end);
+  Connector(const Environment& environment, const Authenticator& authenticator, ConnectionCounts& connection_counts,
+            std::string address, std::optional<ExpectedPeer> expected, std::function<void(Result<Connection>)> on_end);
 
  private:
   Coroutine run();
   void check_can_connect(const HostPort& name) const;
 
   Environment environment_;
+  const Authenticator& authenticator_;
   ConnectionCounts& connection_counts_;
   ConnectionSlot slot_{connection_counts_};
   std::string address_;

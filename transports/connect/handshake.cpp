@@ -22,7 +22,7 @@ std::string boot_id() {
 
 Introduction Introduction::of(const Environment& environment) {
   const Config& config = environment.config;
-  Introduction mine{.has_secret = static_cast<std::uint32_t>(!config.secrets.empty()),
+  Introduction mine{.trusts_network = static_cast<std::uint32_t>(config.trusts_network),
                     .has_gpu_driver = static_cast<std::uint32_t>(environment.gpu_support != nullptr),
                     .context = environment.domain.id,
                     .host = std::string_view{boot_id()},
@@ -43,29 +43,10 @@ const Introduction::AllowedTransport* Introduction::find(std::string_view name) 
   return found != transports.end() ? found : nullptr;
 }
 
-Hello Hello::before_proof() {
-  Hello hello;
-  hello.side.has_secret = 1;
-  hello.nonce = random_value<Nonce>();
-  return hello;
-}
-
 WireMessage TransportStep::with(const HandshakeSection& section) const {
   std::vector<std::byte> body(sizeof *this + section.bytes().size());
   put_bytes(put_bytes(body.data(), bytes_of(*this)), section.bytes());
   return {type, body};
-}
-
-void check_versions(std::uint32_t connecting, std::uint32_t listening) {
-  if (connecting == listening) return;
-  make_error(Errc::protocol_error, "the connecting side speaks version ", connecting,
-             " of Weft's protocol, and the listening side version ", listening, ". Upgrade the ",
-             connecting < listening ? "connecting" : "listening", " side.")
-      .raise();
-}
-
-std::optional<Digest> join_key(const std::optional<SessionKey>& session) {
-  return session ? std::optional{session->derive("joins")} : std::nullopt;
 }
 
 void check_not_rejected(const WireMessage& message) {

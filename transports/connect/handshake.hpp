@@ -1,10 +1,9 @@
 // The messages of the handshake on a new connection, in which two workers find the lanes between them.
 //
 //   connecting side                          listening side
-//   Hello, with only the version       ->                                 only with a secret: see net/auth.hpp.
-//                                      <-    Challenge                    All that follows is then signed.
-//   Proof                              ->
-//                                      <-    Proof
+//   Opening                            ->                                 see authenticator.hpp
+//                                      <-    Terms
+//   TLS                                <->   TLS                          All that follows is encrypted.
 //   Hello                              ->
 //                                      <-    Welcome
 //   TransportStep                      <->   TransportStep                for each transport that may work:
@@ -14,7 +13,7 @@
 //                                      <-    Ready
 #pragma once
 
-#include "transports/connect/connection.hpp"
+#include "transports/connect/authenticator.hpp"
 #include "transports/connect/registry.hpp"
 #include "transports/net/handshake_socket.hpp"
 #include "transports/tcp/rails.hpp"
@@ -32,10 +31,7 @@ struct Introduction {
     std::uint8_t is_available = 0;
   };
 
-  // These two words come first in every version, so that any two peers can tell that they differ.
-  std::uint32_t version = wire_version;
-  std::uint32_t oldest_version = wire_version;  ///< The oldest that the side speaks.
-  std::uint32_t has_secret = 0;
+  std::uint32_t trusts_network = 0;
   std::uint32_t has_gpu_driver = 0;
   ContextId context{};
   WireText<40> host;  ///< Differs between machines, and is the same in all containers on one.
@@ -49,21 +45,22 @@ struct Introduction {
 };
 
 struct Hello {
-  static constexpr std::uint16_t type = 1;
+  static constexpr std::uint16_t type = 7;
   Introduction side;
-  Nonce nonce{};  ///< Only in the one that opens a proof.
   WireName worker{};
-
-  /// What a side with a secret opens with. It tells an unproven peer nothing but the version.
-  static Hello before_proof();
+  /// The socket's two addresses, if the listener is this user's and in the same network namespace. If that side sees
+  /// the same two, nothing relays between them, and no other user can see or change a byte.
+  Address from{};
+  Address to{};
 };
 
 struct Welcome {
-  static constexpr std::uint16_t type = 2;
+  static constexpr std::uint16_t type = 8;
   Introduction side;
   ContextId token{};  ///< Names the endpoint when further tcp sockets join it.
   tcp::RailOffer rails;
   WireName worker{};
+  std::uint64_t is_direct = 0;  ///< Whether the addresses in the `Hello` are those that the listening side sees.
 };
 
 /// One step of one transport's `Negotiation`. Its `HandshakeSection` follows, or the reason if the sender declines.
@@ -93,10 +90,8 @@ struct Rejection {
   WireText<320> reason;
 };
 
-/// Throws `Errc::protocol_error`, naming the side to upgrade, unless the two versions are the same.
-void check_versions(std::uint32_t connecting, std::uint32_t listening);
-/// The key that further tcp sockets prove when they join the endpoint, if there is a secret.
-std::optional<Digest> join_key(const std::optional<SessionKey>& session);
+/// The key that further tcp sockets prove when they join the endpoint.
+inline SharedKey join_key(const TlsSession& session) { return session.export_key("joins"); }
 
 /// Throws the peer's reason if `message` is a `Rejection`.
 void check_not_rejected(const WireMessage& message);

@@ -4,6 +4,7 @@
 #include "engine/observe/log.hpp"
 #include "engine/support/assert.hpp"
 #include "transports/connect/transport_negotiator.hpp"
+#include "transports/net/sockets.hpp"
 
 namespace weft::detail {
 namespace {
@@ -25,29 +26,39 @@ ServerHandshake::~ServerHandshake() {
 
 Coroutine ServerHandshake::run() {
   co_await channel_.next();
-  const WireMessage opening = channel_.message();
-  std::optional<SessionKey> session;
-  if (const std::vector<Digest> keys = keys_to_prove(); !keys.empty()) {
-    const auto challenge = WireMessage::of(Challenge{random_value<Nonce>()});
-    channel_.send(challenge);
+  if (channel_.message().holds<tcp::Knock>()) {
+    purpose_ = Purpose::join;
+    const auto knock = channel_.message().take<tcp::Knock>();
     unidentified_->asked_at = Clock::now();
+    co_await channel_.secure(std::make_unique<TlsSession>(Party::listening, join_target_for(knock).key));
+    unidentified_.reset();
     co_await channel_.next();
-    Authenticator authenticator{Party::listening, keys, opening, challenge};
-    session = check_proof(authenticator);
+    co_return join(knock, channel_.message().take<tcp::Join>());
   }
+
+  const auto opening = channel_.message().take<Opening>();
+  if (channel_.message().body().size() < sizeof wire_version)
+    make_error(Errc::protocol_error, "its first message names no version").raise();
+  purpose_ = Purpose::handshake;
+  Authenticator::Agreement agreement = listener_.authenticator.answer(opening);
+  channel_.send(agreement.terms);
+  unidentified_->asked_at = Clock::now();
+  co_await channel_.readable();
+  if (channel_.is_message_next()) {  // The client does not accept the terms, and says why.
+    co_await channel_.next();
+    check_not_rejected(channel_.message());
+  }
+  co_await channel_.secure(std::move(agreement.session));
+  co_await channel_.next();
   unidentified_.reset();
-  if (purpose_ == Purpose::join) co_return join(opening.take<tcp::Join>());
-  if (session) {
-    channel_.enable_signing(Party::listening, *session);
-    co_await channel_.next();
-  }
 
   const Environment& environment = listener_.environment;
   const auto hello = take_answer<Hello>(channel_);
-  check_versions(hello.side.version, wire_version);
   check_room();
-  TransportNegotiator negotiator{environment, hello.side, session};
-  channel_.send(welcome(session));
+  const bool is_direct = agreement.terms.proof == Proof::user && hello.from == Address::peer_of(channel_.socket()) &&
+                         hello.to == Address::local_of(channel_.socket());
+  TransportNegotiator negotiator{environment, hello.side, channel_.session(), is_direct};
+  channel_.send(welcome(is_direct));
   co_await channel_.next();
   while (channel_.message().holds<TransportStep>()) {
     if (const auto reply = negotiator.on_step(channel_.message())) channel_.send(*reply);
@@ -59,13 +70,11 @@ Coroutine ServerHandshake::run() {
   // The handshake takes its slot this late, so that clients which stall cannot use the limit up.
   check_room();
   std::optional<ConnectionSlot> slot{std::in_place, listener_.connection_counts};
-  Connection connection = negotiator.conclude(name_, hello.worker);
+  Connection connection = negotiator.conclude(name_, hello.worker, agreement.terms.proof);
   channel_.send(Ready{});
   if (negotiator.needs_tcp_lane()) {
-    tcp_.message_socket = channel_.release();
-    std::unique_ptr<Lane> lane = tcp::make_lane(environment, std::move(tcp_));
+    negotiator.add_tcp_lane(connection, std::move(tcp_), channel_.release());
     is_join_target_ = false;  // The lane has taken the registry entry over.
-    negotiator.add_tcp_lane(connection, std::move(lane));
     auto* starting = dynamic_cast<StartingLane*>(connection.lanes.front().get());
     if (starting != nullptr) co_await *starting;
   }
@@ -73,41 +82,6 @@ Coroutine ServerHandshake::run() {
   // listener could be closed in between.
   slot.reset();
   listener_.on_connection(std::move(connection));
-}
-
-std::vector<Digest> ServerHandshake::keys_to_prove() {
-  const WireMessage& opening = channel_.message();
-  if (opening.holds<tcp::Join>()) {
-    purpose_ = Purpose::join;
-    const std::optional<Digest>& key = join_target_for(opening.take<tcp::Join>()).key;
-    return key ? std::vector{*key} : std::vector<Digest>{};
-  }
-  const auto hello = opening.take<Hello>();
-  if (opening.body().size() < sizeof wire_version)
-    make_error(Errc::protocol_error, "its hello names no version").raise();
-  purpose_ = Purpose::handshake;
-  check_versions(hello.side.version, wire_version);
-  const std::vector<Digest>& secrets = listener_.environment.config.secrets;
-  if (secrets.empty() != (hello.side.has_secret == 0)) {
-    make_error(Errc::connection_refused, "the ", secrets.empty() ? "connecting" : "listening",
-               " side has a secret, and the ", secrets.empty() ? "listening" : "connecting",
-               " side has none. Give both the same WEFT_SECRET or WEFT_SECRET_FILE.")
-        .raise();
-  }
-  return secrets;
-}
-
-SessionKey ServerHandshake::check_proof(Authenticator& authenticator) {
-  const std::optional<SessionKey> session = authenticator.check(take_answer<Proof>(channel_));
-  if (!session) {
-    Error{Errc::connection_refused, purpose_ == Purpose::join
-                                        ? "it asked to join an endpoint that is not its own"
-                                        : "the connecting side's secret is not the listening side's. Give both the "
-                                          "same WEFT_SECRET or WEFT_SECRET_FILE."}
-        .raise();
-  }
-  channel_.send(authenticator.proof());
-  return *session;
 }
 
 void ServerHandshake::check_room() const {
@@ -118,19 +92,20 @@ void ServerHandshake::check_room() const {
       .raise();
 }
 
-Welcome ServerHandshake::welcome(const std::optional<SessionKey>& session) {
+Welcome ServerHandshake::welcome(bool is_direct) {
   Welcome message{
       .side = Introduction::of(listener_.environment),
       .token = random_value<ContextId>(),
       .rails = tcp::offer_rails(listener_.bound, Address::local_of(channel_.socket()), listener_.environment.config),
-      .worker = listener_.environment.worker_name};
+      .worker = listener_.environment.worker_name,
+      .is_direct = static_cast<std::uint64_t>(is_direct)};
 
   WEFT_ASSERT(!is_join_target_);
   tcp_.token = message.token;
   tcp_.join_registry = listener_.join_registry;
   is_join_target_ = true;
   tcp::JoinTarget& target = (*tcp_.join_registry)[tcp_.token];
-  target.key = join_key(session);
+  target.key = join_key(channel_.session());
   target.take = [this](tcp::JoinedSocket path) {
     if (path.join.socket.index != 0 && tcp_.paths.size() < tcp::PathRole::max_index)
       tcp_.paths.push_back(std::move(path));
@@ -138,18 +113,18 @@ Welcome ServerHandshake::welcome(const std::optional<SessionKey>& session) {
   return message;
 }
 
-tcp::JoinTarget& ServerHandshake::join_target_for(const tcp::Join& request) const {
-  const auto target = listener_.join_registry->find(request.token);
+tcp::JoinTarget& ServerHandshake::join_target_for(const tcp::Knock& knock) const {
+  const auto target = listener_.join_registry->find(knock.token);
   if (target == listener_.join_registry->end())
     make_error(Errc::connection_refused, "it asked to join an endpoint that does not exist").raise();
-  if (!target->second.is_fresh(request.socket))
-    make_error(Errc::connection_refused, "it asked to join as a socket that has joined before, or cannot").raise();
   return target->second;
 }
 
-void ServerHandshake::join(const tcp::Join& request) {
+void ServerHandshake::join(const tcp::Knock& knock, const tcp::Join& request) {
   // The target is looked up again, because the endpoint may have ended during the proof.
-  tcp::JoinTarget& target = join_target_for(request);
+  tcp::JoinTarget& target = join_target_for(knock);
+  if (!target.is_fresh(request.socket))
+    make_error(Errc::connection_refused, "it asked to join as a socket that has joined before, or cannot").raise();
   target.last_epochs[request.socket.index] = request.socket.epoch;
   channel_.send(tcp::Joined{});
   target.take({request, channel_.release()});

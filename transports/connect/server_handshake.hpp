@@ -11,11 +11,12 @@ namespace weft::detail {
 /// What the handshakes of one listener share.
 struct ListenerState {
   Environment environment;
+  const Authenticator& authenticator;
   ConnectionCounts& connection_counts;
   Address bound;
   std::function<void(Connection)> on_connection;
   std::shared_ptr<tcp::JoinRegistry> join_registry = std::make_shared<tcp::JoinRegistry>();
-  /// How many clients have yet to say who they are and, with a secret, to prove it.
+  /// How many clients have yet to prove who they are.
   std::size_t unidentified = 0;
   Clock::time_point next_warning{};
 };
@@ -39,13 +40,10 @@ class ServerHandshake : public Link<ServerHandshake>, Immovable {
   };
 
   Coroutine run();
-  /// The keys of which the client has to prove one, going by its first message.
-  std::vector<Digest> keys_to_prove();
-  SessionKey check_proof(Authenticator& authenticator);
   void check_room() const;
-  Welcome welcome(const std::optional<SessionKey>& session);
-  [[nodiscard]] tcp::JoinTarget& join_target_for(const tcp::Join& request) const;
-  void join(const tcp::Join& request);
+  Welcome welcome(bool is_direct);
+  [[nodiscard]] tcp::JoinTarget& join_target_for(const tcp::Knock& knock) const;
+  void join(const tcp::Knock& knock, const tcp::Join& request);
   void on_end(const Error& failure);
 
   enum class Purpose : std::uint8_t { unknown, handshake, join };
@@ -56,7 +54,7 @@ class ServerHandshake : public Link<ServerHandshake>, Immovable {
   std::optional<Unidentified> unidentified_;
   Purpose purpose_ = Purpose::unknown;
   tcp::LaneSetup tcp_;
-  bool is_join_target_ = false;  // Whether the listener's join registry has an entry for this handshake.
+  bool is_join_target_ = false;  // Whether the entry in the listener's join registry is this handshake's to remove.
   TimedTask task_;
 };
 

@@ -28,8 +28,8 @@ std::string why_ruled_out(const Transport::Traits& traits, const Introduction& m
 }  // namespace
 
 TransportNegotiator::TransportNegotiator(const Environment& environment, const Introduction& peer,
-                                         const std::optional<SessionKey>& session)
-    : environment_(environment), introduction_(peer), session_(session) {
+                                         const TlsSession& session, bool is_direct)
+    : environment_(environment), introduction_(peer), session_(session), is_direct_(is_direct) {
   const Introduction mine = Introduction::of(environment);
   peer_.context = peer.context;
   peer_.has_gpu_driver = peer.has_gpu_driver != 0;
@@ -56,7 +56,7 @@ void TransportNegotiator::start(Candidate& candidate) {
   Environment environment = environment_;
   environment.transport_state = candidate.worker_state;
   PeerInfo peer = peer_;
-  if (session_) peer.key = session_->derive(concat("transport ", candidate.traits().name));
+  peer.key = session_.export_key(concat("transport ", candidate.traits().name));
   candidate.negotiation = candidate.transport->negotiate(environment, peer);
 }
 
@@ -157,7 +157,19 @@ bool TransportNegotiator::needs_tcp_lane() const noexcept {
   return frame_carrier_ == nullptr || frame_carrier_->traits().role == TransportRole::over_tcp;
 }
 
-Connection TransportNegotiator::conclude(std::string name, const WireName& worker) {
+bool TransportNegotiator::encrypts_tcp() const noexcept {
+  return !is_direct_ && !(environment_.config.trusts_network && introduction_.trusts_network != 0);
+}
+
+std::string TransportNegotiator::describe_encryption() const {
+  const Transport::Traits& traits = (frame_carrier_ != nullptr ? frame_carrier_ : tcp_)->traits();
+  if (traits.is_host_local || (frame_carrier_ == nullptr && is_direct_))
+    return "not encrypted: data stays on this host";
+  if (frame_carrier_ != nullptr) return concat("not encrypted: ", traits.name, " carries data in clear");
+  return encrypts_tcp() ? "encrypted with TLS 1.3" : "not encrypted: WEFT_NETWORK is trusted on both sides";
+}
+
+Connection TransportNegotiator::conclude(std::string name, const WireName& worker, Proof proof) {
   WEFT_ASSERT(!is_in_turn());
   Connection connection{.name = std::move(name),
                         .worker_name = worker.text(),
@@ -168,7 +180,7 @@ Connection TransportNegotiator::conclude(std::string name, const WireName& worke
                         .fallbacks = {},
                         .may_use_gpus = environment_.gpu_support != nullptr || peer_.has_gpu_driver,
                         .no_gpu_lane = {},
-                        .is_authenticated = session_.has_value()};
+                        .security = concat(describe(proof, session_), "\n", describe_encryption())};
   for (Fallback& fallback : fallbacks()) connection.fallbacks.push_back(std::move(fallback.reason));
   if (!needs_tcp_lane()) connection.lanes.push_back(frame_carrier_->negotiation->make_lane(nullptr));
   bool has_gpu_lane = false;
@@ -181,8 +193,11 @@ Connection TransportNegotiator::conclude(std::string name, const WireName& worke
   return connection;
 }
 
-void TransportNegotiator::add_tcp_lane(Connection& connection, std::unique_ptr<Lane> tcp) {
+void TransportNegotiator::add_tcp_lane(Connection& connection, tcp::LaneSetup setup, SecuredSocket first) {
   WEFT_ASSERT(needs_tcp_lane());
+  setup.message_socket = std::move(first.socket);
+  if (encrypts_tcp()) setup.session = std::move(first.session);
+  std::unique_ptr<Lane> tcp = tcp::make_lane(environment_, std::move(setup));
   connection.lanes.insert(connection.lanes.begin(), frame_carrier_ != nullptr
                                                         ? frame_carrier_->negotiation->make_lane(std::move(tcp))
                                                         : std::move(tcp));

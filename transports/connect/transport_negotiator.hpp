@@ -10,13 +10,15 @@
 #pragma once
 
 #include "transports/connect/handshake.hpp"
+#include "transports/tcp/tcp_lane.hpp"
 
 namespace weft::detail {
 
 class TransportNegotiator {
  public:
-  TransportNegotiator(const Environment& environment, const Introduction& peer,
-                      const std::optional<SessionKey>& session);
+  /// `is_direct` is as in `Welcome`.
+  TransportNegotiator(const Environment& environment, const Introduction& peer, const TlsSession& session,
+                      bool is_direct);
 
   /// On the connecting side: the message that starts the next transport's turn, or nothing if none is left.
   std::optional<WireMessage> next_request();
@@ -30,9 +32,9 @@ class TransportNegotiator {
   /// Whether the connection needs the tcp lane, for its data or under another lane.
   [[nodiscard]] bool needs_tcp_lane() const noexcept;
   /// The connection, with all lanes that do not need the tcp lane.
-  Connection conclude(std::string name, const WireName& worker);
-  /// If `needs_tcp_lane`: adds the lane for frames, which is `tcp` or is made over it.
-  void add_tcp_lane(Connection& connection, std::unique_ptr<Lane> tcp);
+  Connection conclude(std::string name, const WireName& worker, Proof proof);
+  /// If `needs_tcp_lane`: adds the lane for frames, which is the tcp lane on `first` or is made over it.
+  void add_tcp_lane(Connection& connection, tcp::LaneSetup setup, SecuredSocket first);
 
  private:
   struct Candidate {
@@ -62,10 +64,13 @@ class TransportNegotiator {
   WireMessage run_step(Candidate& candidate, State then, const std::function<HandshakeSection()>& step);
   void move_to(Candidate& candidate, State state, std::string reason = {});
   [[nodiscard]] std::vector<Fallback> fallbacks() const;
+  [[nodiscard]] bool encrypts_tcp() const noexcept;
+  [[nodiscard]] std::string describe_encryption() const;
 
   Environment environment_;
   Introduction introduction_;  // The peer's.
-  std::optional<SessionKey> session_;
+  const TlsSession& session_;
+  bool is_direct_;
   PeerInfo peer_;
   std::vector<Candidate> candidates_;
   Candidate* current_ = nullptr;

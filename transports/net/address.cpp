@@ -5,11 +5,13 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <unistd.h>
 
 #include <charconv>
 #include <cstring>
 #include <memory>
 
+#include "engine/settings/words.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -122,6 +124,19 @@ std::vector<Address> resolve(const HostPort& name) {
     make_error(Errc::unreachable, "cannot resolve the host \"", name.host, "\": ", ::gai_strerror(error)).raise();
   }
   return addresses;
+}
+
+Address resolve_for_listening(const HostPort& name) {
+  Address address = resolve(name).front();
+  std::array<char, 256> own{};
+  ::gethostname(own.data(), own.size() - 1);
+  const auto first_label = [](std::string_view host) { return folded(host.substr(0, host.find('.'))); };
+  const bool is_debians = address.is_v6 == 0 && address.ip == decltype(address.ip){127, 0, 1, 1};
+  const std::string label = first_label(name.host);
+  const bool is_own =
+      label != "localhost" && resolve_at_once(name).empty() && (is_debians || label == first_label(own.data()));
+  if (is_own && address.is_loopback()) address.ip = {};
+  return address;
 }
 
 bool Interface::is_on_subnet(const Address& other) const noexcept {

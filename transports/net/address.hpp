@@ -40,6 +40,7 @@ struct Address {
   [[nodiscard]] bool is_wildcard() const noexcept { return ip == decltype(ip){}; }
   [[nodiscard]] bool is_loopback() const noexcept;
   [[nodiscard]] std::string text() const;
+  friend bool operator==(const Address&, const Address&) = default;
 };
 static_assert(sizeof(Address) == 24);
 
@@ -47,6 +48,9 @@ static_assert(sizeof(Address) == 24);
 std::vector<Address> resolve_at_once(const HostPort& name);
 /// Blocks for as long as the name service takes. Throws `Errc::unreachable`.
 std::vector<Address> resolve(const HostPort& name);
+/// Like `resolve`. But the hosts file may map this machine's own name to loopback, as Debian's does, while other hosts
+/// know that name by its real addresses. It then means all of them.
+Address resolve_for_listening(const HostPort& name);
 
 /// One address of a network interface that is up.
 struct Interface {

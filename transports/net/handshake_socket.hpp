@@ -5,11 +5,18 @@
 #include <optional>
 
 #include "engine/runtime/event_loop.hpp"
-#include "transports/net/auth.hpp"
+#include "transports/net/message.hpp"
+#include "transports/tls/session.hpp"
 
 namespace weft::detail {
 
-class HandshakeSocket : Immovable {
+/// A socket whose handshake is over.
+struct SecuredSocket {
+  Fd socket;
+  std::unique_ptr<TlsSession> session{};  ///< Null if what follows is not encrypted.
+};
+
+class HandshakeSocket final : TlsSession::Wire, Immovable {
  public:
   HandshakeSocket(EventLoop& loop, Fd socket);
 
@@ -18,7 +25,7 @@ class HandshakeSocket : Immovable {
   void set_deadline(Clock::time_point when) { loop_.set(deadline_, when); }
   void clear_deadline() noexcept { deadline_.cancel(); }
   /// Ends the handshake, and hands the socket over.
-  Fd release();
+  SecuredSocket release();
 
   /// Handshake messages are small and few, so the socket always has room.
   void send(const WireMessage& message);
@@ -26,10 +33,12 @@ class HandshakeSocket : Immovable {
   void send(const Message& message) {
     send(WireMessage::of(message));
   }
-  /// From here on, sent messages are signed and received ones are verified.
-  void enable_signing(Party me, const SessionKey& session) { signer_.emplace(me, session); }
   /// Whether the other end has hung up, or sent something that is no message.
-  [[nodiscard]] bool is_broken() const noexcept { return static_cast<bool>(failure_); }
+  [[nodiscard]] bool is_broken() const noexcept { return failure_ && state_ != State::tls_failed; }
+  /// After `readable`: whether the input starts as a message in clear does, and not as TLS.
+  [[nodiscard]] bool is_message_next() const noexcept;
+  /// After `secure`.
+  [[nodiscard]] const TlsSession& session() const noexcept { return *session_; }
 
   class Awaiter {
    public:
@@ -50,6 +59,8 @@ class HandshakeSocket : Immovable {
   Awaiter connected() { return {*this, &HandshakeSocket::is_connected}; }
   /// Waits until the descriptor, which need not be a socket, is readable.
   Awaiter readable() { return {*this, &HandshakeSocket::is_readable}; }
+  /// Runs the session's handshake. All later messages are encrypted.
+  Awaiter secure(std::unique_ptr<TlsSession> session);
   /// Reads the next message, and not a byte more.
   Awaiter next() {
     message_ = {};
@@ -60,10 +71,18 @@ class HandshakeSocket : Immovable {
   [[nodiscard]] const WireMessage& message() const noexcept { return message_; }
 
  private:
+  enum class State : std::uint8_t { plain, securing, secure, tls_failed };
+
   bool is_connected();
   bool is_readable();
-  bool has_message();
+  bool is_secure() { return is_over(&HandshakeSocket::shake_hands); }
+  bool has_message() { return is_over(&HandshakeSocket::read_message); }
+  /// Tries a step that reads. If that neither ends nor fails, awaits more input.
+  bool is_over(bool (HandshakeSocket::*step)());
+  bool shake_hands();
   bool read_message();
+  std::size_t pull(std::span<std::byte> room) noexcept override;
+  bool push(Bytes bytes) noexcept override;
   bool fail(Error failure);
   void on_ready();
   void on_deadline();
@@ -76,7 +95,9 @@ class HandshakeSocket : Immovable {
   Error failure_;
   Timer deadline_{Callback::to<&HandshakeSocket::on_deadline>(this)};
   WireMessage message_;
-  std::optional<MessageSigner> signer_;
+  State state_ = State::plain;
+  std::unique_ptr<TlsSession> session_;
+  std::optional<int> end_;  // The `errno` value, or 0, with which the input has ended.
 };
 
 }  // namespace weft::detail

@@ -2,12 +2,9 @@
 #include "transports/net/message.hpp"
 
 namespace weft::detail {
-namespace {
-constexpr std::array<char, 4> message_mark{'W', 'E', 'F', 'T'};
-}  // namespace
 
 WireMessage::WireMessage(std::uint16_t type, Bytes body) : bytes_(sizeof(Head) + body.size()) {
-  const Head first{message_mark, type, static_cast<std::uint16_t>(body.size())};
+  const Head first{mark, type, static_cast<std::uint16_t>(body.size())};
   put_bytes(put_bytes(bytes_.data(), bytes_of(first)), body);
 }
 
@@ -23,7 +20,7 @@ void WireMessage::append(Bytes more) {
   more = more.first(std::min(more.size(), missing()));
   if (more.empty()) return;
   bytes_.insert(bytes_.end(), more.begin(), more.end());
-  if (std::memcmp(bytes_.data(), message_mark.data(), std::min(bytes_.size(), message_mark.size())) != 0) {
+  if (std::memcmp(bytes_.data(), mark.data(), std::min(bytes_.size(), mark.size())) != 0) {
     make_error(Errc::protocol_error, "whatever is at the other end does not speak Weft's protocol").raise();
   }
 }

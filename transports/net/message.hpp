@@ -18,6 +18,8 @@ namespace weft::detail {
 
 class WireMessage {
  public:
+  static constexpr std::array<char, 4> mark{'W', 'E', 'F', 'T'};
+
   /// An empty one, to `append` to.
   WireMessage() = default;
   WireMessage(std::uint16_t type, Bytes body);

@@ -74,7 +74,7 @@ void check_connected(int socket) {
   if (::getsockopt(socket, SOL_SOCKET, SO_ERROR, &number, &size) != 0) number = errno;
   if (number != 0) throw_connect_error(number);
   // On one host, a port that nobody listens on may be picked as the socket's own, and TCP then connects it to itself.
-  if (Address::local_of(socket).text() == Address::peer_of(socket).text()) throw_connect_error(ECONNREFUSED);
+  if (Address::local_of(socket) == Address::peer_of(socket)) throw_connect_error(ECONNREFUSED);
 }
 
 std::chrono::milliseconds time_queued(int socket) noexcept {
@@ -91,7 +91,6 @@ void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept {
   const auto milliseconds = static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(keepalive).count());
   const int idle_s = std::max(1, milliseconds / 3000);
   const int interval_s = std::max(1, milliseconds / 10'000);
-  disable_nagle(socket);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle_s);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval_s);

@@ -16,14 +16,15 @@ Fd start_connect(const Address& address, const std::string& device = {});
 void check_connected(int socket);
 /// How long a socket that has just been accepted had been waiting for that.
 std::chrono::milliseconds time_queued(int socket) noexcept;
-/// Sets a connected socket up for low latency, and has the kernel probe the peer's a few times in each `keepalive`.
+/// Has the kernel probe the peer's a few times in each `keepalive`.
 void tune_socket(int socket, std::chrono::nanoseconds keepalive) noexcept;
-/// Has small writes leave at once. `tune_socket` does this too.
+/// Has small writes leave at once.
 void disable_nagle(int socket) noexcept;
 
 /// What the kernel knows of a connection.
 struct SocketHealth {
   std::uint64_t unacknowledged_bytes = 0;
+  std::uint64_t overhead_bytes = 0;  ///< What encryption has added to all that was sent.
   /// How long it has been resending without an answer.
   std::chrono::milliseconds unanswered{0};
   /// How long ago the peer's kernel last sent data or an acknowledgement.

@@ -1,15 +1,14 @@
-// A reliable, ordered stream of bytes that never blocks. The tcp lane does all its input and output through this
-// interface, so a layer such as TLS is one more implementation of it.
+// A reliable, ordered stream of bytes that never blocks: a socket, or TLS over one.
 #pragma once
 
 #include <sys/uio.h>
 
-#include <functional>
 #include <memory>
 #include <span>
 
 #include "engine/runtime/event_loop.hpp"
 #include "transports/net/sockets.hpp"
+#include "transports/tls/session.hpp"
 
 namespace weft::detail {
 
@@ -20,7 +19,7 @@ class Stream : Immovable {
   enum class Status : std::uint8_t { ok, would_block, ended, failed };
   struct Result {
     Status status = Status::ok;
-    int error = 0;          ///< The `errno` value, if the call failed.
+    int error = 0;          ///< The `errno` value, if the call failed. `EBADMSG` says that bytes were changed.
     std::size_t bytes = 0;  ///< Above zero exactly if the status is `ok`.
   };
 
@@ -28,8 +27,8 @@ class Stream : Immovable {
 
   /// Fills the front of `buffers`, which must not be empty. `ended` means that the peer has closed the stream.
   virtual Result read(std::span<const iovec> buffers) = 0;
-  /// Takes bytes from the front of `buffers`, and delivers those that it took without any further call. The next call
-  /// may offer other bytes than those that were left.
+  /// Takes bytes from the front of `buffers`, and delivers those that it took without any further call of this. The
+  /// next call may offer other bytes than those that were left.
   virtual Result write(std::span<const iovec> buffers) = 0;
 
   /// Each asks for one call of the stream's `on_ready` callback, when `read` or `write` can make progress.
@@ -40,12 +39,18 @@ class Stream : Immovable {
   virtual void shut_down_reads() noexcept = 0;
   /// Bytes that the stream itself still holds for sending count as unacknowledged.
   [[nodiscard]] virtual SocketHealth health() const noexcept = 0;
-};
+  /// How many of the bytes that `write` took last may not have reached the kernel. They do only while the loop runs,
+  /// and `on_ready` is called then.
+  [[nodiscard]] std::size_t held() const noexcept { return held_; }
 
-/// Makes the stream for a connected socket. It throws if it cannot.
-using StreamFactory = std::function<std::unique_ptr<Stream>(EventLoop& loop, Fd socket, Callback on_ready)>;
+ protected:
+  std::size_t held_ = 0;
+};
 
 /// The stream that passes its bytes to the socket unchanged.
 std::unique_ptr<Stream> make_socket_stream(EventLoop& loop, Fd socket, Callback on_ready);
+/// The stream that encrypts. The session's handshake is over.
+std::unique_ptr<Stream> make_tls_stream(EventLoop& loop, Fd socket, std::unique_ptr<TlsSession> session,
+                                        Callback on_ready);
 
 }  // namespace weft::detail

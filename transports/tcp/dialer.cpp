@@ -9,14 +9,14 @@ namespace {
 constexpr std::chrono::nanoseconds dial_limit = std::chrono::seconds{2};
 }  // namespace
 
-Dialer::Dialer(const Environment& environment, const ContextId& token, const std::optional<Digest>& key, RailPlan plan)
-    : environment_(environment), key_(key), plan_(std::move(plan)), has_answered_(plan_.used) {
+Dialer::Dialer(const Environment& environment, const ContextId& token, const SharedKey& key, RailPlan plan)
+    : environment_(environment), knock_{token}, key_(key), plan_(std::move(plan)), has_answered_(plan_.used) {
   has_answered_[0] = true;
-  targets_.emplace_back(*this, Join{token, {0, 0}, PathRole::on(plan_.rails[0], 0, 0)}).has_joined = true;
+  targets_.emplace_back(*this, Join{{0, 0}, PathRole::on(plan_.rails[0], 0, 0)}).has_joined = true;
   for (std::size_t rail = 0; rail < plan_.used; ++rail) {
     for (unsigned rank = 0; rank < plan_.rails[rail].hints.read_paths; ++rank) {
       const SocketId id{static_cast<std::uint32_t>(targets_.size()), 0};
-      targets_.emplace_back(*this, Join{token, id, PathRole::on(plan_.rails[rail], rail, rank)});
+      targets_.emplace_back(*this, Join{id, PathRole::on(plan_.rails[rail], rail, rank)});
     }
   }
 }
@@ -65,18 +65,10 @@ Coroutine Dialer::Target::run() {
   HandshakeSocket handshake{dialer.environment_.loop,
                             start_connect(rail.address, join.role.rail == 0 ? "" : rail.interface)};
   co_await handshake.connected();
-  if (dialer.key_) join.nonce = random_value<Nonce>();
+  handshake.send(dialer.knock_);
+  co_await handshake.secure(std::make_unique<TlsSession>(Party::connecting, dialer.key_));
   handshake.send(join);
   co_await handshake.next();
-  if (dialer.key_) {
-    static_cast<void>(handshake.message().take<Challenge>());
-    Authenticator authenticator{Party::connecting, {&*dialer.key_, 1}, WireMessage::of(join), handshake.message()};
-    handshake.send(authenticator.proof());
-    co_await handshake.next();
-    if (!authenticator.check(handshake.message().take<Proof>()))
-      make_error(Errc::connection_refused, "what answered there is not this endpoint's peer").raise();
-    co_await handshake.next();
-  }
   static_cast<void>(handshake.message().take<Joined>());
   socket = handshake.release();
 }

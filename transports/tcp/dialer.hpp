@@ -12,7 +12,7 @@ namespace weft::detail::tcp {
 
 class Dialer : Immovable {
  public:
-  Dialer(const Environment& environment, const ContextId& token, const std::optional<Digest>& key, RailPlan plan);
+  Dialer(const Environment& environment, const ContextId& token, const SharedKey& key, RailPlan plan);
 
   /// For the handshake to await: dials the first rail's paths side by side, once, and gives those that have joined.
   struct FirstRail {
@@ -38,7 +38,7 @@ class Dialer : Immovable {
 
     Dialer& dialer;
     Join join;
-    Fd socket;
+    SecuredSocket socket;
     bool has_joined = false;
     RedialBackoff backoff;
     std::optional<TimedTask> task;
@@ -48,7 +48,8 @@ class Dialer : Immovable {
   void try_spare(std::size_t rail, std::chrono::nanoseconds pause);
 
   Environment environment_;
-  std::optional<Digest> key_;
+  Knock knock_;
+  SharedKey key_;
   RailPlan plan_;
   std::function<void(JoinedSocket)> on_joined_;  // Empty until `start`.
   std::vector<bool> has_answered_;               // For each rail in use.

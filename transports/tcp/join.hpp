@@ -1,9 +1,8 @@
 // How one more socket joins a tcp lane. Only the connecting side dials, so one forwarded port is enough.
 //
+//   Knock                              ->
+//   TLS                                <->   TLS            with a key from the session of the endpoint's first socket
 //   Join                               ->
-//                                      <-    Challenge      only with a secret: both prove that they hold the key
-//   Proof                              ->                   that this endpoint's handshake gave them
-//                                      <-    Proof
 //                                      <-    Joined
 #pragma once
 
@@ -32,12 +31,15 @@ struct PathRole {
   }
 };
 
+struct Knock {
+  static constexpr std::uint16_t type = 15;
+  ContextId token{};  ///< From the first socket's handshake. It names the endpoint.
+};
+
 struct Join {
   static constexpr std::uint16_t type = 16;
-  ContextId token{};  ///< From the first socket's handshake. It names the endpoint.
   SocketId socket{};
   PathRole role;
-  Nonce nonce{};  ///< Only with a secret.
 };
 
 struct Joined {
@@ -47,15 +49,15 @@ struct Joined {
 
 struct JoinedSocket {
   Join join;
-  Fd socket;
+  SecuredSocket link;
 };
 
 /// What a listener needs to check a joining socket, and to hand it to its endpoint.
 struct JoinTarget {
-  std::optional<Digest> key;  ///< Only with a secret.
+  SharedKey key{};
   std::function<void(JoinedSocket)> take;
 
-  /// Each dial has a higher epoch than the last for its index, which exposes a replayed request.
+  /// Each dial has a higher epoch than the last for its index, which exposes one that was held up on its way.
   [[nodiscard]] bool is_fresh(const SocketId& id) const {
     const auto last = last_epochs.find(id.index);
     return id.index <= PathRole::max_index && (last == last_epochs.end() || id.epoch > last->second);

@@ -12,11 +12,16 @@ namespace {
 constexpr std::size_t most_queued = std::size_t{64} * path_depth;
 constexpr ProtocolViolation answers_unread = "goes on asking, and has left more answers unread than the limit";
 
+std::unique_ptr<Stream> stream_over(EventLoop& loop, SecuredSocket link, Callback on_ready) {
+  return link.session ? make_tls_stream(loop, std::move(link.socket), std::move(link.session), on_ready)
+                      : make_socket_stream(loop, std::move(link.socket), on_ready);
+}
+
 }  // namespace
 
-PathSocket::PathSocket(const Environment& environment, const StreamFactory& make_stream, Fd socket, Owner& owner)
+PathSocket::PathSocket(const Environment& environment, SecuredSocket link, Owner& owner)
     : Poller(environment.loop),
-      stream_(make_stream(environment.loop, std::move(socket), Callback::to<&PathSocket::on_ready>(this))),
+      stream_(stream_over(environment.loop, std::move(link), Callback::to<&PathSocket::on_ready>(this))),
       owner_(owner),
       keys_(environment.domain.keys),
       sender_(*stream_, keys_),
@@ -32,7 +37,8 @@ bool PathSocket::poll() {
   if (result == Receiver::Result::ended) fail(make_error(Errc::peer_lost, "the other end closed the socket"));
   if (result == Receiver::Result::failed) {
     const int number = receiver_.error();
-    const Error cause{Errc::peer_lost, system_message(number)};
+    const Error cause{Errc::peer_lost,
+                      number == EBADMSG ? "TLS found bytes that were changed on their way" : system_message(number)};
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
   if (result == Receiver::Result::malformed) fail_for_violation(receiver_.violation());
@@ -41,7 +47,9 @@ bool PathSocket::poll() {
   } else {
     budget_.on_idle();
   }
-  if (result == Receiver::Result::idle && bytes_sent() == sent_before) return false;
+  const bool has_let_go = was_holding_ && held() == 0;
+  was_holding_ = held() != 0;
+  if (result == Receiver::Result::idle && bytes_sent() == sent_before && !has_let_go) return false;
   owner_.on_progress();
   return true;
 }
@@ -57,6 +65,7 @@ Receiver::Result PathSocket::discard_input() {
 void PathSocket::flush() {
   if (!is_alive()) return;
   const Sender::Result result = sender_.flush(budget_.bytes());
+  was_holding_ |= held() != 0;
   // A socket that cannot send may still hold what the peer sent last. It fails once reading has reached its end.
   is_blocked_ = result == Sender::Result::blocked || result == Sender::Result::failed;
   if (result == Sender::Result::blocked) stream_->await_writable();

@@ -4,6 +4,7 @@
 #include "transports/api/environment.hpp"
 #include "transports/api/lane.hpp"
 #include "transports/api/untrusted.hpp"
+#include "transports/net/handshake_socket.hpp"
 #include "transports/tcp/receiver.hpp"
 #include "transports/tcp/sender.hpp"
 #include "transports/tcp/turn_budget.hpp"
@@ -32,7 +33,7 @@ class PathSocket final : Poller, Receiver::Handler {
     ~Owner() = default;
   };
 
-  PathSocket(const Environment& environment, const StreamFactory& make_stream, Fd socket, Owner& owner);
+  PathSocket(const Environment& environment, SecuredSocket link, Owner& owner);
 
   using Poller::activate;
   /// Reads and writes what it can.
@@ -60,6 +61,7 @@ class PathSocket final : Poller, Receiver::Handler {
   [[nodiscard]] bool has_gone_silent() const noexcept { return state_ == State::silent; }
   [[nodiscard]] bool is_blocked() const noexcept { return is_blocked_; }
   [[nodiscard]] bool has_unsent() const noexcept { return sender_.has_work(); }
+  [[nodiscard]] std::size_t held() const noexcept { return stream_->held(); }
   /// Whether several chunks are unanswered.
   [[nodiscard]] bool is_busy() const noexcept { return !chunks_.empty() && &chunks_.front() != &chunks_.back(); }
   [[nodiscard]] bool has_chunks() const noexcept { return !chunks_.empty(); }
@@ -97,7 +99,8 @@ class PathSocket final : Poller, Receiver::Handler {
   std::uint64_t answers_ = 0;
   State state_ = State::open;
   ReadData read_data_ = ReadData::awaited;
-  bool is_blocked_ = false;  // The stream is full, and will call `on_ready` when it has room.
+  bool is_blocked_ = false;   // The stream is full, and will call `on_ready` when it has room.
+  bool was_holding_ = false;  // The stream has held bytes back since the owner last heard of progress.
   Error failure_;
   Deferred flush_soon_{Callback::to<&PathSocket::flush_and_notify>(this)};
 };

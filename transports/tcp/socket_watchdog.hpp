@@ -16,7 +16,7 @@ class SocketWatchdog {
   /// Records the socket's progress, and says whether the peer has answered on it since the last sample.
   bool sample(const PathSocket& socket, bool is_owed_an_answer) {
     const SocketHealth health = socket.health();
-    const std::uint64_t delivered = socket.bytes_sent() - health.unacknowledged_bytes;
+    const std::uint64_t delivered = socket.bytes_sent() + health.overhead_bytes - health.unacknowledged_bytes;
     const bool was_heard = std::exchange(received_, socket.bytes_received()) != socket.bytes_received();
     const bool is_draining = std::exchange(had_backlog_, health.unacknowledged_bytes != 0) && delivered != delivered_;
     delivered_ = delivered;

@@ -28,11 +28,11 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
       : environment_(environment),
         token_(setup.token),
         join_registry_(std::move(setup.join_registry)),
-        make_stream_(std::move(setup.make_stream)),
+        is_encrypted_(setup.session != nullptr),
         dialer_(std::move(setup.dialer)) {
     capabilities_ = describe();
     const std::uint64_t min_chunk = setup.paths.empty() ? 128 * kib : setup.paths.front().join.role.min_chunk;
-    install({{token_, {0, 0}, {min_chunk, 0, 0, 1}}, std::move(setup.message_socket)});
+    install({{{0, 0}, {min_chunk, 0, 0, 1}}, {std::move(setup.message_socket), std::move(setup.session)}});
     for (JoinedSocket& path : setup.paths) install(std::move(path));
     send_frames_on(0);
     describe_paths();
@@ -70,9 +70,10 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
       sent_at_ = Clock::now();
     }
     is_gathering_ = log_.unsent() != 0;
+    const bool has_left = !is_gathering_ && frame_socket_->held() == 0;
     if (is_gathering_ || owes_report_) frame_socket_->flush_soon();
-    owes_report_ |= is_gathering_;
-    return is_gathering_ ? log_.written() : 0;
+    owes_report_ |= !has_left;
+    return has_left ? 0 : log_.written();
   }
 
   void post(Chunk& chunk) override {
@@ -170,9 +171,11 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   }
 
   void report_sent() {
-    if (!owes_report_ || log_.sent() <= reported_) return;
-    reported_ = log_.sent();
-    owes_report_ = log_.unsent() != 0;
+    // A frame has left only when the kernel has it, since the program may then stop driving the worker.
+    const std::uint64_t held = frame_socket_ != nullptr ? frame_socket_->held() : 0;
+    if (!owes_report_ || log_.sent() <= reported_ + held) return;
+    reported_ = log_.sent() - held;
+    owes_report_ = reported_ != log_.written();
     sink_->on_sent(reported_);
   }
 
@@ -196,10 +199,11 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   void install(JoinedSocket joined) {
     const std::uint32_t index = joined.join.socket.index;
     const PathRole& role = joined.join.role;
-    std::string rail = interface_of(Address::local_of(joined.socket.get()));
-    tune_socket(joined.socket.get(), keepalive_of(environment_.config));
-    auto socket = std::make_unique<PathSocket>(environment_, make_stream_, std::move(joined.socket),
-                                               static_cast<PathSocket::Owner&>(*this));
+    std::string rail = interface_of(Address::local_of(joined.link.socket.get()));
+    tune_socket(joined.link.socket.get(), keepalive_of(environment_.config));
+    if (!is_encrypted_) joined.link.session.reset();
+    auto socket =
+        std::make_unique<PathSocket>(environment_, std::move(joined.link), static_cast<PathSocket::Owner&>(*this));
     while (slots_.size() <= index) {
       capabilities_.paths.push_back({.name = concat("socket ", slots_.size()), .rail = {}});
       slots_.emplace_back();
@@ -424,7 +428,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   Environment environment_;
   ContextId token_;
   std::shared_ptr<JoinRegistry> join_registry_;
-  StreamFactory make_stream_;
+  bool is_encrypted_;
   std::unique_ptr<Dialer> dialer_;
 
   RetransmitLog log_;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "transports/api/lane.hpp"
-#include "transports/net/stream.hpp"
 #include "transports/tcp/dialer.hpp"
 
 namespace weft::detail::tcp {
@@ -11,10 +10,11 @@ namespace weft::detail::tcp {
 struct LaneSetup {
   ContextId token{};
   Fd message_socket{};
+  /// That of the message socket. Without one no socket of the lane is encrypted, once it has joined.
+  std::unique_ptr<TlsSession> session{};
   std::vector<JoinedSocket> paths{};
-  std::unique_ptr<Dialer> dialer{};                ///< On the connecting side.
-  std::shared_ptr<JoinRegistry> join_registry{};   ///< On the listening side.
-  StreamFactory make_stream = make_socket_stream;  ///< Applied to every socket of the lane, once it has joined.
+  std::unique_ptr<Dialer> dialer{};               ///< On the connecting side.
+  std::shared_ptr<JoinRegistry> join_registry{};  ///< On the listening side.
 };
 
 std::unique_ptr<Lane> make_lane(const Environment& environment, LaneSetup setup);

@@ -70,6 +70,7 @@ class Worker {
   ~Worker();
 
   /// Listens on `host:port`, `[ipv6]:port`, or `:port` for loopback. Port 0 picks one. Throws `weft::Exception`.
+  /// On any address, other hosts and users get in only with a secret or certificates, or under WEFT_ALLOW=anyone.
   [[nodiscard]] Listener listen(std::string_view address = "127.0.0.1:0") const;
   /// Connects to a listener, this worker's own included, and finds the lanes that reach it.
   Future<Endpoint> connect(std::string_view address) const;

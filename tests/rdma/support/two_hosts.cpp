@@ -10,7 +10,8 @@ namespace weft::test {
 namespace {
 
 Settings over_verbs(const Settings& extra) {
-  Settings settings{{"transports", "verbs"}, {"connect_timeout", "25s"}};
+  // An emulated processor would take seconds to stretch a secret.
+  Settings settings{{"transports", "verbs"}, {"connect_timeout", "25s"}, {"allow", "anyone"}};
   for (const auto& [name, value] : extra.entries()) settings.set(name, value);
   return settings;
 }
