@@ -30,4 +30,6 @@ weft_fuzzer(handshake 400 weft::weft)
 weft_fuzzer(key 5000)
 weft_fuzzer(metadata 5000 weft::weft)
 weft_fuzzer(table 5000 weft::weft)
+weft_fuzzer(verbs 2000 weft_transports)
+target_compile_options(weft_fuzz_verbs PRIVATE ${coverage}) # Its parsers are headers.
 weft_fuzzer(settings 400 weft_transports)

@@ -92,6 +92,14 @@ TEST_P(LesserCard, WithoutReliableConnectionsTcpStandsInAndSaysSo) {
   EXPECT_GT(used(a->peer.metrics(), "put", "tcp").bytes, 0U) << describe(a->peer.metrics());
 }
 
+TEST_P(LesserCard, APeerThatCannotBeFoundBlocksTheListenerOnceAndNotForEachPath) {
+  limit_cards({.finds_peers = false});
+  take_card_log();
+  connect({{"transports", "verbs,tcp"}, {"net_devices", ports[0].name()}, {"paths", "8"}});
+  EXPECT_TRUE(fell_back(a->peer, "tcp stands in for verbs"));
+  EXPECT_LE(take_card_log().routes.size(), 2U);
+}
+
 WEFT_ON_VERBS(LesserCard);
 
 }  // namespace

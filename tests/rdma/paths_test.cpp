@@ -99,8 +99,9 @@ TEST_P(QueuePairs, OnRoceTheyDifferInUdpSourcePort) {
   }
   ASSERT_THAT(source_ports, SizeIs(2));
   for (const auto& [side, chosen] : source_ports) {
-    EXPECT_GE(chosen.size(), paths);
-    EXPECT_THAT(std::set(chosen.begin(), chosen.end()), SizeIs(chosen.size()));
+    // The two queue pairs of a path share a port, and the one for messages has its own.
+    EXPECT_THAT(chosen, SizeIs(2 * paths + 1));
+    EXPECT_THAT(std::set(chosen.begin(), chosen.end()), SizeIs(paths + 1));
   }
 }
 

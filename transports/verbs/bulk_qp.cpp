@@ -78,7 +78,7 @@ void BulkQp::chain_piece(Job& job) {
   const Segment& segment = *rest.first;
   const std::uint64_t offset = segment.offset + rest.skip;
   std::byte* data = segment.local + rest.skip;
-  const RkeyRange* range = job.target->range(id().rail, offset);
+  const RkeyRange* range = job.target->range(id(), offset);
   if (range == nullptr) make_error(Errc::unreachable, "at the peer, ", job.target->why_unreachable.message()).raise();
   std::uint64_t size = std::min({segment.size - rest.skip, rest.bytes, range->end - offset, max_message()});
 
@@ -156,7 +156,7 @@ ibv_sge BulkQp::bounce(Job& job, std::byte* data, std::uint64_t size) {
 void BulkQp::chain_atomic(Job& job) {
   const AtomicRequest& request = job.atomic->request;
   const std::uint64_t offset = job.atomic->offset;
-  const RkeyRange& range = *job.target->range(id().rail, offset);
+  const RkeyRange& range = *job.target->range(id(), offset);
   Card& card = queue().card();
   job.buffers.push_back(queue().buffers().take(card));
   const ibv_sge result = job.buffers.back().piece(card, 0, sizeof request.operand);
@@ -171,10 +171,9 @@ void BulkQp::chain_atomic(Job& job) {
 void BulkQp::end_chain() {
   // Jobs that have added nothing still need a completion to wait for.
   if (flush_at_ || (chained_ == 0 && !in_chain_.empty())) {
-    const Card& card = queue().card();
     const RemoteAddress place = flush_at_.value_or(flush_word());
     add(IBV_WR_RDMA_READ).wr.rdma = {place.address, place.key};
-    add_piece(card.flush_word().piece(card.flush_data(), 1));
+    add_piece(queue().card().flush_landing());
   }
   for (Job& job : in_chain_) job.done_at = sequence();
   in_flight_.splice(in_flight_.end(), in_chain_);

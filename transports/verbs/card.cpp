@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <bit>
+
 #include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
@@ -14,6 +16,13 @@ unsigned forks_so_far() noexcept {
   static std::atomic<unsigned> forks{0};
   [[maybe_unused]] static const int hooked = ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
   return forks;
+}
+
+/// Any peer may use a registration's rkey, which is easy to guess and soon reused. So its address is what a peer has to
+/// know. The shift keeps huge pages aligned.
+std::uint64_t secret_shift(std::uint64_t size) {
+  const std::uint64_t alignment = std::clamp<std::uint64_t>(std::bit_floor(size), 64 * kib, 1024 * mib);
+  return (random_value<std::uint64_t>() >> 1U) / alignment * alignment;
 }
 
 void close_card(Card* card) {
@@ -48,22 +57,18 @@ Card::Card(ibv_device* device) : forks_(forks_so_far()), context_(ibv_open_devic
   attributes.cap = {1, 1, 1, 1, 0};
   static_cast<void>(create_qp(domain(), attributes));
 
-  flush_page_ = Mapping::anonymous(cache_line);
-  // The first registration has no address shift. This one needs that, because providers copy small reads to their
-  // local address themselves.
-  flush_registration_ =
-      register_memory(flush_page_.data(), cache_line, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
-  // Some drivers claim windows that their provider does not offer.
-  if ((limits_.device_cap_flags & IBV_DEVICE_MEM_WINDOW) != 0 && limits_.max_mw > 0 &&
-      Owned<ibv_mw>{ibv_alloc_mw(domain(), IBV_MW_TYPE_1)})
-    windows_ = std::make_unique<WindowPool>(domain());
+  flush_page_ = Mapping::anonymous(2 * cache_line);
+  const std::uint64_t address = flush_source_.address_of(flush_page_.data());
+  flush_source_.region =
+      own(ibv_reg_mr_iova2(domain(), flush_page_.data(), cache_line, address, IBV_ACCESS_REMOTE_READ), context(),
+          "register memory");
+  flush_landing_ = register_memory(flush_page_.data() + cache_line, cache_line, IBV_ACCESS_LOCAL_WRITE);
+  windows_.emplace(domain(), limits_);
 }
 
 Registration Card::register_memory(std::byte* data, std::size_t size, unsigned access, const GpuAllocation* gpu) {
-  // Cards reuse rkeys soon. Each registration for peers gets addresses of its own, so that a stale rkey reaches
-  // nothing.
   const bool is_remote = (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0;
-  Registration made{nullptr, is_remote ? (registrations_++ % 0x7fff) << 48U : 0};
+  Registration made{nullptr, is_remote ? secret_shift(size) : 0};
   std::string no_dma_buf;
   if (gpu != nullptr) {
     if (!Gpus::get()->allows_rdma(gpu->device))
@@ -78,10 +83,6 @@ Registration Card::register_memory(std::byte* data, std::size_t size, unsigned a
                         "), nor by the module nvidia-peermem");
   }
   made.region.reset(ibv_reg_mr_iova2(domain(), data, size, made.address_of(data), access));
-  if (!made.region && made.shift != 0 && (errno == EINVAL || errno == EOPNOTSUPP)) {
-    made.shift = 0;
-    made.region.reset(ibv_reg_mr_iova2(domain(), data, size, made.address_of(data), access));
-  }
   if (made.region) return made;
   const int error = errno;
   throw_device_error(context(), concat("register ", gpu != nullptr ? "a piece" + no_dma_buf : "memory"), error);
@@ -91,16 +92,16 @@ bool Card::is_inherited() const noexcept { return forks_ != forks_so_far(); }
 
 /// Records an event, and says whether the listeners have to be woken for it.
 bool Card::note(const ibv_async_event& event) {
-  // A pair cannot be destroyed before its event is acknowledged. The window pool's has no context.
+  // A pair cannot be destroyed before its event is acknowledged.
   const auto async_state = [&] { return static_cast<QpAsyncState*>(event.element.qp->qp_context); };
   switch (event.event_type) {
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-      if (async_state() != nullptr) async_state()->is_drained = true;
+      async_state()->is_drained = true;
       return false;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-      if (async_state() != nullptr) async_state()->has_failed = true;
+      async_state()->has_failed = true;
       return true;
     case IBV_EVENT_DEVICE_FATAL:
     case IBV_EVENT_CQ_ERR:

@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "transports/verbs/window_pool.hpp"
+#include "transports/verbs/windows.hpp"
 
 namespace weft::detail::verbs {
 
@@ -36,13 +36,17 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   [[nodiscard]] ibv_pd* domain() const noexcept { return domain_.get(); }
   [[nodiscard]] const ibv_device_attr& limits() const noexcept { return limits_; }
   [[nodiscard]] bool has_atomics() const noexcept { return limits_.atomic_cap != IBV_ATOMIC_NONE; }
-  /// The target of the one-byte reads that flush writes: peers read it, and this side's own such reads land in it.
-  [[nodiscard]] const Registration& flush_word() const noexcept { return flush_registration_; }
-  [[nodiscard]] const std::byte* flush_data() const noexcept { return flush_page_.data(); }
-  /// Null on a card without memory windows.
-  [[nodiscard]] WindowPool* windows() const noexcept { return windows_.get(); }
+  /// For the one-byte reads that flush writes: the byte that any peer may read, and the one where this side's land.
+  [[nodiscard]] ibv_sge flush_source() const noexcept {
+    return {flush_source_.address_of(flush_page_.data()), 1, flush_source_.region->rkey};
+  }
+  [[nodiscard]] ibv_sge flush_landing() const noexcept {
+    return flush_landing_.piece(flush_page_.data() + cache_line, 1);
+  }
+  [[nodiscard]] WindowPool& windows() noexcept { return *windows_; }
 
-  /// `size` must not exceed the card's largest registration. Throws if the card refuses.
+  /// `size` must not exceed the card's largest registration. One with rights for peers gets a secret address. Throws if
+  /// the card refuses.
   [[nodiscard]] Registration register_memory(std::byte* data, std::size_t size, unsigned access,
                                              const GpuAllocation* gpu = nullptr);
   /// Held while a region or a key is registered, so that two workers do not both do it.
@@ -67,9 +71,9 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   Owned<ibv_pd> domain_;
   ibv_device_attr limits_{};
   Mapping flush_page_;
-  Registration flush_registration_;
-  std::unique_ptr<WindowPool> windows_;
-  std::atomic<std::uint64_t> registrations_{0};
+  Registration flush_source_;
+  Registration flush_landing_;
+  std::optional<WindowPool> windows_;
 
   std::mutex listeners_mutex_;
   std::vector<int> wakeups_;

@@ -53,6 +53,8 @@ class CardAtomics : Immovable {
       auto* qp = is_possible ? manager_.qp<BulkQp>(target->atomic_rail, 1) : nullptr;
       if (is_possible && qp == nullptr && manager_.rails()[target->atomic_rail].is_up())
         return;  // The queue pair is being redialled.
+      if (qp != nullptr && !target->covers(qp->id())) return rkeys_.request(atomic.key);
+      if (qp != nullptr && target->range(qp->id(), atomic.offset) == nullptr) qp = nullptr;
       if (qp != last_qp_ && in_flight_ != 0 && !is_closed_) return;
       queue_.pop_front();
       if (qp == nullptr) {
@@ -71,8 +73,7 @@ class CardAtomics : Immovable {
     const std::size_t rail = target.atomic_rail;
     return rail < manager_.rails().size() && manager_.rails()[rail].was_up() &&
            manager_.rails()[rail].card->has_atomics() &&
-           target.check(Access::read_write, atomic.offset, 8) == Refusal::none &&
-           target.range(target.atomic_rail, atomic.offset) != nullptr;
+           target.check(Access::read_write, atomic.offset, 8) == Refusal::none;
   }
 
   EventLoop& loop_;

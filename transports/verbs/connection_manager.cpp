@@ -8,7 +8,8 @@
 namespace weft::detail::verbs {
 namespace {
 
-constexpr unsigned most_paths = 64;
+/// Queue pairs that are being closed. Each rail and path that fails at once makes one.
+constexpr std::size_t most_retired = 4096;
 /// RoCE v2 folds a label into 14 bits of UDP source port. Labels up to here all give different ports, and 0 is none.
 constexpr std::uint32_t distinct_labels = 0x3fff;
 
@@ -132,6 +133,7 @@ ConnectionManager::Slot* ConnectionManager::find(const QpId& id) noexcept {
 
 bool ConnectionManager::on(ControlType type, Bytes body) {
   review_soon();
+  if (retired_.size() > most_retired) return false;
   if (Open record; type == Open::type) return !plan_ && take_front(body, record) && on(record);
   if (Opened record; type == Opened::type && plan_ && take_front(body, record)) {
     on(record);
@@ -148,22 +150,24 @@ bool ConnectionManager::on(ControlType type, Bytes body) {
 
 bool ConnectionManager::on(const Open& record) {
   const QpId& id = record.qp;
-  if (id.rail >= rails_.size() || record.offered_port >= ports_.size() || record.put_paths == 0 ||
-      record.put_paths > record.read_paths || record.read_paths > most_paths)
-    return false;
+  if (!record.is_well_formed(ports_.size())) return false;
   Rail& rail = rails_[id.rail];
   if (rail.port == nullptr) {
     set_up(id.rail, record.offered_port, record.port,
            {record.put_paths, record.read_paths, record.min_chunk, "as the connecting side chose"});
   }
   if (id.index >= rail.slots.size() || rail.slots[id.index].qp) return false;
+  const Clock::time_point start = Clock::now();
   const Result<void> opened = attempt([&] {
+    if (start < rail.refuses_until) Error{Errc::unreachable, rail.failure}.raise();
     rail.path = PathRecord::from(rail.card->context(), *rail.port, rail.path.remote, environment_.config);
     QueuePair& pair = make_qp(id, record.pair.flow_label & distinct_labels);
     pair.connect(record.pair);
     control_.send(Opened{id, pair.address()});
   });
   if (opened) return true;
+  // Looking for an address that nobody has blocks this worker for a second, which a peer must not be able to repeat.
+  if (start >= rail.refuses_until) rail.refuses_until = start + 10 * (Clock::now() - start);
   if (!rail.slots[id.index].qp) control_.send(Closed{id, 1}, opened.message());
   fail_rail(id.rail, opened.message());
   return true;

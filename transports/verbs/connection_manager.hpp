@@ -38,7 +38,8 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
     RailHints hints;
     std::vector<Slot> slots;  ///< The first is for packets.
     State state = State::never_up;
-    std::string failure;  ///< Why it last went down, or failed to come up.
+    std::string failure;              ///< Why it last went down, or failed to come up.
+    Clock::time_point refuses_until;  ///< On the listening side, after it has failed to open a queue pair.
 
     [[nodiscard]] bool is_up() const noexcept { return state == State::up; }
     [[nodiscard]] bool was_up() const noexcept { return state != State::never_up; }

@@ -17,8 +17,8 @@ void check_parts(const Card& card, std::uint64_t size) {
 }
 
 /// The kernel pins pages for writing where windows may be bound, and dma-buf takes none.
-bool takes_windows(const RegionState& region, const Card& card) {
-  return card.windows() != nullptr && region.is_writable() && region.gpu() == nullptr;
+bool takes_windows(const RegionState& region, Card& card) {
+  return card.windows().has_windows() && region.is_writable() && region.gpu() == nullptr;
 }
 
 unsigned remote_rights(Access access, bool has_atomics) {
@@ -59,66 +59,63 @@ RegisteredRegion& RegisteredRegion::of(const RegionState& region, Card& card, Rd
   return *made;
 }
 
-KeyExport& KeyExport::of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics) {
-  if (MemoryAttachment* known = pin.attachments().find(&place.card)) return static_cast<KeyExport&>(*known);
+KeyExport& KeyExport::of(const KeyTable::Pin& pin, Card& card, bool has_atomics, RdmaMetrics& metrics) {
+  if (MemoryAttachment* known = pin.attachments().find(&card)) return static_cast<KeyExport&>(*known);
   // Two workers may both get here. Each then has an export, and both end with the key.
-  auto* made = new KeyExport{place.card};
-  made->add_ref();
-  made->failure_ = attempt([&] { made->open(*pin, place, metrics); }).failure();
-  if (made->failure_) {
-    made->close();
-    made->ranges_.clear();
-  }
+  auto* made = new KeyExport{*pin.operator->(), card, has_atomics, metrics};
   pin.attachments().add(*made);
   return *made;
 }
 
-void KeyExport::open(const Exposure& memory, const Place& place, RdmaMetrics& metrics) {
-  Card& card = place.card;
-  check_parts(card, memory.size);
-  const unsigned rights = remote_rights(memory.access, place.has_atomics && memory.gpu == nullptr);
-  if (memory.region != nullptr && takes_windows(*memory.region, card)) {
-    region_ = Ref<RegisteredRegion>{&RegisteredRegion::of(*memory.region, card, metrics)};
-    if (region_->failure()) region_->failure().raise();
+KeyExport::KeyExport(const Exposure& memory, Card& card, bool has_atomics, RdmaMetrics& metrics)
+    : MemoryAttachment(&card),
+      memory_(memory),
+      card_(card.shared_from_this()),
+      rights_(remote_rights(memory.access, has_atomics)) {
+  if (memory.region == nullptr || !takes_windows(*memory.region, card)) return;
+  region_ = Ref<RegisteredRegion>{&RegisteredRegion::of(*memory.region, card, metrics)};
+  failure_ = region_->failure();
+  for (std::uint64_t at = 0, size = 0; at < memory.size && !failure_; at += size) {
+    size = std::min(memory.size - at, WindowPool::max_window);
+    const Registration& whole = region_->find(memory.data + at, size);
+    parts_.push_back({whole.region.get(), whole.address_of(memory.data + at), size, rights_});
   }
-  for (std::uint64_t at = 0, size = 0; at < memory.size; at += size) {
-    std::byte* data = memory.data + at;
-    if (region_) {
-      size = std::min(memory.size - at, WindowPool::max_window);
-      const Registration& whole = region_->find(data, size);
-      if (auto window = card.windows()->open(place.path, {whole.region.get(), whole.address_of(data), size, rights})) {
-        ranges_.push_back({at + size, whole.address_of(memory.data), window->rkey});
-        windows_.push_back({std::move(window), whole.region.get()});
-        // Count this bind and also the one that will undo it, which may run on a thread without metrics.
-        for (std::uint64_t* count : {&metrics.work_requests, &metrics.doorbells, &metrics.completions}) *count += 2;
-        continue;
-      }
+}
+
+Gate::Outcome KeyExport::open_windows(Gate& gate, const QpId& qp, PoolVector<std::unique_ptr<Window>>& windows) {
+  const std::size_t before = windows.size();
+  std::uint64_t at = 0;
+  for (const ibv_mw_bind_info& part : parts_) {
+    Window& window = *windows.emplace_back(std::make_unique<Window>(card_->windows()));
+    window.range = {.end = at + part.length, .base = part.addr - at, .qp = qp};
+    at += part.length;
+    if (const Gate::Outcome outcome = gate.open(window, part, windows_); outcome != Gate::Outcome::done) {
+      windows.resize(before);
+      return outcome;
     }
-    size = std::min(memory.size - at, card.limits().max_mr_size);
-    const unsigned local = allows(memory.access, Access::write) ? IBV_ACCESS_LOCAL_WRITE : 0;
-    const Registration& own =
-        registrations_.emplace_back(card.register_memory(data, size, relaxed_ordering | local | rights, memory.gpu));
-    ranges_.push_back({at + size, own.address_of(memory.data), own.region->rkey});
-    ++metrics.registrations;
   }
+  return Gate::Outcome::done;
 }
 
-void KeyExport::close() noexcept {
-  registrations_.clear();
-  if (!region_) return;
-  for (Window& each : windows_) card_->windows()->close(each.window, each.region);
-  region_ = {};
+Result<std::span<const RkeyRange>> KeyExport::registered(RdmaMetrics& metrics) {
+  std::call_once(registering_, [&] {
+    if (!failure_) failure_ = attempt([&] { register_for_peers(metrics); }).failure();
+    if (failure_) registrations_.clear();
+  });
+  if (failure_) return failure_;
+  return std::span<const RkeyRange>{ranges_};
 }
 
-void KeyExport::end() noexcept {
-  if (card_->is_inherited()) return;
-  close();
-  release();
-}
-
-KeyExport::~KeyExport() {
-  for (Window& each : windows_) {
-    if (each.window) card_->windows()->recycle(std::move(each.window));
+void KeyExport::register_for_peers(RdmaMetrics& metrics) {
+  check_parts(*card_, memory_.size);
+  const unsigned access =
+      relaxed_ordering | rights_ | (allows(memory_.access, Access::write) ? IBV_ACCESS_LOCAL_WRITE : 0);
+  for (std::uint64_t at = 0, size = 0; at < memory_.size; at += size) {
+    size = std::min(memory_.size - at, card_->limits().max_mr_size);
+    const Registration& own =
+        registrations_.emplace_back(card_->register_memory(memory_.data + at, size, access, memory_.gpu));
+    ranges_.push_back({.end = at + size, .base = own.address_of(memory_.data), .key = own.region->rkey, .qp = {}});
+    ++metrics.registrations;
   }
 }
 

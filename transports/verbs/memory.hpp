@@ -2,7 +2,8 @@
 //
 // A region is registered once on a card, with no rights for peers, and stays so until the region is gone. Peers reach
 // it through a `KeyExport`, which lasts as long as their key does. That consists of memory windows on the region's
-// registration or, where there can be none, of a registration of its own.
+// registration, one for each path of each peer that has shown the key. Where there can be none, it is a registration of
+// its own, at an address that only those peers are told.
 #pragma once
 
 #include <weft/metrics.hpp>
@@ -40,36 +41,34 @@ class RegisteredRegion final : public Counted, MemoryAttachment {
   Error failure_;
 };
 
-/// The rkeys of one Weft key on one card. Whoever has published them keeps a reference for as long as the peer may have
-/// them cached, so that the windows are not bound to other memory meanwhile.
-class KeyExport final : public Counted, MemoryAttachment {
+/// The ways into the memory behind one key, on one card. It ends with the key, so it is used under a pin.
+class KeyExport final : MemoryAttachment, public Pooled {
  public:
-  struct Place {
-    Card& card;
-    const PathRecord& path;
-    bool has_atomics;
-  };
   /// Finds the export of the pinned key on that card, or makes it.
-  static KeyExport& of(const KeyTable::Pin& pin, const Place& place, RdmaMetrics& metrics);
-  ~KeyExport() override;
+  static KeyExport& of(const KeyTable::Pin& pin, Card& card, bool has_atomics, RdmaMetrics& metrics);
 
-  [[nodiscard]] const Error& failure() const noexcept { return failure_; }
-  /// The `rail` of each range is left for the caller to fill in.
-  [[nodiscard]] std::span<const RkeyRange> ranges() const noexcept { return ranges_; }
+  /// How many windows open it to one path. 0 if it can have none.
+  [[nodiscard]] std::size_t window_count() const noexcept { return parts_.size(); }
+  /// Appends those to `windows`, or none of them.
+  Gate::Outcome open_windows(Gate& gate, const QpId& qp, PoolVector<std::unique_ptr<Window>>& windows);
+  /// Makes its own registration, unless it has one. The `qp` of each range is left for the caller to fill in.
+  Result<std::span<const RkeyRange>> registered(RdmaMetrics& metrics);
 
  private:
-  struct Window {
-    Owned<ibv_mw> window;
-    ibv_mr* region;
-  };
-  explicit KeyExport(Card& card) : MemoryAttachment(&card), card_(card.shared_from_this()) {}
-  void open(const Exposure& memory, const Place& place, RdmaMetrics& metrics);
-  void close() noexcept;
-  void end() noexcept override;
+  KeyExport(const Exposure& memory, Card& card, bool has_atomics, RdmaMetrics& metrics);
+  ~KeyExport() { card_->windows().close(windows_); }
+  void end() noexcept override {
+    if (!card_->is_inherited()) delete this;
+  }
+  void register_for_peers(RdmaMetrics& metrics);
 
+  const Exposure& memory_;
   std::shared_ptr<Card> card_;
+  unsigned rights_;
   Ref<RegisteredRegion> region_;
-  PoolVector<Window> windows_;
+  PoolVector<ibv_mw_bind_info> parts_;
+  KeyWindows windows_;
+  std::once_flag registering_;
   PoolVector<Registration> registrations_;
   PoolVector<RkeyRange> ranges_;
   Error failure_;

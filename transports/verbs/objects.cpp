@@ -119,4 +119,10 @@ void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, con
   go(IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
+void stop_qp(ibv_qp* pair) noexcept {
+  ibv_qp_attr state{};
+  state.qp_state = IBV_QPS_ERR;
+  ibv_modify_qp(pair, &state, IBV_QP_STATE);
+}
+
 }  // namespace weft::detail::verbs

@@ -59,5 +59,7 @@ struct PathRecord {
 Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes);
 /// Moves a new queue pair through INIT and RTR to RTS. Throws.
 void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs, unsigned access);
+/// Moves it to the error state. That fails only on a card that is gone.
+void stop_qp(ibv_qp* pair) noexcept;
 
 }  // namespace weft::detail::verbs

@@ -58,6 +58,7 @@ QueuePair::QueuePair(const Setup& setup)
   attributes.cap = {depth_, attributes.srq == nullptr ? std::max(own_receives, 1U) : 0, max_pieces_, 1, 0};
   pair_ = create_qp(card.domain(), attributes);
   max_inline_ = attributes.cap.max_inline_data;
+  if (!takes_packets) gate_.emplace(card.windows(), &async_state_);
 
   const unsigned credits = attributes.srq != nullptr ? first_shared_credits
                            : takes_packets           ? receives - credit_sends
@@ -71,11 +72,12 @@ QueuePair::QueuePair(const Setup& setup)
       .first_psn = random_value<std::uint32_t>() & 0xff'ffffU,
       .flow_label = setup.flow_label,
       .max_message = path_.max_message,
-      .flush_address = card.flush_word().address_of(card.flush_data()),
-      .flush_key = card.flush_word().region->rkey,
+      .flush_address = card.flush_source().addr,
+      .flush_key = card.flush_source().lkey,
       .credits = static_cast<std::uint16_t>(credits),
       .max_reads = static_cast<std::uint8_t>(std::min({limits.max_qp_rd_atom, limits.max_qp_init_rd_atom, 128})),
-      .needs_global_route = static_cast<std::uint8_t>(path_.needs_global_route)};
+      .needs_global_route = static_cast<std::uint8_t>(path_.needs_global_route),
+      .gate = gate_ ? gate_->get()->qp_num : 0};
   booked_ = depth_ + own_receives;
   serial_ = queue_->add(*this, booked_);
 }
@@ -95,8 +97,12 @@ void QueuePair::connect(const QpAddress& theirs) {
         .raise();
   }
   peer_ = theirs;
-  const unsigned atomics = queue_->card().has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0;
-  connect_qp(pair_.get(), path_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
+  if (gate_) {
+    const unsigned atomics = queue_->card().has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0;
+    connect_qp(gate_->get(), path_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
+    peer_.number = static_cast<std::uint32_t>(peer_.gate);
+  }
+  connect_qp(pair_.get(), path_, address_, peer_, gate_ ? 0 : IBV_ACCESS_REMOTE_WRITE);  // A probe is a write.
   if (state_ == State::created) state_ = State::connected;
   // The other side sends nothing before it has heard that this side is connected.
   for (unsigned count = booked_ - depth_; count != 0; --count) {
@@ -201,9 +207,8 @@ void QueuePair::check_async_events() {
 
 void QueuePair::stop() {
   if (std::exchange(state_, State::stopped) == State::stopped) return;
-  ibv_qp_attr state{};
-  state.qp_state = IBV_QPS_ERR;
-  ibv_modify_qp(pair_.get(), &state, IBV_QP_STATE);  // It fails only on a card that is gone.
+  stop_qp(pair_.get());
+  if (gate_) stop_qp(gate_->get());
   stopped_at_ = Clock::now();
   queue_->expect();
 }

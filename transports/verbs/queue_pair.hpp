@@ -57,6 +57,8 @@ class QueuePair : Immovable {
   [[nodiscard]] const QpId& id() const noexcept { return id_; }
   [[nodiscard]] const QpAddress& address() const noexcept { return address_; }
   [[nodiscard]] CompletionQueue& queue() const noexcept { return *queue_; }
+  /// Null unless it is the queue pair of a path, and connected.
+  [[nodiscard]] Gate* gate() noexcept { return gate_ && state_ == State::connected ? &*gate_ : nullptr; }
   /// Makes the queue pair ready to send and receive. Throws if the card refuses, or if the two cards do not match.
   void connect(const QpAddress& theirs);
   /// Posts a write of no bytes. Its completion shows that the other end is there, and has had all that came before.
@@ -136,6 +138,7 @@ class QueuePair : Immovable {
   CompletionQueue* queue_ = nullptr;
   QpAsyncState async_state_;
   Owned<ibv_qp> pair_;
+  std::optional<Gate> gate_;
   QpAddress address_;
   std::uint32_t serial_ = 0;
   unsigned booked_ = 0;  // Entries of the completion queue.

@@ -1,15 +1,18 @@
 // How a Weft key becomes a card's address and rkey. The key's owner publishes them when the peer asks, or unasked ahead
-// of a frame that names the key. The peer caches one reply for each slot of the owner's key table, which bounds its
-// memory.
+// of a frame that names the key. The peer caches one reply for each slot of the owner's key table.
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 #include <unordered_map>
 
 #include "engine/memory/key_view.hpp"
 #include "transports/verbs/wire.hpp"
 
 namespace weft::detail::verbs {
+
+/// The order of a reply's ranges.
+inline std::tuple<QpId, std::uint64_t> order_of(const RkeyRange& range) noexcept { return {range.qp, range.end}; }
 
 /// The memory behind one of the peer's keys, as the peer has described it: its size, its rights and its rkeys.
 class RemoteMemory final : public Counted, public RkeyReply {
@@ -21,17 +24,20 @@ class RemoteMemory final : public Counted, public RkeyReply {
     if (refusal != Refusal::none) return refusal;
     return KeyView{.id = handle.id(), .size = size, .access = access}.check(wanted, offset, length);
   }
-  /// Whether the reply speaks for that rail. The peer has to be asked again about one that came up later.
-  [[nodiscard]] bool covers(unsigned rail) const noexcept { return ((rails >> rail) & 1U) != 0; }
-  /// Null if the card on that rail cannot reach that byte.
-  [[nodiscard]] const RkeyRange* range(unsigned rail, std::uint64_t offset) const noexcept {
-    const auto found = std::ranges::partition_point(
-        rkey_ranges, [&](const RkeyRange& each) { return each.rail != rail ? each.rail < rail : each.end <= offset; });
-    return found != rkey_ranges.end() && found->rail == rail && found->end > offset ? &*found : nullptr;
+  /// Whether the reply speaks for that queue pair. The peer has to be asked again about one that came up later.
+  [[nodiscard]] bool covers(const QpId& qp) const noexcept { return is_alike_on(qp.rail) || range(qp, 0) != nullptr; }
+  /// Null if that queue pair cannot reach that byte.
+  [[nodiscard]] const RkeyRange* range(QpId qp, std::uint64_t offset) const noexcept {
+    if (is_alike_on(qp.rail)) qp = {.rail = qp.rail};
+    const auto found = std::ranges::upper_bound(rkey_ranges, std::tuple{qp, offset}, {}, order_of);
+    return found != rkey_ranges.end() && found->qp == qp ? &*found : nullptr;
   }
 
-  PoolVector<RkeyRange> rkey_ranges;  ///< By rail, and then by offset.
+  PoolVector<RkeyRange> rkey_ranges;  ///< By queue pair, and then by offset.
   Error why_unreachable;              ///< Why some rails have no range.
+
+ private:
+  [[nodiscard]] bool is_alike_on(unsigned rail) const noexcept { return ((rails >> rail) & 1U) != 0; }
 };
 
 template <class Value>
@@ -63,19 +69,23 @@ class RkeyCache : Immovable {
       return {};
     // A refusal repeats the handle that was asked about, whatever that was.
     if (head.refusal == Refusal::none &&
-        (head.handle.slot >= PublicTable::capacity || head.access > Access::read_write ||
-         ranges_cached_ + head.ranges > most_ranges_cached))
+        (head.handle.slot >= PublicTable::capacity || head.access > Access::read_write))
       return {};
     auto* reply = new RemoteMemory{head};
     Ref<const RemoteMemory> keeper{reply};
     reply->rkey_ranges.resize(head.ranges);
     for (RkeyRange& range : reply->rkey_ranges) static_cast<void>(take_front(body, range));
+    if (!std::ranges::is_sorted(reply->rkey_ranges, {}, order_of)) return {};
     if (!body.empty()) reply->why_unreachable = {Errc::unreachable, reason_in(body)};
 
     std::erase(requested_, head.handle);
     if (++replies_received_ % replies_per_ack == 0)
       put_bytes(control_.append(ControlType::rkey_ack, sizeof replies_received_), bytes_of(replies_received_));
     if (head.refusal != Refusal::none) return keeper;
+    if (entries_.size() >= most_keys || ranges_cached_ + head.ranges > most_ranges) {
+      entries_.clear();
+      ranges_cached_ = 0;
+    }
     Entry& known = entries_[head.handle.slot];
     const unsigned refusals = known.reply && known.reply->handle == head.handle ? known.refusals : 0;
     if (known.reply) ranges_cached_ -= known.reply->ranges;
@@ -83,6 +93,7 @@ class RkeyCache : Immovable {
     known = {keeper, false, refusals};
     if (refusals >= 2) {
       reply->rkey_ranges.clear();
+      reply->rails = UINT32_MAX;
       reply->why_unreachable = {Errc::unreachable, "the card keeps refusing a key that is good"};
     }
     return keeper;
@@ -97,8 +108,8 @@ class RkeyCache : Immovable {
 
  private:
   static constexpr std::uint64_t replies_per_ack = 16;
-  /// A full key table on eight rails.
-  static constexpr std::size_t most_ranges_cached = 8 * std::size_t{PublicTable::capacity};
+  /// Beyond these it starts afresh, and asks again for the keys in use.
+  static constexpr std::size_t most_keys = 128 * 1024, most_ranges = 1024 * 1024;
 
   struct Entry {
     Ref<const RemoteMemory> reply;

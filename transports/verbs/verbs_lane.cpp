@@ -138,7 +138,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
     const auto [rail, index] = slots_[chunk.path];
     auto* qp = manager_.qp<BulkQp>(rail, index);
     if (qp == nullptr) return complete_later(chunk, ChunkStatus::path_lost);
-    if (target == nullptr || (target->refusal == Refusal::none && !target->covers(rail))) {
+    if (target == nullptr || (target->refusal == Refusal::none && !target->covers(qp->id()))) {
       chunk.lane_state = waiting;
       waiting_.push_back(chunk);
       return rkeys_.request(chunk.key);
@@ -150,7 +150,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
         chunk.refusal = target->check(access_for(chunk.direction), segment.offset, segment.size);
     });
     if (chunk.refusal != Refusal::none) return complete_later(chunk, ChunkStatus::refused);
-    if (target->range(rail, 0) == nullptr) {
+    if (target->range(qp->id(), 0) == nullptr) {
       chunk.failure = target->why_unreachable;
       return complete_later(chunk, ChunkStatus::unusable);
     }

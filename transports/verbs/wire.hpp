@@ -1,6 +1,8 @@
 // The control messages of a verbs lane, which travel through its `ControlChannel`.
 #pragma once
 
+#include <compare>
+
 #include "engine/memory/key_table.hpp"
 #include "transports/failover/primary_lane.hpp"
 #include "transports/verbs/ports.hpp"
@@ -37,8 +39,9 @@ struct QpAddress {
   std::uint16_t credits = 0;
   std::uint8_t max_reads = 0;
   std::uint8_t needs_global_route = 0;
+  std::uint64_t gate = 0;  ///< For a path: the number of the queue pair at which the other end's requests arrive.
 };
-static_assert(sizeof(QpAddress) == 32);
+static_assert(sizeof(QpAddress) == 40);
 
 /// Names a queue pair by its place on a rail. The first of each rail carries packets, and the others are its paths.
 struct QpId {
@@ -46,7 +49,7 @@ struct QpId {
   std::uint16_t index = 0;
   std::uint32_t epoch = 0;  ///< Counts the queue pairs that have been in that place.
 
-  friend bool operator==(const QpId&, const QpId&) = default;
+  friend auto operator<=>(const QpId&, const QpId&) = default;
 };
 
 struct Open {
@@ -59,6 +62,13 @@ struct Open {
   std::uint16_t put_paths = 0;
   std::uint16_t read_paths = 0;
   std::uint16_t unused = 0;
+
+  static constexpr unsigned most_paths = 64;
+  /// For a listening side that has offered that many ports.
+  [[nodiscard]] bool is_well_formed(std::size_t ports) const noexcept {
+    return qp.rail < ports && offered_port < ports && put_paths != 0 && put_paths <= read_paths &&
+           read_paths <= most_paths && qp.index <= read_paths;
+  }
 };
 
 struct Opened {
@@ -80,12 +90,13 @@ struct Closed {
   std::uint64_t is_rail_fault = 0;
 };
 
-/// The rkey for one stretch of the memory behind a key, on one rail.
+/// The rkey for one stretch of the memory behind a key.
 struct RkeyRange {
   std::uint64_t end = 0;   ///< The range covers the offsets from the previous range's end to this.
   std::uint64_t base = 0;  ///< What to add to an offset to get the card's address.
   std::uint32_t key = 0;
-  std::uint32_t rail = 0;
+  QpId qp;  ///< The one path that it works on. An index of 0 stands for all of the rail.
+  std::uint32_t unused = 0;
 };
 
 struct RkeyReply {
@@ -93,7 +104,8 @@ struct RkeyReply {
   static constexpr std::uint8_t no_rail = 0xff;
   Handle handle;
   std::uint64_t size = 0;
-  std::uint32_t rails = 0;  ///< A bit for each rail that the reply covers. One without ranges cannot reach the memory.
+  /// A bit for each rail whose paths are all alike. Such a one without ranges cannot reach the memory.
+  std::uint32_t rails = 0;
   std::uint32_t ranges = 0;
   Refusal refusal = Refusal::none;
   Access access = Access::none;

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <mutex>
+#include <optional>
+#include <thread>
 #include <utility>
 
 namespace weft::test {
@@ -14,7 +16,6 @@ namespace {
 /// The entries that were replaced in a device's table.
 struct DriverCalls {
   decltype(ibv_context_ops::post_send) post_send;
-  decltype(ibv_context_ops::bind_mw) bind_window;
   decltype(verbs_context::query_port) query_port;
   decltype(verbs_context::query_device_ex) query_device;
 };
@@ -23,6 +24,7 @@ struct Cards {
   std::mutex mutex;
   CardLimits limits;
   CardLog log;
+  std::optional<CardLog::Way> guess;
   std::map<ibv_context*, DriverCalls> drivers;
 };
 
@@ -96,6 +98,7 @@ void note_request(const ibv_send_wr& request, const CardLimits& limits, CardLog&
     ++log.inline_requests;
   }
   const ibv_wr_opcode kind = request.opcode;
+  if (kind == IBV_WR_BIND_MW) log.ways_in.push_back({request.bind_mw.bind_info.addr, request.bind_mw.rkey});
   if (kind == IBV_WR_RDMA_WRITE || kind == IBV_WR_RDMA_WRITE_WITH_IMM) log.bytes_written += bytes;
   if (kind == IBV_WR_SEND || kind == IBV_WR_SEND_WITH_IMM) log.bytes_sent += bytes;
   if (kind == IBV_WR_RDMA_READ) log.bytes_read += bytes;
@@ -109,20 +112,18 @@ int noting_post_send(ibv_qp* queue_pair, ibv_send_wr* first, ibv_send_wr** refus
   with_cards([&](Cards& cards) {
     ++cards.log.doorbells;
     std::uint32_t length = 0;
-    for (const ibv_send_wr* request = first; request != nullptr; request = request->next, ++length) {
+    for (ibv_send_wr* request = first; request != nullptr; request = request->next, ++length) {
+      const bool is_bulk = request->num_sge == 1 && request->sg_list[0].length > 1 &&
+                           (request->opcode == IBV_WR_RDMA_WRITE || request->opcode == IBV_WR_RDMA_READ);
+      if (is_bulk && cards.guess) {
+        request->wr.rdma = {cards.guess->address, cards.guess->key};
+        cards.guess.reset();
+      }
       note_request(*request, cards.limits, cards.log);
     }
     EXPECT_LE(length, cards.limits.max_queue_depth);
   });
   return driver_of(queue_pair->context).post_send(queue_pair, first, refused);
-}
-
-int noting_bind_window(ibv_qp* queue_pair, ibv_mw* window, ibv_mw_bind* range) {
-  with_cards([](Cards& cards) {
-    ++cards.log.work_requests;
-    ++cards.log.doorbells;
-  });
-  return driver_of(queue_pair->context).bind_window(queue_pair, window, range);
 }
 
 int lowering_query_port(ibv_context* context, std::uint8_t number, ibv_port_attr* port, std::size_t size) {
@@ -142,7 +143,6 @@ void stand_in_front_of(ibv_context* context) {
   verbs_context* extended = verbs_get_ctx(context);
   with_cards([&](Cards& cards) {
     cards.drivers[context] = {std::exchange(context->ops.post_send, noting_post_send),
-                              std::exchange(context->ops.bind_mw, noting_bind_window),
                               std::exchange(extended->query_port, lowering_query_port),
                               std::exchange(extended->query_device_ex, lowering_query_device)};
     if (!cards.limits.has_memory_windows) context->ops.alloc_mw = nullptr;
@@ -161,6 +161,10 @@ std::map<std::string, std::size_t> CardLog::registrations_of(std::span<const std
 
 void limit_cards(const CardLimits& limits) {
   with_cards([&](Cards& cards) { cards.limits = limits; });
+}
+
+void misdirect_next_transfer(const CardLog::Way& way) {
+  with_cards([&](Cards& cards) { cards.guess = way; });
 }
 
 CardLog take_card_log() {
@@ -204,6 +208,10 @@ int __wrap_ibv_modify_qp(ibv_qp* queue_pair, ibv_qp_attr* change, int mask) {
   if ((mask & IBV_QP_AV) != 0) {
     const CardLog::Route route{queue_pair->context->device->name, change->ah_attr};
     with_cards([&](Cards& cards) { cards.log.routes.push_back(route); });
+    if (!card_limits().finds_peers) {
+      std::this_thread::sleep_for(std::chrono::milliseconds{500});
+      return ETIMEDOUT;
+    }
   }
   return __real_ibv_modify_qp(queue_pair, change, mask);
 }
@@ -223,6 +231,8 @@ ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* domain, void* address, std::size_t size,
   if (registration == nullptr) return nullptr;
   with_cards([&](Cards& cards) {
     cards.log.registrations.push_back({domain->context->device->name, {static_cast<std::byte*>(address), size}});
+    if ((access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0)
+      cards.log.ways_in.push_back({iova, registration->rkey});
   });
   return registration;
 }

@@ -26,6 +26,7 @@ struct CardLimits {
   std::uint32_t max_inline_bytes = none;
   std::uint32_t max_message_bytes = none;
   std::uint64_t max_registration_bytes = std::numeric_limits<std::uint64_t>::max();
+  bool finds_peers = true;  ///< If not, connecting a queue pair blocks and then fails.
 };
 
 /// What all of this process's workers have asked for.
@@ -33,6 +34,11 @@ struct CardLog {
   struct Registration {
     std::string device;
     std::span<const std::byte> bytes;
+  };
+  /// An address and an rkey.
+  struct Way {
+    std::uint64_t address = 0;
+    std::uint32_t key = 0;
   };
   struct Route {
     std::string device;
@@ -52,11 +58,14 @@ struct CardLog {
   std::uint64_t bytes_sent = 0;
   std::uint64_t shared_receive_queues = 0;
   std::vector<Registration> registrations;
+  std::vector<Way> ways_in;   ///< One for each window, and each registration for peers.
   std::vector<Route> routes;  ///< One for each queue pair that was connected.
 };
 
 /// Holds for every device from now on. A work request beyond these limits fails the running test.
 void limit_cards(const CardLimits& limits);
+/// Makes whoever posts the next write or read a peer that has guessed `way`, and uses that in place of its own.
+void misdirect_next_transfer(const CardLog::Way& way);
 /// Returns the log, and begins a new one.
 CardLog take_card_log();
 
