@@ -87,11 +87,16 @@ void Worker::on_peer_down(std::function<void(const Endpoint&, const Error&)> han
   WorkerCore& core = checked(core_);
   auto shared = handler ? std::make_shared<const decltype(handler)>(std::move(handler)) : nullptr;
   core.call([&] {
-    if (!core.is_stopping()) detail::replace_handler(core.peer_down_handler, std::move(shared));
+    if (core.is_stopping()) return;
+    core.losses.has_peer_down_handler = shared != nullptr;
+    detail::replace_handler(core.peer_down_handler, std::move(shared));
   });
 }
 
-Future<Note> Worker::next_note() const { return core_ ? detail::next_note(core_->messages) : moved_from<Note>(); }
+Future<Note> Worker::next_note(const Endpoint& source) const {
+  if (!core_) return moved_from<Note>();
+  return detail::next_note(core_->messages, source ? &detail::Peer::of(source)->inbox() : nullptr, source);
+}
 
 bool Worker::progress() const {
   if (!core_ || !core_->is_inline) return false;

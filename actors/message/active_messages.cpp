@@ -11,9 +11,8 @@ namespace weft::detail {
 void ActiveMessages::set(std::uint16_t id, std::shared_ptr<const Handler> handler) {
   if (id >= handlers_.size()) handlers_.resize(id + 1U);
   replace_handler(handlers_[id], std::move(handler));
-  for (auto& [key, waiting] : queues_) {
-    if (key.second == id) waiting.serve_soon();
-  }
+  for (auto at = queues_.lower_bound({id, 0}); at != queues_.end() && at->first.first == id; ++at)
+    at->second.serve_soon();
 }
 
 [[gnu::noinline]] void ActiveMessages::log_throw(std::uint64_t id) const {
@@ -22,73 +21,124 @@ void ActiveMessages::set(std::uint16_t id, std::shared_ptr<const Handler> handle
 }
 
 [[gnu::noinline]] bool ActiveMessages::has_waiting(const Inbox& source, std::uint64_t id) const {
-  const auto found = queues_.find({&source, id});
-  return found != queues_.end() && !found->second.is_clear();
+  return queues_.contains(key_of(id, source));
 }
 
 void ActiveMessages::offer(InboundMessage& message) {
-  HandlerQueue& waiting = queues_.try_emplace({&message.inbox, message.tag}, *this, message.inbox).first->second;
-  waiting.queue.push_back(message.places.front());
+  const auto id = static_cast<std::uint16_t>(message.tag);
+  HandlerQueue& waiting = queues_.try_emplace(key_of(id, message.inbox), *this, message.inbox, id).first->second;
+  waiting.queue.push_back(message.places.back());
   waiting.serve_soon();
 }
 
-void ActiveMessages::forget(const Inbox& source) {
-  queues_.erase(queues_.lower_bound({&source, 0}), queues_.upper_bound({&source, UINT16_MAX}));
+void ActiveMessages::remove(InboundMessage& message) noexcept {
+  message.dequeue();
+  HandlerQueue& waiting = queues_.find(key_of(message.tag, message.inbox))->second;
+  waiting.serve_soon();
+  waiting.end_if_empty();
 }
 
 void ActiveMessages::HandlerQueue::serve_soon() { source_.peer().loop().defer(soon_); }
 
+void ActiveMessages::HandlerQueue::end_if_empty() noexcept {
+  if (state_ != State::idle || !queue.empty()) return;
+  unlink();
+  pass_turn();
+  owner_.queues_.erase(key_of(id_, source_));
+}
+
+void ActiveMessages::HandlerQueue::pass_turn() const {
+  FetchTurn& turn = source_.fetch_turn;
+  if (!turn.is_taken && !turn.waiting.empty()) turn.waiting.front().serve_soon();
+}
+
 void ActiveMessages::HandlerQueue::serve() {
-  while (state_ == State::idle && !queue.empty() && owner_.has_handler(queue.front().message.tag)) {
-    InboundMessage& message = pop_front(queue)->message;
-    const Handler& handler = *owner_.handlers_[message.tag];
-    if (handler.header) {
-      // Receiving the claim may delete the message while the handler still looks at the header.
-      const Block header{message.header()};
-      const std::uint64_t id = message.tag;
-      try {
-        handler.header(header.bytes(), claim_for(message));
-      } catch (...) {
-        owner_.log_throw(id);
-      }
-    } else if (message.has_payload) {
-      if (message.fetched.size() == 0) {
-        owner_.run_metered(source_.peer(), message.tag, message.header(), message.payload());
-      } else {  // It was counted when it landed.
-        owner_.run(source_.peer(), message.tag, message.header(), message.payload());
-      }
-      source_.release(message, Receipt::Fate::received);
-    } else if (Result<Block> room = source_.allocate_for(message)) {
-      payload_ = std::move(*room);
-      state_ = State::fetching;
-      if (message.size != 0) watch_ = source_.peer().metrics().begin(OperationKind::active_receive, message.size);
-      RendezvousReceive::start(message, HeldBytes{{payload_.data(), payload_.size(), nullptr}}, *this,
-                               OperationKind::active_receive);
-    } else {
-      drop(message, room.failure(), source_.peer().metrics().of(OperationKind::active_receive));
+  if (state_ != State::idle) return;
+  state_ = State::serving;
+  source_.peer().loop().or_break_down([&] {
+    bool may_go_on = true;
+    while (may_go_on && !queue.empty() && owner_.has_handler(id_)) may_go_on = serve_first();
+    if (may_go_on) unlink();
+  });
+  if (state_ == State::serving) state_ = State::idle;
+  pass_turn();
+  end_if_empty();
+}
+
+bool ActiveMessages::HandlerQueue::serve_first() {
+  InboundMessage& message = queue.front().message;
+  const Handler& handler = *owner_.handlers_[id_];
+  if (handler.header) {
+    // Receiving the claim may delete the message while the handler still looks at the header.
+    const Block header{message.header()};
+    queue.pop_front();
+    try {
+      handler.header(header.bytes(), claim_for(message));
+    } catch (...) {
+      owner_.log_throw(id_);
     }
+    return true;
   }
+  if (!message.has_payload) return fetch_first();
+  queue.pop_front();
+  if (message.fetched.size() == 0) {
+    owner_.run_metered(source_.peer(), id_, message.header(), message.payload());
+  } else {  // It was counted when it landed.
+    owner_.run(source_.peer(), id_, message.header(), message.payload());
+  }
+  source_.release(message, Receipt::Fate::received);
+  return true;
+}
+
+bool ActiveMessages::HandlerQueue::fetch_first() {
+  FetchTurn& turn = source_.fetch_turn;
+  if (!is_linked()) turn.waiting.push_back(*this);
+  if (turn.is_taken || &turn.waiting.front() != this) return false;
+  InboundMessage& message = queue.front().message;
+  Result<Block> room = source_.allocate_for(message);
+  if (!room) {
+    drop(message, room.failure(), source_.peer().metrics().of(OperationKind::active_receive));
+    return true;
+  }
+  payload_ = std::move(*room);
+  if (message.size != 0) watch_ = source_.peer().metrics().begin(OperationKind::active_receive, message.size);
+  try {
+    RendezvousReceive::start(message, HeldBytes{{payload_.data(), payload_.size(), nullptr}}, *this,
+                             OperationKind::active_receive);
+  } catch (const std::bad_alloc&) {
+    source_.peer().loop().break_down();  // The end of the connection finds the message, here or in its rendezvous.
+    if (message.receiving == nullptr) return false;
+  }
+  queue.pop_front();
+  unlink();
+  turn.is_taken = true;
+  state_ = State::fetching;
+  return false;
+}
+
+void ActiveMessages::HandlerQueue::end_fetch() {
+  WEFT_ASSERT(state_ == State::fetching);
+  state_ = State::idle;
+  source_.fetch_turn.is_taken = false;
+  serve_soon();  // That passes the turn on, once the payload has been handled.
 }
 
 /// Puts the message back at the front of the queue, where it is served like one that came whole.
 void ActiveMessages::HandlerQueue::on_landed(InboundMessage& message, Protocol protocol, MetricsRow& row) {
-  WEFT_ASSERT(state_ == State::fetching);
-  state_ = State::idle;
+  end_fetch();
   if (message.size != 0) row.succeed(std::exchange(watch_, {}), message.size);
   message.fetched = std::move(payload_);
   message.has_payload = true;
   source_.send_receipt(message, Receipt::Fate::received, protocol);
-  queue.push_front(message.places.front());
-  serve_soon();
+  queue.push_front(message.places.back());
 }
 
 void ActiveMessages::HandlerQueue::on_not_landed(InboundMessage& message, const Error& cause,
                                                  bool /*is_buffer_untouched*/, MetricsRow& row) {
-  WEFT_ASSERT(state_ == State::fetching);
-  state_ = State::idle;
   payload_ = {};
   drop(message, cause, row);
-  serve_soon();
+  end_fetch();
+  end_if_empty();
 }
 
 /// Discards a message whose payload cannot be had. The receipt fails the sender's future.

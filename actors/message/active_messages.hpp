@@ -15,7 +15,14 @@ void replace_handler(Handler& handler, Handler next) {
 }
 
 class ActiveMessages : Immovable {
+  class HandlerQueue;
+
  public:
+  /// A peer's large messages are fetched one at a time, whatever their ids, so that they take one payload's memory.
+  struct FetchTurn {
+    bool is_taken = false;
+    List<HandlerQueue> waiting;
+  };
   /// One of the two is set.
   struct Handler {
     std::function<void(const ActiveMessage&)> whole;
@@ -40,18 +47,25 @@ class ActiveMessages : Immovable {
   }
   /// Queues a message for its handler.
   void offer(InboundMessage& message);
+  /// Takes a message out of its queue.
+  void remove(InboundMessage& message) noexcept;
 
-  /// Drops the queues of an inbox, which must be empty.
-  void forget(const Inbox& source);
   /// Lets go of the handlers.
   void stop() { replace_handler(handlers_, {}); }
 
  private:
-  /// The messages from one peer with one id, which are handled in order.
-  class HandlerQueue final : RendezvousReceive::Owner, Immovable {
+  using Key = std::pair<std::uint64_t, std::uintptr_t>;
+  static Key key_of(std::uint64_t id, const Inbox& source) noexcept {
+    return {id, reinterpret_cast<std::uintptr_t>(&source)};
+  }
+
+  /// The messages from one peer with one id, which are handled in order. It exists only while there are any.
+  class HandlerQueue final : public Link<HandlerQueue>, RendezvousReceive::Owner, Immovable {
    public:
-    HandlerQueue(ActiveMessages& owner, Inbox& source) noexcept : owner_(owner), source_(source) {}
-    [[nodiscard]] bool is_clear() const noexcept { return queue.empty() && state_ == State::idle; }
+    HandlerQueue(ActiveMessages& owner, Inbox& source, std::uint16_t id) noexcept
+        : owner_(owner), source_(source), id_(id) {}
+    /// It may be gone on return.
+    void end_if_empty() noexcept;
     /// Handlers run only from the loop, where no protocol is half-way through a change.
     void serve_soon();
 
@@ -59,9 +73,14 @@ class ActiveMessages : Immovable {
 
    private:
     /// While the payload of a large message is being fetched, the messages behind it wait.
-    enum class State : std::uint8_t { idle, fetching };
+    enum class State : std::uint8_t { idle, serving, fetching };
 
     void serve();
+    /// False if the message has to wait for its payload.
+    bool serve_first();
+    bool fetch_first();
+    void end_fetch();
+    void pass_turn() const;
     void on_landed(InboundMessage& message, Protocol protocol, MetricsRow& row) override;
     void on_not_landed(InboundMessage& message, const Error& cause, bool is_buffer_untouched, MetricsRow& row) override;
     [[nodiscard]] bool has_pooled_buffer() const noexcept override { return true; }
@@ -69,6 +88,7 @@ class ActiveMessages : Immovable {
 
     ActiveMessages& owner_;
     Inbox& source_;
+    std::uint16_t id_;
     State state_ = State::idle;
     Block payload_;
     Stopwatch watch_;  // Times the fetch.
@@ -90,7 +110,7 @@ class ActiveMessages : Immovable {
 
   const Config& config_;
   std::vector<std::shared_ptr<const Handler>> handlers_;
-  std::map<std::pair<const Inbox*, std::uint64_t>, HandlerQueue> queues_;
+  std::map<Key, HandlerQueue, std::less<>, PoolAllocator<std::pair<const Key, HandlerQueue>>> queues_;
 };
 
 }  // namespace weft::detail

@@ -20,6 +20,11 @@ enum class MatchScope : std::uint8_t { worker, source };
 struct QueuePlace final : Pooled, Link<InOrder>, Link<WithTag> {
   explicit QueuePlace(InboundMessage& owner, std::unique_ptr<QueuePlace> others = {}) noexcept
       : message(owner), more(std::move(others)) {}
+  void leave() noexcept {
+    Link<InOrder>::unlink();
+    Link<WithTag>::unlink();
+    more.reset();
+  }
 
   InboundMessage& message;
   std::uint64_t order = 0;
@@ -37,14 +42,10 @@ struct InboundMessage final : Pooled, Link<InboundMessage> {
   [[nodiscard]] Bytes payload() const noexcept { return fetched.size() != 0 ? fetched.bytes() : carried(); }
   /// Takes it out of the queues that it waits in.
   void dequeue() noexcept {
-    for (QueuePlace& place : places) {
-      place.Link<InOrder>::unlink();
-      place.Link<WithTag>::unlink();
-      place.more.reset();
-    }
+    for (QueuePlace& place : places) place.leave();
   }
   /// Whether it waits for a receive or a handler. If not, a claim or a receive has it.
-  [[nodiscard]] bool is_queued() const noexcept { return places.front().Link<InOrder>::is_linked(); }
+  [[nodiscard]] bool is_queued() const noexcept { return places.back().Link<InOrder>::is_linked(); }
 
   std::array<QueuePlace, 2> places{QueuePlace{*this}, QueuePlace{*this}};  ///< By `MatchScope`.
   Inbox& inbox;

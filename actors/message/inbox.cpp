@@ -6,6 +6,9 @@
 namespace weft::detail {
 namespace {
 
+/// After more unreceived messages than this, the tables that held them are given back.
+constexpr std::uint64_t burst = 16'384;
+
 std::uint32_t index_in(std::uint64_t send_id) noexcept { return static_cast<std::uint32_t>(send_id) - 1; }
 
 }  // namespace
@@ -35,17 +38,18 @@ void Inbox::settle() {
   settle_at_ = {most_owed - message_credit_.owed, byte_credit_.batch - byte_credit_.owed};
 }
 
-inline void Inbox::refund(Account& account, std::uint64_t bytes) {
-  --message_credit_.held;
+inline void Inbox::refund(Account& account, std::uint64_t bytes, std::size_t header_size) {
+  message_credit_.held -= credits_for(header_size);
   account.held -= bytes;
-  ++message_credit_.owed;
+  message_credit_.owed += credits_for(header_size);
   account.owed += bytes;
   settle();
 }
 
-inline ProtocolViolation Inbox::charge(Account& account, std::uint64_t bytes) {
+inline ProtocolViolation Inbox::charge(Account& account, std::uint64_t bytes, std::size_t header_size) {
   if (delivered_.operations != 0) settle();
-  ++message_credit_.held;
+  message_credit_.held += credits_for(header_size);
+  has_had_burst_ |= message_credit_.held > burst;
   account.held += bytes;
   if (message_credit_.spent() > message_credit_.limit)
     return "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows";
@@ -54,7 +58,7 @@ inline ProtocolViolation Inbox::charge(Account& account, std::uint64_t bytes) {
 
 ProtocolViolation Inbox::on(const EagerMessage& message) {
   const std::size_t size = message.payload().size();
-  if (const ProtocolViolation violation = charge(byte_credit_, size)) return violation;
+  if (const ProtocolViolation violation = charge(byte_credit_, size, message.header_size)) return violation;
   offer(keep(message.space, message.tag, size, message.header_size, copy_out(message.body)));
   return nullptr;
 }
@@ -71,7 +75,7 @@ ProtocolViolation Inbox::on(const ReadyToSend& frame, Bytes rest) {
   if (index > std::min<std::uint64_t>(announced_.size(), 4 * message_credit_.limit + 65'536))
     return "announced a message under an id that is out of range";
   if (index < announced_.size() && announced_[index] != nullptr) return "announced two messages under one id";
-  if (const ProtocolViolation violation = charge(byte_credit_, carried)) return violation;
+  if (const ProtocolViolation violation = charge(byte_credit_, carried, frame.header_size)) return violation;
   InboundMessage& message = keep(frame.space, frame.tag, frame.size, frame.header_size, copy_out(rest));
   message.has_payload = frame.has_payload != 0;
   message.send_id = frame.send_id;
@@ -119,15 +123,64 @@ InboundMessage& Inbox::keep(Space space, std::uint64_t tag, std::uint64_t size, 
 
 void Inbox::offer(InboundMessage& message) {
   const std::uint64_t send_id = message.send_id;
-  if (message.space == Space::tag) {
-    dispatcher_.tags.offer(message, tags);
-  } else if (message.space == Space::note) {
-    dispatcher_.notes.offer(message, notes);
-  } else {
-    dispatcher_.active_messages.offer(message);
-  }
+  match_or_queue(message);
   // A receive may have taken the message, and so deleted it.
   if (is_refusing_ && find(send_id) != nullptr) refuse_if_waiting(message);
+}
+
+void Inbox::match_or_queue(InboundMessage& message) {
+  const bool is_tagged = message.space == Space::tag;
+  Matcher& matcher = is_tagged ? dispatcher_.tags : dispatcher_.notes;
+  MatchQueue& own = is_tagged ? tags : notes;
+  const bool is_for_all = !is_tagged || !is_set_aside_;
+  matcher.number(message);
+  while (message.space != Space::active) {
+    PostedReceive* receive = is_for_all ? matcher.find_receive(message.tag, own) : own.find_receive(message.tag);
+    if (receive == nullptr) break;
+    matcher.take_receive(*receive, message.tag, own);
+    if (receive->take(message)) return;
+  }
+  try {
+    if (message.space == Space::active) return dispatcher_.active_messages.offer(message);
+    own.keep(message);
+    if (is_for_all) matcher.from_any.keep(message);
+  } catch (const std::bad_alloc&) {
+    peer_.loop().break_down();  // That tells both sides of the loss.
+    release(message, Receipt::Fate::discarded);
+  }
+}
+
+void Inbox::look_for_stall() {
+  if (dispatcher_.tags.from_any.has_messages()) silence_.ask();
+  const bool is_silent = silence_.is_silent();
+  for (const InboundMessage* message : announced_) {
+    if (message == nullptr || message->receiving == nullptr) continue;
+    silence_.look_later();
+    if (is_silent) message->receiving->on_sender_silent();
+  }
+}
+
+void Inbox::set_aside() noexcept {
+  if (std::exchange(is_set_aside_, true)) return;
+  silence_.wait_longer_next_time();
+  for (InboundMessage& message : messages_) {
+    if (message.space == Space::tag) message.places.front().leave();
+  }
+}
+
+void Inbox::bring_back() {
+  if (!std::exchange(is_set_aside_, false)) return;
+  // They go behind the other peers' messages, in their own order.
+  List<QueuePlace, InOrder> hidden;
+  for (InboundMessage& message : messages_) {
+    if (message.space != Space::tag) continue;
+    message.order = 0;
+    dispatcher_.tags.number(message);
+    if (!message.is_queued()) continue;
+    message.dequeue();
+    hidden.push_back(message.places.back());
+  }
+  while (QueuePlace* place = pop_front(hidden)) offer(place->message);
 }
 
 Result<Block> Inbox::allocate_for(const InboundMessage& message) const {
@@ -183,9 +236,16 @@ void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protoc
   const std::size_t held = message.carried().size();
   --metrics.unexpected.operations;
   metrics.unexpected.bytes -= held;
+  const std::size_t header_size = message.header_size;
+  if (message.space == Space::active && message.is_queued()) dispatcher_.active_messages.remove(message);
+  if (protocol != Protocol::eager) silence_.on_payload();
   delete &message;
   peer_.loop().or_break_down(
-      [&] { refund(is_note ? note_credit_ : byte_credit_, is_note ? note_charge(held) : held); });
+      [&] { refund(is_note ? note_credit_ : byte_credit_, is_note ? note_charge(held) : held, header_size); });
+  if (has_had_burst_ && empty()) [[unlikely]] {
+    has_had_burst_ = false;
+    for (MatchQueue* queue : {&tags, &dispatcher_.tags.from_any}) queue->shrink();
+  }
   if (peer_.has_ended()) peer_.on_idle();
 }
 
@@ -220,7 +280,11 @@ void Inbox::end(const Error& cause) {
       }
     }
   }
-  tags.give_up(dispatcher_.stop_cause() ? dispatcher_.stop_cause() : cause);
+  silence_.end();
+  bring_back();
+  const Error& why = dispatcher_.stop_cause() ? dispatcher_.stop_cause() : cause;
+  tags.give_up(why);
+  notes.give_up(why);
 }
 
 }  // namespace weft::detail

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "actors/message/message_dispatcher.hpp"
+#include "actors/message/silence_watch.hpp"
 
 namespace weft::detail {
 
@@ -28,7 +29,7 @@ class Inbox : Immovable {
                                       std::size_t& size) {
     MatchQueue& queue = filter.source != nullptr ? tags : dispatcher_.tags.from_any;
     if (is_awaited() || (is_fast_entry<Guard> ? queue.has_messages() : queue.find_message(filter) != nullptr) ||
-        !dispatcher_.has_immediate_budget() || peer_.has_ended()) [[unlikely]]
+        !dispatcher_.has_immediate_budget() || peer_.has_ended() || is_set_aside_) [[unlikely]]
       return false;
     MetricsRow& row = peer_.metrics().immediate_row(OperationKind::receive);
     Stopwatch watch;
@@ -46,7 +47,7 @@ class Inbox : Immovable {
       expects_short_ = size <= FrameChannel::max_short_bytes;
     }
     row.succeed_in_call(watch, size);
-    dispatcher_.count_immediate(size);
+    dispatcher_.count_immediate(tag.value, size);
     count_delivered(size);
     return true;
   }
@@ -56,14 +57,18 @@ class Inbox : Immovable {
     if (message.space == Space::tag) [[likely]] {
       dispatcher_.on_tagged_frame(*this);
       PostedReceive* receive = dispatcher_.tags.find_receive(message.tag, tags);
-      if (receive == nullptr || !receive->has_buffer) return false;
-      dispatcher_.tags.take_receive(*receive, tags);
+      if (receive == nullptr || !receive->has_buffer || is_set_aside_) return false;
+      dispatcher_.tags.take_receive(*receive, message.tag, tags);
       receive->deliver(*this, message.tag, message.body);
     } else {
       ActiveMessages& handlers = dispatcher_.active_messages;
       if (!handlers.takes_whole(message.tag) || (!empty() && handlers.has_waiting(*this, message.tag))) return false;
       handlers.run_metered(peer_, message.tag, message.header(), message.payload());
       if (message.body.size() > cache_line && peer_.has_shared_frames) claim_lines(message.body);
+      if (const std::uint64_t credits = credits_for(message.header_size); credits != 1) [[unlikely]] {
+        message_credit_.owed += credits - 1;
+        settle_at_.operations = 0;
+      }
     }
     count_delivered(message.payload().size());
     return true;
@@ -84,6 +89,11 @@ class Inbox : Immovable {
   /// Returns a message that a receive has let go of to its place in the queue.
   [[gnu::noinline]] void put_back(InboundMessage& message);
 
+  /// A receive from any source has matched a message from here, and waits for its payload.
+  void watch_sender() { silence_.on_match(); }
+  /// Hides all tagged messages from the receives from any source, until the sender answers again.
+  void set_aside() noexcept;
+
   /// Refuses the announced messages that nothing receives, now and later, so that their sender can finish closing.
   void refuse_announcements();
   void end(const Error& cause);
@@ -93,9 +103,14 @@ class Inbox : Immovable {
     return {received_.operations + delivered_.operations, received_.bytes + delivered_.bytes};
   }
   [[nodiscard]] bool empty() const noexcept { return is_empty(messages_); }
+  /// About how much memory its messages take.
+  [[nodiscard]] std::uint64_t bytes_held() const noexcept {
+    return message_credit_.held * bytes_per_message_credit + byte_credit_.held + note_credit_.held;
+  }
 
   alignas(cache_line) MatchQueue tags{MatchScope::source};
   MatchQueue notes{MatchScope::source};
+  ActiveMessages::FetchTurn fetch_turn;
 
  private:
   /// One kind of credit. What the sender has spent is either held by a waiting message, or owed to the sender.
@@ -133,12 +148,18 @@ class Inbox : Immovable {
   }
   /// Moves `delivered_` into the accounts, returns credit if that is due, and works out when it next will be.
   [[gnu::noinline]] void settle();
-  ProtocolViolation charge(Account& account, std::uint64_t bytes);
-  void refund(Account& account, std::uint64_t bytes);
+  [[nodiscard]] std::uint64_t credits_for(std::size_t header_size) const noexcept {
+    return message_charge(header_size, message_credit_.limit);
+  }
+  ProtocolViolation charge(Account& account, std::uint64_t bytes, std::size_t header_size = 0);
+  void refund(Account& account, std::uint64_t bytes, std::size_t header_size);
 
   [[nodiscard]] Block copy_out(Bytes bytes) const;
   InboundMessage& keep(Space space, std::uint64_t tag, std::uint64_t size, std::uint16_t header_size, Block bytes);
   void offer(InboundMessage& message);
+  void match_or_queue(InboundMessage& message);
+  void look_for_stall();
+  void bring_back();
   void refuse_if_waiting(InboundMessage& message);
   void revoke(InboundMessage& message, const Error& cause, bool has_written);
   [[nodiscard]] InboundMessage* find(std::uint64_t send_id) const noexcept;
@@ -152,15 +173,18 @@ class Inbox : Immovable {
   alignas(cache_line) Volume delivered_;
   Volume settle_at_;
   bool expects_short_ = false;  // The last message that `peek` found was short, so asking for another may pay.
-  Volume received_;             // Without `delivered_`.
+  bool is_set_aside_ = false;
+  Volume received_;  // Without `delivered_`.
   Account message_credit_;
   Account byte_credit_;
   Account note_credit_;
   Block partial_note_;  // The note whose parts are arriving, of which `note_received_` bytes are here.
   std::size_t note_received_ = 0;
   bool is_refusing_ = false;
+  bool has_had_burst_ = false;
   List<InboundMessage> messages_;
   PoolVector<InboundMessage*> announced_;  // By the index in the sender's id.
+  SilenceWatch silence_{peer_, Callback::to<&Inbox::look_for_stall>(this), Callback::to<&Inbox::bring_back>(this)};
 };
 
 }  // namespace weft::detail

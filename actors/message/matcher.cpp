@@ -3,16 +3,6 @@
 
 namespace weft::detail {
 
-void Matcher::offer(InboundMessage& message, MatchQueue& from_one) {
-  if (message.order == 0) message.order = ++next_order_;
-  while (PostedReceive* receive = find_receive(message.tag, from_one)) {
-    take_receive(*receive, from_one);
-    if (receive->take(message)) return;
-  }
-  from_any.keep(message);
-  from_one.keep(message);
-}
-
 void MatchQueue::keep(InboundMessage& message) {
   QueuePlace& place = message.places[scope_];
   add(all_, place);
@@ -58,6 +48,12 @@ InboundMessage* MatchQueue::search(const TagFilter& filter) noexcept {
   return nullptr;
 }
 
+bool MatchQueue::has_message_from_others(const TagFilter& filter, const Inbox& source) const noexcept {
+  return std::ranges::any_of(all_.places, [&](const QueuePlace& place) {
+    return &place.message.inbox != &source && filter.fits(place.message.tag);
+  });
+}
+
 void MatchQueue::add_mask(std::uint64_t mask) {
   ++receives_by_mask_[mask];
   ++masked_count_;
@@ -73,6 +69,10 @@ void MatchQueue::remove_mask(std::uint64_t mask) noexcept {
 PostedReceive* MatchQueue::earlier_masked(std::uint64_t tag, PostedReceive* best) noexcept {
   for (const auto& [mask, count] : receives_by_mask_) best = earlier(best, receives_.first(tag & mask, mask));
   return best;
+}
+
+void MatchQueue::unpost_all_for(std::uint64_t tag) noexcept {
+  while (PostedReceive* receive = find_receive(tag)) unpost(*receive);
 }
 
 void MatchQueue::give_up(const Error& cause) {

@@ -6,6 +6,7 @@
 
 #include "actors/message/inbound_message.hpp"
 #include "actors/message/tag_queues.hpp"
+#include "actors/message/untold_losses.hpp"
 
 namespace weft::detail {
 
@@ -62,13 +63,20 @@ class MatchQueue : Immovable {
     --receive_count_;
     if (!receive.filter.is_exact()) remove_mask(receive.filter.mask);
   }
+  [[gnu::noinline]] void unpost_all_for(std::uint64_t tag) noexcept;
   /// Fails all the receives, in their order.
   void give_up(const Error& cause);
 
   [[nodiscard]] bool has_messages() const noexcept { return !is_empty(all_.places); }
   /// The earliest message that fits, or null. It stays queued.
   InboundMessage* find_message(const TagFilter& filter) noexcept { return has_messages() ? search(filter) : nullptr; }
+  /// Whether a message fits that is not from `source`. It looks at each of that source's.
+  [[nodiscard]] bool has_message_from_others(const TagFilter& filter, const Inbox& source) const noexcept;
   void keep(InboundMessage& message);
+  /// Gives back the memory of a burst of messages, if none is left.
+  void shrink() noexcept {
+    if (!has_messages()) messages_.shrink();
+  }
 
  private:
   /// The messages that are hashed by their tag's bits in one mask, in their order.
@@ -100,27 +108,35 @@ class MatchQueue : Immovable {
 class Matcher : Immovable {
  public:
   MatchQueue from_any{MatchScope::worker};
+  /// The receives that wait for a payload, and could still take another message instead without changing any order.
+  /// One leaves when a message that it fits goes to another receive.
+  MatchQueue free_to_rematch{MatchScope::worker};
+  UntoldLosses untold;
 
   /// The earliest receive that fits a message from the owner of `from_one`, or null. It stays posted.
   PostedReceive* find_receive(std::uint64_t tag, MatchQueue& from_one) noexcept {
     return earlier(from_any.find_receive(tag), from_one.find_receive(tag));
   }
-  void take_receive(PostedReceive& receive, MatchQueue& from_one) noexcept {
+  void take_receive(PostedReceive& receive, std::uint64_t tag, MatchQueue& from_one) noexcept {
     (receive.filter.source == nullptr ? from_any : from_one).unpost(receive);
-    count_match();
+    on_match(tag);
   }
   /// Gives a receive its place in the order. It keeps that place if it is posted again after a withdrawn match.
   void number(PostedReceive& receive) noexcept { receive.order = ++next_order_; }
-  /// Hands a message to the receive that fits, or keeps it. One that comes back from a receive regains its place.
-  void offer(InboundMessage& message, MatchQueue& from_one);
+  /// Gives a message its place, unless it has come back from a receive and has one.
+  void number(InboundMessage& message) noexcept {
+    if (message.order == 0) message.order = ++next_order_;
+  }
 
-  void count_match() noexcept { ++matches_; }
-  /// Lets a receive tell whether another has been served since its own match.
-  [[nodiscard]] std::uint64_t matches() const noexcept { return matches_; }
+  /// Fails the receives from any source, or else the next one that would have to wait.
+  void tell(const Error& loss) { from_any.has_receives() ? from_any.give_up(loss) : untold.add(loss); }
+  void on_match(std::uint64_t tag) noexcept {
+    if (free_to_rematch.has_receives()) [[unlikely]]
+      free_to_rematch.unpost_all_for(tag);
+  }
 
  private:
   std::uint64_t next_order_ = 0;
-  std::uint64_t matches_ = 0;
 };
 
 }  // namespace weft::detail

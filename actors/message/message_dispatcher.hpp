@@ -32,15 +32,14 @@ class MessageDispatcher : Immovable {
   /// Receives that finish inside their calls never turn the loop, and so would starve the other peers. This allows
   /// them some tenths of a millisecond's worth of messages after each frame that the loop has delivered.
   [[nodiscard]] bool has_immediate_budget() const noexcept { return immediate_budget_ > 0; }
-  void count_immediate(std::size_t size) noexcept {
-    tags.count_match();
+  void count_immediate(std::uint64_t tag, std::size_t size) noexcept {
+    tags.on_match(tag);
     constexpr std::int64_t bytes_per_message = 256;
     immediate_budget_ -= static_cast<std::int64_t>(size) + bytes_per_message;
   }
 
   /// Call it before an empty inbox is destroyed.
   void forget(const Inbox& inbox) {
-    active_messages.forget(inbox);
     if (last_sender_ == &inbox) last_sender_ = nullptr;
   }
   /// Drops the handlers, and fails the receives from any source, and all later ones, with `cause`.

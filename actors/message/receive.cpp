@@ -44,11 +44,12 @@ class MatchOperation : public Operation<T>, public PostedReceive {
   [[gnu::always_inline]] void match_or_post() {
     if (InboundMessage* message = queue().find_message(filter)) {
       message->dequeue();
-      matcher().count_match();
+      matcher().on_match(message->tag);
       if (!take(*message)) message->inbox.put_back(*message);
       return;
     }
-    if (dispatcher_.stop_cause() || (filter.source != nullptr && filter.source->peer().has_ended())) [[unlikely]]
+    if (dispatcher_.stop_cause() ||
+        (filter.source != nullptr ? filter.source->peer().has_ended() : !matcher().untold.empty())) [[unlikely]]
       return give_up_at_once();
     try {
       queue().post(*this);
@@ -87,7 +88,8 @@ class MatchOperation : public Operation<T>, public PostedReceive {
 
  private:
   [[gnu::cold, gnu::noinline]] void give_up_at_once() {
-    give_up(dispatcher_.stop_cause() ? dispatcher_.stop_cause() : filter.source->peer().why_not_open());
+    if (dispatcher_.stop_cause()) return give_up(dispatcher_.stop_cause());
+    give_up(filter.source != nullptr ? filter.source->peer().why_not_open() : matcher().untold.take());
   }
 };
 
@@ -99,6 +101,7 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
     posted,
     claimed,   ///< It was made with `message_`, and has not started.
     landing,   ///< A `RendezvousReceive` fetches the payload of `message_`.
+    yielding,  ///< The sender is silent, so it takes another peer's message once the buffer is free.
     stopping,  ///< It was stopped while landing, and waits until the buffer is free.
   };
 
@@ -143,11 +146,12 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
       eager_row.bytes += size;
       return on_landed(message, Protocol::eager, eager_row);
     }
-    matched_at_ = this->matcher().matches();
     // A receive's size is not known when its watch starts. Large messages tend to come in runs, so the next is timed.
     if (message.size >= PeerMetrics::always_timed_from)
       this->dispatcher_.metrics.sampler_of(OperationKind::receive).pick_next();
     try {
+      if (!is_of_claim_) this->matcher().free_to_rematch.post(*this);
+      if (this->filter.source == nullptr) message.inbox.watch_sender();
       RendezvousReceive::start(message, buffer_, *this, OperationKind::receive);
     } catch (const std::bad_alloc&) {
       sender.loop().break_down();
@@ -158,7 +162,7 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
 
   void stop(Errc reason) override {
     if (state_ == State::posted) return MatchOperation<T>::stop(reason);
-    WEFT_ASSERT(state_ == State::landing);
+    WEFT_ASSERT(state_ == State::landing || state_ == State::yielding);
     state_ = State::stopping;
     message_->receiving->stop(this->stopped(
         reason, is_of_claim_ ? "The claimed message was discarded." : "The message stays for the next receive."));
@@ -184,8 +188,26 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
   bool is_of_claim_ = false;
 
  private:
+  /// Leaves `Matcher::free_to_rematch`, and says whether it was still there.
+  bool end_freedom_to_rematch() noexcept {
+    if (!this->is_linked()) return false;
+    this->matcher().free_to_rematch.unpost(*this);
+    return true;
+  }
+
+  void on_sender_silent() override {
+    if (state_ != State::landing || this->filter.source != nullptr || !this->is_linked() || message_->has_payload ||
+        !this->matcher().from_any.has_message_from_others(this->filter, message_->inbox))
+      return;
+    Error silent{Errc::timed_out, "the sender is silent"};
+    state_ = State::yielding;
+    message_->inbox.set_aside();
+    message_->receiving->stop(std::move(silent));
+  }
+
   void on_landed(InboundMessage& message, Protocol protocol, MetricsRow& row) override {
     WEFT_ASSERT(state_ >= State::landing);
+    end_freedom_to_rematch();
     Inbox& inbox = message.inbox;
     const std::uint64_t tag = message.tag;
     const std::uint64_t size = message.size;
@@ -196,10 +218,10 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
   void on_not_landed(InboundMessage& message, const Error& cause, bool is_buffer_untouched, MetricsRow& row) override {
     WEFT_ASSERT(state_ >= State::landing);
     Inbox& inbox = message.inbox;
-    // If its sender took the message back before a byte moved, and no other receive has been served since, then
-    // waiting on is the same as if the message had never come.
-    const bool may_wait_on = state_ == State::landing && code_of(cause) == Errc::withdrawn && is_buffer_untouched &&
-                             !is_of_claim_ && matched_at_ == this->matcher().matches();
+    const bool is_free = end_freedom_to_rematch();
+    // If its sender took the message back before a byte moved, waiting on is the same as if it had never come.
+    const bool may_wait_on = state_ == State::yielding || (state_ == State::landing && is_free && is_buffer_untouched &&
+                                                           code_of(cause) == Errc::withdrawn);
     state_ = State::posted;
     is_of_claim_ ? inbox.release(message, Receipt::Fate::discarded) : inbox.put_back(message);
     if (may_wait_on) return this->match_or_post();
@@ -208,7 +230,6 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
   }
 
   MetricsRow* failed_in_ = nullptr;
-  std::uint64_t matched_at_ = 0;
 };
 
 class ReceiveOperation final : public PayloadReceive<Message> {
@@ -332,7 +353,9 @@ class NoteWait final : public MatchOperation<Note> {
     hand_over(std::move(note));
     return true;
   }
-  [[nodiscard]] std::string describe() const override { return "next_note"; }
+  [[nodiscard]] std::string describe() const override {
+    return filter.source != nullptr ? "next_note from " + filter.source->peer().name : "next_note";
+  }
 };
 
 class ProbeOperation final : public MatchOperation<std::optional<Message>> {
@@ -428,8 +451,8 @@ Future<std::optional<Message>> probe(MessageDispatcher& dispatcher, const TagFil
   return launch_match<ProbeOperation>(dispatcher, filter, source);
 }
 
-Future<Note> next_note(MessageDispatcher& dispatcher) {
-  return launch_match<NoteWait>(dispatcher, {0, Match::all_bits}, {});
+Future<Note> next_note(MessageDispatcher& dispatcher, Inbox* from, const Endpoint& source) {
+  return launch_match<NoteWait>(dispatcher, {0, Match::all_bits, from}, source);
 }
 
 }  // namespace weft::detail

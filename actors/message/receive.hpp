@@ -35,7 +35,7 @@ Future<std::optional<Message>> probe(MessageDispatcher& dispatcher, const TagFil
 
 /// Moves from `claim` only if the arguments are good.
 Future<Message> receive_claimed(MessageDispatcher& dispatcher, Claim& claim, const MutableBuffer& buffer);
-Future<Note> next_note(MessageDispatcher& dispatcher);
+Future<Note> next_note(MessageDispatcher& dispatcher, Inbox* from = nullptr, const Endpoint& source = {});
 
 /// Hands a message that is in no queue to the application. Only on the worker.
 Claim claim_for(InboundMessage& message);

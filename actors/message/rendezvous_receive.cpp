@@ -37,9 +37,13 @@ void RendezvousReceive::begin() {
   TransferRouter& router = message_.inbox.router();
   const RegionState* shared = buffer_.find_shared(peer_.domain);
   const Location destination = buffer_.location(peer_.domain);
-  protocol_ = router.selector().choose_rendezvous(message_.source.kind, destination.kind, buffer_.size,
-                                                  bool{message_.window}, buffer_.region() == nullptr);
+  const auto choose = [&](bool may_fetch) {
+    return router.selector().choose_rendezvous(message_.source.kind, destination.kind, buffer_.size, may_fetch,
+                                               buffer_.region() == nullptr);
+  };
+  protocol_ = choose(bool{message_.window});
   if (buffer_.size == 0) return conclude_soon({});
+  if (protocol_ == Protocol::fetch && !try_announce_read()) protocol_ = choose(false);
   if (protocol_ == Protocol::fetch) {
     state_ = State::reading;
     segment_ = {buffer_.data, 0, buffer_.size};
@@ -64,6 +68,18 @@ void RendezvousReceive::begin() {
                                   .send_id = message_.send_id,
                                   .size = buffer_.size,
                                   .window = window_});
+}
+
+/// The frame has to be in the lane before the read begins, so it cannot wait for room.
+bool RendezvousReceive::try_announce_read() {
+  if (!peer_.has_shared_frames) return true;
+  std::byte* room = peer_.outbox().reserve(sizeof(Reading));
+  if (room == nullptr) return false;
+  put_bytes(room, bytes_of(Reading{.send_id = message_.send_id}));
+  peer_.outbox().commit(Urgency::now);
+  // With the withdrawal of the sender's key: either the sender finds the frame, or the read finds the key gone.
+  SplitFence::full();
+  return true;
 }
 
 void RendezvousReceive::upload() {
@@ -108,7 +124,8 @@ void RendezvousReceive::on_revoked(bool has_written) {
 
 void RendezvousReceive::stop(Error reason) {
   // An upload cannot be stopped, and putting its message back would let later ones overtake it for nothing.
-  if (state_ < State::releasing && state_ != State::uploading) conclude(std::move(reason));
+  if (state_ < State::releasing && state_ != State::uploading) return conclude(std::move(reason));
+  if (failure_) failure_ = std::move(reason);
 }
 
 void RendezvousReceive::conclude(Error failure) {

@@ -21,6 +21,8 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
     /// The message is the owner's again. It can still be received unless it has a `failure`.
     virtual void on_not_landed(InboundMessage& message, const Error& cause, bool is_buffer_untouched,
                                MetricsRow& row) = 0;
+    /// The sender's worker does not answer. The owner may `stop`.
+    virtual void on_sender_silent() {}
     /// Whether the buffer is a block from the pool, which may still hold another peer's data.
     [[nodiscard]] virtual bool has_pooled_buffer() const noexcept { return false; }
 
@@ -34,6 +36,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   void on(const Sent& frame);
   /// The sender has withdrawn the message or is gone, which the message's `failure` says.
   void on_revoked(bool has_written);
+  void on_sender_silent() { owner_.on_sender_silent(); }
   void stop(Error reason);
 
  private:
@@ -48,6 +51,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
 
   RendezvousReceive(InboundMessage& message, HeldBytes buffer, Owner& owner, OperationKind kind) noexcept;
   void begin();
+  bool try_announce_read();
   void upload();
   void on_uploaded();
   void on_transfer(Transfer& transfer) override;

@@ -2,6 +2,7 @@
 #include "actors/message/rendezvous_send.hpp"
 
 #include "engine/support/assert.hpp"
+#include "engine/support/error_internals.hpp"
 
 namespace weft::detail {
 namespace {
@@ -11,13 +12,14 @@ constexpr std::chrono::milliseconds withdrawal_timeout{50};
 
 RendezvousSend* RendezvousSend::announce(SendQueue& queue, Owner& owner, Space space, std::uint64_t tag, Bytes header,
                                          HeldBytes& payload, bool carries_payload) {
-  if (!queue.has_message_credit()) return nullptr;
+  if (!queue.has_message_credit(header.size())) return nullptr;
   Domain& domain = queue.peer().domain;
   const RegionState* shared = carries_payload ? nullptr : payload.find_shared(domain);
   std::unique_ptr<RendezvousSend> send{new RendezvousSend{queue, owner, payload}};
   send->shared_ = shared;
   send->kind_ = sending_kind(space);
   send->carries_payload_ = carries_payload;
+  send->may_have_all_ = carries_payload || payload.size == 0;
   const Location source = payload.location(domain);
   if (!carries_payload &&
       queue.router().selector().offers_window(payload.size, source.kind, payload.region() == nullptr)) {
@@ -80,8 +82,10 @@ void RendezvousSend::on_transfer(Transfer& /*transfer*/) {
   WEFT_ASSERT(state_ == State::sending);
   // A refusal needs nothing more. It means that the receive was cancelled, and the message stays announced.
   state_ = State::announced;
-  if (transfer_.outcome() == Transfer::Outcome::success)
+  if (transfer_.outcome() == Transfer::Outcome::success) {
+    may_have_all_ = true;
     peer_.outbox().send(Sent{.send_id = id_, .window_id = request_.window.id()});
+  }
   if (transfer_.outcome() == Transfer::Outcome::failed) withdraw(transfer_.failure());
 }
 
@@ -117,15 +121,28 @@ void RendezvousSend::withdraw(Error reason) {
   peer_.loop().set(receipt_timer_, withdrawal_timeout);
 }
 
+void RendezvousSend::close_window() noexcept {
+  const bool was_served = peer_.domain.keys.withdraw(window_);
+  // On shared memory, `Reading` tells of a read. Elsewhere this side serves it, unless the peer's GPU has a mapping.
+  if (window_ && !peer_.has_shared_frames)
+    may_have_all_ |= was_served || (payload_.region() != nullptr && Gpus::get() != nullptr);
+}
+
 void RendezvousSend::on_no_receipt() {
   WEFT_ASSERT(state_ == State::withdrawing);
-  conclude(
-      make_error(code_of(failure_), failure_.message(),
-                 ". The receiver has not answered: if it had all of the message by then, it may still deliver it."));
+  const bool may_be_reading = window_ && peer_.has_shared_frames && !peer_.outbox().lane().has_delivered_all();
+  if (!may_have_all_ && !may_be_reading) return conclude(failure_);
+  conclude(make_error(Errc::outcome_unknown, failure_.message(),
+                      ", and the outcome is unknown: the receiver may have all of the message, and has not answered."));
 }
 
 void RendezvousSend::on_end(const Error& cause) {
-  if (state_ < State::releasing) return conclude(state_ == State::withdrawing ? failure_ : cause);
+  if (state_ < State::releasing) {
+    close_window();
+    if (may_have_all_ || (window_ && peer_.has_shared_frames))
+      return conclude(ErrorInternals::with_unknown_outcome(cause));
+    return conclude(state_ == State::withdrawing ? failure_ : cause);
+  }
   transfer_.abort();  // A packed transfer stops waiting for its answer, now that none can come.
   advance();
 }

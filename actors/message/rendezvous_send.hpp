@@ -27,8 +27,9 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   ~RendezvousSend();
 
   ProtocolViolation on(const ClearToSend& frame);
+  void on(const Reading& /*frame*/) noexcept { may_have_all_ = true; }
   void on(const Receipt& frame);
-  /// Fails with `reason`, unless the receiver turns out to have the message already.
+  /// Fails with `reason`, unless the receiver turns out to have the message already, or may have it and is silent.
   void withdraw(Error reason);
   void on_end(const Error& cause);
   /// The row that counts the message, or null while no protocol has been chosen.
@@ -53,7 +54,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   void send_payload();
   void on_no_receipt();
   void conclude(Error failure);
-  void close_window() noexcept { peer_.domain.keys.withdraw(window_); }
+  void close_window() noexcept;
   void advance();
 
   SendQueue& queue_;
@@ -67,7 +68,8 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   State state_ = State::announced;
   OperationKind kind_ = OperationKind::send;
   bool carries_payload_ = false;
-  bool has_sent_ = false;  // `transfer_` has been started at least once.
+  bool may_have_all_ = false;  // The receiver may have the whole payload, and need nothing more from here.
+  bool has_sent_ = false;      // `transfer_` has been started at least once.
   ClearToSend request_;
   Segment segment_{};
   Transfer transfer_;

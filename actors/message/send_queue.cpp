@@ -27,7 +27,7 @@ bool SendQueue::try_send_note(Bytes note, std::optional<std::uint64_t>& mark) {
   std::byte* at = peer_.outbox().reserve(sizeof head + first.size());
   if (at == nullptr) return false;
   put_bytes(put_bytes(at, bytes_of(head)), first);
-  spend(0);
+  spend(0, 0);
   note_credit_ -= charge;
   ++notes_sent_;
   mark = peer_.outbox().commit(Urgency::may_wait);
@@ -75,6 +75,10 @@ ProtocolViolation SendQueue::on(const Credit& credit) {
 ProtocolViolation SendQueue::on(const ClearToSend& frame) {
   RendezvousSend* send = rendezvous_.find(frame.send_id);
   return send != nullptr ? send->on(frame) : nullptr;
+}
+
+void SendQueue::on(const Reading& frame) {
+  if (RendezvousSend* send = rendezvous_.find(frame.send_id)) send->on(frame);
 }
 
 ProtocolViolation SendQueue::on(const Receipt& frame) {

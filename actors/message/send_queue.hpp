@@ -1,6 +1,6 @@
 // The sending side of all messages to one peer: it keeps their order, and spends the credits that the peer has given.
 //
-// Each message takes one message credit, and an eager one also a credit for each byte of payload. Without byte credit
+// Each message takes its `message_charge`, and an eager one also a credit for each byte of payload. Without byte credit
 // only the announcement is sent. Without message credit the sender waits.
 //
 // Notes, which signal puts and reads, have a queue and a byte credit of their own. Each still takes a message credit.
@@ -54,12 +54,12 @@ class SendQueue final : Outbox::Source, Immovable {
                                       Stopwatch& watch, std::uint64_t& mark) {
     MetricsRow& row = peer_.metrics().immediate_row(sending_kind(space));
     if (!peer_.is_open() || !is_empty(queue_) || payload.size() >= router_.selector().always_eager_below() ||
-        !has_credit(payload.size()) || !row.try_begin_in_call(guard, watch)) [[unlikely]]
+        !has_credit(header.size(), payload.size()) || !row.try_begin_in_call(guard, watch)) [[unlikely]]
       return false;
     const Eager frame = eager_head(space, tag, header);
     if constexpr (is_fast_entry<Guard>) {
       if (!peer_.outbox().try_send_short(frame, header, payload)) return false;
-      spend(payload.size());
+      spend(header.size(), payload.size());
     } else if (!try_send(frame, header, payload, mark)) {
       return false;
     }
@@ -83,21 +83,23 @@ class SendQueue final : Outbox::Source, Immovable {
   // false if credit or room is lacking.
   template <class Frame>
   [[gnu::always_inline]] bool try_send(const Frame& frame, Bytes header, Bytes payload, std::uint64_t& mark) {
-    if (!has_credit(payload.size())) return false;
+    if (!has_credit(header.size(), payload.size())) return false;
     Outbox& outbox = peer_.outbox();
     std::byte* at = outbox.reserve(sizeof frame + header.size() + payload.size());
     if (at == nullptr) return false;
     std::memcpy(at, &frame, sizeof frame);
     if (!header.empty()) copy_message(at + sizeof frame, header);
     copy_message(at + sizeof frame + header.size(), payload);
-    spend(payload.size());
+    spend(header.size(), payload.size());
     mark = outbox.commit(Urgency::may_wait);
     return true;
   }
   /// A note that takes several frames gets no mark, since its later parts may wait in the outbox.
   bool try_send_note(Bytes note, std::optional<std::uint64_t>& mark);
 
-  [[nodiscard]] bool has_message_credit() const noexcept { return message_credit_ != 0; }
+  [[nodiscard]] bool has_message_credit(std::size_t header_size) const noexcept {
+    return message_credit_ >= message_charge(header_size, all_messages_);
+  }
   [[nodiscard]] bool has_byte_credit(std::size_t size) const noexcept { return size <= byte_credit_; }
   /// Credit may be waiting unread in the lane, so this is true until the loop has turned once since it ran out.
   bool may_get_credit_soon();
@@ -116,6 +118,7 @@ class SendQueue final : Outbox::Source, Immovable {
   void on_sent(std::uint64_t mark);
   ProtocolViolation on(const Credit& credit);
   ProtocolViolation on(const ClearToSend& frame);
+  void on(const Reading& frame);
   ProtocolViolation on(const Receipt& frame);
   void end(const Error& cause);
 
@@ -125,11 +128,11 @@ class SendQueue final : Outbox::Source, Immovable {
   static void enqueue_in(List<Entry>& queue, Entry& entry) {
     if (!queue.empty() || !entry.try_send()) queue.push_back(entry);
   }
-  [[nodiscard]] bool has_credit(std::size_t size) const noexcept {
-    return has_message_credit() && has_byte_credit(size);
+  [[nodiscard]] bool has_credit(std::size_t header_size, std::size_t size) const noexcept {
+    return has_message_credit(header_size) && has_byte_credit(size);
   }
-  void spend(std::size_t size) noexcept {
-    --message_credit_;
+  void spend(std::size_t header_size, std::size_t size) noexcept {
+    message_credit_ -= message_charge(header_size, all_messages_);
     byte_credit_ -= size;
     ++messages_sent_;
   }

@@ -52,7 +52,16 @@ class TagQueues {
     for (Entry& entry : queues_) all.splice(all.end(), entry.second);
   }
 
+  /// Gives the table's memory back. All the queues must be empty.
+  void shrink() noexcept {
+    last_ = nullptr;
+    sweep_at_ = first_sweep;
+    queues_.clear();
+    queues_.rehash(0);
+  }
+
  private:
+  static constexpr std::size_t first_sweep = 32;
   using Key = std::pair<std::uint64_t, std::uint64_t>;
   using Entry = std::pair<const Key, Queue>;
   struct Hash {
@@ -76,7 +85,7 @@ class TagQueues {
   }
 
   Entry* last_ = nullptr;  // Where the last item went.
-  std::size_t sweep_at_ = 32;
+  std::size_t sweep_at_ = first_sweep;
   boost::unordered_flat_map<Key, Queue, Hash, std::equal_to<>, PoolAllocator<Entry>> queues_;
 };
 

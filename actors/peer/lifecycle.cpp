@@ -49,22 +49,33 @@ Error Lifecycle::why_not_open() const {
 }
 
 void Lifecycle::close() {
+  close_when_done();
+  limit_close();
+}
+
+void Lifecycle::close_when_done() {
   if (state_ >= State::ended) return;
   is_ending_by_choice_ |= state_ == State::open;
   owner_.on_local_close();
   start_draining();
 }
 
-void Lifecycle::on(const Close& /*frame*/) {
+void Lifecycle::on(const Close& frame) {
+  if (frame.has_failed != 0)
+    return on_lost({Errc::peer_lost, "its worker ran out of memory, and may have dropped messages"});
   has_peer_closed_ = true;
   start_draining();
+  limit_close();
+}
+
+void Lifecycle::limit_close() {
+  if (state_ < State::ended && !close_timer_.is_set()) executor_.loop().set(close_timer_, config_.close_timeout);
 }
 
 void Lifecycle::start_draining() {
   if (state_ == State::open) {
     state_ = State::draining;
     owner_.on_draining();
-    executor_.loop().set(close_timer_, config_.close_timeout);
   }
   review_soon();
 }
@@ -110,6 +121,7 @@ void Lifecycle::wait_until_gone(CloseWaiter& waiter) {
 
 void Lifecycle::review() {
   if (state_ < State::ended && owner_.is_drained()) {
+    limit_close();
     if (std::exchange(state_, State::close_sent) == State::draining) outbox_.send(Close{});
     if (has_peer_closed_ && outbox_.is_free()) end(make_error(Errc::closed, "the connection was closed"), {});
   }

@@ -65,6 +65,8 @@ class Lifecycle : Immovable {
 
   /// Starts a graceful close, unless one has begun.
   void close();
+  /// The same for an endpoint that was dropped. Its own operations take as long as they need.
+  void close_when_done();
   /// Ends the connection at once, by this side's choice.
   void cut(const Error& cause);
   void on(const Close& frame);
@@ -84,6 +86,7 @@ class Lifecycle : Immovable {
  private:
   class Wait;
   void start_draining();
+  void limit_close();
   void on_close_timeout();
   void end(const Error& cause, const Error& outcome);
   void review();

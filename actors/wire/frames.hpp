@@ -28,6 +28,7 @@ enum class FrameKind : std::uint8_t {
   staged,
   delegated,
   note,
+  reading,
 };
 
 /// Whether a frame of this kind is caused by the peer's frames, and not by this side's operations.
@@ -37,7 +38,7 @@ constexpr bool is_reply(FrameKind kind) noexcept {
 
 constexpr bool is_known(Location location) noexcept { return static_cast<std::size_t>(location.kind) < memory_kinds; }
 
-/// The kind of receiver that a message is for. Each message takes one message credit.
+/// The kind of receiver that a message is for.
 enum class Space : std::uint8_t { tag, active, note };
 
 enum class Protocol : std::uint8_t { eager, direct, fetch, fragments, put, read, atomic, staging };
@@ -137,6 +138,14 @@ struct Sent {
   std::uint64_t window_id = 0;
 };
 
+/// Comes before the receiver reads a sender's window without the sender's help. A sender that has closed its window,
+/// and finds no such frame, knows that the message cannot have been received.
+struct Reading {
+  FrameKind kind = FrameKind::reading;
+  std::array<std::uint8_t, 7> unused{};
+  std::uint64_t send_id = 0;
+};
+
 /// Ends an announced message. Only the receiver decides its fate, so a send that succeeds was received.
 struct Receipt {
   enum class Fate : std::uint8_t { received, withdrawn, discarded, closing, too_large };
@@ -163,6 +172,13 @@ struct Credit {
   std::uint64_t bytes = 0;
   std::uint64_t note_bytes = 0;
 };
+
+/// A message credit stands for this much of the receiver's memory.
+inline constexpr std::uint64_t bytes_per_message_credit = 768;
+/// How many message credits a message takes, of `all`. A long header needs more memory than one stands for.
+constexpr std::uint64_t message_charge(std::size_t header_size, std::uint64_t all) noexcept {
+  return header_size < 128 ? 1 : std::min<std::uint64_t>(1 + (header_size + 128) / 256, (all + 1) / 2);
+}
 
 /// Heads the bytes of a note. One that is longer than a frame comes in several parts, with no other note between.
 struct NotePart {
@@ -292,6 +308,7 @@ class PendingRequest {
 /// Says that its sender has finished all its operations and starts no more. The sender still serves the receiver's.
 struct Close {
   FrameKind kind = FrameKind::close;
+  std::uint8_t has_failed = 0;  ///< Instead, its worker has broken down, and may have dropped what it was sent.
 };
 
 }  // namespace weft::detail

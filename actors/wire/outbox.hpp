@@ -80,6 +80,7 @@ class Outbox final : Poller {
     if (has_more_) activate();
   }
 
+  [[nodiscard]] FrameChannel& lane() const noexcept { return lane_; }
   [[nodiscard]] const Capabilities& capabilities() const noexcept { return capabilities_; }
   [[nodiscard]] bool is_free() const noexcept { return state_ == State::free; }
   /// Drops the backlog, and all later frames.

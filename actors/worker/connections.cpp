@@ -1,6 +1,4 @@
 // Turns handshakes into endpoints.
-#include <deque>
-
 #include "actors/worker/peer.hpp"
 #include "actors/worker/worker_core.hpp"
 #include "engine/observe/log.hpp"
@@ -23,6 +21,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
   void start() override {
     if (worker_.is_stopping()) return on_worker_stop();
     worker_.stop_listeners.push_back(*this);
+    worker_.losses.expect_peer(expectation_);
     const Result<void> begun = attempt([&] {
       log(worker_.config, LogLevel::debug, "connecting to ", address_);
       connector_ = std::make_unique<Connector>(worker_.environment(), worker_.context->authenticator,
@@ -48,6 +47,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
   }
   void leave() noexcept {
     unlink();
+    expectation_.unlink();
     connector_.reset();
   }
   [[nodiscard]] std::string describe() const override { return "connect to " + address_; }
@@ -56,10 +56,12 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
   std::string address_;
   std::optional<ExpectedPeer> expected_;
   std::unique_ptr<Connector> connector_;
+  LossReporter::Expectation expectation_;
 };
 
 }  // namespace
 
+/// It listens until it is closed or its worker stops. When its last handle goes, the worker keeps it.
 class ListenerCore final : WorkerCore::StopListener, Immovable {
  public:
   class Accept;
@@ -75,21 +77,26 @@ class ListenerCore final : WorkerCore::StopListener, Immovable {
     worker.stop_listeners.push_back(*this);
     log(worker.config, LogLevel::info, "listening on ", address.text());
   }
-  void on_worker_stop() override;
+  void close();
+  /// `self` owns this object.
+  void on_dropped(std::shared_ptr<ListenerCore> self);
+  /// Takes a dropped listener back from its worker, if one listens where `wanted` asks for.
+  static std::shared_ptr<ListenerCore> take_dropped(WorkerCore& owner, Address wanted);
 
   WorkerCore& worker;
   const Address address;
   const Address address_for_peers;
 
  private:
-  /// A service that never accepts must not collect the endpoints of all the clients that it has ever had.
-  static constexpr std::size_t most_ended_kept = 1024;
+  static constexpr std::size_t most_dropped = 16;
   void on_peer(Endpoint endpoint);
+  void fail_accepts();
+  void on_worker_stop() override { close(); }
 
   std::unique_ptr<Acceptor> acceptor_;
   List<Accept> accepts_;
-  std::deque<Endpoint> unaccepted_;
-  std::size_t prune_at_ = 2 * most_ended_kept;
+  List<Peer, Unaccepted> unaccepted_;
+  bool is_dropped_ = false;
 };
 
 class ListenerCore::Accept final : public Operation<Endpoint>, public Link<Accept> {
@@ -99,16 +106,20 @@ class ListenerCore::Accept final : public Operation<Endpoint>, public Link<Accep
 
   void give_up(const Error& cause) {
     unlink();
+    expectation.unlink();
     finish_with(error(cause));
   }
 
+  LossReporter::Expectation expectation;
+
  private:
   void start() override {
-    if (!listener_.acceptor_) return give_up(make_error(Errc::closed, "the listener was closed"));
-    if (listener_.unaccepted_.empty()) return listener_.accepts_.push_back(*this);
-    Endpoint endpoint = std::move(listener_.unaccepted_.front());
-    listener_.unaccepted_.pop_front();
-    finish(std::move(endpoint));
+    if (!listener_.acceptor_ || listener_.is_dropped_)
+      return give_up(make_error(Errc::closed, "the listener was closed"));
+    listener_.worker.has_accepted = true;
+    if (Peer* peer = pop_front(listener_.unaccepted_)) return finish(peer->handle());
+    listener_.accepts_.push_back(*this);
+    listener_.worker.losses.expect_peer(expectation);
   }
   void stop(Errc reason) override { give_up(stopped(reason)); }
   [[nodiscard]] std::string describe() const override { return "accept on " + address_.text(); }
@@ -118,21 +129,55 @@ class ListenerCore::Accept final : public Operation<Endpoint>, public Link<Accep
 };
 
 void ListenerCore::on_peer(Endpoint endpoint) {
-  if (Accept* accept = pop_front(accepts_)) return accept->finish(std::move(endpoint));
-  unaccepted_.push_back(std::move(endpoint));
-  if (unaccepted_.size() < prune_at_) return;
-  const auto has_ended = [](const Endpoint& waiting) { return Peer::of(waiting)->has_ended(); };
-  const auto recent = unaccepted_.end() - most_ended_kept;
-  unaccepted_.erase(std::remove_if(unaccepted_.begin(), recent, has_ended), recent);
-  prune_at_ = 2 * unaccepted_.size();
+  Peer& peer = *Peer::of(endpoint);
+  peer.keep_open();
+  if (Accept* accept = pop_front(accepts_)) {
+    accept->expectation.unlink();
+    return accept->finish(std::move(endpoint));
+  }
+  if (!is_dropped_) unaccepted_.push_back(peer);
 }
 
-void ListenerCore::on_worker_stop() {
-  if (!acceptor_) return;
+void ListenerCore::fail_accepts() {
+  while (!accepts_.empty()) accepts_.front().give_up(make_error(Errc::closed, "the listener was closed"));
+}
+
+void ListenerCore::close() {
   unlink();
   acceptor_.reset();
+  while (Peer* peer = pop_front(unaccepted_)) {
+    if (!worker.is_stopping()) peer->stop_keeping_open();
+  }
+  fail_accepts();
+}
+
+void ListenerCore::on_dropped(std::shared_ptr<ListenerCore> self) {
+  if (!acceptor_) return;
+  is_dropped_ = true;
   unaccepted_.clear();
-  while (!accepts_.empty()) accepts_.front().give_up(make_error(Errc::closed, "the listener was closed"));
+  fail_accepts();
+  auto& dropped = worker.dropped_listeners;
+  dropped.push_back(std::move(self));
+  if (dropped.size() <= most_dropped) return;
+  log(worker.config, LogLevel::warning, "no longer listening on ", dropped.front()->address.text(),
+      ": a worker keeps only ", most_dropped, " listeners that have no handle. Keep them, or close them.");
+  dropped.front()->close();
+  dropped.erase(dropped.begin());
+}
+
+std::shared_ptr<ListenerCore> ListenerCore::take_dropped(WorkerCore& owner, Address wanted) {
+  if (owner.is_stopping()) return nullptr;
+  const bool is_any_port = wanted.port == 0;
+  auto& dropped = owner.dropped_listeners;
+  for (auto at = dropped.begin(); at != dropped.end(); ++at) {
+    if (is_any_port) wanted.port = (*at)->address.port;
+    if (wanted.text() != (*at)->address.text()) continue;
+    std::shared_ptr<ListenerCore> found = std::move(*at);
+    dropped.erase(at);
+    found->is_dropped_ = false;
+    return found;
+  }
+  return nullptr;
 }
 
 }  // namespace detail
@@ -159,20 +204,30 @@ Listener Worker::listen(std::string_view address) const {
   using namespace detail;
   WorkerCore& worker = checked(core_);
   const Address wanted = resolve_for_listening(HostPort::parse(address));
-  Fd socket;
-  worker.call([&] { socket = listen_tcp(wanted); });  // The thread that opens a socket decides if a fork keeps it.
   if (!worker.config.shm_directory.empty()) local::remove_stale_sockets(worker.config.shm_directory);
-  auto core = std::make_unique<ListenerCore>(worker, Address::local_of(socket.get()));
-  worker.call([&] { core->open(std::move(socket)); });
+  std::shared_ptr<ListenerCore> core;
+  Fd socket;
+  worker.call([&] {
+    core = ListenerCore::take_dropped(worker, wanted);
+    if (!core) socket = listen_tcp(wanted);  // The thread that opens a socket decides if a fork keeps it.
+  });
+  if (!core) {
+    core = std::make_shared<ListenerCore>(worker, Address::local_of(socket.get()));
+    worker.call([&] { core->open(std::move(socket)); });
+  }
   Listener listener;
-  Internals::core(listener).reset(core.release(), [owner = core_](ListenerCore* dropped) {
-    when_safe([owner, dropped] {
-      owner->call([&] { dropped->on_worker_stop(); });
+  Internals::core(listener).reset(core.get(), [owner = core_, core](ListenerCore* /*dropped*/) {
+    when_safe([owner, core] {
+      owner->call([&] { core->on_dropped(core); });
       // An accept that another thread posted may still be on its way.
-      run_after_earlier_posts(*owner->executor, [gone = std::unique_ptr<ListenerCore>{dropped}] {});
+      run_after_earlier_posts(*owner->executor, [core] {});
     });
   });
   return listener;
+}
+
+void Listener::close() const {
+  if (core_) core_->worker.call([this] { core_->close(); });
 }
 
 Future<Endpoint> Listener::accept() const {

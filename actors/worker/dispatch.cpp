@@ -43,6 +43,8 @@ template <class Frame, class Target>
       return hand_to<Withdraw>(inbox_, bytes);
     case FrameKind::clear_to_send:
       return hand_to<ClearToSend>(send_queue_, bytes);
+    case FrameKind::reading:
+      return hand_to<Reading>(send_queue_, bytes);
     case FrameKind::receipt:
       return hand_to<Receipt>(send_queue_, bytes);
     case FrameKind::credit:

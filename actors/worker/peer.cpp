@@ -62,8 +62,13 @@ void Peer::on_last_handle() noexcept {
 
 void Peer::on_handles_dropped() {
   if (--handle_spans_ != 0) return;
-  lifecycle().close();
+  if (!is_kept_open_) lifecycle().close_when_done();
   lifecycle().review_soon();
+}
+
+void Peer::stop_keeping_open() {
+  is_kept_open_ = false;
+  if (handle_spans_ == 0) lifecycle().close_when_done();
 }
 
 void Peer::on_ended(const Error& cause) {
@@ -74,6 +79,7 @@ void Peer::on_ended(const Error& cause) {
   inbox_.end(cause);
   gpu_server_.end();
   for (const auto& binding : lanes_) binding->lane->close();
+  worker_.losses.on_peer_ended(name, cause);
 }
 
 bool Peer::try_release_lanes() {
@@ -92,6 +98,9 @@ bool Peer::try_release_lanes() {
 void Peer::on_gone(const Error& peer_down) { worker_.on_peer_gone(*this, peer_down); }
 
 void Peer::delete_if_unused() {
+  constexpr std::uint64_t own_bytes = 16 * kib;
+  const std::uint64_t left = inbox_.empty() ? 0 : own_bytes + inbox_.bytes_held();
+  worker_.connection_counts.left_unreceived += left - std::exchange(left_unreceived_, left);
   if (handle_spans_ == 0 && inbox_.empty()) worker_.delete_peer(*this);
 }
 

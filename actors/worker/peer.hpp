@@ -11,7 +11,9 @@ namespace weft::detail {
 
 class WorkerCore;
 
-class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
+struct Unaccepted;
+
+class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepted>, Lifecycle::Owner {
  public:
   Peer(WorkerCore& worker, Connection connection, std::uint64_t endpoint_id);
 
@@ -29,6 +31,10 @@ class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
   [[nodiscard]] SendQueue& send_queue() noexcept { return send_queue_; }
   [[nodiscard]] Inbox& inbox() noexcept { return inbox_; }
   [[nodiscard]] RmaInitiator& rma() noexcept { return rma_; }
+
+  /// A connection that the peer dialled stays open without handles, since the peer may depend on it.
+  void keep_open() noexcept { is_kept_open_ = true; }
+  void stop_keeping_open();
 
   /// Null if there is none, or the connection is gone.
   [[nodiscard]] GpuLane* gpu_lane() const noexcept { return gpu_lane_; }
@@ -99,6 +105,8 @@ class Peer final : public PeerServices, public Link<Peer>, Lifecycle::Owner {
 
   std::vector<std::unique_ptr<LaneBinding>> lanes_;  // The first carries the frames.
   std::vector<PathMetrics> last_paths_;              // Of the lanes that have been released.
+  std::uint64_t left_unreceived_ = 0;                // Its part of `ConnectionCounts::left_unreceived`.
+  bool is_kept_open_ = false;
   unsigned handle_spans_ = 0;  // Times that the count of handles has risen from zero, less the falls heard of here.
 };
 

@@ -56,6 +56,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       is_inline(options.mode == Mode::inline_progress),
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
       tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),
+      losses(options.on_peer_loss, messages),
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->transports.has_silent_atomics())),
       stopped_(Ref<State<void>>::adopt(new Stopped{*executor})) {
   loop().on_breakdown([this](const Error& cause) { cut_all_peers(cause); });
@@ -113,6 +114,7 @@ void WorkerCore::begin_stopping() {
   messages.stop(cause);
   while (StopListener* listener = pop_front(stop_listeners)) listener->on_worker_stop();
 
+  gone_unaccepted_.clear();
   replace_handler(peer_down_handler, {});
   counters_.reset();
 
@@ -122,7 +124,12 @@ void WorkerCore::begin_stopping() {
 
 void WorkerCore::cut_all_peers(const Error& cause) {
   const Error named = make_error(code_of(cause), "the worker failed, and ended all its connections: ", cause.message());
-  for (Peer& peer : peers_) peer.lifecycle().cut(named);
+  const bool has_peers = std::ranges::any_of(peers_, [](const Peer& peer) { return !peer.has_ended(); });
+  for (Peer& peer : peers_) {
+    static_cast<void>(attempt([&] { peer.outbox().send(Close{.has_failed = 1}); }));
+    peer.lifecycle().cut(named);
+  }
+  if (has_peers) losses.tell(make_error(code_of(named), named.message(), ". Messages may have been lost."));
   log(config, LogLevel::error, named.message());
 }
 
@@ -148,6 +155,7 @@ Endpoint WorkerCore::add_peer(Connection connection) {
   auto* peer = new Peer{*this, std::move(connection), ++endpoints_opened_};
   peers_.push_back(*peer);
   ++peers_not_gone_;
+  losses.on_new_peer();
   ++connection_counts.connections;
   return peer->handle();
 }
@@ -156,6 +164,10 @@ void WorkerCore::on_peer_gone(Peer& peer, const Error& peer_down) {
   --peers_not_gone_;
   --connection_counts.connections;  // This frees the connection's place first, so that the handler can connect again.
   close_if_stopped();
+  if (peer.Link<Unaccepted>::is_linked() && !is_stopping()) {
+    loop().or_break_down([&] { gone_unaccepted_.push_back(peer.handle()); });
+    if (gone_unaccepted_.size() > (has_accepted ? 1024U : 64U)) gone_unaccepted_.pop_front();
+  }
   if (!peer_down || !peer_down_handler) return;
   try {
     const Error named = make_error(code_of(peer_down), "connection to ", peer.name, ": ", peer_down.message());

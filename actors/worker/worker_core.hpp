@@ -4,12 +4,14 @@
 
 #include <weft/worker.hpp>
 
+#include <deque>
 #include <mutex>
 #include <thread>
 
 #include "actors/message/message_dispatcher.hpp"
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/counter_watch.hpp"
+#include "actors/worker/loss_reporter.hpp"
 #include "engine/runtime/operation.hpp"
 #include "transports/api/environment.hpp"
 #include "transports/connect/connection.hpp"
@@ -69,7 +71,11 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
 
   // The rest may be used only on the worker.
   MessageDispatcher messages{*executor, domain, config, tracer.get()};
+  LossReporter losses;
   List<StopListener> stop_listeners;
+  /// Those that listen on without a handle, the oldest first.
+  std::vector<std::shared_ptr<ListenerCore>> dropped_listeners;
+  bool has_accepted = false;
   ConnectionCounts connection_counts;
   KernelQueues* device_actor = nullptr;  ///< Once there is one.
   std::uint64_t endpoints_lost = 0;
@@ -104,6 +110,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   std::vector<WorkerTransport> transports_;
   List<Peer> peers_;
   std::size_t peers_not_gone_ = 0;
+  std::deque<Endpoint> gone_unaccepted_;  // The latest, which an accept may yet ask for.
   Metrics of_deleted_peers_;
   Ref<State<void>> stopped_;  // Completes when the executor has closed.
   std::thread thread_;

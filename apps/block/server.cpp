@@ -57,7 +57,10 @@ class Server {
 
  private:
   Future<> accept_all(const Listener& listener) {
-    for (;;) attend(co_await listener.accept());
+    for (;;) {
+      const Endpoint peer = co_await listener.accept();
+      attend(peer).then([peer](const Result<void>& /*outcome*/) { peer.close(); });
+    }
   }
 
   Future<> attend(Endpoint peer) {

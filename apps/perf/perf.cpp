@@ -24,15 +24,15 @@ void run_server(const Place& place, const Announce& announce, bool is_local) {
   std::optional<Team> team;
   std::vector<Listener> listeners;
   {
-    const Worker reception{context, Mode::inline_progress};
-    Listener listener = reception.listen(place.address(place.port));
+    const Worker reception{context, {.mode = Mode::inline_progress, .on_peer_loss = OnPeerLoss::keep_waiting}};
+    const Listener listener = reception.listen(place.address(place.port));
     const std::uint16_t port = listener.port();
     announce(port);
     // From any source: a visitor that brings no plan, such as `weft info`, does not use up the one run.
     Future<OwnedMessage> receiving = reception.receive(plan_tag);
     if (is_local) receiving.timeout(meeting_timeout);
     const OwnedMessage request = receiving.get();
-    listener = {};
+    listener.close();
 
     std::string ports;
     const Result<void> ready = attempt([&] {
@@ -62,7 +62,8 @@ std::vector<std::uint16_t> send_plan(const Context& context, const Place& place,
   const std::vector<std::uint64_t> words = plan.encode();
   // Any Weft listener takes the connection, but only a waiting server takes the plan.
   const Result<void> taken = server.send_sync(plan_tag, words).timeout(meeting_timeout).result();
-  if (taken.error() == Errc::timed_out) throw std::runtime_error{address + " is not a waiting weft perf server"};
+  if (taken.error() == Errc::timed_out || taken.error() == Errc::outcome_unknown)
+    throw std::runtime_error{address + " is not a waiting weft perf server"};
   taken.value();
   if (const std::string refusal = hear(worker, server); !refusal.empty()) {
     throw std::runtime_error{"at the server: " + refusal};

@@ -137,7 +137,7 @@ Grant Region::grant() const {
   return grant(0, size(), state_ ? detail::RegionState::of(state_.get())->access() : Access::none);
 }
 
-Key Grant::key() const {
+Key Grant::key() const& {
   if (!state_) make_error(Errc::invalid_argument, "key: the grant is empty or was moved from").raise();
   return static_cast<const GrantState&>(*state_).key();
 }

@@ -16,6 +16,7 @@ struct alignas(cache_line) KeyTable::Entry {
   std::uint64_t secret;
   Exposure exposure;
   std::uint32_t next_free;
+  std::atomic<bool> was_pinned;  // Relaxed: `pins` and `generation` order its uses.
   Attachments attachments;
 };
 
@@ -38,6 +39,7 @@ KeyTable::Pin::Pin(KeyTable& table, const Handle& handle, Access wanted, Reach r
   // Sequentially consistent, like the pair in `withdraw`: either it sees this pin, or this sees the entry gone.
   entry_->pins.fetch_add(1);
   if (entry_->generation.load() != handle.generation || entry_->secret != handle.secret) return;
+  entry_->was_pinned.store(true, std::memory_order_relaxed);
   exposure_ = &entry_->exposure;
   const bool is_in_reach = exposure_->gpu == nullptr || reach == Reach::gpu_too;
   refusal_ = is_in_reach && allows(exposure_->access, wanted) ? Refusal::none : Refusal::denied;
@@ -90,17 +92,18 @@ Handle KeyTable::expose(const Exposure& exposure) {
   return handle;
 }
 
-void KeyTable::withdraw(const Handle& handle) noexcept {
-  if (!handle) return;
+bool KeyTable::withdraw(const Handle& handle) noexcept {
+  if (!handle) return false;
   const std::scoped_lock lock{mutex_};
   Entry& mine = entry(handle.slot);
-  if (mine.generation.load(std::memory_order_relaxed) != handle.generation) return;
+  if (mine.generation.load(std::memory_order_relaxed) != handle.generation) return false;
   // Sequentially consistent: each is one half of a handshake, with a direct peer and with a pin.
   public_table().entries[handle.slot].generation.store(handle.generation + 1);
   mine.generation.store(handle.generation + 1);
   while (mine.pins.load() != 0) ::sched_yield();
   mine.attachments.end();
   mine.next_free = std::exchange(first_free_, handle.slot);
+  return mine.was_pinned.exchange(false, std::memory_order_relaxed);
 }
 
 bool KeyTable::is_quiet(const Handle& handle) {

@@ -81,8 +81,8 @@ class KeyTable : Immovable {
   /// An empty handle if the table is full.
   Handle expose(const Exposure& exposure);
   /// On return no worker of this context touches the memory through `handle`, nor does a card, and no direct
-  /// peer starts to. Withdrawing twice is harmless.
-  void withdraw(const Handle& handle) noexcept;
+  /// peer starts to. Withdrawing twice is harmless. True if it was open, and a `Pin` has held it.
+  bool withdraw(const Handle& handle) noexcept;
   /// After `withdraw`: true once no direct peer is still in the middle of a copy.
   [[nodiscard]] bool is_quiet(const Handle& handle);
 

@@ -190,7 +190,7 @@ void Region::release() noexcept {
 std::byte* Region::data() const noexcept { return state_ ? RegionState::of(state_.get())->data() : nullptr; }
 std::size_t Region::size() const noexcept { return state_ ? RegionState::of(state_.get())->size() : 0; }
 
-Key Region::key() const {
+Key Region::key() const& {
   if (!state_) detail::make_error(Errc::invalid_argument, "key: the region is empty or was released").raise();
   return RegionState::of(state_.get())->key();
 }

@@ -103,7 +103,7 @@ using detail::PageGrantState;
 
 PageGrant::PageGrant(const Pages& pages, Access access) : state_(new PageGrantState{pages, access}) {}
 
-std::vector<std::byte> PageGrant::key() const {
+std::vector<std::byte> PageGrant::key() const& {
   if (!state_) detail::make_error(Errc::invalid_argument, "key: the grant is empty or was moved from").raise();
   return static_cast<const PageGrantState&>(*state_).key;
 }

@@ -7,6 +7,7 @@
 #include <boost/asio/posix/basic_stream_descriptor.hpp>
 
 #include "engine/memory/mapping.hpp"
+#include "engine/support/pool_trim.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -38,6 +39,12 @@ struct EventLoop::Reactor {
   asio::io_context context{BOOST_ASIO_CONCURRENCY_HINT_UNSAFE};  // One thread at a time drives a worker.
   asio::executor_work_guard<asio::io_context::executor_type> guard{context.get_executor()};
   Mapping spare_memory;  // Never touched, so it counts only against limits on address space and overcommit.
+
+  void watch_pool(EventLoop& loop) {
+    if (pool_has_surplus() && !trim_timer.is_set()) loop.set(trim_timer, 1s);
+  }
+  void trim() { trim_pool(); }  // NOLINT(readability-convert-member-functions-to-static): a timer calls a member.
+  Timer trim_timer{Callback::to<&Reactor::trim>(this), Timer::Kind::quiet};
 };
 
 /// Outlives its Watch until Asio has handed back the waits that were pending.
@@ -193,6 +200,7 @@ bool EventLoop::do_housekeeping(Clock::time_point now) {
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.
     if (pollers_[index] != nullptr) age_poller(*pollers_[index], now);
   }
+  reactor_->watch_pool(*this);
   std::erase(pollers_, nullptr);
   for (std::size_t index = 0; index < pollers_.size(); ++index) pollers_[index]->index_ = index;
   housekept_at_ns_ = rough_time_ns();
@@ -248,6 +256,7 @@ bool EventLoop::sleep(Clock::time_point deadline) {
     bool worked = !prepare_to_sleep();
     is_about_to_sleep_ = false;
     if (!worked) {
+      reactor_->watch_pool(*this);
       if (!timers_.empty()) deadline = std::min(deadline, timers_.begin()->when_);
       for (const Poller* poller : pollers_) {
         if (poller != nullptr) deadline = std::min(deadline, poller->since_ + armed_before_parking);

@@ -3,9 +3,12 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <mutex>
 #include <new>
+#include <vector>
 
+#include "engine/support/pool_trim.hpp"
 #include "engine/support/system.hpp"
 
 namespace weft::detail {
@@ -17,6 +20,9 @@ constexpr unsigned classes = 19;  // Up to 16 MiB; larger blocks go straight to 
 constexpr unsigned batch = 32;
 /// A thread starts by holding back two batches, so with four in a slab a steady flow between threads needs no second.
 constexpr unsigned batches_per_slab = 4;
+constexpr std::size_t blocks_per_slab = std::size_t{batch} * batches_per_slab;
+/// So many free bytes of one small size are never given back.
+constexpr std::size_t kept_bytes = 4 * mib;
 constexpr std::align_val_t alignment{cache_line};
 
 struct FreeBlock {
@@ -29,6 +35,9 @@ struct SharedFreeList {
   std::mutex mutex;
   FreeBlock* batches = nullptr;
   std::size_t count = 0;
+  std::size_t least_count = 0;  // Since the last `trim_pool`.
+  std::size_t scattered = 0;    // The batches that were left after it, since blocks in use lie among theirs.
+  std::vector<std::byte*>* empty_slabs = nullptr;  // Their pages have been given back. It outlives the statics.
 
   void push(FreeBlock* first) {
     first->next_batch = std::exchange(batches, first);
@@ -36,12 +45,13 @@ struct SharedFreeList {
   }
   FreeBlock* pop() {
     if (batches == nullptr) return nullptr;
-    --count;
+    least_count = std::min(least_count, --count);
     return std::exchange(batches, batches->next_batch);
   }
 };
 
 constinit std::array<SharedFreeList, classes> shared_lists{};
+constinit std::atomic<bool> has_surplus{false};  // Relaxed: only a hint.
 
 /// A thread that runs out of blocks after it has given some away has more in use at once than its cache holds. That
 /// cache then grows, or its blocks would wander between cores, through a lock that all threads share.
@@ -53,6 +63,10 @@ struct CacheLimit {
 constinit thread_local std::array<CacheLimit, small_classes> cache_limits{};
 
 std::size_t size_of(unsigned size_class) { return std::size_t{1} << (size_class + smallest_shift); }
+
+bool is_surplus(unsigned size_class, std::size_t batches) {
+  return batches > shared_lists[size_class].scattered + kept_bytes / (batch * size_of(size_class));
+}
 
 /// Moves up to `count` cached blocks to the shared list.
 void spill(unsigned size_class, unsigned count) {
@@ -66,6 +80,7 @@ void spill(unsigned size_class, unsigned count) {
   first->batch_size = moved;
   const std::scoped_lock lock{shared_lists[size_class].mutex};
   shared_lists[size_class].push(first);
+  if (is_surplus(size_class, shared_lists[size_class].count)) has_surplus.store(true, std::memory_order_relaxed);
 }
 
 void spill_at_thread_exit() {
@@ -103,8 +118,11 @@ void refill(unsigned size_class) {
   const std::scoped_lock lock{shared.mutex};
   if (shared.batches == nullptr) {
     const std::size_t size = size_of(size_class);
-    std::byte* slab = allocate_slab(size * batch * batches_per_slab);
-    for (std::size_t start = std::size_t{batches_per_slab} * batch; start != 0; start -= batch) {
+    const bool has_empty = shared.empty_slabs != nullptr && !shared.empty_slabs->empty();
+    std::byte* slab = has_empty ? shared.empty_slabs->back() : allocate_slab(size * blocks_per_slab);
+    if (has_empty) shared.empty_slabs->pop_back();
+    shared.scattered = 0;
+    for (std::size_t start = blocks_per_slab; start != 0; start -= batch) {
       FreeBlock* first = nullptr;
       for (std::size_t i = 1; i <= batch; ++i) first = new (slab + (start - i) * size) FreeBlock{first, nullptr, batch};
       shared.push(first);
@@ -115,6 +133,38 @@ void refill(unsigned size_class) {
   if (std::exchange(limit.has_spilled, false) && limit.blocks * size_of(size_class) < CacheLimit::most_bytes)
     limit.blocks *= 2;
   pool_caches[size_class] = {first, limit.blocks - first->batch_size};
+}
+
+void drop_pages(std::span<std::byte> memory) {
+  const std::span<std::byte> pages = whole_pages(memory);
+  ::madvise(pages.data(), pages.size(), MADV_DONTNEED);
+}
+
+/// Every run of free blocks as long as a slab becomes an empty slab.
+void trim_small(unsigned size_class) {
+  SharedFreeList& shared = shared_lists[size_class];
+  const std::size_t size = size_of(size_class);
+  if (shared.empty_slabs == nullptr) shared.empty_slabs = new std::vector<std::byte*>;
+  shared.empty_slabs->reserve(shared.empty_slabs->size() + shared.count / batches_per_slab);
+  std::vector<std::byte*> blocks;
+  blocks.reserve(shared.count * batch);
+  while (FreeBlock* block = shared.pop()) {
+    for (; block != nullptr; block = block->next) blocks.push_back(reinterpret_cast<std::byte*>(block));
+  }
+  std::ranges::sort(blocks);
+  for (std::size_t at = 0; at < blocks.size();) {
+    const std::size_t last = at + blocks_per_slab - 1;
+    if (last < blocks.size() && blocks[last] == blocks[at] + (last - at) * size) {
+      drop_pages({blocks[at], blocks_per_slab * size});
+      shared.empty_slabs->push_back(blocks[at]);
+      at = last + 1;
+      continue;
+    }
+    FreeBlock* rest = shared.batches != nullptr && shared.batches->batch_size < batch ? shared.pop() : nullptr;
+    shared.push(new (blocks[at++]) FreeBlock{rest, nullptr, rest != nullptr ? rest->batch_size + 1 : 1});
+  }
+  shared.scattered = shared.count;
+  drop_pages(std::as_writable_bytes(std::span{blocks}));  // The heap would keep them.
 }
 
 void* allocate_large(unsigned size_class, std::size_t size) {
@@ -136,16 +186,38 @@ void free_large(unsigned size_class, void* block) {
     const std::scoped_lock lock{shared.mutex};
     if (shared.count * size < (comes_in_bursts ? 16 : 32) * mib) return shared.push(new (block) FreeBlock{});
   }
-  if (comes_in_bursts) {  // The heap would keep its pages.
-    const std::span<std::byte> pages = whole_pages({static_cast<std::byte*>(block), size});
-    ::madvise(pages.data(), pages.size(), MADV_DONTNEED);
-  }
+  if (comes_in_bursts) drop_pages({static_cast<std::byte*>(block), size});  // The heap would keep them.
   ::operator delete(block, alignment);
 }
 
 }  // namespace
 
 constinit thread_local std::array<PoolCache, PoolCache::classes> pool_caches{};
+
+bool pool_has_surplus() noexcept { return has_surplus.load(std::memory_order_relaxed); }
+
+void trim_pool() noexcept {
+  has_surplus.store(false, std::memory_order_relaxed);
+  bool has_trimmed = false;
+  for (unsigned size_class = 0; size_class < classes; ++size_class) {
+    SharedFreeList& shared = shared_lists[size_class];
+    const std::scoped_lock lock{shared.mutex};
+    if (size_class >= small_classes) {  // The burst's tables were of these sizes.
+      for (FreeBlock* block = shared.batches; has_trimmed && block != nullptr; block = block->next_batch)
+        drop_pages(std::span{reinterpret_cast<std::byte*>(block), size_of(size_class)}.subspan(sizeof *block));
+      continue;
+    }
+    if (is_surplus(size_class, shared.least_count)) {
+      try {
+        trim_small(size_class);
+        has_trimmed = true;
+      } catch (const std::bad_alloc&) {  // Nothing has changed.
+      }
+    }
+    shared.least_count = shared.count;
+    if (is_surplus(size_class, shared.count)) has_surplus.store(true, std::memory_order_relaxed);
+  }
+}
 
 // Under AddressSanitizer the caches stay empty and without room, so that it sees each block's life.
 

@@ -167,9 +167,10 @@ class SplitFence {
     }
   }
   static void heavy() noexcept;
+  /// An ordinary fence, which needs no other half.
+  [[gnu::cold, gnu::noinline]] static void full() noexcept;
 
  private:
-  [[gnu::cold, gnu::noinline]] static void full() noexcept;
   static inline std::atomic<bool> kernel_helps{false};
 };
 

@@ -158,24 +158,20 @@ TEST_P(Closing, FailsReceivesThatOnlyThatPeerCouldMatch) {
   });
 }
 
-TEST_P(Closing, HappensWhenTheLastHandleIsDroppedAndNoSooner) {
-  from_each_side([&](Side& closer, Side& other) {
-    auto ended = other.peer.closed();
-    const Endpoint copy = closer.peer;
-    closer.peer = {};
-    EXPECT_TRUE(delivers(copy, other.worker));
-    EXPECT_FALSE(ended.ready());
-  });
-  EXPECT_TRUE(succeeds(a->peer.closed()));
+TEST_P(Closing, HappensWhenTheConnectingSideDropsItsLastHandleAndNoSooner) {
+  auto ended = b->peer.closed();
+  Endpoint copy = std::exchange(a->peer, {});
+  EXPECT_TRUE(delivers(copy, b->worker));
+  EXPECT_FALSE(ended.ready());
+  copy = {};
+  EXPECT_TRUE(succeeds(ended));
 }
 
 TEST_P(Closing, ByDroppingTheHandleLetsOperationsInFlightFinish) {
-  from_each_side([&](Side& closer, Side& other) {
-    InFlight ours{closer, other, Memory::heap};
-    closer.peer = {};
-    EXPECT_TRUE(succeeds(other.peer.closed()));
-    ours.expect_finished();
-  });
+  InFlight ours{*a, *b, Memory::heap};
+  a->peer = {};
+  EXPECT_TRUE(succeeds(b->peer.closed()));
+  ours.expect_finished();
 }
 
 TEST_P(Closing, CutsTheConnectionWhenCancelledOrTimedOut) {

@@ -191,10 +191,10 @@ TEST_P(Connecting, APortInUseCannotBeListenedOnUntilItsListenerGoes) {
   expect_connection(listener, address);
 }
 
-TEST_P(Connecting, AListenerThatGoesClosesOnlyThePeersThatNobodyHolds) {
+TEST_P(Connecting, AListenerThatIsClosedClosesOnlyThePeersThatNobodyHolds) {
   const Endpoint unaccepted = must(a->worker.connect(listener.address()));
   catch_up(b->worker);
-  listener = {};
+  listener.close();
   EXPECT_TRUE(succeeds(unaccepted.closed()));
   EXPECT_TRUE(delivers(a->peer, b->worker));
 }

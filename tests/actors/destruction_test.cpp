@@ -137,10 +137,10 @@ TEST_P(Destroying, EverythingIsSafeInAnyOrder) {
 }
 
 TEST_P(Destroying, AnEndpointFromItsOwnContinuationClosesIt) {
-  auto done = b->peer.receive(Tag{1}, {}).then([this](const Message& /*message*/) { b->peer = {}; });
-  must(a->peer.send(Tag{1}, {}));
+  auto done = a->peer.receive(Tag{1}, {}).then([this](const Message& /*message*/) { a->peer = {}; });
+  must(b->peer.send(Tag{1}, {}));
   EXPECT_TRUE(succeeds(done));
-  EXPECT_TRUE(succeeds(a->peer.closed()));
+  EXPECT_TRUE(succeeds(b->peer.closed()));
 }
 
 TEST_P(Destroying, AWorkerFromItsOwnContinuationEndsItsOtherOperations) {

@@ -266,17 +266,17 @@ TEST_P(DrivenByHand, TheLastHandleThatABurstGaveOutClosesTheConnectionOnWhicheve
   std::jthread{[] {}}.join();  // A process that never had a second thread drops no handle back into the batch.
   for (const bool is_elsewhere : {false, true}) {
     connect({});
-    Future<> closed = a->peer.closed();
+    Future<> closed = b->peer.closed();
     std::vector<Message> messages(1500);
-    for (std::size_t sent = 0; sent < messages.size(); ++sent) must(a->peer.send(Tag{1}, {}));
-    for (Message& message : messages) message = must(b->worker.receive(Tag{1}, MutableBuffer{}));
-    b->peer = {};
+    for (std::size_t sent = 0; sent < messages.size(); ++sent) must(b->peer.send(Tag{1}, {}));
+    for (Message& message : messages) message = must(a->worker.receive(Tag{1}, MutableBuffer{}));
+    a->peer = {};
     messages.resize(1);
     advance(8);
     EXPECT_FALSE(closed.ready());
-    for (int sent = 0; sent < 5; ++sent) must(a->peer.send(Tag{1}, {}));
+    for (int sent = 0; sent < 5; ++sent) must(b->peer.send(Tag{1}, {}));
     for (int received = 0; received < 5; ++received)
-      messages.push_back(must(b->worker.receive(Tag{1}, MutableBuffer{})));
+      messages.push_back(must(a->worker.receive(Tag{1}, MutableBuffer{})));
     if (is_elsewhere) std::jthread{[&] { messages.clear(); }}.join();
     messages.clear();
     EXPECT_TRUE(succeeds(closed));

@@ -263,7 +263,8 @@ TEST_P(ShapedTable, AGrantOfNoBlocksKeepsItsDimensions) {
 
 TEST_P(ShapedTable, ADamagedKeyIsRefused) {
   const Cache cache{*b, Memory::heap, false};
-  const Bytes key = PageGrant{cache.table.select({{"block", std::array{1, 7}}}), Access::read}.key();
+  const PageGrant grant{cache.table.select({{"block", std::array{1, 7}}}), Access::read};
+  const Bytes key = grant.key();
   const auto import = [&](std::span<const std::byte> bytes) {
     return attempt([&] { return a->context.import_table(bytes); });
   };

@@ -37,7 +37,7 @@ Player::Player(Surroundings& surroundings, const Part& part, const Settings& set
     : surroundings_(surroundings),
       block_size_(part.block_size),
       context_(settings),
-      worker_(std::in_place, context_, mode) {
+      worker_(std::in_place, context_, WorkerOptions{.mode = mode, .on_peer_loss = OnPeerLoss::keep_waiting}) {
   if (part.node == owner) {
     const MemoryKind kind = part.memory == MemoryKind::allocated ? part.memory : MemoryKind::heap;
     counters_ = host_memory(context_, kind, Stamps{}.size() * sizeof(std::uint64_t));

@@ -76,7 +76,7 @@ class Exchange final : TlsSession::Wire {
   void finish() {
     const bool has_connected = outcome_.ready() && outcome_.result();
     require(!has_connected || keys_, "only a peer that proves itself connects");
-    own_listener_ = {};
+    own_listener_.close();
     links_.clear();
     sockets_.clear();
     if (has(worker_connects) && outcome_.valid())

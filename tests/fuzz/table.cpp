@@ -103,12 +103,12 @@ std::vector<std::string> seeds() {
   PageTable runs{one.slice(0, 256), 32};
   runs.add(other, 32, 48, 8).add(other.slice(1024, 64), 7, 7, 2);
   const std::array numbers{3, 1, 11, 9};
+  const PageGrant of_runs{runs[numbers], Access::read};
+  const PageGrant of_cache{cache.select("block", std::span{numbers}.first(2)), Access::read};
 
   const std::string mark{step_mark};
   std::vector<std::string> inputs;
-  for (const std::vector<std::byte>& key :
-       {cache.key(), turned.key(), runs.key(), PageGrant{runs[numbers], Access::read}.key(),
-        PageGrant{cache.select("block", std::span{numbers}.first(2)), Access::read}.key()}) {
+  for (const std::vector<std::byte>& key : {cache.key(), turned.key(), runs.key(), of_runs.key(), of_cache.key()}) {
     for (const std::string& choice : {std::string{}, std::string{"n\1\2"}, std::string{"s\5\1\6\1\11\1\0", 8}})
       inputs.push_back(concat(text_of(key), mark, choice, mark, mark, choice));
     inputs.push_back(concat(text_of(key), mark, mark, text_of(turned.key())));

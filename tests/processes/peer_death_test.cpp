@@ -94,7 +94,7 @@ class PeerDeath : public Processes {
       EXPECT_TRUE(fails(pending, Errc::peer_lost, name));
       EXPECT_TRUE(fails(host.peer.closed(), Errc::peer_lost, name));
       EXPECT_TRUE(fails(host.peer.send(Tag{2}, ConstBuffer{}), Errc::peer_lost, name));
-      EXPECT_TRUE(fails(host.worker.next_note().timeout(1ms), Errc::timed_out)) << "a signal came without its data";
+      EXPECT_TRUE(fails(host.worker.next_note(), Errc::peer_lost, name)) << "a signal came without its data";
     }
   }
 };

@@ -41,7 +41,7 @@ TEST_P(StoppedPeer, DoesNotKeepDeadlinesFromFiringAndIsUsableAfterwards) {
   const Region room = host.memory(Memory::heap, stuck_size);
 
   EXPECT_TRUE(fails(host.peer.receive(Tag{1}, room).timeout(soon), Errc::timed_out));
-  EXPECT_TRUE(fails(host.peer.send_sync(Tag{1}, ConstBuffer{}).timeout(soon), Errc::timed_out));
+  EXPECT_TRUE(fails(host.peer.send_sync(Tag{1}, ConstBuffer{}).timeout(soon), Errc::outcome_unknown));
   EXPECT_TRUE(fails(host.peer.send(Tag{1}, source).timeout(soon), Errc::timed_out));
   EXPECT_TRUE(fails(host.peer.fetch_add(remote.slice(0, 8), 0).timeout(soon), Errc::timed_out));
   EXPECT_TRUE(fails(host.peer.read(room, remote).timeout(soon), Errc::timed_out));

@@ -245,7 +245,22 @@ TEST_F(RendezvousSending, CancelledDoesNotWaitLongForASilentReceiver) {
   wait(std::chrono::milliseconds{49});
   EXPECT_FALSE(sent.ready());
   wait(std::chrono::milliseconds{1});
-  EXPECT_TRUE(failed(sent, Errc::cancelled, "has not answered"));
+  EXPECT_TRUE(failed(sent, Errc::cancelled));
+}
+
+TEST_F(RendezvousSending, CancelledAfterAllWasSentIsInDoubtWithoutAnAnswer) {
+  clear_to_send(their_key);
+  complete_chunk();
+  cancel(sent);
+  wait(std::chrono::milliseconds{50});
+  EXPECT_TRUE(failed(sent, Errc::outcome_unknown, "has not answered"));
+}
+
+TEST_F(RendezvousSending, CancelledAfterAReadBeganIsInDoubtWithoutAnAnswer) {
+  queue.on(Reading{.send_id = announcement.send_id});
+  cancel(sent);
+  wait(std::chrono::milliseconds{50});
+  EXPECT_TRUE(failed(sent, Errc::outcome_unknown));
 }
 
 TEST_F(RendezvousSending, CancelledWhileSendingKeepsThePayloadUntilTheLaneLetsGo) {

@@ -74,7 +74,10 @@ void MessageModel::on_sent(const SentMessage& sent) {
   const bool is_refused =
       sent.has_failed_with(Errc::closed) && sent.is_announced && history_.sides[sent.peer][sent.node].closed != never;
   if (is_refused) simulator_.reach("refused by a close");
-  history_.require_explained(sent, is_refused || (sent.has_failed_with(Errc::withdrawn) && sent.is_discarded));
+  const bool is_unanswered =
+      sent.has_failed_with(Errc::outcome_unknown) && sent.stop && sent.end_time >= sent.stop_time + withdrawal_patience;
+  history_.require_explained(
+      sent, is_refused || is_unanswered || (sent.has_failed_with(Errc::withdrawn) && sent.is_discarded));
 }
 
 void MessageModel::take(SentMessage& sent) {
@@ -131,6 +134,7 @@ void MessageModel::on_received(Receive& receive, const Message* message, std::sp
   const std::size_t filled = std::min(buffer.size, sent.payload.size);
   simulator_.require(is_truncated == (filled < sent.payload.size), "#", receive.number, " is wrong about truncation");
   if (is_truncated) simulator_.reach("truncated");
+  sent.is_cut_to_nothing = is_truncated && filled == 0;
   deliver(sent, buffer.bytes().first(filled));
   simulator_.require(ArenaRange{buffer.arena, buffer.offset + filled, buffer.size - filled}.is_blank(), "#",
                      receive.number, " was written beyond its message");
@@ -245,9 +249,10 @@ void MessageModel::check_at_end() const {
   }
   for (const SentMessage& sent : sent_) {
     if (sent.withdrawn != never && !sent.is_delivered) simulator_.reach("a send withdrawn");
-    if (!sent.failure || !sent.is_delivered || history_.is_broken(sent.node, sent.peer)) continue;
-    // A send that fails was not delivered, unless its receiver took too long to say so.
-    simulator_.require(sent.was_stopped() && sent.end_time >= sent.stop_time + withdrawal_patience, "#", sent.number,
+    if (!sent.failure || !sent.is_delivered || (!sent.is_announced && history_.is_broken(sent.node, sent.peer)))
+      continue;
+    // A send that fails was not delivered, unless it says that it may have been. An empty buffer gets none of it.
+    simulator_.require(sent.failure.is_outcome_unknown() || sent.is_cut_to_nothing, "#", sent.number,
                        " was delivered, though its send failed");
   }
 }

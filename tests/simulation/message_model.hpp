@@ -31,6 +31,7 @@ struct SentMessage : Call {
   const Receive* taker = nullptr;
   bool is_taken = false;      ///< By a receive, a claim or a handler.
   bool is_delivered = false;  ///< The program has its payload.
+  bool is_cut_to_nothing = false;
   bool is_discarded = false;  ///< The program let go of its claim, or its sender took it back.
 };
 

@@ -165,7 +165,8 @@ TEST_F(UnderAMemoryCap, AnImportTakesMemoryInProportionToItsEntries) {
     std::vector<std::uint32_t> numbers(count);
     std::iota(numbers.rbegin(), numbers.rend(), 0);
     const PageTable table{pool, 1};
-    const Wire key = PageGrant{table[numbers], Access::read}.key();
+    const PageGrant grant{table[numbers], Access::read};
+    const Wire key = grant.key();
     return memory_for([&] { return open_table(key); });
   };
   for (const std::size_t count : {1000U, 10'000U}) {

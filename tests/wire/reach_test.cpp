@@ -82,7 +82,9 @@ TEST_F(PeerReach, AKeyOpensItsOwnBytesWithItsOwnRights) {
   expect_no_read({handle_in(to_write.key()), 0}, Refusal::denied);
 
   // The next grant takes the place of the one that has gone.
-  const Handle gone = handle_in(heap.grant().key());
+  Grant first = heap.grant();
+  const Handle gone = handle_in(first.key());
+  first = {};
   const Grant next = heap.grant();
   ASSERT_EQ(handle_in(next.key()).slot, gone.slot);
   expect_nothing({gone, 0}, Refusal::gone);
@@ -177,7 +179,8 @@ TEST_F(PeerReach, SecretsDifferInEveryBitAndBetweenContexts) {
   std::array<unsigned, 64> flips{};
   std::uint64_t last = 0;
   for (unsigned index = 0; index < count; ++index) {
-    const std::uint64_t secret = handle_in((index % 2 == 0 ? pool : at_mock).grant().key()).secret;
+    const Grant grant = (index % 2 == 0 ? pool : at_mock).grant();
+    const std::uint64_t secret = handle_in(grant.key()).secret;
     seen.insert(secret);
     for (unsigned bit = 0; bit < 64; ++bit) flips[bit] += (secret ^ last) >> bit & 1U;
     last = secret;

@@ -131,6 +131,8 @@ class FrameChannel {
   /// Only outside a turn of the loop. `skip_frame` may follow, and then the sink never sees that frame.
   virtual Bytes peek_frame() { return {}; }
   virtual void skip_frame() {}
+  /// Optional: true if the sink has had every frame that the peer has committed up to now.
+  virtual bool has_delivered_all() noexcept { return false; }
   /// Says that the next frame names this key of ours, so that the lane can send ahead what the peer needs to use it.
   virtual void announce(const Handle& /*window*/) {}
 

@@ -28,6 +28,8 @@ struct Connection {
 struct ConnectionCounts {
   /// What WEFT_MAX_CONNECTIONS limits: endpoints that have not ended, and handshakes that hold a `ConnectionSlot`.
   std::uint64_t connections = 0;
+  /// The bytes that the unreceived messages and notes of departed peers take.
+  std::uint64_t left_unreceived = 0;
   std::uint64_t strays_dropped = 0;
   std::uint64_t connections_refused = 0;
 };

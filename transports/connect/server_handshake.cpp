@@ -85,6 +85,14 @@ Coroutine ServerHandshake::run() {
 }
 
 void ServerHandshake::check_room() const {
+  const std::uint64_t most_left =
+      std::max<std::uint64_t>(listener_.environment.config.max_unexpected * 8 * kib, 16 * mib);
+  if (listener_.connection_counts.left_unreceived > most_left) {
+    make_error(
+        Errc::limit_exceeded, "peers that have gone left the listening worker more than ", size_text(most_left),
+        " of messages and notes. It takes new peers once it has received some, or with a higher WEFT_MAX_UNEXPECTED.")
+        .raise();
+  }
   const unsigned limit = listener_.environment.config.max_connections;
   if (listener_.connection_counts.connections < limit) return;
   make_error(Errc::limit_exceeded, "the listening worker has ", limit,

@@ -64,6 +64,9 @@ class FrameRings : Immovable {
     reader_.claim_slot();
     if (reader_.skip()) release_ring_space();
   }
+  [[nodiscard]] bool is_empty() const noexcept {
+    return !reader_.peek() && !ping_pong_slot_.has_arrived(reader_.frames());
+  }
   /// Both in one, for most frames that lie in their slot. `take` may decline.
   template <class Take>
   [[gnu::always_inline]] bool take_from_slot(Take take) noexcept {

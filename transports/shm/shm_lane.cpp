@@ -107,6 +107,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
 
   [[gnu::flatten]] Bytes peek_frame() override { return frames_.peek(); }
   [[gnu::flatten]] void skip_frame() override { frames_.skip(); }
+  bool has_delivered_all() noexcept override { return frames_.is_empty(); }
 
   void post(Chunk& chunk) override {
     WEFT_ASSERT(!chunk.is_linked() && chunk.path <= peer_core);

@@ -29,7 +29,8 @@ enum class Completion : std::uint8_t {
   visible_at_target,  ///< The data, and the signal if there is one, have reached the target.
 };
 
-/// A handle: copies share one connection, and dropping the last one closes it gracefully in the background.
+/// A handle: copies share one connection. When the side that connected drops its last one, the connection closes in
+/// the background, once that side's operations are done. The side that accepted ends it only by `close`.
 ///
 /// Ownership: lists, index arrays, signals and active-message headers may be freed when a call returns. Keep the
 ///            payload alive, and a source unchanged, until the future completes.
@@ -46,6 +47,7 @@ class Endpoint {
   friend bool operator==(const Endpoint&, const Endpoint&) = default;
 
   /// Completes when `payload` may be reused: for a small message usually at once, for a large one when received.
+  /// If it fails, no receive gets the message, unless the error `is_outcome_unknown`.
   Future<void> send(Tag tag, ConstBuffer payload) const { return send_buffer(tag, payload); }
   /// Completes only after a receive has matched the message, at any size.
   Future<void> send_sync(Tag tag, ConstBuffer payload) const;

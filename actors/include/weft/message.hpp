@@ -30,7 +30,7 @@ struct Match {
   Endpoint source;  ///< Empty: any source.
 };
 
-/// Describes a tagged message. Its `source` is a handle like any other, so it keeps the connection open.
+/// Describes a tagged message. Its `source` is a handle like any other.
 struct Message {
   Endpoint source;
   Tag tag;

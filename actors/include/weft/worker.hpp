@@ -22,6 +22,17 @@ enum class Mode : std::uint8_t {
   inline_progress  ///< It runs only while a thread calls `progress()` or waits on a future.
 };
 
+/// What the loss of a peer does to the waits that name none: a receive or claim from any source, `next_note` and
+/// `wait_counter`. They fail with `Errc::peer_lost` and the peer's name. If none of a kind is waiting, the next that
+/// would have to wait fails instead, and those after it wait again. A peer that closes is not lost.
+enum class OnPeerLoss : std::uint8_t {
+  /// They fail when a loss leaves the worker without a peer, unless it is accepting or connecting, or has an
+  /// `on_peer_down` handler.
+  fail_if_last,
+  fail_always,  ///< They fail once for each peer that is lost.
+  keep_waiting
+};
+
 /// What may differ between the workers of one context.
 struct WorkerOptions {
   Mode mode = Mode::threaded;
@@ -32,17 +43,21 @@ struct WorkerOptions {
   /// What peers see as `Endpoint::peer_name`: up to 255 bytes of UTF-8 with no control characters.
   /// If it is empty, Weft makes a unique one of the host's name, the process id and a random number.
   std::string name{};
+  OnPeerLoss on_peer_loss = OnPeerLoss::fail_if_last;
 };
 
 /// A listening socket. Peers connect whether or not `accept` is waiting, and their messages can be received at once.
-/// Destroying it frees the port, and closes the endpoints that nobody accepted or holds.
-/// Keep it for as long as its tcp peers may need to dial a lost path again.
+/// It listens until `close` or the end of its worker, also without a handle. Dropping the last one only fails the
+/// accepts that wait, and lets the worker's next `listen` on that address, or on any port of that host, take it over.
 class Listener {
  public:
   Listener() = default;
 
   /// The next peer, in the order that they connected.
   Future<Endpoint> accept() const;
+  /// Frees the port, and closes the endpoints that nobody accepted or holds. Its tcp peers can no longer dial a lost
+  /// path again.
+  void close() const;
   /// The `host:port` for peers to connect to, with the port that was picked. For a listener on all addresses, the host
   /// is the address of the first interface in `WEFT_NET_DEVICES`, or else of the one with the default route.
   [[nodiscard]] std::string address() const;
@@ -112,11 +127,12 @@ class Worker {
   /// It runs as an active-message handler does. Set it before connecting or listening: earlier losses are not told.
   void on_peer_down(std::function<void(const Endpoint&, const Error& cause)> handler) const;
 
-  /// The next note from any peer.
-  Future<Note> next_note() const;
+  /// The next note from `source`, or from any peer.
+  Future<Note> next_note(const Endpoint& source = {}) const;
   /// Completes, with the value seen, when signals or atomics have brought an aligned 8-byte counter to `target` or
   /// more. The counter lies in a region of this worker's context. A plain store to it does not wake the worker.
-  Future<std::uint64_t> wait_counter(const Slice& counter, std::uint64_t target) const;
+  /// With a `source`, the wait fails if that connection ends first.
+  Future<std::uint64_t> wait_counter(const Slice& counter, std::uint64_t target, const Endpoint& source = {}) const;
 
   /// Calls `function` on the worker's thread, where posting skips the mailbox. It may be a coroutine.
   template <class Function>

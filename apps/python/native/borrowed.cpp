@@ -140,14 +140,15 @@ void Borrowed::hold_buffers_owner() {
       owner = std::move(base);
     } else {
       keeper_ = nb::weakref{owner};  // Even with `refcheck=False`, NumPy resizes no array that has a weak reference.
+      owner_ = std::move(owner);
       return;
     }
   }
+  owner_ = owner;
   if (!owner.is_valid() || owner.ptr() == view_.obj) return;
   if (PyObject_CheckBuffer(owner.ptr()) == 0) {
     static constinit FromPackage storage_of{"weft._tensors", "storage_of"};
-    if (nb::object storage = storage_of(owner); !storage.is_none())
-      storage_ = hold_torch_storage(std::move(storage), false);
+    if (nb::object storage = storage_of(owner); !storage.is_none()) hold_storage(std::move(storage));
     may_be_read_only_ = true;
     return;
   }
@@ -155,6 +156,19 @@ void Borrowed::hold_buffers_owner() {
   // A closed `mmap` says so with a ValueError. Any other owner that refuses a view keeps its bytes as it did before.
   if (PyErr_ExceptionMatches(PyExc_ValueError) != 0) throw nb::python_error{};
   PyErr_Clear();
+}
+
+void Borrowed::hold_storage(nb::object storage) {
+  owner_ = storage;
+  storage_ = hold_torch_storage(std::move(storage), is_on_gpu);
+}
+
+Borrowed::Owner Borrowed::owner() const {
+  if (storage_) return {owner_, storage_, true};
+  if (!owner_.is_valid() || PyObject_CheckBuffer(owner_.ptr()) == 0) return {};
+  const auto whole = std::make_shared<Borrowed>(owner_, role_);
+  whole->owner_.reset();
+  return {owner_, whole};
 }
 
 void Borrowed::through_framework(nb::handle object, Purpose purpose) {
@@ -182,8 +196,7 @@ void Borrowed::through_framework(nb::handle object, Purpose purpose) {
   busy_stream = stream_from(part(1), device);
   // The CUDA array interface may describe host memory, which has no default stream.
   if (busy_stream && device == -1 && (busy_stream->handle == nullptr || size == 0)) busy_stream.reset();
-  if (is_torch && size != 0 && data != nullptr && purpose != Purpose::to_copy)
-    storage_ = hold_torch_storage(nb::borrow(part(2)), is_on_gpu);
+  if (is_torch && size != 0 && data != nullptr && purpose != Purpose::to_copy) hold_storage(nb::borrow(part(2)));
   // PyTorch has no read-only tensors. What it can resize, it has allocated itself.
   static constinit Name resizable{"resizable"};
   may_be_read_only_ = purpose == Purpose::to_write && !is_on_gpu && !busy_stream &&

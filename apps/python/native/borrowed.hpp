@@ -37,6 +37,15 @@ class Borrowed {
   /// From the lowest byte of any item to the highest, with the gaps between them.
   [[nodiscard]] std::span<std::byte> span() const;
 
+  /// The object at the bottom of all views of the bytes, with a hold that keeps them in place. Each of the two has one
+  /// reference to it. Storages that are borrowed twice may share their hold.
+  struct Owner {
+    nb::object object;  ///< Invalid if it is not known.
+    std::shared_ptr<const void> hold;
+    bool is_storage = false;  ///< PyTorch's, whose tensors hold it without a reference that Python counts.
+  };
+  [[nodiscard]] Owner owner() const;
+
   /// Refuses an array with gaps, or in another order than C's.
   void require_contiguous() const;
   /// Refuses an array unless some order of its axes makes it contiguous.
@@ -66,6 +75,7 @@ class Borrowed {
   /// False if the object refuses, as an array on a GPU does, and has DLPack to try.
   bool through_buffer_protocol(nb::handle object);
   void hold_buffers_owner();
+  void hold_storage(nb::object storage);
   void through_framework(nb::handle object, Purpose purpose);
   /// Returns the number of the tensor's device.
   int read_dlpack(nb::handle capsule);
@@ -79,6 +89,7 @@ class Borrowed {
   View view_;
   View owners_view_;
   nb::object keeper_;
+  nb::object owner_;
   std::shared_ptr<const void> storage_;
   bool may_be_read_only_ = false;  // Whatever the object says.
   Kind kind_ = Kind::other;

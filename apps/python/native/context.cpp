@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include "kept_regions.hpp"
 #include "metadata.hpp"
 #include "page_tables.hpp"
 #include "worker.hpp"
@@ -28,18 +29,19 @@ void make_context(PyContext* self, const nb::kwargs& given) {
   std::construct_at(self, PyContext{Owned{without_gil([&] { return Context{settings}; })}});
 }
 
-PyRegion region_of(Region region, Access access, bool is_writable = true,
-                   std::unique_ptr<const Borrowed> borrowed = {}) {
-  const bool is_on_gpu = borrowed && borrowed->is_on_gpu;
-  Slice whole = region;
-  Memory memory{std::move(borrowed), Owned{std::move(region)}, access, is_writable, is_on_gpu};
-  return {{std::move(whole), std::make_shared<Memory>(std::move(memory))}};
+PyRegion region_of(std::unique_ptr<Memory> memory) {
+  Slice whole = memory->open();
+  return {{std::move(whole), share(std::move(memory))}};
+}
+
+std::unique_ptr<Memory> memory_of(Region region, Access access) {
+  return std::make_unique<Memory>(Memory{nullptr, Owned{std::move(region)}, access});
 }
 
 PyRegion allocate_region(const PyContext& self, std::size_t size, std::string_view access) {
   const Context& context = *self.context.get();
   const Access rights = access_named(access);
-  return region_of(without_gil([&] { return context.allocate(size, rights); }), rights);
+  return region_of(memory_of(without_gil([&] { return context.allocate(size, rights); }), rights));
 }
 
 /// The memory that `register` is given: an array, or an address and a length.
@@ -57,8 +59,8 @@ std::unique_ptr<const Borrowed> borrow_whole(nb::handle memory) {
 }
 
 PyRegion register_region(const PyContext& self, nb::handle memory, std::optional<std::string_view> access) {
-  const Context& context = *self.context.get();
-  return register_borrowed(context, borrow_whole(memory), access ? std::optional{access_named(*access)} : std::nullopt);
+  return register_borrowed(self.context.get(), borrow_whole(memory),
+                           access ? std::optional{access_named(*access)} : std::nullopt);
 }
 
 PyRemoteRegion import_region(const PyContext& self, nb::handle key) {
@@ -69,7 +71,7 @@ PyRemoteRegion import_region(const PyContext& self, nb::handle key) {
 
 PyPageTable<Slice> make_page_table(const PyContext& self, nb::handle tensors, nb::handle names,
                                    std::optional<std::string_view> access) {
-  return table_of_tensors(*self.context.get(), tensors, names,
+  return table_of_tensors(self.context.get(), tensors, names,
                           access ? std::optional{access_named(*access)} : std::nullopt);
 }
 
@@ -113,7 +115,7 @@ void set_log_handler(const PyContext& self, nb::handle handler) {
 
 }  // namespace
 
-PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowed> borrowed,
+PyRegion register_borrowed(const std::shared_ptr<Context>& context, std::unique_ptr<const Borrowed> borrowed,
                            std::optional<Access> access) {
   const MutableBuffer bytes{borrowed->span()};
   const Access rights = access.value_or(borrowed->is_writable ? Access::read_write : Access::read);
@@ -121,22 +123,30 @@ PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowe
   if (!borrowed->is_writable && rights != Access::read) refuse(Errc::access_denied, read_only);
   // A kernel that is still filling the tensor would write over what a peer puts there.
   if (const Stream stream = stream_for(nb::none(), borrowed->busy_stream)) {
-    const Worker helper{context, Mode::inline_progress};
+    const Worker helper{*context, Mode::inline_progress};
     Future<void> idle = after(helper, stream->handle, stream->gpu);
     wait_interruptibly(for_ever, [&](Seconds slice) { return idle.wait_for(slice); });
     idle.get();
   }
-  Region region = without_gil([&] {
-    return borrowed->is_writable ? context.register_memory(bytes, rights) : context.register_read_only(bytes);
-  });
-  // The library has looked at all the pages, and not only at the two ends.
-  const Access given = context.import_key(region.key()).access();
-  if (access && given != *access) refuse(Errc::access_denied, read_only);
-  const bool is_writable = borrowed->is_writable && given == rights;
-  return region_of(std::move(region), given, is_writable, std::move(borrowed));
+  std::unique_ptr<Memory> memory = take_kept(context, *borrowed, rights);
+  if (!memory) {
+    Region region = without_gil([&] {
+      return borrowed->is_writable ? context->register_memory(bytes, rights) : context->register_read_only(bytes);
+    });
+    // The library has looked at all the pages, and not only at the two ends.
+    const Access given = context->import_key(region.key()).access();
+    if (access && given != *access) refuse(Errc::access_denied, read_only);
+    memory = memory_of(std::move(region), given);
+    memory->is_writable = borrowed->is_writable && given == rights;
+    memory->is_on_gpu = borrowed->is_on_gpu;
+    memory->context = context;
+  }
+  memory->borrowed = std::move(borrowed);
+  return region_of(std::move(memory));
 }
 
 void bind_context(nb::module_& module) {
+  module.def("_release_unheld", release_unheld, "is_due"_a);
   nb::class_<PyContext>(module, "Context")
       .def("__init__", make_context, "settings"_a)
       .def("allocate", allocate_region, "size"_a, "access"_a = "read_write")

@@ -2,83 +2,79 @@
 #include "worker.hpp"
 
 namespace weft::python {
-namespace {
 
-/// Queues the active messages of one id. When the Python handler falls behind, it takes the C++ one away until the
+/// Queues a worker's active messages. When the Python handlers fall behind, it takes all the C++ ones away until the
 /// queue has been fetched. The messages then wait in the library, whose credits hold their senders back.
 class ActiveRelay : public std::enable_shared_from_this<ActiveRelay> {
  public:
-  ActiveRelay(const PyWorker& owner, std::uint16_t id, std::shared_ptr<Subscription> subscription,
-              std::shared_ptr<const std::atomic<bool>> is_in_force)
-      : owner_(owner.address),
-        worker_(owner.open()),
-        id_(id),
-        subscription_(std::move(subscription)),
-        is_in_force_(std::move(is_in_force)) {}
+  explicit ActiveRelay(const PyWorker& owner) : owner_(owner.address), worker_(owner.open()) {}
 
-  void install(const Worker& worker) {
-    worker.on_active_message(id_, [self = shared_from_this()](const ActiveMessage& message) { self->relay(message); });
+  /// On the worker's thread, where it cannot cross with a pause. A null subscription removes the handler.
+  void set(const Worker& worker, std::uint16_t id, const std::shared_ptr<Subscription>& subscription) {
+    subscriptions_.erase(id);
+    if (subscription) subscriptions_.emplace(id, subscription);
+    subscription && !is_paused_ ? install(worker, id, subscription) : worker.on_active_message(id, {});
   }
 
  private:
   static constexpr std::ptrdiff_t longest_backlog = 8 << 20;
   static constexpr std::ptrdiff_t overhead = 256;
 
-  void relay(const ActiveMessage& message) {
+  void install(const Worker& worker, std::uint16_t id, const std::shared_ptr<Subscription>& subscription) {
+    worker.on_active_message(id, [self = shared_from_this(), subscription](const ActiveMessage& message) {
+      self->relay(*subscription, message);
+    });
+  }
+
+  void relay(const Subscription& subscription, const ActiveMessage& message) {
     const std::ptrdiff_t cost = overhead + std::ssize(message.header) + std::ssize(message.payload);
-    subscription_->send([self = shared_from_this(), cost, source = message.source,
-                         header = std::vector(message.header.begin(), message.header.end()),
-                         payload = std::vector(message.payload.begin(), message.payload.end())]() -> nb::object {
+    subscription.send([self = shared_from_this(), cost, source = message.source,
+                       header = std::vector(message.header.begin(), message.header.end()),
+                       payload = std::vector(message.payload.begin(), message.payload.end())]() -> nb::object {
       static constinit FromPackage make{"weft.records", "ActiveMessage"};
       self->backlog_ -= cost;
       if (*self->owner_ == nullptr) return {};
       return nb::make_tuple(make((*self->owner_)->to_python(source), bytes_of(header), bytes_of(payload)));
     });
-    if (backlog_.fetch_add(cost) + cost > longest_backlog) pause();
+    if (backlog_.fetch_add(cost) + cost > longest_backlog) pause(subscription);
   }
 
-  void pause() {
+  void pause(const Subscription& latest) {
     const std::shared_ptr<Worker> worker = worker_.lock();
     if (!worker) return;
-    subscription_->send([self = shared_from_this()] {
-      self->resume();
+    latest.send([self = shared_from_this()] {
+      if (const std::shared_ptr<Worker> open = self->worker_.lock()) open->run([self] { self->resume(); });
       return nb::object{};
     });
-    worker->on_active_message(id_, {});
+    is_paused_ = true;
+    for (const auto& [id, subscription] : subscriptions_) worker->on_active_message(id, {});
   }
 
-  /// On the worker's thread, where it cannot cross with the setting of another handler.
   void resume() {
     const std::shared_ptr<Worker> worker = worker_.lock();
     if (!worker) return;
-    worker->run([self = shared_from_this()] {
-      const std::shared_ptr<Worker> still_there = self->worker_.lock();
-      if (still_there && *self->is_in_force_) self->install(*still_there);
-    });
+    is_paused_ = false;
+    for (const auto& [id, subscription] : subscriptions_) install(*worker, id, subscription);
   }
 
   std::shared_ptr<PyWorker*> owner_;
   std::weak_ptr<Worker> worker_;
-  std::uint16_t id_;
-  std::shared_ptr<Subscription> subscription_;
-  std::shared_ptr<const std::atomic<bool>> is_in_force_;
+  std::map<std::uint16_t, std::shared_ptr<Subscription>> subscriptions_;
+  bool is_paused_ = false;
   std::atomic<std::ptrdiff_t> backlog_{0};
 };
 
-/// Ends the term of the handler for `id`, and gives the flag for the next one.
-std::shared_ptr<const std::atomic<bool>> next_term(PyWorker& self, std::uint16_t id) {
-  std::shared_ptr<std::atomic<bool>>& is_in_force = self.handlers[id];
-  if (is_in_force) *is_in_force = false;
-  return is_in_force = std::make_shared<std::atomic<bool>>(true);
+namespace {
+
+void relay_to(PyWorker& self, std::uint16_t id, const std::shared_ptr<Subscription>& subscription) {
+  const std::shared_ptr<Worker> worker = self.open();
+  std::shared_ptr<ActiveRelay> relay = self.active_relay.lock();
+  if (!relay) self.active_relay = relay = std::make_shared<ActiveRelay>(self);
+  without_gil([&] { worker->run([&] { relay->set(*worker, id, subscription); }).get(); });
 }
 
 void set_message_handler(PyWorker& self, std::uint16_t id, nb::handle handler) {
-  std::shared_ptr<Subscription> subscription = subscribe_handler(handler);
-  const std::shared_ptr<Worker> worker = self.open();
-  const auto is_in_force = next_term(self, id);
-  if (!subscription) return without_gil([&] { worker->on_active_message(id, {}); });
-  const auto relay = std::make_shared<ActiveRelay>(self, id, std::move(subscription), is_in_force);
-  without_gil([&] { relay->install(*worker); });
+  relay_to(self, id, subscribe_handler(handler));
 }
 
 void set_header_handler(PyWorker& self, std::uint16_t id, nb::handle handler) {
@@ -93,7 +89,7 @@ void set_header_handler(PyWorker& self, std::uint16_t id, nb::handle handler) {
     };
   }
   const std::shared_ptr<Worker> worker = self.open();
-  next_term(self, id);
+  relay_to(self, id, nullptr);
   without_gil([&] { worker->on_active_header(id, std::move(relay)); });
 }
 

@@ -79,6 +79,7 @@ std::uint64_t address_of(const PyRemoteSlice& self) { return self.region.address
 
 Key key_of_region(const PyRegion& region) {
   if (!region.memory) refuse_released();
+  region.memory->is_key_out = true;
   return region.memory->open().key();
 }
 

@@ -15,6 +15,8 @@ struct Memory {
   Access access;
   bool is_writable = true;
   bool is_on_gpu = false;
+  bool is_key_out = false;
+  std::weak_ptr<Context> context{};  ///< Of registered memory.
 
   /// Refuses one that was released.
   [[nodiscard]] const Region& open() const;
@@ -70,7 +72,7 @@ struct LocalArgument {
 
 Access access_named(std::string_view name);
 /// Makes a region of `borrowed->span()`, once its stream is idle. By default peers get all that the memory allows.
-PyRegion register_borrowed(const Context& context, std::unique_ptr<const Borrowed> borrowed,
+PyRegion register_borrowed(const std::shared_ptr<Context>& context, std::unique_ptr<const Borrowed> borrowed,
                            std::optional<Access> access = {});
 /// Of a `weft.Region` or a `weft.Grant`, and of nothing else.
 std::optional<Key> key_of(nb::handle object);

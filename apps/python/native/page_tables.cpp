@@ -166,7 +166,7 @@ auto bind_table(nb::module_& module, const char* name) {
 
 }  // namespace
 
-PyPageTable<Slice> table_of_tensors(const Context& context, nb::handle tensors, nb::handle names,
+PyPageTable<Slice> table_of_tensors(const std::shared_ptr<Context>& context, nb::handle tensors, nb::handle names,
                                     std::optional<Access> access) {
   std::vector<std::string> axis_names;
   for (const nb::handle name : PyUnicode_Check(names.ptr()) ? nb::make_tuple(names) : nb::tuple{names}) {
@@ -202,6 +202,7 @@ PyPageTable<Slice> table_of_tensors(const Context& context, nb::handle tensors, 
 void bind_page_tables(nb::module_& module) {
   bind_pages(module);
   bind_table<PySlice>(module, "PageTable").def_prop_ro("key", [](const PyPageTable<Slice>& self) {
+    for (const std::shared_ptr<Memory>& memory : *self.memories) memory->is_key_out = true;
     return bytes_of(self.table.key());
   });
   bind_table<PyRemoteSlice>(module, "RemotePageTable");

@@ -62,7 +62,7 @@ PyPages<SliceType> choose_by_number(const PyPageTable<SliceType>& table, nb::han
 template <class SliceType>
 PyPages<SliceType> choose_by_dimension(const PyPageTable<SliceType>& table, const nb::kwargs& choices);
 /// `context.page_table(tensors, dims, access)`
-PyPageTable<Slice> table_of_tensors(const Context& context, nb::handle tensors, nb::handle names,
+PyPageTable<Slice> table_of_tensors(const std::shared_ptr<Context>& context, nb::handle tensors, nb::handle names,
                                     std::optional<Access> access);
 
 void bind_pages(nb::module_& module);

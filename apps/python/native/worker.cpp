@@ -23,6 +23,10 @@ struct PyListener {
     if (!listener.get()) refuse(Errc::closed, "the listener was closed");
     return *listener.get();
   }
+  void close() {
+    if (const std::shared_ptr<Listener> closing = listener.get()) without_gil([&] { closing->close(); });
+    listener.reset();
+  }
 };
 
 template <class... Cases>
@@ -45,10 +49,19 @@ Worker start_worker(nb::handle context, const WorkerOptions& options) {
   return without_gil([&] { return Worker{*shared, options}; });
 }
 
+OnPeerLoss policy_named(const std::string& name) {
+  if (name == "fail_if_last") return OnPeerLoss::fail_if_last;
+  if (name == "fail_always") return OnPeerLoss::fail_always;
+  if (name == "keep_waiting") return OnPeerLoss::keep_waiting;
+  refuse(Errc::invalid_argument, "on_peer_loss is fail_if_last, fail_always or keep_waiting, and not \"" + name + "\"");
+}
+
 void make_worker(nb::pointer_and_handle<PyWorker> self, PyContext* context, const std::optional<std::string>& name,
-                 bool is_inline, std::optional<int> cpu, std::optional<double> spin) {
-  WorkerOptions options{
-      .mode = is_inline ? Mode::inline_progress : Mode::threaded, .cpu = cpu, .name = name.value_or("")};
+                 bool is_inline, std::optional<int> cpu, std::optional<double> spin, const std::string& on_peer_loss) {
+  WorkerOptions options{.mode = is_inline ? Mode::inline_progress : Mode::threaded,
+                        .cpu = cpu,
+                        .name = name.value_or(""),
+                        .on_peer_loss = policy_named(on_peer_loss)};
   if (spin) {
     const Seconds time = seconds_of(*spin);
     options.spin = time < std::chrono::years{100} ? std::chrono::duration_cast<std::chrono::nanoseconds>(time)
@@ -127,14 +140,16 @@ bool progress_of(const PyWorker& self, double seconds) {
 void bind_listener(nb::module_& module) {
   nb::class_<PyListener>(module, "Listener")
       .def("accept",
-           [](const PyListener& self) {
-             return is_cancel_overdue() ? never_started() : PyFuture{self.open().accept(), self.worker, Role::wait};
+           [](nb::pointer_and_handle<PyListener> self) {
+             if (is_cancel_overdue()) return never_started();
+             return PyFuture{self.p->open().accept(), self.p->worker, Role::wait,
+                             std::make_shared<const nb::object>(nb::borrow(self.h))};
            })
       .def_prop_ro("address", [](const PyListener& self) { return self.open().address(); })
       .def_prop_ro("port", [](const PyListener& self) { return self.open().port(); })
-      .def("close", [](PyListener& self) { self.listener.reset(); })
+      .def("close", &PyListener::close)
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
-      .def("__exit__", [](PyListener& self, const nb::args&) { self.listener.reset(); });
+      .def("__exit__", [](PyListener& self, const nb::args&) { self.close(); });
 }
 
 void bind_claim(nb::module_& module) {
@@ -194,13 +209,22 @@ PyFuture PyWorker::receive(const Match& match, nb::handle into, nb::handle strea
   return {in_order(receives, busy, std::move(start)), self(), Role::plain, std::move(local.keep)};
 }
 
-PyFuture PyWorker::next_note() {
+PyFuture PyWorker::next_note(const PyEndpoint* source) {
   birth_.refuse_if_inherited();
   if (is_cancel_overdue()) return never_started();
-  if (notes_ahead_.empty()) return {open()->next_note(), self(), Role::wait};
-  Future<Note> oldest = std::move(notes_ahead_.front());
-  notes_ahead_.pop_front();
-  return {std::move(oldest), self(), Role::wait};
+  if (source != nullptr && !notes_ahead_.empty())
+    refuse(Errc::invalid_argument, "next_note cannot name a source on a worker whose notes() takes all notes");
+  while (!notes_ahead_.empty()) {
+    Future<Note> oldest = std::move(notes_ahead_.front());
+    notes_ahead_.pop_front();
+    if (!oldest.ready()) return {std::move(oldest), self(), Role::wait};
+    Result<Note> note = oldest.result();
+    if (note) return {Future<Note>{std::in_place, std::move(*note)}, self(), Role::wait};
+    // A loss fails all the waits that were asked ahead, and is told once.
+    if (std::exchange(told_loss_, note.message()) != note.message())
+      return {Future<Note>{note.failure()}, self(), Role::wait};
+  }
+  return {open()->next_note(source != nullptr ? source->get() : Endpoint{}), self(), Role::wait};
 }
 
 nb::list PyWorker::notes() {
@@ -264,7 +288,7 @@ void bind_worker(nb::module_& module) {
   nb::class_<PyWorker> worker{module, "Worker", nb::is_weak_referenceable()};
   worker
       .def("__init__", make_worker, "context"_a.none() = nb::none(), nb::kw_only(), "name"_a = nb::none(),
-           "inline"_a = false, "cpu"_a = nb::none(), "spin"_a = nb::none())
+           "inline"_a = false, "cpu"_a = nb::none(), "spin"_a = nb::none(), "on_peer_loss"_a = "fail_if_last")
       .def_ro("context", &PyWorker::context)
       .def_ro("name", &PyWorker::name)
       .def(
@@ -298,14 +322,16 @@ void bind_worker(nb::module_& module) {
             return PyFuture{self.in_order(self.receives, {}, std::move(start)), self.self(), Role::wait};
           },
           "tag"_a = nb::none(), nb::kw_only(), "mask"_a = nb::none(), "source"_a.none() = nb::none())
-      .def("next_note", &PyWorker::next_note)
+      .def("next_note", &PyWorker::next_note, nb::kw_only(), "source"_a.none() = nb::none())
       .def("notes", &PyWorker::notes)
       .def(
           "wait_counter",
-          [](const PyWorker& self, const PySlice& counter, std::uint64_t target) {
-            return PyFuture{self.open()->wait_counter(counter.get(), target), self.self(), Role::wait, counter.memory};
+          [](const PyWorker& self, const PySlice& counter, std::uint64_t target, const PyEndpoint* source) {
+            const Endpoint from = source != nullptr ? source->get() : Endpoint{};
+            return PyFuture{self.open()->wait_counter(counter.get(), target, from), self.self(), Role::wait,
+                            counter.memory};
           },
-          "counter"_a, "target"_a)
+          "counter"_a, "target"_a, nb::kw_only(), "source"_a.none() = nb::none())
       .def(
           "after",
           [](const PyWorker& self, nb::handle stream) {

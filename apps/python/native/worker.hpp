@@ -12,6 +12,7 @@
 
 namespace weft::python {
 
+class ActiveRelay;
 class PyEndpoint;
 
 /// `weft.Context`
@@ -42,7 +43,7 @@ class PyWorker {
   }
 
   PyFuture receive(const Match& match, nb::handle into, nb::handle stream);
-  PyFuture next_note();
+  PyFuture next_note(const PyEndpoint* source);
   nb::list notes();
 
   /// The one `weft.Endpoint` for a connection.
@@ -56,8 +57,8 @@ class PyWorker {
   /// This worker, or null once it has gone. Events carry it through other threads, which do not look inside.
   const std::shared_ptr<PyWorker*> address = std::make_shared<PyWorker*>(this);
   const std::shared_ptr<Line> receives = std::make_shared<Line>();
-  /// For each id, whether its latest handler is still the one in force.
-  std::map<std::uint16_t, std::shared_ptr<std::atomic<bool>>> handlers;
+  /// Its handlers keep it alive.
+  std::weak_ptr<ActiveRelay> active_relay;
 
  private:
   friend PyEndpoint;
@@ -68,6 +69,7 @@ class PyWorker {
   std::multimap<std::string, PyEndpoint*> endpoints_;
   const PyEndpoint* latest_source_ = nullptr;
   std::deque<Future<Note>> notes_ahead_;
+  std::string told_loss_;
   Birth birth_;
 };
 

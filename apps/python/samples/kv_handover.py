@@ -84,7 +84,7 @@ def decode(count: int, on_gpu: bool) -> None:
     request = {"cache": region.key.hex(), "arrived": arrived.key.hex(), "blocks": blocks}
     prefiller.send(REQUEST, json.dumps(request).encode())
     for layer in range(LAYERS):
-        worker.wait_counter(arrived, layer + 1).wait(timeout=60)  # It names no peer, so no peer's death would end it.
+        worker.wait_counter(arrived, layer + 1, source=prefiller).wait(timeout=60)
         if not (cache.bits[layer][:, blocks] == cache.computed(layer, count)).all():
             sys.exit(f"Layer {layer} is wrong.")
     seconds = time.perf_counter() - start

@@ -86,7 +86,8 @@ class Grant {
   ~Grant() = default;
 
   /// The importer sees the granted bytes as a whole region, starting at offset 0.
-  [[nodiscard]] Key key() const;
+  [[nodiscard]] Key key() const&;
+  [[nodiscard]] Key key() const&& = delete;  ///< The key of a temporary would end with the statement.
 
   /// Completes when nothing more can land or be read through the grant; later use fails with `Errc::revoked`.
   /// If a peer that has the memory mapped is stopped in mid-copy, this waits for it to go on or die.
@@ -118,7 +119,8 @@ class Region {
   operator Slice() const { return slice(0, size()); }
 
   /// Opens the whole region, with the rights that it was made with.
-  [[nodiscard]] Key key() const;
+  [[nodiscard]] Key key() const&;
+  [[nodiscard]] Key key() const&& = delete;  ///< The key of a temporary would end with the statement.
   /// Opens part of the region until revoked. `access` cannot exceed the region's own rights.
   [[nodiscard]] Grant grant(std::size_t offset, std::size_t size, Access access) const;
   /// Opens all of it until revoked, with the region's rights.

@@ -212,7 +212,8 @@ class PageGrant {
   ~PageGrant() = default;
 
   /// For `Context::import_table`. The importer sees the granted pages as a whole table, with indices from 0.
-  [[nodiscard]] std::vector<std::byte> key() const;
+  [[nodiscard]] std::vector<std::byte> key() const&;
+  [[nodiscard]] std::vector<std::byte> key() const&& = delete;  ///< As in `Grant`.
   /// As `Grant::revoke`, for all the pages.
   Future<void> revoke();
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import inspect
 import select
 import sys
@@ -12,6 +13,7 @@ from . import _native
 from .errors import Closed, Error
 
 _PATIENCE_AT_EXIT_S = 1.0
+_OLDEST_GENERATION = 2
 _serving: dict[threading.Thread, _native._Queue] = {}
 _is_exiting = _are_workers_closed = False
 
@@ -57,11 +59,22 @@ def to_raise(error: Error) -> BaseException:
     return error
 
 
+def _after_collection(phase: str, info: dict[str, int]) -> None:
+    """Nothing tells when the program lets go of an array whose region is kept for its key, so this looks."""
+    if phase == "stop":
+        _native._release_unheld(info["generation"] == _OLDEST_GENERATION)
+
+
+gc.callbacks.append(_after_collection)
+
+
 @atexit.register
 def _stop() -> None:
     """Ends the operations in flight while the interpreter, and so their memory, is still whole."""
     global _is_exiting, _are_workers_closed  # noqa: PLW0603
     _is_exiting = True
+    with contextlib.suppress(ValueError):
+        gc.callbacks.remove(_after_collection)
     _native._close_workers()
     _are_workers_closed = True
     for thread, queue in list(_serving.items()):

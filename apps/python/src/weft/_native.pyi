@@ -91,7 +91,7 @@ class Slice:
 
 @final
 class Region(Slice):
-    """Memory that peers can reach, until it is released or nothing refers to it any more."""
+    """Memory that peers can reach, until it is released, or the program holds neither it nor its array."""
 
     @property
     def key(self) -> bytes:
@@ -298,7 +298,7 @@ class Context:
 
 @final
 class Endpoint:
-    """A connection. There is one object for each, and dropping it closes the connection.
+    """A connection. There is one object for each, and dropping it closes one that this side dialled.
 
     With `after`, an operation starts when the work now in that CUDA stream is done, and those posted later wait behind
     it. A CUDA tensor that is passed directly is ordered after its current stream without that.
@@ -382,7 +382,7 @@ class Endpoint:
 
 @final
 class Listener:
-    """Keep it for as long as its peers' connections live."""
+    """It listens until it or its worker is closed, even if it is dropped."""
 
     @property
     def address(self) -> str:
@@ -420,8 +420,12 @@ class Worker:
         inline: bool = False,
         cpu: int | None = None,
         spin: float | None = None,
+        on_peer_loss: Literal["fail_if_last", "fail_always", "keep_waiting"] = "fail_if_last",
     ) -> None:
-        """An `inline` worker has no thread, and runs only in `wait` and `progress`. `spin` is in seconds."""
+        """An `inline` worker has no thread, and runs only in `wait` and `progress`. `spin` is in seconds.
+
+        `on_peer_loss` says which losses make the waits that name no peer fail with `PeerLost`.
+        """
 
     @property
     def context(self) -> Context: ...
@@ -436,7 +440,7 @@ class Worker:
     def metadata(
         self, listener: Listener | str, regions: Mapping[str, Region | Grant] | None = None, data: _Buffer = b""
     ) -> bytes:
-        """One blob with this worker's name, the listener's address, the regions' keys and `data`. Keep the regions."""
+        """One blob with this worker's name, the listener's address, the regions' keys and `data`."""
 
     @overload
     def receive(
@@ -479,11 +483,11 @@ class Worker:
     def on_peer_down(self, handler: Callable[[Endpoint, Error], object] | None) -> None:
         """Sets or removes the handler for each connection that is lost, or that the peer closes."""
 
-    def next_note(self) -> Future[Note]: ...
+    def next_note(self, *, source: Endpoint | None = None) -> Future[Note]: ...
     def notes(self) -> list[Note]:
         """Takes the notes that have arrived, and waits for none."""
 
-    def wait_counter(self, counter: Slice, target: int) -> Future[int]:
+    def wait_counter(self, counter: Slice, target: int, *, source: Endpoint | None = None) -> Future[int]:
         """Finishes, with the value seen, when signals or atomics have brought 8 aligned bytes to `target` or more."""
 
     def after(self, stream: _Stream) -> Future[None]:
@@ -510,3 +514,4 @@ class _Queue:
     def wake(self) -> None: ...
 
 def _close_workers() -> None: ...
+def _release_unheld(is_due: bool) -> None: ...

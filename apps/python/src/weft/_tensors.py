@@ -99,6 +99,11 @@ def storage_of(owner: Any) -> object:
     return owner.untyped_storage() if torch and isinstance(owner, torch.Tensor) else None
 
 
+def has_tensors(storage: Any) -> bool:
+    """Whether anything but its Python object holds a storage."""
+    return bool(sys.modules["torch"]._C._storage_Use_Count(storage._cdata) > 1)
+
+
 def data_pointer_offset() -> int:
     """Where PyTorch's C++ storage has its data, deleter, context, device and size, a word each. 0 if nowhere."""
     size, word = 4321, ctypes.sizeof(ctypes.c_size_t)

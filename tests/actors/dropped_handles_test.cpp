@@ -1,0 +1,65 @@
+// Dropping a handle ends nothing that a peer depends on, and leaks nothing.
+#include "support/traffic.hpp"
+
+#include <set>
+
+namespace weft::test {
+namespace {
+
+template <class T>
+concept GivesKey = requires(T&& owner) { std::forward<T>(owner).key(); };
+static_assert(GivesKey<const Region&> && !GivesKey<Region> && !GivesKey<Grant> && !GivesKey<PageGrant>);
+
+using Dropping = Pair;
+
+TEST_P(Dropping, AListenerLeavesItListening) {
+  const std::string address = b->worker.listen().address();
+  EXPECT_TRUE(delivers(must(a->worker.connect(address)), b->worker));
+}
+
+TEST_P(Dropping, ListenersInALoopTakesOnePort) {
+  std::set<std::string> addresses;
+  for (int round = 0; round < 100; ++round) addresses.insert(b->worker.listen().address());
+  EXPECT_EQ(addresses.size(), 1U);
+}
+
+TEST_P(Dropping, ManyListenersKeepsOnlyTheLatest) {
+  std::vector<Listener> many(17);
+  for (Listener& one : many) one = b->worker.listen();
+  const std::string oldest = many[0].address();
+  const std::string second = many[1].address();
+  for (Listener& one : many) one = {};
+  EXPECT_TRUE(fails(a->worker.connect(oldest), Errc::connection_refused));
+  EXPECT_TRUE(succeeds(a->worker.connect(second)));
+}
+
+TEST_P(Dropping, IsNotNeededToFreeAPort) {
+  listener.close();
+  EXPECT_TRUE(fails(listener.accept(), Errc::closed));
+  EXPECT_EQ(a->worker.listen(listener.address()).port(), listener.port());
+}
+
+TEST_P(Dropping, AnAcceptedEndpointLeavesItOpen) {
+  const Region target = b->memory(Memory::heap, small_size);
+  b->peer = {};
+  listener = {};
+  EXPECT_TRUE(delivers(a->peer, b->worker));
+  must(a->peer.put(pattern(small_size, 1), a->import(target), {}, Completion::visible_at_target));
+  EXPECT_TRUE(holds(target.bytes(), 1));
+  a->peer = {};
+  EXPECT_TRUE(eventually([&] { return b->worker.metrics().endpoints.empty(); }));
+}
+
+TEST_P(Dropping, AnEndpointSetsItsSendsNoDeadline) {
+  connect({{"close_timeout", "10ms"}});
+  Sends sends;
+  Future<void>& send = sends.add(std::exchange(a->peer, {}), Tag{1}, large_size, 1);
+  EXPECT_FALSE(send.wait_for(60ms));
+  EXPECT_TRUE(receives(b->worker, Tag{1}, large_size, 1));
+  EXPECT_TRUE(sends.finish());
+}
+
+WEFT_ON_EVERY_LINK(Dropping);
+
+}  // namespace
+}  // namespace weft::test
