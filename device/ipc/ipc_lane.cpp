@@ -113,7 +113,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
   }
 
   GpuAccess reach(const Handle& key, Access access, std::uint64_t extent, std::uint8_t device) override {
-    const KeyView view = KeyView::of(link_->their_keys(), key);
+    const KeyView view = link_->their_keys().view_of(key);
     if (const Refusal refusal = view.check(access, 0, extent); refusal != Refusal::none)
       return GpuAccess::refused(refusal);
     return is_in_process_ && view.sharing != Sharing::memory_file ? reach_in_process(view, device)
@@ -125,7 +125,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
   }
 
   [[nodiscard]] Sharing sharing_of(const Handle& key) const noexcept override {
-    return KeyView::of(link_->their_keys(), key).sharing;
+    return link_->their_keys().view_of(key).sharing;
   }
 
   [[nodiscard]] bool can_map(Sharing sharing) const noexcept override {

@@ -24,7 +24,7 @@ struct Exposure {
   std::byte* data = nullptr;
   std::uint64_t size = 0;
   Access access = Access::none;
-  /// A peer that copies by itself must announce each use, so that the owner can tell when it has stopped.
+  /// A peer that writes by itself must announce each use and be stoppable, so that the owner can take it back.
   bool is_guarded = false;
   /// The allocated region that holds it, if any.
   const RegionState* shared = nullptr;

@@ -66,7 +66,7 @@ Mapping Mapping::anonymous(std::size_t size) {
   return {data, size};
 }
 
-Mapping Mapping::of_file(int fd, Rights rights) {
+Mapping Mapping::of_file(int fd, Rights rights, std::size_t most) {
   struct stat status{};
   const int seals = ::fcntl(fd, F_GET_SEALS);
   if (::fstat(fd, &status) != 0 || status.st_size <= 0 || seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
@@ -75,7 +75,7 @@ Mapping Mapping::of_file(int fd, Rights rights) {
   // A hole in a file of reserved huge pages raises SIGBUS too, when none is left to fill it.
   if (struct statfs system{}; ::fstatfs(fd, &system) == 0 && system.f_type == HUGETLBFS_MAGIC)
     make_error(Errc::protocol_error, "the peer's shared memory is not a plain memory file").raise();
-  const auto size = round_up(static_cast<std::size_t>(status.st_size), system_page_size());
+  const auto size = round_up(std::min(static_cast<std::size_t>(status.st_size), most), system_page_size());
   if (size > machine_memory())
     make_error(Errc::protocol_error, "the peer's shared memory is larger than this machine's memory").raise();
   Mapping mapping{reserve_addresses(size, PROT_NONE), size};
@@ -85,6 +85,11 @@ Mapping Mapping::of_file(int fd, Rights rights) {
   }
   hint_mapped({mapping.data(), size}, status.st_ino);
   return mapping;
+}
+
+Mapping Mapping::again(std::size_t size) const noexcept {
+  void* copy = ::mremap(data(), 0, size, MREMAP_MAYMOVE);
+  return copy != MAP_FAILED ? Mapping{static_cast<std::byte*>(copy), size} : Mapping{};
 }
 
 void Mapping::populate() const noexcept {

@@ -45,14 +45,10 @@ template <bool IsStreaming, bool ClaimsSource>
 }
 // NOLINTEND(portability-simd-intrinsics)
 
-/// The string instruction that `memcpy` picks from 2 KiB on is slow to start, and on some processors it has less than
-/// half its speed unless both sides are aligned alike.
 bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
   if (style.is_streaming) return suits_streaming(to, size);
   if (style.claims_source) return size >= kib;
-  const bool is_aligned_alike =
-      (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
-  return size >= 2 * kib && (size <= 16 * kib || !is_aligned_alike);
+  return size >= 2 * kib && !suits_string_copy(to, from, size);
 }
 
 void copy_with_vectors(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {

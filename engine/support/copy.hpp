@@ -23,6 +23,12 @@ struct CopyStyle {
 inline bool suits_streaming(const std::byte* to, std::size_t size) noexcept {
   return size >= kib || (size >= 2 * cache_line && (reinterpret_cast<std::uintptr_t>(to) | size) % cache_line == 0);
 }
+/// The string instruction, which `memcpy` picks from 2 KiB on, is slow to start, and on some processors it has less
+/// than half its speed unless both sides are aligned alike.
+inline bool suits_string_copy(const std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  return size > 16 * kib &&
+         (reinterpret_cast<std::uintptr_t>(to) - reinterpret_cast<std::uintptr_t>(from)) % cache_line == 0;
+}
 void finish_streaming() noexcept;
 /// If not, `is_streaming` has no effect.
 bool can_stream() noexcept;
@@ -76,12 +82,14 @@ inline constexpr std::size_t largest_small_copy = 48;
 
 /// Copies a list of pieces, in their order, by the time that `finish` returns. Where they are cold and scattered, the
 /// processor would wait for the start of each. So each copy is held back while the next few pieces are fetched.
-class ListCopier {
+template <class CopyPiece>
+class BasicListCopier {
  public:
   enum class Cold : std::uint8_t { none, source, destination, both };
 
   /// `ends` are those that are cold if the transfer `is_large`, and so outgrows the cache.
-  ListCopier(CopyStyle style, bool is_large, Cold ends) noexcept : style_(style), cold_(is_large ? ends : Cold::none) {}
+  BasicListCopier(CopyStyle style, bool is_large, Cold ends, CopyPiece copy_piece = {}) noexcept
+      : style_(style), cold_(is_large ? ends : Cold::none), copy_piece_(copy_piece) {}
 
   /// Makes the copies that are still held back.
   void finish() noexcept {
@@ -90,7 +98,7 @@ class ListCopier {
   }
 
   [[gnu::always_inline]] void copy(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-    if (cold_ == Cold::none) return copy_payload(to, from, size, style_);
+    if (cold_ == Cold::none) return copy_piece_(to, from, size, style_);
     // Beyond this, the processor's own prefetcher has found the pattern.
     const std::size_t start = std::min(size, 2 * kib);
     for (std::size_t at = 0; cold_ != Cold::destination && at < start; at += cache_line) __builtin_prefetch(from + at);
@@ -107,12 +115,21 @@ class ListCopier {
     const std::byte* from;
     std::size_t size;
   };
-  void copy_now(const Piece& piece) const noexcept { copy_payload(piece.to, piece.from, piece.size, style_); }
+  void copy_now(const Piece& piece) const noexcept { copy_piece_(piece.to, piece.from, piece.size, style_); }
 
   CopyStyle style_;
   Cold cold_;
+  CopyPiece copy_piece_;
   std::size_t count_ = 0;
   std::array<Piece, depth> held_{};
 };
+
+struct PlainCopy {
+  [[gnu::always_inline]] void operator()(std::byte* to, const std::byte* from, std::size_t size,
+                                         CopyStyle style) const noexcept {
+    copy_payload(to, from, size, style);
+  }
+};
+using ListCopier = BasicListCopier<PlainCopy>;
 
 }  // namespace weft::detail

@@ -73,7 +73,7 @@ class ExampleLane final : public detail::Lane, public detail::FrameChannel, deta
 
   detail::ChunkStatus copy(detail::Chunk& chunk) const {
     if (chunk.is_abandoned || state_ != State::open) return detail::ChunkStatus::dropped;
-    const auto view = detail::KeyView::of(link_.their_keys(), chunk.key);
+    const auto view = link_.their_keys().view_of(chunk.key);
     chunk.range.for_each([&](const detail::Segment& segment) {
       if (chunk.refusal == detail::Refusal::none)
         chunk.refusal = view.check(access_for(chunk.direction), segment.offset, segment.size);

@@ -143,7 +143,7 @@ TEST_F(PeerReach, AnotherPeersRendezvousIsOutOfReach) {
 TEST_F(PeerReach, AFileIsGivenOnlyForAKeyIntoIt) {
   using Letter = shm::ControlMessage;
   const Handle key = handle_in(pool.key());
-  const std::uint64_t file = KeyView::of(shm_mock.link->their_keys(), key).file();
+  const std::uint64_t file = shm_mock.link->their_keys().view_of(key).file();
   for (const Handle& shown : {Handle{key.slot, key.generation, 0}, handle_in(heap.key()), key}) {
     shm_mock.send_letter(wire(Letter{Letter::Kind::request, file, shown}));
     Letter answer{};

@@ -14,6 +14,12 @@ inline void finish_reading() noexcept {
 #endif
 }
 
+/// For a read whose key ended before the read did: it may hold bytes that were not meant for it. Returns false.
+[[gnu::cold, gnu::noinline]] inline bool wipe_late_read(std::byte* local, std::uint64_t size) noexcept {
+  if (size != 0) std::memset(local, 0, size);
+  return false;
+}
+
 /// A lane fills this in only for a key that is not guarded, since a copy through it is not announced to the owner.
 struct CachedMapping {
   static constexpr std::uint64_t largest_copy = 2 * kib;
@@ -33,7 +39,7 @@ struct CachedMapping {
     }
     copy_payload(segment.local, remote, segment.size);
     finish_reading();
-    return is_live(key);
+    return is_live(key) || wipe_late_read(segment.local, segment.size);
   }
 
   // Sequentially consistent, like `PublicTable::is_live`, for which this stands in.

@@ -97,6 +97,8 @@ struct Capabilities {
   std::size_t packed_frame = 0;  ///< The frame size at which a long stream flows best.
   /// Whether frames lie in shared memory, where the peer's core reads them in place.
   bool has_shared_frames = false;
+  /// Whether the peer has shown that it could read this process without Weft.
+  bool is_peer_trusted = false;
   /// Whether a send can go straight into a receive buffer that the peer has named.
   bool has_direct_send = false;
   /// Below this size, copying a buffer that lies in no region costs less than registering it for the peer.

@@ -25,12 +25,14 @@ HandshakeSection LinkNegotiation::offer() {
 HandshakeSection LinkNegotiation::answer(const HandshakeSection& offer) {
   parameters_ = parameters_for(offer.as<LinkOffer>());
   link_ = std::make_unique<PeerLink>(PeerLink::connect(parameters_, environment_.domain));
+  challenge_ = link_->take_challenge();
   return {};
 }
 
 HandshakeSection LinkNegotiation::confirm(const HandshakeSection& /*answer*/) {
   WEFT_ASSERT(listener_ != nullptr);
   link_ = std::make_unique<PeerLink>(listener_->accept(environment_.domain));
+  challenge_ = link_->take_challenge();
   listener_.reset();
   return {};
 }

@@ -34,6 +34,7 @@ class LinkNegotiation : public Negotiation {
   LinkParameters parameters_;
   std::unique_ptr<UnixListener> listener_;
   std::unique_ptr<PeerLink> link_;
+  Fd challenge_;
 };
 
 }  // namespace weft::detail::local

@@ -1,16 +1,15 @@
 // Setting a link up, and checking what the other end passes over the socket.
 #include "transports/local/peer_link.hpp"
 
-#include <linux/magic.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <charconv>
 
 #include "engine/support/own_sockets.hpp"
 #include "engine/support/text.hpp"
@@ -20,22 +19,13 @@ namespace weft::detail::local {
 namespace {
 
 constexpr unsigned connecting_side = 0, listening_side = 1;
+constexpr std::string_view challenge_name = "weft-challenge-";
 
 [[noreturn]] void give_up(const std::string& reason) { Error{Errc::unreachable, reason}.raise(); }
 
-Mapping map_at_least(const Fd& file, std::size_t size, Mapping::Rights rights) {
-  if (!file) give_up("a descriptor did not arrive: this process is at its limit on open files (ulimit -n)");
-  Mapping mapping = Mapping::of_file(file.get(), rights);
-  if (mapping.size() < size) give_up("the peer's shared memory is too small");
-  return mapping;
-}
-
-/// Ringing a pipe could raise SIGPIPE, and a file could take for ever. An eventfd is an anonymous inode.
-bool may_be_rung(const Fd& bell) {
-  struct statfs system{};
-  struct stat status{};
-  return (::fstatfs(bell.get(), &system) == 0 && system.f_type == ANON_INODE_FS_MAGIC) ||
-         (::fstat(bell.get(), &status) == 0 && (status.st_mode & S_IFMT) == 0);
+const Fd& arrived(const Fd& file) {
+  if (!file) give_up("a descriptor did not arrive, because the limit on open files (ulimit -n) is reached");
+  return file;
 }
 
 }  // namespace
@@ -80,13 +70,14 @@ PeerLink PeerLink::connect(const LinkParameters& parameters, const Domain& domai
   const bool is_abstract = directory.empty() || !socket;
   if (!socket && !directory.empty()) socket = attempt([&] { return connect_unix("@" + name); });
   if (!socket) {
+    if (errno == EMFILE || errno == ENFILE) socket.failure().raise();
     give_up(concat(socket.message(),
                    ". If the peer is in another network namespace, set WEFT_SHM_DIRECTORY on both "
                    "sides to a folder that they share"));
   }
   PeerLink link{std::move(*socket), connecting_side};
   if (is_abstract) link.require_same_user();
-  const Fd file = make_memory_file("weft-rings", parameters.shared_size);
+  const Fd file = make_memory_file("weft-rings", sizeof(Header) + parameters.shared_size);
   link.shared_ = Mapping::of_file(file.get(), Mapping::Rights::read_write);
   link.send_greeting(domain, parameters.token, file.get());
   return link;
@@ -99,10 +90,12 @@ void PeerLink::require_same_user() const {
                  "). To share memory all the same, set WEFT_SHM_DIRECTORY on both to a folder that both can write"));
 }
 
-void PeerLink::send_greeting(const Domain& domain, const ContextId& token, int shared_file) const {
-  const Greeting greeting{token, reinterpret_cast<std::uintptr_t>(&domain.id)};
-  const std::array descriptors{domain.keys.public_fd(), domain.keys.counter_bell(), shared_file};
-  if (!send_message(socket(), bytes_of(greeting), std::span{descriptors}.first(shared_file < 0 ? 2 : 3))) {
+void PeerLink::send_greeting(const Domain& domain, const ContextId& token, int shared_file) {
+  secret_ = random_value<std::uint64_t>() | 1U;
+  challenge_ = make_memory_file(concat(challenge_name, secret_).c_str(), 0);
+  const Greeting greeting{token, reinterpret_cast<std::uintptr_t>(&domain.id), ::getpid(), challenge_.get()};
+  const std::array descriptors{domain.keys.public_fd(), shared_file};
+  if (!send_message(socket(), bytes_of(greeting), std::span{descriptors}.first(shared_file < 0 ? 1 : 2))) {
     throw_system_error("pass descriptors over the Unix socket");
   }
 }
@@ -113,13 +106,25 @@ void PeerLink::complete(const LinkParameters& parameters) {
   if (received.size != sizeof greeting || greeting.token != parameters.token)
     give_up("someone else is on the Unix socket");
   probe_address_ = greeting.probe_address;
-  their_keys_ = map_at_least(received.descriptors[0], sizeof(PublicTable), Mapping::Rights::read);
-  their_counter_bell_ = std::move(received.descriptors[1]);
-  if (!their_counter_bell_) give_up("a descriptor did not arrive: this process is at its limit on open files");
-  if (!may_be_rung(their_counter_bell_)) give_up("the peer's counter bell is not an eventfd");
-  if (!shared_) shared_ = map_at_least(received.descriptors[2], parameters.shared_size, Mapping::Rights::read_write);
+  their_keys_ = std::make_unique<PeerKeys>(arrived(received.descriptors[0]));
+  if (!shared_) shared_ = Mapping::of_file(arrived(received.descriptors[1]).get(), Mapping::Rights::read_write);
+  if (shared_.size() < sizeof(Header) + parameters.shared_size) give_up("the peer's shared memory is too small");
   pid_ = peer_credentials(socket()).pid;
   if (pid_ > 0 && pid_ != ::getpid()) process_ = Fd{static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0))};
+  answer_challenge(greeting);
+}
+
+void PeerLink::answer_challenge(const Greeting& greeting) {
+  // A peer that could name any process would have this one read another's secret for it. So its word is taken only
+  // where the socket names this process itself, as every socket does under gVisor.
+  const std::string path = concat("/proc/", is_this_process() ? greeting.process : pid_, "/fd/", greeting.challenge);
+  const std::string prefix = concat("/memfd:", challenge_name);
+  std::array<char, 80> target{};
+  std::uint64_t secret = 0;
+  if (::readlink(path.c_str(), target.data(), target.size() - 1) > 0 && std::string_view{target.data()}.starts_with(prefix))
+    std::from_chars(&target[prefix.size()], target.end(), secret);
+  header().proofs[side_] = secret;
+  is_trusted_by_peer_ = secret != 0;
 }
 
 std::string PeerLink::probe_pull(const ContextId& peer) const {

@@ -7,11 +7,15 @@
 //   `PeerLink::connect`                ->
 //                                      <-    `UnixListener::accept`
 //   `PeerLink::complete`
+//
+// An end trusts a peer that could take its memory files anyway, by opening /proc/PID/fd. The peer shows that by reading
+// a secret there: the name of a memory file that is never passed.
 #pragma once
 
 #include <string>
 
 #include "engine/memory/region_state.hpp"
+#include "transports/local/peer_keys.hpp"
 
 namespace weft::detail::local {
 
@@ -29,6 +33,12 @@ class PeerLink {
   struct Greeting {
     ContextId token;
     std::uint64_t probe_address;  ///< Where the sender's context id lies, for a trial `process_vm_readv`.
+    std::int32_t process = 0;
+    std::int32_t challenge = -1;  ///< The sender's descriptor whose name is the secret.
+  };
+  /// What the shared file starts with.
+  struct alignas(2 * cache_line) Header {
+    std::array<std::atomic<std::uint64_t>, 2> proofs;  ///< For each side, the other's secret if it could read it.
   };
 
   /// Connects to the peer's listener, and makes the shared file. Throws, with the reason.
@@ -39,17 +49,29 @@ class PeerLink {
   /// Tries `process_vm_readv` on the peer. Returns why that fails, or nothing.
   [[nodiscard]] std::string probe_pull(const ContextId& peer) const;
 
+  /// The descriptor whose name is the secret. It has to stay open until the peer has completed the link.
+  [[nodiscard]] Fd take_challenge() noexcept { return std::move(challenge_); }
+  // These three are settled once both ends have completed the link.
+  [[nodiscard]] bool trusts_peer() const noexcept { return header().proofs[1 - side_] == secret_; }
+  [[nodiscard]] bool is_trusted_by_peer() const noexcept { return is_trusted_by_peer_; }
+  /// A memory file cannot be given in part, read-only, or for a time. So unless the peer is trusted, it gets one only
+  /// for a region's own key with all rights.
+  [[nodiscard]] bool may_give_file(const Exposure& exposure) const noexcept {
+    return trusts_peer() || opens_whole_file(exposure);
+  }
+  /// Of an `Exposure` or a `KeyView`.
+  static bool opens_whole_file(const auto& entry) noexcept {
+    return entry.access == Access::read_write && !entry.is_guarded;
+  }
+
   /// The shared file, which starts zeroed. The peer can write to all of it at any time.
   template <class Layout>
   [[nodiscard]] Layout& shared() const noexcept {
-    return *reinterpret_cast<Layout*>(shared_.data());
+    return *reinterpret_cast<Layout*>(shared_.data() + sizeof(Header));
   }
   /// 0 at the connecting end, and 1 at the listening end.
   [[nodiscard]] unsigned side() const noexcept { return side_; }
-  [[nodiscard]] const PublicTable& their_keys() const noexcept {
-    return *reinterpret_cast<const PublicTable*>(their_keys_.data());
-  }
-  [[nodiscard]] int their_counter_bell() const noexcept { return their_counter_bell_.get(); }
+  [[nodiscard]] const PeerKeys& their_keys() const noexcept { return *their_keys_; }
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
   [[nodiscard]] int pid() const noexcept { return pid_; }
   /// Readable once the peer's process is gone; -1 where the kernel has no such descriptor.
@@ -62,7 +84,9 @@ class PeerLink {
  private:
   friend class UnixListener;
   PeerLink(Fd socket, unsigned side) noexcept : socket_(std::move(socket)), side_(side) {}
-  void send_greeting(const Domain& domain, const ContextId& token, int shared_file) const;
+  void send_greeting(const Domain& domain, const ContextId& token, int shared_file);
+  void answer_challenge(const Greeting& greeting);
+  [[nodiscard]] Header& header() const noexcept { return *reinterpret_cast<Header*>(shared_.data()); }
   void require_same_user() const;
 
   Fd socket_;
@@ -70,8 +94,10 @@ class PeerLink {
   int pid_ = 0;
   Fd process_;
   Mapping shared_;
-  Mapping their_keys_;
-  Fd their_counter_bell_;
+  std::unique_ptr<PeerKeys> their_keys_;
+  Fd challenge_;
+  std::uint64_t secret_ = 0;
+  bool is_trusted_by_peer_ = false;
   std::uint64_t probe_address_ = 0;
 };
 

@@ -12,7 +12,7 @@
 
 namespace weft::detail::local {
 
-inline constexpr std::size_t max_descriptors = 3;
+inline constexpr std::size_t max_descriptors = 2;
 /// How many connections a listening socket holds.
 inline constexpr int listen_backlog = 128;
 

@@ -2,6 +2,7 @@
 #include "transports/shm/control_socket.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <cerrno>
 
@@ -11,6 +12,12 @@ namespace weft::detail::shm {
 namespace {
 /// A peer asks once for each file, and can map far fewer than this.
 constexpr std::size_t most_messages_waiting = 65'536;
+
+/// Ringing a pipe could raise SIGPIPE. An eventfd is an anonymous inode, whose type is none or a regular file's.
+bool may_be_rung(const Fd& bell) {
+  struct stat status{};
+  return ::fstat(bell.get(), &status) == 0 && ((status.st_mode & S_IFMT) == 0 || S_ISREG(status.st_mode));
+}
 }  // namespace
 
 ControlSocket::ControlSocket(const Environment& environment, const RingLink& link, PeerMemory& memory,
@@ -26,10 +33,25 @@ void ControlSocket::ring_doorbell() noexcept {
   if (their_armed_.exchange(0) != 0) local::send_message(link_.socket(), bytes_of(ControlMessage{}));
 }
 
-void ControlSocket::ask_for(std::uint64_t file, const Handle& key) {
-  if (memory_.state_of(file) != PeerMemory::FileState::unknown) return;
-  memory_.set_state(file, PeerMemory::FileState::asked_for);
-  send({ControlMessage::Kind::request, file, key});
+// Whoever holds an eventfd can make it block for all who ring it, so only ends that trust each other share theirs.
+void ControlSocket::start() {
+  socket_watch_.await_readable();
+  if (link_.trusts_peer() && link_.is_trusted_by_peer())
+    send({ControlMessage::Kind::counter_bell, 0, {}}, keys_.counter_bell());
+}
+
+void ControlSocket::ring_counter_bell() {
+  if (their_counter_bell_) return ring_event_fd(their_counter_bell_.get());
+  const ControlMessage message{ControlMessage::Kind::counter_moved, 0, {}};
+  if (backlog_.empty() || backlog_.back().message.kind != message.kind) send(message);
+}
+
+bool ControlSocket::ask_for(const KeyView& view, const Handle& key) {
+  if (!link_.is_trusted_by_peer() && !RingLink::opens_whole_file(view)) return false;
+  if (memory_.state_of(view.file()) != PeerMemory::FileState::unknown) return true;
+  memory_.set_state(view.file(), PeerMemory::FileState::asked_for);
+  send({ControlMessage::Kind::request, view.file(), key});
+  return true;
 }
 
 void ControlSocket::send_file(const RegionState& region) {
@@ -62,11 +84,11 @@ bool ControlSocket::receive() {
 
   for (unsigned budget = 256; budget != 0; --budget) {
     ControlMessage message{};
-    const local::Received received =
+    local::Received received =
         local::receive_message(link_.socket(), std::as_writable_bytes(std::span{&message, 1}));
     if (received.status == local::Received::Status::ended) return false;
     if (received.status == local::Received::Status::empty) break;
-    if (received.size != sizeof message || message.kind > ControlMessage::Kind::refusal) {
+    if (received.size != sizeof message || message.kind > ControlMessage::Kind::counter_moved) {
       events_.violation = "sent a letter that is cut short, or of an unknown kind";
     } else if (message.kind == ControlMessage::Kind::request && backlog_.size() >= most_messages_waiting) {
       events_.violation = "goes on asking for memory, and has left more answers unread than the limit";
@@ -78,13 +100,19 @@ bool ControlSocket::receive() {
   return true;
 }
 
-void ControlSocket::handle(const ControlMessage& message, const Fd& descriptor) {
+void ControlSocket::handle(const ControlMessage& message, Fd& descriptor) {
   switch (message.kind) {
     case ControlMessage::Kind::doorbell:
       return;
+    case ControlMessage::Kind::counter_bell:
+      if (link_.trusts_peer() && may_be_rung(descriptor)) their_counter_bell_ = std::move(descriptor);
+      return;
+    case ControlMessage::Kind::counter_moved:
+      return keys_.counter_moved();
     case ControlMessage::Kind::request: {
       const KeyTable::Pin pin{keys_, message.key, Access::none};
-      if (pin && pin->shared != nullptr && pin->shared->file_id() == message.file) return send_file(*pin->shared);
+      if (pin && pin->shared != nullptr && pin->shared->file_id() == message.file && link_.may_give_file(*pin))
+        return send_file(*pin->shared);
       return send({ControlMessage::Kind::refusal, message.file, message.key});
     }
     case ControlMessage::Kind::file:

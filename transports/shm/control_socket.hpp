@@ -10,7 +10,7 @@
 namespace weft::detail::shm {
 
 struct ControlMessage {
-  enum class Kind : std::uint64_t { doorbell, request, file, refusal };
+  enum class Kind : std::uint64_t { doorbell, request, file, refusal, counter_bell, counter_moved };
   Kind kind;
   std::uint64_t file;
   Handle key;
@@ -28,7 +28,7 @@ class ControlSocket : Immovable {
 
   /// After `start`, `on_arrival` is called when there is something for `receive`.
   ControlSocket(const Environment& environment, const RingLink& link, PeerMemory& memory, Callback on_arrival);
-  void start() { socket_watch_.await_readable(); }
+  void start();
 
   /// Wakes the peer if it sleeps and has asked to be woken for this.
   void wake_peer(Side::WakeFor event) noexcept {
@@ -38,8 +38,12 @@ class ControlSocket : Immovable {
       ring_doorbell();
   }
 
-  /// Asks for the file that holds the memory behind `key`, unless that has been done.
-  [[gnu::noinline]] void ask_for(std::uint64_t file, const Handle& key);
+  /// Wakes the peer's workers that sleep while they wait for a counter.
+  [[gnu::noinline]] void ring_counter_bell();
+
+  /// Asks for the file that holds the memory behind `key`, unless that has been done. False if the peer would not give
+  /// it for this key.
+  [[gnu::noinline]] bool ask_for(const KeyView& view, const Handle& key);
   /// Sends a region's file, unless the peer has it.
   void send_file(const RegionState& region);
 
@@ -56,13 +60,14 @@ class ControlSocket : Immovable {
   [[gnu::cold, gnu::noinline]] void ring_doorbell() noexcept;
   void send(const ControlMessage& message, int descriptor = -1);
   bool try_send(const ControlMessage& message, int descriptor) const;
-  void handle(const ControlMessage& message, const Fd& descriptor);
+  void handle(const ControlMessage& message, Fd& descriptor);
 
   KeyTable& keys_;
   const RingLink& link_;
   PeerMemory& memory_;
   std::atomic<std::uint32_t>& their_armed_;
   Watch socket_watch_;
+  Fd their_counter_bell_;
   std::vector<Outgoing> backlog_;
   std::unordered_set<std::uint64_t> given_;
   Events events_;

@@ -21,10 +21,36 @@ iovec remote_piece(std::uint64_t address, std::uint64_t size) noexcept {
   return {reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// Copies under a permit, and notes if that ends.
+struct PermittedCopy {
+  void operator()(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) const noexcept {
+    *is_whole = *is_whole && permit->copy(to, from, size, style.is_streaming);
+  }
+  const Permit* permit;
+  bool* is_whole;
+};
+
+template <class CopyPiece>
+void copy_mapped(const Chunk& chunk, std::byte* mapped, CopyPiece copy_piece) {
+  using Pieces = BasicListCopier<CopyPiece>;
+  const bool is_write = chunk.direction == Direction::write;
+  Pieces copier{{.is_streaming = chunk.is_streaming}, chunk.is_streaming, Pieces::Cold::both, copy_piece};
+  chunk.range.for_each([&](const Segment& segment) {
+    std::byte* remote = mapped + segment.offset;
+    copier.copy(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size);
+  });
+  copier.finish();
+  if (chunk.is_streaming) finish_streaming();
+}
+
+Copier::Outcome unusable(const char* why) { return {.status = ChunkStatus::unusable, .fallback = why}; }
+
 }  // namespace
 
 std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
   const bool is_write = chunk.direction == Direction::write;
+  if (link_.their_keys().reaching(chunk.key.id()) == nullptr)
+    return unusable("this process has no addresses left (ulimit -v) for the peer's key table");
   const KeyView& view = memory_.find(chunk.key);
   Refusal refusal = Refusal::none;
   chunk.range.for_each([&](const Segment& segment) {
@@ -32,41 +58,46 @@ std::optional<Copier::Outcome> Copier::copy(const Chunk& chunk) {
   });
   if (refusal != Refusal::none) return refused(refusal);
 
+  const bool must_be_stoppable = is_write && view.is_guarded != 0;
+  if (must_be_stoppable && !can_restart())
+    return unusable("this process has no restartable sequences (rseq), so the peer writes what it may take back");
   if (chunk.method == by_mapping && view.mapped == nullptr) {
-    if (view.file() == 0 || memory_.state_of(view.file()) == PeerMemory::FileState::unmappable) {
-      return Outcome{ChunkStatus::unusable};
-    }
-    control_.ask_for(view.file(), chunk.key);
-    return std::nullopt;
+    if (view.file() == 0 || memory_.state_of(view.file()) == PeerMemory::FileState::unmappable)
+      return unusable(nullptr);
+    if (control_.ask_for(view, chunk.key)) return std::nullopt;
+    return unusable("this process cannot open the peer's /proc/PID/fd, so it maps only regions that are wholly open");
   }
 
-  const PeerMemory::Use use{memory_, view};
-  if (!use.is_allowed()) return refused(Refusal::gone);
+  const Permit permit = memory_.permit(chunk.key);
+  if (must_be_stoppable) {
+    const PeerMemory::Announcement announcement{memory_, view};
+    bool is_whole = true;
+    copy_mapped(chunk, view.mapped, PermittedCopy{&permit, &is_whole});
+    return is_whole ? Outcome{} : refused(Refusal::gone);
+  }
+  if (!permit.holds()) return refused(Refusal::gone);
   Outcome outcome;
   if (chunk.method == by_mapping) {
-    ListCopier copier{{.is_streaming = chunk.is_streaming}, chunk.is_streaming, ListCopier::Cold::both};
-    chunk.range.for_each([&](const Segment& segment) {
-      std::byte* remote = view.mapped + segment.offset;
-      copier.copy(is_write ? remote : segment.local, is_write ? segment.local : remote, segment.size);
-    });
-    copier.finish();
-    if (chunk.is_streaming) finish_streaming();
+    copy_mapped(chunk, view.mapped, PlainCopy{});
   } else {
     chunk.range.for_each([&](const Segment& segment) {
       local_.push_back({segment.local, segment.size});
       remote_.push_back(remote_piece(view.address + segment.offset, segment.size));
     });
-    outcome = pull();
+    outcome = pull(nullptr);
   }
   finish_reading();
-  return is_write || use.is_allowed() ? outcome : refused(Refusal::gone);
+  if (is_write || permit.holds()) return outcome;
+  chunk.range.for_each([](const Segment& segment) { wipe_late_read(segment.local, segment.size); });
+  return refused(Refusal::gone);
 }
 
-Copier::Outcome Copier::pull() {
-  const int error = memory_.pull(local_, remote_);
+Copier::Outcome Copier::pull(const Permit* permit) {
+  const int error = memory_.pull(local_, remote_, permit);
   local_.clear();
   remote_.clear();
   if (error == 0) return {};
+  if (error == ECANCELED) return {ChunkStatus::dropped};
   const bool is_forbidden = error == EPERM || error == ENOSYS || error == EACCES;
   return {ChunkStatus::unusable, Refusal::none, is_forbidden ? error : 0};
 }
@@ -89,7 +120,7 @@ void Copier::write_request(std::byte* frame, const Chunk& chunk, std::size_t ind
   });
 }
 
-Copier::Outcome Copier::copy_for_peer(Bytes frame) {
+Copier::Outcome Copier::copy_for_peer(Bytes frame, bool may_pull) {
   CopyRequest request{};
   if (!take_shared(frame, request) || frame.size() % sizeof(CopyRequest::Piece) != 0)
     return violated("asked for a copy in a frame that is cut short");
@@ -100,36 +131,40 @@ Copier::Outcome Copier::copy_for_peer(Bytes frame) {
   if (frame.size() > max_iovecs * sizeof(CopyRequest::Piece))
     return violated("sent a chunk of a list above the limit of 1024 elements");
   // The file was sent ahead of the frame. Mapping it takes long, so that is done before the request is claimed,
-  // after which the requester can only wait.
+  // after which the requester cannot make the copy itself.
   if (request.file != 0 && memory_.state_of(request.file) < PeerMemory::FileState::mapped) control_.receive();
 
   std::atomic<std::uint64_t>& word = link_.theirs().remote_copies[request.index].state;
-  std::uint64_t expected = CopyState{.phase = CopyState::posted, .ticket = request.ticket}.pack();
-  // Acquire-release: either this claim or the requester's `PeerCopyRequests::take_back` succeeds, never both.
-  if (!word.compare_exchange_strong(expected, CopyState{.phase = CopyState::copying, .ticket = request.ticket}.pack(),
-                                    std::memory_order_acq_rel)) {
-    return Outcome{};
-  }
-  const Outcome outcome = serve(request, frame);
+  const auto in_phase = [&](CopyState::Phase phase) { return CopyState{.phase = phase, .ticket = request.ticket}.pack(); };
+  // Sequentially consistent: either this claim or the requester's `PeerCopyRequests::take_back` succeeds, never both.
+  if (std::uint64_t seen = in_phase(CopyState::posted); !word.compare_exchange_strong(seen, in_phase(CopyState::copying)))
+    return {};
+  // The permit leaves the ticket out, since only this thread ever sets that phase.
+  const Outcome outcome = serve(request, frame, {&word, CopyState::copying, link_.theirs().is_closed}, may_pull);
   hint_release(&word);
-  // Release: publishes the copy to the acquire load in `PeerCopyRequests::poll`.
-  word.store(CopyState{CopyState::over, outcome.status, outcome.refusal, request.ticket}.pack(),
-             std::memory_order_release);
+  // This publishes the copy to the acquire load in `PeerCopyRequests::poll`. In any other phase, the requester has
+  // stopped waiting, and may have given the word to another copy.
+  const std::uint64_t over = CopyState{CopyState::over, outcome.status, outcome.refusal, request.ticket}.pack();
+  for (const CopyState::Phase phase : {CopyState::copying, CopyState::withdrawn}) {
+    if (std::uint64_t seen = in_phase(phase); word.compare_exchange_strong(seen, over)) break;
+  }
   control_.wake_peer(Side::wake_for_progress);
   return outcome;
 }
 
-Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces) {
+Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces, const Permit& permit, bool may_pull) {
   const bool is_write = request.direction == Direction::write;
   const KeyTable::Pin pin{keys_, request.key, access_for(request.direction)};
   if (!pin) return refused(pin.refusal());
   const std::span<std::byte> file = memory_.bytes_of_file(request.file);
-  if (request.file != 0 && file.empty()) return {ChunkStatus::unusable};
+  if (!can_restart() || (request.file != 0 ? file.empty() : !may_pull)) return {ChunkStatus::unusable};
 
   Outcome outcome;
   std::uint64_t total = 0;
   const bool is_streaming = request.is_streaming != 0;
-  ListCopier copier{{.is_streaming = is_streaming}, is_streaming, ListCopier::Cold::both};
+  bool is_whole = true;
+  using Pieces = BasicListCopier<PermittedCopy>;
+  Pieces copier{{.is_streaming = is_streaming}, is_streaming, Pieces::Cold::both, {&permit, &is_whole}};
   for (CopyRequest::Piece piece{}; take_shared(pieces, piece);) {
     const auto [offset, size] = piece.extent;
     if (!pin->covers(offset, size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
@@ -151,8 +186,9 @@ Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces) {
   }
   copier.finish();
   if (is_streaming) finish_streaming();
+  if (!is_whole) return {ChunkStatus::dropped};
   if (request.file != 0) return outcome;
-  const Outcome pulled = pull();
+  const Outcome pulled = pull(&permit);
   return outcome.status == ChunkStatus::done ? pulled : outcome;
 }
 

@@ -2,7 +2,7 @@
 //
 // A remote copy is a chunk that one end asks the other to copy. It lets two cores share a large transfer, and it is how
 // heap memory is written: only ever by its owner. The request travels as a frame, and its state is a word in shared
-// memory.
+// memory. That word is also the `Permit` for the copy, so the requester can stop one that has begun.
 #pragma once
 
 #include "transports/shm/control_socket.hpp"
@@ -18,7 +18,7 @@ enum Method : std::uint8_t {
 /// The shared word of one remote copy: a ticket that tells it from earlier ones in its slot, a phase, and once it is
 /// over, how it went.
 struct CopyState {
-  enum Phase : std::uint8_t { idle, posted, copying, over };
+  enum Phase : std::uint8_t { idle, posted, copying, withdrawn, over };
   Phase phase = idle;
   ChunkStatus status = ChunkStatus::done;
   Refusal refusal = Refusal::none;
@@ -29,7 +29,7 @@ struct CopyState {
            (static_cast<unsigned>(status) << 8U) | phase;
   }
   static CopyState unpack(std::uint64_t word) noexcept {
-    return {static_cast<Phase>(word & 3U), static_cast<ChunkStatus>((word >> 8U) & 7U),
+    return {static_cast<Phase>(word & 7U), static_cast<ChunkStatus>((word >> 8U) & 7U),
             static_cast<Refusal>((word >> 16U) & 7U), static_cast<std::uint32_t>(word >> 32U)};
   }
 };
@@ -57,6 +57,7 @@ class Copier : Immovable {
     Refusal refusal = Refusal::none;
     int pull_error = 0;                     ///< Set if the kernel has stopped allowing process_vm_readv.
     ProtocolViolation violation = nullptr;  ///< Set if the peer's request is malformed.
+    const char* fallback = nullptr;  ///< Why the chunk is unusable, if that has not been reported elsewhere.
   };
 
   Copier(KeyTable& keys, const RingLink& link, PeerMemory& memory, ControlSocket& control) noexcept
@@ -65,7 +66,7 @@ class Copier : Immovable {
   /// Nothing if the chunk must wait for its memory file, which has been asked for.
   std::optional<Outcome> copy(const Chunk& chunk);
   /// Does what the peer asks in `frame`, unless it has taken the request back.
-  Outcome copy_for_peer(Bytes frame);
+  Outcome copy_for_peer(Bytes frame, bool may_pull);
 
   static std::size_t request_size(const Chunk& chunk) noexcept {
     return sizeof(CopyRequest) + chunk.range.count * sizeof(CopyRequest::Piece);
@@ -73,8 +74,8 @@ class Copier : Immovable {
   static void write_request(std::byte* frame, const Chunk& chunk, std::size_t index, std::uint32_t ticket) noexcept;
 
  private:
-  Outcome serve(const CopyRequest& request, Bytes pieces);
-  Outcome pull();
+  Outcome serve(const CopyRequest& request, Bytes pieces, const Permit& permit, bool may_pull);
+  Outcome pull(const Permit* permit);
 
   KeyTable& keys_;
   const RingLink& link_;

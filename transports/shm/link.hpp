@@ -3,6 +3,7 @@
 
 #include "engine/memory/race_hints.hpp"
 #include "transports/local/peer_link.hpp"
+#include "transports/shm/grace_period.hpp"
 
 namespace weft::detail::shm {
 
@@ -41,7 +42,7 @@ struct Side {
   /// `WakeFor` bits, set while this end does not poll. The other end clears them when it rings the doorbell.
   alignas(2 * cache_line) std::atomic<std::uint32_t> armed;
   std::atomic<std::uint8_t> is_closed;  // Not a bool, since the peer can put any value there.
-  /// The guarded entry of the other end's key table that this end is copying through.
+  /// The guarded entry of the other end's key table that this end is writing through.
   alignas(2 * cache_line) std::atomic<std::uint64_t> entry_in_use;
   Slot ping_pong_slot;  ///< See ping_pong_slot.hpp. Both ends use side 0's.
 
@@ -69,11 +70,18 @@ class RingLink final : public local::PeerLink, public DirectPeer {
   [[nodiscard]] Ring& incoming() const noexcept { return shared<Layout>().rings[1 - side()]; }
 
   [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override {
-    // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in `PeerMemory::Use`.
+    // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in `PeerMemory::Announcement`.
     const std::uint64_t id = theirs().entry_in_use.load();
     hint_acquire(&theirs().entry_in_use);
-    return id != 0 && (entry == 0 || id == entry) && !has_ended();
+    if (id == 0 || (entry != 0 && id != entry) || has_ended()) return false;
+    if (std::exchange(awaited_entry_, id) != id) grace_ = {};
+    return !grace_.is_over();
   }
+
+ private:
+  // The key table's lock guards these.
+  mutable std::uint64_t awaited_entry_ = 0;
+  mutable GracePeriod grace_;
 };
 
 }  // namespace weft::detail::shm

@@ -24,7 +24,7 @@ bool has_all_pages(const Fd& file) {
 }  // namespace
 
 const KeyView& PeerMemory::load(const Handle& key, KeyView& view) noexcept {
-  view = KeyView::of(keys_, key);
+  view = keys_.view_of(key);
   const std::span<std::byte> file = view.file() != 0 ? bytes_of_file(view.file()) : std::span<std::byte>{};
   if (!file.empty() && !view.map(file)) view = {};
   return view;
@@ -68,10 +68,13 @@ void PeerMemory::sweep() {
   cached_ = {};
 }
 
-int PeerMemory::pull(std::span<iovec> local, std::span<iovec> remote) const noexcept {
+int PeerMemory::pull(std::span<iovec> local, std::span<iovec> remote, const Permit* permit) const noexcept {
+  const int process = link_.pid();
   while (!local.empty()) {
-    const ssize_t count = ::process_vm_readv(link_.pid(), local.data(), local.size(), remote.data(), remote.size(), 0);
-    if (count <= 0) return count == 0 ? EFAULT : errno;
+    const long count = permit != nullptr
+                           ? permit->pull(process, local, remote)
+                           : ::process_vm_readv(process, local.data(), local.size(), remote.data(), remote.size(), 0);
+    if (count <= 0) return count == 0 ? EFAULT : permit != nullptr ? static_cast<int>(-count) : errno;
     local = advance(local, static_cast<std::size_t>(count));
     remote = advance(remote, static_cast<std::size_t>(count));
   }

@@ -24,9 +24,10 @@ Cost pull_cost() noexcept {
 
 }  // namespace
 
-Capabilities describe(const Config& config, PullRights pull) {
+Capabilities describe(const Config& config, PullRights pull, bool is_peer_trusted) {
   const std::uint64_t min_chunk = config.min_chunk.value_or(default_min_chunk);
-  const bool has_help = config.paths.value_or(2) > 1;
+  // To help, the peer needs this end's memory files. It runs on the same kernel, so it most likely can restart too.
+  const bool has_help = config.paths.value_or(2) > 1 && is_peer_trusted && can_restart();
   Capabilities lane{.name = "shm",
                     .latency_ns = latency_ns,
                     .frame_route = "shm ring",
@@ -36,6 +37,7 @@ Capabilities describe(const Config& config, PullRights pull) {
                     .max_eager = 64 * kib,
                     .packed_frame = 64 * kib,
                     .has_shared_frames = true,
+ .is_peer_trusted = is_peer_trusted,
                     .has_direct_send = true,
                     .has_caching_paths = true,
                     .max_segments = max_iovecs,
@@ -46,6 +48,8 @@ Capabilities describe(const Config& config, PullRights pull) {
                               {"peer core", "memory", peer_core, min_chunk, true}},
                     .routes = {},
                     .remarks = {}};
+  if (!is_peer_trusted)
+    lane.remarks.emplace_back("the peer cannot open this process's /proc/PID/fd, so it maps only regions that are wholly open");
   constexpr KindSet shared{MemoryKind::shared};
   constexpr KindSet heap{MemoryKind::heap};
   for (const Direction direction : {Direction::write, Direction::read}) {
@@ -60,7 +64,7 @@ Capabilities describe(const Config& config, PullRights pull) {
           {"shm peer copies", direction, by_peer_mapping, shared, heap, remote_copy_cost, peer_core, peer_core + 1});
     }
     const bool is_read = direction == Direction::read;
-    if (is_read ? pull.here : pull.there) {
+    if (is_read ? pull.here : pull.there && can_restart()) {
       const unsigned core = is_read ? this_core : peer_core;
       lane.routes.push_back({"shm pull", direction, by_pull, host_memory, heap,
                              pull_cost().plus(is_read ? 0 : 2 * latency_ns), core, core + 1, false,

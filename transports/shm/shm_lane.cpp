@@ -39,7 +39,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
         keys_(environment.domain.keys),
         config_(environment.config),
         pull_(pull) {
-    capabilities_ = describe(config_, pull_);
+    capabilities_ = describe(config_, pull_, link_->trusts_peer());
     if (link_->process() >= 0) {
       // A child that the peer forked would keep the socket open after the peer's death.
       process_watch_.emplace(loop(), link_->process(), Callback::to<&ShmLane::on_process_event>(this));
@@ -128,8 +128,8 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
       dropped_.push_back(chunk);
       return true;
     }
-    // The peer's core is copying the chunk. A write only reads the local bytes, so the caller may have them back.
-    return chunk.direction == Direction::write;
+    remote_copies_.withdraw(chunk);
+    return false;
   }
 
   [[gnu::flatten]] bool copy_now(Direction direction, const Handle& key, const Segment& segment) override {
@@ -137,8 +137,12 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     const KeyView& view = memory_.find(key);
     std::byte* const remote = resolve(key, view, access_for(direction), segment.offset, segment.size);
     if (remote == nullptr) return false;
-    const PeerMemory::Use use{memory_, view};
-    if (!use.is_allowed()) return false;
+    const Permit permit = memory_.permit(key);
+    if (direction == Direction::write && view.is_guarded != 0) {
+      const PeerMemory::Announcement announcement{memory_, view};
+      return can_restart() && permit.copy(remote, segment.local, segment.size, false);
+    }
+    if (!permit.holds()) return false;
     if (view.is_guarded == 0 && segment.size <= CachedMapping::largest_copy) cache_mapping(key, view);
     if (direction == Direction::write) {
       copy_payload(remote, segment.local, segment.size);
@@ -146,7 +150,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     }
     copy_payload(segment.local, remote, segment.size);
     finish_reading();
-    return use.is_allowed();
+    return permit.holds() || wipe_late_read(segment.local, segment.size);
   }
 
   bool atomic_now(const Handle& key, std::uint64_t offset, const AtomicRequest& request,
@@ -154,11 +158,16 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     const KeyView& view = memory_.find(key);
     std::byte* const word = resolve(key, view, Access::write, offset, sizeof before);
     if (word == nullptr || reinterpret_cast<std::uintptr_t>(word) % sizeof before != 0) return false;
-    const PeerMemory::Use use{memory_, view};
-    if (!use.is_allowed()) return false;
+    const Permit permit = memory_.permit(key);
     hint_release(word);
-    before = request.apply(word);
-    if (link_->their_keys().sleeping_watchers != 0) ring_event_fd(link_->their_counter_bell());
+    if (view.is_guarded != 0) {
+      const PeerMemory::Announcement announcement{memory_, view};
+      if (!can_restart() || !permit.apply(word, request, before)) return false;
+    } else {
+      if (!permit.holds()) return false;
+      before = request.apply(word);
+    }
+    if (link_->their_keys().has_sleeping_watchers()) control_.ring_counter_bell();
     return true;
   }
 
@@ -206,7 +215,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   std::byte* resolve(const Handle& key, const KeyView& view, Access access, std::uint64_t offset, std::uint64_t size) {
     std::byte* const remote = view.resolve(access, offset, size);
     if (remote == nullptr) [[unlikely]] {
-      if (view.mapped == nullptr && view.file() != 0) control_.ask_for(view.file(), key);
+      if (view.mapped == nullptr && view.file() != 0) control_.ask_for(view, key);
       return nullptr;
     }
     bytes_until_liveness_check_ -= static_cast<std::int64_t>(size) + bytes_per_operation;
@@ -249,7 +258,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     if (frame.is_malformed) return lose(error_for("sent a frame above the limit of 72 KiB"));
     if (state_ == State::draining) return;  // The peer's process id may be another's by now.
     prefetch_to_write(frame.bytes);
-    const Copier::Outcome outcome = copier_.copy_for_peer(frame.bytes);
+    const Copier::Outcome outcome = copier_.copy_for_peer(frame.bytes, pull_.here);
     claim_lines(frame.bytes);
     if (outcome.violation != nullptr) return lose(error_for(outcome.violation));
     if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));
@@ -266,6 +275,10 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     bool worked = std::exchange(has_events_, false) && read_events();
     while (Chunk* chunk = pop_front(dropped_)) worked |= complete(*chunk, {ChunkStatus::dropped});
     while (!is_closing() && collect_remote_copy()) worked = true;
+    if (remote_copies_.has_withdrawn()) {
+      while (Chunk* chunk = remote_copies_.give_up(false)) worked |= complete(*chunk, {ChunkStatus::dropped});
+      if (!grace_timer_.is_set()) loop().set(grace_timer_, 2ms);
+    }
     while (!is_closing() && !unposted_.empty() && remote_copies_.try_post(unposted_.front())) unposted_.pop_front();
     worked |= run_own_chunks();
     if (wants_room_ && !is_closing() && frames_.writer().has_room()) {
@@ -336,6 +349,8 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }
+      if (outcome && outcome->fallback != nullptr && std::exchange(last_fallback_, outcome->fallback) != outcome->fallback)
+        sink_->on_fallback(outcome->fallback);
       // The chunk waits for its memory file. If it failed because the peer is gone, it waits for the lane to close, so
       // that the loss is what gets reported.
       if (!outcome || (outcome->status != ChunkStatus::done && is_peer_gone())) {
@@ -371,7 +386,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
 
   void stop_pulling(bool& right, const std::string& detail) {
     if (!std::exchange(right, false)) return;
-    capabilities_.routes = describe(config_, pull_).routes;
+    capabilities_.routes = describe(config_, pull_, capabilities_.is_peer_trusted).routes;
     sink_->on_fallback(concat("process_vm_readv fails ", detail, ". Heap memory goes through the ring"));
     sink_->on_change();
   }
@@ -390,6 +405,10 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   void disarm() override {
     frames_.is_polled = true;
     link_->mine().armed.store(0, std::memory_order_relaxed);  // Relaxed: a peer that misses it only rings in vain.
+  }
+
+  void on_grace_timer() {
+    if (!is_closing()) schedule_background_work();
   }
 
   void on_socket() {
@@ -431,17 +450,17 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     finish_closing();
   }
 
-  /// Hands every chunk back. One that the peer is writing into has to wait until the peer is done, or dead.
+  /// Hands every chunk back. One that the peer is copying has to wait until the peer has stopped.
   void finish_closing() {
     WEFT_ASSERT(state_ == State::closing);
     const bool has_ended = link_->has_ended();
-    const auto is_harmless = [&](const Chunk& chunk) { return has_ended || chunk.direction == Direction::write; };
     for (List<Chunk>* list : {&own_, &unmapped_, &unposted_}) dropped_.splice(dropped_.end(), *list);
+    while (Chunk* chunk = remote_copies_.take_back([](const Chunk& /*any*/) { return true; })) dropped_.push_back(*chunk);
+    remote_copies_.withdraw_all();
     for (;;) {
       Chunk* chunk = pop_front(dropped_);
-      if (chunk == nullptr) chunk = remote_copies_.take_back([](const Chunk& /*any*/) { return true; });
       if (chunk == nullptr) chunk = remote_copies_.poll().chunk;
-      if (chunk == nullptr) chunk = remote_copies_.forget(is_harmless);
+      if (chunk == nullptr) chunk = remote_copies_.give_up(has_ended);
       if (chunk == nullptr) break;
       complete(*chunk, {ChunkStatus::dropped});
     }
@@ -458,6 +477,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   bool is_peer_helping_ = false;
   std::int64_t bytes_until_liveness_check_ = bytes_between_liveness_checks;
   Pause wait_for_help_;
+  const char* last_fallback_ = nullptr;
   std::shared_ptr<RingLink> link_;
   PeerMemory memory_;
   ControlSocket control_;
@@ -476,6 +496,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   RingTrimmer trimmer_{loop(), frames_.writer()};
   std::optional<Watch> process_watch_;
   Deferred start_closing_{Callback::to<&ShmLane::start_closing>(this)};
+  Timer grace_timer_{Callback::to<&ShmLane::on_grace_timer>(this)};
   Timer closing_timer_{Callback::to<&ShmLane::finish_closing>(this)};
 };
 

@@ -16,7 +16,7 @@ struct PullRights {
 };
 
 /// What the lane can do, and at what cost.
-Capabilities describe(const Config& config, PullRights pull);
+Capabilities describe(const Config& config, PullRights pull, bool is_peer_trusted);
 std::unique_ptr<Lane> make_lane(const Environment& environment, std::shared_ptr<RingLink> link, PullRights pull);
 
 }  // namespace weft::detail::shm
