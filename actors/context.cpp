@@ -5,6 +5,7 @@
 #include "actors/worker/context_core.hpp"
 #include "engine/pages/table_state.hpp"
 #include "engine/support/log_sink.hpp"
+#include "engine/memory/page_rights.hpp"
 
 namespace weft {
 namespace {
@@ -24,8 +25,19 @@ Region register_buffer(ContextCore& core, const char* operation, const ConstBuff
   detail::LocalBytes bytes;
   if (!detail::resolve(buffer, is_writable, bytes))
     detail::blame(operation, "the buffer", detail::why_unusable(buffer)).raise();
-  if (detail::is_on_host(bytes))
-    return core.domain->register_memory({bytes.data, bytes.size}, access, is_writable, {}, describe_host(bytes));
+  if (detail::is_on_host(bytes)) {
+    // Rights come from the pages, or a peer's access could end this process.
+    const Access pages = detail::page_rights(bytes.bytes(), is_writable ? Access::read_write : Access::read);
+    if (pages == Access::none) {
+      detail::make_error(Errc::invalid_argument, operation, ": the buffer's ", bytes.size,
+                         " bytes are not all readable memory. It was freed, or its size is too great.").raise();
+    }
+    if (pages == Access::read && access == Access::write)
+      detail::make_error(Errc::access_denied, operation, ": asks for write access to read-only pages.").raise();
+    if (pages == Access::read && access == Access::read_write) access = Access::read;
+    return core.domain->register_memory({bytes.data, bytes.size}, access, is_writable && pages != Access::read, {},
+                                        describe_host(bytes));
+  }
 
   detail::Ref<detail::RegionState> keeper;
   if (const Error error = detail::locate_on_gpu(bytes, *core.domain, keeper))

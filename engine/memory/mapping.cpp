@@ -13,6 +13,7 @@
 
 #include "engine/memory/race_hints.hpp"
 #include "engine/support/text.hpp"
+#include "engine/memory/memory_limit.hpp"
 
 namespace weft::detail {
 namespace {
@@ -45,7 +46,10 @@ int reserve(int fd, std::size_t offset, std::size_t size) {
 std::byte* reserve_addresses(std::size_t size, int protection) {
   const std::size_t slack = size >= huge_page ? huge_page : 0;
   void* room = ::mmap(nullptr, size + slack, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (room == MAP_FAILED) throw_system_error(concat("map ", size_text(size)));
+  if (room == MAP_FAILED) {
+    const char* remedy = errno == EAGAIN ? "After mlockall, raise the limit on locked memory (ulimit -l)." : "";
+    throw_system_error(concat("map ", size_text(size)), remedy);
+  }
   const std::size_t before = slack == 0 ? 0 : -reinterpret_cast<std::uintptr_t>(room) % huge_page;
   std::byte* data = static_cast<std::byte*>(room) + before;
   if (before != 0) ::munmap(room, before);
@@ -113,14 +117,22 @@ Fd make_memory_file(const char* name, std::size_t size) {
 }
 
 void reserve_pages(int fd, const Mapping& mapping) {
-  // Collapsing works even where memory files get no huge pages by themselves. It needs one small page to start from.
-  for (std::size_t offset = 0; offset + huge_page <= mapping.size(); offset += huge_page) {
-    if (reserve(fd, offset, 1) != 0) break;
-    static_cast<void>(*static_cast<const volatile std::byte*>(mapping.data() + offset));
-    if (::madvise(mapping.data() + offset, huge_page, advise_collapse) != 0 && errno != EAGAIN) break;
+  // Other processes of the container may be allocating too, so the room is checked again at each step.
+  constexpr std::size_t step = 64 * mib;
+  for (std::size_t first = 0; first < mapping.size(); first += step) {
+    require_room_in_cgroups(mapping.size() - first);
+    const std::size_t end = std::min(first + step, mapping.size());
+    // Collapsing works even where memory files get no huge pages by themselves. It needs one small page to start from.
+    for (std::size_t offset = first; offset + huge_page <= end; offset += huge_page) {
+      if (reserve(fd, offset, 1) != 0) break;
+      static_cast<void>(*static_cast<const volatile std::byte*>(mapping.data() + offset));
+      if (::madvise(mapping.data() + offset, huge_page, advise_collapse) != 0 && errno != EAGAIN) break;
+    }
+    if (reserve(fd, first, end - first) != 0 && errno != EOPNOTSUPP) {
+      const char* remedy = errno == ENOSPC ? "Free some memory, or allow more (sysctl vm.overcommit_memory)." : "";
+      throw_system_error(concat("reserve ", size_text(mapping.size()), " of shared memory"), remedy);
+    }
   }
-  if (reserve(fd, 0, mapping.size()) != 0 && errno != EOPNOTSUPP)
-    throw_system_error(concat("reserve ", size_text(mapping.size()), " of shared memory"));
   mapping.populate();
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "engine/support/text.hpp"
+#include "engine/support/fork.hpp"
 
 namespace weft::detail {
 namespace {
@@ -265,7 +266,7 @@ class PageChooser {
 }  // namespace
 
 Error choose_pages(ChosenPages pages, Location reader, PageGrid& grid) {
-  static const TableState empty;
+  const TableState& empty = made_once([] { return TableState{}; });
   if (!pages.choices.is_set && pages.choices.size != 0)
     return make_error(Errc::invalid_argument, "the ", pages.side,
                       " pages were chosen by number, so select cannot follow.");

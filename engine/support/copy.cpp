@@ -3,6 +3,8 @@
 
 #include <unistd.h>
 
+#include "engine/support/fork.hpp"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -11,10 +13,10 @@ namespace weft::detail {
 
 bool outgrows_cache(std::size_t size) noexcept {
   // Large servers report the sum over their dies, but a core fills only its own die's share.
-  static const std::size_t cache = [] {
+  const std::size_t cache = made_once([] {
     const long reported = ::sysconf(_SC_LEVEL3_CACHE_SIZE);
     return std::clamp(reported > 0 ? static_cast<std::size_t>(reported) : 0, 8 * mib, 32 * mib);
-  }();
+  });
   return size >= cache / 2;
 }
 

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "engine/support/error_internals.hpp"
+#include "engine/support/fork.hpp"
 
 namespace weft {
 namespace {
@@ -55,8 +56,7 @@ std::atomic<std::uint64_t> errors_seen{0};
 }  // namespace
 
 const std::error_category& error_category() noexcept {
-  static const Category category;
-  return category;
+  return detail::made_once([] { return Category{}; });
 }
 
 struct Error::Body {
@@ -93,8 +93,7 @@ Error Error::from_current_exception() {
 std::error_code Error::code() const noexcept { return body_ ? make_error_code(body_->code) : std::error_code{}; }
 
 const std::string& Error::message() const noexcept {
-  static const std::string none;
-  return body_ ? body_->message : none;
+  return body_ ? body_->message : detail::made_once([] { return std::string{}; });
 }
 
 std::uint64_t Error::real_size() const noexcept { return body_ ? body_->real_size : 0; }

@@ -4,12 +4,12 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <mutex>
 #include <new>
 #include <vector>
 
 #include "engine/support/pool_trim.hpp"
 #include "engine/support/system.hpp"
+#include "engine/support/fork.hpp"
 
 namespace weft::detail {
 namespace {
@@ -32,7 +32,7 @@ struct FreeBlock {
 };
 
 struct SharedFreeList {
-  std::mutex mutex;
+  ProcessMutex mutex;
   FreeBlock* batches = nullptr;
   std::size_t count = 0;
   std::size_t least_count = 0;  // Since the last `trim_pool`.
@@ -84,12 +84,12 @@ void spill(unsigned size_class, unsigned count) {
 }
 
 void spill_at_thread_exit() {
-  static const ThreadExitHook hook{[](void* /*unused*/) {
+  const ThreadExitHook& hook = made_once([] { return ThreadExitHook{[](void* /*unused*/) {
     for (unsigned size_class = 0; size_class < small_classes; ++size_class) {
       while (pool_caches[size_class].first != nullptr) spill(size_class, batch);
       pool_caches[size_class].room = 0;
     }
-  }};
+  }}; });
   hook.arm();
 }
 
@@ -102,7 +102,7 @@ std::byte* allocate_huge(std::size_t size) {
 
 /// A process with deep queues walks its blocks in no order, so all slabs but the first few lie in huge pages.
 std::byte* allocate_slab(std::size_t size) {
-  static constinit std::mutex mutex;
+  static constinit ProcessMutex mutex;
   static constinit std::size_t total = 0;
   static constinit std::span<std::byte> room;
   const std::scoped_lock lock{mutex};

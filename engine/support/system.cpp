@@ -5,6 +5,7 @@
 #include <linux/membarrier.h>
 #include <sys/eventfd.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -54,12 +55,40 @@ Fd::~Fd() {
   errno = saved;
 }
 
-void throw_system_error(std::string_view what) {
+namespace {
+
+std::string limit_text(decltype(RLIMIT_AS) resource, const char* flag, rlim_t unit = 1) {
+  rlimit limit{};
+  ::getrlimit(resource, &limit);
+  return concat("ulimit ", flag, " is ", limit.rlim_cur == RLIM_INFINITY ? "unlimited" : concat(limit.rlim_cur / unit));
+}
+
+/// Which of the system's limits gives this error, if any does.
+std::string remedy_for(int number) {
+  switch (number) {
+    case EMFILE:
+    case ETOOMANYREFS:
+      return concat(". Raise the limit on open files (", limit_text(RLIMIT_NOFILE, "-n"), ").");
+    case ENFILE:
+      return ". Raise the whole machine's limit on open files (sysctl fs.file-max).";
+    case EFBIG:
+      return concat(". Raise the limit on the size of files (", limit_text(RLIMIT_FSIZE, "-f", kib), ").");
+    case ENOMEM:
+      return concat(". Free some memory, or raise the limit on address space (", limit_text(RLIMIT_AS, "-v", kib),
+                    ") or on mappings (sysctl vm.max_map_count).");
+    default:
+      return "";
+  }
+}
+
+}  // namespace
+
+void throw_system_error(std::string_view what, std::string_view remedy) {
   const int number = errno;
-  const char* advice = number == EMFILE  ? ". Raise the limit on open files (ulimit -n)."
-                       : number == EFBIG ? ". Raise the limit on the size of files (ulimit -f)."
-                                         : "";
-  make_error(Errc::out_of_resources, "cannot ", what, ": ", system_message(number), advice).raise();
+  const Error error = make_error(Errc::out_of_resources, "cannot ", what, ": ", system_message(number),
+                                 remedy.empty() ? remedy_for(number) : concat(". ", remedy));
+  errno = number;
+  error.raise();
 }
 
 std::optional<std::string> read_file(const std::string& path, std::size_t most) {
@@ -111,8 +140,10 @@ std::thread start_thread(const char* name, std::function<void()> body) {
       run();
     }};
   } catch (const std::system_error& failure) {
+    const std::string remedy = concat("Raise the limit on threads (", limit_text(RLIMIT_NPROC, "-u"),
+                                      ", or the container's pids.max) or on address space (", limit_text(RLIMIT_AS, "-v", kib), ").");
     errno = failure.code().value();
-    throw_system_error("start a thread");
+    throw_system_error("start a thread", remedy);
   }
 }
 

@@ -104,8 +104,9 @@ class Fd {
   int number_ = -1;
 };
 
-/// Throws `Errc::out_of_resources` for the current `errno`: "cannot WHAT: reason".
-[[noreturn]] void throw_system_error(std::string_view what);
+/// Throws `Errc::out_of_resources` for the current `errno`: "cannot WHAT: reason", and then `remedy`, or else the limit
+/// that gives that error.
+[[noreturn]] void throw_system_error(std::string_view what, std::string_view remedy = {});
 
 /// Up to `most` bytes of a file, whatever signals arrive. Nothing, with `errno` set, if it cannot be read.
 std::optional<std::string> read_file(const std::string& path, std::size_t most);

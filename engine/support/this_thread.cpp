@@ -2,23 +2,23 @@
 #include "engine/support/this_thread.hpp"
 
 #include <bitset>
-#include <mutex>
 
 #include "engine/support/system.hpp"
 #include "engine/support/text.hpp"
+#include "engine/support/fork.hpp"
 
 namespace weft::detail {
 namespace {
-constinit std::mutex numbers_mutex;
+constinit ProcessMutex numbers_mutex;
 constinit std::bitset<ThisThread::max_threads> numbers_taken;
 }  // namespace
 
 std::uint32_t ThisThread::take_number() {
-  static const ThreadExitHook hook{[](void* /*unused*/) {
+  const ThreadExitHook& hook = made_once([] { return ThreadExitHook{[](void* /*unused*/) {
     const std::scoped_lock lock{numbers_mutex};
     numbers_taken[std::exchange(state.number, 0)] = false;
     state.memo = {};
-  }};
+  }}; });
   const std::scoped_lock lock{numbers_mutex};
   for (std::uint32_t number = 1; number < max_threads; ++number) {
     if (numbers_taken[number]) continue;

@@ -1,0 +1,93 @@
+// Reading the memory controller of either version of control groups.
+#include "engine/memory/memory_limit.hpp"
+
+#include <sys/sysinfo.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "engine/support/system.hpp"
+#include "engine/support/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+/// Smaller allocations are checked together, since a check reads several files. As much is kept free for them.
+constexpr std::size_t bytes_between_checks = 4 * mib;
+constinit std::atomic<std::size_t> unchecked_bytes{0};
+
+struct MemoryController {
+  const char* line;  // What precedes the group's path in /proc/self/cgroup.
+  const char* mount;
+  const char* limit;
+  const char* usage;
+  const char* swap_limit;
+  const char* swap_usage;
+  const char* stat_prefix;
+  bool swap_includes_memory;
+};
+constexpr std::array memory_controllers{
+    MemoryController{"\n0::", "/sys/fs/cgroup", "max", "current", "swap.max", "swap.current", "", false},
+    MemoryController{":memory:", "/sys/fs/cgroup/memory", "limit_in_bytes", "usage_in_bytes", "memsw.limit_in_bytes",
+                     "memsw.usage_in_bytes", "total_", true}};
+
+/// The number after `label` in `text`, if there is one.
+std::optional<std::int64_t> number_after(std::string_view text, std::string_view label = {}) {
+  const std::size_t at = text.find(label);
+  std::int64_t number = 0;
+  if (at == std::string_view::npos) return std::nullopt;
+  text.remove_prefix(at + label.size());
+  if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc{}) return std::nullopt;
+  return number;
+}
+
+void require_room_in(const std::string& folder, const MemoryController& controller, std::size_t size) {
+  const auto read = [&](const char* name) { return read_file(concat(folder, "/memory.", name), 16 * kib).value_or(""); };
+  const std::optional<std::int64_t> limit = number_after(read(controller.limit));
+  if (!limit || *limit > INT64_MAX / 4) return;
+  const std::string stat = "\n" + read("stat");
+  std::int64_t cached = 0;
+  for (const char* kind : {"active_file ", "inactive_file ", "slab_reclaimable "})
+    cached += number_after(stat, concat("\n", controller.stat_prefix, kind)).value_or(0);
+  const std::int64_t in_memory = *limit - number_after(read(controller.usage)).value_or(0) + cached;
+
+  struct sysinfo machine{};
+  ::sysinfo(&machine);
+  std::int64_t room = in_memory + static_cast<std::int64_t>(machine.freeswap * machine.mem_unit);
+  if (const auto swap_limit = number_after(read(controller.swap_limit)); swap_limit && *swap_limit <= INT64_MAX / 4) {
+    const std::int64_t left = *swap_limit - number_after(read(controller.swap_usage)).value_or(0);
+    room = std::min(room, left + (controller.swap_includes_memory ? cached : in_memory));
+  }
+  // The kernel's tables for the pages count too.
+  if (std::cmp_less_equal(size + size / 128 + bytes_between_checks, room)) return;
+  make_error(Errc::out_of_resources, "cannot allocate ", size_text(size), ": this process's control group has ",
+             size_text(static_cast<std::uint64_t>(std::max<std::int64_t>(room, 0))), " left of its memory limit of ",
+             size_text(static_cast<std::uint64_t>(*limit)), ". Raise the container's limit (", folder, "/memory.",
+             controller.limit, ").")
+      .raise();
+}
+
+void require_room_in_all(std::size_t size) {
+  const std::string groups = "\n" + read_file("/proc/self/cgroup", 16 * kib).value_or("");
+  for (const MemoryController& controller : memory_controllers) {
+    const std::size_t line = groups.find(controller.line);
+    if (line == std::string::npos) continue;
+    const std::size_t start = line + std::string_view{controller.line}.size();
+    // A container may see its own group as the root, and then the folders below that do not exist.
+    for (std::string path = groups.substr(start, groups.find('\n', start) - start);; path.resize(path.rfind('/'))) {
+      if (path != "/") require_room_in(controller.mount + path, controller, size);
+      if (!path.starts_with('/')) break;
+    }
+  }
+}
+
+}  // namespace
+
+void require_room_in_cgroups(std::size_t size) {
+  // Relaxed: it is only an estimate. After a refusal it stays high, so that the next call checks too.
+  if (unchecked_bytes.fetch_add(size, std::memory_order_relaxed) + size < bytes_between_checks) return;
+  require_room_in_all(size);
+  unchecked_bytes.store(0, std::memory_order_relaxed);
+}
+
+}  // namespace weft::detail
