@@ -3,9 +3,9 @@
 
 #include "actors/transfer/arguments.hpp"
 #include "actors/worker/context_core.hpp"
+#include "engine/memory/page_rights.hpp"
 #include "engine/pages/table_state.hpp"
 #include "engine/support/log_sink.hpp"
-#include "engine/memory/page_rights.hpp"
 
 namespace weft {
 namespace {
@@ -30,7 +30,8 @@ Region register_buffer(ContextCore& core, const char* operation, const ConstBuff
     const Access pages = detail::page_rights(bytes.bytes(), is_writable ? Access::read_write : Access::read);
     if (pages == Access::none) {
       detail::make_error(Errc::invalid_argument, operation, ": the buffer's ", bytes.size,
-                         " bytes are not all readable memory. It was freed, or its size is too great.").raise();
+                         " bytes are not all readable memory. It was freed, or its size is too great.")
+          .raise();
     }
     if (pages == Access::read && access == Access::write)
       detail::make_error(Errc::access_denied, operation, ": asks for write access to read-only pages.").raise();

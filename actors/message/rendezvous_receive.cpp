@@ -60,8 +60,8 @@ void RendezvousReceive::begin() {
   state_ = State::awaiting_data;
   may_be_written_ = true;
   // A sender could claim to have filled the window without doing so, and the application may send the old contents
-  // back to it. A peer that shares memory with this process is trusted with its memory anyway.
-  if (owner_.has_pooled_buffer() && !peer_.has_shared_frames) wipe(buffer_.data, buffer_.size);
+  // back to it. A trusted peer could read them anyway.
+  if (owner_.has_pooled_buffer() && !peer_.is_trusted) wipe(buffer_.data, buffer_.size);
   if (protocol_ == Protocol::direct) peer_.outbox().announce(window_);
   peer_.outbox().send(ClearToSend{.protocol = protocol_,
                                   .destination = destination,

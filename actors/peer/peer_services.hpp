@@ -31,6 +31,7 @@ class PeerServices : public HandleCount {
   const ContextId context;  ///< The peer's.
   const std::string name;
   const bool has_shared_frames;  ///< As in `Capabilities`.
+  const bool is_trusted;         ///< `Capabilities::is_peer_trusted`.
 
   // The rest may be used only on the worker.
   [[nodiscard]] EventLoop& loop() const noexcept { return loop_; }
@@ -92,6 +93,7 @@ class PeerServices : public HandleCount {
         context(setup.context),
         name(std::move(setup.name)),
         has_shared_frames(setup.frame_lane.capabilities().has_shared_frames),
+        is_trusted(setup.frame_lane.capabilities().is_peer_trusted),
         loop_(executor.loop()),
         lifecycle_(owner, executor, outbox_, config, name),
         outbox_(loop_, setup.frame_lane, Callback::to<&PeerServices::on_idle>(this),

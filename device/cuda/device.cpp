@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "engine/memory/mapping.hpp"
+#include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
 
 extern "C" const char weft_kernel_image[];
@@ -27,7 +28,7 @@ SharedBoard shared_board() {
     Mapping mapping = Mapping::of_file(file.get(), Mapping::Rights::read_write);
     Owner* parent = nullptr;
   };
-  static constinit std::mutex mutex;
+  static constinit ProcessMutex mutex;
   static constinit Owner* owner = nullptr;
   const std::scoped_lock lock{mutex};
   // A child that was forked before CUDA started may still start it, and must not write to its parent's board.
@@ -89,11 +90,10 @@ CUcontext Device::auxiliary_context() noexcept {
 
 bool Device::is_short_of_work_queues() noexcept {
   // The driver has read it by the time that there is GPU memory to move.
-  static const bool is_short = [] {
+  return made_once([] {
     const char* value = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");  // NOLINT(concurrency-mt-unsafe): Weft sets none.
     return value != nullptr && (std::string_view{value} == "1" || std::string_view{value} == "2");
-  }();
-  return is_short;
+  });
 }
 
 void Device::load(Loaded& set, CUcontext context, Stream::Kind kind) {

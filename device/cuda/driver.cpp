@@ -40,8 +40,7 @@ std::string load() {
 }  // namespace
 
 const std::string& why_no_driver() {
-  static const auto* const reason = new std::string{load()};  // Workers may ask while the process exits.
-  return *reason;
+  return made_once([] { return std::string{load()}; });
 }
 
 const Driver& driver() noexcept { return functions; }

@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <string>
 
+#include "engine/support/fork.hpp"
+
 namespace weft::detail::cuda {
 
 // Many of these names are macros for versioned ones. A field takes the expanded name, and so does a call of it.
@@ -67,8 +69,7 @@ inline std::byte* pointer_to(CUdeviceptr address) noexcept { return reinterpret_
 /// The process's one `T`, which is never destroyed: workers may outlive `main`.
 template <class T>
 T& process_wide() {
-  static T* const object = new T;
-  return *object;
+  return *made_once([] { return new T; });
 }
 
 inline bool is_same(const CUuuid& left, const CUuuid& right) noexcept {

@@ -5,22 +5,20 @@
 
 #include <cstdlib>
 
+#include "engine/support/fork.hpp"
 #include "engine/support/system.hpp"
 
 namespace weft::detail::cuda {
 
 // None is ever destroyed, because workers may outlive `main`.
 DriverThread& DriverThread::exporting() {
-  static auto* const thread = new DriverThread{"weft-gpu-export"};
-  return *thread;
+  return *made_once([] { return new DriverThread{"weft-gpu-export"}; });
 }
 DriverThread& DriverThread::mapping() {
-  static auto* const thread = new DriverThread{"weft-gpu-map"};
-  return *thread;
+  return *made_once([] { return new DriverThread{"weft-gpu-map"}; });
 }
 DriverThread& DriverThread::unmapping() {
-  static auto* const thread = new DriverThread{"weft-gpu-unmap"};
-  return *thread;
+  return *made_once([] { return new DriverThread{"weft-gpu-unmap"}; });
 }
 
 DriverThread::DriverThread(const char* name) : name_(name) {

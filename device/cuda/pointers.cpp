@@ -9,6 +9,7 @@
 #include <cerrno>
 
 #include "device/cuda/device.hpp"
+#include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
@@ -33,7 +34,7 @@ bool is_plainly_host(std::uintptr_t address) noexcept {
     const std::size_t sure = std::min(size, 8 * mib);
     return Stack{reinterpret_cast<std::uintptr_t>(start) + size - sure, sure};
   }();
-  static const std::uintptr_t program = ::getauxval(AT_PHDR);
+  const std::uintptr_t program = made_once([] { return ::getauxval(AT_PHDR); });
   // A program that was started through the dynamic loader has its heap far away, with other mappings in between.
   constexpr std::uintptr_t most_adjacent = std::uintptr_t{1} << 40U;
   const std::uintptr_t span = reinterpret_cast<std::uintptr_t>(::sbrk(0)) - program;

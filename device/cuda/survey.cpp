@@ -3,6 +3,7 @@
 #include <map>
 
 #include "device/cuda/device.hpp"
+#include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
@@ -78,7 +79,7 @@ TransportSurvey survey_gpus() {
   if (!gpus) return {false, {gpus.message(), way_to_a_gpu()}};
 
   static constinit std::mutex mutex;
-  static auto* const proven = new std::map<int, bool>;  // Workers may outlive `main`.
+  auto* const proven = &made_once([] { return std::map<int, bool>{}; });
   const std::scoped_lock lock{mutex};
   std::map<int, Error> failures;
   TransportSurvey found;

@@ -1,6 +1,8 @@
 // CUDA answers for the GPUs that it shows to this process. NVML, which comes with the driver, sees them all.
 #include "device/cuda/device.hpp"
 
+#include "engine/support/fork.hpp"
+
 #include <dlfcn.h>
 
 namespace weft::detail::cuda {
@@ -55,8 +57,7 @@ bool Device::has_atomics_to(const CUuuid& gpu) const {
     driver().cuDeviceGetP2PAttribute(&is_native, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, device_, other);
     return is_native != 0;
   }
-  static const Nvml nvml;
-  return nvml.has_atomics(uuid_, gpu);
+  return made_once([] { return Nvml{}; }).has_atomics(uuid_, gpu);
 }
 
 }  // namespace weft::detail::cuda

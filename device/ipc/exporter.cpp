@@ -102,26 +102,33 @@ class Exporter::Batch {
   }
 };
 
-Exporter::Exporter(Domain& domain, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table)
-    : domain_(domain), socket_(socket), watch_(watch), open_table_(std::move(open_table)) {
+Exporter::Exporter(Domain& domain, const local::PeerLink& link, Watch& watch,
+                   std::function<std::shared_ptr<ExportTable>()> open_table)
+    : domain_(domain), link_(link), watch_(watch), open_table_(std::move(open_table)) {
   const int board = shared_board().file;
-  if (!local::send_message(socket_, bytes_of(IpcMessage{}), {&board, 1}))
-    local::send_message(socket_, bytes_of(IpcMessage{}));
+  if (!local::send_message(link_.socket(), bytes_of(IpcMessage{}), {&board, 1}))
+    local::send_message(link_.socket(), bytes_of(IpcMessage{}));
 }
 
 void Exporter::on_request(IpcMessage message) {
   const bool wants_file = message.sharing == Sharing::memory_file;
   std::optional<GpuAllocation> allocation;
   Ref<RegionState> region;
+  bool is_withheld = false;
   if (const KeyTable::Pin pin{domain_.keys, message.key, Access::none, KeyTable::Reach::gpu_too}; pin) {
     if (!wants_file && pin->gpu != nullptr && pin->gpu->id == message.allocation) allocation = *pin->gpu;
     if (wants_file && pin->shared != nullptr && pin->shared->file_id() == message.allocation)
       region = Ref{const_cast<RegionState*>(pin->shared)};
+    is_withheld = region && !link_.may_give_file(*pin);
   }
   message.kind = IpcMessage::Kind::piece;
   message.result = CUDA_SUCCESS;
   message.piece_offset = 0;
-  if (region) {
+  if (is_withheld) {
+    region = {};
+    message.kind = IpcMessage::Kind::unmappable;
+    message.result = CUDA_ERROR_NOT_PERMITTED;
+  } else if (region) {
     message.size = message.piece_size = region->size();
   } else if (!allocation) {
     message.kind = IpcMessage::Kind::refusal;
@@ -158,7 +165,7 @@ bool Exporter::send_outgoing() {
   while (!outgoing_.empty()) {
     auto& [message, descriptor, region] = outgoing_.front();
     const int number = region ? region->file() : descriptor.get();
-    if (!local::send_message(socket_, bytes_of(message), {&number, number >= 0 ? 1U : 0U})) {
+    if (!local::send_message(link_.socket(), bytes_of(message), {&number, number >= 0 ? 1U : 0U})) {
       if (errno == EAGAIN) {
         watch_.await_writable();
         return false;

@@ -12,7 +12,8 @@ namespace weft::detail::cuda {
 class Exporter : Immovable {
  public:
   /// `open_table` gives the table of a monitor that runs, or throws.
-  Exporter(Domain& domain, int socket, Watch& watch, std::function<std::shared_ptr<ExportTable>()> open_table);
+  Exporter(Domain& domain, const local::PeerLink& link, Watch& watch,
+           std::function<std::shared_ptr<ExportTable>()> open_table);
 
   void on_request(IpcMessage message);
   /// Any message of this end, in order.
@@ -43,7 +44,7 @@ class Exporter : Immovable {
   void start_batch();
 
   Domain& domain_;
-  int socket_;
+  const local::PeerLink& link_;
   Watch& watch_;
   std::function<std::shared_ptr<ExportTable>()> open_table_;
   std::shared_ptr<ExportTable> table_;

@@ -94,7 +94,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
         their_uses_(std::make_shared<PeerUses>(link_)),
         uses_(SharedEnd::mine(*link_).uses),
         watch_(loop(), link_->socket(), Callback::to<&LinkedLane::on_socket>(this)),
-        exporter_(environment.domain, link_->socket(), watch_, [this] { return start_monitor(); }),
+        exporter_(environment.domain, *link_, watch_, [this] { return start_monitor(); }),
         importer_(link_,
                   [this](const IpcMessage& request) {
                     start_monitor();

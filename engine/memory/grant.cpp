@@ -47,7 +47,7 @@ class Revocation final : public State<void> {
         const Errc reason = reason_;
         lock.unlock();
         return fail(make_error(reason,
-                               "revoke: gave up waiting for a peer that is stopped in mid-copy. The grant is "
+                               "revoke: gave up waiting for a copy that a peer has begun. The grant is "
                                "revoked, but that copy may still land: do not reuse the memory yet."));
       }
       interrupted_.wait_for(lock, pause);

@@ -11,9 +11,9 @@
 
 #include <cerrno>
 
+#include "engine/memory/memory_limit.hpp"
 #include "engine/memory/race_hints.hpp"
 #include "engine/support/text.hpp"
-#include "engine/memory/memory_limit.hpp"
 
 namespace weft::detail {
 namespace {

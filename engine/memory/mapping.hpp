@@ -16,7 +16,8 @@ class Mapping {
 
   /// Private zeroed memory, which costs nothing until it is touched.
   static Mapping anonymous(std::size_t size);
-  /// A memory file's first `most` bytes. Refuses one that could shrink, because touching its lost end would raise SIGBUS.
+  /// A memory file's first `most` bytes. Refuses one that could shrink, because touching its lost end would raise
+  /// SIGBUS.
   static Mapping of_file(int fd, Rights rights, std::size_t most = SIZE_MAX);
   /// A further mapping of the same file, of another size. Empty if that fails.
   [[nodiscard]] Mapping again(std::size_t size) const noexcept;

@@ -42,7 +42,9 @@ std::optional<std::int64_t> number_after(std::string_view text, std::string_view
 }
 
 void require_room_in(const std::string& folder, const MemoryController& controller, std::size_t size) {
-  const auto read = [&](const char* name) { return read_file(concat(folder, "/memory.", name), 16 * kib).value_or(""); };
+  const auto read = [&](const char* name) {
+    return read_file(concat(folder, "/memory.", name), 16 * kib).value_or("");
+  };
   const std::optional<std::int64_t> limit = number_after(read(controller.limit));
   if (!limit || *limit > INT64_MAX / 4) return;
   const std::string stat = "\n" + read("stat");

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "engine/support/text.hpp"
 #include "engine/support/fork.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {

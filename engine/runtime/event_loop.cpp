@@ -29,7 +29,7 @@ auto with_asio(const char* what, Function function) {
     return function();
   } catch (const boost::system::system_error& failure) {
     errno = failure.code().value();
-    throw_system_error(what);
+    throw_system_error(what, errno == ENOSPC ? "Raise sysctl fs.epoll.max_user_watches." : "");
   }
 }
 

@@ -1,14 +1,19 @@
 // Opening, driving, handing over and closing an executor.
 #include "engine/runtime/executor.hpp"
 
+#include "engine/support/fork.hpp"
+#include "engine/support/own_sockets.hpp"
+
 #include <sched.h>
 #include <sys/eventfd.h>
 
 namespace weft::detail {
 namespace {
-constinit std::mutex registry_mutex;
+constinit ProcessMutex registry_mutex;
 constinit std::atomic<Executor*> all_executors{nullptr};
 constinit Executor* spare_executors = nullptr;
+/// `forks_so_far` when an executor was last opened. Relaxed, here and elsewhere: only a fork makes these counts differ.
+constinit std::atomic<unsigned> forks_at_last_open{0};
 
 constexpr auto run_task = [](Task& task) { task.run(); };
 }  // namespace
@@ -61,6 +66,8 @@ Executor::Lease Executor::open(bool is_inline, std::chrono::nanoseconds spin) {
   Lease executor;
   {
     const std::scoped_lock lock{registry_mutex};
+    // A thread that a forked child lacks may have been posting to a spare one.
+    if (forks_at_last_open.exchange(forks_so_far) != forks_so_far) spare_executors = nullptr;
     if (spare_executors != nullptr) {
       executor.reset(std::exchange(spare_executors, spare_executors->next_spare_));
     } else {
@@ -70,6 +77,7 @@ Executor::Lease Executor::open(bool is_inline, std::chrono::nanoseconds spin) {
     }
   }
   executor->running_ = std::make_unique<Running>(*executor);
+  executor->forks_ = forks_so_far.load();
   executor->is_inline_ = is_inline;
   executor->spin_ = spin;
   executor->open_ = true;
@@ -178,6 +186,11 @@ template <class Step>
   if (owner_.load(std::memory_order_relaxed) != &me && take_over(me) == nullptr) return Outcome::unavailable;
   const Entry entry{*this, me};
   if (!entry) return Outcome::unavailable;
+  if (const unsigned forks = forks_so_far.load(std::memory_order_relaxed);
+      forks_.load(std::memory_order_relaxed) != forks) [[unlikely]] {
+    forks_ = forks;
+    keep_lent_sockets();
+  }
   const bool worked = step(*running_);
   if (closing_ != nullptr) [[unlikely]] {
     State<void>* closed = std::exchange(closing_, nullptr);
@@ -202,6 +215,8 @@ Executor::Outcome Executor::turn_others(const Executor* except) {
   Outcome outcome = Outcome::unavailable;
   const std::uint32_t me = ThisThread::number();
   for (Executor* executor = all_executors; executor != nullptr; executor = executor->next_ever_) {
+    // A forked child with a worker of its own would otherwise take its parent's messages.
+    if (executor->forks_.load(std::memory_order_relaxed) < forks_at_last_open.load(std::memory_order_relaxed)) continue;
     const Mailbox::Producer* owner = executor->owner_;
     if (executor == except || (owner != nullptr ? owner->thread : executor->kept_out_.load()) != me) continue;
     // One that is only being looked at is still this thread's to drive, so it must not sleep for good.

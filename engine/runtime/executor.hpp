@@ -152,6 +152,7 @@ class Executor : Immovable {
   std::atomic<bool> open_{false};
   std::atomic<bool> armed_{false};
   std::atomic<bool> is_inline_{false};
+  std::atomic<unsigned> forks_{0};  // `forks_so_far` when it was last driven.
   std::atomic<std::chrono::nanoseconds> spin_{};
   std::unique_ptr<Running> running_;
   Mailbox mailbox_;

@@ -13,8 +13,8 @@ namespace {
 /// Not a yield, which would starve a thread of lower priority on the same core.
 constexpr std::chrono::microseconds between_looks{20};
 constexpr unsigned is_forking = 1U << 31U;
-/// How many threads hold a `ProcessMutex`, and whether one waits to fork. Leaving releases, and only a fork acquires, so
-/// that it orders no other threads.
+/// How many threads hold a `ProcessMutex`, and whether one waits to fork. Leaving releases, and only a fork acquires,
+/// so that it orders no other threads.
 constinit std::atomic<unsigned> fork_gate{0};
 constinit thread_local unsigned process_mutexes_held = 0;
 constinit pid_t forking_process = 0, forking_session = 0;

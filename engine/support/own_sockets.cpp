@@ -107,7 +107,8 @@ void disown_sockets_in_child(pid_t parent, pid_t parents_session) noexcept {
   if (!was_lent) lenders_session = parents_session;
 #ifndef WEFT_THREAD_SANITIZER  // It allows no thread in a child.
   try {
-    return start_thread("weft-fork", [parent, session = lenders_session] { end_loan_in_time(parent, session); }).detach();
+    return start_thread("weft-fork", [parent, session = lenders_session] { end_loan_in_time(parent, session); })
+        .detach();
   } catch (...) {
     // With nobody to end it, there is no loan.
   }

@@ -3,8 +3,8 @@
 // A peer learns of this process's death when its sockets close. A forked child that kept them open would hide that
 // death, and hold the listening port as well. So in a child, each of these numbers names a socket that leads nowhere.
 //
-// A daemon goes on driving its parent's inline worker, and at the fork nothing tells it from any other child. So a child
-// has such a worker's sockets on loan. It keeps them if it drives the worker. A thread in the child ends the loan
+// A daemon goes on driving its parent's inline worker, and at the fork nothing tells it from any other child. So a
+// child has such a worker's sockets on loan. It keeps them if it drives the worker. A thread in the child ends the loan
 // otherwise: after a second if the parent lives on, and else just after the parent's end, or later for a child that has
 // left the parent's session.
 #pragma once

@@ -7,9 +7,9 @@
 #include <new>
 #include <vector>
 
+#include "engine/support/fork.hpp"
 #include "engine/support/pool_trim.hpp"
 #include "engine/support/system.hpp"
-#include "engine/support/fork.hpp"
 
 namespace weft::detail {
 namespace {
@@ -84,12 +84,14 @@ void spill(unsigned size_class, unsigned count) {
 }
 
 void spill_at_thread_exit() {
-  const ThreadExitHook& hook = made_once([] { return ThreadExitHook{[](void* /*unused*/) {
-    for (unsigned size_class = 0; size_class < small_classes; ++size_class) {
-      while (pool_caches[size_class].first != nullptr) spill(size_class, batch);
-      pool_caches[size_class].room = 0;
-    }
-  }}; });
+  const ThreadExitHook& hook = made_once([] {
+    return ThreadExitHook{[](void* /*unused*/) {
+      for (unsigned size_class = 0; size_class < small_classes; ++size_class) {
+        while (pool_caches[size_class].first != nullptr) spill(size_class, batch);
+        pool_caches[size_class].room = 0;
+      }
+    }};
+  });
   hook.arm();
 }
 

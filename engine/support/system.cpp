@@ -63,7 +63,8 @@ std::string limit_text(decltype(RLIMIT_AS) resource, const char* flag, rlim_t un
   return concat("ulimit ", flag, " is ", limit.rlim_cur == RLIM_INFINITY ? "unlimited" : concat(limit.rlim_cur / unit));
 }
 
-/// Which of the system's limits gives this error, if any does.
+}  // namespace
+
 std::string remedy_for(int number) {
   switch (number) {
     case EMFILE:
@@ -80,8 +81,6 @@ std::string remedy_for(int number) {
       return "";
   }
 }
-
-}  // namespace
 
 void throw_system_error(std::string_view what, std::string_view remedy) {
   const int number = errno;
@@ -140,8 +139,9 @@ std::thread start_thread(const char* name, std::function<void()> body) {
       run();
     }};
   } catch (const std::system_error& failure) {
-    const std::string remedy = concat("Raise the limit on threads (", limit_text(RLIMIT_NPROC, "-u"),
-                                      ", or the container's pids.max) or on address space (", limit_text(RLIMIT_AS, "-v", kib), ").");
+    const std::string remedy =
+        concat("Raise the limit on threads (", limit_text(RLIMIT_NPROC, "-u"),
+               ", or the container's pids.max) or on address space (", limit_text(RLIMIT_AS, "-v", kib), ").");
     errno = failure.code().value();
     throw_system_error("start a thread", remedy);
   }

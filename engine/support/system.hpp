@@ -104,6 +104,8 @@ class Fd {
   int number_ = -1;
 };
 
+/// A full stop and a sentence on the limit that gives this `errno` value, or nothing if none does.
+std::string remedy_for(int number);
 /// Throws `Errc::out_of_resources` for the current `errno`: "cannot WHAT: reason", and then `remedy`, or else the limit
 /// that gives that error.
 [[noreturn]] void throw_system_error(std::string_view what, std::string_view remedy = {});

@@ -3,9 +3,9 @@
 
 #include <bitset>
 
+#include "engine/support/fork.hpp"
 #include "engine/support/system.hpp"
 #include "engine/support/text.hpp"
-#include "engine/support/fork.hpp"
 
 namespace weft::detail {
 namespace {
@@ -14,11 +14,13 @@ constinit std::bitset<ThisThread::max_threads> numbers_taken;
 }  // namespace
 
 std::uint32_t ThisThread::take_number() {
-  const ThreadExitHook& hook = made_once([] { return ThreadExitHook{[](void* /*unused*/) {
-    const std::scoped_lock lock{numbers_mutex};
-    numbers_taken[std::exchange(state.number, 0)] = false;
-    state.memo = {};
-  }}; });
+  const ThreadExitHook& hook = made_once([] {
+    return ThreadExitHook{[](void* /*unused*/) {
+      const std::scoped_lock lock{numbers_mutex};
+      numbers_taken[std::exchange(state.number, 0)] = false;
+      state.memo = {};
+    }};
+  });
   const std::scoped_lock lock{numbers_mutex};
   for (std::uint32_t number = 1; number < max_threads; ++number) {
     if (numbers_taken[number]) continue;

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <ctime>
 #include <filesystem>
 #include <set>
@@ -189,9 +190,9 @@ TEST_P(FullDescriptorTable, AtAnyStepOfAnAcceptGivesAnErrorOrAWorkingEndpointAnd
   }};
   host.invite(child);
   tell_key(child, host, memory.key());
-  for (std::size_t spare = 1; spare <= 8; ++spare) {
+  for (const std::size_t spare : {1, 2, 3, 7, 12, 13}) {
     const FullTable full{spare};
-    child.tell("400ms");
+    child.tell("300ms");
     static_cast<void>(child.hear());
   }
   child.tell("20s");
@@ -224,6 +225,26 @@ TEST_P(FullDescriptorTable, KeepsAConnectingPeerWaitingUntilThereIsRoom) {
     const std::clock_t start = std::clock();
     EXPECT_FALSE(accepted.wait_for(400ms));
     EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC / 5) << "the worker spins on the connection that it cannot accept";
+  }
+  EXPECT_TRUE(succeeds(must(accepted).receive(Tag{}, MutableBuffer{})));
+}
+
+TEST_P(FullDescriptorTable, ThatIsNearlyFullQueuesAPeerForShmAndLogsWhy) {
+  if (lane() != "shm") GTEST_SKIP() << "only shm needs several descriptors for a peer";
+  std::atomic<bool> is_logged = false;
+  Host host{on_lane()};
+  host.context.on_log([&](LogLevel /*level*/, std::string_view line) {
+    if (line.find("ulimit -n") != std::string_view::npos) is_logged = true;
+  });
+  const Child child{[](const Channel& parent) {
+    const Visitor visitor{parent};
+    parent.await_finish();
+  }};
+  Future<Endpoint> accepted = host.listener.accept();
+  {
+    const FullTable full{3};
+    host.invite(child);
+    EXPECT_TRUE(comes_true([&] { return is_logged.load(); }));
   }
   EXPECT_TRUE(succeeds(must(accepted).receive(Tag{}, MutableBuffer{})));
 }

@@ -40,6 +40,18 @@ Holdings holdings() {
   return held;
 }
 
+std::vector<std::span<std::byte>> mapped_regions() {
+  std::vector<std::span<std::byte>> all;
+  std::ifstream maps{"/proc/self/maps"};
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("memfd:weft-region") == std::string::npos) continue;
+    const std::uintptr_t start = std::stoull(line, nullptr, 16);
+    all.emplace_back(reinterpret_cast<std::byte*>(start),
+                     std::stoull(line.substr(line.find('-') + 1), nullptr, 16) - start);
+  }
+  return all;
+}
+
 std::size_t memory_in_use() {
   ::malloc_trim(0);
   return bytes_in_status("RssAnon:") + bytes_in_status("RssShmem:");

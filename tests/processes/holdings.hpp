@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <ostream>
+#include <span>
+#include <vector>
 
 namespace weft::test {
 
@@ -16,6 +18,8 @@ std::ostream& operator<<(std::ostream& stream, const Holdings& held);
 
 /// This process's.
 Holdings holdings();
+/// Where this process has allocated regions mapped, its own and its peers'.
+std::vector<std::span<std::byte>> mapped_regions();
 /// This process's resident memory in bytes, without its code, and without what the heap holds free.
 std::size_t memory_in_use();
 /// All that this process has mapped, in bytes.

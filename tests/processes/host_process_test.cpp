@@ -1,7 +1,10 @@
 // Weft as a guest in somebody else's process: its signals, its children, its limits and its namespaces.
+#include "processes/holdings.hpp"
 #include "processes/party.hpp"
+#include "processes/tripwire.hpp"
 #include "transports/forbidden_call.hpp"
 
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -335,6 +338,170 @@ TEST(HostLimits, OneOnTheSizeOfFilesMakesAllocatingFailWithoutASignal) {
     EXPECT_TRUE(fails(attempt([&] { return context.allocate(257 * MiB); }), Errc::out_of_resources, "ulimit -f"));
     EXPECT_EQ(context.allocate(MiB).size(), MiB);
   }};
+}
+
+TEST(HostLimits, AnErrorNamesTheLimitAndItsValue) {
+  if (sanitized) GTEST_SKIP() << "the sanitizers need their address space";
+  const Child child{[](const Channel& /*parent*/) {
+    const Context context;
+    limit_address_space();
+    EXPECT_TRUE(fails(attempt([&] { return context.allocate(64 * MiB); }), Errc::out_of_resources, "ulimit -v is"));
+  }};
+}
+
+TEST(HostLimits, APeerOnShmTakesLittleAddressSpaceAndMayHaveManyKeys) {
+  if (sanitized) GTEST_SKIP() << "the sanitizers need their address space";
+  Host host{{{"transports", "shm"}}};
+  const Region pages = host.filled(Memory::allocated, KiB, 1);
+  Child child{[](const Channel& parent) {
+    const Side side{{{"transports", "shm"}}, Mode::inline_progress};
+    const std::string address = parent.hear();
+    limit_address_space();
+    std::array<Endpoint, 8> peers;
+    for (Endpoint& peer : peers) peer = must(side.worker.connect(address));
+    // The last key lies beyond what this process can map of the table.
+    while (const std::optional<std::string> key = parent.next_command()) {
+      Bytes room(KiB);
+      must(peers[0].read(room, side.context.import_key(*key)));
+      EXPECT_TRUE(holds(room, 1));
+    }
+  }};
+  child.tell(host.listener.address());
+  std::vector<Grant> grants(70'000);
+  for (Grant& grant : grants) grant = pages.grant();
+  for (const std::size_t index : {0, 5000, 69'999}) child.tell(grants[index].key().text());
+  child.finish();
+}
+
+TEST(HostLimits, AllocatingBeyondAControlGroupsMemoryIsAnError) {
+  // The child sees made-up files in place of the kernel's, for both versions of control groups.
+  const std::string made_up =
+      "mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory && "
+      "for f in memory.max memory/memory.limit_in_bytes memory/memory.memsw.limit_in_bytes memory.current "
+      "memory/memory.usage_in_bytes memory/memory.memsw.usage_in_bytes; do echo 1073741824 >$f; done && "
+      "echo 0 >memory.swap.max && echo inactive_file 33554432 >memory.stat && "
+      "echo total_inactive_file 33554432 >memory/memory.stat && cd / && exec \"$@\"";
+  std::vector<std::string> launcher{"unshare", "--user", "--map-root-user", "--mount", "sh", "-c", made_up,
+                                    "sh",      "true"};
+  if (const std::optional<std::string> failure = failure_of(launcher)) GTEST_SKIP() << *failure;
+  launcher.pop_back();
+  const Child child{[](const Channel& /*parent*/) {
+                      const Context context;
+                      EXPECT_TRUE(fails(attempt([&] { return context.allocate(40 * MiB); }), Errc::out_of_resources,
+                                        "32 MiB left of its memory limit of 1 GiB"));
+                      EXPECT_EQ(context.allocate(16 * MiB).size(), 16 * MiB);
+                    },
+                    launcher};
+}
+
+TEST(HostPages, ThatAreReadOnlyAreNeverOpenedForWriting) {
+  Host host{{}};
+  Side other{{}, Mode::threaded};
+  other.peer = must(other.worker.connect(host.listener.address()));
+  for (const std::size_t size : {8 * KiB, 4 * MiB}) {
+    const std::span<std::byte> bytes = map_pattern(size, 1);
+    const std::span<std::byte> last = bytes.last(static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)));
+    ASSERT_EQ(::mprotect(last.data(), last.size(), PROT_READ), 0);
+    {
+      const Region region = host.context.register_memory(bytes);
+      EXPECT_TRUE(fails(other.peer.put("", other.import(region).slice(size - 1, 1)), Errc::access_denied));
+      EXPECT_TRUE(fails(attempt([&] { return region.grant(0, size, Access::write); }), Errc::access_denied));
+      EXPECT_TRUE(fails(host.worker.receive(Tag{1}, region), Errc::access_denied));
+      Bytes copy(size);
+      must(other.peer.read(copy, other.import(region)));
+      EXPECT_TRUE(holds(copy, 1));
+    }
+    EXPECT_TRUE(
+        fails(attempt([&] { return host.context.register_memory(bytes, Access::write); }), Errc::access_denied));
+    ASSERT_EQ(::mprotect(last.data(), last.size(), PROT_NONE), 0);
+    EXPECT_TRUE(
+        fails(attempt([&] { return host.context.register_read_only(bytes); }), Errc::invalid_argument, "readable"));
+    ::munmap(bytes.data(), size);
+  }
+}
+
+TEST(HostForks, AChildMakesItsOwnContextWhateverTheOtherThreadsWereDoing) {
+  if (sanitized) GTEST_SKIP() << "the sanitizers' own locks do not survive a fork";
+  const std::jthread busy{[](const std::stop_token& stop) {
+    while (!stop.stop_requested()) detail::pool_free(detail::pool_allocate(64 * KiB), 64 * KiB);
+  }};
+  for (int round = 0; round < 30; ++round) {
+    const pid_t pid = ::fork();
+    if (pid == 0) {
+      ::alarm(20);
+      const Side side{{}, Mode::inline_progress};
+      detail::pool_allocate(64 * KiB);
+      ::_exit(0);
+    }
+    int status = -1;
+    ::waitpid(pid, &status, 0);
+    ASSERT_EQ(status, 0) << "round " << round;
+  }
+}
+
+TEST(HostForks, AChildThatWaitsOnItsOwnWorkerTakesNoMessageOfItsParents) {
+  if (sanitized) GTEST_SKIP() << "the sanitizers' own locks do not survive a fork";
+  Host host{{{"transports", "tcp"}}, Mode::inline_progress};
+  Child sender{[](const Channel& parent) {
+    const Visitor visitor{parent};
+    parent.await("send");
+    must(visitor.peer.send(Tag{1}, {}));
+    parent.tell("sent");
+    parent.await_finish();
+  }};
+  host.admit(sender);
+  sender.tell("send");
+  sender.await("sent");
+  const pid_t pid = ::fork();
+  if (pid == 0) {
+    const Side side{{}, Mode::inline_progress};
+    side.worker.receive(Tag{1}).wait_for(a_while);
+    ::_exit(0);
+  }
+  ::waitpid(pid, nullptr, 0);
+  EXPECT_TRUE(succeeds(host.worker.receive(Tag{1})));
+}
+
+TEST(PeerInAContainer, MapsOnlyARegionThatIsWhollyOpenToIt) {
+  if (with_verbs) GTEST_SKIP() << "this is about shm";
+  const std::vector<std::string> launcher{"unshare", "--user", "--map-root-user"};
+  if (const auto failure = failure_of({"unshare", "--user", "--map-root-user", "true"})) GTEST_SKIP() << *failure;
+  Host host{{{"transports", "shm"}}};
+  const Region pages = host.filled(Memory::allocated, long_size, 1);
+  const Region read_only = host.filled(Memory::allocated, long_size, 1, Access::read);
+  const Grant grant = pages.grant();
+  Child child{[](const Channel& parent) {
+                Visitor visitor{parent};
+                const Region own = visitor.memory(Memory::heap, long_size);
+                tell_key(parent, visitor, own.key());
+                const RemoteRegion granted = hear_key(parent, visitor);
+                must(visitor.peer.read(own, hear_key(parent, visitor)));
+                must(visitor.peer.put(own, granted, {}, Completion::visible_at_target));
+                must(visitor.peer.receive(Tag{1}, own));
+                must(visitor.peer.send(Tag{2}, own));
+                must(visitor.peer.receive(Tag{3}, MutableBuffer{}));
+                EXPECT_TRUE(holds(own.bytes(), 1));
+                EXPECT_TRUE(mapped_regions().empty());
+                const RemoteRegion whole = hear_key(parent, visitor);
+                must(visitor.peer.read(own, whole));
+                EXPECT_EQ(mapped_regions().size(), 1U);
+                std::this_thread::sleep_for(a_while);  // So that the host's worker sleeps.
+                must(visitor.peer.swap(whole.slice(0, 8), UINT64_MAX));
+                parent.await_finish();
+              },
+              launcher};
+  host.admit(child);
+  const RemoteRegion theirs = hear_key(child, host);
+  tell_key(child, host, grant.key());
+  tell_key(child, host, read_only.key());
+  must(host.peer.send(Tag{1}, pages));
+  must(host.peer.receive(Tag{2}, pages));
+  must(host.peer.put(pages, theirs, {}, Completion::visible_at_target));
+  must(host.peer.send(Tag{3}, ConstBuffer{}));
+  EXPECT_TRUE(holds(pages.bytes(), 1));
+  tell_key(child, host, pages.key());
+  EXPECT_TRUE(succeeds(host.worker.wait_counter(pages.slice(0, 8), UINT64_MAX)));
+  child.finish();
 }
 
 struct Container {

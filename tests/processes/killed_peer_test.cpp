@@ -1,5 +1,6 @@
 // A peer that is killed at an awkward moment, or leaves a forked child behind: nothing waits for it, nothing of it
 // stays, and it can start again at once.
+#include "engine/support/system.hpp"
 #include "processes/holdings.hpp"
 #include "processes/party.hpp"
 #include "support/scratch_folder.hpp"
@@ -10,6 +11,7 @@
 #include <csignal>
 #include <iostream>
 #include <map>
+#include <thread>
 
 namespace weft::test {
 namespace {
@@ -193,15 +195,30 @@ TEST_P(KilledPeer, AtEachStepOfAHandshakeThatItBeganLeavesTheListenerNothing) {
   }
 }
 
+TEST_P(KilledPeer, IsNoticedThoughAChildWasForkedFromItsInlineWorker) {
+  Side side{without_limits(), Mode::threaded};
+  Victim life{without_limits()};
+  side.peer = life.serve(side.worker.connect(life.address)).value();
+  life.order("fork");
+  life.kill();
+  EXPECT_TRUE(fails(side.peer.closed(), Errc::peer_lost));
+  EXPECT_TRUE(comes_true([&] { return static_cast<bool>(attempt([&] { return side.worker.listen(life.address); })); }));
+}
+
 WEFT_ON_EVERY_LANE(KilledPeer);
 
 TEST(Daemon, GoesOnWithTheInlineWorkerOfAParentThatHasExited) {
+#ifdef WEFT_THREAD_SANITIZER
+  GTEST_SKIP() << "ThreadSanitizer allows no thread in a forked child, so that gets no sockets";
+#endif
   Host host{{{"transports", "tcp"}}};
   Child starter{[](const Channel& parent) {
     Visitor side{parent, Mode::inline_progress};
     const Listener listener = side.worker.listen();
     parent.tell(listener.address());
     if (::fork() != 0) exit_abruptly();
+    ::setsid();
+    std::this_thread::sleep_for(2 * a_while);
     const bool is_well = wait(side.peer.send(Tag{1}, {})) && wait(listener.accept());
     if (is_well) static_cast<void>(wait(side.peer.send_sync(Tag{2}, {})));
     ::raise(SIGKILL);  // It is nobody's child, and no sanitizer is to look at it.

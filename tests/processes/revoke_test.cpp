@@ -1,6 +1,8 @@
 // Taking memory back from another process that is using it.
+#include "processes/holdings.hpp"
 #include "processes/party.hpp"
 #include "processes/tripwire.hpp"
+#include "transports/shm/permit.hpp"
 
 namespace weft::test {
 namespace {
@@ -43,63 +45,97 @@ TEST_P(RevokeUnderLoad, NothingLandsOnceItHasCompleted) {
 
 WEFT_ON_EVERY_LANE(RevokeUnderLoad);
 
-/// A peer that has the granted memory mapped has stopped in the middle of a put, and the grant is being revoked.
-class RevokeWithAStoppedWriter : public ::testing::Test {
+/// A peer has stopped in the middle of an access through a grant. Its parameter is the size of the pieces of its list.
+class RevokeWithAStoppedWriter : public ::testing::TestWithParam<std::size_t> {
  protected:
   void SetUp() override {
-    host.admit(child);
-    tell_key(child, host, grant.key());
-    child.await_stop();
+    if (!detail::shm::can_restart()) GTEST_SKIP() << "without rseq, a peer never writes through a grant by itself";
+    child.emplace([](const Channel& parent) {
+      const Visitor visitor{parent, Mode::inline_progress};
+      const RemoteRegion target = hear_key(parent, visitor);
+      const auto piece = hear_choice<std::size_t>(parent);
+      const Region source = visitor.context.register_memory(map_pattern(long_size, 1));
+      std::vector<Element> list;
+      for (std::size_t at = 0; at < long_size; at += std::max<std::size_t>(2 * piece, KiB))
+        list.emplace_back(source.slice(at, piece), target.slice(at, piece));
+      lay_tripwire_in(source.bytes());
+      EXPECT_TRUE(fails(visitor.peer.put(list), {Errc::revoked, Errc::closed, Errc::peer_lost}));
+    });
+    host.admit(*child);
+    tell_key(*child, host, grant.key());
+    tell_choice(*child, GetParam());
+    child->await_stop();
     ASSERT_FALSE(untouched(pages.bytes()));
-    ASSERT_FALSE(holds(pages.bytes(), 1));
-    revoked = grant.revoke();
-    EXPECT_FALSE(revoked.wait_for(a_while)) << "it completed while a copy could still land";
+  }
+  void expect_nothing_to_land() {
+    clear(pages.bytes());
+    child->finish();
+    EXPECT_TRUE(untouched(pages.bytes()));
   }
 
   // With one path the writer's own core does all the copying.
   Host host{{{"transports", "shm"}, {"paths", "1"}}};
   Region pages = host.memory(Memory::allocated, long_size);
   Grant grant = pages.grant();
+  std::optional<Child> child;
+};
+
+TEST_P(RevokeWithAStoppedWriter, CompletesAndNoByteLandsWhenTheWriterGoesOn) {
+  ASSERT_TRUE(succeeds(grant.revoke()));
+  expect_nothing_to_land();
+}
+
+TEST_P(RevokeWithAStoppedWriter, DoesSoAfterTheConnectionIsCut) {
+  static_cast<void>(wait(host.peer.close().timeout(1ms)));
+  ASSERT_TRUE(succeeds(grant.revoke()));
+  expect_nothing_to_land();
+}
+
+INSTANTIATE_TEST_SUITE_P(Pieces, RevokeWithAStoppedWriter, ::testing::Values(8, 40, 3000, long_size));
+
+TEST(RevokeWithAStoppedPeer, ItsAtomicIsNotApplied) {
+  if (!detail::shm::can_restart()) GTEST_SKIP() << "without rseq, a peer never writes through a grant by itself";
+  Host host{{{"transports", "shm"}}};
+  const Region words = host.memory(Memory::allocated, 4 * KiB);
+  Grant grant = words.grant();
   Child child{[](const Channel& parent) {
     const Visitor visitor{parent, Mode::inline_progress};
     const RemoteRegion target = hear_key(parent, visitor);
-    const std::span<std::byte> source = lay_tripwire(long_size, 1);
-    const Result<void> interrupted = wait(visitor.peer.put(source, target));
-    EXPECT_TRUE(interrupted || fails(interrupted, Errc::revoked)) << interrupted.message();
-    EXPECT_TRUE(fails(visitor.peer.put(source, target), Errc::revoked));
+    must(visitor.peer.put("", target.slice(8, 1)));
+    EXPECT_EQ(must(visitor.peer.fetch_add(target.slice(0, 8), 5)), 0U);
+    EXPECT_EQ(must(visitor.peer.swap(target.slice(0, 8), 6)), 5U);
+    EXPECT_EQ(must(visitor.peer.compare_swap(target.slice(0, 8), 5, 9)), 6U);
+    EXPECT_EQ(must(visitor.peer.compare_swap(target.slice(0, 8), 6, 7)), 6U);
+    lay_tripwire_over(mapped_regions().at(0));
+    EXPECT_TRUE(fails(visitor.peer.fetch_add(target.slice(0, 8), 1), Errc::revoked));
   }};
-  Future<void> revoked;
-};
-
-TEST_F(RevokeWithAStoppedWriter, CompletesWhenTheWriterGoesOnAndNoByteChangesAfterwards) {
-  child.resume();
-  ASSERT_TRUE(succeeds(revoked));
-  clear(pages.bytes());
+  host.admit(child);
+  tell_key(child, host, grant.key());
+  child.await_stop();
+  ASSERT_TRUE(succeeds(grant.revoke()));
   child.finish();
-  EXPECT_TRUE(untouched(pages.bytes()));
+  EXPECT_EQ(load_word(words.bytes(), 0), 7U);
 }
 
-TEST_F(RevokeWithAStoppedWriter, CompletesWhenTheWriterDies) {
-  child.kill();
-  EXPECT_TRUE(succeeds(revoked));
-}
-
-TEST_F(RevokeWithAStoppedWriter, KeepsWaitingAfterTheConnectionIsCut) {
-  Future<void> closing = host.peer.close();
-  closing.cancel();
-  EXPECT_FALSE(revoked.wait_for(a_while)) << "a peer's mapping outlives its connection";
-  child.kill();
-  EXPECT_TRUE(succeeds(revoked));
-}
-
-TEST_F(RevokeWithAStoppedWriter, ADeadlineEndsTheWaitButNotTheRevocation) {
-  EXPECT_TRUE(fails(revoked.timeout(1ms), Errc::timed_out));
+TEST(RevokeWithAStoppedPeer, ItsReadFailsAndShowsNothingThatWasWrittenAfterwards) {
+  Host host{{{"transports", "shm"}, {"paths", "1"}}};
+  const Region pages = host.memory(Memory::allocated, long_size);
+  Grant grant = pages.grant();
+  Child child{[](const Channel& parent) {
+    const Visitor visitor{parent, Mode::inline_progress};
+    const RemoteRegion source = hear_key(parent, visitor);
+    const std::span<std::byte> room = map_pattern(long_size, 1);
+    clear(room);
+    lay_tripwire_in(room);
+    EXPECT_TRUE(fails(visitor.peer.read(room, source), Errc::revoked));
+    EXPECT_TRUE(untouched(room));
+  }};
+  host.admit(child);
+  tell_key(child, host, grant.key());
+  child.await_stop();
+  ASSERT_TRUE(succeeds(grant.revoke()));
+  fill(pages.bytes(), 2);
   child.finish();
-}
-
-TEST_F(RevokeWithAStoppedWriter, DoesNotHoldUpAnotherGrant) {
-  EXPECT_TRUE(succeeds(pages.grant().revoke()));
-  child.kill();
 }
 
 }  // namespace

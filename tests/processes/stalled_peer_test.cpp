@@ -1,7 +1,6 @@
 // A peer that is slow, or never receives, costs the others nothing: not their progress, not memory, and not a byte.
 #include "processes/holdings.hpp"
 #include "processes/party.hpp"
-#include "processes/tripwire.hpp"
 
 #include <iostream>
 
@@ -175,64 +174,6 @@ TEST_P(StalledPeer, InMidListChangesNoByteOnceItsGrantHasBeenRevoked) {
 }
 
 WEFT_ON_EVERY_LANE(StalledPeer);
-
-TEST(StalledInsideAnElement, AWriterOfMappedMemoryHoldsTheRevocationBackAndThenChangesNoByte) {
-  Host host{{{"transports", "shm"}, {"paths", "1"}}};
-  const Region pages = host.memory(Memory::allocated, long_size);
-  Grant grant = pages.grant();
-  Child child{[](const Channel& parent) {
-    const Visitor visitor{parent, Mode::inline_progress};
-    const RemoteRegion target = hear_key(parent, visitor);
-    const Region source = visitor.context.register_memory(lay_tripwire(long_size, 1));
-    EXPECT_TRUE(fails(visitor.peer.put(with_gaps(source, target)), Errc::revoked));
-  }};
-  host.admit(child);
-  tell_key(child, host, grant.key());
-  child.await_stop();
-  Future<void> revoked = grant.revoke();
-  EXPECT_FALSE(revoked.wait_for(a_while));
-  child.resume();
-  must(revoked);
-  EXPECT_EQ(load_word(pages.bytes(), long_size - 8 * KiB), 0U);
-  clear(pages.bytes());
-  child.finish();
-  EXPECT_TRUE(untouched(pages.bytes()));
-}
-
-TEST(StalledInsideAnElement, ATargetThatHelpsWithACancelledPutHoldsLaterPutsBackAndNotTheCancel) {
-  Host host{{{"transports", "shm"}, {"paths", "2"}}, Mode::inline_progress};
-  Child child{[](const Channel& parent) {
-    Visitor visitor{parent};
-    const Region pages = visitor.memory(Memory::allocated, long_size);
-    tell_key(parent, visitor, pages.key());
-    parent.await("mapped");
-    lay_tripwire_over(pages.bytes());
-    parent.tell("laid");
-    parent.await_finish();
-  }};
-  host.admit(child);
-  const RemoteRegion remote = hear_key(child, host);
-  const Region aborted = host.filled(Memory::allocated, long_size, 1);
-  must(host.peer.put(aborted, remote));
-  child.tell("mapped");
-  child.await("laid");
-
-  // While this worker is not driven, it cannot take back the chunks that it has asked the peer's core to copy.
-  Future<void> put = host.peer.put(aborted, remote);
-  child.await_stop();
-  put.cancel();
-  EXPECT_TRUE(fails(put, Errc::cancelled));
-  const Region source = host.filled(Memory::heap, long_size, 2);
-  Future<void> later = host.peer.put(source, remote);
-  later.wait_for(a_while);
-  child.resume();
-  must(later);
-  must(host.peer.flush());
-  const Region copy = host.memory(Memory::heap, long_size);
-  must(host.peer.read(copy, remote));
-  EXPECT_TRUE(holds(copy.bytes(), 2));
-  child.finish();
-}
 
 }  // namespace
 }  // namespace weft::test

@@ -1,6 +1,7 @@
 // A peer that is alive but stands still, as under a debugger or SIGSTOP.
 #include "processes/party.hpp"
 #include "processes/tripwire.hpp"
+#include "transports/shm/permit.hpp"
 
 namespace weft::test {
 namespace {
@@ -127,43 +128,94 @@ TEST_P(StoppedListener, MakesAConnectTimeOut) {
 
 WEFT_ON_EVERY_LANE(StoppedListener);
 
-/// The sender of a direct rendezvous has stopped in the middle of copying into the receiver's mapped buffer.
-class SenderStoppedInMidCopy : public ::testing::Test {
+class StoppedInMidCopy : public ::testing::Test {
  protected:
   void SetUp() override {
-    host.admit(child);
-    receive = host.peer.receive(Tag{1}, room);
-    child.await_stop();
-    receive.timeout(soon);
-    EXPECT_FALSE(receive.wait_for(soon + a_while)) << "the buffer was handed back while it could still be written";
+    if (!detail::shm::can_restart()) GTEST_SKIP() << "without rseq, a peer makes no copy that it would have to stop";
   }
 
-  Host host{{{"transports", "shm"}, {"rendezvous_protocol", "direct"}, {"paths", "1"}}};
-  Region room = host.memory(Memory::allocated, long_size);
+  /// Returns the memory of a child whose core will stop when it next helps with a copy.
+  RemoteRegion meet_helper() {
+    helper.emplace([](const Channel& parent) {
+      Visitor visitor{parent};
+      const Region pages = visitor.memory(Memory::allocated, long_size);
+      tell_key(parent, visitor, pages.key());
+      parent.await("mapped");
+      lay_tripwire_over(pages.bytes());
+      parent.tell("laid");
+      parent.await_finish();
+    });
+    host.admit(*helper);
+    RemoteRegion remote = hear_key(*helper, host);
+    must(host.peer.put(local, remote));
+    helper->tell("mapped");
+    helper->await("laid");
+    return remote;
+  }
+
+  // While this worker is not driven, it cannot take back the chunks that it has asked the peer's core to copy.
+  Host host{{{"transports", "shm"}, {"paths", "2"}, {"rendezvous_protocol", "direct"}}, Mode::inline_progress};
+  Region local = host.filled(Memory::allocated, long_size, 1);
+  std::optional<Child> helper;
+};
+
+TEST_F(StoppedInMidCopy, ASenderDoesNotKeepAReceiveFromItsDeadlineAndWritesNoMore) {
+  Host receiver{{{"transports", "shm"}, {"rendezvous_protocol", "direct"}, {"paths", "1"}}};
+  const Region room = receiver.memory(Memory::allocated, long_size);
   Child child{[](const Channel& parent) {
     const Visitor visitor{parent, Mode::inline_progress};
     must(visitor.peer.send(Tag{1}, lay_tripwire(long_size, 1)));
     must(visitor.peer.close());
   }};
-  Future<Message> receive;
-};
-
-TEST_F(SenderStoppedInMidCopy, HoldsTheReceivePastItsDeadlineUntilItGoesOn) {
-  child.resume();
-  const Result<Message> outcome = wait(receive);
-  EXPECT_TRUE(outcome ? holds(room.bytes(), 1) : fails(outcome, Errc::timed_out));
+  receiver.admit(child);
+  Future<Message> receive = receiver.peer.receive(Tag{1}, room);
+  child.await_stop();
+  ASSERT_TRUE(fails(receive.timeout(soon), Errc::timed_out));
   clear(room.bytes());
-  // A receive that timed out leaves the message for the next.
-  if (!outcome) {
-    EXPECT_TRUE(receives(host.worker, Tag{1}, long_size, 1));
-  }
+  child.resume();
+  EXPECT_TRUE(receives(receiver.worker, Tag{1}, long_size, 1));
   child.finish();
   EXPECT_TRUE(untouched(room.bytes()));
 }
 
-TEST_F(SenderStoppedInMidCopy, HoldsTheReceivePastItsDeadlineUntilItDies) {
-  child.kill();
-  EXPECT_TRUE(fails(receive, {Errc::timed_out, Errc::peer_lost}));
+TEST_F(StoppedInMidCopy, ATargetThatHelpsWithAReadDoesNotHoldItsCancelAndWritesNoMore) {
+  Future<void> read = host.peer.read(local, meet_helper());
+  helper->await_stop();
+  read.cancel();
+  ASSERT_TRUE(fails(read, Errc::cancelled));
+  clear(local.bytes());
+  helper->resume();
+  must(host.peer.close());
+  EXPECT_TRUE(untouched(local.bytes()));
+}
+
+TEST_F(StoppedInMidCopy, ATargetThatHelpsWithAReadDoesNotHoldTheWorkersDestructor) {
+  Future<void> read = host.peer.read(local, meet_helper());
+  helper->await_stop();
+  {
+    const Worker ending = std::move(host.worker);
+  }
+  ASSERT_TRUE(fails(read, Errc::closed));
+  clear(local.bytes());
+  helper->finish();
+  EXPECT_TRUE(untouched(local.bytes()));
+}
+
+TEST_F(StoppedInMidCopy, ATargetThatHelpsWithACancelledPutTakesNothingLate) {
+  const RemoteRegion remote = meet_helper();
+  Future<void> put = host.peer.put(local, remote);
+  helper->await_stop();
+  put.cancel();
+  ASSERT_TRUE(fails(put, Errc::cancelled));
+  fill(local.bytes(), 3);
+  Future<void> later = host.peer.put(host.filled(Memory::heap, long_size, 2), remote);
+  later.wait_for(a_while);
+  helper->resume();
+  must(later);
+  must(host.peer.flush());
+  const Region copy = host.memory(Memory::heap, long_size);
+  must(host.peer.read(copy, remote));
+  EXPECT_TRUE(holds(copy.bytes(), 2));
 }
 
 }  // namespace

@@ -24,15 +24,23 @@ void on_fault(int /*signal*/) {
 }  // namespace
 
 std::span<std::byte> lay_tripwire(std::size_t size, std::uint64_t seed) {
+  const std::span<std::byte> bytes = map_pattern(size, seed);
+  lay_tripwire_in(bytes);
+  return bytes;
+}
+
+std::span<std::byte> map_pattern(std::size_t size, std::uint64_t seed) {
   void* start = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
   const std::span bytes{static_cast<std::byte*>(start), size};
   fill(bytes, seed);
+  return bytes;
+}
 
+void lay_tripwire_in(std::span<std::byte> bytes) {
   // A page past the half, so that it lies inside a chunk and not at its start.
   const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  lay_tripwire_over(bytes.subspan((size / 2 / page + 1) * page, page));
-  return bytes;
+  lay_tripwire_over(bytes.subspan((bytes.size() / 2 / page + 1) * page, page));
 }
 
 void lay_tripwire_over(std::span<std::byte> pages) {

@@ -184,14 +184,16 @@ TEST_F(BadSharedMemory, ABellMustBeAnEventFd) {
   ASSERT_EQ(::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK), 0);
   ::close(ends[0]);  // Ringing this one would raise SIGPIPE.
   const Fd pipe{ends[1]};
-  const std::string name = concat("weft-mock-", random_value<std::uint64_t>());
-  local::UnixListener unix_listener{{name, "", {}, sizeof(shm::Layout)}};
-  const Fd socket = local::connect_unix("@" + name);
-  const Fd rings = make_memory_file("rings", sizeof(shm::Layout));
-  const std::array descriptors{Internals::core(mocks)->domain->keys.public_fd(), pipe.get(), rings.get()};
-  ASSERT_TRUE(local::send_message(socket.get(), bytes_of(local::PeerLink::Greeting{}), descriptors));
-  EXPECT_TRUE(
-      fails(attempt([&] { unix_listener.accept(*Internals::core(context)->domain); }), Errc::unreachable, "eventfd"));
+  ShmMock mock{worker, mocks};
+  mock.send_letter(wire(ControlMessage{ControlMessage::Kind::counter_bell, 0, {}}), pipe.get());
+  const RegionState& region = *RegionState::of(Internals::state(at_mock).get());
+  mock.send_letter(wire(ControlMessage{ControlMessage::Kind::file, region.file_id(), {}}), region.file());
+  must(mock.endpoint.put(heap.slice(0, large), remote(large)));
+  ++region.domain().keys.public_table().sleeping_watchers;
+  must(mock.endpoint.fetch_add(remote(8), 1));
+  ControlMessage letter{};
+  while (local::receive_message(mock.link->socket(), std::as_writable_bytes(std::span{&letter, 1})).size != 0) continue;
+  EXPECT_EQ(letter.kind, ControlMessage::Kind::counter_moved);
 }
 
 }  // namespace

@@ -140,15 +140,19 @@ TEST_F(PeerReach, AnotherPeersRendezvousIsOutOfReach) {
   EXPECT_EQ(heap_bytes, filler(large, 'h'));
 }
 
-TEST_F(PeerReach, AFileIsGivenOnlyForAKeyIntoIt) {
+TEST_F(PeerReach, AFileIsGivenOnlyForAKeyThatOpensAllOfItForGood) {
   using Letter = shm::ControlMessage;
   const Handle key = handle_in(pool.key());
   const std::uint64_t file = shm_mock.link->their_keys().view_of(key).file();
-  for (const Handle& shown : {Handle{key.slot, key.generation, 0}, handle_in(heap.key()), key}) {
+  // As a peer that could not read the owner's secret.
+  (&shm_mock.link->shared<local::PeerLink::Header>())[-1].proofs[shm_mock.link->side()] = 0;
+  const Grant grant = pool.grant();
+  for (const Handle& shown :
+       {Handle{key.slot, key.generation, 0}, handle_in(heap.key()), handle_in(grant.key()), key}) {
     shm_mock.send_letter(wire(Letter{Letter::Kind::request, file, shown}));
     Letter answer{};
     local::Received received;
-    while (answer.kind == Letter::Kind::doorbell) {
+    while (answer.kind != Letter::Kind::file && answer.kind != Letter::Kind::refusal) {
       worker.progress();
       received = local::receive_message(shm_mock.link->socket(), std::as_writable_bytes(std::span{&answer, 1}));
     }

@@ -158,8 +158,8 @@ class BulkLane {
   Capabilities capabilities_;
 };
 
-/// From each function, false means only "not this way": the peer's memory was not changed unless the key ended meanwhile,
-/// and chunks or frames will either work or say why not.
+/// From each function, false means only "not this way": the peer's memory was not changed unless the key ended
+/// meanwhile, and chunks or frames will either work or say why not.
 class DirectAccess {
  public:
   /// Finishes inside the call.

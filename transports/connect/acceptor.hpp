@@ -14,12 +14,15 @@ class Acceptor : Immovable {
 
  private:
   void accept_all();
+  [[nodiscard]] bool has_room_for_handshake() const;
+  void report_shortage(int number);
   /// Drops the unidentified clients that have been silent for too long. Returns whether there were any.
   bool drop_silent_clients();
 
   Fd socket_;
   ListenerState listener_;
   List<ServerHandshake> handshakes_;
+  Clock::time_point next_report_{};
   Watch watch_;
   Timer back_off_{Callback::to<&Acceptor::accept_all>(this)};
 };

@@ -1,8 +1,7 @@
 // Filling in and checking the messages that both sides of a handshake use.
 #include "transports/connect/handshake.hpp"
 
-#include <mutex>
-
+#include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
 #include "transports/topology/sysfs.hpp"
 
@@ -11,8 +10,8 @@ namespace {
 
 /// Empty if it cannot be read. That may be for want of a descriptor, so only an answer is kept.
 std::string boot_id() {
-  static std::mutex mutex;
-  static WireText<40> id;
+  static constinit ProcessMutex mutex;
+  WireText<40>& id = made_once([] { return WireText<40>{}; });
   const std::scoped_lock lock{mutex};
   if (id.text().empty()) id = std::string_view{first_line("/proc/sys/kernel/random/boot_id")};
   return id.text();

@@ -2,9 +2,8 @@
 #include "transports/connect/registry.hpp"
 
 #include <algorithm>
-#include <mutex>
-
 #include "engine/support/assert.hpp"
+#include "engine/support/fork.hpp"
 #include "transports/shm/transport.hpp"
 #include "transports/tcp/transport.hpp"
 #include "transports/verbs/transport.hpp"
@@ -12,7 +11,7 @@
 namespace weft::detail {
 namespace {
 
-constinit std::mutex registry_mutex;
+constinit ProcessMutex registry_mutex;
 /// A handshake tries them in this order, except that tcp is always the last resort.
 constinit std::array<TransportFactory, max_transports> registry{
     shm::make_transport,

@@ -58,10 +58,12 @@ Coroutine ServerHandshake::run() {
   const bool is_direct = agreement.terms.proof == Proof::user && hello.from == Address::peer_of(channel_.socket()) &&
                          hello.to == Address::local_of(channel_.socket());
   TransportNegotiator negotiator{environment, hello.side, channel_.session(), is_direct};
+  has_local_steps_ = negotiator.has_local_steps();
   channel_.send(welcome(is_direct));
   co_await channel_.next();
   while (channel_.message().holds<TransportStep>()) {
     if (const auto reply = negotiator.on_step(channel_.message())) channel_.send(*reply);
+    has_local_steps_ = negotiator.has_local_steps();
     co_await channel_.next();
   }
   take_answer<Done>(channel_);

@@ -29,6 +29,10 @@ class ServerHandshake : public Link<ServerHandshake>, Immovable {
 
   /// Drops the client if it is unidentified, and its next message has been due since before `time`.
   void drop_if_silent_since(Clock::time_point time);
+  /// Whether it may be about to open the descriptors of a lane within this host. A silent client soon stops counting.
+  [[nodiscard]] bool needs_descriptors(Clock::time_point now) const noexcept {
+    return has_local_steps_ && (!unidentified_ || now - accepted_at_ < std::chrono::milliseconds{200});
+  }
 
  private:
   /// Counts the client in `ListenerState::unidentified` for as long as this object lives.
@@ -53,6 +57,8 @@ class ServerHandshake : public Link<ServerHandshake>, Immovable {
   HandshakeSocket channel_;
   std::optional<Unidentified> unidentified_;
   Purpose purpose_ = Purpose::unknown;
+  Clock::time_point accepted_at_ = Clock::now();
+  bool has_local_steps_ = true;
   tcp::LaneSetup tcp_;
   bool is_join_target_ = false;  // Whether the entry in the listener's join registry is this handshake's to remove.
   TimedTask task_;

@@ -153,6 +153,12 @@ void TransportNegotiator::check() const {
   }
 }
 
+bool TransportNegotiator::has_local_steps() const noexcept {
+  return std::ranges::any_of(candidates_, [](const Candidate& each) {
+    return each.traits().is_host_local && each.state > State::ruled_out && each.state < State::declined;
+  });
+}
+
 bool TransportNegotiator::needs_tcp_lane() const noexcept {
   return frame_carrier_ == nullptr || frame_carrier_->traits().role == TransportRole::over_tcp;
 }

@@ -31,6 +31,8 @@ class TransportNegotiator {
   void check() const;
   /// Whether the connection needs the tcp lane, for its data or under another lane.
   [[nodiscard]] bool needs_tcp_lane() const noexcept;
+  /// Whether a transport for peers on this host has steps left, in which it opens descriptors.
+  [[nodiscard]] bool has_local_steps() const noexcept;
   /// The connection, with all lanes that do not need the tcp lane.
   Connection conclude(std::string name, const WireName& worker, Proof proof);
   /// If `needs_tcp_lane`: adds the lane for frames, which is the tcp lane on `first` or is made over it.

@@ -121,7 +121,8 @@ void PeerLink::answer_challenge(const Greeting& greeting) {
   const std::string prefix = concat("/memfd:", challenge_name);
   std::array<char, 80> target{};
   std::uint64_t secret = 0;
-  if (::readlink(path.c_str(), target.data(), target.size() - 1) > 0 && std::string_view{target.data()}.starts_with(prefix))
+  if (::readlink(path.c_str(), target.data(), target.size() - 1) > 0 &&
+      std::string_view{target.data()}.starts_with(prefix))
     std::from_chars(&target[prefix.size()], target.end(), secret);
   header().proofs[side_] = secret;
   is_trusted_by_peer_ = secret != 0;

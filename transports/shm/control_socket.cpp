@@ -84,8 +84,7 @@ bool ControlSocket::receive() {
 
   for (unsigned budget = 256; budget != 0; --budget) {
     ControlMessage message{};
-    local::Received received =
-        local::receive_message(link_.socket(), std::as_writable_bytes(std::span{&message, 1}));
+    local::Received received = local::receive_message(link_.socket(), std::as_writable_bytes(std::span{&message, 1}));
     if (received.status == local::Received::Status::ended) return false;
     if (received.status == local::Received::Status::empty) break;
     if (received.size != sizeof message || message.kind > ControlMessage::Kind::counter_moved) {

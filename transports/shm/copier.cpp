@@ -135,9 +135,12 @@ Copier::Outcome Copier::copy_for_peer(Bytes frame, bool may_pull) {
   if (request.file != 0 && memory_.state_of(request.file) < PeerMemory::FileState::mapped) control_.receive();
 
   std::atomic<std::uint64_t>& word = link_.theirs().remote_copies[request.index].state;
-  const auto in_phase = [&](CopyState::Phase phase) { return CopyState{.phase = phase, .ticket = request.ticket}.pack(); };
+  const auto in_phase = [&](CopyState::Phase phase) {
+    return CopyState{.phase = phase, .ticket = request.ticket}.pack();
+  };
   // Sequentially consistent: either this claim or the requester's `PeerCopyRequests::take_back` succeeds, never both.
-  if (std::uint64_t seen = in_phase(CopyState::posted); !word.compare_exchange_strong(seen, in_phase(CopyState::copying)))
+  if (std::uint64_t seen = in_phase(CopyState::posted);
+      !word.compare_exchange_strong(seen, in_phase(CopyState::copying)))
     return {};
   // The permit leaves the ticket out, since only this thread ever sets that phase.
   const Outcome outcome = serve(request, frame, {&word, CopyState::copying, link_.theirs().is_closed}, may_pull);

@@ -57,7 +57,7 @@ class Copier : Immovable {
     Refusal refusal = Refusal::none;
     int pull_error = 0;                     ///< Set if the kernel has stopped allowing process_vm_readv.
     ProtocolViolation violation = nullptr;  ///< Set if the peer's request is malformed.
-    const char* fallback = nullptr;  ///< Why the chunk is unusable, if that has not been reported elsewhere.
+    const char* fallback = nullptr;         ///< Why the chunk is unusable, if that has not been reported elsewhere.
   };
 
   Copier(KeyTable& keys, const RingLink& link, PeerMemory& memory, ControlSocket& control) noexcept

@@ -70,7 +70,8 @@ class RingLink final : public local::PeerLink, public DirectPeer {
   [[nodiscard]] Ring& incoming() const noexcept { return shared<Layout>().rings[1 - side()]; }
 
   [[nodiscard]] bool is_using(std::uint64_t entry) const noexcept override {
-    // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in `PeerMemory::Announcement`.
+    // Sequentially consistent: it follows the withdrawal, and pairs with the announcement in
+    // `PeerMemory::Announcement`.
     const std::uint64_t id = theirs().entry_in_use.load();
     hint_acquire(&theirs().entry_in_use);
     if (id == 0 || (entry != 0 && id != entry) || has_ended()) return false;

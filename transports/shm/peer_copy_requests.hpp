@@ -31,7 +31,8 @@ class PeerCopyRequests : Immovable {
     chunk.lane_mark = ++tickets_;
     words_in_use_ |= 1U << chunk.lane_state;
     chunks_.push_back(&chunk);
-    word_of(chunk).store(in_phase(chunk, CopyState::posted), std::memory_order_relaxed);  // Relaxed: the frame's commit publishes it.
+    word_of(chunk).store(in_phase(chunk, CopyState::posted),
+                         std::memory_order_relaxed);  // Relaxed: the frame's commit publishes it.
     Copier::write_request(frame, chunk, chunk.lane_state, tickets_);
     ring_.commit(Slot::for_the_lane);
     control_.wake_peer(Side::wake_for_frames);
@@ -75,7 +76,8 @@ class PeerCopyRequests : Immovable {
   }
   /// Gives up a withdrawn copy that the peer has not ended, but can no longer go on with.
   Chunk* give_up(bool has_peer_ended) noexcept {
-    return forget([&](const Chunk& chunk) { return grace_of(chunk) && (has_peer_ended || grace_of(chunk)->is_over()); });
+    return forget(
+        [&](const Chunk& chunk) { return grace_of(chunk) && (has_peer_ended || grace_of(chunk)->is_over()); });
   }
 
  private:

@@ -26,29 +26,29 @@ constexpr std::size_t bytes_per_check = 64 * kib;
 // Label 9 is the kernel's `struct rseq_cs`: the sequence runs from 1 to 2, and restarts at 8, which has to follow
 // glibc's signature. Afterwards `ran` is 0 if the permit did not hold. The permit's members are reached through one
 // register, since a system call leaves few.
-#define WEFT_IF_PERMITTED(body)                                                                  \
-  ".pushsection .data.rel.ro.weft_rseq, \"aw?\"\n .balign 32\n"                                  \
-  "9: .long 0, 0\n .quad 1f, 2f - 1f, 8f\n .popsection\n"                                        \
-  "jmp 8f\n .byte 0x0f, 0xb9, 0x3d\n .long 0x53053053\n"                                         \
-  "8: leaq 9b(%%rip), %[ran]\n movq %[ran], %%fs:8(%[area])\n"                                   \
+#define WEFT_IF_PERMITTED(body)                                                                   \
+  ".pushsection .data.rel.ro.weft_rseq, \"aw?\"\n .balign 32\n"                                   \
+  "9: .long 0, 0\n .quad 1f, 2f - 1f, 8f\n .popsection\n"                                         \
+  "jmp 8f\n .byte 0x0f, 0xb9, 0x3d\n .long 0x53053053\n"                                          \
+  "8: leaq 9b(%%rip), %[ran]\n movq %[ran], %%fs:8(%[area])\n"                                    \
   "1: movq (%[permit]), %[ran]\n movl (%[ran]), %k[ran]\n cmpl 16(%[permit]), %k[ran]\n jne 3f\n" \
-  "movq 8(%[permit]), %[ran]\n cmpb $0, (%[ran])\n jne 3f\n" body                                \
+  "movq 8(%[permit]), %[ran]\n cmpb $0, (%[ran])\n jne 3f\n" body                                 \
   "\n2: jmp 4f\n 3: xorl %k[ran], %k[ran]\n 4: movq $0, %%fs:8(%[area])\n"
 #define WEFT_PERMIT_OUTPUTS [ran] "=&r"(ran)
 #define WEFT_PERMIT_INPUTS [permit] "r"(this), [area] "r"(__rseq_offset)
-#define WEFT_COPY_LINES(store)                                                                                        \
-  asm volatile(WEFT_IF_PERMITTED("cmpq %[size], %[at]\n jae 2f\n"                                                     \
-                                 "5: vmovdqu (%[from], %[at]), %%ymm0\n vmovdqu 32(%[from], %[at]), %%ymm1\n" store   \
-                                 " %%ymm0, (%[to], %[at])\n" store " %%ymm1, 32(%[to], %[at])\n"                      \
-                                 "addq $64, %[at]\n cmpq %[size], %[at]\n jb 5b") "vzeroupper"                        \
-               : WEFT_PERMIT_OUTPUTS, [at] "+&r"(at)                                                                  \
-               : WEFT_PERMIT_INPUTS, [to] "r"(to), [from] "r"(from), [size] "r"(size)                                 \
-               : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",      \
+#define WEFT_COPY_LINES(store)                                                                                      \
+  asm volatile(WEFT_IF_PERMITTED("cmpq %[size], %[at]\n jae 2f\n"                                                   \
+                                 "5: vmovdqu (%[from], %[at]), %%ymm0\n vmovdqu 32(%[from], %[at]), %%ymm1\n" store \
+                                 " %%ymm0, (%[to], %[at])\n" store " %%ymm1, 32(%[to], %[at])\n"                    \
+                                 "addq $64, %[at]\n cmpq %[size], %[at]\n jb 5b") "vzeroupper"                      \
+               : WEFT_PERMIT_OUTPUTS, [at] "+&r"(at)                                                                \
+               : WEFT_PERMIT_INPUTS, [to] "r"(to), [from] "r"(from), [size] "r"(size)                               \
+               : "memory", "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",    \
                  "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
-#define WEFT_APPLY(instruction)                                          \
-  asm volatile(WEFT_IF_PERMITTED(instruction " %[operand], (%[word])")   \
+#define WEFT_APPLY(instruction)                                             \
+  asm volatile(WEFT_IF_PERMITTED(instruction " %[operand], (%[word])")      \
                : WEFT_PERMIT_OUTPUTS, [operand] "+&r"(operand), "+&a"(seen) \
-               : WEFT_PERMIT_INPUTS, [word] "r"(word)                    \
+               : WEFT_PERMIT_INPUTS, [word] "r"(word)                       \
                : "memory", "cc")
 
 bool can_restart() noexcept {
@@ -123,9 +123,9 @@ bool Permit::apply(std::byte* word, const AtomicRequest& request, std::uint64_t&
 long Permit::pull(int process, std::span<const iovec> local, std::span<const iovec> remote) const noexcept {
   std::uintptr_t ran = 0;
   long result = SYS_process_vm_readv;
-  const std::array<std::uintptr_t, 5> arguments{
-      static_cast<std::uintptr_t>(process), reinterpret_cast<std::uintptr_t>(local.data()), local.size(),
-      reinterpret_cast<std::uintptr_t>(remote.data()), remote.size()};
+  const std::array<std::uintptr_t, 5> arguments{static_cast<std::uintptr_t>(process),
+                                                reinterpret_cast<std::uintptr_t>(local.data()), local.size(),
+                                                reinterpret_cast<std::uintptr_t>(remote.data()), remote.size()};
   // A sequence may end with a system call, since the kernel then finds the thread beyond it.
   asm volatile(WEFT_IF_PERMITTED("movq (%[all]), %%rdi\n movq 8(%[all]), %%rsi\n movq 16(%[all]), %%rdx\n"
                                  "movq 24(%[all]), %%r10\n movq 32(%[all]), %%r8\n xorl %%r9d, %%r9d\n syscall")

@@ -37,7 +37,7 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
                     .max_eager = 64 * kib,
                     .packed_frame = 64 * kib,
                     .has_shared_frames = true,
- .is_peer_trusted = is_peer_trusted,
+                    .is_peer_trusted = is_peer_trusted,
                     .has_direct_send = true,
                     .has_caching_paths = true,
                     .max_segments = max_iovecs,
@@ -49,7 +49,8 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
                     .routes = {},
                     .remarks = {}};
   if (!is_peer_trusted)
-    lane.remarks.emplace_back("the peer cannot open this process's /proc/PID/fd, so it maps only regions that are wholly open");
+    lane.remarks.emplace_back(
+        "the peer cannot open this process's /proc/PID/fd, so it maps only regions that are wholly open");
   constexpr KindSet shared{MemoryKind::shared};
   constexpr KindSet heap{MemoryKind::heap};
   for (const Direction direction : {Direction::write, Direction::read}) {

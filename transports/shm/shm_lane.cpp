@@ -349,7 +349,8 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
       if (outcome && outcome->pull_error != 0) {
         stop_pulling(pull_.here, concat("here: ", system_message(outcome->pull_error)));
       }
-      if (outcome && outcome->fallback != nullptr && std::exchange(last_fallback_, outcome->fallback) != outcome->fallback)
+      if (outcome && outcome->fallback != nullptr &&
+          std::exchange(last_fallback_, outcome->fallback) != outcome->fallback)
         sink_->on_fallback(outcome->fallback);
       // The chunk waits for its memory file. If it failed because the peer is gone, it waits for the lane to close, so
       // that the loss is what gets reported.
@@ -455,7 +456,8 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     WEFT_ASSERT(state_ == State::closing);
     const bool has_ended = link_->has_ended();
     for (List<Chunk>* list : {&own_, &unmapped_, &unposted_}) dropped_.splice(dropped_.end(), *list);
-    while (Chunk* chunk = remote_copies_.take_back([](const Chunk& /*any*/) { return true; })) dropped_.push_back(*chunk);
+    while (Chunk* chunk = remote_copies_.take_back([](const Chunk& /*any*/) { return true; }))
+      dropped_.push_back(*chunk);
     remote_copies_.withdraw_all();
     for (;;) {
       Chunk* chunk = pop_front(dropped_);

@@ -89,8 +89,9 @@ class ShmNegotiation final : public local::LinkNegotiation {
 
   std::unique_ptr<Lane> make_lane(std::unique_ptr<Lane> /*tcp*/) override {
     // A process can make a read of its memory wait for ever, so an end pulls only from a peer that it trusts.
-    const PullRights pull{no_pull_here_.empty() && link().trusts_peer(),
-                          no_pull_there_.empty() && link().is_trusted_by_peer() && copy_choice() != ShmCopyChoice::ring};
+    const PullRights pull{no_pull_here_.empty() && link().trusts_peer(), no_pull_there_.empty() &&
+                                                                             link().is_trusted_by_peer() &&
+                                                                             copy_choice() != ShmCopyChoice::ring};
     return shm::make_lane(environment_, std::make_shared<RingLink>(std::move(link())), pull);
   }
 

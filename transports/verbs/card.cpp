@@ -6,17 +6,11 @@
 
 #include <bit>
 
+#include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail::verbs {
 namespace {
-
-/// Forks are counted because comparing process ids would take a system call for each rendezvous.
-unsigned forks_so_far() noexcept {
-  static std::atomic<unsigned> forks{0};
-  [[maybe_unused]] static const int hooked = ::pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  return forks;
-}
 
 /// Any peer may use a registration's rkey, which is easy to guess and soon reused. So its address is what a peer has to
 /// know. The shift keeps huge pages aligned.
@@ -38,7 +32,7 @@ Owned<ibv_device*> list_devices() {
 
 }  // namespace
 
-Card::Card(ibv_device* device) : forks_(forks_so_far()), context_(ibv_open_device(device)) {
+Card::Card(ibv_device* device) : forks_(forks_so_far), context_(ibv_open_device(device)) {
   if (!context_) {
     make_error(Errc::unreachable, "it cannot be opened: ", system_message(errno),
                ". Check the rights on /dev/infiniband")
@@ -88,7 +82,7 @@ Registration Card::register_memory(std::byte* data, std::size_t size, unsigned a
   throw_device_error(context(), concat("register ", gpu != nullptr ? "a piece" + no_dma_buf : "memory"), error);
 }
 
-bool Card::is_inherited() const noexcept { return forks_ != forks_so_far(); }
+bool Card::is_inherited() const noexcept { return forks_ != forks_so_far; }
 
 /// Records an event, and says whether the listeners have to be woken for it.
 bool Card::note(const ibv_async_event& event) {

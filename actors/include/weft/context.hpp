@@ -40,7 +40,7 @@ class Context {
   [[nodiscard]] Region allocate(std::size_t size, Access access = Access::read_write) const;
 
   /// Makes the caller's memory a region, on the host or on a GPU.
-  /// Keep it alive until the region is destroyed and its operations are done.
+  /// Keep it alive until the region is destroyed and its operations are done. Read-only pages get no write access.
   [[nodiscard]] Region register_memory(MutableBuffer memory, Access access = Access::read_write) const;
   /// Memory that must not be written, by peers or by local reads into it.
   [[nodiscard]] Region register_read_only(ConstBuffer memory) const;

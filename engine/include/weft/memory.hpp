@@ -90,7 +90,7 @@ class Grant {
   [[nodiscard]] Key key() const&& = delete;  ///< The key of a temporary would end with the statement.
 
   /// Completes when nothing more can land or be read through the grant; later use fails with `Errc::revoked`.
-  /// If a peer that has the memory mapped is stopped in mid-copy, this waits for it to go on or die.
+  /// A peer that is stopped in mid-copy holds this up for about 0.1 s, but a copy on a GPU until it has ended.
   /// Any thread may call, and no worker needs to run. Cancelling ends the wait, never the revocation.
   Future<void> revoke();
 
