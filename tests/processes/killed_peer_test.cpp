@@ -1,6 +1,5 @@
 // A peer that is killed at an awkward moment, or leaves a forked child behind: nothing waits for it, nothing of it
 // stays, and it can start again at once.
-#include "engine/support/system.hpp"
 #include "processes/holdings.hpp"
 #include "processes/party.hpp"
 #include "support/scratch_folder.hpp"
@@ -208,9 +207,7 @@ TEST_P(KilledPeer, IsNoticedThoughAChildWasForkedFromItsInlineWorker) {
 WEFT_ON_EVERY_LANE(KilledPeer);
 
 TEST(Daemon, GoesOnWithTheInlineWorkerOfAParentThatHasExited) {
-#ifdef WEFT_THREAD_SANITIZER
-  GTEST_SKIP() << "ThreadSanitizer allows no thread in a forked child, so that gets no sockets";
-#endif
+  if (thread_sanitized) GTEST_SKIP() << "ThreadSanitizer allows no thread in a child, so that is lent no sockets";
   Host host{{{"transports", "tcp"}}};
   Child starter{[](const Channel& parent) {
     Visitor side{parent, Mode::inline_progress};

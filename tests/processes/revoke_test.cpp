@@ -2,7 +2,6 @@
 #include "processes/holdings.hpp"
 #include "processes/party.hpp"
 #include "processes/tripwire.hpp"
-#include "transports/shm/permit.hpp"
 
 namespace weft::test {
 namespace {
@@ -49,14 +48,14 @@ WEFT_ON_EVERY_LANE(RevokeUnderLoad);
 class RevokeWithAStoppedWriter : public ::testing::TestWithParam<std::size_t> {
  protected:
   void SetUp() override {
-    if (!detail::shm::can_restart()) GTEST_SKIP() << "without rseq, a peer never writes through a grant by itself";
+    if (!has_rseq()) GTEST_SKIP() << "without rseq, a peer never writes through a grant by itself";
     child.emplace([](const Channel& parent) {
       const Visitor visitor{parent, Mode::inline_progress};
       const RemoteRegion target = hear_key(parent, visitor);
       const auto piece = hear_choice<std::size_t>(parent);
       const Region source = visitor.context.register_memory(map_pattern(long_size, 1));
       std::vector<Element> list;
-      for (std::size_t at = 0; at < long_size; at += std::max<std::size_t>(2 * piece, KiB))
+      for (std::size_t at = 0; at + piece <= long_size; at += std::max<std::size_t>(2 * piece, KiB))
         list.emplace_back(source.slice(at, piece), target.slice(at, piece));
       lay_tripwire_in(source.bytes());
       EXPECT_TRUE(fails(visitor.peer.put(list), {Errc::revoked, Errc::closed, Errc::peer_lost}));
@@ -94,7 +93,7 @@ TEST_P(RevokeWithAStoppedWriter, DoesSoAfterTheConnectionIsCut) {
 INSTANTIATE_TEST_SUITE_P(Pieces, RevokeWithAStoppedWriter, ::testing::Values(8, 40, 3000, long_size));
 
 TEST(RevokeWithAStoppedPeer, ItsAtomicIsNotApplied) {
-  if (!detail::shm::can_restart()) GTEST_SKIP() << "without rseq, a peer never writes through a grant by itself";
+  if (!has_rseq()) GTEST_SKIP() << "without rseq, a peer never writes through a grant by itself";
   Host host{{{"transports", "shm"}}};
   const Region words = host.memory(Memory::allocated, 4 * KiB);
   Grant grant = words.grant();

@@ -1,7 +1,6 @@
 // A peer that is alive but stands still, as under a debugger or SIGSTOP.
 #include "processes/party.hpp"
 #include "processes/tripwire.hpp"
-#include "transports/shm/permit.hpp"
 
 namespace weft::test {
 namespace {
@@ -131,7 +130,7 @@ WEFT_ON_EVERY_LANE(StoppedListener);
 class StoppedInMidCopy : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (!detail::shm::can_restart()) GTEST_SKIP() << "without rseq, a peer makes no copy that it would have to stop";
+    if (!has_rseq()) GTEST_SKIP() << "without rseq, a peer makes no copy that it would have to stop";
   }
 
   /// Returns the memory of a child whose core will stop when it next helps with a copy.

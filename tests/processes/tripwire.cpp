@@ -5,6 +5,9 @@
 
 #include <sys/mman.h>
 #include <unistd.h>
+#if __has_include(<sys/rseq.h>)
+#include <sys/rseq.h>
+#endif
 
 #include <atomic>
 #include <csignal>
@@ -51,6 +54,14 @@ void lay_tripwire_over(std::span<std::byte> pages) {
   wire = pages.data();
   wire_size = pages.size();
   ::mprotect(pages.data(), pages.size(), PROT_NONE);
+}
+
+bool has_rseq() {
+#if defined(__x86_64__) && __has_include(<sys/rseq.h>)
+  return __rseq_size != 0;
+#else
+  return false;
+#endif
 }
 
 }  // namespace weft::test

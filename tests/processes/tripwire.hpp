@@ -16,4 +16,7 @@ void lay_tripwire_in(std::span<std::byte> bytes);
 /// The same for an access to any of `pages`. Other mappings of the same memory stay as they are.
 void lay_tripwire_over(std::span<std::byte> pages);
 
+/// Whether a peer makes copies that it may have to stop, which takes restartable sequences.
+bool has_rseq();
+
 }  // namespace weft::test
