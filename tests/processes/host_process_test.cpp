@@ -420,6 +420,24 @@ TEST(HostPages, ThatAreReadOnlyAreNeverOpenedForWriting) {
   }
 }
 
+TEST(HostPages, AreCheckedOnAKernelThatOnlyListsItsMappings) {
+  if (with_verbs) GTEST_SKIP() << "verbs needs ioctl";
+  const Child child{[](const Channel& parent) {
+    const bool is_confined = forbid_system_call(SYS_ioctl);
+    parent.tell(is_confined ? "confined" : "free");
+    if (!is_confined) return;
+    const Context context;
+    const std::span<std::byte> bytes = map_pattern(4 * MiB, 1);
+    const auto rights = [&] { return context.import_key(context.register_memory(bytes).key()).access(); };
+    EXPECT_EQ(rights(), Access::read_write);
+    ASSERT_EQ(::mprotect(&bytes[MiB], MiB, PROT_READ), 0);
+    EXPECT_EQ(rights(), Access::read);
+    ASSERT_EQ(::munmap(&bytes[3 * MiB], MiB / 2), 0);
+    EXPECT_TRUE(fails(attempt(rights), Errc::invalid_argument, "readable"));
+  }};
+  if (child.hear() == "free") GTEST_SKIP() << "this system does not let a process set a seccomp filter";
+}
+
 TEST(HostForks, AChildMakesItsOwnContextWhateverTheOtherThreadsWereDoing) {
   if (sanitized) GTEST_SKIP() << "the sanitizers' own locks do not survive a fork";
   const std::jthread busy{[](const std::stop_token& stop) {
