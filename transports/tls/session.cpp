@@ -7,6 +7,7 @@
 #include <openssl/ssl.h>
 
 #include "engine/settings/key_value_file.hpp"
+#include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -101,8 +102,7 @@ class PemFile {
 struct TlsCallbacks {
   /// Never destroyed, as workers may still run while the process exits.
   static const TlsCallbacks& get() {
-    static const auto* const shared = new TlsCallbacks;
-    return *shared;
+    return *made_once([] { return new TlsCallbacks; });
   }
 
   TlsCallbacks() {
