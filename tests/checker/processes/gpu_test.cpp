@@ -55,8 +55,8 @@ TEST_P(GpuMemoryChecker, APoolHoldsOnlyWhatItMay) {
   if (!test::why_no_gpu().empty()) GTEST_SKIP() << test::why_no_gpu();
   using enum MemoryKind;
   Scale scale = real_scale({gpu, gpu, gpu_virtual, gpu_pool}, {gpu, gpu, gpu_virtual, heap, allocated});
-  // The simulated GPU is a thread of its process, and stops with it. A real one goes on.
-  scale.may_wait_for_stopped |= test::is_simulated();
+  // A node may stop between announcing a copy and launching it, and the simulated GPU stops with its process.
+  scale.may_wait_for_stopped = true;
   check_processes(GetParam(), scale, spawn_on_gpu);
 }
 
