@@ -428,7 +428,10 @@ TEST(HostPages, AreCheckedOnAKernelThatOnlyListsItsMappings) {
     if (!is_confined) return;
     const Context context;
     const std::span<std::byte> bytes = map_pattern(4 * MiB, 1);
-    const auto rights = [&] { return context.import_key(context.register_memory(bytes).key()).access(); };
+    const auto rights = [&] {
+      const Region region = context.register_memory(bytes);
+      return context.import_key(region.key()).access();
+    };
     EXPECT_EQ(rights(), Access::read_write);
     ASSERT_EQ(::mprotect(&bytes[MiB], MiB, PROT_READ), 0);
     EXPECT_EQ(rights(), Access::read);
