@@ -1,11 +1,8 @@
 // Ordering after a stream. An event is polled: a host function would never run once the context has failed.
 #include <weft/cuda.hpp>
 
-#include "actors/worker/worker_core.hpp"
-#include "device/cuda/device.hpp"
-#include "device/cuda/driver.hpp"
+#include "device/actor/handle_setup.hpp"
 #include "device/cuda/pointers.hpp"
-#include "engine/runtime/timed_poller.hpp"
 
 namespace weft {
 namespace detail::cuda {
@@ -122,11 +119,9 @@ class After final : public Operation<void>, WorkerCore::StopListener {
 
 Future<void> after(const Worker& worker, CUstream_st* stream, int gpu) {
   using namespace detail;
-  const std::shared_ptr<WorkerCore>& core = Internals::core(worker);
-  if (!core) return Future<void>{make_error(Errc::invalid_argument, "after: the worker was moved from")};
-  auto event = attempt([&] { return std::make_unique<cuda::Event>(stream, gpu); });
-  if (!event) return Future<void>{make_error(code_of(event.failure()), "after: ", event.message())};
-  return launch<cuda::After>(*core->executor, *core, std::move(*event));
+  return cuda::start_setup<void>("after", worker, [&](WorkerCore& core) {
+    return launch<cuda::After>(*core.executor, core, std::make_unique<cuda::Event>(stream, gpu));
+  });
 }
 
 bool is_idle(CUstream_st* stream, int gpu) {

@@ -24,9 +24,7 @@ Error first_failure(const ListState& list) {
   for (const PostBatcher& batcher : list.batchers) {
     if (batcher.loss()) return batcher.loss();
     // What a kernel wrote itself is not acknowledged, so it is in doubt.
-    const auto is_its = [&](const ListState::MappedKey& key) { return key.batcher == &batcher; };
-    if (batcher.refusal() && code_of(batcher.refusal()) != Errc::closed &&
-        std::ranges::any_of(list.mapped_keys, is_its))
+    if (batcher.refusal() && code_of(batcher.refusal()) != Errc::closed && !batcher.mapped_keys.empty())
       return batcher.refusal();
   }
   return {};
@@ -98,7 +96,7 @@ void DeviceActor::drop(ListState& list) {
   if (!list.has_queued || list.channels->is_closed()) {
     return remove(list, {Errc::closed, "the device list was dropped"});
   }
-  dropped_lists_.push_back({&list, list.channels->positions()});
+  dropped_lists_.emplace_back(&list, list.channels->positions());
   keep_polling();
 }
 
@@ -171,10 +169,10 @@ bool DeviceActor::settle() {
     barrier.on_passed(first_failure(*barrier.list_));
     has_worked = true;
   }
-  std::erase_if(dropped_lists_, [&](const DroppedList& leaving) {
-    ListState& list = *leaving.list;
+  std::erase_if(dropped_lists_, [&](const auto& leaving) {
+    ListState& list = *leaving.first;
     const bool is_over =
-        list.channels->is_done(leaving.positions) && std::ranges::all_of(list.batchers, &PostBatcher::is_idle);
+        list.channels->is_done(leaving.second) && std::ranges::all_of(list.batchers, &PostBatcher::is_idle);
     const bool is_awaited =
         std::ranges::any_of(barriers_, [&](const Barrier& barrier) { return barrier.list_ == &list; });
     if ((!is_over && !list.channels->is_closed()) || is_awaited) return false;
@@ -192,18 +190,19 @@ void DeviceActor::keep_looking() {
 
 void DeviceActor::look_at(ListState& list) const {
   for (PostBatcher& batcher : list.batchers) {
-    if (Peer* peer = batcher.peer(); peer != nullptr && peer->has_ended() && !batcher.refusal()) {
+    if (batcher.refusal()) continue;
+    Peer* peer = batcher.peer();
+    if (peer != nullptr && peer->has_ended()) {
       const Error cause = peer->why_not_open();
       batcher.refuse(make_error(code_of(cause), "put to ", peer->name, ": ", cause.message()));
+      continue;
     }
-  }
-  for (const ListState::MappedKey& key : list.mapped_keys) {
-    if (key.batcher->refusal()) continue;
-    const Peer* peer = key.batcher->peer();
-    const bool is_live = peer == nullptr ? worker_.domain.keys.public_table().is_live(key.handle.id())
-                                         : static_cast<IpcLane*>(peer->gpu_lane())->is_live(key.handle);
-    if (!is_live) key.batcher->refuse(why_refused(Refusal::gone, false));
-    if (key.import && key.import->is_freed) key.batcher->refuse(why_refused(Refusal::freed, false));
+    for (const auto& [key, mapping] : batcher.mapped_keys) {
+      const bool is_live = peer == nullptr ? worker_.domain.keys.public_table().is_live(key.id())
+                                           : static_cast<IpcLane*>(peer->gpu_lane())->is_live(key);
+      if (!is_live) batcher.refuse(why_refused(Refusal::gone, false));
+      if (mapping && mapping->is_freed) batcher.refuse(why_refused(Refusal::freed, false));
+    }
   }
 }
 

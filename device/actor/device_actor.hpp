@@ -66,11 +66,6 @@ class DeviceActor final : public WorkerCore::KernelQueues, TimedPoller {
   void drop(CountersState& counters);
 
  private:
-  struct DroppedList {
-    ListState* list;
-    ChannelSet::Positions positions;
-  };
-
   explicit DeviceActor(WorkerCore& worker) : TimedPoller(worker.loop()), worker_(worker) {}
   ~DeviceActor() = default;
 
@@ -88,8 +83,8 @@ class DeviceActor final : public WorkerCore::KernelQueues, TimedPoller {
   WorkerCore& worker_;
   std::map<std::uint8_t, std::shared_ptr<ChannelSet>> channels_;
   ListTable lists_;
-  std::vector<ListState*> queued_;  // Those that kernels may post through.
-  std::vector<DroppedList> dropped_lists_;
+  std::vector<ListState*> queued_;                                           // Those that kernels may post through.
+  std::vector<std::pair<ListState*, ChannelSet::Positions>> dropped_lists_;  // Each with the end of its posts.
   std::vector<std::shared_ptr<CountersState>> counters_;
   List<Barrier> barriers_;
   std::uint32_t last_id_ = 0;

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <deque>
+#include <unordered_map>
 
 #include "device/actor/post_batcher.hpp"
 #include "device/cuda/driver_thread.hpp"
-#include "device/ipc/import.hpp"
 
 namespace weft::detail::cuda {
 
@@ -19,12 +19,6 @@ struct ListState : Immovable {
     std::uint64_t offset;
     std::uint64_t size;
   };
-  /// A key that kernels write through themselves, so that nothing refuses them when it has died.
-  struct MappedKey {
-    PostBatcher* batcher;
-    Handle handle;
-    std::shared_ptr<const Import> import;
-  };
 
   std::optional<UnmapPause> pause;  ///< Not before it is mapped, which may need an old mapping closed.
   std::optional<KernelMemory> on_gpu;
@@ -33,7 +27,6 @@ struct ListState : Immovable {
 
   std::deque<PostBatcher> batchers;
   std::vector<Target> targets;
-  std::vector<MappedKey> mapped_keys;
   bool has_queued = false;  ///< Whether kernels may post through it at all.
   std::uint32_t id = 0;
 };

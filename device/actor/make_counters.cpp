@@ -20,7 +20,7 @@ class Counters final : public CountersCore {
     if (status != nullptr && PointerFacts::of(status).memory_type == 0)
       Error{Errc::invalid_argument, "wait_on: the status must be in GPU memory or pinned"}.raise();
     const InContext in{device_.context()};
-    device_.launch(stream, 1, 1, kernels::Wait{handle, target, limit_ns, status, index});
+    device_.launch(Stream{.handle = stream}, 1, 1, kernels::Wait{handle, target, limit_ns, status, index});
   }
 
  private:

@@ -1,9 +1,10 @@
-// Making a device list: its elements are checked on the caller's thread, and given their routes on the worker.
+// Making, flushing and dropping a device list. Its elements are checked on the caller's thread, and given their routes
+// on the worker.
 #include <map>
 #include <ranges>
 
 #include "device/actor/handle_setup.hpp"
-#include "device/actor/list.hpp"
+#include "device/api/backend.hpp"
 #include "device/ipc/ipc_lane.hpp"
 
 namespace weft {
@@ -12,6 +13,46 @@ namespace {
 
 using device::detail::PeerStatus;
 constexpr const char* operation_name = "make_device_list";
+
+class ListFlush final : public Operation<void>, DeviceActor::Barrier {
+ public:
+  ListFlush(WorkerCore& worker, std::shared_ptr<ListState> list)
+      : Operation(*worker.executor), worker_(worker), list_(std::move(list)) {}
+
+ private:
+  void start() override {
+    if (worker_.is_stopping()) return on_passed(WorkerCore::destroyed());
+    DeviceActor::of(worker_).await(*this, *list_);
+  }
+  void stop(Errc reason) override {
+    unlink();
+    on_passed(stopped(reason));
+  }
+  void on_passed(const Error& cause) override {
+    Error named = cause ? error(cause) : Error{};
+    list_.reset();
+    if (named) return finish_with(std::move(named));
+    finish();
+  }
+  [[nodiscard]] std::string describe() const override { return "flush of a device list"; }
+
+  WorkerCore& worker_;
+  std::shared_ptr<ListState> list_;
+};
+
+/// For a list that the worker's device actor has.
+class OpenList final : public ListCore {
+ public:
+  OpenList(WorkerCore& worker, std::shared_ptr<ListState> state)
+      : worker_(worker.shared_from_this()), state_(std::move(state)) {}
+  ~OpenList() override { drop_on_worker(*worker_, std::move(state_)); }
+
+  Future<void> flush() override { return launch<ListFlush>(*worker_->executor, *worker_, state_); }
+
+ private:
+  std::shared_ptr<WorkerCore> worker_;
+  std::shared_ptr<ListState> state_;
+};
 
 struct CheckedElement {
   std::byte* local;  ///< Null if it has none.
@@ -112,7 +153,7 @@ class MakeList final : public HandleSetup<DeviceList> {
       way.key = static_cast<std::uint32_t>(batcher.keys.size());
       Internals::state(batcher.keys.emplace_back()) = Ref<Counted>{element.remote.detail_region()};
       const bool is_mapped = way.reach.is_mapped();
-      if (is_mapped) state_->mapped_keys.push_back({&batcher, element.key().handle, way.reach.import});
+      if (is_mapped) batcher.mapped_keys.emplace_back(element.key().handle, way.reach.import);
       if (const auto& target = way.reach.in_process; is_mapped && target)
         allocations_.emplace(target->first_buffer, *target);
       state_->has_queued |= !way.reach.takes_atomics();

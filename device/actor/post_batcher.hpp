@@ -8,6 +8,7 @@
 #include <weft/endpoint.hpp>
 
 #include "device/actor/batch.hpp"
+#include "device/ipc/import.hpp"
 #include "engine/memory/region_state.hpp"
 
 namespace weft::detail::cuda {
@@ -25,6 +26,8 @@ class PostBatcher : Immovable {
 
   [[nodiscard]] Peer* peer() const noexcept;
   std::vector<RemoteRegion> keys;
+  /// Those that kernels write through themselves, so that nothing refuses them when one has died.
+  std::vector<std::pair<Handle, std::shared_ptr<const Import>>> mapped_keys;
 
   /// The batch that takes operations now. Batches are numbered from 1.
   Batch& filling() {

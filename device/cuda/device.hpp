@@ -82,11 +82,6 @@ class Device : Immovable {
   /// The bound on the grid of a copy kernel for such a move.
   [[nodiscard]] std::uint64_t most_blocks(GpuMove move, const Config& config) const noexcept;
 
-  /// In the primary context.
-  template <class Arguments>
-  void launch(CUstream stream, std::uint64_t blocks, std::uint32_t threads, Arguments arguments) {
-    launch(kernels_for(Stream::Kind::primary), Arguments::name, stream, blocks, threads, &arguments);
-  }
   /// In the stream's context.
   template <class Arguments>
   void launch(const Stream& stream, std::uint64_t blocks, std::uint32_t threads, Arguments arguments) {

@@ -2,6 +2,8 @@
 // A chunk's `lane_mark` counts its unanswered checks.
 #pragma once
 
+#include <deque>
+
 #include "device/ipc/monitor_page.hpp"
 #include "transports/api/chunk.hpp"
 
@@ -15,7 +17,7 @@ class RangeChecker : Immovable {
     std::uint64_t size;
   };
 
-  explicit RangeChecker(const local::PeerLink& link) noexcept
+  explicit RangeChecker(const local::PeerLink& link)
       : mine_(MonitorPage::mine(link)), theirs_(MonitorPage::theirs(link)) {}
 
   /// Says that checks are about to come, so that the monitor wakes while they are being prepared.
@@ -28,11 +30,11 @@ class RangeChecker : Immovable {
 
   /// Passes on as many as the page has room for.
   void send() noexcept {
-    const std::uint64_t end = answered_ + std::min<std::uint64_t>(checks_.size() - oldest_, MonitorPage::check_slots);
+    const std::uint64_t end = answered_ + std::min<std::uint64_t>(checks_.size(), MonitorPage::check_slots);
     if (sent_ == end) return;
     // Relaxed: the counter publishes the slots.
     for (constexpr auto relaxed = std::memory_order_relaxed; sent_ != end; ++sent_) {
-      const Range& range = checks_[oldest_ + (sent_ - answered_)].range;
+      const Range& range = checks_[sent_ - answered_].range;
       MonitorPage::Check& slot = mine_.checks[sent_ % MonitorPage::check_slots];
       slot.allocation.store(range.allocation, relaxed);
       slot.offset.store(range.offset, relaxed);
@@ -45,19 +47,18 @@ class RangeChecker : Immovable {
   /// Calls `take(chunk, allocation, state)` for each new answer, and says whether there were any.
   template <class Take>
   bool take_answers(Take take) {
-    if (is_idle()) return false;
+    if (checks_.empty()) return false;
     const std::uint64_t end = std::clamp(theirs_.checks_answered.load(), answered_, sent_);
     if (end == answered_) return false;
     while (answered_ != end) {
       // Relaxed: the counter has published it.
       const RangeState state = theirs_.answers[answered_++ % MonitorPage::check_slots].load(std::memory_order_relaxed);
-      const Check check = checks_[oldest_++];
+      const Check check = checks_.front();
+      checks_.pop_front();
       if (check.chunk == nullptr) continue;
       --check.chunk->lane_mark;
       take(*check.chunk, check.range.allocation, state);
     }
-    if (2 * oldest_ >= checks_.size())
-      checks_.erase(checks_.begin(), checks_.begin() + static_cast<std::ptrdiff_t>(std::exchange(oldest_, 0)));
     send();
     return true;
   }
@@ -76,12 +77,9 @@ class RangeChecker : Immovable {
     Chunk* chunk;
   };
 
-  [[nodiscard]] bool is_idle() const noexcept { return oldest_ == checks_.size(); }
-
   MonitorPage& mine_;
   MonitorPage& theirs_;
-  PoolVector<Check> checks_;
-  std::size_t oldest_ = 0;  // The first in `checks_` that has no answer.
+  std::deque<Check, PoolAllocator<Check>> checks_;  // Those that have no answer.
   std::uint64_t sent_ = 0;
   std::uint64_t answered_ = 0;
 };
