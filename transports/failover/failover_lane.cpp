@@ -110,63 +110,50 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     Holder holder;
     std::uint32_t index;  ///< Among that member's own paths.
   };
-  struct Rejection {
-    Chunk* chunk;
-    ChunkStatus status;
-  };
 
   /// Hears one member. Each frame of a member is a packet.
-  class MemberSink : public LaneSink {
+  class MemberSink final : public LaneSink {
    public:
-    explicit MemberSink(FailoverLane& lane) noexcept : lane_(lane) {}
+    MemberSink(FailoverLane& lane, Holder member) noexcept : lane_(lane), is_primary_(member == on_primary) {}
     std::vector<std::uint32_t> lane_paths;  ///< For each path of the member, its index in the failover lane.
 
-   protected:
-    ~MemberSink() = default;
-    FailoverLane& lane_;
-
    private:
-    bool on_frame(Bytes packet) final {
+    bool on_frame(Bytes packet) override {
       lane_.on_packet(packet);
       return true;
     }
-    void on_room() final { lane_.sender_.flush_soon(); }
-    void on_chunk(Chunk& chunk, ChunkStatus status) final {
+    void on_room() override { lane_.sender_.flush_soon(); }
+    void on_chunk(Chunk& chunk, ChunkStatus status) override {
       chunk.path = lane_paths[chunk.path];
       lane_.sink_->on_chunk(chunk, status);
     }
-    void on_released(Chunk& chunk) final { lane_.sink_->on_released(chunk); }
-    void on_fallback(const std::string& reason) final { lane_.sink_->on_fallback(reason); }
-    void on_closed() final {
+    void on_released(Chunk& chunk) override { lane_.sink_->on_released(chunk); }
+    void on_fallback(const std::string& reason) override { lane_.sink_->on_fallback(reason); }
+    void on_closed() override {
       WEFT_ASSERT(lane_.open_members_ != 0);
       --lane_.open_members_;
       lane_.continue_closing();
     }
-  };
-
-  class PrimarySink final : public MemberSink {
-    using MemberSink::MemberSink;
-    void on_sent(std::uint64_t /*mark*/) override {}
-    void on_change() override { lane_.on_rails_changed(); }
-    void on_path_lost(const std::string& reason) override { lane_.report_path_lost(reason); }
-    void on_lost(const Error& cause) override { lane_.fail(cause); }
-  };
-
-  class BackupSink final : public MemberSink {
-    using MemberSink::MemberSink;
-    void on_sent(std::uint64_t mark) override { lane_.sender_.on_backup_sent(mark); }
+    void on_sent(std::uint64_t mark) override { lane_.sender_.on_backup_sent(mark); }  // The primary has no marks.
     void on_change() override {
+      if (is_primary_) return lane_.on_rails_changed();
       if (lane_.active_ == on_backup) lane_.update_capabilities();
     }
     void on_path_lost(const std::string& reason) override {
-      if (lane_.active_ == on_backup) lane_.report_path_lost(reason);
+      if (lane_.state_ == State::live && (is_primary_ || lane_.active_ == on_backup)) lane_.sink_->on_path_lost(reason);
     }
-    void on_lost(const Error& cause) override { lane_.on_backup_lost(BackupState::ended, cause); }
-    void on_unreachable(const Error& cause) override { lane_.on_backup_lost(BackupState::silent, cause); }
+    void on_lost(const Error& cause) override { on_end(BackupState::ended, cause); }
+    void on_unreachable(const Error& cause) override { on_end(BackupState::silent, cause); }
+    void on_end(BackupState how, const Error& cause) {
+      is_primary_ ? lane_.fail(cause) : lane_.on_backup_lost(how, cause);
+    }
     /// If the rails are silent too, probing them at this point makes that known by the time that the backup gives up.
     void on_doubt() override {
       if (lane_.state_ == State::live) lane_.primary_->probe_rails();
     }
+
+    FailoverLane& lane_;
+    const bool is_primary_;
   };
 
   void advance(State from, State to) noexcept {
@@ -235,7 +222,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   void reject(Chunk& chunk, ChunkStatus status) {
     chunk.failover_state = rejected;
-    rejections_.push_back({&chunk, status});
+    rejections_.emplace_back(&chunk, status);
     loop_.defer(complete_rejected_);
   }
 
@@ -302,10 +289,6 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   void report_fallback() {
     sink_->on_fallback(concat(backup_name(), " stands in for ", capabilities_.name, ": ", no_rail_));
-  }
-
-  void report_path_lost(const std::string& reason) {
-    if (state_ == State::live) sink_->on_path_lost(reason);
   }
 
   /// Only the active member's paths are up. The backup's paths are not listed before they are first needed.
@@ -431,8 +414,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   // Each of these refers only to those above it.
   std::shared_ptr<PacketPool> packets_;
-  BackupSink backup_sink_{*this};
-  PrimarySink primary_sink_{*this};
+  MemberSink backup_sink_{*this, on_backup};
+  MemberSink primary_sink_{*this, on_primary};
   std::unique_ptr<Lane> backup_;
   PacketSender sender_{loop_, *packets_, *backup_->frames(), Callback::to<&FailoverLane::on_flushed>(this)};
   std::unique_ptr<PrimaryLane> primary_;
@@ -446,7 +429,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   Holder active_ = on_primary;
   std::vector<MemberPath> member_paths_;  // One for each path in the capabilities.
-  PoolVector<Rejection> rejections_;
+  PoolVector<std::pair<Chunk*, ChunkStatus>> rejections_;
   std::string no_rail_;  // Why the primary has no rail, while it has none.
   BackupState backup_state_ = BackupState::up;
   Error backup_loss_;

@@ -8,17 +8,6 @@
 namespace weft::detail {
 namespace {
 
-HintRule connectx9_at_xdr() {
-  HintRule rule;
-  rule.pci_vendor = 0x15b3;
-  rule.pci_device = 0x1025;
-  rule.min_lane_gbps = 200;
-  rule.paths = 2;
-  rule.read_paths = 4;
-  rule.origin = "the built-in rule for ConnectX-9 at XDR speed";
-  return rule;
-}
-
 struct DeviceNameValue {
   static std::optional<std::string> parse(std::string_view text) {
     // A list or a pattern would match no device, and nothing would say so.
@@ -48,8 +37,7 @@ void store(const Assignment& given, HintRule& rule) {
 
 HintRule rule_in(const Section& section) {
   refuse_conflicts(section.assignments, folded);
-  HintRule rule;
-  rule.origin = concat("rule [", section.label, "] at ", section.source);
+  HintRule rule{.origin = concat("rule [", section.label, "] at ", section.source)};
   for (const Assignment& given : section.assignments) store(given, rule);
   if (!rule.paths && !rule.read_paths && !rule.min_chunk) {
     refuse_setting(rule.origin, " gives no hint. Add paths, read_paths or min_chunk.");
@@ -60,7 +48,12 @@ HintRule rule_in(const Section& section) {
 }  // namespace
 
 HintTable load_hints(const std::string& file) {
-  HintTable table{connectx9_at_xdr()};
+  HintTable table{{.pci_vendor = 0x15b3,
+                   .pci_device = 0x1025,
+                   .min_lane_gbps = 200,
+                   .paths = 2,
+                   .read_paths = 4,
+                   .origin = "the built-in rule for ConnectX-9 at XDR speed"}};
   if (file.empty()) return table;
 
   const KeyValueFile site = read_key_value_file(file, "WEFT_HINTS_FILE");

@@ -30,15 +30,15 @@ struct RailHints {
 
 /// Applies to the devices that fit all its conditions, and sets the hints that it names.
 struct HintRule {
-  std::optional<std::string> name;
-  std::optional<std::uint16_t> pci_vendor;
-  std::optional<std::uint16_t> pci_device;
+  std::optional<std::string> name{};
+  std::optional<std::uint16_t> pci_vendor{};
+  std::optional<std::uint16_t> pci_device{};
   double min_lane_gbps = 0;
   double min_link_gbps = 0;
 
-  std::optional<unsigned> paths;
-  std::optional<unsigned> read_paths;
-  std::optional<std::uint64_t> min_chunk;
+  std::optional<unsigned> paths{};
+  std::optional<unsigned> read_paths{};
+  std::optional<std::uint64_t> min_chunk{};
   std::string origin;
 };
 
