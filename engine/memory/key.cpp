@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <boost/algorithm/hex.hpp>
 #include <boost/crc.hpp>
-#include <charconv>
 
 #include "engine/memory/internals.hpp"
 #include "engine/support/text.hpp"
@@ -104,28 +104,18 @@ KeyFields decode_key(Bytes bytes) {
   text.remove_suffix(text.size() - (text.find_last_not_of(padding) + 1));
   if (!text.starts_with("d7") && !text.starts_with("D7")) return decode_bytes(bytes);
 
-  std::array<std::uint8_t, Key::max_size> decoded{};
-  const std::size_t size = text.size() / 2;
-  if (text.size() % 2 != 0 || size > decoded.size()) refuse("the key is damaged: it has ", text.size(), " digits");
-  for (std::size_t i = 0; i < size; ++i) {
-    const char* digits = &text[2 * i];
-    if (std::from_chars(digits, digits + 2, decoded[i], 16).ptr != digits + 2) {
-      refuse("the key is damaged: it is not hexadecimal near character ", 2 * i + 1);
-    }
-  }
-  return decode_bytes(bytes_of(decoded).first(size));
+  if (text.size() % 2 != 0 || text.size() > 2 * Key::max_size)
+    refuse("the key is damaged: it has ", text.size(), " digits");
+  if (const std::size_t at = text.find_first_not_of("0123456789abcdefABCDEF"); at != std::string_view::npos)
+    refuse("the key is damaged: it is not hexadecimal near character ", at + 1);
+  const std::string decoded = boost::algorithm::unhex(std::string{text});
+  return decode_bytes(std::as_bytes(std::span{decoded}));
 }
 
 }  // namespace detail
 
 std::string Key::text() const {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string text;
-  for (const std::byte byte : *this) {
-    text += digits[static_cast<unsigned>(byte) >> 4U];
-    text += digits[static_cast<unsigned>(byte) & 15U];
-  }
-  return text;
+  return boost::algorithm::hex_lower(std::string{reinterpret_cast<const char*>(data()), size()});
 }
 
 }  // namespace weft

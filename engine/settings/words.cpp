@@ -4,6 +4,7 @@
 #include "engine/support/text.hpp"
 
 #include <algorithm>
+#include <boost/algorithm/string.hpp>
 #include <numeric>
 #include <utility>
 
@@ -30,36 +31,21 @@ std::string_view trimmed(std::string_view text) {
 }
 
 std::string folded(std::string_view word) {
-  std::string result{trimmed(word)};
-  for (char& letter : result) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-    if (letter == '-') letter = '_';
-  }
-  return result;
+  return boost::replace_all_copy(boost::to_lower_copy(std::string{trimmed(word)}, std::locale::classic()), "-", "_");
 }
 
 std::string upper_case(std::string_view word) {
-  std::string result{word};
-  for (char& letter : result) {
-    if (letter >= 'a' && letter <= 'z') letter = static_cast<char>(letter - 'a' + 'A');
-  }
-  return result;
+  return boost::to_upper_copy(std::string{word}, std::locale::classic());
 }
 
 std::vector<std::string> split_list(std::string_view text) {
   std::vector<std::string> items;
-  for (std::size_t start = 0; start < text.size();) {
-    const auto end = std::min(text.find_first_of(", \t", start), text.size());
-    if (end > start) items.emplace_back(text.substr(start, end - start));
-    start = end + 1;
-  }
+  std::erase(boost::split(items, text, boost::is_any_of(", \t")), "");
   return items;
 }
 
 std::string joined(std::span<const std::string> words) {
-  std::string text;
-  for (const auto& word : words) text += concat(text.empty() ? "" : ", ", word);
-  return text;
+  return boost::join(std::vector(words.begin(), words.end()), ", ");
 }
 
 std::string spelling_advice(std::string_view word, std::span<const std::string> known) {

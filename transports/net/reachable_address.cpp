@@ -10,23 +10,17 @@
 namespace weft::detail {
 namespace {
 
-/// Which columns of a routing table in /proc give a route's interface and the length of its prefix.
-struct RouteFile {
-  const char* path;
-  std::size_t interface_column;
-  std::size_t mask_column;
-};
-
-/// The kernel lists routes to one destination by their metric, so the best comes first.
-void add_default_routes(const RouteFile& file, std::vector<std::string>& interfaces) {
-  std::ifstream table{file.path};
+/// Reads a routing table in /proc, which lists routes to one destination by their metric, so the best comes first.
+void add_default_routes(const char* path, std::size_t interface_column, std::size_t mask_column,
+                        std::vector<std::string>& interfaces) {
+  std::ifstream table{path};
   for (std::string line; std::getline(table, line);) {
     std::istringstream words{line};
     const std::vector<std::string> columns{std::istream_iterator<std::string>{words}, {}};
-    if (columns.size() <= std::max(file.interface_column, file.mask_column)) continue;
-    const bool is_default = columns[file.mask_column].find_first_not_of('0') == std::string::npos;
+    if (columns.size() <= std::max(interface_column, mask_column)) continue;
+    const bool is_default = columns[mask_column].find_first_not_of('0') == std::string::npos;
     // An IPv6 table ends with a default route through loopback, which rejects everything.
-    if (is_default && columns[file.interface_column] != "lo") interfaces.push_back(columns[file.interface_column]);
+    if (is_default && columns[interface_column] != "lo") interfaces.push_back(columns[interface_column]);
   }
 }
 
@@ -35,8 +29,8 @@ void add_default_routes(const RouteFile& file, std::vector<std::string>& interfa
 Address reachable_address(const Address& bound, const std::vector<std::string>& preferred_devices) {
   if (!bound.is_wildcard()) return bound;
   std::vector<std::string> best_first = preferred_devices;
-  add_default_routes({"/proc/net/route", 0, 7}, best_first);
-  add_default_routes({"/proc/net/ipv6_route", 9, 1}, best_first);
+  add_default_routes("/proc/net/route", 0, 7, best_first);
+  add_default_routes("/proc/net/ipv6_route", 9, 1, best_first);
 
   std::vector<Interface> interfaces = list_interfaces();
   // An IPv6 wildcard takes both families, and an IPv4 one only its own.
