@@ -4,13 +4,18 @@
 #include "engine/observe/log.hpp"
 #include "engine/support/assert.hpp"
 #include "transports/connect/transport_negotiator.hpp"
+#include "transports/local/unix_socket.hpp"
 #include "transports/net/sockets.hpp"
 
 namespace weft::detail {
 namespace {
 /// A fleet that keeps trying with the wrong secret must not fill the log.
 constexpr std::chrono::seconds between_warnings{1};
+/// A dying client's sockets close one after the other.
+constexpr std::chrono::milliseconds before_sweep{100};
 }  // namespace
+
+void ListenerState::sweep() const { local::remove_stale_sockets(environment.config.shm_directory); }
 
 ServerHandshake::ServerHandshake(ListenerState& listener, Fd socket)
     : listener_(listener),
@@ -39,8 +44,11 @@ Coroutine ServerHandshake::run() {
   const auto opening = channel_.message().take<Opening>();
   if (channel_.message().body().size() < sizeof wire_version)
     make_error(Errc::protocol_error, "its first message names no version").raise();
+  Result<Authenticator::Agreement> answer = attempt([&] { return listener_.authenticator.answer(opening); });
+  // A client that has died has taken its key box along, and is no stranger for that.
+  if (!answer && channel_.has_hung_up()) Error{Errc::connection_refused, "it left during the handshake"}.raise();
   purpose_ = Purpose::handshake;
-  Authenticator::Agreement agreement = listener_.authenticator.answer(opening);
+  Authenticator::Agreement agreement = std::move(answer).value();
   channel_.send(agreement.terms);
   unidentified_->asked_at = Clock::now();
   co_await channel_.readable();
@@ -152,6 +160,8 @@ void ServerHandshake::on_end(const Error& failure) {
   ++(is_stray ? listener_.connection_counts.strays_dropped : listener_.connection_counts.connections_refused);
   if (purpose_ == Purpose::handshake) reject(channel_, failure);
   const Config& config = listener_.environment.config;
+  if (!config.shm_directory.empty() && !listener_.sweep_timer.is_set())
+    listener_.environment.loop.set(listener_.sweep_timer, before_sweep);
   const std::string line =
       concat(is_stray ? "dropped" : "refused", " a connection from ", name_, ": ", failure.message());
   // A join is often refused for no worse reason than that its endpoint has just ended.

@@ -1,7 +1,6 @@
 // One accepted socket, until it is an endpoint, has joined one, or is dropped: the listening side of a handshake.
 #pragma once
 
-#include "transports/connect/connection.hpp"
 #include "transports/connect/handshake.hpp"
 #include "transports/net/timed_task.hpp"
 #include "transports/tcp/tcp_lane.hpp"
@@ -19,6 +18,10 @@ struct ListenerState {
   /// How many clients have yet to prove who they are.
   std::size_t unidentified = 0;
   Clock::time_point next_warning{};
+
+  /// Removes the sockets that dead clients have left in WEFT_SHM_DIRECTORY.
+  void sweep() const;
+  Timer sweep_timer{Callback::to<&ListenerState::sweep>(this)};
 };
 
 /// A handshake deletes itself when it is done.

@@ -37,6 +37,8 @@ void HandshakeSocket::send(const WireMessage& message) {
     Error{Errc::connection_refused, "the peer takes no more of the handshake"}.raise();
 }
 
+bool HandshakeSocket::has_hung_up() const noexcept { return is_ready(socket(), POLLRDHUP); }
+
 bool HandshakeSocket::is_message_next() const noexcept {
   char first = 0;
   return ::recv(socket(), &first, 1, MSG_PEEK | MSG_DONTWAIT) == 1 && first == WireMessage::mark.front();

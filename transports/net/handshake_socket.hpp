@@ -35,6 +35,7 @@ class HandshakeSocket final : TlsSession::Wire, Immovable {
   }
   /// Whether the other end has hung up, or sent something that is no message.
   [[nodiscard]] bool is_broken() const noexcept { return failure_ && state_ != State::tls_failed; }
+  [[nodiscard]] bool has_hung_up() const noexcept;
   /// After `readable`: whether the input starts as a message in clear does, and not as TLS.
   [[nodiscard]] bool is_message_next() const noexcept;
   /// After `secure`.
