@@ -27,7 +27,8 @@ template <class... Sides>
 [[gnu::noinline]] Future<void> rma_on(const Endpoint& endpoint, Direction direction, const Signal& signal,
                                       Completion completion, const Sides&... sides) {
   if (!endpoint) return empty();
-  return detail::start_rma({peer_of(endpoint), peer_of(endpoint).rma(), direction, signal, completion}, sides...);
+  return detail::start_rma(
+      {peer_of(endpoint), peer_of(endpoint).rma(), direction, signal, completion, endpoint.priority()}, sides...);
 }
 
 [[gnu::always_inline]] inline Future<void> move_slice(const Endpoint& endpoint, Direction direction,
@@ -49,11 +50,12 @@ Future<std::uint64_t> atomic_on(const Endpoint& endpoint, const RemoteSlice& wor
 [[gnu::flatten]] Future<void> Endpoint::send_buffer(Tag tag, const ConstBuffer& payload) const {
   if (peer_ && dash_send(peer_of(*this), peer_of(*this).send_queue(), Space::tag, tag.value, {}, payload)) [[likely]]
     return Future<void>{std::in_place};
-  return peer_ ? send_tagged(peer_of(*this), peer_of(*this).send_queue(), tag.value, payload) : empty();
+  return peer_ ? send_tagged(peer_of(*this), peer_of(*this).send_queue(), tag.value, payload, priority_) : empty();
 }
 
 Future<void> Endpoint::send_sync(Tag tag, ConstBuffer payload) const {
-  return peer_ ? send_tagged(peer_of(*this), peer_of(*this).send_queue(), tag.value, payload, true) : empty();
+  return peer_ ? send_tagged(peer_of(*this), peer_of(*this).send_queue(), tag.value, payload, priority_, true)
+               : empty();
 }
 
 [[gnu::flatten]] Future<Message> Endpoint::receive(Tag tag, MutableBuffer buffer) const {
@@ -68,7 +70,8 @@ Future<void> Endpoint::send_sync(Tag tag, ConstBuffer payload) const {
                                                             const ConstBuffer& payload) const {
   if (peer_ && dash_send(peer_of(*this), peer_of(*this).send_queue(), Space::active, id, header, payload)) [[likely]]
     return Future<void>{std::in_place};
-  return peer_ ? detail::send_active(peer_of(*this), peer_of(*this).send_queue(), id, header, payload) : empty();
+  return peer_ ? detail::send_active(peer_of(*this), peer_of(*this).send_queue(), id, header, payload, priority_)
+               : empty();
 }
 
 [[gnu::flatten]] Future<void> Endpoint::put_buffer(const ConstBuffer& local, const RemoteSlice& remote,
@@ -109,7 +112,7 @@ Future<void> Endpoint::read(const Pages& local, const RemotePages& remote, const
 Future<void> Endpoint::notify(ConstBuffer bytes, Completion completion) const {
   if (!peer_) return empty();
   const Signal note = Signal::note(bytes);
-  return detail::start_rma({peer_of(*this), peer_of(*this).rma(), Direction::write, note, completion, true},
+  return detail::start_rma({peer_of(*this), peer_of(*this).rma(), Direction::write, note, completion, priority_, true},
                            std::span<const Element>{});
 }
 

@@ -38,7 +38,18 @@ void ActiveMessages::remove(InboundMessage& message) noexcept {
   waiting.end_if_empty();
 }
 
-void ActiveMessages::HandlerQueue::serve_soon() { source_.peer().loop().defer(soon_); }
+void ActiveMessages::serve() {
+  if (ready_.empty() || share_.is_waiting()) return;
+  share_.begin();
+  do {
+    pop_front(ready_)->queue.serve();
+  } while (share_.spend() && !ready_.empty());
+}
+
+void ActiveMessages::HandlerQueue::serve_soon() {
+  if (!ready_.is_linked()) owner_.ready_.push_back(ready_);
+  owner_.loop_.defer(owner_.serve_);
+}
 
 void ActiveMessages::HandlerQueue::end_if_empty() noexcept {
   if (state_ != State::idle || !queue.empty()) return;
@@ -56,9 +67,8 @@ void ActiveMessages::HandlerQueue::serve() {
   if (state_ != State::idle) return;
   state_ = State::serving;
   source_.peer().loop().or_break_down([&] {
-    bool may_go_on = true;
-    while (may_go_on && !queue.empty() && owner_.has_handler(id_)) may_go_on = serve_first();
-    if (may_go_on) unlink();
+    if (queue.empty() || !owner_.has_handler(id_)) return unlink();
+    if (serve_first()) serve_soon();
   });
   if (state_ == State::serving) state_ = State::idle;
   pass_turn();

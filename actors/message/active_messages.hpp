@@ -29,7 +29,7 @@ class ActiveMessages : Immovable {
     std::function<void(std::span<const std::byte>, Claim)> header;
   };
 
-  explicit ActiveMessages(const Config& config) noexcept : config_(config) {}
+  ActiveMessages(EventLoop& loop, const Config& config) noexcept : loop_(loop), config_(config) {}
 
   /// A null handler removes the present one.
   void set(std::uint16_t id, std::shared_ptr<const Handler> handler);
@@ -59,6 +59,11 @@ class ActiveMessages : Immovable {
     return {id, reinterpret_cast<std::uintptr_t>(&source)};
   }
 
+  /// A queue's place among those that may have a message to handle.
+  struct Ready : Link<Ready> {
+    HandlerQueue& queue;
+  };
+
   /// The messages from one peer with one id, which are handled in order. It exists only while there are any.
   class HandlerQueue final : public Link<HandlerQueue>, RendezvousReceive::Owner, Immovable {
    public:
@@ -68,6 +73,8 @@ class ActiveMessages : Immovable {
     void end_if_empty() noexcept;
     /// Handlers run only from the loop, where no protocol is half-way through a change.
     void serve_soon();
+    /// Handles one message, if it can. The queue may be gone on return.
+    void serve();
 
     List<QueuePlace, InOrder> queue;
 
@@ -75,7 +82,6 @@ class ActiveMessages : Immovable {
     /// While the payload of a large message is being fetched, the messages behind it wait.
     enum class State : std::uint8_t { idle, serving, fetching };
 
-    void serve();
     /// False if the message has to wait for its payload.
     bool serve_first();
     bool fetch_first();
@@ -92,9 +98,10 @@ class ActiveMessages : Immovable {
     State state_ = State::idle;
     Block payload_;
     Stopwatch watch_;  // Times the fetch.
-    Deferred soon_{Callback::to<&HandlerQueue::serve>(this)};
+    Ready ready_{{}, *this};
   };
 
+  void serve();
   /// Runs the handler for a message that is here whole.
   [[gnu::always_inline]] void run(PeerServices& sender, std::uint64_t id, Bytes header, Bytes payload) {
     try {
@@ -108,7 +115,11 @@ class ActiveMessages : Immovable {
   /// Logs the exception that is being handled.
   [[gnu::cold]] void log_throw(std::uint64_t id) const;
 
+  EventLoop& loop_;
   const Config& config_;
+  List<Ready> ready_;  // They take turns, a message at a time.
+  Deferred serve_{Callback::to<&ActiveMessages::serve>(this)};
+  TimeShare share_{loop_, &serve_};
   std::vector<std::shared_ptr<const Handler>> handlers_;
   std::map<Key, HandlerQueue, std::less<>, PoolAllocator<std::pair<const Key, HandlerQueue>>> queues_;
 };

@@ -61,6 +61,7 @@ struct InboundMessage final : Pooled, Link<InboundMessage> {
   std::uint16_t header_size = 0;
   Space space;
   Location source;
+  Priority priority = Priority::by_size;
   bool has_payload = true;
 };
 

@@ -81,6 +81,7 @@ ProtocolViolation Inbox::on(const ReadyToSend& frame, Bytes rest) {
   message.send_id = frame.send_id;
   message.window = frame.window;
   message.source = frame.source;
+  message.priority = frame.priority;
   if (index == announced_.size()) announced_.emplace_back();
   announced_[index] = &message;
   offer(message);

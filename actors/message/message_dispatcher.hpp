@@ -9,7 +9,10 @@ namespace weft::detail {
 class MessageDispatcher : Immovable {
  public:
   MessageDispatcher(Executor& its_executor, Domain& its_domain, const Config& config, Tracer* tracer) noexcept
-      : executor(its_executor), domain(its_domain), active_messages(config), metrics(tracer, {}, 0) {}
+      : executor(its_executor),
+        domain(its_domain),
+        active_messages(its_executor.loop(), config),
+        metrics(tracer, {}, 0) {}
 
   // These never change, so any thread may read them. They share no cache line with what the worker writes.
   alignas(cache_line) Executor& executor;

@@ -51,6 +51,7 @@ void RendezvousReceive::begin() {
                         destination,     message_.source, shared};
     plan.regions = buffer_.regions();
     plan.kind = kind_;
+    plan.priority = message_.priority;
     return transfer_.start(router, *this, plan, protocol_, RouteSelector::Limit::to_routes);
   }
 

@@ -11,13 +11,14 @@ constexpr std::chrono::milliseconds withdrawal_timeout{50};
 }  // namespace
 
 RendezvousSend* RendezvousSend::announce(SendQueue& queue, Owner& owner, Space space, std::uint64_t tag, Bytes header,
-                                         HeldBytes& payload, bool carries_payload) {
+                                         HeldBytes& payload, Priority priority, bool carries_payload) {
   if (!queue.has_message_credit(header.size())) return nullptr;
   Domain& domain = queue.peer().domain;
   const RegionState* shared = carries_payload ? nullptr : payload.find_shared(domain);
   std::unique_ptr<RendezvousSend> send{new RendezvousSend{queue, owner, payload}};
   send->shared_ = shared;
   send->kind_ = sending_kind(space);
+  send->priority_ = priority;
   send->carries_payload_ = carries_payload;
   send->may_have_all_ = carries_payload || payload.size == 0;
   const Location source = payload.location(domain);
@@ -30,7 +31,8 @@ RendezvousSend* RendezvousSend::announce(SendQueue& queue, Owner& owner, Space s
   const ReadyToSend frame{.space = space,
                           .header_size = static_cast<std::uint16_t>(header.size()),
                           .source = source,
-                          .has_payload = static_cast<std::uint16_t>(carries_payload),
+                          .has_payload = static_cast<std::uint8_t>(carries_payload),
+                          .priority = priority,
                           .tag = tag,
                           .size = payload.size,
                           .send_id = send->id_,
@@ -70,6 +72,7 @@ void RendezvousSend::send_payload() {
       request_.destination, shared_};
   plan.regions = payload_.regions();
   plan.kind = kind_;
+  plan.priority = priority_;
   const bool is_direct = request_.protocol == Protocol::direct;
   transfer_.start(queue_.router(), *this, plan, request_.protocol,
                   is_direct ? RouteSelector::Limit::to_routes : RouteSelector::Limit::to_frames);

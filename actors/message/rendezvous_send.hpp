@@ -23,7 +23,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   /// Sends the announcement, with the payload if `carries_payload`. Null if it has to wait for credit or room.
   /// The send deletes itself.
   static RendezvousSend* announce(SendQueue& queue, Owner& owner, Space space, std::uint64_t tag, Bytes header,
-                                  HeldBytes& payload, bool carries_payload);
+                                  HeldBytes& payload, Priority priority, bool carries_payload);
   ~RendezvousSend();
 
   ProtocolViolation on(const ClearToSend& frame);
@@ -67,6 +67,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
 
   State state_ = State::announced;
   OperationKind kind_ = OperationKind::send;
+  Priority priority_ = Priority::by_size;
   bool carries_payload_ = false;
   bool may_have_all_ = false;  // The receiver may have the whole payload, and need nothing more from here.
   bool has_sent_ = false;      // `transfer_` has been started at least once.

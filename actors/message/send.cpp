@@ -47,9 +47,10 @@ namespace {
 class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public PeerOperation<void> {
  public:
   SendOperation(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t tag, Bytes header,
-                const LocalBytes& payload, bool is_synchronous)
+                const LocalBytes& payload, Priority priority, bool is_synchronous)
       : PeerOperation(peer, sending_kind(space)),
         space_(space),
+        priority_(priority),
         is_synchronous_(is_synchronous),
         queue_(queue),
         tag_(tag),
@@ -118,7 +119,8 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
       is_eager = false;
     }
     if (!is_eager || is_synchronous_) {
-      rendezvous_ = RendezvousSend::announce(queue_, *this, space_, tag_, header_.bytes(), payload_, is_eager);
+      rendezvous_ =
+          RendezvousSend::announce(queue_, *this, space_, tag_, header_.bytes(), payload_, priority_, is_eager);
       if (rendezvous_ == nullptr) return false;
       state_ = State::announced;
       unlink();
@@ -164,6 +166,7 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
 
   State state_ = State::queued;
   Space space_;
+  Priority priority_ = Priority::by_size;
   bool is_synchronous_ = false;
   SendQueue& queue_;
   std::uint64_t tag_ = 0;
@@ -184,25 +187,25 @@ static_assert(sizeof(SendOperation) <= 256, "a waiting send would take a block o
 }
 
 [[gnu::noinline]] Future<void> send_from_gpu(PeerServices& peer, SendQueue& queue, Space space, std::uint64_t tag,
-                                             Bytes header, LocalBytes payload, bool is_synchronous) {
+                                             Bytes header, LocalBytes payload, Priority priority, bool is_synchronous) {
   Ref<RegionState> keeper;
   if (const Error error = locate_on_gpu(payload, peer.domain, keeper))
     return refuse_send(peer, space, "the payload", error);
-  return launch<SendOperation>(peer.executor, peer, queue, space, tag, header, payload, is_synchronous);
+  return launch<SendOperation>(peer.executor, peer, queue, space, tag, header, payload, priority, is_synchronous);
 }
 
 [[gnu::always_inline]] inline Future<void> send_checked(PeerServices& peer, SendQueue& queue, Space space,
                                                         std::uint64_t tag, Bytes header, const ConstBuffer& payload,
-                                                        bool is_synchronous) {
+                                                        Priority priority, bool is_synchronous) {
   LocalBytes bytes;
   if (!resolve(payload, false, bytes)) return refuse_send(peer, space, "the payload", why_unusable(payload));
   if (!is_on_host(bytes)) [[unlikely]]
-    return send_from_gpu(peer, queue, space, tag, header, bytes, is_synchronous);
+    return send_from_gpu(peer, queue, space, tag, header, bytes, priority, is_synchronous);
   const Executor::Entry entry{peer.executor};
   Stopwatch watch;
   std::uint64_t mark = 0;
   if (!entry || is_synchronous || !queue.try_now(entry, space, tag, header, bytes.bytes(), watch, mark))
-    return launch<SendOperation>(entry, peer, queue, space, tag, header, bytes, is_synchronous);
+    return launch<SendOperation>(entry, peer, queue, space, tag, header, bytes, priority, is_synchronous);
   return mark == 0 ? Future<void>{std::in_place}
                    : launch<SendOperation>(entry, peer, queue, space, mark, watch, bytes.size);
 }
@@ -220,16 +223,18 @@ static_assert(sizeof(SendOperation) <= 256, "a waiting send would take a block o
 }  // namespace
 
 [[gnu::noinline, gnu::flatten]] Future<void> send_tagged(PeerServices& peer, SendQueue& queue, std::uint64_t tag,
-                                                         const ConstBuffer& payload, bool is_synchronous) {
-  return send_checked(peer, queue, Space::tag, tag, {}, payload, is_synchronous);
+                                                         const ConstBuffer& payload, Priority priority,
+                                                         bool is_synchronous) {
+  return send_checked(peer, queue, Space::tag, tag, {}, payload, priority, is_synchronous);
 }
 
 [[gnu::noinline, gnu::flatten]] Future<void> send_active(PeerServices& peer, SendQueue& queue, std::uint16_t id,
-                                                         const ConstBuffer& header, const ConstBuffer& payload) {
+                                                         const ConstBuffer& header, const ConstBuffer& payload,
+                                                         Priority priority) {
   LocalBytes head;
   if (!resolve(header, false, head) || !is_on_host(head) || head.size > Endpoint::max_header_size) [[unlikely]]
     return refuse_header(peer, header);
-  return send_checked(peer, queue, Space::active, id, head.bytes(), payload, false);
+  return send_checked(peer, queue, Space::active, id, head.bytes(), payload, priority, false);
 }
 
 }  // namespace weft::detail

@@ -22,8 +22,8 @@ namespace weft::detail {
 
 /// A synchronous send completes only once a receive has matched the message.
 Future<void> send_tagged(PeerServices& peer, SendQueue& queue, std::uint64_t tag, const ConstBuffer& payload,
-                         bool is_synchronous = false);
+                         Priority priority = Priority::by_size, bool is_synchronous = false);
 Future<void> send_active(PeerServices& peer, SendQueue& queue, std::uint16_t id, const ConstBuffer& header,
-                         const ConstBuffer& payload);
+                         const ConstBuffer& payload, Priority priority = Priority::by_size);
 
 }  // namespace weft::detail

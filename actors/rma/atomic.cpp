@@ -111,6 +111,7 @@ class AtomicOperation::Inflight final : public Pooled, InflightOps::Entry, Pendi
 void AtomicOperation::start() {
   begin_metering(sizeof(std::uint64_t));
   if (fail_if_closed()) return;
+  peer_.loop().note_urgent();
   row_ = &peer_.metrics().immediate_row(kind());
   claim_line(bytes_of(key_).data());  // The worker writes to the operation's other two cache lines anyway.
   Inflight* inflight = nullptr;

@@ -71,7 +71,7 @@ bool MemoryServer::try_answer(const WaitingRead& request) {
 }
 
 bool MemoryServer::pump() {
-  for (unsigned budget = 8; !waiting_.empty(); --budget) {
+  for (unsigned budget = peer_.loop().is_hurried() ? 1 : 8; !waiting_.empty(); --budget) {
     if (budget == 0) return true;
     if (!try_answer(waiting_.front())) break;
     waiting_.pop_front_and_dispose(std::default_delete<WaitingRead>{});
@@ -84,6 +84,7 @@ ProtocolViolation MemoryServer::on(const Atomic& frame) {
   const bool is_signal = frame.is_signal != 0;
   if (frame.operation > AtomicKind::compare_swap || (is_signal && frame.operation != AtomicKind::add))
     return "sent an unknown kind of atomic";
+  if (!is_signal) peer_.loop().note_urgent();
   Answer answer{.id = frame.id};
   bool is_on_gpu = false;
   {

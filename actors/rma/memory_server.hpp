@@ -13,6 +13,7 @@ class MemoryServer final : public Outbox::Source, Immovable {
   ~MemoryServer() { waiting_.clear_and_dispose(std::default_delete<WaitingRead>{}); }
 
   ProtocolViolation on(const Packed& frame, Bytes rest) {
+    frame.is_bulk != 0 ? peer_.loop().note_bulk(frame.is_last == 0) : peer_.loop().note_urgent();
     return frame.kind == FrameKind::packed_put ? put(frame, rest) : read(frame, rest);
   }
   ProtocolViolation on(const Atomic& frame);

@@ -22,6 +22,7 @@ template <class... Sides>
   const Clock::time_point called_at = Clock::now();
   PeerServices& peer = request.peer;
   SegmentList list{request.direction, peer.domain, peer.context};
+  if (const Executor::FastEntry entry{peer.executor}; entry) list.set_hurried(peer.loop().is_hurried());
   Error error = list.assign(sides...);
   if (!error) error = check_signal(request.signal, peer.context);
   if (!error) {
@@ -61,7 +62,8 @@ template <class... Sides>
   if (region == nullptr || (has_signal && check_signal(request.signal, peer.context)))
     return check_and_launch(request, local, remote);
   const Executor::Entry entry{peer.executor};
-  if (!entry && !has_signal && bytes.size < SegmentList::worth_finding_region)
+  if (!entry && !has_signal && request.priority != Priority::background &&
+      bytes.size < SegmentList::worth_finding_region)
     return launch<RmaOperation>(entry, peer, request.rma, direction, bytes, *region, remote.offset());
   Stopwatch watch;
   if (!entry ||

@@ -17,6 +17,7 @@ struct RmaRequest {
   Direction direction;
   const Signal& signal;
   Completion completion = Completion::source_reusable;
+  Priority priority = Priority::by_size;
   /// Set by `Endpoint::notify`, whose note has no bytes to move and yet waits for no other transfer.
   bool stands_alone = false;
 };

@@ -23,6 +23,7 @@ class RmaOperation::ListTransfer final : public Pooled,
         peer_(request.peer),
         rma_(request.rma),
         list_(std::move(list)),
+        priority_(request.priority),
         is_bare_note_(Internals::is_note(request.signal) && !request.stands_alone && operation.size_ == 0 &&
                       list_.groups().empty() && !list_.is_of_pages()),
         errors_seen_(is_bare_note_ ? ErrorInternals::count_seen() : 0),
@@ -145,6 +146,7 @@ class RmaOperation::ListTransfer final : public Pooled,
   [[nodiscard]] Transfer::Plan plan_for(const SegmentList::Group& group) const noexcept {
     Transfer::Plan plan = list_.plan(group);
     plan.kind = operation_.kind();
+    plan.priority = priority_;
     plan.operation_bytes = operation_.size_;
     return plan;
   }
@@ -159,6 +161,7 @@ class RmaOperation::ListTransfer final : public Pooled,
     WEFT_ASSERT(state_ == State::moving);
     if (--unsettled_ != 0) return;
     if (transfer.outcome() == Transfer::Outcome::declined || list_.has_more()) {
+      list_.set_hurried(peer_.loop().is_hurried());
       list_.next_batch();
       return move_data();
     }
@@ -232,6 +235,7 @@ class RmaOperation::ListTransfer final : public Pooled,
   RmaInitiator& rma_;
   State state_ = State::created;
   SegmentList list_;
+  Priority priority_;
   bool is_bare_note_;
   std::uint64_t errors_seen_;  // How many errors the program had seen when it issued the bare note.
   std::uint64_t number_ = 0;   // From the `EarlierFailureCheck`.
@@ -268,6 +272,7 @@ void RmaOperation::start() {
 }
 
 [[gnu::flatten]] bool RmaOperation::try_now() {
+  peer_.loop().note_urgent();
   Stopwatch watch;
   if (!rma_.try_now(executor_, direction(), key_, segment(), watch)) return false;
   peer_.metrics().immediate_row(kind()).succeed_in_call(watch, size_);

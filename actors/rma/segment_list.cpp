@@ -211,7 +211,7 @@ void SegmentList::finish_pages() {
 
 void SegmentList::next_batch() {
   // A batch stays in a core's cache, and the wait between two is small beside their copying.
-  constexpr std::size_t batch_segments = 16'384;
+  const std::size_t batch_segments = is_hurried_ ? 1024 : 16'384;
   if (regions_.empty()) {
     for (const GridPair& pair : pages_->plan()) {
       for (Counted* region : pair.local.regions) regions_.emplace_back(RegionState::of(region));

@@ -78,6 +78,8 @@ class SegmentList {
   [[nodiscard]] bool has_more() const noexcept { return pages_ && !is_planned_ && pages_->has_more_segments(); }
   /// Puts the next pages into the groups, in place of the present ones or of the plan.
   void next_batch();
+  /// While the loop is hurried, batches are short.
+  void set_hurried(bool is_hurried) noexcept { is_hurried_ = is_hurried; }
 
   /// Sorts a group that two cores will share. A core fetches ahead past the end of each segment, and would keep
   /// taking the neighbour's lines from the other. So a dense group is put roughly in the order of its destination.
@@ -111,6 +113,7 @@ class SegmentList {
   std::unique_ptr<PageList> pages_;
   bool is_planned_ = false;
   bool is_posted_ = false;
+  bool is_hurried_ = false;
 };
 
 }  // namespace weft::detail

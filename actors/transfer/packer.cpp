@@ -1,60 +1,64 @@
 // Packing puts, and asking for and unpacking reads.
 #include "actors/transfer/packer.hpp"
 
+#include "actors/transfer/transfer_router.hpp"
 #include "engine/support/copy.hpp"
 
 namespace weft::detail {
 namespace {
 constexpr std::uint64_t bytes_per_pump = 256 * kib;
 constexpr std::uint64_t packed_per_turn = mib;
+constexpr std::uint64_t hurried_frame = 32 * kib;
+/// The window grows while a trip takes no more than this beyond one and a half times the quickest.
+constexpr std::uint64_t tolerated_delay_ns = 10'000;
 }  // namespace
 
 void Packer::add(Transfer& transfer) {
   const bool is_put = transfer.plan_.direction == Direction::write;
-  List<Transfer>& queue = is_put ? puts_ : reads_;
+  TransferQueue& queue = is_put ? puts_ : reads_;
   const bool is_first = queue.empty();
   transfer.id_ = is_put ? peer_.requests().add(transfer) : reading_.add(transfer);
-  queue.push_back(transfer);
-  if (is_first && pump()) peer_.outbox().pump_soon();
+  queue.push(transfer);
+  if ((is_first || transfer.is_urgent()) && pump()) peer_.outbox().pump_soon();
 }
 
 bool Packer::pump() {
   bool has_more = false;
-  for (List<Transfer>* queue : {&reads_, &puts_}) {
-    for (std::uint64_t total = 0; !queue->empty();) {
-      if (total >= bytes_per_pump) {
-        has_more = true;
-        break;
+  for (TransferQueue* queue : {&reads_, &puts_}) {
+    std::uint64_t total = 0;
+    for (List<Transfer>* transfers : queue->classes()) {
+      while (!transfers->empty() && total < bytes_per_pump) {
+        Transfer& transfer = transfers->front();
+        const std::uint64_t bytes = send_frame(transfer, queue == &puts_);
+        if (bytes == 0) break;
+        queue->on_started(transfer, bytes);
+        total += bytes + kib;
+        transfer.turn_bytes_ += bytes;
+        if (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < packed_per_turn) continue;
+        transfer.turn_bytes_ = 0;
+        transfers->pop_front();
+        if (transfer.cursor_.left() != 0) transfers->push_back(transfer);
       }
-      Transfer& transfer = queue->front();
-      const std::uint64_t bytes = send_frame(transfer, queue == &puts_);
-      if (bytes == 0) break;
-      total += bytes + kib;
-      transfer.turn_bytes_ += bytes;
-      if (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < packed_per_turn) continue;
-      transfer.turn_bytes_ = 0;
-      queue->pop_front();
-      if (transfer.cursor_.left() != 0) queue->push_back(transfer);
     }
+    has_more |= total >= bytes_per_pump && !queue->empty();
   }
   return has_more;
 }
 
-SegmentRange Packer::next_range(SegmentCursor& cursor) const noexcept {
-  return cursor.take(room_, room_, sizeof(PackedExtent));
-}
-
 std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
-  if (!is_put && reads_unanswered_ == max_packed_reads) return 0;
+  const bool is_small = transfer.is_urgent() && transfer.plan_.bytes <= small_operation;
+  const bool is_paced = !is_small && router_.striper(0).is_hurried();
+  if ((is_paced && paced_ >= window_) || ((is_paced || !is_put) && asked_ - answered_ == max_packed_reads)) return 0;
   SegmentCursor after = transfer.cursor_;
-  const SegmentRange range = next_range(after);
+  const SegmentRange range = after.take(is_paced ? std::min(room_, hurried_frame) : room_, room_, sizeof(PackedExtent));
   const std::uint64_t carried = is_put ? range.bytes : 0;
   std::byte* at = peer_.outbox().reserve(sizeof(Packed) + range.count * sizeof(PackedExtent) + carried);
   if (at == nullptr) return 0;
   transfer.cursor_ = after;
   Packed head{.kind = is_put ? FrameKind::packed_put : FrameKind::packed_read,
-              .is_last = static_cast<std::uint8_t>(is_put && after.left() == 0),
+              .is_last = static_cast<std::uint8_t>((is_put || !transfer.is_urgent()) && after.left() == 0),
               .is_streaming = static_cast<std::uint8_t>(transfer.is_streaming_),
+              .is_bulk = static_cast<std::uint8_t>(!transfer.is_urgent()),
               .id = transfer.id_,
               .key = transfer.plan_.key};
   if (is_put) {
@@ -72,12 +76,37 @@ std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
     });
   } else {
     ++transfer.reads_unanswered_;
-    ++reads_unanswered_;
     at = put_bytes(at, bytes_of(head));
     range.for_each([&](const Segment& segment) { at = put_extent(at, segment); });
   }
   peer_.outbox().commit(Urgency::may_wait);
+  if (is_put && is_paced) {
+    peer_.outbox().send(Packed{.kind = FrameKind::packed_read, .is_last = head.is_last, .is_bulk = 1},
+                        Urgency::may_wait);
+  }
+  if (!is_put || is_paced) on_asked(range.bytes, is_paced);
+  if (!transfer.is_urgent()) peer_.loop().note_bulk(after.left() != 0);
   return range.bytes;
+}
+
+void Packer::on_asked(std::uint64_t bytes, bool is_paced) noexcept {
+  const std::uint32_t now = is_paced ? static_cast<std::uint32_t>(rough_time_ns()) | 1U : 0;
+  questions_[asked_++ % max_packed_reads] = {static_cast<std::uint32_t>(bytes), now};
+  if (is_paced) ++paced_;
+}
+
+std::uint32_t Packer::on_answered() {
+  const bool was_full = asked_ - answered_ == max_packed_reads;
+  const Question question = questions_[answered_++ % max_packed_reads];
+  if (question.paced_at_ns != 0) {
+    --paced_;
+    const std::uint32_t trip_ns = static_cast<std::uint32_t>(rough_time_ns()) - question.paced_at_ns;
+    quickest_trip_ns_ = std::min(quickest_trip_ns_, trip_ns);
+    const bool is_queueing = trip_ns > std::uint64_t{quickest_trip_ns_} * 3 / 2 + tolerated_delay_ns;
+    window_ = std::clamp(is_queueing ? window_ - 1 : window_ + 1, 2U, max_packed_reads / 2);
+  }
+  if (was_full || question.paced_at_ns != 0) peer_.outbox().pump_soon();
+  return question.bytes;
 }
 
 void Packer::forget(Transfer& transfer) noexcept {
@@ -107,16 +136,15 @@ void Packer::on(Transfer& transfer, const Answer& answer) {
 
 ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
   constexpr ProtocolViolation unasked = "answered a read that was not asked for";
-  if (reads_unanswered_ == 0) return unasked;
-  if (reads_unanswered_-- == max_packed_reads) peer_.outbox().pump_soon();
+  if (asked_ == answered_) return unasked;
+  const std::uint32_t asked_bytes = on_answered();
   Transfer* transfer = reading_.find(frame.id);
   if (transfer == nullptr) return nullptr;
   if (transfer->reads_unanswered_-- == 0) return unasked;
   if (frame.refusal != Refusal::none) {
     transfer->fail(Transfer::Outcome::refused, frame.refusal);
   } else {
-    // Answers come in order, so cutting the list the same way again gives this answer's place.
-    const SegmentRange range = next_range(transfer->answer_cursor_);
+    const SegmentRange range = transfer->answer_cursor_.take(asked_bytes, SIZE_MAX);
     if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
     const std::byte* from = data.data();
     const CopyStyle style{.is_streaming = transfer->is_streaming_,

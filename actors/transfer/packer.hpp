@@ -1,15 +1,22 @@
 // Moves transfers inside frames: elements are packed, sent, and unpacked by the other side's worker.
 // That is the cheapest way for tiny elements, and the fallback that always works for host memory.
+//
+// Messages share the lane's one order with these frames. So while the loop is hurried, the frames of large transfers
+// are small, and only as many are on their way as add no delay. An empty read follows each such put frame, to be
+// answered when the peer has come that far.
 #pragma once
 
-#include "actors/transfer/transfer.hpp"
+#include "actors/transfer/transfer_queue.hpp"
 
 namespace weft::detail {
 
 class Packer final : public Outbox::Source, Immovable {
  public:
-  explicit Packer(PeerServices& peer) noexcept
-      : Source(peer.outbox()), peer_(peer), room_(peer.outbox().capabilities().packed_frame - sizeof(Packed)) {}
+  Packer(PeerServices& peer, const TransferRouter& router) noexcept
+      : Source(peer.outbox()),
+        peer_(peer),
+        router_(router),
+        room_(peer.outbox().capabilities().packed_frame - sizeof(Packed)) {}
 
   void add(Transfer& transfer);
   /// Sends no more frames of the transfer, and writes no more answers into its buffer.
@@ -18,18 +25,32 @@ class Packer final : public Outbox::Source, Immovable {
   ProtocolViolation on(const PackedData& frame, Bytes data);
 
  private:
+  /// A read frame that has not been answered. Answers come in order.
+  struct Question {
+    std::uint32_t bytes;
+    std::uint32_t paced_at_ns;  ///< 0 unless it counts against the window.
+  };
+
   bool pump() override;
   /// Returns how many bytes of the transfer the frame covers, or 0 if it has to wait.
   std::uint64_t send_frame(Transfer& transfer, bool is_put);
-  [[nodiscard]] SegmentRange next_range(SegmentCursor& cursor) const noexcept;
+  void on_asked(std::uint64_t bytes, bool is_paced) noexcept;
+  /// Returns how many bytes were asked for.
+  std::uint32_t on_answered();
   void forget(Transfer& transfer) noexcept;
 
   PeerServices& peer_;
+  const TransferRouter& router_;
   std::uint64_t room_;
-  List<Transfer> puts_;
-  List<Transfer> reads_;
+  TransferQueue puts_;
+  TransferQueue reads_;
   IdTable<Transfer> reading_;
-  unsigned reads_unanswered_ = 0;
+  std::array<Question, max_packed_reads> questions_{};
+  unsigned asked_ = 0;
+  unsigned answered_ = 0;
+  unsigned paced_ = 0;
+  unsigned window_ = 2;
+  std::uint32_t quickest_trip_ns_ = UINT32_MAX;
 };
 
 }  // namespace weft::detail

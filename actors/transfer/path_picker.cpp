@@ -21,18 +21,21 @@ double rate_of(const PathPicker::Load& load) { return load.recent_ns > 0 ? load.
 
 }  // namespace
 
-std::uint64_t PathPicker::window(std::size_t path) const noexcept {
+std::uint64_t PathPicker::window(std::size_t path, const Demand& demand) const noexcept {
   const Load& load = loads_[path];
-  const double worth = rate_of(load) * std::max(horizon_ns, 4 * load.quickest_ns);
+  const double worth =
+      rate_of(load) * (demand.is_hurried ? 1.5 * load.quickest_ns : std::max(horizon_ns, 4 * load.quickest_ns));
+  const std::uint64_t least = demand.is_hurried ? lane_.hurried_chunk : lane_.paths[path].min_chunk;
   const auto most = static_cast<double>(lane_.path_window);
-  return std::max(static_cast<std::uint64_t>(std::min(worth, most)), 2 * lane_.paths[path].min_chunk);
+  return std::max(static_cast<std::uint64_t>(std::min(worth, most)), 2 * least);
 }
 
 std::uint64_t PathPicker::chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept {
+  if (demand.is_hurried) return std::min(lane_.hurried_chunk, demand.left);
   const std::uint64_t least = std::min(lane_.paths[path].min_chunk, lane_.max_chunk);
   const std::uint64_t share =
       demand.is_striped ? demand.total / paths + (demand.total % paths != 0 ? 1 : 0) : demand.total;
-  const std::uint64_t size = std::clamp(std::min(share, window(path) / 2), least, lane_.max_chunk);
+  const std::uint64_t size = std::clamp(std::min(share, window(path, demand) / 2), least, lane_.max_chunk);
   if (demand.left >= size + least) return size;
   // What would be left over is below the minimum, so it goes along, or is made up to the minimum.
   return demand.left <= lane_.max_chunk ? demand.left : demand.left - least;
@@ -91,7 +94,7 @@ std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
     all_bytes += static_cast<double>(load.bytes);
     all_rate += rate;
     soonest_ns = std::min(soonest_ns, done_ns);
-    if (load.chunks >= lane_.path_depth || load.bytes >= window(path) || done_ns >= choice_ns) continue;
+    if (load.chunks >= lane_.path_depth || load.bytes >= window(path, demand) || done_ns >= choice_ns) continue;
     choice = {path, size};
     choice_ns = done_ns;
   }

@@ -27,6 +27,7 @@ class PathPicker {
     bool is_striped;
     bool is_round_robin = false;   ///< Equal chunks go to the paths in turn, whatever their speed.
     std::uint64_t head_start = 0;  ///< In round robin, the first path counts as having had so many bytes already.
+    bool is_hurried = false;       ///< Chunks are small, and a path gets only what keeps it busy.
   };
   struct Pick {
     std::uint32_t path;
@@ -65,7 +66,7 @@ class PathPicker {
 
  private:
   [[nodiscard]] std::optional<Pick> pick_round_robin(const Demand& demand) const noexcept;
-  [[nodiscard]] std::uint64_t window(std::size_t path) const noexcept;
+  [[nodiscard]] std::uint64_t window(std::size_t path, const Demand& demand) const noexcept;
   [[nodiscard]] std::uint64_t chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept;
 
   const Capabilities& lane_;

@@ -5,7 +5,8 @@
 
 namespace weft::detail {
 namespace {
-/// Transfers go in order, which is kindest to the cache, but none keeps the others waiting for more than this.
+/// Transfers of a class go in order, which is kindest to the cache, but none keeps the others waiting for more than
+/// this.
 constexpr std::uint64_t turn_bytes = 4 * mib;
 /// Checking and cutting one segment takes about as long as copying these.
 constexpr std::uint64_t bytes_per_preparation = 640;
@@ -14,9 +15,10 @@ constexpr std::uint64_t bytes_per_preparation = 640;
 void Striper::add(Transfer& transfer) {
   // In a stream of lists, this core prepares the next one while the peer's core copies, so its own share is smaller.
   transfer.demand_.head_start = picker_.is_idle() ? 0 : (transfer.plan_.segments.size() - 1) * bytes_per_preparation;
-  queue_.push_back(transfer);
+  queue_.push(transfer);
   backlog_ += transfer.cursor_.left();
   pump();
+  if (!transfer.is_urgent()) loop_.note_bulk(true);
 }
 
 void Striper::dequeue(Transfer& transfer) noexcept {
@@ -37,7 +39,9 @@ void Striper::stop(Transfer& transfer) {
 std::optional<PathPicker::Pick> Striper::pick_path(Transfer& transfer, std::uint64_t left) {
   transfer.demand_.left = left;
   transfer.demand_.backlog = backlog_;
-  transfer.demand_.is_round_robin = suits_round_robin(transfer) && others_on_later_paths_ == 0;
+  transfer.demand_.is_hurried = lane_.capabilities().hurried_chunk != 0 && is_hurried();
+  transfer.demand_.is_round_robin =
+      suits_round_robin(transfer) && others_on_later_paths_ == 0 && !transfer.demand_.is_hurried;
   return picker_.pick(transfer.demand_);
 }
 
@@ -53,9 +57,13 @@ void Striper::pump() {
     to_repost_.pop_front();
     post(chunk, pick->path);
   }
+  for (List<Transfer>* transfers : queue_.classes()) pump(*transfers);
+}
+
+void Striper::pump(List<Transfer>& transfers) {
   // Transfers differ in the paths that they may take, so one that has to wait lets the next few try.
   unsigned refusals = 0;
-  for (auto at = queue_.begin(); at != queue_.end() && refusals < 2 && !is_closed_;) {
+  for (auto at = transfers.begin(); at != transfers.end() && refusals < 2 && !is_closed_;) {
     Transfer& transfer = *at++;
     while (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < turn_bytes && post_next(transfer)) {
     }
@@ -66,8 +74,8 @@ void Striper::pump() {
     transfer.unlink();
     transfer.turn_bytes_ = 0;
     if (transfer.cursor_.left() == 0) continue;
-    queue_.push_back(transfer);
-    if (at == queue_.end()) --at;
+    transfers.push_back(transfer);
+    if (at == transfers.end()) --at;
   }
 }
 
@@ -90,6 +98,7 @@ bool Striper::post_next(Transfer& transfer) {
   transfer.chunks_.push_back(*chunk);
   transfer.turn_bytes_ += chunk->range.bytes;
   backlog_ -= chunk->range.bytes;
+  queue_.on_started(transfer, chunk->range.bytes);
   post(*chunk, pick->path);
   return true;
 }
@@ -129,6 +138,7 @@ void Striper::on(Chunk& lent, ChunkStatus status) {
     dequeue(transfer);
   }
   pump();
+  if (!transfer.is_urgent()) loop_.note_bulk(!picker_.is_idle());
   transfer.review(transfer.has_failed());
 }
 

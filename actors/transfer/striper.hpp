@@ -2,13 +2,13 @@
 // again if its path dies.
 #pragma once
 
-#include "actors/transfer/transfer.hpp"
+#include "actors/transfer/transfer_queue.hpp"
 
 namespace weft::detail {
 
 class Striper : Immovable {
  public:
-  explicit Striper(BulkLane& lane) : lane_(lane), picker_(lane.capabilities()) {}
+  Striper(EventLoop& loop, BulkLane& lane) : loop_(loop), lane_(lane), picker_(lane.capabilities()) {}
 
   void add(Transfer& transfer);
   /// Starts no more chunks of the transfer, and abandons those in flight.
@@ -19,21 +19,25 @@ class Striper : Immovable {
   /// Posts no more chunks.
   void close() noexcept { is_closed_ = true; }
 
+  /// Whether urgent work is about, at either end, so that bulk data moves in small steps.
+  [[nodiscard]] bool is_hurried() const noexcept { return loop_.is_hurried() || lane_.is_peer_hurried(); }
   [[nodiscard]] BulkLane& lane() const noexcept { return lane_; }
   [[nodiscard]] const PathPicker& picker() const noexcept { return picker_; }
 
  private:
   [[nodiscard]] bool suits_round_robin(const Transfer& transfer) const noexcept;
   void pump();
+  void pump(List<Transfer>& transfers);
   [[nodiscard]] std::uint64_t least_chunk(const Transfer& transfer) const noexcept;
   bool post_next(Transfer& transfer);
   void post(StripedChunk& chunk, std::uint32_t path);
   void dequeue(Transfer& transfer) noexcept;
   std::optional<PathPicker::Pick> pick_path(Transfer& transfer, std::uint64_t left);
 
+  EventLoop& loop_;
   BulkLane& lane_;
   PathPicker picker_;
-  List<Transfer> queue_;
+  TransferQueue queue_;
   List<Chunk> to_repost_;
   /// Chunks of other transfers that are on paths beyond the first. They may wait there for the peer's worker, and
   /// round robin would queue behind them, so it is used only while there are none.

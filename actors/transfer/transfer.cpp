@@ -37,7 +37,10 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   plan_ = plan;
   protocol_ = protocol;
   refusal_ = Refusal::none;
-  is_streaming_ = outgrows_cache(std::max(plan.bytes, plan.operation_bytes)) || lands_in_cold_pages(plan);
+  const std::uint64_t all_bytes = std::max(plan.bytes, plan.operation_bytes);
+  is_urgent_ = plan.priority == Priority::by_size ? all_bytes <= small_operation : plan.priority == Priority::urgent;
+  if (is_urgent_) router.peer().loop().note_urgent();
+  is_streaming_ = outgrows_cache(all_bytes) || lands_in_cold_pages(plan);
   take(router.choose(plan, limit));
 }
 

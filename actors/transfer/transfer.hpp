@@ -89,6 +89,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
     std::span<const Ref<RegionState>> regions{};  ///< As in `Chunk`.
     OperationKind kind = OperationKind::staging;  ///< The bytes are counted under this kind.
     std::uint64_t operation_bytes = 0;  ///< Of all the transfers that go through the cache together with this one.
+    Priority priority = Priority::by_size;
 
     /// Fills in all of a chunk but its range and its route.
     void describe(Chunk& chunk) const noexcept;
@@ -109,6 +110,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   /// Whether nothing of the transfer is in flight, so that it may be destroyed or started again.
   [[nodiscard]] bool is_settled() const noexcept { return !is_linked() && chunks_.empty() && id_ == 0; }
   [[nodiscard]] bool holds_buffer() const noexcept;
+  [[nodiscard]] bool is_urgent() const noexcept { return is_urgent_; }
   /// The outcome so far. `success` is final only once the transfer is settled.
   [[nodiscard]] Outcome outcome() const noexcept { return outcome_; }
   [[nodiscard]] Refusal refusal() const noexcept { return refusal_; }
@@ -141,6 +143,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   Protocol protocol_ = Protocol::put;
   Outcome outcome_ = Outcome::success;
   Refusal refusal_ = Refusal::none;
+  bool is_urgent_ = false;
   bool is_streaming_ = false;
   bool has_moved_bytes_ = false;
   Error failure_;

@@ -8,10 +8,10 @@ namespace weft::detail {
 
 class TransferRouter : Immovable {
  public:
-  explicit TransferRouter(PeerServices& peer) noexcept : peer_(peer), packer_(peer) {}
+  explicit TransferRouter(PeerServices& peer) noexcept : peer_(peer), packer_(peer, *this) {}
 
   /// The first lane to be added carries the frames. `update_routes` must follow the last.
-  Striper& add_lane(BulkLane& lane) { return *stripers_.emplace_back(std::make_unique<Striper>(lane)); }
+  Striper& add_lane(BulkLane& lane) { return *stripers_.emplace_back(std::make_unique<Striper>(peer_.loop(), lane)); }
   /// Makes the table of costs anew from the lanes' capabilities.
   void update_routes();
   /// Posts no more chunks.

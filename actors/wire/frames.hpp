@@ -49,6 +49,9 @@ constexpr const char* protocol_name(Protocol protocol) noexcept {
   return names[static_cast<std::size_t>(protocol)];
 }
 
+/// The most bytes of an operation that is urgent by its size.
+inline constexpr std::size_t small_operation = 16 * kib;
+
 /// A whole message. Its header and payload follow.
 struct Eager {
   FrameKind kind = FrameKind::eager;
@@ -110,7 +113,8 @@ struct ReadyToSend {
   Space space = Space::tag;
   std::uint16_t header_size = 0;
   Location source{};
-  std::uint16_t has_payload = 0;
+  std::uint8_t has_payload = 0;
+  Priority priority = Priority::by_size;
   std::uint64_t tag = 0;
   std::uint64_t size = 0;
   std::uint64_t send_id = 0;
@@ -205,10 +209,11 @@ static_assert(sizeof(PackedExtent) == 12);
 /// A packed put is extents that are each followed by their bytes. A packed read is extents alone.
 struct Packed {
   FrameKind kind = FrameKind::packed_put;
-  std::uint8_t is_last = 0;       ///< The last frame of a put asks for the `Answer`.
+  std::uint8_t is_last = 0;       ///< The last frame of a put asks for the `Answer`. Of reads, only bulk ones say so.
   std::uint8_t is_streaming = 0;  ///< The transfer is too large for the cache.
   std::uint8_t is_uncached = 0;   ///< The frame was written with streaming stores, so its reader need not claim it.
-  std::array<std::uint8_t, 4> unused{};
+  std::uint8_t is_bulk = 0;       ///< The transfer is not urgent.
+  std::array<std::uint8_t, 3> unused{};
   std::uint64_t id = 0;
   Handle key{};
 };

@@ -73,6 +73,7 @@ template <class Frame, class Target>
 
 [[gnu::flatten]] bool Peer::LaneBinding::on_frame(Bytes frame) {
   Inbox& inbox = peer_.inbox_;
+  if (is_eager(frame) && frame.size() <= sizeof(Eager) + small_operation) peer_.loop().note_urgent();
   if (EagerMessage message; is_eager(frame) && parse_eager(frame, message) == nullptr && inbox.try_deliver(message))
       [[likely]] {
     // Once the posted receives are used up, the next ones are cheaper if they take their frames from the lane.

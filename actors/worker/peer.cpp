@@ -119,12 +119,4 @@ void Peer::LaneBinding::on_closed() {
   peer_.lifecycle().review_soon();
 }
 
-std::uint64_t Peer::LaneBinding::small_messages() const noexcept {
-  using enum OperationKind;
-  std::uint64_t count = 0;
-  for (const OperationKind kind : {send, receive, active_send, active_receive})
-    count += peer_.metrics().immediate_row(kind).operations;
-  return count;
-}
-
 }  // namespace weft::detail

@@ -65,7 +65,6 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
     void on_fallback(const std::string& reason) override { peer_.router_.note_fallback(reason); }
     void on_lost(const Error& cause) override { peer_.lifecycle().on_lost(cause); }
     void on_closed() override;
-    [[nodiscard]] std::uint64_t small_messages() const noexcept override;
 
     Peer& peer_;
   };

@@ -100,4 +100,25 @@ void while_answering(const Side& near, const std::function<void()>& work) {
   child::finish();
 }
 
+void answer_active_pings() {
+  far_side().worker.on_active_message(1, [](const ActiveMessage& message) { message.source.send(ping_tag, {}); });
+}
+
+void active_ping(const Side& near) {
+  Future<Message> answer = near.peer.receive(ping_tag, {});
+  near.peer.send_active(1, {});
+  answer.get();
+}
+
+std::vector<double> paced_times_us(const Side& near, int count, const std::function<void()>& operation) {
+  Future<Note> never = near.worker.next_note();
+  std::vector<double> times_us(static_cast<std::size_t>(count));
+  for (double& time_us : times_us) {
+    never.wait_for(std::chrono::microseconds{100});
+    time_us = 1e6 * seconds_of(operation);
+  }
+  never.cancel();
+  return times_us;
+}
+
 }  // namespace weft::bench

@@ -40,4 +40,10 @@ void ping(const Side& near, std::uint64_t number);
 /// Runs `work` while the child answers pings.
 void while_answering(const Side& near, const std::function<void()>& work);
 
+/// In the child: has a handler answer `active_ping`.
+void answer_active_pings();
+void active_ping(const Side& near);
+/// Times `operation` so many times, 100 us apart. Back to back, most would fall between two steps of other work.
+std::vector<double> paced_times_us(const Side& near, int count, const std::function<void()>& operation);
+
 }  // namespace weft::bench

@@ -10,10 +10,10 @@
 
 int main(int count, char** arguments) {
   using namespace weft::bench;
-  constexpr std::array parts{"mailbox", "coroutine", "oversubscribed", "behind"};
+  constexpr std::array parts{"mailbox", "coroutine", "oversubscribed", "behind", "turns"};
   const std::string only = count > 1 ? arguments[1] : "";
   if (count > 2 || (count == 2 && std::ranges::count(parts, only) == 0)) {
-    std::cerr << "Usage: ./run threads [mailbox | coroutine | oversubscribed | behind]\n"
+    std::cerr << "Usage: ./run threads [mailbox | coroutine | oversubscribed | behind | turns]\n"
                  "The status is 1 if a figure misses its goal.\n";
     return only == "--help" || only == "-h" ? 0 : 2;
   }
@@ -29,7 +29,11 @@ int main(int count, char** arguments) {
   run("coroutine", coroutine);
   run("oversubscribed", oversubscribed);
   for (const char* lane : {"shm", "tcp"}) {
-    for (const bool is_heap : {false, true}) run("behind", [&] { behind(lane, is_heap); });
+    for (const weft::Mode mode : {weft::Mode::inline_progress, weft::Mode::threaded}) {
+      for (const bool is_heap : {false, true}) run("behind", [&] { behind(lane, is_heap, mode); });
+    }
+    run("turns", [&] { slow_handler(lane); });
   }
+  for (const bool is_active : {false, true}) run("turns", [&] { many_clients(is_active); });
   return is_all_met ? 0 : 1;
 }

@@ -41,16 +41,27 @@ void start_far_side(const Setup& setup, const WorkerOptions& options) {
 
 Side& far_side() { return far().side.value(); }
 
-void connect(Side& near) {
-  const std::uint16_t port = child::call([] { return far().listener.port(); });
-  near.remote = near.context.import_key(child::call([] { return far_side().region.key(); }));
-  child::start([] {
-    far().peers.push_back(far().listener.accept().get());
+std::string far_address() {
+  return "127.0.0.1:" + std::to_string(child::call([] { return far().listener.port(); }));
+}
+
+static void connect_as(Side& near, Endpoint Side::* member) {
+  const std::string address = far_address();
+  child::start([member] {
+    far_side().*member = far().peers.emplace_back(far().listener.accept().get());
     let_paths_come_up(far_side().worker);
   });
-  near.peer = near.worker.connect("127.0.0.1:" + std::to_string(port)).get();
+  near.*member = near.worker.connect(address).get();
   let_paths_come_up(near.worker);
   child::finish();
 }
+
+void connect(Side& near) {
+  near.remote = near.context.import_key(child::call([] { return far_side().region.key(); }));
+  child::call([key = near.region.key()] { far_side().remote = far_side().context.import_key(key); });
+  connect_as(near, &Side::peer);
+}
+
+void connect_other(Side& near) { connect_as(near, &Side::other); }
 
 }  // namespace weft::bench

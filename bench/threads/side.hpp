@@ -23,8 +23,9 @@ struct Side {
   std::optional<HeapMemory> heap;
   Region region;
   Worker worker;
-  Endpoint peer;        ///< Only in the parent: the child answers whoever wrote.
-  RemoteRegion remote;  ///< Likewise.
+  Endpoint peer;
+  Endpoint other;  ///< A second connection, which the library treats as another peer.
+  RemoteRegion remote;
 };
 
 inline const WorkerOptions polling_inline{.mode = Mode::inline_progress, .spin = std::chrono::nanoseconds::max()};
@@ -35,5 +36,7 @@ void start_far_side(const Setup& setup, const WorkerOptions& options);
 Side& far_side();
 /// Connects a side in this process to it.
 void connect(Side& near);
+void connect_other(Side& near);
+std::string far_address();
 
 }  // namespace weft::bench

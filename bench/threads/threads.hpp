@@ -1,6 +1,8 @@
 // The parts of the benchmark of threads and waiting. Each runs in a process of its own, which has a `child`.
 #pragma once
 
+#include <weft/worker.hpp>
+
 #include <string>
 
 namespace weft::bench {
@@ -12,7 +14,11 @@ void coroutine();
 /// A ping-pong between two threaded processes, whose four threads have two CPUs.
 void oversubscribed();
 
-/// A ping-pong on an endpoint that also moves 1 GiB.
-void behind(const std::string& lane, bool is_heap);
+/// Small and urgent operations behind each kind of bulk data, each way, on the same endpoint and on another.
+void behind(const std::string& lane, bool is_heap, Mode mode);
+/// A ping, a deadline and a connect, while another client floods a slow handler.
+void slow_handler(const std::string& lane);
+/// The shares of clients that all send as fast as they can.
+void many_clients(bool is_active);
 
 }  // namespace weft::bench

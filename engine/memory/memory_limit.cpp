@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "engine/support/cgroup.hpp"
 #include "engine/support/system.hpp"
 #include "engine/support/text.hpp"
 
@@ -17,8 +18,6 @@ constexpr std::size_t bytes_between_checks = 4 * mib;
 constinit std::atomic<std::size_t> unchecked_bytes{0};
 
 struct MemoryController {
-  const char* line;  // What precedes the group's path in /proc/self/cgroup.
-  const char* mount;
   const char* limit;
   const char* usage;
   const char* swap_limit;
@@ -26,10 +25,9 @@ struct MemoryController {
   const char* stat_prefix;
   bool swap_includes_memory;
 };
-constexpr std::array memory_controllers{
-    MemoryController{"\n0::", "/sys/fs/cgroup", "max", "current", "swap.max", "swap.current", "", false},
-    MemoryController{":memory:", "/sys/fs/cgroup/memory", "limit_in_bytes", "usage_in_bytes", "memsw.limit_in_bytes",
-                     "memsw.usage_in_bytes", "total_", true}};
+constexpr std::array memory_controllers{MemoryController{"max", "current", "swap.max", "swap.current", "", false},
+                                        MemoryController{"limit_in_bytes", "usage_in_bytes", "memsw.limit_in_bytes",
+                                                         "memsw.usage_in_bytes", "total_", true}};
 
 /// The number after `label` in `text`, if there is one.
 std::optional<std::int64_t> number_after(std::string_view text, std::string_view label = {}) {
@@ -70,16 +68,8 @@ void require_room_in(const std::string& folder, const MemoryController& controll
 }
 
 void require_room_in_all(std::size_t size) {
-  const std::string groups = "\n" + read_file("/proc/self/cgroup", 16 * kib).value_or("");
-  for (const MemoryController& controller : memory_controllers) {
-    const std::size_t line = groups.find(controller.line);
-    if (line == std::string::npos) continue;
-    const std::size_t start = line + std::string_view{controller.line}.size();
-    // A container may see its own group as the root, and then the folders below that do not exist.
-    for (std::string path = groups.substr(start, groups.find('\n', start) - start);; path.resize(path.rfind('/'))) {
-      if (path != "/") require_room_in(controller.mount + path, controller, size);
-      if (!path.starts_with('/')) break;
-    }
+  for (const std::string& folder : cgroup_folders("memory")) {
+    for (const MemoryController& controller : memory_controllers) require_room_in(folder, controller, size);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <boost/asio/posix/basic_stream_descriptor.hpp>
 
 #include "engine/memory/mapping.hpp"
+#include "engine/runtime/time_share.hpp"
 #include "engine/support/pool_trim.hpp"
 #include "engine/support/text.hpp"
 
@@ -21,6 +22,7 @@ constexpr unsigned tries_per_turn = 32;
 constexpr auto idle_before_arming = 2ms;
 constexpr auto polling_after_arming = 1us;
 constexpr auto armed_before_parking = 1ms;
+constexpr auto hurried_for = 1s;
 
 /// Turns what Asio throws into Weft's own error.
 template <class Function>
@@ -114,7 +116,7 @@ EventLoop::~EventLoop() = default;
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.
     Poller* poller = pollers_[index];
     if (poller == nullptr || !poller->poll()) continue;
-    worked = true;
+    is_busy_ |= std::exchange(worked, true);
     if (pollers_[index] != nullptr) poller->activate();
   }
   return worked;
@@ -160,15 +162,26 @@ template <class Step>
   return worked;
 }
 
+void EventLoop::call_next_in_line() noexcept {
+  TimeShare* next = pop_front(line_);
+  for (; !is_empty(line_) && next->debt_ns_ >= slice_ns(); next = pop_front(line_)) {
+    next->debt_ns_ -= slice_ns();
+    line_.push_back(*next);
+  }
+  if (is_empty(line_)) next->debt_ns_ = 0;
+  if (next->resume_ != nullptr) defer(*next->resume_);
+}
+
 bool EventLoop::turn() {
   return as_turn([this] {
+    if (!is_empty(line_)) call_next_in_line();
     tries_left_ = tries_per_turn;
     bool worked = false;
     const auto may_try_again = [&] { return std::exchange(has_pause_, false) || tries_left_-- > 1; };
     while (!(worked = poll_all()) && may_try_again() && is_empty(deferred_)) is_spinning_ = true;
     // Whoever waited for that work should not wait for the clock as well.
     const std::uint64_t skips = std::exchange(is_spinning_, !worked) ? 15 : 3;
-    if ((!worked || (turns_ & skips) == 0) && is_housekeeping_due()) [[unlikely]] {
+    if ((std::exchange(is_busy_, false) || !worked || (turns_ & skips) == 0) && is_housekeeping_due()) [[unlikely]] {
       if (!is_empty(deferred_)) worked |= run_deferred();  // Answers go out before the system call.
       worked |= do_housekeeping(Clock::now());
     }
@@ -190,6 +203,8 @@ void EventLoop::set(Timer& timer, Clock::time_point when) {
 /// Everything that is not worth doing on each turn: descriptors, timers, and putting idle pollers away.
 bool EventLoop::do_housekeeping(Clock::time_point now) {
   is_spinning_ = false;
+  if (std::exchange(was_hurried_anew_, false)) hurried_until_ = now + hurried_for;
+  is_hurried_ = now < hurried_until_;
   reactor_->context.poll();
   while (!timers_.empty() && timers_.begin()->when_ <= now) {
     Timer& timer = *timers_.begin();
@@ -231,7 +246,7 @@ void Poller::go_idle(Clock::time_point now) {
 
 /// Arms every poller. False if work turned up meanwhile.
 bool EventLoop::prepare_to_sleep() {
-  if (poll_all() || !is_empty(deferred_)) return false;
+  if (poll_all() || !is_empty(deferred_) || !is_empty(line_)) return false;
   const Clock::time_point now = Clock::now();
   bool racy = false;
   for (std::size_t index = 0; index < pollers_.size(); ++index) {  // NOLINT(modernize-loop-convert): it may grow.

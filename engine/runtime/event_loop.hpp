@@ -19,6 +19,7 @@
 namespace weft::detail {
 
 class EventLoop;
+class TimeShare;
 
 class Poller : Immovable {
  public:
@@ -156,20 +157,41 @@ class EventLoop : Immovable {
   [[nodiscard]] bool is_spinning() const noexcept { return is_spinning_; }
   /// For a poller that is being armed: whether that is for a sleep, or only because it has been idle.
   [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
+
+  /// Bulk data moves fastest in large steps, and small steps keep urgent work waiting for less long. So the loop is
+  /// hurried for a second after urgent work has met bulk data, and those who move that take small steps meanwhile.
+  [[nodiscard]] bool is_hurried() const noexcept { return is_hurried_; }
+  /// A step of a bulk transfer has been made. `goes_on` is false for its last.
+  void note_bulk(bool goes_on) noexcept { is_amid_bulk_ = goes_on; }
+  void note_urgent() noexcept {
+    if (!is_amid_bulk_) [[likely]]
+      return;
+    is_amid_bulk_ = false;
+    is_hurried_ = was_hurried_anew_ = is_timed_;
+  }
+
   /// Whether it is time for a turn that looks at timers and descriptors.
   [[nodiscard]] bool is_housekeeping_due() const noexcept {
     return rough_time_ns() - housekept_at_ns_ > ns_between_housekeeping_;
   }
   [[nodiscard]] std::uint64_t turns() const noexcept { return turns_; }
   /// For a simulation, which must not depend on the processor's clock: says whether turns look at timers and
-  /// descriptors from now on.
-  void force_housekeeping(bool is_due) noexcept { ns_between_housekeeping_ = is_due ? 0 : UINT64_MAX; }
+  /// descriptors from now on. Slices then have no end, and the loop is never hurried.
+  void force_housekeeping(bool is_due) noexcept {
+    ns_between_housekeeping_ = is_due ? 0 : UINT64_MAX;
+    is_timed_ = false;
+  }
 
  private:
   friend Poller;
+  friend TimeShare;
   friend Watch;
   struct Reactor;
 
+  [[nodiscard]] std::uint64_t slice_ns() const noexcept {
+    return is_hurried_ ? 15'000 : is_timed_ ? 75'000 : UINT64_MAX;
+  }
+  void call_next_in_line() noexcept;
   template <class Step>
   bool as_turn(Step step);
   void recover() noexcept;
@@ -181,6 +203,7 @@ class EventLoop : Immovable {
 
   std::vector<Poller*> pollers_;  // Awake and armed ones. A parked one leaves a null until the next `do_housekeeping`.
   List<Deferred> deferred_;
+  List<TimeShare> line_;
   boost::intrusive::multiset<Timer, boost::intrusive::constant_time_size<false>> timers_;
   std::unique_ptr<Reactor> reactor_;
   std::uint64_t turns_ = 0;
@@ -193,6 +216,12 @@ class EventLoop : Immovable {
   bool is_spinning_ = false;
   bool is_about_to_sleep_ = false;
   bool woken_ = false;
+  bool is_busy_ = false;  // This turn may have taken long, so it looks at the clock.
+  bool is_timed_ = true;
+  bool is_amid_bulk_ = false;
+  bool is_hurried_ = false;
+  bool was_hurried_anew_ = false;  // Since the last `do_housekeeping`.
+  Clock::time_point hurried_until_;
   std::function<void(const Error&)> recover_;
   Error breakdown_;
   Deferred recovery_{Callback::to<&EventLoop::recover>(this)};

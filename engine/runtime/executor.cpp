@@ -7,6 +7,8 @@
 #include <sched.h>
 #include <sys/eventfd.h>
 
+#include "engine/runtime/spin_budget.hpp"
+
 namespace weft::detail {
 namespace {
 constinit ProcessMutex registry_mutex;
@@ -35,8 +37,9 @@ class Executor::Running final : public EventLoop, Poller {
     return false;
   }
   [[gnu::noinline]] bool drain() {
-    const std::size_t count = executor_.mailbox_.drain_batch(run_task);
-    backoff_.on_read(count, count < Mailbox::batch_size);
+    if (share_.is_waiting()) return true;
+    const std::size_t count = executor_.mailbox_.drain_batch(run_task, share_);
+    backoff_.on_read(count, count < Mailbox::batch_size && !share_.is_waiting());
     return count != 0;
   }
   WakeUp arm() override {
@@ -55,6 +58,7 @@ class Executor::Running final : public EventLoop, Poller {
 
   Executor& executor_;
   ConsumerBackoff backoff_;
+  TimeShare share_{*this};
   Watch watch_{*this, bell.get(), Callback::to<&Running::on_bell>(this)};
 };
 
@@ -63,6 +67,7 @@ Executor::~Executor() = default;
 
 Executor::Lease Executor::open(bool is_inline, std::chrono::nanoseconds spin) {
   SplitFence::prepare();
+  SpinBudget::of_process().find_quotas();
   Lease executor;
   {
     const std::scoped_lock lock{registry_mutex};
@@ -201,7 +206,25 @@ template <class Step>
 }
 
 Executor::Outcome Executor::turn() {
-  return drive([](EventLoop& loop) { return loop.turn(); });
+  bool is_hurried = false;
+  const Outcome outcome = drive([&](EventLoop& loop) {
+    is_hurried = loop.is_hurried();
+    return loop.turn();
+  });
+  if (is_hurried && outcome == Outcome::worked && !is_inline()) [[unlikely]]
+    offer_core();
+  return outcome;
+}
+
+/// The thread that posts the urgent work, or waits for it, may share this core. Behind bulk data it would get it only
+/// after milliseconds. A thread that keeps the core for long is another kind, and gets few further offers.
+void Executor::offer_core() noexcept {
+  const std::uint64_t began = rough_time_ns();
+  if (began - offered_at_ns_ < between_offers_ns_) return;
+  ::sched_yield();
+  offered_at_ns_ = rough_time_ns();
+  const std::uint64_t away_ns = offered_at_ns_ - began;
+  between_offers_ns_ = away_ns > 500'000 ? std::min<std::uint64_t>(4 * away_ns, 20'000'000) : 5000;
 }
 
 Executor::Outcome Executor::sleep(Clock::time_point deadline, const StateBase* awaited) {

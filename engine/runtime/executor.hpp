@@ -145,6 +145,7 @@ class Executor : Immovable {
   [[gnu::noinline]] void make_room(Mailbox::Producer& me);
   template <class Step>
   Outcome drive(Step step);
+  [[gnu::noinline]] void offer_core() noexcept;
   void close();
 
   // Read by every poster, and rarely written.
@@ -158,6 +159,8 @@ class Executor : Immovable {
   Mailbox mailbox_;
 
   State<void>* closing_ = nullptr;
+  std::uint64_t offered_at_ns_ = 0;
+  std::uint64_t between_offers_ns_ = 0;
   std::mutex takeover_mutex_;
   std::atomic<std::uint32_t> kept_out_{0};  // The thread that owned it at the last `keep_owner_out`.
   Executor* next_ever_ = nullptr;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/runtime/consumer_backoff.hpp"
+#include "engine/runtime/time_share.hpp"
 #include "engine/support/this_thread.hpp"
 
 namespace weft::detail {
@@ -134,10 +135,10 @@ class Mailbox : Immovable {
 
   /// Hands `handle` one batch from each producer, and returns the number of tasks. One consumer at a time.
   template <class Handle>
-  std::size_t drain_batch(Handle handle) {
+  std::size_t drain_batch(Handle handle, TimeShare& share) {
     std::size_t total = 0;
     for_each_producer([&](Producer& producer) {
-      total += pop_batch(producer, handle);
+      total += pop_batch(producer, handle, &share);
       // Relaxed: the overflow is read under its mutex.
       if (producer.has_overflow_.load(std::memory_order_relaxed)) [[unlikely]]
         total += pop_all(producer, handle);
@@ -169,19 +170,22 @@ class Mailbox : Immovable {
   }
 
   template <class Handle>
-  static std::size_t pop_batch(Producer& producer, Handle& handle) {
+  static std::size_t pop_batch(Producer& producer, Handle& handle, TimeShare* share = nullptr) {
     if (producer.next_waiting_ == producer.end_of_waiting_) producer.empty_ring();
     // No task drains the mailbox, so these stay as they are.
     Task* const* tasks = &producer.waiting_[producer.next_waiting_];
     const std::size_t count = std::min(producer.end_of_waiting_ - producer.next_waiting_, batch_size);
-    producer.next_waiting_ += count;
+    if (share != nullptr && count > 1) share->begin();
     // Each task sits in the producer's cache, so several are on their way while one runs.
     for (std::size_t i = 0; i < std::min<std::size_t>(count, fetch_ahead); ++i) fetch(tasks[i]);
-    for (std::size_t i = 0; i < count; ++i) {
-      if (i + fetch_ahead < count) fetch(tasks[i + fetch_ahead]);
-      handle(*tasks[i]);
+    std::size_t done = 0;
+    while (done < count) {
+      if (done + fetch_ahead < count) fetch(tasks[done + fetch_ahead]);
+      handle(*tasks[done]);
+      if (++done < count && share != nullptr && !share->spend()) break;
     }
-    return count;
+    producer.next_waiting_ += done;
+    return done;
   }
 
   template <class Handle>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/runtime/event_loop.hpp"
+#include "engine/runtime/spin_budget.hpp"
 
 namespace weft::detail {
 
@@ -29,11 +30,11 @@ class TimedPoller : public Poller {
   WakeUp arm() final {
     const Clock::time_point now = Clock::now();
     if (std::exchange(is_fresh_, false)) alert_until_ = now + alert_for;
-    if (now < alert_until_ || !loop().is_about_to_sleep()) {
+    if (!loop().is_about_to_sleep() || (now < alert_until_ && SpinBudget::of_process().allows_spinning(now))) {
       activate();
     } else {
       // A copy over PCIe may well take longer, and is then seen late by a hundredth of its time at most.
-      const Clock::duration pause = (now - alert_until_ + alert_for) / 100;
+      const Clock::duration pause = std::max<Clock::duration>(now - alert_until_ + alert_for, alert_for) / 100;
       loop().set(timer_, now + std::min<Clock::duration>(pause, std::chrono::microseconds{900}));
     }
     return WakeUp::certain;

@@ -7,6 +7,7 @@
 #include <climits>
 
 #include "engine/runtime/executor.hpp"
+#include "engine/runtime/spin_budget.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -27,11 +28,13 @@ class IdlePolicy {
   /// True while less than `spin` has passed. With more threads than cores, the one waited for may need this core.
   bool keep_spinning(Clock::time_point now, std::chrono::nanoseconds spin) noexcept {
     if (since_ == Clock::time_point{}) since_ = now;
-    if (now - since_ >= spin && now >= ThisThread::spins_until()) {
+    const bool is_brief = now - since_ <= 2us, is_endless = spin >= 24h;
+    if ((now - since_ >= spin && now >= ThisThread::spins_until()) ||
+        !(is_brief || is_endless || SpinBudget::of_process().allows_spinning(now))) {
       spins_ = 7;
       return false;
     }
-    if (now - since_ <= 2us && !is_sharing_core) return true;
+    if (is_brief && !is_sharing_core) return true;
     ::sched_yield();
     const Clock::duration away = Clock::now() - now;
     is_sharing_core = away > 2us && away < 100us;

@@ -156,5 +156,48 @@ TEST(Rails, OneThatGoesDownInMidPutCostsNoDataAndComesBack) {
   on_private_network([](const Network& network) { lose_each_rail(network, true); });
 }
 
+/// Sets what passes link 1, whose two ends go on promising each other jumbo frames, as hosts do across a switch.
+void set_jumbo_frames(const Network& network, const FarHost& far, bool do_pass) {
+  network.ip(std::string{"link set rail1 gso_max_segs 1 mtu "} + (do_pass ? "9000" : "1500"));
+  network.ip("route replace 10.77.1.0/24 dev rail1 advmss 8960");
+  far.ip("link set rail1 gso_max_segs 1 mtu 9000");
+}
+
+std::size_t paths_up_on_link_1(const Side& side) {
+  return std::ranges::count_if(side.peer.metrics().paths,
+                               [](const PathMetrics& path) { return path.up && path.rail == "rail1"; });
+}
+
+TEST(Rails, OneThatDropsLargePacketsGetsNoDataUntilItPassesThem) {
+  on_private_network([](const Network& network) {
+    const FarHost far{network, 2};
+    set_jumbo_frames(network, far, false);
+    const Settings settings{{"path_timeout", "300ms"}};
+    Side side{settings, Mode::threaded};
+    const RemoteRegion remote = far.connect(side, settings).value();
+    const Region local = side.memory(Memory::heap, far_size);
+    ASSERT_TRUE(succeeds(side.peer.read(local, remote)));
+    ASSERT_TRUE(
+        comes_true([&] { return side.peer.explain().find("rail1 passes small packets") != std::string::npos; }));
+    ASSERT_TRUE(succeeds(side.peer.read(local, remote)));
+    EXPECT_EQ(paths_up_on_link_1(side), 0U);
+    EXPECT_EQ(side.peer.metrics().paths_lost, 0U) << "a transfer has stalled on the rail";
+
+    set_jumbo_frames(network, far, true);
+    ASSERT_TRUE(comes_true([&] { return paths_up_on_link_1(side) == 2; }));
+
+    // Now it goes bad while it is in use, which costs one stall.
+    set_jumbo_frames(network, far, false);
+    ASSERT_TRUE(succeeds(side.peer.read(local, remote)));
+    for (int round = 0; round < 3; ++round) {
+      clear(local.bytes());
+      ASSERT_TRUE(succeeds(side.peer.read(local, remote)));
+      EXPECT_TRUE(holds(local.bytes(), FarHost::seed));
+      EXPECT_EQ(paths_up_on_link_1(side), 0U);
+    }
+    EXPECT_LE(side.peer.metrics().paths_lost, 2U);
+  });
+}
+
 }  // namespace
 }  // namespace weft::test

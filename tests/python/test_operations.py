@@ -35,6 +35,22 @@ def test_messages_match_by_tag_mask_and_source(connect, lane):
     assert pair.there.receive().wait().source is pair.back
 
 
+def test_an_urgent_read_overtakes_the_background(connect):
+    pair, part = connect(transports="tcp"), 1 << 20
+    _region, remote = pair.expose(np.ones(256 * part, np.uint8))
+    here = np.zeros(257 * part, np.uint8)
+    bulk = [pair.peer.read(here[at : at + part], remote.slice(at, part)) for at in range(0, 256 * part, part)]
+    last = pair.peer.read(here[-part:], remote.slice(0, part), priority="urgent")
+    last.wait()
+    assert not bulk[-1].done()
+    weft.wait_all(bulk)
+    assert here.all()
+    pair.peer.send(1, here[:part], priority="background")
+    assert len(pair.there.receive().wait().data) == part
+    with pytest.raises(ValueError, match="urgent"):
+        pair.peer.put(here[:8], remote.slice(0, 8), priority="high")
+
+
 def test_a_message_that_is_too_large_says_its_size(pair):
     pair.peer.send(1, bytes(100))
     with pytest.raises(weft.Truncated) as caught:

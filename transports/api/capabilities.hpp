@@ -114,6 +114,8 @@ struct Capabilities {
   std::uint64_t max_chunk = 0;
   unsigned path_depth = 0;        ///< Chunks in flight on one path.
   std::uint64_t path_window = 0;  ///< Bytes in flight that keep one path busy.
+  /// While the loop is hurried, chunks have this size and few are in flight. 0 if that would help nothing.
+  std::uint64_t hurried_chunk = 0;
 
   std::vector<Path> paths;  ///< Only ever grows, so an index stays good.
   std::vector<Route> routes;

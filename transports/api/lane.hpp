@@ -86,10 +86,6 @@ class LaneSink {
   /// The last call: every chunk has completed, and the lane may be destroyed once the call has returned.
   virtual void on_closed() = 0;
 
-  /// How many small messages have come and gone so far. While the count grows, a lane moves less bulk data in each turn
-  /// so that they wait less.
-  [[nodiscard]] virtual std::uint64_t small_messages() const noexcept { return 0; }
-
  protected:
   ~LaneSink() = default;
 };
@@ -146,6 +142,8 @@ class BulkLane {
 
   /// Whether a conditional route should take the transfer that `whole` describes, in an operation of so many bytes.
   [[nodiscard]] virtual bool suits(const Chunk& /*whole*/, std::uint64_t /*operation_bytes*/) const { return false; }
+  /// Whether the peer's loop is hurried, where the steps that it takes are this side's chunks and frames.
+  [[nodiscard]] virtual bool is_peer_hurried() const noexcept { return false; }
   /// Starts a chunk, within the lane's limits and on a path that is up. It completes exactly once, whatever happens.
   virtual void post(Chunk& chunk) = 0;
   /// While it is corked, a lane may hold chunks back so as to start them together.

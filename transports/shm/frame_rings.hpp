@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/runtime/consumer_backoff.hpp"
+#include "engine/runtime/time_share.hpp"
 #include "transports/shm/control_socket.hpp"
 #include "transports/shm/ping_pong_slot.hpp"
 #include "transports/shm/ring.hpp"
@@ -79,6 +80,7 @@ class FrameRings : Immovable {
     backoff_.end();
     ping_pong_slot_.stop_pausing();
   }
+  [[nodiscard]] bool has_more_in_ring() const noexcept { return reader_.peek(); }
   /// Tells the writer how far this end has come, without waking it.
   void publish() noexcept { reader_.publish(); }
 
@@ -90,17 +92,11 @@ class FrameRings : Immovable {
   /// Hands `handle` the frame that `poll` has found in the ring, and some of those that follow, while it returns true.
   /// `was_awaited` says that the loop had been spinning.
   template <class Handle>
-  void read_ring(bool was_awaited, Handle handle) {
-    if (!was_awaited || backoff_.has_paused() || !read_lone_frame(handle)) read_batch(handle);
+  void read_ring(bool was_awaited, TimeShare& share, Handle handle) {
+    if (!was_awaited || backoff_.has_paused() || !read_lone_frame(handle)) read_batch(share, handle);
   }
 
  private:
-  /// A batch may end after each step of so many frames or bytes, and does once its time is up. Batches are long so that
-  /// they use up the posted receives: later receives then take their frames from the ring inside the call, which is
-  /// three times as fast.
-  static constexpr unsigned frames_per_step = 256;
-  static constexpr std::uint64_t bytes_per_step = 256 * kib;
-  static constexpr std::uint64_t ns_per_batch = 75'000;
   static constexpr std::uint64_t bytes_per_publish = 32 * kib;
 
   [[nodiscard]] bool is_next_in_ring() const noexcept {
@@ -127,10 +123,12 @@ class FrameRings : Immovable {
     return true;
   }
 
+  /// A batch lasts a whole slice so that it uses up the posted receives: later receives then take their frames from
+  /// the ring inside the call, which is three times as fast.
   template <class Handle>
-  [[gnu::noinline]] void read_batch(Handle handle) {
+  [[gnu::noinline]] void read_batch(TimeShare& share, Handle handle) {
     unsigned count = 0;
-    Pause batch;
+    share.begin();
     Next next = Next::in_ring;
     is_behind_ |= backoff_.has_paused();
     for (std::uint64_t bytes = 0; next == Next::in_ring; next = find_next()) {
@@ -138,15 +136,18 @@ class FrameRings : Immovable {
       if (is_behind_ || count != 0) reader_.claim_slot();
       const RingReader::Frame frame = reader_.take();
       if (++count == lookahead) is_behind_ = true;
-      if (!handle(frame)) break;
-      if (count == lookahead) batch.begin(ns_per_batch);
-      if (count % frames_per_step == 0 && !batch.is_on()) break;
+      if (!handle(frame)) {
+        // The rest may go inside calls, which is this peer's turn. Otherwise the first lane would get every receive.
+        if (!share.has_rivals() || is_next_in_ring()) share.give_way();
+        break;
+      }
+      if (!share.spend(frame.bytes.size())) break;
       if (frame.bytes.size() >= kib) {
         const std::uint64_t before = std::exchange(bytes, bytes + frame.bytes.size());
-        if (before / bytes_per_step != bytes / bytes_per_step && !batch.is_on()) break;
         if (before / bytes_per_publish != bytes / bytes_per_publish) reader_.publish();  // Keeps the writer going.
       }
     }
+    if (count >= lookahead) share.give_way();       // Receiving these may well take longer than reading them did.
     const bool has_caught_up = next == Next::none;  // After a `break` it may not have.
     if (has_caught_up) is_behind_ = false;
     backoff_.on_read(count, has_caught_up);

@@ -41,6 +41,7 @@ struct Side {
 
   /// `WakeFor` bits, set while this end does not poll. The other end clears them when it rings the doorbell.
   alignas(2 * cache_line) std::atomic<std::uint32_t> armed;
+  std::atomic<std::uint8_t> is_hurried;
   std::atomic<std::uint8_t> is_closed;  // Not a bool, since the peer can put any value there.
   /// The guarded entry of the other end's key table that this end is writing through.
   alignas(2 * cache_line) std::atomic<std::uint64_t> entry_in_use;

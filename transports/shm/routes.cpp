@@ -44,6 +44,7 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
                     .max_chunk = std::max<std::uint64_t>(640 * kib, 2 * min_chunk),
                     .path_depth = max_remote_copies / 2,
                     .path_window = std::max<std::uint64_t>(2 * mib, 4 * min_chunk),
+                    .hurried_chunk = min_chunk / 2,
                     .paths = {{"this core", "memory", this_core, min_chunk, true},
                               {"peer core", "memory", peer_core, min_chunk, true}},
                     .routes = {},

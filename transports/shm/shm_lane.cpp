@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 constexpr std::uint64_t least_queued_copy = 256 * kib;
 /// How long this core waits for the peer's to claim a chunk before it takes the chunk back.
 constexpr std::uint64_t longest_wait_for_help_ns = 40'000;
-constexpr std::uint64_t bytes_per_poll = 128 * kib;
+constexpr std::uint64_t bytes_per_poll = 128 * kib, bytes_per_hurried_poll = 32 * kib;
 /// A caller whose operations all finish at once never drives the loop. So that it still learns of a dead peer, the
 /// lane checks after this many bytes, counting each operation as at least `bytes_per_operation`.
 constexpr std::int64_t bytes_between_liveness_checks = 64 * mib;
@@ -108,6 +108,10 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   [[gnu::flatten]] Bytes peek_frame() override { return frames_.peek(); }
   [[gnu::flatten]] void skip_frame() override { frames_.skip(); }
   bool has_delivered_all() noexcept override { return frames_.is_empty(); }
+
+  [[nodiscard]] bool is_peer_hurried() const noexcept override {
+    return link_->theirs().is_hurried.load(std::memory_order_relaxed) != 0;
+  }
 
   void post(Chunk& chunk) override {
     WEFT_ASSERT(!chunk.is_linked() && chunk.path <= peer_core);
@@ -237,20 +241,29 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   }
 
   [[gnu::noinline]] bool read_ping_pong_slot() {
-    sink_->on_frame(frames_.take_from_ping_pong_slot());
+    // In a stream the slot comes back with each credit, and must not renew this peer's turn.
+    if (!reading_.is_waiting()) sink_->on_frame(frames_.take_from_ping_pong_slot());
+    if (reading_.has_rivals() && frames_.has_more_in_ring()) reading_.give_way();
     if (has_background_work_ && !is_closing()) do_background_work();
     return true;
   }
 
   [[gnu::noinline]] bool read_ring() {
-    frames_.read_ring(loop().is_spinning(), [this](const RingReader::Frame& frame) {
+    if (!reading_.is_waiting()) read_frames();
+    if (has_background_work_ && !is_closing()) do_background_work();
+    return true;
+  }
+
+  void read_frames() {
+    frames_.read_ring(loop().is_spinning(), reading_, [this](const RingReader::Frame& frame) {
       if (!frame.is_for_the_lane && !frame.is_malformed) [[likely]]
         return sink_->on_frame(frame.bytes) && !is_closing();
       copy_for_peer(frame);
       return false;
     });
-    if (has_background_work_ && !is_closing()) do_background_work();
-    return true;
+    // Relaxed, as in `is_peer_hurried`: it is only a hint.
+    if (const bool is_hurried = loop().is_hurried(); std::exchange(has_told_of_hurry_, is_hurried) != is_hurried)
+      link_->mine().is_hurried.store(static_cast<std::uint8_t>(is_hurried), std::memory_order_relaxed);
   }
 
   [[gnu::noinline]] void copy_for_peer(const RingReader::Frame& frame) {
@@ -260,6 +273,8 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     prefetch_to_write(frame.bytes);
     const Copier::Outcome outcome = copier_.copy_for_peer(frame.bytes, pull_.here);
     claim_lines(frame.bytes);
+    loop().note_bulk(frames_.has_more_in_ring());
+    reading_.check();
     if (outcome.violation != nullptr) return lose(error_for(outcome.violation));
     if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));
     has_events_ = has_background_work_ = true;  // The copier may have read the socket.
@@ -332,8 +347,9 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   }
 
   bool run_own_chunks() {
+    if (copying_.is_waiting()) return awaits_peer() || !own_.empty();
     std::uint64_t bytes = 0;
-    while (bytes < bytes_per_poll && !is_closing()) {
+    while (bytes < (loop().is_hurried() ? bytes_per_hurried_poll : bytes_per_poll) && !is_closing()) {
       Chunk* chunk = pop_front(own_);
       if (chunk == nullptr && bytes == 0 && unmapped_.empty()) {
         // Waiting counts as work, or the loop could go to sleep on chunks that only this core will ever copy.
@@ -341,6 +357,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
         chunk = steal();
       }
       if (chunk == nullptr) break;
+      if (bytes == 0) copying_.begin();
       bytes += chunk->range.bytes + 4 * kib;
       const std::uint64_t began = rough_time_ns();
       const auto outcome = copier_.copy(*chunk);
@@ -360,6 +377,8 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
         complete(*chunk, *outcome);
       }
     }
+    if (bytes != 0 && !own_.empty()) copying_.give_way();
+    if (bytes != 0) copying_.check();
     return bytes != 0;
   }
 
@@ -477,7 +496,10 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   bool wants_room_ = false;
   bool has_events_ = false;
   bool is_peer_helping_ = false;
+  bool has_told_of_hurry_ = false;
   std::int64_t bytes_until_liveness_check_ = bytes_between_liveness_checks;
+  TimeShare reading_{loop()};
+  TimeShare copying_{loop()};
   Pause wait_for_help_;
   const char* last_fallback_ = nullptr;
   std::shared_ptr<RingLink> link_;

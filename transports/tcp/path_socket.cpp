@@ -27,13 +27,14 @@ PathSocket::PathSocket(const Environment& environment, SecuredSocket link, Owner
       sender_(*stream_, keys_),
       receiver_(*stream_, keys_, *this) {}
 
-bool PathSocket::poll() {
+bool PathSocket::step() {
   if (!is_alive()) return false;
   loop().note_slow_poll();
+  share_.begin();
   const std::uint64_t sent_before = bytes_sent();
   // A full socket is tried again when it reports room, not on every turn.
   if (!is_blocked_) flush();
-  const Receiver::Result result = state_ == State::open ? receiver_.receive(budget_.bytes()) : discard_input();
+  const Receiver::Result result = state_ == State::open ? receiver_.receive(budget()) : discard_input();
   if (result == Receiver::Result::ended) fail(make_error(Errc::peer_lost, "the other end closed the socket"));
   if (result == Receiver::Result::failed) {
     const int number = receiver_.error();
@@ -42,16 +43,23 @@ bool PathSocket::poll() {
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
   if (result == Receiver::Result::malformed) fail_for_violation(receiver_.violation());
-  if (sender_.queued() != 0 || receiver_.is_in_payload()) {
-    budget_.on_bulk_pending(owner_.small_messages());
-  } else {
-    budget_.on_idle();
-  }
+  const bool has_bulk = sender_.queued() != 0 || receiver_.is_in_payload();
+  if (std::exchange(is_amid_bulk_, has_bulk) || has_bulk) loop().note_bulk(has_bulk);
   const bool has_let_go = was_holding_ && held() == 0;
   was_holding_ = held() != 0;
   if (result == Receiver::Result::idle && bytes_sent() == sent_before && !has_let_go) return false;
+  if (receiver_.is_behind()) show_life();
+  if (!share_.is_waiting() && share_.check() && has_bulk && loop().is_hurried()) share_.give_way();
   owner_.on_progress();
   return true;
+}
+
+/// The peer's pings wait behind its frames. With slow handlers, it would take this socket for dead.
+void PathSocket::show_life() {
+  const Clock::time_point now = Clock::now();
+  if (now - shown_life_at_ < std::chrono::milliseconds{20} || state_ != State::open || sender_.has_work()) return;
+  shown_life_at_ = now;
+  pong();
 }
 
 Receiver::Result PathSocket::discard_input() {
@@ -64,7 +72,8 @@ Receiver::Result PathSocket::discard_input() {
 
 void PathSocket::flush() {
   if (!is_alive()) return;
-  const Sender::Result result = sender_.flush(budget_.bytes());
+  const Sender::Result result = sender_.flush(budget());
+  has_backlog_ = sender_.queued() != 0;
   was_holding_ |= held() != 0;
   // A socket that cannot send may still hold what the peer sent last. It fails once reading has reached its end.
   is_blocked_ = result == Sender::Result::blocked || result == Sender::Result::failed;
@@ -74,7 +83,8 @@ void PathSocket::flush() {
 }
 
 void PathSocket::flush_and_notify() {
-  if (!is_blocked_) flush();
+  const bool has_had_its_turn = share_.is_waiting() && has_backlog_ && loop().is_hurried();
+  if (!is_blocked_ && !has_had_its_turn) flush();
   owner_.on_progress();
 }
 
@@ -94,7 +104,7 @@ void PathSocket::end(State state, Error failure) {
   if (!is_alive()) return;  // The first cause is the one to report.
   state_ = state;
   failure_ = std::move(failure);
-  owner_.on_failure();
+  owner_.on_socket_change();
 }
 
 void PathSocket::add(const Record& record) {
@@ -104,6 +114,10 @@ void PathSocket::add(const Record& record) {
 }
 
 void PathSocket::pong() { add({.type = Record::Type::pong, .acknowledged = owner_.acknowledge()}); }
+
+void PathSocket::probe() {
+  if (std::exchange(is_proven_, false)) add({.type = Record::Type::probe});
+}
 
 void PathSocket::post(Chunk& chunk) {
   chunks_.push_back(chunk);
@@ -132,6 +146,13 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
       ++answers_;
       owner_.on_acknowledged(record.acknowledged);
       break;
+    case Record::Type::probe:
+      add({.type = Record::Type::echo});
+      break;
+    case Record::Type::echo:
+      ++answers_;
+      if (!std::exchange(is_proven_, true)) owner_.on_socket_change();
+      break;
     case Record::Type::write:
     case Record::Type::read:
       serve(record, body);
@@ -145,6 +166,7 @@ bool PathSocket::on_record(const Record& record, Bytes body) {
       break;
     default:
       owner_.on_numbered(record, body);
+      if (!share_.spend(body.size())) return false;
   }
   return state_ == State::open;
 }

@@ -1,13 +1,13 @@
 // One socket of a tcp lane, as a poller: it runs this end's chunks, and serves the peer's after checking their keys.
 #pragma once
 
+#include "engine/runtime/time_share.hpp"
 #include "transports/api/environment.hpp"
 #include "transports/api/lane.hpp"
 #include "transports/api/untrusted.hpp"
 #include "transports/net/handshake_socket.hpp"
 #include "transports/tcp/receiver.hpp"
 #include "transports/tcp/sender.hpp"
-#include "transports/tcp/turn_budget.hpp"
 
 namespace weft::detail::tcp {
 
@@ -19,13 +19,12 @@ class PathSocket final : Poller, Receiver::Handler {
     virtual void on_numbered(const Record& record, Bytes body) = 0;
     /// The peer has received `count` numbered records.
     virtual void on_acknowledged(std::uint32_t count) = 0;
-    /// Counts the small messages in both directions, which would wait behind a long turn.
-    [[nodiscard]] virtual std::uint64_t small_messages() const noexcept = 0;
     /// A batch of records has been handled, or some were sent.
     virtual void on_progress() = 0;
     virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
-    /// This socket has a `failure`, and does nothing more. It must not be destroyed inside the call.
-    virtual void on_failure() = 0;
+    /// This socket has a `failure`, and does nothing more, or it has become proven. It must not be destroyed inside
+    /// the call.
+    virtual void on_socket_change() = 0;
     /// Returns how many numbered records have come, which the socket is about to tell the peer.
     virtual std::uint32_t acknowledge() = 0;
 
@@ -36,8 +35,8 @@ class PathSocket final : Poller, Receiver::Handler {
   PathSocket(const Environment& environment, SecuredSocket link, Owner& owner);
 
   using Poller::activate;
-  /// Reads and writes what it can.
-  bool poll() override;
+  /// Reads and writes what it can in one slice of time, and says whether that was anything.
+  bool step();
   /// Sends what it can now.
   void flush();
   /// Sends at the end of the turn.
@@ -47,6 +46,9 @@ class PathSocket final : Poller, Receiver::Handler {
   void add(const Record& record);
   /// Answers a ping, and acknowledges the numbered records that have come.
   void pong();
+  /// A switch with too small an MTU passes the handshake and drops the data. So this makes the socket unproven until
+  /// full-size packets have gone both ways.
+  void probe();
   void post(Chunk& chunk);
   void abandon(Chunk& chunk);
   /// Takes all unfinished chunks away, and touches their memory no more. From then on the socket only sends, and
@@ -59,6 +61,7 @@ class PathSocket final : Poller, Receiver::Handler {
   [[nodiscard]] SocketHealth health() const noexcept { return stream_->health(); }
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
   [[nodiscard]] bool has_gone_silent() const noexcept { return state_ == State::silent; }
+  [[nodiscard]] bool is_proven() const noexcept { return is_proven_; }
   [[nodiscard]] bool is_blocked() const noexcept { return is_blocked_; }
   [[nodiscard]] bool has_unsent() const noexcept { return sender_.has_work(); }
   [[nodiscard]] std::size_t held() const noexcept { return stream_->held(); }
@@ -79,6 +82,10 @@ class PathSocket final : Poller, Receiver::Handler {
   [[nodiscard]] bool is_alive() const noexcept { return state_ <= State::draining; }
   void end(State state, Error failure);
   Receiver::Result discard_input();
+  /// What the socket may move each way in a turn.
+  [[nodiscard]] std::uint64_t budget() const noexcept { return loop().is_hurried() ? 40 * kib : mib; }
+  bool poll() override { return (share_.is_waiting() && is_alive()) || step(); }
+  void show_life();
   WakeUp arm() override;
   void on_ready();
   void flush_and_notify();
@@ -92,13 +99,17 @@ class PathSocket final : Poller, Receiver::Handler {
   std::unique_ptr<Stream> stream_;
   Owner& owner_;
   KeyTable& keys_;
-  TurnBudget budget_;
+  TimeShare share_{loop()};
+  Clock::time_point shown_life_at_;
   Sender sender_;
   Receiver receiver_;
   List<Chunk> chunks_;  // In the order that the peer answers them.
   std::uint64_t answers_ = 0;
   State state_ = State::open;
   ReadData read_data_ = ReadData::awaited;
+  bool is_amid_bulk_ = false;
+  bool has_backlog_ = false;  // The last flush left records for a later poll.
+  bool is_proven_ = true;
   bool is_blocked_ = false;   // The stream is full, and will call `on_ready` when it has room.
   bool was_holding_ = false;  // The stream has held bytes back since the owner last heard of progress.
   Error failure_;

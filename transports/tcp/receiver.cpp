@@ -3,8 +3,6 @@
 
 #include <optional>
 
-#include "transports/tcp/turn_budget.hpp"
-
 namespace weft::detail::tcp {
 namespace {
 
@@ -15,7 +13,7 @@ constexpr std::size_t read_ahead_of_bulk = 2 * kib;
 ProtocolViolation check_head(const Record& record) noexcept {
   static_assert(max_frame == 136 * kib && max_chunk == 64 * mib && max_iovecs == 1024);
   if (record.is_numbered()) return record.size <= max_frame ? nullptr : "sent a frame above the limit of 136 KiB";
-  if (record.type > Record::Type::done) return "sent an unknown kind of record";
+  if (record.type > Record::Type::echo) return "sent an unknown kind of record";
   if (record.size > max_chunk) return "sent a chunk above the limit of 64 MiB";
   return record.extents <= max_iovecs ? nullptr : "sent a chunk of a list above the limit of 1024 elements";
 }
@@ -24,7 +22,7 @@ ProtocolViolation check_head(const Record& record) noexcept {
 std::size_t body_size(const Record& record) noexcept {
   if (record.is_numbered()) return record.size;
   const bool is_request = record.type == Record::Type::write || record.type == Record::Type::read;
-  return is_request ? sizeof(Handle) + record.extents * sizeof(Extent) : 0;
+  return is_request ? sizeof(Handle) + record.extents * sizeof(Extent) : record.padding();
 }
 
 /// Reads into the first `room` bytes of `pieces`.
@@ -40,6 +38,7 @@ Stream::Result read_at_most(Stream& stream, std::span<iovec> pieces, std::uint64
 }  // namespace
 
 Receiver::Result Receiver::receive(std::uint64_t budget) {
+  if (std::exchange(is_behind_, false)) return std::max(parse(), Result::worked);
   if (buffer_.size() == 0) buffer_ = Block{buffer_size};
   for (const std::uint64_t before = bytes_received_;;) {
     const Stream::Result read = read_stream(budget);
@@ -66,7 +65,7 @@ Stream::Result Receiver::read_stream(std::uint64_t budget) {
   if (is_in_payload_ && refusal_ == Refusal::none && key_) refusal_ = pin.emplace(keys_, key_, Access::write).refusal();
   if (!is_in_payload_ || refusal_ != Refusal::none) {
     const std::size_t wanted = expects_bulk_ && !is_in_payload_ ? missing_ + read_ahead_of_bulk : most_per_read;
-    const iovec room{buffer_.data() + end_, std::min(wanted, buffer_size - end_)};
+    const iovec room{buffer_.data() + end_, std::min({wanted, buffer_size - end_, with_header_slack(budget)})};
     const Stream::Result read = stream_.read({&room, 1});
     end_ += read.bytes;
     is_drained_ = read.bytes != room.iov_len;
@@ -115,7 +114,9 @@ Receiver::Result Receiver::parse() {
     } else if (record.type == Record::Type::frame) {
       expects_bulk_ = false;
     }
-    if (!handler_.on_record(record, bytes.first(size))) return Result::worked;
+    if (handler_.on_record(record, bytes.first(size))) continue;
+    is_behind_ = begin_ != end_;
+    return Result::worked;
   }
 }
 

@@ -13,7 +13,7 @@ class Receiver : Immovable {
   class Handler {
    public:
     /// `body` is all that follows the head, except the payload of a write or of data: for those, call `start_payload`.
-    /// Returns false to stop reading.
+    /// Returns false to leave the rest for the next `receive`.
     virtual bool on_record(const Record& record, Bytes body) = 0;
     /// The payload is in place, or was thrown away.
     virtual void on_payload_end(const Record& record, Refusal refusal) = 0;
@@ -29,6 +29,8 @@ class Receiver : Immovable {
 
   /// Reads once, or goes on through a long payload until about `budget` bytes have come.
   Result receive(std::uint64_t budget);
+  /// Whether the handler has left records for the next `receive`.
+  [[nodiscard]] bool is_behind() const noexcept { return is_behind_; }
   [[nodiscard]] bool is_in_payload() const noexcept { return is_in_payload_; }
   /// The `errno` value behind `Result::failed`.
   [[nodiscard]] int error() const noexcept { return error_; }
@@ -63,7 +65,8 @@ class Receiver : Immovable {
   std::size_t end_ = 0;
   std::size_t missing_ = 0;    // The bytes that the record at `begin_` still lacks, once its head is known.
   bool expects_bulk_ = false;  // After a large payload little is read ahead, since it would have to be copied.
-  bool is_drained_ = false;    // The last read was short, so another would probably find nothing.
+  bool is_behind_ = false;
+  bool is_drained_ = false;  // The last read was short, so another would probably find nothing.
 
   // The payload that is arriving.
   Record payload_head_;

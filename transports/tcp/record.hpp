@@ -12,6 +12,12 @@ inline constexpr std::size_t max_frame = 136 * kib;
 inline constexpr std::uint64_t max_chunk = 64 * mib;
 /// Chunks that one end may have in flight on one socket.
 inline constexpr unsigned path_depth = 64;
+/// More than a jumbo frame holds, and less than TCP sends before its first acknowledgement.
+inline constexpr std::size_t probe_size = 12 * kib;
+
+/// The most that one system call may move, if a socket may move `budget` bytes in a turn. The slack keeps a record's
+/// head from leaving a few bytes for another call.
+constexpr std::uint64_t with_header_slack(std::uint64_t budget) noexcept { return budget + 24 * kib; }
 
 struct Record {
   enum class Type : std::uint8_t {
@@ -27,6 +33,8 @@ struct Record {
     read,   ///< A `Handle` and `extents` extents.
     data,   ///< The `size` bytes of a read. Its `done` follows.
     done,
+    probe,  ///< `probe_size` bytes, which ask for an `echo` of as many.
+    echo,
   };
 
   Type type = Type::frame;
@@ -37,6 +45,7 @@ struct Record {
   std::uint32_t acknowledged = 0;  ///< In numbered records and pongs: how many numbered ones the sender has had.
 
   [[nodiscard]] bool is_numbered() const noexcept { return type <= Type::goodbye; }
+  [[nodiscard]] std::size_t padding() const noexcept { return type >= Type::probe ? probe_size : 0; }
 };
 static_assert(sizeof(Record) == 16);
 

@@ -35,11 +35,12 @@ class RetransmitLog {
   [[nodiscard]] bool is_overfull() const noexcept { return pages_.size() > most_pages + 8; }
   [[nodiscard]] bool has_made(std::uint32_t count) const noexcept { return !is_before(next_number_, count); }
 
-  void gather_unsent(PoolVector<iovec>& pieces) const {
+  void gather_unsent(PoolVector<iovec>& pieces, std::uint64_t room) const {
     for (const Page& page : pages_) {
       const std::uint64_t skip = sent_ > page.start ? sent_ - page.start : 0;
-      if (skip < page.used && pieces.size() < max_iovecs)
-        pieces.push_back({page.block.data() + skip, page.used - skip});
+      if (skip >= page.used || room == 0 || pieces.size() == max_iovecs) continue;
+      pieces.push_back({page.block.data() + skip, std::min(page.used - skip, room)});
+      room -= pieces.back().iov_len;
     }
   }
   void mark_sent(std::uint64_t bytes) noexcept { sent_ += bytes; }

@@ -30,6 +30,7 @@ Capabilities describe() {
           .max_chunk = mib,
           .path_depth = path_depth,
           .path_window = 4 * mib,
+          .hurried_chunk = 128 * kib,
           .paths = {},
           .routes = {},
           .remarks = {}};

@@ -4,8 +4,6 @@
 #include <array>
 #include <optional>
 
-#include "transports/tcp/turn_budget.hpp"
-
 namespace weft::detail::tcp {
 
 Outgoing& Sender::enqueue(std::size_t head_size) {
@@ -17,7 +15,12 @@ Outgoing& Sender::enqueue(std::size_t head_size) {
   return *record;
 }
 
-void Sender::add(const Record& record) { put_bytes(enqueue(sizeof record).head.data(), bytes_of(record)); }
+void Sender::add(const Record& record) {
+  static constinit std::array<std::byte, probe_size> zeros{};
+  Outgoing& outgoing = enqueue(sizeof record);
+  put_bytes(outgoing.head.data(), bytes_of(record));
+  if (record.padding() != 0) outgoing.pieces.push_back({zeros.data(), record.padding()});
+}
 
 void Sender::add(Chunk& chunk) {
   const bool is_write = chunk.direction == Direction::write;
@@ -84,15 +87,16 @@ Sender::Result Sender::flush(std::uint64_t budget) {
   for (const std::uint64_t enough = bytes_sent_ + budget; has_work() && bytes_sent_ < enough;) {
     // The log goes ahead of this socket's own records, but cannot interrupt one.
     const bool is_mid_record = !queue_.empty() && queue_.front().is_begun;
-    const Result result = has_log_bytes() && !is_mid_record ? send_log() : send_records(enough - bytes_sent_);
+    const Result result =
+        has_log_bytes() && !is_mid_record ? send_log(enough - bytes_sent_) : send_records(enough - bytes_sent_);
     if (result != Result::drained) return result;
   }
   return Result::drained;
 }
 
-Sender::Result Sender::send_log() {
+Sender::Result Sender::send_log(std::uint64_t budget) {
   gathered_.clear();
-  log_->gather_unsent(gathered_);
+  log_->gather_unsent(gathered_, with_header_slack(budget));
   std::size_t sent = 0;
   const Result result = send_gathered(sent);
   log_->mark_sent(sent);

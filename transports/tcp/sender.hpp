@@ -50,7 +50,7 @@ class Sender : Immovable {
  private:
   Outgoing& enqueue(std::size_t head_size);
   [[nodiscard]] bool has_log_bytes() const noexcept { return log_ != nullptr && log_->unsent() != 0; }
-  Result send_log();
+  Result send_log(std::uint64_t budget);
   Result send_records(std::uint64_t budget);
   Result send_gathered(std::size_t& sent);
   void retire(std::size_t bytes);

@@ -106,6 +106,8 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     std::unique_ptr<PathSocket> socket;
     std::uint32_t epoch = 0;
     SocketWatchdog watchdog;
+    Clock::time_point joined_at = Clock::now();
+    bool has_been_proven = false;
   };
   /// Writes whose socket has died. The peer may still read them from its end, on top of a later put, so they complete
   /// only when it reports that end closed.
@@ -115,6 +117,10 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   };
 
   [[nodiscard]] bool is_up(std::uint32_t index) const noexcept { return index < slots_.size() && slots_[index].socket; }
+
+  [[nodiscard]] bool is_proven(std::size_t index) const noexcept {
+    return slots_[index].socket && slots_[index].socket->is_proven();
+  }
 
   template <class Visit>
   void for_each_socket(Visit visit) {
@@ -157,7 +163,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     if (!take_front(body, id) || id.index > PathRole::max_index) return fail(error_for("named no valid socket"));
     if (log_.is_overfull()) return fail(error_for("keeps closing sockets, and acknowledges nothing"));
     (record.type == Record::Type::socket_closed ? closed_by_peer_ : fenced_by_peer_).push_back(id);
-    on_failure();
+    on_socket_change();
   }
 
   void on_acknowledged(std::uint32_t count) override {
@@ -184,14 +190,13 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     if (unacknowledged_bytes_ >= most_unacknowledged) frame_socket_->pong();
     report_sent();
     // Frames return to their own socket as soon as that can happen between two records.
-    if (frame_socket_ != slots_[0].socket.get() && slots_[0].socket && log_.unsent() == 0) send_frames_on(0);
+    if (frame_socket_ != slots_[0].socket.get() && is_proven(0) && log_.unsent() == 0) send_frames_on(0);
     if (wants_room_ && !is_busy()) {
       wants_room_ = false;
       sink_->on_room();
     }
   }
 
-  [[nodiscard]] std::uint64_t small_messages() const noexcept override { return sink_->small_messages(); }
   void on_chunk(Chunk& chunk, ChunkStatus status) override { sink_->on_chunk(chunk, status); }
 
   // Sockets that come and go.
@@ -221,13 +226,14 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
 
   void on_joined_socket(JoinedSocket joined) {
     joined_.push_back(std::move(joined));
-    on_failure();
+    on_socket_change();
   }
 
   void describe_paths() {
+    for_each_socket([](Slot& slot) { slot.has_been_proven |= slot.socket->is_proven(); });
     bool has_path = false;
     for (std::size_t index = 1; index < slots_.size(); ++index) {
-      capabilities_.paths[index].is_up = slots_[index].socket != nullptr;
+      capabilities_.paths[index].is_up = is_proven(index);
       has_path |= capabilities_.paths[index].is_up;
     }
     capabilities_.paths[0].is_up = !has_path && slots_[0].socket;
@@ -241,12 +247,12 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     }
   }
 
-  void on_failure() override { environment_.loop.defer(update_sockets_); }
+  void on_socket_change() override { environment_.loop.defer(update_sockets_); }
 
   /// All changes to the set of sockets happen here, outside every socket's own code.
   void update_sockets() {
     // A peer that closes on purpose ends all its sockets at once: reading first finds its goodbye.
-    for_each_socket([](Slot& slot) { slot.socket->poll(); });
+    for_each_socket([](Slot& slot) { slot.socket->step(); });
     if (state_ != State::open) return;
     std::vector<JoinedSocket> newly_joined = std::exchange(joined_, {});
     const std::vector<SocketId> closed_by_peer = std::exchange(closed_by_peer_, {});
@@ -258,6 +264,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
 
     List<Chunk> lost;
     std::vector<SocketId> closed;
+    std::vector<std::uint32_t> lost_paths;
     Error last_failure;
     bool is_silence = true;
     for (std::uint32_t index = 0; index < slots_.size(); ++index) {
@@ -266,6 +273,8 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
       is_silence &= slots_[index].socket->has_gone_silent();
       if (code_of(last_failure) == Errc::protocol_error) break;
       closed.push_back({index, slots_[index].epoch});
+      if (slots_[index].has_been_proven) lost_paths.push_back(index);
+      if (has_stalled(slots_[index])) on_stall(index);
       remove(index, lost);
     }
     for (JoinedSocket& joined : newly_joined) install_joined(std::move(joined), closed);
@@ -281,10 +290,31 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     for (const SocketId& id : closed) {
       send_control(Record::Type::socket_closed, id);
       if (dialer_ && !is_up(id.index)) dialer_->redial(id.index);
-      if (last_failure) sink_->on_path_lost(concat("socket ", id.index, ": ", last_failure.message()));
     }
+    for (const std::uint32_t index : lost_paths)
+      sink_->on_path_lost(concat("socket ", index, ": ", last_failure.message()));
     for (const SocketId& id : std::exchange(fenced_by_peer_, {})) release_fenced(id, lost);
     while (Chunk* chunk = pop_front(lost)) sink_->on_chunk(*chunk, ChunkStatus::path_lost);
+  }
+
+  /// For a socket that has failed, whichever side gave it up.
+  [[nodiscard]] bool has_stalled(const Slot& slot) const noexcept {
+    if (slot.has_been_proven) return slot.watchdog.silent_samples() > 1;
+    return Clock::now() - slot.joined_at > environment_.config.path_timeout / 2;
+  }
+
+  /// One stall is enough: the rail's other paths are down until they have proved themselves again.
+  void on_stall(std::size_t stalled) {
+    const Path& path = capabilities_.paths[stalled];
+    if (!slots_[stalled].has_been_proven) {
+      sink_->on_fallback(concat("the rail ", path.rail,
+                                " passes small packets and drops large ones, so it stays unused until that ends. "
+                                "Check that its switches and both hosts have the same MTU"));
+    }
+    for (std::size_t index = 1; index < slots_.size(); ++index) {
+      if (is_proven(index) && capabilities_.paths[index].rail_index == path.rail_index) slots_[index].socket->probe();
+    }
+    arm_watchdog();
   }
 
   void fail_socket(const SocketId& id, const char* reason) {
@@ -298,6 +328,8 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     // A socket that the peer has given up may still hold writes, which it has since sent again.
     if (id.epoch >= first_good_epoch_[id.index] && attempt([&] { install(std::move(joined)); })) {
       slots_[id.index].socket->activate();
+      slots_[id.index].socket->probe();
+      arm_watchdog();
     } else {
       closed.push_back(id);
     }
@@ -321,9 +353,11 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     std::erase_if(unfenced_, [](const UnfencedWrites& writes) { return writes.chunks.empty(); });
   }
 
-  /// Moves the frames to the socket that has been silent for the shortest time.
+  /// Moves the frames to the proven socket that has been silent for the shortest time.
   void choose_frame_socket() {
-    const auto silence = [](const Slot& slot) { return slot.socket ? slot.watchdog.silent_samples() : ~0U; };
+    const auto silence = [](const Slot& slot) {
+      return slot.socket ? std::pair{!slot.socket->is_proven(), slot.watchdog.silent_samples()} : std::pair{true, ~0U};
+    };
     const auto best = std::ranges::min_element(slots_, {}, silence);
     if (best->socket) send_frames_on(static_cast<std::size_t>(best - slots_.begin()));
   }
@@ -339,7 +373,8 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     bool is_any_silent = false;
     for_each_socket([&](Slot& slot) {
       const PathSocket& socket = *slot.socket;
-      const bool is_owed = socket.has_chunks() || (&socket == frame_socket_ && !log_.is_acknowledged());
+      const bool is_owed =
+          socket.has_chunks() || !socket.is_proven() || (&socket == frame_socket_ && !log_.is_acknowledged());
       was_any_heard |= slot.watchdog.sample(socket, is_owed);
       is_any_owed |= is_owed || slot.watchdog.is_pinged();
       is_any_silent |= slot.watchdog.is_silent();
@@ -412,7 +447,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   void linger() {
     if (state_ == State::closing && frame_socket_ != nullptr && Clock::now() < linger_until_) {
       frame_socket_->flush();
-      frame_socket_->poll();
+      frame_socket_->step();
       const bool is_on_its_way = frame_socket_->has_unsent() || frame_socket_->health().unacknowledged_bytes != 0;
       if (is_on_its_way && !frame_socket_->failure()) return environment_.loop.set(linger_timer_, 500us);
     }

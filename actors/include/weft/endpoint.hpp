@@ -29,6 +29,13 @@ enum class Completion : std::uint8_t {
   visible_at_target,  ///< The data, and the signal if there is one, have reached the target.
 };
 
+/// Urgent data goes ahead of the background's, which keeps about a ninth of the bandwidth.
+enum class Priority : std::uint8_t {
+  by_size,  ///< An operation of up to 16 KiB is urgent.
+  urgent,
+  background,
+};
+
 /// A handle: copies share one connection. When the side that connected drops its last one, the connection closes in
 /// the background, once that side's operations are done. The side that accepted ends it only by `close`.
 ///
@@ -44,7 +51,16 @@ class Endpoint {
 
   Endpoint() = default;
   explicit operator bool() const noexcept { return static_cast<bool>(peer_); }
-  friend bool operator==(const Endpoint&, const Endpoint&) = default;
+  friend bool operator==(const Endpoint& left, const Endpoint& right) noexcept { return left.peer_ == right.peer_; }
+
+  /// Another handle for this connection, whose puts, reads and large messages have that priority. It changes no order
+  /// that is promised: messages match as they were sent, and counters and flushes wait for all earlier data.
+  [[nodiscard]] Endpoint with_priority(Priority chosen) const noexcept {
+    Endpoint other = *this;
+    other.priority_ = chosen;
+    return other;
+  }
+  [[nodiscard]] Priority priority() const noexcept { return priority_; }
 
   /// Completes when `payload` may be reused: for a small message usually at once, for a large one when received.
   /// If it fails, no receive gets the message, unless the error `is_outcome_unknown`.
@@ -132,6 +148,7 @@ class Endpoint {
                                          const Signal& signal) const;
 
   detail::Ref<detail::HandleCount> peer_;
+  Priority priority_ = Priority::by_size;
 };
 
 }  // namespace weft

@@ -71,11 +71,24 @@ void for_each_pair(nb::handle pairs, const char* kinds, Take take) {
   }
 }
 
+Priority priority_of(nb::handle name) {
+  if (name.is_none()) return Priority::by_size;
+  if (name.equal(nb::str{"urgent"})) return Priority::urgent;
+  if (name.equal(nb::str{"background"})) return Priority::background;
+  throw nb::value_error(R"(the priority is "urgent", "background" or None)");
+}
+
+/// Spares the usual call a copy of the handle.
+auto at_priority(Priority priority, const Endpoint& peer, const auto& start) {
+  return priority == Priority::by_size ? start(peer) : start(peer.with_priority(priority));
+}
+
 /// A put or a read, in any of its forms.
 struct Transfer {
   Use use;
   Signal signal;
   bool has_note;
+  Priority priority;
   Completion completion = Completion::source_reusable;
 
   [[nodiscard]] Line::Part part(bool is_empty) const {
@@ -83,7 +96,9 @@ struct Transfer {
   }
   template <class... Sides>
   Future<Timing> operator()(const Endpoint& peer, const Sides&... sides) const {
-    return (use == Use::source ? peer.put(sides..., signal, completion) : peer.read(sides..., signal)).timing();
+    return at_priority(priority, peer, [&](const Endpoint& to) {
+      return (use == Use::source ? to.put(sides..., signal, completion) : to.read(sides..., signal)).timing();
+    });
   }
 };
 
@@ -151,18 +166,20 @@ PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb:
 }
 
 PyFuture put_to(EndpointSelf self, nb::handle local, nb::handle remote, nb::handle note, const PyRemoteSlice* counter,
-                std::uint64_t amount, bool is_visible, nb::handle after) {
+                std::uint64_t amount, bool is_visible, nb::handle priority, nb::handle after) {
   const Clock::time_point called_at = Clock::now();
   const Completion completion = is_visible ? Completion::visible_at_target : Completion::source_reusable;
-  return transfer(self, {Use::source, signal_of(note, counter, amount), !note.is_none(), completion}, local, remote,
-                  after)
+  return transfer(self,
+                  {Use::source, signal_of(note, counter, amount), !note.is_none(), priority_of(priority), completion},
+                  local, remote, after)
       .timed_from(called_at);
 }
 
 PyFuture read_from(EndpointSelf self, nb::handle local, nb::handle remote, nb::handle note,
-                   const PyRemoteSlice* counter, std::uint64_t amount, nb::handle after) {
+                   const PyRemoteSlice* counter, std::uint64_t amount, nb::handle priority, nb::handle after) {
   const Clock::time_point called_at = Clock::now();
-  return transfer(self, {Use::destination, signal_of(note, counter, amount), !note.is_none()}, local, remote, after)
+  return transfer(self, {Use::destination, signal_of(note, counter, amount), !note.is_none(), priority_of(priority)},
+                  local, remote, after)
       .timed_from(called_at);
 }
 
@@ -172,19 +189,25 @@ PyFuture notify(EndpointSelf self, nb::handle note, bool is_visible) {
               [bytes = note_of(note), completion](const Endpoint& peer) { return peer.notify(bytes, completion); });
 }
 
-PyFuture send_to(EndpointSelf self, std::uint64_t tag, nb::handle payload, bool is_sync, nb::handle after) {
+PyFuture send_to(EndpointSelf self, std::uint64_t tag, nb::handle payload, bool is_sync, nb::handle priority,
+                 nb::handle after) {
   LocalArgument local{payload, Use::source};
   return post(self, Role::plain, stream_for(after, local.busy_stream), std::move(local.keep),
-              [tag, is_sync, bytes = std::move(local.bytes)](const Endpoint& peer) {
-                return is_sync ? peer.send_sync(Tag{tag}, bytes.buffer()) : peer.send(Tag{tag}, bytes.buffer());
+              [tag, is_sync, chosen = priority_of(priority), bytes = std::move(local.bytes)](const Endpoint& peer) {
+                return at_priority(chosen, peer, [&](const Endpoint& to) {
+                  return is_sync ? to.send_sync(Tag{tag}, bytes.buffer()) : to.send(Tag{tag}, bytes.buffer());
+                });
               });
 }
 
-PyFuture send_active_to(EndpointSelf self, std::uint16_t id, nb::handle header, nb::handle payload, nb::handle after) {
+PyFuture send_active_to(EndpointSelf self, std::uint16_t id, nb::handle header, nb::handle payload, nb::handle priority,
+                        nb::handle after) {
   LocalArgument local{payload, Use::source};
   return post(self, Role::plain, stream_for(after, local.busy_stream), std::move(local.keep),
-              [id, head = copy_of(header, "the header"), bytes = std::move(local.bytes)](const Endpoint& peer) {
-                return peer.send_active(id, head, bytes.buffer());
+              [id, chosen = priority_of(priority), head = copy_of(header, "the header"),
+               bytes = std::move(local.bytes)](const Endpoint& peer) {
+                return at_priority(chosen, peer,
+                                   [&](const Endpoint& to) { return to.send_active(id, head, bytes.buffer()); });
               });
 }
 
@@ -212,7 +235,8 @@ void bind_endpoint(nb::module_& module) {
   const auto flush = [](const Endpoint& peer) { return peer.flush(); };
   const auto close = [](const Endpoint& peer) { return peer.close(); };
   nb::class_<PyEndpoint>(module, "Endpoint")
-      .def("send", send_to, "tag"_a, "payload"_a, nb::kw_only(), "sync"_a = false, "after"_a = nb::none())
+      .def("send", send_to, "tag"_a, "payload"_a, nb::kw_only(), "sync"_a = false, "priority"_a = nb::none(),
+           "after"_a = nb::none())
       .def(
           "receive",
           [](const PyEndpoint& self, std::optional<std::uint64_t> tag, nb::handle into, nb::handle after) {
@@ -220,11 +244,12 @@ void bind_endpoint(nb::module_& module) {
           },
           "tag"_a = nb::none(), "into"_a = nb::none(), nb::kw_only(), "after"_a = nb::none())
       .def("send_active", send_active_to, "id"_a, "header"_a, "payload"_a = nb::bytes{""}, nb::kw_only(),
-           "after"_a = nb::none())
+           "priority"_a = nb::none(), "after"_a = nb::none())
       .def("put", put_to, "local"_a, "remote"_a = nb::none(), nb::kw_only(), "note"_a = nb::none(),
-           "counter"_a.none() = nb::none(), "amount"_a = 1, "visible"_a = false, "after"_a = nb::none())
+           "counter"_a.none() = nb::none(), "amount"_a = 1, "visible"_a = false, "priority"_a = nb::none(),
+           "after"_a = nb::none())
       .def("read", read_from, "local"_a, "remote"_a = nb::none(), nb::kw_only(), "note"_a = nb::none(),
-           "counter"_a.none() = nb::none(), "amount"_a = 1, "after"_a = nb::none())
+           "counter"_a.none() = nb::none(), "amount"_a = 1, "priority"_a = nb::none(), "after"_a = nb::none())
       .def("notify", notify, "note"_a, nb::kw_only(), "visible"_a = false)
       .def("fetch_add", apply_atomic<&Endpoint::fetch_add, nb::handle>, "word"_a, "amount"_a)
       .def("swap", apply_atomic<&Endpoint::swap, nb::handle>, "word"_a, "value"_a)

@@ -36,6 +36,7 @@ _Stream: TypeAlias = int | _TorchStream | _CudaStream
 _Indices: TypeAlias = SupportsIndex | slice | Iterable[SupportsIndex] | _Tensor
 _Access: TypeAlias = Literal["none", "read", "write", "read_write"]
 _Note: TypeAlias = SupportsIndex | str | bytes
+_Priority: TypeAlias = Literal["urgent", "background"] | None
 _Settings: TypeAlias = str | int | float | PurePath | list[str] | tuple[str, ...]
 
 @final
@@ -302,6 +303,8 @@ class Endpoint:
 
     With `after`, an operation starts when the work now in that CUDA stream is done, and those posted later wait behind
     it. A CUDA tensor that is passed directly is ordered after its current stream without that.
+
+    Urgent data goes ahead of the background's. Without a `priority`, an operation of up to 16 KiB is urgent.
     """
 
     @property
@@ -316,7 +319,9 @@ class Endpoint:
     def alive(self) -> bool:
         """False once the worker knows that the connection has ended."""
 
-    def send(self, tag: int, payload: _Buffer, *, sync: bool = False, after: _Stream | None = None) -> Future[None]:
+    def send(
+        self, tag: int, payload: _Buffer, *, sync: bool = False, priority: _Priority = None, after: _Stream | None = None
+    ) -> Future[None]:
         """Finishes when `payload` may be changed. With `sync`, only after a receive has matched it."""
 
     @overload
@@ -326,7 +331,7 @@ class Endpoint:
     @overload
     def receive(self, tag: int | None, into: _Buffer, *, after: _Stream | None = None) -> Future[Message]: ...
     def send_active(
-        self, id: int, header: _Buffer, payload: _Buffer = b"", *, after: _Stream | None = None
+        self, id: int, header: _Buffer, payload: _Buffer = b"", *, priority: _Priority = None, after: _Stream | None = None
     ) -> Future[None]:
         """Runs the peer's handler for `id`."""
 
@@ -339,6 +344,7 @@ class Endpoint:
         counter: RemoteSlice | None = None,
         amount: int = 1,
         visible: bool = False,
+        priority: _Priority = None,
         after: _Stream | None = None,
     ) -> Future[None]:
         """Writes a buffer, pages or a list of pairs. Then hands the peer `note`, or adds `amount` to its `counter`.
@@ -354,6 +360,7 @@ class Endpoint:
         note: _Note | None = None,
         counter: RemoteSlice | None = None,
         amount: int = 1,
+        priority: _Priority = None,
         after: _Stream | None = None,
     ) -> Future[None]:
         """The same the other way. Finishes when the data is here."""

@@ -1,0 +1,66 @@
+// /proc/self/cgroup names the groups, and /proc/self/mountinfo says where their hierarchies are mounted.
+#include "engine/support/cgroup.hpp"
+
+#include <charconv>
+#include <iterator>
+#include <sstream>
+
+#include "engine/support/system.hpp"
+#include "engine/support/text.hpp"
+
+namespace weft::detail {
+namespace {
+
+std::vector<std::string> words_in(const std::string& text) {
+  std::istringstream stream{text};
+  return {std::istream_iterator<std::string>{stream}, {}};
+}
+
+bool names_controller(const std::string& list, std::string_view controller) {
+  return concat(",", list, ",").find(concat(",", controller, ",")) != std::string::npos;
+}
+
+/// Version 2 is the line without controllers.
+std::optional<std::string> own_group(const std::string& groups, std::string_view controller) {
+  std::istringstream lines{groups};
+  for (std::string id, controllers, path;
+       getline(lines, id, ':') && getline(lines, controllers, ':') && getline(lines, path);) {
+    if (names_controller(controllers, controller)) return path == "/" ? "" : path;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<std::string> cgroup_folders(std::string_view controller, const std::string& root) {
+  const std::string groups = read_file(root + "/proc/self/cgroup", mib).value_or("");
+  std::istringstream mounts{read_file(root + "/proc/self/mountinfo", 16 * mib).value_or("")};
+  std::vector<std::string> folders;
+  for (std::string line; getline(mounts, line);) {
+    if (line.find(" - cgroup") == std::string::npos) continue;
+    const std::vector<std::string> words = words_in(line);
+    if (words.size() < 10) continue;
+    const bool is_v2 = words[words.size() - 3] == "cgroup2";
+    if (!is_v2 && !names_controller(words.back(), controller)) continue;
+    const std::optional<std::string> group = own_group(groups, is_v2 ? "" : controller);
+    // A container may have only its own part of the hierarchy mounted.
+    const std::string top = words[3] == "/" ? "" : words[3];
+    if (!group || !(*group + "/").starts_with(top + "/")) continue;
+    for (std::string below = group->substr(top.size());; below.resize(below.rfind('/'))) {
+      folders.push_back(root + words[4] + below);
+      if (below.empty()) break;
+    }
+  }
+  return folders;
+}
+
+std::optional<std::uint64_t> number_in_file(const std::string& path, std::size_t index) {
+  const std::vector<std::string> words = words_in(read_file(path, kib).value_or(""));
+  std::uint64_t number = 0;
+  if (index >= words.size()) return std::nullopt;
+  const std::string& word = words[index];
+  if (std::from_chars(word.data(), word.data() + word.size(), number).ec != std::errc{}) return std::nullopt;
+  return number;
+}
+
+}  // namespace weft::detail
