@@ -33,6 +33,7 @@ TEST_P(ForwardedPort, CarriesEveryPathOfBothSides) {
 
 TEST_P(ForwardedPort, IsDialledAgainByTheConnectorWhenTheListenerLosesAPath) {
   connect_through_proxy();
+  listener = {};  // The worker keeps it.
   proxy->inject_after(first_path, Direction::to_listener, inside_a_chunk, Fault::reset);
   EXPECT_TRUE(Transfer(*b, *a, {Verb::read}, one_block(long_size)).run());
   ASSERT_TRUE(heals());

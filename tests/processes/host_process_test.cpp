@@ -199,9 +199,11 @@ TEST_P(HostProcess, WhoseHeapAPeerExhaustsLosesItsConnectionsAndNotItsLife) {
       const auto chosen = hear_choice<Mode>(parent);
       Visitor visitor{parent, chosen};
       Future<void> closed = visitor.peer.closed();
+      Future<OwnedMessage> from_any = visitor.worker.receive(Tag{3});
       limit_address_space();
       parent.tell("limited");
       EXPECT_TRUE(fails(closed, Errc::out_of_resources, "out of memory"));
+      EXPECT_TRUE(fails(from_any, Errc::out_of_resources, "may have been lost"));
       // What had arrived is not lost.
       EXPECT_TRUE(receives(visitor.worker, Tag{1}, 4000, 1));
       set_limit(RLIMIT_AS, RLIM_INFINITY);
@@ -217,6 +219,7 @@ TEST_P(HostProcess, WhoseHeapAPeerExhaustsLosesItsConnectionsAndNotItsLife) {
       for (Future<void>& send : sends) send = host.peer.send(Tag{1}, payload);
       for (Future<void>& send : sends) is_taken &= static_cast<bool>(wait(send));
     }
+    EXPECT_TRUE(fails(host.peer.closed(), Errc::peer_lost));
     child.tell(host.listener.address());
     host.peer = must(host.listener.accept());
     must(host.peer.send(Tag{2}, pattern(small_size, 2)));
@@ -259,7 +262,6 @@ TEST_P(HostProcess, WhoseHeapIsFullWhenAnOperationStartsSeesItFail) {
       };
       if (chosen == Kind::send) expect_failure_of([&] { return visitor.peer.send(Tag{1}, buffer); });
       if (chosen == Kind::flush) expect_failure_of([&] { return visitor.peer.flush(); });
-      // From this peer: the connection may end first, and a receive from any source would rightly wait for another.
       if (chosen == Kind::receive) expect_failure_of([&] { return visitor.peer.receive(Tag{1}, buffer); });
       if (chosen == Kind::put) expect_failure_of([&] { return visitor.peer.put({buffer.data(), 8}, word); });
       if (chosen == Kind::atomic) expect_failure_of([&] { return visitor.peer.fetch_add(word, 1); });
@@ -285,7 +287,7 @@ TEST_P(HostProcess, WhoseHeapIsTooFullToWordAFailureStillSeesIt) {
       const Visitor visitor{parent, Mode::inline_progress};
       EXPECT_TRUE(receives(visitor.worker, Tag{1}, 8, 1));
       Bytes buffer(4);
-      // The lane too may find the heap full, and end the connection. Only a receive from that peer fails with it.
+      // The lane too may find the heap full, and end the connection.
       Future<Message> received =
           chosen == Cause::truncation ? visitor.peer.receive(Tag{1}, buffer) : visitor.worker.receive(Tag{2}, buffer);
       if (chosen == Cause::deadline) received.timeout(1ms);
