@@ -224,7 +224,8 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
                                                            code_of(cause) == Errc::withdrawn);
     state_ = State::posted;
     is_of_claim_ ? inbox.release(message, Receipt::Fate::discarded) : inbox.put_back(message);
-    if (may_wait_on) return this->match_or_post();
+    // A buffer in which a GPU's copy may still land can take no other message.
+    if (may_wait_on && !cause.is_outcome_unknown()) return this->match_or_post();
     blame_sender(inbox.peer(), row);
     give_up(cause);
   }

@@ -150,8 +150,9 @@ void RendezvousReceive::advance() {
   if (state_ == State::releasing) {
     if (transfer_.holds_buffer() || upload_.is_running()) return;
     // A sender that has the buffer mapped may be in the middle of a copy.
-    if (window_ && !peer_.domain.keys.is_quiet(window_))
+    if (window_ && copy_wait_.must_wait(peer_, window_))
       return peer_.loop().set(quiet_timer_, std::chrono::milliseconds{1});
+    failure_ = copy_wait_.explain(failure_);
     state_ = State::draining;
     tell_owner();
   }

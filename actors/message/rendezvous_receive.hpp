@@ -6,6 +6,7 @@
 #pragma once
 
 #include "actors/message/inbound_message.hpp"
+#include "actors/peer/copy_wait.hpp"
 #include "actors/transfer/arguments.hpp"
 #include "actors/transfer/transfer_router.hpp"
 
@@ -75,6 +76,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   Error failure_;
   PinnedBlock stage_;
   GpuJob upload_{Callback::to<&RendezvousReceive::on_uploaded>(this)};
+  CopyWait copy_wait_;
   Timer quiet_timer_{Callback::to<&RendezvousReceive::advance>(this)};
   Deferred soon_{Callback::to<&RendezvousReceive::advance>(this)};
 };

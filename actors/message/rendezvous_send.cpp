@@ -165,13 +165,13 @@ void RendezvousSend::advance() {
   if (state_ == State::releasing) {
     if (transfer_.holds_buffer()) return;
     // A copy that the peer's GPU has begun cannot be stopped, and would fault if the memory were freed.
-    if (payload_.gpu() != nullptr && !peer_.domain.keys.is_quiet(window_)) {
+    if (payload_.gpu() != nullptr && copy_wait_.must_wait(peer_, window_)) {
       if (!hold_) hold_.emplace(peer_);
       return peer_.loop().set(quiet_timer_, std::chrono::milliseconds{1});
     }
     state_ = State::draining;
     payload_ = {};
-    owner_.on_outcome(failure_);
+    owner_.on_outcome(copy_wait_.explain(failure_));
   }
   if (transfer_.is_settled()) delete this;
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "actors/message/send_queue.hpp"
+#include "actors/peer/copy_wait.hpp"
 #include "actors/transfer/arguments.hpp"
 
 namespace weft::detail {
@@ -78,6 +79,7 @@ class RendezvousSend final : public Pooled, Transfer::Owner {
   Error failure_;  // In `withdrawing`, the reason for that.
   std::optional<PeerServices::Hold> hold_;
   Timer receipt_timer_{Callback::to<&RendezvousSend::on_no_receipt>(this)};
+  CopyWait copy_wait_;
   Timer quiet_timer_{Callback::to<&RendezvousSend::advance>(this)};
 };
 

@@ -3,6 +3,7 @@
 //
 // If the peer cannot map this side's memory either, the bytes pass through a bounce buffer on this side's GPU, which
 // it can.
+#include "actors/peer/copy_wait.hpp"
 #include "actors/staging/software_lane.hpp"
 
 namespace weft::detail {
@@ -75,7 +76,7 @@ class Delegator final : public SoftwareLane {
   }
 
   [[nodiscard]] bool suits(const Chunk& whole, std::uint64_t operation_bytes) const override {
-    if (whole.pages != nullptr) return false;
+    if (whole.pages != nullptr || !gpu_lane_.trusts_peer()) return false;
     const Sharing theirs = gpu_lane_.sharing_of(whole.key);
     const bool is_private =
         (theirs == Sharing::private_virtual_memory || theirs == Sharing::private_pool) && !gpu_lane_.can_map(theirs);
@@ -182,8 +183,12 @@ class Delegator final : public SoftwareLane {
     /// The peer starts no copy through a window that has been withdrawn, but one that it has started has to end.
     void finish_if_quiet() {
       if (state_ != State::withdrawing) return;
-      if (std::ranges::all_of(parts_, [&](const Part& part) { return peer_.domain.keys.is_quiet(part.window); }))
-        return finish(status_);
+      // A late copy would spoil a later job's part of the bounce buffer, and that is none of the caller's memory.
+      const bool is_patient = is_bounced_ && !peer_.has_ended();
+      const auto is_in_use = [&](const Part& part) {
+        return is_patient ? !peer_.domain.keys.is_quiet(part.window) : copy_wait_.must_wait(peer_, part.window);
+      };
+      if (std::ranges::none_of(parts_, is_in_use)) return finish(status_);
       peer_.loop().set(delegator_.quiet_timer_, std::chrono::microseconds{100});
     }
 
@@ -269,6 +274,7 @@ class Delegator final : public SoftwareLane {
     }
 
     Delegator& delegator_;
+    CopyWait copy_wait_;
     PoolVector<Part> parts_;
     std::size_t unanswered_ = 0;
     bool is_bounced_ = false;

@@ -110,25 +110,34 @@ Exporter::Exporter(Domain& domain, const local::PeerLink& link, Watch& watch,
     local::send_message(link_.socket(), bytes_of(IpcMessage{}));
 }
 
+/// CUDA shares only whole allocations, to read and write, and cannot take one back. So a peer that is not trusted gets
+/// one only for a key that opens just as much.
+bool Exporter::may_give(const Exposure& memory, bool wants_file) const noexcept {
+  if (!link_.may_give_file(memory)) return false;
+  if (wants_file || memory.gpu == nullptr || link_.trusts_peer()) return true;
+  // A pool is shared as a whole, and an allocation shares a huge page that it does not fill with its neighbours.
+  return memory.size == memory.gpu->size && memory.size % huge_page == 0 && memory.gpu->sharing != Sharing::pool;
+}
+
 void Exporter::on_request(IpcMessage message) {
   const bool wants_file = message.sharing == Sharing::memory_file;
+  message.refusal = Refusal::none;
   std::optional<GpuAllocation> allocation;
   Ref<RegionState> region;
-  bool is_withheld = false;
   if (const KeyTable::Pin pin{domain_.keys, message.key, Access::none, KeyTable::Reach::gpu_too}; pin) {
+    if (!may_give(*pin, wants_file)) {
+      message.kind = IpcMessage::Kind::unmappable;
+      message.refusal = Refusal::denied;
+      return send(message);
+    }
     if (!wants_file && pin->gpu != nullptr && pin->gpu->id == message.allocation) allocation = *pin->gpu;
     if (wants_file && pin->shared != nullptr && pin->shared->file_id() == message.allocation)
       region = Ref{const_cast<RegionState*>(pin->shared)};
-    is_withheld = region && !link_.may_give_file(*pin);
   }
   message.kind = IpcMessage::Kind::piece;
   message.result = CUDA_SUCCESS;
   message.piece_offset = 0;
-  if (is_withheld) {
-    region = {};
-    message.kind = IpcMessage::Kind::unmappable;
-    message.result = CUDA_ERROR_NOT_PERMITTED;
-  } else if (region) {
+  if (region) {
     message.size = message.piece_size = region->size();
   } else if (!allocation) {
     message.kind = IpcMessage::Kind::refusal;

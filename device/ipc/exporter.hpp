@@ -39,6 +39,7 @@ class Exporter : Immovable {
   };
   class Batch;
 
+  [[nodiscard]] bool may_give(const Exposure& memory, bool wants_file) const noexcept;
   /// False if the socket is full.
   bool send_outgoing();
   void start_batch();

@@ -4,9 +4,13 @@
 #include "device/cuda/driver_thread.hpp"
 #include "device/cuda/pointers.hpp"
 #include "device/ipc/shared_handles.hpp"
+#include "engine/support/text.hpp"
 
 namespace weft::detail::cuda {
 namespace {
+
+/// What one of the peer's allocations may take of this process's addresses, and of the driver's mappings.
+constexpr std::uint64_t largest_import = std::uint64_t{4} << 40U, most_pieces = std::uint64_t{1} << 18U;
 
 template <class Handle>
 Handle handle_in(const IpcMessage& message) noexcept {
@@ -100,6 +104,11 @@ void Import::map(const IpcMessage& piece, const Fd& descriptor) {
       piece.piece_offset != held_->mapped || piece.piece_size == 0 ||
       !fits(piece.piece_offset, piece.piece_size, held_->size) || (!is_in_pieces && piece.piece_size != held_->size)) {
     Error{Errc::protocol_error, "the peer described it wrongly"}.raise();
+  }
+  if (held_->size > largest_import || pieces_ == most_pieces) {
+    make_error(Errc::limit_exceeded, "it has more than ", size_text(largest_import), ", or more than ", most_pieces,
+               " physical allocations")
+        .raise();
   }
   if (sharing != Sharing::ipc && sharing != Sharing::fabric && !descriptor)
     Error{Errc::out_of_resources, "its descriptor did not arrive: a side is at its limit on open files"}.raise();

@@ -34,6 +34,11 @@ class Importer : Immovable {
   Importer(std::shared_ptr<local::PeerLink> link, std::function<void(const IpcMessage&)> send)
       : link_(std::move(link)), send_(std::move(send)) {}
 
+  /// Whether the owner is sure to refuse a mapping for this key.
+  [[nodiscard]] bool is_withheld(const KeyView& view) const noexcept {
+    return !link_->is_trusted_by_peer() && !local::PeerLink::opens_whole_file(view);
+  }
+
   // For the worker.
   /// After `asked_for`, try again when a message has come, or a task of the mapping thread has ended. The key may die
   /// at any time: check it when using it.
@@ -41,6 +46,8 @@ class Importer : Immovable {
     if (view.allocation == 0) return GpuAccess::refused(Refusal::denied);
     const bool is_file = view.sharing == Sharing::memory_file;
     if (!is_file && !is_mappable(view.sharing)) return GpuAccess::unmappable(why_private(view.sharing));
+
+    if (is_withheld(view)) return GpuAccess::unmappable(untrusted);
 
     const Name name{view.allocation, is_file ? any_gpu : device};
     std::unique_lock lock{mutex_};
@@ -76,6 +83,7 @@ class Importer : Immovable {
       return;
     }
     const Result<void> begun = attempt([&] {
+      if (message.refusal == Refusal::denied) Error{Errc::access_denied, untrusted}.raise();
       if (message.kind != IpcMessage::Kind::piece)
         failure_of(static_cast<CUresult>(message.result % 1000), "have the peer export it").raise();
       if (!known.import) known.import = std::make_shared<Import>(Device::get(known.device), message);
@@ -128,6 +136,10 @@ class Importer : Immovable {
   /// What keeps a mapping from working may pass: a lack of descriptors, or an old mapping that could not be closed.
   static constexpr std::chrono::seconds retry_after{1};
   static constexpr std::size_t most_freed_remembered = 16'384;
+
+  static constexpr const char* untrusted =
+      "CUDA would share more than the key opens, and this process may not read its owner. Run both as one user, in one "
+      "PID namespace";
 
   static const char* why_private(Sharing sharing) noexcept {
     if (sharing == Sharing::private_virtual_memory)

@@ -125,8 +125,11 @@ class LinkedLane final : public IpcLane, TimedPoller {
   }
 
   [[nodiscard]] Sharing sharing_of(const Handle& key) const noexcept override {
-    return link_->their_keys().view_of(key).sharing;
+    const KeyView view = link_->their_keys().view_of(key);
+    return importer_.is_withheld(view) ? Sharing::other : view.sharing;
   }
+
+  [[nodiscard]] bool trusts_peer() const noexcept override { return link_->trusts_peer(); }
 
   [[nodiscard]] bool can_map(Sharing sharing) const noexcept override {
     return is_mappable(sharing) || (is_in_process_ && sharing <= Sharing::other);
@@ -230,7 +233,15 @@ class LinkedLane final : public IpcLane, TimedPoller {
       hint_release(&SharedEnd::mine(*lane_.link_).uses);
       drop_members_from(0);
       lane_.take_answers();
-      for (Chunk* chunk : chunks) lane_.on_copied(*chunk, job.failure);
+      // An owner that has stopped waiting for this copy may have reused the memory under it.
+      const bool is_late = Clock::now() - made_at_ > longest_gpu_copy / 2;
+      for (Chunk* chunk : chunks) {
+        if (is_late && !job.failure && !lane_.are_live(*chunk)) {
+          lane_.end(*chunk, ChunkStatus::refused, Refusal::gone);
+        } else {
+          lane_.on_copied(*chunk, job.failure);
+        }
+      }
       lane_.ready_.splice(lane_.ready_.begin(), lane_.crowded_out_);
       --lane_.launches_;
       lane_.loop().defer(lane_.review_);
@@ -238,6 +249,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
     }
 
     LinkedLane& lane_;
+    Clock::time_point made_at_ = Clock::now();
   };
 
   struct Ended {
@@ -258,6 +270,12 @@ class LinkedLane final : public IpcLane, TimedPoller {
     if (!device) return std::nullopt;
     if (is_on_gpu && is_gpu_there) return CopyKind{*device, GpuMove::between_gpus};
     return CopyKind{*device, is_on_gpu == (chunk.direction == Direction::write) ? GpuMove::to_host : GpuMove::to_gpu};
+  }
+
+  [[nodiscard]] bool are_live(const Chunk& chunk) const {
+    bool are_all = true;
+    for_each_key(chunk, [&](const Handle& key, std::uint64_t /*extent*/) { are_all &= is_live(key); });
+    return are_all;
   }
 
   void launch_soon() {

@@ -12,7 +12,7 @@ struct IpcMessage {
     request,     ///< Asks for the allocation or the memory file behind `key`.
     piece,       ///< Answers with all of it, or for virtual memory, with one physical allocation after the other.
     refusal,     ///< Answers that `key` is no good.
-    unmappable,  ///< Answers that the driver will not export it.
+    unmappable,  ///< Answers that the driver will not export it, or with `Refusal::denied`, that the owner will not.
   };
 
   Kind kind = Kind::board;

@@ -4,6 +4,7 @@
 #include <weft/result.hpp>
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 
@@ -50,6 +51,10 @@ struct PinnedRange {
     return fits(reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(base), length, size);
   }
 };
+
+/// How long an owner waits for a peer's GPU copy through a key that it has withdrawn. A copy takes milliseconds, unless
+/// its process is stopped between checking the key and the launch, where nothing can call it back.
+inline constexpr std::chrono::seconds longest_gpu_copy{5};
 
 /// GPU memory in the form that an RDMA card's driver takes.
 struct DmaBuf {

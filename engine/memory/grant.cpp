@@ -46,9 +46,10 @@ class Revocation final : public State<void> {
       if (Clock::now() >= give_up_at_) {
         const Errc reason = reason_;
         lock.unlock();
-        return fail(make_error(reason,
-                               "revoke: gave up waiting for a copy that a peer has begun. The grant is "
-                               "revoked, but that copy may still land: do not reuse the memory yet."));
+        return fail(make_error(
+            reason,
+            "revoke: gave up waiting for a copy that a peer has begun. The grant is "
+            "revoked, but that copy may still land: do not reuse the memory until another revoke succeeds."));
       }
       interrupted_.wait_for(lock, pause);
     }
@@ -67,8 +68,8 @@ class Revocation final : public State<void> {
 
   std::mutex mutex_;
   std::condition_variable interrupted_;
-  Errc reason_ = Errc::cancelled;
-  Clock::time_point give_up_at_ = Clock::time_point::max();
+  Errc reason_ = Errc::timed_out;
+  Clock::time_point give_up_at_ = time_after(longest_gpu_copy);
 };
 
 }  // namespace

@@ -148,7 +148,7 @@ void RegionState::close() noexcept {
 /// A copy on a GPU cannot be stopped, and the caller is about to reuse the memory. It takes milliseconds at most,
 /// unless its process is stopped just before the launch, or other kernels keep it from running.
 void RegionState::await_quiet(const std::vector<Handle>& handles) const noexcept {
-  const Clock::time_point limit = time_after(std::chrono::seconds{5});
+  const Clock::time_point limit = time_after(longest_gpu_copy);
   for (const Handle& handle : handles) {
     while (!domain_->keys.is_quiet(handle) && Clock::now() < limit) std::this_thread::yield();
   }

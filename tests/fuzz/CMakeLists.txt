@@ -33,3 +33,10 @@ weft_fuzzer(table 5000 weft::weft)
 weft_fuzzer(verbs 2000 weft_transports)
 target_compile_options(weft_fuzz_verbs PRIVATE ${coverage}) # Its parsers are headers.
 weft_fuzzer(settings 400 weft_transports)
+if(WEFT_CUDA)
+  target_compile_options(weft_device PRIVATE ${coverage})
+  weft_fuzzer(cuda_ipc 300 weft::weft weft_cuda_headers ${CMAKE_DL_LIBS})
+  target_compile_options(weft_fuzz_cuda_ipc PRIVATE ${coverage}) # The importer is a header.
+  target_compile_definitions(weft_fuzz_cuda_ipc PRIVATE WEFT_SIMULATED_CUDA="$<TARGET_FILE:weft_simulated_cuda>")
+  add_dependencies(weft_fuzz_cuda_ipc weft_simulated_cuda)
+endif()

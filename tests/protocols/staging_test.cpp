@@ -16,6 +16,7 @@ class RecordingGpuLane final : public GpuLane {
   bool abandon(Chunk& /*chunk*/) override { return true; }
   void close() override {}
   [[nodiscard]] Sharing sharing_of(const Handle& /*key*/) const noexcept override { return Sharing::private_pool; }
+  [[nodiscard]] bool trusts_peer() const noexcept override { return true; }
   [[nodiscard]] bool can_map(Sharing /*sharing*/) const noexcept override { return maps_gpu_memory; }
   void serve(DelegatedChunk& chunk) override { served = &chunk; }
 };

@@ -40,6 +40,9 @@ bool is_memory_open();
 int number_in(const char* variable);
 std::chrono::microseconds lag();
 
+/// Before a launch or a copy: stops this process there, if a test has asked for that.
+void stop_if_asked();
+
 /// The body of a driver function.
 template <class Body>
 CUresult call(Body body) {

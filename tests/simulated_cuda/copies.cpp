@@ -1,4 +1,6 @@
 // Copies and stores, in a stream or at once.
+#include <csignal>
+
 #include "address_space.hpp"
 #include "streams.hpp"
 
@@ -23,8 +25,20 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+  stop_if_asked();
   return call([&] { enqueue(stream, [=](auto& context) { copy(context, Agent::copy_engine, to, from, size); }); });
 }
+
+namespace {
+std::atomic<bool> is_to_stop{false};
+}
+
+void weft::simulated::stop_if_asked() {
+  if (is_to_stop.exchange(false)) std::raise(SIGSTOP);
+}
+
+/// For tests: the process stops just before its next launch or copy.
+extern "C" void simulated_cuda_stop_before_next_copy() { is_to_stop = true; }
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
   return call([&] {

@@ -162,6 +162,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
                         unsigned block_y, unsigned block_z, unsigned /*shared_size*/, CUstream stream,
                         void** parameters, void** /*extra*/) {
+  stop_if_asked();
   return call_in_context([&](CUctx_st& context) {
     require(function->context == &context, CUDA_ERROR_INVALID_HANDLE);
     require(blocks >= 1 && blocks <= (threads == 1 ? 1U : 0x7fffffffU) && threads == function->threads);

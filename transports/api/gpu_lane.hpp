@@ -30,6 +30,8 @@ class GpuLane : public Lane {
   [[nodiscard]] virtual Sharing sharing_of(const Handle& key) const noexcept = 0;
   /// Whether each end's GPUs reach such memory of the other end.
   [[nodiscard]] virtual bool can_map(Sharing sharing) const noexcept = 0;
+  /// Whether the peer may map this side's memory through a window.
+  [[nodiscard]] virtual bool trusts_peer() const noexcept = 0;
   /// Like `post`, for a chunk that the peer has delegated to this side.
   virtual void serve(DelegatedChunk& chunk) = 0;
 };

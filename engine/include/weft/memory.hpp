@@ -90,7 +90,8 @@ class Grant {
   [[nodiscard]] Key key() const&& = delete;  ///< The key of a temporary would end with the statement.
 
   /// Completes when nothing more can land or be read through the grant; later use fails with `Errc::revoked`.
-  /// A peer that is stopped in mid-copy holds this up for about 0.1 s, but a copy on a GPU until it has ended.
+  /// A peer that is stopped in mid-copy holds this up for about 0.1 s, but nothing can call a GPU's copy back.
+  /// If one has not ended after 5 s, this fails with `Errc::timed_out`: keep the memory until another call succeeds.
   /// Any thread may call, and no worker needs to run. Cancelling ends the wait, never the revocation.
   Future<void> revoke();
 

@@ -74,6 +74,9 @@ void hide_second_gpu(bool is_hidden) {
 void refuse_virtual_memory(bool is_refused) {
   reinterpret_cast<void (*)(bool)>(symbol_in_driver("simulated_cuda_refuse_virtual_memory"))(is_refused);
 }
+void stop_before_next_copy() {
+  reinterpret_cast<void (*)()>(symbol_in_driver("simulated_cuda_stop_before_next_copy"))();
+}
 
 OnGpu::OnGpu(int gpu) {
   if (!why_no_gpu().empty()) throw std::runtime_error(why_no_gpu());

@@ -36,6 +36,8 @@ int highest_stream_priority();
 void hide_second_gpu(bool is_hidden);
 /// Only in the simulation: makes cuMemCreate find the GPU full.
 void refuse_virtual_memory(bool is_refused);
+/// Only in the simulation: this process gets SIGSTOP just before its next launch or copy.
+void stop_before_next_copy();
 inline constexpr unsigned simulated_sms = 8;
 
 /// Makes a GPU's primary context current. Outside such scopes a test's thread has none, and Weft must not need one.

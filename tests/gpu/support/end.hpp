@@ -98,6 +98,7 @@ class End {
   void resume();
   /// Only in another process.
   void kill();
+  [[nodiscard]] pid_t pid() const { return child_->pid(); }
   [[nodiscard]] bool is_alive() const { return party_ || child_ != nullptr; }
 
   using Call = std::string (*)(Party&, const void* function);
