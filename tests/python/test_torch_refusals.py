@@ -1,5 +1,6 @@
 """Tensors that are not the plain, writable bytes that they seem to be."""
 
+import ctypes
 import mmap
 
 import numpy as np
@@ -113,3 +114,14 @@ def test_read_only_pages_are_read_and_never_written_whatever_their_wrapper_says(
     ):
         with pytest.raises(weft.AccessDenied):
             write().wait(60)
+
+
+def test_one_read_only_page_in_the_middle_makes_a_region_read_only(pair):
+    memory = mmap.mmap(-1, 3 * mmap.PAGESIZE)
+    middle = ctypes.c_void_p(np.frombuffer(memory, np.uint8).ctypes.data + mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(middle, ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ) == 0
+    region, remote = pair.expose(memory)
+    assert remote.access == "read" and memoryview(region).readonly
+    assert pair.here.context.import_key(region.grant().key).access == "read"
+    with pytest.raises(weft.AccessDenied):
+        pair.there.context.register(memory, "read_write")
