@@ -19,7 +19,9 @@ void print_transports(const Context& context) {
 }
 
 std::string line_for(const SettingInfo& setting) {
-  if (setting.name == "WEFT_SECRET" && setting.value.empty()) return "#WEFT_SECRET=";  // An empty one is refused.
+  // A file may hold neither an empty secret nor the name of a settings file.
+  if ((setting.name == "WEFT_SECRET" && setting.value.empty()) || setting.name == "WEFT_CONFIG_FILE")
+    return '#' + setting.name + '=' + setting.value;
   const bool needs_quotes = setting.value.find_first_of("$`~#;") != std::string::npos;
   return setting.name + '=' + (needs_quotes ? '\'' + setting.value + '\'' : setting.value);
 }

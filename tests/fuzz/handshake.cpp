@@ -76,7 +76,7 @@ class Exchange final : TlsSession::Wire {
   void finish() {
     const bool has_connected = outcome_.ready() && outcome_.result();
     require(!has_connected || keys_, "only a peer that proves itself connects");
-    own_listener_.close();
+    own_listener_ = {};
     links_.clear();
     sockets_.clear();
     if (has(worker_connects) && outcome_.valid())
@@ -90,6 +90,7 @@ class Exchange final : TlsSession::Wire {
   static void keep(std::list<Fd>& list, Fd socket) {
     const linger at_once{1, 0};
     ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    disable_nagle(socket.get());
     list.push_back(std::move(socket));
   }
 
