@@ -45,7 +45,11 @@ class LogBook {
 };
 
 /// An address that was a listener's a moment ago.
-std::string closed_address(const Worker& worker) { return worker.listen().address(); }
+std::string closed_address(const Worker& worker) {
+  const Listener listener = worker.listen();
+  listener.close();
+  return listener.address();
+}
 
 using Logging = Pair;
 
