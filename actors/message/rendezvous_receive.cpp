@@ -123,6 +123,13 @@ void RendezvousReceive::on_revoked(bool has_written) {
   conclude(has_failed ? failure_ : message_.failure);
 }
 
+void RendezvousReceive::on_sender_silent() {
+  // This side does a read over shared memory by itself, so the silence matters only once that stands still.
+  const std::optional<std::uint64_t> left = transfer_.left_to_stripe();
+  if (left && peer_.has_shared_frames && std::exchange(left_at_last_look_, *left) != *left) return;
+  owner_.on_sender_silent();
+}
+
 void RendezvousReceive::stop(Error reason) {
   // An upload cannot be stopped, and putting its message back would let later ones overtake it for nothing.
   if (state_ < State::releasing && state_ != State::uploading) return conclude(std::move(reason));

@@ -37,7 +37,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   void on(const Sent& frame);
   /// The sender has withdrawn the message or is gone, which the message's `failure` says.
   void on_revoked(bool has_written);
-  void on_sender_silent() { owner_.on_sender_silent(); }
+  void on_sender_silent();
   void stop(Error reason);
 
  private:
@@ -73,6 +73,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   Handle window_;
   Segment segment_{};
   Transfer transfer_;
+  std::uint64_t left_at_last_look_ = UINT64_MAX;
   Error failure_;
   PinnedBlock stage_;
   GpuJob upload_{Callback::to<&RendezvousReceive::on_uploaded>(this)};

@@ -4,6 +4,7 @@
 #include "actors/message/rendezvous_send.hpp"
 #include "actors/peer/peer_operation.hpp"
 #include "engine/support/assert.hpp"
+#include "engine/support/error_internals.hpp"
 
 namespace weft::detail {
 
@@ -149,7 +150,12 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
     on_outcome({});
   }
   void abandon(const Error& cause) override { on_outcome(cause); }
-  void on_dropped(const Error& cause) override { on_outcome(cause); }
+  void on_dropped(const Error& cause) override {
+    // A lane that closes still sends what it holds, and one that encrypts does not know how much of that has left.
+    on_outcome(state_ == State::departing
+                   ? or_out_of_memory([&] { return ErrorInternals::with_unknown_outcome(cause); })
+                   : cause);
+  }
   void on_outcome(const Error& cause) override {
     if (host_copy_ && host_copy_->is_running()) [[unlikely]] {
       state_ = State::failing;

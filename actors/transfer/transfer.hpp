@@ -118,6 +118,10 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
   /// Whether any byte may have reached the destination.
   [[nodiscard]] bool has_moved_bytes() const noexcept { return has_moved_bytes_; }
+  /// The bytes that are yet to be handed to the lane, unless the transfer goes in frames.
+  [[nodiscard]] std::optional<std::uint64_t> left_to_stripe() const noexcept {
+    return striper_ != nullptr ? std::optional{cursor_.left()} : std::nullopt;
+  }
   /// The id of a packed put whose frames are all in the lane, so that the next frame follows them. Otherwise 0.
   [[nodiscard]] std::uint64_t id_if_all_sent() const noexcept {
     return plan_.direction == Direction::write && !is_linked() ? id_ : 0;

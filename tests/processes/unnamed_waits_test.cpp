@@ -1,6 +1,8 @@
 // Waits that name no peer, while peers die or stand still.
 #include "processes/party.hpp"
 
+#include <thread>
+
 namespace weft::test {
 namespace {
 
@@ -158,6 +160,54 @@ TEST_P(BehindAStoppedSender, SoDoesOneOfManyWithShortDeadlines) {
 }
 
 WEFT_ON_EVERY_LANE(BehindAStoppedSender);
+
+TEST(AReadOverSharedMemory, GoesOnThoughItsSenderIsNotDriven) {
+  static constexpr std::size_t size = 8 * MiB;
+  Host host{{{"transports", "shm"}, {"rendezvous_protocol", "read"}}};
+  Child child{[](const Channel& parent) {
+    Visitor visitor{parent, Mode::inline_progress};
+    const Region source = visitor.filled(Memory::allocated, size, 1);
+    must(visitor.peer.send(Tag{1}, source));  // The receiver has the memory mapped from then on.
+    std::vector<Future<void>> sends;
+    for (int count = 0; count < 2; ++count) sends.push_back(visitor.peer.send(Tag{1}, source));
+    must(visitor.peer.flush());
+    parent.tell("sent");
+    parent.await("received");
+    EXPECT_TRUE(all_succeed(sends));
+    parent.await_finish();
+  }};
+  host.admit(child);
+  EXPECT_TRUE(receives(host.worker, Tag{1}, size, 1));
+  child.await("sent");
+  const Endpoint other = must(host.worker.connect(host.listener.address()));
+  must(other.send(Tag{1}, pattern(small_size, 2)));
+  must(other.flush());
+  EXPECT_TRUE(receives(host.worker, Tag{1}, size, 1));
+  std::this_thread::sleep_for(7 * a_while);  // The sender now counts as silent.
+  EXPECT_TRUE(receives(host.worker, Tag{1}, size, 1));
+  EXPECT_TRUE(receives(host.worker, Tag{1}, small_size, 2));
+  child.tell("received");
+}
+
+using ASmallSend = Processes;
+
+TEST_P(ASmallSend, ThatArrivesAfterItsConnectionWasCutIsNotCalledLost) {
+  const Host host{on_lane()};
+  const Endpoint peer = must(host.worker.connect(host.listener.address()));
+  const Bytes payload = pattern(small_size, 1);
+  Future<void> sending;
+  must(host.worker.run([&] {
+    sending = peer.send(Tag{1}, payload);
+    peer.close().cancel();
+  }));
+  const Result<void> sent = wait(sending);
+  EXPECT_TRUE(sent || sent.failure().is_outcome_unknown()) << sent.message();
+  if (lane() != "verbs") {
+    EXPECT_TRUE(receives(host.worker, Tag{1}, small_size, 1));
+  }
+}
+
+WEFT_ON_EVERY_LANE(ASmallSend);
 
 using ASendToAStoppedPeer = Processes;
 
