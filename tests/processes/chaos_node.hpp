@@ -30,8 +30,8 @@ class ChaosChild : public Child {
   ///   pause       closes what it has dialled
   ///   works N     waits for a further checked exchange with node N
   ///   lost N      waits until nothing is left waiting for node N, and tells since when, on the steady clock
-  ///   weigh N     waits until it has N clients, and tells its memory in use, address space, descriptors, shared
-  ///               mappings and threads, and how many connections it has accepted and requests answered
+  ///   weigh N     waits until it has N clients, and tells its resident memory, heap, address space, descriptors,
+  ///               shared mappings and threads, and how many connections it has accepted and requests answered
   ///   rest        waits until it holds just what it did at its first rest, and tells its memory in use
   ///   report      tells what it has checked
   std::string ask(const std::string& command) const;

@@ -57,6 +57,11 @@ std::size_t memory_in_use() {
   return bytes_in_status("RssAnon:") + bytes_in_status("RssShmem:");
 }
 
+std::size_t heap_in_use() {
+  const auto heap = ::mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}
+
 std::size_t address_space() { return bytes_in_status("VmSize:"); }
 
 std::size_t count_from(const char* variable, std::size_t usual) {

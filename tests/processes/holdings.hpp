@@ -22,6 +22,8 @@ Holdings holdings();
 std::vector<std::span<std::byte>> mapped_regions();
 /// This process's resident memory in bytes, without its code, and without what the heap holds free.
 std::size_t memory_in_use();
+/// What this process has allocated and not freed, in bytes.
+std::size_t heap_in_use();
 /// All that this process has mapped, in bytes.
 std::size_t address_space();
 

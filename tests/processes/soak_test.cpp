@@ -21,15 +21,17 @@ struct Gauge {
   const char* name;
   std::size_t unit;
   /// By how much it may rise under load, where it also counts the clients' memory and what is in flight.
-  std::size_t slack;
+  std::size_t slack_under_load;
+  /// And with no client left. Pools keep their highest level, and a fragmented heap keeps pages.
+  std::size_t slack_at_rest;
 };
 /// In the order of the answer to "weigh".
-constexpr std::array<Gauge, 5> gauges{{{"resident KiB", KiB, 32 * MiB},
-                                       {"mapped KiB", KiB, 96 * MiB},
-                                       {"descriptors", 1, 16},
-                                       {"shared maps", 1, 48},
-                                       {"threads", 1, 0}}};
-constexpr std::size_t resident_gauge = 0, mapped_gauge = 1;
+constexpr std::array<Gauge, 6> gauges{{{"resident KiB", KiB, 32 * MiB, 8 * MiB},
+                                       {"heap KiB", KiB, 16 * MiB, 2 * MiB},
+                                       {"mapped KiB", KiB, 96 * MiB, 96 * MiB},
+                                       {"descriptors", 1, 16, 0},
+                                       {"shared maps", 1, 48, 0},
+                                       {"threads", 1, 0, 0}}};
 using Weight = std::array<std::size_t, gauges.size()>;
 
 class SoakAlone : public ::testing::Test {
@@ -99,7 +101,7 @@ class SoakAlone : public ::testing::Test {
     return values.at(values.size() / 2);
   }
 
-  static constexpr int column = 14;
+  static constexpr int column = 13;
   static constexpr std::size_t lasting = 4;
   const std::size_t rate = std::max<std::size_t>(count_from("TEST_RATE", 2000), 1);
   const Clock::time_point began = Clock::now();
@@ -127,16 +129,14 @@ TEST_F(SoakAlone, AServersMemoryDescriptorsAndThreadsStayFlat) {
   if (HasFailure() || sanitized) return;
 
   const std::size_t third = series.size() / 3;
-  for (std::size_t gauge = 0; gauge < gauges.size(); ++gauge) {
-    EXPECT_LE(median(std::span{series}.last(third), gauge),
-              median(std::span{series}.first(third), gauge) + gauges.at(gauge).slack)
-        << gauges.at(gauge).name << " grew under load";
+  for (std::size_t index = 0; index < gauges.size(); ++index) {
+    const Gauge& gauge = gauges.at(index);
+    EXPECT_LE(median(std::span{series}.last(third), index),
+              median(std::span{series}.first(third), index) + gauge.slack_under_load)
+        << gauge.name << " grew under load";
+    // In a short run the pools are still filling.
+    EXPECT_LE(last.at(index), warm.at(index) + gauge.slack_at_rest * (is_long ? 1 : 4)) << gauge.name << " grew at rest";
   }
-  // Pools keep their highest level, which a short run is still reaching.
-  EXPECT_LE(last[resident_gauge], warm[resident_gauge] + (is_long ? 4 : 16) * MiB)
-      << "resident memory grew, with no client left";
-  EXPECT_LE(last[mapped_gauge], warm[mapped_gauge] + gauges[mapped_gauge].slack)
-      << "the address space grew, with no client left";
 }
 
 }  // namespace
