@@ -56,7 +56,7 @@ TEST_P(GpuMemoryChecker, APoolHoldsOnlyWhatItMay) {
   using enum MemoryKind;
   Scale scale = real_scale({gpu, gpu, gpu_virtual, gpu_pool}, {gpu, gpu, gpu_virtual, heap, allocated});
   // A node may stop between announcing a copy and launching it, and the simulated GPU stops with its process.
-  scale.may_wait_for_stopped = true;
+  scale.may_wait_for_stopped = GetParam().ends_with("cuda_ipc");
   check_processes(GetParam(), scale, spawn_on_gpu);
 }
 

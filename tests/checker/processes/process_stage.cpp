@@ -100,8 +100,7 @@ Scale real_scale(std::vector<MemoryKind> pool_memory, std::vector<MemoryKind> pe
               .pool_memory = std::move(pool_memory),
               .peer_memory = std::move(peer_memory),
               .paces = {100us, 400us, 1500us},
-              .orders = 190,
-              .may_wait_for_stopped = test::emulated};
+              .orders = 190};
   if (test::emulated) {
     scale.block_sizes = {1000, 8 * KiB, 32 * KiB + 8};
     scale.paces = {3ms, 20ms};
