@@ -20,6 +20,7 @@ const Call& Director::order(NodeIndex node, const Order& order) {
   if (order.stop_after != Duration{}) {
     resume(node);
     stopped_.set(node);
+    stopping_.set(node);
   }
   const Call& call = model_.on_order(node, order);
   trace(call);
@@ -27,8 +28,14 @@ const Call& Director::order(NodeIndex node, const Order& order) {
   return call;
 }
 
+void Director::await_stop(NodeIndex node) {
+  if (stopping_[node]) stage_.await_stop(node);
+  stopping_.reset(node);
+}
+
 void Director::resume(NodeIndex node) {
   if (!stopped_[node]) return;
+  await_stop(node);
   trace(name_of(node), " goes on");
   stopped_.reset(node);
   stage_.resume(node);
@@ -42,6 +49,7 @@ void Director::kill(NodeIndex node) {
   trace(name_of(node), " is killed");
   ++tally_["a node killed"];
   stopped_.reset(node);
+  stopping_.reset(node);
   stage_.kill(node);
   model_.on_killed(node);
 }

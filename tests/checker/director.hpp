@@ -16,6 +16,8 @@ class Director {
 
   void start(const Part& part);
   const Call& order(NodeIndex node, const Order& order);
+  /// Returns once a node that has been told to stop has done so.
+  void await_stop(NodeIndex node);
   void resume(NodeIndex node);
   void resume_all();
   void kill(NodeIndex node);
@@ -39,6 +41,7 @@ class Director {
   Tally& tally_;
   Model model_;
   std::bitset<most_nodes> stopped_;
+  std::bitset<most_nodes> stopping_;  // Those of them that may still be running.
 };
 
 }  // namespace weft::checker

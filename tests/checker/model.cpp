@@ -65,6 +65,7 @@ void Model::on_ended(Call& call, const Report& report) {
   call.ended = now_;
   call.ended_after = report.last_order;
   call.failure = report.failure;
+  call.seen = report.seen;
   call.is_outcome_unknown = report.is_outcome_unknown;
   if (!report.key_bytes.empty()) call.key_bytes = report.key_bytes;
   insist(!call.has_failed() || has_cause_to_fail(call), call, " has no reason to fail: ", message_of(report));

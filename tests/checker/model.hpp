@@ -48,7 +48,8 @@ struct Call : Order {
   bool is_flushed = false;
   Errc failure{};
   bool is_outcome_unknown = false;
-  Number ended_after = 0;  ///< The last order that its node had begun when it took the outcome.
+  std::array<Stamps, pool_blocks> seen{};  ///< By a look.
+  Number ended_after = 0;                  ///< The last order that its node had begun when it took the outcome.
 
   Time issued = 0;
   Time ended = not_yet;

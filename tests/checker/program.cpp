@@ -85,8 +85,8 @@ class Program {
   Duration draw_gap() { return rng_.one_in(2) ? Duration{} : draw_delay(); }
 
   /// Some of the numbers below `limit`.
-  Blocks draw_places(std::size_t limit, bool is_run) {
-    const std::size_t count = 1 + rng_.below(std::min(limit, most_blocks_in_move));
+  Blocks draw_places(std::size_t limit, bool is_run, std::size_t least = 1) {
+    const std::size_t count = std::min(limit, least + rng_.below(most_blocks_in_move - least + 1));
     if (is_run) return run_of(rng_.below(limit - count + 1), count);
     Blocks places;
     while (places.size() < count) {
@@ -103,10 +103,10 @@ class Program {
     return *key;
   }
 
-  Order draw_move(Verb verb, const Call& key) {
+  Order draw_move(Verb verb, const Call& key, std::size_t least_blocks = 1) {
     Order move{.verb = verb, .key = key.number, .key_bytes = key.key_bytes, .is_table_key = key.form == Form::pages};
     move.form = move.is_table_key ? Form::pages : rng_.pick({Form::single, Form::list, Form::pages});
-    move.places = draw_places(key.blocks.size(), move.form == Form::single);
+    move.places = draw_places(key.blocks.size(), move.form == Form::single, least_blocks);
     for (const std::size_t place : move.places) move.blocks.push_back(key.blocks[place]);
     move.signal = rng_.pick({SignalKind::none, SignalKind::none, SignalKind::counter, SignalKind::note});
     move.must_be_visible = verb == Verb::put && rng_.one_in(3);
@@ -241,16 +241,39 @@ class Program {
     look_later(aborted.blocks);
   }
 
+  /// Stops the peer sooner or later in one put after another, until the owner finds that only a part has landed.
+  const Call& stop_in_mid_put(NodeIndex peer, const Call& key) {
+    for (int tries_left = 5;; --tries_left) {
+      Order order = draw_move(Verb::put, key, most_blocks_in_move);
+      order.timeout = {};
+      order.stop_after = 1ns + time_to_mid_put_;
+      const Call& put = post(peer, order);
+      director_.await_stop(peer);
+      const Call& glance = director_.await_alone(director_.order(owner, {.verb = Verb::look, .blocks = put.blocks}));
+      Stamps seen;
+      for (const Stamps& in_block : glance.seen) seen |= in_block;
+      const bool is_half_way = seen[put.number] && seen.count() > 1;
+      if (is_half_way) ++tally_["a peer stopped in mid-put"];
+      if (is_half_way || tries_left == 0) return put;
+      const Duration step = rng_.up_to(time_to_mid_put_ / 2);
+      time_to_mid_put_ = seen[put.number] ? time_to_mid_put_ - step : std::min(time_to_mid_put_ + 2 * step, 4 * pace_);
+      director_.await(put);
+    }
+  }
+
+  const Call& stop_in_read(NodeIndex peer, const Call& key) {
+    Order order = draw_move(Verb::read, key, most_blocks_in_move);
+    order.stop_after = 1ns + rng_.up_to(2 * time_to_mid_put_);
+    const Call& call = post(peer, order);
+    director_.await_stop(peer);
+    return call;
+  }
+
   /// A peer stops, or dies, in the middle of a move. The owner takes the blocks back without it.
   void stop_in_mid_move(NodeIndex peer) {
-    if (rng_.one_in(2)) grant(peer);
+    if (!rng_.one_in(4)) grant(peer);
     const Call& key = *keys_.back();
-    // The first use of a key may need the owner.
-    if (!rng_.one_in(4)) director_.await(post(peer, draw_move(Verb::read, key)));
-    Order move = draw_move(rng_.one_in(3) ? Verb::read : Verb::put, key);
-    move.stop_after = draw_delay();
-    const Call& call = post(peer, move);
-    director_.pause(pace_);
+    const Call& call = rng_.one_in(3) ? stop_in_read(peer, key) : stop_in_mid_put(peer, key);
     if (rng_.one_in(8)) cut(peer);
     if (rng_.one_in(8)) kill(peer);
     withdraw(key, peer);
@@ -315,6 +338,7 @@ class Program {
   const NodeIndex nodes_;
   const std::size_t block_size_;
   const Duration pace_;
+  Duration time_to_mid_put_ = pace_ / 4;
   const Call* counters_ = nullptr;
   const Call* pool_ = nullptr;
   std::vector<const Call*> keys_;  // Of this pool and the last.

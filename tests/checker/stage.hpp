@@ -29,7 +29,8 @@ class Stage {
   virtual void tell(NodeIndex node, const Order& order) = 0;
   /// Lets the nodes work until there are reports, or for `longest`.
   virtual std::vector<Report> run(Duration longest) = 0;
-  /// For a node whose order has had a `stop_after`.
+  /// For a node whose order has had a `stop_after`: each is called once, in this order, unless it is killed.
+  virtual void await_stop(NodeIndex node) = 0;
   virtual void resume(NodeIndex node) = 0;
   /// No report of it comes afterwards.
   virtual void kill(NodeIndex node) = 0;

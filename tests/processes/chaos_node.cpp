@@ -60,9 +60,9 @@ class ChaosNode {
     } else if (command.starts_with("weigh")) {
       await([this, wanted = number()] { return serving_ == wanted; });
       const Holdings held = holdings();
-      return (::testing::Message() << memory_in_use() << ' ' << heap_in_use() << ' ' << address_space() << ' ' << held.descriptors << ' '
-                                   << held.shared_mappings << ' ' << held.threads << ' ' << accepted_.load() << ' '
-                                   << answered_.load())
+      return (::testing::Message() << memory_in_use() << ' ' << heap_in_use() << ' ' << address_space() << ' '
+                                   << held.descriptors << ' ' << held.shared_mappings << ' ' << held.threads << ' '
+                                   << accepted_.load() << ' ' << answered_.load())
           .GetString();
     } else if (command == "rest") {
       if (!at_first_) at_first_ = holdings();

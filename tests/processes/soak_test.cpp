@@ -135,7 +135,8 @@ TEST_F(SoakAlone, AServersMemoryDescriptorsAndThreadsStayFlat) {
               median(std::span{series}.first(third), index) + gauge.slack_under_load)
         << gauge.name << " grew under load";
     // In a short run the pools are still filling.
-    EXPECT_LE(last.at(index), warm.at(index) + gauge.slack_at_rest * (is_long ? 1 : 4)) << gauge.name << " grew at rest";
+    EXPECT_LE(last.at(index), warm.at(index) + gauge.slack_at_rest * (is_long ? 1 : 4))
+        << gauge.name << " grew at rest";
   }
 }
 

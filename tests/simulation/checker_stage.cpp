@@ -51,8 +51,12 @@ class CheckerStage final : public checker::Stage {
       if (order.timeout != Duration{}) turns_.wake_for_timer(order.timeout);
     }
 
+    void await_stop() {
+      stage_.simulator_.run_for(1h, [this] { return is_stopped_; });
+    }
+
     void resume() {
-      is_stopping_ = is_stopped_ = false;
+      is_stopped_ = false;
       for (const Order& order : std::exchange(orders_, {})) obey(order);
       tend();
     }
@@ -87,8 +91,7 @@ class CheckerStage final : public checker::Stage {
     }
 
     void stop_after(Duration delay) override {
-      is_stopping_ = true;
-      stage_.simulator_.after(delay, [this] { is_stopped_ |= is_stopping_; });
+      stage_.simulator_.after(delay, [this] { is_stopped_ = true; });
     }
 
     void wake() override { turns_.wake(); }
@@ -122,13 +125,13 @@ class CheckerStage final : public checker::Stage {
     Turns turns_;
     std::deque<std::deque<LaneEnd>> ends_;  // Of each connection that it has had.
     std::vector<Order> orders_;             // Those that came while it stood still.
-    bool is_stopping_ = false;
     bool is_stopped_ = false;
     bool has_ended_ = false;
   };
 
   void start(const checker::Part& part) override { lives_.at(part.node) = &all_lives_.emplace_back(*this, part); }
   void tell(checker::NodeIndex node, const Order& order) override { lives_.at(node)->obey(order); }
+  void await_stop(checker::NodeIndex node) override { lives_.at(node)->await_stop(); }
   void resume(checker::NodeIndex node) override { lives_.at(node)->resume(); }
 
   void kill(checker::NodeIndex node) override { std::exchange(lives_.at(node), nullptr)->end(); }

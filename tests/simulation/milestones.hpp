@@ -37,7 +37,7 @@ inline constexpr auto milestone_names = std::to_array<std::string_view>({
     // The memory checker's own.
     "a node killed", "a reconnect under a move", "a key refused", "a key withdrawn under a move",
     "revoked while a peer stood still", "a put over an aborted one", "an aborted put answered for",
-    "a block seen half written",
+    "a block seen half written", "a peer stopped in mid-put",
 });
 // clang-format on
 

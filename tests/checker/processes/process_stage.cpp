@@ -63,10 +63,8 @@ class ProcessStage final : public Stage {
     return reports;
   }
 
-  void resume(NodeIndex node) override {
-    children_.at(node)->await_stop();
-    children_.at(node)->resume();
-  }
+  void await_stop(NodeIndex node) override { children_.at(node)->await_stop(); }
+  void resume(NodeIndex node) override { children_.at(node)->resume(); }
 
   void kill(NodeIndex node) override {
     std::erase(playing_, children_.at(node).get());
