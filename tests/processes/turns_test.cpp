@@ -72,6 +72,19 @@ TEST_P(Turns, APeerThatWaitsBehindItsOwnSlowHandlersLosesNoPath) {
   EXPECT_EQ(a->peer.metrics().paths_lost, 0U);
 }
 
+// A kernel's delayed acknowledgements look like life too, so this is strictest on a route with `quickack 1`.
+TEST_P(Turns, AWorkerWhoseSlowHandlersHoldAnAcknowledgementUpLosesNoPath) {
+  connect({{"path_timeout", "200ms"}});
+  std::size_t count = 0;
+  b->worker.on_active_message(slow_id, [&](const ActiveMessage& message) {
+    if (++count == 1) message.source.send(Tag{1}, {});
+    std::this_thread::sleep_for(1ms);
+  });
+  flood(*a, 900);
+  ASSERT_TRUE(eventually([&] { return count == 900; }));
+  EXPECT_EQ(b->peer.metrics().paths_lost, 0U);
+}
+
 WEFT_ON_LINKS(Turns, links(Mode::inline_progress));
 
 class Priorities : public Pair {

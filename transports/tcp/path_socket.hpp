@@ -62,6 +62,8 @@ class PathSocket final : Poller, Receiver::Handler {
   [[nodiscard]] const Error& failure() const noexcept { return failure_; }
   [[nodiscard]] bool has_gone_silent() const noexcept { return state_ == State::silent; }
   [[nodiscard]] bool is_proven() const noexcept { return is_proven_; }
+  /// Whether records that have arrived wait for a later turn. Nothing more is read until they are handled.
+  [[nodiscard]] bool is_behind() const noexcept { return receiver_.is_behind(); }
   [[nodiscard]] bool is_blocked() const noexcept { return is_blocked_; }
   [[nodiscard]] bool has_unsent() const noexcept { return sender_.has_work(); }
   [[nodiscard]] std::size_t held() const noexcept { return stream_->held(); }

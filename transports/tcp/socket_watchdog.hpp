@@ -17,7 +17,9 @@ class SocketWatchdog {
   bool sample(const PathSocket& socket, bool is_owed_an_answer) {
     const SocketHealth health = socket.health();
     const std::uint64_t delivered = socket.bytes_sent() + health.overhead_bytes - health.unacknowledged_bytes;
-    const bool was_heard = std::exchange(received_, socket.bytes_received()) != socket.bytes_received();
+    // While this end is behind, the peer's answers wait unread, so the silence is not the socket's.
+    const bool was_heard =
+        std::exchange(received_, socket.bytes_received()) != socket.bytes_received() || socket.is_behind();
     const bool is_draining = std::exchange(had_backlog_, health.unacknowledged_bytes != 0) && delivered != delivered_;
     delivered_ = delivered;
     unanswered_ = health.unanswered;
