@@ -102,8 +102,8 @@ class Grant {
 
 /// Memory from `Context::allocate` or `Context::register_memory`. Any thread may use a region.
 ///
-/// Destroying it ends its key and grants at once, so registered memory may be freed afterwards. Allocated memory
-/// stays until the last slice of it, and the last operation that was given the region or a slice, is gone too.
+/// Destroying it ends its key and grants at once, so registered memory may be freed afterwards. Allocated memory stays
+/// until its last slice and operation are gone too, and a put that a peer on shm had begun may still land in it.
 /// For GPU memory it first waits, for up to five seconds, for copies that a GPU has begun through those keys.
 class Region {
  public:
