@@ -22,7 +22,7 @@ template <class... Sides>
   const Clock::time_point called_at = Clock::now();
   PeerServices& peer = request.peer;
   SegmentList list{request.direction, peer.domain, peer.context};
-  if (const Executor::FastEntry entry{peer.executor}; entry) list.set_hurried(peer.loop().is_hurried());
+  if (const Executor::Entry entry{peer.executor}; entry) list.set_hurried(peer.loop().is_hurried());
   Error error = list.assign(sides...);
   if (!error) error = check_signal(request.signal, peer.context);
   if (!error) {
