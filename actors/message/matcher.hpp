@@ -128,8 +128,6 @@ class Matcher : Immovable {
     if (message.order == 0) message.order = ++next_order_;
   }
 
-  /// Fails the receives from any source, or else the next one that would have to wait.
-  void tell(const Error& loss) { from_any.has_receives() ? from_any.give_up(loss) : untold.add(loss); }
   void on_match(std::uint64_t tag) noexcept {
     if (free_to_rematch.has_receives()) [[unlikely]]
       free_to_rematch.unpost_all_for(tag);

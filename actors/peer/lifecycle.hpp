@@ -59,6 +59,11 @@ class Lifecycle : Immovable {
     return has_outcome_.load(std::memory_order_acquire) ? &outcome_ : nullptr;
   }
 
+  /// For a connection that has ended and was not lost: whether the peer began its close, or left on purpose.
+  [[nodiscard]] bool was_closed_by_peer() const noexcept {
+    return !is_ending_by_choice_ && (has_peer_closed_ || !outcome_);
+  }
+
   /// The futures of `Endpoint::close` and `Endpoint::closed`. Any thread may call.
   Future<void> close_and_wait();
   Future<void> closed();

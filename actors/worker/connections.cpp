@@ -47,7 +47,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
   }
   void leave() noexcept {
     unlink();
-    expectation_.unlink();
+    worker_.losses.withdraw(expectation_);
     connector_.reset();
   }
   [[nodiscard]] std::string describe() const override { return "connect to " + address_; }
@@ -75,13 +75,14 @@ class ListenerCore final : WorkerCore::StopListener, Immovable {
         worker.environment(), worker.context->authenticator, worker.connection_counts, std::move(socket),
         [this](Connection connection) { on_peer(worker.add_peer(std::move(connection))); });
     worker.stop_listeners.push_back(*this);
+    worker.losses.add_listener(expectation_);
     log(worker.config, LogLevel::info, "listening on ", address.text());
   }
   void close();
   /// `self` owns this object.
   void on_dropped(std::shared_ptr<ListenerCore> self);
-  /// Takes a dropped listener back from its worker, if one listens where `wanted` asks for.
-  static std::shared_ptr<ListenerCore> take_dropped(WorkerCore& owner, Address wanted);
+  /// Takes a dropped listener back from its worker, if one listens on that very address and port.
+  static std::shared_ptr<ListenerCore> take_dropped(WorkerCore& owner, const Address& wanted);
 
   WorkerCore& worker;
   const Address address;
@@ -96,6 +97,7 @@ class ListenerCore final : WorkerCore::StopListener, Immovable {
   std::unique_ptr<Acceptor> acceptor_;
   List<Accept> accepts_;
   List<Peer, Unaccepted> unaccepted_;
+  LossReporter::Expectation expectation_;
   bool is_dropped_ = false;
 };
 
@@ -106,7 +108,8 @@ class ListenerCore::Accept final : public Operation<Endpoint>, public Link<Accep
 
   void give_up(const Error& cause) {
     unlink();
-    expectation.unlink();
+    // An accept that never waited may have outlived its listener.
+    if (expectation.is_linked()) listener_.worker.losses.withdraw(expectation);
     finish_with(error(cause));
   }
 
@@ -132,10 +135,10 @@ void ListenerCore::on_peer(Endpoint endpoint) {
   Peer& peer = *Peer::of(endpoint);
   peer.keep_open();
   if (Accept* accept = pop_front(accepts_)) {
-    accept->expectation.unlink();
+    worker.losses.withdraw(accept->expectation);
     return accept->finish(std::move(endpoint));
   }
-  if (!is_dropped_) unaccepted_.push_back(peer);
+  unaccepted_.push_back(peer);
 }
 
 void ListenerCore::fail_accepts() {
@@ -145,6 +148,7 @@ void ListenerCore::fail_accepts() {
 void ListenerCore::close() {
   unlink();
   acceptor_.reset();
+  worker.losses.withdraw(expectation_);
   while (Peer* peer = pop_front(unaccepted_)) {
     if (!worker.is_stopping()) peer->stop_keeping_open();
   }
@@ -154,23 +158,21 @@ void ListenerCore::close() {
 void ListenerCore::on_dropped(std::shared_ptr<ListenerCore> self) {
   if (!acceptor_) return;
   is_dropped_ = true;
-  unaccepted_.clear();
   fail_accepts();
   auto& dropped = worker.dropped_listeners;
   dropped.push_back(std::move(self));
   if (dropped.size() <= most_dropped) return;
   log(worker.config, LogLevel::warning, "no longer listening on ", dropped.front()->address.text(),
       ": a worker keeps only ", most_dropped, " listeners that have no handle. Keep them, or close them.");
+  dropped.front()->unaccepted_.clear();  // Its peers stay connected.
   dropped.front()->close();
   dropped.erase(dropped.begin());
 }
 
-std::shared_ptr<ListenerCore> ListenerCore::take_dropped(WorkerCore& owner, Address wanted) {
+std::shared_ptr<ListenerCore> ListenerCore::take_dropped(WorkerCore& owner, const Address& wanted) {
   if (owner.is_stopping()) return nullptr;
-  const bool is_any_port = wanted.port == 0;
   auto& dropped = owner.dropped_listeners;
   for (auto at = dropped.begin(); at != dropped.end(); ++at) {
-    if (is_any_port) wanted.port = (*at)->address.port;
     if (wanted.text() != (*at)->address.text()) continue;
     std::shared_ptr<ListenerCore> found = std::move(*at);
     dropped.erase(at);

@@ -1,7 +1,9 @@
-// Tells the waits that name no peer when a peer is lost, as `OnPeerLoss` says.
+// Tells the waits that name no peer when a peer is lost or the last one has gone, as `OnPeerLoss` says.
 #pragma once
 
 #include <weft/worker.hpp>
+
+#include <array>
 
 #include "actors/message/message_dispatcher.hpp"
 
@@ -9,23 +11,21 @@ namespace weft::detail {
 
 class LossReporter : Immovable {
  public:
-  /// An accept or a connect, which may bring a new peer. It counts until it unlinks itself.
+  /// An accept, a connect or a listener, which may bring a new peer. It counts until it is withdrawn.
   struct Expectation : Link<Expectation> {};
+  enum class Ending : std::uint8_t { lost, closed_by_peer, dropped, closed_here };
 
   LossReporter(OnPeerLoss policy, MessageDispatcher& messages) noexcept : policy_(policy), messages_(messages) {}
 
-  void expect_peer(Expectation& expectation) noexcept {
-    expectations_.push_back(expectation);
-    forget_loss_of_last();
-  }
-  void on_new_peer() noexcept {
-    ++peers_;
-    latest_loss_ = {};
-    forget_loss_of_last();
-  }
+  /// For an accept or a connect. The waits go on while there is one.
+  void expect_peer(Expectation& expectation) noexcept;
+  /// A listener keeps the waits going after a close, but not after a loss.
+  void add_listener(Expectation& listener) noexcept;
+  void withdraw(Expectation& expectation) noexcept;
+  void on_new_peer() noexcept;
   /// `cause` is what the peer's operations fail with.
-  void on_peer_ended(const std::string& name, const Error& cause);
-  /// Fails the present waits of each kind, or else its next one, whatever the policy.
+  void on_peer_ended(const std::string& name, Ending ending, const Error& cause);
+  /// Fails the present waits of each kind, or else its next one, whatever the policy and whoever connects meanwhile.
   void tell(const Error& loss);
 
   /// Has `waiter` told of the next loss. That may be at once.
@@ -34,15 +34,29 @@ class LossReporter : Immovable {
   bool has_peer_down_handler = false;
 
  private:
-  void forget_loss_of_last() noexcept;
+  enum class Kind : std::uint8_t { receive, note, counter };
+  static constexpr std::array kinds{Kind::receive, Kind::note, Kind::counter};
+
+  [[nodiscard]] UntoldLosses& untold(Kind kind) noexcept;
+  [[nodiscard]] Error& held_back(Kind kind) noexcept { return held_back_[static_cast<std::size_t>(kind)]; }
+  /// False if none of that kind is waiting.
+  bool try_fail_waits(Kind kind, const Error& loss);
+  /// What to tell the waits now that the last peer has ended. It may be nothing.
+  [[nodiscard]] Error why_none_is_left(const std::string& name, Ending ending, const Error& cause) const;
+  void hold_back_untold() noexcept;
+  /// Tells what was held back, unless a peer may still come.
+  void review();
 
   OnPeerLoss policy_;
   MessageDispatcher& messages_;
   std::size_t peers_ = 0;
-  Error latest_loss_;  // Since the newest peer came.
+  Error latest_loss_;                          // Since the newest peer came.
+  std::array<Error, kinds.size()> held_back_;  // Why no peer is left, for each kind of wait that has yet to hear it.
   List<Expectation> expectations_;
+  List<Expectation> listeners_;
   List<CloseWaiter> counter_waits_;
   UntoldLosses untold_to_counters_;
+  Deferred review_{Callback::to<&LossReporter::review>(this)};
 };
 
 }  // namespace weft::detail

@@ -1,8 +1,6 @@
 // Dropping a handle ends nothing that a peer depends on, and leaks nothing.
 #include "support/traffic.hpp"
 
-#include <set>
-
 namespace weft::test {
 namespace {
 
@@ -17,10 +15,27 @@ TEST_P(Dropping, AListenerLeavesItListening) {
   EXPECT_TRUE(delivers(must(a->worker.connect(address)), b->worker));
 }
 
-TEST_P(Dropping, ListenersInALoopTakesOnePort) {
-  std::set<std::string> addresses;
-  for (int round = 0; round < 100; ++round) addresses.insert(b->worker.listen().address());
-  EXPECT_EQ(addresses.size(), 1U);
+TEST_P(Dropping, AListenerKeepsItFromOneOnAnyPort) {
+  const std::string published = b->worker.listen().address();
+  b->worker.listen().close();
+  EXPECT_TRUE(delivers(must(a->worker.connect(published)), b->worker));
+}
+
+TEST_P(Dropping, AListenerLeavesItsPeersToTheNextOnItsPort) {
+  const std::string address = std::exchange(listener, {}).address();
+  const Endpoint early = must(a->worker.connect(address));
+  EXPECT_TRUE(delivers(early, b->worker));
+  listener = b->worker.listen(address);
+  must(must(listener.accept()).send(Tag{1}, {}));
+  EXPECT_TRUE(succeeds(a->worker.receive(Match::any().from(early))));
+}
+
+TEST_P(Dropping, TheOnlyEndpointFailsAWaitForItsReply) {
+  Future<Note> earlier = a->worker.next_note();
+  must(std::exchange(a->peer, {}).send(Tag{1}, {}));
+  EXPECT_TRUE(fails(a->worker.receive(Tag{2}), Errc::closed, "was dropped"));
+  EXPECT_TRUE(fails(earlier, Errc::closed, "was dropped"));
+  EXPECT_TRUE(succeeds(b->worker.receive(Tag{1})));
 }
 
 TEST_P(Dropping, ManyListenersKeepsOnlyTheLatest) {
@@ -28,7 +43,10 @@ TEST_P(Dropping, ManyListenersKeepsOnlyTheLatest) {
   for (Listener& one : many) one = b->worker.listen();
   const std::string oldest = many[0].address();
   const std::string second = many[1].address();
+  const Endpoint early = must(a->worker.connect(oldest));
+  EXPECT_TRUE(delivers(early, b->worker));
   for (Listener& one : many) one = {};
+  EXPECT_TRUE(delivers(early, b->worker));
   EXPECT_TRUE(fails(a->worker.connect(oldest), Errc::connection_refused));
   EXPECT_TRUE(succeeds(a->worker.connect(second)));
 }

@@ -209,6 +209,8 @@ TEST_P(HostProcess, WhoseHeapAPeerExhaustsLosesItsConnectionsAndNotItsLife) {
       set_limit(RLIMIT_AS, RLIM_INFINITY);
       visitor.peer = must(visitor.worker.connect(parent.hear()));
       EXPECT_TRUE(receives(visitor.worker, Tag{2}, small_size, 2));
+      // No wait for a note has been told yet, and a new peer does not bring back what was lost.
+      EXPECT_TRUE(fails(visitor.worker.next_note(), Errc::out_of_resources, "may have been lost"));
     }};
     tell_choice(child, mode);
     host.admit(child);

@@ -27,10 +27,10 @@ class UnnamedWaits : public Processes {
     catch_up(host.worker);
     EXPECT_FALSE(waits.receive.ready() || waits.note.ready() || waits.counter.ready());
   }
-  static void expect_told(Waits waits, const Endpoint& lost) {
-    EXPECT_TRUE(fails(waits.receive, Errc::peer_lost, lost.name()));
-    EXPECT_TRUE(fails(waits.note, Errc::peer_lost, lost.name()));
-    EXPECT_TRUE(fails(waits.counter, Errc::peer_lost, lost.name()));
+  static void expect_told(Waits waits, const Endpoint& lost, Errc code = Errc::peer_lost) {
+    EXPECT_TRUE(fails(waits.receive, code, lost.name()));
+    EXPECT_TRUE(fails(waits.note, code, lost.name()));
+    EXPECT_TRUE(fails(waits.counter, code, lost.name()));
   }
   static void kill(Child& child, const Endpoint& peer) {
     child.kill();
@@ -81,6 +81,58 @@ TEST_P(UnnamedWaits, GoOnWhilePeersCloseOrAnAcceptWaits) {
   const Future<Endpoint> next = host.listener.accept();
   catch_up(host.worker);
   kill(second, two);
+  expect_waiting(waits);
+}
+
+TEST_P(UnnamedWaits, LearnOfALossOnceTheAcceptGivesUp) {
+  admit_both();
+  must(two.close());
+  Future<Endpoint> next = host.listener.accept();
+  Waits waits = post();
+  kill(first, one);
+  expect_waiting(waits);
+  next.cancel();
+  expect_told(std::move(waits), one);
+  expect_waiting(post());
+}
+
+TEST_P(UnnamedWaits, LearnOfALossOnceAConnectFails) {
+  admit_both();
+  must(two.close());
+  kill(first, one);
+  EXPECT_FALSE(wait(host.worker.connect("no port")));
+  expect_told(post(), one);
+}
+
+TEST_P(UnnamedWaits, FailWhenTheLastPeerLeavesAWorkerThatDoesNotListen) {
+  admit_both();
+  host.listener.close();
+  Waits waits = post();
+  first.finish();
+  must(one.closed());
+  expect_waiting(waits);
+  second.finish();
+  expect_told(std::move(waits), two, Errc::closed);
+}
+
+TEST_P(UnnamedWaits, FailWhenTheListenerClosesAfterTheLastPeerLeft) {
+  admit_both();
+  must(two.close());
+  first.finish();
+  must(one.closed());
+  Waits waits = post();
+  expect_waiting(waits);
+  host.listener.close();
+  expect_told(std::move(waits), one, Errc::closed);
+}
+
+TEST_P(UnnamedWaits, GoOnWhenThisSideCloses) {
+  admit_both();
+  second.finish();
+  must(two.closed());
+  host.listener.close();
+  const Waits waits = post();
+  must(one.close());
   expect_waiting(waits);
 }
 

@@ -78,3 +78,17 @@ def test_a_wait_learns_that_its_peer_has_gone(pair):
             wait.wait(30)
     with pytest.raises(weft.InvalidArgument, match="on_peer_loss"):
         weft.Worker(on_peer_loss="never")
+
+
+def test_next_note_tells_each_departure_of_one_server():
+    with weft.Worker() as server, weft.Worker() as client:
+        listener = server.listen()
+        for _ in range(2):
+            peer = client.connect(listener.address).wait(30)
+            assert client.notes() == []
+            listener.accept().wait(30).close().wait(30)
+            peer.closed().wait(30)
+            with pytest.raises(weft.Closed, match="no peer is left"):
+                client.next_note().wait(30)
+        with pytest.raises(TimeoutError):
+            client.next_note().wait(0.01)

@@ -249,8 +249,7 @@ void MessageModel::check_at_end() const {
   }
   for (const SentMessage& sent : sent_) {
     if (sent.withdrawn != never && !sent.is_delivered) simulator_.reach("a send withdrawn");
-    if (!sent.failure || !sent.is_delivered || (!sent.is_announced && history_.is_broken(sent.node, sent.peer)))
-      continue;
+    if (!sent.failure || !sent.is_delivered) continue;
     // A send that fails was not delivered, unless it says that it may have been. An empty buffer gets none of it.
     simulator_.require(sent.failure.is_outcome_unknown() || sent.is_cut_to_nothing, "#", sent.number,
                        " was delivered, though its send failed");

@@ -37,7 +37,8 @@ Node::Node(World& world, NodeIndex place)
       heap(world.simulator.rng.one_in(6) ? nullptr : new std::byte[Arena::capacity]),
       region(heap ? context.register_memory({heap.get(), Arena::capacity}) : context.allocate(Arena::capacity)),
       arena(world.simulator, region.data()),
-      worker(std::in_place, context, Mode::inline_progress),
+      worker(std::in_place, context,
+             WorkerOptions{.mode = Mode::inline_progress, .on_peer_loss = OnPeerLoss::keep_waiting}),
       core(detail::Internals::core(*worker)),
       turns(world.simulator, world.longest_pause_, [this, &world](bool tends) { return world.turn(*this, tends); }) {
   core->loop().force_housekeeping(false);

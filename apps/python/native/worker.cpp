@@ -220,11 +220,27 @@ PyFuture PyWorker::next_note(const PyEndpoint* source) {
     if (!oldest.ready()) return {std::move(oldest), self(), Role::wait};
     Result<Note> note = oldest.result();
     if (note) return {Future<Note>{std::in_place, std::move(*note)}, self(), Role::wait};
-    // A loss fails all the waits that were asked ahead, and is told once.
-    if (std::exchange(told_loss_, note.message()) != note.message())
-      return {Future<Note>{note.failure()}, self(), Role::wait};
+    forget_repeats_of(note.failure());
+    return {Future<Note>{note.failure()}, self(), Role::wait};
   }
   return {open()->next_note(source != nullptr ? source->get() : Endpoint{}), self(), Role::wait};
+}
+
+// A loss fails all the waits that were asked ahead, and is told once.
+void PyWorker::forget_repeats_of(const Error& loss) {
+  if (!notes_ahead_.empty() && !notes_ahead_.back().ready()) {  // The worker may be half-way through them.
+    const std::shared_ptr<Worker> worker = open();
+    without_gil([&] { static_cast<void>(worker->run([] {}).result()); });
+  }
+  for (Future<Note>& ahead : std::exchange(notes_ahead_, {})) {
+    if (!ahead.ready()) {
+      notes_ahead_.push_back(std::move(ahead));
+    } else if (Result<Note> note = ahead.result()) {
+      notes_ahead_.emplace_back(std::in_place, std::move(*note));
+    } else if (note.message() != loss.message()) {
+      notes_ahead_.emplace_back(note.failure());
+    }
+  }
 }
 
 nb::list PyWorker::notes() {

@@ -63,13 +63,13 @@ class PyWorker {
  private:
   friend PyEndpoint;
   nb::object to_python(const Note& note);
+  void forget_repeats_of(const Error& loss);
 
   nb::handle self_;
   Owned<Worker> worker_;
   std::multimap<std::string, PyEndpoint*> endpoints_;
   const PyEndpoint* latest_source_ = nullptr;
   std::deque<Future<Note>> notes_ahead_;
-  std::string told_loss_;
   Birth birth_;
 };
 
