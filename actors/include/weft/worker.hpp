@@ -27,7 +27,7 @@ enum class Mode : std::uint8_t {
 /// would have to wait fails instead, and those after it wait again. A peer that closes is not lost.
 enum class OnPeerLoss : std::uint8_t {
   /// They fail when a loss leaves the worker without a peer, unless it is accepting or connecting, or has an
-  /// `on_peer_down` handler.
+  /// `on_peer_down` handler. With no listener either, the last peer's close fails them too, with `Errc::closed`.
   fail_if_last,
   fail_always,  ///< They fail once for each peer that is lost.
   keep_waiting
@@ -48,7 +48,7 @@ struct WorkerOptions {
 
 /// A listening socket. Peers connect whether or not `accept` is waiting, and their messages can be received at once.
 /// It listens until `close` or the end of its worker, also without a handle. Dropping the last one only fails the
-/// accepts that wait, and lets the worker's next `listen` on that address, or on any port of that host, take it over.
+/// accepts that wait, and lets the worker's next `listen` on that address and port take it over.
 class Listener {
  public:
   Listener() = default;
