@@ -19,7 +19,7 @@ weft::Future<> attend(weft::Endpoint client, weft::Grant grant) {
 weft::Future<> serve(const weft::Context& context, const weft::Worker& worker, std::string address) {
   const weft::Region blocks = context.allocate(1024 * block_size);
   const weft::Listener listener = worker.listen(address);
-  std::cout << "listening on " << listener.address() << std::endl;
+  std::cout << "listening on " << listener.address() << '\n' << std::flush;
   while (true) attend(co_await listener.accept(), blocks.grant());  // A coroutine goes on without its future.
 }
 

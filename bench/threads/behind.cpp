@@ -175,6 +175,7 @@ void behind(const std::string& lane, bool is_heap, Mode mode) {
   const double alone = amid(near, {Bulk::put, false, false}, nothing);
   Worst messages, reads;
   std::vector<double> rates;
+  rates.reserve(loads.size());
   for (const BulkLoad& load : loads) {
     rates.push_back(amid(near, load, [&] {
       paced_times_us(near, 20, message);  // The bulk data may not have started yet.

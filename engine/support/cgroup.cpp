@@ -46,8 +46,9 @@ std::vector<std::string> cgroup_folders(std::string_view controller, const std::
     // A container may have only its own part of the hierarchy mounted.
     const std::string top = words[3] == "/" ? "" : words[3];
     if (!group || !(*group + "/").starts_with(top + "/")) continue;
+    const std::string mount_point = root + words[4];
     for (std::string below = group->substr(top.size());; below.resize(below.rfind('/'))) {
-      folders.push_back(root + words[4] + below);
+      folders.push_back(mount_point + below);
       if (below.empty()) break;
     }
   }

@@ -70,7 +70,7 @@ const Call& Director::await_alone(const Call& call) {
     if (!call.has_ended()) resume_all();
   }
   wait_until(call, call.ended, stopped_.any() ? " hangs behind a node that is stopped" : " hangs");
-  return call;
+  return call;  // NOLINT(bugprone-return-const-ref-from-parameter): the model owns every call.
 }
 
 const Call& Director::await(const Call& call) {

@@ -30,7 +30,7 @@ struct Call : Order {
   explicit Call(const Order& order) : Order(order) {}
 
   [[nodiscard]] bool has_ended() const { return ended != not_yet; }
-  [[nodiscard]] bool has_failed() const { return failure != Errc{}; }
+  [[nodiscard]] bool has_failed() const { return failure != no_failure; }
   [[nodiscard]] bool has_succeeded() const { return has_ended() && !has_failed(); }
   [[nodiscard]] bool is_open() const { return !has_ended() && !is_orphan; }
   [[nodiscard]] bool is_move() const { return verb == Verb::put || verb == Verb::read; }
@@ -46,7 +46,7 @@ struct Call : Order {
   Number cancelled_by = 0;
   bool is_orphan = false;  ///< Its node was killed first.
   bool is_flushed = false;
-  Errc failure{};
+  Errc failure = no_failure;
   bool is_outcome_unknown = false;
   std::array<Stamps, pool_blocks> seen{};  ///< By a look.
   Number ended_after = 0;                  ///< The last order that its node had begun when it took the outcome.
@@ -75,6 +75,7 @@ class Model {
   [[nodiscard]] const std::deque<Call>& calls() const { return calls_; }
   [[nodiscard]] const Call& connection_of(NodeIndex node) const { return calls_[connections_.at(node)]; }
   [[nodiscard]] const Call& pool_of(const Call& key) const {
+    // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): the model owns every call.
     return key.verb == Verb::grant ? calls_[key.subject] : key;
   }
   [[nodiscard]] bool is_ending(const Call& key) const { return key.is_ending || pool_of(key).is_ending; }

@@ -98,6 +98,8 @@ struct Order {
   MemoryKind memory = MemoryKind::heap;  ///< Of the next pool. If the last had this kind, it is registered again.
 };
 
+inline constexpr Errc no_failure{};  // NOLINT(bugprone-invalid-enum-default-initialization): no error has code 0.
+
 struct Report {
   enum class Kind : std::uint8_t {
     ended,      ///< Each order ends once.
@@ -109,7 +111,7 @@ struct Report {
   Kind kind = Kind::ended;
   Number number = 0;
   Number last_order = 0;  ///< The last that the node had begun.
-  Errc failure{};
+  Errc failure = no_failure;
   bool is_outcome_unknown = false;
   Few<char, 240> message{};
   KeyBytes key_bytes{};

@@ -35,7 +35,7 @@ void describe(std::ostream& stream, const Call& call) {
 }
 
 void describe(std::ostream& stream, const Report& report) {
-  const char* outcome = report.failure == Errc{} ? " is done" : " fails: ";
+  const char* outcome = report.failure == no_failure ? " is done" : " fails: ";
   stream << "  #" << +report.number << word_for(report.kind, {outcome, " signals", " is spoiled", " breaks: "})
          << message_of(report);
   for (std::size_t block = 0; block < pool_blocks; ++block) {

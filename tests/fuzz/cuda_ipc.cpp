@@ -141,7 +141,7 @@ std::vector<std::string> seeds() {
   for (char step = 0; step < static_cast<char>(Step::count); ++step) {
     for (const char key : {'\0', '\1'}) {
       const std::string plain{step, key};
-      all.push_back(plain + std::string{step_mark} + plain);
+      all.push_back(std::string{plain}.append(step_mark).append(plain));
       all.push_back(plain + std::string{static_cast<char>(offsetof(IpcMessage, size) + 3), '\1'});
     }
   }

@@ -221,6 +221,7 @@ TEST(AReadOverSharedMemory, GoesOnThoughItsSenderIsNotDriven) {
     const Region source = visitor.filled(Memory::allocated, size, 1);
     must(visitor.peer.send(Tag{1}, source));  // The receiver has the memory mapped from then on.
     std::vector<Future<void>> sends;
+    sends.reserve(2);
     for (int count = 0; count < 2; ++count) sends.push_back(visitor.peer.send(Tag{1}, source));
     must(visitor.peer.flush());
     parent.tell("sent");

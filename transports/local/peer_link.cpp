@@ -25,7 +25,7 @@ constexpr std::string_view challenge_name = "weft-challenge-";
 
 const Fd& arrived(const Fd& file) {
   if (!file) give_up("a descriptor did not arrive, because the limit on open files (ulimit -n) is reached");
-  return file;
+  return file;  // NOLINT(bugprone-return-const-ref-from-parameter): the received message owns it.
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ template <bool IsStreaming>
                                                       std::size_t size) const noexcept {
   std::uintptr_t ran = 0;
   std::size_t at = 0;
-  if constexpr (IsStreaming) {
+  if constexpr (IsStreaming) {  // NOLINT(bugprone-branch-clone): the instructions differ.
     WEFT_COPY_LINES("vmovntdq");
   } else {
     WEFT_COPY_LINES("vmovdqu");

@@ -320,7 +320,13 @@ class Endpoint:
         """False once the worker knows that the connection has ended."""
 
     def send(
-        self, tag: int, payload: _Buffer, *, sync: bool = False, priority: _Priority = None, after: _Stream | None = None
+        self,
+        tag: int,
+        payload: _Buffer,
+        *,
+        sync: bool = False,
+        priority: _Priority = None,
+        after: _Stream | None = None,
     ) -> Future[None]:
         """Finishes when `payload` may be changed. With `sync`, only after a receive has matched it."""
 
@@ -331,7 +337,13 @@ class Endpoint:
     @overload
     def receive(self, tag: int | None, into: _Buffer, *, after: _Stream | None = None) -> Future[Message]: ...
     def send_active(
-        self, id: int, header: _Buffer, payload: _Buffer = b"", *, priority: _Priority = None, after: _Stream | None = None
+        self,
+        id: int,
+        header: _Buffer,
+        payload: _Buffer = b"",
+        *,
+        priority: _Priority = None,
+        after: _Stream | None = None,
     ) -> Future[None]:
         """Runs the peer's handler for `id`."""
 
