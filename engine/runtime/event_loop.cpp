@@ -22,7 +22,8 @@ constexpr unsigned tries_per_turn = 32;
 constexpr auto idle_before_arming = 2ms;
 constexpr auto polling_after_arming = 1us;
 constexpr auto armed_before_parking = 1ms;
-constexpr auto hurried_for = 1s;
+/// Urgent work that meets bulk data only once is no reason to slow that down for long.
+constexpr auto hurried_at_first = 2ms, hurried_on_repeat = 1000ms;
 
 /// Turns what Asio throws into Weft's own error.
 template <class Function>
@@ -203,7 +204,8 @@ void EventLoop::set(Timer& timer, Clock::time_point when) {
 /// Everything that is not worth doing on each turn: descriptors, timers, and putting idle pollers away.
 bool EventLoop::do_housekeeping(Clock::time_point now) {
   is_spinning_ = false;
-  if (std::exchange(was_hurried_anew_, false)) hurried_until_ = now + hurried_for;
+  if (std::exchange(was_hurried_anew_, false))
+    hurried_until_ = now + (now < hurried_until_ + hurried_on_repeat ? hurried_on_repeat : hurried_at_first);
   is_hurried_ = now < hurried_until_;
   reactor_->context.poll();
   while (!timers_.empty() && timers_.begin()->when_ <= now) {

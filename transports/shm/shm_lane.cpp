@@ -261,6 +261,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
       copy_for_peer(frame);
       return false;
     });
+    if (is_amid_bulk_ && !frames_.has_more_in_ring()) loop().note_bulk(is_amid_bulk_ = false);
     // Relaxed, as in `is_peer_hurried`: it is only a hint.
     if (const bool is_hurried = loop().is_hurried(); std::exchange(has_told_of_hurry_, is_hurried) != is_hurried)
       link_->mine().is_hurried.store(static_cast<std::uint8_t>(is_hurried), std::memory_order_relaxed);
@@ -273,7 +274,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     prefetch_to_write(frame.bytes);
     const Copier::Outcome outcome = copier_.copy_for_peer(frame.bytes, pull_.here);
     claim_lines(frame.bytes);
-    loop().note_bulk(frames_.has_more_in_ring());
+    loop().note_bulk(is_amid_bulk_ = frames_.has_more_in_ring());
     reading_.check();
     if (outcome.violation != nullptr) return lose(error_for(outcome.violation));
     if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));
@@ -497,6 +498,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   bool has_events_ = false;
   bool is_peer_helping_ = false;
   bool has_told_of_hurry_ = false;
+  bool is_amid_bulk_ = false;  // The ring held more after the last copy for the peer.
   std::int64_t bytes_until_liveness_check_ = bytes_between_liveness_checks;
   TimeShare reading_{loop()};
   TimeShare copying_{loop()};
