@@ -152,7 +152,7 @@ TEST(NoSecret, OneWhoConnectsToTheUnixSocketOfShmFirstGetsNothingAndSpoilsNothin
   const detail::Fd early = detail::local::connect_unix(std::filesystem::directory_iterator{folder.path()}->path());
   const detail::Fd file = detail::make_memory_file("stranger", 64 * MiB);
   ASSERT_TRUE(detail::local::send_message(early.get(), detail::bytes_of(detail::local::PeerLink::Greeting{}),
-                                          std::array{file.get(), file.get(), file.get()}));
+                                          std::array{file.get(), file.get()}));
   const auto offer = detail::HandshakeSection::of(socket.session().export_key("transport shm"));
   const detail::Domain domain;
   const auto link = detail::local::PeerLink::connect(

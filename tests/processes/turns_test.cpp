@@ -12,6 +12,10 @@ class Turns : public Pair {
  protected:
   static constexpr std::uint16_t slow_id = 1;
 
+  void SetUp() override {
+    if (lane() == "verbs") GTEST_SKIP() << "verbs does not take turns by time";
+    Pair::SetUp();
+  }
   static void work_a_while() {
     for (const auto end = std::chrono::steady_clock::now() + 100us; std::chrono::steady_clock::now() < end;) {
     }
@@ -91,6 +95,10 @@ class Priorities : public Pair {
  protected:
   static constexpr std::size_t part = MiB, parts = 48;
 
+  void SetUp() override {
+    if (lane() == "verbs") GTEST_SKIP() << "nothing overtakes what has been posted to a card";
+    Pair::SetUp();
+  }
   /// Runs `body` for each kind of memory, and with the data in frames.
   void on_every_route(const std::function<void()>& body) {
     for (const auto& [memory, packing] :

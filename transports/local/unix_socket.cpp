@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "engine/support/assert.hpp"
 #include "engine/support/own_sockets.hpp"
 #include "engine/support/text.hpp"
 
@@ -73,6 +74,7 @@ bool send_message(int socket, Bytes bytes, std::span<const int> descriptors) noe
   message.msg_iovlen = 1;
   ControlBuffer control;
   if (!descriptors.empty()) {
+    WEFT_ASSERT(descriptors.size() <= max_descriptors);
     message.msg_control = control.bytes.data();
     message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
     cmsghdr* header = CMSG_FIRSTHDR(&message);
