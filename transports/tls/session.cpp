@@ -22,6 +22,13 @@ using OwnedCertificate = std::unique_ptr<X509, FreeWith<&::X509_free>>;
 constexpr std::uint32_t writes_per_key = 1U << 16U;
 constexpr std::array<unsigned char, 4> key_identity{'w', 'e', 'f', 't'};
 
+/// Holds a fork back while OpenSSL sets something up. It takes process-wide locks then, and has no fork handler for
+/// them.
+class ForkGuard {
+  ProcessMutex own_;
+  std::scoped_lock<ProcessMutex> lock_{own_};
+};
+
 /// Empties the queue of errors, and gives the first.
 std::string take_tls_error() {
   const char* reason = ::ERR_reason_error_string(::ERR_peek_error());
@@ -106,6 +113,7 @@ struct TlsCallbacks {
   }
 
   TlsCallbacks() {
+    const ForkGuard guard;
     // For the same reason OpenSSL must not free its tables then. That is its default from version 4.
     require_tls(::OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1, "start");
     with_shared_keys = make_tls_context();
@@ -163,6 +171,7 @@ NamedKey NamedKey::stretch(std::string_view secret) {
   constexpr std::string_view salt = "Weft's shared secret";
   constexpr std::uint64_t cost = 1U << 15U, block_size = 8, parallelism = 1;
   NamedKey made{};
+  const ForkGuard guard;
   require_tls(::EVP_PBE_scrypt(secret.data(), secret.size(), reinterpret_cast<const unsigned char*>(salt.data()),
                                salt.size(), cost, block_size, parallelism, 64 * mib,
                                reinterpret_cast<unsigned char*>(&made), sizeof made) == 1,
@@ -172,6 +181,7 @@ NamedKey NamedKey::stretch(std::string_view secret) {
 
 Certificates::Certificates(const Config& config) {
   prepare_tls();
+  const ForkGuard guard;
   context_ = make_tls_context();
   SSL_CTX* context = context_.get();
 
@@ -196,7 +206,9 @@ Certificates::Certificates(const Config& config) {
   ::ERR_clear_error();
 }
 
-TlsSession::TlsSession(Party party, SSL_CTX* context) : ssl_(::SSL_new(context)) {
+TlsSession::TlsSession(Party party, SSL_CTX* context) : ssl_(nullptr) {
+  const ForkGuard guard;
+  ssl_ = ::SSL_new(context);
   BIO* bio = ssl_ != nullptr ? ::BIO_new(TlsCallbacks::get().wire) : nullptr;
   if (bio == nullptr) ::SSL_free(ssl_);
   require_tls(bio != nullptr, "start a session");
@@ -218,9 +230,13 @@ TlsSession::TlsSession(Party party, const SharedKey& key, KeyLife life)
 TlsSession::TlsSession(Party party, const Certificates& certificates)
     : TlsSession(party, certificates.context_.get()) {}
 
-TlsSession::~TlsSession() { ::SSL_free(ssl_); }
+TlsSession::~TlsSession() {
+  const ForkGuard guard;
+  ::SSL_free(ssl_);
+}
 
 bool TlsSession::shake_hands() {
+  const ForkGuard guard;
   const int result = ::SSL_do_handshake(ssl_);
   check(result, Errc::connection_refused);
   if (result == 1) ::ERR_clear_error();
@@ -267,6 +283,7 @@ void TlsSession::check(int result, Errc code) const {
 SharedKey TlsSession::export_key(std::string_view label) const {
   const std::string whole = concat("EXPORTER-Weft ", label);
   SharedKey key{};
+  const ForkGuard guard;
   require_tls(::SSL_export_keying_material(ssl_, reinterpret_cast<unsigned char*>(key.data()), key.size(), whole.data(),
                                            whole.size(), nullptr, 0, 0) == 1,
               "export a key");
