@@ -31,7 +31,9 @@ std::string_view trimmed(std::string_view text) {
 }
 
 std::string folded(std::string_view word) {
-  return boost::replace_all_copy(boost::to_lower_copy(std::string{trimmed(word)}, std::locale::classic()), "-", "_");
+  std::string result = boost::to_lower_copy(std::string{trimmed(word)}, std::locale::classic());
+  std::ranges::replace(result, '-', '_');
+  return result;
 }
 
 std::string upper_case(std::string_view word) {
