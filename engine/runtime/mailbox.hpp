@@ -135,8 +135,8 @@ class Mailbox : Immovable {
   }
 
   /// Hands `handle` one batch from each producer, and returns the number of tasks. One consumer at a time.
-  /// A batch that the end of a slice cuts short goes on first in the next call, so that another thread's cancel does not
-  /// come between a transfer and its note.
+  /// A batch that the end of a slice cuts short goes on first in the next call, so that another thread's cancel does
+  /// not come between a transfer and its note.
   template <class Handle>
   std::size_t drain_batch(Handle handle, TimeShare& share) {
     std::size_t total = 0;

@@ -58,7 +58,12 @@ TEST_P(Interrupting, NeedsNoAnswerFromThePeer) {
   const RemoteRegion remote = a->import(target);
   {
     const Freeze freeze{b->worker};
-    expect_both_ways_to_stop([&] { return a->peer.send(Tag{1}, local); });
+    if (lane() == "verbs") {
+      // A card can read the whole message without a word from its worker.
+      EXPECT_TRUE(fails(a->peer.send(Tag{1}, local).timeout(2ms), {Errc::timed_out, Errc::outcome_unknown}));
+    } else {
+      expect_both_ways_to_stop([&] { return a->peer.send(Tag{1}, local); });
+    }
     expect_both_ways_to_stop([&] { return a->peer.put(local, remote, {}, Completion::visible_at_target); });
     expect_both_ways_to_stop([&] { return a->peer.read(local, remote); });
     a->peer.send(Tag{2}, {});

@@ -158,7 +158,9 @@ TEST_P(CancellingASend, NeverDeliversBytesWrittenAfterItCompleted) {
       {
         // The receiver wakes to an announcement that is already void.
         const Freeze freeze{b->worker};
-        EXPECT_TRUE(fails(a->peer.send(Tag{1}, source).timeout(1ms), Errc::timed_out));
+        Future<void> send = a->peer.send(Tag{1}, source).timeout(1ms);
+        // A card can read the whole message without a word from its worker.
+        EXPECT_TRUE(fails(send, {Errc::timed_out, lane() == "verbs" ? Errc::outcome_unknown : Errc::timed_out}));
         clear(source.bytes());
       }
       settle();
