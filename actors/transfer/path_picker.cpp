@@ -98,6 +98,8 @@ std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
     choice = {path, size};
     choice_ns = done_ns;
   }
+  // This core never idles for the peer's, however much faster that has been, since the peer may not be running.
+  if (choice && lane_.has_caching_paths && choice->path == 0 && loads_[0].chunks == 0) return choice;
   if (!choice || choice_ns > std::max(soonest_ns, all_bytes / all_rate)) return std::nullopt;
   return choice;
 }
