@@ -178,9 +178,10 @@ TEST_P(ActiveMessages, CanLandInTheHandlersOwnMemory) {
     settle();
     if (id == 2) set_handler();
     ASSERT_TRUE(all_succeed(sends));
-    catch_up(b->worker);
 
-    ASSERT_EQ(arrivals->size(), series_sizes.size());
+    // A small send ends before its handler runs, and waiting messages take their turns by time.
+    const auto count = [&] { return must(b->worker.run([arrivals] { return arrivals->size(); })); };
+    ASSERT_TRUE(eventually([&] { return count() == series_sizes.size(); }));
     for (std::size_t i = 0; i < series_sizes.size(); ++i) {
       EXPECT_EQ(must((*arrivals)[i]).size, series_sizes[i]);
       EXPECT_TRUE(holds((*slots)[i], 100 + i));
