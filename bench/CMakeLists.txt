@@ -8,7 +8,8 @@ function(weft_in_one_batch target)
   endif()
 endfunction()
 
-add_library(weft_bench_support STATIC support/child.cpp support/cpus.cpp support/figures.cpp support/payload.cpp)
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(weft_bench_support STATIC ${support_sources})
 target_include_directories(weft_bench_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(weft_bench_support PUBLIC cxx_std_20)
 weft_in_one_batch(weft_bench_support)
@@ -38,6 +39,31 @@ file(GLOB limits_sources CONFIGURE_DEPENDS limits/*.cpp)
 add_executable(weft_limits ${limits_sources})
 target_link_libraries(weft_limits PRIVATE weft_bench_support benchmark::benchmark)
 weft_in_one_batch(weft_limits)
+
+set(WEFT_UCX "" CACHE PATH "An installation of UCX, for weft_service_bench to compare with")
+file(GLOB service_sources CONFIGURE_DEPENDS service/*.cpp)
+add_executable(weft_service_bench ${service_sources})
+target_link_libraries(weft_service_bench PRIVATE weft_bench_support weft::weft)
+weft_in_one_batch(weft_service_bench)
+if(WEFT_UCX)
+  set_source_files_properties(service/ucx.cpp PROPERTIES COMPILE_DEFINITIONS WEFT_BENCH_UCX
+                              COMPILE_OPTIONS "-isystem;${WEFT_UCX}/include")
+  # As one flag, or CMake would warn that this folder has a libibverbs too, which the benchmark does not use.
+  target_link_libraries(weft_service_bench PRIVATE
+                        -Wl,${WEFT_UCX}/lib/libucp.so,${WEFT_UCX}/lib/libucs.so,-rpath,${WEFT_UCX}/lib)
+endif()
+if(WEFT_BUILD_TESTS)
+  # These judge no speed, and so go by the output and not by the exit status.
+  function(weft_service_test name expected)
+    add_test(NAME bench.service_${name} COMMAND weft_service_bench --short --rounds 1 --run-ms 1 --pool-mib 16 ${ARGN})
+    set_tests_properties(bench.service_${name} PROPERTIES PASS_REGULAR_EXPRESSION ${expected} TIMEOUT 180 RUN_SERIAL TRUE
+                         SKIP_REGULAR_EXPRESSION "no veth link can be made here")
+  endfunction()
+  weft_service_test(runs_on_shm "shm . scattered pages" shm inline threaded limit memcpy)
+  weft_service_test(runs_on_veth "veth . scattered pages" veth inline limit)
+  weft_service_test(notices_a_damaged_message "a payload is wrong" tcp mixed inline --damage)
+  weft_service_test(notices_a_damaged_read "a payload is wrong" shm reads inline --damage)
+endif()
 
 add_library(weft_gather MODULE caches/gather.cpp)
 set_target_properties(weft_gather PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

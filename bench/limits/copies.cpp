@@ -1,29 +1,12 @@
 // The limits of memory that both sides have mapped: one copy, whole or as a list, by one core or by two.
 #include "limits/limits.hpp"
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 #include <algorithm>
 #include <cstring>
 #include <random>
 
 namespace weft::bench {
 namespace {
-
-#ifdef __x86_64__
-[[gnu::target("avx2")]] void copy_streaming(std::byte* to, const std::byte* from, std::size_t size) {
-  for (std::size_t at = 0; at < size; at += cache_line) {
-    const auto* source = reinterpret_cast<const __m256i*>(from + at);
-    auto* target = reinterpret_cast<__m256i*>(to + at);
-    const __m256i low = _mm256_load_si256(source), high = _mm256_load_si256(source + 1);
-    _mm256_stream_si256(target, low);
-    _mm256_stream_si256(target + 1, high);
-  }
-  _mm_sfence();  // A later release store does not order streaming stores.
-}
-#endif
 
 /// Times `work(part, count)` for each core's part. The cores never wait for each other, so this is the most they can
 /// do.
@@ -74,15 +57,6 @@ void copy_list(benchmark::State& state, std::size_t size, std::size_t elements, 
 }
 
 }  // namespace
-
-void copy_plain(std::byte* to, const std::byte* from, std::size_t size) { std::memcpy(to, from, size); }
-
-Copy streaming_copy() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return copy_streaming;
-#endif
-  return nullptr;
-}
 
 void add_copy_cases() {
   for (const std::size_t cores : {1, 2}) {

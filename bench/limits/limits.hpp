@@ -10,12 +10,12 @@
 #include <string>
 #include <vector>
 
+#include "support/copies.hpp"
 #include "support/figures.hpp"
 #include "support/payload.hpp"
 
 namespace weft::bench {
 
-inline constexpr std::size_t KiB = 1024, MiB = 1024 * KiB, cache_line = 64;
 /// The seeds of what a source holds, and of what a target holds until it is written.
 inline constexpr std::uint64_t fresh = 1, stale = 2;
 
@@ -38,10 +38,5 @@ void time_stream(benchmark::State& state, std::size_t size, const std::function<
 void time_round_trips(benchmark::State& state, std::uint64_t trips, const std::function<void()>& work);
 /// Runs both at once, and returns when both have. Neither may throw.
 void on_two_cores(const std::function<void()>& first, const std::function<void()>& second);
-
-using Copy = void (*)(std::byte* to, const std::byte* from, std::size_t size);
-void copy_plain(std::byte* to, const std::byte* from, std::size_t size);
-/// Copies whole, aligned cache lines past the caches. Null on a processor without AVX2.
-Copy streaming_copy();
 
 }  // namespace weft::bench

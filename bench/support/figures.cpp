@@ -46,6 +46,8 @@ void report_at_least(const std::string& what, double figure, const char* unit, d
   end_row(" at least ", at_least, figure >= at_least);
 }
 
+void note_missed_goal() { has_missed() = true; }
+
 bool run_in_new_processes(const char* program, const std::function<void()>& part) {
   const pid_t pid = fork();
   if (pid == 0) {

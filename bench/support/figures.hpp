@@ -11,6 +11,8 @@ namespace weft::bench {
 void report(const std::string& what, double figure, const char* unit, double at_most);
 void report_at_least(const std::string& what, double figure, const char* unit, double at_least);
 void report(const std::string& what, double figure, const char* unit);
+/// For a program that prints its own table.
+void note_missed_goal();
 
 /// Runs `part` in a new process that has a `child`, and says whether it ended with all its goals met.
 bool run_in_new_processes(const char* program, const std::function<void()>& part);

@@ -13,7 +13,7 @@ namespace weft::bench {
 /// It is written once, so that no page is still the kernel's zero page.
 class HeapMemory {
  public:
-  HeapMemory(std::size_t size, std::uint64_t seed);
+  HeapMemory(std::size_t size, std::uint64_t seed, bool wants_huge_pages = true);
 
   [[nodiscard]] std::byte* data() const { return memory_.get(); }
   [[nodiscard]] std::span<std::byte> bytes() const { return {data(), size_}; }
@@ -28,7 +28,7 @@ class HeapMemory {
 
 /// Each 8-byte word depends on its place and on the seed.
 void write_pattern(std::span<std::byte> bytes, std::uint64_t seed);
-/// Throws unless the bytes are as `write_pattern` leaves them.
-void verify_pattern(std::span<const std::byte> bytes, std::uint64_t seed);
+/// Throws unless the bytes are as `write_pattern` leaves those from `origin` on, which is a multiple of 8.
+void verify_pattern(std::span<const std::byte> bytes, std::uint64_t seed, std::size_t origin = 0);
 
 }  // namespace weft::bench
