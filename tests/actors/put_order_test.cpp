@@ -103,12 +103,13 @@ TEST_P(AbortedPutOnASlowSocket, HoldsUpNoReadAndNoMessageAndLetsWaitingPutsBeSto
   abort_put(put(large_size, aborted_seed), Errc::cancelled);
   abort_put(put(small_size, later_seed), Errc::timed_out);
   Bytes copy(small_size);
-  EXPECT_TRUE(succeeds(a->peer.read(copy, remote.slice(0, small_size), Signal::note(1))));
+  EXPECT_TRUE(succeeds(a->peer.read(copy, remote.slice(0, small_size))));
   EXPECT_TRUE(succeeds(a->peer.send(Tag{1}, copy)));
   EXPECT_TRUE(succeeds(b->worker.receive(Tag{1})));
   EXPECT_TRUE(untouched(target.bytes()));
 
   Future<void> waiting = put(small_size, later_seed);
+  hold({message_socket});  // The sockets end one by one, and the put could pass once the paths have ended.
   proxy.reset();
   EXPECT_TRUE(fails(waiting, Errc::peer_lost));
 }
