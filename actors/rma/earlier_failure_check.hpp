@@ -4,7 +4,8 @@
 // one of them fails while it waits, or had failed and the program had not looked at that error when it issued the note.
 // A note from `notify` is never bare. Nor is one on a transfer of pages, even of none, so that the failure of one
 // request cannot refuse the note of another.
-// A program that has cancelled a transfer, or seen its error, can go on to say so in a note.
+// A program that has cancelled a transfer, or seen its error, can go on to say so in a note. What counts is which call
+// came first, since the worker may get to the calls of two threads in either order.
 #pragma once
 
 #include "engine/runtime/event_loop.hpp"
@@ -20,10 +21,13 @@ class EarlierFailureCheck : Immovable {
 
    protected:
     ~BareNote() = default;
+    /// It has started ahead of a cancel that was issued before it, so it has yet to wait for that transfer to settle.
+    bool has_overtaken_cancel_ = false;
 
    private:
     friend EarlierFailureCheck;
     std::uint64_t number_ = 0;
+    std::uint64_t seen_ = 0;
     std::uint64_t reported_before_ = 0;  // The program knew that a transfer before that number had failed.
   };
 
@@ -36,6 +40,7 @@ class EarlierFailureCheck : Immovable {
   /// `ErrorInternals::count_seen` gave when the note was issued.
   bool admit(BareNote& note, std::uint64_t number, std::uint64_t seen) {
     note.number_ = number;
+    note.seen_ = seen;
     prune();
     if (unseen_.empty() && ErrorInternals::seen_as(last_seen_) <= seen) {
       note.reported_before_ = last_refused_;
@@ -49,10 +54,14 @@ class EarlierFailureCheck : Immovable {
 
   /// Records a transfer that has failed. `failure` is the very error that the transfer's future gets.
   void on_failure(std::uint64_t number, const Error& failure) {
-    if (number > last_refused_ && failure.code() != Errc::cancelled) remember(number, failure);
+    const std::uint64_t cancelled_as = failure.code() == Errc::cancelled ? ErrorInternals::seen_as(failure) : 0;
+    if (number > last_refused_) remember(number, failure);
     for (auto after = waiting_.end(); after != waiting_.begin() && std::prev(after)->number_ > number;) {
       BareNote& note = *std::prev(after);
-      if (number > note.reported_before_) {
+      if (cancelled_as != 0 && cancelled_as <= note.seen_) {
+        note.has_overtaken_cancel_ = true;
+        --after;
+      } else if (number > note.reported_before_) {
         refuse(note, failure);
       } else {
         --after;
@@ -60,8 +69,7 @@ class EarlierFailureCheck : Immovable {
     }
   }
 
-  /// Records a transfer that never started, even if it was cancelled: a cancel from another thread can overtake
-  /// both the transfer and a note that was issued before the cancel.
+  /// Records a transfer that never started.
   void on_unstarted(const Error& failure) { remember(next_number(), failure); }
 
  private:

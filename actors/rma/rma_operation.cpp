@@ -117,6 +117,7 @@ class RmaOperation::ListTransfer final : public Pooled,
     if (!has_failed()) {
       const bool lacks_data = state_ <= State::moving && operation_.size_ != 0;
       fail(operation_.error(cause));
+      operation_.mark_if_foreseen(cause_);
       if (lacks_data && !peer_.has_ended()) rma_.failure_check().on_failure(number_, cause_);
       stop_everything();
     } else if (peer_.has_ended()) {
@@ -195,6 +196,10 @@ class RmaOperation::ListTransfer final : public Pooled,
 
   void advance() {
     if (state_ == State::awaiting_turn && (!signaller_.is_unraised() || may_signal())) {
+      if (std::exchange(has_overtaken_cancel_, false) && !rma_.fence().is_open()) {
+        state_ = State::fenced;
+        return rma_.fence().wait(*this);
+      }
       if (signaller_.is_unraised()) signaller_.raise();
       state_ = State::signalling;
       stop_moving();
@@ -294,7 +299,10 @@ void RmaOperation::start() {
 void RmaOperation::stop(Errc reason) { transfer_->stop(reason); }
 
 void RmaOperation::finish_with(Error cause) noexcept {
-  if (!is_rejected() && !(transfer_ && transfer_->has_started())) rma_.failure_check().on_unstarted(cause);
+  if (!is_rejected() && !(transfer_ && transfer_->has_started())) {
+    mark_if_foreseen(cause);
+    rma_.failure_check().on_unstarted(cause);
+  }
   PeerOperation::finish_with(std::move(cause));
 }
 

@@ -106,7 +106,6 @@ class Mailbox : Immovable {
     // The consumer's: tasks that have left the ring.
     alignas(cache_line) std::size_t next_waiting_ = 0;
     std::size_t end_of_waiting_ = 0;
-    std::size_t left_of_batch_ = 0;
     std::array<Task*, capacity> waiting_{};
   };
 
@@ -135,28 +134,21 @@ class Mailbox : Immovable {
   }
 
   /// Hands `handle` one batch from each producer, and returns the number of tasks. One consumer at a time.
-  /// A batch that the end of a slice cuts short goes on first in the next call, so that another thread's cancel does
-  /// not come between a transfer and its note.
   template <class Handle>
   std::size_t drain_batch(Handle handle, TimeShare& share) {
     std::size_t total = 0;
-    // Acquire: as in `for_each_producer`.
-    Producer* at = cut_short_ != nullptr ? cut_short_ : first_.load(std::memory_order_acquire);
-    for (; at != nullptr; at = at->next_) {
-      total += pop_batch(*at, handle, &share);
-      if (at->left_of_batch_ != 0) break;
+    for_each_producer([&](Producer& producer) {
+      total += pop_batch(producer, handle, &share);
       // Relaxed: the overflow is read under its mutex.
-      if (at->has_overflow_.load(std::memory_order_relaxed)) [[unlikely]]
-        total += pop_all(*at, handle);
-    }
-    if (cut_short_ != at) cut_short_ = at;  // Producers read this line, so it is written only on a change.
+      if (producer.has_overflow_.load(std::memory_order_relaxed)) [[unlikely]]
+        total += pop_all(producer, handle);
+    });
     return total;
   }
 
   /// Hands `handle` every task that was posted before the call.
   template <class Handle>
   void drain_all(Handle handle) {
-    cut_short_ = nullptr;
     for_each_producer([&](Producer& producer) { pop_all(producer, handle); });
   }
 
@@ -182,8 +174,7 @@ class Mailbox : Immovable {
     if (producer.next_waiting_ == producer.end_of_waiting_) producer.empty_ring();
     // No task drains the mailbox, so these stay as they are.
     Task* const* tasks = &producer.waiting_[producer.next_waiting_];
-    const std::size_t most = producer.left_of_batch_ != 0 ? producer.left_of_batch_ : batch_size;
-    const std::size_t count = std::min(producer.end_of_waiting_ - producer.next_waiting_, most);
+    const std::size_t count = std::min(producer.end_of_waiting_ - producer.next_waiting_, batch_size);
     if (share != nullptr && count > 1) share->begin();
     // Each task sits in the producer's cache, so several are on their way while one runs.
     for (std::size_t i = 0; i < std::min<std::size_t>(count, fetch_ahead); ++i) fetch(tasks[i]);
@@ -194,7 +185,6 @@ class Mailbox : Immovable {
       if (++done < count && share != nullptr && !share->spend()) break;
     }
     producer.next_waiting_ += done;
-    producer.left_of_batch_ = count - done;
     return done;
   }
 
@@ -232,7 +222,6 @@ class Mailbox : Immovable {
   }
 
   std::atomic<Producer*> first_{nullptr};
-  Producer* cut_short_ = nullptr;
   std::array<std::atomic<Page*>, ThisThread::max_threads / page_size> pages_{};
   std::mutex growth_mutex_;
 };

@@ -14,11 +14,17 @@ Error OperationBase::out_of_memory() noexcept { return *spare_error; }
 class OperationBase::Interruption final : public Task, public Pooled {
  public:
   Interruption(OperationBase& operation, StateBase& state, Errc reason, Clock::time_point when)
-      : operation_(operation), state_(&state), reason_(reason), when_(when) {}
+      : foreseen_as(reason == Errc::cancelled ? ErrorInternals::foresee() : 0),
+        operation_(operation),
+        state_(&state),
+        reason_(reason),
+        when_(when) {}
+
+  const std::uint64_t foreseen_as;
 
   void reject() noexcept override { delete this; }
   void run() noexcept override {
-    if (state_->ready()) return reject();
+    if (state_->ready() || operation_.stop_reason_) return reject();
     if (reason_ != Errc::timed_out) return fire();
     if (operation_.deadline_ != nullptr && operation_.deadline_->when_ <= when_) return reject();
     operation_.drop_deadline();
@@ -28,13 +34,13 @@ class OperationBase::Interruption final : public Task, public Pooled {
 
  private:
   void fire() {
-    if (operation_.deadline_ == this) operation_.deadline_ = nullptr;
-    if (!operation_.stop_reason_) {
-      operation_.stop_reason_ = reason_;
-      // If it has not started, this overtook the operation, which another thread posted.
-      if (operation_.started_) operation_.stop(reason_);
-    }
-    delete this;
+    OperationBase& operation = operation_;
+    const Ref<StateBase> keep_alive = state_;
+    if (operation.deadline_ != this) operation.drop_deadline();
+    operation.deadline_ = this;  // The operation deletes it when it ends, which may be inside `stop`.
+    operation.stop_reason_ = reason_;
+    // If it has not started, this overtook the operation, which another thread posted.
+    if (operation.started_) operation.stop(reason_);
   }
 
   OperationBase& operation_;
@@ -46,6 +52,11 @@ class OperationBase::Interruption final : public Task, public Pooled {
 
 void OperationBase::request_stop(StateBase& state, Errc reason, Clock::time_point when) {
   if (when != Clock::time_point::max()) executor_.submit(*new Interruption{*this, state, reason, when});
+}
+
+void OperationBase::mark_if_foreseen(const Error& failure) const noexcept {
+  if (deadline_ != nullptr && code_of(failure) == Errc::cancelled)
+    ErrorInternals::mark_foreseen(failure, deadline_->foreseen_as);
 }
 
 void OperationBase::delete_deadline() noexcept { delete std::exchange(deadline_, nullptr); }

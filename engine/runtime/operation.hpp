@@ -62,6 +62,9 @@ class OperationBase : public Task {
   /// The cause for a cancellation or a deadline.
   [[nodiscard]] static Error stopped(Errc reason, std::string_view aftermath = {});
 
+  /// If `failure` is that of a cancel, it counts as seen from the moment that the program called for that.
+  void mark_if_foreseen(const Error& failure) const noexcept;
+
   /// If so, its worker is gone, and `finish_with` runs on whichever thread found that out.
   [[nodiscard]] bool is_rejected() const noexcept { return is_rejected_; }
 
@@ -97,7 +100,7 @@ class OperationBase : public Task {
   static Error out_of_memory() noexcept;
   void delete_deadline() noexcept;
 
-  Interruption* deadline_ = nullptr;
+  Interruption* deadline_ = nullptr;  // Or the interruption that has stopped it.
   std::uint32_t posted_as_ = 0;
   std::optional<Errc> stop_reason_;
   bool started_ = false;

@@ -103,11 +103,8 @@ bool Error::is_outcome_unknown() const noexcept {
 }
 
 void Error::detail_mark_seen() const noexcept {
-  for (const Body* body = body_.get(); body != nullptr; body = body->quoted.body_.get()) {
-    std::uint64_t unseen = 0;
-    std::atomic_ref{body->seen_as}.compare_exchange_strong(
-        unseen, errors_seen.fetch_add(1, std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-  }
+  for (const Error* error = this; error->body_; error = &error->body_->quoted)
+    detail::ErrorInternals::mark_foreseen(*error, detail::ErrorInternals::foresee());
 }
 
 void Error::raise() const {
@@ -133,6 +130,13 @@ Error ErrorInternals::quoting(const Error& error, const Error& cause) {
 }
 
 std::uint64_t ErrorInternals::count_seen() noexcept { return errors_seen.load(std::memory_order_relaxed); }
+
+std::uint64_t ErrorInternals::foresee() noexcept { return errors_seen.fetch_add(1, std::memory_order_relaxed) + 1; }
+
+void ErrorInternals::mark_foreseen(const Error& error, std::uint64_t count) noexcept {
+  std::uint64_t unseen = 0;
+  std::atomic_ref{error.body_->seen_as}.compare_exchange_strong(unseen, count, std::memory_order_relaxed);
+}
 
 std::uint64_t ErrorInternals::seen_as(const Error& error) noexcept {
   return error ? std::atomic_ref{error.body_->seen_as}.load(std::memory_order_relaxed) : 0;

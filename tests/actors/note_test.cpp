@@ -210,6 +210,34 @@ TEST_P(BareNote, IsNotSentBehindAPutThatAnotherThreadCancelledBeforeItStarted) {
   }
 }
 
+TEST_P(BareNote, GoesByWhetherItOrAnotherThreadsCancelWasIssuedFirst) {
+  const Region target = b->memory(Memory::heap, payload.size());
+  const auto in_thread = [](bool is_other, const std::function<void()>& call) {
+    is_other ? std::thread{call}.join() : call();
+  };
+  for (const bool is_cancel_first : {false, true}) {
+    // The worker takes each thread's posts in turn, so one of these rounds has it get to the later call first.
+    for (const bool is_cancelled_here : {true, false}) {
+      Freeze peer{b->worker};
+      Future<void> put = a->peer.put(payload, a->import(target));
+      catch_up(a->worker);
+      Future<void> note;
+      Freeze freeze{a->worker};
+      if (is_cancel_first) in_thread(!is_cancelled_here, [&] { put.cancel(); });
+      in_thread(is_cancelled_here, [&] { note = bare_note(1); });
+      if (!is_cancel_first) in_thread(!is_cancelled_here, [&] { put.cancel(); });
+      freeze.thaw();
+      ASSERT_TRUE(fails(put, Errc::cancelled));
+      if (is_cancel_first) {
+        EXPECT_FALSE(note.wait_for(5ms)) << "it did not wait until the put could no longer land";
+      }
+      peer.thaw();
+      EXPECT_TRUE(is_cancel_first ? succeeds(note) : fails(note, Errc::cancelled, "an earlier transfer failed"));
+      EXPECT_EQ(notes_sent(*a, *b).size(), is_cancel_first ? 1U : 0U);
+    }
+  }
+}
+
 WEFT_ON_EVERY_LINK(BareNote);
 
 using BehindAStuckTransfer = ForwardedPair;
