@@ -15,6 +15,11 @@ void ActiveMessages::set(std::uint16_t id, std::shared_ptr<const Handler> handle
     at->second.serve_soon();
 }
 
+void ActiveMessages::stop() {
+  replace_handler(handlers_, {});
+  for (auto& [key, waiting] : queues_) waiting.set_due(false);
+}
+
 [[gnu::noinline]] void ActiveMessages::log_throw(std::uint64_t id) const {
   log(config_, LogLevel::error, "the handler for active message ", id,
       " threw: ", Error::from_current_exception().message());
@@ -49,12 +54,18 @@ void ActiveMessages::serve() {
 void ActiveMessages::HandlerQueue::serve_soon() {
   if (!ready_.is_linked()) owner_.ready_.push_back(ready_);
   owner_.loop_.defer(owner_.serve_);
+  if (owner_.has_handler(id_)) set_due(true);
+}
+
+void ActiveMessages::HandlerQueue::set_due(bool is_due) noexcept {
+  if (std::exchange(is_due_, is_due) != is_due) source_.peer().on_handler_due(is_due);
 }
 
 void ActiveMessages::HandlerQueue::end_if_empty() noexcept {
   if (state_ != State::idle || !queue.empty()) return;
   unlink();
   pass_turn();
+  set_due(false);
   owner_.queues_.erase(key_of(id_, source_));
 }
 
@@ -72,6 +83,7 @@ void ActiveMessages::HandlerQueue::serve() {
   });
   if (state_ == State::serving) state_ = State::idle;
   pass_turn();
+  if (state_ == State::idle && !ready_.is_linked() && !is_linked()) set_due(false);
   end_if_empty();
 }
 

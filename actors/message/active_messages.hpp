@@ -51,7 +51,7 @@ class ActiveMessages : Immovable {
   void remove(InboundMessage& message) noexcept;
 
   /// Lets go of the handlers.
-  void stop() { replace_handler(handlers_, {}); }
+  void stop();
 
  private:
   using Key = std::pair<std::uint64_t, std::uintptr_t>;
@@ -75,6 +75,8 @@ class ActiveMessages : Immovable {
     void serve_soon();
     /// Handles one message, if it can. The queue may be gone on return.
     void serve();
+    /// While it has work for a handler, the end of its peer's connection is not announced.
+    void set_due(bool is_due) noexcept;
 
     List<QueuePlace, InOrder> queue;
 
@@ -96,6 +98,7 @@ class ActiveMessages : Immovable {
     Inbox& source_;
     std::uint16_t id_;
     State state_ = State::idle;
+    bool is_due_ = false;
     Block payload_;
     Stopwatch watch_;  // Times the fetch.
     Ready ready_{{}, *this};

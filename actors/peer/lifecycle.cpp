@@ -37,7 +37,7 @@ Future<void> Lifecycle::close_and_wait() { return launch<Wait>(executor_, *this,
 Future<void> Lifecycle::closed() {
   const Executor::Entry entry{executor_};
   // Another thread need not wait for a turn of the worker to learn of an end that is known.
-  if (entry || outcome() == nullptr) return launch<Wait>(entry, *this, false);
+  if (entry || outcome() == nullptr || is_handler_due()) return launch<Wait>(entry, *this, false);
   if (!outcome_) return Future<void>{std::in_place};
   return Future<void>{make_error(code_of(outcome_), "connection to ", peer_name_, ": ", outcome_.message())};
 }
@@ -45,7 +45,12 @@ Future<void> Lifecycle::closed() {
 Error Lifecycle::why_not_open() const {
   WEFT_ASSERT(state_ != State::open);
   if (state_ >= State::ended) return cause_;
-  return make_error(Errc::closed, has_peer_closed_ ? "the peer is closing the connection" : "the endpoint was closed");
+  return closed_because(has_peer_closed_ ? "the peer is closing the connection" : "the endpoint was closed");
+}
+
+Error Lifecycle::closed_because(const char* what) const {
+  constexpr const char* dropped = ", because the peer dropped its Endpoint. It must keep that while it wants a reply";
+  return make_error(Errc::closed, what, has_peer_dropped_ ? dropped : "");
 }
 
 void Lifecycle::close() {
@@ -60,10 +65,16 @@ void Lifecycle::close_when_done() {
   start_draining();
 }
 
+void Lifecycle::close_as_dropped() {
+  was_dropped_ |= state_ == State::open;
+  close_when_done();
+}
+
 void Lifecycle::on(const Close& frame) {
   if (frame.has_failed != 0)
     return on_lost({Errc::peer_lost, "its worker ran out of memory, and may have dropped messages"});
   has_peer_closed_ = true;
+  has_peer_dropped_ = frame.was_dropped != 0;
   start_draining();
   limit_close();
 }
@@ -115,19 +126,33 @@ void Lifecycle::end(const Error& cause, const Error& outcome) {
 }
 
 void Lifecycle::wait_until_gone(CloseWaiter& waiter) {
-  if (state_ == State::gone) return waiter.on_gone(outcome_);
+  if (state_ == State::gone && !is_handler_due()) return waiter.on_gone(outcome_);
   waiters_.push_back(waiter);
+}
+
+void Lifecycle::tell_waiters() {
+  while (CloseWaiter* waiter = pop_front(waiters_)) waiter->on_gone(outcome_);
+}
+
+void Lifecycle::on_handler_due(bool is_due) noexcept {
+  // Relaxed: only the worker writes it. Release: see `is_handler_due`.
+  const unsigned before = handlers_due_.load(std::memory_order_relaxed);
+  handlers_due_.store(is_due ? before + 1 : before - 1, std::memory_order_release);
+  if (state_ < State::ended || is_handler_due()) return;
+  // A handler that is set after the end may still find messages.
+  state_ == State::gone ? tell_waiters() : review_soon();
 }
 
 void Lifecycle::review() {
   if (state_ < State::ended && owner_.is_drained()) {
     limit_close();
-    if (std::exchange(state_, State::close_sent) == State::draining) outbox_.send(Close{});
-    if (has_peer_closed_ && outbox_.is_free()) end(make_error(Errc::closed, "the connection was closed"), {});
+    if (std::exchange(state_, State::close_sent) == State::draining)
+      outbox_.send(Close{.was_dropped = static_cast<std::uint8_t>(was_dropped_)});
+    if (has_peer_closed_ && outbox_.is_free()) end(closed_because("the connection was closed"), {});
   }
-  if (state_ == State::ended && holds_ == 0 && owner_.try_release_lanes()) {
+  if (state_ == State::ended && holds_ == 0 && !is_handler_due() && owner_.try_release_lanes()) {
     state_ = State::gone;
-    while (CloseWaiter* waiter = pop_front(waiters_)) waiter->on_gone(outcome_);
+    tell_waiters();
     if (is_ending_by_choice_) {
       owner_.on_gone({});
     } else {

@@ -2,7 +2,7 @@
 //
 // A close is graceful. Each side drains its own operations, sends `Close`, and serves the other's until it has heard
 // the other's `Close` too. A connection that is lost or cut ends at once, from any state. It is gone when its lanes
-// have handed every chunk back and no `Hold` is left.
+// have handed every chunk back, no `Hold` is left, and the handlers of its last active messages have run.
 #pragma once
 
 #include "actors/wire/outbox.hpp"
@@ -70,8 +70,11 @@ class Lifecycle : Immovable {
 
   /// Starts a graceful close, unless one has begun.
   void close();
-  /// The same for an endpoint that was dropped. Its own operations take as long as they need.
+  /// The same for a connection that nothing refers to. Its own operations take as long as they need.
   void close_when_done();
+  /// The same because the last handle was dropped, which the peer is told.
+  void close_as_dropped();
+  [[nodiscard]] bool was_dropped() const noexcept { return was_dropped_; }
   /// Ends the connection at once, by this side's choice.
   void cut(const Error& cause);
   void on(const Close& frame);
@@ -88,8 +91,17 @@ class Lifecycle : Immovable {
     if (--holds_ == 0 && state_ >= State::ended) review_soon();
   }
 
+  /// One of the peer's queues of active messages has got work for a handler, or has none left.
+  void on_handler_due(bool is_due) noexcept;
+
  private:
   class Wait;
+  [[nodiscard]] bool is_handler_due() const noexcept {
+    // Acquire: sees what the handlers did before the release store in `on_handler_due`.
+    return handlers_due_.load(std::memory_order_acquire) != 0;
+  }
+  [[nodiscard]] Error closed_because(const char* what) const;
+  void tell_waiters();
   void start_draining();
   void limit_close();
   void on_close_timeout();
@@ -99,7 +111,10 @@ class Lifecycle : Immovable {
   State state_ = State::open;
   bool has_peer_closed_ = false;
   bool is_ending_by_choice_ = false;  // This side closed first, and has not lost the peer since.
+  bool was_dropped_ = false;
+  bool has_peer_dropped_ = false;
   std::atomic<bool> has_outcome_{false};
+  std::atomic<unsigned> handlers_due_{0};
   unsigned holds_ = 0;
   Owner& owner_;
   Executor& executor_;

@@ -47,6 +47,7 @@ class PeerServices : public HandleCount {
   [[nodiscard]] Error why_not_open() const { return lifecycle_.why_not_open(); }
   /// A protocol calls this when it has finished work that a close may be waiting for.
   void on_idle() noexcept { lifecycle_.review_soon(); }
+  void on_handler_due(bool is_due) noexcept { lifecycle_.on_handler_due(is_due); }
 
   void on(const Flush& frame) { outbox_.send(Answer{.id = frame.id}); }
   void on(const Answer& frame) {

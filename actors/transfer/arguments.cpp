@@ -81,9 +81,10 @@ Error why_refused(Refusal refusal, bool is_grant) {
     case Refusal::failed:
       return make_error(Errc::gpu_failure, "the peer could not copy its GPU memory. Its log says why.");
     default:
-      return is_grant ? make_error(Errc::revoked,
-                                   "the grant was revoked, or its region released. Ask the peer for a new key.")
-                      : make_error(Errc::stale_key, "the key's region was released. Ask the peer for a new key.");
+      return make_error(is_grant ? Errc::revoked : Errc::stale_key,
+                        is_grant ? "the peer has revoked or dropped the grant, or its region"
+                                 : "the peer has released the key's region, or dropped its last handle",
+                        ". A key keeps nothing alive: ask the peer for a new one.");
   }
 }
 

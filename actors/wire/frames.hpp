@@ -313,7 +313,8 @@ class PendingRequest {
 /// Says that its sender has finished all its operations and starts no more. The sender still serves the receiver's.
 struct Close {
   FrameKind kind = FrameKind::close;
-  std::uint8_t has_failed = 0;  ///< Instead, its worker has broken down, and may have dropped what it was sent.
+  std::uint8_t has_failed = 0;   ///< Instead, its worker has broken down, and may have dropped what it was sent.
+  std::uint8_t was_dropped = 0;  ///< The close began with the loss of its last handle.
 };
 
 }  // namespace weft::detail

@@ -62,10 +62,7 @@ void Peer::on_last_handle() noexcept {
 
 void Peer::on_handles_dropped() {
   if (--handle_spans_ != 0) return;
-  if (!is_kept_open_) {
-    was_dropped_ |= lifecycle().state() == Lifecycle::State::open;
-    lifecycle().close_when_done();
-  }
+  if (!is_kept_open_) lifecycle().close_as_dropped();
   lifecycle().review_soon();
 }
 
@@ -84,7 +81,7 @@ void Peer::on_ended(const Error& cause) {
   for (const auto& binding : lanes_) binding->lane->close();
 
   using Ending = LossReporter::Ending;
-  Ending ending = was_dropped_ ? Ending::dropped : Ending::closed_here;
+  Ending ending = lifecycle().was_dropped() ? Ending::dropped : Ending::closed_here;
   if (lifecycle().was_closed_by_peer()) ending = Ending::closed_by_peer;
   if (code_of(cause) != Errc::closed) ending = Ending::lost;
   worker_.losses.on_peer_ended(name, ending, cause);

@@ -106,7 +106,6 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
   std::vector<PathMetrics> last_paths_;              // Of the lanes that have been released.
   std::uint64_t left_unreceived_ = 0;                // Its part of `ConnectionCounts::left_unreceived`.
   bool is_kept_open_ = false;
-  bool was_dropped_ = false;   // The loss of its last handle began the close.
   unsigned handle_spans_ = 0;  // Times that the count of handles has risen from zero, less the falls heard of here.
 };
 

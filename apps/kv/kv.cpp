@@ -63,15 +63,9 @@ void prefill(const std::string& address, bool on_gpu, const std::function<void(c
   peer.closed().get();
 }
 
-/// Gives the next layer to have arrived. A wait for a note names no peer, so it would outlast the peer's death.
-std::size_t await_layer(const Worker& worker, Future<>& closed, std::bitset<layers>& arrived) {
-  Future<Note> note = worker.next_note();
-  while (!note.wait_for(std::chrono::milliseconds{100})) {
-    if (!closed.ready()) continue;
-    closed.get();
-    Error{Errc::closed, "the prefill side left after " + std::to_string(arrived.count()) + " layers"}.raise();
-  }
-  const std::uint64_t layer = note.get().id();
+/// Gives the next layer to have arrived.
+std::size_t await_layer(const Worker& worker, const Endpoint& peer, std::bitset<layers>& arrived) {
+  const std::uint64_t layer = worker.next_note(peer).get().id();
   if (layer >= layers || arrived[layer]) throw std::runtime_error{"a stray note names layer " + std::to_string(layer)};
   arrived.set(layer);
   return layer;
@@ -87,7 +81,6 @@ void decode(const std::string& address, const Flags& flags) {
   Cache cache{context, flags.tokens, flags.memory == "cuda"};
   const Worker worker{context};
   const Endpoint peer = worker.connect(address).get();
-  Future<> closed = peer.closed();
   tell(peer, std::to_string(flags.tokens) + ' ' + std::to_string(flags.requests) + ' ' + cache.region().key().text());
 
   // Request 0 pays for mapping, and is not timed. It verifies each layer the moment that its signal is here.
@@ -100,7 +93,7 @@ void decode(const std::string& address, const Flags& flags) {
     peer.send(data_tag, blocks).get();
     // Each note speaks for its own layer, and they come in the order that the layers finish.
     for (std::bitset<layers> arrived; !arrived.all();) {
-      const std::size_t layer = await_layer(worker, closed, arrived);
+      const std::size_t layer = await_layer(worker, peer, arrived);
       if (request == 0) {
         cache.verify(request, layer, blocks);
         continue;

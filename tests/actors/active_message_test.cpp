@@ -249,6 +249,31 @@ TEST_P(ActiveMessages, RefuseToWaitForAnotherWorkersMetricsInAHandler) {
   EXPECT_TRUE(fails(outcome, Errc::would_deadlock));
 }
 
+TEST_P(ActiveMessages, AreAllHandledBeforeTheirSendersEndIsAnnounced) {
+  constexpr int count = 100;
+  for (const bool is_closed_in_order : {true, false}) {
+    connect({});
+    const auto handled = std::make_shared<std::atomic<int>>(0);
+    const auto at_peer_down = std::make_shared<std::atomic<int>>(-1);
+    b->worker.on_peer_down([=](const Endpoint& /*peer*/, const Error& /*cause*/) { *at_peer_down = handled->load(); });
+    // Those without a handler hold nothing up.
+    must(a->peer.send_active(2, {}));
+    for (int sent = 0; sent < count; ++sent) must(a->peer.send_active(1, {}));
+    must(a->peer.flush());
+    b->worker.on_active_message(1, [=](const ActiveMessage& /*message*/) {
+      std::this_thread::sleep_for(200us);
+      ++*handled;
+    });
+    Future<void> closing = a->peer.close();
+    if (!is_closed_in_order) closing.cancel();
+    ASSERT_TRUE(eventually([&] { return !b->peer.alive(); }));
+    static_cast<void>(wait(b->peer.closed()));
+    EXPECT_EQ(*handled, count);
+    ASSERT_TRUE(eventually([&] { return *at_peer_down != -1; }));
+    EXPECT_EQ(*at_peer_down, count);
+  }
+}
+
 WEFT_ON_EVERY_LINK(ActiveMessages);
 
 }  // namespace

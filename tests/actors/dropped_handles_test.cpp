@@ -38,6 +38,17 @@ TEST_P(Dropping, TheOnlyEndpointFailsAWaitForItsReply) {
   EXPECT_TRUE(succeeds(b->worker.receive(Tag{1})));
 }
 
+TEST_P(Dropping, AnEndpointIsWhatTheErrorOfItsPeersReplyNames) {
+  must(std::exchange(a->peer, {}).send(Tag{1}, {}));
+  must(b->peer.closed());
+  EXPECT_TRUE(fails(b->peer.send(Tag{2}, {}), Errc::closed, "the peer dropped its Endpoint"));
+}
+
+TEST_P(Dropping, ARegionIsWhatTheErrorOfAPutToItNames) {
+  const RemoteRegion dropped = a->import(b->context.allocate(small_size));
+  EXPECT_TRUE(fails(a->peer.put(pattern(small_size, 1), dropped), Errc::stale_key, "dropped its last handle"));
+}
+
 TEST_P(Dropping, ManyListenersKeepsOnlyTheLatest) {
   std::vector<Listener> many(17);
   for (Listener& one : many) one = b->worker.listen();
