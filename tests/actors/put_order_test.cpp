@@ -1,7 +1,10 @@
 // Reusing the blocks of an aborted put: nothing of it lands after a later put, or after the target was told.
+#include "support/call_gate.hpp"
 #include "support/forwarded.hpp"
 #include "support/freeze.hpp"
 #include "support/traffic.hpp"
+
+#include <sys/syscall.h>
 
 namespace weft::test {
 namespace {
@@ -204,6 +207,38 @@ TEST_P(AbortedPut, DoesNotLandOnALaterPutWhereverItWasCutShort) {
 }
 
 WEFT_ON_EVERY_LINK(AbortedPut);
+
+using APullThatTheKernelHolds = GatedTest;
+
+TEST_F(APullThatTheKernelHolds, KeepsNoLateBytesAndHoldsLaterSignalsBack) {
+  const Settings settings{{"transports", "shm"}, {"shm_copy", "pull"}};
+  constexpr std::size_t size = 64 * KiB;
+  CallGate gate{{SYS_process_vm_readv}};
+  std::optional<Side> owner;
+  gate.guard([&] { owner.emplace(settings, Mode::threaded); });
+  Side sender{settings, Mode::threaded};
+  const Endpoint peer = must(sender.worker.connect(owner->worker.listen().address()));
+  const Region source = sender.filled(Memory::heap, size, aborted_seed);
+  const Region target = owner->memory(Memory::heap, size);
+  const Region counter = owner->memory(Memory::allocated, 8);
+  const auto count = [&] { return peer.put(std::vector<Element>{}, Signal::add(sender.import(counter))); };
+  must(peer.put(source.slice(0, 8), sender.import(counter)));  // That maps it.
+  must(peer.put(source, sender.import(target)));
+  if (used(peer.metrics(), "put", "shm pull").bytes == 0) GTEST_SKIP() << "the owner does not pull here";
+
+  gate.hold(SYS_process_vm_readv);
+  Future<void> put = peer.put(source, sender.import(target));
+  gate.await_held();
+  put.cancel();
+  EXPECT_TRUE(fails(put, Errc::cancelled));
+  fill(source.bytes(), later_seed);
+  Future<void> counted = count();
+  EXPECT_FALSE(counted.wait_for(30ms));
+  gate.release();
+  must(counted);
+  catch_up(owner->worker);
+  EXPECT_TRUE(std::ranges::all_of(target.bytes(), [](std::byte each) { return each == std::byte{0}; }));
+}
 
 }  // namespace
 }  // namespace weft::test

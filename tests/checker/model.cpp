@@ -191,6 +191,12 @@ void Model::check_seen(const Call& witness, const Report& report, Time horizon) 
   for (const std::size_t block : witness.blocks) {
     Stamps unexplained = report.seen.at(block);
     if (unexplained.count() > 1) ++tally_["a block seen half written"];
+    // The owner wipes what it may have pulled from a put's source after the put had ended.
+    const auto may_be_wiped = [&](const Call* write) {
+      return write->verb == Verb::put && !write->has_succeeded() &&
+             (write->may_be_stopped() || is_ending(calls_[write->key]) || calls_[write->connection].is_ending);
+    };
+    if (std::ranges::any_of(writes_.at(block), may_be_wiped)) unexplained.reset(wiped);
     for (const Call* write : writes_.at(block)) {
       if (!unexplained[write->number]) continue;
       unexplained.reset(write->number);

@@ -27,6 +27,8 @@ inline constexpr std::size_t most_moves_of_peer = 4;  ///< In flight at once.
 using Number = std::uint8_t;
 /// The stamp of a peer's buffer once the future of its put or read has ended.
 inline constexpr Number poison = 255;
+/// No order has this number. It stands for a run of zeroes.
+inline constexpr Number wiped = 0;
 using Stamps = std::bitset<256>;
 
 template <class T, std::size_t Capacity>

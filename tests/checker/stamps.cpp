@@ -40,18 +40,22 @@ const std::byte* noise_for(std::size_t block) {
   const std::byte* noise = noise_for(block);
   const std::byte* from = bytes.data();
   Stamps found;
+  Stamps of_zeroes;
+  bool has_run_of_zeroes = false;
   for (std::size_t at = 0; at < bytes.size();) {
     const std::byte byte = from[at];
     const auto number = static_cast<Number>(byte ^ noise[at++]);
-    const bool is_blank = skips_zeroes && byte == std::byte{0};
-    if (!is_blank) found.set(number);
+    const bool is_blank = byte == std::byte{0};
+    (is_blank ? of_zeroes : found).set(number);
     // What follows is usually the same.
     for (; at + sizeof(Word) <= bytes.size(); at += sizeof(Word)) {
       const std::uint64_t same = is_blank ? 0 : *reinterpret_cast<const Word*>(noise + at) ^ (number * each_byte);
       if (*reinterpret_cast<const Word*>(from + at) != same) break;
+      has_run_of_zeroes |= is_blank;
     }
   }
-  return found;
+  if (skips_zeroes) return found;
+  return has_run_of_zeroes ? found.set(wiped) : found | of_zeroes;
 }
 
 }  // namespace weft::checker

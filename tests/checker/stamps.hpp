@@ -11,7 +11,7 @@ inline constexpr std::size_t largest_block = std::size_t{1} << 20U;
 
 /// `bytes` are the pool's block number `block`, or a copy of it.
 void stamp(std::span<std::byte> bytes, std::size_t block, Number number);
-/// With `skips_zeroes`, a byte that is zero counts as never written.
+/// With `skips_zeroes`, a byte that is zero counts as never written. Otherwise a run of them is `wiped`.
 Stamps stamps_in(std::span<const std::byte> bytes, std::size_t block, bool skips_zeroes = false);
 
 }  // namespace weft::checker

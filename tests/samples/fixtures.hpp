@@ -8,7 +8,8 @@
 #include <sstream>
 
 #include "apps/program.hpp"
-#include "samples/call_gate.hpp"
+#include "common/file.hpp"
+#include "support/call_gate.hpp"
 #include "support/pattern.hpp"
 
 namespace weft::test {

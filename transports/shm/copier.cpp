@@ -148,7 +148,7 @@ Copier::Outcome Copier::copy_for_peer(Bytes frame, bool may_pull) {
   // This publishes the copy to the acquire load in `PeerCopyRequests::poll`. In any other phase, the requester has
   // stopped waiting, and may have given the word to another copy.
   const std::uint64_t over = CopyState{CopyState::over, outcome.status, outcome.refusal, request.ticket}.pack();
-  for (const CopyState::Phase phase : {CopyState::copying, CopyState::withdrawn}) {
+  for (const CopyState::Phase phase : {CopyState::copying, CopyState::withdrawn, CopyState::overdue}) {
     if (std::uint64_t seen = in_phase(phase); word.compare_exchange_strong(seen, over)) break;
   }
   control_.wake_peer(Side::wake_for_progress);
@@ -168,7 +168,8 @@ Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces, const Pe
   bool is_whole = true;
   using Pieces = BasicListCopier<PermittedCopy>;
   Pieces copier{{.is_streaming = is_streaming}, is_streaming, Pieces::Cold::both, {&permit, &is_whole}};
-  for (CopyRequest::Piece piece{}; take_shared(pieces, piece);) {
+  Bytes rest = pieces;
+  for (CopyRequest::Piece piece{}; take_shared(rest, piece);) {
     const auto [offset, size] = piece.extent;
     if (!pin->covers(offset, size) || (request.file != 0 && !fits(piece.place, size, file.size()))) {
       outcome = refused(Refusal::out_of_bounds);
@@ -192,7 +193,20 @@ Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces, const Pe
   if (!is_whole) return {ChunkStatus::dropped};
   if (request.file != 0) return outcome;
   const Outcome pulled = pull(&permit);
-  return outcome.status == ChunkStatus::done ? pulled : outcome;
+  if (pulled.status == ChunkStatus::dropped || !is_overdue(request))
+    return outcome.status == ChunkStatus::done ? pulled : outcome;
+  for (CopyRequest::Piece piece{}; take_shared(pieces, piece);) {
+    const auto [offset, size] = piece.extent;
+    if (!pin->covers(offset, size) || size > total) break;
+    total -= size;
+    wipe_late_read(pin->data + offset, size);
+  }
+  return {ChunkStatus::dropped};
+}
+
+bool Copier::is_overdue(const CopyRequest& request) const noexcept {
+  finish_reading();
+  return CopyState::unpack(link_.theirs().remote_copies[request.index].state).phase == CopyState::overdue;
 }
 
 }  // namespace weft::detail::shm

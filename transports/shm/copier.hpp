@@ -3,6 +3,9 @@
 // A remote copy is a chunk that one end asks the other to copy. It lets two cores share a large transfer, and it is how
 // heap memory is written: only ever by its owner. The request travels as a frame, and its state is a word in shared
 // memory. That word is also the `Permit` for the copy, so the requester can stop one that has begun.
+//
+// Nothing stops a pull that is inside the kernel. If one outlasts its grace period, the requester takes its source back
+// and marks it as overdue. The puller then wipes what it has read, and until it has, the chunk counts as in flight.
 #pragma once
 
 #include "transports/shm/control_socket.hpp"
@@ -18,7 +21,7 @@ enum Method : std::uint8_t {
 /// The shared word of one remote copy: a ticket that tells it from earlier ones in its slot, a phase, and once it is
 /// over, how it went.
 struct CopyState {
-  enum Phase : std::uint8_t { idle, posted, copying, withdrawn, over };
+  enum Phase : std::uint8_t { idle, posted, copying, withdrawn, over, overdue };
   Phase phase = idle;
   ChunkStatus status = ChunkStatus::done;
   Refusal refusal = Refusal::none;
@@ -76,6 +79,7 @@ class Copier : Immovable {
  private:
   Outcome serve(const CopyRequest& request, Bytes pieces, const Permit& permit, bool may_pull);
   Outcome pull(const Permit* permit);
+  [[nodiscard]] bool is_overdue(const CopyRequest& request) const noexcept;
 
   KeyTable& keys_;
   const RingLink& link_;

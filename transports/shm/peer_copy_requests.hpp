@@ -75,9 +75,21 @@ class PeerCopyRequests : Immovable {
     return std::ranges::any_of(chunks_, [&](const Chunk* chunk) { return grace_of(*chunk).has_value(); });
   }
   /// Gives up a withdrawn copy that the peer has not ended, but can no longer go on with.
-  Chunk* give_up(bool has_peer_ended) noexcept {
-    return forget(
-        [&](const Chunk& chunk) { return grace_of(chunk) && (has_peer_ended || grace_of(chunk)->is_over()); });
+  Chunk* give_up() noexcept {
+    return forget([&](const Chunk& chunk) { return chunk.method != by_pull && end_grace(chunk, false); });
+  }
+  /// The same for a lane that closes, which gives up pulls too.
+  Chunk* give_up_any(bool has_peer_ended) noexcept {
+    return forget([&](const Chunk& chunk) { return end_grace(chunk, has_peer_ended); });
+  }
+  /// A pull that is overdue from now on, and so no longer needs its source. It stays until the peer ends it.
+  Chunk* find_overdue_pull() noexcept {
+    for (Chunk* chunk : chunks_) {
+      if (chunk->method != by_pull || !end_grace(*chunk, false)) continue;
+      grace_of(*chunk).reset();
+      return chunk;
+    }
+    return nullptr;
   }
 
  private:
@@ -85,6 +97,14 @@ class PeerCopyRequests : Immovable {
   Chunk* forget(auto wanted) noexcept {
     const auto found = std::find_if(chunks_.rbegin(), chunks_.rend(), [&](Chunk* chunk) { return wanted(*chunk); });
     return found != chunks_.rend() ? release(*found) : nullptr;
+  }
+  /// False unless the chunk's grace period has run out.
+  bool end_grace(const Chunk& chunk, bool has_peer_ended) noexcept {
+    if (!grace_of(chunk) || !(has_peer_ended || grace_of(chunk)->is_over())) return false;
+    std::uint64_t seen = in_phase(chunk, CopyState::withdrawn);
+    // Sequentially consistent: a pull that has read what the source holds later sees this in `Copier::is_overdue`.
+    word_of(chunk).compare_exchange_strong(seen, in_phase(chunk, CopyState::overdue));
+    return true;
   }
   std::optional<GracePeriod>& grace_of(const Chunk& chunk) noexcept { return graces_[chunk.lane_state]; }
   static std::uint64_t in_phase(const Chunk& chunk, CopyState::Phase phase) noexcept {

@@ -292,7 +292,11 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     while (Chunk* chunk = pop_front(dropped_)) worked |= complete(*chunk, {ChunkStatus::dropped});
     while (!is_closing() && collect_remote_copy()) worked = true;
     if (remote_copies_.has_withdrawn()) {
-      while (Chunk* chunk = remote_copies_.give_up(false)) worked |= complete(*chunk, {ChunkStatus::dropped});
+      while (Chunk* chunk = remote_copies_.give_up()) worked |= complete(*chunk, {ChunkStatus::dropped});
+      while (Chunk* chunk = remote_copies_.find_overdue_pull()) {
+        sink_->on_released(*chunk);
+        worked = true;
+      }
       if (!grace_timer_.is_set()) loop().set(grace_timer_, 2ms);
     }
     while (!is_closing() && !unposted_.empty() && remote_copies_.try_post(unposted_.front())) unposted_.pop_front();
@@ -482,7 +486,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     for (;;) {
       Chunk* chunk = pop_front(dropped_);
       if (chunk == nullptr) chunk = remote_copies_.poll().chunk;
-      if (chunk == nullptr) chunk = remote_copies_.give_up(has_ended);
+      if (chunk == nullptr) chunk = remote_copies_.give_up_any(has_ended);
       if (chunk == nullptr) break;
       complete(*chunk, {ChunkStatus::dropped});
     }

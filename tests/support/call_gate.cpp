@@ -1,5 +1,5 @@
 // A seccomp filter that notifies, which unlike a preloaded library also works under the sanitizers.
-#include "samples/call_gate.hpp"
+#include "support/call_gate.hpp"
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -7,16 +7,17 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <future>
 
-#include "apps/program.hpp"
+#include "support/comes_true.hpp"
 
 namespace weft::test {
 namespace {
 
 /// For this thread, and for the programs that it starts.
-apps::File notify_of(const std::vector<long>& calls) {
+int notify_of(const std::vector<long>& calls) {
   std::vector<sock_filter> program{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
   for (const long call : calls) {
     program.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<std::uint32_t>(call), 0, 1));
@@ -25,19 +26,19 @@ apps::File notify_of(const std::vector<long>& calls) {
   program.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
   const sock_fprog filter{.len = static_cast<unsigned short>(program.size()), .filter = program.data()};
   prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  return apps::File{
-      static_cast<int>(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, &filter))};
+  return static_cast<int>(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, &filter));
 }
 
 }  // namespace
 
 bool CallGate::is_available() {
-  return std::async(std::launch::async, [] { return static_cast<bool>(notify_of({})); }).get();
+  return std::async(std::launch::async, [] { return close(notify_of({})) == 0; }).get();
 }
 
 CallGate::~CallGate() {
   ending_ = true;
   if (watcher_.joinable()) watcher_.join();
+  if (notices_ >= 0) close(notices_);
 }
 
 void CallGate::guard(const std::function<void()>& start) {
@@ -54,10 +55,10 @@ void CallGate::guard(const std::function<void()>& start) {
 
 void CallGate::watch() {
   while (!ending_) {
-    pollfd ready{.fd = *notices_, .events = POLLIN, .revents = 0};
+    pollfd ready{.fd = notices_, .events = POLLIN, .revents = 0};
     if (poll(&ready, 1, 10) == 1 && (ready.revents & POLLIN) == 0) return;  // The program has ended.
     seccomp_notif notice{};
-    if (ready.revents == 0 || ioctl(*notices_, SECCOMP_IOCTL_NOTIF_RECV, &notice) != 0) continue;
+    if (ready.revents == 0 || ioctl(notices_, SECCOMP_IOCTL_NOTIF_RECV, &notice) != 0) continue;
     const std::scoped_lock lock{mutex_};
     calls_.push_back(notice.data.nr);
     if (wanted_ == notice.data.nr) {
@@ -72,7 +73,7 @@ void CallGate::watch() {
 void CallGate::answer(std::uint64_t id, int error) const {
   const auto flags = static_cast<std::uint32_t>(error == 0 ? SECCOMP_USER_NOTIF_FLAG_CONTINUE : 0);
   seccomp_notif_resp response{.id = id, .val = 0, .error = -error, .flags = flags};
-  ioctl(*notices_, SECCOMP_IOCTL_NOTIF_SEND, &response);  // It fails if the caller was killed.
+  ioctl(notices_, SECCOMP_IOCTL_NOTIF_SEND, &response);  // It fails if the caller was killed.
 }
 
 void CallGate::hold(long call) {

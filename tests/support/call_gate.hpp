@@ -11,8 +11,6 @@
 #include <thread>
 #include <vector>
 
-#include "common/file.hpp"
-
 namespace weft::test {
 
 /// Declare it before the program, which cannot make the watched calls without it.
@@ -26,7 +24,7 @@ class CallGate {
   /// Whether the kernel lets one process answer for another's calls.
   static bool is_available();
 
-  /// Puts the gate before the program that `start` starts.
+  /// Puts the gate before the program or the threads that `start` starts.
   void guard(const std::function<void()>& start);
   /// The next such call waits for `release`. All others pass.
   void hold(long call);
@@ -41,7 +39,7 @@ class CallGate {
   void watch();
 
   std::vector<long> watched_;
-  apps::File notices_;
+  int notices_ = -1;
   std::mutex mutex_;
   std::optional<long> wanted_;
   std::optional<std::uint64_t> held_;
