@@ -1,5 +1,7 @@
 // Transfers over tcp paths that are slow, fall silent or die, behind one forwarded port.
+#include "support/comes_true.hpp"
 #include "support/forwarded.hpp"
+#include "support/freeze.hpp"
 #include "support/traffic.hpp"
 #include "support/transfer.hpp"
 
@@ -38,6 +40,21 @@ TEST_P(ForwardedPort, IsDialledAgainByTheConnectorWhenTheListenerLosesAPath) {
   EXPECT_TRUE(Transfer(*b, *a, {Verb::read}, one_block(long_size)).run());
   ASSERT_TRUE(heals());
   EXPECT_EQ(proxy->connections(), 2 + default_paths);
+}
+
+TEST_P(ForwardedPort, ThatHoldsANewSocketUpIsNotBlamedOnTheMtu) {
+  connect_through_proxy({{"path_timeout", "200ms"}});
+  Freeze freeze{b->worker};
+  proxy->inject(first_path, Fault::reset);
+  ASSERT_TRUE(comes_true([&] {
+    a->worker.progress();
+    return proxy->connections() > 1 + default_paths;
+  }));
+  // The join gets through, and the probe does not.
+  proxy->inject_after(1 + default_paths, Direction::to_connector, 2000, Fault::hold);
+  freeze.thaw();
+  EXPECT_TRUE(eventually([&] { return a->peer.explain().find("answered its probe: ") != std::string::npos; }));
+  EXPECT_EQ(a->peer.explain().find("MTU"), std::string::npos);
 }
 
 WEFT_ON_LINKS(ForwardedPort, links("tcp"));

@@ -50,6 +50,8 @@ class SocketWatchdog {
   }
 
   [[nodiscard]] bool is_silent() const noexcept { return silent_samples_ != 0; }
+  /// Whether it is silent with bytes that the other host's kernel has not acknowledged.
+  [[nodiscard]] bool is_undelivered() const noexcept { return is_silent() && had_backlog_; }
   [[nodiscard]] bool is_pinged() const noexcept { return is_pinged_; }
   [[nodiscard]] unsigned silent_samples() const noexcept { return silent_samples_; }
 

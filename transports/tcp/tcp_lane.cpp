@@ -306,10 +306,14 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   /// One stall is enough: the rail's other paths are down until they have proved themselves again.
   void on_stall(std::size_t stalled) {
     const Path& path = capabilities_.paths[stalled];
-    if (!slots_[stalled].has_been_proven) {
-      sink_->on_fallback(concat("the rail ", path.rail,
-                                " passes small packets and drops large ones, so it stays unused until that ends. "
-                                "Check that its switches and both hosts have the same MTU"));
+    if (const Slot& slot = slots_[stalled]; !slot.has_been_proven) {
+      sink_->on_fallback(
+          slot.watchdog.is_undelivered()
+              ? concat("the rail ", path.rail,
+                       " passes small packets and drops large ones, so it stays unused until that ends. "
+                       "Check that its switches and both hosts have the same MTU")
+              : concat("a new socket on the rail ", path.rail,
+                       " failed before the peer had answered its probe: ", slot.socket->failure().message()));
     }
     for (std::size_t index = 1; index < slots_.size(); ++index) {
       if (is_proven(index) && capabilities_.paths[index].rail_index == path.rail_index) slots_[index].socket->probe();
