@@ -35,7 +35,7 @@ std::string RouteSelector::describe(bool with_gpus) const {
            section("host", "GPU", rows(heap, cuda));
   };
   const auto messages = [&](MemoryKind source, MemoryKind destination) {
-    const std::vector<ProtocolChoice>& candidates = rendezvous_[index(source)][index(destination)];
+    const std::vector<ProtocolChoice>& candidates = tables_->rendezvous[index(source)][index(destination)];
     std::vector<Cost> lines;
     lines.reserve(candidates.size());
     for (const ProtocolChoice& choice : candidates) lines.push_back(choice.cost.plus(announcement_ns_));

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -44,15 +45,18 @@ RouteSelector::RouteSelector(std::span<const Capabilities* const> lanes, const C
   least_bare_window_ = messages.least_bare_window;
   eager_ = {Protocol::eager, messages.frame_route, messages.frame_cost.plus(messages.latency_ns)};
   announcement_ns_ = messages.latency_ns + 2 * messages.frame_cost.fixed_ns + rendezvous_overhead_ns;
+  const auto tables = std::make_shared<Tables>();
+  tables_ = tables;
   for (const MemoryKind local : all_kinds) {
     for (const MemoryKind remote : all_kinds) {
       for (const Direction direction : {Direction::write, Direction::read})
-        add_choices(lanes, direction, local, remote);
+        add_choices(*tables, lanes, direction, local, remote);
     }
   }
   for (const MemoryKind source : all_kinds) {
-    for (const MemoryKind destination : all_kinds) add_rendezvous(messages, source, destination);
+    for (const MemoryKind destination : all_kinds) add_rendezvous(*tables, messages, source, destination);
   }
+  tables_ = share(tables);
 
   const std::uint64_t too_large = messages.max_eager + 1;
   for (const MemoryKind source : all_kinds) {
@@ -63,10 +67,21 @@ RouteSelector::RouteSelector(std::span<const Capabilities* const> lanes, const C
                              ", and a frame holds at most ", size_text(messages.max_eager));
 }
 
-void RouteSelector::add_choices(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local,
-                                MemoryKind remote) {
+std::shared_ptr<const RouteSelector::Tables> RouteSelector::share(std::shared_ptr<const Tables> made) {
+  static constinit ProcessMutex mutex;
+  auto& known = made_once([] { return std::array<std::weak_ptr<const Tables>, 32>{}; });
+  const std::scoped_lock lock{mutex};
+  for (const auto& each : known) {
+    if (std::shared_ptr<const Tables> other = each.lock(); other && *other == *made) return other;
+  }
+  *std::ranges::min_element(known, {}, [](const auto& each) { return each.use_count(); }) = made;
+  return made;
+}
+
+void RouteSelector::add_choices(Tables& tables, std::span<const Capabilities* const> lanes, Direction direction,
+                                MemoryKind local, MemoryKind remote) {
   const Capabilities& messages = *lanes.front();
-  std::vector<RouteChoice>& choices = choices_[index(direction)][index(local)][index(remote)];
+  std::vector<RouteChoice>& choices = tables.choices[index(direction)][index(local)][index(remote)];
   const Cost round_trip = messages.frame_cost.plus(2 * messages.latency_ns);
   choices.push_back({{messages.frame_route, direction, 0, host_memory, host_memory, round_trip}, 0, true});
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
@@ -75,7 +90,7 @@ void RouteSelector::add_choices(std::span<const Capabilities* const> lanes, Dire
       if (route.is_last_resort) {
         choices.front() = {route, lane, false};
       } else if (route.is_conditional) {
-        conditional_choices_[index(direction)][index(local)][index(remote)].push_back({route, lane, false});
+        tables.conditional_choices[index(direction)][index(local)][index(remote)].push_back({route, lane, false});
       } else {
         choices.push_back({route, lane, false});
       }
@@ -83,8 +98,9 @@ void RouteSelector::add_choices(std::span<const Capabilities* const> lanes, Dire
   }
 }
 
-void RouteSelector::add_rendezvous(const Capabilities& messages, MemoryKind source, MemoryKind destination) {
-  std::vector<ProtocolChoice>& found = rendezvous_[index(source)][index(destination)];
+void RouteSelector::add_rendezvous(Tables& tables, const Capabilities& messages, MemoryKind source,
+                                   MemoryKind destination) const {
+  std::vector<ProtocolChoice>& found = tables.rendezvous[index(source)][index(destination)];
   const auto add = [&](Protocol protocol, std::span<const RouteChoice> candidates, double more_ns) {
     for (const RouteChoice& choice : candidates)
       found.push_back({protocol, choice.route.name, choice.route.cost.plus(more_ns)});
@@ -108,7 +124,7 @@ void RouteSelector::add_rendezvous(const Capabilities& messages, MemoryKind sour
 std::uint64_t RouteSelector::break_even(MemoryKind source) const {
   if (source == MemoryKind::cuda) return most_eager_from_gpu + 1;
   std::vector<Cost> lines{eager_.cost};
-  for (const ProtocolChoice& choice : rendezvous_[index(source)][index(source)])
+  for (const ProtocolChoice& choice : tables_->rendezvous[index(source)][index(source)])
     lines.push_back(choice.cost.plus(announcement_ns_));
   const std::vector<SizeRange> ranges = lowest_lines(lines);
   return ranges.size() > 1 ? ranges[1].from : ~std::uint64_t{0};
@@ -116,7 +132,7 @@ std::uint64_t RouteSelector::break_even(MemoryKind source) const {
 
 std::span<const RouteChoice> RouteSelector::choices(Direction direction, MemoryKind local, MemoryKind remote,
                                                     Limit limit) const noexcept {
-  const std::span<const RouteChoice> all = choices_[index(direction)][index(local)][index(remote)];
+  const std::span<const RouteChoice> all = tables_->choices[index(direction)][index(local)][index(remote)];
   const bool as_set = limit == Limit::as_set;
   if (all.size() == 1 || limit == Limit::to_frames || (as_set && packing_ == PackingChoice::always))
     return all.first(1);
@@ -136,7 +152,7 @@ Protocol RouteSelector::choose_rendezvous(MemoryKind source, MemoryKind destinat
                                           bool can_fetch, bool is_unregistered) const noexcept {
   const ProtocolChoice* best = nullptr;
   const auto size = static_cast<double>(bytes);
-  for (const ProtocolChoice& choice : rendezvous_[index(source)][index(destination)]) {
+  for (const ProtocolChoice& choice : tables_->rendezvous[index(source)][index(destination)]) {
     if (choice.protocol == Protocol::fetch && !can_fetch) continue;
     if (choice.protocol == Protocol::direct && is_better_copied(bytes, is_unregistered)) continue;
     if (best == nullptr || choice.cost.at(size) < best->cost.at(size)) best = &choice;

@@ -1,6 +1,8 @@
 // Selection by cost: a pure function from what the lanes say of themselves to the protocol for each size.
 #pragma once
 
+#include <memory>
+
 #include "actors/wire/frames.hpp"
 #include "engine/settings/config.hpp"
 
@@ -11,6 +13,8 @@ struct RouteChoice {
   Route route;
   std::size_t lane = 0;
   bool is_packed = false;
+
+  bool operator==(const RouteChoice&) const = default;
 };
 
 /// One way to carry out a rendezvous, with its cost from the match on.
@@ -18,6 +22,8 @@ struct ProtocolChoice {
   Protocol protocol;
   std::string route;
   Cost cost;
+
+  bool operator==(const ProtocolChoice&) const = default;
 };
 
 struct SizeRange {
@@ -45,7 +51,7 @@ class RouteSelector {
                                                                  MemoryKind remote,
                                                                  Limit limit = Limit::as_set) const noexcept {
     if (limit == Limit::to_frames || packing_ == PackingChoice::always) return {};
-    return conditional_choices_[index(direction)][index(local)][index(remote)];
+    return tables_->conditional_choices[index(direction)][index(local)][index(remote)];
   }
   /// The protocol by which a receiver gets a payload. `is_unregistered` says that its buffer lies in no region.
   [[nodiscard]] Protocol choose_rendezvous(MemoryKind source, MemoryKind destination, std::uint64_t bytes,
@@ -67,6 +73,17 @@ class RouteSelector {
  private:
   template <class T>
   using ByKinds = std::array<std::array<T, memory_kinds>, memory_kinds>;
+  struct Tables {
+    /// The first of each is the last resort, which always works: frames, or staging for GPU memory.
+    std::array<ByKinds<std::vector<RouteChoice>>, 2> choices;
+    std::array<ByKinds<std::vector<RouteChoice>>, 2> conditional_choices;
+    ByKinds<std::vector<ProtocolChoice>> rendezvous;
+
+    bool operator==(const Tables&) const = default;
+  };
+  /// They take 8 KiB, and most endpoints of a process have the same. This gives equal ones that are in use already.
+  static std::shared_ptr<const Tables> share(std::shared_ptr<const Tables> made);
+
   static std::size_t index(MemoryKind kind) noexcept { return static_cast<std::size_t>(kind) % memory_kinds; }
   static std::size_t index(Direction direction) noexcept { return static_cast<std::size_t>(direction); }
 
@@ -76,9 +93,9 @@ class RouteSelector {
 
   [[nodiscard]] std::span<const RouteChoice> choices(Direction direction, MemoryKind local, MemoryKind remote,
                                                      Limit limit) const noexcept;
-  void add_choices(std::span<const Capabilities* const> lanes, Direction direction, MemoryKind local,
-                   MemoryKind remote);
-  void add_rendezvous(const Capabilities& messages, MemoryKind source, MemoryKind destination);
+  static void add_choices(Tables& tables, std::span<const Capabilities* const> lanes, Direction direction,
+                          MemoryKind local, MemoryKind remote);
+  void add_rendezvous(Tables& tables, const Capabilities& messages, MemoryKind source, MemoryKind destination) const;
   [[nodiscard]] std::uint64_t break_even(MemoryKind source) const;
 
   std::uint64_t always_eager_below_ = 0;
@@ -86,10 +103,7 @@ class RouteSelector {
   std::array<std::uint64_t, memory_kinds> eager_below_{};
   RendezvousChoice forced_ = RendezvousChoice::automatic;
   PackingChoice packing_ = PackingChoice::automatic;
-  /// The first of each is the last resort, which always works: frames, or staging for GPU memory.
-  std::array<ByKinds<std::vector<RouteChoice>>, 2> choices_;
-  std::array<ByKinds<std::vector<RouteChoice>>, 2> conditional_choices_;
-  ByKinds<std::vector<ProtocolChoice>> rendezvous_;
+  std::shared_ptr<const Tables> tables_;
 
   ProtocolChoice eager_{};
   double announcement_ns_ = 0;

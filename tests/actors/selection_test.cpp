@@ -34,6 +34,17 @@ TEST(CostLines, ChangeOverAtTheFirstSizePastTheirCrossing) {
   EXPECT_EQ(ranges[2].line, 3U);
 }
 
+TEST(RouteSelector, SharesItsTablesOnlyWithOneForTheSameCosts) {
+  const auto route_of = [](const RouteSelector& selector) {
+    return &selector.choose(Direction::read, heap, heap, 1, 1);
+  };
+  const RouteSelector first = select(lane_with(0.1, 0.1));
+  const RouteSelector same = select(lane_with(0.1, 0.1));
+  const RouteSelector other = select(lane_with(0.2, 0.1));
+  EXPECT_EQ(route_of(first), route_of(same));
+  EXPECT_NE(route_of(first), route_of(other));
+}
+
 TEST(RouteSelector, TheEagerLimitFollowsTheLanesCosts) {
   Capabilities lane = lane_with(0.1, 0.1);
   const std::uint64_t before = select(lane).eager_below(heap);

@@ -22,6 +22,7 @@ struct Cost {
   double ns_per_byte = 0;
   double ns_per_segment = 0;
 
+  bool operator==(const Cost&) const = default;
   [[nodiscard]] double at(double bytes, double segments = 1) const noexcept {
     return fixed_ns + ns_per_byte * bytes + ns_per_segment * segments;
   }
@@ -41,6 +42,7 @@ class KindSet {
   constexpr KindSet(std::initializer_list<MemoryKind> kinds) noexcept {
     for (const MemoryKind kind : kinds) bits_ |= 1U << static_cast<unsigned>(kind);
   }
+  bool operator==(const KindSet&) const = default;
   [[nodiscard]] constexpr bool has(MemoryKind kind) const noexcept {
     return ((bits_ >> static_cast<unsigned>(kind)) & 1U) != 0;
   }
@@ -72,6 +74,8 @@ struct Route {
   bool is_conditional = false;
   /// A chunk on this route may have a `PagePlan` in place of segments.
   bool takes_pages = false;
+
+  bool operator==(const Route&) const = default;
 };
 
 /// One socket, queue pair or core that moves chunks, on one rail.
