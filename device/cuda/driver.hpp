@@ -69,7 +69,7 @@ inline std::byte* pointer_to(CUdeviceptr address) noexcept { return reinterpret_
 /// The process's one `T`, which is never destroyed: workers may outlive `main`.
 template <class T>
 T& process_wide() {
-  return *made_once([] { return new T; });
+  return made_once([] { return T(); });
 }
 
 inline bool is_same(const CUuuid& left, const CUuuid& right) noexcept {

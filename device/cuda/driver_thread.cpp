@@ -12,13 +12,13 @@ namespace weft::detail::cuda {
 
 // None is ever destroyed, because workers may outlive `main`.
 DriverThread& DriverThread::exporting() {
-  return *made_once([] { return new DriverThread{"weft-gpu-export"}; });
+  return made_once([] { return DriverThread{"weft-gpu-export"}; });
 }
 DriverThread& DriverThread::mapping() {
-  return *made_once([] { return new DriverThread{"weft-gpu-map"}; });
+  return made_once([] { return DriverThread{"weft-gpu-map"}; });
 }
 DriverThread& DriverThread::unmapping() {
-  return *made_once([] { return new DriverThread{"weft-gpu-unmap"}; });
+  return made_once([] { return DriverThread{"weft-gpu-unmap"}; });
 }
 
 DriverThread::DriverThread(const char* name) : name_(name) {

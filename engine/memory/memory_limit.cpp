@@ -4,7 +4,6 @@
 #include <sys/sysinfo.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "engine/support/cgroup.hpp"
 #include "engine/support/system.hpp"
@@ -29,33 +28,25 @@ constexpr std::array memory_controllers{MemoryController{"max", "current", "swap
                                         MemoryController{"limit_in_bytes", "usage_in_bytes", "memsw.limit_in_bytes",
                                                          "memsw.usage_in_bytes", "total_", true}};
 
-/// The number after `label` in `text`, if there is one.
-std::optional<std::int64_t> number_after(std::string_view text, std::string_view label = {}) {
-  const std::size_t at = text.find(label);
-  std::int64_t number = 0;
-  if (at == std::string_view::npos) return std::nullopt;
-  text.remove_prefix(at + label.size());
-  if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc{}) return std::nullopt;
-  return number;
-}
-
 void require_room_in(const std::string& folder, const MemoryController& controller, std::size_t size) {
-  const auto read = [&](const char* name) {
-    return read_file(concat(folder, "/memory.", name), 16 * kib).value_or("");
+  // Version 1 writes a huge number for no limit.
+  const auto read = [&](const char* name) -> std::optional<std::int64_t> {
+    const std::uint64_t number = number_in_file(concat(folder, "/memory.", name)).value_or(UINT64_MAX);
+    return number <= INT64_MAX / 4 ? std::optional{static_cast<std::int64_t>(number)} : std::nullopt;
   };
-  const std::optional<std::int64_t> limit = number_after(read(controller.limit));
-  if (!limit || *limit > INT64_MAX / 4) return;
-  const std::string stat = "\n" + read("stat");
+  const std::optional<std::int64_t> limit = read(controller.limit);
+  if (!limit) return;
+  const std::vector<std::string> stat = words_in(read_file(folder + "/memory.stat", 16 * kib).value_or(""));
   std::int64_t cached = 0;
-  for (const char* kind : {"active_file ", "inactive_file ", "slab_reclaimable "})
-    cached += number_after(stat, concat("\n", controller.stat_prefix, kind)).value_or(0);
-  const std::int64_t in_memory = *limit - number_after(read(controller.usage)).value_or(0) + cached;
+  for (const char* kind : {"active_file", "inactive_file", "slab_reclaimable"})
+    cached += static_cast<std::int64_t>(number_after(stat, concat(controller.stat_prefix, kind)).value_or(0));
+  const std::int64_t in_memory = *limit - read(controller.usage).value_or(0) + cached;
 
   struct sysinfo machine{};
   ::sysinfo(&machine);
   std::int64_t room = in_memory + static_cast<std::int64_t>(machine.freeswap * machine.mem_unit);
-  if (const auto swap_limit = number_after(read(controller.swap_limit)); swap_limit && *swap_limit <= INT64_MAX / 4) {
-    const std::int64_t left = *swap_limit - number_after(read(controller.swap_usage)).value_or(0);
+  if (const auto swap_limit = read(controller.swap_limit)) {
+    const std::int64_t left = *swap_limit - read(controller.swap_usage).value_or(0);
     room = std::min(room, left + (controller.swap_includes_memory ? cached : in_memory));
   }
   // The kernel's tables for the pages count too.

@@ -29,7 +29,7 @@ double used_by_process() noexcept {
 }  // namespace
 
 SpinBudget& SpinBudget::of_process() {
-  return *made_once([] { return new SpinBudget; });
+  return made_once([] { return SpinBudget{}; });
 }
 
 void SpinBudget::find_quotas(const std::string& root) {
@@ -50,6 +50,10 @@ void SpinBudget::find_quotas(const std::string& root) {
     found.push_back({used ? folder : "", allowed / period, allowed / 6, 0, used.value_or(used_by_process())});
   }
   const std::scoped_lock lock{mutex_};
+  const auto is_same = [](const Quota& left, const Quota& right) {
+    return left.folder == right.folder && left.rate == right.rate && left.capacity == right.capacity;
+  };
+  if (std::ranges::equal(quotas_, found, is_same)) return;
   quotas_ = std::move(found);
   cpus_ = cpus;
   reviewed_at_ = Clock::now();

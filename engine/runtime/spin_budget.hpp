@@ -16,7 +16,7 @@ class SpinBudget : Immovable {
  public:
   static SpinBudget& of_process();
 
-  /// Until this is called there is no limit. `root` is put before every path.
+  /// Until this is called there is no limit. Unchanged quotas keep their balance. `root` is put before every path.
   void find_quotas(const std::string& root = {});
   // Relaxed: an answer that is a moment old does as well.
   bool allows_spinning(Clock::time_point now) noexcept {

@@ -1,19 +1,49 @@
 // /proc/self/cgroup names the groups, and /proc/self/mountinfo says where their hierarchies are mounted.
 #include "engine/support/cgroup.hpp"
 
+#include <algorithm>
 #include <charconv>
-#include <iterator>
 #include <sstream>
 
+#include "engine/support/fork.hpp"
 #include "engine/support/system.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {
 
-std::vector<std::string> words_in(const std::string& text) {
-  std::istringstream stream{text};
-  return {std::istream_iterator<std::string>{stream}, {}};
+std::optional<std::uint64_t> number_at(const std::vector<std::string>& words, std::size_t index) {
+  std::uint64_t number = 0;
+  if (index >= words.size()) return std::nullopt;
+  const std::string& word = words[index];
+  if (std::from_chars(word.data(), word.data() + word.size(), number).ec != std::errc{}) return std::nullopt;
+  return number;
+}
+
+/// The words of mountinfo's lines for cgroups.
+using CgroupMounts = std::vector<std::vector<std::string>>;
+
+std::optional<CgroupMounts> read_cgroup_mounts(const std::string& root) {
+  const std::optional<std::string> text = read_file(root + "/proc/self/mountinfo", 16 * mib);
+  if (!text) return std::nullopt;
+  std::istringstream lines{*text};
+  CgroupMounts mounts;
+  for (std::string line; getline(lines, line);) {
+    if (line.find(" - cgroup") != std::string::npos) mounts.push_back(words_in(line));
+  }
+  return mounts;
+}
+
+/// A process may move to another group, but the mounts stay. A host may have thousands, so they are read once.
+CgroupMounts cgroup_mounts(const std::string& root) {
+  if (!root.empty()) return read_cgroup_mounts(root).value_or(CgroupMounts{});
+  static constinit ProcessMutex mutex;
+  auto& own = made_once([] { return std::optional<CgroupMounts>{}; });
+  if (const std::scoped_lock lock{mutex}; own) return *own;
+  std::optional<CgroupMounts> found = read_cgroup_mounts(root);
+  const std::scoped_lock lock{mutex};
+  own = std::move(found);
+  return own.value_or(CgroupMounts{});
 }
 
 bool names_controller(const std::string& list, std::string_view controller) {
@@ -34,11 +64,8 @@ std::optional<std::string> own_group(const std::string& groups, std::string_view
 
 std::vector<std::string> cgroup_folders(std::string_view controller, const std::string& root) {
   const std::string groups = read_file(root + "/proc/self/cgroup", mib).value_or("");
-  std::istringstream mounts{read_file(root + "/proc/self/mountinfo", 16 * mib).value_or("")};
   std::vector<std::string> folders;
-  for (std::string line; getline(mounts, line);) {
-    if (line.find(" - cgroup") == std::string::npos) continue;
-    const std::vector<std::string> words = words_in(line);
+  for (const std::vector<std::string>& words : cgroup_mounts(root)) {
     if (words.size() < 10) continue;
     const bool is_v2 = words[words.size() - 3] == "cgroup2";
     if (!is_v2 && !names_controller(words.back(), controller)) continue;
@@ -56,12 +83,11 @@ std::vector<std::string> cgroup_folders(std::string_view controller, const std::
 }
 
 std::optional<std::uint64_t> number_in_file(const std::string& path, std::size_t index) {
-  const std::vector<std::string> words = words_in(read_file(path, kib).value_or(""));
-  std::uint64_t number = 0;
-  if (index >= words.size()) return std::nullopt;
-  const std::string& word = words[index];
-  if (std::from_chars(word.data(), word.data() + word.size(), number).ec != std::errc{}) return std::nullopt;
-  return number;
+  return number_at(words_in(read_file(path, kib).value_or("")), index);
+}
+
+std::optional<std::uint64_t> number_after(const std::vector<std::string>& words, const std::string& label) {
+  return number_at(words, static_cast<std::size_t>(std::ranges::find(words, label) - words.begin()) + 1);
 }
 
 }  // namespace weft::detail

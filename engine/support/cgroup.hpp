@@ -15,5 +15,7 @@ std::vector<std::string> cgroup_folders(std::string_view controller, const std::
 
 /// The number at `index` among a file's words. Nothing if there is none, as for "max" or "-1".
 std::optional<std::uint64_t> number_in_file(const std::string& path, std::size_t index = 0);
+/// The same for the word that follows `label`.
+std::optional<std::uint64_t> number_after(const std::vector<std::string>& words, const std::string& label);
 
 }  // namespace weft::detail

@@ -4,6 +4,8 @@
 #include <array>
 #include <boost/nowide/utf/utf.hpp>
 #include <charconv>
+#include <iterator>
+#include <sstream>
 #include <system_error>
 
 namespace weft::detail {
@@ -20,6 +22,11 @@ std::string printable(std::string_view text) {
     kept += is_control || !utf::is_valid_codepoint(code) ? "?" : std::string_view{first, at};
   }
   return kept;
+}
+
+std::vector<std::string> words_in(const std::string& text) {
+  std::istringstream stream{text};
+  return {std::istream_iterator<std::string>{stream}, {}};
 }
 
 std::string size_text(std::uint64_t bytes) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 namespace weft::detail {
 
@@ -37,6 +38,8 @@ std::string system_message(int error_number);
 /// `text` with a question mark for each control character, and for each sequence that is not UTF-8. What a peer or a
 /// user wrote then cannot end a line of the log, or command a terminal.
 std::string printable(std::string_view text);
+/// What lies between the white space.
+std::vector<std::string> words_in(const std::string& text);
 /// "576 B", "32 KiB", "1.5 MiB".
 std::string size_text(std::uint64_t bytes);
 /// `number` with a fixed count of decimals.

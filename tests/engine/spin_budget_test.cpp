@@ -43,6 +43,16 @@ TEST_F(SpinningUnderQuota, StaysBelowThatOfAnAncestor) {
   EXPECT_LT(used, 400U);
 }
 
+TEST_F(SpinningUnderQuota, IsNotAllowedAgainByANewWorker) {
+  tree.write("sys/fs/cgroup/pod/cpu.max", "50000 100000\n");
+  used_in_version_2(1);
+  tree.write("sys/fs/cgroup/pod/cpu.stat", "usage_usec 9000000\n");
+  const Clock::time_point later = Clock::now() + std::chrono::seconds{2};
+  ASSERT_FALSE(budget.allows_spinning(later));
+  budget.find_quotas(tree.path());
+  EXPECT_FALSE(budget.allows_spinning(later));
+}
+
 TEST_F(SpinningUnderQuota, GoesOnWhileThereIsRoom) {
   tree.write("sys/fs/cgroup/pod/cpu.max", "800000 100000\n");
   EXPECT_EQ(used_in_version_2(2), 2000U);

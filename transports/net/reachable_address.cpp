@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <fstream>
-#include <iterator>
-#include <sstream>
 #include <tuple>
+
+#include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {
@@ -15,8 +15,7 @@ void add_default_routes(const char* path, std::size_t interface_column, std::siz
                         std::vector<std::string>& interfaces) {
   std::ifstream table{path};
   for (std::string line; std::getline(table, line);) {
-    std::istringstream words{line};
-    const std::vector<std::string> columns{std::istream_iterator<std::string>{words}, {}};
+    const std::vector<std::string> columns = words_in(line);
     if (columns.size() <= std::max(interface_column, mask_column)) continue;
     const bool is_default = columns[mask_column].find_first_not_of('0') == std::string::npos;
     // An IPv6 table ends with a default route through loopback, which rejects everything.

@@ -109,7 +109,7 @@ class PemFile {
 struct TlsCallbacks {
   /// Never destroyed, as workers may still run while the process exits.
   static const TlsCallbacks& get() {
-    return *made_once([] { return new TlsCallbacks; });
+    return made_once([] { return TlsCallbacks{}; });
   }
 
   TlsCallbacks() {
