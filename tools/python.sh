@@ -7,6 +7,18 @@ nixl_version=1.5.2
 
 has_module() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$2"; }
 
+cache_tag_of() { "$1" -c 'import sys; print(sys.implementation.cache_tag)'; }
+
+require_own_network() {
+  unshare -rn true || fail "the engines run in a network namespace of their own, and this kernel lets users make none."
+}
+
+# Other engines listen on all addresses, and some reach out. There they have only loopback.
+exec_in_own_network() {
+  require_own_network
+  PATH=$PATH:/usr/sbin:/sbin exec unshare -rn sh -c 'ip link set lo up && exec "$@"' sh "$@"
+}
+
 pip_install() { "$1" -m pip install --quiet --root-user-action=ignore "${@:2}" >&2; }
 
 has_python_tools() {

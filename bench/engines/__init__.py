@@ -1,0 +1,1 @@
+"""Measures Weft's Python interfaces beside NIXL, Mooncake and Gloo. Run it with `./run versus-engines`."""
