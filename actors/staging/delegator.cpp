@@ -80,7 +80,7 @@ class Delegator final : public SoftwareLane {
     const Sharing theirs = gpu_lane_.sharing_of(whole.key);
     const bool is_private =
         (theirs == Sharing::private_virtual_memory || theirs == Sharing::private_pool) && !gpu_lane_.can_map(theirs);
-    if (whole.location.is_gpu() && is_private) return true;
+    if (whole.location.is_gpu() && (is_private || (gpu_lane_.can_map(theirs) && gpu_lane_.lacks_kernel_for(whole)))) return true;
     if (operation_bytes < GpuLane::least_with_host) return false;
     if (whole.location.is_gpu()) return theirs == Sharing::pinned_host;
     return whole.shared != nullptr || for_each_mappable(whole, [](const Segment&, const RegionState&) {}) ||

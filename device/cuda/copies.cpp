@@ -112,11 +112,20 @@ void copy_piecewise(CUstream stream, std::span<const GpuCopy> copies) {
   }
 }
 
-Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, PinnedBlock& scratch) {
+Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, GpuJob& job) {
+  if (copies.size() == 1) {
+    // A small copy ends soonest if each thread makes one load.
+    const auto& [to, from, size] = copies[0];
+    const std::uint32_t part = size <= 4 * mib ? 4 * kib : tile_size;
+    const std::uint64_t parts = (size + part - 1) / part;
+    const std::uint32_t part_size = parts <= stream.most_blocks ? part : tile_size;
+    const kernels::CopyList whole{nullptr, {to, from, size}, (size + part_size - 1) / part_size, part_size, 1, {}};
+    return device.launch_copy(stream, std::min(whole.count, stream.most_blocks), whole, job.permit);
+  }
   std::uint64_t count = 0;
   for (const GpuCopy& copy : copies) count += tiles_in(copy.size);
-  scratch = Gpus::get()->pin(device.ordinal(), count * sizeof(kernels::Item));
-  auto* const items = reinterpret_cast<kernels::Item*>(scratch.data());
+  job.scratch = Gpus::get()->pin(device.ordinal(), count * sizeof(kernels::Item));
+  auto* const items = reinterpret_cast<kernels::Item*>(job.scratch.data());
   kernels::Item* next = items;
   for (const auto& [to, from, size] : copies) {
     for (std::uint64_t at = 0; at < size; at += tile_size)
@@ -129,7 +138,7 @@ Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> c
   const auto per_block = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
       std::max(tile_size / (total_size(copies) / count), count / enough_parts), 1, most_per_block));
   const std::uint64_t blocks = std::min((count + per_block - 1) / per_block, stream.most_blocks);
-  return device.launch_copy(stream, blocks, kernels::CopyList{items, count, per_block, {}});
+  return device.launch_copy(stream, blocks, kernels::CopyList{items, {}, count, 0, per_block, {}}, job.permit);
 }
 
 }  // namespace weft::detail::cuda

@@ -14,12 +14,12 @@ void copy_by_driver(CUstream stream, GpuMove move, std::span<const GpuCopy> copi
 /// In place of a kernel that has not been loaded. A copy may run from one allocation into the next.
 void copy_piecewise(CUstream stream, std::span<const GpuCopy> copies);
 
-/// Sets `scratch` to the memory that the kernel reads its list from.
-Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, PinnedBlock& scratch);
+/// Sets the job's `scratch` to the memory that the kernel reads its list from.
+Ticket copy_by_kernel(Device& device, Stream& stream, std::span<const GpuCopy> copies, GpuJob& job);
 
-/// Starts a page plan, as one kernel for each pair of grids. `mapped` is as for `GpuQueue::copy`. It may set `scratch`,
-/// which must then last as long as the kernels run, like the plan.
+/// Starts a page plan, as one kernel for each pair of grids. `mapped` is as for `GpuQueue::copy`. It may set the
+/// job's `scratch`, which must then last as long as the kernels run, like the plan.
 Ticket copy_pages(Device& device, Stream& stream, Direction direction, const PagePlan& plan,
-                  std::span<std::byte* const> mapped, PinnedBlock& scratch);
+                  std::span<std::byte* const> mapped, GpuJob& job);
 
 }  // namespace weft::detail::cuda

@@ -19,6 +19,19 @@ constexpr std::array<std::string_view, 4> kernel_names{kernels::CopyList::name, 
                                                        kernels::Drain::name, kernels::Wait::name};
 constinit std::atomic<std::uint32_t> lines_taken{0};
 
+/// Where the current context's GPU finds this shared memory.
+template <class T>
+T* map_for_gpu(T* shared, bool& is_pinned) {
+  if (!is_pinned) {
+    check(driver().cuMemHostRegister(shared, sizeof(T), CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+          "pin shared memory");
+  }
+  is_pinned = true;
+  CUdeviceptr address = 0;
+  check(driver().cuMemHostGetDevicePointer(&address, shared, 0), "map shared memory for the GPU");
+  return reinterpret_cast<T*>(pointer_to(address));
+}
+
 }  // namespace
 
 SharedBoard shared_board() {
@@ -26,6 +39,8 @@ SharedBoard shared_board() {
     pid_t process = ::getpid();
     Fd file = make_memory_file("weft-board", sizeof(CompletionBoard));
     Mapping mapping = Mapping::of_file(file.get(), Mapping::Rights::read_write);
+    Fd vetoes_file = make_memory_file("weft-vetoes", sizeof(Vetoes));
+    Mapping vetoes = Mapping::of_file(vetoes_file.get(), Mapping::Rights::read_write);
     Owner* parent = nullptr;
   };
   static constinit ProcessMutex mutex;
@@ -36,7 +51,8 @@ SharedBoard shared_board() {
     owner = new Owner{.parent = owner};
     forbid_new_writers(owner->file.get());
   }
-  return {reinterpret_cast<CompletionBoard*>(owner->mapping.data()), owner->file.get()};
+  return {reinterpret_cast<CompletionBoard*>(owner->mapping.data()), owner->file.get(),
+          reinterpret_cast<Vetoes*>(owner->vetoes.data()), owner->vetoes_file.get()};
 }
 
 KernelSet KernelSet::load(CUdevice device) {
@@ -61,16 +77,9 @@ Device::Device(std::uint8_t ordinal) : ordinal_(ordinal), board_(shared_board().
   sm_count_ = static_cast<std::uint64_t>(std::max(attribute_of(device_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), 1));
   check(cuda.cuDevicePrimaryCtxRetain(&context_, device_), "open the GPU's primary context");
   const InContext in{context_};
-  static constinit bool is_registered = false;  // Under the lock of `for_device`.
-  if (!is_registered) {
-    check(cuda.cuMemHostRegister(board_, sizeof(CompletionBoard),
-                                 CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
-          "pin shared memory");
-  }
-  is_registered = true;
-  CUdeviceptr address = 0;
-  check(cuda.cuMemHostGetDevicePointer(&address, board_, 0), "map shared memory for the GPU");
-  board_on_gpu_ = reinterpret_cast<CompletionBoard*>(pointer_to(address));
+  static constinit std::array<bool, 2> are_pinned{};  // Under the lock of `for_device`.
+  board_on_gpu_ = map_for_gpu(board_, are_pinned[0]);
+  vetoes_on_gpu_ = map_for_gpu(shared_board().vetoes, are_pinned[1]);
 }
 
 CUcontext Device::auxiliary_context() noexcept {

@@ -13,10 +13,12 @@
 
 namespace weft::detail::cuda {
 
-/// This process's board, which needs no CUDA until a GPU is to write to it.
+/// This process's board and vetoes, which need no CUDA until a GPU is to use them.
 struct SharedBoard {
   CompletionBoard* board;
   int file;
+  Vetoes* vetoes;
+  int vetoes_file;
 };
 SharedBoard shared_board();
 
@@ -87,11 +89,16 @@ class Device : Immovable {
   void launch(const Stream& stream, std::uint64_t blocks, std::uint32_t threads, Arguments arguments) {
     launch(kernels_for(stream.kind), Arguments::name, stream.handle, blocks, threads, &arguments);
   }
-  /// In the stream's context: a copy kernel, which marks its own end.
+  /// In the stream's context: a copy kernel, which marks its own end. `permit` may be null.
   template <class Arguments>
-  Ticket launch_copy(Stream& stream, std::uint64_t blocks, Arguments arguments) {
+  Ticket launch_copy(Stream& stream, std::uint64_t blocks, Arguments arguments, GpuPermit* permit) {
     const KernelSet& set = kernels_for(stream.kind);
-    arguments.mark = {set.block_counts + stream.line, count_of(stream), stream.count + 1};
+    arguments.mark = {set.block_counts + stream.line, count_of(stream), stream.count + 1, nullptr, nullptr};
+    if (permit != nullptr) {
+      arguments.mark.begun = &board_on_gpu_->lines[stream.line].begun;
+      arguments.mark.veto = &vetoes_on_gpu_->counts[stream.line];
+      if (!permit->allows(CompletionBoard::ticket(stream.line, stream.count + 1))) return mark(stream);
+    }
     launch(set, Arguments::name, stream.handle, blocks, Arguments::threads, &arguments);
     return CompletionBoard::ticket(stream.line, ++stream.count);
   }
@@ -135,6 +142,7 @@ class Device : Immovable {
   std::uint64_t sm_count_ = 0;
   CompletionBoard* board_;
   CompletionBoard* board_on_gpu_ = nullptr;
+  const Vetoes* vetoes_on_gpu_ = nullptr;
   RetainedPool memory_;
 
   std::mutex mutex_;

@@ -9,8 +9,8 @@ using kernels::PageLoop;
 
 class PageLauncher {
  public:
-  PageLauncher(Device& device, Stream& stream, const PagePlan& plan, PinnedBlock& scratch) noexcept
-      : device_(device), stream_(stream), plan_(plan), scratch_(scratch) {}
+  PageLauncher(Device& device, Stream& stream, const PagePlan& plan, GpuJob& job) noexcept
+      : device_(device), stream_(stream), plan_(plan), scratch_(job.scratch), permit_(job.permit) {}
 
   Ticket launch(const GridPair& pair, Direction direction, std::span<std::byte* const> mapped) {
     words_used_ = 0;
@@ -33,7 +33,7 @@ class PageLauncher {
         std::clamp<std::uint64_t>(batch_size / kernel_.piece_size, 1, CopyPages::most_per_block));
     // A thread of this kernel has twice the loads in flight that one of the list's has, so half the blocks will do.
     const std::uint64_t batches = round_up(kernel_.tiles, kernel_.per_block) / kernel_.per_block;
-    return device_.launch_copy(stream_, std::min(batches, (stream_.most_blocks + 1) / 2), kernel_);
+    return device_.launch_copy(stream_, std::min(batches, (stream_.most_blocks + 1) / 2), kernel_, permit_);
   }
 
  private:
@@ -126,6 +126,7 @@ class PageLauncher {
   Stream& stream_;
   const PagePlan& plan_;
   PinnedBlock& scratch_;
+  GpuPermit* permit_;
   std::size_t scratch_used_ = 0;
 
   // For the present pair.
@@ -137,8 +138,8 @@ class PageLauncher {
 }  // namespace
 
 Ticket copy_pages(Device& device, Stream& stream, Direction direction, const PagePlan& plan,
-                  std::span<std::byte* const> mapped, PinnedBlock& scratch) {
-  PageLauncher launcher{device, stream, plan, scratch};
+                  std::span<std::byte* const> mapped, GpuJob& job) {
+  PageLauncher launcher{device, stream, plan, job};
   Ticket last = CompletionBoard::done;
   for (const GridPair& pair : plan) {
     last = launcher.launch(pair, direction, mapped);

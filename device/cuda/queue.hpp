@@ -32,13 +32,17 @@ class WorkQueue final : public GpuQueue, TimedPoller {
       const bool wants_kernel = way == CopyWay::by_kernel || (kind == Stream::Kind::auxiliary && !is_over_pcie(move)) ||
                                 (way == CopyWay::cheapest && !suits_driver(move, copies, config_));
       if (wants_kernel && kind) {
-        return start(job, track_for_kernels(gpu, *kind, move),
-                     [&](Stream& stream) { return copy_by_kernel(gpu, stream, copies, job.scratch); });
+        Track& track = track_for_kernels(gpu, *kind, move);
+        // In place of the driver's kernel, it gets as many blocks as that would.
+        if (!is_over_pcie(move) && suits_driver(move, copies, config_)) track.stream.most_blocks = INT32_MAX;
+        return start(job, track,
+                     [&](Stream& stream) { return copy_by_kernel(gpu, stream, copies, job); });
       }
       const Role role = move == GpuMove::to_host ? Role::to_host : Role::to_gpu;
       Track& track = is_over_pcie(move) ? track_for(gpu, role, Stream::Kind::primary)
                                         : track_for_kernels(gpu, kind.value_or(Stream::Kind::primary), move);
       return start(job, track, [&](Stream& stream) {
+        if (job.permit != nullptr && !job.permit->allows(CompletionBoard::not_started)) return gpu.mark(stream);
         if (wants_kernel) copy_piecewise(stream.handle, copies);
         if (!wants_kernel) copy_by_driver(stream.handle, move, copies);
         return gpu.mark(stream);
@@ -52,7 +56,7 @@ class WorkQueue final : public GpuQueue, TimedPoller {
       Device& gpu = Device::get(device);
       const Stream::Kind kind = gpu.kind_for_kernels(job.needs_primary_context).value_or(Stream::Kind::primary);
       return start(job, track_for_kernels(gpu, kind, move),
-                   [&](Stream& stream) { return copy_pages(gpu, stream, direction, plan, mapped, job.scratch); });
+                   [&](Stream& stream) { return copy_pages(gpu, stream, direction, plan, mapped, job); });
     });
   }
 

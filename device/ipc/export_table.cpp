@@ -6,8 +6,35 @@
 namespace weft::detail::cuda {
 namespace {
 
-/// A peer unmaps only when its running kernels have ended, and not at all while it is stopped.
+/// A peer unmaps only when its running kernels have ended.
 constexpr std::chrono::seconds longest_release{5};
+
+/// Tells a peer that is stopped, and so unmaps nothing, from one that is slow.
+class MonitorPulse {
+ public:
+  explicit MonitorPulse(MonitorPage& page) noexcept : page_(page) {}
+
+  /// Call it again and again.
+  bool has_stopped() noexcept {
+    const bool is_due = Clock::now() >= due_;
+    if (page_.rounds == seen_) {
+      page_.wake_monitor();
+      return is_due;
+    }
+    if (is_due) {
+      seen_ = page_.rounds;
+      due_ = time_after(longest_silence);
+    }
+    return false;
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds longest_silence{250};
+
+  MonitorPage& page_;
+  std::uint64_t seen_ = page_.rounds;
+  Clock::time_point due_ = time_after(longest_silence);
+};
 
 struct Registry {
   const pid_t process = ::getpid();
@@ -74,9 +101,10 @@ void ExportTable::end_release(std::uint64_t allocation, std::uint64_t request, C
   std::unique_lock lock{mutex_};
   // A peer that is stopped costs the time once, and not for each region.
   if (overdue_ && is_done(*overdue_)) overdue_.reset();
+  MonitorPulse pulse{MonitorPage::theirs(*link_)};
   for (Clock::duration pause = std::chrono::microseconds{20}; !is_done(request) && !overdue_ && !link_->has_ended();
        pause = std::min<Clock::duration>(2 * pause, std::chrono::milliseconds{1})) {
-    if (Clock::now() >= limit) overdue_ = request;
+    if (Clock::now() >= limit || pulse.has_stopped()) overdue_ = request;
     lock.unlock();
     std::this_thread::sleep_for(pause);
     lock.lock();

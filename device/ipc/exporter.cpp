@@ -155,8 +155,8 @@ void Exporter::on_request(IpcMessage message) {
   flush();
 }
 
-void Exporter::send(const IpcMessage& message) {
-  outgoing_.push_back({message, {}, {}});
+void Exporter::send(const IpcMessage& message, Fd descriptor) {
+  outgoing_.push_back({message, std::move(descriptor), {}});
   flush();
 }
 

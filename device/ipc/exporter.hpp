@@ -17,7 +17,7 @@ class Exporter : Immovable {
 
   void on_request(IpcMessage message);
   /// Any message of this end, in order.
-  void send(const IpcMessage& message);
+  void send(const IpcMessage& message, Fd descriptor = {});
   /// When the socket may have room again, or a task of a driver thread has ended.
   void flush();
   /// Whether it waits for the exporting thread.

@@ -34,9 +34,10 @@ class Importer : Immovable {
   Importer(std::shared_ptr<local::PeerLink> link, std::function<void(const IpcMessage&)> send)
       : link_(std::move(link)), send_(std::move(send)) {}
 
-  /// Whether the owner is sure to refuse a mapping for this key.
+  /// Whether the owner is sure to refuse a mapping for this key, or could not take it back for lack of the vetoes.
   [[nodiscard]] bool is_withheld(const KeyView& view) const noexcept {
-    return !link_->is_trusted_by_peer() && !local::PeerLink::opens_whole_file(view);
+    return (!link_->is_trusted_by_peer() && !local::PeerLink::opens_whole_file(view)) ||
+           (!link_->trusts_peer() && view.is_guarded != 0);
   }
 
   // For the worker.
@@ -138,8 +139,8 @@ class Importer : Immovable {
   static constexpr std::size_t most_freed_remembered = 16'384;
 
   static constexpr const char* untrusted =
-      "CUDA would share more than the key opens, and this process may not read its owner. Run both as one user, in one "
-      "PID namespace";
+      "CUDA would share more than the key opens, and one of the two processes may not read the other. Run both as one "
+      "user, in one PID namespace";
 
   static const char* why_private(Sharing sharing) noexcept {
     if (sharing == Sharing::private_virtual_memory)

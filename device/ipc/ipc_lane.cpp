@@ -1,6 +1,7 @@
 // Checking chunks against the peer's key table, launching them, and having the owner confirm that they hit its memory.
 #include "device/ipc/ipc_lane.hpp"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 
 #include "device/cuda/driver_thread.hpp"
@@ -93,11 +94,13 @@ class LinkedLane final : public IpcLane, TimedPoller {
         is_in_process_(link_->is_this_process()),
         their_uses_(std::make_shared<PeerUses>(link_)),
         uses_(SharedEnd::mine(*link_).uses),
+        vetoes_(*shared_board().vetoes),
         watch_(loop(), link_->socket(), Callback::to<&LinkedLane::on_socket>(this)),
         exporter_(environment.domain, *link_, watch_, [this] { return start_monitor(); }),
         importer_(link_,
                   [this](const IpcMessage& request) {
                     start_monitor();
+                    send_vetoes();
                     exporter_.send(request);
                     if (exporter_.is_busy()) keep_polling();
                   }),
@@ -135,6 +138,15 @@ class LinkedLane final : public IpcLane, TimedPoller {
     return is_mappable(sharing) || (is_in_process_ && sharing <= Sharing::other);
   }
 
+  [[nodiscard]] bool lacks_kernel_for(const Chunk& chunk) const override {
+    if (is_in_process_ || chunk.direction != Direction::write || chunk.pages != nullptr) return false;
+    const std::optional<std::uint8_t> device =
+        link_->their_keys().view_of(chunk.key).is_guarded != 0 ? gpu_that_reaches(chunk) : std::nullopt;
+    if (!device) return false;
+    const Result<bool> is_loaded = attempt([&] { return Device::get(*device).kind_for_kernels(false).has_value(); });
+    return is_loaded && !*is_loaded;  // A failure shows when the copy starts.
+  }
+
   void serve(DelegatedChunk& chunk) override {
     chunk.method = delegated;
     if (state_ != State::open) return end(chunk, ChunkStatus::dropped);
@@ -147,7 +159,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
   }
 
   [[nodiscard]] bool suits(const Chunk& whole, std::uint64_t operation_bytes) const override {
-    if (operation_bytes < least_with_host) return false;
+    if (operation_bytes < least_with_host || lacks_kernel_for(whole)) return false;
     bool are_reached = true;
     const auto look_at = [&](const Handle& key, std::uint64_t /*extent*/) {
       const Sharing theirs = sharing_of(key);
@@ -172,8 +184,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
     chunk.is_abandoned = true;
     if (!chunk.is_linked()) return false;
     // A read that only waits for its check has filled its buffer, and true would let that pass for untouched.
-    const bool may_have_landed =
-        chunk.direction == Direction::read && chunk.lane_mark != 0 && chunk.lane_state != checking_first;
+    const bool may_have_landed = chunk.direction == Direction::read && chunk.was_launched;
     chunk.unlink();
     end(chunk, ChunkStatus::dropped);
     return !may_have_landed;
@@ -195,16 +206,17 @@ class LinkedLane final : public IpcLane, TimedPoller {
   enum class State : std::uint8_t { open, closing, closed };
 
   /// The chunks of one kernel. It deletes itself.
-  class Launch final : public Pooled {
+  class Launch final : public Pooled, GpuPermit {
    public:
     /// One key that the kernel copies through.
     struct Member {
       std::uint32_t use;
+      std::uint64_t entry;
       std::uint64_t size;
       std::shared_ptr<Import> import;  // Until it has started: from then on the import knows the ticket.
     };
 
-    explicit Launch(LinkedLane& lane) noexcept : lane_(lane) {}
+    explicit Launch(LinkedLane& lane) noexcept : lane_(lane) { job.permit = this; }
 
     void drop_members_from(std::size_t first) {
       for (const Member& member : std::span{members}.subspan(first)) lane_.uses_.end(member.use);
@@ -219,6 +231,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
         if (member.import) std::exchange(member.import, nullptr)->keep_until(job.ticket);
       }
       for (Chunk* chunk : chunks) {
+        chunk->was_launched = true;
         if (chunk->method == delegated) static_cast<DelegatedChunk*>(chunk)->on_started(job.ticket);
       }
     }
@@ -226,16 +239,26 @@ class LinkedLane final : public IpcLane, TimedPoller {
     PoolVector<Chunk*> chunks;
     PoolVector<Member> members;
     PoolVector<std::byte*> mapped;  // For each member, the memory behind its key.
+    bool needs_veto = false;        // The owner may reuse some of that memory as soon as it has withdrawn a key.
     GpuJob job{Callback::to<&Launch::on_done>(this)};
 
    private:
+    bool allows(Ticket ticket) noexcept override {
+      if (first_ticket_ == CompletionBoard::not_started) first_ticket_ = ticket;
+      for (const Member& member : members) lane_.uses_.announce(member.use, ticket);
+      is_refused_ |= !std::ranges::all_of(members, [&](const Member& member) { return lane_.is_open(member.entry); });
+      return !is_refused_;
+    }
+
     void on_done() {
       hint_release(&SharedEnd::mine(*lane_.link_).uses);
       drop_members_from(0);
       lane_.take_answers();
       // An owner that has stopped waiting for this copy may have reused the memory under it.
       const bool is_late = Clock::now() - made_at_ > longest_gpu_copy / 2;
+      const bool is_void = is_refused_ || lane_.vetoes_.cover(first_ticket_);
       for (Chunk* chunk : chunks) {
+        if (is_void) chunk->lane_state = stale;
         if (is_late && !job.failure && !lane_.are_live(*chunk)) {
           lane_.end(*chunk, ChunkStatus::refused, Refusal::gone);
         } else {
@@ -250,6 +273,8 @@ class LinkedLane final : public IpcLane, TimedPoller {
 
     LinkedLane& lane_;
     Clock::time_point made_at_ = Clock::now();
+    Ticket first_ticket_ = CompletionBoard::not_started;  // A veto of a later kernel's covers it too.
+    bool is_refused_ = false;
   };
 
   struct Ended {
@@ -270,6 +295,10 @@ class LinkedLane final : public IpcLane, TimedPoller {
     if (!device) return std::nullopt;
     if (is_on_gpu && is_gpu_there) return CopyKind{*device, GpuMove::between_gpus};
     return CopyKind{*device, is_on_gpu == (chunk.direction == Direction::write) ? GpuMove::to_host : GpuMove::to_gpu};
+  }
+
+  [[nodiscard]] bool is_open(std::uint64_t entry) const noexcept {
+    return link_->their_keys().is_live(entry) && SharedEnd::theirs(*link_).is_closed == 0;
   }
 
   [[nodiscard]] bool are_live(const Chunk& chunk) const {
@@ -316,7 +345,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
     } while (!ready_.empty() && ready_.front().pages == nullptr && kind_of(ready_.front()) == kind);
     checker_.send();
     if (launch.chunks.empty()) return;
-    const bool is_plain = launch.chunks.size() == 1 && !launch.chunks[0]->spans_regions;
+    const bool is_plain = launch.chunks.size() == 1 && !launch.chunks[0]->spans_regions && !launch.needs_veto;
     queue_.copy(launch.job, kind.device, kind.move, copies.all(), is_plain ? CopyWay::cheapest : CopyWay::by_kernel);
   }
 
@@ -331,6 +360,10 @@ class LinkedLane final : public IpcLane, TimedPoller {
 
   /// Adds a chunk and its keys to a launch. False if it has ended, or has to wait.
   bool admit(Chunk& chunk, std::uint8_t device, Launch& launch) {
+    if (lacks_kernel_for(chunk)) {
+      turn_away(chunk, GpuAccess::unmappable("it takes Weft's kernels, which a registration of GPU memory loads"));
+      return false;
+    }
     const std::size_t first = launch.members.size(), keys = key_count(chunk);
     if (!uses_.has_room(keys)) {
       crowded_out_.push_back(chunk);
@@ -368,12 +401,10 @@ class LinkedLane final : public IpcLane, TimedPoller {
                                      Launch& launch) {
     GpuAccess found = reach(key, access_for(chunk.direction), extent, device);
     if (!found.is_mapped()) return found;
-    const std::uint32_t use = uses_.begin(key.id());
-    if (!is_live(key) || SharedEnd::theirs(*link_).is_closed != 0) {
-      uses_.end(use);
-      return GpuAccess::refused(Refusal::gone);
-    }
-    launch.members.push_back({use, extent, std::move(found.import)});
+    if (!is_open(key.id())) return GpuAccess::refused(Refusal::gone);
+    launch.members.push_back({uses_.begin(key.id(), CompletionBoard::done), key.id(), extent, std::move(found.import)});
+    // A released region's memory file is never reused, and no part of this process is stopped without the rest.
+    launch.needs_veto |= !is_in_process_ && (found.view.is_guarded != 0 || found.view.file() == 0);
     launch.mapped.push_back(found.view.mapped);
     launch.job.needs_primary_context |= found.how.needs_primary_context;
     return std::nullopt;
@@ -490,7 +521,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
       local::Received received =
           local::receive_message(link_->socket(), std::as_writable_bytes(std::span{&message, 1}));
       if (status = received.status; status != local::Received::Status::message) break;
-      if (received.size != sizeof message || message.kind > IpcMessage::Kind::unmappable)
+      if (received.size != sizeof message || message.kind > IpcMessage::Kind::vetoes)
         return sink_->on_lost(error_for("sent a message that is cut short, or of an unknown kind"));
       if (message.kind == IpcMessage::Kind::request && exporter_.is_ignored())
         return sink_->on_lost(
@@ -506,11 +537,19 @@ class LinkedLane final : public IpcLane, TimedPoller {
 
   void on_message(IpcMessage message, Fd descriptor) {
     if (message.kind == IpcMessage::Kind::board) return their_uses_->set_board(descriptor);
+    if (message.kind == IpcMessage::Kind::vetoes) return their_uses_->set_vetoes(descriptor);
+    if (message.kind == IpcMessage::Kind::unmappable) has_sent_vetoes_ = false;  // They may not have arrived.
     if (message.kind != IpcMessage::Kind::request) return importer_.on(message, std::move(descriptor));
-    if (their_uses_->has_board()) return exporter_.on_request(message);
+    if (their_uses_->can_follow_copies()) return exporter_.on_request(message);
     message.kind = IpcMessage::Kind::unmappable;  // There would be no telling when its copies end.
     message.result = CUDA_ERROR_OPERATING_SYSTEM;
     exporter_.send(message);
+  }
+
+  /// Whoever has them could lift another peer's veto, so only a peer gets them that could take them anyway.
+  void send_vetoes() {
+    if (is_in_process_ || !link_->trusts_peer() || std::exchange(has_sent_vetoes_, true)) return;
+    exporter_.send({.kind = IpcMessage::Kind::vetoes}, Fd{::fcntl(shared_board().vetoes_file, F_DUPFD_CLOEXEC, 0)});
   }
 
   /// Starts the monitor, unless it runs. Throws.
@@ -527,6 +566,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
   const bool is_in_process_;
   std::shared_ptr<PeerUses> their_uses_;
   Uses uses_;
+  const Vetoes& vetoes_;
   Watch watch_;
   Exporter exporter_;
   Importer importer_;
@@ -545,6 +585,7 @@ class LinkedLane final : public IpcLane, TimedPoller {
   std::uint64_t driver_tasks_seen_ = 0;
   bool is_reading_paused_ = false;
   bool is_corked_ = false;
+  bool has_sent_vetoes_ = false;
   State state_ = State::open;
   Deferred review_{Callback::to<&LinkedLane::review>(this)};
 };

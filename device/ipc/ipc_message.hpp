@@ -13,6 +13,7 @@ struct IpcMessage {
     piece,       ///< Answers with all of it, or for virtual memory, with one physical allocation after the other.
     refusal,     ///< Answers that `key` is no good.
     unmappable,  ///< Answers that the driver will not export it, or with `Refusal::denied`, that the owner will not.
+    vetoes,      ///< Comes before a request, with the descriptor of the sender's vetoes, if it trusts the peer.
   };
 
   Kind kind = Kind::board;

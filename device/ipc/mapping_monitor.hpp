@@ -36,6 +36,7 @@ class MappingMonitor : Immovable {
     Clock::time_point next_sweep = time_after(sweep_every);
     Clock::time_point last_check;
     while (!is_stopping_) {
+      page_.rounds.fetch_add(1, std::memory_order_relaxed);  // Relaxed: it publishes nothing.
       const bool has_checked = serve();
       const Clock::time_point now = Clock::now();
       if (has_checked) last_check = now;

@@ -46,6 +46,8 @@ struct MonitorPage {
 
   /// The futex of this end's monitor. Whoever wakes that clears it.
   alignas(2 * cache_line) std::atomic<std::uint32_t> is_sleeping;
+  /// Its rounds. If they do not grow after a wake-up, its process is stopped.
+  alignas(2 * cache_line) std::atomic<std::uint64_t> rounds;
 
   static MonitorPage& mine(const local::PeerLink& link) noexcept;
   static MonitorPage& theirs(const local::PeerLink& link) noexcept;

@@ -20,6 +20,7 @@ struct Item {
 struct BlockCounts {
   std::uint32_t finished_blocks;
   std::uint32_t taken_batches;
+  std::uint32_t verdict;  ///< What the first block has found out about a veto.
 };
 
 /// The last block to finish stores `count` in `line`. That is sooner than a separate mark in the stream could.
@@ -27,15 +28,26 @@ struct Mark {
   BlockCounts* counts;
   std::uint64_t* line;
   std::uint64_t count;
+  /// Unless these are null, the kernel first stores `count` in `begun`, and copies nothing if `veto` has reached it.
+  std::uint64_t* begun;
+  const std::uint64_t* veto;
 };
 
 struct CopyList {
   static constexpr const char* name = "weft_copy_list";
   static constexpr std::uint32_t threads = copy_threads;
-  const Item* items;
+  const Item* items;  ///< If null, the items are the parts of `whole`, and nothing is read over the bus.
+  Item whole;
   std::uint64_t count;
+  std::uint32_t part_size;  ///< At most `tile_size`.
   std::uint32_t per_block;  ///< At most `copy_threads`.
   Mark mark;
+
+  [[nodiscard]] WEFT_DEVICE Item item(std::uint64_t index) const {
+    if (items != nullptr) return items[index];
+    const std::uint64_t at = index * part_size;
+    return {whole.to + at, whole.from + at, whole.size - at < part_size ? whole.size - at : part_size};
+  }
 };
 
 /// One thread. It stores `launch` in `started`, in pinned memory, and then drains the inbox.

@@ -72,12 +72,29 @@ WEFT_DEVICE void find_batch(const CopyPages& pages, std::uint32_t number, Batch&
   batch.count = count;
 }
 
+/// For one thread of each block. The first to come asks over the bus, and the others wait for its verdict.
+WEFT_DEVICE bool is_vetoed(const Mark& mark) {
+  constexpr std::uint32_t asking = 1, allowed = 2, vetoed = 3;
+  if (mark.veto == nullptr) return false;
+  volatile std::uint32_t& verdict = mark.counts->verdict;
+  std::uint32_t known = gridDim.x == 1 ? 0 : atomicCAS(&mark.counts->verdict, 0, asking);
+  if (known == 0) {
+    device::detail::store_relaxed(mark.begun, mark.count);
+    __threadfence_system();  // Either the owner sees that this kernel runs, or this sees the owner's veto.
+    known = device::detail::load_relaxed(mark.veto) >= mark.count ? vetoed : allowed;
+    verdict = known;
+  }
+  while (known == asking) known = verdict;
+  return known == vetoed;
+}
+
 /// After a barrier of the block.
 WEFT_DEVICE void finish(const Mark& mark) {
   if (threadIdx.x != 0) return;
   __threadfence();  // The last block sees the others' copies, and passes them on with its release.
   if (atomicInc(&mark.counts->finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
   mark.counts->taken_batches = 0;
+  mark.counts->verdict = 0;
   device::detail::store_release(mark.line, mark.count, device::detail::Scope::system);
 }
 
@@ -86,11 +103,13 @@ WEFT_DEVICE void finish(const Mark& mark) {
 /// Each block fetches its items over the bus in one go, and then copies them.
 extern "C" __global__ void __launch_bounds__(CopyList::threads, 5) weft_copy_list(CopyList list) {
   __shared__ Item items[copy_threads];
+  // The last warp asks, while the first ones fetch.
+  const bool stops = threadIdx.x == copy_threads - 1 && is_vetoed(list.mark);
   for (std::uint64_t first = std::uint64_t{blockIdx.x} * list.per_block; first < list.count;
        first += std::uint64_t{gridDim.x} * list.per_block) {
     const auto taken = static_cast<std::uint32_t>(min(list.count - first, std::uint64_t{list.per_block}));
-    if (threadIdx.x < taken) items[threadIdx.x] = list.items[first + threadIdx.x];
-    __syncthreads();
+    if (threadIdx.x < taken) items[threadIdx.x] = list.item(first + threadIdx.x);
+    if (__syncthreads_or(stops) != 0) break;
     copy_items(taken, list.per_block, [&](std::uint32_t i) { return items[i]; });
     __syncthreads();
   }
@@ -107,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(CopyPages::threads, 2)
   const bool is_finder = threadIdx.x >= copy_threads;
   if (threadIdx.x == 0) numbers[1] = gridDim.x + blockIdx.x;
   if (is_finder) find_batch(pages, blockIdx.x, batches[0]);
-  __syncthreads();
+  if (__syncthreads_or(threadIdx.x == 0 && is_vetoed(pages.mark)) != 0) return finish(pages.mark);
   for (std::uint32_t now = 0; batches[now].count != 0; now ^= 1U) {
     if (is_finder) {
       std::uint32_t later = 0;

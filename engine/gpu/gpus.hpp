@@ -53,7 +53,7 @@ struct PinnedRange {
 };
 
 /// How long an owner waits for a peer's GPU copy through a key that it has withdrawn. A copy takes milliseconds, unless
-/// its process is stopped between checking the key and the launch, where nothing can call it back.
+/// it heeds no veto, and its process is stopped between checking the key and the launch.
 inline constexpr std::chrono::seconds longest_gpu_copy{5};
 
 /// GPU memory in the form that an RDMA card's driver takes.

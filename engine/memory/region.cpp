@@ -145,8 +145,7 @@ void RegionState::close() noexcept {
   if (gpu() != nullptr) Gpus::get()->on_released(gpu_);
 }
 
-/// A copy on a GPU cannot be stopped, and the caller is about to reuse the memory. It takes milliseconds at most,
-/// unless its process is stopped just before the launch, or other kernels keep it from running.
+/// A copy that a GPU has begun cannot be stopped, and the caller is about to reuse the memory.
 void RegionState::await_quiet(const std::vector<Handle>& handles) const noexcept {
   const Clock::time_point limit = time_after(longest_gpu_copy);
   for (const Handle& handle : handles) {

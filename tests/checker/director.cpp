@@ -65,10 +65,6 @@ bool Director::pause(Duration longest) {
 
 const Call& Director::await_alone(const Call& call) {
   resume(call.node);
-  if (scale_.may_wait_for_stopped) {
-    while (!call.has_ended() && pause(quiet_pause)) continue;
-    if (!call.has_ended()) resume_all();
-  }
   wait_until(call, call.ended, stopped_.any() ? " hangs behind a node that is stopped" : " hangs");
   return call;  // NOLINT(bugprone-return-const-ref-from-parameter): the model owns every call.
 }

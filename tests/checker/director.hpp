@@ -8,8 +8,8 @@ namespace weft::checker {
 
 class Director {
  public:
-  Director(Stage& stage, const Scale& scale, Tally& tally)
-      : stage_(stage), scale_(scale), tally_(tally), model_(tally) {}
+  Director(Stage& stage, Tally& tally)
+      : stage_(stage), tally_(tally), model_(tally) {}
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] bool is_stopped(NodeIndex node) const { return stopped_[node]; }
@@ -37,7 +37,6 @@ class Director {
   }
 
   Stage& stage_;
-  const Scale& scale_;
   Tally& tally_;
   Model model_;
   std::bitset<most_nodes> stopped_;

@@ -16,7 +16,7 @@ Blocks run_of(std::size_t first, std::size_t count) {
 class Program {
  public:
   Program(Stage& stage, const Scale& scale, test::Rng& rng, Tally& tally)
-      : director_(stage, scale, tally),
+      : director_(stage, tally),
         model_(director_.model()),
         scale_(scale),
         rng_(rng),

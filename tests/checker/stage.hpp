@@ -17,8 +17,6 @@ struct Scale {
   std::vector<MemoryKind> peer_memory;
   std::vector<Duration> paces;  ///< About as long as a move takes.
   std::size_t orders = 0;       ///< At most 190, which leaves enough numbers for the end.
-  /// Whether a revoke, a release or a cancel may wait for a node that is stopped.
-  bool may_wait_for_stopped = false;
 };
 
 class Stage {

@@ -18,6 +18,7 @@ class RecordingGpuLane final : public GpuLane {
   [[nodiscard]] Sharing sharing_of(const Handle& /*key*/) const noexcept override { return Sharing::private_pool; }
   [[nodiscard]] bool trusts_peer() const noexcept override { return true; }
   [[nodiscard]] bool can_map(Sharing /*sharing*/) const noexcept override { return maps_gpu_memory; }
+  [[nodiscard]] bool lacks_kernel_for(const Chunk& /*chunk*/) const override { return false; }
   void serve(DelegatedChunk& chunk) override { served = &chunk; }
 };
 

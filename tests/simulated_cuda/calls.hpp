@@ -14,6 +14,7 @@
 #include <chrono>
 #include <cstddef>
 #include <mutex>
+#include <shared_mutex>
 
 namespace weft::simulated {
 
@@ -42,6 +43,9 @@ std::chrono::microseconds lag();
 
 /// Before a launch or a copy: stops this process there, if a test has asked for that.
 void stop_if_asked();
+/// A real GPU finishes the kernels of a process that is stopped, and a stream's thread would not. So a copy kernel
+/// shares this lock, and the driver stops its process only while it has the lock alone.
+std::shared_mutex& stop_lock();
 
 /// The body of a driver function.
 template <class Body>

@@ -33,8 +33,16 @@ namespace {
 std::atomic<bool> is_to_stop{false};
 }
 
+std::shared_mutex& weft::simulated::stop_lock() { return the<std::shared_mutex>(); }
+
+/// For tests: the process stops as soon as no copy kernel is running.
+extern "C" void simulated_cuda_stop() {
+  const std::lock_guard lock{stop_lock()};
+  std::raise(SIGSTOP);
+}
+
 void weft::simulated::stop_if_asked() {
-  if (is_to_stop.exchange(false)) std::raise(SIGSTOP);
+  if (is_to_stop.exchange(false)) simulated_cuda_stop();
 }
 
 /// For tests: the process stops just before its next launch or copy.

@@ -32,18 +32,12 @@ void copy_items(const CUctx_st& context, std::uint64_t count, std::uint32_t per_
   }
 }
 
-void finish(const CUctx_st& context, const Mark& mark) {
-  static_cast<void>(reach(context, mark.counts));
-  words::store_release(reach(context, mark.line), mark.count, words::Scope::system);
+void copy_all(const CUctx_st& context, CopyList list) {
+  if (list.items != nullptr) list.items = reach(context, list.items, list.count);
+  copy_items(context, list.count, list.per_block, [&](std::uint64_t index) { return list.item(index); });
 }
 
-void run(const CUctx_st& context, const CopyList& list) {
-  const Item* items = reach(context, list.items, list.count);
-  copy_items(context, list.count, list.per_block, [&](std::uint64_t index) { return items[index]; });
-  finish(context, list.mark);
-}
-
-void run(const CUctx_st& context, CopyPages pages) {
+void copy_all(const CUctx_st& context, CopyPages pages) {
   const auto reach_list = [&](WordList& list, std::size_t words) {
     if (list.words != nullptr) list.words = reach(context, list.words, words);
     require(list.words != nullptr || list.first + words <= CopyPages::room_for_words, CUDA_ERROR_ILLEGAL_ADDRESS);
@@ -66,7 +60,18 @@ void run(const CUctx_st& context, CopyPages pages) {
     require(!pages.is_aligned || bits % 16 == 0, CUDA_ERROR_MISALIGNED_ADDRESS);
     return tile;
   });
-  finish(context, pages.mark);
+}
+
+template <class Copy>
+void run(const CUctx_st& context, const Copy& kernel) {
+  const std::shared_lock running{stop_lock()};
+  const Mark& mark = kernel.mark;
+  static_cast<void>(reach(context, mark.counts));
+  // Sequentially consistent: they stand for a store, a fence and a load.
+  if (mark.begun != nullptr) __atomic_store_n(reach(context, mark.begun), mark.count, __ATOMIC_SEQ_CST);
+  if (mark.veto == nullptr || __atomic_load_n(reach(context, mark.veto), __ATOMIC_SEQ_CST) < mark.count)
+    copy_all(context, kernel);
+  words::store_release(reach(context, mark.line), mark.count, words::Scope::system);
 }
 
 /// With closed memory the real code gets a copy of the inbox, one entry at a time, that points where the driver can go.

@@ -97,6 +97,7 @@ struct Chunk : Link<Chunk> {
   // Set by the lane.
   Refusal refusal = Refusal::none;
   bool is_abandoned = false;
+  bool was_launched = false;        ///< A GPU may have copied it, even if it now waits to be copied again.
   std::uint8_t failover_state = 0;  ///< For a failover lane, which passes the chunk on to another lane.
   std::uint8_t lane_state = 0;      ///< This and `lane_mark` mean what the lane likes.
   std::uint64_t lane_mark = 0;

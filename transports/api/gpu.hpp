@@ -12,6 +12,16 @@
 
 namespace weft::detail {
 
+/// For a copy through a peer's keys, which the peer may take back at any time.
+class GpuPermit {
+ public:
+  /// Called just before each launch, with a ticket as for `Uses::announce`. If it says no, nothing is copied.
+  virtual bool allows(Ticket ticket) noexcept = 0;
+
+ protected:
+  ~GpuPermit() = default;
+};
+
 /// One copy or atomic on a GPU. Its owner lends it to a queue until `on_done`, which is called once, from the loop.
 class GpuJob : public Link<GpuJob> {
  public:
@@ -21,6 +31,7 @@ class GpuJob : public Link<GpuJob> {
   Callback on_done;
   /// Whether it touches memory of another GPU that only the primary context has been given access to.
   bool needs_primary_context = false;
+  GpuPermit* permit = nullptr;            ///< With one, its kernels heed vetoes.
   Ticket ticket = CompletionBoard::done;  ///< Set when it is started.
   Error failure;
   std::uint64_t result = 0;  ///< Of an atomic.
@@ -58,7 +69,7 @@ constexpr bool is_over_pcie(GpuMove move) noexcept { return move != GpuMove::bet
 enum class CopyWay : std::uint8_t {
   cheapest,
   sparing_kernels,  ///< To or from the host, in a way that a kernel which waits for Weft cannot hold up.
-  by_kernel,        ///< The copies may run from one allocation into the next, which the driver's own would refuse.
+  by_kernel,        ///< The driver's own copies heed no veto, and cannot run from one allocation into the next.
 };
 
 /// Runs a worker's jobs on GPUs.

@@ -32,6 +32,9 @@ class GpuLane : public Lane {
   [[nodiscard]] virtual bool can_map(Sharing sharing) const noexcept = 0;
   /// Whether the peer may map this side's memory through a window.
   [[nodiscard]] virtual bool trusts_peer() const noexcept = 0;
+  /// Whether this side must leave a chunk to the peer: it writes through a grant or a window, which only a kernel may,
+  /// and this process has loaded none.
+  [[nodiscard]] virtual bool lacks_kernel_for(const Chunk& chunk) const = 0;
   /// Like `post`, for a chunk that the peer has delegated to this side.
   virtual void serve(DelegatedChunk& chunk) = 0;
 };

@@ -44,7 +44,7 @@ std::unique_ptr<test::Child> spawn_on_gpu() {
   return std::make_unique<test::Child>([](const test::Channel& parent) {
     // CUDA takes long to start, which must not count as a hang of the first order.
     test::require_healthy_gpu();
-    play_parts(parent, any_memory);
+    play_parts(parent, any_memory, test::is_simulated() ? test::stop_between_kernels : nullptr);
     test::require_healthy_gpu();
   });
 }
@@ -54,9 +54,7 @@ using GpuMemoryChecker = ::testing::TestWithParam<std::string>;
 TEST_P(GpuMemoryChecker, APoolHoldsOnlyWhatItMay) {
   if (!test::why_no_gpu().empty()) GTEST_SKIP() << test::why_no_gpu();
   using enum MemoryKind;
-  Scale scale = real_scale({gpu, gpu, gpu_virtual, gpu_pool}, {gpu, gpu, gpu_virtual, heap, allocated});
-  // A node may stop between announcing a copy and launching it, and the simulated GPU stops with its process.
-  scale.may_wait_for_stopped = GetParam().ends_with("cuda_ipc");
+  const Scale scale = real_scale({gpu, gpu, gpu_virtual, gpu_pool}, {gpu, gpu, gpu_virtual, heap, allocated});
   check_processes(GetParam(), scale, spawn_on_gpu);
 }
 

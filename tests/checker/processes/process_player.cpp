@@ -6,6 +6,7 @@
 
 #include <csignal>
 #include <ctime>
+#include <thread>
 
 namespace weft::checker {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 /// Stops this process after a time. The kernel's timer finds it wherever it is, so also in the middle of a copy.
 class StopTimer {
  public:
-  StopTimer() {
+  explicit StopTimer(Stopper stopper) : stopper_(stopper) {
     sigevent event{};
     event.sigev_notify = SIGEV_SIGNAL;
     event.sigev_signo = SIGSTOP;
@@ -24,23 +25,33 @@ class StopTimer {
   StopTimer& operator=(const StopTimer&) = delete;
   ~StopTimer() { ::timer_delete(timer_); }
 
-  void set(Duration delay) const {
+  void set(Duration delay) {
+    if (stopper_ != nullptr) {
+      thread_ = std::jthread{[delay, stop = stopper_] {
+        std::this_thread::sleep_for(delay);
+        stop();
+      }};
+      return;
+    }
     const itimerspec when{.it_interval = {}, .it_value = {delay / 1s, (delay % 1s).count()}};
     ::timer_settime(timer_, 0, &when, nullptr);
   }
 
  private:
+  Stopper stopper_;
   timer_t timer_{};
+  std::jthread thread_;
 };
 
 class ProcessPlayer final : Surroundings {
  public:
-  ProcessPlayer(const test::Channel& parent, const Part& part, MemoryMaker maker)
+  ProcessPlayer(const test::Channel& parent, const Part& part, MemoryMaker maker, Stopper stopper)
       : parent_(parent),
         make_memory_(maker),
         settings_(test::hear_settings(parent)),
         mode_(test::hear_choice<Mode>(parent)),
         owners_address_(parent.hear()),
+        stop_timer_(stopper),
         player_(*this, part, settings_, mode_) {
     if (part.node == owner) {
       listener_ = player_.worker().listen();
@@ -82,9 +93,9 @@ class ProcessPlayer final : Surroundings {
 
 }  // namespace
 
-void play_parts(const test::Channel& parent, MemoryMaker make_memory) {
+void play_parts(const test::Channel& parent, MemoryMaker make_memory, Stopper stopper) {
   while (const std::optional<std::string> part = parent.next_command()) {
-    ProcessPlayer{parent, plain_from<Part>(*part), make_memory}.play();
+    ProcessPlayer{parent, plain_from<Part>(*part), make_memory, stopper}.play();
     parent.tell("");
   }
 }

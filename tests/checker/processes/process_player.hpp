@@ -9,10 +9,12 @@
 namespace weft::checker {
 
 using MemoryMaker = std::unique_ptr<Memory> (*)(const Context& context, MemoryKind kind, std::size_t size);
+/// Stops this process, in place of a plain signal.
+using Stopper = void (*)();
 
 /// Plays one part after another. Each starts with a `Part`, settings, a mode and the owner's address, and is answered
 /// with the address that it listens on, if any. Orders and reports follow. An empty text ends it, and is echoed.
-void play_parts(const test::Channel& parent, MemoryMaker make_memory = host_memory);
+void play_parts(const test::Channel& parent, MemoryMaker make_memory = host_memory, Stopper stopper = nullptr);
 
 template <class Plain>
 void tell_plain(const test::Channel& channel, const Plain& value) {

@@ -77,6 +77,7 @@ void refuse_virtual_memory(bool is_refused) {
 void stop_before_next_copy() {
   reinterpret_cast<void (*)()>(symbol_in_driver("simulated_cuda_stop_before_next_copy"))();
 }
+void stop_between_kernels() { reinterpret_cast<void (*)()>(symbol_in_driver("simulated_cuda_stop"))(); }
 
 OnGpu::OnGpu(int gpu) {
   if (!why_no_gpu().empty()) throw std::runtime_error(why_no_gpu());

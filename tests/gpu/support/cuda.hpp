@@ -38,6 +38,8 @@ void hide_second_gpu(bool is_hidden);
 void refuse_virtual_memory(bool is_refused);
 /// Only in the simulation: this process gets SIGSTOP just before its next launch or copy.
 void stop_before_next_copy();
+/// Only in the simulation, whose GPU stops with its process: this process gets SIGSTOP once no copy kernel is running.
+void stop_between_kernels();
 inline constexpr unsigned simulated_sms = 8;
 
 /// Makes a GPU's primary context current. Outside such scopes a test's thread has none, and Weft must not need one.

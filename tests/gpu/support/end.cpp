@@ -105,6 +105,8 @@ End::~End() {
   if (closed && !broken_driver_) spare_child = std::move(child_);
 }
 
+void End::end_spare_process() { spare_child.reset(); }
+
 std::string End::call_child(Call call, const void* function, std::size_t size) {
   child_->tell(std::to_string(reinterpret_cast<std::uintptr_t>(call) - code_origin()));
   child_->tell({static_cast<const char*>(function), size});

@@ -58,6 +58,9 @@ class End {
   End& operator=(const End&) = delete;
   ~End();
 
+  /// The next end in another process gets a new one, which has loaded no kernels.
+  static void end_spare_process();
+
   /// Only in this process.
   Party& party() { return *party_; }
 
