@@ -124,6 +124,7 @@ void RendezvousReceive::on_revoked(bool has_written) {
 }
 
 void RendezvousReceive::on_sender_silent() {
+  if (state_ == State::reading && transfer_.goes_on_alone()) return;
   // This side does a read over shared memory by itself, so the silence matters only once that stands still.
   const std::optional<std::uint64_t> left = transfer_.left_to_stripe();
   if (left && peer_.has_shared_frames && std::exchange(left_at_last_look_, *left) != *left) return;

@@ -122,6 +122,8 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   [[nodiscard]] std::optional<std::uint64_t> left_to_stripe() const noexcept {
     return striper_ != nullptr ? std::optional{cursor_.left()} : std::nullopt;
   }
+  /// Whether a card moves it, with no help from the peer's worker.
+  [[nodiscard]] bool goes_on_alone() const noexcept;
   /// The id of a packed put whose frames are all in the lane, so that the next frame follows them. Otherwise 0.
   [[nodiscard]] std::uint64_t id_if_all_sent() const noexcept {
     return plan_.direction == Direction::write && !is_linked() ? id_ : 0;

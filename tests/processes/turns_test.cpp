@@ -12,10 +12,6 @@ class Turns : public Pair {
  protected:
   static constexpr std::uint16_t slow_id = 1;
 
-  void SetUp() override {
-    if (lane() == "verbs") GTEST_SKIP() << "verbs does not take turns by time";
-    Pair::SetUp();
-  }
   static void work_a_while() {
     for (const auto end = std::chrono::steady_clock::now() + 100us; std::chrono::steady_clock::now() < end;) {
     }
@@ -64,7 +60,22 @@ TEST_P(Turns, EveryFloodingPeerIsServedLongBeforeAnyIsDone) {
   for (const Guest* guest : guests) EXPECT_GT(std::ranges::count(std::span{handled}.first(each), guest->at_b), 5);
 }
 
+TEST_P(Turns, AFloodThatTheLaneHasToHoldBackArrivesWhole) {
+  constexpr std::size_t count = 500;
+  const Bytes payload = pattern(8 * KiB, 1);
+  std::size_t intact = 0;
+  b->worker.on_active_message(slow_id, [&](const ActiveMessage& message) {
+    work_a_while();
+    intact += std::ranges::equal(message.payload, payload) ? 1 : 0;
+  });
+  std::vector<Future<void>> sends(count);
+  for (Future<void>& send : sends) send = a->peer.send_active(slow_id, {}, payload);
+  EXPECT_TRUE(all_succeed(sends));
+  EXPECT_TRUE(eventually([&] { return intact == count; }));
+}
+
 TEST_P(Turns, APeerThatWaitsBehindItsOwnSlowHandlersLosesNoPath) {
+  if (lane() == "verbs") GTEST_SKIP() << "a card acknowledges without its worker";
   connect({{"path_timeout", "200ms"}});
   std::size_t count = 0;
   b->worker.on_active_message(slow_id, [&](const ActiveMessage& /*message*/) {
@@ -78,6 +89,7 @@ TEST_P(Turns, APeerThatWaitsBehindItsOwnSlowHandlersLosesNoPath) {
 
 // A kernel's delayed acknowledgements look like life too, so this is strictest on a route with `quickack 1`.
 TEST_P(Turns, AWorkerWhoseSlowHandlersHoldAnAcknowledgementUpLosesNoPath) {
+  if (lane() == "verbs") GTEST_SKIP() << "a card acknowledges without its worker";
   connect({{"path_timeout", "200ms"}});
   std::size_t count = 0;
   b->worker.on_active_message(slow_id, [&](const ActiveMessage& message) {

@@ -213,12 +213,13 @@ TEST_P(BehindAStoppedSender, SoDoesOneOfManyWithShortDeadlines) {
 
 WEFT_ON_EVERY_LANE(BehindAStoppedSender);
 
-TEST(AReadOverSharedMemory, GoesOnThoughItsSenderIsNotDriven) {
-  static constexpr std::size_t size = 8 * MiB;
-  Host host{{{"transports", "shm"}, {"rendezvous_protocol", "read"}}};
+using AOneSidedRead = Processes;
+
+TEST_P(AOneSidedRead, GoesOnThoughItsSenderIsNotDriven) {
+  Host host{on_lane({{"rendezvous_protocol", "read"}})};
   Child child{[](const Channel& parent) {
     Visitor visitor{parent, Mode::inline_progress};
-    const Region source = visitor.filled(Memory::allocated, size, 1);
+    const Region source = visitor.filled(Memory::allocated, 2 * long_size, 1);
     must(visitor.peer.send(Tag{1}, source));  // The receiver has the memory mapped from then on.
     std::vector<Future<void>> sends;
     sends.reserve(2);
@@ -230,17 +231,24 @@ TEST(AReadOverSharedMemory, GoesOnThoughItsSenderIsNotDriven) {
     parent.await_finish();
   }};
   host.admit(child);
-  EXPECT_TRUE(receives(host.worker, Tag{1}, size, 1));
+  EXPECT_TRUE(receives(host.worker, Tag{1}, 2 * long_size, 1));
   child.await("sent");
   const Endpoint other = must(host.worker.connect(host.listener.address()));
   must(other.send(Tag{1}, pattern(small_size, 2)));
   must(other.flush());
-  EXPECT_TRUE(receives(host.worker, Tag{1}, size, 1));
+  EXPECT_TRUE(receives(host.worker, Tag{1}, 2 * long_size, 1));
   std::this_thread::sleep_for(7 * a_while);  // The sender now counts as silent.
-  EXPECT_TRUE(receives(host.worker, Tag{1}, size, 1));
+  EXPECT_TRUE(receives(host.worker, Tag{1}, 2 * long_size, 1));
   EXPECT_TRUE(receives(host.worker, Tag{1}, small_size, 2));
   child.tell("received");
 }
+
+std::vector<std::string> one_sided_lanes() {
+  std::vector<std::string> lanes = all_lanes();
+  std::erase(lanes, "tcp");
+  return lanes;
+}
+INSTANTIATE_TEST_SUITE_P(Lanes, AOneSidedRead, ::testing::ValuesIn(one_sided_lanes()), lane_name);
 
 using ASmallSend = Processes;
 

@@ -1,6 +1,8 @@
 // Two failover lanes over scripted members. Side `a` connects, and side `b` listens.
 #include <gmock/gmock.h>
 
+#include <thread>
+
 #include "lane_fixture.hpp"
 #include "scripted_lanes.hpp"
 #include "transports/failover/failover_lane.hpp"
@@ -155,6 +157,42 @@ TEST_F(Failover, HoldsFramesAndALossThatComeBeforeItIsStarted) {
   EXPECT_THAT(b.sink.frames, ElementsAre("early"));
   EXPECT_EQ(b.sink.loss.code(), Errc::closed);
   EXPECT_TRUE(a.sink.is_closed && b.sink.is_closed);
+}
+
+TEST_F(Failover, SlowFramesTakeTurnsHoldThePeerBackAndAllComeBeforeItsEnd) {
+  constexpr std::size_t count = 100;
+  connect_on_a_rail();
+  b.sink.work = [] { std::this_thread::sleep_for(std::chrono::microseconds{200}); };
+  std::vector<std::string> sent;
+  while (sent.size() < count) send_frame(*a.lane, sent.emplace_back(8 * kib + sent.size(), 'x'));
+  a.lane->close();
+  run_deferred();
+  b.primary->undrained = std::exchange(a.link().outgoing, {});
+  b.backup->lose(false);
+  loop.turn();
+  EXPECT_EQ(b.sink.frames.size(), 1U);
+  EXPECT_TRUE(b.primary->is_holding_back);
+  EXPECT_FALSE(b.sink.loss);
+  run_deferred();
+  EXPECT_EQ(b.sink.frames, sent);
+  EXPECT_FALSE(b.primary->is_holding_back);
+  EXPECT_EQ(b.sink.loss.code(), Errc::closed);
+}
+
+TEST_F(Failover, ASenderThatAlwaysHasMoreGetsOneSliceOfEachTurn) {
+  connect_on_a_rail();
+  a.sink.work = [&] {
+    std::this_thread::sleep_for(std::chrono::microseconds{200});
+    while (a.sink.rooms < 10 && a.lane->frames()->reserve(max_record) != nullptr) a.lane->frames()->commit(Urgency::now);
+  };
+  a.link().credits = 0;
+  a.sink.work();
+  a.link().credits = SIZE_MAX;
+  a.primary->sink->on_room();
+  loop.turn();
+  EXPECT_EQ(a.sink.rooms, 1U);
+  run_deferred();
+  EXPECT_EQ(a.sink.rooms, 10U);
 }
 
 TEST_F(Failover, FramesArriveOnceAndInOrderWhenTheirLinkDies) {

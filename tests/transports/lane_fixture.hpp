@@ -28,13 +28,18 @@ class RecordingSink final : public LaneSink {
   unsigned rooms = 0;
   Error loss;
   bool is_closed = false;
+  std::function<void()> work = [] {};  ///< Runs for each frame, and each offer of room.
 
  private:
   bool on_frame(Bytes frame) override {
     frames.push_back(text_in(frame));
+    work();
     return true;
   }
-  void on_room() override { ++rooms; }
+  void on_room() override {
+    ++rooms;
+    work();
+  }
   void on_sent(std::uint64_t mark) override { sent_mark = mark; }
   void on_chunk(Chunk& chunk, ChunkStatus status) override { completions.push_back({&chunk, chunk.path, status}); }
   void on_change() override {}

@@ -126,6 +126,7 @@ class ScriptedPrimary final : public ScriptedLane<PrimaryLane> {
     messages.push_back(reason_in(body));
     return type == static_cast<std::uint32_t>(Message::greeting) ? nullptr : "sent nonsense";
   }
+  void hold_back(bool is_on) override { is_holding_back = is_on; }
   void probe_rails() override { ++rail_probes; }
   void drain() override {
     for (const Block& packet : std::exchange(undrained, {})) sink->on_frame(packet.bytes());
@@ -144,6 +145,7 @@ class ScriptedPrimary final : public ScriptedLane<PrimaryLane> {
   std::deque<Block> undrained;  ///< Packets that have arrived, and that only `drain` finds.
   std::vector<std::string> messages;
   unsigned rail_probes = 0;
+  bool is_holding_back = false;
 
  private:
   Rails rails_ = Rails::connecting;

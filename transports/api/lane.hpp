@@ -144,6 +144,8 @@ class BulkLane {
   [[nodiscard]] virtual bool suits(const Chunk& /*whole*/, std::uint64_t /*operation_bytes*/) const { return false; }
   /// Whether the peer's loop is hurried, where the steps that it takes are this side's chunks and frames.
   [[nodiscard]] virtual bool is_peer_hurried() const noexcept { return false; }
+  /// Whether a card moves all the chunks that are posted now, so that none waits for the peer's worker.
+  [[nodiscard]] virtual bool moves_chunks_alone() const noexcept { return false; }
   /// Starts a chunk, within the lane's limits and on a path that is up. It completes exactly once, whatever happens.
   virtual void post(Chunk& chunk) = 0;
   /// While it is corked, a lane may hold chunks back so as to start them together.

@@ -1,8 +1,10 @@
 // The failover lane: its set-up, the switch between its two members, and the order in which they close.
 #include "transports/failover/failover_lane.hpp"
 
+#include "engine/runtime/time_share.hpp"
 #include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
+#include "transports/failover/held_frames.hpp"
 #include "transports/failover/packets.hpp"
 
 namespace weft::detail::failover {
@@ -13,6 +15,9 @@ constexpr std::size_t busy_packets = 8;
 /// Control messages are queued even then. Only a peer that sends requests and never reads causes this many.
 constexpr std::size_t flood_packets = 16 * 1024;
 constexpr std::chrono::milliseconds longest_flush{400};
+/// Frames wait for the peer's next turn. With the first amount waiting, the primary lets no more packets come than are
+/// allowed already. The backup cannot be held back, so the second amount is delivered out of turn.
+constexpr std::size_t enough_held = 512 * kib, most_held = 3 * mib;
 
 class FailoverLane final : public StartingLane, public FrameChannel, public DirectAccess {
  public:
@@ -51,6 +56,10 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     return has_left ? 0 : owed_mark_;
   }
 
+  [[nodiscard]] bool moves_chunks_alone() const noexcept override {
+    return active_ == on_primary && primary_->moves_chunks_alone();
+  }
+
   void post(Chunk& chunk) override {
     const MemberPath path = member_paths_[chunk.path];
     if (is_closing()) return reject(chunk, ChunkStatus::dropped);
@@ -79,6 +88,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     WEFT_ASSERT(state_ >= State::settled);
     state_ = State::flushing;
     watchdog_.cancel();
+    primary_->hold_back(false);
     primary_->close();
     if (!loss_) sender_.send_record(RecordType::goodbye);
     sender_.flush_soon();  // Its callback goes on with the closing.
@@ -171,7 +181,9 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   void on_packet(Bytes packet) {
     if (has_ended()) return;
-    const auto handle = [this](RecordType type, Bytes body) { return has_ended() ? nullptr : on_record(type, body); };
+    const auto handle = [this](RecordType type, Bytes body) {
+      return has_ended() || coming_loss_ ? nullptr : on_record(type, body);
+    };
     if (const ProtocolViolation violation = receiver_.receive(packet, handle)) return fail(error_for(violation));
     if (sender_.waiting() > flood_packets) return fail(error_for(replies_unread));
     if (receiver_.has_gap()) arm_watchdog();
@@ -180,12 +192,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   ProtocolViolation on_record(RecordType type, Bytes body) {
     switch (type) {
       case RecordType::frame:
-        if (state_ == State::live) [[likely]] {
-          sink_->on_frame(body);
-          return nullptr;
-        }
         if (state_ < State::agreed) return malformed_packet;
-        held_frames_.emplace_back(body);
+        state_ == State::live && held_.empty() && has_turn() ? deliver(body) : hold(body);
         return nullptr;
       case RecordType::ready:
         if (is_connecting_side_ || state_ != State::connecting) return malformed_packet;
@@ -198,7 +206,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
         abandon_backup(make_error(Errc::peer_lost, "the network under the ", backup_name(), " connection has died"));
         return nullptr;
       case RecordType::goodbye:
-        fail({Errc::closed, "it closed the connection"});
+        fail_after_frames({Errc::closed, "it closed the connection"});
         return nullptr;
       default:
         return primary_->on_control(
@@ -209,13 +217,58 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   void on_flushed() {
     if (state_ != State::live) return continue_closing();
     report_sent();
-    if (!is_busy() && std::exchange(wants_room_, false)) sink_->on_room();
+    offer_room();
   }
 
   void report_sent() {
     if (reported_mark_ >= owed_mark_ || reported_mark_ == sender_.sent()) return;
     reported_mark_ = sender_.sent();
     sink_->on_sent(reported_mark_);
+  }
+
+  // Taking turns. One poll of a card finds the packets of all peers, so the time is counted here.
+
+  /// Begins the peer's slice, if this turn of the loop has not yet.
+  bool has_turn() noexcept {
+    if (share_.is_waiting()) return false;
+    if (std::exchange(last_turn_, loop_.turns()) != loop_.turns()) share_.begin();
+    return true;
+  }
+
+  void deliver(Bytes frame) {
+    sink_->on_frame(frame);
+    if (loop_.in_turn()) share_.spend(frame.size());
+  }
+
+  void hold(Bytes frame) {
+    held_.push(frame);
+    if (state_ != State::live) return;
+    if (held_.bytes() >= enough_held) primary_->hold_back(true);
+    deliver_down_to(most_held);
+    if (!share_.is_waiting()) loop_.defer(take_turn_);
+  }
+
+  void deliver_down_to(std::size_t bytes) {
+    while (held_.bytes() > bytes && !is_closing()) deliver(held_.pop());
+  }
+
+  void offer_room() {
+    if (!wants_room_ || is_busy() || !has_turn()) return;
+    wants_room_ = false;
+    sink_->on_room();
+    share_.check();
+  }
+
+  void take_turn() {
+    if (state_ != State::live || !has_turn()) return;
+    offer_room();
+    // At least one frame, so that what this side sends cannot starve what it receives.
+    for (bool may_go_on = true; may_go_on && !held_.empty() && !is_closing(); may_go_on = !share_.is_waiting())
+      deliver(held_.pop());
+    if (held_.bytes() < enough_held) primary_->hold_back(false);
+    if (!held_.empty()) return;
+    held_.clear();
+    if (coming_loss_) fail(coming_loss_);
   }
 
   // Chunks that neither member takes.
@@ -261,9 +314,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     if (is_closing()) return;
     advance(State::settled, State::live);
     if (active_ == on_backup) report_fallback();
-    for (const Block& frame : std::exchange(held_frames_, {})) {
-      if (!is_closing()) sink_->on_frame(frame.bytes());
-    }
+    share_.begin();
+    deliver_down_to(0);
     loss_ ? report_loss() : on_flushed();
   }
 
@@ -271,6 +323,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   void on_rails_changed() {
     if (is_closing()) return continue_closing();
+    if (coming_loss_) return fail(coming_loss_);
     const PrimaryLane::Rails rails = primary_->rails();
     if (is_connecting_side_ && state_ == State::connecting && rails != PrimaryLane::Rails::connecting) propose();
     if (state_ < State::settled || loss_) return;
@@ -331,9 +384,9 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   void handle_backup_loss() {
     primary_->drain();  // The peer's last frames, and its goodbye, may have come over a rail.
     if (is_closing()) return continue_closing();
-    if (has_abandoned_backup() || loss_) return;
+    if (has_abandoned_backup() || loss_ || coming_loss_) return;
     const bool may_go_on = backup_state_ == BackupState::silent && has_rail() && state_ == State::live;
-    may_go_on ? abandon_backup(backup_loss_) : fail(backup_loss_);
+    may_go_on ? abandon_backup(backup_loss_) : fail_after_frames(backup_loss_);
   }
 
   void abandon_backup(Error cause) {
@@ -366,10 +419,17 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   /// A loss during the set-up fails the handshake. One between that and `start` is reported when the lane goes live.
   void fail(const Error& cause) {
+    if (state_ == State::live) deliver_down_to(0);
     if (has_ended()) return;
-    loss_ = cause;
-    settle(loop_, cause);
+    loss_ = coming_loss_ ? coming_loss_ : cause;
+    settle(loop_, loss_);
     if (state_ == State::live) report_loss();
+  }
+
+  /// The peer has gone, and its last frames still take their turns.
+  void fail_after_frames(const Error& cause) {
+    if (state_ != State::live || held_.empty()) return fail(cause);
+    coming_loss_ = cause;
   }
 
   void report_loss() {
@@ -421,7 +481,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   std::unique_ptr<PrimaryLane> primary_;
 
   PacketReceiver receiver_;
-  std::vector<Block> held_frames_;
+  HeldFrames held_;
+  std::uint64_t last_turn_ = UINT64_MAX;
   std::uint64_t gap_at_last_check_ = 0;
   bool wants_room_ = false;      // `reserve` has failed, so `on_room` is due.
   std::uint64_t owed_mark_ = 0;  // The last that `commit` has returned. Marks count packets.
@@ -434,6 +495,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   BackupState backup_state_ = BackupState::up;
   Error backup_loss_;
 
+  Error coming_loss_;
   Error loss_;
   const PacketLink* probed_link_ = nullptr;
   unsigned open_members_ = 2;
@@ -446,6 +508,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   Deferred complete_rejected_{Callback::to<&FailoverLane::complete_rejected>(this)};
   Deferred handle_backup_loss_{Callback::to<&FailoverLane::handle_backup_loss>(this)};
   Deferred finish_closing_{Callback::to<&FailoverLane::finish_closing>(this)};
+  Deferred take_turn_{Callback::to<&FailoverLane::take_turn>(this)};
+  TimeShare share_{loop_, &take_turn_};
 };
 
 }  // namespace

@@ -109,6 +109,8 @@ class PrimaryLane : public Lane, public DirectAccess {
   virtual ProtocolViolation on_control(std::uint32_t type, Bytes body) = 0;
   /// The next frame names this key, so the lane may send ahead what the peer needs to use it.
   virtual void announce(const Handle& /*window*/) {}
+  /// While this is on, the peer gets no leave to send more packets than it may already.
+  virtual void hold_back(bool is_on) = 0;
   /// Probes every rail that is up, so that those which are dead fail soon.
   virtual void probe_rails() = 0;
   /// Delivers everything that has already arrived. Unlike the other functions, this one calls the sink.

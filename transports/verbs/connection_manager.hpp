@@ -53,6 +53,8 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
 
   [[nodiscard]] std::span<const Rail> rails() const noexcept { return rails_; }
   [[nodiscard]] bool has_rail() const noexcept { return std::ranges::any_of(rails_, &Rail::is_up); }
+  /// Whether no queue pair is being closed, which may take an answer of the peer's.
+  [[nodiscard]] bool is_steady() const noexcept { return retired_.empty(); }
   /// On the connecting side: whether every rail has failed at least once.
   [[nodiscard]] bool has_tried_all() const noexcept;
   [[nodiscard]] std::string failures() const;

@@ -27,6 +27,9 @@ class PacketQp final : public QueuePair, public failover::PacketLink {
   }
 
   void probe() override { QueuePair::probe(); }
+  void return_credits_if_due() {
+    if (is_return_due()) loop_.defer(return_credits_);
+  }
 
  private:
   /// Adds a send for `packet` to the chain, unless there is no credit or no room.
@@ -51,7 +54,9 @@ class PacketQp final : public QueuePair, public failover::PacketLink {
     return true;
   }
 
-  void add_send(std::uint32_t flags) { add(IBV_WR_SEND_WITH_IMM).imm_data = htonl(std::exchange(owed_, 0) | flags); }
+  void add_send(std::uint32_t flags) {
+    add(IBV_WR_SEND_WITH_IMM).imm_data = htonl((client_->is_holding_back ? 0 : std::exchange(owed_, 0)) | flags);
+  }
 
   void on_credits(std::uint32_t immediate, bool was_packet) override {
     returned_ += immediate & credit_bits;
@@ -64,7 +69,7 @@ class PacketQp final : public QueuePair, public failover::PacketLink {
       while (queue().buffers().has_plenty() && widen()) {
       }
     }
-    if (is_return_due()) loop_.defer(return_credits_);
+    return_credits_if_due();
     if ((immediate & credit_bits) != 0) client_->sink->on_room();
   }
 
@@ -76,15 +81,15 @@ class PacketQp final : public QueuePair, public failover::PacketLink {
 
   void on_completed() override {
     is_spare_out_ &= !has_done(spare_.sequence);
-    if (is_return_due()) loop_.defer(return_credits_);
+    return_credits_if_due();
     client_->sink->on_room();
   }
 
   /// Credits that no packet carries are returned half a window at a time, which bounds how many such sends are on their
   /// way.
-  [[nodiscard]] bool is_return_due() const noexcept { return 2 * owed_ >= window_; }
+  [[nodiscard]] bool is_return_due() const noexcept { return 2 * owed_ >= window_ && !client_->is_holding_back; }
   void return_credits() {
-    if (!is_return_due() || state_ != State::connected || room() == 0) return;
+    if (state_ != State::connected || !is_return_due() || room() == 0) return;
     add_send(0);
     post_chain(false);
   }

@@ -32,6 +32,7 @@ class QpClient {
 
   LaneSink* sink = nullptr;
   RdmaMetrics metrics;
+  bool is_holding_back = false;  ///< No credits go back to the peer.
 
  protected:
   ~QpClient() = default;

@@ -28,6 +28,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   }
 
   void post(Chunk& chunk) override { dispatch(chunk, rkeys_.find(chunk.key)); }
+  [[nodiscard]] bool moves_chunks_alone() const noexcept override { return waiting_.empty() && manager_.is_steady() && std::ranges::any_of(capabilities_.paths, &Path::is_up); }
   void cork(bool is_corked) override { is_corked_ = is_corked; }
 
   bool abandon(Chunk& chunk) override {
@@ -76,6 +77,12 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
     return publisher_.is_ignored() ? failover::replies_unread : nullptr;
   }
 
+  void hold_back(bool is_on) override {
+    if (std::exchange(is_holding_back, is_on) == is_on || is_on) return;
+    for (const ConnectionManager::Rail& rail : manager_.rails()) {
+      if (!rail.slots.empty() && rail.slots[0].qp) static_cast<PacketQp&>(*rail.slots[0].qp).return_credits_if_due();
+    }
+  }
   void probe_rails() override { manager_.probe_rails(); }
   void drain() override { resources_of(environment_).drain(); }
 
