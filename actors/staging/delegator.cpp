@@ -80,7 +80,8 @@ class Delegator final : public SoftwareLane {
     const Sharing theirs = gpu_lane_.sharing_of(whole.key);
     const bool is_private =
         (theirs == Sharing::private_virtual_memory || theirs == Sharing::private_pool) && !gpu_lane_.can_map(theirs);
-    if (whole.location.is_gpu() && (is_private || (gpu_lane_.can_map(theirs) && gpu_lane_.lacks_kernel_for(whole)))) return true;
+    if (whole.location.is_gpu() && (is_private || (gpu_lane_.can_map(theirs) && gpu_lane_.lacks_kernel_for(whole))))
+      return true;
     if (operation_bytes < GpuLane::least_with_host) return false;
     if (whole.location.is_gpu()) return theirs == Sharing::pinned_host;
     return whole.shared != nullptr || for_each_mappable(whole, [](const Segment&, const RegionState&) {}) ||
@@ -131,7 +132,8 @@ class Delegator final : public SoftwareLane {
     }
 
     void split() {
-      is_bounced_ = !split_by_region();
+      // A peer without kernels may write only to the bounce buffer, whose part is kept until its copy has ended.
+      is_bounced_ = (!is_write() && !delegator_.gpu_lane_.peer_has_kernels()) || !split_by_region();
       if (is_bounced_) parts_.assign(1, {});
     }
 
@@ -239,7 +241,7 @@ class Delegator final : public SoftwareLane {
           peer_.domain.keys.expose({.data = first,
                                     .size = static_cast<std::uint64_t>(end - first),
                                     .access = is_write() ? Access::read : Access::write,
-                                    .is_guarded = true,
+                                    .is_guarded = !is_bounced_,
                                     .shared = is_bounced_ || chunk.location.is_gpu() ? nullptr : part.region,
                                     .gpu = is_bounced_ ? &delegator_.bounce_buffer_.allocation() : part.region->gpu(),
                                     .region = part.region});

@@ -91,8 +91,6 @@ void Transfer::review(bool has_changed) {
 
 void Transfer::on_answer(const Answer& answer) { router_->packer().on(*this, answer); }
 
-bool Transfer::goes_on_alone() const noexcept {
-  return striper_ != nullptr && striper_->lane().moves_chunks_alone();
-}
+bool Transfer::goes_on_alone() const noexcept { return striper_ != nullptr && striper_->lane().moves_chunks_alone(); }
 
 }  // namespace weft::detail

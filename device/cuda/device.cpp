@@ -116,6 +116,7 @@ void Device::load(Loaded& set, CUcontext context, Stream::Kind kind) {
   clear(counts, size, kind);
   set.block_counts = reinterpret_cast<kernels::BlockCounts*>(pointer_to(counts));
   set.is_loaded = true;
+  board_->has_kernels = 1;
 }
 
 void Device::load_kernels() {

@@ -35,8 +35,7 @@ class WorkQueue final : public GpuQueue, TimedPoller {
         Track& track = track_for_kernels(gpu, *kind, move);
         // In place of the driver's kernel, it gets as many blocks as that would.
         if (!is_over_pcie(move) && suits_driver(move, copies, config_)) track.stream.most_blocks = INT32_MAX;
-        return start(job, track,
-                     [&](Stream& stream) { return copy_by_kernel(gpu, stream, copies, job); });
+        return start(job, track, [&](Stream& stream) { return copy_by_kernel(gpu, stream, copies, job); });
       }
       const Role role = move == GpuMove::to_host ? Role::to_host : Role::to_gpu;
       Track& track = is_over_pcie(move) ? track_for(gpu, role, Stream::Kind::primary)

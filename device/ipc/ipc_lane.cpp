@@ -147,6 +147,8 @@ class LinkedLane final : public IpcLane, TimedPoller {
     return is_loaded && !*is_loaded;  // A failure shows when the copy starts.
   }
 
+  [[nodiscard]] bool peer_has_kernels() const noexcept override { return is_in_process_ || their_uses_->has_kernels(); }
+
   void serve(DelegatedChunk& chunk) override {
     chunk.method = delegated;
     if (state_ != State::open) return end(chunk, ChunkStatus::dropped);

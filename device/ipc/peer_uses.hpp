@@ -19,6 +19,11 @@ class PeerUses final : public DirectPeer {
   [[nodiscard]] bool can_follow_copies() const noexcept {
     return board_ != nullptr && (vetoes_ != nullptr || !link_->is_trusted_by_peer());
   }
+  /// True until its board says otherwise.
+  [[nodiscard]] bool has_kernels() const noexcept {
+    const CompletionBoard* board = board_;
+    return board == nullptr || board->has_kernels != 0;
+  }
   void set_board(const Fd& file) { adopt(file, Mapping::Rights::read, board_mapping_, board_); }
   void set_vetoes(const Fd& file) { adopt(file, Mapping::Rights::read_write, vetoes_mapping_, vetoes_); }
 

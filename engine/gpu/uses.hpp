@@ -3,8 +3,8 @@
 // The GPU itself marks its work as done, on a board in shared memory. So the owner never has to wait for the worker
 // that started the work, which may be asleep, stopped, or the very thread that is asking.
 //
-// Nor does it wait for a kernel that has not begun, whose process may be stopped just before the launch. It vetoes that.
-// Each of the three stores and then loads, so one of any two sees the other:
+// Nor does it wait for a kernel that has not begun, whose process may be stopped just before the launch. It vetoes
+// that. Each of the three stores and then loads, so one of any two sees the other:
 //
 //   the worker   publishes the kernel's ticket      checks the key
 //   the kernel   says on the board that it runs     looks for a veto, and then copies nothing
@@ -34,6 +34,7 @@ struct CompletionBoard {
     std::uint64_t begun;  ///< What `count` will be after the latest kernel that has looked for a veto.
   };
   std::array<Line, capacity> lines;
+  std::atomic<std::uint8_t> has_kernels;  ///< On any of its GPUs.
 
   static constexpr Ticket ticket(std::uint32_t line, std::uint64_t count) noexcept { return count * capacity + line; }
   /// Acquire: the work's writes to host memory happen before whatever follows.

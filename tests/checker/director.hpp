@@ -8,8 +8,7 @@ namespace weft::checker {
 
 class Director {
  public:
-  Director(Stage& stage, Tally& tally)
-      : stage_(stage), tally_(tally), model_(tally) {}
+  Director(Stage& stage, Tally& tally) : stage_(stage), tally_(tally), model_(tally) {}
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] bool is_stopped(NodeIndex node) const { return stopped_[node]; }

@@ -19,6 +19,7 @@ class RecordingGpuLane final : public GpuLane {
   [[nodiscard]] bool trusts_peer() const noexcept override { return true; }
   [[nodiscard]] bool can_map(Sharing /*sharing*/) const noexcept override { return maps_gpu_memory; }
   [[nodiscard]] bool lacks_kernel_for(const Chunk& /*chunk*/) const override { return false; }
+  [[nodiscard]] bool peer_has_kernels() const noexcept override { return true; }
   void serve(DelegatedChunk& chunk) override { served = &chunk; }
 };
 

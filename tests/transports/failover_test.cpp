@@ -183,7 +183,8 @@ TEST_F(Failover, ASenderThatAlwaysHasMoreGetsOneSliceOfEachTurn) {
   connect_on_a_rail();
   a.sink.work = [&] {
     std::this_thread::sleep_for(std::chrono::microseconds{200});
-    while (a.sink.rooms < 10 && a.lane->frames()->reserve(max_record) != nullptr) a.lane->frames()->commit(Urgency::now);
+    while (a.sink.rooms < 10 && a.lane->frames()->reserve(max_record) != nullptr)
+      a.lane->frames()->commit(Urgency::now);
   };
   a.link().credits = 0;
   a.sink.work();

@@ -35,6 +35,8 @@ class GpuLane : public Lane {
   /// Whether this side must leave a chunk to the peer: it writes through a grant or a window, which only a kernel may,
   /// and this process has loaded none.
   [[nodiscard]] virtual bool lacks_kernel_for(const Chunk& chunk) const = 0;
+  /// False only if the peer is another process, and is known to have loaded none.
+  [[nodiscard]] virtual bool peer_has_kernels() const noexcept = 0;
   /// Like `post`, for a chunk that the peer has delegated to this side.
   virtual void serve(DelegatedChunk& chunk) = 0;
 };

@@ -193,7 +193,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     switch (type) {
       case RecordType::frame:
         if (state_ < State::agreed) return malformed_packet;
-        state_ == State::live && held_.empty() && has_turn() ? deliver(body) : hold(body);
+        state_ == State::live&& held_.empty() && has_turn() ? deliver(body) : hold(body);
         return nullptr;
       case RecordType::ready:
         if (is_connecting_side_ || state_ != State::connecting) return malformed_packet;

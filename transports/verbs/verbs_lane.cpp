@@ -28,7 +28,9 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   }
 
   void post(Chunk& chunk) override { dispatch(chunk, rkeys_.find(chunk.key)); }
-  [[nodiscard]] bool moves_chunks_alone() const noexcept override { return waiting_.empty() && manager_.is_steady() && std::ranges::any_of(capabilities_.paths, &Path::is_up); }
+  [[nodiscard]] bool moves_chunks_alone() const noexcept override {
+    return waiting_.empty() && manager_.is_steady() && std::ranges::any_of(capabilities_.paths, &Path::is_up);
+  }
   void cork(bool is_corked) override { is_corked_ = is_corked; }
 
   bool abandon(Chunk& chunk) override {

@@ -90,8 +90,8 @@ class Grant {
   [[nodiscard]] Key key() const&& = delete;  ///< The key of a temporary would end with the statement.
 
   /// Completes when nothing more can land or be read through the grant; later use fails with `Errc::revoked`.
-  /// A peer that is stopped in mid-copy holds this up for about 0.1 s, but nothing can call a GPU's copy back.
-  /// If one has not ended after 5 s, this fails with `Errc::timed_out`: keep the memory until another call succeeds.
+  /// A peer that is stopped in mid-copy holds this up for about 0.1 s, but nothing can call back a read by CUDA's
+  /// driver. If one has not ended after 5 s, this fails with `Errc::timed_out`, and may be called again.
   /// Any thread may call, and no worker needs to run. Cancelling ends the wait, never the revocation.
   Future<void> revoke();
 
@@ -104,7 +104,7 @@ class Grant {
 ///
 /// Destroying it ends its key and grants at once, so registered memory may be freed afterwards. Allocated memory stays
 /// until its last slice and operation are gone too, and a put that a peer on shm had begun may still land in it.
-/// For GPU memory it first waits, for up to five seconds, for copies that a GPU has begun through those keys.
+/// For GPU memory it first waits for copies that a GPU has begun through those keys, and calls off those yet to begin.
 class Region {
  public:
   Region() = default;
