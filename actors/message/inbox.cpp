@@ -32,10 +32,19 @@ void Inbox::settle() {
                                     note_credit_.owed >= note_credit_.batch)) {
     peer_.outbox().send(Credit{.messages = static_cast<std::uint32_t>(message_credit_.owed),
                                .bytes = byte_credit_.owed,
-                               .note_bytes = note_credit_.owed});
+                               .note_bytes = note_credit_.owed,
+                               .further_bytes = grow_byte_credit()});
     message_credit_.owed = byte_credit_.owed = note_credit_.owed = 0;
   }
   settle_at_ = {most_owed - message_credit_.owed, byte_credit_.batch - byte_credit_.owed};
+}
+
+std::uint64_t Inbox::grow_byte_credit() noexcept {
+  const std::uint64_t round_trip_ns = peer_.outbox().capabilities().round_trip_ns;
+  if (round_trip_ns == 0 || !peer_.config.may_grow_eager_credit) return 0;
+  consumed_.count(byte_credit_.owed, rough_time_ns(), round_trip_ns);
+  const std::uint64_t limit = std::max(std::min(2 * consumed_.bytes(), max_grown_credit), byte_credit_.limit);
+  return limit - std::exchange(byte_credit_.limit, limit);
 }
 
 inline void Inbox::refund(Account& account, std::uint64_t bytes, std::size_t header_size) {

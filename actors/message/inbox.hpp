@@ -148,6 +148,8 @@ class Inbox : Immovable {
   }
   /// Moves `delivered_` into the accounts, returns credit if that is due, and works out when it next will be.
   [[gnu::noinline]] void settle();
+  /// On a long link the credit has to cover what is received in a round trip. Returns by how much it has grown.
+  std::uint64_t grow_byte_credit() noexcept;
   [[nodiscard]] std::uint64_t credits_for(std::size_t header_size) const noexcept {
     return message_charge(header_size, message_credit_.limit);
   }
@@ -178,6 +180,7 @@ class Inbox : Immovable {
   Account message_credit_;
   Account byte_credit_;
   Account note_credit_;
+  RoundTripVolume consumed_;
   Block partial_note_;  // The note whose parts are arriving, of which `note_received_` bytes are here.
   std::size_t note_received_ = 0;
   bool is_refusing_ = false;

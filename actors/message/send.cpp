@@ -116,7 +116,7 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
     }
     bool is_eager = is_small_enough_for_eager();
     if (is_eager && !queue_.has_byte_credit(payload_.size)) {
-      if (queue_.may_get_credit_soon()) return false;
+      if (queue_.may_get_credit_soon(payload_.size)) return false;
       is_eager = false;
     }
     if (!is_eager || is_synchronous_) {

@@ -5,12 +5,22 @@
 
 namespace weft::detail {
 
-bool SendQueue::may_get_credit_soon() {
+bool SendQueue::may_get_credit_soon(std::size_t size) {
+  const std::chrono::nanoseconds round_trip{peer_.outbox().capabilities().round_trip_ns};
+  if (round_trip.count() != 0 && size <= all_bytes_ && !is_credit_overdue_) {
+    if (!credit_timer_.is_set()) peer_.loop().set(credit_timer_, 3 * round_trip);
+    return true;
+  }
   // It waits for two pumps, because the outbox may be polled before the lane in a turn.
   if (turns_without_credit_ > 2) return false;
   ++turns_without_credit_;
   peer_.outbox().pump_soon();
   return true;
+}
+
+void SendQueue::on_credit_overdue() {
+  is_credit_overdue_ = true;
+  peer_.outbox().pump_soon();
 }
 
 bool SendQueue::try_send_note(Bytes note, std::optional<std::uint64_t>& mark) {
@@ -61,10 +71,17 @@ void SendQueue::on_sent(std::uint64_t mark) {
 
 ProtocolViolation SendQueue::on(const Credit& credit) {
   if (credit.messages > all_messages_ - message_credit_ || credit.bytes > all_bytes_ - byte_credit_ ||
-      credit.note_bytes > note_credit(all_bytes_) - note_credit_)
+      credit.note_bytes > all_note_bytes_ - note_credit_)
     return "returned more credit than was spent";
+  if (credit.further_bytes > max_grown_credit - std::min(all_bytes_, max_grown_credit))
+    return "raised the credit above the limit of 64 MiB";
   message_credit_ += credit.messages;
-  byte_credit_ += credit.bytes;
+  byte_credit_ += credit.bytes + credit.further_bytes;
+  all_bytes_ += credit.further_bytes;
+  if (credit.bytes != 0) {
+    is_credit_overdue_ = false;
+    credit_timer_.cancel();
+  }
   note_credit_ += credit.note_bytes;
   turns_without_credit_ = 0;
   if (!queue_.empty() || !notes_.empty()) peer_.outbox().pump_soon();
@@ -94,6 +111,7 @@ void SendQueue::remove_rendezvous(std::uint64_t send_id) noexcept {
 }
 
 void SendQueue::end(const Error& cause) {
+  credit_timer_.cancel();
   for (List<Entry>* list : {&departing_, &queue_, &notes_}) {
     while (Entry* entry = pop_front(*list)) entry->on_dropped(cause);
   }

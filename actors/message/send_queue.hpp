@@ -42,7 +42,8 @@ class SendQueue final : Outbox::Source, Immovable {
         byte_credit_(byte_credit),
         note_credit_(note_credit(byte_credit)),
         all_messages_(message_credit),
-        all_bytes_(byte_credit) {}
+        all_bytes_(byte_credit),
+        all_note_bytes_(note_credit_) {}
 
   [[nodiscard]] PeerServices& peer() const noexcept { return peer_; }
   [[nodiscard]] TransferRouter& router() const noexcept { return router_; }
@@ -103,7 +104,8 @@ class SendQueue final : Outbox::Source, Immovable {
   }
   [[nodiscard]] bool has_byte_credit(std::size_t size) const noexcept { return size <= byte_credit_; }
   /// Credit may be waiting unread in the lane, so this is true until the loop has turned once since it ran out.
-  bool may_get_credit_soon();
+  /// On a long link, where a rendezvous would cost each message several trips, it is true for a few round trips.
+  bool may_get_credit_soon(std::size_t size);
 
   /// Gives an announced message the id by which the receiver's frames find it.
   std::uint64_t add_rendezvous(RendezvousSend& send) { return rendezvous_.add(send); }
@@ -138,6 +140,7 @@ class SendQueue final : Outbox::Source, Immovable {
     ++messages_sent_;
   }
   bool pump() override;
+  void on_credit_overdue();
 
   PeerServices& peer_;
   TransferRouter& router_;
@@ -151,10 +154,13 @@ class SendQueue final : Outbox::Source, Immovable {
   std::uint64_t note_credit_;
   std::uint64_t all_messages_;  // The credits, with none spent.
   std::uint64_t all_bytes_;
+  std::uint64_t all_note_bytes_;
   std::uint64_t notes_sent_ = 0;
   std::uint64_t confirmed_ = 0;
   unsigned turns_without_credit_ = 0;
   unsigned host_copies_ = 0;
+  bool is_credit_overdue_ = false;
+  Timer credit_timer_{Callback::to<&SendQueue::on_credit_overdue>(this)};
 };
 
 }  // namespace weft::detail

@@ -32,6 +32,7 @@ class PeerServices : public HandleCount {
   const std::string name;
   const bool has_shared_frames;  ///< As in `Capabilities`.
   const bool is_trusted;         ///< `Capabilities::is_peer_trusted`.
+  const std::uint64_t first_round_trip_ns;  ///< `Capabilities::round_trip_ns` when the connection was made.
 
   // The rest may be used only on the worker.
   [[nodiscard]] EventLoop& loop() const noexcept { return loop_; }
@@ -95,6 +96,7 @@ class PeerServices : public HandleCount {
         name(std::move(setup.name)),
         has_shared_frames(setup.frame_lane.capabilities().has_shared_frames),
         is_trusted(setup.frame_lane.capabilities().is_peer_trusted),
+        first_round_trip_ns(setup.frame_lane.capabilities().round_trip_ns),
         loop_(executor.loop()),
         lifecycle_(owner, executor, outbox_, config, name),
         outbox_(loop_, setup.frame_lane, Callback::to<&PeerServices::on_idle>(this),

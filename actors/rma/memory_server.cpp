@@ -33,7 +33,7 @@ ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
 
 ProtocolViolation MemoryServer::read(const Packed& frame, Bytes extents) {
   if (extents.size() % sizeof(PackedExtent) != 0) return "sent a list element that is cut short";
-  if (waiting_count_ == max_packed_reads) return "has more reads unanswered than the limit";
+  if (waiting_charge_ + read_charge(extents.size()) > max_read_charge) return "has more reads unanswered than the limit";
   // The extents are copied first, so that the peer cannot change them between the check and the use.
   auto request = std::make_unique<WaitingRead>(WaitingRead{{}, {}, frame, 0, Block{extents}});
   if (peer_.has_shared_frames) claim_lines(extents);
@@ -43,7 +43,7 @@ ProtocolViolation MemoryServer::read(const Packed& frame, Bytes extents) {
     return "asked to read more at once than a frame holds";
   if (waiting_.empty() && try_answer(*request)) return nullptr;
   waiting_.push_back(*request.release());
-  ++waiting_count_;
+  waiting_charge_ += read_charge(extents.size());
   return nullptr;
 }
 
@@ -74,8 +74,8 @@ bool MemoryServer::pump() {
   for (unsigned budget = peer_.loop().is_hurried() ? 1 : 8; !waiting_.empty(); --budget) {
     if (budget == 0) return true;
     if (!try_answer(waiting_.front())) break;
+    waiting_charge_ -= read_charge(waiting_.front().extents.size());
     waiting_.pop_front_and_dispose(std::default_delete<WaitingRead>{});
-    --waiting_count_;
   }
   return false;
 }

@@ -33,7 +33,7 @@ class MemoryServer final : public Outbox::Source, Immovable {
   PeerServices& peer_;
   GpuServer& gpu_server_;
   List<WaitingRead> waiting_;
-  unsigned waiting_count_ = 0;
+  std::uint64_t waiting_charge_ = 0;
   std::uint64_t refused_put_ = 0;  // The id of the latest, whose counter signal must not be applied.
 };
 

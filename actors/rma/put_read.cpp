@@ -23,6 +23,7 @@ template <class... Sides>
   PeerServices& peer = request.peer;
   SegmentList list{request.direction, peer.domain, peer.context};
   if (const Executor::Entry entry{peer.executor}; entry) list.set_hurried(peer.loop().is_hurried());
+  list.set_round_trip(peer.first_round_trip_ns);
   Error error = list.assign(sides...);
   if (!error) error = check_signal(request.signal, peer.context);
   if (!error) {

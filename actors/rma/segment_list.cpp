@@ -211,7 +211,7 @@ void SegmentList::finish_pages() {
 
 void SegmentList::next_batch() {
   // A batch stays in a core's cache, and the wait between two is small beside their copying.
-  const std::size_t batch_segments = is_hurried_ ? 1024 : 16'384;
+  const std::size_t batch_segments = std::max(is_hurried_ ? 1024U : 16'384U, least_batch_);
   if (regions_.empty()) {
     for (const GridPair& pair : pages_->plan()) {
       for (Counted* region : pair.local.regions) regions_.emplace_back(RegionState::of(region));

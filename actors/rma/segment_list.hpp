@@ -80,6 +80,10 @@ class SegmentList {
   void next_batch();
   /// While the loop is hurried, batches are short.
   void set_hurried(bool is_hurried) noexcept { is_hurried_ = is_hurried; }
+  /// A round trip passes between two batches, so on a long link they are long.
+  void set_round_trip(std::uint64_t ns) noexcept {
+    least_batch_ = static_cast<std::uint32_t>(std::min<std::uint64_t>(ns / 64, 1U << 20U));
+  }
 
   /// Sorts a group that two cores will share. A core fetches ahead past the end of each segment, and would keep
   /// taking the neighbour's lines from the other. So a dense group is put roughly in the order of its destination.
@@ -114,6 +118,7 @@ class SegmentList {
   bool is_planned_ = false;
   bool is_posted_ = false;
   bool is_hurried_ = false;
+  std::uint32_t least_batch_ = 0;
 };
 
 }  // namespace weft::detail

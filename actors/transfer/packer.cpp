@@ -9,6 +9,8 @@ namespace {
 constexpr std::uint64_t bytes_per_pump = 256 * kib;
 constexpr std::uint64_t packed_per_turn = mib;
 constexpr std::uint64_t hurried_frame = 32 * kib;
+/// Unanswered reads that keep a short link busy.
+constexpr unsigned usual_questions = 64;
 /// The window grows while a trip takes no more than this beyond one and a half times the quickest.
 constexpr std::uint64_t tolerated_delay_ns = 10'000;
 }  // namespace
@@ -48,7 +50,10 @@ bool Packer::pump() {
 std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
   const bool is_small = transfer.is_urgent() && transfer.plan_.bytes <= small_operation;
   const bool is_paced = !is_small && router_.striper(0).is_hurried();
-  if ((is_paced && paced_ >= window_) || ((is_paced || !is_put) && asked_ - answered_ == max_packed_reads)) return 0;
+  if ((is_paced || !is_put) && !may_ask(is_paced)) {
+    has_held_back_ = true;
+    return 0;
+  }
   SegmentCursor after = transfer.cursor_;
   const SegmentRange range = after.take(is_paced ? std::min(room_, hurried_frame) : room_, room_, sizeof(PackedExtent));
   const std::uint64_t carried = is_put ? range.bytes : 0;
@@ -84,28 +89,42 @@ std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
     peer_.outbox().send(Packed{.kind = FrameKind::packed_read, .is_last = head.is_last, .is_bulk = 1},
                         Urgency::may_wait);
   }
-  if (!is_put || is_paced) on_asked(range.bytes, is_paced);
+  if (!is_put || is_paced) on_asked(range.bytes, is_put ? 0 : range.count, is_paced);
   if (!transfer.is_urgent()) peer_.loop().note_bulk(after.left() != 0);
   return range.bytes;
 }
 
-void Packer::on_asked(std::uint64_t bytes, bool is_paced) noexcept {
+bool Packer::may_ask(bool is_paced) const noexcept {
+  if ((is_paced && paced_ >= window_) || charge_ + read_charge(room_) > max_read_charge) return false;
+  if (questions_.size() < usual_questions) return true;
+  return peer_.outbox().capabilities().round_trip_ns != 0 && (is_paced || asked_bytes_ < 2 * answered_.bytes());
+}
+
+void Packer::on_asked(std::uint64_t bytes, std::size_t extents, bool is_paced) {
   const std::uint32_t now = is_paced ? static_cast<std::uint32_t>(rough_time_ns()) | 1U : 0;
-  questions_[asked_++ % max_packed_reads] = {static_cast<std::uint32_t>(bytes), now};
+  const std::uint64_t charge = read_charge(extents * sizeof(PackedExtent));
+  questions_.push_back({static_cast<std::uint32_t>(bytes), static_cast<std::uint32_t>(charge), now});
+  asked_bytes_ += bytes;
+  charge_ += charge;
   if (is_paced) ++paced_;
 }
 
 std::uint32_t Packer::on_answered() {
-  const bool was_full = asked_ - answered_ == max_packed_reads;
-  const Question question = questions_[answered_++ % max_packed_reads];
+  const Question question = questions_.front();
+  questions_.pop_front();
+  asked_bytes_ -= question.bytes;
+  charge_ -= question.charge;
+  const std::uint64_t round_trip_ns = peer_.outbox().capabilities().round_trip_ns;
+  if (round_trip_ns != 0) answered_.count(question.bytes, rough_time_ns(), round_trip_ns);
   if (question.paced_at_ns != 0) {
     --paced_;
     const std::uint32_t trip_ns = static_cast<std::uint32_t>(rough_time_ns()) - question.paced_at_ns;
     quickest_trip_ns_ = std::min(quickest_trip_ns_, trip_ns);
     const bool is_queueing = trip_ns > std::uint64_t{quickest_trip_ns_} * 3 / 2 + tolerated_delay_ns;
-    window_ = std::clamp(is_queueing ? window_ - 1 : window_ + 1, 2U, max_packed_reads / 2);
+    const auto most = std::max<std::uint64_t>(usual_questions / 2, 2 * answered_.bytes() / hurried_frame);
+    window_ = std::clamp(is_queueing ? window_ - 1 : window_ + 1, 2U, static_cast<unsigned>(most));
   }
-  if (was_full || question.paced_at_ns != 0) peer_.outbox().pump_soon();
+  if (std::exchange(has_held_back_, false) || question.paced_at_ns != 0) peer_.outbox().pump_soon();
   return question.bytes;
 }
 
@@ -136,7 +155,7 @@ void Packer::on(Transfer& transfer, const Answer& answer) {
 
 ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
   constexpr ProtocolViolation unasked = "answered a read that was not asked for";
-  if (asked_ == answered_) return unasked;
+  if (questions_.empty()) return unasked;
   const std::uint32_t asked_bytes = on_answered();
   Transfer* transfer = reading_.find(frame.id);
   if (transfer == nullptr) return nullptr;

@@ -6,6 +6,8 @@
 // answered when the peer has come that far.
 #pragma once
 
+#include <deque>
+
 #include "actors/transfer/transfer_queue.hpp"
 
 namespace weft::detail {
@@ -28,13 +30,15 @@ class Packer final : public Outbox::Source, Immovable {
   /// A read frame that has not been answered. Answers come in order.
   struct Question {
     std::uint32_t bytes;
+    std::uint32_t charge;
     std::uint32_t paced_at_ns;  ///< 0 unless it counts against the window.
   };
 
   bool pump() override;
   /// Returns how many bytes of the transfer the frame covers, or 0 if it has to wait.
   std::uint64_t send_frame(Transfer& transfer, bool is_put);
-  void on_asked(std::uint64_t bytes, bool is_paced) noexcept;
+  [[nodiscard]] bool may_ask(bool is_paced) const noexcept;
+  void on_asked(std::uint64_t bytes, std::size_t extents, bool is_paced);
   /// Returns how many bytes were asked for.
   std::uint32_t on_answered();
   void forget(Transfer& transfer) noexcept;
@@ -45,9 +49,11 @@ class Packer final : public Outbox::Source, Immovable {
   TransferQueue puts_;
   TransferQueue reads_;
   IdTable<Transfer> reading_;
-  std::array<Question, max_packed_reads> questions_{};
-  unsigned asked_ = 0;
-  unsigned answered_ = 0;
+  std::deque<Question, PoolAllocator<Question>> questions_;
+  std::uint64_t asked_bytes_ = 0;  // These two are sums over `questions_`.
+  std::uint64_t charge_ = 0;
+  RoundTripVolume answered_;
+  bool has_held_back_ = false;  // A frame waits for an answer.
   unsigned paced_ = 0;
   unsigned window_ = 2;
   std::uint32_t quickest_trip_ns_ = UINT32_MAX;

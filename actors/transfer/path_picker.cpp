@@ -21,13 +21,24 @@ double rate_of(const PathPicker::Load& load) { return load.recent_ns > 0 ? load.
 
 }  // namespace
 
+std::uint64_t PathPicker::long_window(std::size_t path, const Demand& demand) const noexcept {
+  const std::uint64_t volume = loads_[path].volume.bytes();
+  return std::min(volume + (demand.is_hurried ? volume / 2 : volume), lane_.long_path_window);
+}
+
+bool PathPicker::has_room(std::size_t path, const Demand& demand) const noexcept {
+  const Load& load = loads_[path];
+  if (load.chunks < lane_.long_path_depth && load.bytes < long_window(path, demand)) return true;
+  return load.chunks < lane_.path_depth && load.bytes < window(path, demand);
+}
+
 std::uint64_t PathPicker::window(std::size_t path, const Demand& demand) const noexcept {
   const Load& load = loads_[path];
   const double worth =
       rate_of(load) * (demand.is_hurried ? 1.5 * load.quickest_ns : std::max(horizon_ns, 4 * load.quickest_ns));
   const std::uint64_t least = demand.is_hurried ? lane_.hurried_chunk : lane_.paths[path].min_chunk;
   const auto most = static_cast<double>(lane_.path_window);
-  return std::max(static_cast<std::uint64_t>(std::min(worth, most)), 2 * least);
+  return std::max({static_cast<std::uint64_t>(std::min(worth, most)), 2 * least, long_window(path, demand)});
 }
 
 std::uint64_t PathPicker::chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept {
@@ -94,7 +105,7 @@ std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
     all_bytes += static_cast<double>(load.bytes);
     all_rate += rate;
     soonest_ns = std::min(soonest_ns, done_ns);
-    if (load.chunks >= lane_.path_depth || load.bytes >= window(path, demand) || done_ns >= choice_ns) continue;
+    if (!has_room(path, demand) || done_ns >= choice_ns) continue;
     choice = {path, size};
     choice_ns = done_ns;
   }
@@ -125,6 +136,11 @@ void PathPicker::on_end(std::uint32_t path, std::optional<std::uint32_t> finishe
   load.recent_bytes = load.recent_bytes * decay + static_cast<double>(bytes);
   load.recent_ns = load.recent_ns * decay + std::max(busy_ns, 1.0);
   load.quickest_ns = load.quickest_ns > 0 ? std::min(load.quickest_ns, whole_ns) : whole_ns;
+  if (const auto trip_ns = static_cast<std::uint64_t>(load.quickest_ns); trip_ns >= long_round_trip_ns) {
+    load.volume.count(bytes, static_cast<std::uint64_t>(now.time_since_epoch() / std::chrono::nanoseconds{1}), trip_ns);
+  } else {
+    load.volume = {};
+  }
 }
 
 void PathPicker::on_change() {

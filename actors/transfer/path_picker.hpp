@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "actors/wire/round_trip_volume.hpp"
 #include "transports/api/capabilities.hpp"
 
 namespace weft::detail {
@@ -44,6 +45,7 @@ class PathPicker {
     double recent_ns = 0;
     double quickest_ns = 0;
     TimePoint last_done;
+    RoundTripVolume volume;  ///< Only on a long path.
 
     void forget_rate() noexcept { recent_bytes = recent_ns = quickest_ns = 0; }
   };
@@ -66,6 +68,8 @@ class PathPicker {
 
  private:
   [[nodiscard]] std::optional<Pick> pick_round_robin(const Demand& demand) const noexcept;
+  [[nodiscard]] std::uint64_t long_window(std::size_t path, const Demand& demand) const noexcept;
+  [[nodiscard]] bool has_room(std::size_t path, const Demand& demand) const noexcept;
   [[nodiscard]] std::uint64_t window(std::size_t path, const Demand& demand) const noexcept;
   [[nodiscard]] std::uint64_t chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept;
 

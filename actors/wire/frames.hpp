@@ -175,7 +175,11 @@ struct Credit {
   std::uint32_t messages = 0;
   std::uint64_t bytes = 0;
   std::uint64_t note_bytes = 0;
+  std::uint64_t further_bytes = 0;  ///< New credit, which a long link calls for.
 };
+
+/// The most that the credit for eager payload grows to.
+inline constexpr std::uint64_t max_grown_credit = 64 * mib;
 
 /// A message credit stands for this much of the receiver's memory.
 inline constexpr std::uint64_t bytes_per_message_credit = 768;
@@ -228,8 +232,9 @@ struct PackedData {
   std::uint64_t id = 0;
 };
 
-/// The most packed reads that a peer may have unanswered.
-inline constexpr unsigned max_packed_reads = 64;
+/// How much of the target's memory a packed read takes while it waits, and the most that a peer's may take together.
+constexpr std::uint64_t read_charge(std::uint64_t extent_bytes) noexcept { return 256 + extent_bytes; }
+inline constexpr std::uint64_t max_read_charge = 8 * mib;
 
 /// The most requests of other kinds that a peer may have waiting here, or whose replies it may leave unread.
 inline constexpr std::size_t max_unanswered = std::size_t{1} << 23U;

@@ -40,6 +40,7 @@ struct Config {
   RendezvousChoice rendezvous_protocol{};
   PackingChoice packing{};
   std::uint64_t eager_credit{};
+  bool may_grow_eager_credit{};
   std::uint64_t max_unexpected{};
   std::uint64_t max_allocated_message{};
 

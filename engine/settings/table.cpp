@@ -120,8 +120,12 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
        "How a rendezvous moves its data. Set it on both sides.");
   read("WEFT_PACKING", config.packing, "auto", packings,
        "Whether puts and reads are packed into frames and unpacked by the target.");
-  read("WEFT_EAGER_CREDIT", config.eager_credit, "4 MiB", SizeValue{0, 1 << 30},
-       "Unexpected eager payload that each peer may have waiting here.");
+  std::optional<std::uint64_t> eager_credit;
+  read("WEFT_EAGER_CREDIT", eager_credit, "auto", OrAuto<SizeValue>{{0, 1 << 30}},
+       "Unexpected eager payload that each peer may have waiting here. auto is 4 MiB, and grows to at most 64 MiB "
+       "with a stream over a long link.");
+  config.eager_credit = eager_credit.value_or(4 << 20);
+  config.may_grow_eager_credit = !eager_credit;
   read("WEFT_MAX_UNEXPECTED", config.max_unexpected, "131072", CountValue{16, 1 << 24},
        "Unexpected messages that each peer may have waiting here. Past it, that sender waits.");
   read("WEFT_MAX_ALLOCATED_MESSAGE", config.max_allocated_message, "1 GiB", SizeValue{},

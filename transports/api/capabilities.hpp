@@ -89,9 +89,14 @@ struct Path {
   unsigned put_ranks = 0;  ///< The paths of its rail with a rank below this serve puts too, and the rest only reads.
 };
 
+/// From this round trip on, a link is long: what is in flight on it follows its measured rate.
+inline constexpr std::uint64_t long_round_trip_ns = 1'000'000;
+
 struct Capabilities {
   std::string name;
   double latency_ns = 0;  ///< Of a small frame, one way.
+  /// The quickest so far if the link is long, and otherwise 0. It falls without a call of `on_change`.
+  std::uint64_t round_trip_ns = 0;
 
   std::string frame_route;      ///< What moving bytes in frames is called.
   std::string immediate_route;  ///< What `copy_now`, `atomic_now` or `post_atomic` are called, if the lane has them.
@@ -118,6 +123,9 @@ struct Capabilities {
   std::uint64_t max_chunk = 0;
   unsigned path_depth = 0;        ///< Chunks in flight on one path.
   std::uint64_t path_window = 0;  ///< Bytes in flight that keep one path busy.
+  /// A long path may have this many chunks and bytes in flight instead, if its rate calls for them.
+  unsigned long_path_depth = 0;
+  std::uint64_t long_path_window = 0;
   /// While the loop is hurried, chunks have this size and few are in flight. 0 if that would help nothing.
   std::uint64_t hurried_chunk = 0;
 

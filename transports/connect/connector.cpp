@@ -91,8 +91,10 @@ Coroutine Connector::run() {
   HandshakeSocket& channel = *channel_;
 
   Authenticator::Request asking = authenticator_.open();
+  Clock::time_point asked_at = Clock::now();
   channel.send(asking.opening);
   co_await channel.next();
+  Clock::duration round_trip = Clock::now() - asked_at;
   Authenticator::Agreement agreement = authenticator_.follow(std::move(asking), take_answer<Terms>(channel));
   co_await channel.secure(std::move(agreement.session));
 
@@ -101,8 +103,10 @@ Coroutine Connector::run() {
     hello.from = Address::local_of(channel.socket());
     hello.to = Address::peer_of(channel.socket());
   }
+  asked_at = Clock::now();
   channel.send(hello);
   co_await channel.next();
+  round_trip = std::min(round_trip, Clock::now() - asked_at);
   const auto welcome = take_answer<Welcome>(channel);
   if (expected_) check_identity(*expected_, welcome);
 
@@ -117,7 +121,8 @@ Coroutine Connector::run() {
   }
   negotiator.check();
 
-  tcp::LaneSetup tcp{.token = welcome.token};
+  tcp::LaneSetup tcp{.token = welcome.token,
+                     .round_trip_ns = static_cast<std::uint64_t>(round_trip / std::chrono::nanoseconds{1})};
   if (negotiator.needs_tcp_lane()) {
     tcp.dialer =
         std::make_unique<tcp::Dialer>(environment_, welcome.token, join_key(channel.session()),
@@ -125,7 +130,7 @@ Coroutine Connector::run() {
     tcp.paths = co_await tcp.dialer->dial_first_rail();
   }
 
-  channel.send(Done{});
+  channel.send(Done{tcp.round_trip_ns});
   co_await channel.next();
   take_answer<Ready>(channel);
   connection_ = negotiator.conclude(address_, welcome.worker, agreement.terms.proof);

@@ -75,7 +75,7 @@ struct TransportStep {
 /// The connecting side has no more transports to negotiate.
 struct Done {
   static constexpr std::uint16_t type = 4;
-  std::uint64_t unused = 0;
+  std::uint64_t round_trip_ns = 0;  ///< The quickest of the handshake.
 };
 
 struct Ready {

@@ -74,7 +74,7 @@ Coroutine ServerHandshake::run() {
     has_local_steps_ = negotiator.has_local_steps();
     co_await channel_.next();
   }
-  take_answer<Done>(channel_);
+  tcp_.round_trip_ns = take_answer<Done>(channel_).round_trip_ns;
   negotiator.check();
 
   // The handshake takes its slot this late, so that clients which stall cannot use the limit up.

@@ -203,6 +203,7 @@ void TransportNegotiator::add_tcp_lane(Connection& connection, tcp::LaneSetup se
   WEFT_ASSERT(needs_tcp_lane());
   setup.message_socket = std::move(first.socket);
   if (encrypts_tcp()) setup.session = std::move(first.session);
+  if (is_direct_) setup.round_trip_ns = 0;  // Any delay was that of a busy host.
   std::unique_ptr<Lane> tcp = tcp::make_lane(environment_, std::move(setup));
   connection.lanes.insert(connection.lanes.begin(), frame_carrier_ != nullptr
                                                         ? frame_carrier_->negotiation->make_lane(std::move(tcp))

@@ -8,8 +8,8 @@
 
 namespace weft::detail::tcp {
 namespace {
-/// The most answers that may wait to be sent. A peer that keeps to `path_depth` causes far fewer.
-constexpr std::size_t most_queued = std::size_t{64} * path_depth;
+/// The most answers that may wait to be sent. A peer that keeps to `long_path_depth` causes far fewer.
+constexpr std::size_t most_queued = std::size_t{4} * long_path_depth;
 constexpr ProtocolViolation answers_unread = "goes on asking, and has left more answers unread than the limit";
 
 std::unique_ptr<Stream> stream_over(EventLoop& loop, SecuredSocket link, Callback on_ready) {
@@ -226,6 +226,7 @@ void PathSocket::complete_oldest(Refusal refusal) {
     return fail_for_violation("answered a read without its data");
   chunks_.pop_front();
   chunk.refusal = refusal;
+  if (chunk.lane_state == Sender::emptied) return owner_.on_chunk(chunk, ChunkStatus::dropped);
   owner_.on_chunk(chunk, refusal == Refusal::none ? ChunkStatus::done : ChunkStatus::refused);
 }
 

@@ -10,8 +10,9 @@ namespace weft::detail::tcp {
 
 inline constexpr std::size_t max_frame = 136 * kib;
 inline constexpr std::uint64_t max_chunk = 64 * mib;
-/// Chunks that one end may have in flight on one socket.
+/// Chunks that one end may have in flight on one socket, and on one of a long link.
 inline constexpr unsigned path_depth = 64;
+inline constexpr unsigned long_path_depth = 1024;
 /// More than a jumbo frame holds, and less than TCP sends before its first acknowledgement.
 inline constexpr std::size_t probe_size = 12 * kib;
 

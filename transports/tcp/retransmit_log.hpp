@@ -30,9 +30,10 @@ class RetransmitLog {
   [[nodiscard]] bool is_acknowledged() const noexcept { return pages_.empty(); }
 
   /// Whether more frames have to wait for the peer's acknowledgement.
-  [[nodiscard]] bool is_full() const noexcept { return pages_.size() >= most_pages; }
+  [[nodiscard]] bool is_full() const noexcept { return kept() + max_frame > most_kept; }
   /// The lane's control records are added even to a full log. Only a peer that provokes them without end overfills it.
-  [[nodiscard]] bool is_overfull() const noexcept { return pages_.size() > most_pages + 8; }
+  [[nodiscard]] bool is_overfull() const noexcept { return kept() > most_kept + 2 * mib; }
+  [[nodiscard]] std::uint32_t next_number() const noexcept { return next_number_; }
   [[nodiscard]] bool has_made(std::uint32_t count) const noexcept { return !is_before(next_number_, count); }
 
   void gather_unsent(PoolVector<iovec>& pieces, std::uint64_t room) const {
@@ -60,7 +61,7 @@ class RetransmitLog {
 
  private:
   static constexpr std::size_t page_size = 256 * kib;
-  static constexpr std::size_t most_pages = 64 * mib / page_size;
+  static constexpr std::uint64_t most_kept = 64 * mib;
   static_assert(sizeof(Record) + max_frame <= page_size);
 
   struct Page {
@@ -69,6 +70,8 @@ class RetransmitLog {
     std::size_t used;
     std::uint32_t end_number;
   };
+
+  [[nodiscard]] std::uint64_t kept() const noexcept { return pages_.empty() ? 0 : written_ - pages_.front().start; }
 
   PoolVector<Page> pages_;
   std::uint64_t written_ = 0;

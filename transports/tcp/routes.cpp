@@ -30,6 +30,8 @@ Capabilities describe() {
           .max_chunk = mib,
           .path_depth = path_depth,
           .path_window = 4 * mib,
+          .long_path_depth = long_path_depth,
+          .long_path_window = 256 * mib,
           .hurried_chunk = 128 * kib,
           .paths = {},
           .routes = {},

@@ -36,6 +36,7 @@ void Sender::add(Chunk& chunk) {
   });
   record.chunk = &chunk;
   chunk.lane_mark = 1;
+  chunk.lane_state = 0;
 }
 
 void Sender::add(const Handle& key, std::span<const iovec> payload, std::uint32_t bytes) {
@@ -47,9 +48,15 @@ void Sender::add(const Handle& key, std::span<const iovec> payload, std::uint32_
   record.pieces.push_back({&record.trailer, sizeof record.trailer});
 }
 
-void Sender::detach(const Chunk& chunk) {
+void Sender::detach(Chunk& chunk) {
   for (Outgoing& record : queue_) {
-    if (record.chunk == &chunk) replace_payload(record, true);
+    if (record.chunk != &chunk) continue;
+    if (record.is_begun) return replace_payload(record, true);
+    // An empty write keeps its place among the answers.
+    put_bytes(record.head.data(), bytes_of(Record{.type = Record::Type::write}));
+    record.pieces.assign(1, {record.head.data(), sizeof(Record) + sizeof(Handle)});
+    chunk.lane_state = emptied;
+    return;
   }
 }
 

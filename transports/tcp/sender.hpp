@@ -24,6 +24,8 @@ struct Outgoing final : Link<Outgoing>, Pooled {
 class Sender : Immovable {
  public:
   enum class Result : std::uint8_t { idle, drained, blocked, failed };
+  /// The `lane_state` of a write that is sent without its bytes.
+  static constexpr std::uint8_t emptied = 1;
 
   Sender(Stream& stream, KeyTable& keys) noexcept : stream_(stream), keys_(keys) {}
   ~Sender() { queue_.clear_and_dispose(std::default_delete<Outgoing>{}); }
@@ -35,8 +37,8 @@ class Sender : Immovable {
   void add(Chunk& chunk);
   /// Queues the answer to a read: `bytes` in `payload`, which lie behind `key`.
   void add(const Handle& key, std::span<const iovec> payload, std::uint32_t bytes);
-  /// Copies what is still to be sent of a write, so that its source is free.
-  void detach(const Chunk& chunk);
+  /// Frees the source of a write. The rest of one that has begun is copied, and any other is `emptied`.
+  void detach(Chunk& chunk);
   /// Drops every reference to a chunk. If the socket `goes_on`, a record that is partly sent is finished from a copy.
   void disown_chunks(bool goes_on);
 

@@ -21,6 +21,8 @@ constexpr auto burst_gap = 20us;
 /// A chunk of this size is worth a system call of its own.
 constexpr std::uint64_t least_sent_alone = 256 * kib;
 constexpr auto longest_linger = 1s;
+/// A handshake that was slower than this has more likely met a busy peer than so long a link.
+constexpr std::uint64_t longest_round_trip_ns = 500'000'000;
 
 class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepAlive::Owner {
  public:
@@ -31,6 +33,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
         is_encrypted_(setup.session != nullptr),
         dialer_(std::move(setup.dialer)) {
     capabilities_ = describe();
+    set_round_trip(std::min(setup.round_trip_ns, longest_round_trip_ns));
     const std::uint64_t min_chunk = setup.paths.empty() ? 128 * kib : setup.paths.front().join.role.min_chunk;
     install({{{0, 0}, {min_chunk, 0, 0, 1}}, {std::move(setup.message_socket), std::move(setup.session)}});
     for (JoinedSocket& path : setup.paths) install(std::move(path));
@@ -116,6 +119,12 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     List<Chunk> chunks;
   };
 
+  /// On a long link, one numbered record at a time is timed until its acknowledgement.
+  struct TimedRecord {
+    std::uint32_t number;
+    Clock::time_point made_at;
+  };
+
   [[nodiscard]] bool is_up(std::uint32_t index) const noexcept { return index < slots_.size() && slots_[index].socket; }
 
   [[nodiscard]] bool is_proven(std::size_t index) const noexcept {
@@ -136,8 +145,11 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   std::byte* append(Record::Type type, std::size_t size) {
     unacknowledged_bytes_ = 0;
     arm_watchdog();
+    if (capabilities_.round_trip_ns != 0 && !timed_) timed_ = {log_.next_number(), Clock::now()};
     return log_.append(type, size, received_);
   }
+
+  void set_round_trip(std::uint64_t ns) noexcept { capabilities_.round_trip_ns = ns >= long_round_trip_ns ? ns : 0; }
 
   void send_control(Record::Type type, const SocketId& id) {
     put_bytes(append(type, sizeof id), bytes_of(id));
@@ -169,6 +181,10 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   void on_acknowledged(std::uint32_t count) override {
     if (!log_.has_made(count)) return fail(error_for("acknowledged records that were never sent"));
     log_.acknowledge(count);
+    if (!timed_ || !is_before(timed_->number, count)) return;
+    const auto trip_ns = static_cast<std::uint64_t>((Clock::now() - timed_->made_at) / 1ns);
+    set_round_trip(std::min(trip_ns, capabilities_.round_trip_ns));
+    timed_.reset();
   }
 
   std::uint32_t acknowledge() override {
@@ -480,6 +496,7 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   bool is_gathering_ = false;  // The last frame was held back to share a system call.
   std::uint64_t sent_in_turn_ = 0;
   Clock::time_point sent_at_;
+  std::optional<TimedRecord> timed_;
 
   std::vector<Slot> slots_;
   std::vector<UnfencedWrites> unfenced_;

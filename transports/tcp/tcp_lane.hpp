@@ -15,6 +15,7 @@ struct LaneSetup {
   std::vector<JoinedSocket> paths{};
   std::unique_ptr<Dialer> dialer{};               ///< On the connecting side.
   std::shared_ptr<JoinRegistry> join_registry{};  ///< On the listening side.
+  std::uint64_t round_trip_ns = 0;                ///< As the handshake has found it.
 };
 
 std::unique_ptr<Lane> make_lane(const Environment& environment, LaneSetup setup);
