@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <atomic>
 
 namespace weft::test {
 namespace {
@@ -99,6 +100,44 @@ TEST(Rails, AnAdvertisedAddressThatDoesNotAnswerHoldsNothingUp) {
     // Waiting out either of these would run into the test's deadline.
     const Settings patient{{"connect_timeout", "1h"}, {"path_timeout", "1h"}};
     EXPECT_THAT(rails_of_a_read(network, far, 2, patient, patient), ElementsAre("rail0"));
+  });
+}
+
+/// Gives the far end of link 1 an address on no subnet of this host's.
+void move_off_the_subnet(const FarHost& far) {
+  far.ip("address del 10.77.1.2/24 dev rail1");
+  far.ip("address add 10.88.0.2/24 dev rail1");
+  far.ip("route add 10.77.1.0/24 dev rail1");
+}
+
+TEST(Rails, OneThatOnlyARouteLeadsToCarriesAStripedRead) {
+  on_private_network([](const Network& network) {
+    const FarHost far{network, 2};
+    move_off_the_subnet(far);
+    network.ip("route add 10.88.0.0/24 via 10.88.0.2 dev rail1 onlink");
+    EXPECT_THAT(rails_of_a_read(network, far, 2, {}, {}), ElementsAre("rail0", "rail1"));
+  });
+}
+
+TEST(Rails, TheLogSaysWhyOneIsNotUsed) {
+  on_private_network([](const Network& network) {
+    const FarHost far{network, 2};
+    move_off_the_subnet(far);
+    const auto expect_logged = [&](const std::string& words) {
+      std::atomic<bool> was_logged = false;
+      Side side{{{"connect_timeout", "4s"}}, Mode::threaded};
+      side.context.on_log([&](LogLevel /*level*/, std::string_view line) {
+        if (line.find("10.88.0.2") != std::string::npos && line.find(words) != std::string::npos) was_logged = true;
+      });
+      ASSERT_TRUE(far.connect(side, {}));
+      EXPECT_TRUE(comes_true([&] { return was_logged.load(); })) << words;
+    };
+    expect_logged("this host has no route to it");
+    network.ip("route add default via 10.77.0.2");
+    expect_logged("its route leads over rail0, which is a rail already");
+    network.ip("route add 10.88.0.0/24 dev rail1");
+    far.ip("route replace blackhole 10.77.1.0/24");
+    expect_logged("stays unused until it answers");
   });
 }
 

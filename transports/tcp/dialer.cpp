@@ -89,6 +89,11 @@ void Dialer::Target::on_end(const Error& failure) {
   const Environment& environment = dialer.environment_;
   log(environment.config, LogLevel::debug, "socket ", join.socket.index, " to ",
       dialer.plan_.rails[join.role.rail].address.text(), " will be dialled again: ", failure.message());
+  if (Rail& rail = dialer.plan_.rails[join.role.rail];
+      !dialer.has_answered_[join.role.rail] && !std::exchange(rail.was_logged, true)) {
+    log_trouble(environment.config, "the rail ", rail.interface, " to ", rail.address.text(),
+                " stays unused until it answers. Check the routes and firewalls, both ways: ", failure.message());
+  }
   const std::chrono::nanoseconds pause = backoff.on_failure(Clock::now());
   environment.loop.set(timer, pause);
   dialer.try_spare(join.role.rail, pause);

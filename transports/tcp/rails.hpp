@@ -10,6 +10,7 @@ struct Rail {
   std::string interface;
   Address address;  ///< The peer's.
   RailHints hints;
+  bool was_logged = false;  ///< As one that does not answer.
 };
 
 struct RailPlan {
