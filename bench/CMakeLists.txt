@@ -35,6 +35,10 @@ add_executable(weft_encrypted_bench encrypted/main.cpp encrypted/openssl_stream.
 target_link_libraries(weft_encrypted_bench PRIVATE weft_bench_support weft::weft OpenSSL::SSL)
 weft_in_one_batch(weft_encrypted_bench)
 
+add_executable(weft_link_bench link/main.cpp link/relay.cpp)
+target_link_libraries(weft_link_bench PRIVATE weft_bench_support weft::weft)
+weft_in_one_batch(weft_link_bench)
+
 file(GLOB limits_sources CONFIGURE_DEPENDS limits/*.cpp)
 add_executable(weft_limits ${limits_sources})
 target_link_libraries(weft_limits PRIVATE weft_bench_support benchmark::benchmark)

@@ -27,7 +27,7 @@ class SimulatedPaths {
         const std::chrono::nanoseconds takes{
             static_cast<std::int64_t>(static_cast<double>(pick->bytes) / rates_[pick->path])};
         free_at_[pick->path] = std::max(free_at_[pick->path], now_) + takes;
-        in_flight.emplace(free_at_[pick->path], std::pair{*pick, now_});
+        in_flight.emplace(free_at_[pick->path] + round_trip, std::pair{*pick, now_});
         picker_.on_start(pick->path, pick->bytes);
         smallest_chunk = std::min(smallest_chunk, pick->bytes);
         left -= pick->bytes;
@@ -45,6 +45,7 @@ class SimulatedPaths {
 
   void set_rate(std::size_t path, double rate) { rates_[path] = rate; }
 
+  std::chrono::nanoseconds round_trip{};
   std::uint64_t smallest_chunk = UINT64_MAX;
 
  private:
@@ -53,6 +54,8 @@ class SimulatedPaths {
     lane.max_chunk = 8 * min_chunk;
     lane.path_depth = 64;
     lane.path_window = 4 * lane.max_chunk;
+    lane.long_path_depth = 1024;
+    lane.long_path_window = 256 * lane.max_chunk;
     lane.paths.resize(paths, {"", "", 0, min_chunk, true});
     return lane;
   }
@@ -68,6 +71,15 @@ TEST(PathPicker, ReachesTheSumOfEqualAndUnequalPathsOnTheFirstTransfer) {
   for (const std::vector<double>& rates :
        {std::vector{1.0, 1.0}, {1.0, 0.25}, {0.002, 0.008}, {10.0, 10.0, 1.0, 0.1}}) {
     EXPECT_GT(SimulatedPaths{rates}.run(128U << 20U), 0.9) << "with a last path of " << rates.back() << " GB/s";
+  }
+}
+
+TEST(PathPicker, FillsEqualAndUnequalPathsWithALongRoundTrip) {
+  for (const std::vector<double>& rates : {std::vector{0.6, 0.6}, {2.0, 0.2}, {1.25}}) {
+    SimulatedPaths paths{rates};
+    paths.round_trip = std::chrono::milliseconds{50};
+    paths.run(1U << 30U);
+    EXPECT_GT(paths.run(std::uint64_t{4} << 30U), 0.9) << "with a last path of " << rates.back() << " GB/s";
   }
 }
 

@@ -107,6 +107,24 @@ TEST_F(EagerReceive, ReturnsCreditAtOnceToASenderThatHasRunOut) {
   EXPECT_STREQ(arrive(small), "sent more unexpected messages than WEFT_MAX_UNEXPECTED allows");
 }
 
+TEST_F(EagerReceive, GrowsItsCreditOnlyOnALongLinkAndUnlessThatIsSet) {
+  const auto growth_in_a_stream = [&] {
+    std::uint64_t growth = 0;
+    for (std::uint64_t received = 0; received < 2 * byte_credit; received += 8) {
+      arrive(small);
+      post().get();
+      if (!lane.sent.empty()) growth += lane.take<Credit>().further_bytes;
+    }
+    return growth;
+  };
+  EXPECT_EQ(growth_in_a_stream(), 0U);
+  lane.set_round_trip(std::chrono::years{100});
+  config.may_grow_eager_credit = false;
+  EXPECT_EQ(growth_in_a_stream(), 0U);
+  config.may_grow_eager_credit = true;
+  EXPECT_EQ(growth_in_a_stream(), 3 * byte_credit);
+}
+
 TEST_F(EagerReceive, LosesItsPeerWhilePosted) {
   Future<Message> received = post();
   lose_peer();

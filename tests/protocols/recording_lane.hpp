@@ -69,6 +69,7 @@ class RecordingLane final : public Lane, public FrameChannel, public DirectAcces
     return frame;
   }
   void set_path_up(std::size_t path, bool is_up) { capabilities_.paths.at(path).is_up = is_up; }
+  void set_round_trip(std::chrono::nanoseconds time) { capabilities_.round_trip_ns = time.count(); }
 
   std::deque<Buffer> sent;
   Buffer tail;

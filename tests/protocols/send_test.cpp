@@ -85,6 +85,23 @@ TEST_F(EagerSend, IsOnlyAnnouncedWithoutByteCredit) {
   EXPECT_EQ(lane.take<ReadyToSend>().has_payload, 0);
 }
 
+TEST_F(EagerSend, OnALongLinkWaitsSomeRoundTripsForByteCredit) {
+  constexpr std::chrono::milliseconds round_trip{50};
+  lane.set_round_trip(round_trip);
+  for (std::uint64_t spent = 0; spent < byte_credit; spent += kib) send(kib).get();
+  Future<void> first = send(kib), second = send(kib);
+  const Future<void> third = send(8);
+  wait(2 * round_trip);
+  EXPECT_EQ(queue.on(Credit{.bytes = kib, .further_bytes = kib}), nullptr);
+  turn();
+  EXPECT_TRUE(succeeded(first) && succeeded(second));
+  lane.sent.clear();
+  wait(2 * round_trip);
+  EXPECT_TRUE(lane.sent.empty());
+  wait(2 * round_trip);
+  EXPECT_EQ(lane.take<ReadyToSend>().has_payload, 0);
+}
+
 TEST_F(EagerSend, RejectsCreditThatWasNotSpent) {
   send(8).get();
   EXPECT_NE(queue.on(Credit{.messages = 2}), nullptr);

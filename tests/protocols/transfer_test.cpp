@@ -128,6 +128,18 @@ TEST_F(Packing, LandsTheAnswersOfAReadInOrder) {
   EXPECT_STREQ(router.packer().on(PackedData{.id = id}, {}), "answered a read that was not asked for");
 }
 
+TEST_F(Packing, OnALongLinkDoublesItsReadsWithEachRoundTrip) {
+  lane.set_round_trip(std::chrono::years{100});
+  std::vector<Future<void>> reads(1000);
+  std::ranges::generate(reads, [&] { return read(8); });
+  for (const std::size_t in_flight : {64U, 128U, 384U}) {
+    turn();
+    ASSERT_EQ(lane.sent.size(), in_flight);
+    while (!lane.sent.empty())
+      router.packer().on(PackedData{.id = lane.take<Packed>(FrameKind::packed_read).id}, filled(8, 'a'));
+  }
+}
+
 TEST_F(Packing, AbortedBeforeItsFirstFrameSettlesAtOnce) {
   lane.has_room = false;
   start(Direction::write, 8);
