@@ -114,6 +114,12 @@ ProtocolViolation Inbox::on(const NotePart& frame, Bytes part) {
   return nullptr;
 }
 
+ProtocolViolation Inbox::on_whole_note(Bytes note) {
+  if (const ProtocolViolation violation = charge(note_credit_, note_charge(note.size()))) return violation;
+  offer(keep(Space::note, 0, note.size(), 0, Block{note}));
+  return nullptr;
+}
+
 Block Inbox::copy_out(Bytes bytes) const {
   Block copy{bytes.size()};
   copy_message(copy.data(), bytes, {.claims_source = peer_.has_shared_frames});

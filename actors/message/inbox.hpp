@@ -77,6 +77,7 @@ class Inbox : Immovable {
   ProtocolViolation on(const EagerMessage& message);
   ProtocolViolation on(const ReadyToSend& frame, Bytes rest);
   ProtocolViolation on(const NotePart& frame, Bytes part);
+  ProtocolViolation on_whole_note(Bytes note);
   void on(const Sent& frame);
   void on(const Withdraw& frame);
 

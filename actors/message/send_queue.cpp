@@ -52,6 +52,22 @@ bool SendQueue::try_send_note(Bytes note, std::optional<std::uint64_t>& mark) {
   return true;
 }
 
+bool SendQueue::try_spend_on_early_note(std::size_t size) noexcept {
+  const std::uint64_t charge = note_charge(size);
+  if (!notes_.empty() || message_credit_ <= all_messages_ / 2 || note_credit_ < charge + all_note_bytes_ / 2)
+    return false;
+  --message_credit_;
+  note_credit_ -= charge;
+  return true;
+}
+
+void SendQueue::refund_early_note(std::size_t size) {
+  // A peer that has returned this credit too gains nothing by it.
+  message_credit_ = std::min(message_credit_ + 1, all_messages_);
+  note_credit_ = std::min(note_credit_ + note_charge(size), all_note_bytes_);
+  if (!queue_.empty() || !notes_.empty()) peer_.outbox().pump_soon();
+}
+
 bool SendQueue::pump() {
   bool has_more = false;
   for (List<Entry>* queue : {&queue_, &notes_}) {

@@ -98,6 +98,10 @@ class SendQueue final : Outbox::Source, Immovable {
   }
   /// A note that takes several frames gets no mark, since its later parts may wait in the outbox.
   bool try_send_note(Bytes note, std::optional<std::uint64_t>& mark);
+  /// Spends the credit of a note that goes as an early signal, unless that would keep others waiting.
+  bool try_spend_on_early_note(std::size_t size) noexcept;
+  /// Takes that credit back once the peer has declined the note.
+  void refund_early_note(std::size_t size);
 
   [[nodiscard]] bool has_message_credit(std::size_t header_size) const noexcept {
     return message_credit_ >= message_charge(header_size, all_messages_);

@@ -30,8 +30,8 @@ class PeerServices : public HandleCount {
   const Config& config;
   const ContextId context;  ///< The peer's.
   const std::string name;
-  const bool has_shared_frames;  ///< As in `Capabilities`.
-  const bool is_trusted;         ///< `Capabilities::is_peer_trusted`.
+  const bool has_shared_frames;             ///< As in `Capabilities`.
+  const bool is_trusted;                    ///< `Capabilities::is_peer_trusted`.
   const std::uint64_t first_round_trip_ns;  ///< `Capabilities::round_trip_ns` when the connection was made.
 
   // The rest may be used only on the worker.

@@ -24,7 +24,10 @@ ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
     copier.finish();
     if (frame.is_streaming != 0) finish_streaming();
   }
-  if (refusal != Refusal::none) refused_put_ = frame.id;
+  if (refusal != Refusal::none) {
+    refused_put_ = frame.id;
+    ++refused_frames_;
+  }
   if (frame.is_last != 0 || refusal != Refusal::none) {
     peer_.outbox().send(Answer{.refusal = refusal, .is_final = frame.is_last, .id = frame.id});
   }
@@ -33,7 +36,8 @@ ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
 
 ProtocolViolation MemoryServer::read(const Packed& frame, Bytes extents) {
   if (extents.size() % sizeof(PackedExtent) != 0) return "sent a list element that is cut short";
-  if (waiting_charge_ + read_charge(extents.size()) > max_read_charge) return "has more reads unanswered than the limit";
+  if (waiting_charge_ + read_charge(extents.size()) > max_read_charge)
+    return "has more reads unanswered than the limit";
   // The extents are copied first, so that the peer cannot change them between the check and the use.
   auto request = std::make_unique<WaitingRead>(WaitingRead{{}, {}, frame, 0, Block{extents}});
   if (peer_.has_shared_frames) claim_lines(extents);

@@ -17,6 +17,8 @@ class MemoryServer final : public Outbox::Source, Immovable {
     return frame.kind == FrameKind::packed_put ? put(frame, rest) : read(frame, rest);
   }
   ProtocolViolation on(const Atomic& frame);
+  /// How many frames of packed puts it has refused.
+  [[nodiscard]] std::uint64_t refused_frames() const noexcept { return refused_frames_; }
 
  private:
   struct WaitingRead : Link<WaitingRead>, Pooled {
@@ -34,6 +36,7 @@ class MemoryServer final : public Outbox::Source, Immovable {
   GpuServer& gpu_server_;
   List<WaitingRead> waiting_;
   std::uint64_t waiting_charge_ = 0;
+  std::uint64_t refused_frames_ = 0;
   std::uint64_t refused_put_ = 0;  // The id of the latest, whose counter signal must not be applied.
 };
 

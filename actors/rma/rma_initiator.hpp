@@ -78,6 +78,11 @@ class RmaInitiator : Immovable {
     --atomics_at_peer_;
   }
 
+  /// Never 0.
+  std::uint32_t next_tally() noexcept { return ++last_tally_ != 0 ? last_tally_ : ++last_tally_; }
+  /// The sum of `early_charge` over the early signals that the peer has not answered.
+  [[nodiscard]] std::uint64_t& early_charges() noexcept { return early_charges_; }
+
   /// Holds new puts back until `failed_put` leaves the fence.
   void block_puts(FailedPutFence::Entry& failed_put) noexcept {
     fence_.block(failed_put);
@@ -101,6 +106,8 @@ class RmaInitiator : Immovable {
   bool may_copy_directly_;
   /// While the peer's worker has atomics to answer, later ones go the same way, so that they keep their order.
   unsigned atomics_at_peer_ = 0;
+  std::uint32_t last_tally_ = 0;
+  std::uint64_t early_charges_ = 0;
   FailedPutFence fence_{peer_.loop()};
   InflightOps inflight_{peer_};
   EarlierFailureCheck failure_check_{peer_.loop()};

@@ -1,6 +1,7 @@
 // The states of a put or a read: fenced -> moving -> awaiting_turn -> signalling -> done. A failure goes from any of
 // them through releasing to draining: the future completes as soon as the buffers are free, and the operation stays
-// until nothing of it is in flight.
+// until nothing of it is in flight. A put's signal may go early, while it is moving. If the put is stopped then, its
+// outcome is what the peer says of that signal.
 #include "actors/rma/rma_operation.hpp"
 
 #include "actors/rma/signaller.hpp"
@@ -8,8 +9,10 @@
 
 namespace weft::detail {
 namespace {
-/// How long a stopped put waits to hear that its note, which it cannot take back, has arrived.
+/// How long a stopped put waits to hear of a signal that it cannot take back.
 constexpr std::chrono::milliseconds note_timeout{50};
+constexpr const char* signal_doubt =
+    "The outcome is unknown: its signal had been sent, and may follow all of its data.";
 }  // namespace
 
 class RmaOperation::ListTransfer final : public Pooled,
@@ -51,6 +54,11 @@ class RmaOperation::ListTransfer final : public Pooled,
 
   void stop(Errc reason) {
     if (has_failed()) return;
+    if (signaller_.is_early()) {
+      is_undecided_ = true;
+      peer_.loop().set(note_timer_, note_timeout);
+      return abort(stopped(reason, "The destination may be part written."));
+    }
     if (!signaller_.is_note() || !signaller_.is_under_way())
       return interrupt(stopped(reason, "The destination may be part written."));
     if (signaller_.must_arrive()) return peer_.loop().set(note_timer_, note_timeout);
@@ -95,30 +103,53 @@ class RmaOperation::ListTransfer final : public Pooled,
     unsettled_ = groups.size();
     if (groups.empty()) state_ = State::awaiting_turn;
     const Protocol protocol = list_.direction() == Direction::write ? Protocol::put : Protocol::read;
+    if (suits_early_signal()) tally_ = rma_.next_tally();
+    unposted_ = groups.size() + 1;
     if (groups.size() > 1) rma_.router().cork(true);
     for (std::size_t index = 0; index < groups.size(); ++index) {
       if (is_shared_by_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
       transfers_[index].start(rma_.router(), *this, plan_for(groups[index]), protocol);
+      if (tally_ != 0 && transfers_[index].left_to_stripe()) chunk_bytes_ += groups[index].bytes;
     }
     if (groups.size() > 1) rma_.router().cork(false);
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
     const std::uint64_t after_put = groups.size() == 1 && !list_.has_more() ? transfers_[0].id_if_all_sent() : 0;
     if (after_put != 0 && signaller_.is_counter() && may_signal()) signaller_.raise(after_put);
+    on_all_posted();
     advance();
   }
 
-  /// Aborts for a cause, such as a cancel, in spite of which a signal that has been sent may take effect.
-  void interrupt(const Error& cause) {
-    constexpr const char* doubt = "The outcome is unknown: its signal had been sent, and may follow all of its data.";
-    abort(signaller_.is_under_way() ? in_doubt(cause, doubt) : cause);
+  [[nodiscard]] bool suits_early_signal() const noexcept {
+    const auto is_on_hosts = [](const SegmentList::Group& group) {
+      return !group.local.is_gpu() && !group.remote.is_gpu();
+    };
+    return signaller_.is_unraised() && peer_.outbox().capabilities().has_tallies &&
+           list_.direction() == Direction::write && !list_.groups().empty() && !list_.has_more() &&
+           std::ranges::all_of(list_.groups(), is_on_hosts);
   }
+  void on_all_posted() override {
+    --unposted_;
+    try_signal_early();
+  }
+  void try_signal_early() {
+    if (tally_ == 0 || unposted_ != 0 || state_ != State::moving || !signaller_.is_unraised() || !may_signal()) return;
+    unposted_ = SIZE_MAX;  // A signal that is declined does not go early again.
+    signaller_.try_raise_early(tally_, chunk_bytes_);
+  }
+  /// Call it once every transfer has settled.
+  void end_tally() {
+    if (std::exchange(chunk_bytes_, 0) != 0) peer_.outbox().send(TallyEnd{.tally = tally_});
+  }
+
+  /// Aborts for a cause, such as a cancel, in spite of which a signal that has been sent may take effect.
+  void interrupt(const Error& cause) { abort(signaller_.is_under_way() ? in_doubt(cause, signal_doubt) : cause); }
 
   void abort(const Error& cause) {
     if (!has_failed()) {
-      const bool lacks_data = state_ <= State::moving && operation_.size_ != 0;
+      lacks_data_ = state_ <= State::moving && operation_.size_ != 0;
       fail(operation_.error(cause));
       operation_.mark_if_foreseen(cause_);
-      if (lacks_data && !peer_.has_ended()) rma_.failure_check().on_failure(number_, cause_);
+      if (!is_undecided_) decide();
       stop_everything();
     } else if (peer_.has_ended()) {
       stop_everything();
@@ -126,10 +157,27 @@ class RmaOperation::ListTransfer final : public Pooled,
     advance();
   }
 
+  /// Settles the outcome of an operation that has been aborted. One whose signal the peer has raised has succeeded.
+  /// A `doubt` replaces the cause.
+  void decide(const Error& doubt = {}) {
+    is_undecided_ = false;
+    note_timer_.cancel();
+    // A program that has cancelled the put knows of that, whatever its future goes on to say.
+    const Error failure = doubt && code_of(cause_) != Errc::cancelled ? doubt : cause_;
+    if (doubt) cause_ = doubt;
+    if (signaller_.was_raised_early()) {
+      const Error refusal = signaller_.failure();
+      cause_ = refusal ? operation_.error(refusal) : Error{};
+    } else if (lacks_data_ && !peer_.has_ended()) {
+      rma_.failure_check().on_failure(number_, failure);
+    }
+    stop_moving();
+  }
+
   void stop_everything() {
     for (Transfer& transfer : transfers_) transfer.abort();
     signaller_.stop();
-    stop_moving();
+    if (!is_undecided_) stop_moving();
     rma_.fence().remove(*this);
     const bool may_land = !signaller_.is_done() || !std::ranges::all_of(transfers_, &Transfer::is_settled);
     if (may_land && list_.direction() == Direction::write && !peer_.has_ended()) rma_.block_puts(*this);
@@ -148,6 +196,7 @@ class RmaOperation::ListTransfer final : public Pooled,
     Transfer::Plan plan = list_.plan(group);
     plan.kind = operation_.kind();
     plan.priority = priority_;
+    plan.tally = tally_;
     plan.operation_bytes = operation_.size_;
     return plan;
   }
@@ -167,17 +216,24 @@ class RmaOperation::ListTransfer final : public Pooled,
       return move_data();
     }
     state_ = State::awaiting_turn;
+    end_tally();
     advance();
   }
 
-  void on_end(const Error& cause) override { interrupt(cause); }
+  void on_end(const Error& cause) override {
+    if (is_undecided_) decide(operation_.error(in_doubt(cause, signal_doubt)));
+    interrupt(cause);
+  }
   void on_fence_passed() override { move_data(); }
   void on_note_unconfirmed() {
-    abort(operation_.or_out_of_memory([] {
-      return make_error(Errc::outcome_unknown,
-                        "stopped, and the outcome is unknown: all the data has landed and the note was sent, but the "
-                        "peer has not confirmed the note.");
-    }));
+    const Error doubt = operation_.or_out_of_memory([&] {
+      return make_error(Errc::outcome_unknown, "stopped, and the outcome is unknown: ",
+                        is_undecided_ ? "the note was sent, and may follow all of the data"
+                                      : "all the data has landed and the note was sent",
+                        ", but the peer has not confirmed the note.");
+    });
+    if (is_undecided_) decide(signaller_.is_note() ? operation_.error(doubt) : in_doubt(cause_, signal_doubt));
+    abort(doubt);
   }
   void on_earlier_failure(const Error& failure) override {
     fail(operation_.error_quoting(code_of(failure),
@@ -186,6 +242,7 @@ class RmaOperation::ListTransfer final : public Pooled,
     advance();
   }
   void on_first_to_signal() override {
+    try_signal_early();
     if (state_ == State::awaiting_turn) advance();
   }
 
@@ -195,7 +252,7 @@ class RmaOperation::ListTransfer final : public Pooled,
   }
 
   void advance() {
-    if (state_ == State::awaiting_turn && (!signaller_.is_unraised() || may_signal())) {
+    if (state_ == State::awaiting_turn && !signaller_.is_early() && (!signaller_.is_unraised() || may_signal())) {
       if (std::exchange(has_overtaken_cancel_, false) && !rma_.fence().is_open()) {
         state_ = State::fenced;
         return rma_.fence().wait(*this);
@@ -217,14 +274,17 @@ class RmaOperation::ListTransfer final : public Pooled,
   }
 
   void wind_down() {
+    while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
+    if (settled_ == transfers_.size()) end_tally();
+    if (is_undecided_ && signaller_.is_early()) return;
+    if (is_undecided_) decide();
     if (state_ == State::releasing) {
       while (released_ < transfers_.size() && !transfers_[released_].holds_buffer()) ++released_;
       if (released_ < transfers_.size()) return;
       list_.release_regions();
       state_ = State::draining;
-      rma_.inflight().fail(*this, operation_, cause_);
+      cause_ ? rma_.inflight().fail(*this, operation_, cause_) : operation_.finish_timed();
     }
-    while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
     if (signaller_.is_done() && settled_ == transfers_.size()) leave();
   }
 
@@ -250,6 +310,12 @@ class RmaOperation::ListTransfer final : public Pooled,
   std::size_t released_ = 0;
   std::size_t settled_ = 0;
   Error cause_;  // What the future fails with.
+  bool lacks_data_ = false;
+  bool is_undecided_ = false;  // It was stopped, and waits for the answer to its early signal.
+  // For an early signal.
+  std::uint32_t tally_ = 0;
+  std::uint64_t chunk_bytes_ = 0;
+  std::size_t unposted_ = 0;  // Transfers with bytes that are not yet in the lane, and one more while they start.
   Signaller signaller_;
   Timer note_timer_{Callback::to<&ListTransfer::on_note_unconfirmed>(this)};
 };

@@ -43,6 +43,46 @@ Error check_signal(const Signal& signal, const ContextId& peer) {
                     Signal::max_note_size, ".");
 }
 
+Atomic Signaller::addition(std::uint64_t after_put) const noexcept {
+  return {.is_signal = 1,
+          .key = counter()->handle,
+          .offset = Internals::counter(signal_).offset(),
+          .operand = Internals::number(signal_),
+          .expected = after_put};
+}
+
+std::size_t Signaller::early_size() const noexcept {
+  return is_counter() ? sizeof(Atomic) : Internals::note(signal_).bytes().size();
+}
+
+void Signaller::try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes) {
+  WEFT_ASSERT(state_ == State::unraised);
+  Outbox& outbox = rma_.peer().outbox();
+  const std::size_t size = early_size();
+  if (sizeof(EarlySignal) + size > outbox.capabilities().max_frame ||
+      rma_.early_charges() + early_charge(size) > max_early_charge ||
+      (is_note() && !rma_.send_queue().try_spend_on_early_note(size)))
+    return;
+  const Block frame{sizeof(EarlySignal) + size};
+  id_ = rma_.peer().requests().add(*this);
+  state_ = State::early;
+  rma_.early_charges() += early_charge(size);
+  const EarlySignal head{.is_counter = static_cast<std::uint8_t>(is_counter()),
+                         .tally = tally,
+                         .id = id_,
+                         .chunk_bytes = chunk_bytes,
+                         .refusals = rma_.router().packer().refusals()};
+  const Atomic add = is_counter() ? addition(0) : Atomic{};
+  put_bytes(put_bytes(frame.data(), bytes_of(head)), is_counter() ? bytes_of(add) : Internals::note(signal_).bytes());
+  outbox.send_bytes(frame.bytes(), Urgency::may_wait);
+}
+
+void Signaller::end_early(State next) noexcept {
+  rma_.peer().requests().remove(std::exchange(id_, 0));
+  rma_.early_charges() -= early_charge(early_size());
+  state_ = next;
+}
+
 void Signaller::raise(std::uint64_t after_put) {
   WEFT_ASSERT(state_ == State::unraised);
   if (!is_counter()) {
@@ -51,11 +91,7 @@ void Signaller::raise(std::uint64_t after_put) {
     if (state_ == State::raising) state_ = State::queued;
     return;
   }
-  const Atomic add{.is_signal = 1,
-                   .key = counter()->handle,
-                   .offset = Internals::counter(signal_).offset(),
-                   .operand = Internals::number(signal_),
-                   .expected = after_put};
+  const Atomic add = addition(after_put);
   if (std::uint64_t before = 0; after_put == 0 && rma_.try_apply(add.key, add.offset, add.request(), before)) {
     state_ = State::done;
     return;
@@ -89,7 +125,13 @@ void Signaller::on_departed() {
 }
 
 void Signaller::on_answer(const Answer& answer) {
-  forget_request();
+  if (is_early()) {
+    was_raised_early_ = answer.value != EarlySignal::declined;
+    end_early(was_raised_early_ || is_stopped_ ? State::done : State::unraised);
+    if (!was_raised_early_ && is_note()) rma_.send_queue().refund_early_note(early_size());
+  } else {
+    forget_request();
+  }
   refusal_ = answer.refusal;
   on_done_();
 }
@@ -101,6 +143,9 @@ void Signaller::forget_request() noexcept {
 }
 
 void Signaller::stop() {
+  is_stopped_ = true;
+  if (is_early() && rma_.peer().has_ended()) end_early(State::done);
+  if (is_early()) return;
   if (state_ == State::queued || state_ == State::departing) rma_.send_queue().remove(*this);
   if (state_ != State::sent) state_ = State::done;
   if (state_ == State::sent && (is_note() || rma_.peer().has_ended())) forget_request();

@@ -1,7 +1,7 @@
 // Raises the signal of one put or read: an atomic addition to a peer's counter, or a note, which is a short message.
 //
 // A counter goes unraised -> sent -> done. A note may also wait in the send queue (`queued`) or in the lane
-// (`departing`).
+// (`departing`). Either may first go `early`, beside its data, and is then done or, if declined, unraised again.
 #pragma once
 
 #include <weft/signal.hpp>
@@ -26,26 +26,37 @@ class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
   /// `after_put` is 0 if the data has landed. Otherwise it names a put whose bytes were just sent in frames: the
   /// addition follows them, and the peer skips it if it refused that put.
   void raise(std::uint64_t after_put = 0);
-  /// Takes back a signal that has not been sent. It stops waiting, except for a counter's answer while that can come.
+  /// Sends the signal behind a put whose bytes are all in the lane, if there is room for it at the peer.
+  void try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes);
+  /// Takes back a signal that has not been sent. It stops waiting, except for the answer to a counter or an early
+  /// signal while that can come.
   void stop();
 
   [[nodiscard]] bool is_unraised() const noexcept { return state_ == State::unraised; }
   [[nodiscard]] bool is_done() const noexcept { return state_ == State::done; }
+  [[nodiscard]] bool is_early() const noexcept { return state_ == State::early; }
+  /// If so, all of its put has landed.
+  [[nodiscard]] bool was_raised_early() const noexcept { return was_raised_early_; }
   [[nodiscard]] bool is_counter() const noexcept { return counter() != nullptr; }
   [[nodiscard]] bool is_note() const noexcept { return Internals::is_note(signal_); }
   [[nodiscard]] bool must_arrive() const noexcept { return must_arrive_; }
   /// Whether the signal has been sent, and so cannot be taken back, but is not done yet.
-  [[nodiscard]] bool is_under_way() const noexcept { return state_ == State::departing || state_ == State::sent; }
+  [[nodiscard]] bool is_under_way() const noexcept {
+    return state_ == State::departing || state_ == State::sent || is_early();
+  }
   /// Why the peer refused a counter, once the signal is done.
   [[nodiscard]] Error failure() const;
 
  private:
   /// `raising` lasts only while `raise` runs, and keeps a note that leaves at once from calling `on_done`.
-  enum class State : std::uint8_t { unraised, raising, queued, departing, sent, done };
+  enum class State : std::uint8_t { unraised, early, raising, queued, departing, sent, done };
 
   [[nodiscard]] const RemoteState* counter() const noexcept {
     return RemoteState::of(Internals::counter(signal_).detail_region());
   }
+  [[nodiscard]] Atomic addition(std::uint64_t after_put) const noexcept;
+  [[nodiscard]] std::size_t early_size() const noexcept;
+  void end_early(State next) noexcept;
   bool try_send() override;
   void on_departed() override;
   void on_answer(const Answer& answer) override;
@@ -56,6 +67,8 @@ class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
   Callback on_done_;
   State state_;
   bool must_arrive_;
+  bool is_stopped_ = false;
+  bool was_raised_early_ = false;
   Refusal refusal_ = Refusal::none;
   std::uint64_t id_ = 0;
 };

@@ -91,6 +91,7 @@ std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
   }
   if (!is_put || is_paced) on_asked(range.bytes, is_put ? 0 : range.count, is_paced);
   if (!transfer.is_urgent()) peer_.loop().note_bulk(after.left() != 0);
+  transfer.on_posted();
   return range.bytes;
 }
 
@@ -147,6 +148,7 @@ void Packer::stop(Transfer& transfer) {
 }
 
 void Packer::on(Transfer& transfer, const Answer& answer) {
+  if (answer.refusal != Refusal::none) ++refusals_;
   const bool has_failed = answer.refusal != Refusal::none && !transfer.has_failed();
   if (has_failed) transfer.fail(Transfer::Outcome::refused, answer.refusal);
   if (answer.is_final != 0 && !transfer.is_linked()) forget(transfer);

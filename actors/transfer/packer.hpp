@@ -25,6 +25,8 @@ class Packer final : public Outbox::Source, Immovable {
   void stop(Transfer& transfer);
   void on(Transfer& transfer, const Answer& answer);
   ProtocolViolation on(const PackedData& frame, Bytes data);
+  /// How many frames of puts the peer has said that it refused.
+  [[nodiscard]] std::uint64_t refusals() const noexcept { return refusals_; }
 
  private:
   /// A read frame that has not been answered. Answers come in order.
@@ -54,6 +56,7 @@ class Packer final : public Outbox::Source, Immovable {
   std::uint64_t charge_ = 0;
   RoundTripVolume answered_;
   bool has_held_back_ = false;  // A frame waits for an answer.
+  std::uint64_t refusals_ = 0;
   unsigned paced_ = 0;
   unsigned window_ = 2;
   std::uint32_t quickest_trip_ns_ = UINT32_MAX;

@@ -94,12 +94,14 @@ bool Striper::post_next(Transfer& transfer) {
   transfer.plan_.describe(*chunk);
   chunk->method = transfer.method_;
   chunk->is_streaming = transfer.is_streaming_;
+  chunk->is_repeat = transfer.is_repeated_;
   chunk->range = transfer.cursor_.take(std::max(pick->bytes, least_chunk(transfer)), lane_.capabilities().max_segments);
   transfer.chunks_.push_back(*chunk);
   transfer.turn_bytes_ += chunk->range.bytes;
   backlog_ -= chunk->range.bytes;
   queue_.on_started(transfer, chunk->range.bytes);
   post(*chunk, pick->path);
+  transfer.on_posted();
   return true;
 }
 
@@ -127,6 +129,7 @@ void Striper::on(Chunk& lent, ChunkStatus status) {
   const Refusal refusal = chunk.refusal;
   const Error failure = std::move(chunk.failure);
   if (is_wanted && status == ChunkStatus::path_lost) {
+    chunk.is_repeat = true;
     to_repost_.push_back(chunk);
   } else {
     delete &chunk;

@@ -21,6 +21,7 @@ bool lands_in_cold_pages(const Transfer::Plan& plan) noexcept {
 void Transfer::Plan::describe(Chunk& chunk) const noexcept {
   chunk.direction = direction;
   chunk.key = key;
+  chunk.tally = tally;
   chunk.location = local;
   chunk.shared = shared;
   chunk.spans_regions = spans_regions;
@@ -37,6 +38,7 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   plan_ = plan;
   protocol_ = protocol;
   refusal_ = Refusal::none;
+  is_repeated_ = false;
   const std::uint64_t all_bytes = std::max(plan.bytes, plan.operation_bytes);
   is_urgent_ = plan.priority == Priority::by_size ? all_bytes <= small_operation : plan.priority == Priority::urgent;
   if (is_urgent_) router.peer().loop().note_urgent();
@@ -78,6 +80,7 @@ void Transfer::review(bool has_changed) {
   if (is_settled() && outcome_ == Outcome::declined && plan_.pages == nullptr) {
     // Every chunk is back, and moving the same bytes twice does no harm.
     if (is_conditional_ || router_->peer().config.allow_fallback) {
+      is_repeated_ = true;
       const auto limit = is_conditional_ ? RouteSelector::Limit::as_set : RouteSelector::Limit::to_frames;
       return take(router_->selector().choose(plan_.direction, plan_.local.kind, plan_.remote.kind, plan_.bytes,
                                              plan_.segments.size(), limit));

@@ -69,6 +69,9 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
    public:
     /// The transfer has failed, let go of its buffer, or settled. Never called from inside `start` or `abort`.
     virtual void on_transfer(Transfer& transfer) = 0;
+    /// All bytes of a transfer with a tally are in the lane for the first time. This may be called from inside
+    /// `start`, and must not touch any transfer.
+    virtual void on_all_posted() {}
 
    protected:
     ~Owner() = default;
@@ -90,6 +93,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
     OperationKind kind = OperationKind::staging;  ///< The bytes are counted under this kind.
     std::uint64_t operation_bytes = 0;  ///< Of all the transfers that go through the cache together with this one.
     Priority priority = Priority::by_size;
+    std::uint32_t tally = 0;  ///< As in `Chunk`.
 
     /// Fills in all of a chunk but its range and its route.
     void describe(Chunk& chunk) const noexcept;
@@ -140,6 +144,10 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   void fail(Outcome outcome, Refusal refusal = Refusal::none, const Error& cause = {});
   /// The packer or the striper calls this last, after each completion. The transfer may be gone on return.
   void review(bool has_changed);
+  /// They call this after each frame or new chunk.
+  void on_posted() {
+    if (plan_.tally != 0 && cursor_.left() == 0 && !is_repeated_) owner_->on_all_posted();
+  }
   void on_answer(const Answer& answer) override;
 
   TransferRouter* router_ = nullptr;
@@ -152,6 +160,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   bool is_urgent_ = false;
   bool is_streaming_ = false;
   bool has_moved_bytes_ = false;
+  bool is_repeated_ = false;  // Its first route has declined it.
   Error failure_;
   MetricsRow* metrics_row_ = nullptr;
   std::uint64_t turn_bytes_ = 0;  // Started since the transfer came to the front of its queue.

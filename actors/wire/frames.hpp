@@ -29,6 +29,8 @@ enum class FrameKind : std::uint8_t {
   delegated,
   note,
   reading,
+  early_signal,
+  tally_end,
 };
 
 /// Whether a frame of this kind is caused by the peer's frames, and not by this side's operations.
@@ -255,6 +257,34 @@ struct Atomic {
 };
 static_assert(sizeof(Atomic) == 56);
 
+/// Follows the last frame or chunk of a put at once, and heads the bytes of its note, or its `Atomic`. The `Answer`
+/// says whether that was raised: see actors/rma/early_signals.hpp.
+struct EarlySignal {
+  /// The answer's value if it was not.
+  static constexpr std::uint64_t declined = 1;
+
+  FrameKind kind = FrameKind::early_signal;
+  std::uint8_t is_counter = 0;
+  std::uint16_t unused = 0;
+  std::uint32_t tally = 0;
+  std::uint64_t id = 0;
+  std::uint64_t chunk_bytes = 0;  ///< How much of the put goes in chunks.
+  /// How many refusals of packed puts the sender has heard of. One more may have been that of this put.
+  std::uint64_t refusals = 0;
+};
+static_assert(sizeof(EarlySignal) == 32);
+
+/// How much of the target's memory an early signal takes while it waits, and the most that a peer's may take together.
+constexpr std::uint64_t early_charge(std::uint64_t signal_bytes) noexcept { return 256 + signal_bytes; }
+inline constexpr std::uint64_t max_early_charge = 2 * mib;
+
+/// No more chunks with this tally will land. A signal that still waits for some is declined.
+struct TallyEnd {
+  FrameKind kind = FrameKind::tally_end;
+  std::array<std::uint8_t, 3> unused{};
+  std::uint32_t tally = 0;
+};
+
 /// Asks for a chunk of the receiver's GPU memory to be filled from `window`, or copied there. Its extents follow, and
 /// for a write without a window, the bytes.
 struct Staged {
@@ -296,7 +326,7 @@ struct Flush {
   std::uint64_t id = 0;
 };
 
-/// The reply to a packed put, a staged or delegated chunk, an atomic or a flush.
+/// The reply to a packed put, a staged or delegated chunk, an atomic, an early signal or a flush.
 struct Answer {
   FrameKind kind = FrameKind::answer;
   Refusal refusal = Refusal::none;

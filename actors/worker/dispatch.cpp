@@ -56,6 +56,10 @@ template <class Frame, class Target>
       return hand_to<PackedData>(router_.packer(), bytes);
     case FrameKind::atomic:
       return hand_to<Atomic>(memory_server_, bytes);
+    case FrameKind::early_signal:
+      return hand_to<EarlySignal>(early_signals_, bytes);
+    case FrameKind::tally_end:
+      return hand_to<TallyEnd>(early_signals_, bytes);
     case FrameKind::staged:
       return hand_to<Staged>(gpu_server_, bytes);
     case FrameKind::delegated:

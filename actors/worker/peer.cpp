@@ -78,6 +78,7 @@ void Peer::on_ended(const Error& cause) {
   send_queue_.end(cause);
   inbox_.end(cause);
   gpu_server_.end();
+  early_signals_.end();
   for (const auto& binding : lanes_) binding->lane->close();
 
   using Ending = LossReporter::Ending;
@@ -107,6 +108,11 @@ void Peer::delete_if_unused() {
   const std::uint64_t left = inbox_.empty() ? 0 : own_bytes + inbox_.bytes_held();
   worker_.connection_counts.left_unreceived += left - std::exchange(left_unreceived_, left);
   if (handle_spans_ == 0 && inbox_.empty()) worker_.delete_peer(*this);
+}
+
+void Peer::LaneBinding::on_landed(std::uint32_t tally, std::uint64_t bytes) {
+  if (const ProtocolViolation violation = peer_.early_signals_.on_landed(tally, bytes))
+    peer_.lifecycle().on_lost(error_for(violation));
 }
 
 void Peer::LaneBinding::on_change() {

@@ -2,8 +2,7 @@
 // protocol that it concerns. It is deleted when it is gone and no handle or unreceived message refers to it.
 #pragma once
 
-#include "actors/message/inbox.hpp"
-#include "actors/rma/memory_server.hpp"
+#include "actors/rma/early_signals.hpp"
 #include "actors/rma/rma_initiator.hpp"
 #include "transports/connect/connection.hpp"
 
@@ -38,6 +37,7 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
 
   /// Null if there is none, or the connection is gone.
   [[nodiscard]] GpuLane* gpu_lane() const noexcept { return gpu_lane_; }
+  [[nodiscard]] const EarlySignals& early_signals() const noexcept { return early_signals_; }
   [[nodiscard]] std::string explain() const;
   /// Adds the metrics that outlast the connection: all but its name and its paths.
   void add_totals_to(Metrics& total) const;
@@ -60,6 +60,8 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
     void on_sent(std::uint64_t mark) override { peer_.send_queue_.on_sent(mark); }
     void on_chunk(Chunk& chunk, ChunkStatus status) override { striper.on(chunk, status); }
     void on_released(Chunk& chunk) override { Striper::on_released(chunk); }
+    void on_landed(std::uint32_t tally, std::uint64_t bytes) override;
+    bool admits_repeat(std::uint32_t tally) override { return peer_.early_signals_.admits_repeat(tally); }
     void on_change() override;
     void on_path_lost(const std::string& reason) override;
     void on_fallback(const std::string& reason) override { peer_.router_.note_fallback(reason); }
@@ -101,6 +103,7 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
   RmaInitiator rma_;
   GpuServer gpu_server_{router_, gpu_lane_};
   MemoryServer memory_server_{*this, gpu_server_};
+  EarlySignals early_signals_{*this, inbox_, memory_server_};
 
   std::vector<std::unique_ptr<LaneBinding>> lanes_;  // The first carries the frames.
   std::vector<PathMetrics> last_paths_;              // Of the lanes that have been released.

@@ -146,8 +146,10 @@ double weft_rate(const Row& row, std::vector<double>& ping_ms) {
   Future<void> ping = when_all(std::vector<Future<void>>{});
   const double rate = stream(row.size, most_posted / row.size, [&](std::size_t at) {
     if (row.has_pings && ping.ready()) {
-      ping = here.peer.read({&word, sizeof word}, here.remote.slice(0, sizeof word))
-                 .then([&, began = LinkClock::now()] { ping_ms.push_back(Milliseconds{LinkClock::now() - began}.count()); });
+      ping =
+          here.peer.read({&word, sizeof word}, here.remote.slice(0, sizeof word)).then([&, began = LinkClock::now()] {
+            ping_ms.push_back(Milliseconds{LinkClock::now() - began}.count());
+          });
     }
     if (row.page != 0) {
       const std::span chosen = std::span{order}.subspan(at / page, row.size / page);
@@ -209,8 +211,9 @@ void measure(double bytes_per_second, std::string_view wanted) {
 int main(int count, char** arguments) {
   const double gigabits = count > 1 ? std::strtod(arguments[1], nullptr) : 5;
   if (count > 3 || !(gigabits >= 1)) {
-    std::cerr << "Usage: ./run link [GBITS [ROW]]\nThe link carries GBITS gigabits a second: at least 1, and by default "
-                 "5. ROW is how the names of the rows to run begin. The status is 1 if a figure misses its goal.\n";
+    std::cerr
+        << "Usage: ./run link [GBITS [ROW]]\nThe link carries GBITS gigabits a second: at least 1, and by default "
+           "5. ROW is how the names of the rows to run begin. The status is 1 if a figure misses its goal.\n";
     return 2;
   }
   const auto part = [&] { weft::bench::measure(gigabits * 1e9 / 8, count > 2 ? arguments[2] : ""); };

@@ -40,7 +40,7 @@ TEST_P(NoteOutcome, IsThatOfItsTransferWheneverThatIsStopped) {
         const Result<void> outcome = wait(transfer);
         if (outcome) {
           succeeded.insert(id);
-        } else if (form == 2 && outcome.error() == Errc::outcome_unknown) {
+        } else if ((form == 2 || (form == 1 && lane() == "tcp")) && outcome.error() == Errc::outcome_unknown) {
           unknown.insert(id);
         } else {
           EXPECT_TRUE(fails(outcome, Errc::cancelled));

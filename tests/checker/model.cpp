@@ -142,7 +142,8 @@ bool Model::has_cause_to_fail(const Call& call) const {
     case Errc::timed_out:
       return call.timeout != Duration{};
     case Errc::outcome_unknown:
-      return call.may_be_stopped() && call.signal == SignalKind::note && call.must_be_visible;
+      return call.may_be_stopped() && call.signal == SignalKind::note &&
+             (call.must_be_visible || call.verb == Verb::put);
     case Errc::revoked:
       return calls_[call.key].verb == Verb::grant && is_ending(calls_[call.key]);
     case Errc::stale_key:

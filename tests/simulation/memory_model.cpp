@@ -69,8 +69,8 @@ void MemoryModel::seal(RmaCall& move) const {
 }
 
 void MemoryModel::on_moved(RmaCall& move) {
-  const bool is_unconfirmed = move.has_failed_with(Errc::outcome_unknown) && move.stop && move.must_be_visible &&
-                              move.signal == RmaCall::Signal::note;
+  const bool is_unconfirmed =
+      move.has_failed_with(Errc::outcome_unknown) && move.stop && move.is_put && move.signal == RmaCall::Signal::note;
   const bool is_refused = move.failure.message().find("an earlier transfer failed") != std::string::npos;
   if (is_refused) {
     simulator_.require(is_refused_with_reason(move), "the note of #", move.number, " was held back for no reason");

@@ -34,6 +34,7 @@ inline constexpr auto milestone_names = std::to_array<std::string_view>({
     "a list behind two keys", "a counter signal", "a note", "a signal behind other data", "a counter awaited",
     "a flush", "a flush reported a dropped put", "a transfer cancelled", "revoked", "revoked half-way",
     "a put after one that failed", "a note ahead of other data", "a bare note refused", "a signal in doubt",
+    "a signal beside its data",
     // The memory checker's own.
     "a node killed", "a reconnect under a move", "a key refused", "a key withdrawn under a move",
     "revoked while a peer stood still", "a put over an aborted one", "an aborted put answered for",

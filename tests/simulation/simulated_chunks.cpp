@@ -1,5 +1,5 @@
 // A simulated lane's chunks and atomics. Each travels to its target and back with delays of its own, and is served
-// there as by a card: whether or not the target's worker runs.
+// there as by a card: whether or not the target's worker runs. Only a chunk with a tally waits for that worker.
 #include "simulation/simulated_lane.hpp"
 #include "transports/api/striped_routes.hpp"
 
@@ -108,8 +108,29 @@ void SimulatedLane::reach_target(std::uint64_t number) {
     status = ChunkStatus::dropped;
   } else if (simulator_.rng.one_in(style_.unusable_one_in)) {
     simulator_.reach("a route unusable");
+  } else if (flight->chunk->tally != 0 && capabilities_.has_tallies) {
+    if (SimulatedLane* target = end_.far->lane) {
+      target->enqueue([&end = end_, number, target] {
+        if (end.lane != nullptr && !end.far->is_mute) end.lane->serve(number, *target);
+      });
+    }
+    return;
   } else {
     status = touch_target(*flight, UINT64_MAX);
+  }
+  later([number, status](SimulatedLane& lane) { lane.finish(number, status); });
+}
+
+void SimulatedLane::serve(std::uint64_t number, SimulatedLane& target) {
+  InFlight* flight = find_flying(number);
+  if (flight == nullptr) return;
+  const Chunk& chunk = *flight->chunk;
+  flight->was_served = true;
+  const bool is_admitted = !chunk.is_repeat || target.sink_->admits_repeat(chunk.tally);
+  const ChunkStatus status = is_admitted ? touch_target(*flight, UINT64_MAX) : ChunkStatus::done;
+  if (!chunk.is_repeat && status == ChunkStatus::done) {
+    target.sink_->on_landed(chunk.tally, chunk.range.bytes);
+    target.end_.host->on_handled(chunk.tally);
   }
   later([number, status](SimulatedLane& lane) { lane.finish(number, status); });
 }
@@ -177,7 +198,9 @@ void SimulatedLane::lose_any_path() {
     // Of a write that was on it, nothing, some or all has landed.
     for (auto& [number, flight] : flights_) {
       if (flight.path != path || flight.is_over) continue;
-      if (flight.chunk != nullptr && flight.chunk->direction == Direction::write && !end_.far->is_mute)
+      const bool is_write = flight.chunk != nullptr && flight.chunk->direction == Direction::write;
+      const bool needs_worker = is_write && flight.chunk->tally != 0 && flight.chunk->is_repeat;
+      if (is_write && !needs_worker && !flight.was_served && !end_.far->is_mute)
         touch_target(flight, simulator_.rng.below(128));
       finish(number, ChunkStatus::path_lost);
     }

@@ -38,6 +38,7 @@ LaneStyle LaneStyle::draw(Rng& rng, const std::string& name) {
   style.gathers = rng.one_in(2);
   style.is_mapped = rng.one_in(3);
   style.has_card = rng.one_in(3);
+  lane.has_tallies = !style.is_mapped && !style.has_card;
   return style;
 }
 
@@ -163,6 +164,7 @@ bool SimulatedLane::poll() {
       end_.is_deaf ? sink_->on_unreachable(packet.loss) : sink_->on_lost(packet.loss);
     } else {
       sink_->on_frame(packet.frame);
+      end_.host->on_handled({});
     }
   }
   return true;

@@ -33,6 +33,8 @@ class LaneHost {
   virtual void wake() = 0;
   /// The worker is about to see this frame.
   virtual void on_frame(detail::Bytes frame) = 0;
+  /// The worker has handled a frame, or heard that a chunk with this tally has landed.
+  virtual void on_handled(std::optional<std::uint32_t> /*tally*/) {}
   /// The worker has ended the connection.
   virtual void on_end() = 0;
 
@@ -92,6 +94,7 @@ class SimulatedLane final : public detail::Lane,
     std::uint64_t before = 0;
     bool holds_local = true;
     bool is_over = false;
+    bool was_served = false;
   };
 
   // Frames.
@@ -119,6 +122,7 @@ class SimulatedLane final : public detail::Lane,
   void launch(InFlight flight);
   InFlight* find_flying(std::uint64_t number);
   void reach_target(std::uint64_t number);
+  void serve(std::uint64_t number, SimulatedLane& target);
   detail::ChunkStatus touch_target(InFlight& flight, std::uint64_t most_bytes);
   bool apply(const detail::Handle& key, std::uint64_t offset, const detail::AtomicRequest& request,
              std::uint64_t& before);

@@ -63,6 +63,7 @@ void World::connect(NodeIndex one, NodeIndex other) {
   std::tie(here.endpoint, there.endpoint) =
       join(simulator, {node_names[one], nodes[one].context, *nodes[one].worker, here, here.ends},
            {node_names[other], nodes[other].context, *nodes[other].worker, there, there.ends});
+  for (Port* port : {&here, &there}) port->early_signals = &detail::Peer::of(port->endpoint)->early_signals();
   here.memory = nodes[one].context.import_key(nodes[other].region.key());
   there.memory = nodes[other].context.import_key(nodes[one].region.key());
 }

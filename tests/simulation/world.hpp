@@ -4,6 +4,7 @@
 
 #include <weft/weft.hpp>
 
+#include "actors/rma/early_signals.hpp"
 #include "simulation/memory_model.hpp"
 #include "simulation/message_model.hpp"
 #include "simulation/wiring.hpp"
@@ -20,16 +21,21 @@ class Port final : public LaneHost {
   Endpoint endpoint;
   RemoteRegion memory;  ///< The peer's arena.
   std::deque<LaneEnd> ends;
+  const detail::EarlySignals* early_signals = nullptr;
 
  private:
   void wake() override;
   void on_frame(detail::Bytes frame) override;
+  void on_handled(std::optional<std::uint32_t> tally) override;
   void on_end() override;
 
   World& world_;
   NodeIndex node_;
   NodeIndex peer_;
   std::map<std::uint64_t, SentMessage*> announced_;
+  std::map<std::uint32_t, std::uint64_t> early_notes_;  // By tally.
+  std::uint32_t last_tally_ = 0;
+  std::uint64_t raised_early_ = 0;
 };
 
 struct Node : detail::Immovable {

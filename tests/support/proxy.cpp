@@ -76,6 +76,7 @@ struct ProxyStream {
   std::uint64_t fault_at = unlimited;
   Fault fault = Fault::reset;
   Clock::time_point next_turn = {};  // Under a rate limit, nothing is delivered before this.
+  bool is_withheld = false;
   bool source_ended = false;
   bool end_passed_on = false;
 
@@ -115,7 +116,10 @@ class Proxy::Connection {
   void release() {
     pause_.reset();
     bytes_per_second_ = unlimited;
-    for (ProxyStream& stream : streams_) stream.fault_at = unlimited;
+    for (ProxyStream& stream : streams_) {
+      stream.fault_at = unlimited;
+      stream.is_withheld = false;
+    }
   }
 
   void limit_rate(std::uint64_t bytes_per_second) { bytes_per_second_ = bytes_per_second; }
@@ -124,7 +128,7 @@ class Proxy::Connection {
     for (ProxyStream& stream : streams_) {
       if (wants_input(stream)) take(stream);
       if (finishing_) stream.begin = stream.end = 0;
-      if (!closed_ && !pause_) deliver(stream);
+      if (!closed_ && !pause_ && !stream.is_withheld) deliver(stream);
     }
     if (!closed_ && streams_[0].end_passed_on && streams_[1].end_passed_on) {
       closed_ = true;
@@ -137,7 +141,7 @@ class Proxy::Connection {
     bool paced = false;
     for (const ProxyStream& stream : streams_) {
       if (wants_input(stream)) waits.push_back({.fd = stream.from, .events = POLLIN, .revents = 0});
-      if (closed_ || pause_ || stream.waiting() == 0) continue;
+      if (closed_ || pause_ || stream.is_withheld || stream.waiting() == 0) continue;
       if (bytes_per_second_ == unlimited) {
         waits.push_back({.fd = stream.to, .events = POLLOUT, .revents = 0});
       } else {
@@ -240,6 +244,11 @@ void Proxy::inject_after(std::size_t connection, Direction direction, std::uint6
   stream.fault_at = stream.delivered + bytes;
   stream.fault = fault;
   wake();
+}
+
+void Proxy::withhold(std::size_t connection, Direction direction) {
+  const std::lock_guard lock{mutex_};
+  connections_.at(connection)->stream(direction).is_withheld = true;
 }
 
 void Proxy::release(std::size_t connection) {

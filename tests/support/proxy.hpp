@@ -35,6 +35,8 @@ class Proxy {
   void inject(std::size_t connection, Fault fault);
   /// Injects `fault` once exactly `bytes` more have been delivered in `direction`.
   void inject_after(std::size_t connection, Direction direction, std::uint64_t bytes, Fault fault);
+  /// Holds one direction, and lets the other pass.
+  void withhold(std::size_t connection, Direction direction);
   /// Ends a stall or a hold, a rate limit, and any fault that is still to come.
   void release(std::size_t connection);
   /// Limits each direction.

@@ -14,6 +14,9 @@ TEST_F(BadFrames, EndTheirConnection) {
   const Handle key = handle_in(heap.key());
   const Packed read{.kind = FrameKind::packed_read, .key = key};
   const Wire announcement = wire(ReadyToSend{.size = large, .send_id = first_id});
+  std::vector<Wire> held_signals;
+  for (std::uint32_t tally = 1; tally <= 33; ++tally)
+    held_signals.push_back(wire(EarlySignal{.tally = tally, .chunk_bytes = 1}, filler(64 * KiB)));
   const std::vector<std::pair<std::vector<Wire>, std::string>> cases{
       {{Wire{}}, "an empty frame"},
       {{filler(64)}, "an unknown kind of frame"},
@@ -51,7 +54,12 @@ TEST_F(BadFrames, EndTheirConnection) {
       {{wire(Packed{.key = key}, PackedExtent{0, 9}, filler(8))}, "longer than its frame"},
       {{wire(read, filler(11))}, "a list element that is cut short"},
       {{wire(read, PackedExtent{0, large})}, "more at once than a frame holds"},
-      {std::vector(240, wire(read, PackedExtent{0, 64 * KiB}, filler(5000 * sizeof(PackedExtent), 0))), "more reads unanswered than the limit"},
+      {std::vector(240, wire(read, PackedExtent{0, 64 * KiB}, filler(5000 * sizeof(PackedExtent), 0))),
+       "more reads unanswered than the limit"},
+      {{wire(EarlySignal{}, filler(64 * KiB + 1))}, "the limit of 64 KiB"},
+      {{wire(EarlySignal{.is_counter = 1}, filler(8))}, "a counter signal of the wrong size"},
+      {std::vector(17, wire(EarlySignal{})), "WEFT_MAX_UNEXPECTED"},
+      {held_signals, "more signals waiting than the limit"},
       {{wire(PackedData{.id = first_id})}, "a read that was not asked for"},
       {{wire(Atomic{.operation = static_cast<AtomicKind>(3), .key = key})}, "an unknown kind of atomic"},
       {{wire(Atomic{.operation = AtomicKind::swap, .is_signal = 1, .key = key})}, "an unknown kind of atomic"},

@@ -110,6 +110,8 @@ struct Capabilities {
   bool is_peer_trusted = false;
   /// Whether a send can go straight into a receive buffer that the peer has named.
   bool has_direct_send = false;
+  /// Whether the peer's worker lands each write, and tells its sink of those that have a tally.
+  bool has_tallies = false;
   /// Below this size, copying a buffer that lies in no region costs less than registering it for the peer.
   std::uint64_t least_bare_window = 0;
 

@@ -30,7 +30,7 @@ struct Record {
     // These belong to their socket. Answers come in the order of the requests.
     ping,
     pong,   ///< Also sent unasked, to acknowledge.
-    write,  ///< A `Handle`, `extents` extents, and `size` bytes.
+    write,  ///< A `Handle`, `extents` extents, and `size` bytes. `acknowledged` is 1 in a repeat.
     read,   ///< A `Handle` and `extents` extents.
     data,   ///< The `size` bytes of a read. Its `done` follows.
     done,
@@ -42,7 +42,7 @@ struct Record {
   Refusal refusal = Refusal::none;
   std::uint16_t extents = 0;
   std::uint32_t size = 0;
-  std::uint32_t number = 0;        ///< Of a numbered record.
+  std::uint32_t number = 0;        ///< Of a numbered record. In a write: its tally.
   std::uint32_t acknowledged = 0;  ///< In numbered records and pongs: how many numbered ones the sender has had.
 
   [[nodiscard]] bool is_numbered() const noexcept { return type <= Type::goodbye; }

@@ -26,6 +26,7 @@ Capabilities describe() {
           .max_eager = 128 * kib,
           .packed_frame = 127 * kib,
           .has_direct_send = true,
+          .has_tallies = true,
           .max_segments = max_iovecs,
           .max_chunk = mib,
           .path_depth = path_depth,

@@ -1,0 +1,80 @@
+// Holding, raising and declining early signals.
+#include "actors/rma/early_signals.hpp"
+
+namespace weft::detail {
+
+EarlySignals::Put* EarlySignals::find_or_add(std::uint32_t tally) {
+  constexpr std::size_t most_tallies = 16'384;
+  if (peer_.has_ended() || (puts_.size() >= most_tallies && !puts_.contains(tally))) return nullptr;
+  return &puts_[tally];
+}
+
+ProtocolViolation EarlySignals::on(const EarlySignal& frame, Bytes signal) {
+  static_assert(Signal::max_note_size == 64 * kib);
+  if (signal.size() > Signal::max_note_size) return "sent a note above the limit of 64 KiB";
+  if (frame.is_counter != 0 && signal.size() != sizeof(Atomic)) return "sent a counter signal of the wrong size";
+  if (charge_ + early_charge(signal.size()) > max_early_charge) return "has more signals waiting than the limit";
+  const bool are_frames_whole = frame.refusals == server_.refused_frames();
+  if (are_frames_whole && frame.chunk_bytes == 0) return raise(frame, signal);
+  Put* put = are_frames_whole ? find_or_add(frame.tally) : nullptr;
+  if (put == nullptr || put->state != State::awaited) {
+    decline(frame);
+    return nullptr;
+  }
+  *put = {State::held, put->landed, frame, Block{signal}};
+  charge_ += early_charge(signal.size());
+  return raise_if_whole(*put);
+}
+
+ProtocolViolation EarlySignals::on_landed(std::uint32_t tally, std::uint64_t bytes) {
+  Put* put = find_or_add(tally);
+  if (put == nullptr) return nullptr;
+  put->landed += bytes;
+  return raise_if_whole(*put);
+}
+
+bool EarlySignals::admits_repeat(std::uint32_t tally) {
+  if (peer_.has_ended()) return false;
+  // With no entry the chunk was not counted the first time, so the count can never be reached.
+  const auto found = puts_.find(tally);
+  if (found == puts_.end()) return true;
+  if (found->second.state == State::raised) return false;
+  decline(found->second);
+  return true;
+}
+
+void EarlySignals::on(const TallyEnd& frame) {
+  if (auto node = puts_.extract(frame.tally)) decline(node.mapped());
+}
+
+Block EarlySignals::let_go(Put& put, State next) noexcept {
+  put.state = next;
+  charge_ -= early_charge(put.signal.size());
+  return std::move(put.signal);
+}
+
+ProtocolViolation EarlySignals::raise_if_whole(Put& put) {
+  if (put.state != State::held || put.landed != put.frame.chunk_bytes) return nullptr;
+  const EarlySignal frame = put.frame;
+  const Block signal = let_go(put, State::raised);
+  return raise(frame, signal.bytes());
+}
+
+ProtocolViolation EarlySignals::raise(const EarlySignal& frame, Bytes signal) {
+  ++raised_;
+  if (Atomic add; frame.is_counter != 0 && take_shared(signal, add)) {
+    add.id = frame.id;
+    return server_.on(add);
+  }
+  // The answer goes first, since the program may close the connection as soon as it has the note.
+  peer_.outbox().send(Answer{.id = frame.id});
+  return inbox_.on_whole_note(signal);
+}
+
+void EarlySignals::decline(Put& put) {
+  if (std::exchange(put.state, State::declined) != State::held) return;
+  let_go(put, State::declined);
+  decline(put.frame);
+}
+
+}  // namespace weft::detail
