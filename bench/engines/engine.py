@@ -50,6 +50,9 @@ class Engine(abc.ABC):
         """Waits for that many notes."""
         raise NotImplementedError
 
+    def receive_flood(self, count: int) -> list[bytes]:
+        return self.receive(count)
+
     def signal(self, is_awaited: bool) -> None:
         """For an engine with two-sided calls alone: the request that starts a read, or the answer that ends a put."""
         if is_awaited:
@@ -70,7 +73,7 @@ class Engine(abc.ABC):
 
     def stream(self, notes: list[bytes]) -> list[bytes] | None:
         if not self.side.is_initiator:
-            received = self.receive(len(notes))
+            received = self.receive_flood(len(notes))
             self.notify(b"all here")
             return received
         for note in notes:

@@ -63,6 +63,12 @@ class Blocking(Engine):
         next_note = self.worker.next_note
         return [next_note().wait().data for _ in range(count)]
 
+    def receive_flood(self, count: int) -> list[bytes]:
+        received: list[bytes] = []
+        while len(received) < count:
+            received += [note.data for note in self.worker.notes()] or self.receive(1)
+        return received
+
 
 class Awaiting(Blocking):
     def __init__(self, side: Side, link: str) -> None:
@@ -86,11 +92,15 @@ class Awaiting(Blocking):
 
     def receive(self, count: int) -> list[bytes]:
         async def run() -> list[bytes]:
+            return [(await self.worker.next_note()).data for _ in range(count)]
+
+        return self.loop.run_until_complete(run())
+
+    def receive_flood(self, count: int) -> list[bytes]:
+        async def run() -> list[bytes]:
             received: list[bytes] = []
             while len(received) < count:
-                received.append((await self.worker.next_note()).data)
-                if count - len(received) > 1000:  # Each await is a turn of the loop, so a flood is taken at once.
-                    received += [note.data for note in self.worker.notes()]
+                received += [note.data for note in self.worker.notes() or [await self.worker.next_note()]]
             return received
 
         return self.loop.run_until_complete(run())

@@ -275,6 +275,29 @@ def long_lists():
 
 
 @program
+def unprepared_lists_of_any_length():
+    here, there, random, second = side(), side(), np.random.default_rng(4), np.zeros(SIZE, np.uint8)
+    there.agent.register_memory([(second.ctypes.data, SIZE, 0, "")], "DRAM")
+    here.agent.add_remote_agent(there.agent.get_agent_metadata())
+    for count, operation in itertools.product((1, 2, 256, 257), ("READ", "WRITE")):
+        lengths = random.integers(1, 2049, count)
+        mine, theirs = (
+            [arrays[at % len(arrays)][at * 2048 :][:size] for at, size in zip(places, lengths, strict=False)]
+            for arrays in ([here.data], [there.data, second])
+            for places in [random.permutation(512)]
+        )
+        expected = [piece.copy() for piece in (theirs if operation == "READ" else mine)]
+        rows = [[(piece.ctypes.data, len(piece), 0) for piece in pieces] for pieces in (mine, theirs)]
+        descs = [here.agent.get_xfer_descs(each, "DRAM") for each in rows]
+        yield finish(here.agent, here.agent.initialize_xfer(operation, *descs, there.name, operation))[0]
+        yield repr(notifications(there.agent, 1))
+        assert all((a == b).all() and (b == c).all() for a, b, c in zip(expected, mine, theirs, strict=True))
+    for row in [(there.base + SIZE - 15, 16, 0), (there.base, 16, 1), (8, 16, 0)]:
+        refused = here.agent.get_xfer_descs([row], "DRAM")
+        yield outcome(here.agent.initialize_xfer, "READ", whole(here, 16), refused, there.name)
+
+
+@program
 def lists_that_are_refused():
     here, there = connected()
     prepare, base = here.agent.prep_xfer_dlist, there.base

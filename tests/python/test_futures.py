@@ -66,6 +66,16 @@ def test_await_gives_values_and_errors(pair):
     asyncio.run(main())
 
 
+def test_a_loop_that_only_polls_sees_each_outcome_once(pair):
+    received, notes = [pair.there.receive(tag) for tag in range(50)], []
+    for tag, future in enumerate(received):
+        pair.peer.send(tag, bytes([tag]))
+        pair.peer.notify(tag)
+        while not future.done() or len(notes) <= tag:
+            notes += pair.there.notes()
+    assert [future.wait().data[0] for future in received] == [note.id for note in notes] == list(range(50))
+
+
 def test_an_awaiting_loop_sleeps(pair):
     class CountingLoop(asyncio.SelectorEventLoop):
         turns = 0

@@ -22,7 +22,7 @@ PROGRAM = """
 
     run("local/pages/1152/read|tcp/tensors/small|local/notes/round-trip", "blocking|inline|asyncio|weft.nixl")
 
-    posts, receive = on_weft.Blocking.posts, on_weft.Blocking.receive
+    posts, receive = on_weft.Blocking.posts, on_weft.Blocking.receive_flood
 
     def from_a_damaged_source(engine, job):
         last = job.transfers[-1]
@@ -31,7 +31,7 @@ PROGRAM = """
 
     on_weft.Blocking.posts = from_a_damaged_source
     run("local/pages/4k/put", "blocking")
-    on_weft.Blocking.receive = lambda engine, count: receive(engine, count)[::-1]
+    on_weft.Blocking.receive_flood = lambda engine, count: receive(engine, count)[::-1]
     run("local/notes/stream", "blocking")
 """
 

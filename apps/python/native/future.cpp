@@ -9,6 +9,11 @@ namespace weft::python {
 namespace {
 /// `_asyncio.overdue`, from the first `await` on. It is nearly always empty.
 constinit PyObject* overdue_tasks = nullptr;
+
+/// A round is a run of fruitless polls, between which the program has had no time for work of its own.
+constexpr std::chrono::microseconds pause_that_ends_a_round{20};
+constinit std::uint64_t round_of_polls = 1;
+constinit Clock::time_point latest_poll_at;
 }  // namespace
 
 bool is_cancel_overdue() {
@@ -51,6 +56,17 @@ void Unseen::sift() {
   sift_at_ = 2 * undecided_.size() + 8;
 }
 
+bool Polled::has_come_round() noexcept {
+  const Clock::time_point now = Clock::now();
+  if (now - std::exchange(latest_poll_at, now) > pause_that_ends_a_round) ++round_of_polls;
+  return std::exchange(round_, round_of_polls) == round_of_polls;
+}
+
+void Polled::start_round() noexcept {
+  latest_poll_at = Clock::now();
+  round_ = ++round_of_polls;
+}
+
 PyFuture::~PyFuture() {
   if (!outcome_) return;  // It was moved from.
   if (birth_.is_inherited()) {
@@ -86,6 +102,11 @@ bool PyFuture::done(double seconds) {
   return true;
 }
 
+bool PyFuture::poll(double seconds) {
+  if (done(seconds)) return true;
+  return seconds == 0 && owner_.is_valid() && !worker_of(owner_).is_inline && polled_.try_harder(finished_) && done();
+}
+
 /// Lets go of what the operation needed. Another thread may get the GIL whenever Python code runs or an object goes, so
 /// the fields are set first.
 void PyFuture::settle() {
@@ -118,7 +139,7 @@ nb::object PyFuture::wait(std::optional<double> seconds) {
 }
 
 nb::object PyFuture::error() {
-  if (!done()) return nb::none();
+  if (!poll(0)) return nb::none();
   mark_seen();
   return error_ ? exception_for(error_) : nb::none();
 }
@@ -152,7 +173,7 @@ void bind_future(nb::module_& module) {
   using Self = nb::pointer_and_handle<PyFuture>;
   nb::class_<PyFuture>(module, "Future", nb::is_generic(), nb::is_weak_referenceable())
       .def("wait", &PyFuture::wait, "timeout"_a = nb::none())
-      .def("done", &PyFuture::done, "within"_a = 0.0)
+      .def("done", &PyFuture::poll, "within"_a = 0.0)
       .def("error", &PyFuture::error)
       .def("timing", &PyFuture::timing)
       .def("cancel", &PyFuture::cancel)

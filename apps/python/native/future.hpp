@@ -65,6 +65,27 @@ class Unseen {
   Error first_;
 };
 
+/// Notices a program that does nothing but poll. On a core that it shares with its worker, it would keep that from
+/// working for milliseconds. So once in each round of its loop, a poll waits for a moment, and gives the worker a turn.
+/// Use it with the GIL held.
+class Polled {
+ public:
+  /// For a poll that has found `future` unfinished. Says whether it is ready now.
+  template <class T>
+  bool try_harder(Future<T>& future) {
+    if (!has_come_round()) return false;
+    const bool is_ready = future.wait_for(std::chrono::microseconds{5});
+    start_round();
+    return is_ready;
+  }
+
+ private:
+  bool has_come_round() noexcept;
+  void start_round() noexcept;
+
+  std::uint64_t round_ = 0;
+};
+
 /// What an operation has to do with its future being dropped.
 enum class Role : std::uint8_t {
   plain,      ///< It goes on.
@@ -94,6 +115,8 @@ class PyFuture {
   ~PyFuture();
 
   bool done(double seconds = 0);
+  /// `done` for the program, which may be calling it in a loop.
+  bool poll(double seconds);
   nb::object wait(std::optional<double> seconds);
   nb::object error();
   nb::object timing();
@@ -131,6 +154,7 @@ class PyFuture {
   std::optional<std::uint64_t> ticket_;
   Error error_;
   nb::object value_;
+  Polled polled_;
   Birth birth_;
 };
 

@@ -70,6 +70,13 @@ nb::object FromPackage::call(const nb::tuple& arguments) const {
   return nb::steal(result);
 }
 
+nb::object FromPackage::blank() {
+  if (found_ == nullptr) find();
+  PyObject* object = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(found_), 0);
+  if (object == nullptr) throw nb::python_error{};
+  return nb::steal(object);
+}
+
 nb::object text_of(std::string_view text) {
   PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace");
   if (decoded == nullptr) throw nb::python_error{};

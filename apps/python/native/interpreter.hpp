@@ -121,6 +121,8 @@ class FromPackage {
     if (found_ == nullptr) find();
     return call(nb::make_tuple(std::forward<Arguments>(arguments)...));
   }
+  /// For a class: an object whose `__init__` has not run. To set its fields from here takes half as long.
+  nb::object blank();
 
  private:
   void find();
@@ -137,6 +139,7 @@ class Name {
   constexpr explicit Name(const char* text) noexcept : text_(text) {}
 
   nb::object of(nb::handle object) { return nb::getattr(object, interned()); }
+  void set(nb::handle object, nb::handle value) { nb::setattr(object, interned(), value); }
   bool is_in(nb::handle object) { return nb::hasattr(object, interned()); }
 
  private:

@@ -41,6 +41,8 @@ std::set<PyWorker*>& all_workers() {
   return *workers;
 }
 
+constinit Name source_field{"source"}, tag_field{"tag"}, size_field{"size"}, data_field{"data"};
+
 Error worker_closed() { return {Errc::closed, "the worker was closed"}; }
 
 Worker start_worker(nb::handle context, const WorkerOptions& options) {
@@ -246,6 +248,8 @@ void PyWorker::forget_repeats_of(const Error& loss) {
 nb::list PyWorker::notes() {
   const std::shared_ptr<Worker> worker = open();
   if (is_inline) without_gil([&] { return worker->progress(); });
+  if (!is_inline && !notes_ahead_.empty() && !notes_ahead_.front().ready())
+    notes_polled_.try_harder(notes_ahead_.front());
   std::vector<Note> arrived;
   // A sender that never pauses must not keep this call from returning.
   for (bool may_have_more = true; may_have_more && arrived.size() < 256 * notes_asked_ahead;) {
@@ -272,22 +276,34 @@ nb::object PyWorker::to_python(const Endpoint& endpoint) {
 }
 
 nb::object PyWorker::to_python(const Note& note) {
-  static constinit FromPackage make{"weft.records", "Note"};
-  return make(to_python(note.source), bytes_of(note.bytes()));
+  static constinit FromPackage note_class{"weft.records", "Note"};
+  nb::object record = note_class.blank();
+  source_field.set(record, to_python(note.source));
+  data_field.set(record, bytes_of(note.bytes()));
+  return record;
 }
 
 /// Two threads may do this at once for one outcome, so it leaves the value in place.
 nb::object PyWorker::to_python(const std::shared_ptr<Outcome>& outcome) {
-  static constinit FromPackage make_message{"weft.records", "Message"};
-  static constinit FromPackage make_owned{"weft.records", "OwnedMessage"};
-  const auto message = [&](const Message& it) { return make_message(to_python(it.source), it.tag.value, it.size); };
+  static constinit FromPackage message_class{"weft.records", "Message"};
+  static constinit FromPackage owned_class{"weft.records", "OwnedMessage"};
+  const auto describe = [&](FromPackage& kind, const auto& it) {
+    nb::object record = kind.blank();
+    source_field.set(record, to_python(it.source));
+    tag_field.set(record, nb::int_{it.tag.value});
+    size_field.set(record, nb::int_{it.size});
+    return record;
+  };
+  const auto message = [&](const Message& it) { return describe(message_class, it); };
   return std::visit<nb::object>(
       Overloaded{[](std::monostate) { return nb::none(); }, [](const Transferred&) { return nb::none(); },
                  [](std::uint64_t number) { return nb::int_{number}; },
                  [&](const Endpoint& it) { return to_python(it); }, [&](const Note& it) { return to_python(it); },
                  message, [&](const std::optional<Message>& it) { return it ? message(*it) : nb::none(); },
                  [&](const OwnedMessage& it) {
-                   return make_owned(to_python(it.source), it.tag.value, it.size, bytes_of(it.bytes));
+                   nb::object record = describe(owned_class, it);
+                   data_field.set(record, bytes_of(it.bytes));
+                   return record;
                  },
                  [&](const Claim& it) {
                    const Message& about = it.message();

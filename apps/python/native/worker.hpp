@@ -70,6 +70,7 @@ class PyWorker {
   std::multimap<std::string, PyEndpoint*> endpoints_;
   const PyEndpoint* latest_source_ = nullptr;
   std::deque<Future<Note>> notes_ahead_;
+  Polled notes_polled_;
   Birth birth_;
 };
 

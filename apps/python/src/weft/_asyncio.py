@@ -1,4 +1,4 @@
-"""Awaiting a future. The worker's thread rings a descriptor that the event loop watches, so nothing polls."""
+"""Awaiting a future. The worker's thread rings a descriptor that the event loop watches."""
 
 from __future__ import annotations
 
@@ -19,6 +19,33 @@ _queues: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Queue] = weakre
 _put_off: dict[asyncio.Task[Any], int] = {}
 # Those to which that has happened twice running. The extension starts no operation for them that would take a message.
 overdue: set[asyncio.Task[Any]] = set()
+
+
+class _Patience:
+    """Whether a loop with nothing else to run waits for an operation itself, which saves a wake-up and a turn.
+
+    That keeps its sockets and timers waiting too, so each wait in vain doubles the awaits that go without one.
+    """
+
+    _SECONDS = 100e-6
+    _MOST_SKIPPED = 256
+
+    def __init__(self) -> None:
+        self._skipped = self._to_skip = 0
+
+    def sees_end_of(self, future: Future[Any]) -> bool:
+        if getattr(asyncio.get_running_loop(), "_ready", True):  # Only asyncio's own loops tell what is due.
+            return False
+        if self._to_skip > 0:
+            self._to_skip -= 1
+            return False
+        is_done = future.done(within=self._SECONDS)
+        self._skipped = self._skipped // 2 if is_done else min(2 * self._skipped + 1, self._MOST_SKIPPED)
+        self._to_skip = 0 if is_done else self._skipped
+        return is_done
+
+
+_patience = _Patience()
 
 
 def _wake_all(queue: _Queue) -> None:
@@ -62,7 +89,7 @@ def is_overdue() -> bool:
 def until_done(future: Future[T]) -> Generator[Any, None, T]:
     has_put_off = bool(_put_off) and _is_still_cancelled(asyncio.current_task())
     try:
-        if future.done():
+        if future.done() or _patience.sees_end_of(future):
             yield  # Or a loop of operations that finish at once would keep out other tasks, timers and cancellation.
         else:
             yield from _end_of(future)

@@ -61,6 +61,8 @@ __all__ = [
 # Programs ask for NIXL's network plugins by name. Each name stands for the agent's one Weft worker.
 _PLUGINS = ("LIBFABRIC", "UCX")
 _TRUE_WORDS = ("y", "yes", "on", "1", "true", "enable")
+# To make two page tables takes as long as to make this many pairs of slices.
+_LONGEST_SHORT_LIST = 256
 
 _log = logging.getLogger(__package__)
 
@@ -380,7 +382,9 @@ class nixl_agent:
         there = Selection(theirs, remote_indices, theirs.pages_of(remote_indices, "remote"))
         if mine.uniform_length is None or mine.uniform_length != theirs.uniform_length:
             check_lengths(here.lengths(), there.lengths())
-        transfer = Transfer(engine, remote, is_read, here, there, notification, merges=not skip_desc_merge)
+        sides = mine.choose(here.pages), theirs.choose(there.pages)
+        merged = None if skip_desc_merge else (here, there)
+        transfer = Transfer(engine, remote, is_read, sides, mine, here.pages, len(local_indices), notification, merged)
         return nixl_xfer_handle(self, next(iter(backends or self.backends)), transfer)
 
     def initialize_xfer(
@@ -392,13 +396,33 @@ class nixl_agent:
         notif_msg: bytes | str = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        self.nixl_ops[operation]  # An unknown operation is the first of NIXL's errors.
+        is_read = self.nixl_ops[operation] is NIXL_READ  # An unknown operation is the first of NIXL's errors.
+        if not backends and (transfer := self._short_transfer(is_read, local_descs, remote_descs, remote_agent)):
+            transfer.notification = as_bytes(notif_msg)
+            return nixl_xfer_handle(self, next(iter(self.backends)), transfer)
         check_lengths(*(require(nixlXferDList, descs)._rows()[:, 1].copy() for descs in (local_descs, remote_descs)))
         if as_text(remote_agent) in ("NIXL_INIT_AGENT", ""):
             raise nixlNotFoundError(f"{remote_agent!r} is not the name of a remote agent")
         theirs = self.prep_xfer_dlist(remote_agent, remote_descs, backends=backends)
         mine, indices = self.prep_xfer_dlist("", local_descs), np.arange(local_descs.descCount())
         return self.make_prepped_xfer(operation, mine, indices, theirs, indices, notif_msg, backends, True)
+
+    def _short_transfer(self, is_read: bool, here: Any, there: Any, name: str | bytes) -> Transfer | None:
+        """None for a long list, and for anything that is to be refused."""
+        engine = self._backend
+        if engine is None or type(here) is not nixlXferDList or type(there) is not nixlXferDList:
+            return None
+        count, remote = len(here._words) // 3, engine.known(as_text(name))
+        if remote is None or not 0 < count <= _LONGEST_SHORT_LIST or here._words[1::3] != there._words[1::3]:
+            return None
+        try:
+            mine, theirs = engine.memory().slices_of(here), engine.memory_of(remote).slices_of(there)
+        except weft.Error:  # Another thread has deregistered the memory.
+            return None
+        if mine is None or theirs is None:
+            return None
+        pairs = list(zip(mine.slices, theirs.slices, strict=True))
+        return Transfer(engine, remote, is_read, pairs[0] if count == 1 else (pairs,), mine, None, count, b"")
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
         """Posts it, and gives its state as `check_xfer_state` does. A `notif_msg` replaces the handle's."""

@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import weft
 
@@ -24,7 +24,7 @@ from ._errors import (
     nixlRemoteDisconnectError,
     reported_as,
 )
-from ._memory import AddressMap, Extent, PreparedList
+from ._memory import AddressMap, Extent, PreparedList, Slices
 from ._notifications import Inbox
 
 MEMORY_TYPES = (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)
@@ -90,12 +90,8 @@ class _Registration(NamedTuple):
     serial: int
 
 
-class _Posted(NamedTuple):
-    """One of this agent's own transfers, and the local pages that it uses."""
-
-    future: weft.Future[None]
-    prepared: PreparedList
-    pages: Integers
+# One of this agent's own transfers, and the local pages that it uses.
+_Posted: TypeAlias = tuple[weft.Future[None], PreparedList | Slices, Integers | None]
 
 
 def _is_on_host(memory: Any) -> bool:
@@ -207,7 +203,7 @@ class Backend:
         return exposed
 
     def post(
-        self, start: Callable[[], weft.Future[None]], prepared: PreparedList, pages: Integers
+        self, start: Callable[[], weft.Future[None]], prepared: PreparedList | Slices, pages: Integers | None
     ) -> weft.Future[None]:
         """Starts a transfer, and remembers it for `deregister`, since its handle may be dropped."""
         with self._lock:
@@ -217,15 +213,15 @@ class Backend:
                 else:
                     self._check_registered(dict.fromkeys(prepared.extents_of(pages), 1))
             if len(self._posted) >= self._sift_at:
-                self._posted = [posted for posted in self._posted if not posted.future.done()]
+                self._posted = [posted for posted in self._posted if not posted[0].done()]
                 self._sift_at = 2 * len(self._posted) + 8
             future = start()
-            self._posted.append(_Posted(future, prepared, pages))
+            self._posted.append((future, prepared, pages))
             return future
 
     def _transfers_in(self, extents: set[Extent]) -> list[weft.Future[None]]:
         with self._lock:
-            running = [posted for posted in self._posted if not posted.future.done()]
+            running = [posted for posted in self._posted if not posted[0].done()]
         return [future for future, prepared, pages in running if not extents.isdisjoint(prepared.extents_of(pages))]
 
     def deregister(self, extents: list[Extent]) -> None:
@@ -268,6 +264,8 @@ class Backend:
                 raise nixlNotFoundError(f"{extent} are not registered")
 
     def memory(self) -> AddressMap:
+        if memory := self._memory:
+            return memory
         with self._lock:
             if self._memory is None:
                 slices = {extent: registration.memory for extent, registration in self._regions.items()}

@@ -45,6 +45,8 @@ MEMORY_TYPES = {
 
 def as_bytes(value: object) -> bytes:
     """NIXL takes a name or a message as text or as bytes."""
+    if type(value) is bytes:
+        return value
     if isinstance(value, str):
         return value.encode()
     if isinstance(value, bytes | bytearray):
@@ -93,6 +95,9 @@ class _DescriptorList:
             self._labels = [b""] * self.descCount()
 
     def _extend(self, descs: list[Descriptor]) -> None:
+        if len(descs) == 1 and type(descs[0]) is tuple and len(descs[0]) == self._fields == 3:
+            self._words += _words_of(descs[0])
+            return
         if not all(issubclass(kind, tuple) for kind in set(map(type, descs))):
             raise TypeError("Each descriptor must be a tuple when provided as a list")
         if set(map(len, descs)) - {self._fields}:
@@ -219,10 +224,10 @@ def make_list(kind: type[_List], source: Any, mem_type: str | None) -> _List | N
         _log.error("A %s cannot stand for a %s.", type(source).__name__, kind.__name__)
         return None
     first, is_local = source[0], kind is not nixlRemoteDList
-    if is_local and _is_tensor(first):
-        return _list_of_tensors(kind, [source] if _is_tensor(source) else source)
     if isinstance(first, tuple):
         fits = len(first) == kind._fields
+    elif is_local and _is_tensor(first):
+        return _list_of_tensors(kind, [source] if _is_tensor(source) else source)
     else:
         fits = is_local and isinstance(source, np.ndarray) and source.shape[1:] == (3,)
     if not fits or mem_type is None:

@@ -1,5 +1,7 @@
 """Finds the regions that raw addresses lie in, and turns a descriptor list into a page table."""
 
+import bisect
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -7,7 +9,7 @@ import numpy as np
 
 import weft
 
-from ._descriptors import Integers, nixl_mem_t, nixlRegDList
+from ._descriptors import Integers, nixl_mem_t, nixlRegDList, nixlXferDList
 from ._errors import nixlInvalidParamError, nixlNotFoundError
 
 # No address comes near this, and the sum of three numbers below it cannot overflow.
@@ -53,6 +55,21 @@ class AddressMap:
         self._ends = self.starts + lengths
         has_overlaps = (self.starts[1:] < self._ends[:-1]).any()
         self._numbers = {extent: number for number, extent in enumerate(extents)} if has_overlaps else {}
+        self._plain_starts = [] if has_overlaps else [extent.address for extent in extents]
+
+    def slices_of(self, descs: nixlXferDList) -> "Slices | None":
+        """The way for a short list. It leaves errors, empty descriptors and overlapping regions to `find`."""
+        slices, extents, words = [], [], iter(descs._words)
+        for address, length, device in zip(words, words, words, strict=True):
+            number = bisect.bisect(self._plain_starts, address) - 1
+            if number < 0:
+                return None
+            memory_type, start, size, region_device = extent = self.extents[number]
+            if memory_type != descs._type or device != region_device or not 0 < length <= start + size - address:
+                return None
+            slices.append(self.regions[number].slice(address - start, length))
+            extents.append(extent)
+        return Slices(slices, extents, self)
 
     def find(self, memory_type: nixl_mem_t, addresses: Integers, lengths: Integers, devices: Integers) -> Integers:
         """Gives the number of a region that holds each range whole."""
@@ -78,6 +95,18 @@ class AddressMap:
             extent = Extent(memory_type, int(addresses[row]), int(lengths[row]), int(devices[row]))
             found[row] = self._numbers.get(extent, found[row])
         return found
+
+
+@dataclasses.dataclass(slots=True)
+class Slices:
+    """A short descriptor list, for which a page table would cost more than it saves."""
+
+    slices: list[Any]
+    extents: list[Extent]
+    whole_in: AddressMap
+
+    def extents_of(self, _pages: Integers | None = None) -> list[Extent]:
+        return self.extents
 
 
 def _spans(lengths: Integers, strides: Integers, counts: Integers) -> Integers:
@@ -184,8 +213,8 @@ class PreparedList:
             del self._row_first_indices, self._row_first_pages, self._row_steps
 
     def pages_of(self, indices: Integers, side: str) -> Integers:
-        if indices.view(np.uint64).max() >= self.size:
-            place = int(indices.view(np.uint64).argmax())
+        place = indices.view(np.uint64).argmax()  # A negative one counts as the largest.
+        if not 0 <= indices.item(place) < self.size:
             raise nixlInvalidParamError(f"{side} index {place} is {indices[place]}, in a list of {self.size}")
         if self._is_identity:
             return indices

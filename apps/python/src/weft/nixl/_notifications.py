@@ -36,6 +36,7 @@ class Inbox:
 
     def __init__(self, worker: weft.Worker, token: int) -> None:
         self._worker, self._token = worker, token
+        self._plain_header = _HEADER.pack(token, 0)
         self._lock = threading.Lock()
         self._waiting: dict[weft.Endpoint, collections.deque[Any]] = collections.defaultdict(collections.deque)
         self._arrived: dict[str, list[bytes]] = {}
@@ -63,8 +64,11 @@ class Inbox:
 
     def _collect(self) -> None:
         for note in self._worker.notes():
-            self._accept(note)
-        for source in list(self._waiting):
+            if not self._waiting and note.data.startswith(self._plain_header):
+                self._arrived.setdefault(note.source.peer_name, []).append(note.data[_HEADER.size :])
+            else:
+                self._accept(note)
+        for source in list(self._waiting) if self._waiting else ():
             if notifications := self._take_complete(source):
                 self._arrived.setdefault(source.peer_name, []).extend(notifications)
 

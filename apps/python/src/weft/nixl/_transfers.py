@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-import operator
+import struct
 import time
 from typing import Any
 
@@ -14,7 +14,7 @@ from . import _notifications
 from ._backend import Backend, RemoteAgent
 from ._descriptors import Integers
 from ._errors import nixlInvalidParamError, nixlNotPostedError, nixlRepostActiveError
-from ._memory import PreparedList
+from ._memory import PreparedList, Slices
 
 # NIXL finishes small transfers inside `transfer`, so programs release them at once and expect them to arrive.
 _GRACE_BEFORE_CANCEL_S = 0.01
@@ -47,8 +47,8 @@ def index_array(indices: Any) -> Integers:
     """Gives a copy, since the caller may reuse its array."""
     if not isinstance(indices, np.ndarray):
         try:
-            return np.fromiter(map(operator.index, indices), np.int64, len(indices))
-        except (TypeError, OverflowError) as error:
+            return np.frombuffer(struct.pack(f"{len(indices)}q", *indices), np.int64)
+        except (TypeError, struct.error) as error:
             raise RuntimeError(f"indices must be a sequence of integers: {error}") from None
     if indices.ndim != 1:
         raise ValueError("indices numpy array must be 1D")
@@ -85,10 +85,14 @@ class Transfer:
     backend: Backend
     remote: RemoteAgent
     is_read: bool
-    here: Selection
-    there: Selection
+    sides: tuple[Any, ...]
+    """The arguments for the put or the read."""
+    local: PreparedList | Slices
+    local_pages: Integers | None
+    count: int
     notification: bytes
-    merges: bool
+    merged: tuple[Selection, Selection] | None = None
+    """Unless the descriptors are to be counted as they were given."""
     _future: weft.Future[None] | None = None
     _large_notification: weft.Future[None] | None = None
     _started_ns: int = 0
@@ -102,7 +106,7 @@ class Transfer:
         self.notification = notification or self.notification
         self._future = self._large_notification = None
         try:
-            self._future = self.backend.post(self._start, self.here.prepared, self.here.pages)
+            self._future = self.backend.post(self._start, self.local, self.local_pages)
         except weft.Error as error:
             raise self._failure(error) from error
         self._posted_ns = time.monotonic_ns()
@@ -110,23 +114,25 @@ class Transfer:
 
     def _start(self) -> weft.Future[None]:
         endpoint, note = self.remote.endpoint, None
-        local: Any = self.here.prepared.choose(self.here.pages)
-        remote: Any = self.there.prepared.choose(self.there.pages)
         if self.notification:
             note, self._large_notification = _notifications.pack(endpoint, self.remote.token, self.notification)
         if self.is_read:
-            return endpoint.read(local, remote, note=note)
-        return endpoint.put(local, remote, note=note, visible=True)
+            return endpoint.read(*self.sides, note=note)
+        return endpoint.put(*self.sides, note=note, visible=True)
 
     def state(self) -> str:
         if self._future is None:
             raise nixlNotPostedError("the transfer has not been posted")
+        future = self._future
+        if not future.done():
+            return "PROC"
         # A large notification needs this process until its receiver has fetched it.
-        for future in filter(None, (self._future, self._large_notification)):
+        if self._large_notification is not None and not future.error():
+            future = self._large_notification
             if not future.done():
                 return "PROC"
-            if error := future.error():
-                raise self._failure(error) from error
+        if error := future.error():
+            raise self._failure(error) from error
         return "DONE"
 
     def wait(self, seconds_since_post: float) -> None:
@@ -146,9 +152,9 @@ class Transfer:
     def telemetry(self) -> nixlXferTelemetry:
         if self.state() != "DONE" or self._future is None:
             return nixlXferTelemetry()
-        count = len(self.here.pages)
-        if self.merges:  # NIXL counts descriptors that follow each other on both sides as one.
-            count -= int(np.count_nonzero(self.here.continues_previous() & self.there.continues_previous()))
+        count = self.count
+        if self.merged:  # NIXL counts descriptors that follow each other on both sides as one.
+            count -= int(np.count_nonzero(self.merged[0].continues_previous() & self.merged[1].continues_previous()))
         timing, post_us = self._future.timing(), (self._posted_ns - self._started_ns) // 1000
         transfer_us = max(round(timing.seconds * 1e6), post_us)
         return nixlXferTelemetry(self._started_ns // 1000, post_us, transfer_us, timing.bytes, count)
