@@ -37,7 +37,9 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
     }
     leave();
     Result<Endpoint> peer = attempt([&] { return worker_.add_peer(std::move(*connection)); });
-    peer ? finish(std::move(*peer)) : give_up(peer.failure());
+    if (!peer) return give_up(peer.failure());
+    worker_.losses.on_dialled();
+    finish(std::move(*peer));
   }
   void stop(Errc reason) override { give_up(stopped(reason)); }
   void on_worker_stop() override { give_up(WorkerCore::destroyed()); }

@@ -23,9 +23,11 @@ void LossReporter::withdraw(Expectation& expectation) noexcept {
 
 void LossReporter::on_new_peer() noexcept {
   ++peers_;
-  latest_loss_ = {};
+  hold_back_untold();
+  for (std::size_t kind = 0; kind < kinds.size(); ++kind) {
+    if (code_of(held_back_[kind]) == Errc::peer_lost) unheard_[kind] = held_back_[kind];
+  }
   held_back_ = {};
-  for (const Kind kind : kinds) untold(kind).of_last_peer = {};
 }
 
 void LossReporter::on_peer_ended(const std::string& name, Ending ending, const Error& cause) {
@@ -34,19 +36,19 @@ void LossReporter::on_peer_ended(const std::string& name, Ending ending, const E
   if (ending == Ending::lost) {
     const Error loss = make_error(Errc::peer_lost, "connection to ", name, ": ", cause.message());
     if (policy_ == OnPeerLoss::fail_always) return tell(loss);
-    latest_loss_ = loss;
+    unheard_.fill(make_error(Errc::peer_lost, "no peer is left: ", loss.message()));
   }
   if (peers_ != 0) return;
-  held_back_.fill(why_none_is_left(name, ending, cause));
+  held_back_ = std::exchange(unheard_, {});
+  for (Error& why : held_back_) {
+    if (!why || has_peer_down_handler) why = why_none_is_left(name, ending, cause);
+  }
   review();
 }
 
 Error LossReporter::why_none_is_left(const std::string& name, Ending ending, const Error& cause) const {
-  if (!has_peer_down_handler) {
-    if (latest_loss_) return make_error(Errc::peer_lost, "no peer is left: ", latest_loss_.message());
-    if (ending == Ending::closed_by_peer)
-      return make_error(Errc::closed, "no peer is left: connection to ", name, ": ", cause.message());
-  }
+  if (ending == Ending::closed_by_peer && !has_peer_down_handler)
+    return make_error(Errc::closed, "no peer is left: connection to ", name, ": ", cause.message());
   if (ending != Ending::dropped) return {};
   return make_error(Errc::closed, "no peer is left: the endpoint to ", name,
                     " was dropped, which closed its connection. Keep it for as long as you wait for that peer.");

@@ -22,7 +22,10 @@ class LossReporter : Immovable {
   /// A listener keeps the waits going after a close, but not after a loss.
   void add_listener(Expectation& listener) noexcept;
   void withdraw(Expectation& expectation) noexcept;
+  /// A client that comes is no stand-in for a peer that was lost, so that is told when none is left again.
   void on_new_peer() noexcept;
+  /// A peer that the program has dialled is.
+  void on_dialled() noexcept { unheard_ = {}; }
   /// `cause` is what the peer's operations fail with.
   void on_peer_ended(const std::string& name, Ending ending, const Error& cause);
   /// Fails the present waits of each kind, or else its next one, whatever the policy and whoever connects meanwhile.
@@ -41,7 +44,7 @@ class LossReporter : Immovable {
   [[nodiscard]] Error& held_back(Kind kind) noexcept { return held_back_[static_cast<std::size_t>(kind)]; }
   /// False if none of that kind is waiting.
   bool try_fail_waits(Kind kind, const Error& loss);
-  /// What to tell the waits now that the last peer has ended. It may be nothing.
+  /// What to tell the waits that know of each loss, now that the last peer has ended. It may be nothing.
   [[nodiscard]] Error why_none_is_left(const std::string& name, Ending ending, const Error& cause) const;
   void hold_back_untold() noexcept;
   /// Tells what was held back, unless a peer may still come.
@@ -50,7 +53,7 @@ class LossReporter : Immovable {
   OnPeerLoss policy_;
   MessageDispatcher& messages_;
   std::size_t peers_ = 0;
-  Error latest_loss_;                          // Since the newest peer came.
+  std::array<Error, kinds.size()> unheard_;    // The latest loss, for each kind of wait, while a peer is left.
   std::array<Error, kinds.size()> held_back_;  // Why no peer is left, for each kind of wait that has yet to hear it.
   List<Expectation> expectations_;
   List<Expectation> listeners_;

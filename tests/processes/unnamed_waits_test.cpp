@@ -71,6 +71,26 @@ TEST_P(UnnamedWaits, LearnOfALossFromBeforeTheirCall) {
   expect_told(post(), one);
 }
 
+TEST_P(UnnamedWaits, LearnOfALossOnceThoughAnotherClientHasComeSince) {
+  one = host.admit(first);
+  kill(first, one);
+  two = host.admit(second);
+  Waits waits = post();
+  expect_waiting(waits);
+  second.finish();
+  expect_told(std::move(waits), one);
+  expect_waiting(post());
+}
+
+TEST_P(UnnamedWaits, ForgetALossOnceTheProgramHasDialledAgain) {
+  admit_both();
+  must(two.close());
+  kill(first, one);
+  const Host other{on_lane()};
+  must(must(host.worker.connect(other.listener.address())).close());
+  expect_waiting(post());
+}
+
 TEST_P(UnnamedWaits, GoOnWhilePeersCloseOrAnAcceptWaits) {
   const Waits waits = post();
   one = host.admit(first);
