@@ -126,7 +126,7 @@ GrantState::~GrantState() {
 using detail::GrantState;
 using detail::make_error;
 
-Grant Region::grant(std::size_t offset, std::size_t size, Access access) const {
+Grant Region::grant(std::size_t offset, std::size_t size, Access access) const& {
   if (!state_) make_error(Errc::invalid_argument, "grant: the region is empty or was released").raise();
   Grant grant;
   grant.state_ = detail::Ref<detail::Counted>{
@@ -134,7 +134,7 @@ Grant Region::grant(std::size_t offset, std::size_t size, Access access) const {
   return grant;
 }
 
-Grant Region::grant() const {
+Grant Region::grant() const& {
   return grant(0, size(), state_ ? detail::RegionState::of(state_.get())->access() : Access::none);
 }
 

@@ -7,6 +7,9 @@ namespace {
 template <class T>
 concept GivesKey = requires(T&& owner) { std::forward<T>(owner).key(); };
 static_assert(GivesKey<const Region&> && !GivesKey<Region> && !GivesKey<Grant> && !GivesKey<PageGrant>);
+template <class T>
+concept GivesGrant = requires(T&& owner) { std::forward<T>(owner).grant(); };
+static_assert(GivesGrant<const Region&> && !GivesGrant<Region>);
 
 using Dropping = Pair;
 

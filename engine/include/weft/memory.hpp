@@ -123,9 +123,11 @@ class Region {
   [[nodiscard]] Key key() const&;
   [[nodiscard]] Key key() const&& = delete;  ///< The key of a temporary would end with the statement.
   /// Opens part of the region until revoked. `access` cannot exceed the region's own rights.
-  [[nodiscard]] Grant grant(std::size_t offset, std::size_t size, Access access) const;
+  [[nodiscard]] Grant grant(std::size_t offset, std::size_t size, Access access) const&;
+  [[nodiscard]] Grant grant(std::size_t offset, std::size_t size, Access access) const&& = delete;
   /// Opens all of it until revoked, with the region's rights.
-  [[nodiscard]] Grant grant() const;
+  [[nodiscard]] Grant grant() const&;
+  [[nodiscard]] Grant grant() const&& = delete;  ///< A grant ends with its region, as a key does.
 
   /// What the destructor does.
   void release() noexcept;
