@@ -92,3 +92,36 @@ def test_next_note_tells_each_departure_of_one_server():
                 client.next_note().wait(30)
         with pytest.raises(TimeoutError):
             client.next_note().wait(0.01)
+
+
+def test_polling_for_notes_tells_of_a_loss_once_and_after_the_notes(spawn):
+    with weft.Worker() as worker:
+        listener = worker.listen()
+        assert worker.notes() == []
+        client = spawn(f"""
+            import weft
+            peer = weft.Worker().connect("{listener.address}").wait()
+            peer.notify(7, visible=True).wait()
+            print("sent")
+            input()
+            """)
+        assert client.stdout.readline() == "sent\n"
+        peer = listener.accept().wait(30)
+        client.kill()
+        assert peer.closed().done(within=30)
+        assert [note.id for note in worker.notes()] == [7]
+        with pytest.raises(weft.PeerLost, match="no peer is left"):
+            worker.notes()
+        assert worker.notes() == []
+
+
+def test_polling_for_notes_says_that_no_peer_is_left_only_while_that_is_so():
+    with weft.Worker() as server, weft.Worker() as client:
+        listener = server.listen()
+        for _ in range(2):
+            peer = client.connect(listener.address).wait(30)
+            assert client.notes() == []
+            listener.accept().wait(30).close().wait(30)
+            peer.closed().wait(30)
+        with pytest.raises(weft.Closed, match="no peer is left"):
+            client.notes()

@@ -124,6 +124,7 @@ class Endpoint {
   /// `Errc::closed`. Cancelling the close, or `WEFT_CLOSE_TIMEOUT`, cuts the connection instead.
   Future<void> close() const;
   /// Completes when the connection has ended: with success after a close by either side, or with why it was lost.
+  /// By then the handlers have run for the peer's active messages that arrived whole.
   Future<void> closed() const;
 
   /// The peer's `host:port`.

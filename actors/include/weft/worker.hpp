@@ -26,7 +26,7 @@ enum class Mode : std::uint8_t {
 /// `wait_counter`. They fail with `Errc::peer_lost` and the peer's name. If none of a kind is waiting, the next that
 /// would have to wait fails instead, and those after it wait again. A peer that closes is not lost.
 enum class OnPeerLoss : std::uint8_t {
-  /// They fail when a loss leaves the worker without a peer, unless it is accepting or connecting, or has an
+  /// They fail once the worker has no peer left after a loss, unless it is accepting or connecting, or has an
   /// `on_peer_down` handler. With no listener either, the last peer's close fails them too, with `Errc::closed`.
   fail_if_last,
   fail_always,  ///< They fail once for each peer that is lost.
@@ -123,8 +123,9 @@ class Worker {
   void on_active_header(std::uint16_t id, std::function<void(std::span<const std::byte> header, Claim)> handler) const;
 
   /// Sets the handler for peers that go down, or removes it. It is called once for each endpoint, accepted or not, that
-  /// is lost or that the peer closes (then with `Errc::closed`), after the operations that waited for it have failed.
-  /// It runs as an active-message handler does. Set it before connecting or listening: earlier losses are not told.
+  /// is lost or that the peer closes (then with `Errc::closed`), after the operations that waited for it have failed
+  /// and the handlers of its active messages have run. It runs as those do. Set it before connecting or listening:
+  /// earlier losses are not told.
   void on_peer_down(std::function<void(const Endpoint&, const Error& cause)> handler) const;
 
   /// The next note from `source`, or from any peer.

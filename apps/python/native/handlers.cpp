@@ -16,7 +16,21 @@ class ActiveRelay : public std::enable_shared_from_this<ActiveRelay> {
     subscription && !is_paused_ ? install(worker, id, subscription) : worker.on_active_message(id, {});
   }
 
+  /// On the worker's thread. Calls `announce` once the messages of `peer`, which has gone, have all been queued.
+  void after_messages_of(const Endpoint& peer, const std::function<void()>& announce) {
+    if (is_paused_) return held_back_.push_back({peer, announce});
+    Future<void> closed = peer.closed();
+    if (closed.ready()) return announce();
+    closed.then([self = shared_from_this(), peer, announce](const Result<void>& /*outcome*/) {
+      self->after_messages_of(peer, announce);
+    });
+  }
+
  private:
+  struct Departure {
+    Endpoint peer;
+    std::function<void()> announce;
+  };
   static constexpr std::ptrdiff_t longest_backlog = 8 << 20;
   static constexpr std::ptrdiff_t overhead = 256;
 
@@ -55,21 +69,28 @@ class ActiveRelay : public std::enable_shared_from_this<ActiveRelay> {
     if (!worker) return;
     is_paused_ = false;
     for (const auto& [id, subscription] : subscriptions_) install(*worker, id, subscription);
+    for (const auto& [peer, announce] : std::exchange(held_back_, {})) after_messages_of(peer, announce);
   }
 
   std::shared_ptr<PyWorker*> owner_;
   std::weak_ptr<Worker> worker_;
   std::map<std::uint16_t, std::shared_ptr<Subscription>> subscriptions_;
   bool is_paused_ = false;
+  std::vector<Departure> held_back_;
   std::atomic<std::ptrdiff_t> backlog_{0};
 };
 
 namespace {
 
-void relay_to(PyWorker& self, std::uint16_t id, const std::shared_ptr<Subscription>& subscription) {
-  const std::shared_ptr<Worker> worker = self.open();
+std::shared_ptr<ActiveRelay> relay_of(PyWorker& self) {
   std::shared_ptr<ActiveRelay> relay = self.active_relay.lock();
   if (!relay) self.active_relay = relay = std::make_shared<ActiveRelay>(self);
+  return relay;
+}
+
+void relay_to(PyWorker& self, std::uint16_t id, const std::shared_ptr<Subscription>& subscription) {
+  const std::shared_ptr<Worker> worker = self.open();
+  const std::shared_ptr<ActiveRelay> relay = relay_of(self);
   without_gil([&] { worker->run([&] { relay->set(*worker, id, subscription); }).get(); });
 }
 
@@ -93,12 +114,14 @@ void set_header_handler(PyWorker& self, std::uint16_t id, nb::handle handler) {
   without_gil([&] { worker->on_active_header(id, std::move(relay)); });
 }
 
-void set_peer_down_handler(const PyWorker& self, nb::handle handler) {
+void set_peer_down_handler(PyWorker& self, nb::handle handler) {
   std::function<void(const Endpoint&, const Error&)> relay;
   if (const std::shared_ptr<Subscription> subscription = subscribe_handler(handler)) {
-    relay = [subscription, owner = self.address](const Endpoint& peer, const Error& cause) {
-      subscription->send([owner, peer, cause] {
-        return *owner != nullptr ? nb::make_tuple((*owner)->to_python(peer), exception_for(cause)) : nb::object{};
+    relay = [subscription, owner = self.address, messages = relay_of(self)](const Endpoint& peer, const Error& cause) {
+      messages->after_messages_of(peer, [subscription, owner, peer, cause] {
+        subscription->send([owner, peer, cause] {
+          return *owner != nullptr ? nb::make_tuple((*owner)->to_python(peer), exception_for(cause)) : nb::object{};
+        });
       });
     };
   }

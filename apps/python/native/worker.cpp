@@ -14,6 +14,11 @@ namespace {
 /// How many notes `notes()` keeps asked for, so that it finds them here and need not wait for the worker.
 constexpr std::size_t notes_asked_ahead = 256;
 
+/// A new peer cancels the news that the last one had closed, which a wait that was asked ahead may have got meanwhile.
+bool is_outdated(const Worker& worker, const Error& news) {
+  return news.code() == Errc::closed && without_gil([&] { return !worker.metrics().endpoints.empty(); });
+}
+
 /// `weft.Listener`
 struct PyListener {
   nb::object worker;
@@ -253,14 +258,28 @@ nb::list PyWorker::notes() {
   std::vector<Note> arrived;
   // A sender that never pauses must not keep this call from returning.
   for (bool may_have_more = true; may_have_more && arrived.size() < 256 * notes_asked_ahead;) {
-    for (; !notes_ahead_.empty() && notes_ahead_.front().ready(); notes_ahead_.pop_front()) {
-      if (Result<Note> note = notes_ahead_.front().result()) arrived.push_back(std::move(*note));
+    while (!notes_ahead_.empty() && notes_ahead_.front().ready()) {
+      Result<Note> note = notes_ahead_.front().result();
+      notes_ahead_.pop_front();
+      if (note) {
+        arrived.push_back(std::move(*note));
+      } else if (arrived.empty()) {
+        forget_repeats_of(note.failure());
+        if (!is_outdated(*worker, note.failure())) note.failure().raise();
+      } else {  // The next call tells of it.
+        notes_ahead_.emplace_front(note.failure());
+        return to_python(arrived);
+      }
     }
     may_have_more = notes_ahead_.empty();
     while (notes_ahead_.size() < notes_asked_ahead) notes_ahead_.push_back(worker->next_note());
     // Only in the first call, or after a flood: one turn of the worker brings what it holds.
     if (may_have_more) without_gil([&] { static_cast<void>(worker->run([] {}).result()); });
   }
+  return to_python(arrived);
+}
+
+nb::list PyWorker::to_python(const std::vector<Note>& arrived) {
   nb::list list;
   for (const Note& note : arrived) list.append(to_python(note));
   return list;

@@ -63,6 +63,7 @@ class PyWorker {
  private:
   friend PyEndpoint;
   nb::object to_python(const Note& note);
+  nb::list to_python(const std::vector<Note>& arrived);
   void forget_repeats_of(const Error& loss);
 
   nb::handle self_;

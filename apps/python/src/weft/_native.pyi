@@ -504,7 +504,10 @@ class Worker:
 
     def next_note(self, *, source: Endpoint | None = None) -> Future[Note]: ...
     def notes(self) -> list[Note]:
-        """Takes the notes that have arrived, and waits for none."""
+        """Takes the notes that have arrived, and waits for none.
+
+        A loss that would fail `next_note` is raised once, after the notes that came before it have been taken.
+        """
 
     def wait_counter(self, counter: Slice, target: int, *, source: Endpoint | None = None) -> Future[int]:
         """Finishes, with the value seen, when signals or atomics have brought 8 aligned bytes to `target` or more."""

@@ -112,7 +112,7 @@ class Backend:
         }
         address = settings.pop("listen", "0.0.0.0:0")
         with reported_as(nixlBackendError):
-            self.worker = weft.Worker(weft.Context(**settings), name=name)
+            self.worker = weft.Worker(weft.Context(**settings), name=name, on_peer_loss="keep_waiting")
             self._listener = self.worker.listen(address)
         self.name, self.host = name, address.rpartition(":")[0]
         self._process = os.getpid()

@@ -59,8 +59,11 @@ class Inbox:
         """Some programs, such as Ray, never ask. Weft would hold their peers' transfers back once the notes pile up."""
         with contextlib.suppress(weft.Closed):
             while not self._is_closed.wait(_COLLECT_EVERY_S):
-                with self._lock:
-                    self._collect()
+                try:
+                    with self._lock:
+                        self._collect()
+                except weft.OutOfResources as error:
+                    _log.error("Notifications may have been lost: %s", error)
 
     def _collect(self) -> None:
         for note in self._worker.notes():
