@@ -10,19 +10,25 @@ ProtocolViolation MemoryServer::put(const Packed& frame, Bytes elements) {
   if (!elements.empty()) {
     const KeyTable::Pin pin{peer_.domain.keys, frame.key, Access::write};
     refusal = pin.refusal();
-    const CopyStyle style{.is_streaming = frame.is_streaming != 0,
-                          .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
-    ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
-    while (!elements.empty() && refusal == Refusal::none) {
-      PackedExtent extent{};
-      if (!take_shared(elements, extent) || extent.size > elements.size())
-        return "sent a list element that is longer than its frame";
-      if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
-      if (refusal == Refusal::none) copier.copy(pin->data + extent.offset, elements.data(), extent.size);
-      elements = elements.subspan(extent.size);
-    }
-    copier.finish();
-    if (frame.is_streaming != 0) finish_streaming();
+    PackedExtent extent{};
+    Bytes first = elements;
+    const bool is_inside = pin && take_shared(first, extent) && pin->covers(extent.offset, extent.size);
+    bool is_cut_short = false;
+    puts_.land(is_inside ? Bytes{pin->data + extent.offset, extent.size} : Bytes{}, elements.size(), [&](bool is_cold) {
+      const CopyStyle style{.is_streaming = frame.is_streaming != 0 || is_cold,
+                            .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
+      ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
+      while (!elements.empty() && refusal == Refusal::none) {
+        is_cut_short = !take_shared(elements, extent) || extent.size > elements.size();
+        if (is_cut_short) break;
+        if (!pin->covers(extent.offset, extent.size)) refusal = Refusal::out_of_bounds;
+        if (refusal == Refusal::none) copier.copy(pin->data + extent.offset, elements.data(), extent.size);
+        elements = elements.subspan(extent.size);
+      }
+      copier.finish();
+      if (style.is_streaming) finish_streaming();
+    });
+    if (is_cut_short) return "sent a list element that is longer than its frame";
   }
   if (refusal != Refusal::none) {
     refused_put_ = frame.id;

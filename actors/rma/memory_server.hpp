@@ -2,6 +2,7 @@
 #pragma once
 
 #include "actors/staging/gpu_server.hpp"
+#include "actors/transfer/cold_run.hpp"
 
 namespace weft::detail {
 
@@ -38,6 +39,7 @@ class MemoryServer final : public Outbox::Source, Immovable {
   std::uint64_t waiting_charge_ = 0;
   std::uint64_t refused_frames_ = 0;
   std::uint64_t refused_put_ = 0;  // The id of the latest, whose counter signal must not be applied.
+  ColdRun puts_;
 };
 
 }  // namespace weft::detail

@@ -20,6 +20,7 @@ void Packer::add(Transfer& transfer) {
   TransferQueue& queue = is_put ? puts_ : reads_;
   const bool is_first = queue.empty();
   transfer.id_ = is_put ? peer_.requests().add(transfer) : reading_.add(transfer);
+  bytes_under_way_ += transfer.plan_.bytes;
   queue.push(transfer);
   if ((is_first || transfer.is_urgent()) && pump()) peer_.outbox().pump_soon();
 }
@@ -132,8 +133,10 @@ std::uint32_t Packer::on_answered() {
 void Packer::forget(Transfer& transfer) noexcept {
   transfer.unlink();
   const std::uint64_t id = std::exchange(transfer.id_, 0);
-  if (id != 0 && transfer.plan_.direction == Direction::write) peer_.requests().remove(id);
-  if (id != 0 && transfer.plan_.direction == Direction::read) reading_.remove(id);
+  if (id == 0) return;
+  bytes_under_way_ -= transfer.plan_.bytes;
+  if (transfer.plan_.direction == Direction::write) peer_.requests().remove(id);
+  if (transfer.plan_.direction == Direction::read) reading_.remove(id);
 }
 
 void Packer::stop(Transfer& transfer) {
@@ -167,16 +170,19 @@ ProtocolViolation Packer::on(const PackedData& frame, Bytes data) {
   } else {
     const SegmentRange range = transfer->answer_cursor_.take(asked_bytes, SIZE_MAX);
     if (range.bytes != data.size()) return "answered a read with the wrong number of bytes";
-    const std::byte* from = data.data();
-    const CopyStyle style{.is_streaming = transfer->is_streaming_,
-                          .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
-    ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
-    range.for_each([&](const Segment& segment) {
-      copier.copy(segment.local, from, segment.size);
-      from += segment.size;
+    const Bytes first{range.first->local + range.skip, std::min(range.first->size - range.skip, range.bytes)};
+    landing_.land(first, range.bytes, [&](bool is_cold) {
+      const std::byte* from = data.data();
+      const CopyStyle style{.is_streaming = transfer->is_streaming_ || is_cold,
+                            .claims_source = peer_.has_shared_frames && frame.is_uncached == 0};
+      ListCopier copier{style, style.is_streaming, ListCopier::Cold::destination};
+      range.for_each([&](const Segment& segment) {
+        copier.copy(segment.local, from, segment.size);
+        from += segment.size;
+      });
+      copier.finish();
+      if (style.is_streaming) finish_streaming();
     });
-    copier.finish();
-    if (transfer->is_streaming_) finish_streaming();
     transfer->has_moved_bytes_ = true;
     if (transfer->answer_cursor_.left() == 0) forget(*transfer);
   }

@@ -8,6 +8,7 @@
 
 #include <deque>
 
+#include "actors/transfer/cold_run.hpp"
 #include "actors/transfer/transfer_queue.hpp"
 
 namespace weft::detail {
@@ -27,6 +28,9 @@ class Packer final : public Outbox::Source, Immovable {
   ProtocolViolation on(const PackedData& frame, Bytes data);
   /// How many frames of puts the peer has said that it refused.
   [[nodiscard]] std::uint64_t refusals() const noexcept { return refusals_; }
+
+  /// Of the transfers that have not ended.
+  [[nodiscard]] std::uint64_t bytes_under_way() const noexcept { return bytes_under_way_; }
 
  private:
   /// A read frame that has not been answered. Answers come in order.
@@ -57,6 +61,8 @@ class Packer final : public Outbox::Source, Immovable {
   RoundTripVolume answered_;
   bool has_held_back_ = false;  // A frame waits for an answer.
   std::uint64_t refusals_ = 0;
+  ColdRun landing_;
+  std::uint64_t bytes_under_way_ = 0;
   unsigned paced_ = 0;
   unsigned window_ = 2;
   std::uint32_t quickest_trip_ns_ = UINT32_MAX;

@@ -64,6 +64,11 @@ class PathPicker {
   [[nodiscard]] bool is_idle() const noexcept {
     return std::ranges::all_of(loads_, [](const Load& load) { return load.chunks == 0; });
   }
+  [[nodiscard]] std::uint64_t bytes_in_flight() const noexcept {
+    std::uint64_t bytes = 0;
+    for (const Load& each : loads_) bytes += each.bytes;
+    return bytes;
+  }
   [[nodiscard]] const Load& load(std::size_t path) const noexcept { return loads_[path]; }
 
  private:

@@ -21,6 +21,7 @@ class Striper : Immovable {
 
   /// Whether urgent work is about, at either end, so that bulk data moves in small steps.
   [[nodiscard]] bool is_hurried() const noexcept { return loop_.is_hurried() || lane_.is_peer_hurried(); }
+  [[nodiscard]] std::uint64_t bytes_under_way() const noexcept { return backlog_ + picker_.bytes_in_flight(); }
   [[nodiscard]] BulkLane& lane() const noexcept { return lane_; }
   [[nodiscard]] const PathPicker& picker() const noexcept { return picker_; }
 

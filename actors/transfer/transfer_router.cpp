@@ -26,8 +26,15 @@ const RouteChoice& TransferRouter::choose(const Transfer::Plan& plan, RouteSelec
   // The transfers of one operation overlap, so a route's fixed cost, which is mostly latency, is paid once for all.
   constexpr std::uint64_t least_overlapping = 32 * kib;
   const std::uint64_t alike = plan.bytes >= least_overlapping ? std::max(plan.operation_bytes / plan.bytes, 1UL) : 1;
-  return selector_.choose(plan.direction, plan.local.kind, plan.remote.kind, alike * plan.bytes,
-                          alike * plan.segments.size(), limit);
+  const auto cheapest = [&](RouteSelector::Limit among) -> const RouteChoice& {
+    return selector_.choose(plan.direction, plan.local.kind, plan.remote.kind, alike * plan.bytes,
+                            alike * plan.segments.size(), among);
+  };
+  const RouteChoice& choice = cheapest(limit);
+  if (choice.route.most_under_way == UINT64_MAX) return choice;
+  const std::uint64_t under_way = packer_.bytes_under_way() + striper(choice.lane).bytes_under_way();
+  return under_way + alike * plan.bytes > choice.route.most_under_way ? cheapest(RouteSelector::Limit::to_frames)
+                                                                      : choice;
 }
 
 void TransferRouter::note_fallback(const std::string& reason) {

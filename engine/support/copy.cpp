@@ -24,25 +24,46 @@ bool outgrows_cache(std::size_t size) noexcept {
 namespace {
 
 // NOLINTBEGIN(portability-simd-intrinsics)
-/// Whole lines, to an aligned place.
-template <bool IsStreaming, bool ClaimsSource>
+template <bool IsStreaming>
+[[gnu::target("avx2"), gnu::always_inline]] inline void copy_line(std::byte* to, const std::byte* from) noexcept {
+  const auto* source = reinterpret_cast<const __m256i*>(from);
+  auto* destination = reinterpret_cast<__m256i*>(to);
+  const __m256i low = _mm256_loadu_si256(source);
+  const __m256i high = _mm256_loadu_si256(source + 1);
+  if constexpr (IsStreaming) {
+    _mm256_stream_si256(destination, low);
+    _mm256_stream_si256(destination + 1, high);
+  } else {
+    _mm256_store_si256(destination, low);
+    _mm256_store_si256(destination + 1, high);
+  }
+}
+
+/// Whole lines, to an aligned place. The processor fetches ahead only within a page, so a cold source comes a tenth
+/// faster if several pages are read at once.
+template <bool IsStreaming>
 [[gnu::target("avx2")]] void copy_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-  constexpr std::size_t ahead = kib;
-  if (ClaimsSource) prefetch_to_write({from, std::min(ahead, size)});
+  constexpr std::size_t parts = 4;
+  const std::size_t part = IsStreaming || size < parts * 4 * kib ? 0 : size / parts / cache_line * cache_line;
+  for (std::size_t done = 0; done < part; done += cache_line) {
+    for (std::size_t index = 0; index < parts; ++index)
+      copy_line<false>(to + index * part + done, from + index * part + done);
+  }
+  for (std::size_t done = parts * part; done < size; done += cache_line) copy_line<IsStreaming>(to + done, from + done);
+}
+
+/// Stores end in order, so with claims between them the destination's lines would be fetched one by one, at half the
+/// speed, if nothing asked for them earlier.
+template <bool IsStreaming>
+[[gnu::target("avx2")]] void copy_and_claim_lines(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  constexpr std::size_t ahead = kib, destination_ahead = 2 * kib;
+  prefetch_to_write({from, std::min(ahead, size)});
+  if (!IsStreaming) prefetch_to_write({to, std::min(destination_ahead, size)});
   for (std::size_t done = 0; done < size; done += cache_line) {
-    if (ClaimsSource && done + ahead < size) prefetch_to_write(from + done + ahead);
-    const auto* source = reinterpret_cast<const __m256i*>(from + done);
-    auto* destination = reinterpret_cast<__m256i*>(to + done);
-    const __m256i low = _mm256_loadu_si256(source);
-    const __m256i high = _mm256_loadu_si256(source + 1);
-    if constexpr (IsStreaming) {
-      _mm256_stream_si256(destination, low);
-      _mm256_stream_si256(destination + 1, high);
-    } else {
-      _mm256_store_si256(destination, low);
-      _mm256_store_si256(destination + 1, high);
-    }
-    if constexpr (ClaimsSource) claim_line(from + done);
+    if (done + ahead < size) prefetch_to_write(from + done + ahead);
+    if (!IsStreaming && done + destination_ahead < size) prefetch_to_write(to + done + destination_ahead);
+    copy_line<IsStreaming>(to + done, from + done);
+    claim_line(from + done);
   }
 }
 // NOLINTEND(portability-simd-intrinsics)
@@ -56,8 +77,8 @@ bool suits_vectors(const std::byte* to, const std::byte* from, std::size_t size,
 void copy_with_vectors(std::byte* to, const std::byte* from, std::size_t size, CopyStyle style) noexcept {
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
   const std::size_t body = (size - head) / cache_line * cache_line;
-  const auto cached = style.claims_source ? copy_lines<false, true> : copy_lines<false, false>;
-  const auto streaming = style.claims_source ? copy_lines<true, true> : copy_lines<true, false>;
+  const auto cached = style.claims_source ? copy_and_claim_lines<false> : copy_lines<false>;
+  const auto streaming = style.claims_source ? copy_and_claim_lines<true> : copy_lines<true>;
   if (head != 0) std::memcpy(to, from, head);
   (style.is_streaming ? streaming : cached)(to + head, from + head, body);
   if (head + body == size) return;

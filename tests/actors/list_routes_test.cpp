@@ -102,6 +102,22 @@ TEST_P(ShmListRoutes, ASettingChoosesHowHeapMemoryIsCopied) {
   EXPECT_FALSE(goes_by("shm ring", {Verb::put}, large)) << routes();
 }
 
+TEST_P(ShmListRoutes, BothCoresCopyHeapMemoryOnceMuchIsUnderWay) {
+  constexpr std::size_t count = 16, size = 128 * KiB;
+  for (const Verb verb : all_verbs) {
+    EXPECT_TRUE(goes_by("shm ring", {verb}, large)) << routes();
+  }
+  const std::uint64_t before = used(a->peer.metrics(), "read", "shm ring").bytes;
+  const Transfer reads{*a, *b, {Verb::read}, strided(count, size, size, size)};
+  std::vector<Future<>> futures;
+  must(a->worker.run([&] {
+    for (const Element& element : reads.elements()) futures.push_back(a->peer.read(element.local, element.remote));
+  }));
+  for (Future<>& future : futures) must(std::move(future));
+  EXPECT_TRUE(reads.arrived());
+  EXPECT_GE(used(a->peer.metrics(), "read", "shm ring").bytes - before, (count - 2) * size) << routes();
+}
+
 TEST_P(ShmListRoutes, ALongListOfOddSizesArrivesWholeThroughTheRingWhileThatTriesBothKindsOfStore) {
   const Layout layout = scattered(400, {70'001, 3, 1025, 4097});  // Over 100 frames, so past the first trial.
   for (const Verb verb : all_verbs) {

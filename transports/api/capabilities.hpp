@@ -74,6 +74,8 @@ struct Route {
   bool is_conditional = false;
   /// A chunk on this route may have a `PagePlan` in place of segments.
   bool takes_pages = false;
+  /// With more bytes than this under way to the peer, frames are faster whatever the costs say.
+  std::uint64_t most_under_way = UINT64_MAX;
 
   bool operator==(const Route&) const = default;
 };

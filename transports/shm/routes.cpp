@@ -13,8 +13,11 @@ constexpr Cost mapped_cost{10, 0.035, 4};
 constexpr Cost remote_copy_cost{3 * latency_ns, 0.035, 8};
 constexpr std::uint64_t default_min_chunk = 128 * kib;
 
-/// The kernel pins each remote segment by itself. No single cost suits all processors: on cold heap memory, the pull is
-/// 1.5 times as fast as the ring on Ice Lake and Sapphire Rapids, and a quarter as fast within one die of an EPYC.
+/// One core makes a pull, and two share the ring's copies. They overlap only once the ring has filled.
+constexpr std::uint64_t most_pulled = 256 * kib;
+
+/// The kernel pins each remote segment by itself. No single cost suits all processors: a lone pull beats the ring on
+/// Ice Lake and Sapphire Rapids, and has a quarter of its speed within one die of an EPYC.
 Cost pull_cost() noexcept {
 #ifdef __x86_64__
   if (__builtin_cpu_is("intel") != 0) return {450, 0.65 * ring_cost.ns_per_byte, 350};
@@ -52,6 +55,10 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
   if (!is_peer_trusted)
     lane.remarks.emplace_back(
         "the peer cannot open this process's /proc/PID/fd, so it maps only regions that are wholly open");
+  const bool may_leave_pull = config.shm_copy == ShmCopyChoice::automatic && config.packing != PackingChoice::never &&
+                              config.rendezvous_protocol == RendezvousChoice::automatic;
+  if (may_leave_pull && pull.here && pull_cost().ns_per_byte < ring_cost.ns_per_byte)
+    lane.remarks.emplace_back("with more than 256 KiB under way, heap memory is not pulled but goes through the ring");
   constexpr KindSet shared{MemoryKind::shared};
   constexpr KindSet heap{MemoryKind::heap};
   for (const Direction direction : {Direction::write, Direction::read}) {
@@ -71,6 +78,7 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
       lane.routes.push_back({"shm pull", direction, by_pull, host_memory, heap,
                              pull_cost().plus(is_read ? 0 : 2 * latency_ns), core, core + 1, false,
                              config.shm_copy == ShmCopyChoice::pull});
+      if (may_leave_pull) lane.routes.back().most_under_way = most_pulled;
     }
   }
   return lane;
