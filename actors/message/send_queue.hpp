@@ -84,7 +84,7 @@ class SendQueue final : Outbox::Source, Immovable {
   // false if credit or room is lacking.
   template <class Frame>
   [[gnu::always_inline]] bool try_send(const Frame& frame, Bytes header, Bytes payload, std::uint64_t& mark) {
-    if (std::is_same_v<Frame, Eager> && payload.size() <= small_operation) peer_.loop().note_urgent();
+    if (std::is_same_v<Frame, Eager> && payload.size() <= small_operation) peer_.note_small_message(false);
     if (!has_credit(header.size(), payload.size())) return false;
     Outbox& outbox = peer_.outbox();
     std::byte* at = outbox.reserve(sizeof frame + header.size() + payload.size());

@@ -50,6 +50,12 @@ class PeerServices : public HandleCount {
   void on_idle() noexcept { lifecycle_.review_soon(); }
   void on_handler_due(bool is_due) noexcept { lifecycle_.on_handler_due(is_due); }
 
+  /// Hurries the loop if the message has met bulk data, and is not part of a stream.
+  void note_small_message(bool is_incoming) noexcept {
+    if (loop_.is_amid_bulk()) [[unlikely]]
+      on_small_message_amid_bulk(is_incoming);
+  }
+
   void on(const Flush& frame) { outbox_.send(Answer{.id = frame.id}); }
   void on(const Answer& frame) {
     if (PendingRequest* request = requests_.find(frame.id)) request->on_answer(frame);
@@ -108,6 +114,7 @@ class PeerServices : public HandleCount {
   /// The count of handles has risen from zero, or has fallen to it. The fall may happen on any thread.
   virtual void on_first_handle() noexcept = 0;
   virtual void on_last_handle() noexcept = 0;
+  virtual void on_small_message_amid_bulk(bool /*is_incoming*/) noexcept { loop_.note_urgent(); }
 
  private:
   Endpoint counted_handle() noexcept {

@@ -44,7 +44,9 @@ RouteSelector::RouteSelector(std::span<const Capabilities* const> lanes, const C
   const Capabilities& messages = *lanes.front();
   least_bare_window_ = messages.least_bare_window;
   eager_ = {Protocol::eager, messages.frame_route, messages.frame_cost.plus(messages.latency_ns)};
+  eager_.cost.ns_per_byte += messages.cold_ns_per_byte;
   announcement_ns_ = messages.latency_ns + 2 * messages.frame_cost.fixed_ns + rendezvous_overhead_ns;
+  announcement_ns_ += static_cast<double>(messages.round_trip_ns);
   const auto tables = std::make_shared<Tables>();
   tables_ = tables;
   for (const MemoryKind local : all_kinds) {

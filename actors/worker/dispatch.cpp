@@ -75,9 +75,15 @@ template <class Frame, class Target>
   }
 }
 
+[[gnu::noinline]] void Peer::on_small_message_amid_bulk(bool is_incoming) noexcept {
+  const bool is_urgent = is_incoming ? incoming_.is_urgent(send_queue_.messages_sent(), rough_time_ns())
+                                     : outgoing_.is_urgent(inbox_.received().operations, rough_time_ns());
+  if (is_urgent) loop().note_urgent();
+}
+
 [[gnu::flatten]] bool Peer::LaneBinding::on_frame(Bytes frame) {
   Inbox& inbox = peer_.inbox_;
-  if (is_eager(frame) && frame.size() <= sizeof(Eager) + small_operation) peer_.loop().note_urgent();
+  if (is_eager(frame) && frame.size() <= sizeof(Eager) + small_operation) peer_.note_small_message(true);
   if (EagerMessage message; is_eager(frame) && parse_eager(frame, message) == nullptr && inbox.try_deliver(message))
       [[likely]] {
     // Once the posted receives are used up, the next ones are cheaper if they take their frames from the lane.

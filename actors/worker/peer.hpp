@@ -2,6 +2,7 @@
 // protocol that it concerns. It is deleted when it is gone and no handle or unreceived message refers to it.
 #pragma once
 
+#include "actors/message/one_way_run.hpp"
 #include "actors/rma/early_signals.hpp"
 #include "actors/rma/rma_initiator.hpp"
 #include "transports/connect/connection.hpp"
@@ -85,6 +86,7 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
   bool try_release_lanes() override;
   void on_gone(const Error& peer_down) override;
   void delete_if_unused() override;
+  void on_small_message_amid_bulk(bool is_incoming) noexcept override;
 
   /// Handles any frame that `Inbox::try_deliver` has not.
   ProtocolViolation dispatch(Bytes frame);
@@ -104,6 +106,8 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
   GpuServer gpu_server_{router_, gpu_lane_};
   MemoryServer memory_server_{*this, gpu_server_};
   EarlySignals early_signals_{*this, inbox_, memory_server_};
+  OneWayRun incoming_;
+  OneWayRun outgoing_;
 
   std::vector<std::unique_ptr<LaneBinding>> lanes_;  // The first carries the frames.
   std::vector<PathMetrics> last_paths_;              // Of the lanes that have been released.

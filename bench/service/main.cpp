@@ -79,6 +79,7 @@ void measure_link(Link link, const Options& options) {
   const Contenders& contenders = start_pair(link, options);
   for (const Work& work : works) {
     if (!is_chosen(options.kinds, work.name)) continue;
+    renew_weft();
     if (!print_row(link, work, measure_row(contenders, work, options))) note_missed_goal();
   }
 }

@@ -31,6 +31,7 @@ struct Half {
   std::optional<Walk> walk;
   Contenders contenders;
   std::vector<std::unique_ptr<Backend>> backends;
+  std::vector<std::unique_ptr<Backend>> retired;  ///< Kept, since the other side would report their end as a loss.
 };
 
 Half& half() {
@@ -114,6 +115,7 @@ Run run_half(std::size_t contender, const Work& work, std::size_t count) {
 
   meet_the_other(backend);
   backend.run(work, Pieces{all}.first(warm_up));
+  meet_the_other(backend);
   Run run{.pieces = timed.size(), .seconds = seconds_of([&] { backend.run(work, timed); })};
   meet_the_other(backend);
 
@@ -151,6 +153,16 @@ const Contenders& start_pair(Link link, const Options& options) {
     return true;
   });
   return half().contenders;
+}
+
+void renew_weft() {
+  on_both_sides([](Side /*side*/) {
+    for (std::size_t index = 0; index < half().backends.size(); ++index) {
+      if (half().contenders[index].family <= Family::weft_threaded)
+        half().retired.push_back(std::move(half().backends[index]));
+    }
+    return true;
+  });
 }
 
 Run run_pair(std::size_t contender, const Work& work, std::size_t count) {

@@ -9,6 +9,8 @@ namespace weft::bench {
 void prepare_pair(Link link);
 /// Makes the link, both pools, and the list of contenders, which are connected when they first run.
 const Contenders& start_pair(Link link, const Options& options);
+/// Weft adapts to its traffic, so each row gets new workers, lest it depend on the row before.
+void renew_weft();
 
 struct Run {
   std::size_t pieces = 0;

@@ -163,6 +163,7 @@ class EventLoop : Immovable {
   [[nodiscard]] bool is_hurried() const noexcept { return is_hurried_; }
   /// A step of a bulk transfer has been made. `goes_on` is false for its last.
   void note_bulk(bool goes_on) noexcept { is_amid_bulk_ = goes_on; }
+  [[nodiscard]] bool is_amid_bulk() const noexcept { return is_amid_bulk_; }
   void note_urgent() noexcept {
     if (!is_amid_bulk_) [[likely]]
       return;

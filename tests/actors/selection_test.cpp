@@ -54,6 +54,15 @@ TEST(RouteSelector, TheEagerLimitFollowsTheLanesCosts) {
   EXPECT_EQ(select(lane).eager_below(heap), 101U);
 }
 
+TEST(RouteSelector, ColdCopiesLowerTheEagerLimitExceptOnALongLink) {
+  Capabilities lane = lane_with(0.1, 0.1);
+  const std::uint64_t before = select(lane).eager_below(heap);
+  lane.cold_ns_per_byte = 0.5;
+  EXPECT_LT(select(lane).eager_below(heap), before);
+  lane.round_trip_ns = 50'000'000;
+  EXPECT_EQ(select(lane).eager_below(heap), lane.max_eager + 1);
+}
+
 TEST(RouteSelector, DirectSendIsUsedOnlyWhereTheLaneHasItAndItCostsLeast) {
   constexpr std::uint64_t size = 1U << 20U;
   Capabilities lane = lane_with(0.1, 0.2);

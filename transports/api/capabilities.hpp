@@ -103,6 +103,8 @@ struct Capabilities {
   std::string frame_route;      ///< What moving bytes in frames is called.
   std::string immediate_route;  ///< What `copy_now`, `atomic_now` or `post_atomic` are called, if the lane has them.
   Cost frame_cost;              ///< Without the latency. It includes the copies into and out of the frame.
+  /// What each byte of an eager message costs beyond that, as both its copies usually meet memory outside the cache.
+  double cold_ns_per_byte = 0;
   std::size_t max_frame = 0;
   std::size_t max_eager = 0;     ///< The largest payload that may share a frame with its headers.
   std::size_t packed_frame = 0;  ///< The frame size at which a long stream flows best.

@@ -22,6 +22,7 @@ Capabilities describe() {
           .frame_route = "tcp frames",
           .immediate_route = {},
           .frame_cost = frame_cost,
+          .cold_ns_per_byte = 0.15,
           .max_frame = max_frame,
           .max_eager = 128 * kib,
           .packed_frame = 127 * kib,
