@@ -25,7 +25,10 @@ void set_handler(WorkerCore& core, std::uint16_t id, ActiveMessages::Handler han
   const bool is_set = handler.whole || handler.header;
   auto shared = is_set ? std::make_shared<const ActiveMessages::Handler>(std::move(handler)) : nullptr;
   core.call([&] {
-    if (!core.is_stopping()) core.messages.active_messages.set(id, std::move(shared));
+    if (core.is_stopping()) return;
+    core.messages.active_messages.set(id, std::move(shared));
+    // A handler runs on the worker's thread, and before the frames that follow its message.
+    core.executor->allow_loans(!core.messages.active_messages.has_handlers());
   });
 }
 

@@ -10,6 +10,7 @@ namespace weft::detail {
 
 void ActiveMessages::set(std::uint16_t id, std::shared_ptr<const Handler> handler) {
   if (id >= handlers_.size()) handlers_.resize(id + 1U);
+  handler_count_ += (handler ? 1 : 0) - (handlers_[id] ? 1 : 0);
   replace_handler(handlers_[id], std::move(handler));
   for (auto at = queues_.lower_bound({id, 0}); at != queues_.end() && at->first.first == id; ++at)
     at->second.serve_soon();

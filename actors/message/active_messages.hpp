@@ -34,6 +34,7 @@ class ActiveMessages : Immovable {
   /// A null handler removes the present one.
   void set(std::uint16_t id, std::shared_ptr<const Handler> handler);
   [[nodiscard]] bool has_handler(std::uint64_t id) const noexcept { return id < handlers_.size() && handlers_[id]; }
+  [[nodiscard]] bool has_handlers() const noexcept { return handler_count_ != 0; }
 
   /// Whether a whole message may go straight to `run_metered`, as far as its handler is concerned.
   [[nodiscard]] bool takes_whole(std::uint64_t id) const noexcept { return has_handler(id) && handlers_[id]->whole; }
@@ -124,6 +125,7 @@ class ActiveMessages : Immovable {
   Deferred serve_{Callback::to<&ActiveMessages::serve>(this)};
   TimeShare share_{loop_, &serve_};
   std::vector<std::shared_ptr<const Handler>> handlers_;
+  std::ptrdiff_t handler_count_ = 0;
   std::map<Key, HandlerQueue, std::less<>, PoolAllocator<std::pair<const Key, HandlerQueue>>> queues_;
 };
 

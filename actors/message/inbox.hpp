@@ -103,6 +103,11 @@ class Inbox : Immovable {
   [[nodiscard]] Volume received() const noexcept {
     return {received_.operations + delivered_.operations, received_.bytes + delivered_.bytes};
   }
+  /// Whether many have been since this was last asked.
+  bool has_delivered_stream() noexcept {
+    const std::uint64_t so_far = received().operations;
+    return so_far - std::exchange(received_when_asked_, so_far) >= 32;
+  }
   [[nodiscard]] bool empty() const noexcept { return is_empty(messages_); }
   /// About how much memory its messages take.
   [[nodiscard]] std::uint64_t bytes_held() const noexcept {
@@ -178,6 +183,7 @@ class Inbox : Immovable {
   bool expects_short_ = false;  // The last message that `peek` found was short, so asking for another may pay.
   bool is_set_aside_ = false;
   Volume received_;  // Without `delivered_`.
+  std::uint64_t received_when_asked_ = 0;
   Account message_credit_;
   Account byte_credit_;
   Account note_credit_;

@@ -28,6 +28,7 @@ RendezvousSend* RendezvousSend::announce(SendQueue& queue, Owner& owner, Space s
         domain.keys.expose({payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
     queue.peer().outbox().announce(send->window_);
   }
+  queue.peer().executor.note_started(payload.size);
   const ReadyToSend frame{.space = space,
                           .header_size = static_cast<std::uint16_t>(header.size()),
                           .source = source,

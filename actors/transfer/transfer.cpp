@@ -42,6 +42,7 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   const std::uint64_t all_bytes = std::max(plan.bytes, plan.operation_bytes);
   is_urgent_ = plan.priority == Priority::by_size ? all_bytes <= small_operation : plan.priority == Priority::urgent;
   if (is_urgent_) router.peer().loop().note_urgent();
+  router.peer().executor.note_started(all_bytes);
   is_streaming_ = outgrows_cache(all_bytes) || lands_in_cold_pages(plan);
   take(router.choose(plan, limit));
 }

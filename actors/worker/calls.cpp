@@ -50,9 +50,13 @@ void WorkerCore::call(const std::function<void()>& function) {
 
    private:
     void start() override {
-      const Result<void> result = attempt(body_);
-      if (result) return finish();
-      Operation::finish_with(result.failure());
+      const auto run_body = [this] {
+        const Result<void> result = attempt(body_);
+        if (result) return finish();
+        Operation::finish_with(result.failure());
+      };
+      if (const auto placed = attempt([&] { executor_.at_home(run_body); }); !placed)
+        Operation::finish_with(placed.failure());
     }
     void finish_with(Error /*rejection*/) noexcept override { start(); }
     void stop(Errc /*reason*/) override {}
@@ -65,7 +69,9 @@ void WorkerCore::call(const std::function<void()>& function) {
                "through that worker's run().")
         .raise();
   }
-  Future<void> done = launch<Call>(*executor, *executor, function);
+  auto* task = new Call{*executor, function};
+  Future<void> done{task};
+  executor->submit(*task);
   done.detail_state()->drive_until(Clock::time_point::max());
   done.get();
 }

@@ -91,7 +91,8 @@ template <class Frame, class Target>
   }
   if (const ProtocolViolation violation = peer_.dispatch(frame)) [[unlikely]]
     peer_.lifecycle().on_lost(error_for(violation));
-  return true;
+  // A borrower's call has interrupted its own receives, which would take the next frames more cheaply.
+  return !peer_.executor.is_turning_in_call() || !inbox.has_delivered_stream();
 }
 
 }  // namespace weft::detail

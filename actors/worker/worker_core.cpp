@@ -80,10 +80,7 @@ std::shared_ptr<WorkerCore> WorkerCore::start(std::shared_ptr<ContextCore> conte
 
 void WorkerCore::launch_thread(std::optional<int> cpu) {
   executor->disown();
-  thread_ = start_thread("weft-worker", [core = shared_from_this()] {
-    core->executor->adopt();
-    core->stopped_->drive_until(Clock::time_point::max());
-  });
+  thread_ = start_thread("weft-worker", [core = shared_from_this()] { core->executor->serve(*core->stopped_); });
   if (!cpu) return;
   cpu_set_t cpus;
   CPU_ZERO(&cpus);
@@ -97,7 +94,8 @@ void WorkerCore::launch_thread(std::optional<int> cpu) {
 
 void WorkerCore::stop(std::shared_ptr<WorkerCore> core) noexcept {
   when_safe([core = std::move(core)] {
-    run_after_earlier_posts(*core->executor, [self = core.get()] { self->begin_stopping(); });
+    run_after_earlier_posts(*core->executor,
+                            [self = core.get()] { self->executor->at_home([self] { self->begin_stopping(); }); });
     const bool has_stopped = core->stopped_->drive_until(time_after(longest_stop));
     if (core->thread_.joinable()) {
       if (has_stopped && core->thread_.get_id() != std::this_thread::get_id()) return core->thread_.join();
@@ -111,6 +109,7 @@ void WorkerCore::stop(std::shared_ptr<WorkerCore> core) noexcept {
 
 void WorkerCore::begin_stopping() {
   const Error cause = destroyed();
+  executor->allow_loans(false);
   messages.stop(cause);
   while (StopListener* listener = pop_front(stop_listeners)) listener->on_worker_stop();
 
@@ -169,13 +168,20 @@ void WorkerCore::on_peer_gone(Peer& peer, const Error& peer_down) {
     if (gone_unaccepted_.size() > (has_accepted ? 1024U : 64U)) gone_unaccepted_.pop_front();
   }
   if (!peer_down || !peer_down_handler) return;
-  try {
+  const auto logging_throws = [this](const auto& step) {
+    try {
+      step();
+    } catch (...) {
+      log(config, LogLevel::error,
+          "the handler for peers that go down threw: ", Error::from_current_exception().message());
+    }
+  };
+  logging_throws([&] {
     const Error named = make_error(code_of(peer_down), "connection to ", peer.name, ": ", peer_down.message());
-    (*peer_down_handler)(peer.handle(), named);
-  } catch (...) {
-    log(config, LogLevel::error,
-        "the handler for peers that go down threw: ", Error::from_current_exception().message());
-  }
+    executor->at_home([logging_throws, handler = peer_down_handler, endpoint = peer.handle(), named] {
+      logging_throws([&] { (*handler)(endpoint, named); });
+    });
+  });
 }
 
 void WorkerCore::delete_peer(Peer& peer) {

@@ -17,19 +17,24 @@ WorkerOptions worker_options(const Plan& plan, std::optional<int> cpu) {
           .spin = plan.sleep ? std::chrono::nanoseconds::zero() : std::chrono::nanoseconds::max()};
 }
 
+/// The measuring thread borrows a threaded worker too, unless that sleeps, has a handler or serves a kernel.
+bool drives_worker(const Plan& plan) {
+  return !plan.threaded || !(plan.sleep || plan.from_kernel || plan.test().operation == Operation::active);
+}
+
 }  // namespace
 
 Link::Link(const Context& context, const Plan& plan, Role role, std::optional<int> cpu)
     : role_(role),
       threaded_(plan.threaded),
       sleep_(plan.sleep),
-      cpu_(cpu),
+      cpu_(drives_worker(plan) ? cpu : std::nullopt),
       context_(context),
       worker_(context, worker_options(plan, cpu)) {}
 
 void Link::take_over() const {
   worker_.progress();
-  if (threaded_ || !cpu_) return;
+  if (!cpu_) return;
   cpu_set_t only{};
   CPU_SET(*cpu_, &only);
   if (sched_setaffinity(0, sizeof only, &only) != 0) {

@@ -20,7 +20,7 @@ class Link {
 
   Link(const Context& context, const Plan& plan, Role role, std::optional<int> cpu);
 
-  /// Makes the calling thread the one that drives an inline worker, and pins it.
+  /// Makes the calling thread the one that drives an inline worker, and pins it if it does the work.
   void take_over() const;
   void attach(Endpoint peer);
   void close();

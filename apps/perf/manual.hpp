@@ -16,7 +16,7 @@ What is measured:
   All operations share one source and one target buffer, so small sizes stay in the cache. Heap memory is
     page-aligned, and asks for huge pages from 2 MiB. A handler does not copy a payload below 32 KiB.
   Figures are summed over the pairs of -T, from the first start to the last end. Each further pair uses a port
-    that the server picks. Threaded and polling, a pair needs four cores, and -c does not pin the posting threads.
+    that the server picks. Threaded, a pair needs four cores for ucp_am tests, whose posting threads -c does not pin.
   A sweep runs 100000 iterations, or as many as move 1 GiB.
   --verify gives every iteration its own content, and every operation in flight its own buffer, in about 64 MiB.
     Its figures include the checking, so do not quote them.

@@ -56,6 +56,7 @@ Executor* Relay::driver() noexcept {
 
 Future<void> Join::start() {
   Future<void> future{this};
+  runs_anywhere = true;
   resume();
   return future;
 }

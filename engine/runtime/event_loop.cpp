@@ -38,6 +38,14 @@ auto with_asio(const char* what, Function function) {
 
 }  // namespace
 
+// Asio has no accessor for its epoll descriptor, but an explicit instantiation may name a private member.
+int asio::detail::epoll_reactor::* epoll_member() noexcept;
+template <auto Member>
+struct EpollMember {
+  friend int asio::detail::epoll_reactor::* epoll_member() noexcept { return Member; }
+};
+template struct EpollMember<&asio::detail::epoll_reactor::epoll_fd_>;
+
 struct EventLoop::Reactor {
   asio::io_context context{BOOST_ASIO_CONCURRENCY_HINT_UNSAFE};  // One thread at a time drives a worker.
   asio::executor_work_guard<asio::io_context::executor_type> guard{context.get_executor()};
@@ -267,23 +275,43 @@ bool EventLoop::prepare_to_sleep() {
   return is_empty(deferred_) && std::none_of(pollers_.begin(), pollers_.end(), is_awake);
 }
 
+/// Nothing if there is work.
+std::optional<Clock::time_point> EventLoop::end_of_sleep() {
+  is_about_to_sleep_ = true;
+  const bool may_sleep = prepare_to_sleep();
+  is_about_to_sleep_ = false;
+  if (!may_sleep) return std::nullopt;
+  reactor_->watch_pool(*this);
+  Clock::time_point end = timers_.empty() ? Clock::time_point::max() : timers_.begin()->when_;
+  for (const Poller* poller : pollers_) {
+    if (poller != nullptr) end = std::min(end, poller->since_ + armed_before_parking);
+  }
+  return end;
+}
+
 bool EventLoop::sleep(Clock::time_point deadline) {
   return as_turn([&] {
-    is_about_to_sleep_ = true;
-    bool worked = !prepare_to_sleep();
-    is_about_to_sleep_ = false;
-    if (!worked) {
-      reactor_->watch_pool(*this);
-      if (!timers_.empty()) deadline = std::min(deadline, timers_.begin()->when_);
-      for (const Poller* poller : pollers_) {
-        if (poller != nullptr) deadline = std::min(deadline, poller->since_ + armed_before_parking);
-      }
-      reactor_->context.run_one_until(deadline);
-      // What woke the loop is served before the next system call.
-      worked = (woken_ && poll_all()) || do_housekeeping(Clock::now());
-    }
-    return worked;
+    const std::optional<Clock::time_point> end = end_of_sleep();
+    if (!end) return true;
+    reactor_->context.run_one_until(std::min(deadline, *end));
+    // What woke the loop is served before the next system call.
+    return (woken_ && poll_all()) || do_housekeeping(Clock::now());
   });
+}
+
+std::optional<Clock::time_point> EventLoop::prepare_to_sleep_outside() {
+  std::optional<Clock::time_point> end;
+  const bool worked = as_turn([&] {
+    end = end_of_sleep();
+    // Asio may hold calls that the descriptor does not tell of.
+    if (end) reactor_->context.poll();
+    return std::exchange(woken_, false);
+  });
+  return worked ? std::nullopt : end;
+}
+
+int EventLoop::descriptor() const noexcept {
+  return asio::use_service<asio::detail::epoll_reactor>(reactor_->context).*epoll_member();
 }
 
 }  // namespace weft::detail

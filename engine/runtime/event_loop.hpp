@@ -123,6 +123,10 @@ class EventLoop : Immovable {
   bool turn();
   /// Blocks until there is work, a timer is due, or `deadline`. It may return early. Says whether there was work.
   bool sleep(Clock::time_point deadline);
+  /// For a thread that leaves the loop to others while it sleeps: until when it may wait for `descriptor` to become
+  /// readable. Nothing if there was work.
+  std::optional<Clock::time_point> prepare_to_sleep_outside();
+  [[nodiscard]] int descriptor() const noexcept;
 
   void defer(Deferred& call) noexcept {
     if (!call.is_linked()) deferred_.push_back(call);
@@ -149,6 +153,9 @@ class EventLoop : Immovable {
 
   /// Inside a turn, deferred calls are sure to run soon; outside, only when the application next drives the worker.
   [[nodiscard]] bool in_turn() const noexcept { return in_turn_; }
+  /// Has the rest of a call behave as in a turn. Its executor asks when the call ends, and sees to it that one follows.
+  void put_off_until_turn() noexcept { in_turn_ = true; }
+  bool take_put_off() noexcept { return std::exchange(in_turn_, false); }
   /// For a poller whose poll is a system call: the turn then does not try again.
   void note_slow_poll() noexcept { tries_left_ = 0; }
   /// For a poller that is in a `Pause`: the turn does not give up before that is over.
@@ -201,6 +208,7 @@ class EventLoop : Immovable {
   bool do_housekeeping(Clock::time_point now);
   void age_poller(Poller& poller, Clock::time_point now);
   bool prepare_to_sleep();
+  std::optional<Clock::time_point> end_of_sleep();
 
   std::vector<Poller*> pollers_;  // Awake and armed ones. A parked one leaves a null until the next `do_housekeeping`.
   List<Deferred> deferred_;

@@ -86,9 +86,12 @@ Executor::Lease Executor::open(bool is_inline, std::chrono::nanoseconds spin) {
   executor->is_inline_ = is_inline;
   executor->spin_ = spin;
   executor->open_ = true;
-  executor->adopt();
+  executor->owner_ = &executor->producer();
+  if (!is_inline) executor->make_alarm();
   return executor;
 }
+
+Executor* Executor::first_ever() noexcept { return all_executors; }
 
 void Executor::Recycle::operator()(Executor* executor) const noexcept {
   if (executor->open_) executor->close();  // A worker that never came to life.
@@ -104,7 +107,8 @@ EventLoop& Executor::loop() const noexcept { return *running_; }
     void reject() noexcept override { delete this; }
   };
   // Relaxed: if this is wrong, the post that follows wakes the worker.
-  if (armed_.load(std::memory_order_relaxed) && !is_inline() && !ThisThread::is_held()) post(*new Nothing);
+  if (armed_.load(std::memory_order_relaxed) && !is_inline() && !ThisThread::is_held() && !is_lent() && !may_borrow())
+    post(*new Nothing);
 }
 
 void Executor::post(Task& task, Mailbox::Producer& me) {
@@ -117,16 +121,18 @@ void Executor::post(Task& task, Mailbox::Producer& me) {
       return task.reject();
     }
     bool pushed = me.try_push(task);
-    if (!pushed && (ThisThread::is_held() || ThisThread::is_resuming())) [[unlikely]] {
+    if (!pushed && ThisThread::is_busy()) [[unlikely]] {
       me.push_overflow(task);
       pushed = true;
     }
     // No fence: the loop allows for a poster that misses the flag. Relaxed: the ring publishes the task.
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (armed_.load(std::memory_order_relaxed) && armed_.exchange(false)) ring_event_fd(running_->bell.get());
+    if (is_lent()) [[unlikely]]
+      recall(me);
+    me.add(Mailbox::Producer::catch_up);
     // Release: publishes the push to the acquire load in `close`.
     me.posting.store(false, std::memory_order_release);
-    me.duties |= Mailbox::Producer::catch_up;
     if (pushed) [[likely]]
       return;
     make_room(me);
@@ -135,6 +141,7 @@ void Executor::post(Task& task, Mailbox::Producer& me) {
 
 /// An inline worker that nobody drives would never empty its mailbox, so this thread borrows it for that.
 void Executor::make_room(Mailbox::Producer& me) {
+  if (is_lent() && Entry{*this, me, Visit::other}) return;  // It has just got the loan that it had asked for.
   Mailbox::Producer* lender = take_over(me);
   if (lender == nullptr) {
     ::sched_yield();
@@ -148,14 +155,14 @@ void Executor::make_room(Mailbox::Producer& me) {
 void Executor::drain_mailbox() { mailbox_.drain_all(run_task); }
 
 void Executor::catch_up(Mailbox::Producer& me) {
-  me.duties &= ~Mailbox::Producer::catch_up;
+  me.drop(Mailbox::Producer::catch_up);
   drain_mailbox();
 }
 
-/// Takes an inline executor from its owner, and returns that, unless it is inside. The caller holds the mutex.
+/// Takes the executor from its owner, and returns that, unless it is inside. The caller holds the mutex.
 Mailbox::Producer* Executor::keep_owner_out() {
   Mailbox::Producer* owner = owner_;
-  if (owner == nullptr || !is_inline() || owner->depth != 0) return nullptr;
+  if (owner == nullptr || owner->depth != 0) return nullptr;
   kept_out_ = owner->thread;
   owner_ = nullptr;
   SplitFence::heavy();
@@ -169,7 +176,7 @@ Mailbox::Producer* Executor::keep_owner_out() {
 Mailbox::Producer* Executor::take_over(Mailbox::Producer& me) {
   if (!is_inline()) return nullptr;
   const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
-  Mailbox::Producer* owner = lock ? keep_owner_out() : nullptr;
+  Mailbox::Producer* owner = lock && is_inline() ? keep_owner_out() : nullptr;
   if (owner != nullptr) owner_ = &me;
   return owner;
 }
@@ -189,7 +196,7 @@ template <class Step>
   // Relaxed: `Entry` checks the owner properly. A turn within a turn would meet half-changed state.
   if (me.depth.load(std::memory_order_relaxed) != 0) return Outcome::unavailable;
   if (owner_.load(std::memory_order_relaxed) != &me && take_over(me) == nullptr) return Outcome::unavailable;
-  const Entry entry{*this, me};
+  const Entry entry{*this, me, Visit::other};
   if (!entry) return Outcome::unavailable;
   if (const unsigned forks = forks_so_far.load(std::memory_order_relaxed);
       forks_.load(std::memory_order_relaxed) != forks) [[unlikely]] {
@@ -208,6 +215,8 @@ template <class Step>
 Executor::Outcome Executor::turn() {
   bool is_hurried = false;
   const Outcome outcome = drive([&](EventLoop& loop) {
+    if (is_lent()) [[unlikely]]
+      return turn_on_loan(false);
     is_hurried = loop.is_hurried();
     return loop.turn();
   });
@@ -234,6 +243,14 @@ Executor::Outcome Executor::sleep(Clock::time_point deadline, const StateBase* a
   });
 }
 
+Executor::Outcome Executor::prepare_to_doze(std::optional<Clock::time_point>& until, int& descriptor) {
+  return drive([&](EventLoop& loop) {
+    descriptor = loop.descriptor();
+    until = loop.prepare_to_sleep_outside();
+    return !until || ThisThread::has_continuations();
+  });
+}
+
 Executor::Outcome Executor::turn_others(const Executor* except) {
   Outcome outcome = Outcome::unavailable;
   const std::uint32_t me = ThisThread::number();
@@ -253,11 +270,16 @@ void Executor::close() {
     const std::scoped_lock lock{takeover_mutex_};
     kept_out_ = 0;
     owner_ = nullptr;
+    is_lendable_ = false;
+    asked_by_ = nullptr;
+    lends_from_ = Clock::time_point{};
+    terms_ = {};
   }
   open_ = false;
   SplitFence::heavy();
-  mailbox_.for_each_producer([](const Mailbox::Producer& producer) {
+  mailbox_.for_each_producer([](Mailbox::Producer& producer) {
     while (producer.posting.load(std::memory_order_acquire)) ::sched_yield();
+    producer.all_duties &= ~Mailbox::Producer::count_calls;
   });
   // What a rejection posts in turn must be rejected too, so this thread no longer counts as inside.
   Mailbox::Producer& me = mailbox_.producer();
@@ -265,6 +287,7 @@ void Executor::close() {
   mailbox_.drain_all([](Task& task) { task.reject(); });
   me.depth = depth;
   running_.reset();
+  alarm_ = {};
 }
 
 }  // namespace weft::detail

@@ -71,9 +71,15 @@ class Mailbox : Immovable {
     // The executor's record of this thread, which only this thread writes.
     alignas(cache_line) std::atomic<std::uint32_t> depth{0};  ///< How deeply it is inside the worker.
     std::atomic<bool> posting{false};
-    /// What it has to do on entering: run the tasks that it has posted, and fence where the kernel does not help.
-    enum Duty : std::uint32_t { catch_up = 1, fence = 2 };
-    std::uint32_t duties = SplitFence::is_light_free() ? 0U : fence;
+    /// What it has to do on entering: run the tasks that it has posted, fence where the kernel does not help, and as a
+    /// borrower count even its fastest calls. Only the last is set by another thread, and may get lost.
+    enum Duty : std::uint32_t { catch_up = 1, fence = 2, count_calls = 4 };
+    std::atomic<std::uint32_t> all_duties{SplitFence::is_light_free() ? 0U : fence};
+    // Relaxed: they publish nothing.
+    [[nodiscard]] std::uint32_t duties() const noexcept { return all_duties.load(std::memory_order_relaxed); }
+    void add(Duty duty) noexcept { all_duties.store(duties() | duty, std::memory_order_relaxed); }
+    void drop(Duty duty) noexcept { all_duties.store(duties() & ~duty, std::memory_order_relaxed); }
+    std::uint64_t stream_began_ns = 0;
     /// Waiting threads look at this in every executor, so it keeps off the lines that are written.
     alignas(2 * cache_line) const std::uint32_t thread;
 

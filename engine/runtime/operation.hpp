@@ -89,7 +89,11 @@ class OperationBase : public Task {
     }
   }
   void post(Mailbox::Producer& me) {
+    if (Executor& executor = executor_; executor.is_vacant() && executor.run_on_loan(*this, me)) [[unlikely]]
+      return;
     posted_as_ = me.note(*this);
+    if (posted_as_ % LoanTerms::posts_in_stream == 0) [[unlikely]]
+      executor_.ask_if_streaming(me);
     executor_.post(*this, me);
   }
   void mark_started() noexcept { started_ = true; }

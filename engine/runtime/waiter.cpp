@@ -28,7 +28,7 @@ class IdlePolicy {
   /// True while less than `spin` has passed. With more threads than cores, the one waited for may need this core.
   bool keep_spinning(Clock::time_point now, std::chrono::nanoseconds spin) noexcept {
     if (since_ == Clock::time_point{}) since_ = now;
-    const bool is_brief = now - since_ <= 2us, is_endless = spin >= 24h;
+    const bool is_brief = now - since_ <= 2us, is_endless = spin >= Executor::endless_spin;
     if ((now - since_ >= spin && now >= ThisThread::spins_until()) ||
         !(is_brief || is_endless || SpinBudget::of_process().allows_spinning(now))) {
       spins_ = 7;
@@ -59,7 +59,7 @@ bool StateBase::drive_until(Clock::time_point deadline) {
   using Outcome = Executor::Outcome;
   const bool has_deadline = deadline != Clock::time_point::max();
   Executor* worker = driver();
-  if (worker != nullptr && !worker->is_inline() && !has_deadline && !ThisThread::is_resuming())
+  if (worker != nullptr && !worker->is_inline() && !worker->is_lent() && !has_deadline && !ThisThread::is_resuming())
     worker->producer().keep_backing_off();
   bool others_worked = false;
   for (IdlePolicy idle_policy; !ready();) {
@@ -78,7 +78,8 @@ bool StateBase::drive_until(Clock::time_point deadline) {
     if (now >= deadline || ready()) break;
     if (others_worked) idle_policy.reset();
     if (!worked && !others_worked &&
-        !idle_policy.keep_spinning(now, worker == nullptr ? spin_without_a_worker : worker->spin())) {
+        !idle_policy.keep_spinning(now, worker == nullptr ? spin_without_a_worker : worker->spin()) &&
+        !Executor::give_all_back()) {
       // Sleeping without a limit is safe only if the one thing slept on is all that could need this thread.
       const bool is_sure =
           others == Outcome::unavailable && has_fixed_driver() && (outcome == Outcome::idle || !worker->is_inline());
@@ -90,6 +91,40 @@ bool StateBase::drive_until(Clock::time_point deadline) {
     worker = driver();
   }
   return ready();
+}
+
+void Executor::serve(const StateBase& closed) {
+  owner_ = home_ = &producer();
+  is_lendable_ = true;
+  IdlePolicy idle_policy;
+  std::chrono::nanoseconds spun{};  // A borrower's spinning counts.
+  const auto note_work = [&](std::optional<std::chrono::nanoseconds> ago) {
+    if (!ago) return;
+    idle_policy.reset();
+    spun = *ago;
+  };
+  for (Outcome others = Outcome::unavailable; !closed.ready();) {
+    const bool worked = turn() == Outcome::worked;
+    if (worked) note_work(0ns);
+    // Relaxed: `lend` looks again under the mutex.
+    const bool is_asked = asked_by_.load(std::memory_order_relaxed) != nullptr;
+    if (!is_asked && others != Outcome::worked && idle_policy.skip_clock()) continue;
+
+    // A continuation may have left this thread with inline workers, which it has to drive too.
+    others = turn_others(this);
+    const bool is_free = others == Outcome::unavailable;
+    const Clock::time_point now = Clock::now();
+    if (others == Outcome::worked) note_work(0ns);
+    if (is_asked) {
+      note_work(lend(is_free));
+    } else if (!worked && others != Outcome::worked && !idle_policy.keep_spinning(now, spin() - spun)) {
+      if (is_free && is_lendable_) {
+        note_work(doze());
+      } else if (sleep(is_free ? Clock::time_point::max() : idle_policy.next_look(now), &closed) == Outcome::worked) {
+        note_work(0ns);
+      }
+    }
+  }
 }
 
 bool Executor::wait_for_work(Clock::time_point deadline) {
@@ -123,6 +158,7 @@ bool StateBase::wait_until(Clock::time_point deadline) {
                "returns. The operation goes on. Use then(), or start a coroutine.")
         .raise();
   }
+  if (Executor* worker = driver(); worker != nullptr && !worker->is_inline()) worker->ask_for_loan();
   return drive_until(deadline);
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/support/fork.hpp"
+#include "engine/support/this_thread.hpp"
 
 namespace weft::detail {
 namespace {
@@ -87,7 +88,8 @@ Fd list_own_socket(Open open) {
   const auto index = static_cast<std::size_t>(number);
   if (own_sockets == nullptr) own_sockets = new std::vector<OwnSocket>;
   if (index >= own_sockets->size()) own_sockets->resize(2 * index + 64);
-  (*own_sockets)[index] = {is_keeping_sockets ? OwnSocket::Kind::of_thread : OwnSocket::Kind::of_inline_worker,
+  const bool is_of_thread = is_keeping_sockets || ThisThread::is_borrowing();
+  (*own_sockets)[index] = {is_of_thread ? OwnSocket::Kind::of_thread : OwnSocket::Kind::of_inline_worker,
                            socket_inode(number)};
   return socket;
 }

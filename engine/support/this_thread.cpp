@@ -38,6 +38,18 @@ void ThisThread::schedule(Continuation& continuation) noexcept {
   if (state.holds == 0 && !state.running) run_continuations();
 }
 
+Continuation* ThisThread::run_or_take_continuations() noexcept {
+  while (state.first != nullptr && state.first->runs_anywhere)
+    std::exchange(state.first, state.first->next_continuation)->resume();
+  return std::exchange(state.first, nullptr);
+}
+
+void ThisThread::schedule_all(Continuation* first) noexcept {
+  hold();  // One that blocks has to find the later ones in the queue.
+  while (first != nullptr) schedule(*std::exchange(first, first->next_continuation));
+  unhold();
+}
+
 bool ThisThread::run_continuations() noexcept {
   if (state.first == nullptr || state.holds != 0) return false;
   const bool outer = std::exchange(state.running, true);

@@ -21,12 +21,20 @@ class ThisThread {
   }
   static bool is_held() noexcept { return state.holds != 0; }
   static bool is_resuming() noexcept { return state.running; }
+  static bool is_busy() noexcept { return is_held() || is_resuming(); }
+  /// Whether it is inside a threaded worker, in place of that worker's thread.
+  static bool& is_borrowing() noexcept { return state.is_borrowing; }
   static bool has_continuations() noexcept { return state.first != nullptr; }
 
   /// Resumes `continuation` as soon as that is safe. A chain of any length uses no more stack than one link.
   static void schedule(Continuation& continuation) noexcept;
   /// Runs the queue unless held, also from inside a continuation that blocks. Says whether it held any.
   [[gnu::noinline]] static bool run_continuations() noexcept;
+
+  /// For a borrower: runs the queue up to the first that needs the worker's thread, and takes the rest out for that
+  /// thread's `schedule_all`.
+  [[gnu::noinline]] static Continuation* run_or_take_continuations() noexcept;
+  static void schedule_all(Continuation* first) noexcept;
 
   /// Until then, this thread's waits do not sleep: it has started something whose end is due sooner than a wake-up
   /// pays.
@@ -45,6 +53,7 @@ class ThisThread {
     std::uint32_t number;
     std::uint32_t holds;
     bool running;
+    bool is_borrowing;
     Continuation* first;
     Continuation* last;
     Clock::time_point spins_until;

@@ -18,7 +18,7 @@ class ListenerCore;
 
 /// Which thread runs a worker, and so its continuations and handlers.
 enum class Mode : std::uint8_t {
-  threaded,        ///< The worker owns a thread.
+  threaded,        ///< The worker owns a thread. A caller may do its work, but never runs continuations or handlers.
   inline_progress  ///< It runs only while a thread calls `progress()` or waits on a future.
 };
 
@@ -38,7 +38,8 @@ struct WorkerOptions {
   Mode mode = Mode::threaded;
   /// Pins a threaded worker's thread.
   std::optional<int> cpu = std::nullopt;
-  /// How long to poll without work before sleeping, in place of `WEFT_SPIN`. `max()` never sleeps.
+  /// How long to poll without work before sleeping, in place of `WEFT_SPIN`. `max()` never sleeps, unless a
+  /// caller has borrowed the worker.
   std::optional<std::chrono::nanoseconds> spin = std::nullopt;
   /// What peers see as `Endpoint::peer_name`: up to 255 bytes of UTF-8 with no control characters.
   /// If it is empty, Weft makes a unique one of the host's name, the process id and a random number.
@@ -70,10 +71,11 @@ class Listener {
 
 /// Owns connections, and matches what arrives on them.
 ///
-/// Threading: any thread may call. A call from the worker's own thread starts before it returns, and any other waits in
-///            the worker's mailbox. An inline worker belongs to the thread that drove it last, and at first to the one
-///            that made it. A thread takes it over by calling `progress()` or waiting on one of its futures, unless
-///            the owner is inside it at that moment.
+/// Threading: any thread may call. A call from the worker's own thread starts before it returns, and any other may wait
+///            in the worker's mailbox. A caller borrows a threaded worker that sleeps or that it waits for, until 0.5
+///            ms after its last call at most. An inline worker belongs to the thread that drove it last, and at first
+///            to the one that made it. A thread takes it over by calling `progress()` or waiting on one of its futures,
+///            unless the owner is inside it at that moment.
 /// Lifetime:  destroying it fails its unfinished operations with `Errc::closed` and ends its connections; sends that
 ///            had completed still arrive. Its endpoints, listeners and futures may outlive it.
 class Worker {

@@ -107,7 +107,8 @@ class PyFuture {
       outcome_->finish(future.result());
       raise_if_misused();
     } else {
-      finished_ = future.then([outcome = outcome_](Result<T> result) { outcome->finish(std::move(result)); });
+      finished_ =
+          future.then(detail::Anywhere{[outcome = outcome_](Result<T> result) { outcome->finish(std::move(result)); }});
     }
   }
   PyFuture(PyFuture&&) noexcept = default;

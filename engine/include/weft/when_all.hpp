@@ -36,7 +36,7 @@ Future<std::conditional_t<std::is_void_v<T>, void, std::vector<detail::Stored<T>
     std::vector<Future<T>> futures) {
   auto* join = new detail::Join;
   for (const Future<T>& future : futures) join->add(future.detail_state());
-  co_await join->start();
+  co_await detail::anywhere(join->start());
   if constexpr (std::is_void_v<T>) {
     for (Future<T>& future : futures) future.get();
   } else {
@@ -53,7 +53,7 @@ Future<std::conditional_t<(std::is_void_v<T> && ...), void, std::tuple<detail::S
     Future<T>... futures) {
   auto* join = new detail::Join;
   (join->add(futures.detail_state()), ...);
-  co_await join->start();
+  co_await detail::anywhere(join->start());
   if constexpr ((std::is_void_v<T> && ...)) {
     (futures.get(), ...);
   } else {

@@ -63,7 +63,9 @@ class Promise<void> : public PromiseBase<void> {
 template <class T, bool Throws>
 class Awaiter final : Continuation {
  public:
-  explicit Awaiter(Future<T>&& future) : future_(std::move(future)) {}
+  explicit Awaiter(Future<T>&& future, bool is_own_code = false) : future_(std::move(future)) {
+    runs_anywhere = is_own_code;
+  }
 
   [[nodiscard]] bool await_ready() const noexcept { return future_.ready(); }
   template <class AnyPromise>
@@ -93,6 +95,22 @@ class Awaiter final : Continuation {
   std::coroutine_handle<> coroutine_;
   Relay* relay_ = nullptr;
 };
+
+/// `co_await` for a coroutine that `runs_anywhere` from there on.
+template <class T>
+Awaiter<T, true> anywhere(Future<T>&& future) {
+  return Awaiter<T, true>{std::move(future), true};
+}
+
+/// The same for a function that is given to `then`.
+template <class Function>
+struct Anywhere : Function {
+  explicit Anywhere(Function function) : Function(std::move(function)) {}
+};
+template <class Function>
+inline constexpr bool is_anywhere = false;
+template <class Function>
+inline constexpr bool is_anywhere<Anywhere<Function>> = true;
 
 /// For a future that outlasts the `co_await`. One that is ready is taken where it lies.
 template <class T>
@@ -134,7 +152,7 @@ struct Chain {
   using Value = typename Unwrapped<Returned>::type;
 
   static Future<Value> run(Future<T> input, Function function) {
-    Result<T> result = co_await input.as_result();
+    Result<T> result = co_await Awaiter<T, false>(std::move(input), is_anywhere<Function>);
     if constexpr (std::is_same_v<Returned, Value>) {
       co_return call(function, result);
     } else {
@@ -147,7 +165,7 @@ struct Chain {
 template <class T>
 Future<Timing> timing_of(Future<T> transfer) {
   const Ref<StateBase> state{transfer.detail_state()};
-  co_await std::move(transfer);
+  co_await anywhere(std::move(transfer));
   const std::optional<Timing> timing = state ? state->timing() : std::nullopt;
   if (!timing) Error{Errc::invalid_argument, "timing: the future is not that of a put or a read"}.raise();
   co_return *timing;

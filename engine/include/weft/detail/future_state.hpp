@@ -39,6 +39,8 @@ class Continuation {
  public:
   virtual void resume() noexcept = 0;
   Continuation* next_continuation = nullptr;
+  /// Set for code of Weft's own that never blocks. A caller that has borrowed a threaded worker may then run it.
+  bool runs_anywhere = false;
 
  protected:
   ~Continuation() = default;
