@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from .on_weft import TRANSPORTS
+from .side import cpus_of
 from .table import SHARE_OF_LIMIT, marked, print_cells, print_heading
 from .work import KIB, MIB
 
@@ -33,11 +34,8 @@ def _make_files(folder: Path, row: str, random: Any, share: float) -> list[str]:
     return names
 
 
-def _start(half: int, *command: object, **options: Any) -> "subprocess.Popen[bytes]":
-    """On the first or the second half of the CPUs."""
-    cpus = sorted(os.sched_getaffinity(0))
-    count = max(len(cpus) // 2, 1)
-    chosen = ",".join(map(str, cpus[-count:] if half else cpus[:count]))
+def _start(is_initiator: bool, *command: object, **options: Any) -> "subprocess.Popen[bytes]":
+    chosen = ",".join(map(str, cpus_of(is_initiator)))
     return subprocess.Popen(["taskset", "-c", chosen, *map(str, command)], **options)
 
 
@@ -49,17 +47,17 @@ def _finish(*processes: "subprocess.Popen[bytes]") -> None:
 
 def _copy_plainly(link: str, source: Path, served: Path) -> None:
     if link == "local":
-        _finish(_start(0, "cp", "-a", source, served))
+        _finish(_start(True, "cp", "-a", source, served))
     else:
         with (
             socket.create_server(("127.0.0.1", 0)) as listener,
             socket.create_connection(listener.getsockname()) as out,
         ):
             with listener.accept()[0] as into:
-                unpack = _start(1, "tar", "-b", 512, "-C", served, "-xf", "-", stdin=into)
-            _finish(_start(0, "tar", "-b", 512, "-C", source.parent, "-cf", "-", source.name, stdout=out))
+                unpack = _start(False, "tar", "-b", 512, "-C", served, "-xf", "-", stdin=into)
+            _finish(_start(True, "tar", "-b", 512, "-C", source.parent, "-cf", "-", source.name, stdout=out))
         _finish(unpack)
-    _finish(_start(1, "sync", "-f", served))
+    _finish(_start(False, "sync", "-f", served))
 
 
 def _measure(weft: Path, link: str, source: Path, names: list[str], rounds: int) -> list[float]:
@@ -79,12 +77,12 @@ def _measure(weft: Path, link: str, source: Path, names: list[str], rounds: int)
         return seconds
 
     with _start(
-        1, weft, "cp", "--serve", served, "--listen", "127.0.0.1:0", env=variables, stdout=subprocess.PIPE
+        False, weft, "cp", "--serve", served, "--listen", "127.0.0.1:0", env=variables, stdout=subprocess.PIPE
     ) as server:
         try:
             address = b"".join(server.stdout.readline().split()[-1:] if server.stdout else ()).decode()
             copies = (
-                lambda: _finish(_start(0, weft, "cp", "--quiet", source, f"{address}:", env=variables)),
+                lambda: _finish(_start(True, weft, "cp", "--quiet", source, f"{address}:", env=variables)),
                 lambda: _copy_plainly(link, source, served),
             )
             times = [[seconds_of(copy) for copy in copies] for _ in range(rounds)]

@@ -15,7 +15,7 @@ import torch
 
 from .contestants import Contestant
 from .engine import Engine
-from .side import Side
+from .side import Side, cpus_of
 from .work import Job, Row
 
 _WARM_UP_SHARE = 0.2
@@ -55,8 +55,8 @@ def _time(engine: Engine, job: Job, name: str) -> float:
     return seconds
 
 
-def _run_side(plan: Plan, is_initiator: bool, cpus: list[int], other: Connection, parent: Connection) -> None:
-    os.sched_setaffinity(0, cpus)
+def _run_side(plan: Plan, is_initiator: bool, other: Connection, parent: Connection) -> None:
+    os.sched_setaffinity(0, cpus_of(is_initiator))
     torch.set_num_threads(1)
     side, figures = Side(is_initiator, other, plan.pool), defaultdict(list)
     gc.freeze()  # Or a collection would walk through all of PyTorch.
@@ -79,14 +79,11 @@ def _run_side(plan: Plan, is_initiator: bool, cpus: list[int], other: Connection
 
 
 def measure(plan: Plan) -> Figures:
-    """Each process gets half of the CPUs, for all its threads."""
-    cpus = sorted(os.sched_getaffinity(0))
-    half = max(len(cpus) // 2, 1)
     fork = multiprocessing.get_context("fork")
     (results, to_parent), (one, other) = fork.Pipe(), fork.Pipe()
     sides = [
-        fork.Process(target=_run_side, args=(plan, True, cpus[:half], one, to_parent)),
-        fork.Process(target=_run_side, args=(plan, False, cpus[-half:], other, to_parent)),
+        fork.Process(target=_run_side, args=(plan, True, one, to_parent)),
+        fork.Process(target=_run_side, args=(plan, False, other, to_parent)),
     ]
     for side in sides:
         side.start()

@@ -1,5 +1,6 @@
 """One of the two processes, which run the same program: its memory, and its line to the other."""
 
+import os
 import select
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -11,6 +12,13 @@ import torch
 from .work import Job, Transfer
 
 T = TypeVar("T")
+
+
+def cpus_of(is_initiator: bool) -> list[int]:
+    """Each side gets half of the CPUs, for all its threads."""
+    cpus = sorted(os.sched_getaffinity(0))
+    half = max(len(cpus) // 2, 1)
+    return cpus[:half] if is_initiator else cpus[-half:]
 
 
 class Side:
