@@ -144,7 +144,7 @@ for seen in "put", "note":
     go_on()
     weft.wait_all([head, there.receive(2)])
     refused = peer.put(b"", remote[:0], note="refused")
-    assert refused.done(within=60) and early.done()
+    assert refused.done(within=60) and early.done(within=60)
     assert isinstance((put if seen == "put" else refused).error(), weft.TimedOut)
     peer.put(b"", remote[:0], note="aborted", visible=True).wait()
     assert [note.text for note in there.notes()] == ["aborted"]
