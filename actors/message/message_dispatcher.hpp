@@ -41,6 +41,14 @@ class MessageDispatcher : Immovable {
     immediate_budget_ -= static_cast<std::int64_t>(size) + bytes_per_message;
   }
 
+  /// A buffer is often cold, and a reply cannot leave before the stores to it have ended. So it is fetched while its
+  /// receive waits, as far as the last message reached.
+  void warm(const LocalBytes& buffer) const noexcept {
+    constexpr std::size_t most = 8 * kib;
+    prefetch_to_write({buffer.data, std::min<std::size_t>({buffer.size, last_size_, most})});
+  }
+  void on_copied(std::size_t size) noexcept { last_size_ = size; }
+
   /// Call it before an empty inbox is destroyed.
   void forget(const Inbox& inbox) {
     if (last_sender_ == &inbox) last_sender_ = nullptr;
@@ -58,6 +66,7 @@ class MessageDispatcher : Immovable {
  private:
   Inbox* last_sender_ = nullptr;
   std::int64_t immediate_budget_ = 0;
+  std::size_t last_size_ = 0;
   Error stop_cause_;
 };
 

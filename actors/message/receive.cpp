@@ -258,6 +258,7 @@ class ReceiveOperation final : public PayloadReceive<Message> {
     MetricsRow& row = sender.metrics().immediate_row(OperationKind::receive);
     row.bytes += size;
     copy_message(buffer_.data, payload.first(size), {.claims_source = sender.has_shared_frames});
+    dispatcher_.on_copied(size);
     complete(sender, tag, payload.size(), row);
   }
 
@@ -426,6 +427,7 @@ Claim claim_for(InboundMessage& message) {
     std::size_t size = 0;
     if (inbox != nullptr && inbox->try_now(entry, filter, bytes, tag, size))
       return Future<Message>{std::in_place, {inbox->peer().handle(), tag, size}};
+    dispatcher.warm(bytes);
   }
   return launch<ReceiveOperation>(entry, dispatcher, filter, source, bytes);
 }

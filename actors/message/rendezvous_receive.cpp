@@ -78,8 +78,9 @@ bool RendezvousReceive::try_announce_read() {
   if (room == nullptr) return false;
   put_bytes(room, bytes_of(Reading{.send_id = message_.send_id}));
   peer_.outbox().commit(Urgency::now);
-  // With the withdrawal of the sender's key: either the sender finds the frame, or the read finds the key gone.
-  SplitFence::full();
+  // If the read finds the key, the frame was stored before the sender withdrew that. The sender looks for the frame
+  // only after its `withdrawal_timeout`, when any store has long landed, so the processor needs no fence.
+  std::atomic_signal_fence(std::memory_order_seq_cst);
   return true;
 }
 

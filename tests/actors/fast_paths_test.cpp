@@ -18,10 +18,10 @@ class FastPaths : public Pair {
   }
 };
 
-// On shm a small frame takes the ping-pong slot if this side holds it, and any other takes the ring.
+// On shm a frame of up to 8 KiB takes the ping-pong slot if this side holds it, and any other takes the ring.
 TEST_P(FastPaths, MessagesKeepTheirOrderWhenBothSidesMixSmallAndLargeOnes) {
   std::mt19937 random{7};  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
-  constexpr std::array<std::size_t, 6> sizes{0, 8, 8, 40, 41, 3000};
+  constexpr std::array<std::size_t, 7> sizes{0, 8, 8, 40, 41, 3000, 9000};
   std::uint64_t seed = 0;
   for (int round = 0; round < 400; ++round) {
     std::array<std::vector<std::pair<Bytes, std::uint64_t>>, 2> sent;
@@ -34,10 +34,22 @@ TEST_P(FastPaths, MessagesKeepTheirOrderWhenBothSidesMixSmallAndLargeOnes) {
     }
     for (std::size_t side = 0; side < 2; ++side) {
       for (const auto& [bytes, its_seed] : sent.at(side)) {
-        Bytes received(4096);
+        Bytes received(sizes.back());
         received.resize(must(sides.at(1 - side)->peer.receive(Tag{1}, received)).size);
         ASSERT_EQ(received, bytes) << "message " << its_seed;
       }
+    }
+  }
+}
+
+// On shm all of these take the ping-pong slot, which must give the ring's room back too.
+TEST_P(FastPaths, RequestsAndRepliesGoOnPastWhatARingHolds) {
+  for (std::uint64_t round = 0; round < 300; ++round) {
+    const std::size_t size = 8 * KiB - 16 - 7 * round;
+    for (const auto& [from, to] : {std::pair{a.get(), b.get()}, {b.get(), a.get()}}) {
+      const Bytes payload = pattern(size, round);
+      must(from->peer.send(Tag{1}, payload));
+      ASSERT_TRUE(receives(to->worker, Tag{1}, size, round));
     }
   }
 }

@@ -172,7 +172,7 @@ TEST_F(BadSharedMemory, AReplySlotThatHoldsMoreThanItCanEndsItsConnection) {
   ShmMock mock{worker, mocks};
   const auto pass = [&] {
     shm::PingPongSlot slot{mock.link->ping_pong_slot(), mock.link->side()};
-    slot.reserve(shm::Slot::inline_size + 1);
+    slot.reserve(shm::PingPongSlot::largest_frame + 1);
     slot.commit(0);
     mock.wake_worker();
   };

@@ -25,15 +25,21 @@ class FrameRings : Immovable {
 
   /// Null while the ring is full.
   std::byte* reserve(std::size_t size) noexcept {
-    return ping_pong_slot_.has_room(size) ? ping_pong_slot_.reserve(size) : writer_.reserve(size);
+    if (!ping_pong_slot_.has_room(size)) return writer_.reserve(size);
+    if (size <= Slot::inline_size) return ping_pong_slot_.reserve(size);
+    std::byte* const frame = writer_.reserve_data(size);
+    if (frame != nullptr) ping_pong_slot_.reserve(size);
+    return frame;
   }
   void commit() noexcept {
-    if (ping_pong_slot_.is_reserved()) {
-      ping_pong_slot_.commit(writer_.frames());
-    } else {
+    if (!ping_pong_slot_.is_reserved()) {
       writer_.commit();
+      return wake_reader();
     }
+    ping_pong_slot_.commit(writer_.frames());
     wake_reader();
+    // This end now waits for an answer, and its next frame is likely to be of this size again.
+    if (const std::size_t size = ping_pong_slot_.reserved_size(); size > Slot::inline_size) writer_.prefetch_data(size);
   }
 
   /// `reserve` and `commit` in one, for a frame that fits a slot. `wake_reader` must follow. False if there is no room,
@@ -87,7 +93,8 @@ class FrameRings : Immovable {
   /// After `poll` has returned `in_ping_pong_slot`.
   [[gnu::always_inline]] Bytes take_from_ping_pong_slot() noexcept {
     ping_pong_slot_.take();
-    return ping_pong_slot_.read();
+    const std::size_t size = ping_pong_slot_.read_size();
+    return size <= Slot::inline_size ? ping_pong_slot_.read(size) : take_announced_data(size);
   }
   /// Hands `handle` the frame that `poll` has found in the ring, and some of those that follow, while it returns true.
   /// `was_awaited` says that the loop had been spinning.
@@ -107,6 +114,16 @@ class FrameRings : Immovable {
     if (reader_.peek()) return ping_pong_slot_.has_arrived(reader_.frames()) ? Next::in_ping_pong_slot : Next::in_ring;
     if (ping_pong_slot_.is_pausing()) return Next::paused;
     return ping_pong_slot_.poll(reader_.frames()) ? Next::in_ping_pong_slot : Next::none;
+  }
+
+  [[gnu::noinline]] Bytes take_announced_data(std::size_t size) noexcept {
+    if ((unpublished_ += size) >= bytes_per_publish) {  // This frame is still to be read, but no earlier one is.
+      unpublished_ = 0;
+      release_ring_space();
+    }
+    const Bytes frame = reader_.take_data(size);
+    prefetch_to_write(frame.first(std::min<std::size_t>(size, 512)));  // These lines then cross together.
+    return frame;
   }
 
   /// Reads a frame that the loop had been waiting for, which is most likely a lone request. So it does not poll the
@@ -164,6 +181,7 @@ class FrameRings : Immovable {
   PingPongSlot ping_pong_slot_;
   ConsumerBackoff backoff_;
   ControlSocket& control_;
+  std::uint64_t unpublished_ = 0;  // About how much data the ping-pong slot has announced since the writer was told.
   bool is_behind_ = false;  // Whether the writer is so far ahead that prefetching takes no line that it still needs.
 };
 

@@ -2,8 +2,9 @@
 // request. A ring's slot crosses between the cores twice for each frame, to be written and to be read. This line
 // crosses once, which takes a quarter or more off the latency of a small message.
 //
-// The end that has taken the last frame from the slot owns it, and may put one small frame there. That frame carries
-// the number of ring frames that precede it, so the order of all frames holds.
+// The end that has taken the last frame from the slot owns it, and may put one frame there: a small one whole, and of a
+// larger one the size, while its bytes lie among the ring's data. That frame carries the number of ring frames that
+// precede it, so the order of all frames holds.
 //
 // Polling the slot while the other end is writing its reply would pull the line away, and cost a further crossing. So
 // each end estimates how long replies take, and does not poll before then.
@@ -16,23 +17,27 @@ namespace weft::detail::shm {
 
 class PingPongSlot {
  public:
+  /// Copying a larger frame takes so long that a crossing does not matter.
+  static constexpr std::size_t largest_frame = 8 * kib;
+
   /// Side 0 owns the slot first.
   PingPongSlot(Slot& slot, unsigned side) noexcept
       : slot_(slot), mine_(1 + side), theirs_(2 - side), state_(side == 0 ? State::owned : State::with_peer) {}
 
   [[nodiscard]] bool has_room(std::size_t size) const noexcept {
-    return state_ == State::owned && size <= Slot::inline_size;
+    return state_ == State::owned && size <= largest_frame;
   }
-  /// After `has_room`. `commit` must follow.
+  /// After `has_room`. Gives the room for a frame that fits the slot. `commit` must follow.
   std::byte* reserve(std::size_t size) noexcept {
     state_ = State::reserved;
     size_ = static_cast<std::uint32_t>(size);
     return slot_.bytes.data();
   }
   [[nodiscard]] bool is_reserved() const noexcept { return state_ == State::reserved; }
+  [[nodiscard]] std::size_t reserved_size() const noexcept { return size_; }
   /// Sends the reserved frame, which follows the first `written` frames of the ring.
   void commit(std::uint32_t written) noexcept {
-    slot_.size.store(size_, std::memory_order_relaxed);  // Relaxed, here and in `read`: the sequence orders it.
+    slot_.size.store(size_, std::memory_order_relaxed);  // Relaxed, here and in `read_size`: the sequence orders it.
     hint_release(&slot_.sequence);
     // Release: publishes the size and the bytes to the acquire load in `has_arrived`.
     slot_.sequence.store(mark(written, mine_), std::memory_order_release);
@@ -56,14 +61,17 @@ class PingPongSlot {
   [[nodiscard]] bool has_arrived(std::uint32_t frames_read) const noexcept {
     return state_ == State::with_peer && slot_.sequence.load(std::memory_order_acquire) == mark(frames_read, theirs_);
   }
-  /// After `has_arrived`. Gives a copy of the frame, so that a reply may be written while the frame is still being
-  /// read. A frame whose size is impossible is given as an empty one.
-  Bytes read() noexcept {
+  /// After `has_arrived`. A size that is impossible is given as 0.
+  std::size_t read_size() noexcept {
     hint_acquire(&slot_.sequence);
     const std::uint32_t size = slot_.size.load(std::memory_order_relaxed);
-    copy_ = slot_.bytes;
     prefetch_to_write(&slot_);
-    return {copy_.data(), size <= Slot::inline_size ? size : 0};
+    return size <= largest_frame ? size : 0;
+  }
+  /// A copy of a frame that fits the slot, so that a reply may be written while the frame is still being read.
+  Bytes read(std::size_t size) noexcept {
+    copy_ = slot_.bytes;
+    return {copy_.data(), size};
   }
   /// After `has_arrived`: this end owns the slot again.
   void take() noexcept {

@@ -24,7 +24,10 @@ class RingWriter {
     if (!knows_of_room() && !find_slot()) [[unlikely]]
       return nullptr;
     size_ = static_cast<std::uint32_t>(size);
-    if (size <= Slot::inline_size) return slot().bytes.data();
+    return size <= Slot::inline_size ? slot().bytes.data() : reserve_data(size);
+  }
+  /// Room among the data, for a frame that a slot is going to announce. Null while the ring is full.
+  std::byte* reserve_data(std::size_t size) noexcept {
     const std::uint64_t start = place_frame(data_written_, size);
     const std::uint64_t end = start + round_up(size, cache_line);
     if (end - data_read_ > data_size) {
@@ -51,6 +54,11 @@ class RingWriter {
   /// Fetches the next slot's line for writing, which the reader's polling keeps in its own cache.
   void prefetch() noexcept { prefetch_to_write(&slot()); }
 
+  /// Takes the lines for a next frame of `size` bytes from the reader's cache, so that writing it waits for none.
+  void prefetch_data(std::size_t size) noexcept {
+    prefetch_to_write({&ring_.data[place_frame(data_written_, size) % data_size], size});
+  }
+
   /// Whether the reader's position, as last read, is ahead of the writer or too far behind it.
   [[nodiscard]] bool has_impossible_reader() const noexcept {
     return next_ - slots_read_ > slot_count || data_written_ - data_read_ > data_size;
@@ -71,6 +79,7 @@ class RingWriter {
   /// If the reader has had every frame, returns the ring's pages to the system, but for the slot that it watches.
   bool discard_pages() noexcept {
     find_slot();
+    if (ring_.data_read.load(std::memory_order_acquire) != data_written_) return false;
     // A discarded slot reads as sequence 0, which is also that of the last frame before the numbers wrap.
     if (slots_read_ != next_ || next_ + slot_count < next_) return false;
     const std::span<Slot> slots{ring_.slots};
@@ -129,9 +138,13 @@ class RingReader {
     const std::uint32_t size = word & ~Slot::for_the_lane;
     if (size <= Slot::inline_size) return {{slot.bytes.data(), size}, word != size, false};
     if (size > max_frame) return {{}, false, true};
+    return {take_data(size), word != size, false};
+  }
+  /// The next frame among the data, which a slot has announced.
+  Bytes take_data(std::size_t size) noexcept {
     const std::uint64_t start = place_frame(data_read_, size);
     data_read_ = start + round_up(size, cache_line);
-    return {{&ring_.data[start % data_size], size}, word != size, false};
+    return {&ring_.data[start % data_size], size};
   }
 
   /// Like `take`, but leaves the frame in the ring, and gives nothing if it is for the lane itself.
