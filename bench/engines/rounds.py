@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -98,3 +99,5 @@ def measure(plan: Plan) -> Figures:
         for side in sides:
             side.kill()
             side.join()
+            # PyTorch's OpenMP removes this only at an orderly exit, which a forked process never makes.
+            Path(f"/dev/shm/__KMP_REGISTERED_LIB_{side.pid}_{os.getuid()}").unlink(missing_ok=True)
