@@ -44,6 +44,7 @@ std::uint64_t PathPicker::window(std::size_t path, const Demand& demand) const n
 std::uint64_t PathPicker::chunk_size(std::size_t path, const Demand& demand, unsigned paths) const noexcept {
   if (demand.is_hurried) return std::min(lane_.hurried_chunk, demand.left);
   const std::uint64_t least = std::min(lane_.paths[path].min_chunk, lane_.max_chunk);
+  if (demand.left <= least) return demand.left;
   const std::uint64_t share =
       demand.is_striped ? demand.total / paths + (demand.total % paths != 0 ? 1 : 0) : demand.total;
   const std::uint64_t size = std::clamp(std::min(share, window(path, demand) / 2), least, lane_.max_chunk);
@@ -77,11 +78,20 @@ std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
   };
 
   unsigned paths = 0;
-  double best_rate = 0;
-  for (std::size_t path = 0; path < loads_.size(); ++path) {
+  std::uint32_t last = 0;
+  for (std::uint32_t path = 0; path < loads_.size(); ++path) {
     if (!is_usable(path)) continue;
     ++paths;
-    best_rate = std::max(best_rate, rate_of(loads_[path]));
+    last = path;
+  }
+  if (paths == 1) {
+    if (!has_room(last, demand)) return std::nullopt;
+    return Pick{last, chunk_size(last, demand, paths)};
+  }
+
+  double best_rate = 0;
+  for (std::size_t path = 0; path < loads_.size(); ++path) {
+    if (is_usable(path)) best_rate = std::max(best_rate, rate_of(loads_[path]));
   }
   if (best_rate == 0) best_rate = 1;
 
