@@ -178,8 +178,9 @@ void WorkerCore::on_peer_gone(Peer& peer, const Error& peer_down) {
   };
   logging_throws([&] {
     const Error named = make_error(code_of(peer_down), "connection to ", peer.name, ": ", peer_down.message());
-    executor->at_home([logging_throws, handler = peer_down_handler, endpoint = peer.handle(), named] {
-      logging_throws([&] { (*handler)(endpoint, named); });
+    executor->at_home([this, logging_throws, endpoint = peer.handle(), named] {
+      const auto handler = peer_down_handler;  // It may have been removed meanwhile, and may remove itself.
+      if (handler) logging_throws([&] { (*handler)(endpoint, named); });
     });
   });
 }

@@ -33,10 +33,10 @@ class Executor : Immovable {
    public:
     [[gnu::always_inline]] explicit Entry(Executor& executor) : Entry(executor, executor.mailbox_.producer()) {}
     [[gnu::always_inline]] Entry(Executor& executor, Mailbox::Producer& me, Visit visit = Visit::call)
-        : executor_(executor), producer_(me), visit_(visit), entered_(executor.enter(me)) {}
+        : executor_(executor), producer_(me), visit_(visit), entered_(executor.enter(me)), is_on_loan_(executor.is_lent()) {}
     [[gnu::always_inline]] ~Entry() {
       if (!entered_) return;
-      if (executor_.is_lent()) [[unlikely]]
+      if (is_on_loan_) [[unlikely]]
         executor_.leave_loan(producer_, visit_);
       // Release: publishes the worker's state to the acquire load in `keep_owner_out`.
       producer_.depth.store(producer_.depth.load(std::memory_order_relaxed) - 1, std::memory_order_release);
@@ -50,6 +50,7 @@ class Executor : Immovable {
     Mailbox::Producer& producer_;
     Visit visit_;
     bool entered_;
+    bool is_on_loan_;  // Not asked on leaving, since an executor that was closed inside may be another worker's by then.
   };
 
   /// An `Entry` for a fast path that completes no future and calls no application code. It is false unless this
@@ -97,6 +98,7 @@ class Executor : Immovable {
 
   /// Hands a threaded executor to its thread: the opener disowns it, and that thread serves it until it has `closed`.
   void disown() noexcept { owner_ = nullptr; }
+  void adopt() { owner_ = &producer(); }
   void serve(const StateBase& closed);
 
   /// Borrows the executor, if its thread is asleep, and runs `task`. False has done neither.
@@ -202,6 +204,7 @@ class Executor : Immovable {
   [[gnu::noinline]] bool turn_on_loan(bool is_in_call);
   [[gnu::cold, gnu::noinline]] void recall(const Mailbox::Producer& me) noexcept;
   bool borrow(Mailbox::Producer& me, bool is_for_wait);
+  static bool is_fit_to_borrow() noexcept;
   [[nodiscard]] bool may_lend() const noexcept;
   [[nodiscard]] bool may_borrow() const noexcept;
   void make_alarm();

@@ -13,11 +13,14 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include "engine/gpu/gpus.hpp"
 #include "engine/runtime/executor.hpp"
 #include "engine/runtime/spin_budget.hpp"
 
 namespace weft::detail {
 namespace {
+
+[[gnu::tls_model("initial-exec")]] constinit thread_local bool has_made_worker = false;
 
 /// Also withdraws a ring that has not been heard yet.
 void set_alarm(const Fd& alarm, std::uint64_t delay_ns) noexcept {
@@ -38,6 +41,7 @@ bool await_alarm(const Fd& alarm, int other, std::optional<std::chrono::nanoseco
 }  // namespace
 
 void Executor::make_alarm() {
+  has_made_worker = true;
   // A forked child must not drive what its parent had borrowed. It has one thread, and may find the mutex held.
   [[maybe_unused]] const int& fork_handler = made_once([] {
     return ::pthread_atfork(nullptr, nullptr, [] {
@@ -52,6 +56,12 @@ void Executor::make_alarm() {
   if (!alarm_) throw_system_error("create a timerfd");
 }
 
+/// A borrower may have to launch a copy, which CUDA forbids on the thread that runs its host functions. The driver does
+/// not say which one that is, but a thread that has made a worker is the program's own.
+bool Executor::is_fit_to_borrow() noexcept {
+  return !ThisThread::is_busy() && (has_made_worker || Gpus::get() == nullptr);
+}
+
 /// A caller that may not spin would give the executor back at once.
 bool Executor::may_lend() const noexcept {
   // Relaxed: checked again under the mutex, or by the thread that writes them.
@@ -63,7 +73,7 @@ bool Executor::may_lend() const noexcept {
 
 /// Unless a post has rung the bell, for then the worker's thread is on its way.
 bool Executor::may_borrow() const noexcept {
-  return is_vacant() && armed_.load(std::memory_order_relaxed) && !ThisThread::is_busy() && may_lend();
+  return is_vacant() && armed_.load(std::memory_order_relaxed) && is_fit_to_borrow() && may_lend();
 }
 
 void Executor::move_to(Mailbox::Producer& borrower) noexcept {
@@ -115,7 +125,7 @@ bool Executor::run_on_loan(Task& task, Mailbox::Producer& me) {
 void Executor::ask_for_loan() {
   Mailbox::Producer& me = producer();
   // Relaxed: hints. The worker's thread decides under the mutex.
-  if (owner_.load(std::memory_order_relaxed) == &me || ThisThread::is_busy() || borrow(me, true)) return;
+  if (owner_.load(std::memory_order_relaxed) == &me || !is_fit_to_borrow() || borrow(me, true)) return;
   if (!is_lent() && asked_by_.load(std::memory_order_relaxed) == nullptr && may_lend()) asked_by_ = &me;
 }
 

@@ -94,7 +94,8 @@ bool StateBase::drive_until(Clock::time_point deadline) {
 }
 
 void Executor::serve(const StateBase& closed) {
-  owner_ = home_ = &producer();
+  adopt();
+  home_ = owner_;
   is_lendable_ = true;
   IdlePolicy idle_policy;
   std::chrono::nanoseconds spun{};  // A borrower's spinning counts.

@@ -61,6 +61,22 @@ TEST_P(BorrowedWorker, RunsContinuationsOnItsOwnThreadWhileTheCallerHoldsTheirMu
   }
 }
 
+TEST_P(BorrowedWorker, DestroysTheValuesOfAJoinThatFailsOnItsOwnThread) {
+  const std::thread::id home = thread_of(a->worker);
+  for (int round = 0; round < rounds; ++round) {
+    std::atomic<std::thread::id> destroyed_on;
+    const auto note_thread = [&](void* /*none*/) { destroyed_on = std::this_thread::get_id(); };
+    Future<std::shared_ptr<void>> made = a->worker.run([&] { return std::shared_ptr<void>{nullptr, note_thread}; });
+    ASSERT_TRUE(gets_ready(made));
+    auto both = when_all(a->worker.receive(Tag{1}), std::move(made));
+    borrow(a->worker);
+    both.cancel();
+    EXPECT_TRUE(fails(both, Errc::cancelled));
+    ASSERT_TRUE(comes_true([&] { return destroyed_on.load() != std::thread::id{}; }));
+    EXPECT_EQ(destroyed_on.load(), home);
+  }
+}
+
 TEST_P(BorrowedWorker, RunsANewHandlerOnItsOwnThreadBeforeALaterMessage) {
   const std::thread::id home = thread_of(a->worker);
   for (int round = 0; round < rounds; ++round) {

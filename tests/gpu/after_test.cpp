@@ -1,6 +1,8 @@
 // Ordering an operation after a stream's work.
 #include "gpu/support/gpu_pair.hpp"
 
+#include <thread>
+
 namespace weft::test {
 namespace {
 
@@ -52,6 +54,26 @@ TEST_P(AfterAStream, NeitherTheWorkerNorAnotherStreamWaitsForIt) {
   EXPECT_FALSE(held.ready());
   stream->release();
   EXPECT_TRUE(succeeds(held));
+}
+
+// CUDA allows no call of its own there, so the put must not start on that thread, though the worker is asleep.
+TEST_P(AfterAStream, AHostFunctionMayStartAPut) {
+  if (GetParam().mode != Mode::threaded) GTEST_SKIP() << "an inline worker belongs to its own thread";
+  const Block source = near->make(Kind::gpu, 4 * KiB), target = far->make(Kind::gpu, 4 * KiB);
+  const Region region = here->context.register_memory((*here)[source].span());
+  const RemoteRegion remote = import(target);
+  stream->set(region.bytes(), std::byte{7});
+  std::promise<Future<void>> started;
+  std::function<void()> put = [&] {
+    std::this_thread::sleep_for(20ms);
+    started.set_value(here->peer.put(region, remote, {}, Completion::visible_at_target));
+  };
+  const auto run = [](void* function) { (*static_cast<std::function<void()>*>(function))(); };
+  const OnGpu scope;
+  WEFT_CUDA_CALL(cuLaunchHostFunc, stream->handle(), run, &put);
+  WEFT_CUDA_CALL(cuStreamSynchronize, stream->handle());
+  ASSERT_TRUE(succeeds(started.get_future().get()));
+  EXPECT_TRUE(equal(far->contents(target), Bytes(4 * KiB, std::byte{7})));
 }
 
 TEST_P(AfterAStream, LaterWorkDoesNotCount) {

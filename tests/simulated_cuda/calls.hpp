@@ -47,10 +47,13 @@ void stop_if_asked();
 /// shares this lock, and the driver stops its process only while it has the lock alone.
 std::shared_mutex& stop_lock();
 
+inline thread_local bool is_in_host_function = false;
+
 /// The body of a driver function.
 template <class Body>
 CUresult call(Body body) {
   if (!is_initialised()) return CUDA_ERROR_NOT_INITIALIZED;
+  if (is_in_host_function) return CUDA_ERROR_NOT_PERMITTED;
   try {
     body();
     return CUDA_SUCCESS;

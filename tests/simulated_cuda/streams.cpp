@@ -248,7 +248,12 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 CUresult cuCtxSynchronize() { return call_in_context(finish_all); }
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
-  return call([&] { enqueue(stream, [=](auto&) { function(argument); }); });
+  const auto run = [=](auto& /*context*/) {
+    is_in_host_function = true;
+    function(argument);
+    is_in_host_function = false;
+  };
+  return call([&] { enqueue(stream, run); });
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {

@@ -8,6 +8,11 @@
 #include <vector>
 
 namespace weft {
+
+struct Message;
+struct OwnedMessage;
+class Note;
+
 namespace detail {
 
 /// Completes when all the states added to it have.
@@ -28,6 +33,11 @@ class Join final : public State<void>, Continuation {
   std::atomic<std::size_t> turn_{0};
 };
 
+/// Whether moving and destroying such a value runs none of the program's code.
+template <class T>
+inline constexpr bool is_inert = std::is_trivially_copyable_v<Stored<T>> || std::is_same_v<T, Message> ||
+                                 std::is_same_v<T, OwnedMessage> || std::is_same_v<T, Note>;
+
 }  // namespace detail
 
 /// Gives the values in order, or nothing for `Future<void>`.
@@ -36,7 +46,7 @@ Future<std::conditional_t<std::is_void_v<T>, void, std::vector<detail::Stored<T>
     std::vector<Future<T>> futures) {
   auto* join = new detail::Join;
   for (const Future<T>& future : futures) join->add(future.detail_state());
-  co_await detail::anywhere(join->start());
+  co_await detail::anywhere(join->start(), detail::is_inert<T>);
   if constexpr (std::is_void_v<T>) {
     for (Future<T>& future : futures) future.get();
   } else {
@@ -53,7 +63,7 @@ Future<std::conditional_t<(std::is_void_v<T> && ...), void, std::tuple<detail::S
     Future<T>... futures) {
   auto* join = new detail::Join;
   (join->add(futures.detail_state()), ...);
-  co_await detail::anywhere(join->start());
+  co_await detail::anywhere(join->start(), (detail::is_inert<T> && ...));
   if constexpr ((std::is_void_v<T> && ...)) {
     (futures.get(), ...);
   } else {

@@ -96,10 +96,10 @@ class Awaiter final : Continuation {
   Relay* relay_ = nullptr;
 };
 
-/// `co_await` for a coroutine that `runs_anywhere` from there on.
+/// `co_await` for a coroutine that `runs_anywhere` from there on, if all of that `is_own_code`.
 template <class T>
-Awaiter<T, true> anywhere(Future<T>&& future) {
-  return Awaiter<T, true>{std::move(future), true};
+Awaiter<T, true> anywhere(Future<T>&& future, bool is_own_code = true) {
+  return Awaiter<T, true>{std::move(future), is_own_code};
 }
 
 /// The same for a function that is given to `then`.
