@@ -70,10 +70,11 @@ void PeerMemory::sweep() {
 
 int PeerMemory::pull(std::span<iovec> local, std::span<iovec> remote, const Permit* permit) const noexcept {
   const int process = link_.pid();
-  while (!local.empty()) {
+  for (bool has_read = false; !local.empty(); has_read = true) {
     const long count = permit != nullptr
                            ? permit->pull(process, local, remote)
                            : ::process_vm_readv(process, local.data(), local.size(), remote.data(), remote.size(), 0);
+    if (count == -ECANCELED && has_read) return EFAULT;  // That is what cut the last call short.
     if (count <= 0) return count == 0 ? EFAULT : permit != nullptr ? static_cast<int>(-count) : errno;
     local = advance(local, static_cast<std::size_t>(count));
     remote = advance(remote, static_cast<std::size_t>(count));

@@ -61,7 +61,7 @@ class PeerMemory : Immovable {
   void sweep();
 
   /// Reads `remote` into `local`, which have the same sizes and are used up. Returns 0 or an `errno` value.
-  /// With a permit, no byte is read after that has ended.
+  /// With a permit, no byte is read after that has ended, and `ECANCELED` says that none was read at all.
   [[nodiscard]] int pull(std::span<iovec> local, std::span<iovec> remote, const Permit* permit) const noexcept;
 
  private:
