@@ -33,7 +33,11 @@ class Executor : Immovable {
    public:
     [[gnu::always_inline]] explicit Entry(Executor& executor) : Entry(executor, executor.mailbox_.producer()) {}
     [[gnu::always_inline]] Entry(Executor& executor, Mailbox::Producer& me, Visit visit = Visit::call)
-        : executor_(executor), producer_(me), visit_(visit), entered_(executor.enter(me)), is_on_loan_(executor.is_lent()) {}
+        : executor_(executor),
+          producer_(me),
+          visit_(visit),
+          entered_(executor.enter(me)),
+          is_on_loan_(executor.is_lent()) {}
     [[gnu::always_inline]] ~Entry() {
       if (!entered_) return;
       if (is_on_loan_) [[unlikely]]
@@ -50,7 +54,8 @@ class Executor : Immovable {
     Mailbox::Producer& producer_;
     Visit visit_;
     bool entered_;
-    bool is_on_loan_;  // Not asked on leaving, since an executor that was closed inside may be another worker's by then.
+    bool
+        is_on_loan_;  // Not asked on leaving, since an executor that was closed inside may be another worker's by then.
   };
 
   /// An `Entry` for a fast path that completes no future and calls no application code. It is false unless this

@@ -56,7 +56,7 @@ TEST_P(AfterAStream, NeitherTheWorkerNorAnotherStreamWaitsForIt) {
   EXPECT_TRUE(succeeds(held));
 }
 
-// CUDA allows no call of its own there, so the put must not start on that thread, though the worker is asleep.
+// CUDA allows no launch or copy there, so the put must not start on that thread, though the worker is asleep.
 TEST_P(AfterAStream, AHostFunctionMayStartAPut) {
   if (GetParam().mode != Mode::threaded) GTEST_SKIP() << "an inline worker belongs to its own thread";
   const Block source = near->make(Kind::gpu, 4 * KiB), target = far->make(Kind::gpu, 4 * KiB);

@@ -41,7 +41,7 @@ bool is_memory_open();
 int number_in(const char* variable);
 std::chrono::microseconds lag();
 
-/// Before a launch or a copy: stops this process there, if a test has asked for that.
+/// Before a launch or a copy: refuses it in a host function, and stops this process there if a test has asked for that.
 void stop_if_asked();
 /// A real GPU finishes the kernels of a process that is stopped, and a stream's thread would not. So a copy kernel
 /// shares this lock, and the driver stops its process only while it has the lock alone.
@@ -53,7 +53,6 @@ inline thread_local bool is_in_host_function = false;
 template <class Body>
 CUresult call(Body body) {
   if (!is_initialised()) return CUDA_ERROR_NOT_INITIALIZED;
-  if (is_in_host_function) return CUDA_ERROR_NOT_PERMITTED;
   try {
     body();
     return CUDA_SUCCESS;
