@@ -66,7 +66,9 @@ TEST_P(AfterAStream, AHostFunctionMayStartAPut) {
   std::promise<Future<void>> started;
   std::function<void()> put = [&] {
     std::this_thread::sleep_for(20ms);
-    started.set_value(here->peer.put(region, remote, {}, Completion::visible_at_target));
+    Future<void> future = here->peer.put(region, remote, {}, Completion::visible_at_target);
+    future.wait_for(5ms);
+    started.set_value(std::move(future));
   };
   const auto run = [](void* function) { (*static_cast<std::function<void()>*>(function))(); };
   const OnGpu scope;

@@ -42,6 +42,7 @@ extern "C" void simulated_cuda_stop() {
 }
 
 void weft::simulated::stop_if_asked() {
+  require(!is_in_host_function, CUDA_ERROR_NOT_PERMITTED);
   if (is_to_stop.exchange(false)) simulated_cuda_stop();
 }
 
