@@ -41,12 +41,13 @@ bool is_memory_open();
 int number_in(const char* variable);
 std::chrono::microseconds lag();
 
-/// Before a launch or a copy: refuses it in a host function, and stops this process there if a test has asked for that.
+/// Before a launch or a copy: stops this process there, if a test has asked for that.
 void stop_if_asked();
 /// A real GPU finishes the kernels of a process that is stopped, and a stream's thread would not. So a copy kernel
 /// shares this lock, and the driver stops its process only while it has the lock alone.
 std::shared_mutex& stop_lock();
 
+/// Launches and copies are refused meanwhile.
 inline thread_local bool is_in_host_function = false;
 
 /// The body of a driver function.

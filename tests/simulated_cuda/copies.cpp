@@ -25,6 +25,7 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+  if (is_in_host_function) return CUDA_ERROR_NOT_PERMITTED;
   stop_if_asked();
   return call([&] { enqueue(stream, [=](auto& context) { copy(context, Agent::copy_engine, to, from, size); }); });
 }
@@ -42,7 +43,6 @@ extern "C" void simulated_cuda_stop() {
 }
 
 void weft::simulated::stop_if_asked() {
-  require(!is_in_host_function, CUDA_ERROR_NOT_PERMITTED);
   if (is_to_stop.exchange(false)) simulated_cuda_stop();
 }
 

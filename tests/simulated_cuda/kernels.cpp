@@ -167,6 +167,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
                         unsigned block_y, unsigned block_z, unsigned /*shared_size*/, CUstream stream,
                         void** parameters, void** /*extra*/) {
+  if (is_in_host_function) return CUDA_ERROR_NOT_PERMITTED;
   stop_if_asked();
   return call_in_context([&](CUctx_st& context) {
     require(function->context == &context, CUDA_ERROR_INVALID_HANDLE);
