@@ -24,7 +24,8 @@ Error read_only_memory() {
 
 Error freed_gpu_memory() {
   return make_error(Errc::invalid_argument,
-                    "lies in GPU memory that has been freed since it was registered. Register the new memory.");
+                    "lies in GPU memory that has been freed since it was registered. Register the new memory. "
+                    "Inside a CUDA host function all GPU memory seems freed, as the driver answers nothing there.");
 }
 
 Error resolve_on_host(const ConstBuffer& buffer, LocalBytes& local) {

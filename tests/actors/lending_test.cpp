@@ -209,8 +209,8 @@ TEST_P(BorrowedWorker, KeepsEachThreadsOrderAsItChangesHandsAtRandom) {
     for (std::uint64_t number = 0; std::chrono::steady_clock::now() < end; number += 2) {
       const std::array<std::uint64_t, 2> numbers{number, number + 1};
       std::array<std::uint64_t, 2> got{};
-      auto received =
-          when_all(a->worker.receive(tag, std::span{&got[0], 1}), a->worker.receive(tag, std::span{&got[1], 1}));
+      Future<Message> earlier = a->worker.receive(tag, std::span{&got[0], 1});
+      auto received = when_all(std::move(earlier), a->worker.receive(tag, std::span{&got[1], 1}));
       Future<void> extra{std::in_place};
       const std::uint64_t choice = random.below(64);
       if (choice == 0) extra = a->worker.run(count);

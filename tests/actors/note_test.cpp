@@ -211,6 +211,7 @@ TEST_P(BareNote, IsNotSentBehindAPutThatAnotherThreadCancelledBeforeItStarted) {
 }
 
 TEST_P(BareNote, GoesByWhetherItOrAnotherThreadsCancelWasIssuedFirst) {
+  if (lane() == "verbs") GTEST_SKIP() << "a card finishes the put though the peer is frozen";
   const Region target = b->memory(Memory::heap, payload.size());
   const auto in_thread = [](bool is_other, const std::function<void()>& call) {
     is_other ? std::thread{call}.join() : call();

@@ -56,28 +56,6 @@ TEST_P(AfterAStream, NeitherTheWorkerNorAnotherStreamWaitsForIt) {
   EXPECT_TRUE(succeeds(held));
 }
 
-// CUDA allows no launch or copy there, so the put must not start on that thread, though the worker is asleep.
-TEST_P(AfterAStream, AHostFunctionMayStartAPut) {
-  if (GetParam().mode != Mode::threaded) GTEST_SKIP() << "an inline worker belongs to its own thread";
-  const Block source = near->make(Kind::gpu, 4 * KiB), target = far->make(Kind::gpu, 4 * KiB);
-  const Region region = here->context.register_memory((*here)[source].span());
-  const RemoteRegion remote = import(target);
-  stream->set(region.bytes(), std::byte{7});
-  std::promise<Future<void>> started;
-  std::function<void()> put = [&] {
-    std::this_thread::sleep_for(20ms);
-    Future<void> future = here->peer.put(region, remote, {}, Completion::visible_at_target);
-    future.wait_for(5ms);
-    started.set_value(std::move(future));
-  };
-  const auto run = [](void* function) { (*static_cast<std::function<void()>*>(function))(); };
-  const OnGpu scope;
-  WEFT_CUDA_CALL(cuLaunchHostFunc, stream->handle(), run, &put);
-  WEFT_CUDA_CALL(cuStreamSynchronize, stream->handle());
-  ASSERT_TRUE(succeeds(started.get_future().get()));
-  EXPECT_TRUE(equal(far->contents(target), Bytes(4 * KiB, std::byte{7})));
-}
-
 TEST_P(AfterAStream, LaterWorkDoesNotCount) {
   Future<void> earlier = after(here->worker, stream->handle());
   stream->hold();
@@ -139,6 +117,31 @@ TEST_P(AfterAStream, AThreadWithoutAGpuCanNameTheOneWhoseDefaultStreamItMeans) {
   EXPECT_TRUE(is_idle(nullptr, gpu_of(on_gpu)));
 }
 
+using InAHostFunction = AfterAStream;
+
+// CUDA allows no launch or copy there, so the put must not run on that thread, though the worker is asleep.
+TEST_P(InAHostFunction, APutFromHostMemoryMayStart) {
+  const Region source = here->context.allocate(256 * KiB);
+  const Block target = far->make(Kind::gpu, source.size());
+  const RemoteRegion remote = import(target);
+  must(here->peer.put(source, remote));
+  fill(source.bytes(), 7);
+  std::promise<Future<void>> started;
+  std::function<void()> put = [&] {
+    std::this_thread::sleep_for(20ms);
+    Future<void> future = here->peer.put(source, remote, {}, Completion::visible_at_target);
+    future.wait_for(5ms);
+    started.set_value(std::move(future));
+  };
+  const auto run = [](void* function) { (*static_cast<std::function<void()>*>(function))(); };
+  const OnGpu scope;
+  WEFT_CUDA_CALL(cuLaunchHostFunc, stream->handle(), run, &put);
+  WEFT_CUDA_CALL(cuStreamSynchronize, stream->handle());
+  ASSERT_TRUE(succeeds(started.get_future().get()));
+  EXPECT_TRUE(holds(far->contents(target), 7));
+}
+
+WEFT_ON_ROUTES(InAHostFunction, (std::vector<Route>{{"shm,cuda_ipc", Mode::threaded, Place::same_process}}));
 WEFT_ON_ROUTES(AfterAStream, (std::vector<Route>{{"shm,cuda_ipc", Mode::inline_progress, Place::same_process},
                                                  {"tcp", Mode::threaded, Place::same_process}}));
 

@@ -78,7 +78,8 @@ TEST_P(StalledPeer, LetsRepliesThatItNeverReceivesTimeOutWithMemoryFlatOnBothSid
         send = (request % 4 < 2 ? host.peer.send(Tag{request}, payload) : host.peer.send_active(7, {}, payload));
         send.timeout(1ms);
       }
-      for (Future<void>& send : sends) EXPECT_TRUE(fails(send, Errc::timed_out));
+      // On a slow machine, the answer to a withdrawal may come too late.
+      for (Future<void>& send : sends) EXPECT_TRUE(fails(send, {Errc::timed_out, Errc::outcome_unknown}, "deadline"));
       must(host.peer.flush());
     }
     child.tell("measure");

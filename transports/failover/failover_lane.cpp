@@ -267,7 +267,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
       deliver(held_.pop());
     if (held_.bytes() < enough_held) primary_->hold_back(false);
     if (!held_.empty()) return;
-    held_.clear();
+    loop_.set(trim_held_, std::chrono::seconds{1});
     if (coming_loss_) fail(coming_loss_);
   }
 
@@ -510,6 +510,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   Deferred finish_closing_{Callback::to<&FailoverLane::finish_closing>(this)};
   Deferred take_turn_{Callback::to<&FailoverLane::take_turn>(this)};
   TimeShare share_{loop_, &take_turn_};
+  Timer trim_held_{Callback::to<&HeldFrames::trim>(&held_), Timer::Kind::quiet};
 };
 
 }  // namespace

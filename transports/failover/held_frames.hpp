@@ -18,15 +18,21 @@ class HeldFrames {
     newer_.resize(at + sizeof(std::uint64_t) + round_up(frame.size(), 8));
     put_bytes(put_bytes(&newer_[at], bytes_of(std::uint64_t{frame.size()})), frame);
   }
-  /// The oldest frame. It is valid until the next call of `pop` or `clear`.
+  /// The oldest frame. It is valid until the next call of `pop` or `trim`.
   Bytes pop() noexcept {
-    if (unread_.empty()) unread_ = older_ = std::exchange(newer_, {});
+    if (unread_.empty()) {
+      older_.swap(newer_);
+      newer_.clear();
+      unread_ = older_;
+    }
     std::uint64_t size = 0;
     static_cast<void>(take_front(unread_, size));
     return std::exchange(unread_, unread_.subspan(round_up(size, 8))).first(size);
   }
-  /// Gives the memory back too.
-  void clear() noexcept { *this = {}; }
+  /// Gives the memory back, unless a frame waits.
+  void trim() noexcept {
+    if (empty()) *this = {};
+  }
 
  private:
   std::vector<std::byte> older_;
