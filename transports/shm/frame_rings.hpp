@@ -117,7 +117,8 @@ class FrameRings : Immovable {
   }
 
   [[gnu::noinline]] Bytes take_announced_data(std::size_t size) noexcept {
-    if ((unpublished_ += size) >= bytes_per_publish) {  // This frame is still to be read, but no earlier one is.
+    unpublished_ += size;
+    if (unpublished_ >= bytes_per_publish) {  // This frame is still to be read, but no earlier one is.
       unpublished_ = 0;
       release_ring_space();
     }
