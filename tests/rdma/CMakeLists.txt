@@ -6,7 +6,8 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
 add_executable(weft_rdma_tests ${sources} ../processes/child.cpp)
-target_link_libraries(weft_rdma_tests PRIVATE weft_test_support weft_ibverbs)
+target_link_libraries(weft_rdma_tests PRIVATE weft_test_support weft_ibverbs ${CMAKE_DL_LIBS})
+add_dependencies(weft_rdma_tests weft_simulated_fabric)
 target_compile_options(weft_rdma_tests PRIVATE -O0)
 # Each file would spend longer on the headers than on itself.
 if(NOT DEFINED CMAKE_UNITY_BUILD)

@@ -12,6 +12,7 @@ namespace weft::test {
 namespace {
 
 std::size_t pinned_bytes() {
+  if (simulated_verbs::is_present()) return simulated_verbs::usage().pinned_bytes;
   std::ifstream status{"/proc/self/status"};
   for (std::string word; status >> word;) {
     if (std::size_t kib = 0; word == "VmPin:" && status >> kib) return kib * KiB;

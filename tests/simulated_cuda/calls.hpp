@@ -1,10 +1,11 @@
 // What every call of the simulated CUDA driver has in common: its preconditions, and how it fails.
 //
-// The driver has two GPUs without GPUDirect RDMA, and is at least as strict as a real one. Each stream is a thread, and
+// The driver has two GPUs, and is at least as strict as a real one. Each stream is a thread, and
 // Weft's own kernels run on it. The processor cannot touch GPU memory, unless SIMULATED_CUDA_OPEN=1 lets host threads
 // play kernels.
 // With CUDA_DEVICE_MAX_CONNECTIONS=1, a kernel waits for all earlier work of its context.
 // SIMULATED_CUDA_LAG_US=N delays each piece of work in a non-blocking stream, which widens the window for races.
+// SIMULATED_CUDA_RDMA=1 gives the GPUs GPUDirect RDMA by dma-buf, whose writes need a flush.
 #pragma once
 
 #include <cuda.h>
@@ -37,6 +38,9 @@ inline unsigned bit_of(int device) {
 
 bool is_initialised();
 bool is_memory_open();
+bool has_rdma();
+/// Work that is given to a GPU sees what cards have written to it before.
+void show_rdma_writes();
 /// Of an environment variable, or 0.
 int number_in(const char* variable);
 std::chrono::microseconds lag();

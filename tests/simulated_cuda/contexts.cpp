@@ -140,6 +140,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
             attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS ||
             attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING ||
             attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+    if (has_rdma() && (attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED ||
+                       attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)) {
+      *value = 1;
+    }
   });
 }
 CUresult cuDeviceGetP2PAttribute(int* value, CUdevice_P2PAttribute /*attribute*/, CUdevice from, CUdevice to) {

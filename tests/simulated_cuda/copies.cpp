@@ -20,6 +20,7 @@ CUdeviceptr side(CUmemorytype type, const void* on_host, CUdeviceptr on_device) 
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
   return call_in_context([&](CUctx_st& context) {
     finish(CU_STREAM_LEGACY);
+    show_rdma_writes();
     copy(context, Agent::caller, to, from, size);
   });
 }

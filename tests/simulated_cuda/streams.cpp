@@ -170,6 +170,7 @@ void finish(const Marks& marks) {
 }  // namespace
 
 void enqueue(CUstream handle, std::function<void(const CUctx_st&)> work) {
+  show_rdma_writes();
   const auto stream = stream_of(handle);
   require(&stream->context == &current(), CUDA_ERROR_INVALID_HANDLE);
   ruin(captures_behind(*stream));

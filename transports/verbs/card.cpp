@@ -70,7 +70,7 @@ Registration Card::register_memory(std::byte* data, std::size_t size, unsigned a
     const Result<DmaBuf> buffer = Gpus::get()->export_dma_buf(*gpu, data, size);
     if (buffer) {
       made.region.reset(ibv_reg_dmabuf_mr(domain(), (*buffer).offset, size, made.address_of(data), (*buffer).file.get(),
-                                          static_cast<int>(access)));
+                                          static_cast<int>(access & ~IBV_ACCESS_MW_BIND)));
     }
     if (made.region) return made;
     no_dma_buf = concat(" of GPU memory by dma-buf (", buffer ? system_message(errno) : buffer.message(),
@@ -105,6 +105,10 @@ bool Card::note(const ibv_async_event& event) {
     case IBV_EVENT_PORT_ACTIVE:
     case IBV_EVENT_PORT_ERR:
     case IBV_EVENT_GID_CHANGE:
+    case IBV_EVENT_LID_CHANGE:
+    case IBV_EVENT_PKEY_CHANGE:
+    case IBV_EVENT_SM_CHANGE:
+    case IBV_EVENT_CLIENT_REREGISTER:
       ++port_events_;
       return true;
     default:

@@ -1,6 +1,8 @@
 // Listing ports and reading their counters.
 #include "rdma/support/machine.hpp"
 
+#include "simulated_verbs/control.hpp"
+
 #include <chrono>
 #include <fstream>
 #include <span>
@@ -37,6 +39,7 @@ std::vector<RdmaPort> active_ports() {
 }
 
 std::optional<std::uint64_t> receivers_not_ready() {
+  if (simulated_verbs::is_present()) return simulated_verbs::usage().receivers_not_ready;
   // The kernel answers from a cache for 10 ms.
   std::this_thread::sleep_for(std::chrono::milliseconds{20});
   std::optional<std::uint64_t> sum;

@@ -38,8 +38,14 @@ bool drive_until(const Worker& worker, const std::function<bool()>& condition) {
 }
 
 void VerbsPair::SetUp() {
+  if (simulated_verbs::is_present()) simulated_verbs::reset();
   limit_cards({});
   ports = active_ports();
+}
+
+void SimulatedPair::SetUp() {
+  if (!simulated_verbs::is_present()) GTEST_SKIP() << "it needs simulated cards: run it under weft_simulated_fabric";
+  VerbsPair::SetUp();
 }
 
 CardLog VerbsPair::connect_rails(const Settings& for_a, const Settings& for_b, std::size_t rails) {

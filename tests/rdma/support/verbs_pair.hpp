@@ -3,6 +3,7 @@
 
 #include "rdma/support/card.hpp"
 #include "rdma/support/machine.hpp"
+#include "simulated_verbs/control.hpp"
 #include "support/traffic.hpp"
 #include "support/transfer.hpp"
 
@@ -42,6 +43,12 @@ class VerbsPair : public Pair {
   ::testing::AssertionResult puts_and_reads(std::size_t size = 300 * KiB);
 
   std::vector<RdmaPort> ports;
+};
+
+/// For the suites named Simulated*, which need the cards of tests/simulated_verbs.
+class SimulatedPair : public VerbsPair {
+ protected:
+  void SetUp() override;
 };
 
 }  // namespace weft::test

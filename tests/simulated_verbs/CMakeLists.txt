@@ -1,0 +1,26 @@
+# Simulated RDMA cards: a stand-in for libibverbs, and the program that plays the cards. control.hpp says how to use them.
+
+set(folder ${PROJECT_BINARY_DIR}/simulated_verbs)
+
+file(GLOB sources CONFIGURE_DEPENDS library/*.cpp)
+add_library(weft_simulated_verbs MODULE ${sources})
+target_link_options(weft_simulated_verbs PRIVATE LINKER:-soname,libibverbs.so.1 LINKER:-Bsymbolic
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/library/versions.map)
+set_target_properties(weft_simulated_verbs PROPERTIES OUTPUT_NAME ibverbs SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${folder})
+add_custom_command(TARGET weft_simulated_verbs POST_BUILD COMMAND ${CMAKE_COMMAND} -E create_symlink libibverbs.so.1
+                   ${folder}/libmlx5.so.1)
+
+file(GLOB sources CONFIGURE_DEPENDS fabric/*.cpp)
+add_executable(weft_simulated_fabric ${sources})
+target_compile_definitions(weft_simulated_fabric PRIVATE SIMULATED_VERBS_FOLDER="${folder}")
+add_dependencies(weft_simulated_fabric weft_simulated_verbs)
+
+foreach(target weft_simulated_verbs weft_simulated_fabric)
+  target_include_directories(${target} PRIVATE .)
+  target_include_directories(${target} SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})
+  # GCC takes a batch's files for headers.
+  target_compile_options(${target} PRIVATE -O1 $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  if(NOT DEFINED CMAKE_UNITY_BUILD)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
+endforeach()
