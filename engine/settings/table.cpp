@@ -93,7 +93,7 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
        "Paths on each rail. auto follows the hints, by default 2. On shm, 1 means that the peer's core never "
        "helps with a copy.");
   read("WEFT_MAX_RAILS", config.max_rails, "auto", OrAuto<CountValue>{path_or_rail_count},
-       "The most rails to one peer. auto is up to two.");
+       "The most rails that one transfer takes. auto is two, or up to four of a GPU's own ports.");
   read("WEFT_MIN_CHUNK", config.min_chunk, "auto", OrAuto<SizeValue>{chunk_size},
        "The smallest chunk of a striped transfer. auto follows the hints, by default 128 KiB.");
   read("WEFT_HINTS_FILE", config.hints_file, "", PathValue{}, "The site's hints file.");

@@ -5,6 +5,7 @@
 #include "transports/failover/failover_lane.hpp"
 #include "transports/failover/packets.hpp"
 #include "transports/scripted_lanes.hpp"
+#include "transports/verbs/rails.hpp"
 #include "transports/verbs/rkey_cache.hpp"
 
 namespace weft::fuzz {
@@ -125,12 +126,14 @@ void try_offer(Bytes body) {
   std::array<PortDescription, 2> ports;
   ports[0].address = roce_port(1);
   ports[1].address = roce_port(2);
-  const RailPlan plan = plan_rails(ports, offer, false, {}, default_config());
-  require(plan.rails.empty() != plan.no_rail.empty() && plan.used <= plan.rails.size(), "there is a rail, or a reason");
-  for (const RailChoice& rail : plan.rails) {
-    require(
-        rail.local < ports.size() && rail.remote < PortOffer::max_ports && rail.hints.read_paths <= Open::most_paths,
-        "a rail joins ports that there are, with no more paths than the limit");
+  for (const bool is_connecting : {false, true}) {
+    const RailMap map{offer_of(ports, default_config(), {}), offer, is_connecting, false};
+    const RailRanking ranking = map.rank({}, offer.home);
+    require(map.rails().empty() != map.no_rail().empty(), "there is a rail, or a reason");
+    require(ranking.order.size() == map.rails().size() && (ranking.used > 0 || ranking.order.empty()),
+            "every rail is ranked, and one is used");
+    for (const PortPair& rail : map.rails())
+      require(rail.local < ports.size() && rail.remote < PortOffer::max_ports, "a rail joins ports that there are");
   }
 }
 

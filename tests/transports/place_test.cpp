@@ -1,5 +1,5 @@
 // Places and distances, in a described machine and in this process's own memory.
-#include "transports/topology/place.hpp"
+#include "transports/topology/site.hpp"
 
 #include <gmock/gmock.h>
 #include <sched.h>
@@ -19,8 +19,8 @@ using testing::FieldsAre;
 
 class Places : public testing::Test {
  protected:
-  [[nodiscard]] int distance(const Place& from, const Place& to) const {
-    return distance_between(from, to, sysfs.path());
+  [[nodiscard]] Closeness between(const Place& from, const Place& to) const {
+    return closeness(site_of(from, sysfs.path()), site_of(to, sysfs.path()));
   }
 
   test::ScratchSysfs sysfs;
@@ -30,37 +30,25 @@ class Places : public testing::Test {
 };
 
 TEST_F(Places, AGpuIsNearestToItsSwitchThenToItsRootComplexThenToItsNode) {
-  const std::vector distances{distance(gpu, {0, lower_switch + "/0000:14:01.0/0000:1c:00.0"}),
-                              distance(gpu, {0, upper_switch + "/0000:12:01.0/0000:1d:00.0"}),
-                              distance(gpu, {0, "pci0000:10/0000:10:02.0/0000:1e:00.0"}),
-                              distance(gpu, {0, "pci0000:40/0000:40:01.0/0000:41:00.0"}),
-                              distance(gpu, {1, "pci0000:80/0000:80:01.0/0000:81:00.0"})};
-  EXPECT_THAT(distances, testing::ElementsAre(4, 6, 9, 10, 20));
+  EXPECT_EQ(between(gpu, {0, lower_switch + "/0000:14:01.0/0000:1c:00.0"}), Closeness::pci_switch);
+  EXPECT_EQ(between(gpu, {0, upper_switch + "/0000:12:01.0/0000:1d:00.0"}), Closeness::pci_switches);
+  EXPECT_EQ(between(gpu, {0, "pci0000:10/0000:10:02.0/0000:1e:00.0"}), Closeness::root_complex);
+  EXPECT_EQ(between(gpu, {0, "pci0000:40/0000:40:01.0/0000:41:00.0"}), Closeness::node);
+  EXPECT_EQ(between(gpu, {1, "pci0000:80/0000:80:01.0/0000:81:00.0"}), Closeness::machine);
 }
 
 TEST_F(Places, AFolderAboveTwoRootComplexesBringsThemNoNearer) {
-  EXPECT_EQ(distance({0, "platform/soc/pci0000:00/0000:00:01.0"}, {0, "platform/soc/pci0001:00/0001:00:01.0"}), 10);
-  EXPECT_EQ(distance({0, "platform/soc/pci0000:00/0000:00:01.0"}, {0, "platform/soc/pci0000:00/0000:00:02.0"}), 9);
+  const Place first{0, "platform/soc/pci0000:00/0000:00:01.0"};
+  EXPECT_EQ(between(first, {0, "platform/soc/pci0001:00/0001:00:01.0"}), Closeness::node);
+  EXPECT_EQ(between(first, {0, "platform/soc/pci0000:00/0000:00:02.0"}), Closeness::root_complex);
 }
 
 TEST_F(Places, NodesCountWhereAVirtualMachineShowsOneFlatBus) {
-  EXPECT_EQ(distance({0, "pci0000:00/0000:00:04.0"}, {1, "pci0000:00/0000:00:05.0"}), 20);
-}
-
-TEST_F(Places, TheNumaTableIsReadByTheNodesThatAreOnline) {
-  sysfs.write("devices/system/node/online", "0-1,8,250-251\n");
-  sysfs.write("devices/system/node/node1/distance", "12 10 40 80 255\n");
-  EXPECT_EQ(distance({1, ""}, {0, ""}), 12);
-  EXPECT_EQ(distance({1, ""}, {8, ""}), 40);
-  EXPECT_EQ(distance({1, ""}, {251, ""}), 255);
-  EXPECT_EQ(distance({1, ""}, {2, ""}), 20);
-  sysfs.write("devices/system/node/node1/distance", "junk 10\n");
-  EXPECT_EQ(distance({1, ""}, {0, ""}), 20);
-  EXPECT_EQ(distance({1, ""}, {8, ""}), 20);
+  EXPECT_EQ(between({0, "pci0000:00/0000:00:04.0"}, {1, "pci0000:00/0000:00:05.0"}), Closeness::machine);
 }
 
 TEST_F(Places, AnUnknownPlaceIsEquallyFarFromAll) {
-  for (const Place& other : {gpu, Place{1, ""}, Place{}}) EXPECT_EQ(distance({}, other), 20);
+  for (const Place& other : {gpu, Place{1, ""}, Place{}}) EXPECT_EQ(between({}, other), Closeness::unknown);
 }
 
 TEST_F(Places, APciAddressIsFoundHoweverItIsSpelled) {
@@ -97,6 +85,7 @@ TEST(HostPlace, MemoryWithoutAPageLiesWithTheThreadAndGetsNoPage) {
     ::munmap(page, 1);
     EXPECT_EQ(place_of_host(page).numa_node, node);
     EXPECT_EQ(place_of_host(nullptr).numa_node, node);
+    EXPECT_EQ(site_of_host(nullptr), site_of({node, {}}));
   }).get();
 }
 

@@ -27,7 +27,7 @@ class RdmaPort : public testing::Test {
     interfaces.push_back({interface, resolve_at_once({ip}).at(0), resolve_at_once({mask}).at(0)});
   }
   PortDescription describe(const PortFacts& facts) { return describe_port(facts, interfaces, config, sysfs.path()); }
-  std::string text(const PortFacts& facts) { return port_text(describe(facts), load_hints(""), config, sysfs.path()); }
+  std::string text(const PortFacts& facts) { return port_text(describe(facts), load_hints(""), config); }
 
   PortFacts roce = active_port("mlx5_0", Fabric::roce_v2, "fe80::1");
   PortFacts infiniband = active_port("mlx5_0", Fabric::infiniband, "fe80::2:c903:1");
@@ -107,7 +107,7 @@ TEST_F(RdmaPort, SysfsGivesSpeedIdentityPlaceAndInterface) {
   EXPECT_THAT(
       text(infiniband),
       AllOf(HasSubstr("mlx5_0:1 on ib1, active, InfiniBand, 800 Gb/s, MTU 4096, GID 0 is fe80::2:c903:1/64 (LID 7), "
-                      "PCI 15b3:1025 at 0000:3b:00.0, NUMA node 1 at distance "),
+                      "PCI 15b3:1025 at 0000:3b:00.0, NUMA node 1: "),
             HasSubstr("rule for ConnectX-9")));
 }
 

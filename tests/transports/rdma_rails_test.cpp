@@ -1,9 +1,10 @@
-// Which RDMA ports of two described hosts become rails, and with how many paths.
+// Which RDMA ports of two described hosts become rails. inventory_rails_test.cpp has whole machines.
 #include <gmock/gmock.h>
 
 #include "described_ports.hpp"
 #include "engine/support/text.hpp"
 #include "scratch_sysfs.hpp"
+#include "transports/verbs/rails.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -13,7 +14,14 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-auto joins(std::size_t local, std::size_t remote) { return testing::FieldsAre(local, remote, testing::_); }
+auto joins(std::size_t local, std::size_t remote) { return testing::FieldsAre(local, remote, testing::_, true); }
+
+struct StraightRails {
+  std::vector<PortPair> rails;  ///< The best first.
+  std::size_t used;
+  std::vector<std::string> remarks;
+  std::string no_rail;
+};
 
 class RdmaRails : public testing::Test {
  protected:
@@ -32,15 +40,20 @@ class RdmaRails : public testing::Test {
     }
   }
 
-  RailPlan plan(bool is_same_host = false) {
+  StraightRails plan(bool is_same_host = false) {
     std::ranges::transform(theirs, offer.ports.begin(), &PortDescription::address);
     offer.count = static_cast<std::uint16_t>(theirs.size());
-    return plan_rails(mine, offer, is_same_host, hints, config);
+    const RailMap map{offer_of(mine, config, {}), offer, true, is_same_host};
+    const RailRanking ranking = map.rank({}, {});
+    StraightRails found{{}, ranking.used, map.remarks(), map.no_rail()};
+    for (const std::uint16_t rail : ranking.order) {
+      if (map.rails()[rail].is_straight) found.rails.push_back(map.rails()[rail]);
+    }
+    return found;
   }
 
   test::ScratchSysfs sysfs;
   Config config;
-  HintTable hints = load_hints("");
   std::vector<PortDescription> mine;
   std::vector<PortDescription> theirs;
   PortOffer offer;
@@ -61,58 +74,15 @@ TEST_F(RdmaRails, AMissingPortDoesNotShiftTheOthers) {
 TEST_F(RdmaRails, PositionsCountWhereTheHostsNameTheirCardsDifferently) {
   add_cards(3);
   for (PortDescription& each : theirs) each.address.name = {"ibp" + each.address.name.text()};
-  mine[0].address.distance = theirs[1].address.distance = 200;
-  EXPECT_THAT(plan().rails, ElementsAre(joins(2, 2), joins(1, 0), joins(0, 1)));
-}
-
-TEST_F(RdmaRails, NearnessOnBothSidesComesBeforeSpeed) {
-  add_cards(3);
-  mine[0].device.link_gbps = 800;
-  mine[0].address.distance = theirs[0].address.distance = theirs[1].address.distance = 21;
-  mine[1].device.link_gbps = 400;
-  EXPECT_THAT(plan().rails, ElementsAre(joins(1, 2), joins(2, 1), joins(0, 0)));
+  EXPECT_THAT(plan().rails, ElementsAre(joins(0, 0), joins(1, 1), joins(2, 2)));
 }
 
 TEST_F(RdmaRails, ARailIsAsFastAsItsSlowerEnd) {
   add_cards(2);
-  mine[0].device.link_gbps = mine[1].device.link_gbps = 400;
+  mine[0].address.link_gbps = mine[1].address.link_gbps = 400;
   theirs[0].address.link_gbps = 100;
   theirs[1].address.link_gbps = 400;
   EXPECT_THAT(plan().rails, ElementsAre(joins(1, 1), joins(0, 0)));
-}
-
-TEST_F(RdmaRails, TheCardOnTheGpusSwitchComesFirst) {
-  const std::array<std::string, 3> cards{"pci0000:80/0000:80:01.0", "pci0000:10/0000:10:02.0",
-                                         "pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:01.0/0000:14:00.0"};
-  for (std::size_t card = 0; card < cards.size(); ++card) {
-    sysfs.add_pci(cards[card], card == 0 ? 1 : 0);
-    sysfs.add_rdma(concat("mlx5_", card), cards[card], "400 Gb/sec (4X NDR)");
-  }
-  sysfs.add_pci("pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:00.0/0000:13:00.0", 0);
-  add_cards(3);
-  measure_distances(mine, place_of_pci("0000:13:00.0", sysfs.path()), sysfs.path());
-  EXPECT_THAT(plan().rails, ElementsAre(joins(2, 2), joins(1, 1), joins(0, 0)));
-  measure_distances(mine, {1, ""}, sysfs.path());
-  EXPECT_THAT(plan().rails, ElementsAre(joins(0, 0), joins(1, 1), joins(2, 2)));
-}
-
-TEST_F(RdmaRails, OnlyConnectX9AtXdrReadsOnFourPaths) {
-  const auto add = [&](int card, std::string_view device, std::string_view rate) {
-    const std::string place = concat("pci0000:00/0000:00:0", card, ".0");
-    sysfs.add_pci(place, 0, "0x15b3", device);
-    sysfs.add_rdma(concat("mlx5_", card), place, rate);
-  };
-  add(0, "0x1025", "800 Gb/sec (4X XDR)");
-  add(1, "0x1025", "800 Gb/sec (8X NDR)");
-  add(2, "0x1023", "800 Gb/sec (4X XDR)");
-  add_cards(3);
-  const auto has_paths = [](unsigned paths, unsigned read_paths) {
-    return testing::Field(&RailChoice::hints, testing::FieldsAre(paths, read_paths, testing::_, testing::_));
-  };
-  EXPECT_THAT(plan().rails, ElementsAre(has_paths(2, 4), has_paths(2, 2), has_paths(2, 2)));
-  EXPECT_EQ(plan().used, 2U);
-  offer.paths = 1;
-  EXPECT_THAT(plan().rails, testing::Each(has_paths(1, 1)));
 }
 
 TEST_F(RdmaRails, AnExplicitSettingWinsAndOfTwoTheLower) {
@@ -128,10 +98,9 @@ TEST_F(RdmaRails, AnExplicitSettingWinsAndOfTwoTheLower) {
   EXPECT_EQ(plan().used, 5U);
 }
 
-TEST_F(RdmaRails, TheSameSubnetComesBeforeARouteAndARouteBeforeLinkLocal) {
+TEST_F(RdmaRails, AtOneSpeedTheSameSubnetComesBeforeARouteAndARouteBeforeLinkLocal) {
   mine = {roce("fe80::1"), roce("10.0.0.1"), roce("10.0.2.1")};
   theirs = {roce("fe80::2"), roce("10.0.3.2"), roce("10.0.4.2")};
-  mine[2].address.distance = 32;
   EXPECT_THAT(plan().rails, ElementsAre(joins(2, 1), joins(1, 2), joins(0, 0)));
 }
 
@@ -157,7 +126,6 @@ TEST_F(RdmaRails, PortsThatCannotTalkAreNoRail) {
 TEST_F(RdmaRails, OnOneHostAPortPairsWithItself) {
   mine = {roce("192.0.2.1"), roce("192.0.2.2")};
   theirs = {mine[1], mine[0]};
-  mine[1].address.distance = theirs[1].address.distance = 21;
   EXPECT_THAT(plan(true).rails, ElementsAre(joins(0, 1), joins(1, 0)));
 }
 
@@ -194,11 +162,11 @@ TEST_F(RdmaRails, ADamagedPortInTheOfferIsSkipped) {
 TEST_F(RdmaRails, TheNumbersInTheOfferAreClamped) {
   add_cards(PortOffer::max_ports);
   offer.paths = offer.max_rails = UINT16_MAX;
-  EXPECT_EQ(plan().rails.at(0).hints.paths, 64U);
+  EXPECT_EQ(plan().used, PortOffer::max_ports);
   offer.count = UINT16_MAX;
-  const RailPlan clamped = plan_rails(mine, offer, false, hints, config);
-  EXPECT_EQ(clamped.used, PortOffer::max_ports);
-  EXPECT_THAT(clamped.remarks, IsEmpty());
+  const RailMap clamped{offer_of(mine, config, {}), offer, true, false};
+  EXPECT_EQ(clamped.rails().size(), PortOffer::max_ports * PortOffer::max_ports);
+  EXPECT_THAT(clamped.remarks(), IsEmpty());
 }
 
 }  // namespace

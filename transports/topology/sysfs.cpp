@@ -1,6 +1,9 @@
 // Describing a network interface or an RDMA port from what Linux shows of it in sysfs.
 #include "transports/topology/sysfs.hpp"
 
+#include <algorithm>
+#include <charconv>
+
 #include "engine/settings/values.hpp"
 #include "engine/support/system.hpp"
 #include "transports/topology/topology.hpp"
@@ -52,6 +55,21 @@ std::string first_line(const fs::path& file) {
   return text.substr(0, text.find('\n'));
 }
 
+std::optional<unsigned> leading_number(std::string_view text) {
+  unsigned number = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc()) return std::nullopt;
+  return number;
+}
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator each(folder, error); each != fs::directory_iterator(); each.increment(error))
+    names.push_back(each->path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
 bool is_pci_address(const fs::path& part) {
   const std::string& name = part.native();
   constexpr std::size_t length = std::string_view("0000:3b:00.0").size();
@@ -85,15 +103,12 @@ DeviceDescription describe_rdma_port(const std::string& name, unsigned port, con
 }
 
 std::string interface_of_rdma_port(const std::string& name, unsigned port, const std::string& sysfs) {
-  std::string found;
-  std::error_code error;
-  for (fs::directory_iterator each(fs::path(sysfs) / "class/infiniband" / name / "device/net", error);
-       each != fs::directory_iterator(); each.increment(error)) {
-    // The interfaces of partitions, such as ib0.8001, sort after their parent.
-    const std::string interface = each->path().filename();
-    if (rdma_port_number(each->path()) == port && (found.empty() || interface < found)) found = interface;
+  const fs::path interfaces = fs::path(sysfs) / "class/infiniband" / name / "device/net";
+  // The interfaces of partitions, such as ib0.8001, sort after their parent.
+  for (const std::string& interface : names_in(interfaces)) {
+    if (rdma_port_number(interfaces / interface) == port) return interface;
   }
-  return found;
+  return {};
 }
 
 }  // namespace weft::detail

@@ -148,10 +148,10 @@ std::vector<PortDescription> CardRegistry::ports(const Config& config) {
       for (PortDescription& port : describe_ports(card->context(), config)) found.push_back(std::move(port));
     });
     if (described) continue;
-    PortDescription& port = found.emplace_back();
-    port.device.name = name;
-    port.address.name = std::string_view{name};
-    port.problem = described.message();
+    PortFacts unopened;
+    unopened.device = name;
+    unopened.obstacle = described.message();
+    found.push_back(describe_port(unopened, {}, config));
   }
   return found;
 }

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <map>
 #include <tuple>
 
 #include "engine/settings/words.hpp"
@@ -93,6 +94,9 @@ std::string empty_entry_text(unsigned index, std::span<const GidEntry> gids) {
 }
 
 std::string problem_of(const PortFacts& facts, const PortDescription& port, const Config& config) {
+  if (is_efa(port)) {
+    return "AWS's EFA has no RC queue pairs, which verbs needs. The `fabric` lane drives it, through libfabric";
+  }
   if (!facts.obstacle.empty()) return facts.obstacle;
   if (facts.is_ethernet && facts.state != PortState::active) {
     return concat("the port is down. Check its cable, and bring its interface up",
@@ -140,7 +144,7 @@ void add_link_text(const PortDescription& port, std::vector<std::string>& parts)
   }
 }
 
-void add_place_text(const PortDescription& port, const std::string& sysfs, std::vector<std::string>& parts) {
+void add_place_text(const PortDescription& port, std::vector<std::string>& parts) {
   if (port.device.pci_vendor != 0) {
     std::array<char, sizeof "15b3:1025"> identity{};
     std::snprintf(identity.data(), identity.size(), "%04x:%04x", port.device.pci_vendor, port.device.pci_device);
@@ -148,9 +152,9 @@ void add_place_text(const PortDescription& port, const std::string& sysfs, std::
   } else {
     parts.emplace_back("no PCI identity");
   }
-  parts.push_back(port.numa_node < 0 ? "NUMA node unknown"
-                                     : concat("NUMA node ", port.numa_node, " at distance ",
-                                              distance_between(place_of_host(nullptr), {port.numa_node, {}}, sysfs)));
+  if (!port.direct_path.empty())
+    parts.push_back("Data Direct at " + port.direct_path.substr(port.direct_path.rfind('/') + 1));
+  parts.push_back(port.numa_node < 0 ? "NUMA node unknown" : concat("NUMA node ", port.numa_node));
 }
 
 }  // namespace
@@ -184,6 +188,12 @@ PortDescription describe_port(const PortFacts& facts, std::span<const Interface>
   }
   if (port.interface.empty()) port.interface = interface_of_rdma_port(facts.device, facts.number, sysfs);
   Place place = place_of_rdma_device(facts.device, port.interface, sysfs);
+  address.site = address.gpu_site = site_of(place, sysfs);
+  if (!facts.direct_path.empty()) {
+    const Place direct = place_of_pci(facts.direct_path.substr(facts.direct_path.rfind('/') + 1), sysfs);
+    port.direct_path = direct.pci_path;
+    if (!direct.pci_path.empty()) address.gpu_site = site_of(direct, sysfs);
+  }
   port.numa_node = place.numa_node;
   port.pci_path = std::move(place.pci_path);
   port.problem = problem_of(facts, port, config);
@@ -195,19 +205,46 @@ bool is_allowed(const PortDescription& port, const Config& config) {
          is_named(port.interface, config);
 }
 
+bool is_efa(const PortDescription& port) {
+  constexpr std::uint16_t amazon = 0x1d0f;
+  return port.device.pci_vendor == amazon;
+}
+
+std::string problems_text(std::span<const PortDescription> ports) {
+  std::map<std::string, std::vector<std::string>> names;
+  for (const PortDescription& port : ports) names[port.problem].push_back(port.name());
+  std::string text;
+  for (const auto& [problem, with_it] : names) {
+    text += concat(text.empty() ? "" : "; ",
+                   with_it.size() > 4 ? concat(with_it[0], " and ", with_it.size() - 1, " more") : joined(with_it),
+                   ": ", problem);
+  }
+  return text;
+}
+
+std::vector<PortDescription> usable_ports(std::span<const PortDescription> ports, const Config& config) {
+  std::vector<PortDescription> usable, faulty;
+  for (const PortDescription& port : ports) {
+    if (is_allowed(port, config)) (port.problem.empty() ? usable : faulty).push_back(port);
+  }
+  if (usable.empty())
+    Error{Errc::unreachable, faulty.empty() ? "WEFT_NET_DEVICES names no RDMA port" : problems_text(faulty)}.raise();
+  usable.resize(std::min(usable.size(), PortOffer::max_ports));
+  return usable;
+}
+
 std::string address_text(const PortAddress& address) {
   return concat(address.name.text(), " (", fabric_text(address.fabric), ", ", gid_and_subnet_text(address), ")");
 }
 
-std::string port_text(const PortDescription& port, const HintTable& hints, const Config& config,
-                      const std::string& sysfs) {
+std::string port_text(const PortDescription& port, const HintTable& hints, const Config& config) {
   const bool is_usable = port.problem.empty();
   std::vector<std::string> parts{concat(port.name(), port.interface.empty() ? "" : " on ", port.interface),
                                  is_usable ? "active" : "unusable"};
   if (!is_allowed(port, config)) parts.emplace_back("left out by WEFT_NET_DEVICES");
   // A port that could not be asked, or that Weft cannot drive, has no MTU.
   if (port.address.mtu != 0) add_link_text(port, parts);
-  add_place_text(port, sysfs, parts);
+  add_place_text(port, parts);
   std::string text =
       concat(joined(parts), ": ", is_usable ? hints_for(port.device, hints, config).reason : port.problem);
   if (is_usable && port.address.fabric != Fabric::infiniband && kind_of(port.address.gid) == GidKind::link_local) {

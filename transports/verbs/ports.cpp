@@ -27,7 +27,7 @@ int query_gids(ibv_context* device, unsigned port, bool is_ethernet, std::vector
 }
 
 std::string other_transport_text(ibv_transport_type transport) {
-  const char* kind = "of another kind, as EFA is";
+  const char* kind = "of another kind";
   if (transport == IBV_TRANSPORT_IWARP) kind = "iWARP";
   if (transport == IBV_TRANSPORT_USNIC || transport == IBV_TRANSPORT_USNIC_UDP) kind = "usNIC";
   return concat("the device is ", kind, ", and verbs needs the RC queue pairs of InfiniBand or RoCE. ",

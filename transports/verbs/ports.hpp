@@ -3,7 +3,7 @@
 
 #include "transports/net/address.hpp"
 #include "transports/net/handshake_socket.hpp"
-#include "transports/topology/place.hpp"
+#include "transports/topology/site.hpp"
 #include "transports/topology/topology.hpp"
 
 struct ibv_context;  // NOLINT(readability-identifier-naming): libibverbs names it.
@@ -13,6 +13,8 @@ namespace weft::detail::verbs {
 using Gid = std::array<std::uint8_t, 16>;
 
 enum class Fabric : std::uint8_t { infiniband, roce_v1, roce_v2 };
+
+inline constexpr std::uint8_t largest_mtu = 5;  ///< IBV_MTU_4096.
 
 /// What a peer has to know of a port. It crosses the wire as it is.
 struct PortAddress {
@@ -24,15 +26,23 @@ struct PortAddress {
   std::uint8_t subnet_bits = 0;  ///< How many of the GID's leading bits name its subnet.
   std::uint8_t distance = 0;     ///< From its side's memory. Less is nearer.
   std::uint16_t link_gbps = 0;   ///< 0 if unknown.
+  Site site{};
+  Site gpu_site{};           ///< Where GPUs reach it. Data Direct is a second way in, beside a GPU.
+  std::uint64_t owners = 0;  ///< In an offer: a bit for each of its side's GPUs whose own card it is.
+
+  [[nodiscard]] Site site_for(Site memory) const noexcept { return memory.gpu != 0 ? gpu_site : site; }
 };
-static_assert(sizeof(PortAddress) == 56);
+static_assert(sizeof(PortAddress) == 80);
+
+bool is_on_one_subnet(const PortAddress& one, const PortAddress& other);
 
 struct PortDescription {
   DeviceDescription device;  ///< Named as libibverbs names it: "mlx5_0".
   std::uint8_t number = 1;
   PortAddress address;
-  std::string interface;  ///< The network interface behind its GID, if there is one.
-  std::string pci_path;   ///< The device's place under sysfs's devices, or empty.
+  std::string interface;    ///< The network interface behind its GID, if there is one.
+  std::string pci_path;     ///< The device's place under sysfs's devices, or empty.
+  std::string direct_path;  ///< The same for its Data Direct function.
   int numa_node = -1;
   std::string problem;     ///< Why it cannot be a rail and what would mend that, or empty.
   unsigned gid_index = 0;  ///< When it was described. See `find_gid_index`.
@@ -64,6 +74,7 @@ struct PortFacts {
   std::uint16_t lid = 0;
   std::uint8_t mtu = 0;
   std::vector<GidEntry> gids;  ///< The entries of its table that are not empty.
+  std::string direct_path;     ///< Of its Data Direct function under sysfs, as libmlx5 gives it: "/devices/pci...".
 };
 
 /// Chooses the GID, and adds what sysfs knows. `interfaces` give the GID its subnet.
@@ -79,11 +90,16 @@ std::vector<PortDescription> describe_ports(ibv_context* device, const Config& c
 int find_gid_index(ibv_context* device, const PortDescription& port);
 /// Whether WEFT_NET_DEVICES allows it, by its device, its device and number, or its interface.
 bool is_allowed(const PortDescription& port, const Config& config);
+/// Those that are sound and allowed, as many as an offer holds. Throws `Errc::unreachable` if there is none.
+std::vector<PortDescription> usable_ports(std::span<const PortDescription> ports, const Config& config);
+/// Each problem once, after the names of the ports that have it.
+std::string problems_text(std::span<const PortDescription> ports);
+bool is_efa(const PortDescription& port);
 
 /// Sets each port's `address.distance`.
 void measure_distances(std::span<PortDescription> ports, const Place& place, const std::string& sysfs = "/sys");
 
-/// What the listening side says of its ports. A zero is `auto`.
+/// What a side says of its ports. A zero is `auto`.
 struct PortOffer {
   static constexpr std::size_t max_ports = 32;
   std::array<PortAddress, max_ports> ports{};
@@ -91,6 +107,7 @@ struct PortOffer {
   std::uint16_t paths = 0;
   std::uint16_t max_rails = 0;
   std::uint16_t unused = 0;
+  Site home{};  ///< Of the thread that made the offer, for memory whose site is not known.
 };
 
 struct RailChoice {
@@ -112,7 +129,6 @@ RailPlan plan_rails(std::span<const PortDescription> ports, const PortOffer& off
                     const HintTable& hints, Config config);
 
 /// One line for `weft info`.
-std::string port_text(const PortDescription& port, const HintTable& hints, const Config& config,
-                      const std::string& sysfs = "/sys");
+std::string port_text(const PortDescription& port, const HintTable& hints, const Config& config);
 
 }  // namespace weft::detail::verbs

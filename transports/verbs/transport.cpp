@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "engine/support/text.hpp"
+#include "transports/verbs/survey.hpp"
 #include "transports/verbs/verbs_lane.hpp"
 #include "transports/verbs/worker_resources.hpp"
 
@@ -36,23 +37,7 @@ TransportSurvey survey_cards(const Config& config, const HintTable& hints, CardR
          "/dev/infiniband",
          "fix: to try it without a card, `rdma link add rxe0 type rxe netdev eth0` makes one in software"}};
   }
-  TransportSurvey survey{false, {}};
-  bool has_sound_port = false;
-  for (const PortDescription& port : cards->ports(config)) {
-    has_sound_port |= port.problem.empty();
-    survey.is_usable |= port.problem.empty() && is_allowed(port, config);
-    survey.details.push_back(port_text(port, hints, config));
-  }
-  if (!survey.is_usable) {
-    survey.details.emplace_back(has_sound_port
-                                    ? "fix: name an active port in WEFT_NET_DEVICES, or unset that"
-                                    : "fix: mend one port as its line says. `ibv_devinfo` shows their state");
-  } else if (const auto limit = locked_memory_limit()) {
-    survey.details.push_back(
-        concat("without CAP_IPC_LOCK only ", size_text(*limit), " can be locked, and memory beyond that is copied"));
-    survey.details.emplace_back("fix: `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container");
-  }
-  return survey;
+  return survey_ports(cards->ports(config), hints, config, {locked_memory_limit()});
 }
 
 /// An endpoint keeps its rails, so they are chosen near the context's largest region, or else near this thread.
@@ -66,17 +51,7 @@ class VerbsNegotiation final : public Negotiation {
  public:
   VerbsNegotiation(const Environment& environment, const PeerInfo& peer, CardRegistry& cards)
       : Negotiation(environment, peer) {
-    std::string problems;
-    for (PortDescription& port : cards.ports(environment.config)) {
-      if (!is_allowed(port, environment.config)) continue;
-      if (!port.problem.empty()) {
-        problems += concat(problems.empty() ? "" : "; ", port.name(), ": ", port.problem);
-      } else if (setup_.ports.size() < PortOffer::max_ports) {
-        setup_.ports.push_back(std::move(port));
-      }
-    }
-    if (setup_.ports.empty())
-      Error{Errc::unreachable, problems.empty() ? "WEFT_NET_DEVICES names no RDMA port" : problems}.raise();
+    setup_.ports = usable_ports(cards.ports(environment.config), environment.config);
     measure_distances(setup_.ports, place_of_work(environment.domain));
   }
 
