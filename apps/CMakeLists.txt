@@ -15,7 +15,7 @@ else()
 endif()
 
 # The samples, which are subcommands. As one file they compile several times faster.
-file(GLOB sample_sources CONFIGURE_DEPENDS block/*.cpp cp/*.cpp kv/*.cpp)
+file(GLOB sample_sources CONFIGURE_DEPENDS block/*.cpp check/*.cpp cp/*.cpp kv/*.cpp)
 add_library(weft_samples STATIC ${sample_sources})
 set_target_properties(weft_samples PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(weft_samples PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)

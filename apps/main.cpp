@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "block/block.hpp"
+#include "check/check.hpp"
 #include "cp/cp.hpp"
 #include "demo.hpp"
 #include "info.hpp"
@@ -23,6 +24,22 @@ void add_info(CLI::App& app, InfoFlags& flags) {
       ->type_name("HOST:PORT");
   info.add_flag("--settings", flags.settings, "List every setting, with its value and what it accepts");
   info.callback([&flags] { run_info(flags); });
+}
+
+void add_check(CLI::App& app, check::Flags& flags) {
+  CLI::App& command = *app.add_subcommand("check", "Verify every operation between two hosts, and write one report");
+  command.footer(
+      "On one host:  weft check --listen 0.0.0.0\n"
+      "On another:   weft check server1\n\n"
+      "Each step is a run of `weft perf`, on host memory and on the first GPU of CUDA_VISIBLE_DEVICES, and on a port\n"
+      "that the server picks. Speeds are compared with perftest's and UCX's where both hosts have those in their PATH.\n"
+      "Those tools need no secret, and listen on all the server's addresses during their steps. Between hosts that\n"
+      "both have verbs, an operation that goes by tcp has failed.");
+  command.add_option("server", flags.server, "The host that listens")->type_name("HOST[:PORT]");
+  command.add_option("--listen", flags.listen, "Serve one run (on port 13340)")->type_name("HOST[:PORT]");
+  command.add_option("--report", flags.report, "Where to write the report (weft-check.txt)")->type_name("FILE");
+  command.add_flag("--quick", flags.quick, "Run a few iterations only, as for a device in software");
+  command.callback([&flags] { check::run(flags); });
 }
 
 void add_secret(CLI::App& app, std::string& path) {
@@ -169,6 +186,7 @@ void add_kv(CLI::App& app, kv::Flags& flags) {
 
 int run(int argc, char** argv) {
   InfoFlags info_flags;
+  check::Flags check_flags;
   std::string secret_file;
   perf::Flags perf_flags;
   bool small_demo = false;
@@ -182,6 +200,7 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "Weft " + std::string{version()});
   app.require_subcommand(0, 1);
   add_info(app, info_flags);
+  add_check(app, check_flags);
   add_secret(app, secret_file);
   add_perf(app, perf_flags);
   add_demo(app, small_demo);
@@ -196,7 +215,7 @@ int run(int argc, char** argv) {
     throw std::invalid_argument{std::string{error.what()} + " (see --help)"};
   }
   if (app.get_subcommands().empty())
-    throw std::invalid_argument{"name a subcommand: info, secret, perf, demo, cp, block or kv (see --help)"};
+    throw std::invalid_argument{"name a subcommand: info, check, secret, perf, demo, cp, block or kv (see --help)"};
   if (!std::cout.flush()) throw std::runtime_error{"cannot write to standard output"};
   return status;
 }
