@@ -32,7 +32,8 @@ void add_check(CLI::App& app, check::Flags& flags) {
       "On one host:  weft check --listen 0.0.0.0\n"
       "On another:   weft check server1\n\n"
       "Each step is a run of `weft perf`, on host memory and on the first GPU of CUDA_VISIBLE_DEVICES, and on a port\n"
-      "that the server picks. Speeds are compared with perftest's and UCX's where both hosts have those in their PATH.\n"
+      "that the server picks. Speeds are compared with perftest's and UCX's where both hosts have those in their "
+      "PATH.\n"
       "Those tools need no secret, and listen on all the server's addresses during their steps. Between hosts that\n"
       "both have verbs, an operation that goes by tcp has failed.");
   command.add_option("server", flags.server, "The host that listens")->type_name("HOST[:PORT]");

@@ -8,6 +8,7 @@
 #include <iomanip>
 #include <iostream>
 #include <optional>
+#include <set>
 #include <sstream>
 #include <stdexcept>
 
@@ -19,7 +20,7 @@ namespace {
 
 constexpr Tag greeting_tag{0x6368'6563'6b01};
 
-/// The hosts of "server1", "server1:13340" and "[::1]:13340", with their brackets.
+/// The host of "server1", "server1:13340" and "[::1]:13340", with its brackets.
 std::string host_in(const std::string& address) {
   const std::string host = address.ends_with(']') ? address : address.substr(0, address.rfind(':'));
   return host.empty() ? "127.0.0.1" : host;
@@ -42,7 +43,8 @@ bool is_listened_on(std::uint16_t port) {
     std::ifstream rows{table};
     for (std::string row; std::getline(rows, row);) {
       const Words words = Words{} + row;
-      if (words.size() > 3 && words[3] == "0A" && std::stoul(words[1].substr(words[1].find(':') + 1), nullptr, 16) == port)
+      if (words.size() > 3 && words[3] == "0A" &&
+          std::stoul(words[1].substr(words[1].find(':') + 1), nullptr, 16) == port)
         return true;
     }
   }
@@ -50,10 +52,12 @@ bool is_listened_on(std::uint16_t port) {
 }
 
 /// Returns the port on which it listens, or why it does not.
-std::string start_server(const Step& step, const Host& host, const std::string& address, std::optional<Process>& server) {
+std::string start_server(const Step& step, const Host& host, const std::string& address,
+                         std::optional<Process>& server) {
   if (step.tool == Tool::weft) {
     server.emplace(command_for(step, host) + ("-p 0 --bind " + address));
-    if (!server->await([&] { return server->output().ends_with('\n'); })) return "at the server: " + server->complaint();
+    if (!server->await([&] { return server->output().ends_with('\n'); }))
+      return "at the server: " + server->complaint();
     const std::string line = between(server->output(), "listening on ", "\n");
     return line.substr(line.rfind(':') + 1);
   }
@@ -63,6 +67,7 @@ std::string start_server(const Step& step, const Host& host, const std::string& 
     const std::uint16_t port = Worker{tcp_context(), Mode::inline_progress}.listen(address + ":0").port();
     server.emplace(command_for(step, host) + ("-p " + std::to_string(port)));
     if (server->await([&] { return is_listened_on(port); })) return std::to_string(port);
+    if (!server->has_ended()) return std::string{hang_text} + "It never listened at the server";
   }
   return "at the server: " + server->finish();
 }
@@ -78,8 +83,10 @@ void serve(const std::string& address) {
   for (std::string request; !(request = hear(worker, client)).empty();) {
     Step step;
     if (request.size() == sizeof step) std::memcpy(static_cast<void*>(&step), request.data(), sizeof step);
-    const bool is_known = step.race < races.size() ? step.tool <= Tool::ucx : step.race == Step::no_race && step.tool == Tool::weft;
-    if (request.size() != sizeof step || !is_known) throw std::runtime_error{"the client is not this version of weft check"};
+    const bool is_known =
+        step.race < races.size() ? step.tool <= Tool::ucx : step.race == Step::no_race && step.tool == Tool::weft;
+    if (request.size() != sizeof step || !is_known)
+      throw std::runtime_error{"the client is not this version of weft check"};
     std::optional<Process> server;
     tell(client, start_server(step, host, host_in(address), server));
     const bool must_end = !hear(worker, client).empty();
@@ -96,10 +103,11 @@ class Client {
   explicit Client(const Flags& flags) : flags_(flags), report_(flags.report), here_(this_host()), there_(greet()) {}
 
   void run() {
-    say("== This host\n" + here_.info + "\n== The server, " + flags_.server + '\n' + there_.info + "\n== The connection");
-    const Outcome explained = run_step({}, [&](const std::string& port) {
-      return Words{own_program(), "info", host_in(flags_.server) + ':' + port};
-    }, false);
+    say("== This host\n" + here_.info + "\n== The server, " + flags_.server + '\n' + there_.info +
+        "\n== The connection");
+    const Outcome explained = run_step(
+        {}, [&](const std::string& port) { return Words{own_program(), "info", host_in(flags_.server) + ':' + port}; },
+        false);
     explained.failure.empty() ? say(explained.output) : fail("connecting", explained.failure);
 
     say("== Operations, with every payload verified");
@@ -111,7 +119,8 @@ class Client {
         (has_cards() ? ", with all tools on " + here_.card + " here and " + there_.card + " there" : ""));
     for (std::size_t race = 0; race < races.size(); ++race) run_race(static_cast<std::uint8_t>(race));
 
-    say('\n' + std::to_string(passed_) + " passed, " + std::to_string(failed_) + " failed, " + std::to_string(skipped_) + " skipped");
+    say('\n' + std::to_string(passed_) + " passed, " + std::to_string(failed_) + " failed, " +
+        std::to_string(skipped_) + " skipped");
     tell(server_);
     std::ignore = server_.close().result();
     check_report();
@@ -213,7 +222,8 @@ class Client {
     output.erase(output.find_last_not_of(" \n") + 1);
     std::ranges::replace(output, ',', ' ');
     const Words row = Words{} + output.substr(output.rfind('\n') + 1);
-    const std::size_t overall = races.at(step.race).is_latency() ? 3 : 5, column = step.tool == Tool::perftest ? 0 : overall;
+    const std::size_t overall = races.at(step.race).is_latency() ? 3 : 5,
+                      column = step.tool == Tool::perftest ? 0 : overall;
     return column < row.size() ? std::strtod(row[column].c_str(), nullptr) : 0;
   }
 
@@ -225,6 +235,7 @@ class Client {
       figures.push_back(figure_in(outcome.output, step));
       if (outcome.failure.empty() && figures.back() > 0) continue;
       if (outcome.failure.empty()) outcome.failure = "it printed no figure";
+      if (outcome.failure.starts_with(hang_text)) hanging_.insert(step.tool);
       step.tool == Tool::weft ? fail(name, outcome.failure) : skip(name, outcome.failure);
       return 0;
     }
@@ -241,11 +252,14 @@ class Client {
       const std::string name = std::string{race.name} + " by " + (tool == Tool::weft ? "Weft" : program_of(step));
       if (tool != Tool::weft && !is_installed(program_of(step))) {
         skip(name, "it is not in this host's PATH");
+      } else if (hanging_.contains(tool)) {
+        skip(name, "its last step hung");
       } else if (tool == Tool::perftest && !has_cards()) {
         skip(name, "it needs verbs on both hosts");
       } else if (const double figure = measure(step, name); figure > 0) {
         std::ostringstream line;
-        line << std::fixed << std::setprecision(2) << "         " << name << ": " << figure << (race.is_latency() ? " us" : " MiB/s");
+        line << std::fixed << std::setprecision(2) << "         " << name << ": " << figure
+             << (race.is_latency() ? " us" : " MiB/s");
         if (own > 0) line << ". Weft is " << (race.is_latency() ? figure / own : own / figure) << " times as fast";
         if (tool == Tool::weft) own = figure;
         say(line.str());
@@ -260,6 +274,7 @@ class Client {
   Host here_;
   Host there_;
   std::string why_no_gpu_;
+  std::set<Tool> hanging_;
   unsigned passed_ = 0, failed_ = 0, skipped_ = 0;
 };
 

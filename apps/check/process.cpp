@@ -75,7 +75,7 @@ bool Process::await(const std::function<bool()>& condition) {
 }
 
 std::string Process::finish() {
-  if (!await([this] { return pid_ == 0; })) return "it did not end within two minutes. " + complaint();
+  if (!await([this] { return has_ended(); })) return std::string{hang_text} + complaint();
   if (WIFSIGNALED(status_)) return "signal " + std::to_string(WTERMSIG(status_)) + " ended it. " + complaint();
   if (status_ == 0) return {};
   const std::string words = complaint().empty() ? last_words(output()) : complaint();

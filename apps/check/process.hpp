@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/file.hpp"
@@ -12,6 +13,9 @@
 namespace weft::apps::check {
 
 using Words = std::vector<std::string>;
+
+/// How a failure begins if it is for time.
+inline constexpr std::string_view hang_text = "it did not end within two minutes. ";
 
 /// Whether a folder of PATH has it.
 bool is_installed(const std::string& program);
@@ -25,8 +29,10 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
-  /// Waits until `condition` holds, and says whether it does. It gives up once the program has ended, or must be hanging.
+  /// Waits until `condition` holds, and says whether it does. It gives up once the program has ended, or must be
+  /// hanging.
   bool await(const std::function<bool()>& condition);
+  [[nodiscard]] bool has_ended() const { return pid_ == 0; }
   /// Waits for its end. Returns why it failed, in one line, or nothing.
   std::string finish();
 

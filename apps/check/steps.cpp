@@ -49,7 +49,8 @@ Words command_for(const Step& step, const Host& host) {
   command = command + ("-s " + std::to_string(race.size) + " -n " + std::to_string(iterations));
   if (step.tool == Tool::perftest) {
     const std::size_t colon = host.card.rfind(':');
-    return command + ("-F -d " + host.card.substr(0, colon) + " -i " + host.card.substr(colon + 1) + " -x " + host.gid_index) +
+    return command +
+           ("-F -d " + host.card.substr(0, colon) + " -i " + host.card.substr(colon + 1) + " -x " + host.gid_index) +
            (race.is_latency() ? "--output=latency" : "--output=bandwidth") + (race.is_on_gpu ? "--use_cuda=0" : "");
   }
   if (step.is_on_one_card != 0)

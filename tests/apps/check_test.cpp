@@ -36,10 +36,12 @@ class CheckCommand : public ::testing::Test {
 
 TEST_F(CheckCommand, VerifiesEachOperationComparesAndSaysWhatItSkipped) {
   // A mock, which needs some listener as its server, and whose reads fail.
-  const std::string mock = folder.write("ucx_perftest", "#!/bin/sh\ncase \"$*\" in\n"
+  const std::string mock = folder.write("ucx_perftest",
+                                        "#!/bin/sh\ncase \"$*\" in\n"
                                         "*ucp_get*) echo no memory >&2; exit 1;;\n"
                                         "*127.0.0.1) echo a,b; echo 10,1.0,2.0,3.5,4.0,5.5,6,7;;\n"
-                                        "*) for port; do :; done; exec '" + weft_path() + "' perf -p $port;;\nesac\n");
+                                        "*) for port; do :; done; exec '" +
+                                            weft_path() + "' perf -p $port;;\nesac\n");
   std::filesystem::permissions(mock, std::filesystem::perms::owner_all);
   const Finished run = weft_command("check --quick --report " + report_path + ' ' + listen(variables()), variables());
   EXPECT_TRUE(ran_cleanly(run));
@@ -57,10 +59,12 @@ TEST_F(CheckCommand, VerifiesEachOperationComparesAndSaysWhatItSkipped) {
 }
 
 TEST_F(CheckCommand, HostsWithNoLaneInCommonFailWithAWholeReport) {
-  const Finished run = weft_command("check --quick --report " + report_path + ' ' + listen(variables()), variables("shm"));
+  const Finished run =
+      weft_command("check --quick --report " + report_path + ' ' + listen(variables()), variables("shm"));
   EXPECT_TRUE(refused(run, "checks failed: see " + report_path));
   EXPECT_TRUE(ran_cleanly(server->finish()));
-  EXPECT_THAT(report(), AllOf(ContainsRegex("FAILED   host: swap: [^\n]*WEFT_TRANSPORTS"), HasSubstr("\n0 passed, 22 failed")));
+  EXPECT_THAT(report(),
+              AllOf(ContainsRegex("FAILED   host: swap: [^\n]*WEFT_TRANSPORTS"), HasSubstr("\n0 passed, 22 failed")));
 }
 
 TEST_F(CheckCommand, RefusesWhatItCannotRun) {

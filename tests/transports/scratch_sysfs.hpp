@@ -1,12 +1,18 @@
 // A sysfs in a scratch folder, with the links that the kernel's has.
 #pragma once
 
+#include <unistd.h>
+
 #include "support/scratch_folder.hpp"
 
 namespace weft::test {
 
 class ScratchSysfs : public ScratchFolder {
  public:
+  /// A machine has hundreds of files, which take a second on a busy disk.
+  ScratchSysfs()
+      : ScratchFolder(::access("/dev/shm", W_OK) == 0 ? "/dev/shm" : std::filesystem::temp_directory_path()) {}
+
   /// `place` reads like "pci0000:00/0000:00:01.0".
   void add_pci(const std::string& place, int numa_node, std::string_view vendor = "0x15b3",
                std::string_view device = "0x1025") {

@@ -133,9 +133,7 @@ void add_link_text(const PortDescription& port, std::vector<std::string>& parts)
   const PortAddress& address = port.address;
   const bool has_gid = address.gid != Gid{};
   parts.push_back(has_gid || address.fabric == Fabric::infiniband ? fabric_text(address.fabric) : "Ethernet");
-  if (const double gbps = port.device.link_gbps; gbps > 0) {
-    parts.push_back(concat(decimal_text(gbps, gbps == std::floor(gbps) ? 0 : 1), " Gb/s"));
-  }
+  if (port.device.link_gbps > 0) parts.push_back(speed_text(port));
   parts.push_back(concat("MTU ", 128U << address.mtu));
   if (has_gid) {
     // An interface that is down shows no mask.
@@ -203,6 +201,11 @@ PortDescription describe_port(const PortFacts& facts, std::span<const Interface>
 bool is_allowed(const PortDescription& port, const Config& config) {
   return config.net_devices.empty() || is_named(port.device.name, config) || is_named(port.name(), config) ||
          is_named(port.interface, config);
+}
+
+std::string speed_text(const PortDescription& port) {
+  const double gbps = port.device.link_gbps;
+  return concat(decimal_text(gbps, gbps == std::floor(gbps) ? 0 : 1), " Gb/s");
 }
 
 bool is_efa(const PortDescription& port) {

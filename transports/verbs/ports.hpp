@@ -128,6 +128,8 @@ struct RailPlan {
 RailPlan plan_rails(std::span<const PortDescription> ports, const PortOffer& offer, bool is_same_host,
                     const HintTable& hints, Config config);
 
+/// "2.5 Gb/s".
+std::string speed_text(const PortDescription& port);
 /// One line for `weft info`.
 std::string port_text(const PortDescription& port, const HintTable& hints, const Config& config);
 

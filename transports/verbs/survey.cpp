@@ -113,7 +113,7 @@ class Surveyor {
       }
       Names reasons{closeness_text(closeness(site, port.address.site_for(site)))};
       if (site.gpu != 0 && !port.direct_path.empty()) reasons[0] += " by Data Direct";
-      if (port.address.link_gbps != 0) reasons.push_back(concat(port.address.link_gbps, " Gb/s"));
+      if (port.address.link_gbps != 0) reasons.push_back(speed_text(port));
       used.push_back(concat(port.name(), " (", joined(reasons), ")"));
     }
     lines_.push_back(concat(memory, " uses ", joined(used), spares.empty() ? "" : "; spares: ", joined(spares)));
