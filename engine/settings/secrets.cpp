@@ -5,6 +5,7 @@
 #include "engine/settings/words.hpp"
 
 #include <algorithm>
+#include <array>
 
 namespace weft::detail {
 namespace {
@@ -69,16 +70,20 @@ std::vector<std::string> secrets_in_force(std::span<const Assignment> given) {
   return secrets;
 }
 
-void check_certificate_settings(const Config& config) {
-  if (config.certificate_file.empty() && config.private_key_file.empty() && config.ca_file.empty()) return;
-  for (const auto& [name, path] : {std::pair{"WEFT_CERTIFICATE_FILE", &config.certificate_file},
-                                   {"WEFT_PRIVATE_KEY_FILE", &config.private_key_file},
-                                   {"WEFT_CA_FILE", &config.ca_file}}) {
-    if (path->empty())
-      refuse_setting(name,
-                     " is not set. Certificates need WEFT_CERTIFICATE_FILE, WEFT_PRIVATE_KEY_FILE and WEFT_CA_FILE.");
+void check_certificate_settings(std::span<const Assignment> given) {
+  constexpr std::array names{"WEFT_CERTIFICATE_FILE", "WEFT_PRIVATE_KEY_FILE", "WEFT_CA_FILE"};
+  const auto assignment_of = [&](const char* name) { return in_force(given, name); };
+  const auto named = std::ranges::find_if(names, assignment_of);
+  if (named == names.end()) return;
+  const std::string setting = concat(*named, " (from ", assignment_of(*named)->source, ")");
+  if (const auto missing = std::ranges::find_if_not(names, assignment_of); missing != names.end()) {
+    refuse_setting(*missing, " is not set, but ", setting,
+                   " is. Certificates need WEFT_CERTIFICATE_FILE, WEFT_PRIVATE_KEY_FILE and WEFT_CA_FILE.");
   }
-  if (!config.secrets.empty()) refuse_setting("both a secret and WEFT_CERTIFICATE_FILE are set. Keep one.");
+  for (const std::string_view name : {secret_setting, secret_file_setting, second_secret_file_setting}) {
+    if (const Assignment* secret = in_force(given, name))
+      refuse_setting(name, " (from ", secret->source, ") and ", setting, " are both set. Keep one.");
+  }
 }
 
 }  // namespace weft::detail

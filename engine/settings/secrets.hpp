@@ -1,10 +1,10 @@
 // The settings that give a secret or certificates, and keeping a secret out of all that Weft prints.
 #pragma once
 
-#include "engine/settings/config.hpp"
 #include "engine/settings/values.hpp"
 
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -23,6 +23,6 @@ std::string_view quotable(std::string_view name, std::string_view text);
 /// Throws `Errc::invalid_setting`.
 std::vector<std::string> secrets_in_force(std::span<const Assignment> given);
 /// Throws `Errc::invalid_setting` unless all three files are named and there is no secret, or none is named.
-void check_certificate_settings(const Config& config);
+void check_certificate_settings(std::span<const Assignment> given);
 
 }  // namespace weft::detail

@@ -173,7 +173,7 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
 
   refuse_unknown_settings(given, config.listing);
   config.secrets = secrets_in_force(given);
-  check_certificate_settings(config);
+  check_certificate_settings(given);
   return config;
 }
 

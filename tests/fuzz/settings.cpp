@@ -54,7 +54,9 @@ std::string outcome(Form form, const std::string& content) {
   });
   if (result) return *result;
   require(result.error() == Errc::invalid_setting, "a bad file fails with invalid_setting");
-  require(result.message().find(path + ":") != std::string::npos, "the error names the file and the line");
+  const bool is_utf16 = content.starts_with("\xFE\xFF") || content.starts_with("\xFF\xFE");
+  require(result.message().find(is_utf16 ? path : path + ":") != std::string::npos,
+          "the error names the file, and the line unless all of them are unreadable");
   return result.message();
 }
 
@@ -96,6 +98,9 @@ std::vector<std::string> seeds() {
   }
   const std::string file = "# A comment\ntransports = shm, TCP\n\nexport WEFT_LOG='info' ; why\nMin-Chunk=1.5 MiB\n";
   inputs.push_back(as(Form::settings_file, file));
+  inputs.push_back(as(Form::settings_file, "\xFF\xFEl"));
+  inputs.push_back(as(Form::settings_file, "ca_file = c\n"));
+  inputs.push_back(as(Form::settings_file, "ca_file = c\ncertificate_file = c\nprivate_key_file = k\nsecret = s\n"));
   inputs.push_back(as(Form::hints_file, "[storage]\nname = \"eth2\"\npaths = 4\nmin_chunk = 512k\n"));
   inputs.push_back(as(Form::hints_file,
                       "[fast]\npci_vendor = 0x15b3\npci_device = 4133\nmin_link_gbps = 400\nmin_lane_gbps = 100.5\n"
