@@ -40,7 +40,6 @@ void Inbox::settle() {
 }
 
 std::uint64_t Inbox::grow_byte_credit() noexcept {
-  if (peer_.has_ended()) return 0;  // Its messages outlast its lane.
   const std::uint64_t round_trip_ns = peer_.outbox().capabilities().round_trip_ns;
   if (round_trip_ns == 0 || !peer_.config.may_grow_eager_credit) return 0;
   consumed_.count(byte_credit_.owed, rough_time_ns(), round_trip_ns);

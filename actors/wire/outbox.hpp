@@ -10,6 +10,7 @@
 #include "actors/wire/frames.hpp"
 #include "actors/wire/store_selector.hpp"
 #include "engine/runtime/event_loop.hpp"
+#include "engine/support/fork.hpp"
 
 namespace weft::detail {
 
@@ -29,8 +30,8 @@ class Outbox final : Poller {
   /// than `most_replies` replies were in the backlog.
   Outbox(EventLoop& loop, Lane& lane, Callback on_drained, Callback on_overrun)
       : Poller(loop),
-        lane_(*lane.frames()),
-        capabilities_(lane.capabilities()),
+        lane_(lane.frames()),
+        capabilities_(&lane.capabilities()),
         on_drained_(on_drained),
         overrun_(on_overrun) {}
 
@@ -43,22 +44,22 @@ class Outbox final : Poller {
     std::byte* room = reserve(frame.size());
     if (room == nullptr) return add_to_backlog(frame);
     put_bytes(room, frame);
-    lane_.commit(urgency);
+    lane_->commit(urgency);
   }
 
   /// Tells the lane that the next frame names this window.
   void announce(const Handle& window) {
-    if (is_free()) lane_.announce(window);
+    if (is_free()) lane_->announce(window);
   }
 
   /// Room for a source's frame, which `commit` sends. After null, the sources are pumped when there is room again.
-  std::byte* reserve(std::size_t size) { return is_free() ? lane_.reserve(size) : nullptr; }
-  std::uint64_t commit(Urgency urgency) { return lane_.commit(urgency); }
+  std::byte* reserve(std::size_t size) { return is_free() ? lane_->reserve(size) : nullptr; }
+  std::uint64_t commit(Urgency urgency) { return lane_->commit(urgency); }
   /// Fills a reserved frame with `bytes` of payload in `pieces`, by calling `write` with the style for its copies.
   template <class Write>
   void write_packed(std::uint64_t bytes, std::uint64_t pieces, Write write) {
     const bool has_choice = bytes >= std::max(StoreSelector::least_frame, pieces * StoreSelector::least_piece) &&
-                            capabilities_.has_shared_frames && can_stream();
+                            capabilities_->has_shared_frames && can_stream();
     const CopyStyle style{.is_streaming = has_choice && stores_.wants_streaming()};
     const bool is_timed = has_choice && stores_.wants_cost();
     const std::uint64_t began = is_timed ? rough_time_ns() : 0;
@@ -70,7 +71,7 @@ class Outbox final : Poller {
   /// Reserves, fills and commits a short eager frame in one call, if the lane offers that.
   [[gnu::always_inline]] bool try_send_short(const Eager& head, Bytes header, Bytes payload) noexcept {
     return header.size() + payload.size() <= FrameChannel::max_short_bytes && is_free() &&
-           lane_.try_send_short(
+           lane_->try_send_short(
                std::bit_cast<FrameChannel::ShortHead>(head), header.data(), payload.data(),
                {static_cast<std::uint32_t>(header.size()), static_cast<std::uint32_t>(payload.size())});
   }
@@ -80,8 +81,8 @@ class Outbox final : Poller {
     if (has_more_) activate();
   }
 
-  [[nodiscard]] FrameChannel& lane() const noexcept { return lane_; }
-  [[nodiscard]] const Capabilities& capabilities() const noexcept { return capabilities_; }
+  [[nodiscard]] FrameChannel& lane() const noexcept { return *lane_; }
+  [[nodiscard]] const Capabilities& capabilities() const noexcept { return *capabilities_; }
   [[nodiscard]] bool is_free() const noexcept { return state_ == State::free; }
   /// Drops the backlog, and all later frames.
   void close() noexcept {
@@ -89,12 +90,24 @@ class Outbox final : Poller {
     backlog_.clear();
     park();
   }
+  /// The lane is about to be destroyed. The peer's messages may outlast it, and from now on see one that can do
+  /// nothing.
+  void release_lane() noexcept {
+    static constinit NoChannel no_channel;
+    close();
+    lane_ = &no_channel;
+    capabilities_ = &made_once([] { return Capabilities{}; });
+  }
 
   /// Requests need no credit, so this limit is what bounds the memory taken by a peer that asks and never reads.
   std::size_t most_replies = max_unanswered;
 
  private:
   enum class State : std::uint8_t { free, backlogged, closed };
+  struct NoChannel final : FrameChannel {
+    std::byte* reserve(std::size_t /*size*/) override { return nullptr; }
+    std::uint64_t commit(Urgency /*urgency*/) override { return 0; }
+  };
   using FrameSize = std::uint32_t;
   static constexpr int size_bytes = sizeof(FrameSize);
 
@@ -123,13 +136,13 @@ class Outbox final : Poller {
     while (!backlog_.empty()) {
       FrameSize size = 0;
       std::copy_n(backlog_.begin(), size_bytes, reinterpret_cast<std::byte*>(&size));
-      std::byte* room = lane_.reserve(size);
+      std::byte* room = lane_->reserve(size);
       if (room == nullptr) return;
       const auto frame = backlog_.begin() + size_bytes;
       if (is_reply(static_cast<FrameKind>(*frame))) --replies_;
       std::copy_n(frame, size, room);
       backlog_.erase(backlog_.begin(), frame + size);
-      lane_.commit(Urgency::now);
+      lane_->commit(Urgency::now);
     }
     state_ = State::free;
     on_drained_();
@@ -138,8 +151,8 @@ class Outbox final : Poller {
   /// The outbox parks itself when it has no work, so the loop never finds it idle.
   WakeUp arm() override { return WakeUp::racy; }
 
-  FrameChannel& lane_;
-  const Capabilities& capabilities_;
+  FrameChannel* lane_;
+  const Capabilities* capabilities_;
   State state_ = State::free;
   bool has_more_ = false;
   std::deque<std::byte, PoolAllocator<std::byte>> backlog_;  // Frames, each behind its size.

@@ -96,6 +96,7 @@ bool Peer::try_release_lanes() {
   for (PathMetrics& path : last_paths_) path.up = false;
   metrics().rdma = lanes_.front()->lane->rdma_metrics();
   gpu_lane_ = nullptr;
+  outbox().release_lane();
   lanes_.clear();
   router_.remove_lanes();
   return true;

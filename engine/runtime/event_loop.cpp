@@ -19,11 +19,13 @@ using namespace std::chrono_literals;
 
 /// Polling again costs far less than entering and leaving the worker, and so notices a message sooner.
 constexpr unsigned tries_per_turn = 32;
+constexpr unsigned polls_before_unwatching = 64;
 constexpr auto idle_before_arming = 2ms;
 constexpr auto polling_after_arming = 1us;
 constexpr auto armed_before_parking = 1ms;
-/// Urgent work that meets bulk data only once is no reason to slow that down for long.
-constexpr auto hurried_at_first = 2ms, hurried_on_repeat = 1000ms;
+/// A few stray messages are no reason to slow bulk data down for long, so the hurry lasts longer with each repeat.
+constexpr std::chrono::milliseconds shortest_hurry{2}, longest_hurry{1000};
+constexpr int hurry_growth = 8;
 
 /// Turns what Asio throws into Weft's own error.
 template <class Function>
@@ -64,9 +66,11 @@ class Watch::Registration final : public Counted {
   using Descriptor = asio::posix::basic_stream_descriptor<asio::io_context::executor_type>;
 
   Registration(EventLoop& loop, int fd, Callback on_ready)
-      : loop_(loop), descriptor_(loop.reactor_->context, fd), on_ready_(on_ready) {}
+      : loop_(loop), descriptor_(loop.reactor_->context, fd), on_ready_(on_ready), fd_(fd) {}
 
   void await(Descriptor::wait_type type) {
+    polls_ = 0;
+    if (!descriptor_.is_open()) with_asio("watch a descriptor", [&] { descriptor_.assign(fd_); });
     bool& pending = type == Descriptor::wait_read ? reading_ : writing_;
     if (std::exchange(pending, true)) return;
     auto handler = [self = Ref<Registration>{this}, &pending](const boost::system::error_code& /*ignored*/) {
@@ -77,12 +81,17 @@ class Watch::Registration final : public Counted {
     };
     descriptor_.async_wait(type, asio::bind_allocator(PoolAllocator<std::byte>{}, std::move(handler)));
   }
-  void end() { descriptor_.release(); }
+  void note_polled() noexcept {
+    if (descriptor_.is_open() && !reading_ && !writing_ && ++polls_ == polls_before_unwatching) end();
+  }
+  void end() noexcept { descriptor_.release(); }
 
  private:
   EventLoop& loop_;
   Descriptor descriptor_;
   Callback on_ready_;
+  int fd_;
+  unsigned polls_ = 0;
   bool reading_ = false;
   bool writing_ = false;
 };
@@ -99,6 +108,7 @@ Watch::~Watch() {
 
 void Watch::await_readable() { registration_->await(Registration::Descriptor::wait_read); }
 void Watch::await_writable() { registration_->await(Registration::Descriptor::wait_write); }
+void Watch::note_polled() noexcept { registration_->note_polled(); }
 
 void Poller::wake() {
   if (state_ == State::parked) {
@@ -212,8 +222,11 @@ void EventLoop::set(Timer& timer, Clock::time_point when) {
 /// Everything that is not worth doing on each turn: descriptors, timers, and putting idle pollers away.
 bool EventLoop::do_housekeeping(Clock::time_point now) {
   is_spinning_ = false;
-  if (std::exchange(was_hurried_anew_, false))
-    hurried_until_ = now + (now < hurried_until_ + hurried_on_repeat ? hurried_on_repeat : hurried_at_first);
+  if (std::exchange(was_hurried_anew_, false)) {
+    const bool is_repeat = now < hurried_until_ + longest_hurry;
+    hurry_ = is_repeat ? std::clamp(hurry_growth * hurry_, shortest_hurry, longest_hurry) : shortest_hurry;
+    hurried_until_ = now + hurry_;
+  }
   is_hurried_ = now < hurried_until_;
   reactor_->context.poll();
   while (!timers_.empty() && timers_.begin()->when_ <= now) {

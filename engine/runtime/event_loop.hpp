@@ -108,6 +108,9 @@ class Watch : Immovable {
   ~Watch();
   void await_readable();
   void await_writable();
+  /// The descriptor had input that nobody awaited. The kernel spends 0.1 us on each arrival at one that is watched, so
+  /// after many such calls this one is not, until the next request.
+  void note_polled() noexcept;
 
  private:
   class Registration;
@@ -166,7 +169,7 @@ class EventLoop : Immovable {
   [[nodiscard]] bool is_about_to_sleep() const noexcept { return is_about_to_sleep_; }
 
   /// Bulk data moves fastest in large steps, and small steps keep urgent work waiting for less long. So the loop is
-  /// hurried for a second after urgent work has met bulk data, and those who move that take small steps meanwhile.
+  /// hurried for a while after urgent work has met bulk data, and those who move that take small steps meanwhile.
   [[nodiscard]] bool is_hurried() const noexcept { return is_hurried_; }
   /// A step of a bulk transfer has been made. `goes_on` is false for its last.
   void note_bulk(bool goes_on) noexcept { is_amid_bulk_ = goes_on; }
@@ -230,6 +233,7 @@ class EventLoop : Immovable {
   bool is_amid_bulk_ = false;
   bool is_hurried_ = false;
   bool was_hurried_anew_ = false;  // Since the last `do_housekeeping`.
+  std::chrono::milliseconds hurry_{};
   Clock::time_point hurried_until_;
   std::function<void(const Error&)> recover_;
   Error breakdown_;

@@ -87,7 +87,7 @@ Executor::Lease Executor::open(bool is_inline, std::chrono::nanoseconds spin) {
   executor->spin_ = spin;
   executor->open_ = true;
   executor->owner_ = &executor->producer();
-  if (!is_inline) executor->make_alarm();
+  if (!is_inline) executor->prepare_lending();
   return executor;
 }
 

@@ -212,7 +212,7 @@ class Executor : Immovable {
   static bool is_fit_to_borrow() noexcept;
   [[nodiscard]] bool may_lend() const noexcept;
   [[nodiscard]] bool may_borrow() const noexcept;
-  void make_alarm();
+  void prepare_lending();
   void put_alarm_at(std::uint64_t delay_ns) noexcept;
   void end_loan(bool has_delayed_work) noexcept;
   // The caller of these three holds the mutex.

@@ -40,7 +40,7 @@ bool await_alarm(const Fd& alarm, int other, std::optional<std::chrono::nanoseco
 
 }  // namespace
 
-void Executor::make_alarm() {
+void Executor::prepare_lending() {
   has_made_worker = true;
   // A forked child must not drive what its parent had borrowed. It has one thread, and may find the mutex held.
   [[maybe_unused]] const int& fork_handler = made_once([] {

@@ -30,5 +30,13 @@ TEST(OneWayRuns, OnlyTheFirstOfManyStreamsHurriesTheWorker) {
   EXPECT_TRUE(run.is_urgent(6, 6 * much_later_ns + soon_ns));
 }
 
+TEST(OneWayRuns, ALongStreamOutlastsTwoStallsAndNoMore) {
+  OneWayRun run;
+  for (std::uint64_t i = 0; i < 100'000; ++i) run.is_urgent(0, i);
+  EXPECT_FALSE(run.is_urgent(0, much_later_ns));
+  EXPECT_FALSE(run.is_urgent(0, 2 * much_later_ns));
+  EXPECT_TRUE(run.is_urgent(0, 3 * much_later_ns));
+}
+
 }  // namespace
 }  // namespace weft::detail

@@ -15,9 +15,12 @@ class SocketStream final : public Stream {
 
   // A single buffer goes through `recv` or `send`, which spare the kernel from copying a header and a list.
   Result read(std::span<const iovec> buffers) override {
-    if (buffers.size() == 1) return result_of(::recv(socket_.get(), buffers[0].iov_base, buffers[0].iov_len, flags));
     msghdr message = message_of(buffers);
-    return result_of(::recvmsg(socket_.get(), &message, flags));
+    const Result result =
+        result_of(buffers.size() == 1 ? ::recv(socket_.get(), buffers[0].iov_base, buffers[0].iov_len, flags)
+                                      : ::recvmsg(socket_.get(), &message, flags));
+    if (result.bytes != 0) watch_.note_polled();
+    return result;
   }
 
   Result write(std::span<const iovec> buffers) override {

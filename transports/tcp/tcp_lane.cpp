@@ -65,16 +65,16 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     EventLoop& loop = environment_.loop;
     bool may_wait = loop.in_turn();
     if (!may_wait && urgency == Urgency::may_wait && loop.turns() == sent_in_turn_) {
-      may_wait = is_gathering_ || Clock::now() - sent_at_ < burst_gap;
+      may_wait = gathered_ != 0 || Clock::now() - sent_at_ < burst_gap;
     }
     if ((!may_wait || log_.unsent() >= most_unsent) && !frame_socket_->is_blocked()) {
       frame_socket_->flush();
-      sent_in_turn_ = loop.turns();
-      sent_at_ = Clock::now();
+      note_sent();
     }
-    is_gathering_ = log_.unsent() != 0;
-    const bool has_left = !is_gathering_ && frame_socket_->held() == 0;
-    if (is_gathering_ || owes_report_) frame_socket_->flush_soon();
+    const bool is_gathering = log_.unsent() != 0;
+    gathered_ = is_gathering ? gathered_ + (loop.in_turn() ? 0 : 1) : 0;
+    const bool has_left = !is_gathering && frame_socket_->held() == 0;
+    if (is_gathering || owes_report_) frame_socket_->flush_soon();
     owes_report_ |= !has_left;
     return has_left ? 0 : log_.written();
   }
@@ -192,6 +192,11 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
     return received_;
   }
 
+  void note_sent() noexcept {
+    sent_in_turn_ = environment_.loop.turns();
+    sent_at_ = Clock::now();
+  }
+
   void report_sent() {
     // A frame has left only when the kernel has it, since the program may then stop driving the worker.
     const std::uint64_t held = frame_socket_ != nullptr ? frame_socket_->held() : 0;
@@ -204,6 +209,8 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   void on_progress() override {
     if (state_ != State::open) return;
     if (unacknowledged_bytes_ >= most_unacknowledged) frame_socket_->pong();
+    // A program that has waited for a burst to leave is likely to go on with the next.
+    if (gathered_ != 0 && log_.unsent() == 0 && std::exchange(gathered_, 0) > 1) note_sent();
     report_sent();
     // Frames return to their own socket as soon as that can happen between two records.
     if (frame_socket_ != slots_[0].socket.get() && is_proven(0) && log_.unsent() == 0) send_frames_on(0);
@@ -495,9 +502,9 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   std::uint32_t received_ = 0;
   std::uint64_t unacknowledged_bytes_ = 0;
   std::uint64_t reported_ = 0;
-  bool owes_report_ = false;   // `commit` has returned a mark that `on_sent` has not reached.
-  bool wants_room_ = false;    // `reserve` has failed, so `on_room` is due.
-  bool is_gathering_ = false;  // The last frame was held back to share a system call.
+  bool owes_report_ = false;  // `commit` has returned a mark that `on_sent` has not reached.
+  bool wants_room_ = false;   // `reserve` has failed, so `on_room` is due.
+  std::size_t gathered_ = 0;  // Frames from outside a turn that are held back to share a system call.
   std::uint64_t sent_in_turn_ = 0;
   Clock::time_point sent_at_;
   std::optional<TimedRecord> timed_;

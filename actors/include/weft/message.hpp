@@ -2,6 +2,7 @@
 #pragma once
 
 #include <weft/endpoint.hpp>
+#include <weft/when_all.hpp>
 
 #include <cstring>
 #include <span>
@@ -85,5 +86,12 @@ class Note {
   friend detail::Internals;
   detail::NoteBytes note_;
 };
+
+template <>
+inline constexpr bool detail::is_inert<Message> = true;
+template <>
+inline constexpr bool detail::is_inert<OwnedMessage> = true;
+template <>
+inline constexpr bool detail::is_inert<Note> = true;
 
 }  // namespace weft

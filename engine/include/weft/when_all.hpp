@@ -8,11 +8,6 @@
 #include <vector>
 
 namespace weft {
-
-struct Message;
-struct OwnedMessage;
-class Note;
-
 namespace detail {
 
 /// Completes when all the states added to it have.
@@ -33,10 +28,9 @@ class Join final : public State<void>, Continuation {
   std::atomic<std::size_t> turn_{0};
 };
 
-/// Whether moving and destroying such a value runs none of the program's code.
+/// Whether moving and destroying such a value runs none of the program's code. A type may also say so itself.
 template <class T>
-inline constexpr bool is_inert = std::is_trivially_copyable_v<Stored<T>> || std::is_same_v<T, Message> ||
-                                 std::is_same_v<T, OwnedMessage> || std::is_same_v<T, Note>;
+inline constexpr bool is_inert = std::is_trivially_copyable_v<Stored<T>>;
 
 }  // namespace detail
 
