@@ -1,6 +1,6 @@
 # The transports room. Without libibverbs, it keeps only those parts of verbs/ that describe and pair ports.
 #
-# Sets WEFT_VERBS, and makes the target weft_ibverbs if that is on.
+# Sets WEFT_VERBS, and if that is on makes the target weft_ibverbs, for tests. The room loads the library at run time.
 
 set(WEFT_VERBS OFF)
 set(is_recent)
@@ -19,7 +19,8 @@ if(is_recent)
   target_include_directories(weft_ibverbs SYSTEM INTERFACE ${IBVERBS_INCLUDE_DIR})
   target_link_libraries(weft_ibverbs INTERFACE ${IBVERBS_LIBRARY})
   weft_room(transports weft_engine "/transports/verbs/without_verbs.cpp$")
-  target_link_libraries(weft_transports PRIVATE weft_ibverbs)
+  target_include_directories(weft_transports SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})
+  target_link_libraries(weft_transports PRIVATE ${CMAKE_DL_LIBS})
 else()
   message(STATUS "Weft is built without RDMA support, which needs libibverbs of rdma-core 35 or newer")
   weft_room(transports weft_engine "/transports/verbs/[^/]*$")

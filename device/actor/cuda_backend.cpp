@@ -61,7 +61,8 @@ class Cuda final : public Gpus, public GpuSupport {
            (orders_writes(device) || can_flush(device));
   }
 
-  Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data, std::size_t size) override {
+  Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data, std::size_t size,
+                                DmaBuf::Way way) override {
     constexpr const char* what = "export GPU memory as a dma-buf";
     if (!has_dma_buf(allocation.device)) return failure_of(CUDA_ERROR_NOT_SUPPORTED, what);
     // Its address may be another allocation's by now.
@@ -71,8 +72,9 @@ class Cuda final : public Gpus, public GpuSupport {
     return attempt([&] {
       const InContext in{Device::get(allocation.device).context()};
       int number = -1;
-      check(driver().cuMemGetHandleForAddressRange(&number, address_of(data) - offset, round_up(offset + size, page),
-                                                   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
+      check(driver().cuMemGetHandleForAddressRange(
+                &number, address_of(data) - offset, round_up(offset + size, page), CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
+                way == DmaBuf::Way::pcie ? CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE : 0),
             what);
       ::fcntl(number, F_SETFD, FD_CLOEXEC);
       return DmaBuf{Fd{number}, offset};

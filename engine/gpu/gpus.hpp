@@ -58,6 +58,9 @@ inline constexpr std::chrono::seconds longest_gpu_copy{5};
 
 /// GPU memory in the form that an RDMA card's driver takes.
 struct DmaBuf {
+  /// Where a processor is joined to its GPU by NVLink, the usual way from a card leads through that processor.
+  enum class Way : std::uint8_t { usual, pcie };
+
   Fd file;
   std::uint64_t offset = 0;  ///< Of the first byte that was asked for.
 };
@@ -96,7 +99,7 @@ class Gpus {
   [[nodiscard]] virtual std::string pci_address(std::uint8_t device) = 0;
   [[nodiscard]] virtual bool allows_rdma(std::uint8_t device) = 0;
   [[nodiscard]] virtual Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data,
-                                                      std::size_t size) = 0;
+                                                      std::size_t size, DmaBuf::Way way) = 0;
   /// Whether a running kernel may miss what a card has written, until `flush_rdma_writes`.
   [[nodiscard]] virtual bool needs_rdma_flush(std::uint8_t device) = 0;
   virtual Error flush_rdma_writes(std::uint8_t device) = 0;

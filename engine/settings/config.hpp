@@ -59,7 +59,7 @@ struct Config {
 
   std::optional<unsigned> gid_index;
   unsigned service_level{};
-  unsigned traffic_class{};
+  std::optional<unsigned> traffic_class;
   bool has_card_atomics{};
 
   unsigned channels{};

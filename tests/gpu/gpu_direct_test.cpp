@@ -41,8 +41,8 @@ TEST_F(GpuDirect, AGpuWithoutItSaysSo) {
 TEST_F(GpuDirect, BytesAtAnyPlaceAreExportedOrTheDriverSaysThatItCannot) {
   const Allocation memory{context, Kind::gpu_sub_range, 10'000, 0};
   const std::span<std::byte> bytes = memory.span();
-  const Result<detail::DmaBuf> exported =
-      gpus().export_dma_buf(gpus().identify(bytes.data(), bytes.size()).value(), bytes.data(), bytes.size());
+  const Result<detail::DmaBuf> exported = gpus().export_dma_buf(gpus().identify(bytes.data(), bytes.size()).value(),
+                                                                bytes.data(), bytes.size(), detail::DmaBuf::Way::usual);
   if (gpus().allows_rdma(0)) {
     EXPECT_TRUE(check_success(gpus().flush_rdma_writes(0)));
   }

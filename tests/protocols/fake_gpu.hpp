@@ -40,8 +40,8 @@ class FakeGpus final : public Gpus {
   void unpin(std::byte* data, std::size_t /*size*/) noexcept override { delete[] data; }
   std::string pci_address(std::uint8_t /*device*/) override { return {}; }
   bool allows_rdma(std::uint8_t /*device*/) override { return false; }
-  Result<DmaBuf> export_dma_buf(const GpuAllocation& /*allocation*/, std::byte* /*data*/,
-                                std::size_t /*size*/) override {
+  Result<DmaBuf> export_dma_buf(const GpuAllocation& /*allocation*/, std::byte* /*data*/, std::size_t /*size*/,
+                                DmaBuf::Way /*way*/) override {
     return Error{Errc::gpu_failure, "there is no card"};
   }
   bool needs_rdma_flush(std::uint8_t /*device*/) override { return false; }

@@ -1,22 +1,20 @@
 # The verbs lane itself, through the public API, on the machine's RDMA ports. `./run test-rdma` runs it on Soft-RoCE.
 
-if(WEFT_SANITIZE)
-  return()
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
 add_executable(weft_rdma_tests ${sources} ../processes/child.cpp)
 target_link_libraries(weft_rdma_tests PRIVATE weft_test_support weft_ibverbs ${CMAKE_DL_LIBS})
-add_dependencies(weft_rdma_tests weft_simulated_fabric)
 target_compile_options(weft_rdma_tests PRIVATE -O0)
 # Each file would spend longer on the headers than on itself.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set_target_properties(weft_rdma_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
-# support/card.cpp stands between Weft and these.
-foreach(call open_device query_device create_qp modify_qp create_srq reg_mr reg_mr_iova2)
+# support/card.cpp stands between Weft and these. Weft looks them up, and its dlsym then finds this program's own.
+set_target_properties(weft_rdma_tests PROPERTIES ENABLE_EXPORTS ON)
+target_link_options(weft_rdma_tests PRIVATE LINKER:--wrap=dlsym)
+foreach(call open_device query_device create_qp modify_qp create_srq reg_mr_iova2)
   target_link_options(weft_rdma_tests PRIVATE LINKER:--wrap=ibv_${call})
 endforeach()
 
+weft_simulated_verbs_test(lane weft_rdma_tests -TwoHosts*:SimulatedGpu* --hostile 3)
 add_test(NAME rdma.all COMMAND weft_rdma_tests --gtest_brief=1)
 set_tests_properties(rdma.all PROPERTIES LABELS rdma TIMEOUT 600 RUN_SERIAL TRUE SKIP_RETURN_CODE 77)

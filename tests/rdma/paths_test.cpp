@@ -71,12 +71,12 @@ TEST_P(QueuePairs, WithFourReadPathsSizePicksTheReadAndPutsStayOnTwo) {
 }
 
 TEST_P(QueuePairs, EachSideMarksItsPacketsWithItsOwnServiceLevelAndTrafficClass) {
-  const CardLog log = connect_rails({{"service_level", "3"}, {"traffic_class", "106"}}, {}, 2);
+  const CardLog log = connect_rails({{"service_level", "3"}, {"traffic_class", "162"}}, {{"traffic_class", "0"}}, 2);
   std::map<int, std::size_t> by_level;
   for (const auto& [device, address] : log.routes) {
     ++by_level[address.sl];
     if (address.is_global != 0) {
-      EXPECT_EQ(address.grh.traffic_class, address.sl == 3 ? 106 : 0);
+      EXPECT_EQ(address.grh.traffic_class, address.sl == 3 ? 162 : 0);
     }
   }
   const std::size_t half = log.routes.size() / 2;

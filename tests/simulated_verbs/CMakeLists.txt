@@ -24,3 +24,25 @@ foreach(target weft_simulated_verbs weft_simulated_fabric)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   endif()
 endforeach()
+
+# Runs those cases of a test program on the cards. Further arguments are options of weft_simulated_fabric.
+function(weft_simulated_verbs_test name program filter)
+  add_dependencies(${program} weft_simulated_fabric)
+  add_test(NAME simulated.verbs.${name} COMMAND weft_simulated_fabric ${ARGN} $<TARGET_FILE:${program}> --gtest_brief=1
+           --gtest_filter=${filter})
+  set_tests_properties(simulated.verbs.${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION
+                       " 0 tests from")
+endfunction()
+
+weft_simulated_verbs_test(conformance weft_conformance_tests */verbs --hostile 1)
+weft_simulated_verbs_test(checker weft_checker_tests *verbs* --hostile 2 --infiniband)
+set_tests_properties(simulated.verbs.conformance simulated.verbs.checker PROPERTIES ENVIRONMENT TEST_VERBS=emulated)
+
+# A program starts where libibverbs is missing or broken, and says what the cards lack.
+if(WEFT_BUILD_APPS)
+  file(WRITE ${folder}/broken/libibverbs.so.1 "")
+  add_test(NAME simulated.verbs.no_library COMMAND weft_simulated_fabric ${CMAKE_COMMAND} -E env
+           LD_LIBRARY_PATH=${folder}/broken $<TARGET_FILE:weft> info)
+  set_tests_properties(simulated.verbs.no_library PROPERTIES TIMEOUT 180 SKIP_RETURN_CODE 77
+                       PASS_REGULAR_EXPRESSION "the kernel has sim., sim., but libibverbs cannot be loaded")
+endif()

@@ -26,8 +26,8 @@ void close_card(Card* card) {
 /// It ends in a null. Null if there can be no device.
 Owned<ibv_device*> list_devices() {
   // Asking libibverbs on a machine without RDMA has the kernel look for modules, which takes milliseconds.
-  return Owned<ibv_device*>{::access("/sys/class/infiniband_verbs", F_OK) == 0 ? ibv_get_device_list(nullptr)
-                                                                               : nullptr};
+  if (::access("/sys/class/infiniband_verbs", F_OK) != 0 || !load_library().empty()) return nullptr;
+  return Owned<ibv_device*>{ibv_get_device_list(nullptr)};
 }
 
 }  // namespace
@@ -51,23 +51,65 @@ Card::Card(ibv_device* device) : forks_(forks_so_far), context_(ibv_open_device(
   attributes.cap = {1, 1, 1, 1, 0};
   static_cast<void>(create_qp(domain(), attributes));
 
+  register_proof_page();
+  has_data_direct_ = !data_direct_path(context()).empty();
   flush_page_ = Mapping::anonymous(2 * cache_line);
   const std::uint64_t address = flush_source_.address_of(flush_page_.data());
   flush_source_.region =
-      own(ibv_reg_mr_iova2(domain(), flush_page_.data(), cache_line, address, IBV_ACCESS_REMOTE_READ), context(),
-          "register memory");
+      own(ibv_reg_mr_iova2(domain(), flush_page_.data(), cache_line, address, IBV_ACCESS_REMOTE_READ | forced_access_),
+          context(), "register memory");
   flush_landing_ = register_memory(flush_page_.data() + cache_line, cache_line, IBV_ACCESS_LOCAL_WRITE);
   windows_.emplace(domain(), limits_);
 }
 
+/// The firmware of some cards takes no key with strict ordering, and only trying tells.
+void Card::register_proof_page() {
+  constexpr unsigned rights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+  constexpr std::size_t size = 128U << largest_mtu;
+  proof_memory_ = Mapping::anonymous(size);
+  proof_page_.region.reset(ibv_reg_mr_iova2(domain(), proof_memory_.data(), size, 0, rights));
+  if (proof_page_.region) return;
+  forced_access_ = IBV_ACCESS_RELAXED_ORDERING;
+  proof_page_.region = own(ibv_reg_mr_iova2(domain(), proof_memory_.data(), size, 0, rights | forced_access_),
+                           context(), "register memory");
+}
+
+/// A read flushes only the writes that took its own way to a GPU. So the first registration decides between Data Direct
+/// and the card's own function, and all that the card writes on that GPU goes the same way.
+bool Card::register_directly(Registration& made, std::byte* data, std::size_t size, unsigned access,
+                             const GpuAllocation& gpu) {
+  if (!has_data_direct_) return false;
+  std::atomic<GpuWay>& way = gpu_ways_[gpu.device];
+  if (way == GpuWay::own_function) return false;
+  const Result<DmaBuf> buffer = Gpus::get()->export_dma_buf(gpu, data, size, DmaBuf::Way::pcie);
+  const std::uint64_t before = buffer ? (*buffer).offset : 0;
+  if (buffer) {
+    made.region.reset(register_data_direct(domain(), before + size, made.address_of(data) - before,
+                                           (*buffer).file.get(), static_cast<int>(access & ~IBV_ACCESS_MW_BIND)));
+  }
+  std::string refusal = made.region ? "" : buffer ? system_message(errno) : buffer.message();
+  GpuWay undecided = GpuWay::undecided;
+  way.compare_exchange_strong(undecided, made.region ? GpuWay::data_direct : GpuWay::own_function);
+  if (before != 0 && (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0)
+    refusal = "it does not begin at a page, and peers would reach the bytes before it";
+  if (way == GpuWay::data_direct && refusal.empty()) return true;
+  made.region.reset();
+  if (way == GpuWay::own_function || (access & IBV_ACCESS_LOCAL_WRITE) == 0) return false;
+  make_error(Errc::out_of_resources, ibv_get_device_name(context()->device),
+             " cannot register a piece of GPU memory for Data Direct: ", refusal)
+      .raise();
+}
+
 Registration Card::register_memory(std::byte* data, std::size_t size, unsigned access, const GpuAllocation* gpu) {
+  access |= forced_access_;
   const bool is_remote = (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0;
   Registration made{nullptr, is_remote ? secret_shift(size) : 0};
   std::string no_dma_buf;
   if (gpu != nullptr) {
     if (!Gpus::get()->allows_rdma(gpu->device))
       make_error(Errc::unreachable, "GPU ", gpu->device, " has no GPUDirect RDMA").raise();
-    const Result<DmaBuf> buffer = Gpus::get()->export_dma_buf(*gpu, data, size);
+    if (register_directly(made, data, size, access, *gpu)) return made;
+    const Result<DmaBuf> buffer = Gpus::get()->export_dma_buf(*gpu, data, size, DmaBuf::Way::usual);
     if (buffer) {
       made.region.reset(ibv_reg_dmabuf_mr(domain(), (*buffer).offset, size, made.address_of(data), (*buffer).file.get(),
                                           static_cast<int>(access & ~IBV_ACCESS_MW_BIND)));

@@ -43,6 +43,8 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   [[nodiscard]] ibv_sge flush_landing() const noexcept {
     return flush_landing_.piece(flush_page_.data() + cache_line, 1);
   }
+  /// A page at address 0 whose bytes mean nothing. The packets that prove a path begin and end there, on both sides.
+  [[nodiscard]] const Registration& proof_page() const noexcept { return proof_page_; }
   [[nodiscard]] WindowPool& windows() noexcept { return *windows_; }
 
   /// `size` must not exceed the card's largest registration. One with rights for peers gets a secret address. Throws if
@@ -64,12 +66,23 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   [[nodiscard]] bool is_dead() const noexcept { return is_dead_; }
 
  private:
+  enum class GpuWay : std::uint8_t { undecided, own_function, data_direct };
+
+  void register_proof_page();
+  /// False if the memory is to be registered in the usual way. Throws if it can be in neither.
+  bool register_directly(Registration& made, std::byte* data, std::size_t size, unsigned access,
+                         const GpuAllocation& gpu);
   bool note(const ibv_async_event& event);
 
   unsigned forks_;
   Owned<ibv_context> context_;
   Owned<ibv_pd> domain_;
   ibv_device_attr limits_{};
+  unsigned forced_access_ = 0;  // What every registration has to ask for.
+  bool has_data_direct_ = false;
+  std::array<std::atomic<GpuWay>, UINT8_MAX + 1> gpu_ways_{};
+  Mapping proof_memory_;
+  Registration proof_page_;
   Mapping flush_page_;
   Registration flush_source_;
   Registration flush_landing_;

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "engine/settings/values.hpp"
 #include "engine/support/text.hpp"
+#include "transports/topology/sysfs.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -19,6 +21,37 @@ constexpr std::uint8_t retries = 6;
 std::uint8_t timeout_code(std::chrono::nanoseconds whole) {
   const auto units = static_cast<std::uint64_t>(whole.count()) / (retries + 1) / 4096;
   return static_cast<std::uint8_t>(std::clamp(static_cast<int>(std::bit_width(units)) - 1, 1, 31));
+}
+
+/// Fabrics make one class lossless, and by NVIDIA's recipes that is DSCP 26, here with the bit that allows ECN. Their
+/// driver shows in sysfs if the administrator has chosen another.
+std::uint8_t traffic_class_for(const PortDescription& port, const Config& config) {
+  constexpr unsigned lossless = 106;
+  constexpr std::string_view label = "Global tclass=";
+  if (config.traffic_class) return static_cast<std::uint8_t>(*config.traffic_class);
+  if (port.address.fabric != Fabric::roce_v2) return 0;
+  const std::string line =
+      first_line(concat("/sys/class/infiniband/", port.device.name, "/tc/", port.number, "/traffic_class"));
+  const auto chosen = line.starts_with(label) ? CountValue{0, 255}.parse(line.substr(label.size())) : std::nullopt;
+  return static_cast<std::uint8_t>(chosen.value_or(lossless));
+}
+
+ibv_qp* try_create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes, std::uint64_t operations) {
+  if (operations == 0) return ibv_create_qp(domain, &attributes);
+  ibv_qp_init_attr_ex extended{};
+  extended.qp_context = attributes.qp_context;
+  extended.send_cq = attributes.send_cq;
+  extended.recv_cq = attributes.recv_cq;
+  extended.srq = attributes.srq;
+  extended.cap = attributes.cap;
+  extended.qp_type = attributes.qp_type;
+  extended.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+  extended.pd = domain;
+  extended.send_ops_flags = operations;
+  ibv_qp* pair = ibv_create_qp_ex(domain->context, &extended);
+  if (pair == nullptr) return ibv_create_qp(domain, &attributes);
+  attributes.cap = extended.cap;
+  return pair;
 }
 
 }  // namespace
@@ -52,15 +85,28 @@ PathRecord PathRecord::from(ibv_context* device, const PortDescription& port, co
   const int gid_index = find_gid_index(device, port);
   if (gid_index < 0)
     make_error(Errc::unreachable, "port ", name, " has lost its GID. Give its interface its address back").raise();
+  const std::uint16_t pkey = shared_pkey(port.address, remote);
+  const int pkey_index = pkey != 0 ? find_pkey_index(device, port, pkey) : -1;
+  if (pkey_index < 0) {
+    make_error(Errc::unreachable, "port ", name, " no longer shares a partition with ", address_text(remote),
+               ". Put both in one, in the subnet manager")
+        .raise();
+  }
   return {.port = port.number,
           .gid_index = gid_index,
+          .pkey_index = pkey_index,
           .max_message = state.max_msg_sz,
           .needs_global_route = port.address.fabric != Fabric::infiniband || (state.flags & IBV_QPF_GRH_REQUIRED) != 0,
           .local = port.address,
           .remote = remote,
           .service_level = static_cast<std::uint8_t>(config.service_level),
-          .traffic_class = static_cast<std::uint8_t>(config.traffic_class),
+          .traffic_class = traffic_class_for(port, config),
           .timeout = config.path_timeout};
+}
+
+ibv_mtu PathRecord::mtu(std::uint32_t limit) const noexcept {
+  return static_cast<ibv_mtu>(
+      std::clamp<std::uint32_t>(std::min<std::uint32_t>({local.mtu, remote.mtu, limit}), IBV_MTU_256, IBV_MTU_4096));
 }
 
 ibv_ah_attr PathRecord::address(std::uint32_t flow_label) const noexcept {
@@ -72,25 +118,31 @@ ibv_ah_attr PathRecord::address(std::uint32_t flow_label) const noexcept {
   std::ranges::copy(remote.gid, std::begin(attributes.grh.dgid.raw));
   attributes.grh.sgid_index = static_cast<std::uint8_t>(gid_index);
   attributes.grh.flow_label = flow_label;
-  attributes.grh.hop_limit = 64;
+  attributes.grh.hop_limit = 255;
   attributes.grh.traffic_class = traffic_class;
   return attributes;
 }
 
-Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes) {
+Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes, std::uint64_t operations) {
   attributes.qp_type = IBV_QPT_RC;
   // No attribute of the device says how much inline data it takes.
   for (std::uint32_t size = most_inline;; size = size > 32 ? size / 2 : 0) {
     ibv_qp_init_attr asked = attributes;
     asked.cap.max_inline_data = size;
-    ibv_qp* pair = ibv_create_qp(domain, &asked);
+    ibv_qp* pair = try_create_qp(domain, asked, operations);
     if (pair == nullptr && size != 0) continue;
     attributes.cap.max_inline_data = std::min(asked.cap.max_inline_data, most_inline);
     return own(pair, domain->context, "make a reliable (RC) queue pair");
   }
 }
 
-void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs, unsigned access) {
+EceOptions ece_of(ibv_qp* pair) noexcept {
+  ibv_ece offer{};
+  return ibv_query_ece(pair, &offer) == 0 ? EceOptions{offer.vendor_id, offer.options} : EceOptions{};
+}
+
+EceOptions connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs,
+                      unsigned access) {
   ibv_qp_attr state{};
   const auto go = [&](ibv_qp_state next, int fields) {
     state.qp_state = next;
@@ -98,13 +150,18 @@ void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, con
       throw_device_error(pair->context, concat("connect to ", path.remote.name.text()), error);
   };
   state.port_num = path.port;
+  state.pkey_index = static_cast<std::uint16_t>(path.pkey_index);
   state.qp_access_flags = access;
   go(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
 
+  // mlx5 hands them to the card with the next change of state, which has to be the one to RTR.
+  ibv_ece wanted{theirs.ece.vendor, theirs.ece.options, 0};
+  const bool has_ece = mine.ece.options != 0 && theirs.ece.options != 0 && mine.ece.vendor == theirs.ece.vendor &&
+                       ibv_set_ece(pair, &wanted) == 0;
+
   state.ah_attr = path.address(mine.flow_label);
   if (theirs.needs_global_route != 0) state.ah_attr.is_global = 1;
-  state.path_mtu =
-      static_cast<ibv_mtu>(std::clamp<int>(std::min(path.local.mtu, path.remote.mtu), IBV_MTU_256, IBV_MTU_4096));
+  state.path_mtu = path.mtu(std::min(mine.mtu, theirs.mtu));
   state.dest_qp_num = theirs.number;
   state.rq_psn = theirs.first_psn;
   state.max_rd_atomic = state.max_dest_rd_atomic = std::min(mine.max_reads, theirs.max_reads);
@@ -117,6 +174,7 @@ void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, con
   state.retry_cnt = retries;
   state.rnr_retry = 7;  // For ever: a peer that says "not ready" is there.
   go(IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+  return has_ece ? ece_of(pair) : EceOptions{};
 }
 
 void stop_qp(ibv_qp* pair) noexcept {

@@ -1,10 +1,9 @@
 // Owners for the objects of libibverbs, and the steps that make and connect a queue pair.
 #pragma once
 
-#include <infiniband/verbs.h>
-
 #include <memory>
 
+#include "transports/verbs/library.hpp"
 #include "transports/verbs/wire.hpp"
 
 namespace weft::detail::verbs {
@@ -41,6 +40,7 @@ Owned<Object> own(Object* object, const ibv_context* device, std::string_view wh
 struct PathRecord {
   std::uint8_t port = 1;
   int gid_index = 0;
+  int pkey_index = 0;
   std::uint32_t max_message = 0;
   bool needs_global_route = false;  ///< Even on InfiniBand, as a virtual function does.
   PortAddress local;
@@ -52,13 +52,19 @@ struct PathRecord {
   /// Throws, naming the fix, if the port cannot be used now.
   static PathRecord from(ibv_context* device, const PortDescription& port, const PortAddress& remote,
                          const Config& config);
+  /// The largest that both ports have, up to `limit`.
+  [[nodiscard]] ibv_mtu mtu(std::uint32_t limit) const noexcept;
   [[nodiscard]] ibv_ah_attr address(std::uint32_t flow_label) const noexcept;
 };
 
-/// Makes an RC queue pair with as much inline data as the device allows, and writes that size back. Throws.
-Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes);
-/// Moves a new queue pair through INIT and RTR to RTS. Throws.
-void connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs, unsigned access);
+/// Makes an RC queue pair with as much inline data as the device allows, and writes that size back. It is made for the
+/// ibv_wr_ calls of `operations`, if there are any and the device has them. Throws.
+Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes, std::uint64_t operations = 0);
+/// What the card of a new queue pair offers, or nothing.
+EceOptions ece_of(ibv_qp* pair) noexcept;
+/// Moves a new queue pair through INIT and RTR to RTS. Returns the options that the card has taken of `theirs`. Throws.
+EceOptions connect_qp(ibv_qp* pair, const PathRecord& path, const QpAddress& mine, const QpAddress& theirs,
+                      unsigned access);
 /// Moves it to the error state. That fails only on a card that is gone.
 void stop_qp(ibv_qp* pair) noexcept;
 

@@ -79,6 +79,20 @@ std::string gid_and_subnet_text(const PortAddress& address) {
   return concat(gid_text(address.gid), "/", std::clamp<unsigned>(address.subnet_bits, offset, 128) - offset);
 }
 
+bool is_full_member(std::uint16_t pkey) { return (pkey & full_member_bit) != 0; }
+
+/// ", P_Key 0x8001 0x7fff", or nothing for the default alone.
+std::string pkeys_text(const PortAddress& address) {
+  if (address.pkeys == PortAddress{}.pkeys) return "";
+  std::string text = ", P_Key";
+  for (const std::uint16_t pkey : address.pkeys) {
+    std::array<char, sizeof " 0xffff"> digits{};
+    if (pkey != 0) std::snprintf(digits.data(), digits.size(), " 0x%04x", pkey);
+    text += digits.data();
+  }
+  return text;
+}
+
 std::string address_advice(const std::string& interface) {
   return concat("Give ", interface.empty() ? "its network interface" : interface, " an IP address");
 }
@@ -107,6 +121,7 @@ std::string problem_of(const PortFacts& facts, const PortDescription& port, cons
   if (!facts.is_ethernet && (facts.state != PortState::active || facts.lid == 0)) {
     return "the port has a link, but waits for a subnet manager. Start one on the fabric, such as opensm";
   }
+  if (facts.pkeys.empty()) return "the port is in no partition. Add it to one in the subnet manager";
   if (facts.gids.empty()) {
     return concat("the port has no usable GID. ", facts.is_ethernet
                                                       ? address_advice(port.interface)
@@ -123,7 +138,7 @@ decltype(PortAddress::name) wire_name(std::string name) {
 }
 
 std::string gid_kind_text(const PortAddress& address) {
-  if (address.fabric == Fabric::infiniband) return concat("LID ", address.lid);
+  if (address.fabric == Fabric::infiniband) return concat("LID ", address.lid, pkeys_text(address));
   const GidKind kind = kind_of(address.gid);
   if (kind == GidKind::link_local) return "link-local";
   return kind == GidKind::ipv4 ? "IPv4" : "IPv6";
@@ -162,6 +177,25 @@ GidKind kind_of(const Gid& gid) {
   return gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80 ? GidKind::link_local : GidKind::ipv6;
 }
 
+std::uint16_t shared_pkey(const PortAddress& local, const PortAddress& remote) {
+  std::uint16_t best = 0;
+  std::tuple<bool, std::size_t, unsigned> least{};
+  for (std::size_t here = 0; here < local.pkeys.size(); ++here) {
+    for (std::size_t there = 0; there < remote.pkeys.size(); ++there) {
+      const std::uint16_t mine = local.pkeys[here], theirs = remote.pkeys[there];
+      const unsigned partition = mine & ~unsigned{full_member_bit};
+      // Two limited members do not hear each other.
+      if (partition == 0 || (mine | full_member_bit) != (theirs | full_member_bit) || !is_full_member(mine | theirs))
+        continue;
+      const std::tuple rank{mine != theirs, here + there, partition};
+      if (best != 0 && rank >= least) continue;
+      best = mine;
+      least = rank;
+    }
+  }
+  return best;
+}
+
 std::string PortDescription::name() const { return concat(device.name, ":", number); }
 
 PortDescription describe_port(const PortFacts& facts, std::span<const Interface> interfaces, const Config& config,
@@ -174,6 +208,11 @@ PortDescription describe_port(const PortFacts& facts, std::span<const Interface>
   address.lid = facts.lid;
   address.fabric = facts.is_ethernet ? Fabric::roce_v2 : Fabric::infiniband;
   address.mtu = facts.mtu;
+  std::vector<std::uint16_t> pkeys;
+  std::ranges::copy_if(facts.pkeys, std::back_inserter(pkeys), is_full_member);
+  std::ranges::remove_copy_if(facts.pkeys, std::back_inserter(pkeys), is_full_member);
+  pkeys.resize(address.pkeys.size());
+  std::ranges::copy(pkeys, address.pkeys.begin());
   address.link_gbps = static_cast<std::uint16_t>(std::min<double>(std::ceil(port.device.link_gbps), UINT16_MAX));
   if (const GidEntry* entry = choose_gid(facts.gids, interfaces, config)) {
     address.gid = entry->gid;
@@ -237,7 +276,8 @@ std::vector<PortDescription> usable_ports(std::span<const PortDescription> ports
 }
 
 std::string address_text(const PortAddress& address) {
-  return concat(address.name.text(), " (", fabric_text(address.fabric), ", ", gid_and_subnet_text(address), ")");
+  return concat(address.name.text(), " (", fabric_text(address.fabric), ", ", gid_and_subnet_text(address),
+                pkeys_text(address), ")");
 }
 
 std::string port_text(const PortDescription& port, const HintTable& hints, const Config& config) {

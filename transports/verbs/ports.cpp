@@ -1,10 +1,11 @@
 // Asking libibverbs about a device's ports.
 #include "transports/verbs/ports.hpp"
 
-#include <infiniband/verbs.h>
+#include <arpa/inet.h>
 #include <net/if.h>
 
 #include "engine/support/text.hpp"
+#include "transports/verbs/library.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 int query_gids(ibv_context* device, unsigned port, bool is_ethernet, std::vector<GidEntry>& gids) {
   // The call fails if it is given too little room. This is all that the kernel's 16-bit length allows.
   std::vector<ibv_gid_entry> table(UINT16_MAX / sizeof(ibv_gid_entry));
-  const ssize_t count = ibv_query_gid_table(device, table.data(), table.size(), 0);
+  const ssize_t count = _ibv_query_gid_table(device, table.data(), table.size(), 0, sizeof(ibv_gid_entry));
   if (count < 0) return static_cast<int>(-count);
   for (const ibv_gid_entry& entry : std::span{table}.first(static_cast<std::size_t>(count))) {
     const auto gid = std::to_array(entry.gid.raw);
@@ -24,6 +25,20 @@ int query_gids(ibv_context* device, unsigned port, bool is_ethernet, std::vector
     gids.push_back({entry.gid_index, gid, is_ethernet ? roce : Fabric::infiniband, has_name ? name.data() : ""});
   }
   return 0;
+}
+
+bool is_empty_pkey(std::uint16_t pkey) { return (pkey & ~full_member_bit) == 0; }
+
+/// The table from its start. Each entry is a file to read, so it ends where a whole block's worth is empty.
+std::vector<std::uint16_t> query_pkeys(ibv_context* device, std::uint8_t port) {
+  constexpr std::size_t block = 32;
+  std::vector<std::uint16_t> table;
+  __be16 pkey = 0;
+  for (std::size_t end = block;
+       table.size() < end && ibv_query_pkey(device, port, static_cast<int>(table.size()), &pkey) == 0;) {
+    if (!is_empty_pkey(table.emplace_back(ntohs(pkey)))) end = table.size() + block;
+  }
+  return table;
 }
 
 std::string other_transport_text(ibv_transport_type transport) {
@@ -55,6 +70,11 @@ std::string query_port(ibv_context* device, PortFacts& facts) {
   facts.is_ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
   facts.lid = attributes.lid;
   facts.mtu = static_cast<std::uint8_t>(attributes.active_mtu);
+  facts.direct_path = data_direct_path(device);
+  if (!facts.is_ethernet) {
+    facts.pkeys = query_pkeys(device, facts.number);
+    std::erase_if(facts.pkeys, is_empty_pkey);
+  }
   const int error = query_gids(device, facts.number, facts.is_ethernet, facts.gids);
   return error != 0 ? unanswered_text("ibv_query_gid_table", error) : "";
 }
@@ -92,6 +112,13 @@ int find_gid_index(ibv_context* device, const PortDescription& port) {
     if (index < 0 || entry.interface == port.interface) index = static_cast<int>(entry.index);
   }
   return index;
+}
+
+int find_pkey_index(ibv_context* device, const PortDescription& port, std::uint16_t pkey) {
+  if (port.address.fabric != Fabric::infiniband) return 0;
+  const std::vector<std::uint16_t> table = query_pkeys(device, port.number);
+  const auto found = std::ranges::find(table, pkey);
+  return found != table.end() ? static_cast<int>(found - table.begin()) : -1;
 }
 
 }  // namespace weft::detail::verbs

@@ -15,6 +15,7 @@ using Gid = std::array<std::uint8_t, 16>;
 enum class Fabric : std::uint8_t { infiniband, roce_v1, roce_v2 };
 
 inline constexpr std::uint8_t largest_mtu = 5;  ///< IBV_MTU_4096.
+inline constexpr std::uint16_t default_pkey = 0xffff, full_member_bit = 0x8000;
 
 /// What a peer has to know of a port. It crosses the wire as it is.
 struct PortAddress {
@@ -29,12 +30,16 @@ struct PortAddress {
   Site site{};
   Site gpu_site{};           ///< Where GPUs reach it. Data Direct is a second way in, beside a GPU.
   std::uint64_t owners = 0;  ///< In an offer: a bit for each of its side's GPUs whose own card it is.
+  /// Its first partition keys, those of full membership in front. A zero is none. RoCE has only the default one.
+  std::array<std::uint16_t, 8> pkeys{default_pkey};
 
   [[nodiscard]] Site site_for(Site memory) const noexcept { return memory.gpu != 0 ? gpu_site : site; }
 };
-static_assert(sizeof(PortAddress) == 80);
+static_assert(sizeof(PortAddress) == 96);
 
 bool is_on_one_subnet(const PortAddress& one, const PortAddress& other);
+/// The key of `local` for the partition in which the two talk, or 0 if there is none. Both sides choose the same one.
+std::uint16_t shared_pkey(const PortAddress& local, const PortAddress& remote);
 
 struct PortDescription {
   DeviceDescription device;  ///< Named as libibverbs names it: "mlx5_0".
@@ -75,6 +80,7 @@ struct PortFacts {
   std::uint8_t mtu = 0;
   std::vector<GidEntry> gids;  ///< The entries of its table that are not empty.
   std::string direct_path;     ///< Of its Data Direct function under sysfs, as libmlx5 gives it: "/devices/pci...".
+  std::vector<std::uint16_t> pkeys{default_pkey};  ///< The entries of that table that are not empty.
 };
 
 /// Chooses the GID, and adds what sysfs knows. `interfaces` give the GID its subnet.
@@ -88,6 +94,8 @@ std::string address_text(const PortAddress& address);
 std::vector<PortDescription> describe_ports(ibv_context* device, const Config& config);
 /// Where that GID stands in the port's table now, or -1. It may move when the link goes down and comes back.
 int find_gid_index(ibv_context* device, const PortDescription& port);
+/// The same for a partition key, which a subnet manager may move.
+int find_pkey_index(ibv_context* device, const PortDescription& port, std::uint16_t pkey);
 /// Whether WEFT_NET_DEVICES allows it, by its device, its device and number, or its interface.
 bool is_allowed(const PortDescription& port, const Config& config);
 /// Those that are sound and allowed, as many as an offer holds. Throws `Errc::unreachable` if there is none.

@@ -6,6 +6,7 @@
 #include "engine/memory/race_hints.hpp"
 #include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
+#include "transports/verbs/posting.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -26,6 +27,8 @@ constexpr unsigned first_shared_receives =
 /// Not every card says when it has let go of the shared receive queue.
 constexpr auto longest_receive_drain = 100ms;
 constexpr auto longest_send_drain = 1s;
+/// From the answer to a small packet until a full one that followed it counts as lost. A mistake costs a little speed.
+constexpr auto shortest_proof_wait = 250ms;
 
 bool is_requests_own_fault(ibv_wc_status status) {
   return status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR || status == IBV_WC_REM_OP_ERR ||
@@ -56,7 +59,9 @@ QueuePair::QueuePair(const Setup& setup)
   attributes.srq = takes_packets ? queue_->shared_receives(first_shared_receives) : nullptr;
   const unsigned own_receives = attributes.srq == nullptr ? receives : 0;
   attributes.cap = {depth_, attributes.srq == nullptr ? std::max(own_receives, 1U) : 0, max_pieces_, 1, 0};
-  pair_ = create_qp(card.domain(), attributes);
+  pair_ = create_qp(card.domain(), attributes, wr_operations(limits));
+  // It would read past the end of some other drivers' queue pairs.
+  if (wr_operations(limits) != 0) wr_pair_ = ibv_qp_to_qp_ex(pair_.get());
   max_inline_ = attributes.cap.max_inline_data;
   if (!takes_packets) gate_.emplace(card.windows(), &async_state_);
 
@@ -72,6 +77,9 @@ QueuePair::QueuePair(const Setup& setup)
       .first_psn = random_value<std::uint32_t>() & 0xff'ffffU,
       .flow_label = setup.flow_label,
       .max_message = path_.max_message,
+      .mtu = setup.mtu_limit,
+      .proof_key = card.proof_page().region->rkey,
+      .ece = ece_of(pair_.get()),
       .flush_address = card.flush_source().addr,
       .flush_key = card.flush_source().lkey,
       .credits = static_cast<std::uint16_t>(credits),
@@ -102,7 +110,8 @@ void QueuePair::connect(const QpAddress& theirs) {
     connect_qp(gate_->get(), path_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
     peer_.number = static_cast<std::uint32_t>(peer_.gate);
   }
-  connect_qp(pair_.get(), path_, address_, peer_, gate_ ? 0 : IBV_ACCESS_REMOTE_WRITE);  // A probe is a write.
+  const unsigned for_proofs = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+  address_.ece = connect_qp(pair_.get(), path_, address_, peer_, gate_ ? 0 : for_proofs);
   if (state_ == State::created) state_ = State::connected;
   // The other side sends nothing before it has heard that this side is connected.
   for (unsigned count = booked_ - depth_; count != 0; --count) {
@@ -144,7 +153,8 @@ void QueuePair::post_chain(bool is_signalled) {
   }
   hint_release(&through_a_card);
   ibv_send_wr* refused = nullptr;
-  const int error = ibv_post_send(pair_.get(), queue_->requests.data(), &refused);
+  const int error = wr_pair_ != nullptr ? post_by_wr_calls(wr_pair_, queue_->requests.data())
+                                        : ibv_post_send(pair_.get(), queue_->requests.data(), &refused);
   client_->metrics.work_requests += chained_;
   ++client_->metrics.doorbells;
   posted_ += std::exchange(chained_, 0);
@@ -158,6 +168,38 @@ void QueuePair::probe() {
   post_chain(true);
 }
 
+void QueuePair::prove() {
+  WEFT_ASSERT(posted_ == 0);
+  if (room() < proof_requests) return;  // It has failed.
+  add(IBV_WR_RDMA_WRITE).wr.rdma = {0, peer_.proof_key};
+  last().send_flags = IBV_SEND_SIGNALED;
+  for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
+    add(opcode).wr.rdma = {0, peer_.proof_key};
+    add_piece({0, 128U << mtu(), queue_->card().proof_page().region->lkey});
+  }
+  is_proving_ = true;
+  post_chain(true);
+}
+
+void QueuePair::advance_proof() {
+  if (has_done(proof_requests)) {
+    is_proving_ = false;
+    proof_timer_.cancel();
+    on_change_();
+  } else if (mtu() > IBV_MTU_256) {
+    loop_.set(proof_timer_, std::max<Clock::duration>(shortest_proof_wait, path_.timeout / 20));
+  }
+}
+
+void QueuePair::on_proof_late() {
+  queue_->drain();  // The worker may not have been driven for a while.
+  if (is_proving_) fail_for_mtu();
+}
+
+void QueuePair::fail_for_mtu() {
+  fail({concat("packets of ", 128U << mtu(), " bytes vanish on the way"), false, static_cast<std::uint8_t>(mtu() - 1)});
+}
+
 void QueuePair::on_send(const ibv_wc& completion) {
   if (static_cast<std::uint32_t>(completion.wr_id) >> 2U != serial_ || client_ == nullptr) return;
   ++client_->metrics.completions;
@@ -165,11 +207,14 @@ void QueuePair::on_send(const ibv_wc& completion) {
   if (completion.status == IBV_WC_SUCCESS) {
     hint_acquire(&through_a_card);
     if (std::exchange(succeeded_, completed_) == 0) on_change_();
+    if (is_proving_) advance_proof();
     return on_completed();
   }
   const bool is_own = is_requests_own_fault(completion.status);
   if (is_own && !failed_request_) failed_request_ = {completed_, completion.status};
-  if (completion.status == IBV_WC_RETRY_EXC_ERR) {
+  if (completion.status == IBV_WC_RETRY_EXC_ERR && proof_timer_.is_set()) {
+    fail_for_mtu();
+  } else if (completion.status == IBV_WC_RETRY_EXC_ERR) {
     fail({concat("no answer from ", path_.remote.name.text(), " within WEFT_PATH_TIMEOUT")});
   } else {
     // A flush means that the pair was put in error, as happens when the peer has used a bad key.

@@ -12,6 +12,8 @@ struct Fault {
   std::string reason;
   /// False if only one request was at fault, so that a new queue pair on the same rail will work.
   bool is_rail_fault = true;
+  /// If only its large packets were lost: the `ibv_mtu` that the next one should try.
+  std::uint8_t smaller_mtu = 0;
 };
 
 class RemoteMemory;
@@ -47,7 +49,8 @@ class QueuePair : Immovable {
     QpId id;
     std::uint32_t flow_label;
     QpClient& client;
-    Callback on_change;  ///< The first request has completed, or there is a fault. It must only schedule work.
+    Callback on_change;  ///< It has had its first answer, its proof or a fault. It must only schedule work.
+    std::uint8_t mtu_limit = largest_mtu;
   };
 
   /// 2 MiB of packets, which fills a link of 800 Gb/s for 20 us.
@@ -64,6 +67,12 @@ class QueuePair : Immovable {
   void connect(const QpAddress& theirs);
   /// Posts a write of no bytes. Its completion shows that the other end is there, and has had all that came before.
   void probe();
+  /// Posts its first requests: a probe, and then a packet of the full MTU in each direction. A switch on the way may
+  /// have a smaller MTU than the ports, and drops larger packets in silence.
+  void prove();
+  [[nodiscard]] bool is_proven() const noexcept { return has_done(proof_requests); }
+  /// Once it is connected.
+  [[nodiscard]] ibv_mtu mtu() const noexcept { return path_.mtu(std::min(address_.mtu, peer_.mtu)); }
 
   [[nodiscard]] bool has_done(std::uint32_t sequence) const noexcept {
     return static_cast<std::int32_t>(succeeded_ - sequence) >= 0;
@@ -128,7 +137,12 @@ class QueuePair : Immovable {
   std::optional<FailedRequest> failed_request_;  // The one that failed by its own fault.
 
  private:
+  static constexpr unsigned proof_requests = 3;
+
   friend CompletionQueue;
+  void advance_proof();
+  void on_proof_late();
+  void fail_for_mtu();
   void on_send(const ibv_wc& completion);
   void deliver(const ibv_wc& completion, const Buffer& buffer);
   void post_again(Buffer& buffer);
@@ -139,6 +153,7 @@ class QueuePair : Immovable {
   CompletionQueue* queue_ = nullptr;
   QpAsyncState async_state_;
   Owned<ibv_qp> pair_;
+  ibv_qp_ex* wr_pair_ = nullptr;  // The same, if it takes the ibv_wr_ calls.
   std::optional<Gate> gate_;
   QpAddress address_;
   std::uint32_t serial_ = 0;
@@ -152,6 +167,8 @@ class QueuePair : Immovable {
   std::uint32_t completed_ = 0;
   std::uint32_t succeeded_ = 0;
 
+  bool is_proving_ = false;
+  Timer proof_timer_{Callback::to<&QueuePair::on_proof_late>(this), Timer::Kind::quiet};
   Fault fault_;
   Clock::time_point stopped_at_;
 };

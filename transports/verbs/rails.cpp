@@ -24,7 +24,7 @@ unsigned shared_bits(const Gid& one, const Gid& other) {
 }
 
 Reach reach_of(const PortAddress& local, const PortAddress& remote) {
-  if (local.fabric != remote.fabric) return Reach::none;
+  if (local.fabric != remote.fabric || shared_pkey(local, remote) == 0) return Reach::none;
   if (local.gid == remote.gid) return Reach::itself;
   if (local.fabric != Fabric::infiniband) {
     if (kind_of(local.gid) != kind_of(remote.gid)) return Reach::none;
@@ -73,7 +73,8 @@ std::string no_rail_text(std::span<const PortAddress> ports, std::span<const std
   std::vector<std::string> mine;
   for (const PortAddress& port : ports) mine.push_back(address_text(port));
   return concat("the peer is on another fabric: it has ", joined(theirs), ", and this side has ", joined(mine),
-                ". Two ports need the same InfiniBand subnet, or the same RoCE version and address family, and RoCE v1 "
+                ". Two ports need the same InfiniBand subnet and a partition with a full member, or the same RoCE "
+                "version and address family, and RoCE v1 "
                 "cannot be routed. Choose such ports with WEFT_NET_DEVICES and WEFT_GID_INDEX, or use tcp");
 }
 

@@ -22,6 +22,8 @@ std::vector<std::string> why_cards_are_hidden() {
   const std::string seen = concat("the kernel has ", names, ", but ");
   if (!std::filesystem::exists("/sys/class/infiniband_verbs", ignored))
     return {seen + "offers it to no program", "fix: `modprobe ib_uverbs`"};
+  if (const std::string& failure = load_library(); !failure.empty())
+    return {seen + failure, "fix: install the packages libibverbs1 and ibverbs-providers, or rdma-core"};
   if (!std::filesystem::exists("/dev/infiniband", ignored))
     return {seen + "/dev/infiniband is missing", "fix: start the container with `--device /dev/infiniband`"};
   return {seen + "libibverbs has no driver for it", "fix: install the package ibverbs-providers"};

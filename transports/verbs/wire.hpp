@@ -27,12 +27,22 @@ enum class ControlType : std::uint32_t {
   flush_gpu,     ///< A `Handle`: what was written through it has to be made visible to kernels.
 };
 
+/// Enhanced connection establishment: features, such as selective repeat, that two cards of one vendor agree on. The
+/// connecting side offers its own, and the other answers with those that it has taken.
+struct EceOptions {
+  std::uint32_t vendor = 0;
+  std::uint32_t options = 0;
+};
+
 /// One queue pair, and what the other end has to know to use it.
 struct QpAddress {
   std::uint32_t number = 0;
   std::uint32_t first_psn = 0;
   std::uint32_t flow_label = 0;
   std::uint32_t max_message = 0;
+  std::uint32_t mtu = largest_mtu;  ///< A limit besides those of the ports.
+  std::uint32_t proof_key = 0;      ///< For a page at address 0, which the other end may write and read.
+  EceOptions ece{};
   /// A word that the other end may read, which pushes its earlier writes out of the card and into memory.
   std::uint64_t flush_address = 0;
   std::uint32_t flush_key = 0;
@@ -41,7 +51,7 @@ struct QpAddress {
   std::uint8_t needs_global_route = 0;
   std::uint64_t gate = 0;  ///< For a path: the number of the queue pair at which the other end's requests arrive.
 };
-static_assert(sizeof(QpAddress) == 40);
+static_assert(sizeof(QpAddress) == 56);
 
 /// Names a queue pair by its place on a rail. The first of each rail carries packets, and the others are its paths.
 struct QpId {

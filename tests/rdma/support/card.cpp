@@ -1,6 +1,7 @@
-// The linker sends Weft's calls of libibverbs here. Those that are inline go through each open device's own table.
+// Weft finds these in place of libibverbs' functions. Those that are inline go through each open device's own table.
 #include "rdma/support/card.hpp"
 
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -114,6 +115,7 @@ int noting_post_send(ibv_qp* queue_pair, ibv_send_wr* first, ibv_send_wr** refus
     std::uint32_t length = 0;
     for (ibv_send_wr* request = first; request != nullptr; request = request->next, ++length) {
       const bool is_bulk = request->num_sge == 1 && request->sg_list[0].length > 1 &&
+                           request->wr.rdma.remote_addr != 0 &&
                            (request->opcode == IBV_WR_RDMA_WRITE || request->opcode == IBV_WR_RDMA_READ);
       if (is_bulk && cards.guess) {
         request->wr.rdma = {cards.guess->address, cards.guess->key};
@@ -145,6 +147,7 @@ void stand_in_front_of(ibv_context* context) {
     cards.drivers[context] = {std::exchange(context->ops.post_send, noting_post_send),
                               std::exchange(extended->query_port, lowering_query_port),
                               std::exchange(extended->query_device_ex, lowering_query_device)};
+    if (!cards.limits.has_wr_calls) extended->create_qp_ex = nullptr;
     if (!cards.limits.has_memory_windows) context->ops.alloc_mw = nullptr;
   });
 }
@@ -174,6 +177,7 @@ CardLog take_card_log() {
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's names.
 extern "C" {
 
+decltype(dlsym) __real_dlsym;
 decltype(ibv_open_device) __real_ibv_open_device;
 decltype(ibv_query_device) __real_ibv_query_device;
 decltype(ibv_create_qp) __real_ibv_create_qp;
@@ -237,8 +241,10 @@ ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* domain, void* address, std::size_t size,
   return registration;
 }
 
-ibv_mr* __wrap_ibv_reg_mr(ibv_pd* domain, void* address, std::size_t size, int access) {
-  return __wrap_ibv_reg_mr_iova2(domain, address, size, reinterpret_cast<std::uintptr_t>(address), access);
+/// For each name, the function of that name with __wrap_ in front, if this program has one.
+void* __wrap_dlsym(void* library, const char* name) {
+  void* wrapper = __real_dlsym(RTLD_DEFAULT, (std::string{"__wrap_"} + name).c_str());
+  return wrapper != nullptr ? wrapper : __real_dlsym(library, name);
 }
 
 }  // extern "C"

@@ -26,7 +26,8 @@ struct CardLimits {
   std::uint32_t max_inline_bytes = none;
   std::uint32_t max_message_bytes = none;
   std::uint64_t max_registration_bytes = std::numeric_limits<std::uint64_t>::max();
-  bool finds_peers = true;  ///< If not, connecting a queue pair blocks and then fails.
+  bool finds_peers = true;    ///< If not, connecting a queue pair blocks and then fails.
+  bool has_wr_calls = false;  ///< The log does not see what is posted through them.
 };
 
 /// What all of this process's workers have asked for.

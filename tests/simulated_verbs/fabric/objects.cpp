@@ -134,6 +134,7 @@ struct Driver {
     const bool is_written = (memory.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
     if (client.is_dead) return {EIO};
     if (memory.size == 0 || (memory.address - memory.iova) % page_bytes != 0 ||
+        (memory.is_data_direct && memory.address != 0) ||
         (is_written && (memory.access & IBV_ACCESS_LOCAL_WRITE) == 0)) {
       return {EINVAL};
     }
@@ -253,7 +254,7 @@ struct Driver {
   Answer operator()(const order::SetEce& ece) const {
     QueuePair& pair = world.pairs.at(ece.pair);
     if (card().ece_options == 0) return {EOPNOTSUPP};
-    if (pair.state() > IBV_QPS_INIT) return misuse(EINVAL, "ECE is set on a queue pair that is connected already");
+    if (pair.state() != IBV_QPS_INIT) return misuse(EINVAL, "ECE is set at another time than just before RTR");
     return {0, 0, pair.ece_options = ece.options & card().ece_options};
   }
 

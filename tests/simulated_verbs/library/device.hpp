@@ -75,6 +75,7 @@ struct Pair : ibv_qp_ex {
   std::mutex posting;  ///< Held from `ibv_wr_start` to `ibv_wr_complete`.
   std::vector<Request> batch;
   int batch_error = 0;
+  bool lacks_data = false;  ///< An ibv_wr_ call has begun a request, and none has given it its bytes.
   std::uint64_t posted = 0;
   std::atomic<std::uint64_t> polled{0};  ///< A request keeps its place until a completion from it on has been polled.
 };

@@ -143,6 +143,7 @@ int ibv_close_device(ibv_context* context) {
 int ibv_query_device(ibv_context* /*context*/, ibv_device_attr* limits) {
   COUNT_CALL(__func__);
   *limits = {};
+  limits->vendor_id = 0x02c9;
   limits->max_mr_size = UINT64_MAX;
   limits->max_qp = limits->max_cq = limits->max_mr = limits->max_mw = limits->max_pd = limits->max_srq = 1 << 17;
   limits->max_qp_wr = limits->max_srq_wr = 32767;

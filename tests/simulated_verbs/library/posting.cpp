@@ -28,11 +28,13 @@ void set_pieces(Request& request, std::span<const ibv_sge> pieces) {
 }
 
 void give_pieces(Pair& pair, std::span<const ibv_sge> pieces) {
+  pair.lacks_data = false;
   if (pieces.size() > pair.capacity.max_send_sge) pair.batch_error = EINVAL;
   if (pair.batch_error == 0) set_pieces(pair.batch.back(), pieces);
 }
 
 void give_inline(Pair& pair, const void* data, std::size_t size) {
+  pair.lacks_data = false;
   if (pair.batch_error != 0) return;
   Request& request = pair.batch.back();
   if (request.size + size > pair.capacity.max_inline_data || request.opcode >= IBV_WR_RDMA_READ) {
@@ -60,6 +62,7 @@ void aim_window(Request& request, std::uint32_t rkey, const ibv_mw_bind_info& me
 
 /// Posts nothing of a batch with an error.
 int ring_doorbell(Pair& pair) {
+  if (std::exchange(pair.lacks_data, false)) pair.batch_error = EINVAL;
   int error = std::exchange(pair.batch_error, 0);
   for (std::span<const Request> rest = pair.batch; !rest.empty() && error == 0;) {
     const auto part = rest.first(std::min<std::size_t>(rest.size(), max_batch));
@@ -119,6 +122,7 @@ int post_receives(ibv_context* context, std::uint32_t handle, ibv_recv_wr* first
 /// Only the operations that the queue pair was made for are allowed.
 Request& begin(ibv_qp_ex* pair, ibv_wr_opcode opcode) {
   if ((whole(pair).wr_calls & (1U << opcode)) == 0) whole(pair).batch_error = EOPNOTSUPP;
+  if (std::exchange(whole(pair).lacks_data, opcode < IBV_WR_LOCAL_INV)) whole(pair).batch_error = EINVAL;
   return add_request(whole(pair), opcode, pair->wr_id, pair->wr_flags);
 }
 
@@ -149,6 +153,7 @@ void add_wr_calls(Pair& pair) {
     const std::scoped_lock lock{std::adopt_lock, whole(it).posting};
     whole(it).batch.clear();
     whole(it).batch_error = 0;
+    whole(it).lacks_data = false;
   };
   pair.wr_send = [](ibv_qp_ex* it) { begin(it, IBV_WR_SEND); };
   pair.wr_send_imm = [](ibv_qp_ex* it, __be32 immediate) { begin(it, IBV_WR_SEND_WITH_IMM).immediate = immediate; };
