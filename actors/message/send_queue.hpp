@@ -100,6 +100,11 @@ class SendQueue final : Outbox::Source, Immovable {
   bool try_send_note(Bytes note, std::optional<std::uint64_t>& mark);
   /// Spends the credit of a note that goes as an early signal, unless that would keep others waiting.
   bool try_spend_on_early_note(std::size_t size) noexcept;
+  /// Has a flush confirm such a note, whose sender no longer waits for its answer.
+  void count_early_note() noexcept {
+    ++messages_sent_;
+    ++notes_sent_;
+  }
   /// Takes that credit back once the peer has declined the note.
   void refund_early_note(std::size_t size);
 

@@ -2,10 +2,13 @@
 #include "actors/rma/early_signals.hpp"
 
 namespace weft::detail {
+namespace {
+/// Counts may run far ahead of the frames, and must leave room for every signal that an honest peer can have waiting.
+constexpr std::size_t most_counted_puts = 16'384, most_signalled_puts = 2 * most_counted_puts;
+}  // namespace
 
-EarlySignals::Put* EarlySignals::find_or_add(std::uint32_t tally) {
-  constexpr std::size_t most_tallies = 16'384;
-  if (peer_.has_ended() || (puts_.size() >= most_tallies && !puts_.contains(tally))) return nullptr;
+EarlySignals::Put* EarlySignals::find_or_add(std::uint32_t tally, std::size_t most_puts) {
+  if (peer_.has_ended() || (puts_.size() >= most_puts && !puts_.contains(tally))) return nullptr;
   return &puts_[tally];
 }
 
@@ -14,9 +17,9 @@ ProtocolViolation EarlySignals::on(const EarlySignal& frame, Bytes signal) {
   if (signal.size() > Signal::max_note_size) return "sent a note above the limit of 64 KiB";
   if (frame.is_counter != 0 && signal.size() != sizeof(Atomic)) return "sent a counter signal of the wrong size";
   if (charge_ + early_charge(signal.size()) > max_early_charge) return "has more signals waiting than the limit";
-  const bool are_frames_whole = frame.refusals == server_.refused_frames();
+  const bool are_frames_whole = frame.is_all_chunks != 0 || frame.refusals == server_.refused_frames();
   if (are_frames_whole && frame.chunk_bytes == 0) return raise(frame, signal);
-  Put* put = are_frames_whole ? find_or_add(frame.tally) : nullptr;
+  Put* put = are_frames_whole ? find_or_add(frame.tally, most_signalled_puts) : nullptr;
   if (put == nullptr || put->state != State::awaited) {
     decline(frame);
     return nullptr;
@@ -27,7 +30,7 @@ ProtocolViolation EarlySignals::on(const EarlySignal& frame, Bytes signal) {
 }
 
 ProtocolViolation EarlySignals::on_landed(std::uint32_t tally, std::uint64_t bytes) {
-  Put* put = find_or_add(tally);
+  Put* put = find_or_add(tally, most_counted_puts);
   if (put == nullptr) return nullptr;
   put->landed += bytes;
   return raise_if_whole(*put);
@@ -43,8 +46,13 @@ bool EarlySignals::admits_repeat(std::uint32_t tally) {
   return true;
 }
 
-void EarlySignals::on(const TallyEnd& frame) {
-  if (auto node = puts_.extract(frame.tally)) decline(node.mapped());
+ProtocolViolation EarlySignals::on(const TallyEnd& frame) {
+  auto node = puts_.extract(frame.tally);
+  if (!node) return nullptr;
+  Put& put = node.mapped();
+  if (frame.has_landed == 0) decline(put);
+  put.landed = put.frame.chunk_bytes;
+  return raise_if_whole(put);
 }
 
 Block EarlySignals::let_go(Put& put, State next) noexcept {

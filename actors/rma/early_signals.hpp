@@ -6,6 +6,8 @@
 //
 // A chunk that is posted again after the loss of its path may have landed before. If the signal has been raised, the
 // program may be using those bytes, so the chunk is thrown away. Otherwise it lands, and the signal is declined.
+//
+// A lane with a card may leave chunks untold. Its sender knows when they have landed, and says so in the `TallyEnd`.
 #pragma once
 
 #include <map>
@@ -21,7 +23,7 @@ class EarlySignals : Immovable {
       : peer_(peer), inbox_(inbox), server_(server) {}
 
   ProtocolViolation on(const EarlySignal& frame, Bytes signal);
-  void on(const TallyEnd& frame);
+  ProtocolViolation on(const TallyEnd& frame);
   /// These two are as in `LaneSink`.
   ProtocolViolation on_landed(std::uint32_t tally, std::uint64_t bytes);
   bool admits_repeat(std::uint32_t tally);
@@ -40,7 +42,7 @@ class EarlySignals : Immovable {
   };
 
   /// Null if there is no room for another.
-  Put* find_or_add(std::uint32_t tally);
+  Put* find_or_add(std::uint32_t tally, std::size_t most_puts);
   Block let_go(Put& put, State next) noexcept;
   ProtocolViolation raise_if_whole(Put& put);
   ProtocolViolation raise(const EarlySignal& frame, Bytes signal);

@@ -79,7 +79,7 @@ class RmaInitiator : Immovable {
   }
 
   /// Never 0.
-  std::uint32_t next_tally() noexcept { return ++last_tally_ != 0 ? last_tally_ : ++last_tally_; }
+  std::uint32_t next_tally() noexcept { return last_tally_ = last_tally_ % Chunk::max_tally + 1; }
   /// The sum of `early_charge` over the early signals that the peer has not answered.
   [[nodiscard]] std::uint64_t& early_charges() noexcept { return early_charges_; }
 

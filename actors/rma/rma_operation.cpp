@@ -103,13 +103,14 @@ class RmaOperation::ListTransfer final : public Pooled,
     unsettled_ = groups.size();
     if (groups.empty()) state_ = State::awaiting_turn;
     const Protocol protocol = list_.direction() == Direction::write ? Protocol::put : Protocol::read;
-    if (suits_early_signal()) tally_ = rma_.next_tally();
+    tally_ = suits_early_signal() ? rma_.next_tally() : 0;
     unposted_ = groups.size() + 1;
     if (groups.size() > 1) rma_.router().cork(true);
     for (std::size_t index = 0; index < groups.size(); ++index) {
       if (is_shared_by_cores(groups[index])) list_.bring_neighbours_together(groups[index]);
       transfers_[index].start(rma_.router(), *this, plan_for(groups[index]), protocol);
-      if (tally_ != 0 && transfers_[index].left_to_stripe()) chunk_bytes_ += groups[index].bytes;
+      if (tally_ != 0 && transfers_[index].left_to_stripe() && (!counts_chunks() || transfers_[index].first_chunks()))
+        chunk_bytes_ += groups[index].bytes;
     }
     if (groups.size() > 1) rma_.router().cork(false);
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
@@ -125,7 +126,11 @@ class RmaOperation::ListTransfer final : public Pooled,
     };
     return signaller_.is_unraised() && peer_.outbox().capabilities().has_tallies &&
            list_.direction() == Direction::write && !list_.groups().empty() && !list_.has_more() &&
-           std::ranges::all_of(list_.groups(), is_on_hosts);
+           (counts_chunks() || std::ranges::all_of(list_.groups(), is_on_hosts));
+  }
+  [[nodiscard]] bool counts_chunks() const noexcept { return peer_.outbox().capabilities().counts_chunks; }
+  [[nodiscard]] bool is_all_first_chunks() const noexcept {
+    return std::ranges::all_of(transfers_, [](const Transfer& each) { return each.first_chunks().value_or(0) != 0; });
   }
   void on_all_posted() override {
     --unposted_;
@@ -134,11 +139,21 @@ class RmaOperation::ListTransfer final : public Pooled,
   void try_signal_early() {
     if (tally_ == 0 || unposted_ != 0 || state_ != State::moving || !signaller_.is_unraised() || !may_signal()) return;
     unposted_ = SIZE_MAX;  // A signal that is declined does not go early again.
-    signaller_.try_raise_early(tally_, chunk_bytes_);
+    if (!counts_chunks()) return signaller_.try_raise_early(tally_, chunk_bytes_, false);
+    std::uint64_t chunks = 0;
+    for (const Transfer& transfer : transfers_) {
+      const std::optional<std::uint64_t> its_chunks = transfer.first_chunks();
+      if (!its_chunks) return;
+      chunks += *its_chunks;
+    }
+    signaller_.try_raise_early(tally_, chunks, is_all_first_chunks());
   }
   /// Call it once every transfer has settled.
-  void end_tally() {
-    if (std::exchange(chunk_bytes_, 0) != 0) peer_.outbox().send(TallyEnd{.tally = tally_});
+  void end_tally(bool has_landed) {
+    if (std::exchange(chunk_bytes_, 0) == 0) return;
+    const TallyEnd end{.has_landed = static_cast<std::uint8_t>(has_landed && counts_chunks()), .tally = tally_};
+    // A card needs nothing of the peer's worker, so neither should the put's future.
+    if (end.has_landed == 0 || !is_all_first_chunks() || !signaller_.try_leave_with(end)) peer_.outbox().send(end);
   }
 
   /// Aborts for a cause, such as a cancel, in spite of which a signal that has been sent may take effect.
@@ -216,7 +231,7 @@ class RmaOperation::ListTransfer final : public Pooled,
       return move_data();
     }
     state_ = State::awaiting_turn;
-    end_tally();
+    end_tally(true);
     advance();
   }
 
@@ -275,7 +290,7 @@ class RmaOperation::ListTransfer final : public Pooled,
 
   void wind_down() {
     while (settled_ < transfers_.size() && transfers_[settled_].is_settled()) ++settled_;
-    if (settled_ == transfers_.size()) end_tally();
+    if (settled_ == transfers_.size()) end_tally(false);
     if (is_undecided_ && signaller_.is_early()) return;
     if (is_undecided_) decide();
     if (state_ == State::releasing) {

@@ -55,7 +55,7 @@ std::size_t Signaller::early_size() const noexcept {
   return is_counter() ? sizeof(Atomic) : Internals::note(signal_).bytes().size();
 }
 
-void Signaller::try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes) {
+void Signaller::try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes, bool is_all_chunks) {
   WEFT_ASSERT(state_ == State::unraised);
   Outbox& outbox = rma_.peer().outbox();
   const std::size_t size = early_size();
@@ -68,6 +68,7 @@ void Signaller::try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes) 
   state_ = State::early;
   rma_.early_charges() += early_charge(size);
   const EarlySignal head{.is_counter = static_cast<std::uint8_t>(is_counter()),
+                         .is_all_chunks = static_cast<std::uint8_t>(is_all_chunks),
                          .tally = tally,
                          .id = id_,
                          .chunk_bytes = chunk_bytes,
@@ -75,6 +76,18 @@ void Signaller::try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes) 
   const Atomic add = is_counter() ? addition(0) : Atomic{};
   put_bytes(put_bytes(frame.data(), bytes_of(head)), is_counter() ? bytes_of(add) : Internals::note(signal_).bytes());
   outbox.send_bytes(frame.bytes(), Urgency::may_wait);
+}
+
+bool Signaller::try_leave_with(const TallyEnd& end) {
+  Outbox& outbox = rma_.peer().outbox();
+  std::byte* room = is_early() && is_note() && !must_arrive_ ? outbox.reserve(sizeof end) : nullptr;
+  if (room == nullptr) return false;
+  put_bytes(room, bytes_of(end));
+  const std::uint64_t mark = outbox.commit(Urgency::may_wait);
+  end_early(mark != 0 ? State::departing : State::done);
+  rma_.send_queue().count_early_note();
+  if (mark != 0) rma_.send_queue().await_departure(*this, mark);
+  return true;
 }
 
 void Signaller::end_early(State next) noexcept {

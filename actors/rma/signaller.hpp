@@ -27,7 +27,10 @@ class Signaller final : SendQueue::Entry, PendingRequest, Immovable {
   /// addition follows them, and the peer skips it if it refused that put.
   void raise(std::uint64_t after_put = 0);
   /// Sends the signal behind a put whose bytes are all in the lane, if there is room for it at the peer.
-  void try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes);
+  void try_raise_early(std::uint32_t tally, std::uint64_t chunk_bytes, bool is_all_chunks);
+  /// Sends the end of a put that went all in chunks, none of them twice. The peer is then sure to raise its early note,
+  /// so that has left like any other, and needs no answer. False has changed nothing.
+  bool try_leave_with(const TallyEnd& end);
   /// Takes back a signal that has not been sent. It stops waiting, except for the answer to a counter or an early
   /// signal while that can come.
   void stop();

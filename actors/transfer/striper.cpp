@@ -97,6 +97,7 @@ bool Striper::post_next(Transfer& transfer) {
   chunk->is_repeat = transfer.is_repeated_;
   chunk->range = transfer.cursor_.take(std::max(pick->bytes, least_chunk(transfer)), lane_.capabilities().max_segments);
   transfer.chunks_.push_back(*chunk);
+  ++transfer.chunks_cut_;
   transfer.turn_bytes_ += chunk->range.bytes;
   backlog_ -= chunk->range.bytes;
   queue_.on_started(transfer, chunk->range.bytes);
@@ -129,7 +130,7 @@ void Striper::on(Chunk& lent, ChunkStatus status) {
   const Refusal refusal = chunk.refusal;
   const Error failure = std::move(chunk.failure);
   if (is_wanted && status == ChunkStatus::path_lost) {
-    chunk.is_repeat = true;
+    chunk.is_repeat = transfer.has_lost_chunk_ = true;
     to_repost_.push_back(chunk);
   } else {
     delete &chunk;

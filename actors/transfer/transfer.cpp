@@ -38,7 +38,8 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   plan_ = plan;
   protocol_ = protocol;
   refusal_ = Refusal::none;
-  is_repeated_ = false;
+  is_repeated_ = has_lost_chunk_ = false;
+  chunks_cut_ = 0;
   const std::uint64_t all_bytes = std::max(plan.bytes, plan.operation_bytes);
   is_urgent_ = plan.priority == Priority::by_size ? all_bytes <= small_operation : plan.priority == Priority::urgent;
   if (is_urgent_) router.peer().loop().note_urgent();
@@ -94,6 +95,11 @@ void Transfer::review(bool has_changed) {
 }
 
 void Transfer::on_answer(const Answer& answer) { router_->packer().on(*this, answer); }
+
+std::optional<std::uint64_t> Transfer::first_chunks() const noexcept {
+  if (is_repeated_ || has_lost_chunk_ || (striper_ != nullptr && striper_ != &router_->striper(0))) return std::nullopt;
+  return chunks_cut_;
+}
 
 bool Transfer::goes_on_alone() const noexcept { return striper_ != nullptr && striper_->lane().moves_chunks_alone(); }
 

@@ -126,6 +126,9 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   [[nodiscard]] std::optional<std::uint64_t> left_to_stripe() const noexcept {
     return striper_ != nullptr ? std::optional{cursor_.left()} : std::nullopt;
   }
+  /// How many chunks the lane with the peer's frames has been given, which is none if the transfer goes in frames.
+  /// Empty if it takes another lane, or if any bytes have had to go again.
+  [[nodiscard]] std::optional<std::uint64_t> first_chunks() const noexcept;
   /// Whether a card moves it, with no help from the peer's worker.
   [[nodiscard]] bool goes_on_alone() const noexcept;
   /// The id of a packed put whose frames are all in the lane, so that the next frame follows them. Otherwise 0.
@@ -169,6 +172,8 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   Striper* striper_ = nullptr;
   std::uint8_t method_ = 0;
   bool is_conditional_ = false;
+  bool has_lost_chunk_ = false;
+  std::uint64_t chunks_cut_ = 0;
   PathPicker::Demand demand_{};
   List<StripedChunk, Transfer> chunks_;
 

@@ -265,10 +265,11 @@ struct EarlySignal {
 
   FrameKind kind = FrameKind::early_signal;
   std::uint8_t is_counter = 0;
-  std::uint16_t unused = 0;
+  std::uint8_t is_all_chunks = 0;  ///< No part of the put goes in frames, so `refusals` do not matter.
+  std::uint8_t unused = 0;
   std::uint32_t tally = 0;
   std::uint64_t id = 0;
-  std::uint64_t chunk_bytes = 0;  ///< How much of the put goes in chunks.
+  std::uint64_t chunk_bytes = 0;  ///< How much of the put goes in chunks, as the lane counts it.
   /// How many refusals of packed puts the sender has heard of. One more may have been that of this put.
   std::uint64_t refusals = 0;
 };
@@ -278,10 +279,11 @@ static_assert(sizeof(EarlySignal) == 32);
 constexpr std::uint64_t early_charge(std::uint64_t signal_bytes) noexcept { return 256 + signal_bytes; }
 inline constexpr std::uint64_t max_early_charge = 2 * mib;
 
-/// No more chunks with this tally will land. A signal that still waits for some is declined.
+/// No more chunks with this tally will land. A signal that still waits for some is declined, unless all have landed.
 struct TallyEnd {
   FrameKind kind = FrameKind::tally_end;
-  std::array<std::uint8_t, 3> unused{};
+  std::uint8_t has_landed = 0;
+  std::uint16_t unused = 0;
   std::uint32_t tally = 0;
 };
 

@@ -61,6 +61,21 @@ class Cuda final : public Gpus, public GpuSupport {
            (orders_writes(device) || can_flush(device));
   }
 
+  void prepare_for_rdma(const GpuAllocation& allocation) override {
+    const Driver& cuda = driver();
+    const InContext in{Device::get(allocation.device).context()};
+    const unsigned is_on = 1;
+    if (cuda.cuPointerSetAttribute != nullptr &&
+        cuda.cuPointerSetAttribute(&is_on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address_of(allocation.base)) !=
+            CUDA_ERROR_NOT_SUPPORTED)
+      return;
+    // Virtual memory has no such attribute, but since CUDA 12.1 its context has.
+    unsigned flags = 0;
+    if (cuda.cuCtxSetFlags != nullptr && cuda.cuCtxGetFlags != nullptr && cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS &&
+        (flags & CU_CTX_SYNC_MEMOPS) == 0)
+      cuda.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS);
+  }
+
   Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data, std::size_t size,
                                 DmaBuf::Way way) override {
     constexpr const char* what = "export GPU memory as a dma-buf";

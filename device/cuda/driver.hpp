@@ -30,7 +30,8 @@ namespace weft::detail::cuda {
   X(cuMemsetD8Async) X(cuMemHostUnregister) X(cuMemCreate) X(cuMemGetAllocationGranularity)
 /// Weft works without these, so they are null where the driver lacks them.
 #define WEFT_OPTIONAL_DRIVER_FUNCTIONS(X)                                                                           \
-  X(cuDeviceGetPCIBusId) X(cuMemGetHandleForAddressRange) X(cuFlushGPUDirectRDMAWrites) X(cuCtxSetLimit)
+  X(cuDeviceGetPCIBusId) X(cuMemGetHandleForAddressRange) X(cuFlushGPUDirectRDMAWrites) X(cuCtxSetLimit)            \
+  X(cuPointerSetAttribute) X(cuCtxGetFlags) X(cuCtxSetFlags)
 // clang-format on
 
 struct Driver {

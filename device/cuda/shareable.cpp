@@ -31,7 +31,7 @@ CUmemAccessDesc Device::access() const noexcept {
 }
 
 std::shared_ptr<const GpuAllocation> Device::allocate_shareable(std::size_t size) {
-  constexpr const char* what = "allocate a bounce buffer on the GPU";
+  constexpr const char* what = "allocate a buffer of Weft's own on the GPU";
   const Driver& cuda = driver();
   const InContext in{context_};
   const CUmemAccessDesc rights = access();
@@ -39,6 +39,10 @@ std::shared_ptr<const GpuAllocation> Device::allocate_shareable(std::size_t size
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   properties.location = rights.location;
+  CUdevice handle = 0;
+  check(cuda.cuDeviceGet(&handle, ordinal_), what);
+  properties.allocFlags.gpuDirectRDMACapable =
+      attribute_of(handle, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0 ? 1 : 0;
   std::size_t granule = 0;
   check(cuda.cuMemGetAllocationGranularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM), what);
 

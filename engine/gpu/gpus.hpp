@@ -98,6 +98,9 @@ class Gpus {
   /// Such as "0000:3b:00.0", or empty.
   [[nodiscard]] virtual std::string pci_address(std::uint8_t device) = 0;
   [[nodiscard]] virtual bool allows_rdma(std::uint8_t device) = 0;
+  /// Before a card is given the allocation. From then on, a `cudaMemcpy` or `cudaMemset` that has returned is done with
+  /// it. It may wait for those that are not.
+  virtual void prepare_for_rdma(const GpuAllocation& /*allocation*/) {}
   [[nodiscard]] virtual Result<DmaBuf> export_dma_buf(const GpuAllocation& allocation, std::byte* data,
                                                       std::size_t size, DmaBuf::Way way) = 0;
   /// Whether a running kernel may miss what a card has written, until `flush_rdma_writes`.

@@ -76,7 +76,7 @@ class Side final : LaneSink {
         require(found == nullptr || (found->end > offset && found->qp.rail == each.qp.rail), "a range holds its byte");
       }
     }
-    if (reply->is_gpu != 0) rkeys_->invalidate(*reply);
+    if (reply->gpu != 0) rkeys_->invalidate(*reply);
   }
 
   bool on_frame(Bytes frame) override {

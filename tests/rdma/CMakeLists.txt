@@ -18,3 +18,13 @@ endforeach()
 weft_simulated_verbs_test(lane weft_rdma_tests -TwoHosts*:SimulatedGpu* --hostile 3)
 add_test(NAME rdma.all COMMAND weft_rdma_tests --gtest_brief=1)
 set_tests_properties(rdma.all PROPERTIES LABELS rdma TIMEOUT 600 RUN_SERIAL TRUE SKIP_RETURN_CODE 77)
+
+if(WEFT_CUDA)
+  target_sources(weft_rdma_tests PRIVATE gpu/gpu_direct_test.cpp ../gpu/support/cuda.cpp)
+  target_link_libraries(weft_rdma_tests PRIVATE weft_cuda_headers)
+  add_dependencies(weft_rdma_tests weft_simulated_cuda)
+  weft_simulated_verbs_test(gpu_direct weft_rdma_tests SimulatedGpuDirect.*)
+  set_tests_properties(simulated.verbs.gpu_direct PROPERTIES
+    ENVIRONMENT "SIMULATED_CUDA_RDMA=1;SIMULATED_CUDA_OPEN=1" ENVIRONMENT_MODIFICATION
+    "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
+endif()

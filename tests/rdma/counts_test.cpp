@@ -36,6 +36,21 @@ class Counts : public VerbsPair {
     });
   }
 
+  using Requests = std::map<ibv_wr_opcode, std::size_t>;
+  /// A repeat of `operation` registers and copies nothing, and takes exactly these requests besides its packets. Each
+  /// side may add one that only returns credit.
+  void expect_cost(const char* name, const Requests& requests, std::size_t packets,
+                   const std::function<void()>& operation) {
+    SCOPED_TRACE(name);
+    const RdmaMetrics cost = cost_of(operation);
+    const std::size_t sends = seen.by_opcode[IBV_WR_SEND_WITH_IMM];
+    seen.by_opcode.erase(IBV_WR_SEND_WITH_IMM);
+    EXPECT_EQ(seen.by_opcode, requests);
+    EXPECT_LE(sends, packets + 2);
+    EXPECT_EQ(cost.registrations, 0U);
+    EXPECT_EQ(cost.bytes_copied, 0U);
+  }
+
   CardLog seen;
 
  private:
@@ -49,6 +64,52 @@ class Counts : public VerbsPair {
     return sum;
   }
 };
+
+TEST_P(Counts, EachOperationTakesTheRequestsThatTheManualLists) {
+  if (ports[0].limits.atomic_cap == IBV_ATOMIC_NONE || ports[0].limits.max_mw == 0)
+    GTEST_SKIP() << "this card lacks atomics or memory windows";
+  connect_rails({{"paths", "1"}, {"max_rails", "1"}, {"rendezvous_protocol", "read"}}, 1);
+  const Region local = a->filled(Memory::heap, 256 * KiB, 1);
+  const Region target = b->memory(Memory::heap, 256 * KiB);
+  const Region counter = b->memory(Memory::heap, 8);
+  const RemoteRegion remote = a->import(target);
+  const RemoteRegion word = a->import(counter);
+  constexpr ibv_wr_opcode flush = IBV_WR_ATOMIC_FETCH_AND_ADD;
+
+  expect_cost("put", {{IBV_WR_RDMA_WRITE, 1}, {flush, 1}}, 0, [&] { must(a->peer.put(local, remote)); });
+  expect_cost("read", {{IBV_WR_RDMA_READ, 1}}, 0, [&] { must(a->peer.read(local, remote)); });
+  expect_cost("put with a note", {{IBV_WR_RDMA_WRITE_WITH_IMM, 1}, {flush, 1}}, 3, [&] {
+    must(a->peer.put(local, remote, Signal::note(1)));
+    must(b->worker.next_note());
+  });
+  expect_cost("put with a counter", {{IBV_WR_RDMA_WRITE_WITH_IMM, 1}, {flush, 1}}, 3,
+              [&] { must(a->peer.put(local, remote, Signal::add(word))); });
+  expect_cost("small put with a note", {{IBV_WR_RDMA_WRITE_WITH_IMM, 1}, {flush, 1}}, 3, [&] {
+    must(a->peer.put(local.slice(0, 8), remote.slice(0, 8), Signal::note(1)));
+    must(b->worker.next_note());
+  });
+  expect_cost("atomic", {}, 2, [&] { must(a->peer.fetch_add(word, 1)); });
+  const auto send = [&](std::size_t size) {
+    Future<Message> received = b->worker.receive(Tag{1}, target);
+    must(a->peer.send(Tag{1}, local.slice(0, size)));
+    must(received);
+  };
+  expect_cost("small message", {}, 1, [&] { send(8); });
+  expect_cost("large message", {{IBV_WR_RDMA_READ, 1}, {IBV_WR_LOCAL_INV, 1}, {IBV_WR_BIND_MW, 1}}, 2,
+              [&] { send(local.size()); });
+}
+
+TEST_P(Counts, ABareBufferIsRegisteredOnceForItsOperationAndNotForEachChunk) {
+  connect_rails({{"paths", "2"}, {"max_rails", "1"}}, 1);
+  Bytes buffer = pattern((emulated ? 2 : 20) * MiB, 1);
+  const Region target = b->memory(Memory::heap, buffer.size());
+  const RemoteRegion remote = a->import(target);
+  EXPECT_EQ(cost_of([&] { must(a->peer.put(buffer, remote)); }).registrations, 1U);
+  EXPECT_GE(seen.by_opcode[IBV_WR_RDMA_WRITE], 2U);
+  clear(buffer);
+  EXPECT_EQ(cost_of([&] { must(a->peer.read(buffer, remote)); }).registrations, 1U);
+  EXPECT_TRUE(holds(buffer, 1));
+}
 
 TEST_P(Counts, AListOfPagesTakesOneRequestAPageAndFewDoorbellsAndCompletions) {
   constexpr std::size_t pages = 1024;

@@ -37,6 +37,7 @@ struct Mapping {
   unsigned access = 0;    ///< For virtual memory and opened handles: the GPUs that may touch it.
   unsigned openings = 0;  ///< How often another process's memory was opened.
   bool is_registered = false;
+  bool syncs_memops = false;
   CUdeviceptr address = 0;
   std::uint64_t buffer_id = 0;
   std::byte* bytes = nullptr;  ///< Where the driver reaches it.

@@ -87,6 +87,7 @@ struct CUctx_st {
   int device = 0;
   std::atomic<unsigned> peers{0};  ///< The other GPUs whose plain allocations its kernels may touch.
   std::atomic<CUresult> poison{CUDA_SUCCESS};
+  std::atomic<unsigned> flags{0};
   std::mutex launch_lock{};  ///< Some calls keep it, in the current context, while they wait for running work.
 
   void require_healthy() const { weft::simulated::require(poison == CUDA_SUCCESS, poison); }

@@ -44,3 +44,9 @@ CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr address, std::s
     *static_cast<int*>(handle) = file;
   });
 }
+
+extern "C" bool simulated_cuda_is_on_gpu(std::uint64_t address) {
+  const std::shared_lock lock{the<AddressSpace>().mutex};
+  const Mapping* mapping = the<AddressSpace>().find(address);
+  return mapping != nullptr && mapping->physical;
+}

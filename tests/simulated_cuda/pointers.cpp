@@ -43,6 +43,8 @@ void describe(AddressSpace& space, CUdeviceptr address, CUpointer_attribute attr
       return answer<unsigned>(place, mapping.origin == Origin::plain);
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
       return answer<unsigned>(place, exported != nullptr ? exported->handle_types : 0);
+    case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS:
+      return answer<unsigned>(place, mapping.syncs_memops);
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
       return answer(place, mapping.buffer_id);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
@@ -67,4 +69,21 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
     const std::shared_lock lock{the<AddressSpace>().mutex};
     for (unsigned i = 0; i < count; ++i) describe(the<AddressSpace>(), address, attributes[i], places[i]);
   });
+}
+
+/// The attribute is only noted, since this driver's synchronous copies always finish before they return.
+CUresult cuPointerSetAttribute(const void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  return call([&] {
+    const std::scoped_lock lock{the<AddressSpace>().mutex};
+    Mapping* mapping = the<AddressSpace>().find(address);
+    require(mapping != nullptr && attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+    require(mapping->origin != Origin::virtual_memory, CUDA_ERROR_NOT_SUPPORTED);
+    mapping->syncs_memops = *static_cast<const unsigned*>(value) != 0;
+  });
+}
+CUresult cuCtxGetFlags(unsigned* flags) {
+  return call_in_context([&](CUctx_st& context) { *flags = context.flags; });
+}
+CUresult cuCtxSetFlags(unsigned flags) {
+  return call_in_context([&](CUctx_st& context) { context.flags = flags; });
 }

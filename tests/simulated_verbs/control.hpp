@@ -61,7 +61,8 @@ struct Liberties {
   /// A write to GPU memory stays unseen until the same card reads that GPU's memory, or until its owner calls
   /// cuFlushGPUDirectRDMAWrites or gives the GPU new work.
   bool hides_gpu_writes = false;
-  /// A read pushes out no write to a relaxed registration, except where they overlap.
+  /// A read pushes out no write to a relaxed registration, except where they overlap, or on a GPU where a strict
+  /// write has come in between.
   bool reads_pass_relaxed_writes = false;
   std::chrono::microseconds linger{3000};
   std::uint64_t seed = 0;

@@ -114,8 +114,10 @@ struct Capabilities {
   bool is_peer_trusted = false;
   /// Whether a send can go straight into a receive buffer that the peer has named.
   bool has_direct_send = false;
-  /// Whether the peer's worker lands each write, and tells its sink of those that have a tally.
+  /// Whether the peer's sink is told of the writes that have a tally.
   bool has_tallies = false;
+  /// If so: whether a card lands them, in GPU memory too. Each then counts as 1 byte, and some may go untold.
+  bool counts_chunks = false;
   /// Below this size, copying a buffer that lies in no region costs less than registering it for the peer.
   std::uint64_t least_bare_window = 0;
 

@@ -80,6 +80,9 @@ enum class ChunkStatus : std::uint8_t {
 
 /// The poster owns a chunk, and lends it to the lane from `Lane::post` until its completion.
 struct Chunk : Link<Chunk> {
+  /// A lane may keep four bits of its own beside a tally.
+  static constexpr std::uint32_t max_tally = (1U << 28U) - 1;
+
   Direction direction = Direction::write;
   std::uint8_t method = 0;      ///< From the `Route` that it takes.
   bool is_streaming = false;    ///< Part of a transfer that is too large for the cache.

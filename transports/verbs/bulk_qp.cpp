@@ -1,9 +1,10 @@
 // Building chains of RDMA requests, and completing the jobs behind them.
 #include "transports/verbs/bulk_qp.hpp"
 
+#include <arpa/inet.h>
+
 #include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
-#include "transports/verbs/memory.hpp"
 
 namespace weft::detail::verbs {
 namespace {
@@ -13,12 +14,14 @@ constexpr std::uint64_t enough_for_a_chain = 64 * kib;
 constexpr std::uint64_t bounce_size = 16 * kib;
 /// How long an abandoned chunk may keep its buffer before the path is reset.
 constexpr std::chrono::milliseconds abandon_timeout{100};
+/// The bits of a mark above its tally name the GPU to flush, as `RkeyReply` does.
+constexpr unsigned mark_gpu_shift = std::bit_width(Chunk::max_tally);
 
 }  // namespace
 
 BulkQp::~BulkQp() {
   stop();
-  for (List<Job>* jobs : {&queued_, &in_flight_}) jobs->clear_and_dispose(std::default_delete<Job>{});
+  for (List<Job>* jobs : {&parked_, &queued_, &in_flight_}) jobs->clear_and_dispose(std::default_delete<Job>{});
 }
 
 void BulkQp::submit(Chunk& chunk, const RemoteMemory& target) {
@@ -26,7 +29,7 @@ void BulkQp::submit(Chunk& chunk, const RemoteMemory& target) {
   job->chunk = &chunk;
   job->rest = chunk.range;
   chunk.lane_mark = reinterpret_cast<std::uintptr_t>(job);
-  queued_.push_back(*job);
+  (try_prepare(*job) ? queued_ : parked_).push_back(*job);
 }
 
 void BulkQp::submit(LaneAtomic& atomic, const RemoteMemory& target) {
@@ -36,20 +39,95 @@ void BulkQp::submit(LaneAtomic& atomic, const RemoteMemory& target) {
   queued_.push_back(*job);
 }
 
+// Reaching local memory.
+
+/// False if the job has to wait for a registration.
+bool BulkQp::try_prepare(Job& job) {
+  job.state = Job::State::parked;
+  const Chunk& chunk = *job.chunk;
+  const auto park = [&] {
+    registrations_.await();
+    return false;
+  };
+  try {
+    if (chunk.location.is_gpu()) {
+      GpuFlush& gpu = registrar_.gpu_flush(queue().card(), path(), chunk.location.device);
+      if (!registrar_.is_done(gpu)) return park();
+      if (gpu.failure()) gpu.failure().raise();
+      if (chunk.direction == Direction::read) job.gpu_flush = &gpu;
+    }
+    find_stretches(job);
+    for (const Stretch& each : job.stretches) {
+      if (each.range && !registrar_.is_done(*each.range)) return park();
+    }
+  } catch (const Exception& failure) {
+    refuse(job, failure.error());
+  }
+  job.state = Job::State::queued;
+  return true;
+}
+
+void BulkQp::find_stretches(Job& job) {
+  const Chunk& chunk = *job.chunk;
+  Card& card = queue().card();
+  const bool is_read = chunk.direction == Direction::read;
+  const std::uint64_t inlined = is_read || chunk.location.is_gpu() ? 0 : max_inline_;
+  // A job that has waited keeps what it has found, but for an allocation that has proved too large.
+  const auto is_lost = [](const Stretch& each) { return each.range && each.range->is_done() && each.range->failure(); };
+  if (chunk.location.is_gpu() && std::ranges::any_of(job.stretches, is_lost)) job.stretches.clear();
+  if (!job.stretches.empty()) return;
+  const Segment* whole = chunk.range.first;
+  const RegionState* region = nullptr;
+  chunk.range.for_each([&](const Segment& segment) {
+    const Segment* const at = whole++;
+    if (segment.size <= inlined) return;
+    if (region != nullptr &&
+        fits(static_cast<std::uint64_t>(segment.local - region->data()), segment.size, region->size()))
+      return;
+    region = chunk.region_holding(segment.local, segment.size);
+    if (region != nullptr && is_read && !region->is_writable()) region = nullptr;
+    if (region != nullptr) {
+      job.stretches.push_back({at, {}, registrar_.of(*region, card, client_->metrics)});
+    } else if (chunk.location.is_gpu()) {
+      make_error(Errc::unreachable, "the list's regions of GPU memory overlap").raise();
+    } else if (at->size >= worth_registering) {
+      const Ref<Registrar::BareBuffer> bare = registrar_.bare(at->local, at->size, is_read);
+      job.stretches.push_back({at, bare, bare->on(card, client_->metrics)});
+    } else if (job.stretches.empty() || job.stretches.back().range) {
+      job.stretches.push_back({at, {}, {}});
+    }
+  });
+}
+
+void BulkQp::refuse(Job& job, const Error& cause) {
+  fallback_cause_ = cause;
+  job.status = ChunkStatus::unusable;
+  job.rest = {};
+}
+
+void BulkQp::unpark() {
+  if (has_failed()) return;
+  for (auto at = parked_.begin(); at != parked_.end();) {
+    const auto job = at++;
+    if (try_prepare(*job)) queued_.splice(queued_.end(), parked_, job);
+  }
+  flush();
+}
+
 // Chaining.
 
 /// A nearly full queue would cut a list into many short chains, so a job waits for room for a long one.
 bool BulkQp::has_room_for(const Job& job) const noexcept {
   const unsigned long_chain = std::min(depth_ / 2, CompletionQueue::max_chain - 2);
-  return room() > std::clamp<std::size_t>(job.rest.count, 1, long_chain);
+  return room() >= std::clamp<std::size_t>(job.rest.count, 1, long_chain) + flush_requests(job);
 }
 
 void BulkQp::flush() {
   while (!queued_.empty()) {
     Job& job = queued_.front();
-    // A read flushes only the writes that share its route over PCIe, so writes to a GPU get a chain of their own.
-    const RemoteMemory* gpu_target = job.target->is_gpu != 0 ? job.target.get() : nullptr;
-    if (std::exchange(gpu_target_, gpu_target) != gpu_target || !has_room_for(job)) end_chain();
+    // A flush covers only the writes that share its route over PCIe, so writes to a GPU get a chain of their own.
+    if (job.target->gpu != gpu_ || !has_room_for(job)) end_chain();
+    gpu_ = job.target->gpu;
     if (!has_room_for(job)) return;
     chain(job);
     if (job.rest.bytes == 0) in_chain_.push_back(*pop_front(queued_));
@@ -62,12 +140,10 @@ void BulkQp::chain(Job& job) {
   WEFT_ASSERT(job.state != Job::State::released);
   if (!job.has_begun()) job.before = sequence();
   try {
-    // The last place is for the read that ends the chain.
-    while (job.rest.bytes != 0 && room() > 1) job.atomic != nullptr ? chain_atomic(job) : chain_piece(job);
+    while (job.rest.bytes != 0 && room() > flush_requests(job))
+      job.atomic != nullptr ? chain_atomic(job) : chain_piece(job);
   } catch (const Exception& failure) {
-    fallback_cause_ = failure.error();
-    job.status = ChunkStatus::unusable;
-    job.rest = {};
+    refuse(job, failure.error());
   }
   job.last = sequence();
   if (job.last != job.before) job.state = Job::State::begun;
@@ -79,7 +155,9 @@ void BulkQp::chain_piece(Job& job) {
   const std::uint64_t offset = segment.offset + rest.skip;
   std::byte* data = segment.local + rest.skip;
   const RkeyRange* range = job.target->range(id(), offset);
-  if (range == nullptr) make_error(Errc::unreachable, "at the peer, ", job.target->why_unreachable.message()).raise();
+  const RkeyRange* gpu_word = gpu_ != 0 ? job.target->gpu_word(id().rail) : nullptr;
+  if (range == nullptr || (gpu_ != 0 && gpu_word == nullptr))
+    make_error(Errc::unreachable, "at the peer, ", job.target->why_unreachable.message()).raise();
   std::uint64_t size = std::min({segment.size - rest.skip, rest.bytes, range->end - offset, max_message()});
 
   const bool is_write = job.chunk->direction == Direction::write;
@@ -98,41 +176,35 @@ void BulkQp::chain_piece(Job& job) {
   last_job_ = is_inline ? nullptr : &job;
   last_size_ += size;
   chain_bytes_ += size;
-  if (is_write) {
-    const bool reads_back = gpu_target_ != nullptr && allows(gpu_target_->access, Access::read);
-    flush_at_ = reads_back ? RemoteAddress{range->base + offset + size - 1, range->key} : flush_word();
-  }
+  has_writes_ |= is_write;
+  if (gpu_word != nullptr) gpu_word_ = {gpu_word->base, gpu_word->key};
 
   rest.bytes -= size;
   rest.skip += size;
   if (rest.skip == segment.size) rest = {rest.first + 1, 0, rest.bytes, rest.count - 1};
+  if (rest.bytes == 0 && is_write && job.chunk->tally != 0) add_mark(job);
 }
 
-/// Makes those local bytes, or the first of them, reachable for the card: in a region, by a registration, or by a copy.
+void BulkQp::add_mark(Job& job) {
+  const std::uint32_t gpu = job.target->gpu;
+  if (job.chunk->is_repeat || marks_posted_ - marks_taken_ >= peer_.credits || gpu > UINT32_MAX >> mark_gpu_shift)
+    return;
+  last().opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+  last().imm_data = htonl(job.chunk->tally | gpu << mark_gpu_shift);
+  job.mark = ++marks_posted_;
+}
+
+/// Gives the card those local bytes, or the first of them: in place, or as a copy.
 ibv_sge BulkQp::local_sge(Job& job, std::byte* data, std::uint64_t size) {
-  const Chunk& chunk = *job.chunk;
-  Card& card = queue().card();
-  const RegionState* region = chunk.region_holding(data, size);
-  if (region != nullptr && (chunk.direction == Direction::write || region->is_writable())) {
-    const RegisteredRegion& registered = RegisteredRegion::of(*region, card, client_->metrics);
-    if (!registered.failure()) {
-      const Registration& part = registered.find(data, size);
+  while (job.stretch + 1 < job.stretches.size() && job.stretches[job.stretch + 1].first <= job.rest.first)
+    ++job.stretch;
+  if (const RegisteredRange* range = job.stretches[job.stretch].range.get()) {
+    if (!range->failure()) {
+      const Registration& part = range->find(data, size);
       return part.piece(data, size);
     }
-    if (chunk.location.is_gpu()) registered.failure().raise();
-    fallback_cause_ = registered.failure();
-  } else if (chunk.location.is_gpu()) {
-    make_error(Errc::unreachable, "the list's regions of GPU memory overlap").raise();
-  } else if (job.rest.first->size >= worth_registering && size > bounce_size) {
-    size = std::min(size, card.limits().max_mr_size);
-    const unsigned access = relaxed_ordering | (chunk.direction == Direction::read ? IBV_ACCESS_LOCAL_WRITE : 0);
-    const Result<void> registered =
-        attempt([&] { job.registrations.push_back(card.register_memory(data, size, access)); });
-    if (registered) {
-      ++client_->metrics.registrations;
-      return job.registrations.back().piece(data, size);
-    }
-    fallback_cause_ = registered.failure();
+    if (job.chunk->location.is_gpu()) range->failure().raise();
+    fallback_cause_ = range->failure();
   }
   return bounce(job, data, std::min(size, bounce_size));
 }
@@ -168,27 +240,59 @@ void BulkQp::chain_atomic(Job& job) {
   job.rest = {};
 }
 
+void BulkQp::add_flush() {
+  ibv_sge landing = queue().card().flush_landing();
+  if (has_writes_ && gpu_ != 0) {
+    static constexpr std::byte any{};
+    add(IBV_WR_RDMA_WRITE).wr.rdma = {gpu_word_.address, gpu_word_.key};
+    max_inline_ != 0 ? add_inline(&any, sizeof any) : add_piece(landing);
+    add(IBV_WR_RDMA_READ).wr.rdma = {gpu_word_.address, gpu_word_.key};
+  } else if (has_writes_ && address().has_atomics != 0 && peer_.has_atomics != 0) {
+    add(IBV_WR_ATOMIC_FETCH_AND_ADD).wr.atomic = {peer_.flush_address, 0, 0, peer_.flush_key};
+    landing.length = sizeof(std::uint64_t);
+  } else {
+    add(IBV_WR_RDMA_READ).wr.rdma = {peer_.flush_address, peer_.flush_key};
+  }
+  add_piece(landing);
+}
+
 void BulkQp::end_chain() {
   // Jobs that have added nothing still need a completion to wait for.
-  if (flush_at_ || (chained_ == 0 && !in_chain_.empty())) {
-    const RemoteAddress place = flush_at_.value_or(flush_word());
-    add(IBV_WR_RDMA_READ).wr.rdma = {place.address, place.key};
-    add_piece(queue().card().flush_landing());
-  }
+  if (has_writes_ || (chained_ == 0 && !in_chain_.empty())) add_flush();
   for (Job& job : in_chain_) job.done_at = sequence();
   in_flight_.splice(in_flight_.end(), in_chain_);
   post_chain(true);
   chain_bytes_ = 0;
-  flush_at_.reset();
+  has_writes_ = false;
   last_job_ = nullptr;
 }
 
 // Completing.
 
+void BulkQp::on_mark(std::uint32_t immediate) {
+  if (++marks_heard_ % (address().credits / 2U) == 0)
+    client_->tell_peer(ControlType::marks_taken, {id(), marks_heard_}, true);
+  if (static_cast<std::int32_t>(marks_heard_ - marks_stale_) <= 0) return;
+  // A mark that is left out only delays the signal.
+  if (const unsigned gpu = immediate >> mark_gpu_shift; gpu != 0) {
+    GpuFlush* written = registrar_.find_gpu_flush(&queue().card(), gpu - 1);
+    if (written == nullptr || written->flush(path())) return;
+  }
+  client_->sink->on_landed(immediate & Chunk::max_tally, 1);
+}
+
 void BulkQp::on_completed() {
   if (!queued_.empty()) flush_soon();
+  const GpuFlush* flushed = nullptr;
   while (!in_flight_.empty() && has_done(in_flight_.front().done_at)) {
     Job& job = in_flight_.front();
+    if (job.gpu_flush != nullptr && job.gpu_flush != flushed) {
+      const Error failure = job.gpu_flush->flush(path());
+      if (failure && job.status == ChunkStatus::done) refuse(job, failure);
+      if (!failure) flushed = job.gpu_flush;
+    }
+    // This goes ahead of the end of the tally. Only a long put sends it by itself, so that it does not pile up.
+    if (job.mark) client_->tell_peer(ControlType::marks_done, {id(), *job.mark}, *job.mark % 256 == 0);
     const bool is_done = job.status == ChunkStatus::done;
     complete(job, job.status, is_done ? LaneAtomic::Outcome::applied : LaneAtomic::Outcome::declined);
   }
@@ -204,10 +308,14 @@ void BulkQp::complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome)
   Chunk* chunk = job.chunk;
   LaneAtomic* atomic = job.atomic;
   const Ref<const RemoteMemory> target = std::move(job.target);
-  delete &job;  // Its registrations end before the buffer goes back to its owner.
+  const bool is_in_doubt = job.mark && status == ChunkStatus::path_lost && !chunk->is_abandoned;
+  // The next chunk of a bare buffer is posted from inside the calls below, and so finds it registered.
+  const PoolVector<Stretch> stretches = std::move(job.stretches);
+  delete &job;
   if (fallback_cause_)
     client_->sink->on_fallback("RDMA cannot reach some memory in place, so it is copied: " +
                                std::exchange(fallback_cause_, {}).message());
+  if (is_in_doubt) return client_->on_marked_chunk_lost(*chunk);
   if (atomic == nullptr) return client_->on_chunk_done(*chunk, *target, status);
   const bool may_go_again = status == ChunkStatus::path_lost && outcome == LaneAtomic::Outcome::declined;
   client_->on_atomic(*atomic, may_go_again ? std::nullopt : std::optional{outcome}, before);
@@ -219,6 +327,13 @@ bool BulkQp::abandon(Chunk& chunk) {
   if (job.rest.bytes != 0) job.status = ChunkStatus::dropped;
   job.rest = {};
   const bool is_free = job.state != Job::State::begun;
+  if (is_free) job.stretches.clear();
+  if (job.state == Job::State::parked) {
+    job.state = Job::State::queued;
+    job.unlink();
+    qp.queued_.push_back(job);
+    qp.flush_soon();
+  }
   if (!is_free && !qp.abandon_timer_.is_set()) qp.loop_.set(qp.abandon_timer_, abandon_timeout);
   return is_free;
 }
@@ -233,7 +348,9 @@ void BulkQp::check_abandoned() {
 }
 
 bool BulkQp::give_back(bool is_closed_at_peer, ChunkStatus status) {
+  for (Job& job : parked_) job.state = Job::State::queued;
   in_flight_.splice(in_flight_.end(), queued_);
+  in_flight_.splice(in_flight_.end(), parked_);
   const auto precedes_failure = [&](std::uint32_t request) {
     return !failed_request_ || static_cast<std::int32_t>(request - failed_request_->sequence) < 0;
   };
@@ -257,7 +374,7 @@ bool BulkQp::give_back(bool is_closed_at_peer, ChunkStatus status) {
              may_be_applied ? LaneAtomic::Outcome::in_doubt : LaneAtomic::Outcome::declined);
   }
   for (Job& job : in_flight_) {
-    job.registrations.clear();
+    job.stretches.clear();
     WEFT_ASSERT(job.has_begun());
     const bool is_new = std::exchange(job.state, Job::State::released) == Job::State::begun;
     if (is_new && job.chunk != nullptr && job.chunk->is_abandoned) client_->sink->on_released(*job.chunk);

@@ -53,12 +53,14 @@ Card::Card(ibv_device* device) : forks_(forks_so_far), context_(ibv_open_device(
 
   register_proof_page();
   has_data_direct_ = !data_direct_path(context()).empty();
-  flush_page_ = Mapping::anonymous(2 * cache_line);
+  flush_page_ = Mapping::anonymous(flush_bytes + cache_line);
   const std::uint64_t address = flush_source_.address_of(flush_page_.data());
+  const unsigned rights =
+      IBV_ACCESS_REMOTE_READ | (has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_LOCAL_WRITE : 0);
   flush_source_.region =
-      own(ibv_reg_mr_iova2(domain(), flush_page_.data(), cache_line, address, IBV_ACCESS_REMOTE_READ | forced_access_),
-          context(), "register memory");
-  flush_landing_ = register_memory(flush_page_.data() + cache_line, cache_line, IBV_ACCESS_LOCAL_WRITE);
+      own(ibv_reg_mr_iova2(domain(), flush_page_.data(), flush_bytes, address, rights | forced_access_), context(),
+          "register memory");
+  flush_landing_ = register_memory(flush_page_.data() + flush_bytes, cache_line, IBV_ACCESS_LOCAL_WRITE);
   windows_.emplace(domain(), limits_);
 }
 

@@ -36,12 +36,14 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   [[nodiscard]] ibv_pd* domain() const noexcept { return domain_.get(); }
   [[nodiscard]] const ibv_device_attr& limits() const noexcept { return limits_; }
   [[nodiscard]] bool has_atomics() const noexcept { return limits_.atomic_cap != IBV_ATOMIC_NONE; }
-  /// For the one-byte reads that flush writes: the byte that any peer may read, and the one where this side's land.
-  [[nodiscard]] ibv_sge flush_source() const noexcept {
-    return {flush_source_.address_of(flush_page_.data()), 1, flush_source_.region->rkey};
+  /// For the reads and atomics that flush writes: a word that any peer may use, and the one where this side's land.
+  /// A card applies the atomics on one word in turn, so queue pairs get different ones.
+  [[nodiscard]] ibv_sge flush_source(std::uint32_t queue_pair) const noexcept {
+    return {flush_source_.address_of(flush_page_.data() + queue_pair * cache_line % flush_bytes), 1,
+            flush_source_.region->rkey};
   }
   [[nodiscard]] ibv_sge flush_landing() const noexcept {
-    return flush_landing_.piece(flush_page_.data() + cache_line, 1);
+    return flush_landing_.piece(flush_page_.data() + flush_bytes, 1);
   }
   /// A page at address 0 whose bytes mean nothing. The packets that prove a path begin and end there, on both sides.
   [[nodiscard]] const Registration& proof_page() const noexcept { return proof_page_; }
@@ -51,7 +53,7 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   /// the card refuses.
   [[nodiscard]] Registration register_memory(std::byte* data, std::size_t size, unsigned access,
                                              const GpuAllocation* gpu = nullptr);
-  /// Held while a region or a key is registered, so that two workers do not both do it.
+  /// Held while a region or a key gets its attachment, so that two workers do not both register it.
   std::mutex registering;
 
   /// Takes and acknowledges the asynchronous events, and signals every listener's eventfd if one matters to them.
@@ -66,6 +68,7 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   [[nodiscard]] bool is_dead() const noexcept { return is_dead_; }
 
  private:
+  static constexpr std::size_t flush_bytes = 62 * cache_line;
   enum class GpuWay : std::uint8_t { undecided, own_function, data_direct };
 
   void register_proof_page();

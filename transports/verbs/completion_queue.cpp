@@ -42,6 +42,7 @@ CompletionQueue::~CompletionQueue() { draining_.clear(); }
 
 std::uint32_t CompletionQueue::add(QueuePair& pair, unsigned completions) {
   pairs_[pair.address().number] = &pair;
+  if (pair.address().gate != 0) pairs_[pair.address().gate] = &pair;
   room_ -= completions;
   activate();
   return ++serial_ & 0x3fff'ffffU;
@@ -49,6 +50,7 @@ std::uint32_t CompletionQueue::add(QueuePair& pair, unsigned completions) {
 
 void CompletionQueue::remove(QueuePair& pair, unsigned completions) noexcept {
   pairs_.erase(pair.address().number);
+  if (pair.address().gate != 0) pairs_.erase(pair.address().gate);
   room_ += completions;
 }
 
@@ -88,8 +90,8 @@ void CompletionQueue::on(const ibv_wc& completion) {
   const auto found = pairs_.find(completion.qp_num);
   QueuePair* pair = found != pairs_.end() ? found->second : nullptr;
   const auto kind = static_cast<RequestKind>(completion.wr_id & kind_bits);
-  if (kind == RequestKind::send) {
-    if (pair != nullptr) pair->on_send(completion);
+  if (kind == RequestKind::send || kind == RequestKind::gate_receive) {
+    if (pair != nullptr) kind == RequestKind::send ? pair->on_send(completion) : pair->on_gate_receive(completion);
     return;
   }
   auto& buffer = *reinterpret_cast<Buffer*>(completion.wr_id & ~kind_bits);

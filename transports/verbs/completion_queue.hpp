@@ -13,7 +13,7 @@ namespace weft::detail::verbs {
 class QueuePair;
 
 /// The low bits of a request's id say what it is, since a failed completion does not.
-enum class RequestKind : std::uint8_t { send, shared_receive, own_receive };
+enum class RequestKind : std::uint8_t { send, shared_receive, own_receive, gate_receive };
 
 class CompletionQueue final : Poller {
  public:

@@ -6,76 +6,95 @@
 // its own, at an address that only those peers are told.
 #pragma once
 
-#include <weft/metrics.hpp>
-
 #include "engine/memory/region_state.hpp"
 #include "transports/verbs/card.hpp"
+#include "transports/verbs/slow_task.hpp"
 
 namespace weft::detail::verbs {
 
-class RegisteredRegion final : public Counted, MemoryAttachment {
+/// Some memory on one card, in as many registrations as that takes. Its task makes them. The memory may be freed
+/// meanwhile, so it refers to nothing of its owner's.
+class RegisteredRange final : public SlowTask, public MemoryAttachment {
  public:
-  /// Finds the registration of `region` on `card`, or makes it.
-  static RegisteredRegion& of(const RegionState& region, Card& card, RdmaMetrics& metrics);
+  /// Lets go of GPU memory that is registered only in case it is used again. False if there was none.
+  using MakeRoom = std::function<bool()>;
 
-  /// Why the card cannot reach it, or empty.
-  [[nodiscard]] const Error& failure() const noexcept { return failure_; }
-  /// The registration that holds `data`. Cuts `size` down to what lies in it.
+  RegisteredRange(Card& card, std::span<std::byte> memory, unsigned access, const GpuAllocation* gpu,
+                  MakeRoom make_room);
+
+  [[nodiscard]] const Card& card() const noexcept { return *card_; }
+  [[nodiscard]] std::span<std::byte> memory() const noexcept { return memory_; }
+  [[nodiscard]] const GpuAllocation* gpu() const noexcept { return gpu_ ? &*gpu_ : nullptr; }
+  [[nodiscard]] bool takes_windows() const noexcept { return (access_ & IBV_ACCESS_MW_BIND) != 0; }
+  [[nodiscard]] std::uint64_t part_count() const noexcept { return round_up(memory_.size(), part_size_) / part_size_; }
+  /// Whether it would keep a worker from its other peers for more than about 100 us.
+  [[nodiscard]] bool is_slow() const noexcept { return gpu_ || memory_.size() >= 4 * mib; }
+
+  /// Once its task has succeeded: the registration that holds `data`. Cuts `size` down to what lies in it.
   const Registration& find(const std::byte* data, std::uint64_t& size) const noexcept {
-    const auto offset = static_cast<std::uint64_t>(data - data_);
+    const auto offset = static_cast<std::uint64_t>(data - memory_.data());
     if (parts_.size() == 1) return parts_.front();
     size = std::min(size, part_size_ - offset % part_size_);
     return parts_[offset / part_size_];
   }
+  /// Ends the registrations now, although the thread that has made them may still hold this. Nobody has been told of
+  /// those that are not done.
+  void close() noexcept {
+    if (is_done()) parts_.clear();
+  }
 
  private:
-  RegisteredRegion(const RegionState& region, Card& card, RdmaMetrics& metrics);
+  void run() override;
+  [[nodiscard]] PoolVector<Registration> register_parts() const;
+  [[nodiscard]] Error explain_on_gpu(const Error& failure) const;
+  /// As a region's attachment, it holds a reference to itself.
   void end() noexcept override {
     if (!card_->is_inherited()) release();
   }
 
   std::shared_ptr<Card> card_;
-  const std::byte* data_;
+  std::span<std::byte> memory_;
+  unsigned access_;
+  std::optional<GpuAllocation> gpu_;
+  MakeRoom make_room_;
   std::uint64_t part_size_;
   PoolVector<Registration> parts_;
-  Error failure_;
 };
 
 /// The ways into the memory behind one key, on one card. It ends with the key, so it is used under a pin.
 class KeyExport final : MemoryAttachment, public Pooled {
  public:
   /// Finds the export of the pinned key on that card, or makes it.
-  static KeyExport& of(const KeyTable::Pin& pin, Card& card, bool has_atomics, RdmaMetrics& metrics);
+  static KeyExport& of(const KeyTable::Pin& pin, Card& card, bool has_atomics);
 
-  /// How many windows open it to one path. 0 if it can have none.
-  [[nodiscard]] std::size_t window_count() const noexcept { return parts_.size(); }
-  /// Appends those to `windows`, or none of them.
-  Gate::Outcome open_windows(Gate& gate, const QpId& qp, PoolVector<std::unique_ptr<Window>>& windows);
-  /// Makes its own registration, unless it has one. The `qp` of each range is left for the caller to fill in.
-  Result<std::span<const RkeyRange>> registered(RdmaMetrics& metrics);
+  /// Opens it to one path by windows on `whole`, which is done and holds the key's memory. Appends all of those to
+  /// `windows`, or none.
+  Gate::Outcome open_windows(RegisteredRange& whole, Gate& gate, const QpId& qp,
+                             PoolVector<std::unique_ptr<Window>>& windows);
+  /// Its own registration. The first call has `start(access)` begin that.
+  template <class Start>
+  RegisteredRange& registered(Start start) {
+    std::call_once(registering_, [&] {
+      own_ = start(rights_ | (allows(memory_.access, Access::write) ? IBV_ACCESS_LOCAL_WRITE : 0));
+    });
+    return *own_;
+  }
 
  private:
-  KeyExport(const Exposure& memory, Card& card, bool has_atomics, RdmaMetrics& metrics);
-  ~KeyExport() { card_->windows().close(windows_); }
+  KeyExport(const Exposure& memory, Card& card, bool has_atomics);
+  ~KeyExport();
   void end() noexcept override {
     if (!card_->is_inherited()) delete this;
   }
-  void register_for_peers(RdmaMetrics& metrics);
 
   const Exposure& memory_;
   std::shared_ptr<Card> card_;
   unsigned rights_;
-  Ref<RegisteredRegion> region_;
-  PoolVector<ibv_mw_bind_info> parts_;
+  std::mutex mutex_;
+  PoolVector<Ref<RegisteredRange>> under_windows_;  // Guarded by the mutex.
   KeyWindows windows_;
   std::once_flag registering_;
-  PoolVector<Registration> registrations_;
-  PoolVector<RkeyRange> ranges_;
-  Error failure_;
+  Ref<RegisteredRange> own_;
 };
-
-/// The card's own writes may overtake each other. Nothing here counts on their order, and some hosts are much slower
-/// when it is kept.
-inline constexpr unsigned relaxed_ordering = IBV_ACCESS_RELAXED_ORDERING;
 
 }  // namespace weft::detail::verbs

@@ -1,6 +1,8 @@
 // A queue pair's requests, completions and end.
 #include "transports/verbs/queue_pair.hpp"
 
+#include <arpa/inet.h>
+
 #include <bit>
 
 #include "engine/memory/race_hints.hpp"
@@ -18,6 +20,8 @@ using namespace std::chrono_literals;
 
 constexpr unsigned send_depth = 256;
 constexpr unsigned most_unsignalled = 16;
+/// A gate's receives have no buffers.
+constexpr unsigned gate_receives = 32;
 /// A shared queue starts a peer with few receives and adds more. A pair's own queue has them all from the start.
 constexpr unsigned first_shared_credits = 16, own_credits = 32;
 /// Sends that only return credits need none themselves. Two can be on their way, and one more for each doubling.
@@ -49,7 +53,8 @@ QueuePair::QueuePair(const Setup& setup)
   const auto longest = static_cast<unsigned>(std::min(limits.max_qp_wr, limits.max_cqe / 3));
   if (longest < 2 * credit_sends) throw_device_error(card.context(), "hold enough requests", ENOSPC);
   depth_ = std::min(send_depth, longest);
-  const unsigned receives = takes_packets ? std::min(own_credits + credit_sends, longest) : 0;
+  const unsigned receives =
+      takes_packets ? std::min(own_credits + credit_sends, longest) : std::min(gate_receives, longest);
   queue_ = &setup.resources.queue_on(setup.card, depth_ + receives);
   max_pieces_ = std::clamp<int>(std::min(limits.max_sge, limits.max_sge_rd), 1, CompletionQueue::max_pieces);
 
@@ -58,16 +63,16 @@ QueuePair::QueuePair(const Setup& setup)
   attributes.send_cq = attributes.recv_cq = queue_->get();
   attributes.srq = takes_packets ? queue_->shared_receives(first_shared_receives) : nullptr;
   const unsigned own_receives = attributes.srq == nullptr ? receives : 0;
-  attributes.cap = {depth_, attributes.srq == nullptr ? std::max(own_receives, 1U) : 0, max_pieces_, 1, 0};
+  attributes.cap = {depth_, takes_packets ? own_receives : 1, max_pieces_, 1, 0};
   pair_ = create_qp(card.domain(), attributes, wr_operations(limits));
   // It would read past the end of some other drivers' queue pairs.
   if (wr_operations(limits) != 0) wr_pair_ = ibv_qp_to_qp_ex(pair_.get());
   max_inline_ = attributes.cap.max_inline_data;
-  if (!takes_packets) gate_.emplace(card.windows(), &async_state_);
+  if (!takes_packets) gate_.emplace(card.windows(), &async_state_, queue_->get(), receives);
 
   const unsigned credits = attributes.srq != nullptr ? first_shared_credits
                            : takes_packets           ? receives - credit_sends
-                                                     : 0;
+                                                     : receives;
   if (attributes.srq != nullptr) {
     queue_->reserve_receives(first_shared_receives);
     shared_receives_ = first_shared_receives;
@@ -80,12 +85,13 @@ QueuePair::QueuePair(const Setup& setup)
       .mtu = setup.mtu_limit,
       .proof_key = card.proof_page().region->rkey,
       .ece = ece_of(pair_.get()),
-      .flush_address = card.flush_source().addr,
-      .flush_key = card.flush_source().lkey,
+      .flush_address = card.flush_source(pair_->qp_num).addr,
+      .flush_key = card.flush_source(pair_->qp_num).lkey,
       .credits = static_cast<std::uint16_t>(credits),
       .max_reads = static_cast<std::uint8_t>(std::min({limits.max_qp_rd_atom, limits.max_qp_init_rd_atom, 128})),
       .needs_global_route = static_cast<std::uint8_t>(path_.needs_global_route),
-      .gate = gate_ ? gate_->get()->qp_num : 0};
+      .gate = gate_ ? gate_->get()->qp_num : 0,
+      .has_atomics = card.has_atomics() ? 1U : 0U};
   booked_ = depth_ + own_receives;
   serial_ = queue_->add(*this, booked_);
 }
@@ -108,13 +114,17 @@ void QueuePair::connect(const QpAddress& theirs) {
   if (gate_) {
     const unsigned atomics = queue_->card().has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0;
     connect_qp(gate_->get(), path_, address_, peer_, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics);
-    peer_.number = static_cast<std::uint32_t>(peer_.gate);
+    peer_.number = peer_.gate;
   }
   const unsigned for_proofs = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
   address_.ece = connect_qp(pair_.get(), path_, address_, peer_, gate_ ? 0 : for_proofs);
   if (state_ == State::created) state_ = State::connected;
   // The other side sends nothing before it has heard that this side is connected.
   for (unsigned count = booked_ - depth_; count != 0; --count) {
+    if (gate_) {
+      await_mark();
+      continue;
+    }
     own_receives_.push_back(queue_->buffers().take(queue_->card()));
     post_buffer(pair_.get(), ibv_post_recv, queue_->card(), own_receives_.back(), RequestKind::own_receive);
   }
@@ -237,6 +247,21 @@ void QueuePair::post_again(Buffer& buffer) {
   const Result<void> posted =
       attempt([&] { post_buffer(pair_.get(), ibv_post_recv, queue_->card(), buffer, RequestKind::own_receive); });
   if (!posted) fail({posted.message()});
+}
+
+void QueuePair::await_mark() {
+  ibv_recv_wr request{(serial_ << 2U) | static_cast<unsigned>(RequestKind::gate_receive), nullptr, nullptr, 0};
+  ibv_recv_wr* refused = nullptr;
+  if (const int error = ibv_post_recv(gate_->get(), &request, &refused))
+    fail({concat("the card refused a receive: ", system_message(error))});
+}
+
+void QueuePair::on_gate_receive(const ibv_wc& completion) {
+  // Once it has failed, the peer may post its chunks again, and so none of them may count any more.
+  if (completion.wr_id >> 2U != serial_ || completion.status != IBV_WC_SUCCESS || has_failed()) return;
+  hint_acquire(&through_a_card);
+  await_mark();
+  if (completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) on_mark(ntohl(completion.imm_data));
 }
 
 void QueuePair::fail(Fault fault) {

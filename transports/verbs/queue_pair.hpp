@@ -23,6 +23,10 @@ class QpClient {
  public:
   virtual void on_violation(ProtocolViolation violation) = 0;
   virtual void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) = 0;
+  /// The chunk's path was lost after its mark had been posted, so the peer may have raised the put's signal.
+  virtual void on_marked_chunk_lost(Chunk& chunk) = 0;
+  /// Queues a control message. One that is not urgent leaves with the next.
+  virtual void tell_peer(ControlType type, const MarkCount& marks, bool is_urgent) = 0;
   /// Without an outcome the atomic was not applied, and may be posted on another queue pair.
   virtual void on_atomic(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) = 0;
   /// The peer's card has refused an rkey of `target`.
@@ -106,6 +110,9 @@ class QueuePair : Immovable {
 
   virtual void on_completed() = 0;
   virtual void on_credits(std::uint32_t /*immediate*/, bool /*was_packet*/) {}
+  /// A write with immediate has arrived at the gate, and its receive has been posted again.
+  virtual void on_mark(std::uint32_t /*immediate*/) {}
+  [[nodiscard]] const PathRecord& path() const noexcept { return path_; }
   /// Posts receives for that many more credits, if they can be spared.
   bool add_receives(unsigned count);
 
@@ -146,6 +153,8 @@ class QueuePair : Immovable {
   void on_send(const ibv_wc& completion);
   void deliver(const ibv_wc& completion, const Buffer& buffer);
   void post_again(Buffer& buffer);
+  void await_mark();
+  void on_gate_receive(const ibv_wc& completion);
 
   const QpId id_;
   Callback on_change_;

@@ -33,6 +33,13 @@ class RemoteMemory final : public Counted, public RkeyReply {
     return found != rkey_ranges.end() && found->qp == qp ? &*found : nullptr;
   }
 
+  /// Null for host memory, and if that rail cannot reach the GPU.
+  [[nodiscard]] const RkeyRange* gpu_word(std::uint16_t rail) const noexcept {
+    const QpId qp{.rail = rail, .index = RkeyRange::gpu_word};
+    const auto found = std::ranges::lower_bound(rkey_ranges, qp, {}, &RkeyRange::qp);
+    return found != rkey_ranges.end() && found->qp == qp ? &*found : nullptr;
+  }
+
   PoolVector<RkeyRange> rkey_ranges;  ///< By queue pair, and then by offset.
   Error why_unreachable;              ///< Why some rails have no range.
 

@@ -26,6 +26,8 @@ Capabilities describe() {
           .max_eager = 12 * kib,
           .packed_frame = 16 * kib,
           .has_direct_send = true,
+          .has_tallies = true,
+          .counts_chunks = true,
           .least_bare_window = worth_registering,
           .max_segments = 1024,
           .long_list_segments = 64,

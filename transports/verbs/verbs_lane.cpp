@@ -29,7 +29,8 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
 
   void post(Chunk& chunk) override { dispatch(chunk, rkeys_.find(chunk.key)); }
   [[nodiscard]] bool moves_chunks_alone() const noexcept override {
-    return waiting_.empty() && manager_.is_steady() && std::ranges::any_of(capabilities_.paths, &Path::is_up);
+    return waiting_.empty() && recalled_.empty() && manager_.is_steady() &&
+           std::ranges::any_of(capabilities_.paths, &Path::is_up);
   }
   void cork(bool is_corked) override { is_corked_ = is_corked; }
 
@@ -90,7 +91,8 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
 
  private:
   enum class State : std::uint8_t { open, closing, closed };
-  /// A chunk's `lane_state`: it waits for its rkey, is on a queue pair, or is about to complete without one.
+  /// A chunk's `lane_state`: it waits for its rkey or its recall, is on a queue pair, or is about to complete without
+  /// one.
   enum ChunkState : std::uint8_t { waiting, on_qp, returning };
   /// A rail, and a queue pair's index on it.
   struct PathSlot {
@@ -120,10 +122,14 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
       case ControlType::rkey_ack:
         return take_front(body, count) && publisher_.on_acknowledged(count);
       case ControlType::flush_gpu:
-        if (!take_front(body, handle)) return false;
-        // A failure ends the connection, because no signal may follow data that kernels might not see.
-        if (const Error failure = publisher_.flush_gpu(handle)) fail(failure);
-        return true;
+        return on_flush_gpu(body);
+      case ControlType::marks_taken:
+      case ControlType::marks_done:
+        return on_mark_count(type, body);
+      case ControlType::recall:
+        return on_recall(body);
+      case ControlType::recalled:
+        return on_recalled(body);
       default:
         return manager_.on(type, body);
     }
@@ -138,6 +144,56 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
       chunk->key == reply->handle ? dispatch(*chunk, reply.get()) : waiting_.push_back(*chunk);
     if (reply->refusal != Refusal::none) atomics_.on_refused(reply->handle);
     atomics_.pump_soon();
+    return true;
+  }
+
+  bool on_flush_gpu(Bytes body) {
+    std::uint8_t device = 0;
+    if (!take_front(body, device)) return false;
+    // A failure ends the connection, because no signal may follow data that kernels might not see.
+    if (const Error failure = publisher_.flush_gpu(device)) fail(failure);
+    return true;
+  }
+
+  // Marks.
+
+  void tell_peer(ControlType type, const MarkCount& marks, bool is_urgent) override {
+    put_bytes(control_.append(type, sizeof marks), bytes_of(marks));
+    if (is_urgent) control_.flush_soon();
+  }
+
+  bool on_mark_count(ControlType type, Bytes body) {
+    MarkCount marks;
+    if (!take_front(body, marks) || marks.qp.index == 0) return false;
+    const std::span<const ConnectionManager::Rail> rails = manager_.rails();
+    if (marks.qp.rail >= rails.size() || marks.qp.index >= rails[marks.qp.rail].slots.size()) return true;
+    QueuePair* qp = rails[marks.qp.rail].slots[marks.qp.index].qp.get();
+    if (qp != nullptr && qp->id() == marks.qp) static_cast<BulkQp*>(qp)->on(type, marks.count);
+    return true;
+  }
+
+  /// Once the signal is raised, the program may be using those bytes, so the chunk must not be written again.
+  void on_marked_chunk_lost(Chunk& chunk) override {
+    chunk.lane_state = waiting;
+    recalled_.push_back(chunk);
+    control_.send(ControlType::recall, bytes_of(chunk.tally));
+  }
+
+  bool on_recall(Bytes body) {
+    std::uint32_t tally = 0;
+    if (!take_front(body, tally)) return false;
+    control_.send(Recalled{tally, sink->admits_repeat(tally) ? 0U : 1U});
+    return true;
+  }
+
+  bool on_recalled(Bytes body) {
+    Recalled answer;
+    if (!take_front(body, answer)) return false;
+    recalled_.remove_and_dispose_if([&](const Chunk& chunk) { return chunk.tally == answer.tally; },
+                                    [&](Chunk* chunk) {
+                                      complete_later(
+                                          *chunk, answer.is_raised != 0 ? ChunkStatus::done : ChunkStatus::path_lost);
+                                    });
     return true;
   }
 
@@ -208,13 +264,9 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   void on_violation(ProtocolViolation violation) override { fail(error_for(violation)); }
 
   void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) override {
-    if (status == ChunkStatus::done && chunk.method == with_gpu) {
-      const bool is_write = chunk.direction == Direction::write;
-      if (is_write && target.needs_gpu_flush != 0) control_.send(ControlType::flush_gpu, bytes_of(chunk.key));
-      if (!is_write && chunk.location.is_gpu() && Gpus::get()->needs_rdma_flush(chunk.location.device))
-        chunk.failure = Gpus::get()->flush_rdma_writes(chunk.location.device);
-    }
-    sink->on_chunk(chunk, chunk.failure ? ChunkStatus::failed : status);
+    if (status == ChunkStatus::done && chunk.direction == Direction::write && target.needs_gpu_flush != 0)
+      control_.send(ControlType::flush_gpu, bytes_of(static_cast<std::uint8_t>(target.gpu - 1)));
+    sink->on_chunk(chunk, status);
   }
 
   void on_atomic(LaneAtomic& atomic, std::optional<LaneAtomic::Outcome> outcome, std::uint64_t before) override {
@@ -239,6 +291,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   }
 
   void drop_waiting_chunks() {
+    waiting_.splice(waiting_.end(), recalled_);
     while (Chunk* chunk = pop_front(waiting_)) complete_later(*chunk, ChunkStatus::dropped);
     return_chunks();
   }
@@ -272,6 +325,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
 
   std::vector<PathSlot> slots_;
   List<Chunk> waiting_;
+  List<Chunk> recalled_;
   PoolVector<Returning> returning_;
   bool is_corked_ = false;
 

@@ -24,7 +24,17 @@ enum class ControlType : std::uint32_t {
   rkey_request,  ///< A `Handle`.
   rkey_reply,    ///< An `RkeyReply`, its ranges, and the reason why some are missing.
   rkey_ack,      ///< How many replies the sender has received, in 8 bytes.
-  flush_gpu,     ///< A `Handle`: what was written through it has to be made visible to kernels.
+  flush_gpu,     ///< A GPU's number, in 1 byte: what was written to it has to be made visible to kernels.
+  // About marks: see bulk_qp.hpp.
+  marks_taken,  ///< A `MarkCount`: the sender has posted a receive again for each of so many.
+  marks_done,  ///< A `MarkCount`: the chunks of so many have completed, so those that are still to be polled are stale.
+  recall,      ///< A tally, in 4 bytes: a chunk with its mark was lost with its path.
+  recalled,    ///< A `Recalled`.
+};
+
+struct RemoteAddress {
+  std::uint64_t address = 0;
+  std::uint32_t key = 0;
 };
 
 /// Enhanced connection establishment: features, such as selective repeat, that two cards of one vendor agree on. The
@@ -43,13 +53,14 @@ struct QpAddress {
   std::uint32_t mtu = largest_mtu;  ///< A limit besides those of the ports.
   std::uint32_t proof_key = 0;      ///< For a page at address 0, which the other end may write and read.
   EceOptions ece{};
-  /// A word that the other end may read, which pushes its earlier writes out of the card and into memory.
+  /// A word that the other end may read or add 0 to, which pushes its earlier writes out of the card and into memory.
   std::uint64_t flush_address = 0;
   std::uint32_t flush_key = 0;
-  std::uint16_t credits = 0;
+  std::uint16_t credits = 0;  ///< For packets, or on a path for marks.
   std::uint8_t max_reads = 0;
   std::uint8_t needs_global_route = 0;
-  std::uint64_t gate = 0;  ///< For a path: the number of the queue pair at which the other end's requests arrive.
+  std::uint32_t gate = 0;  ///< For a path: the number of the queue pair at which the other end's requests arrive.
+  std::uint32_t has_atomics = 0;  ///< Whether the flush word takes them.
 };
 static_assert(sizeof(QpAddress) == 56);
 
@@ -100,8 +111,23 @@ struct Closed {
   std::uint64_t is_rail_fault = 0;
 };
 
+struct MarkCount {
+  QpId qp;
+  std::uint32_t count = 0;  ///< Since the queue pair was made.
+};
+
+struct Recalled {
+  static constexpr ControlType type = ControlType::recalled;
+  std::uint32_t tally = 0;
+  /// If so, all of the put has landed. If not, no count will ever raise its signal.
+  std::uint32_t is_raised = 0;
+};
+
 /// The rkey for one stretch of the memory behind a key.
 struct RkeyRange {
+  /// As the index of `qp`: this is no memory of the key's, but the word that flushes the rail's writes to its GPU.
+  static constexpr std::uint16_t gpu_word = 0xffff;
+
   std::uint64_t end = 0;   ///< The range covers the offsets from the previous range's end to this.
   std::uint64_t base = 0;  ///< What to add to an offset to get the card's address.
   std::uint32_t key = 0;
@@ -119,7 +145,7 @@ struct RkeyReply {
   std::uint32_t ranges = 0;
   Refusal refusal = Refusal::none;
   Access access = Access::none;
-  std::uint8_t is_gpu = 0;
+  std::uint8_t gpu = 0;  ///< Its number plus 1, or 0 for host memory.
   std::uint8_t needs_gpu_flush = 0;
   std::uint8_t atomic_rail = no_rail;
   std::array<std::uint8_t, 3> unused{};

@@ -6,6 +6,7 @@
 
 #include "transports/api/environment.hpp"
 #include "transports/verbs/completion_queue.hpp"
+#include "transports/verbs/registrar.hpp"
 
 namespace weft::detail::verbs {
 
@@ -13,11 +14,33 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
  public:
   class Listener : public Link<Listener> {
    public:
-    /// A card has had an event, or an address has been resolved. It may concern another listener.
+    /// A card has had an event, an address has been resolved, or memory has been registered. It may concern another
+    /// listener.
     virtual void on_wakeup() = 0;
 
    protected:
     ~Listener() = default;
+  };
+
+  /// Calls back from the loop, once for each `await`, when a task of the registrar's may be done.
+  class TaskWait final : Listener {
+   public:
+    TaskWait(WorkerResources& resources, Callback on_progress) noexcept
+        : resources_(resources), on_progress_(on_progress) {}
+    void await() {
+      if (!is_linked()) resources_.add(*this);
+    }
+
+   private:
+    void on_wakeup() override { resources_.loop.defer(resume_); }
+    void resume() {
+      unlink();
+      on_progress_();
+    }
+
+    WorkerResources& resources_;
+    Callback on_progress_;
+    Deferred resume_{Callback::to<&TaskWait::resume>(this)};
   };
 
   WorkerResources(EventLoop& its_loop, std::shared_ptr<CardRegistry> its_cards)
@@ -60,6 +83,7 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   EventLoop& loop;
   const std::shared_ptr<CardRegistry> cards;
   BufferPool buffers;
+  Registrar registrar{loop, wakeup_};
 
  private:
   /// Each further queue on a card is twice as large, up to here.

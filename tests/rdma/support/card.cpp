@@ -99,6 +99,7 @@ void note_request(const ibv_send_wr& request, const CardLimits& limits, CardLog&
     ++log.inline_requests;
   }
   const ibv_wr_opcode kind = request.opcode;
+  ++log.by_opcode[kind];
   if (kind == IBV_WR_BIND_MW) log.ways_in.push_back({request.bind_mw.bind_info.addr, request.bind_mw.rkey});
   if (kind == IBV_WR_RDMA_WRITE || kind == IBV_WR_RDMA_WRITE_WITH_IMM) log.bytes_written += bytes;
   if (kind == IBV_WR_SEND || kind == IBV_WR_SEND_WITH_IMM) log.bytes_sent += bytes;

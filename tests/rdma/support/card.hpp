@@ -58,6 +58,7 @@ struct CardLog {
   std::uint64_t bytes_read = 0;
   std::uint64_t bytes_sent = 0;
   std::uint64_t shared_receive_queues = 0;
+  std::map<ibv_wr_opcode, std::size_t> by_opcode;
   std::vector<Registration> registrations;
   std::vector<Way> ways_in;   ///< One for each window, and each registration for peers.
   std::vector<Route> routes;  ///< One for each queue pair that was connected.

@@ -77,6 +77,12 @@ bool store(QueuePair& pair, const Place& place, std::span<const std::byte> bytes
   if (place.dma_buf ? !liberties.hides_gpu_writes : !liberties.delays_writes || !may_linger) return place.write(bytes);
   LateWrite write{pair.owner, pair.number, pair.owner->card, place, {bytes.begin(), bytes.end()}};
   if (place.dma_buf) {
+    // A strict write passes none on its way, so what pushes it out pushes those out too.
+    for (LateWrite& earlier : world.hidden_gpu_writes) {
+      if (!place.is_relaxed && earlier.card == write.card && earlier.place.gpu == place.gpu &&
+          earlier.place.is_data_direct == place.is_data_direct)
+        earlier.place.is_relaxed = false;
+    }
     world.hidden_gpu_writes.push_back(std::move(write));
     return true;
   }

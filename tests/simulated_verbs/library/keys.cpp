@@ -30,9 +30,17 @@ bool fault_in(std::uint64_t address, std::uint64_t size, unsigned access) {
                    is_written ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) == 0;
 }
 
+/// There is no nvidia-peermem, even where the simulated CUDA driver lets the processor touch GPU memory.
+bool is_on_gpu(std::uint64_t address) {
+  void* driver = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  void* ask = driver != nullptr ? ::dlsym(driver, "simulated_cuda_is_on_gpu") : nullptr;
+  return ask != nullptr && reinterpret_cast<bool (*)(std::uint64_t)>(ask)(address);
+}
+
 ibv_mr* register_memory(ibv_pd* domain, std::uint64_t address, std::size_t size, std::uint64_t iova, unsigned access,
                         int dma_buf = -1, bool is_data_direct = false) {
   COUNT_CALL("ibv_reg_mr");
+  if (dma_buf < 0 && is_on_gpu(address)) return refuse(EFAULT);
   Device& device = Device::of(domain->context);
   const Card card = device.card();
   std::this_thread::sleep_for(card.registration_time);

@@ -1,0 +1,205 @@
+// GPUDirect on simulated cards and GPUs. This thread's own reads play a running kernel, which sees a card's writes only
+// once they have been flushed.
+#include "gpu/support/cuda.hpp"
+#include "rdma/support/verbs_pair.hpp"
+
+#include <cstdlib>
+
+namespace weft::test {
+namespace {
+
+class GpuBytes {
+ public:
+  explicit GpuBytes(std::size_t size, std::uint64_t seed = 0) : size_(size) {
+    const OnGpu on_gpu;
+    WEFT_CUDA_CALL(cuMemAlloc, &address_, size);
+    seed != 0 ? fill(bytes(), seed) : clear(bytes());
+  }
+  GpuBytes(const GpuBytes&) = delete;
+  GpuBytes& operator=(const GpuBytes&) = delete;
+  ~GpuBytes() {
+    const OnGpu on_gpu;
+    WEFT_TRY_CUDA(cuMemFree, address_);
+  }
+  [[nodiscard]] std::span<std::byte> bytes() const { return {reinterpret_cast<std::byte*>(address_), size_}; }
+
+ private:
+  CUdeviceptr address_ = 0;
+  std::size_t size_;
+};
+
+class SimulatedGpuDirect : public SimulatedPair {
+ protected:
+  static constexpr std::size_t size = MiB;
+
+  void SetUp() override {
+    SimulatedPair::SetUp();
+    if (IsSkipped()) return;
+    // NOLINTNEXTLINE(concurrency-mt-unsafe)
+    if (std::getenv("SIMULATED_CUDA_RDMA") == nullptr || std::getenv("SIMULATED_CUDA_OPEN") == nullptr)
+      GTEST_SKIP() << "it needs the simulated CUDA driver, with SIMULATED_CUDA_RDMA=1 and SIMULATED_CUDA_OPEN=1";
+    ASSERT_EQ(why_no_gpu(), "");
+    simulated_verbs::change([](simulated_verbs::Fabric& fabric) {
+      fabric.liberties = {.hides_gpu_writes = true, .reads_pass_relaxed_writes = true};
+    });
+  }
+  static void change_cards(const std::function<void(simulated_verbs::Card&)>& edit) {
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) { std::ranges::for_each(fabric.cards, edit); });
+  }
+  /// One path, so that a first run has set up all that a second needs.
+  void connect_one_path(Settings settings = {}) { connect_rails(settings.set("paths", 1).set("max_rails", 1), 1); }
+  [[nodiscard]] std::uint64_t registrations() const {
+    return a->worker.metrics().rdma.registrations + b->worker.metrics().rdma.registrations;
+  }
+  void send_between(std::span<std::byte> from, std::span<std::byte> to, std::uint64_t seed) {
+    fill(from, seed);
+    Future<Message> received = b->worker.receive(Tag{1}, to);
+    Future<void> sent = a->peer.send(Tag{1}, from);
+    must(received);
+    EXPECT_TRUE(holds(to, seed));
+    must(sent);
+  }
+  void expect_no_fallback() const {
+    EXPECT_EQ(a->peer.metrics().fallbacks + b->peer.metrics().fallbacks, 0U) << a->peer.explain() << b->peer.explain();
+    EXPECT_EQ(used(a->peer.metrics(), "", "staged").bytes + used(b->peer.metrics(), "", "staged").bytes, 0U);
+  }
+};
+
+TEST_P(SimulatedGpuDirect, APutThatHasSucceededIsVisibleWithNoHelpFromTheTarget) {
+  connect_one_path();
+  const Region local = a->memory(Memory::heap, size);
+  for (const Access access : {Access::read_write, Access::write}) {
+    const GpuBytes memory{size};
+    const Region target = b->context.register_memory(memory.bytes(), access);
+    must(a->peer.put(local, a->import(target)));
+    settle();
+    fill(local.bytes(), static_cast<std::uint64_t>(access));
+    Future<void> put = a->peer.put(local, a->import(target));
+    ASSERT_TRUE(drive_until(a->worker, [&] { return put.ready(); }));
+    EXPECT_TRUE(succeeds(put));
+    EXPECT_TRUE(holds(memory.bytes(), static_cast<std::uint64_t>(access)));
+  }
+  expect_no_fallback();
+}
+
+TEST_P(SimulatedGpuDirect, ANoteTakesOneTripAndFindsItsDataVisible) {
+  const auto on = [](const char* card) {
+    return Settings{{"transports", "verbs,tcp"}, {"net_devices", card}, {"paths", "1"}};
+  };
+  connect_rails(on("sim0"), on("sim1"), 1);
+  const GpuBytes source{32 * KiB, 1}, memory{32 * KiB};
+  const Region local = a->context.register_memory(source.bytes());
+  const Region target = b->context.register_memory(memory.bytes(), Access::write);
+  must(a->peer.put(local, a->import(target)));
+  settle();
+
+  // With no way back, the sender's own flush is not served.
+  fill(source.bytes(), 2);
+  simulated_verbs::change([](simulated_verbs::Fabric& fabric) { fabric.routes[1][0].is_open = false; });
+  Future<Note> note = b->worker.next_note();
+  Future<void> put = a->peer.put(local, a->import(target), Signal::note(7));
+  a->worker.progress();
+  const std::uint64_t reads = simulated_verbs::usage().requests[IBV_WR_RDMA_READ];
+  ASSERT_TRUE(drive_until(b->worker, [&] { return note.ready(); }));
+  EXPECT_TRUE(holds(memory.bytes(), 2));
+  EXPECT_EQ(simulated_verbs::usage().requests[IBV_WR_RDMA_READ], reads + 1) << "the target's card reads its GPU";
+  simulated_verbs::change(
+      [](simulated_verbs::Fabric& fabric) { fabric.cards[0].is_up = fabric.cards[1].is_up = false; });
+  EXPECT_EQ(must(note).id(), 7U);
+  EXPECT_TRUE(succeeds(put));
+}
+
+TEST_P(SimulatedGpuDirect, AReadIntoGpuMemoryIsFlushedThroughItsCard) {
+  connect_one_path();
+  const Region target = b->filled(Memory::heap, size, 1);
+  const GpuBytes memory{size};
+  must(a->peer.read(memory.bytes(), a->import(target)));
+  fill(target.bytes(), 2);
+  const std::uint64_t reads = simulated_verbs::usage().requests[IBV_WR_RDMA_READ];
+  must(a->peer.read(memory.bytes(), a->import(target)));
+  EXPECT_TRUE(holds(memory.bytes(), 2));
+  EXPECT_EQ(simulated_verbs::usage().requests[IBV_WR_RDMA_READ], reads + 2);
+  expect_no_fallback();
+}
+
+TEST_P(SimulatedGpuDirect, TheDriverIsToldToFinishSynchronousCopies) {
+  connect_one_path();
+  const GpuBytes source{size}, destination{size};
+  send_between(source.bytes(), destination.bytes(), 1);
+  for (const GpuBytes* memory : {&source, &destination}) {
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+    unsigned is_set = 0;
+    void* place = &is_set;
+    WEFT_CUDA_CALL(cuPointerGetAttributes, 1, &attribute, &place, address_of(memory->bytes().data()));
+    EXPECT_EQ(is_set, 1U);
+  }
+}
+
+TEST_P(SimulatedGpuDirect, RepeatedMessagesRegisterNothingAndAreVisibleOnReceipt) {
+  change_cards([](auto& card) { card.binds_windows_on_gpus = true; });
+  for (const std::string protocol : {"direct", "read"}) {
+    SCOPED_TRACE(protocol);
+    connect_one_path({{"rendezvous_protocol", protocol}});
+    const GpuBytes source{size}, destination{size};
+    send_between(source.bytes(), destination.bytes(), 1);
+    const std::uint64_t before = registrations();
+    send_between(source.bytes(), destination.bytes(), 2);
+    send_between(source.bytes().subspan(3, 13 * KiB), destination.bytes().last(13 * KiB), 3);
+    EXPECT_EQ(registrations(), before);
+    expect_no_fallback();
+  }
+}
+
+TEST_P(SimulatedGpuDirect, WithoutWindowsOnGpusOnlyTheBufferThatThePeerReachesIsRegisteredAgain) {
+  for (const std::string protocol : {"direct", "read"}) {
+    SCOPED_TRACE(protocol);
+    connect_one_path({{"rendezvous_protocol", protocol}});
+    const GpuBytes source{size}, destination{size};
+    send_between(source.bytes(), destination.bytes(), 1);
+    const std::uint64_t before = registrations();
+    send_between(source.bytes(), destination.bytes(), 2);
+    EXPECT_EQ(registrations(), before + 1);
+    EXPECT_EQ(a->peer.metrics().paths_lost, 0U);
+    expect_no_fallback();
+  }
+}
+
+TEST_P(SimulatedGpuDirect, AFreedAllocationIsLetGoAndItsAddressIsNotTrusted) {
+  connect_one_path();
+  const Region target = b->memory(Memory::heap, size);
+  std::optional<GpuBytes> memory{std::in_place, size, 1};
+  const std::byte* const address = memory->bytes().data();
+  must(a->peer.put(memory->bytes(), a->import(target)));
+  const std::uint64_t with_one = simulated_verbs::usage().registrations;
+
+  memory.emplace(size, 2);
+  ASSERT_EQ(memory->bytes().data(), address);
+  must(a->peer.put(memory->bytes(), a->import(target)));
+  EXPECT_TRUE(holds(target.bytes(), 2));
+  memory.reset();
+  EXPECT_TRUE(eventually([&] { return simulated_verbs::usage().registrations == with_one - 1; }));
+}
+
+TEST_P(SimulatedGpuDirect, AFullBarIsNamedAndIdleAllocationsMakeRoomFirst) {
+  change_cards([](auto& card) { card.bar_bytes = 3 * size; });
+  connect_one_path();
+  const Region target = b->memory(Memory::heap, 4 * size);
+  const GpuBytes first{2 * size, 1}, second{2 * size, 2}, large{4 * size, 3};
+  for (const GpuBytes* memory : {&first, &second})
+    must(a->peer.put(memory->bytes(), a->import(target).slice(0, 2 * size)));
+  // A part of an allocation that is too large as a whole.
+  must(a->peer.put(large.bytes().first(size), a->import(target).slice(0, size)));
+  expect_no_fallback();
+
+  must(a->peer.put(large.bytes(), a->import(target)));
+  EXPECT_TRUE(holds(target.bytes(), 3));
+  EXPECT_TRUE(fell_back(a->peer, "the BAR1 of GPU 0 has no room for 4 MiB"));
+  const Region offered = a->context.register_memory(large.bytes());
+  must(b->peer.read(target, b->import(offered)));
+  EXPECT_TRUE(fell_back(b->peer, "nvidia-smi -q -d MEMORY"));
+}
+
+WEFT_ON_VERBS(SimulatedGpuDirect);
+
+}  // namespace
+}  // namespace weft::test
