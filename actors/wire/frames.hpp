@@ -51,9 +51,6 @@ constexpr const char* protocol_name(Protocol protocol) noexcept {
   return names[static_cast<std::size_t>(protocol)];
 }
 
-/// The most bytes of an operation that is urgent by its size.
-inline constexpr std::size_t small_operation = 16 * kib;
-
 /// A whole message. Its header and payload follow.
 struct Eager {
   FrameKind kind = FrameKind::eager;

@@ -69,6 +69,10 @@ struct Extent {
   std::uint64_t size;
 };
 
+/// The most bytes of an operation that is urgent by its size. A lane does not count so small a chunk as bulk data, or a
+/// stream of such operations would hurry itself.
+inline constexpr std::size_t small_operation = 16 * kib;
+
 enum class ChunkStatus : std::uint8_t {
   done,
   refused,    ///< The target said no; `Chunk::refusal` says why.

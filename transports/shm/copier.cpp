@@ -189,6 +189,7 @@ Copier::Outcome Copier::serve(const CopyRequest& request, Bytes pieces, const Pe
     }
   }
   copier.finish();
+  has_served_bulk_ = total > small_operation;
   if (is_streaming) finish_streaming();
   if (!is_whole) return {ChunkStatus::dropped};
   if (request.file != 0) return outcome;

@@ -70,6 +70,8 @@ class Copier : Immovable {
   std::optional<Outcome> copy(const Chunk& chunk);
   /// Does what the peer asks in `frame`, unless it has taken the request back.
   Outcome copy_for_peer(Bytes frame, bool may_pull);
+  /// Whether the last request that was served asked for bulk data.
+  [[nodiscard]] bool has_served_bulk() const noexcept { return has_served_bulk_; }
 
   static std::size_t request_size(const Chunk& chunk) noexcept {
     return sizeof(CopyRequest) + chunk.range.count * sizeof(CopyRequest::Piece);
@@ -85,6 +87,7 @@ class Copier : Immovable {
   const RingLink& link_;
   PeerMemory& memory_;
   ControlSocket& control_;
+  bool has_served_bulk_ = false;
   PoolVector<iovec> local_;
   PoolVector<iovec> remote_;
 };

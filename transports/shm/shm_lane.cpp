@@ -274,7 +274,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     prefetch_to_write(frame.bytes);
     const Copier::Outcome outcome = copier_.copy_for_peer(frame.bytes, pull_.here);
     claim_lines(frame.bytes);
-    loop().note_bulk(is_amid_bulk_ = frames_.has_more_in_ring());
+    if (copier_.has_served_bulk()) loop().note_bulk(is_amid_bulk_ = frames_.has_more_in_ring());
     reading_.check();
     if (outcome.violation != nullptr) return lose(error_for(outcome.violation));
     if (outcome.pull_error != 0) stop_pulling(pull_.here, concat("here: ", system_message(outcome.pull_error)));

@@ -43,7 +43,7 @@ bool PathSocket::step() {
     number == ECONNRESET || number == EPIPE ? fail(cause) : fail_for_silence(cause);
   }
   if (result == Receiver::Result::malformed) fail_for_violation(receiver_.violation());
-  const bool has_bulk = sender_.queued() != 0 || receiver_.is_in_payload();
+  const bool has_bulk = sender_.has_bulk() || receiver_.has_bulk();
   if (std::exchange(is_amid_bulk_, has_bulk) || has_bulk) loop().note_bulk(has_bulk);
   const bool has_let_go = was_holding_ && held() == 0;
   was_holding_ = held() != 0;

@@ -31,7 +31,7 @@ class Receiver : Immovable {
   Result receive(std::uint64_t budget);
   /// Whether the handler has left records for the next `receive`.
   [[nodiscard]] bool is_behind() const noexcept { return is_behind_; }
-  [[nodiscard]] bool is_in_payload() const noexcept { return is_in_payload_; }
+  [[nodiscard]] bool has_bulk() const noexcept { return is_in_payload_ && payload_head_.size > small_operation; }
   /// The `errno` value behind `Result::failed`.
   [[nodiscard]] int error() const noexcept { return error_; }
   /// The reason for `Result::malformed`.

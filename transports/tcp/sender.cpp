@@ -36,6 +36,7 @@ void Sender::add(Chunk& chunk) {
     at = put_bytes(at, bytes_of(Extent{segment.offset, segment.size}));
     if (is_write) record.pieces.push_back({segment.local, segment.size});
   });
+  record.is_bulk = chunk.range.bytes > small_operation;
   record.chunk = &chunk;
   chunk.lane_mark = 1;
   chunk.lane_state = 0;
@@ -44,6 +45,7 @@ void Sender::add(Chunk& chunk) {
 void Sender::add(const Handle& key, std::span<const iovec> payload, std::uint32_t bytes) {
   Outgoing& record = enqueue(sizeof(Record));
   put_bytes(record.head.data(), bytes_of(Record{.type = Record::Type::data, .size = bytes}));
+  record.is_bulk = bytes > small_operation;
   record.key = key;
   record.pieces.reserve(payload.size() + 2);
   record.pieces.insert(record.pieces.end(), payload.begin(), payload.end());

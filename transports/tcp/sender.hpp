@@ -14,6 +14,7 @@ struct Outgoing final : Link<Outgoing>, Pooled {
   PoolVector<iovec> pieces;  ///< The head, the payload and, in the answer to a read, `trailer`.
   std::size_t next = 0;      ///< The first piece that is not yet sent in full.
   bool is_begun = false;
+  bool is_bulk = false;
   Chunk* chunk = nullptr;  ///< For a write: the chunk that owns the payload.
   Handle key;              ///< For the answer to a read: the key that the payload lies behind.
   Record trailer{.type = Record::Type::done};
@@ -46,6 +47,9 @@ class Sender : Immovable {
   Result flush(std::uint64_t budget);
 
   [[nodiscard]] bool has_work() const noexcept { return !queue_.empty() || has_log_bytes(); }
+  [[nodiscard]] bool has_bulk() const noexcept {
+    return !queue_.empty() && (queue_.front().is_bulk || queue_.back().is_bulk);
+  }
   [[nodiscard]] std::size_t queued() const noexcept { return queued_; }
   [[nodiscard]] std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
 
