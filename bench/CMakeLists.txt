@@ -39,6 +39,9 @@ add_executable(weft_link_bench link/main.cpp link/relay.cpp)
 target_link_libraries(weft_link_bench PRIVATE weft_bench_support weft::weft)
 weft_in_one_batch(weft_link_bench)
 
+add_executable(weft_selection_bench selection/main.cpp)
+target_link_libraries(weft_selection_bench PRIVATE weft_bench_support weft::weft)
+
 file(GLOB limits_sources CONFIGURE_DEPENDS limits/*.cpp)
 add_executable(weft_limits ${limits_sources})
 target_link_libraries(weft_limits PRIVATE weft_bench_support benchmark::benchmark)

@@ -67,7 +67,7 @@ template <class... Sides>
       bytes.size < SegmentList::worth_finding_region)
     return launch<RmaOperation>(entry, peer, request.rma, direction, bytes, *region, remote.offset());
   Stopwatch watch;
-  if (!entry ||
+  if (!entry || !request.rma.may_be_mapped(region->location) ||
       !request.rma.try_now(entry, direction, region->handle, {bytes.data, remote.offset(), bytes.size}, watch))
     return check_and_launch(request, local, remote);
   if (has_signal) return raise_signal(request, watch, bytes.size);

@@ -43,6 +43,10 @@ class RmaInitiator : Immovable {
     ++peer_.metrics().list_segments;
     return true;
   }
+  /// False spares a look into the peer's table of keys, which takes 3% of a small put.
+  [[nodiscard]] bool may_be_mapped(const Location& remote) const noexcept {
+    return remote.kind != MemoryKind::heap || !peer_.has_shared_frames;
+  }
   /// The copy alone, for an operation that has started.
   bool try_copy(Direction direction, const Handle& key, const Segment& segment) {
     return direct_.cached_mapping().try_copy(direction, key, segment) ||

@@ -92,7 +92,8 @@ class RmaOperation::ListTransfer final : public Pooled,
     peer_.metrics().list_segments += list_.segment_count();
     const auto groups = list_.groups();
     const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu() && !list_.has_more();
-    if (is_one_segment && rma_.try_copy(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
+    if (is_one_segment && rma_.may_be_mapped(groups[0].remote) &&
+        rma_.try_copy(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {
       operation_.row_ = &peer_.metrics().immediate_row(operation_.kind());
       operation_.row_->bytes += groups[0].bytes;
       state_ = State::awaiting_turn;

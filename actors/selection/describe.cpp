@@ -69,4 +69,27 @@ std::string RouteSelector::describe(bool with_gpus) const {
   return text + "  a list is costed with its segments, so many small ones may be packed where one large one is not\n";
 }
 
+std::string RouteSelector::describe(std::span<const RouteTrials::Verdict> verdicts, bool is_link_long) const {
+  if (is_link_long) return "measured on this endpoint: the link is long, so it sets the speed whichever way is taken\n";
+  if (verdicts.empty()) return "measured on this endpoint: nothing yet, so the costs above decide\n";
+  std::string text = "measured on this endpoint, which overrules the costs above:\n";
+  for (const RouteTrials::Verdict& verdict : verdicts) {
+    const TransferClass& of = verdict.of;
+    const std::uint64_t size = std::uint64_t{1} << of.size_bits, piece = std::uint64_t{1} << of.piece_bits;
+    const auto way = [&](bool is_packed) {
+      const RouteChoice& choice =
+          choose(of.protocol == Protocol::put ? Direction::write : Direction::read, of.local, of.remote, size,
+                 of.piece_bits != 0 ? size / piece : 1, is_packed ? Limit::to_frames : Limit::to_routes);
+      const float speed = is_packed ? verdict.packed_gb_per_s : verdict.routed_gb_per_s;
+      return concat(choice.route.name, " (", decimal_text(speed, 1), " GB/s)");
+    };
+    const auto kind = [](MemoryKind memory) { return memory == MemoryKind::heap ? "heap" : "allocated"; };
+    text += concat("  ", protocol_name(of.protocol), " of ", size_text(size), " to ", size_text(2 * size),
+                   of.piece_bits != 0 ? concat(" in pieces from ", size_text(piece)) : "", ", ", kind(of.local),
+                   " here and ", kind(of.remote), " there, ", of.has_company ? "several at once" : "one at a time",
+                   ": takes ", way(verdict.is_packed), ", not ", way(!verdict.is_packed), "\n");
+  }
+  return text;
+}
+
 }  // namespace weft::detail

@@ -14,6 +14,7 @@ constexpr double rendezvous_overhead_ns = 400;
 /// Up to here, copying a GPU's message out and in again takes 20 us. Kernels of two processes take 140 us to change
 /// places on one GPU, so a mapped copy has nothing to offer. The cost lines know nothing of that.
 constexpr std::uint64_t most_eager_from_gpu = 32 * kib;
+constexpr std::uint64_t least_fetched_in_frames = 32 * kib;
 constexpr std::array all_kinds{MemoryKind::heap, MemoryKind::shared, MemoryKind::cuda};
 
 }  // namespace
@@ -116,6 +117,13 @@ void RouteSelector::add_rendezvous(Tables& tables, const Capabilities& messages,
   if (forced_ == RendezvousChoice::direct ? messages.has_direct_send : is_free && can_send)
     add(Protocol::direct, writes, two_frames_ns);
   if (forced_ == RendezvousChoice::read || (is_free && !reads.front().is_packed)) add(Protocol::fetch, reads, 0);
+  // Frames are as fast for a fetch as for fragments. A large fetch gets the edge, since it can try the route too.
+  if (is_free && std::ranges::all_of(reads, [](const RouteChoice& read) { return read.route.may_be_left(); })) {
+    const Route& frames = choices(Direction::read, destination, source, Limit::to_frames).front().route;
+    const Cost cost =
+        frames.cost.plus(two_frames_ns).widened(0.9999 * frames.cost.ns_per_byte, least_fetched_in_frames);
+    found.push_back({Protocol::fetch, frames.name, cost});
+  }
   const bool is_route_forced = writes.front().route.is_forced || reads.front().route.is_forced;
   if (found.empty() || (is_free && !is_route_forced)) {
     add(Protocol::fragments, choices(Direction::write, source, destination, Limit::to_frames), two_frames_ns);

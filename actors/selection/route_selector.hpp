@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "actors/wire/frames.hpp"
+#include "actors/selection/route_trials.hpp"
 #include "engine/settings/config.hpp"
 
 namespace weft::detail {
@@ -67,8 +67,9 @@ class RouteSelector {
     return source == MemoryKind::cuda || (bytes >= always_eager_below_ && !is_better_copied(bytes, is_unregistered));
   }
 
-  /// The table, for `explain()`.
+  /// The table, for `explain()`, and what has been measured since.
   [[nodiscard]] std::string describe(bool with_gpus = false) const;
+  [[nodiscard]] std::string describe(std::span<const RouteTrials::Verdict> verdicts, bool is_link_long) const;
 
  private:
   template <class T>

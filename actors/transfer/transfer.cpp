@@ -45,7 +45,9 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   if (is_urgent_) router.peer().loop().note_urgent();
   router.peer().executor.note_started(all_bytes);
   is_streaming_ = outgrows_cache(all_bytes) || lands_in_cold_pages(plan);
-  take(router.choose(plan, limit));
+  const RouteChoice& usual = router.choose(plan, limit);
+  is_optional_ = usual.is_packed;
+  take(plan.bytes < RouteTrials::least_bytes ? usual : router.choose_by_trial(plan, protocol, usual, ticket_));
 }
 
 void Transfer::take(const RouteChoice& choice) {
@@ -81,7 +83,7 @@ bool Transfer::holds_buffer() const noexcept {
 void Transfer::review(bool has_changed) {
   if (is_settled() && outcome_ == Outcome::declined && plan_.pages == nullptr) {
     // Every chunk is back, and moving the same bytes twice does no harm.
-    if (is_conditional_ || router_->peer().config.allow_fallback) {
+    if (is_conditional_ || is_optional_ || router_->peer().config.allow_fallback) {
       is_repeated_ = true;
       const auto limit = is_conditional_ ? RouteSelector::Limit::as_set : RouteSelector::Limit::to_frames;
       return take(router_->selector().choose(plan_.direction, plan_.local.kind, plan_.remote.kind, plan_.bytes,
@@ -91,7 +93,12 @@ void Transfer::review(bool has_changed) {
     failure_ = router_->forbidden_fallback();
   }
   if (is_settled() && outcome_ == Outcome::success) metrics_row_->bytes += plan_.bytes;
+  end_trial();
   if (has_changed || is_settled()) owner_->on_transfer(*this);
+}
+
+void Transfer::end_trial() {
+  if (ticket_.is_open && is_settled()) router_->trials().end(ticket_, plan_.bytes, outcome_ == Outcome::success);
 }
 
 void Transfer::on_answer(const Answer& answer) { router_->packer().on(*this, answer); }

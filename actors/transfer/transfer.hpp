@@ -109,6 +109,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   /// Starts nothing more, and lets go of the buffer as soon as possible. The transfer may be settled on return.
   void abort() {
     if (!is_settled()) fail(Outcome::aborted);
+    end_trial();
   }
 
   /// Whether nothing of the transfer is in flight, so that it may be destroyed or started again.
@@ -145,6 +146,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   [[nodiscard]] bool has_failed() const noexcept { return outcome_ > Outcome::declined; }
   void take(const RouteChoice& choice);
   void fail(Outcome outcome, Refusal refusal = Refusal::none, const Error& cause = {});
+  void end_trial();
   /// The packer or the striper calls this last, after each completion. The transfer may be gone on return.
   void review(bool has_changed);
   /// They call this after each frame or new chunk.
@@ -164,6 +166,8 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   bool is_streaming_ = false;
   bool has_moved_bytes_ = false;
   bool is_repeated_ = false;  // Its first route has declined it.
+  bool is_optional_ = false;  // The constants say frames, so it is no fallback if a route declines it.
+  RouteTrials::Ticket ticket_;
   Error failure_;
   MetricsRow* metrics_row_ = nullptr;
   std::uint64_t turn_bytes_ = 0;  // Started since the transfer came to the front of its queue.

@@ -4,12 +4,28 @@
 #include "engine/observe/log.hpp"
 
 namespace weft::detail {
+namespace {
+
+/// The transfers of one operation overlap, so a route's fixed cost, which is mostly latency, is paid once for all.
+std::uint64_t count_alike(const Transfer::Plan& plan) noexcept {
+  constexpr std::uint64_t least_overlapping = 32 * kib;
+  return plan.bytes >= least_overlapping && plan.operation_bytes > plan.bytes ? plan.operation_bytes / plan.bytes : 1;
+}
+
+double cost_of(const RouteChoice& choice, const Transfer::Plan& plan) noexcept {
+  const std::uint64_t alike = count_alike(plan);
+  return choice.route.cost.at(static_cast<double>(alike * plan.bytes),
+                              static_cast<double>(alike * plan.segments.size()));
+}
+
+}  // namespace
 
 void TransferRouter::update_routes() {
   std::vector<const Capabilities*> lanes;
   lanes.reserve(stripers_.size());
   for (const auto& striper : stripers_) lanes.push_back(&striper->lane().capabilities());
   selector_ = RouteSelector{lanes, peer_.config};
+  trials_.forget_verdicts();
   peer_.metrics().name_routes(*lanes.front());
 }
 
@@ -23,18 +39,37 @@ const RouteChoice& TransferRouter::choose(const Transfer::Plan& plan, RouteSelec
       if (striper(choice.lane).lane().suits(whole, plan.operation_bytes)) return choice;
     }
   }
-  // The transfers of one operation overlap, so a route's fixed cost, which is mostly latency, is paid once for all.
-  constexpr std::uint64_t least_overlapping = 32 * kib;
-  const std::uint64_t alike = plan.bytes >= least_overlapping ? std::max(plan.operation_bytes / plan.bytes, 1UL) : 1;
-  const auto cheapest = [&](RouteSelector::Limit among) -> const RouteChoice& {
-    return selector_.choose(plan.direction, plan.local.kind, plan.remote.kind, alike * plan.bytes,
-                            alike * plan.segments.size(), among);
-  };
-  const RouteChoice& choice = cheapest(limit);
-  if (choice.route.most_under_way == UINT64_MAX) return choice;
+  const RouteChoice& choice = cheapest(plan, limit);
+  if (!choice.route.may_be_left()) return choice;
+  const RouteChoice& frames = cheapest(plan, RouteSelector::Limit::to_frames);
   const std::uint64_t under_way = packer_.bytes_under_way() + striper(choice.lane).bytes_under_way();
-  return under_way + alike * plan.bytes > choice.route.most_under_way ? cheapest(RouteSelector::Limit::to_frames)
-                                                                      : choice;
+  const bool is_crowded = under_way + count_alike(plan) * plan.bytes > choice.route.most_under_way;
+  return is_crowded || cost_of(frames, plan) < cost_of(choice, plan) ? frames : choice;
+}
+
+const RouteChoice& TransferRouter::cheapest(const Transfer::Plan& plan, RouteSelector::Limit limit) const noexcept {
+  const std::uint64_t alike = count_alike(plan);
+  return selector_.choose(plan.direction, plan.local.kind, plan.remote.kind, alike * plan.bytes,
+                          alike * plan.segments.size(), limit);
+}
+
+const RouteChoice& TransferRouter::choose_by_trial(const Transfer::Plan& plan, Protocol protocol,
+                                                   const RouteChoice& usual, RouteTrials::Ticket& ticket) {
+  using Limit = RouteSelector::Limit;
+  /// The constants are trusted not to be wrong by more than this.
+  constexpr double widest_doubt = 4;
+  const bool is_one_sided = protocol == Protocol::put || protocol == Protocol::read;
+  if (is_one_sided ? peer_.config.packing != PackingChoice::automatic : protocol != Protocol::fetch) return usual;
+  const RouteChoice& routed = usual.is_packed ? cheapest(plan, Limit::to_routes) : usual;
+  if (!routed.route.has_trials || (!is_one_sided && !routed.route.may_be_left())) return usual;
+  // Bytes a second are not the aim while urgent work is about. A long link sets the speed by itself, once a way has had
+  // many round trips to fill it.
+  if (striper(0).is_hurried() || peer_.outbox().capabilities().round_trip_ns != 0) return usual;
+  const RouteChoice& packed = usual.is_packed ? usual : cheapest(plan, Limit::to_frames);
+  if (cost_of(usual.is_packed ? routed : packed, plan) > widest_doubt * cost_of(usual, plan)) return usual;
+  ticket =
+      trials_.begin(protocol, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(), usual.is_packed);
+  return ticket.is_packed ? packed : routed;
 }
 
 void TransferRouter::note_fallback(const std::string& reason) {

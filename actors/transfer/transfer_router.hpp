@@ -21,9 +21,13 @@ class TransferRouter : Immovable {
   /// Forgets the lanes, which have handed every chunk back.
   void remove_lanes() noexcept { stripers_.clear(); }
 
-  /// The route that a transfer tries first.
+  /// The route that the constants give a transfer.
   [[nodiscard]] const RouteChoice& choose(const Transfer::Plan& plan,
                                           RouteSelector::Limit limit = RouteSelector::Limit::as_set) const;
+  /// The route that a transfer tries first, which is `usual` or has been measured against that. If the ticket is open
+  /// on return, `trials()` must be told of the transfer's end.
+  [[nodiscard]] const RouteChoice& choose_by_trial(const Transfer::Plan& plan, Protocol protocol,
+                                                   const RouteChoice& usual, RouteTrials::Ticket& ticket);
   /// While they are corked, lanes may hold chunks back so as to start them together.
   void cork(bool is_corked) {
     for (const auto& striper : stripers_) striper->lane().cork(is_corked);
@@ -37,12 +41,17 @@ class TransferRouter : Immovable {
 
   [[nodiscard]] PeerServices& peer() const noexcept { return peer_; }
   [[nodiscard]] const RouteSelector& selector() const noexcept { return selector_; }
+  [[nodiscard]] RouteTrials& trials() noexcept { return trials_; }
+  [[nodiscard]] const RouteTrials& trials() const noexcept { return trials_; }
   [[nodiscard]] Packer& packer() noexcept { return packer_; }
   [[nodiscard]] Striper& striper(std::size_t lane) const noexcept { return *stripers_[lane]; }
 
  private:
+  [[nodiscard]] const RouteChoice& cheapest(const Transfer::Plan& plan, RouteSelector::Limit limit) const noexcept;
+
   PeerServices& peer_;
   RouteSelector selector_;
+  RouteTrials trials_;
   Packer packer_;
   std::vector<std::unique_ptr<Striper>> stripers_;
   std::vector<std::string> fallbacks_;

@@ -31,7 +31,9 @@ std::string Peer::explain() const {
   if (may_use_gpus_ && !no_gpu_lane_.empty())
     text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane_, "\n");
   for (const std::string& reason : router_.fallbacks()) text += concat("fallback: ", reason, "\n");
-  return text + router_.selector().describe(may_use_gpus_);
+  const bool is_link_long = !lanes_.empty() && lanes_.front()->lane->capabilities().round_trip_ns != 0;
+  const RouteSelector& selector = router_.selector();
+  return text + selector.describe(may_use_gpus_) + selector.describe(router_.trials().verdicts(), is_link_long);
 }
 
 void Peer::add_paths_to(Metrics& total) const {

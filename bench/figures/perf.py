@@ -20,6 +20,7 @@ class Case:
     elements: int = 1
     pairs: int = 1
     is_apart: bool = False  # Each pair has two processes of its own, so that pairs share nothing but the machine.
+    least_warm_up: int = 0
     settings: str = ""  # As in a shell: "WEFT_PACKING=never WEFT_SHM_COPY=pull".
 
 
@@ -94,7 +95,7 @@ class Perf:
         size = f"{case.size}:{case.elements}" if case.elements > 1 else str(case.size)
         command = [self._weft, "perf", "--local", "--json", "-f", "-t", case.test, "-s", size, "--memory", case.memory]
         # On shm either side may copy a chunk, so one transfer leaves some pages unmapped on each.
-        warm_up = max(2 if case.lane == "shm" else 1, iterations // 4)
+        warm_up = max(2 if case.lane == "shm" else 1, iterations // 4, case.least_warm_up)
         command += ["-n", str(iterations), "-w", str(warm_up), "-T", str(case.pairs)]
         command += ["-c", ",".join(map(str, cores)), *more]
         settings = [f"WEFT_TRANSPORTS={case.lane}", *case.settings.split()]

@@ -74,6 +74,14 @@ TEST(RouteSelector, DirectSendIsUsedOnlyWhereTheLaneHasItAndItCostsLeast) {
   EXPECT_EQ(select(lane).choose_rendezvous(heap, heap, size, true), Protocol::fragments);
 }
 
+TEST(RouteSelector, ALargeMessageIsFetchedOverASlowRouteThatItMayLeaveForFrames) {
+  Capabilities lane = lane_with(2, 2);
+  EXPECT_EQ(select(lane).choose_rendezvous(heap, heap, 64 * kib, true), Protocol::fragments);
+  lane.routes.back().most_under_way = mib;
+  EXPECT_EQ(select(lane).choose_rendezvous(heap, heap, 64 * kib, true), Protocol::fetch);
+  EXPECT_EQ(select(lane).choose_rendezvous(heap, heap, 64 * kib, false), Protocol::fragments);
+}
+
 TEST(RouteSelector, TheSameBytesArePackedOnlyAsTinyElements) {
   const RouteSelector selection = select(lane_with(0.1, 0.1));
   EXPECT_FALSE(selection.choose(Direction::write, heap, heap, 1U << 20U, 16).is_packed);

@@ -32,9 +32,9 @@ class SteadyState : public Pair {
     };
     window();
     window();
-    // With threads or a network, timing decides when a pool reaches its full size. Allocating per operation fails every
-    // window.
-    const int windows = mode() == Mode::threaded || lane() != "shm" ? 8 : 1;
+    // Timing decides when a pool reaches its full size, and when a route has its first trial. Allocating per operation
+    // fails every window.
+    constexpr int windows = 8;
     std::uint64_t count = window();
     for (int i = 1; i < windows && count != 0; ++i) count = window();
     return count;

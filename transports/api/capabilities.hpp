@@ -74,10 +74,14 @@ struct Route {
   bool is_conditional = false;
   /// A chunk on this route may have a `PagePlan` in place of segments.
   bool takes_pages = false;
-  /// With more bytes than this under way to the peer, frames are faster whatever the costs say.
+  /// With more bytes than this under way to the peer, frames are taken to be faster whatever the costs say.
   std::uint64_t most_under_way = UINT64_MAX;
+  /// The route promises nothing that frames do not, so real transfers may be timed both ways, and take the faster.
+  bool has_trials = false;
 
   bool operator==(const Route&) const = default;
+  /// Whether even a rendezvous that fetches may take frames instead.
+  [[nodiscard]] bool may_be_left() const noexcept { return most_under_way != UINT64_MAX; }
 };
 
 /// One socket, queue pair or core that moves chunks, on one rail.

@@ -1,4 +1,5 @@
-// The costs were measured between two cores of an AMD EPYC (Zen 4) that share their last-level cache.
+// The costs were measured between two cores of an AMD EPYC (Zen 4) that share their last-level cache. For the peer's
+// heap memory they hold only until an endpoint has timed its own transfers.
 #include "transports/shm/shm_lane.hpp"
 
 #include "transports/net/iovecs.hpp"
@@ -58,7 +59,8 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
   const bool may_leave_pull = config.shm_copy == ShmCopyChoice::automatic && config.packing != PackingChoice::never &&
                               config.rendezvous_protocol == RendezvousChoice::automatic;
   if (may_leave_pull && pull.here && pull_cost().ns_per_byte < ring_cost.ns_per_byte)
-    lane.remarks.emplace_back("with more than 256 KiB under way, heap memory is not pulled but goes through the ring");
+    lane.remarks.emplace_back(
+        "with more than 256 KiB under way, heap memory is pulled only if that was measured to be faster");
   constexpr KindSet shared{MemoryKind::shared};
   constexpr KindSet heap{MemoryKind::heap};
   for (const Direction direction : {Direction::write, Direction::read}) {
@@ -71,6 +73,7 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
     if (has_help && config.shm_copy == ShmCopyChoice::automatic) {
       lane.routes.push_back(
           {"shm peer copies", direction, by_peer_mapping, shared, heap, remote_copy_cost, peer_core, peer_core + 1});
+      lane.routes.back().has_trials = true;
     }
     const bool is_read = direction == Direction::read;
     if (is_read ? pull.here : pull.there && can_restart()) {
@@ -79,6 +82,7 @@ Capabilities describe(const Config& config, PullRights pull, bool is_peer_truste
                              pull_cost().plus(is_read ? 0 : 2 * latency_ns), core, core + 1, false,
                              config.shm_copy == ShmCopyChoice::pull});
       if (may_leave_pull) lane.routes.back().most_under_way = most_pulled;
+      lane.routes.back().has_trials = may_leave_pull;
     }
   }
   return lane;

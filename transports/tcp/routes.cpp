@@ -1,6 +1,7 @@
 // The costs were measured over loopback on an AMD EPYC (Zen 3). A real link adds the same to every route.
 #include "transports/tcp/routes.hpp"
 
+#include "transports/api/chunk.hpp"
 #include "transports/api/striped_routes.hpp"
 #include "transports/tcp/record.hpp"
 
@@ -41,7 +42,17 @@ Capabilities describe() {
 }
 
 std::vector<Route> routes_over(std::span<const Path> paths) {
-  return striped_routes("tcp", chunk_cost, divisible_share, paths);
+  std::vector<Route> routes = striped_routes("tcp", chunk_cost, divisible_share, paths);
+  // Small chunks share their system calls if they keep to one socket of a rail, which makes them half as fast again.
+  for (std::size_t index = 0, count = routes.size(); index < count; ++index) {
+    if (routes[index].is_striped || routes[index].end_rank == 1) continue;
+    routes.push_back(routes[index]);
+    routes.back().end_rank = 1;
+    routes[index].cost = chunk_cost.widened(0.9999 * chunk_cost.ns_per_byte, small_operation + 1);
+  }
+  // Frames have one socket and two more copies, so they are no match for a transfer that is worth striping.
+  for (Route& route : routes) route.has_trials = !route.is_striped;
+  return routes;
 }
 
 }  // namespace weft::detail::tcp
