@@ -69,12 +69,15 @@ std::optional<PathPicker::Pick> PathPicker::pick_round_robin(const Demand& deman
 
 std::optional<PathPicker::Pick> PathPicker::pick(const Demand& demand) {
   if (demand.is_round_robin) return pick_round_robin(demand);
+  const auto is_allowed = [&](const Path& path) {
+    return path.is_up && (demand.rails & rail_bit(path.rail_index)) != 0;
+  };
   const auto is_wanted = [&](const Path& path) {
-    return path.is_up && path.rank >= demand.first_rank && path.rank < demand.end_rank;
+    return is_allowed(path) && path.rank >= demand.first_rank && path.rank < demand.end_rank;
   };
   const bool takes_any = std::ranges::none_of(lane_.paths, is_wanted);
   const auto is_usable = [&](std::size_t path) {
-    return takes_any ? lane_.paths[path].is_up : is_wanted(lane_.paths[path]);
+    return takes_any ? is_allowed(lane_.paths[path]) : is_wanted(lane_.paths[path]);
   };
 
   unsigned paths = 0;

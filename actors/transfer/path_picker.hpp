@@ -29,6 +29,7 @@ class PathPicker {
     bool is_round_robin = false;   ///< Equal chunks go to the paths in turn, whatever their speed.
     std::uint64_t head_start = 0;  ///< In round robin, the first path counts as having had so many bytes already.
     bool is_hurried = false;       ///< Chunks are small, and a path gets only what keeps it busy.
+    RailSet rails = all_rails;
   };
   struct Pick {
     std::uint32_t path;

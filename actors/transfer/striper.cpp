@@ -10,11 +10,17 @@ namespace {
 constexpr std::uint64_t turn_bytes = 4 * mib;
 /// Checking and cutting one segment takes about as long as copying these.
 constexpr std::uint64_t bytes_per_preparation = 640;
+/// How far down the queue to look for a transfer whose rails have room.
+constexpr unsigned most_passed_over = 256;
 }  // namespace
 
 void Striper::add(Transfer& transfer) {
   // In a stream of lists, this core prepares the next one while the peer's core copies, so its own share is smaller.
   transfer.demand_.head_start = picker_.is_idle() ? 0 : (transfer.plan_.segments.size() - 1) * bytes_per_preparation;
+  if (lane_.capabilities().chooses_rails) {
+    if (queue_.empty()) rails_wanted_ = 0;
+    if (!queue_.empty()) choose_rails(transfer);
+  }
   queue_.push(transfer);
   backlog_ += transfer.cursor_.left();
   pump();
@@ -36,7 +42,17 @@ void Striper::stop(Transfer& transfer) {
   }
 }
 
+void Striper::choose_rails(Transfer& transfer) {
+  const Transfer::Plan& plan = transfer.plan_;
+  Chunk whole;
+  plan.describe(whole);
+  whole.range = {plan.segments.data(), 0, plan.bytes, plan.segments.size()};
+  transfer.demand_.rails = lane_.rails_for(whole);
+  rails_wanted_ |= transfer.demand_.rails;
+}
+
 std::optional<PathPicker::Pick> Striper::pick_path(Transfer& transfer, std::uint64_t left) {
+  if (lane_.capabilities().chooses_rails) choose_rails(transfer);
   transfer.demand_.left = left;
   transfer.demand_.backlog = backlog_;
   transfer.demand_.is_hurried = lane_.capabilities().hurried_chunk != 0 && is_hurried();
@@ -50,25 +66,36 @@ bool Striper::suits_round_robin(const Transfer& transfer) const noexcept {
 }
 
 void Striper::pump() {
-  while (!to_repost_.empty() && !is_closed_) {
-    auto& chunk = static_cast<StripedChunk&>(to_repost_.front());
+  for (auto at = to_repost_.begin(); at != to_repost_.end() && !is_closed_;) {
+    auto& chunk = static_cast<StripedChunk&>(*at++);
     const auto pick = pick_path(*chunk.transfer, chunk.range.bytes);
+    if (!pick && chunk.transfer->demand_.rails == 0) continue;  // Its rail is being connected.
     if (!pick) return;
-    to_repost_.pop_front();
+    chunk.Link<Chunk>::unlink();
     post(chunk, pick->path);
   }
   for (List<Transfer>* transfers : queue_.classes()) pump(*transfers);
 }
 
 void Striper::pump(List<Transfer>& transfers) {
-  // Transfers differ in the paths that they may take, so one that has to wait lets the next few try.
+  // Transfers differ in the paths that they may take, so one that has to wait lets the next few try, and after those
+  // any that has other rails.
   unsigned refusals = 0;
-  for (auto at = transfers.begin(); at != transfers.end() && refusals < 2 && !is_closed_;) {
+  unsigned passed_over = 0;
+  RailSet full = 0;
+  for (auto at = transfers.begin(); at != transfers.end() && passed_over < most_passed_over && !is_closed_;) {
     Transfer& transfer = *at++;
+    if (refusals >= 2 && (rails_wanted_ & ~full) == 0) return;
+    if (refusals >= 2 && transfer.demand_.rails != 0 && (transfer.demand_.rails & ~full) == 0) {
+      ++passed_over;
+      continue;
+    }
     while (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < turn_bytes && post_next(transfer)) {
     }
     if (transfer.cursor_.left() != 0 && transfer.turn_bytes_ < turn_bytes) {
-      ++refusals;
+      ++passed_over;
+      if (transfer.demand_.rails != 0) ++refusals;
+      full |= transfer.demand_.rails;
       continue;
     }
     transfer.unlink();

@@ -27,6 +27,7 @@ class Striper : Immovable {
 
  private:
   [[nodiscard]] bool suits_round_robin(const Transfer& transfer) const noexcept;
+  void choose_rails(Transfer& transfer);
   void pump();
   void pump(List<Transfer>& transfers);
   [[nodiscard]] std::uint64_t least_chunk(const Transfer& transfer) const noexcept;
@@ -44,6 +45,7 @@ class Striper : Immovable {
   /// round robin would queue behind them, so it is used only while there are none.
   unsigned others_on_later_paths_ = 0;
   std::uint64_t backlog_ = 0;
+  RailSet rails_wanted_ = all_rails;  // By any transfer since the queue was last empty.
   bool is_closed_ = false;
 };
 

@@ -1,4 +1,4 @@
-// What bench/rdma-figures runs in its guests.
+// What bench/rdma-figures runs in its guests, and the figures from simulated cards.
 #include "figures.hpp"
 
 #include <cstring>
@@ -18,7 +18,7 @@ int main(int argc, char** argv) try {
   };
   const auto rounds = [&] {
     if (int count = 0; std::istringstream{words.back()} >> count && count > 0) return count;
-    throw std::invalid_argument("ROUNDS must be a number above 0, not \"" + words.back() + '"');
+    throw std::invalid_argument("a count must be a number above 0, not \"" + words.back() + '"');
   };
   if (is("count", 1)) {
     weft::bench::count_operations(rounds());
@@ -26,9 +26,14 @@ int main(int argc, char** argv) try {
     weft::bench::serve_reads(words[1]);
   } else if (is("read", 3)) {
     weft::bench::time_reads(words[1], words[2], rounds());
+  } else if (is("peers", 1)) {
+    weft::bench::weigh_peers(rounds());
+  } else if (is("failover", 1)) {
+    weft::bench::time_failover(rounds());
   } else {
     std::cerr << "Usage: weft_rdma_bench count ROUNDS | serve ADDRESS | read ADDRESS ADDRESS ROUNDS\n"
-                 "bench/rdma-figures runs these on Soft-RoCE, and prints the tables.\n";
+                 "bench/rdma-figures runs these on Soft-RoCE, and prints the tables.\n"
+                 "Under weft_simulated_fabric: weft_rdma_bench peers COUNT | failover ROUNDS\n";
     return 2;
   }
   return 0;

@@ -28,7 +28,6 @@ Region Domain::allocate(std::size_t size, Access access) {
   auto region = handle_for<Region>(state);
   const std::scoped_lock lock{mutex_};
   allocated_.emplace(state->data(), state);
-  if (size > bulk_.size) bulk_ = {state->data(), size, {}};
   return region;
 }
 
@@ -38,14 +37,7 @@ Region Domain::register_memory(std::span<std::byte> memory, Access access, bool 
   auto region = handle_for<Region>(state);
   if (state->gpu() != nullptr) Gpus::get()->on_registered(gpu);
   state->handle_ = state->expose(0, memory.size(), access, false);
-  const std::scoped_lock lock{mutex_};
-  if (memory.size() > bulk_.size) bulk_ = {memory.data(), memory.size(), location};
   return region;
-}
-
-Domain::Bulk Domain::bulk() {
-  const std::scoped_lock lock{mutex_};
-  return bulk_;
 }
 
 Ref<RegionState> Domain::wrap(std::span<std::byte> memory, const GpuAllocation& gpu) {

@@ -25,14 +25,6 @@ class Domain : public std::enable_shared_from_this<Domain>, Immovable {
   /// The allocated region that holds these bytes, if one does.
   [[nodiscard]] Ref<RegionState> find_allocated(const std::byte* data, std::size_t size);
 
-  /// The largest region that the context has had, which may since have been freed. Cards near it are preferred.
-  struct Bulk {
-    const std::byte* data = nullptr;
-    std::size_t size = 0;
-    Location location;
-  };
-  [[nodiscard]] Bulk bulk();
-
   const ContextId id = random_value<ContextId>();
   KeyTable keys;
 
@@ -40,7 +32,6 @@ class Domain : public std::enable_shared_from_this<Domain>, Immovable {
   friend RegionState;
   std::mutex mutex_;  // Also guards each region's grants.
   std::map<const std::byte*, RegionState*> allocated_;
-  Bulk bulk_;
 };
 
 class RegionState final : public Counted {

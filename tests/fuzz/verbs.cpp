@@ -1,4 +1,5 @@
-// Fuzzes what a verbs peer sends, without a card: packets and their records, rkey replies, `Open`, and offers of ports.
+// Fuzzes what a verbs peer sends, without a card: packets and their records, rkey replies, new rails, and offers of
+// ports.
 #include <weft/settings.hpp>
 
 #include "fuzz/target.hpp"
@@ -70,7 +71,7 @@ class Side final : LaneSink {
             "only a good key is cached");
     require(reply->check(Access::none, reply->size, 1) != Refusal::none, "no byte beyond a key's size is open");
     for (const RkeyRange& each : reply->rkey_ranges) {
-      if (each.qp.rail >= PortOffer::max_ports) continue;
+      if (each.qp.rail >= most_rails) continue;
       for (const std::uint64_t offset : {std::uint64_t{0}, each.end - 1, each.end}) {
         const RkeyRange* found = reply->range(each.qp, offset);
         require(found == nullptr || (found->end > offset && found->qp.rail == each.qp.rail), "a range holds its byte");
@@ -113,11 +114,12 @@ PortAddress roce_port(std::uint8_t host) {
 }
 
 void try_open(Bytes body) {
-  Open open;
-  if (!take_front(body, open) || !open.is_well_formed(2)) return;
-  require(open.qp.rail < 2 && open.offered_port < 2 && open.qp.index <= Open::most_paths,
-          "an Open names a place that there is");
-  require(address_text(open.port).find('\x1b') == std::string::npos, "a port's name is safe to print");
+  RailAdded added;
+  if (take_front(body, added) && added.is_well_formed(2))
+    require(added.pair < 2 && added.read_paths <= RailAdded::most_paths,
+            "a rail is one that there is, within the limit");
+  if (PortChanged changed; take_front(body, changed))
+    require(address_text(changed.address).find('\x1b') == std::string::npos, "a port's name is safe to print");
 }
 
 void try_offer(Bytes body) {
@@ -175,8 +177,7 @@ std::vector<std::string> seeds() {
   const std::string reply =
       seed_step(Step::rkey_reply, head, RkeyRange{.end = 64, .qp = {0, 1, 1}}, RkeyRange{.end = 64, .qp = {1, 0, 0}});
   all.push_back(reply + reply + reply);
-  all.push_back(
-      seed_step(Step::open, Open{.qp = {}, .pair = {}, .port = roce_port(3), .put_paths = 2, .read_paths = 4}));
+  all.push_back(seed_step(Step::open, RailAdded{.put_paths = 2, .read_paths = 4}, PortChanged{0, roce_port(3)}));
   all.push_back(seed_step(Step::offer, PortOffer{.ports = {roce_port(3), roce_port(4)}, .count = 2}));
   return all;
 }

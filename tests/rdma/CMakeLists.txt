@@ -14,6 +14,8 @@ target_link_options(weft_rdma_tests PRIVATE LINKER:--wrap=dlsym)
 foreach(call open_device query_device create_qp modify_qp create_srq reg_mr_iova2)
   target_link_options(weft_rdma_tests PRIVATE LINKER:--wrap=ibv_${call})
 endforeach()
+# rails_test.cpp plays a second NUMA node, and a peer that is hard to find.
+target_link_options(weft_rdma_tests PRIVATE LINKER:--wrap=syscall,--wrap=ibv_create_ah)
 
 weft_simulated_verbs_test(lane weft_rdma_tests -TwoHosts*:SimulatedGpu* --hostile 3)
 add_test(NAME rdma.all COMMAND weft_rdma_tests --gtest_brief=1)

@@ -90,7 +90,9 @@ TEST_P(QueuePairs, OnRoceTheyDifferInUdpSourcePort) {
   if (!port.is_roce) GTEST_SKIP() << "this port is not RoCE";
   // The service level tells the two sides' queue pairs apart.
   const Settings both{{"net_devices", port.name()}, {"paths", std::to_string(paths)}};
-  const CardLog log = connect_rails(Settings{both}.set("service_level", 1), both, 1);
+  CardLog log = connect_rails(Settings{both}.set("service_level", 1), both, 1);
+  EXPECT_TRUE(Transfer(*a, *b, {Verb::read}, one_block(2 * MiB)).run());
+  std::ranges::copy(take_card_log().routes, std::back_inserter(log.routes));
   std::map<int, std::vector<std::uint16_t>> source_ports;
   for (const auto& [device, address] : log.routes) {
     EXPECT_NE(address.grh.flow_label, 0U) << "zero leaves the choice to the driver";

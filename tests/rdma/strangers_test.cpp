@@ -11,7 +11,9 @@ class Strangers : public VerbsPair {
 
   void connect_three(const CardLimits& limits = {}) {
     limit_cards(limits);
-    connect_rails({{"paths", "1"}, {"max_rails", "1"}, {"packing", "never"}, {"rendezvous_protocol", "read"}}, 1);
+    connect_rails(
+        {{"paths", "1"}, {"net_devices", ports[0].name()}, {"packing", "never"}, {"rendezvous_protocol", "read"}}, 1);
+    EXPECT_TRUE(puts_and_reads(piece));  // The holder's path is connected from here on.
     guest = &add_peer();
     pool = b->filled(Memory::heap, 2 * size, 1);
     // The guest has a part of the same region, so it knows where that lies.

@@ -95,6 +95,11 @@ struct Path {
   unsigned put_ranks = 0;  ///< The paths of its rail with a rank below this serve puts too, and the rest only reads.
 };
 
+/// A bit for each `Path::rail_index`.
+using RailSet = std::uint64_t;
+inline constexpr RailSet all_rails = UINT64_MAX;
+constexpr RailSet rail_bit(std::size_t rail) noexcept { return RailSet{1} << (rail % 64); }
+
 /// From this round trip on, a link is long: what is in flight on it follows its measured rate.
 inline constexpr std::uint64_t long_round_trip_ns = 1'000'000;
 
@@ -128,6 +133,8 @@ struct Capabilities {
   /// Whether the paths are cores. A transfer that fits their caches is then dealt out in the same way each time, so
   /// that a buffer which is used again is found where it was left.
   bool has_caching_paths = false;
+  /// Whether `BulkLane::rails_for` has to be asked.
+  bool chooses_rails = false;
 
   std::size_t max_segments = 0;  ///< In one chunk.
   /// The fewest segments in a chunk of a long list, so that the cost of starting each chunk is spread over enough.

@@ -146,6 +146,9 @@ class BulkLane {
 
   /// Whether a conditional route should take the transfer that `whole` describes, in an operation of so many bytes.
   [[nodiscard]] virtual bool suits(const Chunk& /*whole*/, std::uint64_t /*operation_bytes*/) const { return false; }
+  /// The rails that suit the two buffers of the transfer that `whole` describes. The lane may begin to connect more,
+  /// and give none meanwhile. `on_change` follows then.
+  [[nodiscard]] virtual RailSet rails_for(const Chunk& /*whole*/) { return all_rails; }
   /// Whether the peer's loop is hurried, where the steps that it takes are this side's chunks and frames.
   [[nodiscard]] virtual bool is_peer_hurried() const noexcept { return false; }
   /// Whether a card moves all the chunks that are posted now, so that none waits for the peer's worker.

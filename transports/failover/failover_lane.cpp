@@ -60,6 +60,10 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     return active_ == on_primary && primary_->moves_chunks_alone();
   }
 
+  [[nodiscard]] RailSet rails_for(const Chunk& whole) override {
+    return active_ == on_primary && !is_closing() ? primary_->rails_for(whole) : all_rails;
+  }
+
   void post(Chunk& chunk) override {
     const MemberPath path = member_paths_[chunk.path];
     if (is_closing()) return reject(chunk, ChunkStatus::dropped);
@@ -339,6 +343,9 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
       active_ = on_primary;
       return update_capabilities();
     }
+    // Where the backup may not stand in, it still carries the packets that set a spare rail up.
+    if (rails == PrimaryLane::Rails::connecting && fallback_ban_ && no_rail_.empty() && !has_abandoned_backup())
+      return update_capabilities();
     if (no_rail_.empty()) no_rail_ = primary_->why_down();
     if (has_abandoned_backup())
       return fail(make_error(Errc::peer_lost, no_rail_, ", and no ", backup_name(), ": ", backup_loss_.message()));

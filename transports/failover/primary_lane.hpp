@@ -40,7 +40,7 @@ class PacketPool {
 /// to its sink's `on_frame`. This side's calls its sink's `on_room` when another `transmit` may make progress.
 class PacketLink {
  public:
-  /// Releases the packets at the front of `in_flight` that the peer has acknowledged. Then sends as many from the front
+  /// Releases the packets at the front of `in_flight` that the peer has taken. Then sends as many from the front
   /// of `unsent` as it can, moves those to `in_flight`, and returns their count.
   virtual std::size_t transmit(List<Packet>& unsent, List<Packet>& in_flight) = 0;
   /// Provokes an acknowledgement of everything sent so far. If none comes, the link fails.
@@ -96,7 +96,7 @@ inline constexpr ProtocolViolation replies_unread = "goes on asking, and has lef
 class PrimaryLane : public Lane, public DirectAccess {
  public:
   enum class Rails : std::uint8_t {
-    connecting,  ///< None is up, and some have not been tried to the end.
+    connecting,  ///< None is up, and some have not been tried to the end, as a spare after a loss.
     up,          ///< At least one is up, and the control channel has a link on it.
     down,        ///< Each has failed at least once, and none is up. They may come back.
   };

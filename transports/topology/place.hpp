@@ -1,7 +1,6 @@
-// Where memory and devices lie in the machine, and how far that is from each other.
+// Where memory and devices lie in the machine.
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 namespace weft::detail {
@@ -17,9 +16,5 @@ Place place_of_host(const void* memory);
 Place place_of_pci(const std::string& address, const std::string& sysfs = "/sys");
 /// Where an RDMA device lies. One in software, such as Soft-RoCE, lies where its network interface does.
 Place place_of_rdma_device(const std::string& name, const std::string& interface, const std::string& sysfs = "/sys");
-
-/// Linux's NUMA distance, which is 10 within a node, carried on downwards: 9 within a PCI root complex, and less under
-/// one switch. What is not known counts as 20, as another node does by default.
-std::uint8_t distance_between(const Place& from, const Place& to, const std::string& sysfs = "/sys");
 
 }  // namespace weft::detail

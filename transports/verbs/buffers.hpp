@@ -11,6 +11,7 @@ class BufferPool final : public failover::PacketPool, Immovable {
  public:
   struct Buffer : failover::Packet {
     std::uint32_t sequence = 0;  ///< The sequence number of the request that sends it.
+    std::uint32_t ordinal = 0;   ///< Its place among its queue pair's packets.
     Slab* slab = nullptr;
 
     /// Throws if this is the first use of its slab on that card, and the card refuses.
@@ -25,7 +26,7 @@ class BufferPool final : public failover::PacketPool, Immovable {
   void release(failover::Packet& packet) noexcept override { give_back(static_cast<Buffer&>(packet)); }
 
   Buffer& take() {
-    if (free_.empty()) grow();
+    if (free_.empty()) grow(free_, max_packet);
     Buffer& buffer = *pop_front(free_);
     buffer.used = 0;
     return buffer;
@@ -33,7 +34,7 @@ class BufferPool final : public failover::PacketPool, Immovable {
   /// Takes a buffer that `card` can reach. At the locked-memory limit only one that is already registered will do, and
   /// it throws if there is none.
   Buffer& take(Card& card) {
-    if (free_.empty()) grow();
+    if (free_.empty()) grow(free_, max_packet);
     try {
       free_.front().slab->on(card);
     } catch (const Exception&) {
@@ -47,21 +48,36 @@ class BufferPool final : public failover::PacketPool, Immovable {
   /// The buffer that came back last is taken first, so that the same few stay hot in the cache.
   void give_back(Buffer& buffer) noexcept {
     buffer.unlink();
-    free_.push_front(buffer);
+    (buffer.slab->is_small ? free_small_ : free_).push_front(buffer);
   }
+  /// Only for buffers of full size.
   void give_back(BufferList& buffers) noexcept { free_.splice(free_.begin(), buffers); }
-  /// Whether buffers may be set aside before they are needed.
-  [[nodiscard]] bool has_plenty() const noexcept {
-    return slabs_.size() * slab_buffers_ * max_packet < 16 * mib && !locked_memory_limit();
+  /// Moves a small packet that has to be kept to a buffer that fits it, in its place in its list. No card may be
+  /// reading it.
+  void shrink(Buffer& packet, List<failover::Packet>& list) noexcept {
+    if (packet.used > small_packet || packet.slab->is_small) return;
+    if (free_small_.empty() && !attempt([&] { grow(free_small_, small_packet); })) return;
+    Buffer& small = *pop_front(free_small_);
+    put_bytes(small.data, {packet.data, packet.used});
+    small.used = packet.used;
+    small.sequence = packet.sequence;
+    small.ordinal = packet.ordinal;
+    list.insert(list.iterator_to(packet), small);
+    give_back(packet);
   }
+  /// Whether buffers may be set aside before they are needed.
+  [[nodiscard]] bool has_plenty() const noexcept { return bytes_ < 16 * mib && !locked_memory_limit(); }
   /// No slab may be larger than what a card registers at once.
   void fit(const Card& card) noexcept {
     slab_buffers_ = std::clamp<std::uint64_t>(card.limits().max_mr_size / max_packet, 1, slab_buffers_);
   }
 
  private:
+  static constexpr std::size_t small_packet = 128;
+
   struct Slab {
-    explicit Slab(std::size_t count) : memory(Mapping::anonymous(count * max_packet)), buffers(count) {}
+    Slab(std::size_t count, std::size_t each)
+        : size(count * each), is_small(each == small_packet), memory(Mapping::anonymous(size)), buffers(count) {}
 
     [[nodiscard]] const Registration* find(const Card& card) const noexcept {
       for (const auto& [known, registration] : registrations) {
@@ -71,28 +87,34 @@ class BufferPool final : public failover::PacketPool, Immovable {
     }
     const Registration& on(Card& card) {
       if (const Registration* known = find(card)) return *known;
-      Registration made = card.register_memory(memory.data(), buffers.size() * max_packet, IBV_ACCESS_LOCAL_WRITE);
+      Registration made = card.register_memory(memory.data(), size, IBV_ACCESS_LOCAL_WRITE);
       return registrations.emplace_back(card.shared_from_this(), std::move(made)).second;
     }
 
+    std::size_t size;
+    bool is_small;
     Mapping memory;
     std::vector<Buffer> buffers;
     std::vector<std::pair<std::shared_ptr<Card>, Registration>> registrations;
   };
 
-  void grow() {
-    Slab& slab = *slabs_.emplace_back(std::make_unique<Slab>(slab_buffers_));
+  void grow(BufferList& list, std::size_t each) {
+    const std::size_t count = each == small_packet ? max_packet / small_packet : slab_buffers_;
+    Slab& slab = *slabs_.emplace_back(std::make_unique<Slab>(count, each));
+    bytes_ += slab.size;
     std::byte* data = slab.memory.data();
     for (Buffer& buffer : slab.buffers) {
-      buffer.data = std::exchange(data, data + max_packet);
+      buffer.data = std::exchange(data, data + each);
       buffer.slab = &slab;
-      free_.push_back(buffer);
+      list.push_back(buffer);
     }
   }
 
   std::size_t slab_buffers_ = 32;
   std::vector<std::unique_ptr<Slab>> slabs_;
+  std::size_t bytes_ = 0;
   BufferList free_;
+  BufferList free_small_;
 };
 
 using Buffer = BufferPool::Buffer;

@@ -7,7 +7,7 @@ namespace weft::detail::verbs {
 
 class CardAtomics : Immovable {
  public:
-  CardAtomics(EventLoop& loop, RkeyCache& rkeys, const ConnectionManager& manager) noexcept
+  CardAtomics(EventLoop& loop, RkeyCache& rkeys, ConnectionManager& manager) noexcept
       : loop_(loop), rkeys_(rkeys), manager_(manager) {}
 
   void add(LaneAtomic& atomic) {
@@ -51,8 +51,9 @@ class CardAtomics : Immovable {
       if (target == nullptr && !is_closed_) return rkeys_.request(atomic.key);
       const bool is_possible = target != nullptr && is_for_card(atomic, *target);
       auto* qp = is_possible ? manager_.qp<BulkQp>(target->atomic_rail, 1) : nullptr;
-      if (is_possible && qp == nullptr && manager_.rails()[target->atomic_rail].is_up())
-        return;  // The queue pair is being redialled.
+      if (is_possible && qp == nullptr && manager_.rails()[target->atomic_rail].is_up() &&
+          !manager_.rails()[target->atomic_rail].slots[1].is_refused())
+        return manager_.want_path(target->atomic_rail, 1);
       if (qp != nullptr && !target->covers(qp->id())) return rkeys_.request(atomic.key);
       if (qp != nullptr && target->range(qp->id(), atomic.offset) == nullptr) qp = nullptr;
       if (qp != last_qp_ && in_flight_ != 0 && !is_closed_) return;
@@ -78,7 +79,7 @@ class CardAtomics : Immovable {
 
   EventLoop& loop_;
   RkeyCache& rkeys_;
-  const ConnectionManager& manager_;
+  ConnectionManager& manager_;
   List<LaneAtomic> queue_;
   List<LaneAtomic> again_;  // Atomics to retry. They go ahead of the queue, once none is in flight.
   unsigned in_flight_ = 0;

@@ -10,6 +10,8 @@ namespace weft::detail::verbs {
 namespace {
 
 constexpr int batch = 32;
+/// 16 MiB of buffers, which a link of 400 Gb/s fills in a third of a millisecond.
+constexpr int most_shared_receives = 1024;
 constexpr std::uint64_t kind_bits = 3;
 
 Owned<ibv_comp_channel> open_channel(ibv_context* device) {
@@ -20,23 +22,45 @@ Owned<ibv_comp_channel> open_channel(ibv_context* device) {
 
 }  // namespace
 
-CompletionQueue::CompletionQueue(EventLoop& loop, std::shared_ptr<Card> card, BufferPool& buffers, unsigned size)
+SharedReceives::SharedReceives(std::shared_ptr<Card> card, BufferPool& buffers)
+    : card_(std::move(card)), buffers_(buffers) {
+  const ibv_device_attr& limits = card_->limits();
+  if (limits.max_srq == 0) return;
+  const auto wanted = static_cast<unsigned>(std::min({most_shared_receives, limits.max_cqe / 4, limits.max_srq_wr}));
+  ibv_srq_init_attr attributes{nullptr, {wanted, 1, 0}};
+  queue_.reset(ibv_create_srq(card_->domain(), &attributes));
+  if (queue_) capacity_ = wanted;
+}
+
+void SharedReceives::post(Buffer& buffer) {
+  try {
+    post_buffer(queue_.get(), ibv_post_srq_recv, *card_, buffer, RequestKind::shared_receive);
+    ++posted_;
+  } catch (const Exception&) {
+    buffers_.give_back(buffer);
+    throw;
+  }
+}
+
+void SharedReceives::reserve(unsigned count) {
+  while (posted_ < std::min(reserved_ + count, capacity_)) post(buffers_.take(*card_));
+  reserved_ += count;
+}
+
+void SharedReceives::recycle(Buffer& buffer) { --posted_ >= reserved_ ? buffers_.give_back(buffer) : post(buffer); }
+
+CompletionQueue::CompletionQueue(EventLoop& loop, std::shared_ptr<Card> card, BufferPool& buffers,
+                                 SharedReceives& receives, unsigned size)
     : Poller(loop),
       card_(std::move(card)),
       buffers_(buffers),
+      receives_(receives),
       channel_(open_channel(card_->context())),
       queue_(own(ibv_create_cq(card_->context(), static_cast<int>(size), nullptr, channel_.get(), 0), card_->context(),
                  "make a completion queue")),
       watch_(loop, channel_->fd, Callback::to<&CompletionQueue::on_event>(this)),
       size_(size),
-      room_(size) {
-  if (card_->limits().max_srq == 0) return;
-  const unsigned wanted = std::min(size / 4, static_cast<unsigned>(card_->limits().max_srq_wr));
-  ibv_srq_init_attr attributes{nullptr, {wanted, 1, 0}};
-  receives_.reset(ibv_create_srq(card_->domain(), &attributes));
-  if (receives_) capacity_ = wanted;
-  room_ -= capacity_;
-}
+      room_(size - receives.capacity()) {}
 
 CompletionQueue::~CompletionQueue() { draining_.clear(); }
 
@@ -71,21 +95,6 @@ void CompletionQueue::sweep() {
   if (!draining_.empty()) loop().set(sweep_, std::chrono::milliseconds{20});
 }
 
-void CompletionQueue::post_receive(Buffer& buffer) {
-  try {
-    post_buffer(receives_.get(), ibv_post_srq_recv, *card_, buffer, RequestKind::shared_receive);
-    ++posted_;
-  } catch (const Exception&) {
-    buffers_.give_back(buffer);
-    throw;
-  }
-}
-
-void CompletionQueue::reserve_receives(unsigned count) {
-  while (posted_ < reserved_ + count) post_receive(buffers_.take(*card_));
-  reserved_ += count;
-}
-
 void CompletionQueue::on(const ibv_wc& completion) {
   const auto found = pairs_.find(completion.qp_num);
   QueuePair* pair = found != pairs_.end() ? found->second : nullptr;
@@ -101,11 +110,8 @@ void CompletionQueue::on(const ibv_wc& completion) {
     pair->post_again(buffer);
   } else {
     if (pair != nullptr) pair->deliver(completion, buffer);
-    if (--posted_ >= reserved_) {
-      buffers_.give_back(buffer);
-    } else if (const Result<void> posted = attempt([&] { post_receive(buffer); }); !posted && pair != nullptr) {
-      pair->fail({posted.message()});
-    }
+    const Result<void> posted = attempt([&] { receives_.recycle(buffer); });
+    if (!posted && pair != nullptr) pair->fail({posted.message()});
   }
   // The credit goes back only after the receive that it stands for has been posted again.
   if (pair != nullptr && !pair->has_failed()) pair->on_credits(ntohl(completion.imm_data), completion.byte_len != 0);

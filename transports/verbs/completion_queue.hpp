@@ -1,7 +1,9 @@
-// The poller of one completion queue, with the shared receive queue that goes with it.
+// The poller of one completion queue, and the shared receive queue that all of a worker's on one card draw on.
 //
-// Neither can overrun. A queue pair books a completion for every request that it may have out, since they can all fail
-// at once. And a receive is posted for every credit before that credit is given, so only busy peers hold many.
+// A completion queue cannot overrun: it books a completion for every shared receive, and for every request that a queue
+// pair may have out, since they can all fail at once. A receive is posted for every credit, up to a fixed number, so
+// that memory does not grow with the peers. If more packets than that come before the worker polls, the card has their
+// senders try again.
 #pragma once
 
 #include <unordered_map>
@@ -15,12 +17,37 @@ class QueuePair;
 /// The low bits of a request's id say what it is, since a failed completion does not.
 enum class RequestKind : std::uint8_t { send, shared_receive, own_receive, gate_receive };
 
+class SharedReceives : Immovable {
+ public:
+  /// There is no queue if the card has none.
+  SharedReceives(std::shared_ptr<Card> card, BufferPool& buffers);
+
+  [[nodiscard]] ibv_srq* get() const noexcept { return queue_.get(); }
+  [[nodiscard]] unsigned capacity() const noexcept { return capacity_; }
+  /// Keeps that many more receives posted, as far as they fit, until `release`. Throws.
+  void reserve(unsigned count);
+  void release(unsigned count) noexcept { reserved_ -= count; }
+  /// Takes back the buffer of a receive that has completed. Throws.
+  void recycle(Buffer& buffer);
+
+ private:
+  void post(Buffer& buffer);
+
+  std::shared_ptr<Card> card_;
+  BufferPool& buffers_;
+  Owned<ibv_srq> queue_;
+  unsigned capacity_ = 0;
+  unsigned reserved_ = 0;
+  unsigned posted_ = 0;
+};
+
 class CompletionQueue final : Poller {
  public:
   /// The most requests in one chain, and the most pieces of local memory in one request.
   static constexpr unsigned max_chain = 130, max_pieces = 4;
 
-  CompletionQueue(EventLoop& loop, std::shared_ptr<Card> card, BufferPool& buffers, unsigned size);
+  CompletionQueue(EventLoop& loop, std::shared_ptr<Card> card, BufferPool& buffers, SharedReceives& receives,
+                  unsigned size);
   ~CompletionQueue();
 
   [[nodiscard]] Card& card() const noexcept { return *card_; }
@@ -33,15 +60,7 @@ class CompletionQueue final : Poller {
   /// Takes a pair that nobody needs any more, and destroys it once it has let go of the shared receives.
   void destroy_when_drained(std::unique_ptr<QueuePair>& pair);
 
-  /// Null if the card has none, or if that many more receives do not fit.
-  [[nodiscard]] ibv_srq* shared_receives(unsigned count) const noexcept {
-    return reserved_ + count <= capacity_ ? receives_.get() : nullptr;
-  }
-  /// Whether a queue pair may have that many more receives. Half of all are kept for future peers.
-  [[nodiscard]] bool can_spare(unsigned count) const noexcept { return reserved_ + count <= capacity_ / 2; }
-  /// Keeps that many more receives posted, until `release`. Throws.
-  void reserve_receives(unsigned count);
-  void release(unsigned count) noexcept { reserved_ -= count; }
+  [[nodiscard]] SharedReceives& shared_receives() const noexcept { return receives_; }
 
   /// Has the loop poll, because a completion is coming.
   void expect() { activate(); }
@@ -57,21 +76,17 @@ class CompletionQueue final : Poller {
   WakeUp arm() override;
   void on_event();
   void on(const ibv_wc& completion);
-  void post_receive(Buffer& buffer);
   void sweep();
 
   std::shared_ptr<Card> card_;
   BufferPool& buffers_;
+  SharedReceives& receives_;
   Owned<ibv_comp_channel> channel_;
   Owned<ibv_cq> queue_;
-  Owned<ibv_srq> receives_;
   Watch watch_;
   bool is_notifying_ = false;
   unsigned size_;
   unsigned room_;
-  unsigned capacity_ = 0;
-  unsigned reserved_ = 0;
-  unsigned posted_ = 0;
   std::uint32_t serial_ = 0;
   std::unordered_map<std::uint32_t, QueuePair*> pairs_;
   std::vector<std::unique_ptr<QueuePair>> draining_;

@@ -1,17 +1,22 @@
-// Connects the queue pairs of a lane's rails, and replaces those that fail. The connecting side dials.
+// Connects the queue pairs of a lane's rails when work first wants them, and replaces those that fail. The connecting
+// side dials, for itself or because the listening side has asked.
 //
+//                               <-  RailWanted, PathWanted
+//   RailAdded                   ->                            once for each rail
 //   Open (its queue pair)       ->
 //                               <-  Opened (its queue pair)
 //   a probe, then Established   ->
 //   Closed                     <->  Closed                    first from whichever side finds a fault
 //
-// A rail is up once all its queue pairs are established. A fault of the link takes the whole rail down, since its other
-// queue pairs would each take as long to find out. A fault of one request costs only that request's queue pair, which
-// is dialled again at once.
+// A rail is up once its queue pair for packets is established, and those of all paths that have been wanted before. Two
+// rails are kept up even without work, so that the packets have somewhere to go when one dies together with the tcp
+// connection. A fault of the link takes the whole rail down, since its other queue pairs would each take as long to
+// find out. A fault of one request costs only that request's queue pair, which is dialled again at once.
 #pragma once
 
 #include "transports/verbs/bulk_qp.hpp"
 #include "transports/verbs/packet_qp.hpp"
+#include "transports/verbs/rail_chooser.hpp"
 #include "transports/verbs/verbs_lane.hpp"
 
 namespace weft::detail::verbs {
@@ -20,20 +25,31 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
  public:
   /// A place for one queue pair on a rail. `epoch` counts the queue pairs that have been there.
   struct Slot {
-    /// Only the connecting side goes through `probing`. A slot starts over with each queue pair.
-    enum class State : std::uint8_t { opening, probing, established };
+    /// A slot starts over with each queue pair.
+    enum class State : std::uint8_t {
+      opening,    ///< The connecting side waits for `Opened`.
+      resolving,  ///< The other end is known, and its address is being looked up.
+      probing,    ///< It is connected, and the connecting side's first request has yet to complete.
+      established,
+    };
     std::unique_ptr<QueuePair> qp;
     std::uint32_t epoch = 0;
     State state = State::opening;
+    bool is_wanted = false;
+    QpAddress theirs{};
+    /// Why a card could not make a path's queue pair, as at the locked-memory limit. The rail does without for a while.
+    Error refusal{};
+    Clock::time_point refused_until{};
 
+    [[nodiscard]] bool is_refused() const noexcept { return refusal && Clock::now() < refused_until; }
     [[nodiscard]] bool is_established() const noexcept { return state == State::established; }
   };
   struct Rail {
     /// never_up -> up <-> down.
     enum class State : std::uint8_t { never_up, up, down };
-    const PortDescription* port = nullptr;  ///< Null until it is dialled.
+    std::size_t pair = 0;  ///< Its number in the `RailMap`.
+    const PortDescription* port = nullptr;
     std::shared_ptr<Card> card;
-    std::uint64_t port_events = 0;  ///< The card's count when the port was last checked.
     PathRecord path;
     RailHints hints;
     std::vector<Slot> slots;  ///< The first is for packets.
@@ -53,9 +69,9 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
 
   [[nodiscard]] std::span<const Rail> rails() const noexcept { return rails_; }
   [[nodiscard]] bool has_rail() const noexcept { return std::ranges::any_of(rails_, &Rail::is_up); }
-  /// Whether no queue pair is being closed, which may take an answer of the peer's.
-  [[nodiscard]] bool is_steady() const noexcept { return retired_.empty(); }
-  /// On the connecting side: whether every rail has failed at least once.
+  /// Whether no queue pair is being closed and no work waits for a rail, either of which may take the peer's answer.
+  [[nodiscard]] bool is_steady() const noexcept { return retired_.empty() && !chooser_.is_waiting(); }
+  /// Whether every pair of ports has failed at least once.
   [[nodiscard]] bool has_tried_all() const noexcept;
   [[nodiscard]] std::string failures() const;
   [[nodiscard]] std::vector<std::string> remarks() const;
@@ -66,7 +82,21 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
     return rails_[rail].is_up() && slot.is_established() ? static_cast<Kind*>(slot.qp.get()) : nullptr;
   }
 
-  /// On the connecting side, dials the rails.
+  /// Whether there is more than one pair of ports.
+  [[nodiscard]] bool has_choice() const noexcept { return chooser_.map().rails().size() > 1; }
+  [[nodiscard]] int widest_choice() const noexcept { return chooser_.widest(); }
+  /// Where the worker was when it connected.
+  [[nodiscard]] Site home() const noexcept { return home_; }
+  /// Of the rails that suit memory at these two sites, those that are up. It has the others dialled, which may move the
+  /// elements of `rails`.
+  RailSet rails_between(Site here, Site there, std::size_t most = most_rails) {
+    return chooser_.choose(here, there, most, [this](std::size_t pair) { want_rail(pair); });
+  }
+  /// Some rails that are up, if any is.
+  [[nodiscard]] RailSet any_rails() const noexcept;
+  void want_path(std::size_t rail, std::size_t index);
+
+  /// On the connecting side, dials the first rails.
   void start();
   void probe_rails();
   /// Handles a control message. Returns false if it is malformed.
@@ -83,31 +113,60 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
     bool is_closed_at_peer;
   };
 
-  bool on(const Open& record);
-  void on(const Opened& record);
-  void on(const Closed& record, Bytes reason);
+  struct Port {
+    PortDescription description;
+    std::shared_ptr<Card> card;
+    std::uint64_t events = 0;  ///< The card's count when the port was last checked.
+  };
+
+  bool on(const RailAdded& record, Bytes rest);
+  bool on(const RailFailed& record, Bytes reason);
+  bool on(const RailWanted& record, Bytes rest);
+  bool on(const PathWanted& record, Bytes rest);
+  bool on(const PathRefused& record, Bytes reason);
+  bool on(const PortChanged& record, Bytes rest);
+  bool on(const Open& record, Bytes rest);
+  bool on(const Opened& record, Bytes rest);
+  bool on(const Established& record, Bytes rest);
+  bool on(const Closed& record, Bytes reason);
+  void on_resolved(std::size_t rail, const Error& failure);
+  void on_late(std::size_t rail);
   void on_wakeup() override;
   [[nodiscard]] bool is_open() const noexcept { return state_ == State::open; }
   [[nodiscard]] Slot* find(const QpId& id) noexcept;
 
-  void set_up(std::size_t rail, std::size_t port, const PortAddress& remote, const RailHints& hints);
-  void start_dialling(std::size_t rail);
-  QueuePair& make_qp(const QpId& id, std::uint32_t flow_label);
+  [[nodiscard]] const PortPair& ports_of(const Rail& rail) const noexcept { return chooser_.map().rails()[rail.pair]; }
+
+  void want_rail(std::size_t pair);
+  void add_rail(std::size_t pair, const RailHints& hints);
+  [[nodiscard]] PathRecord find_path(const Rail& rail) const;
+  void prepare(Rail& rail);
+  QueuePair* make_qp(const QpId& id, std::uint32_t flow_label);
+  void do_without(std::size_t rail, std::size_t index, const std::string& reason);
   void dial_qps(std::size_t rail);
   void retire(std::size_t rail, std::size_t index, const Fault& fault);
   void choose_link();
   void fail_rail(std::size_t rail, const std::string& reason);
+  void note_failure(Rail& rail);
+
+  void refresh_port(std::size_t index);
+  void check_path(std::size_t rail);
 
   void review_soon() noexcept { environment_.loop.defer(review_); }
   void review();
   void review_rail(std::size_t rail);
+  void check_if_up(std::size_t rail);
   void review_retired();
 
   Environment environment_;
   WorkerResources& resources_;
-  std::vector<PortDescription> ports_;
-  std::unique_ptr<PortOffer> offer_;  // On the connecting side, as is the plan.
-  std::optional<RailPlan> plan_;
+  const bool is_dialler_;
+  std::vector<Port> ports_;
+  std::vector<PortAddress> their_ports_;
+  std::vector<RailHints> hints_;  // For each port, on the connecting side.
+  const Site home_;
+  const Site their_home_;
+  RailChooser chooser_;
   ControlChannel& control_;
   QpClient& client_;
 

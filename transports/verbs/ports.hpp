@@ -25,8 +25,8 @@ struct PortAddress {
   Fabric fabric = Fabric::infiniband;
   std::uint8_t mtu = 0;          ///< An `ibv_mtu`.
   std::uint8_t subnet_bits = 0;  ///< How many of the GID's leading bits name its subnet.
-  std::uint8_t distance = 0;     ///< From its side's memory. Less is nearer.
-  std::uint16_t link_gbps = 0;   ///< 0 if unknown.
+  std::uint8_t unused = 0;
+  std::uint16_t link_gbps = 0;  ///< 0 if unknown.
   Site site{};
   Site gpu_site{};           ///< Where GPUs reach it. Data Direct is a second way in, beside a GPU.
   std::uint64_t owners = 0;  ///< In an offer: a bit for each of its side's GPUs whose own card it is.
@@ -104,9 +104,6 @@ std::vector<PortDescription> usable_ports(std::span<const PortDescription> ports
 std::string problems_text(std::span<const PortDescription> ports);
 bool is_efa(const PortDescription& port);
 
-/// Sets each port's `address.distance`.
-void measure_distances(std::span<PortDescription> ports, const Place& place, const std::string& sysfs = "/sys");
-
 /// What a side says of its ports. A zero is `auto`.
 struct PortOffer {
   static constexpr std::size_t max_ports = 32;
@@ -117,24 +114,6 @@ struct PortOffer {
   std::uint16_t unused = 0;
   Site home{};  ///< Of the thread that made the offer, for memory whose site is not known.
 };
-
-struct RailChoice {
-  std::size_t local;   ///< An index into this side's ports.
-  std::size_t remote;  ///< An index into the offer.
-  RailHints hints;
-};
-
-struct RailPlan {
-  /// The best come first, and no port of either side is in two. Those after the first `used` are spares.
-  std::vector<RailChoice> rails;
-  std::size_t used = 0;
-  std::vector<std::string> remarks;  ///< For `explain()`.
-  std::string no_rail;               ///< If there is none: why, and what would mend that.
-};
-
-/// Pure. The connecting side decides. `ports` are all usable and allowed.
-RailPlan plan_rails(std::span<const PortDescription> ports, const PortOffer& offer, bool is_same_host,
-                    const HintTable& hints, Config config);
 
 /// "2.5 Gb/s".
 std::string speed_text(const PortDescription& port);

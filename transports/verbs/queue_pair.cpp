@@ -18,7 +18,8 @@ constexpr char through_a_card = 0;
 
 using namespace std::chrono_literals;
 
-constexpr unsigned send_depth = 256;
+/// Every peer has queue pairs for packets, and each place in one takes the card half a kilobyte.
+constexpr unsigned path_depth = 256, packet_depth = 32;
 constexpr unsigned most_unsignalled = 16;
 /// A gate's receives have no buffers.
 constexpr unsigned gate_receives = 32;
@@ -52,7 +53,7 @@ QueuePair::QueuePair(const Setup& setup)
   const ibv_device_attr& limits = card.limits();
   const auto longest = static_cast<unsigned>(std::min(limits.max_qp_wr, limits.max_cqe / 3));
   if (longest < 2 * credit_sends) throw_device_error(card.context(), "hold enough requests", ENOSPC);
-  depth_ = std::min(send_depth, longest);
+  depth_ = std::min(takes_packets ? packet_depth : path_depth, longest);
   const unsigned receives =
       takes_packets ? std::min(own_credits + credit_sends, longest) : std::min(gate_receives, longest);
   queue_ = &setup.resources.queue_on(setup.card, depth_ + receives);
@@ -61,7 +62,7 @@ QueuePair::QueuePair(const Setup& setup)
   ibv_qp_init_attr attributes{};
   attributes.qp_context = &async_state_;
   attributes.send_cq = attributes.recv_cq = queue_->get();
-  attributes.srq = takes_packets ? queue_->shared_receives(first_shared_receives) : nullptr;
+  attributes.srq = takes_packets ? queue_->shared_receives().get() : nullptr;
   const unsigned own_receives = attributes.srq == nullptr ? receives : 0;
   attributes.cap = {depth_, takes_packets ? own_receives : 1, max_pieces_, 1, 0};
   pair_ = create_qp(card.domain(), attributes, wr_operations(limits));
@@ -74,7 +75,7 @@ QueuePair::QueuePair(const Setup& setup)
                            : takes_packets           ? receives - credit_sends
                                                      : receives;
   if (attributes.srq != nullptr) {
-    queue_->reserve_receives(first_shared_receives);
+    queue_->shared_receives().reserve(first_shared_receives);
     shared_receives_ = first_shared_receives;
   }
   address_ = {
@@ -99,7 +100,7 @@ QueuePair::QueuePair(const Setup& setup)
 QueuePair::~QueuePair() {
   pair_.reset();
   queue_->remove(*this, booked_);
-  queue_->release(shared_receives_);
+  queue_->shared_receives().release(shared_receives_);
   queue_->buffers().give_back(own_receives_);
 }
 
@@ -131,8 +132,7 @@ void QueuePair::connect(const QpAddress& theirs) {
 }
 
 bool QueuePair::add_receives(unsigned count) {
-  if (shared_receives_ == 0 || !queue_->can_spare(count) || !attempt([&] { queue_->reserve_receives(count); }))
-    return false;
+  if (shared_receives_ == 0 || !attempt([&] { queue_->shared_receives().reserve(count); })) return false;
   shared_receives_ += count;
   return true;
 }

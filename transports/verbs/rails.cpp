@@ -34,34 +34,6 @@ Reach reach_of(const PortAddress& local, const PortAddress& remote) {
   return local.fabric == Fabric::roce_v2 ? Reach::routed : Reach::none;
 }
 
-/// Less is better, and each field counts only where those above it are equal.
-struct Candidate {
-  Reach reach;
-  int distance;
-  int slowness;
-  // A rail-optimised fabric has a switch for each position in the host. Names keep it when a port is missing.
-  bool is_named_otherwise;
-  std::size_t positions_apart;
-  std::size_t local;
-  std::size_t remote;
-
-  auto operator<=>(const Candidate&) const = default;
-};
-
-void add_candidates(std::span<const PortDescription> ports, const PortAddress& theirs, std::size_t remote,
-                    std::vector<Candidate>& candidates) {
-  for (std::size_t local = 0; local < ports.size(); ++local) {
-    const PortAddress& mine = ports[local].address;
-    const Reach reach = reach_of(mine, theirs);
-    if (reach == Reach::none) continue;
-    const double own_gbps = ports[local].device.link_gbps;
-    const double gbps = theirs.link_gbps != 0 ? std::min<double>(own_gbps, theirs.link_gbps) : own_gbps;
-    candidates.push_back({reach, mine.distance + theirs.distance, -static_cast<int>(gbps),
-                          mine.name.characters != theirs.name.characters,
-                          std::max(local, remote) - std::min(local, remote), local, remote});
-  }
-}
-
 /// `theirs` are the peer's ports that are left after `skipped`.
 std::string no_rail_text(std::span<const PortAddress> ports, std::span<const std::string> theirs,
                          std::span<const std::string> skipped) {
@@ -297,46 +269,6 @@ RailRanking RailMap::rank(Site here, Site there, std::span<const RailState> stat
   ranking.used = ranking.order.size();
   ranking.order.insert(ranking.order.end(), spares.begin(), spares.end());
   return ranking;
-}
-
-void measure_distances(std::span<PortDescription> ports, const Place& place, const std::string& sysfs) {
-  for (PortDescription& port : ports) {
-    port.address.distance = distance_between(place, {port.numa_node, port.pci_path}, sysfs);
-  }
-}
-
-RailPlan plan_rails(std::span<const PortDescription> ports, const PortOffer& offer, bool is_same_host,
-                    const HintTable& hints, Config config) {
-  narrow_to_peer(config, offer.paths, offer.max_rails);
-  RailPlan plan;
-  std::vector<Candidate> candidates;
-  std::vector<std::string> considered;
-  for (std::size_t remote = 0; remote < std::min<std::size_t>(offer.count, PortOffer::max_ports); ++remote) {
-    const PortAddress& theirs = offer.ports[remote];
-    const auto has_its_gid = [&](const PortDescription& port) { return port.address.gid == theirs.gid; };
-    if (!is_well_formed(theirs)) {
-      plan.remarks.push_back(concat("skipped the rail to ", theirs.name.text(), ": its description is not valid"));
-    } else if (!is_same_host && std::ranges::any_of(ports, has_its_gid)) {
-      plan.remarks.push_back(concat("skipped the rail to ", address_text(theirs), ": this host has that GID too"));
-    } else {
-      considered.push_back(address_text(theirs));
-      add_candidates(ports, theirs, remote, candidates);
-    }
-  }
-
-  std::ranges::sort(candidates);
-  for (const Candidate& candidate : candidates) {
-    const auto shares_a_port = [&](const RailChoice& rail) {
-      return rail.local == candidate.local || rail.remote == candidate.remote;
-    };
-    if (std::ranges::any_of(plan.rails, shares_a_port)) continue;
-    plan.rails.push_back({candidate.local, candidate.remote, hints_for(ports[candidate.local].device, hints, config)});
-  }
-  plan.used = std::min<std::size_t>(plan.rails.size(), rail_limit(config));
-  std::vector<PortAddress> addresses;
-  for (const PortDescription& port : ports) addresses.push_back(port.address);
-  if (plan.rails.empty()) plan.no_rail = no_rail_text(addresses, considered, plan.remarks);
-  return plan;
 }
 
 }  // namespace weft::detail::verbs

@@ -44,7 +44,7 @@ class RemoteMemory final : public Counted, public RkeyReply {
   Error why_unreachable;              ///< Why some rails have no range.
 
  private:
-  [[nodiscard]] bool is_alike_on(unsigned rail) const noexcept { return ((rails >> rail) & 1U) != 0; }
+  [[nodiscard]] bool is_alike_on(unsigned rail) const noexcept { return (rails & rail_bit(rail)) != 0; }
 };
 
 template <class Value>
@@ -100,7 +100,7 @@ class RkeyCache : Immovable {
     known = {keeper, false, refusals};
     if (refusals >= 2) {
       reply->rkey_ranges.clear();
-      reply->rails = UINT32_MAX;
+      reply->rails = all_rails;
       reply->why_unreachable = {Errc::unreachable, "the card keeps refusing a key that is good"};
     }
     return keeper;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/verbs/connection_manager.hpp"
+#include "transports/verbs/sites.hpp"
 
 namespace weft::detail::verbs {
 
@@ -29,6 +30,8 @@ class RkeyPublisher : Immovable {
     std::byte* at = control_.append(RkeyReply::type, sizeof head + ranges.size() + reason.size());
     put_bytes(put_bytes(put_bytes(at, bytes_of(head)), ranges), reason);
   }
+
+  void on(const RailUsed& record) { rails_used_.add(record.site, record.rail); }
 
   /// The peer has received `count` replies. False if that is more than were sent.
   bool on_acknowledged(std::uint64_t count) {
@@ -72,19 +75,23 @@ class RkeyPublisher : Immovable {
     head.gpu = static_cast<std::uint8_t>(pin->gpu != nullptr ? pin->gpu->device + 1 : 0);
     head.needs_gpu_flush =
         static_cast<std::uint8_t>(pin->gpu != nullptr && Gpus::get()->needs_rdma_flush(pin->gpu->device));
+    head.site = pin->gpu != nullptr ? resources_of(environment_).site_of_gpu(pin->gpu->device)
+                                    : site_of_bytes(pin->region, pin->data, pin->size, manager_.home());
+    const bool may_take_atomics = environment_.config.has_card_atomics && pin->gpu == nullptr;
+    const RailSet used = may_take_atomics || !manager_.has_choice() ? all_rails : rails_used_.at(head.site);
     const std::span<const ConnectionManager::Rail> rails = manager_.rails();
     bool is_whole = true;
     for (std::size_t index = 0; index < rails.size(); ++index) {
       const ConnectionManager::Rail& rail = rails[index];
+      if ((used & rail_bit(index)) == 0) continue;
       // The peer asks again for a rail that comes later, but not for the one that applies atomics.
       if (!rail.has_qps() && !(rail.was_up() && environment_.config.has_card_atomics)) continue;
-      const bool has_atomics = environment_.config.has_card_atomics && pin->gpu == nullptr &&
-                               resources_of(environment_).cards->may_apply_atomics(*rail.card);
+      const bool has_atomics = may_take_atomics && resources_of(environment_).cards->may_apply_atomics(*rail.card);
       if (has_atomics && pin->mask == nullptr && head.atomic_rail == RkeyReply::no_rail)
         head.atomic_rail = static_cast<std::uint8_t>(index);
       const Result<Listed> listed = list_rail(pin, index, has_atomics, known.windows);
       if (!listed) failure = listed.failure();
-      if (!listed || *listed == Listed::for_all_paths) head.rails |= decltype(head.rails){1} << index;
+      if (!listed || *listed == Listed::for_all_paths) head.rails |= rail_bit(index);
       is_whole &= !listed || *listed != Listed::not_yet;
     }
     if (is_whole && !known.older_windows.empty())
@@ -182,6 +189,7 @@ class RkeyPublisher : Immovable {
                                            Callback::to<&RkeyPublisher::publish_postponed>(this)};
   std::uint64_t replies_sent_ = 0;
   PoolVector<RkeyRange> ranges_;
+  RailsBySite rails_used_;
   /// The last key of a slot that the peer was told of.
   struct Published {
     Handle handle;

@@ -42,44 +42,31 @@ TransportSurvey survey_cards(const Config& config, const HintTable& hints, CardR
   return survey_ports(cards->ports(config), hints, config, {locked_memory_limit()});
 }
 
-/// An endpoint keeps its rails, so they are chosen near the context's largest region, or else near this thread.
-Place place_of_work(Domain& domain) {
-  const Domain::Bulk bulk = domain.bulk();
-  return bulk.location.is_gpu() ? place_of_pci(Gpus::get()->pci_address(bulk.location.device))
-                                : place_of_host(bulk.data);
-}
-
 class VerbsNegotiation final : public Negotiation {
  public:
   VerbsNegotiation(const Environment& environment, const PeerInfo& peer, CardRegistry& cards)
       : Negotiation(environment, peer) {
     setup_.ports = usable_ports(cards.ports(environment.config), environment.config);
-    measure_distances(setup_.ports, place_of_work(environment.domain));
+    setup_.mine = offer_of(setup_.ports, environment.config);
   }
 
   HandshakeSection offer() override {
     const Config& config = environment_.config;
-    Offer mine{{}, config.allow_fallback ? 1U : 0U, config.has_card_atomics ? 1U : 0U};
-    for (const PortDescription& port : setup_.ports) mine.ports.ports[mine.ports.count++] = port.address;
-    mine.ports.paths = static_cast<std::uint16_t>(config.paths.value_or(0));
-    mine.ports.max_rails = static_cast<std::uint16_t>(config.max_rails.value_or(0));
-    return HandshakeSection::of(mine);
+    return HandshakeSection::of(Offer{setup_.mine, config.allow_fallback ? 1U : 0U, config.has_card_atomics ? 1U : 0U});
   }
 
-  HandshakeSection answer(const HandshakeSection& offer) override {
-    const auto theirs = offer.as<Offer>();
-    RailPlan plan =
-        plan_rails(setup_.ports, theirs.ports, peer_.is_on_this_host, environment_.hints, environment_.config);
-    if (!plan.no_rail.empty()) Error{Errc::unreachable, plan.no_rail}.raise();
-    setup_.plan = std::move(plan);
-    setup_.offer = theirs.ports;
-    setup_.peer_has_card_atomics = theirs.has_card_atomics != 0;
-    allows_fallback_ &= theirs.allows_fallback != 0;
-    return HandshakeSection::of(Answer{environment_.config.has_card_atomics ? 1U : 0U});
+  HandshakeSection answer(const HandshakeSection& theirs) override {
+    setup_.is_connecting_side = true;
+    allows_fallback_ &= take(theirs).allows_fallback != 0;
+    Config config = environment_.config;
+    narrow_to_peer(config, setup_.theirs.paths, setup_.theirs.max_rails);
+    for (const PortDescription& port : setup_.ports)
+      setup_.hints.push_back(hints_for(port.device, environment_.hints, config));
+    return offer();
   }
 
-  HandshakeSection confirm(const HandshakeSection& answer) override {
-    setup_.peer_has_card_atomics = answer.as<Answer>().has_card_atomics != 0;
+  HandshakeSection confirm(const HandshakeSection& theirs) override {
+    take(theirs);
     return {};
   }
 
@@ -96,9 +83,16 @@ class VerbsNegotiation final : public Negotiation {
     std::uint32_t allows_fallback = 0;
     std::uint32_t has_card_atomics = 0;
   };
-  struct Answer {
-    std::uint32_t has_card_atomics = 0;
-  };
+
+  Offer take(const HandshakeSection& section) {
+    const auto theirs = section.as<Offer>();
+    setup_.theirs = theirs.ports;
+    setup_.peer_has_card_atomics = theirs.has_card_atomics != 0;
+    const RailMap& map =
+        setup_.map.emplace(setup_.mine, theirs.ports, setup_.is_connecting_side, peer_.is_on_this_host);
+    if (map.rails().empty()) Error{Errc::unreachable, map.no_rail()}.raise();
+    return theirs;
+  }
 
   LaneSetup setup_;
   bool allows_fallback_ = environment_.config.allow_fallback;

@@ -2,6 +2,8 @@
 // and which keeps the connection going while it has no rail.
 #include "transports/verbs/verbs_lane.hpp"
 
+#include <bit>
+
 #include "engine/support/assert.hpp"
 #include "engine/support/text.hpp"
 #include "transports/failover/failover_lane.hpp"
@@ -20,6 +22,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
         peer_has_card_atomics_(setup.peer_has_card_atomics),
         manager_(environment, setup, control, *this) {
     capabilities_ = describe();
+    capabilities_.chooses_rails = manager_.has_choice();
   }
 
   void start(LaneSink& its_sink) override {
@@ -27,7 +30,16 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
     manager_.start();
   }
 
-  void post(Chunk& chunk) override { dispatch(chunk, rkeys_.find(chunk.key)); }
+  [[nodiscard]] RailSet rails_for(const Chunk& whole) override {
+    // Until the peer has said where its memory lies, chunks wait on any rail.
+    const RemoteMemory* target = rkeys_.find(whole.key);
+    return target != nullptr ? rails_to(*target, whole) : manager_.any_rails();
+  }
+
+  void post(Chunk& chunk) override {
+    chunk.lane_state = posted;
+    dispatch(chunk, rkeys_.find(chunk.key));
+  }
   [[nodiscard]] bool moves_chunks_alone() const noexcept override {
     return waiting_.empty() && recalled_.empty() && manager_.is_steady() &&
            std::ranges::any_of(capabilities_.paths, &Path::is_up);
@@ -37,7 +49,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   bool abandon(Chunk& chunk) override {
     chunk.is_abandoned = true;
     if (chunk.lane_state == on_qp) return BulkQp::abandon(chunk);
-    if (chunk.lane_state == waiting) {
+    if (chunk.lane_state != returning) {
       chunk.unlink();
       complete_later(chunk, ChunkStatus::dropped);
     }
@@ -83,7 +95,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   void hold_back(bool is_on) override {
     if (std::exchange(is_holding_back, is_on) == is_on || is_on) return;
     for (const ConnectionManager::Rail& rail : manager_.rails()) {
-      if (!rail.slots.empty() && rail.slots[0].qp) static_cast<PacketQp&>(*rail.slots[0].qp).return_credits_if_due();
+      if (rail.slots[0].qp) static_cast<PacketQp&>(*rail.slots[0].qp).return_credits_if_due();
     }
   }
   void probe_rails() override { manager_.probe_rails(); }
@@ -91,9 +103,14 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
 
  private:
   enum class State : std::uint8_t { open, closing, closed };
-  /// A chunk's `lane_state`: it waits for its rkey or its recall, is on a queue pair, or is about to complete without
-  /// one.
-  enum ChunkState : std::uint8_t { waiting, on_qp, returning };
+  /// A chunk's `lane_state`.
+  enum ChunkState : std::uint8_t {
+    posted,
+    unplaced,  ///< It waits for the first word of its key, and its rail may not suit that memory.
+    waiting,   ///< For its path's queue pair, its rkey on that, or its recall.
+    on_qp,
+    returning,  ///< It is about to complete without one.
+  };
   /// A rail, and a queue pair's index on it.
   struct PathSlot {
     unsigned rail;
@@ -111,7 +128,12 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   bool handle_control(ControlType type, Bytes body) {
     Handle handle;
     std::uint64_t count = 0;
+    RailUsed used;
     switch (type) {
+      case ControlType::rail_used:
+        if (!take_front(body, used)) return false;
+        publisher_.on(used);
+        return true;
       case ControlType::rkey_request:
         if (!take_front(body, handle)) return false;
         publisher_.publish(handle);
@@ -199,13 +221,66 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
 
   // Chunks and their paths.
 
-  void dispatch(Chunk& chunk, const RemoteMemory* target) {
+  RailSet rails_near(const RemoteMemory& target, const Chunk& chunk) {
+    if (chunk.location.is_gpu())
+      return manager_.rails_between(resources_of(environment_).site_of_gpu(chunk.location.device), target.site);
+    const Segment& first = *chunk.range.first;
+    const RegionState* region = chunk.region_holding(first.local, first.size);
+    return manager_.rails_between(site_of_bytes(region, first.local, first.size, manager_.home()), target.site);
+  }
+
+  RailSet rails_to(const RemoteMemory& target, const Chunk& chunk) {
+    if (const RailSet near = rails_near(target, chunk)) return near;
+    const std::optional<std::uint32_t> path = stand_in(target, chunk);
+    return path ? rail_bit(slots_[*path].rail) : 0;
+  }
+
+  /// Connecting a path, and opening a key on it, needs the peer's worker. Only a key's first use may wait for that, so
+  /// later ones take a path that has it meanwhile. A GPU stays with its own cards, as others may not reach it.
+  std::optional<std::uint32_t> stand_in(const RemoteMemory& target, const Chunk& chunk) {
+    const RailSet near = rails_near(target, chunk);
+    for (const RailSet rails : {near, chunk.location.is_gpu() ? 0 : ~near}) {
+      for (std::uint32_t path = 0; path < slots_.size(); ++path) {
+        const auto [rail, index] = slots_[path];
+        const auto* qp = (rails & rail_bit(rail)) != 0 ? manager_.qp<BulkQp>(rail, index) : nullptr;
+        if (qp != nullptr && target.range(qp->id(), 0) != nullptr) return path;
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// The queue pair of the chunk's path, if the key is open on it. If not, it takes the next step towards that.
+  BulkQp* prepare_path(const Chunk& chunk, const RemoteMemory& target) {
     const auto [rail, index] = slots_[chunk.path];
     auto* qp = manager_.qp<BulkQp>(rail, index);
-    if (qp == nullptr) return complete_later(chunk, ChunkStatus::path_lost);
-    if (target == nullptr || (target->refusal == Refusal::none && !target->covers(qp->id()))) {
-      chunk.lane_state = waiting;
-      waiting_.push_back(chunk);
+    if (qp != nullptr && target.covers(qp->id())) return qp;
+    if (rails_told_.add(target.site, rail)) control_.send(RailUsed{target.site, rail});
+    qp == nullptr ? manager_.want_path(rail, index) : rkeys_.request(chunk.key);
+    return nullptr;
+  }
+
+  /// Moves the chunk off a path that can have no queue pair. False if its rail has no other.
+  bool avoid_refused_paths(Chunk& chunk) {
+    const PathSlot own = slots_[chunk.path];
+    const std::vector<ConnectionManager::Slot>& places = manager_.rails()[own.rail].slots;
+    if (!places[own.index].is_refused()) return true;
+    const auto other = std::ranges::find_if(
+        slots_, [&](const PathSlot& path) { return path.rail == own.rail && !places[path.index].is_refused(); });
+    if (other == slots_.end()) chunk.failure = places[own.index].refusal;
+    if (other != slots_.end()) chunk.path = static_cast<std::uint32_t>(other - slots_.begin());
+    return other != slots_.end();
+  }
+
+  void keep_waiting(Chunk& chunk, ChunkState state) {
+    chunk.lane_state = state;
+    waiting_.push_back(chunk);
+  }
+
+  void dispatch(Chunk& chunk, const RemoteMemory* target) {
+    const unsigned rail = slots_[chunk.path].rail;
+    if (!manager_.rails()[rail].is_up()) return complete_later(chunk, ChunkStatus::path_lost);
+    if (target == nullptr) {
+      keep_waiting(chunk, unplaced);
       return rkeys_.request(chunk.key);
     }
     // One bad request would cost a queue pair.
@@ -215,6 +290,16 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
         chunk.refusal = target->check(access_for(chunk.direction), segment.offset, segment.size);
     });
     if (chunk.refusal != Refusal::none) return complete_later(chunk, ChunkStatus::refused);
+    if (chunk.lane_state == unplaced && (rails_to(*target, chunk) & rail_bit(rail)) == 0)
+      return complete_later(chunk, ChunkStatus::path_lost);
+    if (!avoid_refused_paths(chunk)) return complete_later(chunk, ChunkStatus::unusable);
+    BulkQp* qp = prepare_path(chunk, *target);
+    if (qp == nullptr) {
+      const std::optional<std::uint32_t> other = chunk.lane_state == posted ? stand_in(*target, chunk) : std::nullopt;
+      if (!other) return keep_waiting(chunk, waiting);
+      chunk.path = *other;
+      qp = prepare_path(chunk, *target);
+    }
     if (target->range(qp->id(), 0) == nullptr) {
       chunk.failure = target->why_unreachable;
       return complete_later(chunk, ChunkStatus::unusable);
@@ -239,7 +324,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
     }
   }
 
-  /// There is a path for each bulk queue pair of each rail that has been up. Each keeps its number.
+  /// Each rail that has been up has all its paths, whether or not their queue pairs exist yet. Each keeps its number.
   void describe_paths() {
     std::vector<Path>& paths = capabilities_.paths;
     const std::span<const ConnectionManager::Rail> rails = manager_.rails();
@@ -252,7 +337,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
                          .rail = rails[rail].port->name(),
                          .rank = index - 1,
                          .min_chunk = std::clamp<std::uint64_t>(rails[rail].hints.min_chunk, 4 * kib, 4 * mib),
-                         .is_up = manager_.qp<BulkQp>(rail, index) != nullptr,
+                         .is_up = rails[rail].is_up(),
                          .rail_index = rail,
                          .put_ranks = rails[rail].hints.paths};
       }
@@ -276,8 +361,18 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
 
   void on_qps_changed() override {
     describe_paths();
-    capabilities_.routes = routes_over(capabilities_.paths, environment_.gpu_support != nullptr, peer_has_gpus_);
+    // No transfer takes more rails than this, so the routes count no more.
+    RailSet counted = 0;
+    std::vector<Path> paths;
+    for (const Path& path : capabilities_.paths) {
+      if (path.is_up && std::popcount(counted) < manager_.widest_choice()) counted |= rail_bit(path.rail_index);
+      if ((counted & rail_bit(path.rail_index)) != 0) paths.push_back(path);
+    }
+    capabilities_.routes = routes_over(paths, environment_.gpu_support != nullptr, peer_has_gpus_);
     capabilities_.remarks = manager_.remarks();
+    List<Chunk> all;
+    if (state_ == State::open) all.swap(waiting_);
+    while (Chunk* chunk = pop_front(all)) dispatch(*chunk, rkeys_.find(chunk->key));
     if (state_ != State::closed) sink->on_change();
     atomics_.pump_soon();
   }
@@ -324,6 +419,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   CardAtomics atomics_{loop(), rkeys_, manager_};
 
   std::vector<PathSlot> slots_;
+  RailsBySite rails_told_;
   List<Chunk> waiting_;
   List<Chunk> recalled_;
   PoolVector<Returning> returning_;
@@ -345,7 +441,7 @@ std::unique_ptr<StartingLane> make_lane(const Environment& environment, std::uni
            [&](ControlChannel& control) { return std::make_unique<VerbsLane>(environment, setup, control); },
        // Sharing the ownership of the resources keeps the completion queues alive for as long as the lane, too.
        .packets = {resources.shared_from_this(), &resources.buffers},
-       .is_connecting_side = setup.plan.has_value(),
+       .is_connecting_side = setup.is_connecting_side,
        .fallback_ban = setup.fallback_ban});
 }
 

@@ -3,15 +3,18 @@
 
 #include "transports/api/transport.hpp"
 #include "transports/failover/primary_lane.hpp"
-#include "transports/verbs/ports.hpp"
+#include "transports/verbs/rails.hpp"
 
 namespace weft::detail::verbs {
 
 struct LaneSetup {
   std::vector<PortDescription> ports;  ///< This side's, in the order of its offer.
-  PortOffer offer;                     ///< The listening side's.
-  std::optional<RailPlan> plan;        ///< On the connecting side.
-  Error fallback_ban;                  ///< Why tcp may not stand in, or empty if it may.
+  PortOffer mine;
+  PortOffer theirs;
+  std::optional<RailMap> map;
+  std::vector<RailHints> hints;  ///< For each port, on the connecting side.
+  bool is_connecting_side = false;
+  Error fallback_ban;  ///< Why tcp may not stand in, or empty if it may.
   bool peer_has_gpus = false;
   bool peer_has_card_atomics = false;
 };

@@ -16,11 +16,18 @@ using failover::reason_in;
 
 enum class ControlType : std::uint32_t {
   // Between the two sides' `ConnectionManager`s.
+  rail_added,
+  rail_failed,
+  rail_wanted,
+  path_wanted,
+  path_refused,
+  port_changed,
   open,
   opened,
   established,
   closed,
   // Between an `RkeyCache` and the peer's `RkeyPublisher`.
+  rail_used,
   rkey_request,  ///< A `Handle`.
   rkey_reply,    ///< An `RkeyReply`, its ranges, and the reason why some are missing.
   rkey_ack,      ///< How many replies the sender has received, in 8 bytes.
@@ -73,23 +80,59 @@ struct QpId {
   friend auto operator<=>(const QpId&, const QpId&) = default;
 };
 
+/// The most rails that one lane ever dials, which is enough to join each of 8 cards to each of 8.
+inline constexpr std::size_t most_rails = 64;
+
+/// The connecting side has given a pair of ports the next rail's number, and dials it.
+struct RailAdded {
+  static constexpr ControlType type = ControlType::rail_added;
+  std::uint64_t min_chunk = 0;
+  std::uint32_t pair = 0;  ///< Its number in the `RailMap`.
+  std::uint16_t put_paths = 0;
+  std::uint16_t read_paths = 0;
+
+  static constexpr unsigned most_paths = 64;
+  [[nodiscard]] bool is_well_formed(std::size_t pairs) const noexcept {
+    return pair < pairs && put_paths != 0 && put_paths <= read_paths && read_paths <= most_paths;
+  }
+};
+
+/// A dial of the connecting side's has failed, and the reason follows. Or it is late, and goes on.
+struct RailFailed {
+  static constexpr ControlType type = ControlType::rail_failed;
+  std::uint32_t rail = 0;
+  std::uint32_t is_only_late = 0;
+};
+
+/// The listening side has work for a pair of ports, or for a path, that has not been dialled.
+struct RailWanted {
+  static constexpr ControlType type = ControlType::rail_wanted;
+  std::uint32_t pair = 0;
+};
+struct PathWanted {
+  static constexpr ControlType type = ControlType::path_wanted;
+  std::uint16_t rail = 0;
+  std::uint16_t index = 0;
+};
+
+/// The sender's card cannot make that path's queue pair. The reason follows.
+struct PathRefused {
+  static constexpr ControlType type = ControlType::path_refused;
+  std::uint16_t rail = 0;
+  std::uint16_t index = 0;
+};
+
+/// One of the sender's ports has had an event, and is up, at this address.
+struct PortChanged {
+  static constexpr ControlType type = ControlType::port_changed;
+  std::uint64_t port = 0;
+  PortAddress address;
+};
+
 struct Open {
   static constexpr ControlType type = ControlType::open;
   QpId qp;
   QpAddress pair;
-  PortAddress port;
-  std::uint64_t min_chunk = 0;
-  std::uint16_t offered_port = 0;
-  std::uint16_t put_paths = 0;
-  std::uint16_t read_paths = 0;
-  std::uint16_t unused = 0;
-
-  static constexpr unsigned most_paths = 64;
-  /// For a listening side that has offered that many ports.
-  [[nodiscard]] bool is_well_formed(std::size_t ports) const noexcept {
-    return qp.rail < ports && offered_port < ports && put_paths != 0 && put_paths <= read_paths &&
-           read_paths <= most_paths && qp.index <= read_paths;
-  }
 };
 
 struct Opened {
@@ -135,24 +178,34 @@ struct RkeyRange {
   std::uint32_t unused = 0;
 };
 
+/// The sender reaches memory at that site by that rail, so replies about such memory have to cover the rail.
+struct RailUsed {
+  static constexpr ControlType type = ControlType::rail_used;
+  Site site;
+  std::uint64_t rail = 0;
+};
+
 struct RkeyReply {
   static constexpr ControlType type = ControlType::rkey_reply;
   static constexpr std::uint8_t no_rail = 0xff;
   Handle handle;
   std::uint64_t size = 0;
   /// A bit for each rail whose paths are all alike. Such a one without ranges cannot reach the memory.
-  std::uint32_t rails = 0;
+  RailSet rails = 0;
+  Site site{};
   std::uint32_t ranges = 0;
   Refusal refusal = Refusal::none;
   Access access = Access::none;
   std::uint8_t gpu = 0;  ///< Its number plus 1, or 0 for host memory.
   std::uint8_t needs_gpu_flush = 0;
   std::uint8_t atomic_rail = no_rail;
-  std::array<std::uint8_t, 3> unused{};
+  std::array<std::uint8_t, 7> unused{};
 };
-static_assert(sizeof(RkeyReply) == 40 && PortOffer::max_ports <= 32);
+static_assert(sizeof(RkeyReply) == 56);
 
-/// The immediate data of every send: the credits that it returns, and whether it has used the sender's last.
-inline constexpr std::uint32_t credit_bits = 0xffff, starved_bit = 0x10000;
+/// The immediate data of every send: the credits that it returns, whether it has used the sender's last, how many more
+/// packets the sender has taken, and whether it wants to hear soon that this one was.
+inline constexpr std::uint32_t credit_bits = 0xffff, starved_bit = 1U << 16U;
+inline constexpr std::uint32_t taken_shift = 17, taken_bits = 0xffU << taken_shift, receipt_bit = 1U << 25U;
 
 }  // namespace weft::detail::verbs

@@ -51,14 +51,32 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
     for (const auto& queue : queues_) {
       if (&queue->card() == card.get() && queue->has_room(completions)) return *queue;
     }
-    auto watch = std::ranges::find(event_watches_, card, &AsyncEventWatch::card);
-    if (watch == event_watches_.end())
-      watch = event_watches_.insert(watch, std::make_unique<AsyncEventWatch>(*this, card));
-    buffers.fit(*card);
-    const unsigned size = std::min((*watch)->next_size, static_cast<unsigned>(card->limits().max_cqe));
-    queues_.push_back(std::make_unique<CompletionQueue>(loop, card, buffers, size));
-    (*watch)->next_size = std::min(2 * size, largest_queue);
+    CardWatch& known = watch(card);
+    if (!known.receives) known.receives.emplace(card, buffers);
+    const unsigned size = std::min(known.next_size, static_cast<unsigned>(card->limits().max_cqe));
+    queues_.push_back(std::make_unique<CompletionQueue>(loop, card, buffers, *known.receives, size));
+    known.next_size = std::min(2 * size, largest_queue);
     return *queues_.back();
+  }
+
+  /// The listeners hear of that card's events from now on. Throws.
+  void listen_to(const std::shared_ptr<Card>& card) { watch(card); }
+
+  /// A card's ports as of its last event. Describing them is slow, so all lanes share the answer. Throws.
+  std::span<const PortDescription> ports_of(const std::shared_ptr<Card>& card, const Config& config) {
+    CardWatch& known = watch(card);
+    if (const std::uint64_t events = card->port_events(); known.ports.empty() || known.described_at != events) {
+      known.ports = describe_ports(card->context(), config);
+      known.described_at = events;
+    }
+    return known.ports;
+  }
+
+  [[nodiscard]] Site site_of_gpu(std::uint8_t device) {
+    if (device >= gpu_sites_.size()) gpu_sites_.resize(device + 1U);
+    std::optional<Site>& site = gpu_sites_[device];
+    if (!site) site = detail::site_of_gpu(Gpus::get()->pci_address(device));
+    return *site;
   }
 
   /// Hands out all that has completed so far.
@@ -87,23 +105,27 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
 
  private:
   /// Each further queue on a card is twice as large, up to here.
-  static constexpr unsigned first_queue = 4096, largest_queue = 128 * 1024;
+  static constexpr unsigned first_queue = 4096, largest_queue = 64 * 1024;
 
-  /// Every worker watches a card's one event descriptor. Whichever reads an event tells the others.
-  class AsyncEventWatch : Immovable {
+  /// What the worker keeps for one card. Every worker watches a card's one event descriptor. Whichever reads an event
+  /// tells the others.
+  class CardWatch : Immovable {
    public:
-    AsyncEventWatch(WorkerResources& resources, std::shared_ptr<Card> heard)
+    CardWatch(WorkerResources& resources, std::shared_ptr<Card> heard)
         : card(std::move(heard)),
           wakeup_(resources.wakeup_->get()),
           events_(duplicate(card->context()->async_fd)),
-          watch_(resources.loop, events_.get(), Callback::to<&AsyncEventWatch::on_readable>(this)) {
+          watch_(resources.loop, events_.get(), Callback::to<&CardWatch::on_readable>(this)) {
       card->add_listener(wakeup_);
       on_readable();
     }
-    ~AsyncEventWatch() { card->remove_listener(wakeup_); }
+    ~CardWatch() { card->remove_listener(wakeup_); }
 
     const std::shared_ptr<Card> card;
     unsigned next_size = first_queue;
+    std::optional<SharedReceives> receives;
+    std::vector<PortDescription> ports;
+    std::uint64_t described_at = 0;
 
    private:
     static Fd duplicate(int fd) {
@@ -121,6 +143,13 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
     Watch watch_;
   };
 
+  CardWatch& watch(const std::shared_ptr<Card>& card) {
+    buffers.fit(*card);
+    const auto found = std::ranges::find(card_watches_, card, &CardWatch::card);
+    return *(found != card_watches_.end() ? *found
+                                          : card_watches_.emplace_back(std::make_unique<CardWatch>(*this, card)));
+  }
+
   void on_wakeup() {
     eventfd_t rings = 0;
     ::eventfd_read(wakeup_->get(), &rings);
@@ -131,8 +160,9 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   std::shared_ptr<Fd> wakeup_;
   std::optional<Watch> wakeup_watch_;
   List<Listener> listeners_;
-  std::vector<std::unique_ptr<AsyncEventWatch>> event_watches_;
+  std::vector<std::unique_ptr<CardWatch>> card_watches_;
   std::vector<std::unique_ptr<CompletionQueue>> queues_;
+  std::vector<std::optional<Site>> gpu_sites_;
 };
 
 inline WorkerResources& resources_of(const Environment& environment) noexcept {
