@@ -89,6 +89,9 @@ weft_suite(processes weft_test_support)
 # Replaces malloc, which no other suite should run on.
 weft_suite(allocation weft_test_support GTest::gtest_main)
 add_subdirectory(checker)
+if(WEFT_FABRIC)
+  add_subdirectory(fabric)
+endif()
 # Replaces the steady clock, and has its own main, for the flags that replay a seed or run many.
 weft_suite(simulation weft_checker weft_internals)
 add_test(NAME simulation.faults_can_be_planted COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/simulation/plant-faults --check)

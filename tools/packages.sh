@@ -117,5 +117,6 @@ install_build_packages() {
   PATH=$PATH:/usr/sbin:/sbin has_program ip || missing+=(iproute2)
   has_program pkg-config || missing+=(pkg-config)
   has_header infiniband/verbs.h || missing+=(libibverbs-dev ibverbs-providers)
+  has_header rdma/fabric.h || missing+=(libfabric-dev)
   install_compiler_packages "${missing[@]}"
 }

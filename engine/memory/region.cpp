@@ -37,7 +37,16 @@ Region Domain::register_memory(std::span<std::byte> memory, Access access, bool 
   auto region = handle_for<Region>(state);
   if (state->gpu() != nullptr) Gpus::get()->on_registered(gpu);
   state->handle_ = state->expose(0, memory.size(), access, false);
+  if (location.is_gpu()) {
+    const std::scoped_lock lock{mutex_};
+    largest_on_gpu_ = std::max(largest_on_gpu_, {memory.size(), location.device});
+  }
   return region;
+}
+
+std::optional<std::uint8_t> Domain::main_gpu() {
+  const std::scoped_lock lock{mutex_};
+  return largest_on_gpu_.first != 0 ? std::optional{largest_on_gpu_.second} : std::nullopt;
 }
 
 Ref<RegionState> Domain::wrap(std::span<std::byte> memory, const GpuAllocation& gpu) {

@@ -25,6 +25,9 @@ class Domain : public std::enable_shared_from_this<Domain>, Immovable {
   /// The allocated region that holds these bytes, if one does.
   [[nodiscard]] Ref<RegionState> find_allocated(const std::byte* data, std::size_t size);
 
+  /// The GPU that holds the largest region of GPU memory that the context has had, if there was one.
+  [[nodiscard]] std::optional<std::uint8_t> main_gpu();
+
   const ContextId id = random_value<ContextId>();
   KeyTable keys;
 
@@ -32,6 +35,7 @@ class Domain : public std::enable_shared_from_this<Domain>, Immovable {
   friend RegionState;
   std::mutex mutex_;  // Also guards each region's grants.
   std::map<const std::byte*, RegionState*> allocated_;
+  std::pair<std::size_t, std::uint8_t> largest_on_gpu_{};
 };
 
 class RegionState final : public Counted {
@@ -70,6 +74,7 @@ class RegionState final : public Counted {
   [[nodiscard]] std::uint64_t file_id() const noexcept { return file_entry_.id(); }
 
   [[nodiscard]] Key key() const { return key_for(handle_, 0, size(), access_, false); }
+  [[nodiscard]] bool is_own_key(const Handle& handle) const noexcept { return handle == handle_; }
   [[nodiscard]] Key key_for(const Handle& handle, std::size_t offset, std::size_t size, Access access,
                             bool is_grant) const;
   [[nodiscard]] Handle expose(std::size_t offset, std::size_t size, Access access, bool is_guarded,

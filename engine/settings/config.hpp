@@ -61,6 +61,7 @@ struct Config {
   unsigned service_level{};
   std::optional<unsigned> traffic_class;
   bool has_card_atomics{};
+  std::optional<std::string> fabric_provider;
 
   unsigned channels{};
   std::uint64_t channel_size{};

@@ -40,6 +40,14 @@ struct InterfacesValue {
   static std::string range() { return "all, or a comma list of network interfaces and RDMA ports"; }
 };
 
+struct ProviderValue {
+  static std::optional<std::string> parse(std::string_view text) {
+    const std::string name = folded(text);
+    return name.empty() || name == "auto" || name.size() > 60 ? std::nullopt : std::optional{name};
+  }
+  static std::string range() { return "the name of a libfabric provider"; }
+};
+
 struct PathValue {
   static std::optional<std::string> parse(std::string_view text) { return std::string(text); }
   static std::string range() { return "a path, or nothing"; }
@@ -147,6 +155,8 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
        "Elsewhere auto is 0.");
   read("WEFT_RDMA_ATOMICS", config.has_card_atomics, "worker", appliers,
        "Who applies RDMA peers' atomics to memory here. A card's are atomic only among themselves.");
+  read("WEFT_FABRIC_PROVIDER", config.fabric_provider, "auto", OrAuto<ProviderValue>{},
+       "The provider under the fabric lane. auto is efa or cxi where there is such a card, and otherwise none.");
 
   read("WEFT_CHANNELS", config.channels, "16", CountValue{1, 1024},
        "Channels that kernels can post to, for each worker and GPU.");

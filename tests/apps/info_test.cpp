@@ -33,7 +33,7 @@ TEST(Info, GivesAReasonAndAFixForEachTransportThatIsNotUsable) {
   for (const Variables& variables :
        {Variables{"CUDA_VISIBLE_DEVICES=-1"}, Variables{"WEFT_TRANSPORTS=tcp"}, Variables{"WEFT_TRANSPORTS=shm"}}) {
     const std::string text = printed("info", variables);
-    for (const std::string name : {"shm", "tcp", "verbs", "cuda_ipc"}) {
+    for (const std::string name : {"shm", "tcp", "fabric", "verbs", "cuda_ipc"}) {
       EXPECT_THAT(text, ::testing::ContainsRegex('\n' + name + ": (usable\n  [^\n]|not usable\n(  [^\n]+\n)+  fix: )"));
     }
   }

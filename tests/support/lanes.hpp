@@ -24,7 +24,12 @@ inline std::vector<std::string> and_verbs(std::vector<std::string> lanes = {}) {
   return lanes;
 }
 
-inline std::vector<std::string> all_lanes() { return and_verbs({"shm", "tcp"}); }
+/// `./run test-fabric` names a provider.
+inline const bool with_fabric = std::getenv("WEFT_FABRIC_PROVIDER") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+
+inline std::vector<std::string> all_lanes() {
+  return with_fabric ? and_verbs({"shm", "tcp", "fabric"}) : and_verbs({"shm", "tcp"});
+}
 
 /// The route of data that is packed into frames, as metrics name it.
 inline std::string frames_route(const std::string& lane) { return lane == "shm" ? "shm ring" : lane + " frames"; }

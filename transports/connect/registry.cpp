@@ -4,6 +4,7 @@
 #include <algorithm>
 #include "engine/support/assert.hpp"
 #include "engine/support/fork.hpp"
+#include "transports/fabric/transport.hpp"
 #include "transports/shm/transport.hpp"
 #include "transports/tcp/transport.hpp"
 #include "transports/verbs/transport.hpp"
@@ -16,6 +17,7 @@ constinit ProcessMutex registry_mutex;
 constinit std::array<TransportFactory, max_transports> registry{
     shm::make_transport,
     tcp::make_transport,
+    fabric::make_transport,  // An EFA card shows to verbs too, which cannot use it.
     verbs::make_transport,
 };
 

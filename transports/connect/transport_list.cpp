@@ -50,7 +50,8 @@ bool is_rdma_port(const std::string& name) {
   const std::string port = colon == std::string::npos ? "" : concat("/ports/", name.substr(colon + 1));
   std::error_code ignored;
   return name.find('/') == std::string::npos && !name.starts_with('.') && colon != 0 && !name.ends_with(':') &&
-         std::filesystem::exists(concat("/sys/class/infiniband/", name.substr(0, colon), port), ignored);
+         (std::filesystem::exists(concat("/sys/class/infiniband/", name.substr(0, colon), port), ignored) ||
+          std::filesystem::exists("/sys/class/cxi/" + name, ignored));
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace {
 constexpr std::size_t busy_packets = 8;
 /// Control messages are queued even then. Only a peer that sends requests and never reads causes this many.
 constexpr std::size_t flood_packets = 16 * 1024;
+constexpr std::uint64_t burst_gap_ns = 20'000;
 constexpr std::chrono::milliseconds longest_flush{400};
 /// Frames wait for the peer's next turn. With the first amount waiting, the primary lets no more packets come than are
 /// allowed already. The backup cannot be held back, so the second amount is delivered out of turn.
@@ -43,13 +44,16 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   }
 
   std::byte* reserve(std::size_t size) override {
-    if (!is_busy()) return sender_.append_record(RecordType::frame, size);
-    wants_room_ = true;
-    return nullptr;
+    if (is_busy()) {
+      wants_room_ = true;
+      return nullptr;
+    }
+    if (announced_) primary_->announce(std::exchange(announced_, {}));
+    return sender_.append_record(RecordType::frame, size);
   }
 
-  std::uint64_t commit(Urgency /*urgency*/) override {
-    if (!loop_.in_turn()) sender_.flush();
+  std::uint64_t commit(Urgency urgency) override {
+    if (!loop_.in_turn() && !is_in_burst(urgency)) sender_.flush();
     const bool has_left = sender_.sent() == sender_.made();
     if (!has_left) owed_mark_ = sender_.made();
     if (reported_mark_ < owed_mark_) sender_.flush_soon();
@@ -81,9 +85,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   }
 
   void cork(bool is_corked) override { primary_->cork(is_corked); }
-  void announce(const Handle& window) override {
-    if (!is_busy()) primary_->announce(window);
-  }
+  /// It waits for the frame, since a window whose frame finds no room or credit ends at once.
+  void announce(const Handle& window) override { announced_ = window; }
   bool post_atomic(LaneAtomic& atomic) override { return primary_->post_atomic(atomic); }
   [[nodiscard]] RdmaMetrics rdma_metrics() const noexcept override { return primary_->rdma_metrics(); }
 
@@ -189,6 +192,14 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   [[nodiscard]] const std::string& backup_name() const noexcept { return backup_->capabilities().name; }
 
   // Packets.
+
+  /// Whether a frame closely follows one that has not left yet, so that it may wait to share a packet with the next.
+  bool is_in_burst(Urgency urgency) noexcept {
+    if (sender_.link() == nullptr || sender_.link()->unfinished() == 0) return false;
+    const std::uint64_t now = rough_time_ns();
+    const bool is_close = now - std::exchange(committed_at_ns_, now) < burst_gap_ns;
+    return is_close && urgency == Urgency::may_wait && sender_.waiting() <= busy_packets / 2;
+  }
 
   void on_packet(Bytes packet) {
     if (has_ended()) return;
@@ -399,7 +410,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     primary_->drain();  // The peer's last frames, and its goodbye, may have come over a rail.
     if (is_closing()) return continue_closing();
     if (has_abandoned_backup() || loss_ || coming_loss_) return;
-    const bool may_go_on = backup_state_ == BackupState::silent && has_rail() && state_ == State::live;
+    const bool may_go_on = backup_state_ == BackupState::silent && sender_.link() != nullptr && state_ == State::live;
     may_go_on ? abandon_backup(backup_loss_) : fail_after_frames(backup_loss_);
   }
 
@@ -425,7 +436,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
     if (receiver_.has_gap() && receiver_.delivered() == gap_at_last_check_)
       return fail({Errc::peer_lost, "messages were lost together with the path that carried them"});
     // Without the backup, only a request that fails reveals the peer's death.
-    if (has_abandoned_backup() && sender_.link() != nullptr) sender_.link()->probe();
+    if (has_abandoned_backup() && sender_.link() == nullptr) return fail(backup_loss_);
+    if (has_abandoned_backup()) sender_.link()->probe();
     if (has_abandoned_backup() || receiver_.has_gap()) arm_watchdog();
   }
 
@@ -501,6 +513,8 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
   bool wants_room_ = false;      // `reserve` has failed, so `on_room` is due.
   std::uint64_t owed_mark_ = 0;  // The last that `commit` has returned. Marks count packets.
   std::uint64_t reported_mark_ = 0;
+  std::uint64_t committed_at_ns_ = 0;
+  Handle announced_;
 
   Holder active_ = on_primary;
   std::vector<MemberPath> member_paths_;  // One for each path in the capabilities.

@@ -44,7 +44,8 @@ std::uint64_t PacketSender::count_as_taken(std::size_t packets) noexcept {
 
 void PacketSender::flush() {
   if (link_ == nullptr) return flush_to_backup();
-  if (const std::size_t count = link_->transmit(unsent_, in_flight_)) sent_ = std::max(sent_, count_as_taken(count));
+  const std::uint64_t taken = count_as_taken(link_->transmit(unsent_, in_flight_));
+  sent_ = std::max(sent_, taken - link_->unfinished());
 }
 
 /// The backup lane delivers its frames reliably, so a packet is released as soon as it is copied there.

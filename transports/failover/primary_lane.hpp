@@ -43,6 +43,8 @@ class PacketLink {
   /// Releases the packets at the front of `in_flight` that the peer has taken. Then sends as many from the front
   /// of `unsent` as it can, moves those to `in_flight`, and returns their count.
   virtual std::size_t transmit(List<Packet>& unsent, List<Packet>& in_flight) = 0;
+  /// How many of the last packets that it has taken would not arrive yet if this worker were driven no more.
+  [[nodiscard]] virtual std::size_t unfinished() const noexcept { return 0; }
   /// Provokes an acknowledgement of everything sent so far. If none comes, the link fails.
   virtual void probe() = 0;
 

@@ -35,7 +35,7 @@ bool is_own_users(const Fd& socket) {
 }  // namespace
 
 std::optional<SharedKey> hand_key_over(const KeyBoxName& name, const std::string& directory) {
-  Result<Fd> socket = attempt([&] { return connect_unix("@" + socket_of(name)); });
+  Result<Fd> socket = attempt([&] { return connect_unix(concat("@", socket_of(name))); });
   if (!socket && !directory.empty()) socket = attempt([&] { return connect_unix(directory + "/" + socket_of(name)); });
   if (!socket) make_event_fd();  // Throws if the cause is a full table of descriptors, which no secret would mend.
   if (!socket || !is_own_users(*socket)) return std::nullopt;
@@ -44,7 +44,7 @@ std::optional<SharedKey> hand_key_over(const KeyBoxName& name, const std::string
   return parcel.key;
 }
 
-KeyBox::KeyBox(const std::string& directory) : abstract_(listen_unix("@" + socket_of(name))) {
+KeyBox::KeyBox(const std::string& directory) : abstract_(listen_unix(concat("@", socket_of(name)))) {
   if (directory.empty()) return;
   std::string path = directory + "/" + socket_of(name);
   // A folder that cannot be written is of no use to shm either, which says so.

@@ -1,0 +1,94 @@
+// Keys that end, endpoints that are shared, and cards that fail.
+#include "fabric/support.hpp"
+
+namespace weft::test {
+namespace {
+
+using FabricKeys = FabricPair;
+WEFT_ON_LINKS(FabricKeys, links("fabric"));
+
+TEST_P(FabricKeys, AReleasedRegionsKeyOpensNothingThoughItsMemoryIsRegisteredAgain) {
+  Guest& other = add_peer();
+  Bytes memory(large_size);
+  Region first = b->context.register_memory(memory);
+  const RemoteRegion stale = a->import(first);
+  const Region source = a->filled(Memory::heap, large_size, 1);
+  must(a->peer.put(source, stale, {}, Completion::visible_at_target));
+  first.release();
+
+  const Region second = b->context.register_memory(memory);
+  const Region others = other.filled(Memory::heap, large_size, 2);
+  must(other.peer.put(others, other.import(second), {}, Completion::visible_at_target));
+  EXPECT_TRUE(fails(a->peer.put(source, stale, {}, Completion::visible_at_target), Errc::stale_key));
+  catch_up(b->worker);
+  EXPECT_TRUE(holds(memory, 2));
+  EXPECT_TRUE(delivers(a->peer, b->worker));
+  EXPECT_EQ(a->peer.metrics().fallbacks, 0U) << a->peer.explain();
+}
+
+TEST_P(FabricKeys, ARepeatedTransferRegistersNothing) {
+  connect({{"max_rails", "1"}});
+  const Transfer transfer{*a, *b, {Verb::put}, one_block(large_size)};
+  const auto registrations = [&] {
+    return a->peer.metrics().rdma.registrations + b->peer.metrics().rdma.registrations;
+  };
+  ASSERT_TRUE(transfer.run());
+  const std::uint64_t first = registrations();
+  EXPECT_GT(first, 0U);
+  for (int round = 0; round < 3; ++round) must(transfer.start());
+  EXPECT_EQ(registrations(), first);
+}
+
+using FabricCards = CardPair;
+WEFT_ON_LINKS(FabricCards, links("fabric"));
+
+TEST_P(FabricCards, AWorkersPeersShareOneEndpointThatGrantsAndMessagesLeaveOpen) {
+  connect({{"max_rails", "1"}});
+  const std::uint64_t before = endpoints_opened();
+  Guest& guest = add_peer();
+  const Region source = guest.filled(Memory::heap, large_size, 1);
+  const Region pages = b->memory(Memory::heap, large_size);
+  for (int request = 0; request < 3; ++request) {
+    Grant grant = pages.grant();
+    must(guest.peer.put(source, guest.import(grant), {}, Completion::visible_at_target));
+    must(grant.revoke());
+    EXPECT_TRUE(delivers(guest.peer, b->worker));
+  }
+  EXPECT_EQ(endpoints_opened(), before + 1) << "only the guest needs one";
+}
+
+TEST_P(FabricCards, TrafficLeavesACardThatIsSilentAndComesBack) {
+  const Settings settings{{"transports", "fabric,tcp"}, {"max_rails", "2"}, {"path_timeout", "100ms"}, {"log", "off"}};
+  connect(settings);
+  ASSERT_TRUE(comes_to_rails(2));
+  const auto all_moves = [&] {
+    EXPECT_TRUE(delivers(a->peer, b->worker));
+    for (const Verb verb : all_verbs) EXPECT_TRUE(Transfer(*a, *b, {verb}, one_block(large_size)).run());
+  };
+  const auto moves_until = [&](std::ptrdiff_t count) {
+    return eventually([&] {
+      all_moves();
+      return HasFailure() || rails_up(*a) == count;
+    });
+  };
+  all_moves();
+  cut(1);
+  EXPECT_TRUE(moves_until(1));
+  cut(3);
+  EXPECT_TRUE(moves_until(0));
+  EXPECT_THAT(a->peer.explain(), ::testing::HasSubstr("tcp stands in for fabric"));
+  cut(0);
+  ASSERT_TRUE(comes_to_rails(2));
+  all_moves();
+}
+
+TEST_P(FabricCards, AFabricThatCarriesNothingIsNamedWhenTcpMayNotStandIn) {
+  cut(3);
+  const Settings settings{{"transports", "fabric"}, {"path_timeout", "50ms"}, {"log", "off"}};
+  const Side near{settings, mode()}, far{settings, mode()};
+  const Listener door = far.worker.listen();
+  EXPECT_TRUE(fails(near.worker.connect(door.address()), Errc::unreachable, "the fabric does not reach the peer"));
+}
+
+}  // namespace
+}  // namespace weft::test

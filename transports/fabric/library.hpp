@@ -1,0 +1,55 @@
+// Loading libfabric, and asking it for one provider's devices. All but five of its calls go through the objects.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <array>
+#include <csignal>
+#include <memory>
+#include <vector>
+
+#include "engine/support/system.hpp"
+#include "transports/topology/place.hpp"
+
+namespace weft::detail::fabric {
+
+struct Library {
+  /// Throws `Errc::unreachable` if there is none. It is never unloaded.
+  static const Library& get();
+
+  std::uint32_t version = 0;  ///< Of the interface that Weft asks for.
+  decltype(&fi_getinfo) get_info = nullptr;
+  decltype(&fi_dupinfo) copy_info = nullptr;
+  decltype(&fi_freeinfo) free_info = nullptr;
+  decltype(&fi_fabric) open_fabric = nullptr;
+  decltype(&fi_strerror) describe = nullptr;
+};
+
+/// One card, or for a provider in software one network interface.
+struct Device {
+  std::string name;
+  std::string provider;
+  Place place;
+  std::shared_ptr<fi_info> info;
+};
+
+/// The provider for this machine's cards, or empty. It does not load libfabric.
+std::string provider_of_cards();
+/// Never empty: it throws `Errc::unreachable` instead.
+std::vector<Device> find_devices(const std::string& provider, bool wants_gpus);
+
+/// Puts the cards that are nearest to a GPU or a NUMA node first, and returns how many of them to use by default.
+std::size_t sort_by_distance(std::vector<Device>& devices, const Place& place);
+
+/// Undoes the signal handlers that libfabric and its drivers install while this lives.
+class SignalKeeper : Immovable {
+ public:
+  SignalKeeper() noexcept;
+  ~SignalKeeper();
+
+ private:
+  static constexpr std::array signals{SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGINT, SIGTERM};
+  std::array<struct sigaction, signals.size()> before_{};
+};
+
+}  // namespace weft::detail::fabric

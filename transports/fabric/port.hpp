@@ -1,0 +1,143 @@
+// One libfabric endpoint with all that belongs to it, and the memory that it knows. Any thread may call, since any
+// thread may end a key.
+//
+// Closing a registration stops a card at once. A provider in software checks a key only when a request begins, and
+// nothing but closing the endpoint stops it after that. So a key is *lent* to a peer, which returns it when it has no
+// request under way, and a port in software closes when a key ends that is still lent. Such a port serves one peer,
+// while a card's serves all the peers of a worker.
+#pragma once
+
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+
+#include <weft/metrics.hpp>
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "engine/memory/region_state.hpp"
+#include "transports/fabric/library.hpp"
+#include "transports/fabric/wire.hpp"
+
+namespace weft::detail::fabric {
+
+/// A send, a receive, a write or a read, in libfabric's terms.
+struct Work {
+  enum class Kind : std::uint8_t { send, receive, write, read };
+
+  fi_context2 context{};  ///< The provider's, until the completion. It comes first, so that its address is this one's.
+  Kind kind = Kind::send;
+  iovec local{};
+  void* descriptor = nullptr;
+  fi_addr_t peer = FI_ADDR_UNSPEC;
+  std::uint64_t address = 0;
+  std::uint64_t key = 0;
+};
+
+struct Completion {
+  Work* work;
+  std::size_t size;  ///< Of a message that was received.
+  int error;
+};
+
+class Port : public std::enable_shared_from_this<Port>, Immovable {
+ public:
+  /// The way into the memory behind a key.
+  struct Loan {
+    std::uint64_t base;  ///< What to add to an offset.
+    std::uint64_t key;
+  };
+
+  /// Throws.
+  explicit Port(const Device& device);
+  ~Port() { close(); }
+
+  /// On return the provider touches no memory any more, and nothing completes. It rings `bell`.
+  void close() noexcept;
+  [[nodiscard]] bool is_closed() const noexcept { return is_closed_; }
+  [[nodiscard]] int bell() const noexcept { return bell_.get(); }
+
+  /// Whether a card moves the bytes and checks the keys.
+  [[nodiscard]] bool is_card() const noexcept { return is_card_; }
+  /// Whether even host memory has to be registered before it is sent or filled.
+  [[nodiscard]] bool needs_descriptors() const noexcept { return has_mode(FI_MR_LOCAL); }
+  [[nodiscard]] std::uint64_t largest_request() const noexcept { return info_->ep_attr->max_msg_size; }
+  [[nodiscard]] const RawAddress& address() const noexcept { return address_; }
+  /// Removes the file by which the peer has found a port of the shm provider, so that a crash leaves none.
+  void on_peer_attached() const noexcept;
+
+  /// Throws if the provider does not take the address. None is ever removed, since EFA would then number its messages
+  /// afresh while the peer does not.
+  fi_addr_t add_peer(const RawAddress& peer);
+
+  /// 0, or libfabric's positive error number. `FI_EAGAIN` asks for a `poll` and another try.
+  int post(Work& work) noexcept;
+  /// Drives the provider, and returns how many of `out` it has filled.
+  std::size_t poll(std::span<Completion> out) noexcept;
+  /// What becomes readable when `poll` is due, after `may_sleep` has said yes. -1 if the provider has nothing such.
+  [[nodiscard]] int wait_fd() const noexcept { return wait_fd_; }
+  bool may_sleep() noexcept;
+  /// Closes the port if the provider has reported a failure that belongs to no request.
+  void check_health() noexcept;
+
+  /// These give the descriptor for local bytes. A region stays registered until it is gone, and other memory until
+  /// `forget(owner)`.
+  Result<void*> describe(const RegionState& region, RdmaMetrics& metrics);
+  Result<void*> describe(const void* owner, std::span<std::byte> memory, bool is_written, RdmaMetrics& metrics);
+  Result<Loan> lend(const KeyTable::Pin& pin, RdmaMetrics& metrics);
+  void take_back(const KeyTable::Pin& pin) noexcept;
+  void forget(const void* owner) noexcept;
+
+ private:
+  struct Close {
+    template <class Object>
+    void operator()(Object* object) const noexcept {
+      fi_close(&object->fid);
+    }
+  };
+  template <class Object>
+  using Owned = std::unique_ptr<Object, Close>;
+
+  struct Registration {
+    Owned<fid_mr> region;
+    Error failure;
+    std::uint64_t loans = 0;
+  };
+
+  [[nodiscard]] bool has_mode(int bit) const noexcept { return (info_->domain_attr->mr_mode & bit) != 0; }
+  void check(std::int64_t status, const char* what) const;
+  void open_queue();
+  void set_options(const std::string& provider);
+  std::unique_lock<std::mutex> lock() noexcept;
+  void close_locked() noexcept;
+  Registration& registration(const void* owner, std::span<std::byte> memory, std::uint64_t access,
+                             const GpuAllocation* gpu, RdmaMetrics& metrics);
+  Owned<fid_mr> register_memory(std::span<std::byte> memory, std::uint64_t access, const GpuAllocation* gpu);
+
+  const std::string name_;
+  const std::shared_ptr<fi_info> info_;
+  const unsigned forks_;
+  const Fd bell_ = make_event_fd();
+  std::mutex mutex_;
+  std::atomic<unsigned> waiters_{0};
+  std::atomic<bool> is_closed_{false};
+  bool is_card_ = false;
+  bool reaches_gpus_ = false;
+  int wait_fd_ = -1;
+  RawAddress address_;
+
+  Owned<fid_fabric> fabric_;
+  Owned<fid_eq> events_;
+  Owned<fid_domain> domain_;
+  Owned<fid_cq> queue_;
+  Owned<fid_av> peers_;
+  std::map<RawAddress, fi_addr_t> known_peers_;
+  std::unordered_map<const void*, Registration> registrations_;
+  Owned<fid_ep> endpoint_;
+  /// The provider's keys that ended while they were lent. A peer may still use one, so no new registration may have it.
+  std::unordered_set<std::uint64_t> stale_keys_;
+};
+
+}  // namespace weft::detail::fabric
