@@ -29,9 +29,11 @@ const std::string& load_library();
   X(ibv_destroy_ah) X(ibv_wc_status_str)
 // clang-format on
 
+// NOLINTBEGIN(bugprone-macro-parentheses,readability-identifier-naming): libibverbs names them.
 #define WEFT_DECLARE_VERB(name) inline decltype(&::name) name = nullptr;
 WEFT_VERBS_FUNCTIONS(WEFT_DECLARE_VERB)
 #undef WEFT_DECLARE_VERB
+// NOLINTEND(bugprone-macro-parentheses,readability-identifier-naming)
 
 // The wrappers that verbs.h has for these two would need the library at link time. As objects, they hide those.
 

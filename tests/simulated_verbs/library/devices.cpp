@@ -15,7 +15,7 @@ namespace {
 std::atomic<CallCount*> call_counts{nullptr};
 
 std::array<ibv_device, max_cards> devices = [] {
-  std::array<ibv_device, max_cards> all{};
+  std::array<ibv_device, max_cards> all{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   for (unsigned number = 0; ibv_device& device : all) {
     device.node_type = IBV_NODE_CA;
     device.transport_type = IBV_TRANSPORT_IB;
