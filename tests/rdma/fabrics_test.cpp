@@ -61,6 +61,27 @@ TEST_P(SimulatedFabrics, ACardThatTakesOnlyRelaxedOrderingCarriesEverything) {
   expect_traffic_both_ways();
 }
 
+TEST_P(SimulatedFabrics, ARailSettlesOnAnMtuThatItsSwitchesCarryInBothDirections) {
+  for (const bool is_on_the_way_back : {false, true}) {
+    simulated_verbs::change([&](Fabric& fabric) {
+      fabric.routes[0][1].mtu = is_on_the_way_back ? 4096 : 1024;
+      fabric.routes[1][0].mtu = is_on_the_way_back ? 2048 : 4096;
+    });
+    connect_cards();
+    expect_traffic_both_ways();
+    EXPECT_THAT(a->peer.explain(), HasSubstr("larger packets vanish"));
+  }
+}
+
+TEST_P(SimulatedFabrics, APathThatIsDialledLaterIsProvenToo) {
+  connect_cards();
+  // As if the switches sent this path another way than the messages, which are small.
+  simulated_verbs::change([](Fabric& fabric) { fabric.routes[0][1].mtu = 2048; });
+  EXPECT_TRUE(puts_and_reads());
+  EXPECT_EQ(a->peer.metrics().fallbacks + a->peer.metrics().paths_lost, 0U) << a->peer.explain();
+  EXPECT_THAT(a->peer.explain(), HasSubstr("larger packets vanish"));
+}
+
 TEST_P(SimulatedFabrics, TheTrafficClassIsTheSystemsOrTheUsualLosslessOneAndZeroOnInfiniband) {
   const auto classes = [&] {
     std::map<std::string, std::set<int>> by_card;

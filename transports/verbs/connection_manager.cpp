@@ -131,6 +131,10 @@ std::vector<std::string> ConnectionManager::remarks() const {
     const std::string state = rail.is_up() ? rail.hints.reason : rail.failure.empty() ? "being dialled" : rail.failure;
     lines.push_back(
         concat("rail ", rail.port->name(), " to ", their_ports_[ports_of(rail).remote].name.text(), ": ", state));
+    if (rail.mtu_limit != largest_mtu) {
+      lines.back() += concat(". Its MTU is ", 128U << rail.mtu_limit,
+                             ", since larger packets vanish: give the switches on the way the ports' MTU");
+    }
   }
   return lines;
 }
@@ -163,7 +167,8 @@ void ConnectionManager::prepare(Rail& rail) {
 QueuePair* ConnectionManager::make_qp(const QpId& id, std::uint32_t flow_label) {
   Rail& rail = rails_[id.rail];
   const QueuePair::Setup setup{
-      resources_, rail.card, rail.path, id, flow_label, client_, Callback::to<&ConnectionManager::review_soon>(this)};
+      resources_,    rail.card, rail.path, id, flow_label, client_, Callback::to<&ConnectionManager::review_soon>(this),
+      rail.mtu_limit};
   std::unique_ptr<QueuePair> qp;
   if (id.index == 0) {
     qp = std::make_unique<PacketQp>(setup);
@@ -311,7 +316,7 @@ void ConnectionManager::on_resolved(std::size_t rail, const Error& failure) {
       if (failure) failure.raise();
       slot.qp->connect(slot.theirs);
       slot.state = Slot::State::probing;
-      is_dialler_ ? slot.qp->probe() : control_.send(Opened{slot.qp->id(), slot.qp->address()});
+      is_dialler_ ? slot.qp->prove() : control_.send(Opened{slot.qp->id(), slot.qp->address()});
       if (is_dialler_ && it.failure.empty() && !it.was_up()) dialers_[rail]->on_first_probe();
     }
   });
@@ -343,8 +348,10 @@ void ConnectionManager::on_late(std::size_t rail) {
 
 bool ConnectionManager::on(const Closed& record, Bytes reason) {
   const QpId& id = record.qp;
-  if (find(id) != nullptr) {
-    const Fault fault{"at the peer, " + reason_in(reason), record.is_rail_fault != 0 || id.index == 0};
+  if (const Slot* slot = find(id)) {
+    // A rail ends with its first queue pair, unless that is only dialled again with a smaller MTU.
+    const bool ends_rail = id.index == 0 && (is_dialler_ || slot->is_established());
+    const Fault fault{"at the peer, " + reason_in(reason), record.is_rail_fault != 0 || ends_rail};
     fault.is_rail_fault ? fail_rail(id.rail, fault.reason) : retire(id.rail, id.index, fault);
   }
   for (Retired& each : retired_) each.is_closed_at_peer |= each.qp->id() == id;
@@ -387,6 +394,7 @@ void ConnectionManager::fail_rail(std::size_t rail, const std::string& reason) {
   for (Slot& slot : it.slots) slot.refusal = {};
   if (it.is_up()) it.state = Rail::State::down;
   it.failure = reason;
+  it.mtu_limit = largest_mtu;
   note_failure(it);
   log(environment_.config, LogLevel::debug, "rail ", it.port->name(), " is down: ", reason);
   if (!is_dialler_ || !is_open()) return;
@@ -479,12 +487,17 @@ void ConnectionManager::review_rail(std::size_t rail) {
   for (std::size_t index = 0; index < it.slots.size(); ++index) {
     Slot& slot = it.slots[index];
     if (!slot.qp) continue;
-    if (slot.qp->has_failed()) {
+    if (slot.qp->fault().smaller_mtu != 0) {
+      const Fault fault = slot.qp->fault();
+      it.mtu_limit = std::min(it.mtu_limit, fault.smaller_mtu);
+      log(environment_.config, LogLevel::info, "rail ", it.port->name(), " tries a smaller MTU: ", fault.reason);
+      retire(rail, index, fault);
+    } else if (slot.qp->has_failed()) {
       const Fault fault = slot.qp->fault();
       // A request can be at fault only on a path that has worked.
       const bool is_rail_fault = fault.is_rail_fault || index == 0 || (is_dialler_ && !slot.is_established());
       is_rail_fault ? fail_rail(rail, fault.reason) : retire(rail, index, fault);
-    } else if (is_dialler_ && slot.state == Slot::State::probing && slot.qp->has_done(1)) {
+    } else if (is_dialler_ && slot.state == Slot::State::probing && slot.qp->is_proven()) {
       slot.state = Slot::State::established;
       has_changed_ = true;
       control_.send(Established{slot.qp->id()});

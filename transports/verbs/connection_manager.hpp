@@ -51,6 +51,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
     const PortDescription* port = nullptr;
     std::shared_ptr<Card> card;
     PathRecord path;
+    std::uint8_t mtu_limit = largest_mtu;  ///< On the connecting side: what its proofs have found since it last failed.
     RailHints hints;
     std::vector<Slot> slots;  ///< The first is for packets.
     State state = State::never_up;

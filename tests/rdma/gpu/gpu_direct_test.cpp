@@ -199,6 +199,42 @@ TEST_P(SimulatedGpuDirect, AFullBarIsNamedAndIdleAllocationsMakeRoomFirst) {
   EXPECT_TRUE(fell_back(b->peer, "nvidia-smi -q -d MEMORY"));
 }
 
+// The simulated card takes such a registration only of a dma-buf that is mapped for PCIe, and a read by its own
+// function flushes nothing that went by Data Direct.
+TEST_P(SimulatedGpuDirect, ACardWithDataDirectReachesGpuMemoryThatWay) {
+  change_cards([](simulated_verbs::Card& card) { card.has_data_direct = true; });
+  connect_one_path();
+  const GpuBytes source{size, 1}, memory{size};
+  const std::span part = source.bytes().subspan(100, size / 2);
+  fill(part, 2);
+  const Region local = a->context.register_memory(part);
+  const Region target = b->context.register_memory(memory.bytes().first(part.size()));
+  must(a->peer.put(local, a->import(target)));
+  EXPECT_TRUE(holds(memory.bytes().first(part.size()), 2));
+  EXPECT_GE(simulated_verbs::usage().data_direct_registrations, 2U);
+  expect_no_fallback();
+}
+
+TEST_P(SimulatedGpuDirect, DataDirectGivesNoPeerTheBytesInFrontOfItsKey) {
+  change_cards([](simulated_verbs::Card& card) { card.has_data_direct = true; });
+  connect_one_path();
+  const GpuBytes memory{size};
+  const std::span part = memory.bytes().subspan(100, size / 2);
+  const Region local = a->filled(Memory::heap, part.size(), 1);
+  const Region target = b->context.register_memory(part);
+  must(a->peer.put(local, a->import(target), {}, Completion::visible_at_target));
+  EXPECT_TRUE(holds(part, 1));
+  EXPECT_TRUE(fell_back(a->peer, "does not begin at a page"));
+
+  // With a window, the card itself keeps the bounds.
+  change_cards([](simulated_verbs::Card& card) { card.binds_windows_on_gpus = true; });
+  connect_one_path();
+  const Region again = b->context.register_memory(part);
+  must(a->peer.put(pattern(part.size(), 2), a->import(again)));
+  EXPECT_TRUE(holds(part, 2));
+  expect_no_fallback();
+}
+
 WEFT_ON_VERBS(SimulatedGpuDirect);
 
 }  // namespace
