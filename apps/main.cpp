@@ -35,7 +35,7 @@ void add_check(CLI::App& app, check::Flags& flags) {
       "that the server picks. Speeds are compared with perftest's and UCX's where both hosts have those in their "
       "PATH.\n"
       "Those tools need no secret, and listen on all the server's addresses during their steps. Between hosts that\n"
-      "both have verbs, an operation that goes by tcp has failed.");
+      "both have verbs or fabric, an operation that goes by tcp has failed.");
   command.add_option("server", flags.server, "The host that listens")->type_name("HOST[:PORT]");
   command.add_option("--listen", flags.listen, "Serve one run (on port 13340)")->type_name("HOST[:PORT]");
   command.add_option("--report", flags.report, "Where to write the report (weft-check.txt)")->type_name("FILE");

@@ -108,23 +108,20 @@ class Client {
     const Outcome explained = run_step(
         {}, [&](const std::string& port) { return Words{own_program(), "info", host_in(flags_.server) + ':' + port}; },
         false);
-    explained.failure.empty() ? say(explained.output) : fail("connecting", explained.failure);
-
-    say("== Operations, with every payload verified");
-    if (const std::string why = why_no("verbs"); !why.empty()) skip("verbs", why);
-    run_trials(Memory::host);
-    run_trials(Memory::gpu);
-
-    say(std::string{"\n== Speed, "} + (flags_.quick ? "of runs too short to quote" : "the median of three runs") +
-        (has_cards() ? ", with all tools on " + here_.card + " here and " + there_.card + " there" : ""));
-    for (std::size_t race = 0; race < races.size(); ++race) run_race(static_cast<std::uint8_t>(race));
+    if (explained.failure.empty()) {
+      say(explained.output);
+      run_steps();
+    } else {
+      fail("connecting", explained.failure);
+      skip("all else", "it needs a connection");
+    }
 
     say('\n' + std::to_string(passed_) + " passed, " + std::to_string(failed_) + " failed, " +
         std::to_string(skipped_) + " skipped");
     tell(server_);
     std::ignore = server_.close().result();
     check_report();
-    if (failed_ > 0) throw std::runtime_error{std::to_string(failed_) + " checks failed: see " + flags_.report};
+    if (failed_ > 0) throw std::runtime_error{"the check has failed: see " + flags_.report};
     std::cout << "The report is in " << flags_.report << '\n';
   }
 
@@ -192,6 +189,17 @@ class Client {
     return run_step(step, command, step.tool == Tool::weft);
   }
 
+  void run_steps() {
+    say("== Operations, with every payload verified");
+    if (const std::string why = why_no("verbs"); !why.empty()) skip("verbs", why);
+    run_trials(Memory::host);
+    run_trials(Memory::gpu);
+
+    say(std::string{"\n== Speed, "} + (flags_.quick ? "of runs too short to quote" : "the median of three runs") +
+        (has_cards() ? ", with all tools on " + here_.card + " here and " + there_.card + " there" : ""));
+    for (std::size_t race = 0; race < races.size(); ++race) run_race(static_cast<std::uint8_t>(race));
+  }
+
   void run_trials(Memory memory) {
     const bool is_gpu = memory == Memory::gpu;
     if (is_gpu) why_no_gpu_ = why_no("cuda_ipc");
@@ -207,11 +215,11 @@ class Client {
         why_no_gpu_ = outcome.failure;
       } else if (!outcome.failure.empty()) {
         fail(name, outcome.failure);
-      } else if (has_cards() && route.starts_with("tcp")) {
+      } else if ((has_cards() || why_no("fabric").empty()) && route.starts_with("tcp")) {
         fail(name, "both hosts have RDMA, but it went by " + route + ". The connection's lines above say why");
       } else {
         ++passed_;
-        say("ok       " + name + " (" + route + ')');
+        say(("ok       " + name).append(" (").append(route).append(")"));
       }
     }
     if (!why_no_gpu_.empty()) skip("GPU memory", why_no_gpu_);

@@ -5,6 +5,7 @@
 
 #include "apps/program.hpp"
 #include "common/conversation.hpp"
+#include "simulated_verbs/control.hpp"
 
 namespace weft::test {
 namespace {
@@ -23,6 +24,12 @@ class CheckCommand : public ::testing::Test {
     server.emplace(weft_path(), "check --listen 127.0.0.1:0", its_variables);
     return split(server->await_line(1), ' ').back();
   }
+  /// A script with those `case` branches for its arguments. For any others it is a server, and listens on the last.
+  void mock(const std::string& tool, const std::string& branches) {
+    const std::string server_branch = "*) for port; do :; done; exec '" + weft_path() + "' perf -p $port;;";
+    std::filesystem::permissions(folder.write(tool, "#!/bin/sh\ncase \"$*\" in " + branches + server_branch + " esac\n"),
+                                 std::filesystem::perms::owner_all);
+  }
   [[nodiscard]] std::string report() const {
     std::ostringstream text;
     text << std::ifstream{report_path}.rdbuf();
@@ -35,14 +42,7 @@ class CheckCommand : public ::testing::Test {
 };
 
 TEST_F(CheckCommand, VerifiesEachOperationComparesAndSaysWhatItSkipped) {
-  // A mock, which needs some listener as its server, and whose reads fail.
-  const std::string mock = folder.write("ucx_perftest",
-                                        "#!/bin/sh\ncase \"$*\" in\n"
-                                        "*ucp_get*) echo no memory >&2; exit 1;;\n"
-                                        "*127.0.0.1) echo a,b; echo 10,1.0,2.0,3.5,4.0,5.5,6,7;;\n"
-                                        "*) for port; do :; done; exec '" +
-                                            weft_path() + "' perf -p $port;;\nesac\n");
-  std::filesystem::permissions(mock, std::filesystem::perms::owner_all);
+  mock("ucx_perftest", "*ucp_get*) echo no memory >&2; exit 1;; *127.0.0.1) echo a,b; echo 10,1.0,2.0,3.5,4.0,5.5,6,7;;");
   const Finished run = weft_command("check --quick --report " + report_path + ' ' + listen(variables()), variables());
   EXPECT_TRUE(ran_cleanly(run));
   EXPECT_TRUE(ran_cleanly(server->finish()));
@@ -61,10 +61,38 @@ TEST_F(CheckCommand, VerifiesEachOperationComparesAndSaysWhatItSkipped) {
 TEST_F(CheckCommand, HostsWithNoLaneInCommonFailWithAWholeReport) {
   const Finished run =
       weft_command("check --quick --report " + report_path + ' ' + listen(variables()), variables("shm"));
-  EXPECT_TRUE(refused(run, "checks failed: see " + report_path));
+  EXPECT_TRUE(refused(run, "the check has failed: see " + report_path));
   EXPECT_TRUE(ran_cleanly(server->finish()));
   EXPECT_THAT(report(),
-              AllOf(ContainsRegex("FAILED   host: swap: [^\n]*WEFT_TRANSPORTS"), HasSubstr("\n0 passed, 22 failed")));
+              AllOf(ContainsRegex("FAILED   connecting: [^\n]*WEFT_TRANSPORTS"), HasSubstr("\n0 passed, 1 failed, 1 skipped")));
+}
+
+class SimulatedCheck : public CheckCommand {
+ protected:
+  void SetUp() override {
+    if (!simulated_verbs::is_present()) GTEST_SKIP() << "it runs under weft_simulated_fabric";
+  }
+  [[nodiscard]] Variables with_cards(const std::string& setting) const {
+    Variables all = variables("verbs,tcp");
+    all.push_back(setting);
+    return all;
+  }
+};
+
+TEST_F(SimulatedCheck, RunsOnTheCardsAndGivesPerftestWeftsOwnPortAndGid) {
+  mock("ib_write_bw", "*'-d sim1 -i 1 -x 3 '*127.0.0.1) echo ' 11750.25';; *127.0.0.1) exit 1;;");
+  const std::string address = listen(with_cards("WEFT_NET_DEVICES=sim0"));
+  EXPECT_TRUE(ran_cleanly(weft_command("check --quick --report " + report_path + ' ' + address, with_cards("WEFT_NET_DEVICES=sim1"))));
+  EXPECT_THAT(report(), AllOf(HasSubstr("ok       host: reads of 1 MiB (verbs"), HasSubstr("17 passed, 0 failed"),
+                              HasSubstr("on sim1:1 here and sim0:1 there"),
+                              HasSubstr("puts of 1 MiB by ib_write_bw: 11750.25 MiB/s")));
+}
+
+TEST_F(SimulatedCheck, FailsIfTcpStandsInForCardsThatBothHostsHave) {
+  const std::string address = listen(with_cards("WEFT_GID_INDEX=0"));  // RoCE v1.
+  EXPECT_EQ(weft_command("check --quick --report " + report_path + ' ' + address, with_cards("WEFT_GID_INDEX=auto")).status, 1);
+  EXPECT_THAT(report(), AllOf(HasSubstr("the peer is on another fabric"),
+                              HasSubstr("FAILED   host: swap: both hosts have RDMA, but it went by tcp")));
 }
 
 TEST_F(CheckCommand, RefusesWhatItCannotRun) {

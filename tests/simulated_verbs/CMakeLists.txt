@@ -37,6 +37,9 @@ endfunction()
 weft_simulated_verbs_test(conformance weft_conformance_tests */verbs --hostile 1)
 weft_simulated_verbs_test(checker weft_checker_tests *verbs* --hostile 2 --infiniband)
 set_tests_properties(simulated.verbs.conformance simulated.verbs.checker PROPERTIES ENVIRONMENT TEST_VERBS=emulated)
+if(WEFT_BUILD_APPS)
+  weft_simulated_verbs_test(check weft_apps_tests SimulatedCheck.*)
+endif()
 
 # A program starts where libibverbs is missing or broken, and says what the cards lack.
 if(WEFT_BUILD_APPS)

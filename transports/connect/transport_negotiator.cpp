@@ -131,8 +131,6 @@ std::vector<Fallback> TransportNegotiator::fallbacks() const {
   for (const Candidate& each : candidates_) {
     if (each.state == State::agreed) std::ranges::move(each.negotiation->fallbacks(), std::back_inserter(all));
     if (each.state != State::declined || !each.transport->carries_frames()) continue;
-    // One lane for cards is as good as another, and each kind of card is refused by all but its own.
-    if (frame_carrier_ != nullptr && !each.traits().is_host_local) continue;
     all.push_back({concat(chosen, " stands in for ", each.traits().name,
                           each.traits().is_host_local ? ", though the peer is on this host: " : ": ", each.reason)});
   }
