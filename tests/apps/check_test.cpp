@@ -27,8 +27,9 @@ class CheckCommand : public ::testing::Test {
   /// A script with those `case` branches for its arguments. For any others it is a server, and listens on the last.
   void mock(const std::string& tool, const std::string& branches) {
     const std::string server_branch = "*) for port; do :; done; exec '" + weft_path() + "' perf -p $port;;";
-    std::filesystem::permissions(folder.write(tool, "#!/bin/sh\ncase \"$*\" in " + branches + server_branch + " esac\n"),
-                                 std::filesystem::perms::owner_all);
+    std::filesystem::permissions(
+        folder.write(tool, "#!/bin/sh\ncase \"$*\" in " + branches + server_branch + " esac\n"),
+        std::filesystem::perms::owner_all);
   }
   [[nodiscard]] std::string report() const {
     std::ostringstream text;
@@ -42,7 +43,8 @@ class CheckCommand : public ::testing::Test {
 };
 
 TEST_F(CheckCommand, VerifiesEachOperationComparesAndSaysWhatItSkipped) {
-  mock("ucx_perftest", "*ucp_get*) echo no memory >&2; exit 1;; *127.0.0.1) echo a,b; echo 10,1.0,2.0,3.5,4.0,5.5,6,7;;");
+  mock("ucx_perftest",
+       "*ucp_get*) echo no memory >&2; exit 1;; *127.0.0.1) echo a,b; echo 10,1.0,2.0,3.5,4.0,5.5,6,7;;");
   const Finished run = weft_command("check --quick --report " + report_path + ' ' + listen(variables()), variables());
   EXPECT_TRUE(ran_cleanly(run));
   EXPECT_TRUE(ran_cleanly(server->finish()));
@@ -63,8 +65,8 @@ TEST_F(CheckCommand, HostsWithNoLaneInCommonFailWithAWholeReport) {
       weft_command("check --quick --report " + report_path + ' ' + listen(variables()), variables("shm"));
   EXPECT_TRUE(refused(run, "the check has failed: see " + report_path));
   EXPECT_TRUE(ran_cleanly(server->finish()));
-  EXPECT_THAT(report(),
-              AllOf(ContainsRegex("FAILED   connecting: [^\n]*WEFT_TRANSPORTS"), HasSubstr("\n0 passed, 1 failed, 1 skipped")));
+  EXPECT_THAT(report(), AllOf(ContainsRegex("FAILED   connecting: [^\n]*WEFT_TRANSPORTS"),
+                              HasSubstr("\n0 passed, 1 failed, 1 skipped")));
 }
 
 class SimulatedCheck : public CheckCommand {
@@ -82,7 +84,8 @@ class SimulatedCheck : public CheckCommand {
 TEST_F(SimulatedCheck, RunsOnTheCardsAndGivesPerftestWeftsOwnPortAndGid) {
   mock("ib_write_bw", "*'-d sim1 -i 1 -x 3 '*127.0.0.1) echo ' 11750.25';; *127.0.0.1) exit 1;;");
   const std::string address = listen(with_cards("WEFT_NET_DEVICES=sim0"));
-  EXPECT_TRUE(ran_cleanly(weft_command("check --quick --report " + report_path + ' ' + address, with_cards("WEFT_NET_DEVICES=sim1"))));
+  EXPECT_TRUE(ran_cleanly(
+      weft_command("check --quick --report " + report_path + ' ' + address, with_cards("WEFT_NET_DEVICES=sim1"))));
   EXPECT_THAT(report(), AllOf(HasSubstr("ok       host: reads of 1 MiB (verbs"), HasSubstr("17 passed, 0 failed"),
                               HasSubstr("on sim1:1 here and sim0:1 there"),
                               HasSubstr("puts of 1 MiB by ib_write_bw: 11750.25 MiB/s")));
@@ -90,7 +93,9 @@ TEST_F(SimulatedCheck, RunsOnTheCardsAndGivesPerftestWeftsOwnPortAndGid) {
 
 TEST_F(SimulatedCheck, FailsIfTcpStandsInForCardsThatBothHostsHave) {
   const std::string address = listen(with_cards("WEFT_GID_INDEX=0"));  // RoCE v1.
-  EXPECT_EQ(weft_command("check --quick --report " + report_path + ' ' + address, with_cards("WEFT_GID_INDEX=auto")).status, 1);
+  EXPECT_EQ(
+      weft_command("check --quick --report " + report_path + ' ' + address, with_cards("WEFT_GID_INDEX=auto")).status,
+      1);
   EXPECT_THAT(report(), AllOf(HasSubstr("the peer is on another fabric"),
                               HasSubstr("FAILED   host: swap: both hosts have RDMA, but it went by tcp")));
 }

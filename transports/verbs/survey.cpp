@@ -286,7 +286,7 @@ TransportSurvey survey_ports(std::span<const PortDescription> ports, const HintT
   TransportSurvey survey;
   if (!ports.empty() && std::ranges::all_of(ports, is_efa)) {
     survey.details = {problems_text(ports),
-                      "fix: install libfabric with its efa provider, as AWS's EFA installer does"};
+                      "fix: install libfabric with its efa provider, unless `fabric` is usable already"};
     return survey;
   }
   for (const PortDescription& port : ports) survey.details.push_back(port_text(port, hints, config));
