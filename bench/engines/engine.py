@@ -2,6 +2,7 @@
 
 import abc
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -33,6 +34,11 @@ class Engine(abc.ABC):
         if job.transfers:
             return self.transfers(job)
         return partial(self.round_trips if job.row.kind is Kind.ROUND_TRIPS else self.stream, job.notes)
+
+    def timed(self, run: Run) -> tuple[Any, float]:
+        """Starts together with the other side. Gives what `run` does, and its seconds."""
+        start = self.side.start_together()
+        return run(), time.perf_counter() - start
 
     def landed_here(self, job: Job) -> list[Transfer]:
         return [] if self.side.sends(job) else job.transfers

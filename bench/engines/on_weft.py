@@ -1,6 +1,7 @@
 """Weft's own interface: blocking calls, with a threaded or an inline worker, and asyncio."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -71,6 +72,8 @@ class Blocking(Engine):
 
 
 class Awaiting(Blocking):
+    """Its runs are coroutines. As in a service, the loop is running before the clock starts."""
+
     def __init__(self, side: Side, link: str) -> None:
         super().__init__(side, link)
         self.loop = asyncio.new_event_loop()
@@ -79,41 +82,47 @@ class Awaiting(Blocking):
         super().close()
         self.loop.close()
 
-    def transfers(self, job: Job) -> Run:
-        if not self.side.is_initiator:
-            return super().transfers(job)
-        posts = self.posts(job)
+    def timed(self, run: Run) -> tuple[Any, float]:
+        async def on_loop() -> tuple[Any, float]:
+            start = self.side.start_together()
+            return await run(), time.perf_counter() - start
 
-        async def run() -> None:
-            for future in posts:
-                await future
+        return self.loop.run_until_complete(on_loop())
 
-        return lambda: self.loop.run_until_complete(run())
+    def prepare(self, job: Job) -> Run:
+        if not job.transfers:
+            return partial(self._round_trips if job.row.kind is Kind.ROUND_TRIPS else self._stream, job.notes)
+        if self.side.is_initiator:
+            return partial(self._move, self.posts(job))
+        return partial(self._hear, len(job.notes))
 
-    def receive(self, count: int) -> list[bytes]:
-        async def run() -> list[bytes]:
-            return [(await self.worker.next_note()).data for _ in range(count)]
+    async def _move(self, posts: Iterator[weft.Future[None]]) -> None:
+        for future in posts:
+            await future
 
-        return self.loop.run_until_complete(run())
+    async def _hear(self, count: int) -> list[bytes]:
+        next_note = self.worker.next_note
+        return [(await next_note()).data for _ in range(count)]
 
-    def receive_flood(self, count: int) -> list[bytes]:
-        async def run() -> list[bytes]:
-            received: list[bytes] = []
-            while len(received) < count:
-                received += [note.data for note in self.worker.notes() or [await self.worker.next_note()]]
-            return received
-
-        return self.loop.run_until_complete(run())
-
-    def round_trips(self, notes: list[bytes]) -> list[bytes]:
-        async def run() -> list[bytes]:
-            received = []
+    async def _stream(self, notes: list[bytes]) -> list[bytes] | None:
+        if self.side.is_initiator:
             for note in notes:
-                if self.side.is_initiator:
-                    self.peer.notify(note)
-                received.append((await self.worker.next_note()).data)
-                if not self.side.is_initiator:
-                    self.peer.notify(received[-1])
-            return received
+                self.notify(note)
+            await self.worker.next_note()
+            return None
+        received: list[bytes] = []
+        while len(received) < len(notes):
+            received += [note.data for note in self.worker.notes() or [await self.worker.next_note()]]
+        self.notify(b"all here")
+        return received
 
-        return self.loop.run_until_complete(run())
+    async def _round_trips(self, notes: list[bytes]) -> list[bytes]:
+        received = []
+        notify, next_note, is_initiator = self.peer.notify, self.worker.next_note, self.side.is_initiator
+        for note in notes:
+            if is_initiator:
+                notify(note)
+            received.append((await next_note()).data)
+            if not is_initiator:
+                notify(received[-1])
+        return received

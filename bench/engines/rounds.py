@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -46,10 +45,7 @@ def _time(engine: Engine, job: Job, name: str) -> float:
     signal.alarm(_PATIENCE_S)
     run = engine.prepare(job)
     side.swap(None, engine.progress)
-    side.swap(None, lambda: None)  # Neither side is asleep when the clock starts.
-    start = time.perf_counter()
-    notes = run()
-    seconds = time.perf_counter() - start
+    notes, seconds = engine.timed(run)
     side.swap(None, engine.progress)
     if not side.take_payload(engine.landed_here(job)) or notes not in (None, job.notes):
         sys.exit(f"versus-engines: {name} has delivered a wrong payload in {job.row.name}.")

@@ -2,6 +2,7 @@
 
 import os
 import select
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -38,6 +39,11 @@ class Side:
                 meanwhile()
         theirs: T = self._other.recv()
         return theirs
+
+    def start_together(self) -> float:
+        """Gives the time, at which neither side is asleep."""
+        self.swap(None, lambda: None)
+        return time.perf_counter()
 
     def sends(self, job: Job) -> bool:
         return self.is_initiator != job.row.is_read

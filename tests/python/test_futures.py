@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import queue
 import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -76,14 +77,47 @@ def test_a_loop_that_only_polls_sees_each_outcome_once(pair):
     assert [future.wait().data[0] for future in received] == [note.id for note in notes] == list(range(50))
 
 
+class CountingLoop(asyncio.SelectorEventLoop):
+    turns = 0
+
+    def _run_once(self):
+        self.turns += 1
+        super()._run_once()
+
+
+def test_an_await_that_skips_the_loop_gives_its_value_and_starves_nothing(pair):
+    pair.peer.send(1, b"there")
+    received, refused = finished(pair.there.receive(1)), finished(pair.there.receive(2).timeout(0))
+
+    async def await_until(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert (await received).data == b"there" and time.monotonic() < deadline
+
+    async def take_turns(name, order):
+        for _ in range(20):
+            order.append(name)
+            await received
+
+    async def main(loop, near, far):
+        turns, events, order = [-1], [], []
+        await await_until(lambda: turns.append(loop.turns) or turns[-1] == turns[-2])
+        with pytest.raises(weft.TimedOut):
+            await refused
+        loop.call_later(0.002, events.append, "timer")
+        await await_until(lambda: events)
+        loop.add_reader(near, lambda: events.append(near.recv(9)))
+        far.send(b"socket")
+        await await_until(lambda: b"socket" in events)
+        await asyncio.gather(take_turns("a", order), take_turns("b", order))
+        assert order == ["a", "b"] * 20
+
+    near, far = socket.socketpair()
+    with contextlib.closing(CountingLoop()) as loop, near, far:
+        loop.run_until_complete(main(loop, near, far))
+
+
 def test_an_awaiting_loop_sleeps(pair):
-    class CountingLoop(asyncio.SelectorEventLoop):
-        turns = 0
-
-        def _run_once(self):
-            self.turns += 1
-            super()._run_once()
-
     with contextlib.closing(CountingLoop()) as loop:
         threading.Timer(0.2, pair.peer.send, (1, b"late")).start()
         assert loop.run_until_complete(pair.there.receive(1)).data == b"late"

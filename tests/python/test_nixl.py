@@ -104,6 +104,39 @@ def test_errors_name_the_descriptor():
             call()
 
 
+def test_indices_may_be_any_row_of_integers():
+    here, data = agent("here"), np.arange(16, dtype=np.uint8)
+    base = register(here, data)[0][0]
+    mine, theirs = (here.prep_xfer_dlist(name, nixl_programs.pages(base, 1, 16), "DRAM") for name in ("", "here"))
+    for make in (tuple, bytes, lambda row: np.repeat(row, 2)[::2], np.int16, lambda row: np.array(row, ">i4")):
+        data[:3] = 0
+        finish(here, here.make_prepped_xfer("READ", mine, range(3), theirs, make([9, 15, 8])))
+        assert data[:3].tolist() == [9, 15, 8]
+    for wrong in (np.int32([0, -1]), np.uint32([0, 1 << 31]), np.int64([0, -(1 << 32)]), [0, 16]):
+        with pytest.raises(nixl.nixlInvalidParamError, match=f"local index 1 is {wrong[1]}, in a list of 16"):
+            here.make_prepped_xfer("READ", mine, wrong, theirs, [2, 3])
+
+
+def test_notifications_keep_their_order_behind_a_large_one(lane):
+    here, there = agent("here", weft_transports=lane), agent("there", weft_transports=lane)
+    here.add_remote_agent(there.get_agent_metadata())
+    sent = [bytes([number]) * size for number, size in enumerate([1, 70_000, 2, 0, 200_000, 70_000, 3])]
+    for notification in sent:
+        here.send_notif("there", notification)
+    assert notifications(there, len(sent)) == {"here": sent}
+
+
+def test_an_agent_that_holds_its_own_handle_is_collected():
+    here, data = agent("here"), np.zeros((2, 8), np.uint8)
+    here.handle = here.initialize_xfer("WRITE", register(here, data[0]), register(here, data[1]), "here")
+    finish(here, here.handle)
+    worker = here.weft_worker
+    del here
+    gc.collect()
+    with pytest.raises(weft.Closed):
+        worker.notes()
+
+
 @pytest.mark.parametrize("is_regular", [True, False])
 def test_a_long_list_is_prepared_without_a_call_for_each_descriptor(is_regular):
     here, layers, count = agent("here"), [np.zeros(SIZE, np.uint8) for _ in range(4)], 200_000

@@ -19,9 +19,7 @@ PyFuture post(EndpointSelf self, Role role, Stream stream, Keep keep, Start star
   if (!stream && peer.line->is_open_to(part)) {
     const bool was_alive = endpoint.alive();
     PyFuture future{start(endpoint), nb::borrow(self.h), role, std::move(keep)};
-    // Its outcome is known, so it should be done on return. The worker needs one turn to count it and word the error.
-    constexpr double longest_turn_seconds = 0.1;
-    if (!was_alive) future.done(longest_turn_seconds);
+    if (!was_alive) future.await_verdict();
     return future;
   }
   const std::uint64_t ticket = peer.line->next_ticket();

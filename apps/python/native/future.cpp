@@ -3,27 +3,16 @@
 
 #include <nanobind/stl/optional.h>
 
+#include "awaiting.hpp"
 #include "worker.hpp"
 
 namespace weft::python {
 namespace {
-/// `_asyncio.overdue`, from the first `await` on. It is nearly always empty.
-constinit PyObject* overdue_tasks = nullptr;
-
 /// A round is a run of fruitless polls, between which the program has had no time for work of its own.
 constexpr std::chrono::microseconds pause_that_ends_a_round{20};
 constinit std::uint64_t round_of_polls = 1;
 constinit Clock::time_point latest_poll_at;
 }  // namespace
-
-bool is_cancel_overdue() {
-  static constinit FromPackage is_overdue{"weft._asyncio", "is_overdue"};
-  return overdue_tasks != nullptr && PySet_GET_SIZE(overdue_tasks) != 0 && is_overdue().ptr() == Py_True;
-}
-
-PyFuture never_started() {
-  return {Future<void>{Error{Errc::cancelled, "the operation was not started, as its task has been cancelled"}}, {}};
-}
 
 void Outcome::hold(std::shared_ptr<Subscription> subscription) {
   const std::scoped_lock lock{mutex_};
@@ -147,10 +136,18 @@ nb::object PyFuture::error() {
 nb::object PyFuture::timing() {
   static constinit FromPackage make{"weft.records", "Timing"};
   if (!called_at_) refuse(Errc::invalid_argument, "only a put or a read has a timing");
-  const Clock::time_point called_at = *called_at_;
+  const auto [bytes, finished_at] = transferred();
+  return make(bytes, Seconds{finished_at - called_at_.value_or(finished_at)}.count());
+}
+
+Transferred PyFuture::transferred() {
   wait({});
-  const auto& [bytes, finished_at] = std::get<Transferred>(outcome_->value);
-  return make(bytes, Seconds{finished_at - called_at}.count());
+  return std::get<Transferred>(outcome_->value);
+}
+
+void PyFuture::await_verdict() {
+  constexpr double longest_turn_seconds = 0.1;
+  done(longest_turn_seconds);
 }
 
 void PyFuture::notify(Queue& queue, nb::object listener) {
@@ -166,13 +163,11 @@ void PyFuture::refuse_if_undriven() const {
 }
 
 void bind_future(nb::module_& module) {
-  static constinit FromPackage until_done{"weft._asyncio", "until_done"};
-  static constinit FromPackage step{"weft._asyncio", "step"};
   static constinit FromPackage bound_to{"functools", "partial"};
   static constinit FromPackage checked{"weft._callbacks", "checked"};
   using Self = nb::pointer_and_handle<PyFuture>;
-  nb::class_<PyFuture>(module, "Future", nb::is_generic(), nb::is_weak_referenceable())
-      .def("wait", &PyFuture::wait, "timeout"_a = nb::none())
+  nb::class_<PyFuture> future{module, "Future", nb::is_generic(), nb::is_weak_referenceable()};
+  future.def("wait", &PyFuture::wait, "timeout"_a = nb::none())
       .def("done", &PyFuture::poll, "within"_a = 0.0)
       .def("error", &PyFuture::error)
       .def("timing", &PyFuture::timing)
@@ -190,18 +185,8 @@ void bind_future(nb::module_& module) {
             self.p->notify(Queue::for_callbacks(), bound_to(checked(callback), self.h));
           },
           "callback"_a)
-      .def(
-          "send", [](Self self, nb::handle /*value*/) { return step(self.h); }, "value"_a.none())
-      .def(
-          "throw", [](Self self, nb::handle error) { return step(self.h, error); }, "error"_a)
-      .def("close", &PyFuture::cancel)
-      .def("_notify", &PyFuture::notify, "queue"_a, "listener"_a)
-      .def("__await__", [](Self self) {
-        self.p->refuse_if_undriven();
-        if (overdue_tasks == nullptr)
-          overdue_tasks = nb::object{nb::module_::import_("weft._asyncio").attr("overdue")}.release().ptr();
-        return until_done(self.h);
-      });
+      .def("_notify", &PyFuture::notify, "queue"_a, "listener"_a);
+  bind_awaiting(module, future);
 }
 
 }  // namespace weft::python

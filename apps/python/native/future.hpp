@@ -121,6 +121,15 @@ class PyFuture {
   nb::object wait(std::optional<double> seconds);
   nb::object error();
   nb::object timing();
+  /// Waits for a put or a read.
+  Transferred transferred();
+  /// For an operation on an endpoint that was dead already, which should be done when its call returns. The worker
+  /// needs one turn to count it and word the error.
+  void await_verdict();
+  /// Unlike `done`, it never gives up the GIL.
+  [[nodiscard]] bool has_finished() const noexcept { return outcome_->is_finished(); }
+  /// After `done`.
+  [[nodiscard]] bool has_succeeded() const noexcept { return !error_; }
   /// Makes it the future of a put or a read.
   PyFuture timed_from(Clock::time_point called_at) && {
     called_at_ = called_at;
@@ -158,12 +167,6 @@ class PyFuture {
   Polled polled_;
   Birth birth_;
 };
-
-/// Whether the calling asyncio task has twice put off its cancellation so as not to lose a message. It must then take
-/// no further one, or a steady stream of them would keep it running for ever.
-bool is_cancel_overdue();
-/// What such a task gets in place of a receive.
-PyFuture never_started();
 
 void bind_future(nb::module_& module);
 

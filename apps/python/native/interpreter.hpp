@@ -121,6 +121,10 @@ class FromPackage {
     if (found_ == nullptr) find();
     return call(nb::make_tuple(std::forward<Arguments>(arguments)...));
   }
+  nb::handle get() {
+    if (found_ == nullptr) find();
+    return found_;
+  }
   /// For a class: an object whose `__init__` has not run. To set its fields from here takes half as long.
   nb::object blank();
 
@@ -141,14 +145,13 @@ class Name {
   nb::object of(nb::handle object) { return nb::getattr(object, interned()); }
   void set(nb::handle object, nb::handle value) { nb::setattr(object, interned(), value); }
   bool is_in(nb::handle object) { return nb::hasattr(object, interned()); }
-
- private:
   nb::handle interned() {
     if (interned_ == nullptr) interned_ = PyUnicode_InternFromString(text_);
     if (interned_ == nullptr) throw nb::python_error{};
     return interned_;
   }
 
+ private:
   const char* text_;
   PyObject* interned_ = nullptr;
 };

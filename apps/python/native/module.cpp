@@ -1,5 +1,6 @@
 // The extension module, weft._native. src/weft/_native.pyi documents it.
 #include "metadata.hpp"
+#include "nixl.hpp"
 #include "page_tables.hpp"
 #include "worker.hpp"
 
@@ -24,4 +25,8 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are na
   bind_endpoint(module);
   bind_worker(module);
   bind_metrics(module);
+  nixl::bind_addresses(module);
+  nixl::bind_prepared_list(module);
+  nixl::bind_inbox(module);
+  nixl::bind_transfers(module);
 }

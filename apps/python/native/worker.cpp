@@ -6,6 +6,7 @@
 
 #include <set>
 
+#include "awaiting.hpp"
 #include "metadata.hpp"
 
 namespace weft::python {
@@ -250,7 +251,7 @@ void PyWorker::forget_repeats_of(const Error& loss) {
   }
 }
 
-nb::list PyWorker::notes() {
+std::vector<Note> PyWorker::take_notes() {
   const std::shared_ptr<Worker> worker = open();
   if (is_inline) without_gil([&] { return worker->progress(); });
   if (!is_inline && !notes_ahead_.empty() && !notes_ahead_.front().ready())
@@ -268,7 +269,7 @@ nb::list PyWorker::notes() {
         if (!is_outdated(*worker, note.failure())) note.failure().raise();
       } else {  // The next call tells of it.
         notes_ahead_.emplace_front(note.failure());
-        return to_python(arrived);
+        return arrived;
       }
     }
     may_have_more = notes_ahead_.empty();
@@ -276,12 +277,12 @@ nb::list PyWorker::notes() {
     // Only in the first call, or after a flood: one turn of the worker brings what it holds.
     if (may_have_more) without_gil([&] { static_cast<void>(worker->run([] {}).result()); });
   }
-  return to_python(arrived);
+  return arrived;
 }
 
-nb::list PyWorker::to_python(const std::vector<Note>& arrived) {
+nb::list PyWorker::notes() {
   nb::list list;
-  for (const Note& note : arrived) list.append(to_python(note));
+  for (const Note& note : take_notes()) list.append(to_python(note));
   return list;
 }
 

@@ -44,6 +44,7 @@ class PyWorker {
 
   PyFuture receive(const Match& match, nb::handle into, nb::handle stream);
   PyFuture next_note(const PyEndpoint* source);
+  std::vector<Note> take_notes();
   nb::list notes();
 
   /// The one `weft.Endpoint` for a connection.
@@ -63,7 +64,6 @@ class PyWorker {
  private:
   friend PyEndpoint;
   nb::object to_python(const Note& note);
-  nb::list to_python(const std::vector<Note>& arrived);
   void forget_repeats_of(const Error& loss);
 
   nb::handle self_;

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from ._native import Future, _Queue
+from ._native import Future, _note_turn, _Queue
 
 T = TypeVar("T")
 
@@ -19,33 +19,6 @@ _queues: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Queue] = weakre
 _put_off: dict[asyncio.Task[Any], int] = {}
 # Those to which that has happened twice running. The extension starts no operation for them that would take a message.
 overdue: set[asyncio.Task[Any]] = set()
-
-
-class _Patience:
-    """Whether a loop with nothing else to run waits for an operation itself, which saves a wake-up and a turn.
-
-    That keeps its sockets and timers waiting too, so each wait in vain doubles the awaits that go without one.
-    """
-
-    _SECONDS = 100e-6
-    _MOST_SKIPPED = 256
-
-    def __init__(self) -> None:
-        self._skipped = self._to_skip = 0
-
-    def sees_end_of(self, future: Future[Any]) -> bool:
-        if getattr(asyncio.get_running_loop(), "_ready", True):  # Only asyncio's own loops tell what is due.
-            return False
-        if self._to_skip > 0:
-            self._to_skip -= 1
-            return False
-        is_done = future.done(within=self._SECONDS)
-        self._skipped = self._skipped // 2 if is_done else min(2 * self._skipped + 1, self._MOST_SKIPPED)
-        self._to_skip = 0 if is_done else self._skipped
-        return is_done
-
-
-_patience = _Patience()
 
 
 def _wake_all(queue: _Queue) -> None:
@@ -89,7 +62,7 @@ def is_overdue() -> bool:
 def until_done(future: Future[T]) -> Generator[Any, None, T]:
     has_put_off = bool(_put_off) and _is_still_cancelled(asyncio.current_task())
     try:
-        if future.done() or _patience.sees_end_of(future):
+        if future.done():
             yield  # Or a loop of operations that finish at once would keep out other tasks, timers and cancellation.
         else:
             yield from _end_of(future)
@@ -106,10 +79,11 @@ def until_done(future: Future[T]) -> Generator[Any, None, T]:
         if has_put_off:
             overdue.add(task)
         task.get_loop().call_soon(_cancel_again, task)
+    _note_turn()
     return future.wait()
 
 
-def step(future: Future[T], error: BaseException | None = None) -> object:
+def step(future: Future[T], error: BaseException | None) -> object:
     """Runs a future as a task's coroutine.
 
     `ensure_future` would wrap any other awaitable in a coroutine of its own. If that task were cancelled before its
@@ -117,7 +91,7 @@ def step(future: Future[T], error: BaseException | None = None) -> object:
     """
     task: Any = asyncio.current_task()  # It holds the state, since many tasks may run one future.
     if (steps := getattr(task, "_weft_steps", None)) is None:
-        steps = task._weft_steps = future.__await__()
+        steps = task._weft_steps = until_done(future)
         if error is not None:
             next(steps)
     return next(steps) if error is None else steps.throw(error)

@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 
 import weft
+from weft._native import _list_of_triples
 
-from . import _descriptors, _notifications
+from . import _descriptors
 from ._backend import MEMORY_TYPES, Backend, RemoteAgent
 from ._bindings import DEFAULT_COMM_PORT, NIXL_READ, NIXL_WRITE
 from ._descriptors import (
-    Integers,
     as_bytes,
     as_text,
     make_list,
-    nixl_mem_t,
     nixlRegDList,
     nixlRemoteDList,
     nixlXferDList,
@@ -37,16 +36,8 @@ from ._errors import (
     reported_as,
 )
 from ._exchange import MetadataExchange, Request
-from ._memory import Extent, PreparedList
-from ._transfers import (
-    Selection,
-    Transfer,
-    check_lengths,
-    index_array,
-    nixl_prepped_dlist_handle,
-    nixl_xfer_handle,
-    nixlXferTelemetry,
-)
+from ._memory import Extent, prepare
+from ._transfers import nixl_prepped_dlist_handle, nixl_xfer_handle, nixlXferTelemetry
 
 __all__ = [
     "DEFAULT_COMM_PORT",
@@ -61,8 +52,6 @@ __all__ = [
 # Programs ask for NIXL's network plugins by name. Each name stands for the agent's one Weft worker.
 _PLUGINS = ("LIBFABRIC", "UCX")
 _TRUE_WORDS = ("y", "yes", "on", "1", "true", "enable")
-# To make two page tables takes as long as to make this many pairs of slices.
-_LONGEST_SHORT_LIST = 256
 
 _log = logging.getLogger(__package__)
 
@@ -170,7 +159,7 @@ class nixl_agent:
 
     def weft_wait(self, handle: nixl_xfer_handle, seconds: float) -> None:
         """Blocks without the GIL until the transfer has ended, or `seconds` have passed since it was posted."""
-        handle._live().wait(seconds)
+        handle._wait(seconds)
 
     # Plugins and backends
 
@@ -211,7 +200,7 @@ class nixl_agent:
 
     def get_xfer_descs(self, descs: Any, mem_type: str | None = None) -> Any:
         """Makes a list of tensors, or of (address, length, device) as tuples or array rows. Gives None if it cannot."""
-        return make_list(nixlXferDList, descs, mem_type)
+        return _list_of_triples(descs, self.nixl_mems.get(mem_type or "")) or make_list(nixlXferDList, descs, mem_type)
 
     def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> Any:
         """The same for registration, where a tuple has a string as its fourth field."""
@@ -288,14 +277,14 @@ class nixl_agent:
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
         engine, remote = self._backend, self._known(agent)
         if engine and remote:
-            memory = engine.memory_of(remote)
-        elif engine and as_text(agent) == engine.name and engine.memory().regions:
-            memory = engine.memory()
+            memory = remote.memory
+        elif engine and as_text(agent) == engine.name and engine.has_memory():
+            memory = engine.memory
         else:
             return False
         try:
             if descs is not None and not require(nixlXferDList, descs).isEmpty():
-                memory.find(descs.getType(), *descs._rows().T)
+                memory.locate(descs.getType(), descs._words)
         except nixlNotFoundError:
             return False
         return True
@@ -332,13 +321,6 @@ class nixl_agent:
 
     # Transfers
 
-    def _prepare(self, remote: RemoteAgent | None, memory_type: nixl_mem_t, rows: Integers) -> PreparedList:
-        engine = self._engine((), nixlNotFoundError)
-        with reported_as(nixlBackendError):
-            if remote is None:
-                return PreparedList(engine.memory(), memory_type, rows, weft.PageTable([], 1))
-            return PreparedList(engine.memory_of(remote), memory_type, rows, weft.RemotePageTable([], 1))
-
     def prep_xfer_dlist(
         self, agent_name: str | bytes, xfer_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()
     ) -> nixl_prepped_dlist_handle:
@@ -351,8 +333,10 @@ class nixl_agent:
         else:
             descs = require(nixlXferDList, self.get_xfer_descs(xfer_list, mem_type))
             memory_type, rows = descs.getType(), descs._rows().copy()
-        remote = None if agent_name in ("NIXL_INIT_AGENT", "") else engine.remote(as_text(agent_name))
-        return nixl_prepped_dlist_handle(self._prepare(remote, memory_type, rows), remote)
+        remote = None if agent_name in ("NIXL_INIT_AGENT", "") else engine.remote(agent_name)
+        table = weft.RemotePageTable([], 1) if remote else weft.PageTable([], 1)
+        with reported_as(nixlBackendError):
+            return nixl_prepped_dlist_handle(prepare((remote or engine).memory, memory_type, rows, table), remote)
 
     def make_prepped_xfer(
         self,
@@ -365,27 +349,18 @@ class nixl_agent:
         backends: Sequence[str] = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        is_read, notification = self.nixl_ops[operation] is NIXL_READ, as_bytes(notif_msg)
-        engine = self._engine(backends, nixlInvalidParamError)
-        mine, theirs, remote = local_xfer_side._prepared, remote_xfer_side._prepared, remote_xfer_side._remote
-        local_indices, remote_indices = index_array(local_indices), index_array(remote_indices)
-        if mine is None or theirs is None:
-            raise nixlInvalidParamError("a prepared list has been released")
-        if local_xfer_side._remote is not None or remote is None:
-            raise nixlInvalidParamError("the local list must be prepared for NIXL_INIT_AGENT, and the other for a name")
-        if len(local_indices) != len(remote_indices) or len(local_indices) == 0:
-            raise nixlInvalidParamError(
-                f"there are {len(local_indices)} local indices and {len(remote_indices)} remote"
-            )
-        remote.check_valid()
-        here = Selection(mine, local_indices, mine.pages_of(local_indices, "local"))
-        there = Selection(theirs, remote_indices, theirs.pages_of(remote_indices, "remote"))
-        if mine.uniform_length is None or mine.uniform_length != theirs.uniform_length:
-            check_lengths(here.lengths(), there.lengths())
-        sides = mine.choose(here.pages), theirs.choose(there.pages)
-        merged = None if skip_desc_merge else (here, there)
-        transfer = Transfer(engine, remote, is_read, sides, mine, here.pages, len(local_indices), notification, merged)
-        return nixl_xfer_handle(self, next(iter(backends or self.backends)), transfer)
+        is_read = self.nixl_ops[operation] is NIXL_READ  # An unknown operation is the first of NIXL's errors.
+        return self._engine(backends, nixlInvalidParamError).transfer_of_indices(
+            self,
+            next(iter(backends)) if backends else None,
+            is_read,
+            local_xfer_side,
+            local_indices,
+            remote_xfer_side,
+            remote_indices,
+            notif_msg,
+            not skip_desc_merge,
+        )
 
     def initialize_xfer(
         self,
@@ -396,54 +371,37 @@ class nixl_agent:
         notif_msg: bytes | str = b"",
         backends: Sequence[str] = (),
     ) -> nixl_xfer_handle:
-        is_read = self.nixl_ops[operation] is NIXL_READ  # An unknown operation is the first of NIXL's errors.
-        if not backends and (transfer := self._short_transfer(is_read, local_descs, remote_descs, remote_agent)):
-            transfer.notification = as_bytes(notif_msg)
-            return nixl_xfer_handle(self, next(iter(self.backends)), transfer)
-        check_lengths(*(require(nixlXferDList, descs)._rows()[:, 1].copy() for descs in (local_descs, remote_descs)))
-        if as_text(remote_agent) in ("NIXL_INIT_AGENT", ""):
-            raise nixlNotFoundError(f"{remote_agent!r} is not the name of a remote agent")
-        theirs = self.prep_xfer_dlist(remote_agent, remote_descs, backends=backends)
-        mine, indices = self.prep_xfer_dlist("", local_descs), np.arange(local_descs.descCount())
-        return self.make_prepped_xfer(operation, mine, indices, theirs, indices, notif_msg, backends, True)
-
-    def _short_transfer(self, is_read: bool, here: Any, there: Any, name: str | bytes) -> Transfer | None:
-        """None for a long list, and for anything that is to be refused."""
-        engine = self._backend
-        if engine is None or type(here) is not nixlXferDList or type(there) is not nixlXferDList:
-            return None
-        count, remote = len(here._words) // 3, engine.known(as_text(name))
-        if remote is None or not 0 < count <= _LONGEST_SHORT_LIST or here._words[1::3] != there._words[1::3]:
-            return None
-        try:
-            mine, theirs = engine.memory().slices_of(here), engine.memory_of(remote).slices_of(there)
-        except weft.Error:  # Another thread has deregistered the memory.
-            return None
-        if mine is None or theirs is None:
-            return None
-        pairs = list(zip(mine.slices, theirs.slices, strict=True))
-        return Transfer(engine, remote, is_read, pairs[0] if count == 1 else (pairs,), mine, None, count, b"")
+        is_read = self.nixl_ops[operation] is NIXL_READ
+        return self._engine(backends, nixlNotFoundError).transfer_of_lists(
+            self,
+            next(iter(backends)) if backends else None,
+            is_read,
+            local_descs,
+            remote_descs,
+            remote_agent,
+            notif_msg,
+        )
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
         """Posts it, and gives its state as `check_xfer_state` does. A `notif_msg` replaces the handle's."""
-        return handle._live().post(as_bytes(notif_msg))
+        return handle._post(notif_msg)
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         """Gives "PROC" or "DONE", or raises the failure. A write is done when its data has landed."""
-        return handle._live().state()
+        return handle._state()
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlXferTelemetry:
         if not self._has_telemetry:
             raise nixlNoTelemetryError("the agent was made without capture_telemetry, or NIXL_TELEMETRY_ENABLE is off")
-        return handle._live().telemetry()
+        return nixlXferTelemetry(*handle._telemetry())
 
     def estimate_xfer_cost(self, req_handle: nixl_xfer_handle) -> tuple[int, int, str]:
         """Gives what NIXL does when its backend has no estimate."""
-        req_handle._live().remote.check_valid()
+        req_handle._check_peer()
         return 0, 0, "UNKNOWN"
 
     def query_xfer_backend(self, handle: nixl_xfer_handle) -> str:
-        return handle._backend_name
+        return handle._backend_name or next(iter(self.backends))
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
         """Stops a transfer that is in progress, and returns when its local memory is free."""
@@ -455,19 +413,16 @@ class nixl_agent:
     # Notifications
 
     def send_notif(self, remote_agent_name: str | bytes, notif_msg: bytes | str, backend: str | None = None) -> None:
-        name, notification = as_text(remote_agent_name), as_bytes(notif_msg)
-        engine = self._engine([] if backend is None else [backend], nixlBackendError)
-        remote = engine.remote(name)
-        try:
-            note, _ = _notifications.pack(remote.endpoint, remote.token, notification)
-            sent = remote.endpoint.notify(note)
-            if not remote.endpoint.alive:
-                sent.wait()
-        except weft.Error as error:
-            raise engine.failure(remote, error) from error
+        engine = self._backend
+        if engine is None or backend is not None:  # This and the next spare the usual case a call.
+            engine = self._engine(() if backend is None else [backend], nixlBackendError)
+        engine.notify(remote_agent_name, notif_msg)
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
-        return self._engine(backends, nixlBackendError).inbox.take()
+        engine = self._backend
+        if engine is None or backends:
+            engine = self._engine(backends, nixlBackendError)
+        return engine.inbox.take()
 
     def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         """Adds the new notifications to `notifs`, and gives all that it holds."""

@@ -8,12 +8,13 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import weft
+from weft._native import _Mover, _Peer
 
-from ._descriptors import Integers, nixl_mem_t
+from ._descriptors import as_text, nixl_mem_t
 from ._errors import (
     NixlError,
     nixlBackendError,
@@ -24,7 +25,7 @@ from ._errors import (
     nixlRemoteDisconnectError,
     reported_as,
 )
-from ._memory import AddressMap, Extent, PreparedList, Slices
+from ._memory import Extent
 from ._notifications import Inbox
 
 MEMORY_TYPES = (nixl_mem_t.DRAM_SEG, nixl_mem_t.VRAM_SEG)
@@ -45,26 +46,23 @@ class _Census(NamedTuple):
     live_serials: list[int]
 
 
-class RemoteAgent:
+class RemoteAgent(_Peer):
     """An agent whose metadata has been loaded, from then until it is removed or lost."""
 
     def __init__(self, name: str, token: int, endpoint: weft.Endpoint) -> None:
-        self.name, self.token, self.endpoint = name, token, endpoint
-        self.is_valid = True
-        self.regions: dict[Extent, weft.RemoteRegion] = {}
+        super().__init__(name, token, endpoint)
         self._serials: dict[Extent, int] = {}
         self._complete_up_to = 0
-        self._memory: AddressMap | None = None
 
     def add_region(self, extent: Extent, serial: int, region: weft.RemoteRegion) -> None:
         """Metadata may be loaded in any order, so a registration that is known to be outdated is left out."""
         if serial > self._serials.get(extent, self._complete_up_to):
-            self.regions[extent], self._serials[extent] = region, serial
-            self._memory = None
+            self.memory.add(extent, region)
+            self._serials[extent] = serial
 
     def remove_region(self, extent: Extent) -> None:
-        del self.regions[extent], self._serials[extent]
-        self._memory = None
+        self.memory.remove(extent)
+        del self._serials[extent]
 
     def remove_deregistered(self, census: _Census) -> None:
         """An allocator reuses addresses, and the dead key of an old region must not hide that of a new one."""
@@ -75,23 +73,11 @@ class RemoteAgent:
         if (census.start, census.end) == _ALL_ADDRESSES:
             self._complete_up_to = max(self._complete_up_to, census.last_serial)
 
-    def memory(self) -> AddressMap:
-        self._memory = self._memory or AddressMap(self.regions, repr(self.name))
-        return self._memory
-
-    def check_valid(self) -> None:
-        if not self.is_valid:
-            raise nixlNotFoundError(f"the agent {self.name!r} has been removed or lost since this handle was made")
-
 
 class _Registration(NamedTuple):
     memory: weft.Slice
     key_owner: weft.Region | weft.Grant
     serial: int
-
-
-# One of this agent's own transfers, and the local pages that it uses.
-_Posted: TypeAlias = tuple[weft.Future[None], PreparedList | Slices, Integers | None]
 
 
 def _is_on_host(memory: Any) -> bool:
@@ -102,9 +88,12 @@ def _is_on_host(memory: Any) -> bool:
     return True
 
 
-class Backend:
+class Backend(_Mover):
+    """Its base makes transfers and sends notifications, and calls `remote` and `failure` for what is unusual."""
+
     def __init__(self, name: str, parameters: Mapping[str, str]) -> None:
         """Of `parameters`, `weft_listen` is the listener's address, and any other `weft_NAME` is a setting."""
+        super().__init__()
         settings = {
             key.removeprefix(_PARAMETER_PREFIX): value
             for key, value in parameters.items()
@@ -123,11 +112,7 @@ class Backend:
         self._regions: dict[Extent, _Registration] = {}
         self._registrations: collections.Counter[Extent] = collections.Counter()
         self._owners: dict[Extent, object] = {}
-        self._posted: list[_Posted] = []
-        self._sift_at = 0
         self._last_serial = 0
-        self._memory: AddressMap | None = None
-        self._remotes: dict[str, RemoteAgent] = {}
         self._held: set[weft.Endpoint] = set()
         self.serve(self._listener, needs_token=True)
 
@@ -180,7 +165,8 @@ class Backend:
             self._regions.update(new)
             self._registrations.update(extents)
             self._owners.update(zip(extents, owners, strict=False))
-            self._memory = None
+            for extent, registration in new.items():
+                self.memory.add(extent, registration.memory)
             if itself := self._remotes.get(self.name):
                 for extent, (_, key_owner, serial) in new.items():
                     itself.add_region(extent, serial, self.worker.context.import_key(key_owner.key))
@@ -202,28 +188,6 @@ class Backend:
             raise nixlBackendError(f"{extent} are host memory")
         return exposed
 
-    def post(
-        self, start: Callable[[], weft.Future[None]], prepared: PreparedList | Slices, pages: Integers | None
-    ) -> weft.Future[None]:
-        """Starts a transfer, and remembers it for `deregister`, since its handle may be dropped."""
-        with self._lock:
-            if prepared.whole_in is not self._memory:
-                if all(extent in self._regions for extent in prepared.extents_of()):
-                    prepared.whole_in = self.memory()
-                else:
-                    self._check_registered(dict.fromkeys(prepared.extents_of(pages), 1))
-            if len(self._posted) >= self._sift_at:
-                self._posted = [posted for posted in self._posted if not posted[0].done()]
-                self._sift_at = 2 * len(self._posted) + 8
-            future = start()
-            self._posted.append((future, prepared, pages))
-            return future
-
-    def _transfers_in(self, extents: set[Extent]) -> list[weft.Future[None]]:
-        with self._lock:
-            running = [posted for posted in self._posted if not posted[0].done()]
-        return [future for future, prepared, pages in running if not extents.isdisjoint(prepared.extents_of(pages))]
-
     def deregister(self, extents: list[Extent]) -> None:
         """Returns when nothing touches the memory any more. Its own transfers get a moment, and are then stopped."""
         counts = collections.Counter(extents)
@@ -236,7 +200,6 @@ class Backend:
 
         with self._lock, reported_as(nixlBackendError):
             self._check_registered(counts)
-            self._memory = None
             self._registrations.subtract(counts)
             ending = {extent for extent in counts if self._registrations[extent] == 0}
             owners = [self._owners.pop(extent, None) for extent in ending]
@@ -250,6 +213,7 @@ class Backend:
 
     def _withdraw(self, extent: Extent) -> weft.Future[None] | None:
         del self._registrations[extent]
+        self.memory.remove(extent)
         key_owner = self._regions.pop(extent).key_owner
         if itself := self._remotes.get(self.name):
             itself.remove_region(extent)
@@ -263,14 +227,8 @@ class Backend:
             if self._registrations[extent] < times:
                 raise nixlNotFoundError(f"{extent} are not registered")
 
-    def memory(self) -> AddressMap:
-        if memory := self._memory:
-            return memory
-        with self._lock:
-            if self._memory is None:
-                slices = {extent: registration.memory for extent, registration in self._regions.items()}
-                self._memory = AddressMap(slices, "this agent")
-            return self._memory
+    def has_memory(self) -> bool:
+        return bool(self._regions)
 
     def metadata(self, extents: Iterable[Extent] | None = None, introduces: bool = True) -> bytes:
         """Covers `extents`, or all regions. Unless it `introduces` this agent, only one that knows it can load it."""
@@ -305,7 +263,7 @@ class Backend:
         if name not in self._remotes and not introduces:
             raise nixlNotFoundError(f"partial metadata of {name!r} came before any with its connection info")
         # Other threads go on transferring while this one connects.
-        remote = self._remotes.get(name) or RemoteAgent(name, token, self._connect(metadata, token))
+        remote = self.known(name) or RemoteAgent(name, token, self._connect(metadata, token))
         with self._lock:
             remote = self._remotes.setdefault(name, remote)
             if remote.token != token:
@@ -324,22 +282,19 @@ class Backend:
     def known(self, name: str) -> RemoteAgent | None:
         return self._remotes.get(name)
 
-    def remote(self, name: str) -> RemoteAgent:
+    def remote(self, given: str | bytes) -> RemoteAgent:
         """An agent's own name leads back to itself."""
-        if remote := self._remotes.get(name):
+        name = as_text(given)
+        if remote := self.known(name):
             return remote
         if name != self.name:
             raise nixlNotFoundError(f"no metadata of the agent {name!r} has been added")
         with self._lock:
             return self.add_remote(self.metadata(), may_be_own=True)
 
-    def memory_of(self, remote: RemoteAgent) -> AddressMap:
-        with self._lock:
-            return remote.memory()
-
     def remove_remote(self, remote: RemoteAgent) -> None:
         with self._lock:
-            remote.is_valid = False
+            remote.invalidate()
             if self._remotes.get(remote.name) is remote:
                 del self._remotes[remote.name]
         self._hold_until_closed(remote.endpoint)

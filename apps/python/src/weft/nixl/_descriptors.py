@@ -19,6 +19,9 @@ from ._errors import nixlMismatchError, nixlNotFoundError
 Integers: TypeAlias = npt.NDArray[np.int64]
 Descriptor: TypeAlias = tuple[Any, ...]
 
+# The extension repeats it to make the words of a list.
+_ONE_ROW = array.array("Q", (0, 0, 0))
+
 _log = logging.getLogger(__package__)
 
 
@@ -95,9 +98,6 @@ class _DescriptorList:
             self._labels = [b""] * self.descCount()
 
     def _extend(self, descs: list[Descriptor]) -> None:
-        if len(descs) == 1 and type(descs[0]) is tuple and len(descs[0]) == self._fields == 3:
-            self._words += _words_of(descs[0])
-            return
         if not all(issubclass(kind, tuple) for kind in set(map(type, descs))):
             raise TypeError("Each descriptor must be a tuple when provided as a list")
         if set(map(len, descs)) - {self._fields}:
