@@ -18,6 +18,34 @@ constinit Executor* spare_executors = nullptr;
 constinit std::atomic<unsigned> forks_at_last_open{0};
 
 constexpr auto run_task = [](Task& task) { task.run(); };
+
+/// Tells a thread that posts in a loop that nobody has been taking its tasks.
+class StallWatch {
+ public:
+  bool is_look_due() noexcept {
+    constexpr std::uint64_t between_looks_ns = 20'000;
+    if (++posts_ % 32 != 0) [[likely]]
+      return false;
+    const std::uint64_t now = rough_time_ns();
+    if (now - looked_at_ns_ < between_looks_ns) return false;
+    looked_at_ns_ = now;
+    return true;
+  }
+  bool has_stalled(std::uint32_t drains) noexcept { return std::exchange(drains_, drains) == drains; }
+
+ private:
+  std::uint32_t posts_ = 0, drains_ = 0;
+  std::uint64_t looked_at_ns_ = 0;
+};
+[[gnu::tls_model("initial-exec")]] constinit thread_local StallWatch stall_watch;
+
+/// Says whether another thread ran for a moment, which is most likely the worker's.
+bool lets_another_run() noexcept {
+  const std::uint64_t began = rough_time_ns();
+  ::sched_yield();
+  const std::uint64_t away_ns = rough_time_ns() - began;
+  return away_ns > 3000 && away_ns < 200'000;
+}
 }  // namespace
 
 /// The parts that exist between `open` and `close`: the loop, and the mailbox's poller.
@@ -29,6 +57,8 @@ class Executor::Running final : public EventLoop, Poller {
   }
 
   const Fd bell = make_event_fd();
+  /// Counts the turns that have taken tasks. Relaxed: it is a hint.
+  std::atomic<std::uint32_t> drains{0};
 
  private:
   bool poll() override {
@@ -40,6 +70,7 @@ class Executor::Running final : public EventLoop, Poller {
     if (share_.is_waiting()) return true;
     const std::size_t count = executor_.mailbox_.drain_batch(run_task, share_);
     backoff_.on_read(count, count < Mailbox::batch_size && !share_.is_waiting());
+    if (count != 0) drains.store(drains.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     return count != 0;
   }
   WakeUp arm() override {
@@ -131,8 +162,15 @@ void Executor::post(Task& task, Mailbox::Producer& me) {
     if (is_lent()) [[unlikely]]
       recall(me);
     me.add(Mailbox::Producer::catch_up);
+    const bool has_stalled =
+        stall_watch.is_look_due() && stall_watch.has_stalled(running_->drains.load(std::memory_order_relaxed));
     // Release: publishes the push to the acquire load in `close`.
     me.posting.store(false, std::memory_order_release);
+    // If the worker's thread shares this core, it would else get it only when this one's time slice ends.
+    if (has_stalled && !is_inline() && !ThisThread::is_busy() && lets_another_run()) [[unlikely]] {
+      ask_for_loan();
+      ::sched_yield();
+    }
     if (pushed) [[likely]]
       return;
     make_room(me);

@@ -160,7 +160,12 @@ bool StateBase::wait_until(Clock::time_point deadline) {
         .raise();
   }
   if (Executor* worker = driver(); worker != nullptr && !worker->is_inline()) worker->ask_for_loan();
-  return drive_until(deadline);
+  // A shorter wait is one poll of many. After a longer one the caller turns to other things, such as an event loop, and
+  // what arrives then must not wait for the end of its lease.
+  const bool is_last_try = deadline != Clock::time_point::max() && deadline - Clock::now() > 50us;
+  if (drive_until(deadline)) return true;
+  if (is_last_try) Executor::give_all_back();
+  return false;
 }
 
 void StateBase::notify(std::uint32_t before) noexcept {
