@@ -111,6 +111,8 @@ Future<void> Endpoint::read(const Pages& local, const RemotePages& remote, const
 
 Future<void> Endpoint::notify(ConstBuffer bytes, Completion completion) const {
   if (!peer_) return empty();
+  if (completion == Completion::source_reusable && detail::try_notify_now(peer_of(*this), peer_of(*this).rma(), bytes))
+    return Future<void>{std::in_place};
   const Signal note = Signal::note(bytes);
   return detail::start_rma({peer_of(*this), peer_of(*this).rma(), Direction::write, note, completion, priority_, true},
                            std::span<const Element>{});

@@ -70,6 +70,7 @@ class SendQueue final : Outbox::Source, Immovable {
 
   /// Sends the entry at once if nothing is ahead of it and it can go.
   void enqueue(Entry& entry) { enqueue_in(queue_, entry); }
+  [[nodiscard]] bool has_queued_notes() const noexcept { return !notes_.empty(); }
   void enqueue_note(Entry& entry) { enqueue_in(notes_, entry); }
   void remove(Entry& entry) {
     entry.unlink();

@@ -4,6 +4,7 @@
 #include "actors/rma/rma_operation.hpp"
 #include "actors/rma/signaller.hpp"
 #include "actors/wire/run_on_worker.hpp"
+#include "engine/support/assert.hpp"
 
 namespace weft::detail {
 namespace {
@@ -52,6 +53,23 @@ template <class... Sides>
 }
 
 }  // namespace
+
+bool try_notify_now(PeerServices& peer, RmaInitiator& rma, const ConstBuffer& note) {
+  // A note of one frame has left as soon as it is in shared memory. On other lanes an operation waits for that.
+  LocalBytes bytes;
+  if (!peer.has_shared_frames || !resolve(note, false, bytes) || bytes.size > small_operation || !is_on_host(bytes))
+    return false;
+  const Executor::Entry entry{peer.executor};
+  if (!entry || !peer.is_open() || !rma.fence().is_open() || rma.send_queue().has_queued_notes()) return false;
+  const Result<MetricsRow*> row = attempt([&] { return &peer.metrics().of(OperationKind::put); });
+  if (!row) return false;
+  const Stopwatch watch = (*row)->begin_in_call();
+  std::optional<std::uint64_t> mark;
+  if (!rma.send_queue().try_send_note(bytes.bytes(), mark)) return false;
+  WEFT_ASSERT(mark == 0);
+  (*row)->succeed_in_call(watch, 0);
+  return true;
+}
 
 [[gnu::flatten]] Future<void> start_rma(const RmaRequest& request, const ConstBuffer& local,
                                         const RemoteSlice& remote) {

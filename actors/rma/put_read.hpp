@@ -51,6 +51,9 @@ inline Future<void> moved_in_call(std::size_t size) noexcept {
   return true;
 }
 
+/// The immediate path of `Endpoint::notify`. False has sent nothing.
+bool try_notify_now(PeerServices& peer, RmaInitiator& rma, const ConstBuffer& note);
+
 Future<void> start_rma(const RmaRequest& request, const ConstBuffer& local, const RemoteSlice& remote);
 Future<void> start_rma(const RmaRequest& request, std::span<const Element> elements);
 Future<void> start_rma(const RmaRequest& request, const Pages& local, const RemotePages& remote);

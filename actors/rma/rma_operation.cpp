@@ -114,6 +114,7 @@ class RmaOperation::ListTransfer final : public Pooled,
         chunk_bytes_ += groups[index].bytes;
     }
     if (groups.size() > 1) rma_.router().cork(false);
+    if (chunk_bytes_ != 0 && !has_tallies()) chunk_bytes_ = tally_ = 0;
     // Frames keep their order, so a counter can follow a packed put without waiting for the answer.
     const std::uint64_t after_put = groups.size() == 1 && !list_.has_more() ? transfers_[0].id_if_all_sent() : 0;
     if (after_put != 0 && signaller_.is_counter() && may_signal()) signaller_.raise(after_put);
@@ -125,10 +126,14 @@ class RmaOperation::ListTransfer final : public Pooled,
     const auto is_on_hosts = [](const SegmentList::Group& group) {
       return !group.local.is_gpu() && !group.remote.is_gpu();
     };
-    return signaller_.is_unraised() && peer_.outbox().capabilities().has_tallies &&
-           list_.direction() == Direction::write && !list_.groups().empty() && !list_.has_more() &&
+    // Shared memory has no tallies, but a note can follow its frames. Only one that is to be confirmed does: a trip is
+    // short there, and any other put can then be stopped with a sure outcome.
+    const bool may_follow_frames = peer_.has_shared_frames && signaller_.is_note() && signaller_.must_arrive();
+    return signaller_.is_unraised() && (has_tallies() || may_follow_frames) && list_.direction() == Direction::write &&
+           !list_.groups().empty() && !list_.has_more() &&
            (counts_chunks() || std::ranges::all_of(list_.groups(), is_on_hosts));
   }
+  [[nodiscard]] bool has_tallies() const noexcept { return peer_.outbox().capabilities().has_tallies; }
   [[nodiscard]] bool counts_chunks() const noexcept { return peer_.outbox().capabilities().counts_chunks; }
   [[nodiscard]] bool is_all_first_chunks() const noexcept {
     return std::ranges::all_of(transfers_, [](const Transfer& each) { return each.first_chunks().value_or(0) != 0; });

@@ -9,6 +9,8 @@ namespace {
 constexpr std::uint64_t bytes_per_pump = 256 * kib;
 constexpr std::uint64_t packed_per_turn = mib;
 constexpr std::uint64_t hurried_frame = 32 * kib;
+/// Two pages, with their extents.
+constexpr std::uint64_t least_overlapping_frame = 2 * (4 * kib + sizeof(PackedExtent));
 /// Unanswered reads that keep a short link busy.
 constexpr unsigned usual_questions = 64;
 /// The window grows while a trip takes no more than this beyond one and a half times the quickest.
@@ -48,6 +50,13 @@ bool Packer::pump() {
   return has_more;
 }
 
+/// Through shared memory the peer can unpack one frame while the next is packed. Transfers that are under way together
+/// overlap anyway, but a lone one has to be cut up for it.
+std::uint64_t Packer::frame_room(const Transfer& transfer) const noexcept {
+  if (!peer_.has_shared_frames || bytes_under_way_ != transfer.plan_.bytes) return room_;
+  return std::min(room_, std::max(least_overlapping_frame, transfer.plan_.bytes / 8));
+}
+
 std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
   const bool is_small = transfer.is_urgent() && transfer.plan_.bytes <= small_operation;
   const bool is_paced = !is_small && router_.striper(0).is_hurried();
@@ -56,7 +65,8 @@ std::uint64_t Packer::send_frame(Transfer& transfer, bool is_put) {
     return 0;
   }
   SegmentCursor after = transfer.cursor_;
-  const SegmentRange range = after.take(is_paced ? std::min(room_, hurried_frame) : room_, room_, sizeof(PackedExtent));
+  const SegmentRange range =
+      after.take(std::min(frame_room(transfer), is_paced ? hurried_frame : room_), room_, sizeof(PackedExtent));
   const std::uint64_t carried = is_put ? range.bytes : 0;
   std::byte* at = peer_.outbox().reserve(sizeof(Packed) + range.count * sizeof(PackedExtent) + carried);
   if (at == nullptr) return 0;

@@ -43,6 +43,7 @@ class Packer final : public Outbox::Source, Immovable {
   bool pump() override;
   /// Returns how many bytes of the transfer the frame covers, or 0 if it has to wait.
   std::uint64_t send_frame(Transfer& transfer, bool is_put);
+  [[nodiscard]] std::uint64_t frame_room(const Transfer& transfer) const noexcept;
   [[nodiscard]] bool may_ask(bool is_paced) const noexcept;
   void on_asked(std::uint64_t bytes, std::size_t extents, bool is_paced);
   /// Returns how many bytes were asked for.

@@ -9,10 +9,25 @@
 namespace weft::detail {
 namespace {
 
+/// How far apart the first few pieces and the last one land.
+std::uint64_t spread_of(const Transfer::Plan& plan) noexcept {
+  const auto place_of = [&](const Segment& segment) -> std::uint64_t {
+    return plan.direction == Direction::read ? reinterpret_cast<std::uintptr_t>(segment.local) : segment.offset;
+  };
+  std::uint64_t lowest = place_of(plan.segments.back()), highest = lowest;
+  for (const Segment& segment : plan.segments.first(std::min<std::size_t>(plan.segments.size(), 16))) {
+    lowest = std::min(lowest, place_of(segment));
+    highest = std::max(highest, place_of(segment));
+  }
+  return highest - lowest;
+}
+
 /// Pages that are scattered over a pool larger than the cache are rarely in it, so a plain store would first fetch
-/// each line from memory. A smaller read is left to the cache, since its caller may well use the bytes next.
-bool lands_in_cold_pages(const Transfer::Plan& plan) noexcept {
-  return plan.direction == Direction::read && plan.segments.size() > 1 && plan.bytes >= mib && plan.shared != nullptr &&
+/// each line from memory. A smaller transfer is left to the cache, since the program may well use the bytes next.
+bool lands_in_cold_pages(const Transfer::Plan& plan, bool is_packed) noexcept {
+  if (plan.segments.size() <= 1) return false;
+  if (is_packed && std::max(plan.bytes, plan.operation_bytes) >= mib && outgrows_cache(spread_of(plan))) return true;
+  return plan.direction == Direction::read && plan.bytes >= mib && plan.shared != nullptr &&
          outgrows_cache(plan.shared->size());
 }
 
@@ -44,7 +59,6 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   is_urgent_ = plan.priority == Priority::by_size ? all_bytes <= small_operation : plan.priority == Priority::urgent;
   if (is_urgent_) router.peer().loop().note_urgent();
   router.peer().executor.note_started(all_bytes);
-  is_streaming_ = outgrows_cache(all_bytes) || lands_in_cold_pages(plan);
   const RouteChoice& usual = router.choose(plan, limit);
   is_optional_ = usual.is_packed;
   take(plan.bytes < RouteTrials::least_bytes ? usual : router.choose_by_trial(plan, protocol, usual, ticket_));
@@ -55,6 +69,8 @@ void Transfer::take(const RouteChoice& choice) {
   turn_bytes_ = 0;
   reads_unanswered_ = 0;
   outcome_ = Outcome::success;
+  is_streaming_ =
+      outgrows_cache(std::max(plan_.bytes, plan_.operation_bytes)) || lands_in_cold_pages(plan_, choice.is_packed);
   striper_ = choice.is_packed ? nullptr : &router_->striper(choice.lane);
   metrics_row_ = &router_->peer().metrics().of(plan_.kind, protocol_, choice.route.name);
   if (striper_ == nullptr) return router_->packer().add(*this);

@@ -64,6 +64,22 @@ TEST_P(NoteOutcome, IsKnownWithoutThePeerUnlessItMustBeVisible) {
   EXPECT_EQ(notes_sent(*a, *b), (std::set<std::uint64_t>{1, 2}));
 }
 
+TEST_P(NoteOutcome, NeedsNoSecondTripIfItFollowsFramesAndIsToBeConfirmed) {
+  if (lane() != "shm") GTEST_SKIP() << "other lanes have tallies, and tests of their own";
+  const Bytes payload = pattern(100, 1);
+  const Region target = b->memory(Memory::heap, payload.size());
+  const RemoteRegion remote = a->import(target);
+  Freeze owner{b->worker};
+  Future<void> put = a->peer.put(payload, remote, Signal::note(7), Completion::visible_at_target);
+  must(a->worker.run([] {}));
+  Freeze sender{a->worker};
+  owner.thaw();
+  EXPECT_EQ(must(b->worker.next_note()).id(), 7U);
+  EXPECT_TRUE(std::ranges::equal(target.bytes(), payload));
+  sender.thaw();
+  EXPECT_TRUE(succeeds(put));
+}
+
 TEST_P(NoteOutcome, IsATimeOutIfItNeverLeft) {
   connect({{"eager_credit", "0"}});
   Bytes note(Signal::max_note_size);
