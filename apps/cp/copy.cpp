@@ -15,14 +15,29 @@
 namespace weft::apps::cp {
 namespace {
 
-constexpr std::string_view protocol = "weft cp 2";
-constexpr std::uint64_t window = 8;
+constexpr std::string_view protocol = "weft cp 3";
+/// Chunks in flight. More than the link needs would only push each other out of the caches.
+constexpr std::uint64_t least_window = 4, most_window = (std::uint64_t{32} << 20) / chunk_size;
+/// A chunk takes two round trips, so one for each such part of a trip is enough for 5 GB/s.
+constexpr std::chrono::microseconds trip_per_chunk{75};
+
+bool needs_window(std::uint64_t size) { return size > least_window * chunk_size; }
+
+/// The receiver's part, right after it has sent a letter.
+std::uint64_t offer_window(const Link& link) {
+  const auto began = std::chrono::steady_clock::now();
+  link.await(link.peer.flush());
+  const auto window = static_cast<std::uint64_t>((std::chrono::steady_clock::now() - began) / trip_per_chunk);
+  link.send(Letter{}.add(window));
+  return window;
+}
 
 /// The buffers that the chunks take in turn, and the checksum of those that have been through them.
 class Chunks {
  public:
-  Chunks(const Context& context, std::uint64_t size)
-      : size_(size),
+  Chunks(const Context& context, std::uint64_t size, std::uint64_t offered_window)
+      : window(std::clamp(offered_window, least_window, most_window)),
+        size_(size),
         stride_(std::min<std::uint64_t>(size, chunk_size) + 4096),
         buffers_(context.allocate(stride_ * std::clamp<std::uint64_t>(count(), 1, window), Access::none)) {}
 
@@ -56,6 +71,8 @@ class Chunks {
          << std::setw(8) << sum_;
     return line.str();
   }
+
+  const std::uint64_t window;
 
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
@@ -92,11 +109,11 @@ std::string send_copy(const Link& link, Source& source, bool quiet) {
   link.send(source.manifest().to_letter());
   std::ignore = link.receive();
 
-  Chunks chunks{link.context, size};
+  Chunks chunks{link.context, size, needs_window(size) ? link.receive().take_number() : 0};
   Progress progress{quiet};
   std::deque<Future<>> sends;
   for (std::uint64_t chunk = 0, posted = 0; chunk < chunks.count(); ++chunk) {
-    for (; posted < std::min(chunks.count(), chunk + window); ++posted) {
+    for (; posted < std::min(chunks.count(), chunk + chunks.window); ++posted) {
       source.read(chunks.data(posted));
       chunks.seal(posted);
       sends.push_back(link.peer.send(chunk_tag, chunks.message(posted)));
@@ -123,11 +140,11 @@ std::string receive_copy(const Link& link, Place place, Wishes wishes, bool quie
   Target target{std::move(place), wishes, manifest};
   link.send({});
 
-  Chunks chunks{link.context, size};
+  Chunks chunks{link.context, size, needs_window(size) ? offer_window(link) : 0};
   Progress progress{quiet};
   std::deque<Future<Message>> receives;
   for (std::uint64_t chunk = 0, posted = 0; chunk < chunks.count(); ++chunk) {
-    for (; posted < std::min(chunks.count(), chunk + window); ++posted) {
+    for (; posted < std::min(chunks.count(), chunk + chunks.window); ++posted) {
       receives.push_back(link.peer.receive(chunk_tag, chunks.message(posted)));
     }
     if (await_oldest(link, receives).size != chunks.message(chunk).size() || !chunks.is_intact(chunk)) {

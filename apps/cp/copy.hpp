@@ -3,6 +3,7 @@
 //   client    Request           ->
 //   sender    Manifest          ->   receiver: checks it, and that nothing is in the way
 //                               <-   an empty letter
+//                               <-   for a copy of many chunks, how many may be in flight
 //             chunks            ->   each with the checksum of all data up to its end
 //             an empty letter   ->   the source has not changed: sync and rename
 //                               <-   where the copy is, and whether it replaced something
@@ -13,7 +14,8 @@
 
 namespace weft::apps::cp {
 
-inline constexpr std::size_t chunk_size = std::size_t{4} << 20;
+/// A chunk is still in the core's cache when it is summed and when it is passed on.
+inline constexpr std::size_t chunk_size = std::size_t{768} << 10;
 
 struct Request {
   bool fetches = false;  ///< Whether the server sends.

@@ -115,7 +115,8 @@ void Source::open_next_with_data() {
   struct stat facts{};
   checked(fstat(*file_, &facts), "open", shown);
   if (stamp_of(facts) != listing_.stamps[next_]) throw_changed(entry.path);
-  posix_fadvise(*file_, 0, 0, POSIX_FADV_SEQUENTIAL);
+  constexpr std::uint64_t usual_read_ahead = 128 << 10;
+  if (entry.size > usual_read_ahead) posix_fadvise(*file_, 0, 0, POSIX_FADV_SEQUENTIAL);
   offset_ = 0;
   left_ = entry.size;
   ++next_;

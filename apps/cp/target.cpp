@@ -20,7 +20,8 @@ constexpr const char* draft = "copy";  // The top's name in the workshop.
 
 /// With more entries than this, one sync of the file system takes less time than one for each.
 constexpr std::size_t most_single_syncs = 128;
-constexpr std::size_t block_size = 4096;  // The smallest hole.
+constexpr std::size_t block_size = 4096;      // The smallest hole.
+constexpr std::uint64_t writeback = 4 << 20;  // Less is better left for the kernel to gather.
 
 bool is_all_zero(std::span<const std::byte> bytes) {
   return bytes[0] == std::byte{0} && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0;
@@ -146,10 +147,10 @@ void Target::write(std::span<const std::byte> bytes) {
       write_around_zeros(piece, entry);
     } else {
       check(write_at(*file_, piece, offset_), "write", entry);
-      // The disk starts on it now, and not at the sync. Small pieces are better left for the kernel to gather.
-      if (piece.size() >= 1 << 20) {
-        sync_file_range(*file_, static_cast<off_t>(offset_), static_cast<off_t>(piece.size()), SYNC_FILE_RANGE_WRITE);
-      }
+      // The disk starts on each whole stretch now, and not at the sync.
+      const std::uint64_t from = offset_ / writeback * writeback, to = (offset_ + piece.size()) / writeback * writeback;
+      if (to != from)
+        sync_file_range(*file_, static_cast<off_t>(from), static_cast<off_t>(to - from), SYNC_FILE_RANGE_WRITE);
     }
     offset_ += piece.size();
     bytes = bytes.subspan(piece.size());

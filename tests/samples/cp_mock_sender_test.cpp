@@ -111,6 +111,30 @@ TEST_F(MockSender, AServerCannotMakeItsClientEscapeEither) {
   EXPECT_EQ(survey_of(scratch.path()), before);
 }
 
+TEST_F(MockSender, ASenderKeepsAnyOfferedWindowWithinItsOwnLimits) {
+  constexpr std::size_t chunks = 6;
+  scratch.write("target/file", std::string(chunks * apps::cp::chunk_size, 'x'));
+  SampleServer server{{"cp", "--serve", target}};
+  for (const std::uint64_t window : {std::uint64_t{0}, std::uint64_t{5}, UINT64_MAX}) {
+    const Link link{context, worker, must(worker.connect(server.address))};
+    link.converse([&] {
+      link.send(apps::cp::Request{true, "file", {}}.to_letter());
+      std::ignore = link.receive();
+      link.send({});
+      link.send(Letter{}.add(window));
+      std::uint32_t sum = 0;
+      for (std::size_t chunk = 0; chunk < chunks; ++chunk) {
+        const OwnedMessage message = must(worker.receive(Match{apps::cp::chunk_tag}.from(link.peer)));
+        sum = apps::cp::crc32c(std::span{message.bytes}.first(apps::cp::chunk_size), sum);
+        EXPECT_TRUE(std::ranges::equal(std::span{message.bytes}.last(sizeof sum), std::as_bytes(std::span{&sum, 1})));
+      }
+      std::ignore = link.receive();
+      link.send(Letter{}.add("here").add(false));
+    });
+  }
+  server.stop();
+}
+
 TEST_F(MockSender, DamageIsCaughtByTheChecksum) {
   SampleServer server{{"cp", "--serve", target}};
   const Letter manifest = Manifest{"a", {file_entry("", 4)}}.to_letter();

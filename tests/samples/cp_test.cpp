@@ -29,7 +29,7 @@ class Cp : public ::testing::Test {
 };
 
 TEST_F(Cp, ATreeComesBackTheSameOverEachLane) {
-  here.write("in/top/weights", patterned_text(2 * apps::cp::chunk_size + 12345, 1));
+  here.write("in/top/weights", patterned_text(8 * MiB + 12345, 1));
   for (const std::string& name :
        Words{"with space", "line\nbreak", "-n", "a:b", "\xff\x01", ".weft-cp-7", "...", std::string(255, 'x')}) {
     here.write("in/top/odd/" + name, name);
@@ -337,7 +337,7 @@ TEST_F(Cp, DrawsABarOnATerminal) {
     return screen.ends_with('\n');
   });
   EXPECT_THAT(screen, HasSubstr("#---"));
-  EXPECT_THAT(screen, HasSubstr("]  80% of 5.2 MB"));
+  EXPECT_THAT(screen, HasSubstr("]  15% of 5.2 MB"));
   EXPECT_THAT(screen, HasSubstr("###] 100%"));
   EXPECT_THAT(screen, HasSubstr("\r\x1b[Kcreated 'file'"));
 }
