@@ -87,6 +87,11 @@ bool lower_queue_pair(ibv_qp_cap& queue_pair) {
   return fits;
 }
 
+/// The packets that prove a new queue pair, which are no part of any transfer.
+bool is_proof(const ibv_send_wr& request) {
+  return (request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_READ) && request.wr.rdma.remote_addr == 0;
+}
+
 void note_request(const ibv_send_wr& request, const CardLimits& limits, CardLog& log) {
   std::uint64_t bytes = 0;
   for (int i = 0; i < request.num_sge; ++i) bytes += request.sg_list[i].length;
@@ -98,6 +103,7 @@ void note_request(const ibv_send_wr& request, const CardLimits& limits, CardLog&
     EXPECT_LE(bytes, limits.max_inline_bytes);
     ++log.inline_requests;
   }
+  if (is_proof(request)) return;
   const ibv_wr_opcode kind = request.opcode;
   ++log.by_opcode[kind];
   if (kind == IBV_WR_BIND_MW) log.ways_in.push_back({request.bind_mw.bind_info.addr, request.bind_mw.rkey});
@@ -116,7 +122,7 @@ int noting_post_send(ibv_qp* queue_pair, ibv_send_wr* first, ibv_send_wr** refus
     std::uint32_t length = 0;
     for (ibv_send_wr* request = first; request != nullptr; request = request->next, ++length) {
       const bool is_bulk = request->num_sge == 1 && request->sg_list[0].length > 1 &&
-                           request->wr.rdma.remote_addr != 0 &&
+                           !is_proof(*request) &&
                            (request->opcode == IBV_WR_RDMA_WRITE || request->opcode == IBV_WR_RDMA_READ);
       if (is_bulk && cards.guess) {
         request->wr.rdma = {cards.guess->address, cards.guess->key};
