@@ -89,7 +89,8 @@ bool lower_queue_pair(ibv_qp_cap& queue_pair) {
 
 /// The packets that prove a new queue pair, which are no part of any transfer.
 bool is_proof(const ibv_send_wr& request) {
-  return (request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_READ) && request.wr.rdma.remote_addr == 0;
+  return (request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_READ) &&
+         request.wr.rdma.remote_addr == 0;
 }
 
 void note_request(const ibv_send_wr& request, const CardLimits& limits, CardLog& log) {
@@ -121,8 +122,7 @@ int noting_post_send(ibv_qp* queue_pair, ibv_send_wr* first, ibv_send_wr** refus
     ++cards.log.doorbells;
     std::uint32_t length = 0;
     for (ibv_send_wr* request = first; request != nullptr; request = request->next, ++length) {
-      const bool is_bulk = request->num_sge == 1 && request->sg_list[0].length > 1 &&
-                           !is_proof(*request) &&
+      const bool is_bulk = request->num_sge == 1 && request->sg_list[0].length > 1 && !is_proof(*request) &&
                            (request->opcode == IBV_WR_RDMA_WRITE || request->opcode == IBV_WR_RDMA_READ);
       if (is_bulk && cards.guess) {
         request->wr.rdma = {cards.guess->address, cards.guess->key};
