@@ -136,7 +136,7 @@ void RouteTrials::conclude(float other_cost) {
   Verdict* verdict = find(tried_.of);
   if (verdict == nullptr) {
     if (verdicts_.size() == most_verdicts) verdicts_.erase(verdicts_.begin());
-    verdict = &verdicts_.emplace_back(Verdict{.of = tried_.of, .is_packed = tried_.is_packed, .lead = lead});
+    verdict = &verdicts_.emplace_back(Verdict{.of = tried_.of, .is_packed = tried_.is_packed});
   }
   verdict->packed_gb_per_s = bytes_per_work_ / (tried_.is_packed ? own_cost_ : other_cost);
   verdict->routed_gb_per_s = bytes_per_work_ / (tried_.is_packed ? other_cost : own_cost_);

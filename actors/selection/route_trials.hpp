@@ -29,7 +29,7 @@ struct TransferClass {
 class RouteTrials {
  public:
   /// Smaller transfers go by the constants, since keeping count would show in their speed.
-  static constexpr std::uint64_t least_bytes = 4 * kib;
+  static constexpr std::uint64_t least_bytes = 2 * kib;
 
   /// A transfer keeps this from `begin` to `end`.
   struct Ticket {
@@ -41,7 +41,7 @@ class RouteTrials {
     TransferClass of;
     bool is_packed = false;
     std::uint32_t laps_to_rest = 0;
-    float lead = 0;  ///< The other way's time over this one's. Earlier trials count for half.
+    float lead = 1;  ///< The other way's time over this one's. Earlier trials count for half.
     float packed_gb_per_s = 0, routed_gb_per_s = 0;  ///< In the last trial.
   };
 

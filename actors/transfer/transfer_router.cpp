@@ -53,6 +53,7 @@ const RouteChoice& TransferRouter::cheapest(const Transfer::Plan& plan, RouteSel
                           alike * plan.segments.size(), limit);
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): `usual` is a row of the selector's table.
 const RouteChoice& TransferRouter::choose_by_trial(const Transfer::Plan& plan, Protocol protocol,
                                                    const RouteChoice& usual, RouteTrials::Ticket& ticket) {
   using Limit = RouteSelector::Limit;
@@ -71,6 +72,7 @@ const RouteChoice& TransferRouter::choose_by_trial(const Transfer::Plan& plan, P
       trials_.begin(protocol, plan.local.kind, plan.remote.kind, plan.bytes, plan.segments.size(), usual.is_packed);
   return ticket.is_packed ? packed : routed;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 void TransferRouter::note_fallback(const std::string& reason) {
   constexpr std::size_t most_kept = 16;

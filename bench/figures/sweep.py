@@ -46,7 +46,7 @@ def forced_settings(case: Case) -> dict[str, str]:
 
 def second_look(perf: Perf, case: Case, rival: Case, rounds: int) -> tuple[list[Run], list[Run]]:
     """The two take turns until most of the rounds agree, since the rest could not change the verdict."""
-    if 4 * KIB <= case.size <= 4 * MIB:  # So that the endpoint has timed its routes, in some fifty laps of 2 to 4 MiB.
+    if 2 * KIB <= case.size <= 4 * MIB:  # So that the endpoint has timed its routes, in some fifty laps of 2 to 4 MiB.
         case = replace(case, least_warm_up=50 * max(32, 4 * MIB // (case.size + 8 * KIB)))
     own, theirs, verdicts = [], [], list[bool]()
     while len(verdicts) < rounds and max(verdicts.count(True), verdicts.count(False)) <= rounds // 2:

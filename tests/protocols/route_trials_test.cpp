@@ -63,7 +63,7 @@ class Trials : public testing::Test {
 };
 
 TEST_F(Trials, AShortConnectionGoesByTheConstants) {
-  EXPECT_EQ(run(1000).packed_share, 1);
+  EXPECT_EQ(run(900).packed_share, 1);
   EXPECT_TRUE(trials.verdicts().empty());
 }
 
@@ -95,7 +95,7 @@ TEST_F(Trials, FollowAWorkloadThatChanges) {
 
 TEST_F(Trials, KeepToAWayThatIsAlmostAsFast) {
   routed_cost = 0.99 * packed_cost;
-  EXPECT_GT(run(20'000).packed_share, 0.9);
+  EXPECT_GT(run(20'000).packed_share, 0.85);  // The rest are trials.
 }
 
 TEST_F(Trials, JudgeLoneTransfersAndStreamsApart) {

@@ -46,9 +46,11 @@ std::vector<Route> routes_over(std::span<const Path> paths) {
   // Small chunks share their system calls if they keep to one socket of a rail, which makes them half as fast again.
   for (std::size_t index = 0, count = routes.size(); index < count; ++index) {
     if (routes[index].is_striped || routes[index].end_rank == 1) continue;
-    routes.push_back(routes[index]);
-    routes.back().end_rank = 1;
-    routes[index].cost = chunk_cost.widened(0.9999 * chunk_cost.ns_per_byte, small_operation + 1);
+    constexpr double tilt = 1e-9;  // It makes the two lines cross, and moves no other crossing.
+    Route narrow = routes[index];
+    narrow.end_rank = 1;
+    narrow.cost = chunk_cost.widened(chunk_cost.ns_per_byte + tilt, small_operation + 1);
+    routes.push_back(std::move(narrow));
   }
   // Frames have one socket and two more copies, so they are no match for a transfer that is worth striping.
   for (Route& route : routes) route.has_trials = !route.is_striped;
