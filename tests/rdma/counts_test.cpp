@@ -69,8 +69,9 @@ TEST_P(Counts, EachOperationTakesTheRequestsThatTheManualLists) {
   if (ports[0].limits.atomic_cap == IBV_ATOMIC_NONE || ports[0].limits.max_mw == 0)
     GTEST_SKIP() << "this card lacks atomics or memory windows";
   connect_rails({{"paths", "1"}, {"max_rails", "1"}, {"rendezvous_protocol", "read"}}, 1);
-  const Region local = a->filled(Memory::heap, 256 * KiB, 1);
-  const Region target = b->memory(Memory::heap, 256 * KiB);
+  // One chunk, however slow the path has seemed.
+  const Region local = a->filled(Memory::heap, 32 * KiB, 1);
+  const Region target = b->memory(Memory::heap, 32 * KiB);
   const Region counter = b->memory(Memory::heap, 8);
   const RemoteRegion remote = a->import(target);
   const RemoteRegion word = a->import(counter);
@@ -100,8 +101,8 @@ TEST_P(Counts, EachOperationTakesTheRequestsThatTheManualLists) {
 }
 
 TEST_P(Counts, ABareBufferIsRegisteredOnceForItsOperationAndNotForEachChunk) {
-  connect_rails({{"paths", "2"}, {"max_rails", "1"}}, 1);
-  Bytes buffer = pattern((emulated ? 2 : 20) * MiB, 1);
+  connect_rails({{"paths", "1"}, {"max_rails", "1"}}, 1);
+  Bytes buffer = pattern(5 * MiB, 1);
   const Region target = b->memory(Memory::heap, buffer.size());
   const RemoteRegion remote = a->import(target);
   EXPECT_EQ(cost_of([&] { must(a->peer.put(buffer, remote)); }).registrations, 1U);

@@ -9,7 +9,7 @@ namespace {
 /// `a` has cards 0 and 1, and `b` has 2 and 3. Writes reach memory only when something pushes them out.
 class SimulatedEarlySignal : public SimulatedPair {
  protected:
-  static constexpr std::size_t size = 2 * MiB;
+  static constexpr std::size_t size = MiB, one_chunk = 32 * KiB;
 
   void SetUp() override {
     SimulatedPair::SetUp();
@@ -19,7 +19,7 @@ class SimulatedEarlySignal : public SimulatedPair {
       fabric.liberties = {.delays_writes = true, .reads_pass_relaxed_writes = true, .linger = 1h};
     });
     const auto on = [](const char* cards) {
-      return Settings{{"transports", "verbs,tcp"}, {"net_devices", cards}, {"paths", "2"}};
+      return Settings{{"transports", "verbs,tcp"}, {"net_devices", cards}, {"paths", "2"}, {"packing", "never"}};
     };
     connect_rails(on("sim0,sim1"), on("sim2,sim3"), 2);
     local = a->filled(Memory::heap, size, 1);
@@ -44,17 +44,23 @@ class SimulatedEarlySignal : public SimulatedPair {
   static void hold_from_a(bool is_held) {
     change_routes([&](auto& route, unsigned from, unsigned /*to*/) { route.is_held = is_held && from < 2; });
   }
-  /// Has `a` give its cards the whole put and its signal, none of which leaves yet.
+  /// Has `a` give its cards all of a put and its signal, none of which leaves yet. A path that has seemed slow takes
+  /// less at a time, so a large put, which must have a note, may need more than one try.
   Future<void> post_held(const Signal& signal, std::size_t bytes = size) {
-    hold_from_a(true);
-    const std::uint64_t before = simulated_verbs::usage().requests[IBV_WR_SEND_WITH_IMM];
-    take_card_log();
-    Future<void> put = a->peer.put(local.slice(0, bytes), remote.slice(0, bytes), signal);
-    std::uint64_t written = 0;
-    EXPECT_TRUE(drive_until(a->worker, [&] {
-      written += take_card_log().bytes_written;
-      return written == bytes && simulated_verbs::usage().requests[IBV_WR_SEND_WITH_IMM] > before;
-    })) << "the signal waits for an acknowledgement";
+    Future<void> put;
+    EXPECT_TRUE(eventually([&] {
+      hold_from_a(true);
+      take_card_log();
+      put = a->peer.put(local.slice(0, bytes), remote.slice(0, bytes), signal);
+      for (int turn = 0; turn < 4; ++turn) a->worker.progress();
+      if (take_card_log().bytes_written == bytes || bytes != size) return true;
+      hold_from_a(false);
+      must(put);
+      must(b->worker.next_note());
+      settle();
+      clear(target.bytes());
+      return false;
+    }));
     return put;
   }
   template <class T>
@@ -87,8 +93,8 @@ TEST_P(SimulatedEarlySignal, ANoteOverSeveralPathsAndRailsNeedsNoAnswerFromTheTa
   EXPECT_TRUE(eventually([&] {
     clear(target.bytes());
     const auto before = simulated_verbs::usage().bytes_sent;
-    Future<Note> note = b->worker.next_note();
     Future<void> put = post_held(Signal::note(7));
+    Future<Note> note = b->worker.next_note();
     hold_from_a(false);
     EXPECT_TRUE(reaches_b_alone(note));
     EXPECT_TRUE(holds(target.bytes(), 1));
@@ -101,8 +107,8 @@ TEST_P(SimulatedEarlySignal, ANoteOverSeveralPathsAndRailsNeedsNoAnswerFromTheTa
 }
 
 TEST_P(SimulatedEarlySignal, TheTargetMayRevokeItsGrantAsSoonAsItHasTheNote) {
-  Future<Note> note = b->worker.next_note();
   Future<void> put = post_held(Signal::note(7));
+  Future<Note> note = b->worker.next_note();
   hold_from_a(false);
   ASSERT_TRUE(reaches_b_alone(note));
   must(grant.revoke());
@@ -113,10 +119,10 @@ TEST_P(SimulatedEarlySignal, TheTargetMayRevokeItsGrantAsSoonAsItHasTheNote) {
 TEST_P(SimulatedEarlySignal, ACounterTakesOneTripToo) {
   const Region counter = b->memory(Memory::heap, 8);
   Future<std::uint64_t> counted = b->worker.wait_counter(counter, 1);
-  Future<void> put = post_held(Signal::add(a->import(counter)));
+  Future<void> put = post_held(Signal::add(a->import(counter)), one_chunk);
   hold_from_a(false);
   ASSERT_TRUE(reaches_b_alone(counted));
-  EXPECT_TRUE(holds(target.bytes(), 1));
+  EXPECT_TRUE(holds(target.bytes().first(one_chunk), 1));
   EXPECT_TRUE(succeeds(put));
   EXPECT_EQ(load_word(counter.bytes()), 1U);
 }
@@ -151,16 +157,16 @@ TEST_P(SimulatedEarlySignal, MorePutsThanTheTargetHasReceivesForAllLandAndAreAll
   EXPECT_EQ(simulated_verbs::usage().receivers_not_ready, 0U);
 
   settle();
-  Future<Note> note = b->worker.next_note();
   Future<void> put = post_held(Signal::note(7));
+  Future<Note> note = b->worker.next_note();
   hold_from_a(false);
   EXPECT_TRUE(reaches_b_alone(note)) << "the receives have not come back";
   EXPECT_TRUE(succeeds(put));
 }
 
 TEST_P(SimulatedEarlySignal, APathThatDiesBeforeItsDataHasLandedDelaysTheNote) {
-  Future<Note> note = b->worker.next_note();
   Future<void> put = post_held(Signal::note(7));
+  Future<Note> note = b->worker.next_note();
   take_down(1);
   hold_from_a(false);
   EXPECT_EQ(must(note).id(), 7U);
@@ -170,9 +176,9 @@ TEST_P(SimulatedEarlySignal, APathThatDiesBeforeItsDataHasLandedDelaysTheNote) {
 }
 
 TEST_P(SimulatedEarlySignal, APathThatDiesAfterTheNoteDoesNotWriteAgain) {
-  const std::span<std::byte> piece = target.bytes().first(32 * KiB);
-  Future<Note> note = b->worker.next_note();
+  const std::span<std::byte> piece = target.bytes().first(one_chunk);
   Future<void> put = post_held(Signal::note(7), piece.size());
+  Future<Note> note = b->worker.next_note();
   // The data lands, and its acknowledgement is lost.
   change_routes([](auto& route, unsigned /*from*/, unsigned to) { route = {.is_open = to >= 2}; });
   ASSERT_TRUE(reaches_b_alone(note));

@@ -4,6 +4,8 @@
 #include "rdma/support/verbs_pair.hpp"
 
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 
 namespace weft::test {
 namespace {
@@ -28,9 +30,17 @@ class GpuBytes {
   std::size_t size_;
 };
 
+/// The thread that has made a registration holds it for a moment longer.
+bool is_registering() {
+  for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task"}) {
+    if (std::string name; std::ifstream{task.path() / "comm"} >> name && name == "weft-register") return true;
+  }
+  return false;
+}
+
 class SimulatedGpuDirect : public SimulatedPair {
  protected:
-  static constexpr std::size_t size = MiB;
+  static constexpr std::size_t size = MiB, one_chunk = 32 * KiB;
 
   void SetUp() override {
     SimulatedPair::SetUp();
@@ -87,7 +97,7 @@ TEST_P(SimulatedGpuDirect, ANoteTakesOneTripAndFindsItsDataVisible) {
     return Settings{{"transports", "verbs,tcp"}, {"net_devices", card}, {"paths", "1"}};
   };
   connect_rails(on("sim0"), on("sim1"), 1);
-  const GpuBytes source{32 * KiB, 1}, memory{32 * KiB};
+  const GpuBytes source{one_chunk, 1}, memory{one_chunk};
   const Region local = a->context.register_memory(source.bytes());
   const Region target = b->context.register_memory(memory.bytes(), Access::write);
   must(a->peer.put(local, a->import(target)));
@@ -111,8 +121,8 @@ TEST_P(SimulatedGpuDirect, ANoteTakesOneTripAndFindsItsDataVisible) {
 
 TEST_P(SimulatedGpuDirect, AReadIntoGpuMemoryIsFlushedThroughItsCard) {
   connect_one_path();
-  const Region target = b->filled(Memory::heap, size, 1);
-  const GpuBytes memory{size};
+  const Region target = b->filled(Memory::heap, one_chunk, 1);
+  const GpuBytes memory{one_chunk};
   must(a->peer.read(memory.bytes(), a->import(target)));
   fill(target.bytes(), 2);
   const std::uint64_t reads = simulated_verbs::usage().requests[IBV_WR_RDMA_READ];
@@ -170,14 +180,14 @@ TEST_P(SimulatedGpuDirect, AFreedAllocationIsLetGoAndItsAddressIsNotTrusted) {
   std::optional<GpuBytes> memory{std::in_place, size, 1};
   const std::byte* const address = memory->bytes().data();
   must(a->peer.put(memory->bytes(), a->import(target)));
-  const std::uint64_t with_one = simulated_verbs::usage().registrations;
+  const std::uint64_t undone = simulated_verbs::calls("ibv_dereg_mr");
 
   memory.emplace(size, 2);
   ASSERT_EQ(memory->bytes().data(), address);
   must(a->peer.put(memory->bytes(), a->import(target)));
   EXPECT_TRUE(holds(target.bytes(), 2));
   memory.reset();
-  EXPECT_TRUE(eventually([&] { return simulated_verbs::usage().registrations == with_one - 1; }));
+  EXPECT_TRUE(eventually([&] { return simulated_verbs::calls("ibv_dereg_mr") >= undone + 2; }));
 }
 
 TEST_P(SimulatedGpuDirect, AFullBarIsNamedAndIdleAllocationsMakeRoomFirst) {
@@ -185,8 +195,10 @@ TEST_P(SimulatedGpuDirect, AFullBarIsNamedAndIdleAllocationsMakeRoomFirst) {
   connect_one_path();
   const Region target = b->memory(Memory::heap, 4 * size);
   const GpuBytes first{2 * size, 1}, second{2 * size, 2}, large{4 * size, 3};
-  for (const GpuBytes* memory : {&first, &second})
+  for (const GpuBytes* memory : {&first, &second}) {
     must(a->peer.put(memory->bytes(), a->import(target).slice(0, 2 * size)));
+    ASSERT_TRUE(eventually([] { return !is_registering(); }));
+  }
   // A part of an allocation that is too large as a whole.
   must(a->peer.put(large.bytes().first(size), a->import(target).slice(0, size)));
   expect_no_fallback();
