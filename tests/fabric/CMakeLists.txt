@@ -7,8 +7,8 @@ target_link_options(weft_simulated_libfabric PRIVATE LINKER:-soname,libfabric.so
 set_target_properties(weft_simulated_libfabric PROPERTIES OUTPUT_NAME fabric SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated_libfabric)
 
-add_executable(weft_fabric_tests operations_test.cpp rails_test.cpp ../processes/child.cpp ../processes/party.cpp
-               ../processes/main.cpp)
+add_executable(weft_fabric_tests bad_peer_test.cpp operations_test.cpp rails_test.cpp ../processes/child.cpp
+               ../processes/party.cpp ../processes/main.cpp)
 target_link_libraries(weft_fabric_tests PRIVATE weft_test_support weft_internals ${CMAKE_DL_LIBS})
 target_include_directories(weft_fabric_tests SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
 target_compile_options(weft_fabric_tests PRIVATE -O0)

@@ -306,9 +306,9 @@ void Mover::give_back_if_due(const Handle& handle, const Borrowed& key) {
 bool Mover::on_loan(Bytes body, bool is_offer) {
   KeyLoan loan;
   if (!take_front(body, loan) || loan.refusal > Refusal::failed || loan.access > Access::read_write) return false;
-  const auto [found, is_new] = keys_.try_emplace(loan.handle);
-  Borrowed& key = found->second;
-  if (is_new != is_offer || key.loan) return false;
+  if (keys_.contains(loan.handle) == is_offer) return false;
+  Borrowed& key = keys_[loan.handle];
+  if (key.loan) return false;
   key.loan = loan;
   if (loan.is_lent == 0) key.why_not_lent = make_error(Errc::unreachable, "at the peer, ", failover::reason_in(body));
   if (is_offer) {

@@ -152,7 +152,7 @@ bool Station::poll() {
   }
   std::array<Completion, 32> completions;
   const std::size_t count = port_->poll(completions);
-  if (!port_->is_card()) loop().note_slow_poll();
+  if (has_wake_ups() && !port_->is_card()) loop().note_slow_poll();  // It asks the kernel.
   const bool has_posted = !blocked_.empty() && retry_backlogs();
   if (count == 0 && failed_.empty()) return has_posted;
   has_worked_ = true;
