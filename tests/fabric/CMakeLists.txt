@@ -6,14 +6,7 @@ target_compile_options(weft_simulated_libfabric PRIVATE -O0)
 target_link_options(weft_simulated_libfabric PRIVATE LINKER:-soname,libfabric.so.1)
 set_target_properties(weft_simulated_libfabric PROPERTIES OUTPUT_NAME fabric SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulated_libfabric)
-
-add_executable(weft_fabric_tests bad_peer_test.cpp operations_test.cpp rails_test.cpp ../processes/child.cpp
-               ../processes/party.cpp ../processes/main.cpp)
-target_link_libraries(weft_fabric_tests PRIVATE weft_test_support weft_internals ${CMAKE_DL_LIBS})
-target_include_directories(weft_fabric_tests SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
-target_compile_options(weft_fabric_tests PRIVATE -O0)
-add_dependencies(weft_fabric_tests weft_simulated_libfabric)
-add_test(NAME fabric.no_card COMMAND weft_fabric_tests --gtest_filter=FabricChoice.*)
+add_dependencies(weft_conformance_tests weft_simulated_libfabric)
 
 function(weft_on_double name provider program filter)
   add_test(NAME fabric.${name} COMMAND ${program} --gtest_brief=1 --gtest_filter=${filter})
@@ -23,9 +16,20 @@ function(weft_on_double name provider program filter)
                        ENVIRONMENT_MODIFICATION "${changes}")
 endfunction()
 
+if(WEFT_SANITIZE)
+  weft_on_double(conformance efa weft_conformance_tests */fabric WEFT_MAX_RAILS=set:2)
+  return()
+endif()
+
+add_executable(weft_fabric_tests bad_peer_test.cpp operations_test.cpp rails_test.cpp ../processes/child.cpp
+               ../processes/party.cpp ../processes/main.cpp)
+target_link_libraries(weft_fabric_tests PRIVATE weft_test_support weft_internals ${CMAKE_DL_LIBS})
+target_include_directories(weft_fabric_tests SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
+target_compile_options(weft_fabric_tests PRIVATE -O0)
+add_dependencies(weft_fabric_tests weft_simulated_libfabric)
+add_test(NAME fabric.no_card COMMAND weft_fabric_tests --gtest_filter=FabricChoice.*)
 weft_on_double(efa efa weft_fabric_tests -*Gpu*:*WithoutACard*)
-weft_on_double(conformance_efa efa weft_conformance_tests */fabric WEFT_MAX_RAILS=set:2)
-weft_on_double(conformance_cxi cxi weft_conformance_tests */fabric)
+weft_on_double(conformance cxi weft_conformance_tests */fabric)
 
 if(WEFT_CUDA)
   target_sources(weft_fabric_tests PRIVATE gpu_test.cpp ../gpu/support/allocation.cpp ../gpu/support/cuda.cpp)

@@ -23,7 +23,12 @@ TEST_P(FabricGpu, TheCardMovesGpuMemoryInPlace) {
     remote.assign(pattern(large_size, 2));
     must(a->peer.read(local.region(), key));
     EXPECT_TRUE(holds(local.contents(), 2));
-    EXPECT_GE(count_of_double("simulated_libfabric_gpu_bytes"), before + 2 * large_size);
+    local.assign(pattern(large_size, 3));
+    Future<void> sent = a->peer.send(Tag{1}, local.region());
+    must(b->peer.receive(Tag{1}, remote.region()));
+    must(sent);
+    EXPECT_TRUE(holds(remote.contents(), 3));
+    EXPECT_GE(count_of_double("simulated_libfabric_gpu_bytes"), before + 3 * large_size);
   }
   EXPECT_EQ(a->peer.metrics().fallbacks, 0U) << a->peer.explain();
 }

@@ -29,6 +29,7 @@ TEST(FabricChoice, AGpuTakesTheCardsOfItsSwitchAndHostMemoryThoseOfItsNode) {
     return detail::Place{bus / 2, root + "/port/switch/" + std::to_string(slot) + "/function"};
   };
   std::vector<detail::fabric::Device> cards;
+  cards.reserve(16);
   for (int card = 0; card < 16; ++card) cards.push_back({std::to_string(card), "efa", under(card / 4, card % 4), {}});
   const auto chosen = [&](const detail::Place& place) {
     std::vector<int> numbers(detail::fabric::sort_by_distance(cards, place));

@@ -27,7 +27,7 @@ TEST_P(FabricKeys, AReleasedRegionsKeyOpensNothingThoughItsMemoryIsRegisteredAga
 }
 
 TEST_P(FabricKeys, ARepeatedTransferRegistersNothing) {
-  connect({{"max_rails", "1"}});
+  connect_unpacked({{"max_rails", "1"}});
   const Transfer transfer{*a, *b, {Verb::put}, one_block(large_size)};
   const auto registrations = [&] {
     return a->peer.metrics().rdma.registrations + b->peer.metrics().rdma.registrations;
@@ -39,11 +39,23 @@ TEST_P(FabricKeys, ARepeatedTransferRegistersNothing) {
   EXPECT_EQ(registrations(), first);
 }
 
+using FabricSends = FabricPair;
+WEFT_ON_LINKS(FabricSends, (std::vector{Link{"fabric", Mode::threaded}}));
+
+TEST_P(FabricSends, OneThatWasReceivedSucceedsThoughThePeerLeavesAtOnce) {
+  const Bytes payload = pattern(small_size, 1);
+  Future<void> sent = a->peer.send(Tag{1}, payload);
+  ASSERT_TRUE(receives(b->worker, Tag{1}, small_size, 1));
+  listener = {};
+  b.reset();
+  EXPECT_TRUE(succeeds(sent));
+}
+
 using FabricCards = CardPair;
 WEFT_ON_LINKS(FabricCards, links("fabric"));
 
 TEST_P(FabricCards, AWorkersPeersShareOneEndpointThatGrantsAndMessagesLeaveOpen) {
-  connect({{"max_rails", "1"}});
+  connect_unpacked({{"max_rails", "1"}});
   const std::uint64_t before = endpoints_opened();
   Guest& guest = add_peer();
   const Region source = guest.filled(Memory::heap, large_size, 1);
@@ -59,7 +71,7 @@ TEST_P(FabricCards, AWorkersPeersShareOneEndpointThatGrantsAndMessagesLeaveOpen)
 
 TEST_P(FabricCards, TrafficLeavesACardThatIsSilentAndComesBack) {
   const Settings settings{{"transports", "fabric,tcp"}, {"max_rails", "2"}, {"path_timeout", "100ms"}, {"log", "off"}};
-  connect(settings);
+  connect_unpacked(settings);
   ASSERT_TRUE(comes_to_rails(2));
   const auto all_moves = [&] {
     EXPECT_TRUE(delivers(a->peer, b->worker));

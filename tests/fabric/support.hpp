@@ -27,8 +27,10 @@ class FabricPair : public Pair {
     if (!with_fabric) GTEST_SKIP() << why_no_provider;
     if (std::getenv("WEFT_FABRIC_PROVIDER") == std::string_view{"shm"})  // NOLINT(concurrency-mt-unsafe)
       GTEST_SKIP() << "that provider cannot connect two endpoints of one process";
-    connect({});
+    connect_unpacked();
   }
+  /// Weft would otherwise time puts and reads in frames, and might prefer that.
+  void connect_unpacked(Settings settings = {}) { connect(settings.set("packing", "never")); }
 };
 
 /// The same, for what only the double can do or tell.

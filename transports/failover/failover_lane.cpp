@@ -460,6 +460,7 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   void report_loss() {
     if (is_closing()) return;
+    sender_.count_sent();
     report_sent();  // The peer may be leaving because it has had those very frames.
     close();
     sink_->on_lost(loss_);

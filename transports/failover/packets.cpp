@@ -44,8 +44,12 @@ std::uint64_t PacketSender::count_as_taken(std::size_t packets) noexcept {
 
 void PacketSender::flush() {
   if (link_ == nullptr) return flush_to_backup();
-  const std::uint64_t taken = count_as_taken(link_->transmit(unsent_, in_flight_));
-  sent_ = std::max(sent_, taken - link_->unfinished());
+  count_as_taken(link_->transmit(unsent_, in_flight_));
+  count_sent();
+}
+
+void PacketSender::count_sent() noexcept {
+  if (link_ != nullptr) sent_ = std::max(sent_, made_ - waiting_ - link_->unfinished());
 }
 
 /// The backup lane delivers its frames reliably, so a packet is released as soon as it is copied there.

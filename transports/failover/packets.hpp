@@ -39,6 +39,8 @@ class PacketSender final : public ControlChannel, Immovable {
   void send_record(RecordType type, std::string_view reason = {});
 
   void flush();
+  /// Brings `sent` up to date with the link, as `flush` also does.
+  void count_sent() noexcept;
   void flush_soon() noexcept override { loop_.defer(flush_); }
   void set_link(PacketLink* link) override;
   [[nodiscard]] PacketLink* link() const noexcept { return link_; }
