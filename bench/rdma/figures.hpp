@@ -21,7 +21,7 @@ void serve_reads(const std::string& address);
 void time_reads(const std::string& first_address, const std::string& second_address, int rounds);
 
 /// On simulated cards: one worker, with that many peers in another process. Prints what they have done, and the
-/// worker's queue pairs, and its MiB of queues, of pinned buffers, of heap, and in all.
+/// worker's queue pairs, and its MiB of queues, of other resident memory, and in all.
 void weigh_peers(int peers);
 /// On simulated cards: takes a port down amid a put, and brings it back. Prints where the port is, a step, and the
 /// milliseconds from the port's event to that step.

@@ -2,11 +2,11 @@
 #include "figures.hpp"
 #include "simulated_verbs/control.hpp"
 
-#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <iostream>
 #include <vector>
 
@@ -22,6 +22,15 @@ void set_up_cards(unsigned count) {
 }
 
 Settings on_cards(const char* names) { return {{"transports", "verbs,tcp"}, {"net_devices", names}, {"log", "off"}}; }
+
+/// Registering a buffer makes it resident.
+std::uint64_t resident_bytes() {
+  std::ifstream status{"/proc/self/status"};
+  for (std::string word; status >> word;) {
+    if (std::uint64_t kib = 0; word == "RssAnon:" && status >> kib) return kib << 10U;
+  }
+  throw std::runtime_error("/proc/self/status has no RssAnon");
+}
 
 /// Each peer sends a message, and then reads a block if it is given a key.
 void be_peers(const std::string& address, int peers, std::span<const std::byte> expected) {
@@ -67,17 +76,16 @@ void weigh_peers(int peers) {
   const Key key = block.key();
   const Listener listener = worker.listen();
   listener.address().copy(address.data(), address.size() - 1);
-  const std::size_t heap_before = ::mallinfo2().uordblks + ::mallinfo2().hblkhd;
+  const std::uint64_t before = resident_bytes();
   if (::write(pipe[1], address.data(), address.size()) < 0) throw std::runtime_error("the peers have ended");
 
   std::vector<Endpoint> ends;
   const auto report = [&](const char* state) {
     for (int peer = 0; peer < peers; ++peer) worker.receive(Tag{1}).get();
     const sim::Usage usage = sim::usage();
-    const std::size_t heap = ::mallinfo2().uordblks + ::mallinfo2().hblkhd - heap_before;
-    std::cout << state << '\t' << usage.queue_pairs << '\t' << (usage.queue_bytes >> 20U) << '\t'
-              << (usage.pinned_bytes >> 20U) << '\t' << (heap >> 20U) << '\t'
-              << ((usage.queue_bytes + usage.pinned_bytes + heap) >> 20U) << '\n';
+    const std::uint64_t resident = resident_bytes() - before;
+    std::cout << state << '\t' << usage.queue_pairs << '\t' << (usage.queue_bytes >> 20U) << '\t' << (resident >> 20U)
+              << '\t' << ((usage.queue_bytes + resident) >> 20U) << '\n';
   };
   while (std::ssize(ends) < peers) ends.push_back(listener.accept().get());
   report("after a message");
@@ -107,6 +115,7 @@ void time_failover(int rounds) {
       for (const std::uint64_t before = sim::usage().bytes_sent.at(card);
            sim::usage().bytes_sent.at(card) < before + (64 << 10);) {
         put().get();
+        other.progress();  // A put does not wait for it, and a dial does.
         verify_and_clear(target.bytes(), expected);
       }
     };

@@ -65,8 +65,9 @@ class BufferPool final : public failover::PacketPool, Immovable {
     list.insert(list.iterator_to(packet), small);
     give_back(packet);
   }
+  [[nodiscard]] bool is_small() const noexcept { return bytes_ < 16 * mib; }
   /// Whether buffers may be set aside before they are needed.
-  [[nodiscard]] bool has_plenty() const noexcept { return bytes_ < 16 * mib && !locked_memory_limit(); }
+  [[nodiscard]] bool has_plenty() const noexcept { return is_small() && !locked_memory_limit(); }
   /// No slab may be larger than what a card registers at once.
   void fit(const Card& card) noexcept {
     slab_buffers_ = std::clamp<std::uint64_t>(card.limits().max_mr_size / max_packet, 1, slab_buffers_);

@@ -13,9 +13,12 @@ namespace weft::detail::verbs {
 
 class PacketQp final : public QueuePair, public failover::PacketLink {
  public:
-  explicit PacketQp(const Setup& setup)
-      : QueuePair(setup), window_(address().credits), spare_(setup.resources.buffers.take(*setup.card)) {}
-  ~PacketQp() override { queue().buffers().give_back(spare_); }
+  explicit PacketQp(const Setup& setup) : QueuePair(setup), window_(address().credits) {
+    if (queue().buffers().is_small()) spare_ = &queue().buffers().take(*setup.card);
+  }
+  ~PacketQp() override {
+    if (spare_ != nullptr) queue().buffers().give_back(*spare_);
+  }
 
   std::size_t transmit(List<failover::Packet>& unsent, List<failover::Packet>& in_flight) override {
     const auto first_of = [](List<failover::Packet>& packets) -> Buffer& {
@@ -62,18 +65,25 @@ class PacketQp final : public QueuePair, public failover::PacketLink {
     if (credits == 0 || room() <= 1) return false;  // The last place is for credits, or a probe.
     Card& card = queue().card();
     const bool is_copied = !is_inline(packet) && !attempt([&] { return packet.piece(card, 0, packet.used); });
-    if (is_copied && is_spare_out_) return false;
+    if (is_copied && (is_spare_out_ || !find_spare())) return false;
     add_send((credits == 1 ? starved_bit : 0) | (is_inline(packet) ? 0 : receipt_bit));
     if (is_copied) {
-      put_bytes(spare_.data, {packet.data, packet.used});
-      spare_.sequence = sequence();
+      put_bytes(spare_->data, {packet.data, packet.used});
+      spare_->sequence = sequence();
       is_spare_out_ = true;
     }
     is_inline(packet) ? add_inline(packet.data, packet.used)
-                      : add_piece((is_copied ? spare_ : packet).piece(card, 0, packet.used));
+                      : add_piece((is_copied ? *spare_ : packet).piece(card, 0, packet.used));
     packet.sequence = sequence();
     packet.ordinal = static_cast<std::uint32_t>(++spent_);
     return true;
+  }
+
+  bool find_spare() {
+    if (spare_ != nullptr) return true;
+    const Result<void> taken = attempt([&] { spare_ = &queue().buffers().take(queue().card()); });
+    if (!taken && chained_ == 0) fail({taken.message()});
+    return spare_ != nullptr;
   }
 
   void add_send(std::uint32_t flags) {
@@ -107,7 +117,7 @@ class PacketQp final : public QueuePair, public failover::PacketLink {
   }
 
   void on_completed() override {
-    is_spare_out_ &= !has_done(spare_.sequence);
+    is_spare_out_ = is_spare_out_ && !has_done(spare_->sequence);
     return_credits_if_due();
     client_->sink->on_room();
   }
@@ -129,8 +139,9 @@ class PacketQp final : public QueuePair, public failover::PacketLink {
   }
 
   unsigned window_;  // The credits that the peer has in all.
-  /// At the locked-memory limit, packets that the card cannot reach go through here, one at a time.
-  Buffer& spare_;
+  /// At the locked-memory limit, packets that the card cannot reach go through here, one at a time. A worker with
+  /// many buffers sets none aside for that.
+  Buffer* spare_ = nullptr;
   bool is_spare_out_ = false;
   bool is_in_use_ = false;
   unsigned owed_ = 0;           // Credits to return to the peer.

@@ -18,7 +18,7 @@ constexpr char through_a_card = 0;
 
 using namespace std::chrono_literals;
 
-/// Every peer has queue pairs for packets, and each place in one takes the card half a kilobyte.
+/// Every peer has queue pairs for packets, and each place in one takes 256 bytes or more.
 constexpr unsigned path_depth = 256, packet_depth = 32;
 constexpr unsigned most_unsignalled = 16;
 /// A gate's receives have no buffers.

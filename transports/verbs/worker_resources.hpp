@@ -53,9 +53,9 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
     }
     CardWatch& known = watch(card);
     if (!known.receives) known.receives.emplace(card, buffers);
-    const unsigned size = std::min(known.next_size, static_cast<unsigned>(card->limits().max_cqe));
+    const unsigned size = std::min(known.next_size - 1, static_cast<unsigned>(card->limits().max_cqe));
     queues_.push_back(std::make_unique<CompletionQueue>(loop, card, buffers, *known.receives, size));
-    known.next_size = std::min(2 * size, largest_queue);
+    known.next_size = std::min(2 * known.next_size, largest_queue);
     return *queues_.back();
   }
 
@@ -104,7 +104,7 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   Registrar registrar{loop, wakeup_};
 
  private:
-  /// Each further queue on a card is twice as large, up to here.
+  /// Each further queue on a card is twice as large, up to here. Cards add an entry, and round up to a power of two.
   static constexpr unsigned first_queue = 4096, largest_queue = 64 * 1024;
 
   /// What the worker keeps for one card. Every worker watches a card's one event descriptor. Whichever reads an event

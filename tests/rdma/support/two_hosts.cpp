@@ -129,13 +129,22 @@ bool TwoHosts::is_complete(Verb verb) const {
 }
 
 void TwoHosts::start_and_choke(Verb verb, int rail, Future<void>& transfer) {
-  // A key's first use needs frames, which the choke might hold up. One small read tells no path from another.
-  must(peer().read(local.slice(0, 64 * KiB), far_memory.slice(0, 64 * KiB)));
+  // The first use of a key or a path needs frames, which the choke might hold up. This read gives each path one chunk,
+  // and those wait alike, so it tells no path from another.
+  must(peer().read(local.slice(0, 512 * KiB), far_memory.slice(0, 512 * KiB)));
   prepare(verb);
   begin(Fault::choked, sender_of(verb), rail);
   const std::uint64_t before = traffic_on(rail);
   transfer = start(verb);
-  ASSERT_TRUE(eventually([&] { return traffic_on(rail) > before + 32 * KiB; }));
+  ASSERT_TRUE(eventually([&] {
+    if (traffic_on(rail) > before + 32 * KiB) return true;
+    // A rail that happened to look slow is passed over for a while.
+    if (transfer.ready() && finishes(verb, transfer)) {
+      prepare(verb);
+      transfer = start(verb);
+    }
+    return false;
+  }));
 }
 
 void TwoHosts::expect_kill_to_fail_everything() {
