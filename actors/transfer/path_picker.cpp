@@ -142,7 +142,9 @@ void PathPicker::on_end(std::uint32_t path, std::optional<std::uint32_t> finishe
   if (!finisher) return;
   loads_[*finisher].total_bytes += bytes;
   ++loads_[*finisher].total_chunks;
-  if (*finisher != path) return;
+  // A chunk that turns out to have landed before its path died has waited for the time-out, which would make the path
+  // look slow long after its return.
+  if (*finisher != path || !lane_.paths[path].is_up) return;
 
   const double busy_ns = Nanoseconds{now - std::max(started, std::exchange(load.last_done, now))}.count();
   const double whole_ns = Nanoseconds{now - started}.count();
