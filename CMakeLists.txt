@@ -80,6 +80,7 @@ endif()
 include(device/cuda.cmake)
 add_library(weft::weft ALIAS weft_device)
 include(cmake/libraries.cmake)
+add_subdirectory(apps/c)
 
 if(WEFT_BUILD_APPS)
   add_subdirectory(apps)

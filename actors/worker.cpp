@@ -113,6 +113,13 @@ bool Worker::progress(std::chrono::nanoseconds timeout) const {
   return core->executor->wait_for_work(detail::time_after(timeout));
 }
 
+int Worker::descriptor() const { return checked(core_).foreign_loop().descriptor(); }
+
+void Worker::arm() const {
+  const auto core = core_;  // A continuation may destroy this worker.
+  checked(core).foreign_loop().arm(*core->executor);
+}
+
 Metrics Worker::metrics() const {
   Metrics metrics;
   checked(core_).inspect([&] { metrics = core_->snapshot(); });

@@ -6,12 +6,13 @@ include(CMakePackageConfigHelpers)
 
 # All that an installation needs built.
 add_custom_target(weft_installed)
-add_dependencies(weft_installed weft_static weft_shared)
+add_dependencies(weft_installed weft_static weft_shared weft_c)
 
-install(TARGETS weft_static weft_shared EXPORT weft INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS weft_static weft_shared weft_c EXPORT weft INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 foreach(folder ${public_folders})
   install(DIRECTORY ${folder}/weft TYPE INCLUDE)
 endforeach()
+install(FILES apps/c/include/weft.h TYPE INCLUDE)
 install(FILES README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 if(WEFT_BUILD_APPS)
@@ -50,8 +51,10 @@ foreach(library ${system_libraries})
   list(APPEND pc_private ${library} ${weft_${library}_STATIC_LIBRARIES})
 endforeach()
 list(JOIN pc_private " -l" pc_private)
-configure_file(cmake/weft.pc.in ${generated}/weft.pc @ONLY)
-install(FILES ${generated}/weft.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+foreach(name weft weft-c)
+  configure_file(cmake/${name}.pc.in ${generated}/${name}.pc @ONLY)
+  install(FILES ${generated}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endforeach()
 
 # A project that embeds Weft makes its own packages.
 if(PROJECT_IS_TOP_LEVEL)

@@ -83,6 +83,7 @@ if(WEFT_CUDA)
   set_tests_properties(simulated.wire PROPERTIES TIMEOUT 180 FAIL_REGULAR_EXPRESSION SKIPPED ENVIRONMENT_MODIFICATION
     "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
 endif()
+weft_suite(c weft_test_support weft_c_objects GTest::gtest_main)
 weft_suite(observe weft_test_support GTest::gtest_main)
 # Has its own main, since the binary also plays the peer.
 weft_suite(processes weft_test_support)

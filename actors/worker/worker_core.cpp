@@ -139,6 +139,15 @@ void WorkerCore::close_if_stopped() {
   executor->close_after_turn(*stopped_);
 }
 
+ForeignLoop& WorkerCore::foreign_loop() {
+  if (!is_inline) {
+    Error{Errc::invalid_argument, "a threaded worker needs no event loop. Only an inline one has a descriptor to arm."}
+        .raise();
+  }
+  const std::scoped_lock lock{foreign_loop_mutex_};
+  return foreign_loop_ ? *foreign_loop_ : foreign_loop_.emplace();
+}
+
 void WorkerCore::pin() noexcept {
   const std::scoped_lock lock{pin_mutex_};
   if (pins_++ == 0) pinned_ = weak_from_this().lock();

@@ -12,6 +12,7 @@
 #include "actors/worker/context_core.hpp"
 #include "actors/worker/counter_watch.hpp"
 #include "actors/worker/loss_reporter.hpp"
+#include "engine/runtime/foreign_loop.hpp"
 #include "engine/runtime/operation.hpp"
 #include "transports/api/environment.hpp"
 #include "transports/connect/connection.hpp"
@@ -54,6 +55,9 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   /// The same for a function that changes nothing. A call would take an inline worker away from the thread that drives
   /// it, and run its handlers on a thread that only came to look.
   void inspect(const std::function<void()>& read);
+
+  /// Is made at the first call, by any thread. Throws unless the worker is inline.
+  ForeignLoop& foreign_loop();
 
   /// A peer that has handles keeps its worker alive: from `pin` until the pointer that `unpin` returns is dropped.
   /// Any thread may call.
@@ -114,6 +118,9 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   Metrics of_deleted_peers_;
   Ref<State<void>> stopped_;  // Completes when the executor has closed.
   std::thread thread_;
+
+  std::mutex foreign_loop_mutex_;
+  std::optional<ForeignLoop> foreign_loop_;
 
   std::mutex pin_mutex_;
   std::size_t pins_ = 0;

@@ -92,6 +92,8 @@ class Executor : Immovable {
   Outcome turn();
   /// As `turn`, but blocks until there is work or `deadline`, unless `awaited` is ready.
   Outcome sleep(Clock::time_point deadline, const StateBase* awaited = nullptr);
+  /// For a thread that sleeps outside the executor. After `idle`, it may wait for `descriptor` until that time.
+  Outcome prepare_to_doze(std::optional<Clock::time_point>& until, int& descriptor);
   /// Drives or waits until the executor has had work. False if `deadline` came first.
   bool wait_for_work(Clock::time_point deadline);
   /// Turns the other executors that this thread owns. `unavailable` if it owns none.
@@ -224,7 +226,6 @@ class Executor : Immovable {
   std::optional<std::chrono::nanoseconds> doze();
   std::optional<std::chrono::nanoseconds> come_home(bool has_rung);
   Place take_back(bool has_rung);
-  Outcome prepare_to_doze(std::optional<Clock::time_point>& until, int& descriptor);
 
   // Read by every poster, and rarely written.
   std::atomic<Mailbox::Producer*> owner_{nullptr};

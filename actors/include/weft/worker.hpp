@@ -151,6 +151,11 @@ class Worker {
   bool progress() const;  // NOLINT(modernize-use-nodiscard)
   /// The same, but waits up to `timeout` for work: it spins, then sleeps.
   bool progress(std::chrono::nanoseconds timeout) const;  // NOLINT(modernize-use-nodiscard)
+  /// For an event loop of your own: a descriptor that is readable when an inline worker needs `progress()`. It belongs
+  /// to the worker, and is never read. Throws `weft::Exception`.
+  [[nodiscard]] int descriptor() const;
+  /// Call this last before each sleep on that descriptor. It may run continuations, as `progress()` does.
+  void arm() const;
 
   /// The sum over all its endpoints, closed ones too, so that totals never fall. Asking drives no inline worker.
   [[nodiscard]] Metrics metrics() const;
