@@ -30,11 +30,11 @@ class WithoutCollections {
 };
 
 /// `_Peer`, the base of `_backend.RemoteAgent`.
-struct Peer {
-  Peer(const nb::str& its_name, std::uint64_t its_token, nb::pointer_and_handle<PyEndpoint> its_endpoint)
+struct RemoteAgent {
+  RemoteAgent(const nb::str& its_name, std::uint64_t its_token, nb::pointer_and_handle<PyEndpoint> its_endpoint)
       : name(its_name), token(its_token), endpoint(nb::borrow(its_endpoint.h)), memory(nb::repr(name).c_str()) {}
 
-  static Peer& in(nb::handle object) { return *nb::inst_ptr<Peer>(object); }
+  static RemoteAgent& in(nb::handle object) { return *nb::inst_ptr<RemoteAgent>(object); }
   void check_valid() const {
     if (is_valid) return;
     raise_as("nixlNotFoundError", std::string{"the agent "} + nb::repr(name).c_str() +
@@ -110,7 +110,7 @@ nb::object peer_named(MoverSelf self, nb::handle name) {
 void send_notification(MoverSelf self, nb::handle name, nb::handle message) {
   const nb::bytes notification = as_bytes(message);
   const nb::object remote = peer_named(self, name);
-  const Peer& peer = Peer::in(remote);
+  const RemoteAgent& peer = RemoteAgent::in(remote);
   try {
     const Endpoint& endpoint = endpoint_of(peer.endpoint).get();
     const PackedNote note{peer.endpoint, peer.token, notification};
@@ -140,7 +140,7 @@ class Handle {
   nb::handle post(nb::handle message) {
     const nb::bytes notification = as_bytes(message);
     const std::shared_ptr<Job> job = live();
-    const Peer& peer = Peer::in(job->peer);
+    const RemoteAgent& peer = RemoteAgent::in(job->peer);
     Mover& mover = Mover::in(job->backend);
     peer.check_valid();
     if (job->future.is_valid() && !future_in(job->future).has_finished())
@@ -193,7 +193,7 @@ class Handle {
                           job->payload->descriptors());
   }
 
-  void check_peer() const { Peer::in(live()->peer).check_valid(); }
+  void check_peer() const { RemoteAgent::in(live()->peer).check_valid(); }
 
   /// Returns only when the local memory is free, since an engine then gives the blocks to another request.
   void release() {
@@ -222,7 +222,7 @@ class Handle {
     return job_;
   }
 
-  static nb::object start(Job& job, const Peer& peer, const Endpoint& endpoint) {
+  static nb::object start(Job& job, const RemoteAgent& peer, const Endpoint& endpoint) {
     const WithoutCollections uninterrupted;
     Signal signal;
     if (job.notification.size() != 0) {
@@ -270,7 +270,7 @@ Handle handle_of_lists(MoverSelf self, nb::handle agent, nb::handle backend_name
   require_equal_lengths(local, remote);
   const nb::object peer = peer_named(self, name);
   try {
-    auto payload = payload_of(local, self.p->memory, remote, Peer::in(peer).memory);
+    auto payload = payload_of(local, self.p->memory, remote, RemoteAgent::in(peer).memory);
     return {agent, backend_name, {nb::borrow(self.h), peer, std::move(payload), is_read, notification}};
   } catch (const Exception& failure) {
     raise_as("nixlBackendError", failure.error().message());
@@ -290,21 +290,21 @@ Handle handle_of_indices(MoverSelf self, nb::handle agent, nb::handle backend_na
   if (!is_local || peer.is_none())
     raise_as("nixlInvalidParamError", "the local list must be prepared for NIXL_INIT_AGENT, and the other for a name");
   auto payload = payload_of(std::move(local), std::move(remote), merges);
-  Peer::in(peer).check_valid();
+  RemoteAgent::in(peer).check_valid();
   return {agent, backend_name, {nb::borrow(self.h), peer, std::move(payload), is_read, notification}};
 }
 
 }  // namespace
 
 void bind_transfers(nb::module_& module) {
-  nb::class_<Peer>(module, "_Peer")
+  nb::class_<RemoteAgent>(module, "_Peer")
       .def(nb::init<const nb::str&, std::uint64_t, nb::pointer_and_handle<PyEndpoint>>(), "name"_a, "token"_a,
            "endpoint"_a)
-      .def_ro("name", &Peer::name)
-      .def_ro("token", &Peer::token)
-      .def_ro("endpoint", &Peer::endpoint)
-      .def_ro("memory", &Peer::memory)
-      .def("invalidate", [](Peer& self) { self.is_valid = false; });
+      .def_ro("name", &RemoteAgent::name)
+      .def_ro("token", &RemoteAgent::token)
+      .def_ro("endpoint", &RemoteAgent::endpoint)
+      .def_ro("memory", &RemoteAgent::memory)
+      .def("invalidate", [](RemoteAgent& self) { self.is_valid = false; });
 
   static const std::array<PyType_Slot, 2> slots{{{Py_tp_traverse, reinterpret_cast<void*>(visit_agent)}, {}}};
   nb::class_<Handle> handle{module, "_Transfer", nb::type_slots(slots.data()), nb::is_weak_referenceable()};
