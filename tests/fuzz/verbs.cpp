@@ -173,7 +173,7 @@ std::vector<std::string> seeds() {
       all.push_back(set_up + seed_packet(Step::on_rail, 2, RecordType::frame) + seed_packet(Step::on_rail, 1, next) +
                     seed_step(Step::backup_lost));
   }
-  const RkeyReply head{.handle = {1, 1, 1}, .size = 64, .rails = 2, .ranges = 2, .access = Access::read, .is_gpu = 1};
+  const RkeyReply head{.handle = {1, 1, 1}, .size = 64, .rails = 2, .ranges = 2, .access = Access::read, .gpu = 1};
   const std::string reply =
       seed_step(Step::rkey_reply, head, RkeyRange{.end = 64, .qp = {0, 1, 1}}, RkeyRange{.end = 64, .qp = {1, 0, 0}});
   all.push_back(reply + reply + reply);
