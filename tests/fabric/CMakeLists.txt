@@ -29,6 +29,7 @@ target_compile_options(weft_fabric_tests PRIVATE -O0)
 add_dependencies(weft_fabric_tests weft_simulated_libfabric)
 add_test(NAME fabric.no_card COMMAND weft_fabric_tests --gtest_filter=FabricChoice.*)
 weft_on_double(efa efa weft_fabric_tests -*Gpu*:*WithoutACard*)
+weft_on_double(cxi cxi weft_fabric_tests *PinsARegion*)
 weft_on_double(conformance cxi weft_conformance_tests */fabric)
 
 if(WEFT_CUDA)

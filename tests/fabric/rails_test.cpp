@@ -26,6 +26,22 @@ TEST_P(FabricKeys, AReleasedRegionsKeyOpensNothingThoughItsMemoryIsRegisteredAga
   EXPECT_EQ(a->peer.metrics().fallbacks, 0U) << a->peer.explain();
 }
 
+TEST_P(FabricKeys, AReleasedRegionsKeyOpensNothingThoughItsOwnerReadsIntoThatMemory) {
+  connect_unpacked({{"max_rails", "1"}});
+  Bytes memory(large_size);
+  Region first = b->context.register_memory(memory);
+  const RemoteRegion stale = a->import(first);
+  const Region source = a->filled(Memory::heap, large_size, 1), wanted = a->filled(Memory::heap, large_size, 2);
+  must(a->peer.put(source, stale, {}, Completion::visible_at_target));
+  first.release();
+
+  const Region second = b->context.register_memory(memory);
+  must(b->peer.read(second, b->import(wanted)));
+  EXPECT_TRUE(fails(a->peer.put(source, stale, {}, Completion::visible_at_target), Errc::stale_key));
+  catch_up(b->worker);
+  EXPECT_TRUE(holds(memory, 2));
+}
+
 TEST_P(FabricKeys, ARepeatedTransferRegistersNothing) {
   connect_unpacked({{"max_rails", "1"}});
   const Transfer transfer{*a, *b, {Verb::put}, one_block(large_size)};
@@ -67,6 +83,33 @@ TEST_P(FabricCards, AWorkersPeersShareOneEndpointThatGrantsAndMessagesLeaveOpen)
     EXPECT_TRUE(delivers(guest.peer, b->worker));
   }
   EXPECT_EQ(endpoints_opened(), before + 1) << "only the guest needs one";
+}
+
+TEST_P(FabricCards, ReleasedRegionsMakeLaterRegistrationsNoDearer) {
+  connect_unpacked({{"max_rails", "1"}});
+  constexpr std::uint64_t rounds = 30;
+  const Region source = a->filled(Memory::heap, 64 * KiB, 1);
+  const std::uint64_t before = count_of_double("simulated_libfabric_registrations");
+  for (std::uint64_t round = 0; round < rounds; ++round) {
+    Region served = b->memory(Memory::heap, 64 * KiB);
+    must(a->peer.put(source, a->import(served), {}, Completion::visible_at_target));
+    ASSERT_TRUE(holds(served.bytes(), 1));
+    served.release();
+  }
+  const std::uint64_t made = count_of_double("simulated_libfabric_registrations") - before;
+  EXPECT_GE(made, rounds);
+  EXPECT_LE(made, 6 * rounds);
+}
+
+TEST_P(FabricCards, NoPutOrReadPinsARegionAgain) {
+  const Region here = a->filled(Memory::heap, large_size, 1), there = b->memory(Memory::heap, large_size);
+  const RemoteRegion key = a->import(there);
+  const std::uint64_t before = count_of_double("simulated_libfabric_pinned_requests");
+  must(a->peer.put(here, key, {}, Completion::visible_at_target));
+  clear(here.bytes());
+  must(a->peer.read(here, key));
+  EXPECT_TRUE(holds(here.bytes(), 1));
+  EXPECT_EQ(count_of_double("simulated_libfabric_pinned_requests"), before);
 }
 
 TEST_P(FabricCards, TrafficLeavesACardThatIsSilentAndComesBack) {

@@ -110,10 +110,15 @@ Request& Mover::prepare(const Job& job, std::byte* data, std::uint64_t& size) {
   const bool is_read = chunk.direction == Direction::read;
   const Work::Kind kind = is_read ? Work::Kind::read : Work::Kind::write;
   const bool is_gpu = chunk.location.is_gpu();
-  const RegionState* region = is_gpu || port.needs_descriptors() ? chunk.region_holding(data, size) : nullptr;
+  const RegionState* region = is_gpu || port.wants_descriptors() ? chunk.region_holding(data, size) : nullptr;
   if (region != nullptr && is_read && !region->is_writable()) region = nullptr;
   if (is_gpu && region == nullptr) make_error(Errc::unreachable, "the list's regions of GPU memory overlap").raise();
-  void* descriptor = region != nullptr ? port.describe(*region, metrics).value() : nullptr;
+  void* descriptor = nullptr;
+  if (region != nullptr) {
+    // A provider that can do without may still be able to pin this part of the region.
+    const Result<void*> described = port.describe(*region, metrics);
+    if (described || is_gpu || port.needs_descriptors()) descriptor = described.value();
+  }
   const bool is_bare = region == nullptr && port.needs_descriptors();
   const bool is_copied = is_bare && job.rest.first->size < worth_registering;
   Request& request = station.prepare(rail_, kind, is_copied, metrics);

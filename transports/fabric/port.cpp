@@ -23,6 +23,10 @@ struct DmaBufRange {
   std::size_t size;
   void* base;
 };
+struct CxiDomainCalls {
+  std::array<void (*)(), 2> others;
+  int (*enable_hybrid_mr_desc)(fid* domain, bool is_on);
+};
 /// Leaves zeroed room for the fields that a newer library reads or writes.
 template <class Struct>
 struct WithRoom : Struct {
@@ -31,6 +35,7 @@ struct WithRoom : Struct {
 
 /// Past these a port is closed, and its rails begin afresh on a new one.
 constexpr std::size_t most_stale_keys = 16 * 1024, most_addresses = 128 * 1024;
+constexpr unsigned most_tries_for_a_key = 16;
 
 /// The ports that know a region or a key. Its address stands for that memory there.
 class Ties final : MemoryAttachment, public Pooled {
@@ -82,6 +87,7 @@ Port::Port(const Device& device) : name_(device.name), info_(device.info), forks
   };
   make(fabric_, "be opened", [&](auto** out) { return Library::get().open_fabric(info_->fabric_attr, out, nullptr); });
   make(domain_, "be opened", [&](auto** out) { return fi_domain(fabric_.get(), info_.get(), out, nullptr); });
+  if (device.provider == "cxi") offer_descriptors_to_cxi();
   open_queue();
   fi_av_attr table{};
   table.type = FI_AV_TABLE;
@@ -107,6 +113,13 @@ void Port::check(std::int64_t status, const char* what) const {
   make_error(Errc::unreachable, name_, " cannot ", what, ": ", Library::get().describe(static_cast<int>(-status)),
              status == -FI_ENOMEM ? ". Check `ulimit -l`" : "")
       .raise();
+}
+
+/// It ignores them otherwise. An endpoint takes the choice over when it is made.
+void Port::offer_descriptors_to_cxi() {
+  void* calls = nullptr;
+  takes_descriptors_ = fi_open_ops(&domain_->fid, "dom_ops_v3", 0, &calls, nullptr) == 0 &&
+                       static_cast<CxiDomainCalls*>(calls)->enable_hybrid_mr_desc(&domain_->fid, true) == 0;
 }
 
 void Port::open_queue() {
@@ -287,18 +300,36 @@ Port::Owned<fid_mr> Port::register_memory(std::span<std::byte> memory, std::uint
   return region;
 }
 
+/// Local ones need that too, since EFA opens them to peers whatever `access` says.
+Port::Owned<fid_mr> Port::register_with_fresh_key(std::span<std::byte> memory, std::uint64_t access,
+                                                  const GpuAllocation* gpu) {
+  for (unsigned tries = 0; tries < most_tries_for_a_key; ++tries) {
+    Owned<fid_mr> region = register_memory(memory, access, gpu);
+    if (!stale_keys_.contains(fi_mr_key(region.get()))) return region;
+    region.reset();
+    occupy_stale_keys();
+  }
+  make_error(Errc::unreachable, name_, " keeps giving out keys that peers still hold").raise();
+}
+
+/// Takes those that the provider would give next until the port closes, so that each is in the way only once.
+void Port::occupy_stale_keys() {
+  if (!spare_page_) spare_page_ = Mapping::anonymous(system_page_size());
+  while (true) {
+    Owned<fid_mr> occupant = register_memory({spare_page_.data(), spare_page_.size()}, FI_REMOTE_READ, nullptr);
+    if (!stale_keys_.contains(fi_mr_key(occupant.get()))) return;
+    Registration& kept = registrations_[occupant.get()];
+    kept.region = std::move(occupant);
+  }
+}
+
 /// Finds it or makes it, under the lock. A failure is remembered too.
 Port::Registration& Port::registration(const void* owner, std::span<std::byte> memory, std::uint64_t access,
                                        const GpuAllocation* gpu, RdmaMetrics& metrics) {
   Registration& known = registrations_[owner];
   if (known.region || known.failure) return known;
   known.failure = attempt([&] {
-                    // Each is held while the next is made, so that the provider gives another key.
-                    std::vector<Owned<fid_mr>> unfit;
-                    const bool is_for_peers = (access & (FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0;
-                    while (known.region = register_memory(memory, access, gpu),
-                           is_for_peers && stale_keys_.contains(fi_mr_key(known.region.get())))
-                      unfit.push_back(std::move(known.region));
+                    known.region = register_with_fresh_key(memory, access, gpu);
                     ++metrics.registrations;
                   }).failure();
   return known;

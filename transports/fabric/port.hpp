@@ -17,6 +17,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "engine/memory/mapping.hpp"
 #include "engine/memory/region_state.hpp"
 #include "transports/fabric/library.hpp"
 #include "transports/fabric/wire.hpp"
@@ -63,6 +64,8 @@ class Port : public std::enable_shared_from_this<Port>, Immovable {
   [[nodiscard]] bool is_card() const noexcept { return is_card_; }
   /// Whether even host memory has to be registered before it is sent or filled.
   [[nodiscard]] bool needs_descriptors() const noexcept { return has_mode(FI_MR_LOCAL); }
+  /// Whether a write or a read that has no descriptor is refused, or has its buffer pinned for it alone.
+  [[nodiscard]] bool wants_descriptors() const noexcept { return needs_descriptors() || takes_descriptors_; }
   [[nodiscard]] std::uint64_t largest_request() const noexcept { return info_->ep_attr->max_msg_size; }
   [[nodiscard]] const RawAddress& address() const noexcept { return address_; }
   /// Removes the file by which the peer has found a port of the shm provider, so that a crash leaves none.
@@ -108,6 +111,7 @@ class Port : public std::enable_shared_from_this<Port>, Immovable {
 
   [[nodiscard]] bool has_mode(int bit) const noexcept { return (info_->domain_attr->mr_mode & bit) != 0; }
   void check(std::int64_t status, const char* what) const;
+  void offer_descriptors_to_cxi();
   void open_queue();
   void set_options(const std::string& provider);
   std::unique_lock<std::mutex> lock() noexcept;
@@ -115,6 +119,8 @@ class Port : public std::enable_shared_from_this<Port>, Immovable {
   Registration& registration(const void* owner, std::span<std::byte> memory, std::uint64_t access,
                              const GpuAllocation* gpu, RdmaMetrics& metrics);
   Owned<fid_mr> register_memory(std::span<std::byte> memory, std::uint64_t access, const GpuAllocation* gpu);
+  Owned<fid_mr> register_with_fresh_key(std::span<std::byte> memory, std::uint64_t access, const GpuAllocation* gpu);
+  void occupy_stale_keys();
 
   const std::string name_;
   const std::shared_ptr<fi_info> info_;
@@ -125,8 +131,10 @@ class Port : public std::enable_shared_from_this<Port>, Immovable {
   std::atomic<bool> is_closed_{false};
   bool is_card_ = false;
   bool reaches_gpus_ = false;
+  bool takes_descriptors_ = false;
   int wait_fd_ = -1;
   RawAddress address_;
+  Mapping spare_page_;  ///< What the registrations that occupy stale keys open.
 
   Owned<fid_fabric> fabric_;
   Owned<fid_eq> events_;
@@ -136,7 +144,7 @@ class Port : public std::enable_shared_from_this<Port>, Immovable {
   std::map<RawAddress, fi_addr_t> known_peers_;
   std::unordered_map<const void*, Registration> registrations_;
   Owned<fid_ep> endpoint_;
-  /// The provider's keys that ended while they were lent. A peer may still use one, so no new registration may have it.
+  /// The provider's keys that ended while they were lent. A peer may still use one, so no memory in use may have it.
   std::unordered_set<std::uint64_t> stale_keys_;
 };
 

@@ -3,6 +3,7 @@
 // It is as awkward as their manuals allow. It cuts requests into pieces and moves those in any order, only while it is
 // polled. It reads a source as late as it can, says FI_EAGAIN at random, and never completes what a closed peer had
 // taken. "efa" gives a key out again at once, and has nothing to sleep on. Like a card, it checks a key at each piece.
+// "efa" opens every registration to peers, as before libfabric 2.5. "cxi" ignores descriptors unless it is told not to.
 // A call that breaks one of the provider's modes aborts the process.
 #include <fcntl.h>
 #include <rdma/fi_cm.h>
@@ -35,6 +36,8 @@ constexpr int cxi_modes = FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_HMEM;
 std::atomic<unsigned> cut_cards{0};
 std::atomic<unsigned> endpoints_opened{0};
 std::atomic<std::uint64_t> gpu_bytes{0};
+std::atomic<std::uint64_t> registrations{0};
+std::atomic<std::uint64_t> pinned_requests{0};
 
 void demand(bool is_so, const char* rule) {
   if (is_so) return;
@@ -67,6 +70,7 @@ struct Memory : fid_mr {
 struct Domain : fid_domain {
   int modes;
   unsigned card;
+  bool heeds_descriptors;
   std::map<std::uint64_t, Memory*> keys;
 };
 
@@ -126,6 +130,7 @@ struct Endpoint : fid_ep {
   Table* table;
   Queue* queue;
   bool has_events;
+  bool heeds_descriptors;
   Name name;
   std::uint64_t requests_made;
   std::map<std::uint64_t, Request> requests;
@@ -151,6 +156,7 @@ struct Endpoint : fid_ep {
     demand(memory == nullptr || (memory->holds(data, local.iov_len) && (memory->access & access) != 0),
            "a descriptor does not cover its buffer");
     if (memory != nullptr && memory->is_gpu) gpu_bytes += local.iov_len;
+    if (kind != Piece::send && (memory == nullptr || !heeds_descriptors)) ++pinned_requests;
     if (is_efa()) std::memset(context, 0xa5, sizeof(fi_context2));
     return {kind, context, data, local.iov_len, descriptor, memory != nullptr ? memory->key : 0, false, 0, 0};
   }
@@ -218,7 +224,7 @@ struct Endpoint : fid_ep {
     auto* data = reinterpret_cast<std::byte*>(base + piece.address);
     std::vector<std::byte> reply;
     if (memory == nullptr || !memory->holds(data, piece.size) ||
-        (memory->access & (is_write ? FI_REMOTE_WRITE : FI_REMOTE_READ)) == 0) {
+        (!is_efa() && (memory->access & (is_write ? FI_REMOTE_WRITE : FI_REMOTE_READ)) == 0)) {
       piece.error = FI_EACCES;
     } else {
       if (memory->is_gpu) gpu_bytes += piece.size;
@@ -268,6 +274,11 @@ Object* make() {
       made.bind = [](fid* self, fid* other, std::uint64_t) { return on_bind(*reinterpret_cast<Object*>(self), other); };
     if constexpr (requires(Object& object) { on_control(object, nullptr); })
       made.control = [](fid* self, int, void* value) { return on_control(*reinterpret_cast<Object*>(self), value); };
+    if constexpr (requires(Object& object) { on_extension(object, "", nullptr); }) {
+      made.ops_open = [](fid* self, const char* name, std::uint64_t, void** out, void*) {
+        return on_extension(*reinterpret_cast<Object*>(self), name, out);
+      };
+    }
     return made;
   }();
   auto* object = new Object{};
@@ -317,6 +328,16 @@ int on_control(Endpoint& endpoint, void* /*value*/) {
   return ::bind(endpoint.queue->socket, reinterpret_cast<const sockaddr*>(&address), size) == 0 ? 0 : -errno;
 }
 
+int on_extension(Domain& domain, const char* name, void** out) {
+  if (domain.modes != cxi_modes || std::strcmp(name, "dom_ops_v3") != 0) return -FI_EINVAL;
+  static std::array<int (*)(fid*, bool), 3> calls{nullptr, nullptr, [](fid* self, bool is_on) {
+                                                    reinterpret_cast<Domain*>(self)->heeds_descriptors = is_on;
+                                                    return 0;
+                                                  }};
+  *out = &calls;
+  return 0;
+}
+
 /// A table of functions that lasts, of which `fill` sets those that Weft calls.
 template <class Operations, class Fill>
 Operations* table_of(Fill fill) {
@@ -333,6 +354,7 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** out, void* /*c
   auto* endpoint = make<Endpoint>();
   *out = endpoint;
   endpoint->domain = static_cast<Domain*>(domain);
+  endpoint->heeds_descriptors = endpoint->is_efa() || endpoint->domain->heeds_descriptors;
   endpoint->name = Name{std::random_device{}()} << 32U | std::random_device{}();
   endpoint->draws.seed(++endpoints_opened);
   endpoint->ops = table_of<fi_ops_ep>([](auto& made) {
@@ -436,6 +458,7 @@ int register_memory(fid* owner, const fi_mr_attr* attributes, std::uint64_t flag
     demand(flags == std::uint64_t{1} << 40U && ::fcntl(buffer.file, F_GETFD) >= 0, "a dma-buf is not open");
     range = {buffer.base + buffer.offset, buffer.size};
   }
+  ++registrations;
   auto* memory = make<Memory>();
   *out = domain.keys[key] = memory;
   memory->mem_desc = memory;
@@ -472,6 +495,9 @@ extern "C" {
 void simulated_libfabric_cut(unsigned cards) { cut_cards = cards; }
 std::uint64_t simulated_libfabric_endpoints() { return endpoints_opened; }
 std::uint64_t simulated_libfabric_gpu_bytes() { return gpu_bytes; }
+std::uint64_t simulated_libfabric_registrations() { return registrations; }
+/// Writes and reads whose buffers the provider had to register by itself.
+std::uint64_t simulated_libfabric_pinned_requests() { return pinned_requests; }
 
 std::uint32_t fi_version() { return FI_VERSION(2, 0); }
 const char* fi_strerror(int number) {
