@@ -61,6 +61,25 @@ TEST_P(SimulatedFabrics, ACardThatTakesOnlyRelaxedOrderingCarriesEverything) {
   expect_traffic_both_ways();
 }
 
+TEST_P(SimulatedFabrics, APutThatHasSucceededHasLandedWhicheverCardHasAtomics) {
+  for (const unsigned with_atomics : {0U, 1U, 2U, 3U}) {
+    SCOPED_TRACE(with_atomics);
+    simulated_verbs::change([&](Fabric& fabric) {
+      for (const unsigned card : {0U, 1U}) fabric.cards[card].has_atomics = (with_atomics >> card & 1U) != 0;
+      fabric.liberties = {.delays_writes = true, .reads_pass_relaxed_writes = true, .linger = 1h};
+    });
+    connect_cards();
+    const Region local = a->memory(Memory::heap, 300 * KiB);
+    const Region target = b->memory(Memory::heap, 300 * KiB);
+    for (const std::uint64_t seed : {1U, 2U}) {
+      fill(local.bytes(), seed);
+      must(a->peer.put(local, a->import(target), {}, Completion::visible_at_target));
+      EXPECT_TRUE(holds(target.bytes(), seed));
+    }
+    EXPECT_EQ(a->peer.metrics().fallbacks + a->peer.metrics().paths_lost, 0U) << a->peer.explain();
+  }
+}
+
 TEST_P(SimulatedFabrics, ARailSettlesOnAnMtuThatItsSwitchesCarryInBothDirections) {
   for (const bool is_on_the_way_back : {false, true}) {
     simulated_verbs::change([&](Fabric& fabric) {

@@ -37,6 +37,7 @@ struct Card {
   std::uint64_t bar_bytes = UINT64_MAX;                 ///< How much GPU memory it can have registered at once.
   bool binds_windows_on_gpus = false;
   bool takes_only_relaxed_ordering = false;
+  bool has_atomics = true;
   bool has_wr_calls = true;
   std::uint32_t ece_options = 0;  ///< 0 for a card without ECE.
   bool has_data_direct = false;
@@ -61,8 +62,8 @@ struct Liberties {
   /// A write to GPU memory stays unseen until the same card reads that GPU's memory, or until its owner calls
   /// cuFlushGPUDirectRDMAWrites or gives the GPU new work.
   bool hides_gpu_writes = false;
-  /// A read pushes out no write to a relaxed registration, except where they overlap, or on a GPU where a strict
-  /// write has come in between.
+  /// A read pushes out no write to a relaxed registration, except where they overlap, or where a strict write
+  /// has come in between.
   bool reads_pass_relaxed_writes = false;
   std::chrono::microseconds linger{3000};
   std::uint64_t seed = 0;

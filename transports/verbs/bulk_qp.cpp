@@ -54,7 +54,10 @@ bool BulkQp::try_prepare(Job& job) {
       GpuFlush& gpu = registrar_.gpu_flush(queue().card(), path(), chunk.location.device);
       if (!registrar_.is_done(gpu)) return park();
       if (gpu.failure()) gpu.failure().raise();
-      if (chunk.direction == Direction::read) job.gpu_flush = &gpu;
+      if (chunk.direction == Direction::read) {
+        if (const Error obstacle = gpu.obstacle(path())) obstacle.raise();
+        job.gpu_flush = &gpu;
+      }
     }
     find_stretches(job);
     for (const Stretch& each : job.stretches) {
@@ -242,12 +245,13 @@ void BulkQp::chain_atomic(Job& job) {
 
 void BulkQp::add_flush() {
   ibv_sge landing = queue().card().flush_landing();
-  if (has_writes_ && gpu_ != 0) {
+  if (has_writes_ && flushes_by_write(gpu_)) {
+    const RemoteAddress word = gpu_ != 0 ? gpu_word_ : RemoteAddress{0, peer_.proof_key};
     static constexpr std::byte any{};
-    add(IBV_WR_RDMA_WRITE).wr.rdma = {gpu_word_.address, gpu_word_.key};
+    add(IBV_WR_RDMA_WRITE).wr.rdma = {word.address, word.key};
     max_inline_ != 0 ? add_inline(&any, sizeof any) : add_piece(landing);
-    add(IBV_WR_RDMA_READ).wr.rdma = {gpu_word_.address, gpu_word_.key};
-  } else if (has_writes_ && address().has_atomics != 0 && peer_.has_atomics != 0) {
+    add(IBV_WR_RDMA_READ).wr.rdma = {word.address, word.key};
+  } else if (has_writes_ && peer_.has_atomics != 0) {
     add(IBV_WR_ATOMIC_FETCH_AND_ADD).wr.atomic = {peer_.flush_address, 0, 0, peer_.flush_key};
     landing.length = sizeof(std::uint64_t);
   } else {
@@ -281,6 +285,12 @@ void BulkQp::on_mark(std::uint32_t immediate) {
   client_->sink->on_landed(immediate & Chunk::max_tally, 1);
 }
 
+bool BulkQp::has_port_changed() {
+  Card& card = queue().card();
+  card.read_events();
+  return card.is_dead() || card.port_events() != port_events_;
+}
+
 void BulkQp::on_completed() {
   if (!queued_.empty()) flush_soon();
   const GpuFlush* flushed = nullptr;
@@ -288,6 +298,8 @@ void BulkQp::on_completed() {
     Job& job = in_flight_.front();
     if (job.gpu_flush != nullptr && job.gpu_flush != flushed) {
       const Error failure = job.gpu_flush->flush(path());
+      // Then the memory is not at fault, and `give_back` has the read move again on another queue pair.
+      if (failure && has_port_changed()) return fail({failure.message(), false});
       if (failure && job.status == ChunkStatus::done) refuse(job, failure);
       if (!failure) flushed = job.gpu_flush;
     }

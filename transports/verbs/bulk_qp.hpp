@@ -1,8 +1,9 @@
 // The queue pair of one path. It turns chunks into RDMA writes and reads.
 //
 // A write's completion says only that the peer's card has the bytes, and nothing orders two queue pairs. So a chain
-// with writes ends in a flush, which cannot pass them: an atomic on a word of the peer's card, or for GPU memory that
-// of gpu_flush.hpp. When that completes they are in memory, and a signal may follow on any other queue pair or lane.
+// with writes ends in a flush, which cannot pass them: an atomic on a word of the peer's card, or else a strictly
+// ordered write and a read, as in gpu_flush.hpp. When that completes they are in memory, and a signal may follow on any
+// other queue pair or lane.
 //
 // A signal that does not wait for that is raised by the peer, once it has counted the *marks* of all the put's chunks.
 // A mark is the tally, as the immediate of a chunk's last write. It takes one of the gate's receives. A chunk that
@@ -90,8 +91,14 @@ class BulkQp final : public QueuePair {
   void find_stretches(Job& job);
   void refuse(Job& job, const Error& cause);
   void unpark();
+  /// A card with atomics relaxes the order of writes to its host, also for a peer that can send it none.
+  [[nodiscard]] bool flushes_by_write(std::uint8_t gpu) const noexcept {
+    return gpu != 0 || (peer_.has_atomics != 0 && address().has_atomics == 0);
+  }
   /// The places that its chain keeps for the flush.
-  [[nodiscard]] static unsigned flush_requests(const Job& job) noexcept { return job.target->gpu != 0 ? 2 : 1; }
+  [[nodiscard]] unsigned flush_requests(const Job& job) const noexcept {
+    return flushes_by_write(job.target->gpu) ? 2 : 1;
+  }
   [[nodiscard]] bool has_room_for(const Job& job) const noexcept;
   void chain(Job& job);
   void chain_piece(Job& job);
@@ -102,12 +109,14 @@ class BulkQp final : public QueuePair {
   ibv_sge bounce(Job& job, std::byte* data, std::uint64_t size);
   void end_chain();
   void on_mark(std::uint32_t immediate) override;
+  bool has_port_changed();
   void on_completed() override;
   void complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome);
   void check_abandoned();
 
   Registrar& registrar_;
   WorkerResources::TaskWait registrations_;
+  const std::uint64_t port_events_ = queue().card().port_events();
   List<Job> parked_;
   List<Job> queued_;
   List<Job> in_chain_;

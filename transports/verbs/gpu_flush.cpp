@@ -13,13 +13,36 @@ void GpuFlush::run() {
     make_error(Errc::unreachable, "GPU ", device_, " has no GPUDirect RDMA").raise();
   memory_ = Gpus::get()->allocate_shareable(device_, 1);
   word_ = card_->register_memory(memory_->base, 1, word_rights | IBV_ACCESS_LOCAL_WRITE, memory_.get());
+  start_over(path_);
   binds_windows_ = card_->windows().has_windows() && attempt([&] { try_window(); });
   // Peers can write even if this fails, and `flush` tries again.
   if (!loopback_) static_cast<void>(attempt([&] { connect(); }));
 }
 
+void GpuFlush::start_over(const PathRecord& path) {
+  port_events_ = card_->port_events();
+  loopback_.reset();
+  obstacle_ = last_failure_ = {};
+  path_ = path;
+  if (path.local.fabric != Fabric::infiniband) return;
+  path_.pkey_index = find_own_pkey_index(card_->context(), path.port);
+  if (path_.pkey_index >= 0) return;
+  obstacle_ = make_error(Errc::unreachable, path.local.name.text(), " cannot flush its writes to GPU ", device_,
+                         ", since a limited member of a partition does not hear itself. Make it a full member of any "
+                         "partition, in the subnet manager");
+}
+
 void GpuFlush::connect() {
+  if (obstacle_) obstacle_.raise();
   ibv_context* context = card_->context();
+  // The path may be about to be retired, and a request on it would find that out only by a time-out.
+  PortDescription port;
+  port.number = path_.port;
+  port.address = path_.local;
+  ibv_port_attr now{};  // NOLINT(bugprone-invalid-enum-default-initialization): the call fills it.
+  if (ibv_query_port(context, path_.port, &now) != 0 || now.state != IBV_PORT_ACTIVE || now.lid != path_.local.lid ||
+      find_gid_index(context, port) < 0)
+    make_error(Errc::unreachable, "port ", path_.local.name.text(), " is down, or has another address").raise();
   completions_ = own(ibv_create_cq(context, 4, nullptr, nullptr, 0), context, "make a completion queue");
   ibv_qp_init_attr attributes{};
   attributes.qp_context = &async_state_;
@@ -63,8 +86,15 @@ void GpuFlush::perform(ibv_send_wr request) {
   (request.next != nullptr ? *request.next : request).send_flags = IBV_SEND_SIGNALED;
   ibv_send_wr* refused = nullptr;
   ibv_wc completion{};
-  const bool has_ended = ibv_post_send(loopback_.get(), &request, &refused) == 0 &&
-                         await_card([&] { return ibv_poll_cq(completions_.get(), 1, &completion) == 1; });
+  bool has_ended = false;
+  const Clock::time_point late = time_after(std::chrono::milliseconds{1});
+  const auto is_over = [&] {
+    has_ended = ibv_poll_cq(completions_.get(), 1, &completion) == 1;
+    if (has_ended || Clock::now() < late) return has_ended;
+    card_->read_events();
+    return card_->port_events() != port_events_;
+  };
+  if (ibv_post_send(loopback_.get(), &request, &refused) == 0) static_cast<void>(await_card(is_over));
   if (has_ended && completion.status == IBV_WC_SUCCESS) return;
   loopback_.reset();
   make_error(Errc::unreachable, path_.local.name.text(), " cannot reach GPU ", device_,
@@ -73,15 +103,22 @@ void GpuFlush::perform(ibv_send_wr request) {
       .raise();
 }
 
+Error GpuFlush::obstacle(const PathRecord& path) {
+  // Rails learn of an event a little later, so the path that came with it may still have had the old address.
+  const auto address = [](const PathRecord& of) { return std::tie(of.gid_index, of.local.gid, of.local.lid); };
+  if (card_->port_events() != port_events_ || (path.port == path_.port && address(path) != address(path_)))
+    start_over(path);
+  return obstacle_;
+}
+
 Error GpuFlush::flush(const PathRecord& path) {
+  if (obstacle(path)) return obstacle_;
   // A try that fails may hold the worker up for a second.
   constexpr std::chrono::seconds pause{10};
   if (last_failure_ && Clock::now() < pauses_until_) return last_failure_;
+  if (last_failure_) start_over(path);
   last_failure_ = attempt([&] {
-                    if (!loopback_) {
-                      path_ = path;
-                      connect();
-                    }
+                    if (!loopback_) connect();
                     write_and_read(word());
                   }).failure();
   if (!last_failure_) return Gpus::get()->flush_rdma_writes(device_);

@@ -24,24 +24,29 @@ class GpuFlush final : public SlowTask {
   /// A dma-buf cannot be registered for windows, but some cards bind them all the same.
   [[nodiscard]] bool binds_windows() const noexcept { return binds_windows_; }
 
+  /// Why no flush can work while the port stays as it is, or nothing.
+  Error obstacle(const PathRecord& path);
   /// On return, running kernels see every write for which this side has had a completion. It takes a few microseconds.
   Error flush(const PathRecord& path);
 
  private:
   void run() override;
+  void start_over(const PathRecord& path);
   void connect();
   void try_window();
   void write_and_read(RemoteAddress place);
   void perform(ibv_send_wr request);
 
   std::shared_ptr<Card> card_;
-  PathRecord path_;
+  PathRecord path_;  // With the port's own partition key, not that of a rail.
+  std::uint64_t port_events_ = 0;
   std::uint8_t device_;
   std::shared_ptr<const GpuAllocation> memory_;
   Registration word_;
   Owned<ibv_cq> completions_;
   QpAsyncState async_state_;
   Owned<ibv_qp> loopback_;  // Null after a failure.
+  Error obstacle_;
   Error last_failure_;
   Clock::time_point pauses_until_;
   bool binds_windows_ = false;

@@ -114,6 +114,13 @@ int find_gid_index(ibv_context* device, const PortDescription& port) {
   return index;
 }
 
+int find_own_pkey_index(ibv_context* device, std::uint8_t port) {
+  const std::vector<std::uint16_t> table = query_pkeys(device, port);
+  const auto full = std::ranges::find_if(table, [](std::uint16_t pkey) { return pkey > full_member_bit; });
+  if (full != table.end()) return static_cast<int>(full - table.begin());
+  return std::ranges::all_of(table, is_empty_pkey) ? 0 : -1;  // A card that has failed shows no key at all.
+}
+
 int find_pkey_index(ibv_context* device, const PortDescription& port, std::uint16_t pkey) {
   if (port.address.fabric != Fabric::infiniband) return 0;
   const std::vector<std::uint16_t> table = query_pkeys(device, port.number);

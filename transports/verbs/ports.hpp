@@ -96,6 +96,8 @@ std::vector<PortDescription> describe_ports(ibv_context* device, const Config& c
 int find_gid_index(ibv_context* device, const PortDescription& port);
 /// The same for a partition key, which a subnet manager may move.
 int find_pkey_index(ibv_context* device, const PortDescription& port, std::uint16_t pkey);
+/// That of a key with which a port hears itself. -1 if it is only a limited member of each of its partitions.
+int find_own_pkey_index(ibv_context* device, std::uint8_t port);
 /// Whether WEFT_NET_DEVICES allows it, by its device, its device and number, or its interface.
 bool is_allowed(const PortDescription& port, const Config& config);
 /// Those that are sound and allowed, as many as an offer holds. Throws `Errc::unreachable` if there is none.

@@ -58,6 +58,23 @@ class SimulatedGpuDirect : public SimulatedPair {
   }
   /// One path, so that a first run has set up all that a second needs.
   void connect_one_path(Settings settings = {}) { connect_rails(settings.set("paths", 1).set("max_rails", 1), 1); }
+  /// `a` gets the first card and these partition keys, and `b` the second, as a full member of partition 5.
+  void connect_on_infiniband(const decltype(simulated_verbs::Card::pkeys)& pkeys) {
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) {
+      for (simulated_verbs::Card& card : fabric.cards) card.is_ethernet = false;
+      fabric.cards[0].pkeys = pkeys;
+      fabric.cards[1].pkeys = {0x8005};
+    });
+    const auto on = [](const char* card) {
+      return Settings{{"transports", "verbs,tcp"}, {"net_devices", card}, {"paths", "1"}};
+    };
+    connect_rails(on("sim0"), on("sim1"), 1);
+  }
+  void read_into(const GpuBytes& memory, const Region& target, std::uint64_t seed) {
+    fill(target.bytes(), seed);
+    must(a->peer.read(memory.bytes(), a->import(target)));
+    EXPECT_TRUE(holds(memory.bytes(), seed));
+  }
   [[nodiscard]] std::uint64_t registrations() const {
     return a->worker.metrics().rdma.registrations + b->worker.metrics().rdma.registrations;
   }
@@ -130,6 +147,63 @@ TEST_P(SimulatedGpuDirect, AReadIntoGpuMemoryIsFlushedThroughItsCard) {
   EXPECT_TRUE(holds(memory.bytes(), 2));
   EXPECT_EQ(simulated_verbs::usage().requests[IBV_WR_RDMA_READ], reads + 2);
   expect_no_fallback();
+}
+
+TEST_P(SimulatedGpuDirect, ALimitedMemberFlushesInAPartitionOfWhichItIsAFullOne) {
+  connect_on_infiniband({0x0005, 0x8006});
+  const GpuBytes memory{one_chunk};
+  read_into(memory, b->memory(Memory::heap, one_chunk), 1);
+  expect_no_fallback();
+}
+
+TEST_P(SimulatedGpuDirect, APortThatCannotHearItselfStagesItsReadsAtOnceAndSaysWhy) {
+  connect_on_infiniband({0x0005});
+  const GpuBytes memory{one_chunk};
+  const Region target = b->memory(Memory::heap, one_chunk);
+  read_into(memory, target, 1);
+  EXPECT_TRUE(fell_back(a->peer, "Make it a full member"));
+  EXPECT_LT(simulated_verbs::usage().bytes_sent[1], 2 * one_chunk) << "the bytes move once";
+}
+
+TEST_P(SimulatedGpuDirect, TheFlushFollowsAPortToItsNewAddress) {
+  connect_on_infiniband({0x8005});
+  const GpuBytes memory{one_chunk};
+  const Region target = b->memory(Memory::heap, one_chunk);
+  read_into(memory, target, 1);
+  simulated_verbs::change([](simulated_verbs::Fabric& fabric) { fabric.cards[0].lid = 9; });
+  ASSERT_TRUE(eventually([&] {
+    const Metrics here = a->peer.metrics(), there = b->peer.metrics();
+    return here.paths_lost != 0 && there.paths_lost != 0 && !queue_pairs_up(here).empty() &&
+           !queue_pairs_up(there).empty();
+  }));
+  const std::uint64_t fallbacks = a->peer.metrics().fallbacks;
+  read_into(memory, target, 2);
+  EXPECT_EQ(a->peer.metrics().fallbacks, fallbacks) << a->peer.explain();
+  EXPECT_EQ(used(a->peer.metrics(), "", "staged").bytes, 0U);
+}
+
+TEST_P(SimulatedGpuDirect, AReadWhosePortChangesBeforeItsFlushIsNotBlamedOnItsMemory) {
+  connect_on_infiniband({0x8005});
+  const GpuBytes memory{one_chunk};
+  const Region target = b->memory(Memory::heap, one_chunk);
+  read_into(memory, target, 1);
+  settle();
+
+  // The card completes the read while nobody drives the worker.
+  fill(target.bytes(), 2);
+  simulated_verbs::change([](simulated_verbs::Fabric& fabric) { fabric.routes[0][1].is_held = true; });
+  const simulated_verbs::Usage before = simulated_verbs::usage();
+  Future<void> read = a->peer.read(memory.bytes(), a->import(target));
+  ASSERT_TRUE(drive_until(a->worker, [&] {
+    return simulated_verbs::usage().requests[IBV_WR_RDMA_READ] > before.requests[IBV_WR_RDMA_READ];
+  }));
+  simulated_verbs::change([](simulated_verbs::Fabric& fabric) { fabric.routes[0][1].is_held = false; });
+  ASSERT_TRUE(drive_until(b->worker,
+                          [&] { return simulated_verbs::usage().bytes_sent[1] >= before.bytes_sent[1] + one_chunk; }));
+  simulated_verbs::change([](simulated_verbs::Fabric& fabric) { fabric.cards[0].lid = 9; });
+  must(read);
+  EXPECT_TRUE(holds(memory.bytes(), 2));
+  EXPECT_THAT(a->peer.explain(), Not(HasSubstr("cannot reach some memory in place")));
 }
 
 TEST_P(SimulatedGpuDirect, TheDriverIsToldToFinishSynchronousCopies) {

@@ -88,7 +88,12 @@ bool store(QueuePair& pair, const Place& place, std::span<const std::byte> bytes
   }
   const auto half = liberties.linger / 2;
   Time due = Clock::now() + half + std::chrono::microseconds{world.random() % (half.count() + 1)};
-  if (!place.is_relaxed) due = std::max(due, pair.last_write_due);
+  if (!place.is_relaxed) {
+    due = std::max(due, pair.last_write_due);
+    for (auto& earlier : world.late_writes) {
+      if (earlier.second.pair == pair.number) earlier.second.place.is_relaxed = false;
+    }
+  }
   pair.last_write_due = std::max(due, pair.last_write_due);
   world.late_writes.emplace(due, std::move(write));
   if (world.late_writes.size() > most_late_writes) land(world.late_writes.extract(world.late_writes.begin()).mapped());

@@ -140,7 +140,7 @@ int ibv_close_device(ibv_context* context) {
   return 0;
 }
 
-int ibv_query_device(ibv_context* /*context*/, ibv_device_attr* limits) {
+int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
   COUNT_CALL(__func__);
   *limits = {};
   limits->vendor_id = 0x02c9;
@@ -151,7 +151,7 @@ int ibv_query_device(ibv_context* /*context*/, ibv_device_attr* limits) {
   limits->max_sge = limits->max_sge_rd = limits->max_srq_sge = max_pieces;
   limits->max_qp_rd_atom = limits->max_qp_init_rd_atom = max_reads;
   limits->device_cap_flags = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-  limits->atomic_cap = IBV_ATOMIC_HCA;
+  limits->atomic_cap = Device::of(context).card().has_atomics ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE;
   limits->max_pkeys = Card{}.pkeys.size();
   limits->phys_port_cnt = 1;
   return 0;
