@@ -53,6 +53,24 @@ TEST_P(SimulatedFabrics, PortsThatShareNoPartitionAreRefusedWithTheirKeys) {
   EXPECT_TRUE(fails(try_connect(on_card(0), on_card(1)), Errc::unreachable, "no partition"));
 }
 
+TEST_P(SimulatedFabrics, APeerWhosePortKeepsChangingDoesNotSetThePaceOfThisSidesQueries) {
+  const auto queries = [] { return simulated_verbs::calls("ibv_query_gid_table"); };
+  partition({0xffff}, {0xffff});
+  connect_cards();
+  for (std::uint16_t other = 0x8001; other <= 0x8030; ++other) {
+    const std::uint64_t seen = queries();
+    partition({0xffff}, {0xffff, other});
+    ASSERT_TRUE(drive_until(b->worker, [&] { return queries() > seen; }));
+  }
+  const std::uint64_t before = queries();
+  const auto start = std::chrono::steady_clock::now();
+  EXPECT_TRUE(delivers(b->peer, a->worker));
+  // A slower machine only loosens the bound.
+  const auto periods = static_cast<std::uint64_t>((std::chrono::steady_clock::now() - start) / 10ms);
+  EXPECT_LE(queries() - before, periods + 8);
+  expect_traffic_both_ways();
+}
+
 TEST_P(SimulatedFabrics, ACardThatTakesOnlyRelaxedOrderingCarriesEverything) {
   simulated_verbs::change([](Fabric& fabric) {
     for (simulated_verbs::Card& card : fabric.cards) card.takes_only_relaxed_ordering = true;

@@ -175,7 +175,7 @@ QueuePair* ConnectionManager::make_qp(const QpId& id, std::uint32_t flow_label) 
   } else if (const Result<void> made = attempt([&] { qp = std::make_unique<BulkQp>(setup); }); !made) {
     rail.card->read_events();
     if (rail.card->is_dead()) made.failure().raise();
-    control_.send(PathRefused{id.rail, id.index}, made.message());
+    control_.send(PathRefused{id}, made.message());
     do_without(id.rail, id.index, made.message());
     return nullptr;
   }
@@ -275,9 +275,11 @@ bool ConnectionManager::on(const PathWanted& record, Bytes /*rest*/) {
 }
 
 bool ConnectionManager::on(const PathRefused& record, Bytes reason) {
-  if (record.rail >= rails_.size() || record.index == 0 || record.index >= rails_[record.rail].slots.size())
-    return false;
-  do_without(record.rail, record.index, "at the peer, " + reason_in(reason));
+  const QpId& id = record.qp;
+  if (id.rail >= rails_.size() || id.index == 0 || id.index >= rails_[id.rail].slots.size()) return false;
+  // A later `Open` gets an answer of its own.
+  if (is_dialler_ && id.epoch != rails_[id.rail].slots[id.index].epoch) return true;
+  do_without(id.rail, id.index, "at the peer, " + reason_in(reason));
   return true;
 }
 
@@ -446,10 +448,18 @@ void ConnectionManager::refresh_port(std::size_t index) {
 bool ConnectionManager::on(const PortChanged& record, Bytes /*rest*/) {
   if (record.port >= their_ports_.size()) return false;
   their_ports_[record.port] = record.address;
-  for (std::size_t rail = 0; rail < rails_.size(); ++rail) {
-    if (ports_of(rails_[rail]).remote == record.port) check_path(rail);
-  }
+  // Checking a path takes slow system calls, so a peer must not set their pace.
+  static_assert(PortOffer::max_ports <= 32);
+  their_changed_ports_ |= 1U << record.port;
+  if (!port_timer_.is_set()) environment_.loop.set(port_timer_, std::chrono::milliseconds{10});
   return true;
+}
+
+void ConnectionManager::check_their_ports() {
+  const std::uint32_t changed = std::exchange(their_changed_ports_, 0);
+  for (std::size_t rail = 0; rail < rails_.size() && state_ != State::closed; ++rail) {
+    if ((changed >> ports_of(rails_[rail]).remote & 1U) != 0) check_path(rail);
+  }
 }
 
 /// A queue pair keeps the addresses and the key that it was connected with, and would find out only by a time-out.

@@ -151,6 +151,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   void note_failure(Rail& rail);
 
   void refresh_port(std::size_t index);
+  void check_their_ports();
   void check_path(std::size_t rail);
 
   void review_soon() noexcept { environment_.loop.defer(review_); }
@@ -164,7 +165,8 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   const bool is_dialler_;
   std::vector<Port> ports_;
   std::vector<PortAddress> their_ports_;
-  std::vector<RailHints> hints_;  // For each port, on the connecting side.
+  std::uint32_t their_changed_ports_ = 0;  // A bit for each whose rails have yet to be checked.
+  std::vector<RailHints> hints_;           // For each port, on the connecting side.
   const Site home_;
   const Site their_home_;
   RailChooser chooser_;
@@ -179,6 +181,7 @@ class ConnectionManager final : WorkerResources::Listener, Immovable {
   bool has_changed_ = false;  // `on_qps_changed` is due.
   State state_ = State::open;
   Deferred review_{Callback::to<&ConnectionManager::review>(this)};
+  Timer port_timer_{Callback::to<&ConnectionManager::check_their_ports>(this), Timer::Kind::quiet};
   Timer drain_timer_{Callback::to<&ConnectionManager::review>(this), Timer::Kind::quiet};
 };
 

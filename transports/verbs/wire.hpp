@@ -118,8 +118,7 @@ struct PathWanted {
 /// The sender's card cannot make that path's queue pair. The reason follows.
 struct PathRefused {
   static constexpr ControlType type = ControlType::path_refused;
-  std::uint16_t rail = 0;
-  std::uint16_t index = 0;
+  QpId qp;
 };
 
 /// One of the sender's ports has had an event, and is up, at this address.
