@@ -117,7 +117,7 @@ int Worker::descriptor() const { return checked(core_).foreign_loop().descriptor
 
 void Worker::arm() const {
   const auto core = core_;  // A continuation may destroy this worker.
-  checked(core).foreign_loop().arm(*core->executor);
+  checked(core).foreign_loop().arm();
 }
 
 Metrics Worker::metrics() const {

@@ -145,7 +145,7 @@ ForeignLoop& WorkerCore::foreign_loop() {
         .raise();
   }
   const std::scoped_lock lock{foreign_loop_mutex_};
-  return foreign_loop_ ? *foreign_loop_ : foreign_loop_.emplace();
+  return foreign_loop_ ? *foreign_loop_ : foreign_loop_.emplace(*executor);
 }
 
 void WorkerCore::pin() noexcept {

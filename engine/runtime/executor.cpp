@@ -215,7 +215,9 @@ Mailbox::Producer* Executor::take_over(Mailbox::Producer& me) {
   if (!is_inline()) return nullptr;
   const std::unique_lock lock{takeover_mutex_, std::try_to_lock};
   Mailbox::Producer* owner = lock && is_inline() ? keep_owner_out() : nullptr;
-  if (owner != nullptr) owner_ = &me;
+  if (owner == nullptr) return nullptr;
+  owner_ = &me;
+  if (on_takeover_) (*on_takeover_)();
   return owner;
 }
 

@@ -103,6 +103,12 @@ class Executor : Immovable {
   /// else, and the owner stays. False if the owner is inside.
   bool look_inside(const std::function<void()>& look);
 
+  /// Sets what a thread calls when it has taken an inline executor over. Any thread may call.
+  void on_takeover(std::optional<Callback> callback) {
+    const std::scoped_lock lock{takeover_mutex_};
+    on_takeover_ = callback;
+  }
+
   /// Hands a threaded executor to its thread: the opener disowns it, and that thread serves it until it has `closed`.
   void disown() noexcept { owner_ = nullptr; }
   void adopt() { owner_ = &producer(); }
@@ -253,6 +259,7 @@ class Executor : Immovable {
   std::atomic<std::uint32_t> settings_of_alarm_{0};
   std::atomic<bool> is_summoned_{false};
   std::mutex takeover_mutex_;
+  std::optional<Callback> on_takeover_;
   std::atomic<std::uint32_t> kept_out_{0};  // The thread that owned it at the last `keep_owner_out`.
   Executor* next_ever_ = nullptr;
   Executor* next_spare_ = nullptr;

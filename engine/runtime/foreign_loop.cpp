@@ -6,11 +6,17 @@
 
 namespace weft::detail {
 
-ForeignLoop::ForeignLoop() : both_(::epoll_create1(EPOLL_CLOEXEC)) {
+ForeignLoop::ForeignLoop(Executor& executor) : executor_(executor), both_(::epoll_create1(EPOLL_CLOEXEC)) {
   if (!both_) throw_system_error("create an epoll descriptor");
   alarm_ = Fd{::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)};
   if (!alarm_) throw_system_error("create a timerfd");
   watch(alarm_.get());
+  ring_at({});
+  executor_.on_takeover(Callback::to<&ForeignLoop::on_takeover>(this));
+}
+
+void ForeignLoop::on_takeover() noexcept {
+  has_changed_hands_ = true;
   ring_at({});
 }
 
@@ -27,15 +33,19 @@ void ForeignLoop::ring_at(Clock::time_point when) const noexcept {
   ::timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 
-void ForeignLoop::arm(Executor& executor) {
+void ForeignLoop::arm() {
+  has_changed_hands_ = false;
   std::optional<Clock::time_point> until;
   int own = -1;
-  const bool is_idle = executor.prepare_to_doze(until, own) == Executor::Outcome::idle;
+  const Executor::Outcome outcome = executor_.prepare_to_doze(until, own);
   if (own != -1 && !is_watching_executor_) {
     watch(own);
     is_watching_executor_ = true;
   }
-  ring_at(is_idle ? *until : Clock::time_point{});
+  // A thread that is inside drives the executor meanwhile, and does not say when it has left.
+  if (outcome == Executor::Outcome::unavailable) return ring_at(time_after(std::chrono::milliseconds{1}));
+  if (outcome == Executor::Outcome::idle) ring_at(*until);
+  if (outcome == Executor::Outcome::worked || has_changed_hands_) ring_at({});
 }
 
 }  // namespace weft::detail

@@ -72,6 +72,18 @@ TEST_P(OwnLoop, AnotherThreadsCallWakesIt) {
   EXPECT_EQ(must(b->worker.next_note()).id(), 7U);
 }
 
+TEST_P(OwnLoop, ItWakesAfterAnotherThreadHasDrivenIt) {
+  Future<Note> note = worker.next_note();
+  ASSERT_TRUE(falls_asleep());
+  std::thread{[&] {
+    EXPECT_TRUE(succeeds(peer.notify(7, Completion::visible_at_target)));
+    EXPECT_TRUE(fails(worker.receive(Tag{1}).timeout(1ms), Errc::timed_out));
+  }}.join();
+  ASSERT_TRUE(succeeds(at_b.notify(8)));
+  EXPECT_TRUE(becomes_readable(worker, patience));
+  EXPECT_EQ(in_loop(std::move(note))->id(), 8U);
+}
+
 TEST_P(OwnLoop, AThreadedWorkerHasNoDescriptor) {
   EXPECT_TRUE(fails(attempt([&] { return b->worker.descriptor(); }), Errc::invalid_argument, "inline"));
   EXPECT_TRUE(fails(attempt([&] { b->worker.arm(); }), Errc::invalid_argument, "inline"));
