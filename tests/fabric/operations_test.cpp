@@ -172,13 +172,15 @@ TEST_F(FabricProcesses, AKilledPeerFailsWhatWaitsForIt) {
 }
 
 TEST_F(FabricProcesses, NoSignalHandlerOrSettingOfLibfabricsIsLeft) {
+  const auto is_set = [] { return std::getenv("FI_MR_CACHE_MONITOR") != nullptr; };  // NOLINT(concurrency-mt-unsafe)
+  const bool was_set = is_set();
   meet_owner();
   for (const int number : {SIGINT, SIGTERM}) {
     struct sigaction action{};
     ::sigaction(number, nullptr, &action);
     EXPECT_THAT(action.sa_handler, ::testing::AnyOf(SIG_DFL, SIG_IGN)) << number;
   }
-  EXPECT_EQ(std::getenv("FI_MR_CACHE_MONITOR"), nullptr);  // NOLINT(concurrency-mt-unsafe)
+  EXPECT_EQ(is_set(), was_set);
   child->finish();
 }
 
