@@ -151,8 +151,7 @@ Config resolve_config(const Settings& settings, const std::vector<std::string>& 
        "The service level of the RDMA packets that this side sends.");
   read("WEFT_TRAFFIC_CLASS", config.traffic_class, "auto", OrAuto<CountValue>{{0, 255}},
        "Their traffic class. On RoCE v2 that is four times the DSCP, plus the ECN bits, and auto is the system's or "
-       "106. "
-       "Elsewhere auto is 0.");
+       "106. Elsewhere auto is 0.");
   read("WEFT_RDMA_ATOMICS", config.has_card_atomics, "worker", appliers,
        "Who applies RDMA peers' atomics to memory here. A card's are atomic only among themselves.");
   read("WEFT_FABRIC_PROVIDER", config.fabric_provider, "auto", OrAuto<ProviderValue>{},

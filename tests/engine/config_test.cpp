@@ -39,7 +39,7 @@ class ConfigTest : public testing::Test {
   Settings file_with(std::string_view bytes) { return {{"config_file", folder.write("weft.conf", bytes)}}; }
 
   static Config resolve_config(const Settings& settings) {
-    return detail::resolve_config(settings, {"shm", "tcp", "verbs", "cuda_ipc"});
+    return detail::resolve_config(settings, {"shm", "tcp", "fabric", "verbs", "cuda_ipc"});
   }
   static Config with(const std::string& name, const std::string& value) { return resolve_config({{name, value}}); }
   static std::string refusal(const Settings& settings) {

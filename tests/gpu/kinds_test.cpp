@@ -60,7 +60,7 @@ TEST_P(GpuMappings, MemoryThatNeitherSideCanMapIsAFallbackWithAReason) {
     });
     EXPECT_EQ(here->peer.metrics().fallbacks > 0, is_apart()) << report();
     if (is_apart()) {
-      EXPECT_THAT(here->peer.explain(), ::testing::ContainsRegex("bounce buffer.*OUT_OF_MEMORY"));
+      EXPECT_THAT(here->peer.explain(), ::testing::ContainsRegex("buffer of Weft.s own.*OUT_OF_MEMORY"));
     }
     expect_still_working();
   }
