@@ -105,7 +105,7 @@ TEST_F(SettingValues, ListsTakeCommasAndSpaces) {
   EXPECT_THAT(with("net_devices", "enP1s0, br-lan").net_devices, ElementsAre("enP1s0", "br-lan"));
 
   for (const char* value : {"shm,udp", ",", ""}) {
-    EXPECT_THAT(refusal({{"transports", value}}), HasSubstr("shm, tcp, verbs, cuda_ipc"));
+    EXPECT_THAT(refusal({{"transports", value}}), HasSubstr("shm, tcp, fabric, verbs, cuda_ipc"));
   }
   EXPECT_THAT(refusal({{"net_devices", "all,eth0"}}), HasSubstr("WEFT_NET_DEVICES"));
 }
