@@ -159,12 +159,16 @@ bool StateBase::wait_until(Clock::time_point deadline) {
                "returns. The operation goes on. Use then(), or start a coroutine.")
         .raise();
   }
-  if (Executor* worker = driver(); worker != nullptr && !worker->is_inline()) worker->ask_for_loan();
-  // A shorter wait is one poll of many. After a longer one the caller turns to other things, such as an event loop, and
-  // what arrives then must not wait for the end of its lease.
+  Executor* const worker = driver();
+  if (worker != nullptr && !worker->is_inline()) worker->ask_for_loan();
+  // A shorter wait is one poll of many. After a longer one the caller may turn to other things, such as an event loop,
+  // and what arrives then must not wait for the end of its lease. If it calls again at once, it keeps the worker.
   const bool is_last_try = deadline != Clock::time_point::max() && deadline - Clock::now() > 50us;
   if (drive_until(deadline)) return true;
-  if (is_last_try) Executor::give_all_back();
+  if (is_last_try && worker != nullptr && worker->is_lent()) {
+    const Executor::Entry entry{*worker, worker->producer(), Executor::Visit::other};
+    if (entry && worker->is_lent()) worker->loop().put_off_until_turn();
+  }
   return false;
 }
 

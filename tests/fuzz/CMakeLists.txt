@@ -1,14 +1,18 @@
 # The libFuzzer targets, in Clang's tree for AddressSanitizer. tools/fuzz searches with them. ctest replays their
 # seeds, which include the inputs that have found faults: a search takes another course on each machine, whatever its seed.
 
-# The tests of this tree share the library, where the hooks do nothing.
+# Only a search needs to see inside the library, which then takes longer to build and to run.
+option(WEFT_FUZZ_COVERAGE "Build the library with the fuzzers' hooks" OFF)
 set(coverage -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
-foreach(room engine transports actors)
-  target_compile_options(weft_${room} PRIVATE ${coverage})
-endforeach()
+if(WEFT_FUZZ_COVERAGE)
+  foreach(room engine transports actors device)
+    target_compile_options(weft_${room} PRIVATE ${coverage})
+  endforeach()
+endif()
 
 add_library(weft_fuzz_entry OBJECT entry.cpp)
 target_include_directories(weft_fuzz_entry PUBLIC ..)
+target_compile_options(weft_fuzz_entry PRIVATE ${coverage}) # libFuzzer refuses a program that has no hooks at all.
 target_link_libraries(weft_fuzz_entry PUBLIC weft_engine weft_internals)
 target_link_options(weft_fuzz_entry INTERFACE -fsanitize=fuzzer)
 add_custom_target(weft_fuzzers)
@@ -34,7 +38,6 @@ weft_fuzzer(verbs weft_transports)
 target_compile_options(weft_fuzz_verbs PRIVATE ${coverage}) # Its parsers are headers.
 weft_fuzzer(settings weft_transports)
 if(WEFT_CUDA)
-  target_compile_options(weft_device PRIVATE ${coverage})
   weft_fuzzer(cuda_ipc weft::weft weft_cuda_headers ${CMAKE_DL_LIBS})
   target_compile_options(weft_fuzz_cuda_ipc PRIVATE ${coverage}) # The importer is a header.
   target_compile_definitions(weft_fuzz_cuda_ipc PRIVATE WEFT_SIMULATED_CUDA="$<TARGET_FILE:weft_simulated_cuda>")

@@ -145,6 +145,7 @@ TEST_P(SimulatedEarlySignal, MorePutsThanTheTargetHasReceivesForAllLandAndAreAll
   const auto marks = [] { return simulated_verbs::usage().requests[IBV_WR_RDMA_WRITE_WITH_IMM]; };
   take_card_log();
   std::vector<Future<void>> futures;
+  futures.reserve(puts);
   for (std::size_t id = 0; id < puts; ++id)
     futures.push_back(a->peer.put(local.slice(0, piece), remote.slice(0, piece), Signal::note(id)));
   std::uint64_t written = 0;

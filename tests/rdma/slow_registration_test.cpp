@@ -107,6 +107,7 @@ TEST_P(SimulatedSlowRegistration, WindowsOpenAndCloseFromManyThreadsAtOnce) {
   for (Grant& grant : grants) open(grant);
   const RemoteRegion last = a->import(grants.back());
   std::vector<std::jthread> closers;
+  closers.reserve(threads);
   for (std::size_t thread = 0; thread < threads; ++thread) {
     closers.emplace_back([&, thread] {
       for (std::size_t round = 0; round < rounds; ++round) grants[thread * rounds + round] = {};
