@@ -18,7 +18,7 @@ Way way_taken(const Metrics& before, const Metrics& after) {
     if (growth.bytes != 0 || growth.operations != 0) grown.push_back(std::move(growth));
   }
   if (grown.empty()) return {};
-  std::ranges::stable_sort(grown, std::greater{}, [](const auto& row) { return std::pair{row.bytes, row.operations}; });
+  std::ranges::sort(grown, std::greater{}, [](const auto& row) { return std::pair{row.bytes, row.operations}; });
   // What the peer has moved has no route here, and outweighs this side's own if that took several.
   const std::string& protocol = grown.front().protocol;
   const auto routed =
