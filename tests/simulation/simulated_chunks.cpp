@@ -101,12 +101,16 @@ void SimulatedLane::reach_target(std::uint64_t number) {
   InFlight* flight = find_flying(number);
   if (flight == nullptr || end_.far->is_mute) return;  // Then it comes back when the lane closes.
   ChunkStatus status = ChunkStatus::unusable;
+  // As `LaneSink::admits_repeat` demands, such a chunk is not handed back as unusable.
+  const auto needs_admission = [&] {
+    return flight->chunk->is_repeat && flight->chunk->tally != 0 && capabilities_.has_tallies;
+  };
   if (const detail::LaneAtomic* atomic = flight->atomic) {
     if (!simulator_.rng.one_in(6) && apply(atomic->key, atomic->offset, atomic->request, flight->before))
       status = ChunkStatus::done;
   } else if (flight->chunk->is_abandoned && simulator_.rng.one_in(3)) {
     status = ChunkStatus::dropped;
-  } else if (simulator_.rng.one_in(style_.unusable_one_in)) {
+  } else if (simulator_.rng.one_in(style_.unusable_one_in) && !needs_admission()) {
     simulator_.reach("a route unusable");
   } else if (flight->chunk->tally != 0 && capabilities_.has_tallies) {
     if (SimulatedLane* target = end_.far->lane) {
