@@ -75,6 +75,7 @@ class LaneSink {
   /// A write of the peer's that has a tally, and is no repeat, has landed whole.
   virtual void on_landed(std::uint32_t /*tally*/, std::uint64_t /*bytes*/) {}
   /// One that is a repeat is about to land. After false it lands nothing, and completes as done.
+  /// Frames do not ask, so a lane must not call a lost write unusable before its target has been asked this.
   virtual bool admits_repeat(std::uint32_t /*tally*/) { return true; }
   /// The paths or routes in the capabilities have changed.
   virtual void on_change() = 0;
