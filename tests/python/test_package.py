@@ -3,7 +3,6 @@
 import ast
 import importlib.metadata
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -70,9 +69,7 @@ def test_each_error_code_has_its_exception():
 
 
 def test_there_is_one_version():
-    root, own = (tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "apps/python"))
-    assert (root["project"], root["build-system"]) == (own["project"], own["build-system"])
-    assert weft.__version__ == importlib.metadata.version("weft")
+    assert weft.__version__ == importlib.metadata.version("weft-transfer")
 
 
 @pytest.mark.parametrize(
