@@ -1,6 +1,6 @@
 # Holds the shared library and the manual to the public headers. tools/test-package builds consumer/.
 
-# These run none of Weft's code.
+# A sanitizer would add nothing to these.
 if(WEFT_SANITIZE)
   return()
 endif()
@@ -21,4 +21,9 @@ weft_check(links check_links.py)
 weft_check(reference check_reference.py)
 if(WEFT_INSTALL)
   weft_check(exports check_exports.py $<TARGET_FILE:weft_shared>)
+  foreach(language rust go)
+    add_test(NAME package.from_${language}
+             COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run-in-language ${language} $<TARGET_FILE_DIR:weft_c>)
+    set_tests_properties(package.from_${language} PROPERTIES TIMEOUT 180 SKIP_RETURN_CODE 77)
+  endforeach()
 endif()
