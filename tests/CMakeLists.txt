@@ -85,8 +85,10 @@ weft_suite(c weft_test_support weft_c_objects GTest::gtest_main)
 weft_suite(observe weft_test_support GTest::gtest_main)
 # Has its own main, since the binary also plays the peer.
 weft_suite(processes weft_test_support)
-# Replaces malloc, which no other suite should run on.
-weft_suite(allocation weft_test_support GTest::gtest_main)
+# Replaces malloc, which no other suite should run on, and which a sanitizer has taken.
+if(NOT WEFT_SANITIZE)
+  weft_suite(allocation weft_test_support GTest::gtest_main)
+endif()
 add_subdirectory(checker)
 if(WEFT_FABRIC)
   add_subdirectory(fabric)

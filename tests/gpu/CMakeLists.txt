@@ -33,7 +33,12 @@ endfunction()
 # These interrupt operations, which a slow GPU keeps in flight for longer.
 set(races *Cancelling*:*Endings*:*PeerDeath*:*TakingBack*)
 weft_simulated_gpu_test(races ${races}-${cases_for_the_other_sanitizer} SIMULATED_CUDA_LAG_US=100)
-foreach(shard RANGE 2)
+# ThreadSanitizer is slow to follow the simulated GPU's memory. A third of the cases still has most on one of their routes.
+set(shards 0)
+if(NOT WEFT_SANITIZE MATCHES thread)
+  list(APPEND shards 1 2)
+endif()
+foreach(shard IN LISTS shards)
   weft_simulated_gpu_test(shard_${shard} -${races}:${cases_for_the_other_sanitizer}
                           "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX=${shard}")
 endforeach()

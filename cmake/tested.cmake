@@ -1,0 +1,23 @@
+# weft_tested is what `./run test` builds: everything but the benchmarks that no test runs, which are slow to compile.
+add_custom_target(weft_tested)
+
+function(weft_test_all_of folder)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(type ${target} TYPE)
+    get_target_property(is_left_out ${target} EXCLUDE_FROM_ALL)
+    if(NOT type MATCHES "UTILITY|INTERFACE" AND NOT is_left_out)
+      add_dependencies(weft_tested ${target})
+    endif()
+  endforeach()
+  get_directory_property(folders DIRECTORY ${folder} SUBDIRECTORIES)
+  list(REMOVE_ITEM folders ${PROJECT_SOURCE_DIR}/bench)
+  foreach(below IN LISTS folders)
+    weft_test_all_of(${below})
+  endforeach()
+endfunction()
+
+weft_test_all_of(${PROJECT_SOURCE_DIR})
+if(WEFT_BUILD_BENCHMARKS)
+  add_dependencies(weft_tested weft_service_bench)
+endif()
