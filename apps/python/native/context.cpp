@@ -6,6 +6,7 @@
 #include "kept_regions.hpp"
 #include "metadata.hpp"
 #include "page_tables.hpp"
+#include "region_list.hpp"
 #include "worker.hpp"
 
 namespace weft::python {
@@ -69,6 +70,14 @@ PyRemoteRegion import_region(const PyContext& self, nb::handle key) {
   return {{region, region}};
 }
 
+PyRegionList register_list(const PyContext& self, nb::handle tensors, std::optional<std::string_view> access) {
+  return register_all(*self.context.get(), tensors, access ? std::optional{access_named(*access)} : std::nullopt);
+}
+
+PyRemoteRegionList import_list(const PyContext& self, nb::handle key) {
+  return import_all(*self.context.get(), copy_of(key, "the key"));
+}
+
 PyPageTable<Slice> make_page_table(const PyContext& self, nb::handle tensors, nb::handle names,
                                    std::optional<std::string_view> access) {
   return table_of_tensors(self.context.get(), tensors, names,
@@ -115,19 +124,22 @@ void set_log_handler(const PyContext& self, nb::handle handler) {
 
 }  // namespace
 
+void wait_until_idle(const Context& context, Stream of_tensor) {
+  if (const Stream stream = stream_for(nb::none(), of_tensor)) {
+    const Worker helper{context, Mode::inline_progress};
+    Future<void> idle = after(helper, stream->handle, stream->gpu);
+    wait_interruptibly(for_ever, [&](Seconds slice) { return idle.wait_for(slice); });
+    idle.get();
+  }
+}
+
 PyRegion register_borrowed(const std::shared_ptr<Context>& context, std::unique_ptr<const Borrowed> borrowed,
                            std::optional<Access> access) {
   const MutableBuffer bytes{borrowed->span()};
   const Access rights = access.value_or(borrowed->is_writable ? Access::read_write : Access::read);
   constexpr const char* read_only = "the memory is read-only, so its access can only be \"read\"";
   if (!borrowed->is_writable && rights != Access::read) refuse(Errc::access_denied, read_only);
-  // A kernel that is still filling the tensor would write over what a peer puts there.
-  if (const Stream stream = stream_for(nb::none(), borrowed->busy_stream)) {
-    const Worker helper{*context, Mode::inline_progress};
-    Future<void> idle = after(helper, stream->handle, stream->gpu);
-    wait_interruptibly(for_ever, [&](Seconds slice) { return idle.wait_for(slice); });
-    idle.get();
-  }
+  wait_until_idle(*context, borrowed->busy_stream);
   std::unique_ptr<Memory> memory = take_kept(context, *borrowed, rights);
   if (!memory) {
     Region region = without_gil([&] {
@@ -152,6 +164,8 @@ void bind_context(nb::module_& module) {
       .def("allocate", allocate_region, "size"_a, "access"_a = "read_write")
       .def("register", register_region, "memory"_a, "access"_a = nb::none())
       .def("import_key", import_region, "key"_a)
+      .def("register_all", register_list, "tensors"_a, "access"_a = nb::none())
+      .def("import_all", import_list, "key"_a)
       .def("page_table", make_page_table, "tensors"_a, "dims"_a, "access"_a = nb::none())
       .def("import_table", import_page_table, "key"_a)
       .def("import_metadata", import_metadata, "blob"_a)

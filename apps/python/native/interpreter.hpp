@@ -84,10 +84,14 @@ class Owned {
   Owned& operator=(Owned&&) = delete;
   ~Owned() { reset(); }
 
+  /// For a caller that drops many without the GIL. Null in a forked child.
+  [[nodiscard]] std::shared_ptr<T> take() {
+    if (value_ && birth_.is_inherited()) leak(std::exchange(value_, nullptr));
+    return std::move(value_);
+  }
   void reset() {
-    std::shared_ptr<T> value = std::move(value_);
+    std::shared_ptr<T> value = take();
     if (!value) return;
-    if (birth_.is_inherited()) return leak(std::move(value));
     const WithoutGil released;
     value.reset();
   }

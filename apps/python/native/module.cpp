@@ -2,6 +2,7 @@
 #include "metadata.hpp"
 #include "nixl.hpp"
 #include "page_tables.hpp"
+#include "region_list.hpp"
 #include "worker.hpp"
 
 NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are nanobind's.
@@ -20,6 +21,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are na
   bind_future(module);
   bind_memory(module);
   bind_page_tables(module);
+  bind_region_lists(module);
   bind_metadata(module);
   bind_context(module);
   bind_endpoint(module);

@@ -249,6 +249,36 @@ class RemotePages:
     def __len__(self) -> int: ...
 
 @final
+class RegionList:
+    """A region for each of many tensors, until it is released, or the program holds neither it nor a part of it."""
+
+    @property
+    def key(self) -> bytes:
+        """Opens them all, in a peer's `Context.import_all`."""
+
+    def pages(self, rows: Iterable[Iterable[SupportsIndex]] | _Tensor | None = None) -> Pages:
+        """All their bytes in order, or what `rows` name. They must lie in host memory, or on one GPU.
+
+        A row is `(index, offset, size)`, or `(index, offset, size, count, stride)` for `count` such pieces, in bytes.
+        """
+
+    def release(self) -> None:
+        """Ends all the keys now."""
+
+    def __getitem__(self, index: int) -> Slice: ...
+    def __len__(self) -> int: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+@final
+class RemoteRegionList:
+    """The same for a peer's tensors."""
+
+    def pages(self, rows: Iterable[Iterable[SupportsIndex]] | _Tensor | None = None) -> RemotePages: ...
+    def __getitem__(self, index: int) -> RemoteSlice: ...
+    def __len__(self) -> int: ...
+
+@final
 class Metadata:
     """What a peer's `Worker.metadata` holds. Give it to `Worker.connect`."""
 
@@ -280,6 +310,12 @@ class Context:
     def import_key(self, key: bytes | bytearray | memoryview | str) -> RemoteRegion:
         """Opens a key, or its `hex()`. Needs no connection."""
 
+    def register_all(
+        self, tensors: Iterable[_Buffer] | Mapping[Any, _Buffer], access: _Access | None = None
+    ) -> RegionList:
+        """Registers contiguous tensors of any shapes in one call, without a copy."""
+
+    def import_all(self, key: _Bytes) -> RemoteRegionList: ...
     def page_table(
         self,
         tensors: _Buffer | Iterable[_Buffer] | Mapping[Any, _Buffer],

@@ -93,6 +93,12 @@ def _end_in_storage(tensor: Any) -> int:
     return int(tensor.storage_offset() * tensor.itemsize + size)
 
 
+def plain_tensor_types() -> tuple[type | None, type | None]:
+    """PyTorch's two classes whose methods can be believed."""
+    torch = sys.modules.get("torch")
+    return (torch.Tensor, torch.nn.Parameter) if torch else (None, None)
+
+
 def storage_of(owner: Any) -> object:
     """For the owner of an array that came from `Tensor.numpy`: its storage. Otherwise None."""
     torch = sys.modules.get("torch")
