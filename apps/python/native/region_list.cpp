@@ -181,8 +181,8 @@ PyPages<SliceType> pages_of_list(const List& list, nb::handle given) {
     if (__builtin_mul_overflow(row.count - 1, row.stride, &extent) ||
         __builtin_add_overflow(extent, row.size, &extent) || row.offset > region.size() ||
         extent > region.size() - row.offset) {
-      refuse_row(Errc::out_of_bounds, "reaches past the " + std::to_string(region.size()) + " bytes of tensor " +
-                                          std::to_string(row.index));
+      refuse_row(Errc::out_of_bounds,
+                 "reaches past the " + std::to_string(region.size()) + " bytes of tensor " + std::to_string(row.index));
     }
     const bool has_gaps = row.count > 1 && row.stride != row.size;
     pieces.table.add(region.slice(row.offset, extent), has_gaps ? row.size : extent, has_gaps ? row.stride : extent,
