@@ -14,8 +14,13 @@ namespace {
 
 class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
  public:
-  Connect(WorkerCore& worker, std::string_view address, std::optional<ExpectedPeer> expected)
-      : Operation(*worker.executor), worker_(worker), address_(address), expected_(std::move(expected)) {}
+  Connect(WorkerCore& worker, std::string_view address, std::optional<ExpectedPeer> expected,
+          std::unique_ptr<Authenticator> authenticator = nullptr)
+      : Operation(*worker.executor),
+        worker_(worker),
+        address_(address),
+        expected_(std::move(expected)),
+        authenticator_(std::move(authenticator)) {}
 
  private:
   void start() override {
@@ -24,7 +29,8 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
     worker_.losses.expect_peer(expectation_);
     const Result<void> begun = attempt([&] {
       log(worker_.config, LogLevel::debug, "connecting to ", address_);
-      connector_ = std::make_unique<Connector>(worker_.environment(), worker_.context->authenticator,
+      connector_ = std::make_unique<Connector>(worker_.environment(),
+                                               authenticator_ ? *authenticator_ : worker_.context->authenticator,
                                                worker_.connection_counts, address_, expected_,
                                                [this](Result<Connection> outcome) { on_end(std::move(outcome)); });
     });
@@ -57,6 +63,7 @@ class Connect final : public Operation<Endpoint>, WorkerCore::StopListener {
   WorkerCore& worker_;
   std::string address_;
   std::optional<ExpectedPeer> expected_;
+  std::unique_ptr<Authenticator> authenticator_;  // In place of the context's.
   std::unique_ptr<Connector> connector_;
   LossReporter::Expectation expectation_;
 };
@@ -189,6 +196,14 @@ std::shared_ptr<ListenerCore> ListenerCore::take_dropped(WorkerCore& owner, cons
 Future<Endpoint> Worker::connect(std::string_view address) const {
   if (!core_) return Future<Endpoint>{detail::worker_moved_from()};
   return detail::launch<detail::Connect>(*core_->executor, *core_, address, std::nullopt);
+}
+
+Future<Endpoint> Worker::connect(std::string_view address, std::string_view secret) const {
+  using namespace detail;
+  if (!core_) return Future<Endpoint>{worker_moved_from()};
+  auto authenticator = attempt([&] { return std::make_unique<Authenticator>(core_->config, secret); });
+  if (!authenticator) return Future<Endpoint>{authenticator.failure()};
+  return launch<Connect>(*core_->executor, *core_, address, std::nullopt, std::move(*authenticator));
 }
 
 Future<Endpoint> Worker::connect(const Metadata& metadata) const {

@@ -46,6 +46,19 @@ TEST(Secret, BothSidesSayWhichLacksItOrThatTheyDiffer) {
   }
 }
 
+TEST(Secret, OfTheListenerMayBeGivenToConnect) {
+  const std::string drawn = "random:" + std::string(64, 'a'), own = "random:" + std::string(64, 'b');
+  const Server server{with_secret(drawn.c_str())};
+  for (const Settings& settings : {Settings{}, with_secret(own.c_str())}) {
+    const Side client{settings, Mode::threaded};
+    const std::string address = server.listener.address();
+    EXPECT_THAT(must(client.worker.connect(address, drawn + "\n")).explain(), HasSubstr("secret proved"));
+    EXPECT_TRUE(fails(client.worker.connect(address, own), Errc::connection_refused, "is not the listening side's"));
+    EXPECT_TRUE(fails(client.worker.connect(address), Errc::connection_refused, "secret"));
+    EXPECT_TRUE(fails(client.worker.connect(address, " "), Errc::invalid_argument, "the secret is empty"));
+  }
+}
+
 TEST(Secret, CanBeChangedOneHostAtATime) {
   ScratchFolder folder;
   const std::array stages{with_secret("old"), with_secret("old").set("second_secret_file", folder.write("a", "new\n")),

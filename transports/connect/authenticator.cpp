@@ -1,6 +1,7 @@
 // Choosing the proof, and saying what to do where there is none.
 #include "transports/connect/authenticator.hpp"
 
+#include "engine/settings/words.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
@@ -39,6 +40,12 @@ Authenticator::Authenticator(const Config& config) : config_(config), demanded_(
   prepare_tls();
   for (const std::string& secret : config.secrets) secrets_.push_back(NamedKey::stretch(secret));
   if (demanded_ == Proof::certificate) certificates_.emplace(config);
+}
+
+Authenticator::Authenticator(const Config& config, std::string_view secret)
+    : config_(config), demanded_(Proof::secret) {
+  if (trimmed(secret).empty()) Error{Errc::invalid_argument, "connect: the secret is empty"}.raise();
+  secrets_.push_back(NamedKey::stretch(trimmed(secret)));
 }
 
 Authenticator::Request Authenticator::open() const {

@@ -40,6 +40,8 @@ class Authenticator {
  public:
   /// Throws `Errc::invalid_setting`.
   explicit Authenticator(const Config& config);
+  /// For connecting with that secret alone.
+  Authenticator(const Config& config, std::string_view secret);
 
   struct Request {
     Opening opening;

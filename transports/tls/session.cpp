@@ -169,7 +169,12 @@ void prepare_tls() { TlsCallbacks::get(); }
 NamedKey NamedKey::stretch(std::string_view secret) {
   // Hosts that have never met must come to the same key, so the salt is fixed.
   constexpr std::string_view salt = "Weft's shared secret";
-  constexpr std::uint64_t cost = 1U << 15U, block_size = 8, parallelism = 1;
+  // The cost only slows guesses down, and nobody guesses 256 random bits.
+  constexpr std::string_view random = "random:";
+  const bool is_random = secret.starts_with(random) && secret.size() == random.size() + 64 &&
+                         secret.find_first_not_of("0123456789abcdef", random.size()) == std::string_view::npos;
+  const std::uint64_t cost = is_random ? 2 : 1U << 15U;
+  constexpr std::uint64_t block_size = 8, parallelism = 1;
   NamedKey made{};
   const ForkGuard guard;
   require_tls(::EVP_PBE_scrypt(secret.data(), secret.size(), reinterpret_cast<const unsigned char*>(salt.data()),

@@ -91,6 +91,9 @@ class Worker {
   [[nodiscard]] Listener listen(std::string_view address = "127.0.0.1:0") const;
   /// Connects to a listener, this worker's own included, and finds the lanes that reach it.
   Future<Endpoint> connect(std::string_view address) const;
+  /// The same for a listener that has `secret`, in place of this context's own secret or certificates. So each process
+  /// can draw a secret, and hand it out with its address. The call takes as long as a secret does in a `Context`.
+  Future<Endpoint> connect(std::string_view address, std::string_view secret) const;
   /// The same for the worker that made `metadata`. Fails with `Errc::wrong_peer` if another one listens there now.
   Future<Endpoint> connect(const Metadata& metadata) const;
 
