@@ -18,6 +18,11 @@ Future<void> after(const Worker& /*worker*/, CUstream_st* /*stream*/, int /*gpu*
 }
 
 bool is_idle(CUstream_st* /*stream*/, int /*gpu*/) { Error{Errc::gpu_failure, reason}.raise(); }
+OwnContext::OwnContext(int /*gpu*/) { Error{Errc::gpu_failure, reason}.raise(); }
+StreamHold::StreamHold(CUstream_st* /*stream*/, std::chrono::duration<double> /*limit*/, int /*gpu*/) {
+  Error{Errc::gpu_failure, reason}.raise();
+}
+Error StreamHold::end_limit() { return {}; }  // NOLINT(readability-convert-member-functions-to-static)
 int gpu_of(const void* /*address*/) { return -1; }
 
 Future<DeviceList> make_device_list(const Worker& /*worker*/, std::span<const Element> /*elements*/) {

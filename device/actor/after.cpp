@@ -2,6 +2,8 @@
 #include <weft/cuda.hpp>
 
 #include "device/actor/handle_setup.hpp"
+#include "device/actor/user_stream.hpp"
+#include "device/cuda/detour.hpp"
 #include "device/cuda/pointers.hpp"
 
 namespace weft {
@@ -10,50 +12,45 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// The handle of a default stream names a different stream in each context, and none in a thread that has no context.
-CUcontext context_of(CUstream stream, int gpu) {
-  require_driver();
-  if (gpu < -1 || gpu > UINT8_MAX) make_error(Errc::invalid_argument, "there is no GPU ", gpu).raise();
-  CUcontext context = nullptr;
-  if (stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
-    check(driver().cuStreamGetCtx(stream, &context), "find the stream's context");
-    return context;
-  }
-  if (gpu != -1) return Device::get(static_cast<std::uint8_t>(gpu)).context();
-  if (driver().cuCtxGetCurrent(&context) == CUDA_SUCCESS && context != nullptr) return context;
-  make_error(Errc::invalid_argument, "this thread has chosen no GPU, so it has no default stream").raise();
-}
+constexpr const char* instead_of_after = "Post after the graph's launch, or name another stream to wait for.";
 
-/// To query such a stream, or to record an event in it, would end the capture with an error. Asking this does not.
-void refuse_if_captured(CUstream stream) {
-  CUstreamCaptureStatus capture{};
-  const CUresult result = driver().cuStreamIsCapturing(stream, &capture);
-  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
-    make_error(Errc::invalid_argument, "the default stream cannot be used while a blocking stream is being captured. ",
-               "Capture a non-blocking stream, or name another stream to wait for.")
-        .raise();
+/// Events that are no longer needed. During a detour a worker leaves them to the next thread that makes one.
+class SpentEvents {
+ public:
+  void add(CUcontext context, CUevent event) {
+    const std::scoped_lock lock{mutex_};
+    events_.emplace_back(context, event);
   }
-  check(result, "look at the stream");
-  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) return;
-  make_error(Errc::invalid_argument, "the stream is being captured, so its work does not run now. ",
-             "Post after the graph's launch, or name another stream to wait for.")
-      .raise();
-}
+  void destroy_all() {
+    std::unique_lock lock{mutex_};
+    const auto spent = std::exchange(events_, {});
+    lock.unlock();
+    for (const auto& [context, event] : spent) {
+      const InContext in{context};
+      driver().cuEventDestroy(event);
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::pair<CUcontext, CUevent>> events_;
+};
 
 /// An event, recorded in a stream.
 class Event : Immovable {
  public:
   Event(CUstream stream, int gpu) : context_(context_of(stream, gpu)) {
     const InContext in{context_};
-    refuse_if_captured(stream);
+    refuse_if_captured(stream, instead_of_after);
+    process_wide<SpentEvents>().destroy_all();
     check(driver().cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "make an event");
     const CUresult result = driver().cuEventRecord(event_, stream);
     if (result != CUDA_SUCCESS) driver().cuEventDestroy(event_);
     check(result, "record an event");
   }
   ~Event() {
-    const InContext in{context_};
-    driver().cuEventDestroy(event_);
+    static_cast<void>(attempt([&] { process_wide<SpentEvents>().add(context_, event_); }));
+    if (const PrimaryTurn turn; turn) process_wide<SpentEvents>().destroy_all();
   }
 
   [[nodiscard]] CUresult query() const noexcept {
@@ -127,7 +124,7 @@ Future<void> after(const Worker& worker, CUstream_st* stream, int gpu) {
 bool is_idle(CUstream_st* stream, int gpu) {
   using namespace detail::cuda;
   const InContext in{context_of(stream, gpu)};
-  refuse_if_captured(stream);
+  refuse_if_captured(stream, instead_of_after);
   const CUresult result = driver().cuStreamQuery(stream);
   if (result != CUDA_ERROR_NOT_READY) check(result, "finish the stream's work");
   return result == CUDA_SUCCESS;

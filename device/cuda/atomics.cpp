@@ -12,7 +12,7 @@ namespace {
 
 Stream stream_for_atomics(Device& device) {
   device.load_kernels();
-  return device.take_stream(*device.kind_for_kernels(false));
+  return device.take_stream(*device.kind_for_kernels(false, false));
 }
 
 }  // namespace
@@ -47,9 +47,11 @@ void Atomics::post(GpuJob& job, std::byte* word, const AtomicRequest& request) {
   Words& words = *words_.at<Words>();
   std::atomic_ref{words.posted} = ++stream_.count;
   if (std::atomic_ref{words.started} == launches_) {
-    const InContext in{stream_.context};
     try {
-      device_.launch(stream_, 1, 1, kernels::Drain{inbox_, &words.started, launches_ + 1});
+      const PrimaryTurn turn;
+      const Stream& stream = stream_in(turn);
+      const InContext in{stream.context};
+      device_.launch(stream, 1, 1, kernels::Drain{inbox_, &words.started, launches_ + 1});
     } catch (...) {
       std::atomic_ref{words.posted} = --stream_.count;
       write_off(Error::from_current_exception());
@@ -60,10 +62,19 @@ void Atomics::post(GpuJob& job, std::byte* word, const AtomicRequest& request) {
   job.ticket = CompletionBoard::ticket(stream_.line, stream_.count);
 }
 
+const Stream& Atomics::stream_in(const PrimaryTurn& turn) {
+  if (turn || device_.kind_for_kernels(false, true) == stream_.kind) return stream_;
+  if (!on_detour_) on_detour_ = device_.take_stream(Stream::Kind::auxiliary);
+  return *on_detour_;
+}
+
 void Atomics::check_health() {
   const std::scoped_lock lock{mutex_};
-  const InContext in{stream_.context};
-  const CUresult result = driver().cuStreamQuery(stream_.handle);
+  const PrimaryTurn turn;
+  const Stream& stream = !turn && on_detour_ ? *on_detour_ : stream_;
+  if (!turn && stream.kind == Stream::Kind::primary) return;
+  const InContext in{stream.context};
+  const CUresult result = driver().cuStreamQuery(stream.handle);
   if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY)
     write_off(failure_of(result, "apply an atomic on the GPU"));
 }

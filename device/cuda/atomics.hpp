@@ -1,6 +1,7 @@
 // The host's end of one GPU's inbox of atomics, which weft/device/inbox.hpp describes. Any thread may call.
 #pragma once
 
+#include "device/cuda/detour.hpp"
 #include "device/cuda/device.hpp"
 #include "transports/api/gpu.hpp"
 
@@ -25,6 +26,8 @@ class Atomics : Immovable {
     alignas(cache_line) std::uint64_t started;
   };
 
+  /// For the kernel that applies them. The count is always that of `stream_`.
+  const Stream& stream_in(const PrimaryTurn& turn);
   void write_off(const Error& cause);
 
   Device& device_;
@@ -34,6 +37,7 @@ class Atomics : Immovable {
 
   std::mutex mutex_;
   Stream stream_;  // Its count is what has been posted.
+  std::optional<Stream> on_detour_;
   device::detail::Inbox inbox_;
   std::uint64_t launches_ = 0;
   std::vector<std::uint32_t> free_results_;  // A job holds its place there in `result` meanwhile.

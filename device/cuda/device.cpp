@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "device/cuda/detour.hpp"
 #include "engine/memory/mapping.hpp"
 #include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
@@ -121,17 +122,19 @@ void Device::load(Loaded& set, CUcontext context, Stream::Kind kind) {
 
 void Device::load_kernels() {
   if (primary_kernels_.is_loaded) return;
-  load_auxiliary_kernels();
+  if (is_short_of_work_queues()) load_auxiliary_kernels();
   load(primary_kernels_, context_, Stream::Kind::primary);
 }
 
 void Device::load_auxiliary_kernels() {
-  if (is_short_of_work_queues() && !auxiliary_kernels_.is_loaded)
-    load(auxiliary_kernels_, auxiliary_context(), Stream::Kind::auxiliary);
+  if (!auxiliary_kernels_.is_loaded) load(auxiliary_kernels_, auxiliary_context(), Stream::Kind::auxiliary);
 }
 
-std::optional<Stream::Kind> Device::kind_for_kernels(bool needs_primary) const noexcept {
-  if (!needs_primary && auxiliary_kernels_.is_loaded) return Stream::Kind::auxiliary;
+std::optional<Stream::Kind> Device::kind_for_kernels(bool needs_primary, bool is_detour) noexcept {
+  if (is_detour) static_cast<void>(attempt([&] { load_auxiliary_kernels(); }));
+  if (!needs_primary && auxiliary_kernels_.is_loaded &&
+      (is_detour || is_short_of_work_queues() || !primary_kernels_.is_loaded))
+    return Stream::Kind::auxiliary;
   return primary_kernels_.is_loaded ? std::optional{Stream::Kind::primary} : std::nullopt;
 }
 
@@ -196,7 +199,8 @@ void Device::write_off(const Stream& stream) noexcept {
 
 std::byte* Device::take_pinned(std::size_t size) {
   return pinned_pool().take(size, [&](std::size_t slab) {
-    const InContext in{context_};
+    const PrimaryTurn turn;
+    const InContext in{turn ? context_ : context_for_waiting()};
     void* data = nullptr;
     check(driver().cuMemHostAlloc(&data, slab, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
           "allocate pinned memory");

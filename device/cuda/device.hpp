@@ -77,10 +77,10 @@ class Device : Immovable {
 
   /// Loading waits for running kernels and holds up all launches, so only a registration does it.
   void load_kernels();
-  /// Loads them into the auxiliary context if they are to run there. That waits for no kernel.
+  /// Loads them into the auxiliary context, if there is one. That waits for no kernel.
   void load_auxiliary_kernels();
-  /// The kind of stream for a kernel, or nothing while none is loaded.
-  [[nodiscard]] std::optional<Stream::Kind> kind_for_kernels(bool needs_primary) const noexcept;
+  /// The kind of stream for a kernel, or nothing while none is loaded. `is_detour` is for one without a `PrimaryTurn`.
+  [[nodiscard]] std::optional<Stream::Kind> kind_for_kernels(bool needs_primary, bool is_detour) noexcept;
   /// The bound on the grid of a copy kernel for such a move.
   [[nodiscard]] std::uint64_t most_blocks(GpuMove move, const Config& config) const noexcept;
 

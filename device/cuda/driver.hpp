@@ -27,7 +27,7 @@ namespace weft::detail::cuda {
   X(cuMemUnmap) X(cuMemSetAccess) X(cuMemPoolExportToShareableHandle) X(cuMemPoolImportFromShareableHandle)         \
   X(cuMemPoolExportPointer) X(cuMemPoolImportPointer) X(cuMemPoolSetAccess) X(cuMemPoolDestroy) X(cuMemFree)   \
   X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxGetState) X(cuDevicePrimaryCtxRelease) X(cuModuleUnload)              \
-  X(cuMemsetD8Async) X(cuMemHostUnregister) X(cuMemCreate) X(cuMemGetAllocationGranularity)
+  X(cuMemsetD8Async) X(cuMemHostUnregister) X(cuMemCreate) X(cuMemGetAllocationGranularity) X(cuStreamWaitValue32)
 /// Weft works without these, so they are null where the driver lacks them.
 #define WEFT_OPTIONAL_DRIVER_FUNCTIONS(X)                                                                           \
   X(cuDeviceGetPCIBusId) X(cuMemGetHandleForAddressRange) X(cuFlushGPUDirectRDMAWrites) X(cuCtxSetLimit)            \

@@ -5,7 +5,7 @@
 
 #include "device/cuda/atomics.hpp"
 #include "device/cuda/copies.hpp"
-#include "device/cuda/driver_thread.hpp"
+#include "device/cuda/detour.hpp"
 #include "engine/runtime/timed_poller.hpp"
 
 namespace weft::detail::cuda {
@@ -27,9 +27,11 @@ class WorkQueue final : public GpuQueue, TimedPoller {
       way = CopyWay::cheapest;
     enlist(job, [&]() -> Track& {
       Device& gpu = Device::get(device);
-      const std::optional<Stream::Kind> kind = gpu.kind_for_kernels(job.needs_primary_context);
-      // The driver's copies between GPU buffers wait for the work queue of the context that owns those.
-      const bool wants_kernel = way == CopyWay::by_kernel || (kind == Stream::Kind::auxiliary && !is_over_pcie(move)) ||
+      const PrimaryTurn turn;
+      const std::optional<Stream::Kind> kind = gpu.kind_for_kernels(job.needs_primary_context, !turn);
+      // The driver's copies wait for the queues of the context that owns the GPU buffers.
+      const bool wants_kernel = way == CopyWay::by_kernel ||
+                                (kind == Stream::Kind::auxiliary && (!turn || !is_over_pcie(move))) ||
                                 (way == CopyWay::cheapest && !suits_driver(move, copies, config_));
       if (wants_kernel && kind) {
         Track& track = track_for_kernels(gpu, *kind, move);
@@ -53,7 +55,8 @@ class WorkQueue final : public GpuQueue, TimedPoller {
             std::span<std::byte* const> mapped) override {
     enlist(job, [&]() -> Track& {
       Device& gpu = Device::get(device);
-      const Stream::Kind kind = gpu.kind_for_kernels(job.needs_primary_context).value_or(Stream::Kind::primary);
+      const PrimaryTurn turn;
+      const Stream::Kind kind = gpu.kind_for_kernels(job.needs_primary_context, !turn).value_or(Stream::Kind::primary);
       return start(job, track_for_kernels(gpu, kind, move),
                    [&](Stream& stream) { return copy_pages(gpu, stream, direction, plan, mapped, job); });
     });
@@ -161,6 +164,8 @@ class WorkQueue final : public GpuQueue, TimedPoller {
   }
 
   static void check_stream(Track& track) {
+    const PrimaryTurn turn;
+    if (!turn && track.stream.kind == Stream::Kind::primary) return;
     const InContext in{track.stream.context};
     const CUresult result = driver().cuStreamQuery(track.stream.handle);
     if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) return;

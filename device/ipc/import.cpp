@@ -24,9 +24,11 @@ Handle handle_in(const IpcMessage& message) noexcept {
 Reachability Reachability::of(Device& device, const CUuuid& gpu, CUdeviceptr address) {
   if (is_same(device.uuid(), gpu)) return {};
   Reachability found{.is_on_same_gpu = false, .takes_atomics = device.has_atomics_to(gpu)};
-  if (!Device::is_short_of_work_queues() || device.auxiliary_context() == nullptr) return found;
+  // Memory that no context owns is opened to a whole GPU, and so to the auxiliary context that a detour would take.
+  CUcontext owner = PointerFacts::of(pointer_to(address)).context;
+  if ((owner == nullptr && !Device::is_short_of_work_queues()) || device.auxiliary_context() == nullptr) return found;
   const InContext in{device.auxiliary_context()};
-  if (CUcontext owner = PointerFacts::of(pointer_to(address)).context) driver().cuCtxEnablePeerAccess(owner, 0);
+  if (owner != nullptr) driver().cuCtxEnablePeerAccess(owner, 0);
   found.needs_primary_context = !is_reached_from_current_context(pointer_to(address));
   return found;
 }

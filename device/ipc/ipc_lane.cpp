@@ -143,7 +143,8 @@ class LinkedLane final : public IpcLane, TimedPoller {
     const std::optional<std::uint8_t> device =
         link_->their_keys().view_of(chunk.key).is_guarded != 0 ? gpu_that_reaches(chunk) : std::nullopt;
     if (!device) return false;
-    const Result<bool> is_loaded = attempt([&] { return Device::get(*device).kind_for_kernels(false).has_value(); });
+    const Result<bool> is_loaded =
+        attempt([&] { return Device::get(*device).kind_for_kernels(false, false).has_value(); });
     return is_loaded && !*is_loaded;  // A failure shows when the copy starts.
   }
 
@@ -334,6 +335,10 @@ class LinkedLane final : public IpcLane, TimedPoller {
   }
 
   void launch_lists(const CopyKind& kind, Launch& launch) {
+    // A launch ends as a whole. One that keeps the bus busy gains nothing from more, and the first layers of a cache
+    // should not wait for the last.
+    const std::uint64_t enough_bytes = is_over_pcie(kind.move) ? 8 * mib : UINT64_MAX;
+    std::uint64_t bytes = 0;
     CopyList copies;
     do {
       Chunk& chunk = *pop_front(ready_);
@@ -343,8 +348,10 @@ class LinkedLane final : public IpcLane, TimedPoller {
       chunk.range.for_each([&, remote = launch.mapped.back()](const Segment& segment) {
         std::byte* theirs = remote + segment.offset;
         copies.add(is_write ? theirs : segment.local, is_write ? segment.local : theirs, segment.size);
+        bytes += segment.size;
       });
-    } while (!ready_.empty() && ready_.front().pages == nullptr && kind_of(ready_.front()) == kind);
+    } while (bytes < enough_bytes && !ready_.empty() && ready_.front().pages == nullptr &&
+             kind_of(ready_.front()) == kind);
     checker_.send();
     if (launch.chunks.empty()) return;
     const bool is_plain = launch.chunks.size() == 1 && !launch.chunks[0]->spans_regions && !launch.needs_veto;

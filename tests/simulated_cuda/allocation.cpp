@@ -225,6 +225,7 @@ CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 
 CUresult cuMemHostAlloc(void** pointer, std::size_t size, unsigned /*flags*/) {
+  if (const CUresult result = call(pass_launch_lock); result != CUDA_SUCCESS) return result;
   return change(
       [&](auto& space) { *pointer = reinterpret_cast<void*>(allocate_on_host(space, Origin::pinned, size)); });
 }

@@ -4,6 +4,8 @@
 // Weft's own kernels run on it. The processor cannot touch GPU memory, unless SIMULATED_CUDA_OPEN=1 lets host threads
 // play kernels.
 // With CUDA_DEVICE_MAX_CONNECTIONS=1, a kernel waits for all earlier work of its context.
+// A wait for a value holds up all later kernels of its context, and all later copies of its GPU, as if they shared its
+// hardware queue.
 // SIMULATED_CUDA_LAG_US=N delays each piece of work in a non-blocking stream, which widens the window for races.
 // SIMULATED_CUDA_RDMA=1 gives the GPUs GPUDirect RDMA by dma-buf, whose writes need a flush.
 #pragma once

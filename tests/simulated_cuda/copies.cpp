@@ -28,7 +28,10 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
   if (is_in_host_function) return CUDA_ERROR_NOT_PERMITTED;
   stop_if_asked();
-  return call([&] { enqueue(stream, [=](auto& context) { copy(context, Agent::copy_engine, to, from, size); }); });
+  return call([&] {
+    follow_value_waits(stream, true);
+    enqueue(stream, [=](auto& context) { copy(context, Agent::copy_engine, to, from, size); });
+  });
 }
 
 namespace {
@@ -58,6 +61,7 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* request, CUstream stream) {
       require(pitch >= rows.WidthInBytes && pitch <= max_pitch);
     const CUdeviceptr to = side(rows.dstMemoryType, rows.dstHost, rows.dstDevice) + rows.dstXInBytes;
     const CUdeviceptr from = side(rows.srcMemoryType, rows.srcHost, rows.srcDevice) + rows.srcXInBytes;
+    follow_value_waits(stream, true);
     enqueue(stream, [=](auto& context) {
       for (std::size_t row = 0; row < rows.Height; ++row) {
         copy(context, Agent::copy_engine, to + (rows.dstY + row) * rows.dstPitch,

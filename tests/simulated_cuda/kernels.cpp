@@ -175,6 +175,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && parameters != nullptr);
     static const bool has_one_work_queue = number_in("CUDA_DEVICE_MAX_CONNECTIONS") == 1;
     if (has_one_work_queue) follow_all(stream);
+    follow_value_waits(stream, false);
     function->launch(stream, parameters[0]);
     for (unsigned widest = widest_copy_grid; threads != 1 && widest < blocks;) {
       if (widest_copy_grid.compare_exchange_weak(widest, blocks)) break;

@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "address_space.hpp"
+
 namespace weft::simulated {
 namespace {
 
@@ -89,11 +91,12 @@ using Marks = std::vector<StreamPosition>;
 struct Streams {
   std::mutex mutex;
   std::map<const void*, std::shared_ptr<Stream>> all;
+  std::map<const CUctx_st*, Marks> value_waits;
 };
 
 std::shared_ptr<Stream> stream_of(CUstream handle) {
-  auto& [mutex, all] = the<Streams>();
-  const std::lock_guard lock{mutex};
+  auto& all = the<Streams>().all;
+  const std::lock_guard lock{the<Streams>().mutex};
   if (handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
     auto& legacy = all[&current()];
     if (!legacy) legacy = std::make_shared<Stream>(current(), Kind::legacy);
@@ -183,6 +186,21 @@ void follow_all(CUstream stream) {
   enqueue(stream, [ahead = marks_of(current(), [](const Stream&) { return true; })](auto&) { await(ahead); });
 }
 
+void follow_value_waits(CUstream stream, bool of_whole_gpu) {
+  Marks ahead;
+  {
+    const std::lock_guard lock{the<Streams>().mutex};
+    for (auto& [context, waits] : the<Streams>().value_waits) {
+      std::erase_if(waits, [](const StreamPosition& wait) { return wait.is_reached(); });
+      if (of_whole_gpu ? context->device == current().device : context == &current())
+        ahead.insert(ahead.end(), waits.begin(), waits.end());
+    }
+  }
+  if (!ahead.empty()) enqueue(stream, [ahead](auto&) { await(ahead); });
+}
+
+void pass_launch_lock() { const std::lock_guard lock{current().launch_lock}; }
+
 void finish_all_and_block_launches(const CUctx_st& context) {
   const std::lock_guard lock{current().launch_lock};
   finish_all(context);
@@ -257,11 +275,32 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
   return call([&] { enqueue(stream, run); });
 }
 
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  return call_in_context([&](CUctx_st& context) {
+    require(flags == CU_STREAM_WAIT_VALUE_GEQ);
+    const std::uint32_t* word = reach(context, reinterpret_cast<const std::uint32_t*>(address));
+    enqueue(stream, [=](auto&) {
+      // Acquire: the stream's later work sees what was written before the word.
+      while (static_cast<std::int32_t>(__atomic_load_n(word, __ATOMIC_ACQUIRE) - value) < 0)
+        std::this_thread::sleep_for(std::chrono::microseconds{50});
+    });
+    const StreamPosition wait{stream_of(stream)};
+    const std::lock_guard lock{the<Streams>().mutex};
+    the<Streams>().value_waits[&context].push_back(wait);
+  });
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
-  return call_in_context([&](CUctx_st& context) { *event = new CUevent_st{&context, {}}; });
+  return call_in_context([&](CUctx_st& context) {
+    pass_launch_lock();
+    *event = new CUevent_st{&context, {}};
+  });
 }
 CUresult cuEventDestroy(CUevent event) {
-  return call([&] { delete event; });
+  return call([&] {
+    const std::lock_guard lock{event->context->launch_lock};
+    delete event;
+  });
 }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return call_in_context([&](CUctx_st& context) {

@@ -13,6 +13,11 @@ void enqueue(CUstream stream, std::function<void(const CUctx_st&)> work);
 /// Makes the next work in `stream` wait for all that its context holds now.
 void follow_all(CUstream stream);
 
+/// The same for only the waits for a value: those of its context, or for a copy by the driver, those of its whole GPU.
+void follow_value_waits(CUstream stream, bool of_whole_gpu);
+/// Waits while another call keeps the current context locked.
+void pass_launch_lock();
+
 /// Waits for what is in `stream` now.
 void finish(CUstream stream);
 /// The same for every stream of a context, as a real driver does before it frees memory.

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 
 #include "awaiting.hpp"
+#include "streams.hpp"
 #include "worker.hpp"
 
 namespace weft::python {
@@ -19,10 +20,20 @@ void Outcome::hold(std::shared_ptr<Subscription> subscription) {
   if (!is_finished()) subscriptions_.push_back(std::move(subscription));
 }
 
+void Outcome::hold(StreamHold stream) {
+  const std::scoped_lock lock{mutex_};
+  if (!is_finished()) streams_.push_back(std::move(stream));
+}
+
+/// Streams go on last, so whoever has waited for one finds the outcome.
 void Outcome::publish() {
   const std::scoped_lock lock{mutex_};
+  for (StreamHold& stream : streams_) {
+    if (const Error lapse = stream.end_limit(); !error) error = lapse;
+  }
   // Release: publishes the outcome to the acquire load in `is_finished`.
   is_finished_.store(true, std::memory_order_release);
+  streams_.clear();
   subscriptions_.clear();
 }
 
@@ -63,8 +74,9 @@ PyFuture::~PyFuture() {
     return;
   }
   if (role_ == Role::one_sided && !is_seen_ && owner_.is_valid()) endpoint_of(owner_).unseen.add(outcome_);
+  if (holds_stream_ && !is_seen_) warn_if_it_fails();
   if (outcome_->is_finished()) return;
-  if (role_ == Role::wait) finished_.cancel();
+  if (role_ == Role::wait && !holds_stream_) finished_.cancel();
   if (keep_) outcome_->hold(Queue::for_callbacks().subscribe({}, std::move(keep_)));
 }
 
@@ -157,9 +169,44 @@ void PyFuture::notify(Queue& queue, nb::object listener) {
   outcome_->hold(std::move(subscription));
 }
 
-void PyFuture::refuse_if_undriven() const {
+void PyFuture::hold_up(nb::handle stream, double limit_seconds) {
+  birth_.refuse_if_inherited();
+  refuse_if_undriven("hold_up");
+  const Seconds limit = seconds_of(limit_seconds);
+  const CudaStream named = named_stream(stream).value_or(CudaStream{});
+  // What the worker starts before the hold is ahead of it on the GPU, and so can run beside the program's kernels.
+  std::shared_ptr<Worker> worker;
+  if (!has_finished() && owner_.is_valid()) static_cast<void>(attempt([&] { worker = worker_of(owner_).open(); }));
+  outcome_->hold(without_gil([&] {
+    if (worker) std::exchange(worker, nullptr)->run(detail::Anywhere{[] {}}).wait_for(std::chrono::milliseconds{1});
+    return StreamHold{named.handle, limit.count() > 0 ? limit + StreamHold::grace : limit, named.gpu};
+  }));
+  holds_stream_ = true;
+  finished_.timeout(limit);
+}
+
+/// A stream would compute with the wrong bytes, and nobody is left to ask. The worker stays for as long as it is
+/// needed.
+void PyFuture::warn_if_it_fails() {
+  static constinit FromPackage warn{"weft._callbacks", "warn_of_released_stream"};
+  if ((outcome_->is_finished() && !outcome_->error) || Py_IsInitialized() == 0) return;
+  const nb::error_scope earlier_exception;
+  static_cast<void>(attempt([&] {
+    auto subscription =
+        Queue::for_callbacks().subscribe(nb::borrow(warn.get()), std::make_shared<const nb::object>(owner_));
+    // The outcome holds the subscription only until it has finished, which it always does.
+    subscription->last_words = [outcome = outcome_] {
+      const bool is_news = outcome->error && outcome->error.code() != Errc::cancelled;
+      return is_news ? nb::object{nb::make_tuple(exception_for(outcome->error))} : nb::object{};
+    };
+    outcome_->hold(std::move(subscription));
+  }));
+}
+
+void PyFuture::refuse_if_undriven(const char* what) const {
   if (!owner_.is_valid() || !worker_of(owner_).is_inline) return;
-  refuse(Errc::invalid_argument, "await needs a threaded worker: nothing would drive an inline one. Call wait().");
+  refuse(Errc::invalid_argument,
+         std::string{what} + " needs a threaded worker: nothing would drive an inline one. Call wait().");
 }
 
 void bind_future(nb::module_& module) {
@@ -179,6 +226,13 @@ void bind_future(nb::module_& module) {
             return nb::borrow(self.h);
           },
           "seconds"_a)
+      .def(
+          "hold_up",
+          [](Self self, nb::handle stream, double limit) {
+            self.p->hold_up(stream, limit);
+            return nb::borrow(self.h);
+          },
+          "stream"_a, "limit"_a = Seconds{StreamHold::default_limit}.count())
       .def(
           "add_done_callback",
           [](Self self, nb::handle callback) {

@@ -1,7 +1,7 @@
 // An operation as Python sees it.
 #pragma once
 
-#include <weft/weft.hpp>
+#include <weft/cuda.hpp>
 
 #include <atomic>
 #include <variant>
@@ -38,6 +38,7 @@ class Outcome {
   [[nodiscard]] bool is_finished() const noexcept { return is_finished_.load(std::memory_order_acquire); }
   /// Holds `subscription` until the operation has finished.
   void hold(std::shared_ptr<Subscription> subscription);
+  void hold(StreamHold stream);
 
   Value value;
   Error error;
@@ -48,6 +49,7 @@ class Outcome {
   std::atomic<bool> is_finished_{false};
   std::mutex mutex_;
   std::vector<std::shared_ptr<Subscription>> subscriptions_;
+  std::vector<StreamHold> streams_;
 };
 
 /// The outcomes of an endpoint's puts, reads and atomics that nobody has looked at. The library cannot tell which those
@@ -142,15 +144,18 @@ class PyFuture {
   }
   void cancel() { own().cancel(); }
   void set_timeout(double seconds) { own().timeout(seconds_of(seconds)); }
+  void hold_up(nb::handle stream, double limit_seconds);
   /// `queue` gives `listener` back when the operation has finished.
   void notify(Queue& queue, nb::object listener);
-  void refuse_if_undriven() const;
+  /// `what` is what would wait for ever.
+  void refuse_if_undriven(const char* what = "await") const;
 
  private:
   Future<void>& own();
   void raise_if_misused() const;
   void settle();
   void mark_seen();
+  void warn_if_it_fails();
 
   std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
   /// Its outcome is never taken, and so it stays good for waiting and cancelling.
@@ -160,6 +165,7 @@ class PyFuture {
   Role role_;
   bool is_settled_ = false;
   bool is_seen_ = false;
+  bool holds_stream_ = false;
   std::optional<Clock::time_point> called_at_;
   std::optional<std::uint64_t> ticket_;
   Error error_;

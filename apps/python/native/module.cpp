@@ -3,6 +3,7 @@
 #include "nixl.hpp"
 #include "page_tables.hpp"
 #include "region_list.hpp"
+#include "streams.hpp"
 #include "worker.hpp"
 
 NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are nanobind's.
@@ -19,6 +20,7 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's names and parameters are na
   module.attr("__version__") = text_of(weft::version());
   bind_queue(module);
   bind_future(module);
+  bind_streams(module);
   bind_memory(module);
   bind_page_tables(module);
   bind_region_lists(module);

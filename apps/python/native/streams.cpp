@@ -4,15 +4,12 @@
 #include <dlfcn.h>
 
 namespace weft::python {
-namespace {
 
 Stream named_stream(nb::handle after, int gpu_of_tensor) {
   static constinit FromPackage describe{"weft._tensors", "describe_stream"};
   const nb::object described = describe(after, gpu_of_tensor);
   return stream_from(nb::object{described[0]}, nb::cast<int>(described[1]));
 }
-
-}  // namespace
 
 Stream stream_from(nb::handle number, int gpu) {
   if (number.is_none()) return {};
@@ -26,6 +23,22 @@ Stream stream_for(nb::handle after, Stream of_tensor) {
   // A stream that cannot be asked counts as busy, so that the wait for it reports why.
   const Result<bool> idle = attempt([&] { return is_idle(stream->handle, stream->gpu); });
   return idle && *idle ? Stream{} : stream;
+}
+
+void bind_streams(nb::module_& module) {
+  struct PyOwnContext {
+    Owned<OwnContext> context;
+  };
+  nb::class_<PyOwnContext>(module, "OwnContext")
+      .def(
+          "__init__",
+          [](PyOwnContext* self, int gpu) {
+            std::construct_at(self, PyOwnContext{Owned{without_gil([&] { return OwnContext{gpu}; })}});
+          },
+          "gpu"_a)
+      .def("close", [](PyOwnContext& self) { self.context.reset(); })
+      .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__exit__", [](PyOwnContext& self, const nb::args&) { self.context.reset(); });
 }
 
 /// A process that has not loaded the driver has no capture to ruin.

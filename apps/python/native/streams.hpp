@@ -18,6 +18,11 @@ using Stream = std::optional<CudaStream>;
 /// From a number, or None.
 Stream stream_from(nb::handle number, int gpu);
 
+/// From a framework's stream, or its handle.
+Stream named_stream(nb::handle after, int gpu_of_tensor = -1);
+
+void bind_streams(nb::module_& module);
+
 /// The stream that an operation has to wait for: the one that `after` names, or else its tensor's, unless it is idle.
 Stream stream_for(nb::handle after, Stream of_tensor = {});
 

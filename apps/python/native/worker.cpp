@@ -106,11 +106,13 @@ PyFuture receive_claimed(PyClaim& self, nb::handle into, nb::handle after) {
   return future;
 }
 
-PyFuture connect_to(const PyWorker& self, nb::handle address) {
+PyFuture connect_to(const PyWorker& self, nb::handle address, const std::optional<std::string>& secret) {
   const std::shared_ptr<Worker> worker = self.open();
-  const auto connect = [&](const auto& to) {
-    return PyFuture{without_gil([&] { return worker->connect(to); }), self.self(), Role::wait};
+  const auto connect = [&](const auto&... to) {
+    return PyFuture{without_gil([&] { return worker->connect(to...); }), self.self(), Role::wait};
   };
+  if (secret && !PyUnicode_Check(address.ptr())) throw nb::type_error("a secret goes with an address, host:port");
+  if (secret) return connect(nb::cast<std::string>(address), *secret);
   if (const auto* peer = bound<PyMetadata>(address)) return connect(peer->metadata);
   if (PyUnicode_Check(address.ptr())) return connect(nb::cast<std::string>(address));
   throw nb::type_error(
@@ -350,7 +352,7 @@ void bind_worker(nb::module_& module) {
             return PyListener{self.self(), Owned{without_gil([&] { return open->listen(address); })}};
           },
           "address"_a = "127.0.0.1:0")
-      .def("connect", connect_to, "address"_a)
+      .def("connect", connect_to, "address"_a, nb::kw_only(), "secret"_a = nb::none())
       .def("metadata", metadata_of, "listener"_a, "regions"_a = nb::none(), "data"_a = nb::bytes{""})
       .def(
           "receive",

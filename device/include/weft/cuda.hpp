@@ -1,4 +1,4 @@
-// The host's side of GPU work: ordering after a stream, and the handles that kernels use with <weft/device.hpp>.
+// The host's side of GPU work: ordering with streams, and the handles that kernels use with <weft/device.hpp>.
 // Sends, receives, puts and reads need none of this: they take GPU pointers as they take any other.
 #pragma once
 
@@ -26,6 +26,67 @@ Future<void> after(const Worker& worker, CUstream_st* stream, int gpu = -1);
 
 /// Whether `after` would have nothing to wait for, which is far quicker to ask. Throws what that would fail with.
 [[nodiscard]] bool is_idle(CUstream_st* stream, int gpu = -1);
+
+/// While one lives, Weft does all its work on GPUs with kernels in a CUDA context of its own. That work then takes
+/// turns with the program's kernels, but gets past streams that wait for it, and past CUDA calls that are blocked
+/// behind those. A `StreamHold` has one. Make one yourself for other such waits, as with `cuStreamWaitValue32` in a
+/// graph.
+///
+/// The first one for a GPU takes 0.2 s and 260 MiB. Meanwhile the process unmaps no peer's GPU memory. It is a handle.
+class OwnContext {
+ public:
+  /// With -1, for the calling thread's current GPU. Throws `weft::Exception`.
+  explicit OwnContext(int gpu);
+
+ private:
+  struct Core;
+  std::shared_ptr<Core> core_;
+};
+
+/// Holds up the work that is given to a stream from now on, until its last copy is destroyed, on any thread, or until
+/// `limit` has passed or the process exits. Neither a thread nor an SM waits meanwhile. `hold_up` ties one to a future.
+class StreamHold {
+ public:
+  static constexpr std::chrono::seconds default_limit{30};
+  /// How long `hold_up` gives an operation to stop, before the stream goes on regardless.
+  static constexpr std::chrono::seconds grace{2};
+
+  /// `gpu` is as for `after`. A stream that is being captured is refused, and no capture is harmed. Throws.
+  explicit StreamHold(CUstream_st* stream, std::chrono::duration<double> limit = default_limit, int gpu = -1);
+
+  /// From now on it lasts until it is destroyed. Gives `Errc::timed_out` if the stream has gone on already.
+  [[nodiscard]] Error end_limit();
+
+ private:
+  struct Core;
+  std::shared_ptr<Core> core_;
+};
+
+namespace detail {
+template <class T>
+Future<T> holding(Future<T> future, StreamHold given) {
+  StreamHold hold = std::move(given);  // A parameter would outlive the completion.
+  if (StateBase* state = future.detail_state()) state->read_by_proxy();
+  Result<T> result = co_await Awaiter<T, false>{std::move(future), true};
+  if (const Error lapse = hold.end_limit(); lapse && result) lapse.raise();
+  co_return std::move(result).value();
+}
+}  // namespace detail
+
+/// Has the work that is given to `stream` from now on wait until `future` has completed, and returns at once. That work
+/// may then overwrite a put's source, or use the bytes of a read, a receive, or a peer's put whose signal was awaited.
+///
+/// Completion: the stream goes on after a failure too, so take the future's outcome before you trust what it computed.
+///             The operation is stopped after `limit`, as by `Future::timeout`. If it cannot stop, the stream goes on
+///             `StreamHold::grace` later, and the future fails in any case. An inline worker still has to be driven.
+/// Errors:     it throws what `StreamHold` does, and leaves the future as it was.
+template <class T>
+void hold_up(CUstream_st* stream, Future<T>& future, std::chrono::duration<double> limit = StreamHold::default_limit,
+             int gpu = -1) {
+  if (!future.valid()) detail::empty_future_error().raise();
+  StreamHold hold{stream, limit.count() > 0 ? limit + StreamHold::grace : limit, gpu};
+  future = detail::holding(std::move(future.timeout(limit)), std::move(hold));
+}
 
 /// The GPU that holds this address, or -1 for host memory, pinned and managed memory included.
 [[nodiscard]] int gpu_of(const void* address);

@@ -7,6 +7,7 @@ import inspect
 import select
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 
 from . import _native
@@ -57,6 +58,12 @@ def to_raise(error: Error) -> BaseException:
     if _is_exiting and isinstance(error, Closed) and threading.current_thread().daemon:
         return SystemExit()
     return error
+
+
+def warn_of_released_stream(error: Error) -> None:
+    if not _is_exiting:
+        problem = f"A CUDA stream has gone on without its operation, whose future was dropped: {error}"
+        warnings.warn(problem, RuntimeWarning, stacklevel=1)
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:

@@ -65,6 +65,13 @@ class Future(Generic[_T_co]):
     def timeout(self, seconds: float) -> Self:
         """Sets a deadline: like `cancel` after that long, but with `TimedOut`."""
 
+    def hold_up(self, stream: _Stream, limit: float = 30.0) -> Self:
+        """Has the work that is given to a CUDA stream from now on wait until it has finished. Returns at once.
+
+        The stream goes on after a failure too, so `wait` before you trust what it computed. The operation is stopped
+        after `limit` seconds, and no longer by dropping the future. A stream that is being captured is refused.
+        """
+
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Has the callback thread call `callback(future)` when it has finished."""
 
@@ -75,6 +82,15 @@ class Future(Generic[_T_co]):
     def throw(self, error: BaseException) -> Any: ...
     def close(self) -> None: ...
     def _notify(self, queue: _Queue, listener: object) -> None: ...
+
+@final
+class OwnContext:
+    """Until it is closed or dropped, Weft's work on GPUs gets past streams that wait for it. `hold_up` needs none."""
+
+    def __init__(self, gpu: int) -> None: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
 
 class Slice:
     """Bytes of a region, which it keeps alive. In host memory it has the buffer protocol."""
@@ -489,8 +505,11 @@ class Worker:
         """What peers see as `peer_name`. By default it is unique."""
 
     def listen(self, address: str = "127.0.0.1:0") -> Listener: ...
-    def connect(self, address: str | Metadata) -> Future[Endpoint]:
-        """With metadata, fails with `WrongPeer` if another worker than the one that made it listens there now."""
+    def connect(self, address: str | Metadata, *, secret: str | None = None) -> Future[Endpoint]:
+        """With metadata, fails with `WrongPeer` if another worker than the one that made it listens there now.
+
+        `secret` is the listener's, and takes the place of this context's own secret or certificates.
+        """
 
     def metadata(
         self, listener: Listener | str, regions: Mapping[str, Region | Grant] | None = None, data: _Buffer = b""
