@@ -41,9 +41,7 @@ class StallWatch {
 
 /// Says whether another thread ran for a moment, which is most likely the worker's.
 bool lets_another_run() noexcept {
-  const std::uint64_t began = rough_time_ns();
-  ::sched_yield();
-  const std::uint64_t away_ns = rough_time_ns() - began;
+  const std::uint64_t away_ns = yield_core_ns();
   return away_ns > 3000 && away_ns < 200'000;
 }
 }  // namespace
@@ -162,12 +160,12 @@ void Executor::post(Task& task, Mailbox::Producer& me) {
     if (is_lent()) [[unlikely]]
       recall(me);
     me.add(Mailbox::Producer::catch_up);
-    const bool has_stalled =
-        stall_watch.is_look_due() && stall_watch.has_stalled(running_->drains.load(std::memory_order_relaxed));
+    const bool has_stalled = !is_inline() && stall_watch.is_look_due() &&
+                             stall_watch.has_stalled(running_->drains.load(std::memory_order_relaxed));
     // Release: publishes the push to the acquire load in `close`.
     me.posting.store(false, std::memory_order_release);
     // If the worker's thread shares this core, it would else get it only when this one's time slice ends.
-    if (has_stalled && !is_inline() && !ThisThread::is_busy() && lets_another_run()) [[unlikely]] {
+    if (has_stalled && !ThisThread::is_busy() && lets_another_run()) [[unlikely]] {
       ask_for_loan();
       ::sched_yield();
     }
@@ -270,9 +268,8 @@ Executor::Outcome Executor::turn() {
 void Executor::offer_core() noexcept {
   const std::uint64_t began = rough_time_ns();
   if (began - offered_at_ns_ < between_offers_ns_) return;
-  ::sched_yield();
-  offered_at_ns_ = rough_time_ns();
-  const std::uint64_t away_ns = offered_at_ns_ - began;
+  const std::uint64_t away_ns = yield_core_ns();
+  offered_at_ns_ = began + away_ns;
   between_offers_ns_ = away_ns > 500'000 ? std::min<std::uint64_t>(4 * away_ns, 20'000'000) : 5000;
 }
 

@@ -26,7 +26,7 @@ class ForeignLoop : Immovable {
   Executor& executor_;
   Fd both_;
   Fd alarm_;
-  std::atomic<bool> is_watching_executor_{false};
+  std::once_flag watching_executor_;
   std::atomic<bool> has_changed_hands_{false};  // Since `arm` began.
 };
 

@@ -10,7 +10,6 @@
 // puts that off for as long as it drives, so in a tight loop of calls the thread never wakes. A borrower never sleeps,
 // and never runs the program's code: it gives the executor back, with the continuations that are due.
 #include <poll.h>
-#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include "engine/gpu/gpus.hpp"
@@ -21,12 +20,6 @@ namespace weft::detail {
 namespace {
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local bool has_made_worker = false;
-
-/// Also withdraws a ring that has not been heard yet.
-void set_alarm(const Fd& alarm, std::uint64_t delay_ns) noexcept {
-  const itimerspec setting{{}, {0, static_cast<long>(delay_ns)}};
-  ::timerfd_settime(alarm.get(), 0, &setting, nullptr);
-}
 
 /// Sleeps until the alarm rings, `other` is readable, or `limit` has passed, and says whether it rang.
 bool await_alarm(const Fd& alarm, int other, std::optional<std::chrono::nanoseconds> limit) noexcept {
@@ -52,8 +45,7 @@ void Executor::prepare_lending() {
       }
     });
   });
-  alarm_ = Fd{::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)};
-  if (!alarm_) throw_system_error("create a timerfd");
+  alarm_ = make_timer_fd();
 }
 
 /// A borrower may have to launch a copy, which CUDA forbids on the thread that runs its host functions. The driver does
@@ -99,7 +91,7 @@ void Executor::end_loan(bool has_delayed_work) noexcept {
 void Executor::put_alarm_at(std::uint64_t delay_ns) noexcept {
   is_summoned_ = delay_ns == LoanTerms::summons;
   ++settings_of_alarm_;  // First, so that `take_back` sees a change only if the alarm will ring again.
-  set_alarm(alarm_, delay_ns);
+  set_timer_fd(alarm_.get(), std::chrono::nanoseconds{delay_ns});
 }
 
 bool Executor::borrow(Mailbox::Producer& me, bool is_for_wait) {
@@ -166,7 +158,7 @@ void Executor::leave_loan(Mailbox::Producer& me, Visit visit) noexcept {
 void Executor::give_back(bool has_delayed_work) noexcept {
   end_loan(has_delayed_work);
   move_home();
-  set_alarm(alarm_, 1);
+  set_timer_fd(alarm_.get(), std::chrono::nanoseconds{1});
 }
 
 bool Executor::give_all_back() {
@@ -189,7 +181,7 @@ bool Executor::give_all_back() {
 /// The borrower may be away, and what another thread posts must not wait for it.
 void Executor::recall(const Mailbox::Producer& me) noexcept {
   if (owner_ == &me && !ThisThread::is_busy()) return;  // It got the executor while it was posting.
-  if (!is_recalled_.exchange(true)) set_alarm(alarm_, 1);
+  if (!is_recalled_.exchange(true)) set_timer_fd(alarm_.get(), std::chrono::nanoseconds{1});
 }
 
 // The side of the worker's thread.
@@ -204,7 +196,7 @@ std::optional<std::chrono::nanoseconds> Executor::lend(bool is_free) {
       terms_.begin(now);
       const std::uint64_t lease = terms_.renew(now);
       move_to(*borrower);
-      set_alarm(alarm_, lease);
+      set_timer_fd(alarm_.get(), std::chrono::nanoseconds{lease});
     }
     asked_by_ = nullptr;
     if (!lends) return std::nullopt;
@@ -242,7 +234,7 @@ Executor::Place Executor::take_back(bool has_rung) {
     if (has_rung && was_renewed && place == Place::lent && !is_summoned_ && !is_recalled_) {
       // The borrower may be making calls under a `FastEntry`, which leave no trace. Its next one will renew the lease.
       owner_.load()->all_duties |= Mailbox::Producer::count_calls;
-      set_alarm(alarm_, LoanTerms::summons);
+      set_timer_fd(alarm_.get(), std::chrono::nanoseconds{LoanTerms::summons});
       retry.reset();
       continue;
     }

@@ -3,10 +3,12 @@
 
 #include <fcntl.h>
 #include <linux/membarrier.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -111,6 +113,23 @@ Fd make_event_fd() {
 }
 
 void ring_event_fd(int fd) noexcept { ::eventfd_write(fd, 1); }
+
+Fd make_timer_fd() {
+  Fd fd{::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)};
+  if (!fd) throw_system_error("create a timerfd");
+  return fd;
+}
+
+void set_timer_fd(int fd, std::chrono::nanoseconds delay) noexcept {
+  const itimerspec setting{{}, {delay.count() / 1'000'000'000, delay.count() % 1'000'000'000}};
+  ::timerfd_settime(fd, 0, &setting, nullptr);
+}
+
+std::uint64_t yield_core_ns() noexcept {
+  const std::uint64_t began = rough_time_ns();
+  ::sched_yield();
+  return rough_time_ns() - began;
+}
 
 void fill_random(std::span<std::byte> bytes) {
   while (!bytes.empty()) {

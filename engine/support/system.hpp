@@ -115,6 +115,12 @@ std::optional<std::string> read_file(const std::string& path, std::size_t most);
 
 Fd make_event_fd();
 void ring_event_fd(int fd) noexcept;
+Fd make_timer_fd();
+/// Has it ring once, after `delay`, or never if that is zero. Also withdraws a ring that has not been heard yet.
+void set_timer_fd(int fd, std::chrono::nanoseconds delay) noexcept;
+
+/// Gives the core to another thread, if one wants it, and says for about how long.
+std::uint64_t yield_core_ns() noexcept;
 
 /// Unguessable bytes from the kernel.
 void fill_random(std::span<std::byte> bytes);
