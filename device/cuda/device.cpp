@@ -50,7 +50,7 @@ SharedBoard shared_board() {
   // A child that was forked before CUDA started may still start it, and must not write to its parent's board.
   if (owner == nullptr || owner->process != ::getpid()) {
     owner = new Owner{.parent = owner};
-    forbid_new_writers(owner->file.get());
+    forbid_new_writers(owner->file);
   }
   return {reinterpret_cast<CompletionBoard*>(owner->mapping.data()), owner->file.get(),
           reinterpret_cast<Vetoes*>(owner->vetoes.data()), owner->vetoes_file.get()};

@@ -25,7 +25,7 @@ KeyTable::KeyTable()
       public_(Mapping::of_file(public_file_.get(), Mapping::Rights::read_write)),
       private_(Mapping::anonymous(sizeof(Entry) * PublicTable::capacity)),
       counter_bell_(make_event_fd()) {
-  forbid_new_writers(public_file_.get());
+  forbid_new_writers(public_file_);
 }
 
 KeyTable::Entry& KeyTable::entry(std::uint32_t slot) const noexcept {

@@ -145,6 +145,16 @@ void discard_whole_pages(std::span<std::byte> bytes) noexcept {
   if (!pages.empty()) ::madvise(pages.data(), pages.size(), MADV_REMOVE);
 }
 
-void forbid_new_writers(int fd) noexcept { ::fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE); }
+void forbid_new_writers(Fd& file) {
+  ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+  void* trial = ::mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (trial == MAP_FAILED) return;
+  ::munmap(trial, 1);
+  // gVisor takes that seal and ignores it, and Linux before 5.1 lacks it. The mode keeps another user from opening the
+  // read-only descriptor anew.
+  ::fchmod(file.get(), S_IRUSR);
+  if (Fd read_only{::open(concat("/proc/self/fd/", file.get()).c_str(), O_RDONLY | O_CLOEXEC)})
+    file = std::move(read_only);
+}
 
 }  // namespace weft::detail

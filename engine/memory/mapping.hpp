@@ -47,7 +47,7 @@ void reserve_pages(int fd, const Mapping& mapping);
 void discard_pages(int fd, std::size_t size) noexcept;
 /// The same for the pages that lie wholly within these bytes of a writable mapping. They come back zeroed.
 void discard_whole_pages(std::span<std::byte> bytes) noexcept;
-/// Lets nobody map the file for writing from now on.
-void forbid_new_writers(int fd) noexcept;
+/// Lets nobody map the file for writing from now on. It may replace the descriptor.
+void forbid_new_writers(Fd& file);
 
 }  // namespace weft::detail

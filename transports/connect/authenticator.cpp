@@ -64,8 +64,11 @@ Authenticator::Agreement Authenticator::answer(const Opening& opening) const {
     Error{Errc::protocol_error, "the connecting side's first message is malformed"}.raise();
   const Proof proof = std::max(opening.demanded, demanded_);
   if (proof <= Proof::user) {
-    if (const auto key = local::hand_key_over(opening.box, config_.shm_directory))
-      return agree(Party::listening, {.proof = Proof::user}, *key);
+    if (auto handed = local::hand_key_over(opening.box, config_.shm_directory)) {
+      Agreement agreement = agree(Party::listening, {.proof = Proof::user}, handed->key);
+      agreement.handed = std::move(handed);
+      return agreement;
+    }
     if (proof == Proof::user) refuse_stranger();
   } else if (opening.demanded != demanded_) {
     refuse_mismatch(opening.demanded, demanded_);
@@ -86,15 +89,23 @@ Authenticator::Agreement Authenticator::follow(Request request, const Terms& ter
   check_versions(wire_version, terms.version);
   if (terms.proof == Proof::user && request.box) {
     const auto delivery = request.box->collect();
-    if (!delivery) refuse_stranger();
+    if (!delivery || (!delivery->is_from_own_user && demanded_ == Proof::user)) refuse_stranger();
     Agreement agreement = agree(Party::connecting, terms, delivery->key);
-    agreement.is_in_this_namespace = delivery->is_from_this_namespace;
+    agreement.is_in_this_namespace = delivery->is_from_own_user && delivery->is_from_this_namespace;
+    if (!delivery->is_from_own_user) agreement.terms.proof = Proof::none;
     return agreement;
   }
   if (demanded_ == Proof::user) refuse_stranger();
   if (terms.proof != demanded_ || (demanded_ == Proof::secret && terms.secret_index >= secrets_.size()))
     Error{Errc::connection_refused, "the listening side offers another proof than this side asked for"}.raise();
   return agree(Party::connecting, terms, demanded_ == Proof::secret ? secrets_[terms.secret_index].key : SharedKey{});
+}
+
+void Authenticator::confirm(const Opening& opening, Agreement& agreement) const {
+  const std::optional<local::HandedKey> handed = std::exchange(agreement.handed, std::nullopt);
+  if (!handed || handed->went_to_own_user()) return;
+  if (std::max(opening.demanded, demanded_) == Proof::user) refuse_stranger();
+  agreement.terms.proof = Proof::none;
 }
 
 Authenticator::Agreement Authenticator::agree(Party party, Terms terms, const SharedKey& key) const {

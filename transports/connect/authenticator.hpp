@@ -51,6 +51,7 @@ class Authenticator {
     Terms terms;
     std::unique_ptr<TlsSession> session;  ///< Its handshake is yet to run.
     bool is_in_this_namespace = false;    ///< For the connecting side: the peer is this user's, on the same network.
+    std::optional<local::HandedKey> handed{};  ///< For the listening side, until `confirm`.
   };
 
   /// The connecting side begins with `open`, and ends with `follow`. The listening side `answer`s in between.
@@ -58,6 +59,8 @@ class Authenticator {
   [[nodiscard]] Request open() const;
   [[nodiscard]] Agreement answer(const Opening& opening) const;
   [[nodiscard]] Agreement follow(Request request, const Terms& terms) const;
+  /// The listening side's last step, after TLS. It throws like `answer`, or may lower the proof to none.
+  void confirm(const Opening& opening, Agreement& agreement) const;
 
  private:
   [[nodiscard]] Agreement agree(Party party, Terms terms, const SharedKey& key = {}) const;

@@ -62,6 +62,7 @@ Coroutine ServerHandshake::run() {
 
   const Environment& environment = listener_.environment;
   const auto hello = take_answer<Hello>(channel_);
+  listener_.authenticator.confirm(opening, agreement);
   check_room();
   const bool is_direct = agreement.terms.proof == Proof::user && hello.from == Address::peer_of(channel_.socket()) &&
                          hello.to == Address::local_of(channel_.socket());

@@ -28,6 +28,15 @@ const Fd& arrived(const Fd& file) {
   return file;  // NOLINT(bugprone-return-const-ref-from-parameter): the received message owns it.
 }
 
+/// gVisor before June 2026 names the thread that sent a message, and not its process. The sender says which process
+/// that is, and the kernel checks it. 0 if it is unknown.
+pid_t process_of(pid_t thread, pid_t claimed) noexcept {
+  for (const pid_t process : {claimed, thread}) {
+    if (::syscall(SYS_tgkill, process, thread, 0) == 0 || errno == EPERM) return process;
+  }
+  return 0;
+}
+
 }  // namespace
 
 UnixListener::UnixListener(LinkParameters parameters)
@@ -54,7 +63,7 @@ PeerLink UnixListener::accept(const Domain& domain) {
     if (!socket) throw_system_error("accept on the Unix socket");
     PeerLink link{std::move(socket), listening_side};
     failure = attempt([&] {
-                if (is_abstract) link.require_same_user();
+                link.identify(is_abstract);
                 link.complete(parameters_);
                 link.send_greeting(domain, parameters_.token, -1);
               }).failure();
@@ -76,17 +85,22 @@ PeerLink PeerLink::connect(const LinkParameters& parameters, const Domain& domai
                    "sides to a folder that they share"));
   }
   PeerLink link{std::move(*socket), connecting_side};
-  if (is_abstract) link.require_same_user();
+  link.identify(is_abstract);
   const Fd file = make_memory_file("weft-rings", sizeof(Header) + parameters.shared_size);
   link.shared_ = Mapping::of_file(file.get(), Mapping::Rights::read_write);
   link.send_greeting(domain, parameters.token, file.get());
   return link;
 }
 
-void PeerLink::require_same_user() const {
-  const uid_t uid = peer_credentials(socket()).uid;
-  if (uid == ::geteuid()) return;
-  give_up(concat("the two sides run as different users (", ::geteuid(), " and ", uid,
+void PeerLink::identify(bool is_abstract) {
+  needs_same_user_ = is_abstract;
+  peer_ = identify_peer(socket());
+  check_user();
+}
+
+void PeerLink::check_user() const {
+  if (!peer_ || !needs_same_user_ || peer_->uid == ::geteuid()) return;
+  give_up(concat("the two sides run as different users (", ::geteuid(), " and ", peer_->uid,
                  "). To share memory all the same, set WEFT_SHM_DIRECTORY on both to a folder that both can write"));
 }
 
@@ -105,19 +119,20 @@ void PeerLink::complete(const LinkParameters& parameters) {
   Received received = receive_message(socket(), std::as_writable_bytes(std::span{&greeting, 1}));
   if (received.size != sizeof greeting || greeting.token != parameters.token)
     give_up("someone else is on the Unix socket");
+  if (!peer_) peer_ = Credentials{process_of(received.sender.pid, greeting.process), received.sender.uid};
+  pid_ = peer_->pid;
+  check_user();
   probe_address_ = greeting.probe_address;
   their_keys_ = std::make_unique<PeerKeys>(arrived(received.descriptors[0]));
   if (!shared_) shared_ = Mapping::of_file(arrived(received.descriptors[1]).get(), Mapping::Rights::read_write);
   if (shared_.size() < sizeof(Header) + parameters.shared_size) give_up("the peer's shared memory is too small");
-  pid_ = peer_credentials(socket()).pid;
   if (pid_ > 0 && pid_ != ::getpid()) process_ = Fd{static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0))};
   answer_challenge(greeting);
 }
 
 void PeerLink::answer_challenge(const Greeting& greeting) {
-  // A peer that could name any process would have this one read another's secret for it. So its word is taken only
-  // where the socket names this process itself, as every socket does under gVisor.
-  const std::string path = concat("/proc/", is_this_process() ? greeting.process : pid_, "/fd/", greeting.challenge);
+  // The process is the one that the kernel names. A peer that could name any would have this one read another's secret.
+  const std::string path = concat("/proc/", pid_, "/fd/", greeting.challenge);
   const std::string prefix = concat("/memfd:", challenge_name);
   std::array<char, 80> target{};
   std::uint64_t secret = 0;

@@ -16,6 +16,7 @@
 
 #include "engine/memory/region_state.hpp"
 #include "transports/local/peer_keys.hpp"
+#include "transports/local/unix_socket.hpp"
 
 namespace weft::detail::local {
 
@@ -87,10 +88,14 @@ class PeerLink {
   void send_greeting(const Domain& domain, const ContextId& token, int shared_file);
   void answer_challenge(const Greeting& greeting);
   [[nodiscard]] Header& header() const noexcept { return *reinterpret_cast<Header*>(shared_.data()); }
-  void require_same_user() const;
+  /// An abstract socket has no permissions, so it serves only one user.
+  void identify(bool is_abstract);
+  void check_user() const;
 
   Fd socket_;
   unsigned side_;
+  std::optional<Credentials> peer_;  // Where the socket does not say, the greeting does.
+  bool needs_same_user_ = true;
   int pid_ = 0;
   Fd process_;
   Mapping shared_;

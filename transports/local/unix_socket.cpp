@@ -5,6 +5,7 @@
 
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <filesystem>
@@ -35,8 +36,26 @@ Fd open_unix(const std::string& name, Attach attach, const char* verb, int type 
 }
 
 struct alignas(cmsghdr) ControlBuffer {
-  std::array<char, CMSG_SPACE(sizeof(int) * max_descriptors)> bytes{};
+  std::array<char, CMSG_SPACE(sizeof(int) * max_descriptors) + CMSG_SPACE(sizeof(ucred))> bytes{};
 };
+
+void take_descriptors(const cmsghdr& header, Received& received) noexcept {
+  for (std::size_t i = 0; i < (header.cmsg_len - CMSG_LEN(0)) / sizeof(int); ++i) {
+    int number = -1;
+    std::memcpy(&number, CMSG_DATA(&header) + i * sizeof(int), sizeof number);
+    Fd fd{number};
+    if (i < max_descriptors) received.descriptors[i] = std::move(fd);
+  }
+}
+
+Credentials sender_in(const cmsghdr& header) noexcept {
+  ucred sender{};
+  std::memcpy(&sender, CMSG_DATA(&header), sizeof sender);
+  // That is what the kernel fills in for a message that was sent without credentials.
+  if (sender.pid == 0 && sender.uid == nobody) return {};
+  // Linux gives the real user id.
+  return {sender.pid, sender.pid == ::getpid() ? ::geteuid() : sender.uid};
+}
 
 }  // namespace
 
@@ -100,22 +119,22 @@ Received receive_message(int socket, std::span<std::byte> bytes) noexcept {
   received.status = size > 0 ? Received::Status::message : Received::Status::ended;
   if (size <= 0) return received;
   received.size = static_cast<std::size_t>(size);
-  const cmsghdr* header = CMSG_FIRSTHDR(&message);
-  if (header == nullptr || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) return received;
-  for (std::size_t i = 0; i < (header->cmsg_len - CMSG_LEN(0)) / sizeof(int); ++i) {
-    int number = -1;
-    std::memcpy(&number, CMSG_DATA(header) + i * sizeof(int), sizeof number);
-    Fd fd{number};
-    if (i < max_descriptors) received.descriptors[i] = std::move(fd);
+  for (cmsghdr* header = CMSG_FIRSTHDR(&message); header != nullptr; header = CMSG_NXTHDR(&message, header)) {
+    if (header->cmsg_level != SOL_SOCKET) continue;
+    if (header->cmsg_type == SCM_RIGHTS) take_descriptors(*header, received);
+    if (header->cmsg_type == SCM_CREDENTIALS) received.sender = sender_in(*header);
   }
   return received;
 }
 
-Credentials peer_credentials(int socket) {
+std::optional<Credentials> identify_peer(int socket) {
   ucred credentials{};
   socklen_t size = sizeof credentials;
   if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0) throw_system_error("identify the peer");
-  return {credentials.pid, credentials.uid};
+  if (credentials.pid != ::getpid()) return Credentials{credentials.pid, credentials.uid};
+  const int on = 1;
+  if (::setsockopt(socket, SOL_SOCKET, SO_PASSCRED, &on, sizeof on) != 0) throw_system_error("identify the peer");
+  return std::nullopt;
 }
 
 }  // namespace weft::detail::local
