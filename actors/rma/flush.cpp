@@ -22,6 +22,7 @@ class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, Sen
 
   void begin() {
     begin_metering(0);
+    if (wants_range()) start_range();
     row_ = &peer_.metrics().of(kind());
     if (fail_if_closed()) return;
     peer_.track_kernel_posts();
@@ -74,6 +75,8 @@ class FlushOperation final : public PeerOperation<void>, InflightOps::Entry, Sen
     if (messages_covered_ == 0 && rma_.is_peer_gone()) return;
     const Error unseen = rma_.inflight().take_failure(last_round_);
     leave();
+    // Copies into mapped memory are plain stores. The fence has them seen before whatever follows the flush, loads too.
+    SplitFence::full();
     if (!unseen) return finish_metered();
     finish_with(error_quoting(code_of(unseen), "an earlier operation, whose future was dropped, has failed: ", unseen));
   }

@@ -14,6 +14,14 @@ inline void finish_reading() noexcept {
 #endif
 }
 
+/// Keeps the stores of a copy into a peer's memory ahead of every later store, such as that of a flag which announces
+/// them. On x86-64 it is no instruction.
+inline void finish_writing() noexcept {
+#ifndef WEFT_THREAD_SANITIZER
+  std::atomic_thread_fence(std::memory_order_release);
+#endif
+}
+
 /// For a read whose key ended before the read did: it may hold bytes that were not meant for it. Returns false.
 [[gnu::cold, gnu::noinline]] inline bool wipe_late_read(std::byte* local, std::uint64_t size) noexcept {
   if (size != 0) std::memset(local, 0, size);
@@ -35,6 +43,7 @@ struct CachedMapping {
     std::byte* const remote = view.mapped + segment.offset;
     if (direction == Direction::write) {
       copy_payload(remote, segment.local, segment.size);
+      finish_writing();
       return true;
     }
     copy_payload(segment.local, remote, segment.size);

@@ -41,6 +41,7 @@ void copy_mapped(const Chunk& chunk, std::byte* mapped, CopyPiece copy_piece) {
   });
   copier.finish();
   if (chunk.is_streaming) finish_streaming();
+  finish_writing();
 }
 
 Copier::Outcome unusable(const char* why) { return {.status = ChunkStatus::unusable, .fallback = why}; }

@@ -150,6 +150,7 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
     if (view.is_guarded == 0 && segment.size <= CachedMapping::largest_copy) cache_mapping(key, view);
     if (direction == Direction::write) {
       copy_payload(remote, segment.local, segment.size);
+      finish_writing();
       return true;
     }
     copy_payload(segment.local, remote, segment.size);
@@ -465,8 +466,10 @@ class ShmLane final : public FrameChannel, public Lane, public DirectAccess, Pol
   }
 
   void shut_out_peer() noexcept {
-    // Sequentially consistent: like a revocation of every key, for this peer alone.
+    // Like a revocation of every key, for this peer alone. The fence keeps the program's next stores behind it, so a
+    // reader that has copied one of those finds the flag afterwards.
     link_->mine().is_closed = true;
+    SplitFence::full();
     ::shutdown(link_->socket(), SHUT_WR);
   }
 
