@@ -68,6 +68,7 @@ function(weft_room room below)
 endfunction()
 
 weft_room(engine Threads::Threads)
+target_link_libraries(weft_engine PRIVATE ${CMAKE_DL_LIBS})
 include(transports/verbs.cmake)
 include(transports/fabric.cmake)
 target_link_libraries(weft_transports PRIVATE OpenSSL::SSL)

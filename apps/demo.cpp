@@ -62,11 +62,9 @@ void serve(const Process& self, const Announce& announce) {
       verify(self.cache_page(page), seed(request.id(), kv_cache, page), "page " + std::to_string(page));
     }
 
-    const Metrics before = peer.metrics();
     Future<Message> receiving = peer.receive(data_tag, self.pool);
     tell(peer);  // The receive is posted.
     receiving.get();
-    tell(peer, way_taken(before, peer.metrics()).route);
     hear(self.worker, peer);  // The client's clock has stopped.
     verify(self.pool.bytes(), seed(round, message), "the message");
 
@@ -124,12 +122,7 @@ void drive(const Process& self, std::string_view lane, std::uint16_t port) {
 
     write_pattern(self.pool.bytes(), seed(round, message));
     hear(self.worker, peer);
-    std::string their_route;
-    sent = measure(peer, [&] {
-      peer.send(data_tag, self.pool).get();
-      their_route = hear(self.worker, peer);
-    });
-    if (sent.way.route.empty()) sent.way.route = their_route;
+    sent = measure(peer, [&] { peer.send(data_tag, self.pool).get(); });
     tell(peer);
 
     hear(self.worker, peer);

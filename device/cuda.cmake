@@ -28,6 +28,10 @@ endif()
 add_library(weft_cuda_headers INTERFACE)
 target_include_directories(weft_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 
+# NVTX is only headers. Without the toolkit, the system's own copy serves if there is one.
+list(TRANSFORM CUDAToolkit_INCLUDE_DIRS PREPEND -idirafter OUTPUT_VARIABLE nvtx_headers)
+set_property(SOURCE engine/observe/profiler.cpp PROPERTY COMPILE_OPTIONS ${nvtx_headers})
+
 set(nvcc_warnings $<$<BOOL:${WEFT_WERROR}>:-Werror=all-warnings>)
 set(targets)
 foreach(architecture ${kernel_architectures})

@@ -83,6 +83,12 @@ if(WEFT_CUDA)
 endif()
 weft_suite(c weft_test_support weft_c_objects GTest::gtest_main)
 weft_suite(observe weft_test_support GTest::gtest_main)
+if(WEFT_CUDA AND TARGET weft_observe_tests)
+  add_library(weft_nvtx_recorder MODULE observe/nvtx/recorder.cpp)
+  target_link_libraries(weft_nvtx_recorder PRIVATE weft_cuda_headers)
+  add_dependencies(weft_observe_tests weft_nvtx_recorder)
+  target_compile_definitions(weft_observe_tests PRIVATE WEFT_NVTX_RECORDER="$<TARGET_FILE:weft_nvtx_recorder>")
+endif()
 # Has its own main, since the binary also plays the peer.
 weft_suite(processes weft_test_support)
 # Replaces malloc, which no other suite should run on, and which a sanitizer has taken.

@@ -124,7 +124,9 @@ bool ActiveMessages::HandlerQueue::fetch_first() {
     return true;
   }
   payload_ = std::move(*room);
-  if (message.size != 0) watch_ = source_.peer().metrics().begin(OperationKind::active_receive, message.size);
+  PeerMetrics& metrics = source_.peer().metrics();
+  if (message.size != 0) watch_ = metrics.begin(OperationKind::active_receive, message.size);
+  if (metrics.wants_range(watch_)) metrics.start_range(OperationKind::active_receive, watch_, message.size);
   try {
     RendezvousReceive::start(message, HeldBytes{{payload_.data(), payload_.size(), nullptr}}, *this,
                              OperationKind::active_receive);
@@ -152,7 +154,7 @@ void ActiveMessages::HandlerQueue::on_landed(InboundMessage& message, Protocol p
   if (message.size != 0) row.succeed(std::exchange(watch_, {}), message.size);
   message.fetched = std::move(payload_);
   message.has_payload = true;
-  source_.send_receipt(message, Receipt::Fate::received, protocol);
+  source_.send_receipt(message, Receipt::Fate::received, protocol, row.route_id());
   queue.push_front(message.places.back());
 }
 

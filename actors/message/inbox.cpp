@@ -235,17 +235,18 @@ void Inbox::revoke(InboundMessage& message, const Error& cause, bool has_written
   if (message.is_queued()) release(message, Receipt::Fate::withdrawn);
 }
 
-void Inbox::send_receipt(InboundMessage& message, Receipt::Fate fate, Protocol protocol) {
+void Inbox::send_receipt(InboundMessage& message, Receipt::Fate fate, Protocol protocol, RouteId route) {
   if (message.send_id == 0) return;
   // If no memory is left for a frame, the connection ends. The caller must still get to complete its receive.
-  peer_.loop().or_break_down(
-      [&] { peer_.outbox().send(Receipt{.fate = fate, .protocol = protocol, .send_id = message.send_id}); });
+  peer_.loop().or_break_down([&] {
+    peer_.outbox().send(Receipt{.fate = fate, .protocol = protocol, .route = route, .send_id = message.send_id});
+  });
   forget_sender(message);
 }
 
-void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protocol) {
+void Inbox::release(InboundMessage& message, Receipt::Fate fate, Protocol protocol, RouteId route) {
   WEFT_ASSERT(message.receiving == nullptr);
-  send_receipt(message, fate, protocol);
+  send_receipt(message, fate, protocol, route);
   PeerMetrics& metrics = peer_.metrics();
   const bool is_note = message.space == Space::note;
   if (fate == Receipt::Fate::received && !is_note) received_.count(message.size);

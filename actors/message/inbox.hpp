@@ -84,9 +84,9 @@ class Inbox : Immovable {
   /// Memory for a message's payload, within the limit that the settings give.
   [[nodiscard]] Result<Block> allocate_for(const InboundMessage& message) const;
   /// Tells the sender of an announced message its fate, unless it has been told or has given up.
-  void send_receipt(InboundMessage& message, Receipt::Fate fate, Protocol protocol);
+  void send_receipt(InboundMessage& message, Receipt::Fate fate, Protocol protocol, RouteId route);
   /// Sends the receipt, deletes the message and refunds its credit.
-  void release(InboundMessage& message, Receipt::Fate fate, Protocol protocol = Protocol::eager);
+  void release(InboundMessage& message, Receipt::Fate fate, Protocol protocol = Protocol::eager, RouteId route = 0);
   /// Returns a message that a receive has let go of to its place in the queue.
   [[gnu::noinline]] void put_back(InboundMessage& message);
 

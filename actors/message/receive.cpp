@@ -146,6 +146,13 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
       eager_row.bytes += size;
       return on_landed(message, Protocol::eager, eager_row);
     }
+    if (sender.metrics().wants_range(watch_)) {
+      const MemoryKind here = buffer_.gpu() != nullptr ? MemoryKind::cuda : MemoryKind::heap;
+      const RouteChoice& way =
+          message.inbox.router().selector().choose(Direction::read, here, message.source.kind, message.size, 1);
+      sender.metrics().start_range(OperationKind::receive, watch_, message.size,
+                                   message.has_payload ? "" : way.route.name);
+    }
     // A receive's size is not known when its watch starts. Large messages tend to come in runs, so the next is timed.
     if (message.size >= PeerMetrics::always_timed_from)
       this->dispatcher_.metrics.sampler_of(OperationKind::receive).pick_next();
@@ -211,7 +218,7 @@ class PayloadReceive : public MatchOperation<T>, RendezvousReceive::Owner {
     Inbox& inbox = message.inbox;
     const std::uint64_t tag = message.tag;
     const std::uint64_t size = message.size;
-    inbox.release(message, Receipt::Fate::received, protocol);
+    inbox.release(message, Receipt::Fate::received, protocol, row.route_id());
     complete(inbox.peer(), tag, size, row);
   }
 

@@ -102,6 +102,7 @@ void RendezvousReceive::on_uploaded() { state_ < State::releasing ? conclude(upl
 
 void RendezvousReceive::on(const Sent& frame) {
   if (state_ != State::awaiting_data || frame.window_id != window_.id()) return;
+  senders_route_ = frame.route;
   // The sender has finished, so `advance` need not wait for a copy of the sender's to end.
   peer_.domain.keys.withdraw(std::exchange(window_, {}));
   conclude({});
@@ -174,7 +175,8 @@ void RendezvousReceive::tell_owner() {
   const bool has_read = protocol_ == Protocol::fetch && size != 0;
   MetricsRow& row = has_read                       ? transfer_.metrics_row()
                     : protocol_ == Protocol::eager ? peer_.metrics().immediate_row(kind_)
-                                                   : peer_.metrics().of(kind_, protocol_);
+                    : failure_ ? peer_.metrics().of(kind_, protocol_)
+                               : message_.inbox.router().row_for_peers_route(kind_, protocol_, senders_route_);
   if (failure_) return owner_.on_not_landed(message_, failure_, !may_be_written_ && !transfer_.has_moved_bytes(), row);
   if (!has_read) row.bytes += size;
   owner_.on_landed(message_, protocol_, row);

@@ -17,7 +17,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   /// Exactly one `on_` function is called, once nothing can touch the buffer, and never from inside `start`.
   class Owner {
    public:
-    /// The owner must release the message, naming the protocol, and count its operation in `row`.
+    /// The owner must release the message, naming the protocol and the row's route, and count its operation in `row`.
     virtual void on_landed(InboundMessage& message, Protocol protocol, MetricsRow& row) = 0;
     /// The message is the owner's again. It can still be received unless it has a `failure`.
     virtual void on_not_landed(InboundMessage& message, const Error& cause, bool is_buffer_untouched,
@@ -70,6 +70,7 @@ class RendezvousReceive final : public Pooled, Transfer::Owner {
   OperationKind kind_;
   Protocol protocol_ = Protocol::direct;
   bool may_be_written_ = false;
+  RouteId senders_route_ = 0;
   Handle window_;
   Segment segment_{};
   Transfer transfer_;

@@ -88,7 +88,8 @@ void RendezvousSend::on_transfer(Transfer& /*transfer*/) {
   state_ = State::announced;
   if (transfer_.outcome() == Transfer::Outcome::success) {
     may_have_all_ = true;
-    peer_.outbox().send(Sent{.send_id = id_, .window_id = request_.window.id()});
+    peer_.outbox().send(
+        Sent{.route = transfer_.metrics_row().route_id(), .send_id = id_, .window_id = request_.window.id()});
   }
   if (transfer_.outcome() == Transfer::Outcome::failed) withdraw(transfer_.failure());
 }
@@ -98,9 +99,9 @@ void RendezvousSend::on(const Receipt& frame) {
   switch (frame.fate) {
     case Receipt::Fate::received:
       if (!has_sent_ || frame.protocol != request_.protocol) {
-        PeerMetrics& metrics = peer_.metrics();
-        received_in_ =
-            frame.protocol == Protocol::eager ? &metrics.immediate_row(kind_) : &metrics.of(kind_, frame.protocol);
+        received_in_ = frame.protocol == Protocol::eager
+                           ? &peer_.metrics().immediate_row(kind_)
+                           : &queue_.router().row_for_peers_route(kind_, frame.protocol, frame.route);
         received_in_->bytes += payload_.size;
       }
       return conclude({});

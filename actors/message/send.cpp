@@ -76,6 +76,7 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
 
   void start() override {
     begin_metering(payload_.size);
+    if (wants_range()) start_range(likely_route());
     if (state_ == State::departing) return queue_.await_departure(*this, departure_);
     if (fail_if_closed()) return;
     or_fail_for_memory([&] {
@@ -86,6 +87,11 @@ class SendOperation final : SendQueue::Entry, RendezvousSend::Owner, public Peer
 
   [[nodiscard]] bool needs_host_copy() const noexcept {
     return payload_.gpu() != nullptr && payload_.size < queue_.router().selector().eager_below(MemoryKind::cuda);
+  }
+  /// The receiver decides. For GPU memory, its buffer is taken to be on a GPU too.
+  [[nodiscard]] std::string_view likely_route() const noexcept {
+    if (payload_.gpu() == nullptr || needs_host_copy()) return {};
+    return queue_.router().selector().choose(Direction::write, MemoryKind::cuda, MemoryKind::cuda, size_, 1).route.name;
   }
   void start_host_copy() {
     host_copy_ = std::make_unique<HostCopy>(queue_, payload_, Callback::to<&SendOperation::on_host_copy>(this));

@@ -74,6 +74,11 @@ void MetricsRow::record(Stopwatch watch, std::uint64_t size, bool is_in_call) no
 
 void MetricsRow::trace_end(Stopwatch watch, Clock::time_point now, std::uint64_t size, const Error& cause) const {
   if (!owner_.is_tracing()) return;
+  if (owner_.has_ranges() && !owner_.tracer_->end_range(watch.began)) {
+    owner_.start_range(kind_, watch, size, route_);
+    owner_.tracer_->end_range(watch.began);
+  }
+  if (!owner_.tracer_->has_file()) return;
   const Tracer::Subject subject{owner_.peer_, owner_.id_, size};
   owner_.tracer_->end(operation_name(kind_), watch.began, now, is_receiving(kind_) ? &subject : nullptr,
                       {lane_, protocol_ ? protocol_name(*protocol_) : "none", route_}, cause);
@@ -96,6 +101,13 @@ MetricsRow& PeerMetrics::of(OperationKind kind, std::optional<Protocol> protocol
   return rows_.emplace_back(*this, kind, protocol, lane_of_route(route.empty() ? frame_route_ : route), route);
 }
 
+MetricsRow* PeerMetrics::find(OperationKind kind, Protocol protocol, RouteId route) noexcept {
+  const auto found = std::ranges::find_if(rows_, [&](const MetricsRow& row) {
+    return row.route_id_ == route && row.kind_ == kind && row.protocol_ == protocol;
+  });
+  return found != rows_.end() ? &*found : nullptr;
+}
+
 void PeerMetrics::name_routes(const Capabilities& frames) {
   if (immediate_rows_.front() != nullptr && frames.frame_route == frame_route_) return;
   frame_route_ = frames.frame_route;
@@ -112,6 +124,21 @@ void PeerMetrics::name_routes(const Capabilities& frames) {
 
 bool PeerMetrics::is_tracing() const noexcept { return tracer_ != nullptr && tracer_->is_on(); }
 
+bool PeerMetrics::has_ranges() const noexcept { return tracer_ != nullptr && tracer_->has_ranges(); }
+
+void PeerMetrics::start_range(OperationKind kind, Stopwatch watch, std::uint64_t size,
+                              std::string_view route) const noexcept {
+  std::ignore = attempt([&] {
+    std::string name = operation_name(kind);
+    if (kind != OperationKind::flush) name += " " + size_text(size);
+    if (!peer_.empty()) {
+      name += concat(is_receiving(kind) || kind == OperationKind::read ? " from " : " to ", peer_, " over ",
+                     lane_of_route(route.empty() ? frame_route_ : route));
+    }
+    tracer_->start_range(watch.began, name, size);
+  });
+}
+
 Stopwatch PeerMetrics::read_clock(Sampler* sampler) const {
   if (is_tracing()) return {tracer_->new_start()};  // The sampler stays due, so the next is traced too.
   const Clock::time_point now = Clock::now();
@@ -127,7 +154,7 @@ Stopwatch PeerMetrics::begin_timed(OperationKind kind, std::uint64_t size) {
 }
 
 void PeerMetrics::resume(OperationKind kind, Stopwatch watch, std::uint64_t size) const {
-  if (!watch || !is_tracing()) return;
+  if (!watch || tracer_ == nullptr || !tracer_->has_file()) return;
   const Tracer::Subject subject{peer_, id_, size};
   tracer_->begin(operation_name(kind), watch.began, is_receiving(kind) ? nullptr : &subject);
 }

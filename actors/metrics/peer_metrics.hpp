@@ -1,6 +1,7 @@
 // The metrics of a peer, or of a worker's operations that have none, as the worker keeps them.
 // An operation ends in exactly one row, as a success or as an error. Every timed operation also goes to the trace, and
-// while there is a trace all operations are timed. So one test on the immediate path serves both sampling and tracing.
+// with a trace or a profiler all operations are timed. So one test on the immediate path serves both sampling and
+// tracing.
 #pragma once
 
 #include <weft/metrics.hpp>
@@ -49,7 +50,14 @@ class MetricsRow : public Volume, Immovable {
  public:
   MetricsRow(PeerMetrics& owner, OperationKind kind, std::optional<Protocol> protocol, std::string_view lane,
              std::string_view route)
-      : kind_(kind), protocol_(protocol), owner_(owner), lane_(lane), route_(route) {}
+      : kind_(kind),
+        protocol_(protocol),
+        route_id_(detail::route_id(route)),
+        owner_(owner),
+        lane_(lane),
+        route_(route) {}
+
+  [[nodiscard]] RouteId route_id() const noexcept { return route_id_; }
 
   /// Counts the success of an operation that began with `PeerMetrics::begin`.
   void succeed(Stopwatch watch, std::uint64_t size) noexcept {
@@ -89,6 +97,7 @@ class MetricsRow : public Volume, Immovable {
   Sampler sampler_;
   OperationKind kind_;
   std::optional<Protocol> protocol_;
+  RouteId route_id_;
   PeerMetrics& owner_;
   std::uint64_t errors_ = 0;
   std::unique_ptr<Latencies> latencies_;  // Made on first use, so that an idle endpoint stays small.
@@ -109,6 +118,8 @@ class PeerMetrics : Immovable {
 
   /// Finds or adds a row, which never moves. A row with no route is listed under the lane that carries the frames.
   MetricsRow& of(OperationKind kind, std::optional<Protocol> protocol = {}, std::string_view route = {});
+  /// Null if there is no such row yet.
+  [[nodiscard]] MetricsRow* find(OperationKind kind, Protocol protocol, RouteId route) noexcept;
   /// The row of eager messages, or of direct access to memory, with no search. Flushes and staging have none.
   [[nodiscard]] MetricsRow& immediate_row(OperationKind kind) const noexcept {
     return *immediate_rows_[static_cast<std::size_t>(kind)];
@@ -128,6 +139,11 @@ class PeerMetrics : Immovable {
   }
   /// Traces the beginning of an operation that began with `begin_in_call`, and did not finish there.
   void resume(OperationKind kind, Stopwatch watch, std::uint64_t size) const;
+  /// Whether the operation with this watch is to call `start_range`.
+  [[nodiscard]] bool wants_range(Stopwatch watch) const noexcept { return watch && has_ranges(); }
+  /// Shows the operation to the profiler from now until its end. With no `route`, it takes the lane of the frames.
+  [[gnu::cold]] void start_range(OperationKind kind, Stopwatch watch, std::uint64_t size,
+                                 std::string_view route = {}) const noexcept;
   Sampler& sampler_of(OperationKind kind) noexcept { return samplers_[static_cast<std::size_t>(kind)]; }
 
   /// Counts a failure. `row` is null if the operation had not chosen a route.
@@ -147,6 +163,7 @@ class PeerMetrics : Immovable {
   [[gnu::noinline]] Stopwatch begin_timed(OperationKind kind, std::uint64_t size);
   Stopwatch read_clock(Sampler* sampler) const;
   [[nodiscard]] bool is_tracing() const noexcept;
+  [[nodiscard]] bool has_ranges() const noexcept;
 
   std::array<MetricsRow*, static_cast<std::size_t>(OperationKind::flush)> immediate_rows_{};
   std::array<Sampler, static_cast<std::size_t>(OperationKind::staging)> samplers_;

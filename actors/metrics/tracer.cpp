@@ -28,8 +28,15 @@ std::int64_t nanoseconds_of(Clock::time_point time) noexcept {
 
 }  // namespace
 
-Tracer::Tracer(TraceFile& file, EventLoop& loop) : file_(file), loop_(&loop), worker_number_(++traced_workers) {
-  file.keep();
+std::unique_ptr<Tracer> Tracer::make(TraceFile* file, EventLoop& loop) {
+  const bool has_ranges = is_profiled();
+  return file != nullptr || has_ranges ? std::make_unique<Tracer>(file, has_ranges, loop) : nullptr;
+}
+
+Tracer::Tracer(TraceFile* file, bool has_ranges, EventLoop& loop)
+    : file_(file), loop_(&loop), worker_number_(++traced_workers), has_ranges_(has_ranges) {
+  if (file == nullptr) return;
+  file->keep();
   events_.reserve(most_gathered + kib);
 }
 
@@ -57,8 +64,8 @@ void Tracer::end(const char* kind, Clock::time_point began, Clock::time_point en
 
 void Tracer::open_event(const char* phase, const char* kind, Clock::time_point began, Clock::time_point when,
                         const Subject* subject) {
-  append_all(events_, ",\n", R"({"ph":")", phase, R"(","cat":"weft","name":")", kind, R"(","pid":)", file_.process(),
-             R"(,"tid":)", file_.process(), R"(,"id2":{"local":")", worker_number_, "-", nanoseconds_of(began),
+  append_all(events_, ",\n", R"({"ph":")", phase, R"(","cat":"weft","name":")", kind, R"(","pid":)", file_->process(),
+             R"(,"tid":)", file_->process(), R"(,"id2":{"local":")", worker_number_, "-", nanoseconds_of(began),
              R"("},"ts":)", nanoseconds_of(when));
   events_.insert(events_.size() - 3, 1, '.');  // Microseconds.
   events_ += R"(,"args":{)";
@@ -85,7 +92,7 @@ void Tracer::close_event(Clock::time_point when) {
 
 void Tracer::flush() {
   timer_.cancel();
-  if (!events_.empty()) is_on_ = file_.append(events_);
+  if (!events_.empty() && !file_->append(events_)) file_ = nullptr;
   events_.clear();
 }
 

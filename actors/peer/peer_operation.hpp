@@ -42,6 +42,11 @@ class PeerOperation : public Operation<T> {
     size_ = size;
     watch_ = peer_.metrics().begin(kind_, size);
   }
+  /// Under a profiler, an operation calls `start_range` as soon as it knows its route.
+  [[nodiscard]] bool wants_range() const noexcept { return peer_.metrics().wants_range(watch_); }
+  void start_range(std::string_view route = {}) const noexcept {
+    peer_.metrics().start_range(kind_, watch_, size_, route);
+  }
   /// Counts the success in `row_`, which must be set, and completes the future.
   void finish_metered(Stored<T> outcome = {}) noexcept {
     row_->succeed(watch_, size_);

@@ -37,6 +37,7 @@ class PeerServices : public HandleCount {
   // The rest may be used only on the worker.
   [[nodiscard]] EventLoop& loop() const noexcept { return loop_; }
   [[nodiscard]] Outbox& outbox() noexcept { return outbox_; }
+  [[nodiscard]] const Outbox& outbox() const noexcept { return outbox_; }
   /// The requests that wait for an `Answer`, by the id that their frame carries.
   [[nodiscard]] IdTable<PendingRequest>& requests() noexcept { return requests_; }
   [[nodiscard]] PeerMetrics& metrics() noexcept { return metrics_; }

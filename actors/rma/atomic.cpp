@@ -110,6 +110,7 @@ class AtomicOperation::Inflight final : public Pooled, InflightOps::Entry, Pendi
 
 void AtomicOperation::start() {
   begin_metering(sizeof(std::uint64_t));
+  if (wants_range()) start_range();
   if (fail_if_closed()) return;
   peer_.loop().note_urgent();
   row_ = &peer_.metrics().immediate_row(kind());

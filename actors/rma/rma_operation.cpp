@@ -91,6 +91,8 @@ class RmaOperation::ListTransfer final : public Pooled,
     if (list_.is_planned() && !rma_.router().choose(plan_for(list_.groups()[0])).route.takes_pages) list_.next_batch();
     peer_.metrics().list_segments += list_.segment_count();
     const auto groups = list_.groups();
+    if (operation_.wants_range())
+      operation_.start_range(groups.empty() ? "" : rma_.router().choose(plan_for(groups[0])).route.name);
     const bool is_one_segment = list_.segment_count() == 1 && !groups[0].local.is_gpu() && !list_.has_more();
     if (is_one_segment && rma_.may_be_mapped(groups[0].remote) &&
         rma_.try_copy(list_.direction(), groups[0].key, list_.plan(groups[0]).segments[0])) {

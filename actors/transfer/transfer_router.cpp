@@ -29,6 +29,20 @@ void TransferRouter::update_routes() {
   peer_.metrics().name_routes(*lanes.front());
 }
 
+MetricsRow& TransferRouter::row_for_peers_route(OperationKind kind, Protocol protocol, RouteId route) const {
+  PeerMetrics& metrics = peer_.metrics();
+  const std::string& frames = metrics.frame_route();
+  if (MetricsRow* known = route != 0 ? metrics.find(kind, protocol, route) : nullptr) return *known;
+  if (route == 0 || route == route_id(frames)) return metrics.of(kind, protocol, frames);
+  // Names come from this side's own lanes, so that a peer cannot make up rows without end.
+  for (const auto& striper : stripers_) {
+    for (const Route& own : striper->lane().capabilities().routes) {
+      if (route_id(own.name) == route) return metrics.of(kind, protocol, own.name);
+    }
+  }
+  return metrics.of(kind, protocol, frames.substr(0, frames.find(' ')) + " by the peer");
+}
+
 const RouteChoice& TransferRouter::choose(const Transfer::Plan& plan, RouteSelector::Limit limit) const {
   const auto conditional = selector_.conditional_choices(plan.direction, plan.local.kind, plan.remote.kind, limit);
   if (!conditional.empty() && !plan.spares_kernels) {

@@ -28,6 +28,8 @@ class TransferRouter : Immovable {
   /// on return, `trials()` must be told of the transfer's end.
   [[nodiscard]] const RouteChoice& choose_by_trial(const Transfer::Plan& plan, Protocol protocol,
                                                    const RouteChoice& usual, RouteTrials::Ticket& ticket);
+  /// The row of a rendezvous whose bytes the peer has moved. With no route, there were none to move.
+  [[nodiscard]] MetricsRow& row_for_peers_route(OperationKind kind, Protocol protocol, RouteId route) const;
   /// While they are corked, lanes may hold chunks back so as to start them together.
   void cork(bool is_corked) {
     for (const auto& striper : stripers_) striper->lane().cork(is_corked);

@@ -133,10 +133,19 @@ struct ClearToSend {
 };
 static_assert(sizeof(ClearToSend) == 40);
 
+/// A hash of a route's name, by which the end that moved a rendezvous's bytes tells the other, for its metrics.
+using RouteId = std::uint32_t;
+constexpr RouteId route_id(std::string_view name) noexcept {
+  RouteId id = 0;
+  for (const char letter : name) id = id * 131 + static_cast<unsigned char>(letter);
+  return id;
+}
+
 /// Tells the receiver that the whole payload has landed in the window of its `ClearToSend`.
 struct Sent {
   FrameKind kind = FrameKind::sent;
-  std::array<std::uint8_t, 7> unused{};
+  std::array<std::uint8_t, 3> unused{};
+  RouteId route = 0;
   std::uint64_t send_id = 0;
   std::uint64_t window_id = 0;
 };
@@ -155,7 +164,8 @@ struct Receipt {
   FrameKind kind = FrameKind::receipt;
   Fate fate = Fate::received;
   Protocol protocol = Protocol::eager;
-  std::array<std::uint8_t, 5> unused{};
+  std::uint8_t unused = 0;
+  RouteId route = 0;
   std::uint64_t send_id = 0;
 };
 

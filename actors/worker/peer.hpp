@@ -42,6 +42,7 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
   [[nodiscard]] std::string explain() const;
   /// Adds the metrics that outlast the connection: all but its name and its paths.
   void add_totals_to(Metrics& total) const;
+  void add_rails_to(Metrics& total) const;
   [[nodiscard]] Metrics snapshot() const;
 
  private:

@@ -31,7 +31,7 @@ std::string Peer::explain() const {
   if (may_use_gpus_ && !no_gpu_lane_.empty())
     text += concat("GPU memory is staged, with no lane to map it: ", no_gpu_lane_, "\n");
   for (const std::string& reason : router_.fallbacks()) text += concat("fallback: ", reason, "\n");
-  const bool is_link_long = !lanes_.empty() && lanes_.front()->lane->capabilities().round_trip_ns != 0;
+  const bool is_link_long = outbox().capabilities().round_trip_ns != 0;
   const RouteSelector& selector = router_.selector();
   return text + selector.describe(may_use_gpus_) + selector.describe(router_.trials().verdicts(), is_link_long);
 }
@@ -55,6 +55,20 @@ void Peer::add_totals_to(Metrics& total) const {
   total.messages_received += inbox_.received().operations;
   total.bytes_received += inbox_.received().bytes;
   if (!lanes_.empty()) add_rdma(total.rdma, lanes_.front()->lane->rdma_metrics());
+}
+
+void Peer::add_rails_to(Metrics& total) const {
+  Metrics own;
+  own.paths = last_paths_;
+  add_paths_to(own);
+  for (const PathMetrics& path : own.paths) {
+    auto rail = std::ranges::find_if(
+        total.rails, [&](const PathMetrics& known) { return known.lane == path.lane && known.rail == path.rail; });
+    if (rail == total.rails.end()) rail = total.rails.insert(rail, {path.lane, path.rail, {}});
+    rail->up |= path.up && !has_ended();
+    rail->chunks += path.chunks;
+    rail->bytes += path.bytes;
+  }
 }
 
 Metrics Peer::snapshot() const {

@@ -55,7 +55,7 @@ WorkerCore::WorkerCore(std::shared_ptr<ContextCore> shared, const WorkerOptions&
       name(options.name.empty() ? default_name() : checked_name(options.name)),
       is_inline(options.mode == Mode::inline_progress),
       executor(Executor::open(is_inline, options.spin.value_or(config.spin))),
-      tracer(context->trace ? std::make_unique<Tracer>(*context->trace, loop()) : nullptr),
+      tracer(Tracer::make(context->trace.get(), loop())),
       losses(options.on_peer_loss, messages),
       counters_(std::make_unique<CounterWatch>(loop(), domain.keys, context->transports.has_silent_atomics())),
       stopped_(Ref<State<void>>::adopt(new Stopped{*executor})) {
@@ -73,7 +73,7 @@ WorkerCore::~WorkerCore() {
 std::shared_ptr<WorkerCore> WorkerCore::start(std::shared_ptr<ContextCore> context, const WorkerOptions& options) {
   auto core = std::make_shared<WorkerCore>(std::move(context), options);
   if (!core->is_inline) core->launch_thread(options.cpu);
-  if (core->tracer)
+  if (core->context->trace)
     log(core->config, LogLevel::info, "a worker traces its operations to ", core->context->trace->path());
   return core;
 }
@@ -196,6 +196,7 @@ void WorkerCore::on_peer_gone(Peer& peer, const Error& peer_down) {
 
 void WorkerCore::delete_peer(Peer& peer) {
   peer.add_totals_to(of_deleted_peers_);
+  peer.add_rails_to(of_deleted_peers_);
   messages.forget(peer.inbox());
   delete &peer;
 }
@@ -209,6 +210,7 @@ Metrics WorkerCore::snapshot() const {
   messages.metrics.add_to(sum);
   for (const Peer& peer : peers_) {
     peer.add_totals_to(sum);
+    peer.add_rails_to(sum);
     if (peer.has_ended()) continue;
     const Metrics& own = sum.endpoints.emplace_back(peer.snapshot());
     sum.paths.insert(sum.paths.end(), own.paths.begin(), own.paths.end());

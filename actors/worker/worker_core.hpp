@@ -71,7 +71,7 @@ class WorkerCore : public std::enable_shared_from_this<WorkerCore>, Immovable {
   const std::string name;
   const bool is_inline;
   const Executor::Lease executor;
-  const std::unique_ptr<Tracer> tracer;  ///< Null without a trace.
+  const std::unique_ptr<Tracer> tracer;  ///< Null without a trace or a profiler.
 
   // The rest may be used only on the worker.
   MessageDispatcher messages{*executor, domain, config, tracer.get()};

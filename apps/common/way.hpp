@@ -9,7 +9,7 @@ namespace weft::apps {
 
 struct Way {
   std::string protocol;
-  std::string route;  ///< Empty for a rendezvous whose bytes the peer moved: its metrics name the route.
+  std::string route;
 };
 
 /// The way that carried the most between the two snapshots.

@@ -57,8 +57,6 @@ void Team::drive(const Meet& meet, Report& report) {
       Findings findings{way_taken(before, own.peer().metrics())};
       workload.describe(findings);
       own.agree(workload.fault());
-      const std::string their_route = own.exchange({});
-      if (findings.way.route.empty() && !findings.way.protocol.empty()) findings.way.route = their_route;
 
       together.arrive_and_wait();
       if (pair == 0 && complete) report.result(run, measurements, findings);
@@ -76,12 +74,10 @@ void Team::serve(const Meet& meet) {
     for (const Plan& run : runs_) {
       Workload& workload = members_[pair].set_up(run);
       workload.serve(warm_up_of(run));
-      const Metrics before = own.peer().metrics();
       own.agree(workload.fault());
 
       workload.serve(timed_part_of(run));
       own.agree(workload.fault());
-      std::ignore = own.exchange(way_taken(before, own.peer().metrics()).route);
     }
   };
   on_each_thread(meet, work, [] {});

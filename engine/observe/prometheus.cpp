@@ -1,9 +1,11 @@
-// Snapshots in Prometheus's text format. A worker's totals are `weft_*` and its endpoints' are `weft_endpoint_*`, so
-// that the sum over one family counts nothing twice.
+// Snapshots in Prometheus's text format. A worker's totals are `weft_*`. An endpoint's own snapshot gives
+// `weft_endpoint_*`, so that the sum over one family counts nothing twice.
 #include <weft/metrics.hpp>
 
 #include <algorithm>
+#include <boost/nowide/utf/convert.hpp>
 #include <charconv>
+#include <map>
 
 #include "engine/support/text.hpp"
 
@@ -12,10 +14,10 @@ namespace {
 
 using detail::concat;
 
-/// `,name="value"`.
+/// `,name="value"`. Prometheus drops a whole page for one byte that is not UTF-8.
 std::string label_text(std::string_view name, std::string_view value) {
   std::string text = concat(",", name, "=\"");
-  for (const char letter : value) {
+  for (const char letter : boost::nowide::utf::convert_string<char>(value.data(), value.data() + value.size())) {
     if (letter == '\\' || letter == '"' || letter == '\n') text += '\\';
     text += letter == '\n' ? 'n' : letter;
   }
@@ -23,7 +25,7 @@ std::string label_text(std::string_view name, std::string_view value) {
 }
 
 std::string callers_labels(const MetricLabels& labels, bool has_worker_label) {
-  constexpr std::array own{"code", "endpoint", "kind", "lane", "le", "path", "peer", "protocol", "rail", "route"};
+  constexpr std::array own{"code", "kind", "lane", "le", "path", "protocol", "rail", "route"};
   const auto is_digit = [](char letter) { return letter >= '0' && letter <= '9'; };
   const auto fits_a_name = [&](char letter) {
     return is_digit(letter) || letter == '_' || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z');
@@ -66,8 +68,7 @@ class Families {
     by_operation("operations_total", "Operations that succeeded.", &OperationMetrics::operations);
     by_operation("operation_bytes_total", "Payload bytes that operations moved.", &OperationMetrics::bytes);
     by_operation("operation_errors_total", "Operations that failed.", &OperationMetrics::errors);
-    begin("operation_duration_seconds", "From an operation's start to its success. Small ones are sampled.");
-    for_each_operation([&](const OperationMetrics& row, const std::string& labels) { histogram(row.latency, labels); });
+    add_durations();
     begin("failures_total", "Operations that failed, by error code.");
     for (const Source& source : sources_) {
       for (const FailureMetrics& failure : source.metrics->failures)
@@ -91,19 +92,23 @@ class Families {
     of_rdma("rdma_copied_bytes_total", "Bytes of unregistered memory that were copied.", &RdmaMetrics::bytes_copied);
   }
 
-  void add_connections() {
+  void add_workers_own() {
     begin("open_endpoints", "Endpoints that are open now.");
     for (const Source& source : sources_) sample(source.labels, source.metrics->endpoints.size());
     number("opened_endpoints_total", "Endpoints dialled or accepted.", &Metrics::endpoints_opened);
     number("lost_endpoints_total", "Endpoints that did not end by a close.", &Metrics::endpoints_lost);
     number("connections_refused_total", "Peers that listeners turned away.", &Metrics::connections_refused);
     number("strays_dropped_total", "Sockets dropped for not speaking Weft's protocol.", &Metrics::strays_dropped);
+    by_path("rail_up", "1 if a path on the rail takes chunks now.", &Metrics::rails, &PathMetrics::up);
+    by_path("rail_chunks_total", "Chunks that this side started on the rail.", &Metrics::rails, &PathMetrics::chunks);
+    by_path("rail_bytes_total", "Bytes of those chunks.", &Metrics::rails, &PathMetrics::bytes);
   }
 
   void add_paths() {
-    by_path("path_up", "1 if the path takes chunks now.", &PathMetrics::up);
-    by_path("path_chunks_total", "Chunks that this side started on the path.", &PathMetrics::chunks);
-    by_path("path_bytes_total", "Bytes of the chunks that this side started on the path.", &PathMetrics::bytes);
+    by_path("path_up", "1 if the path takes chunks now.", &Metrics::paths, &PathMetrics::up);
+    by_path("path_chunks_total", "Chunks that this side started on the path.", &Metrics::paths, &PathMetrics::chunks);
+    by_path("path_bytes_total", "Bytes of the chunks that this side started on the path.", &Metrics::paths,
+            &PathMetrics::bytes);
   }
 
  private:
@@ -121,6 +126,15 @@ class Families {
   }
   void sample(std::string_view labels, std::uint64_t value) { line("", labels, std::to_string(value)); }
 
+  /// A histogram takes 34 series, so the routes of a lane share one.
+  void add_durations() {
+    begin("operation_duration_seconds", "From an operation's start to its success. Small ones are sampled.");
+    for (const Source& source : sources_) {
+      std::map<std::string, LatencyHistogram> sums;
+      for (const OperationMetrics& row : source.metrics->operations) sums[labels_of(source, row)] += row.latency;
+      for (const auto& [labels, latency] : sums) histogram(latency, labels);
+    }
+  }
   void histogram(const LatencyHistogram& latency, const std::string& labels) {
     if (latency.count == 0) return;
     std::uint64_t so_far = 0;
@@ -135,18 +149,16 @@ class Families {
     line("_count", labels, std::to_string(so_far));
   }
 
-  template <class Function>
-  void for_each_operation(Function function) {
-    for (const Source& source : sources_) {
-      for (const OperationMetrics& row : source.metrics->operations) {
-        function(row, concat(source.labels, label_text("kind", row.kind), label_text("lane", row.lane),
-                             label_text("protocol", row.protocol), label_text("route", row.route)));
-      }
-    }
+  static std::string labels_of(const Source& source, const OperationMetrics& row) {
+    return concat(source.labels, label_text("kind", row.kind), label_text("lane", row.lane),
+                  label_text("protocol", row.protocol));
   }
   void by_operation(std::string_view name, std::string_view help, std::uint64_t ProtocolMetrics::* field) {
     begin(name, help);
-    for_each_operation([&](const OperationMetrics& row, const std::string& labels) { sample(labels, row.*field); });
+    for (const Source& source : sources_) {
+      for (const OperationMetrics& row : source.metrics->operations)
+        sample(labels_of(source, row) + label_text("route", row.route), row.*field);
+    }
   }
   void number(std::string_view name, std::string_view help, std::uint64_t Metrics::* field) {
     begin(name, help);
@@ -159,12 +171,13 @@ class Families {
     }
   }
   template <class Number>
-  void by_path(std::string_view name, std::string_view help, Number PathMetrics::* field) {
+  void by_path(std::string_view name, std::string_view help, std::vector<PathMetrics> Metrics::* paths,
+               Number PathMetrics::* field) {
     begin(name, help);
     for (const Source& source : sources_) {
-      for (const PathMetrics& path : source.metrics->paths) {
+      for (const PathMetrics& path : source.metrics->*paths) {
         sample(concat(source.labels, label_text("lane", path.lane), label_text("rail", path.rail),
-                      label_text("path", path.name)),
+                      path.name.empty() ? "" : label_text("path", path.name)),
                static_cast<std::uint64_t>(path.*field));
       }
     }
@@ -183,23 +196,13 @@ std::string prometheus_page(std::span<const Metrics> snapshots, const MetricLabe
   std::vector<Families::Source> endpoints;
   for (std::size_t index = 0; index < snapshots.size(); ++index) {
     const std::string own = has_worker_label ? common + label_text("worker", std::to_string(index)) : common;
-    const auto add_endpoint = [&](const Metrics& endpoint) {
-      endpoints.push_back({&endpoint, concat(own, label_text("peer", endpoint.peer),
-                                             label_text("endpoint", std::to_string(endpoint.endpoint_id)))});
-    };
-    const Metrics& snapshot = snapshots[index];
-    if (snapshot.endpoint_id != 0) {
-      add_endpoint(snapshot);
-    } else {
-      workers.push_back({&snapshot, own});
-    }
-    for (const Metrics& endpoint : snapshot.endpoints) add_endpoint(endpoint);
+    (snapshots[index].endpoint_id != 0 ? endpoints : workers).push_back({&snapshots[index], own});
   }
 
   std::string page;
   Families of_workers{page, "weft_", workers};
   of_workers.add_common();
-  of_workers.add_connections();
+  of_workers.add_workers_own();
   Families of_endpoints{page, "weft_endpoint_", endpoints};
   of_endpoints.add_common();
   of_endpoints.add_paths();

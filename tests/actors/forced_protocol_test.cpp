@@ -11,9 +11,9 @@ class ForcedProtocol : public Pair {
     return {"auto"};
   }
 
-  /// Bytes that either end has counted for this protocol and route.
+  /// The bytes of this protocol and route, at the end that has counted more.
   [[nodiscard]] std::uint64_t bytes_by(std::string_view protocol, std::string_view route) const {
-    return used(a->peer.metrics(), protocol, route).bytes + used(b->peer.metrics(), protocol, route).bytes;
+    return std::max(used(a->peer.metrics(), protocol, route).bytes, used(b->peer.metrics(), protocol, route).bytes);
   }
   [[nodiscard]] std::string both_metrics() const {
     return "a:\n" + describe(a->peer.metrics()) + "b:\n" + describe(b->peer.metrics());
@@ -56,6 +56,12 @@ class ForcedProtocol : public Pair {
       total += send_each_size(Memory::allocated, Memory::allocated);
       EXPECT_EQ(used(a->peer.metrics(), name).bytes, total) << both_metrics();
       EXPECT_EQ(used(b->peer.metrics(), name).bytes, total) << both_metrics();
+      for (const ProtocolMetrics& row : a->peer.metrics().protocols) {
+        EXPECT_NE(row.route, "") << both_metrics();
+        if (row.protocol != name || both_metrics().find("by the peer") != std::string::npos) continue;
+        EXPECT_EQ(used(b->peer.metrics(), name, row.route).bytes, used(a->peer.metrics(), name, row.route).bytes)
+            << both_metrics();
+      }
       if (copy == "ring") {
         EXPECT_EQ(bytes_by("", "shm pull"), 0U) << both_metrics();
       }

@@ -25,7 +25,7 @@ TEST_P(GpuMessageRoutes, LargeOnesAreMappedOrStagedInEveryPairing) {
     const std::uint64_t before = bytes_by("rendezvous", route_for(pairing));
     expect_message(*near, *far, pairing, 300 * KiB + 1);
     expect_message(*far, *near, pairing, 300 * KiB + 1);
-    ASSERT_GE(bytes_by("rendezvous", route_for(pairing)) - before, 600 * KiB) << pairing << report();
+    ASSERT_GE(bytes_by("rendezvous", route_for(pairing)) - before, 2 * 600 * KiB) << pairing << report();
   }
   expect_message(*near, *far, gpu_to_gpu, gpu_eager_limit + 1);
   if (!has_cuda_ipc()) {

@@ -319,6 +319,18 @@ def test_metrics_and_prometheus_text(pair):
         weft.prometheus_text(pair.here, **{"no name": "x"})
 
 
+def test_prometheus_reads_the_page_and_finds_labels_as_they_were_given(pair):
+    parser = pytest.importorskip("prometheus_client.parser")
+    pair.peer.send(1, bytes(100))
+    pair.there.receive(1).wait()
+    site = 'Zürich\0 "a\\b",\n{}'
+    page = weft.prometheus_text(pair.here, pair.there, site=site, broken="\ud800")
+    samples = [sample for family in parser.text_string_to_metric_families(page) for sample in family.samples]
+    assert {(sample.labels["site"], sample.labels["broken"]) for sample in samples} == {(site, "?")}
+    assert [sample.value for sample in samples if sample.name == "weft_received_bytes_total"] == [0, 100]
+    assert pair.peer.name not in page and pair.back.name not in page
+
+
 def test_log_lines_reach_a_handler():
     lines, context = queue.Queue(), weft.Context(log="debug")
     context.on_log(lambda *line: lines.put(line))

@@ -39,9 +39,15 @@ nb::object rdma_record(const RdmaMetrics& it) {
   return make(it.work_requests, it.inline_requests, it.doorbells, it.completions, it.registrations, it.bytes_copied);
 }
 
+/// Whole, also with a zero byte or a lone surrogate in it.
+std::string label_part(nb::handle any) {
+  const nb::bytes encoded{nb::str{any}.attr("encode")("utf-8", "replace")};
+  return {encoded.c_str(), encoded.size()};
+}
+
 nb::object prometheus_text_of(const nb::args& sources, const nb::kwargs& given) {
   MetricLabels labels;
-  for (const auto [name, value] : given) labels.emplace_back(nb::str{name}.c_str(), nb::str{value}.c_str());
+  for (const auto [name, value] : given) labels.emplace_back(label_part(name), label_part(value));
   std::vector<Metrics> snapshots;
   for (const nb::handle source : sources) snapshots.push_back(metrics_of(source));
   return text_of(snapshots.size() == 1 ? prometheus_text(snapshots[0], labels) : prometheus_text(snapshots, labels));
@@ -60,7 +66,7 @@ nb::object to_python(const Metrics& it) {
               it.unexpected_bytes, it.list_segments, it.errors, it.fallbacks, it.paths_lost, rdma_record(it.rdma),
               it.strays_dropped, it.connections_refused, text_of(it.peer), it.endpoint_id,
               list_of(it.endpoints, [](const Metrics& endpoint) { return to_python(endpoint); }), it.endpoints_opened,
-              it.endpoints_lost);
+              it.endpoints_lost, list_of(it.rails, path_record));
 }
 
 Metrics metrics_of(nb::handle source) {

@@ -47,7 +47,8 @@ struct ProtocolMetrics {
   /// Or `staging`: the bytes of those whose route is `staged`, once more, as they cross between the pinned buffers.
   std::string protocol;
   /// The lane, and how it moved the bytes: `shm ring`, `shm mapped`, `shm pull`, `tcp frames`, `tcp 2 paths`, ...
-  /// Empty at the end of a rendezvous that leaves the moving to the other.
+  /// Both ends of a rendezvous have the same, but one that this end lacks is called like `shm by the peer`.
+  /// Empty only where the protocol is `none`, and for an operation that failed before it had a route.
   std::string route;
   std::uint64_t operations = 0;  ///< That succeeded.
   /// The payload that was moved. A list that takes several routes has its bytes under each, and counts under the first.
@@ -121,13 +122,18 @@ struct Metrics {
   std::vector<Metrics> endpoints{};    ///< For a worker: each of its open endpoints.
   std::uint64_t endpoints_opened = 0;  ///< For a worker: dialled or accepted so far,
   std::uint64_t endpoints_lost = 0;    ///< and those that did not end by a close.
+  /// For a worker: the paths of all its endpoints so far, summed for each lane and rail, with no `name`.
+  /// A rail is `up` if a path of an open endpoint is.
+  std::vector<PathMetrics> rails{};
 };
 
 /// Names and values that every series gets, such as `{{"service", "store"}}`.
 using MetricLabels = std::vector<std::pair<std::string, std::string>>;
 
-/// A worker's or an endpoint's snapshot in Prometheus's text format, version 0.0.4.
-/// Throws `Errc::invalid_argument` for a label name that is not valid, is given twice, or is one of Weft's own.
+/// A worker's or an endpoint's snapshot in Prometheus's text format, version 0.0.4. No label names a peer or a
+/// connection, so a worker's series stay the same while peers come and go. Bytes of a label's value that are not UTF-8
+/// become U+FFFD. Throws `Errc::invalid_argument` for a label name that is not valid, is given twice, or is one of
+/// Weft's own.
 [[nodiscard]] std::string prometheus_text(const Metrics& metrics, const MetricLabels& labels = {});
 /// The same for several in one page. A `worker` label gives each one's place in the list.
 [[nodiscard]] std::string prometheus_text(std::span<const Metrics> snapshots, const MetricLabels& labels = {});

@@ -147,3 +147,4 @@ class Metrics:
     endpoints: list[Metrics]
     endpoints_opened: int
     endpoints_lost: int
+    rails: list[PathMetrics]
