@@ -22,8 +22,9 @@ RendezvousSend* RendezvousSend::announce(SendQueue& queue, Owner& owner, Space s
   send->carries_payload_ = carries_payload;
   send->may_have_all_ = carries_payload || payload.size == 0;
   const Location source = payload.location(domain);
-  if (!carries_payload &&
-      queue.router().selector().offers_window(payload.size, source.kind, payload.region() == nullptr)) {
+  // A card opens a read-only region to a peer only by registering it again.
+  const bool is_unregistered = payload.region() == nullptr || !payload.region()->is_writable();
+  if (!carries_payload && queue.router().selector().offers_window(payload.size, source.kind, is_unregistered)) {
     send->window_ =
         domain.keys.expose({payload.data, payload.size, Access::read, false, shared, payload.gpu(), payload.region()});
     queue.peer().outbox().announce(send->window_);

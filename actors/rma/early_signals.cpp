@@ -36,27 +36,20 @@ ProtocolViolation EarlySignals::on_landed(std::uint32_t tally, std::uint64_t byt
   return raise_if_whole(*put);
 }
 
-bool EarlySignals::admits_repeat(std::uint32_t tally) {
-  if (peer_.has_ended()) return false;
-  // With no entry the chunk was not counted the first time, so the count can never be reached.
-  const auto found = puts_.find(tally);
-  if (found == puts_.end()) return true;
-  if (found->second.state == State::raised) return false;
-  decline(found->second);
-  return true;
-}
-
 ProtocolViolation EarlySignals::on(const TallyEnd& frame) {
   auto node = puts_.extract(frame.tally);
   if (!node) return nullptr;
   Put& put = node.mapped();
-  if (frame.has_landed == 0) decline(put);
+  if (frame.has_landed == 0 && put.state == State::held) {
+    let_go(put);
+    decline(put.frame);
+  }
   put.landed = put.frame.chunk_bytes;
   return raise_if_whole(put);
 }
 
-Block EarlySignals::let_go(Put& put, State next) noexcept {
-  put.state = next;
+Block EarlySignals::let_go(Put& put) noexcept {
+  put.state = State::answered;
   charge_ -= early_charge(put.signal.size());
   return std::move(put.signal);
 }
@@ -64,7 +57,7 @@ Block EarlySignals::let_go(Put& put, State next) noexcept {
 ProtocolViolation EarlySignals::raise_if_whole(Put& put) {
   if (put.state != State::held || put.landed != put.frame.chunk_bytes) return nullptr;
   const EarlySignal frame = put.frame;
-  const Block signal = let_go(put, State::raised);
+  const Block signal = let_go(put);
   return raise(frame, signal.bytes());
 }
 
@@ -77,12 +70,6 @@ ProtocolViolation EarlySignals::raise(const EarlySignal& frame, Bytes signal) {
   // The answer goes first, since the program may close the connection as soon as it has the note.
   peer_.outbox().send(Answer{.id = frame.id});
   return inbox_.on_whole_note(signal);
-}
-
-void EarlySignals::decline(Put& put) {
-  if (std::exchange(put.state, State::declined) != State::held) return;
-  let_go(put, State::declined);
-  decline(put.frame);
 }
 
 }  // namespace weft::detail

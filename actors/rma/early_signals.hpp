@@ -4,8 +4,8 @@
 // frame and names the bytes of all its chunks, and is raised once that many have landed. In any doubt it is declined
 // instead, and its sender raises it in the ordinary way if the put succeeds after all.
 //
-// A chunk that is posted again after the loss of its path may have landed before. If the signal has been raised, the
-// program may be using those bytes, so the chunk is thrown away. Otherwise it lands, and the signal is declined.
+// A sender that would write any bytes again first ends the tally, and waits for the answer to its signal. It ends the
+// tally once more when the put has settled, since other chunks may have been counted in between.
 //
 // A lane with a card may leave chunks untold. Its sender knows when they have landed, and says so in the `TallyEnd`.
 #pragma once
@@ -24,16 +24,14 @@ class EarlySignals : Immovable {
 
   ProtocolViolation on(const EarlySignal& frame, Bytes signal);
   ProtocolViolation on(const TallyEnd& frame);
-  /// These two are as in `LaneSink`.
+  /// As in `LaneSink`.
   ProtocolViolation on_landed(std::uint32_t tally, std::uint64_t bytes);
-  bool admits_repeat(std::uint32_t tally);
   void end() noexcept { puts_.clear(); }
 
   [[nodiscard]] std::uint64_t raised() const noexcept { return raised_; }
 
  private:
-  /// awaited -> held -> raised. Either of the first two may end as declined.
-  enum class State : std::uint8_t { awaited, held, raised, declined };
+  enum class State : std::uint8_t { awaited, held, answered };
   struct Put {
     State state = State::awaited;
     std::uint64_t landed = 0;
@@ -43,10 +41,9 @@ class EarlySignals : Immovable {
 
   /// Null if there is no room for another.
   Put* find_or_add(std::uint32_t tally, std::size_t most_puts);
-  Block let_go(Put& put, State next) noexcept;
+  Block let_go(Put& put) noexcept;
   ProtocolViolation raise_if_whole(Put& put);
   ProtocolViolation raise(const EarlySignal& frame, Bytes signal);
-  void decline(Put& put);
   void decline(const EarlySignal& frame) {
     peer_.outbox().send(Answer{.id = frame.id, .value = EarlySignal::declined});
   }

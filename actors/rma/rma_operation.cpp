@@ -31,7 +31,7 @@ class RmaOperation::ListTransfer final : public Pooled,
                       list_.groups().empty() && !list_.is_of_pages()),
         errors_seen_(is_bare_note_ ? ErrorInternals::count_seen() : 0),
         signaller_(request.rma, request.signal, request.completion == Completion::visible_at_target,
-                   Callback::to<&ListTransfer::advance>(this)) {}
+                   Callback::to<&ListTransfer::on_signaller>(this)) {}
 
   void start() {
     const std::uint64_t bytes = list_.bytes();
@@ -155,6 +155,21 @@ class RmaOperation::ListTransfer final : public Pooled,
       chunks += *its_chunks;
     }
     signaller_.try_raise_early(tally_, chunks, is_all_first_chunks());
+  }
+  /// Once the peer has raised the signal, its program may be using the bytes. So no lane gets any of them a second time
+  /// while that is in doubt. The end of the tally makes the peer answer.
+  Transfer::Repeat ask_to_repeat() override {
+    unposted_ = SIZE_MAX;
+    if (signaller_.was_raised_early()) return Transfer::Repeat::needless;
+    if (!signaller_.is_early()) return Transfer::Repeat::allowed;
+    if (!std::exchange(is_recalling_, true)) peer_.outbox().send(TallyEnd{.tally = tally_});
+    return Transfer::Repeat::undecided;
+  }
+  void on_signaller() {
+    if (!std::exchange(is_recalling_, false) || state_ != State::moving) return advance();
+    const Ref<RmaOperation> alive{&operation_};
+    for (std::size_t index = 0; index < transfers_.size() && state_ == State::moving; ++index)
+      transfers_[index].resume();
   }
   /// Call it once every transfer has settled.
   void end_tally(bool has_landed) {
@@ -337,6 +352,7 @@ class RmaOperation::ListTransfer final : public Pooled,
   bool is_undecided_ = false;  // It was stopped, and waits for the answer to its early signal.
   // For an early signal.
   std::uint32_t tally_ = 0;
+  bool is_recalling_ = false;  // Transfers wait for its answer.
   std::uint64_t chunk_bytes_ = 0;
   std::size_t unposted_ = 0;  // Transfers with bytes that are not yet in the lane, and one more while they start.
   Signaller signaller_;

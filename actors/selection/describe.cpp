@@ -62,8 +62,11 @@ std::string RouteSelector::describe(bool with_gpus) const {
     });
   }
   text += concat("  the eager limit: ", threshold_reason_, "\n");
-  if (is_better_copied(0, true))
-    text += concat("  below ", size_text(least_bare_window_), ", a buffer that lies in no region is copied\n");
+  if (is_better_copied(0, true)) {
+    text += least_bare_window_ == UINT64_MAX
+                ? "  a message between two buffers that lie in no region is copied\n"
+                : concat("  below ", size_text(least_bare_window_), ", a buffer that lies in no region is copied\n");
+  }
   if (forced_ != RendezvousChoice::automatic) text += "  the rendezvous protocol: WEFT_RENDEZVOUS_PROTOCOL\n";
   if (packing_ != PackingChoice::automatic) text += "  packing: WEFT_PACKING\n";
   return text + "  a list is costed with its segments, so many small ones may be packed where one large one is not\n";

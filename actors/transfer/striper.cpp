@@ -137,9 +137,24 @@ void Striper::post(StripedChunk& chunk, std::uint32_t path) {
   chunk.path = chunk.posted_path = path;
   chunk.posted_at = Clock::now();
   chunk.is_posted = true;
+  if (chunk.is_repeat) chunk.tally = 0;
   if (path != 0 && !suits_round_robin(*chunk.transfer)) ++others_on_later_paths_;
   picker_.on_start(path, chunk.range.bytes);
   lane_.post(chunk);
+}
+
+void Striper::repeat(StripedChunk& chunk) {
+  const Transfer::Repeat answer = chunk.transfer->ask_to_repeat();
+  if (answer == Transfer::Repeat::allowed) to_repost_.push_back(chunk);
+  if (answer == Transfer::Repeat::needless) delete &chunk;
+}
+
+void Striper::resume(Transfer& transfer) {
+  for (auto at = transfer.chunks_.begin(); at != transfer.chunks_.end();) {
+    StripedChunk& chunk = *at++;
+    if (!chunk.is_posted && !chunk.Link<Chunk>::is_linked()) repeat(chunk);
+  }
+  pump();
 }
 
 void Striper::on(Chunk& lent, ChunkStatus status) {
@@ -158,7 +173,7 @@ void Striper::on(Chunk& lent, ChunkStatus status) {
   const Error failure = std::move(chunk.failure);
   if (is_wanted && status == ChunkStatus::path_lost) {
     chunk.is_repeat = transfer.has_lost_chunk_ = true;
-    to_repost_.push_back(chunk);
+    repeat(chunk);
   } else {
     delete &chunk;
   }

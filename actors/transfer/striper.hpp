@@ -13,6 +13,8 @@ class Striper : Immovable {
   void add(Transfer& transfer);
   /// Starts no more chunks of the transfer, and abandons those in flight.
   void stop(Transfer& transfer);
+  /// Asks again about the lost chunks that the transfer's owner has held back.
+  void resume(Transfer& transfer);
   void on(Chunk& lent, ChunkStatus status);
   static void on_released(Chunk& lent);
   void on_change();
@@ -33,6 +35,7 @@ class Striper : Immovable {
   [[nodiscard]] std::uint64_t least_chunk(const Transfer& transfer) const noexcept;
   bool post_next(Transfer& transfer);
   void post(StripedChunk& chunk, std::uint32_t path);
+  void repeat(StripedChunk& chunk);
   void dequeue(Transfer& transfer) noexcept;
   std::optional<PathPicker::Pick> pick_path(Transfer& transfer, std::uint64_t left);
 

@@ -53,7 +53,7 @@ void Transfer::start(TransferRouter& router, Owner& owner, const Plan& plan, Pro
   plan_ = plan;
   protocol_ = protocol;
   refusal_ = Refusal::none;
-  is_repeated_ = has_lost_chunk_ = false;
+  is_repeated_ = is_held_ = has_lost_chunk_ = false;
   chunks_cut_ = 0;
   const std::uint64_t all_bytes = std::max(plan.bytes, plan.operation_bytes);
   is_urgent_ = plan.priority == Priority::by_size ? all_bytes <= small_operation : plan.priority == Priority::urgent;
@@ -96,9 +96,19 @@ bool Transfer::holds_buffer() const noexcept {
   return has_failed() ? std::ranges::any_of(chunks_, &StripedChunk::holds_buffer) : !is_settled();
 }
 
+void Transfer::resume() {
+  if (!std::exchange(is_held_, false) || has_failed()) return;
+  striper_->resume(*this);
+  review(false);
+}
+
 void Transfer::review(bool has_changed) {
+  if (is_settled() && outcome_ == Outcome::declined) {
+    const Repeat answer = ask_to_repeat();
+    if (answer == Repeat::undecided) return;
+    if (answer == Repeat::needless) outcome_ = Outcome::success;
+  }
   if (is_settled() && outcome_ == Outcome::declined && plan_.pages == nullptr) {
-    // Every chunk is back, and moving the same bytes twice does no harm.
     if (is_conditional_ || is_optional_ || router_->peer().config.allow_fallback) {
       is_repeated_ = true;
       const auto limit = is_conditional_ ? RouteSelector::Limit::as_set : RouteSelector::Limit::to_frames;

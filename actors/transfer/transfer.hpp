@@ -65,6 +65,13 @@ struct StripedChunk final : Chunk, Link<Transfer>, Pooled {
 
 class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
  public:
+  /// Whether bytes that have been posted once may be written again.
+  enum class Repeat : std::uint8_t {
+    allowed,
+    undecided,  ///< The owner calls `resume` when it knows.
+    needless,   ///< All of the transfer has landed, and the peer's program may be using it.
+  };
+
   class Owner {
    public:
     /// The transfer has failed, let go of its buffer, or settled. Never called from inside `start` or `abort`.
@@ -72,6 +79,9 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
     /// All bytes of a transfer with a tally are in the lane for the first time. This may be called from inside
     /// `start`, and must not touch any transfer.
     virtual void on_all_posted() {}
+    /// Asked before a lost chunk goes again, and before the transfer takes another route. It must not touch any
+    /// transfer.
+    virtual Repeat ask_to_repeat() { return Repeat::allowed; }
 
    protected:
     ~Owner() = default;
@@ -112,6 +122,9 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
     end_trial();
   }
 
+  /// Asks the owner again, if it was `undecided`. The transfer may be gone on return.
+  void resume();
+
   /// Whether nothing of the transfer is in flight, so that it may be destroyed or started again.
   [[nodiscard]] bool is_settled() const noexcept { return !is_linked() && chunks_.empty() && id_ == 0; }
   [[nodiscard]] bool holds_buffer() const noexcept;
@@ -147,6 +160,11 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   void take(const RouteChoice& choice);
   void fail(Outcome outcome, Refusal refusal = Refusal::none, const Error& cause = {});
   void end_trial();
+  Repeat ask_to_repeat() {
+    const Repeat answer = owner_->ask_to_repeat();
+    is_held_ = answer == Repeat::undecided;
+    return answer;
+  }
   /// The packer or the striper calls this last, after each completion. The transfer may be gone on return.
   void review(bool has_changed);
   /// They call this after each frame or new chunk.
@@ -166,6 +184,7 @@ class Transfer final : public Link<Transfer>, PendingRequest, Immovable {
   bool is_streaming_ = false;
   bool has_moved_bytes_ = false;
   bool is_repeated_ = false;  // Its first route has declined it.
+  bool is_held_ = false;      // It waits for `resume`.
   bool is_optional_ = false;  // The constants say frames, so it is no fallback if a route declines it.
   RouteTrials::Ticket ticket_;
   Error failure_;

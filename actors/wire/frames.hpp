@@ -286,7 +286,7 @@ static_assert(sizeof(EarlySignal) == 32);
 constexpr std::uint64_t early_charge(std::uint64_t signal_bytes) noexcept { return 256 + signal_bytes; }
 inline constexpr std::uint64_t max_early_charge = 2 * mib;
 
-/// No more chunks with this tally will land. A signal that still waits for some is declined, unless all have landed.
+/// The chunks with this tally count no more. A signal that still waits for some is declined, unless all have landed.
 struct TallyEnd {
   FrameKind kind = FrameKind::tally_end;
   std::uint8_t has_landed = 0;

@@ -63,7 +63,6 @@ class Peer final : public PeerServices, public Link<Peer>, public Link<Unaccepte
     void on_chunk(Chunk& chunk, ChunkStatus status) override { striper.on(chunk, status); }
     void on_released(Chunk& chunk) override { Striper::on_released(chunk); }
     void on_landed(std::uint32_t tally, std::uint64_t bytes) override;
-    bool admits_repeat(std::uint32_t tally) override { return peer_.early_signals_.admits_repeat(tally); }
     void on_change() override;
     void on_path_lost(const std::string& reason) override;
     void on_fallback(const std::string& reason) override { peer_.router_.note_fallback(reason); }

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 #include <iostream>
 #include <vector>
@@ -32,7 +33,7 @@ std::uint64_t resident_bytes() {
   throw std::runtime_error("/proc/self/status has no RssAnon");
 }
 
-/// Each peer sends a message, and then reads a block if it is given a key.
+/// Each peer sends a message, reads the start of a block, and then all of it until it has striped over four paths.
 void be_peers(const std::string& address, int peers, std::span<const std::byte> expected) {
   const Context context{on_cards("sim2,sim3,lo")};
   const Worker worker{context, Mode::inline_progress};
@@ -40,11 +41,16 @@ void be_peers(const std::string& address, int peers, std::span<const std::byte> 
   while (std::ssize(ends) < peers) ends.push_back(worker.connect(address).get());
   for (const Endpoint& end : ends) end.send(Tag{1}, expected.first(8)).get();
   const Region block = context.allocate(expected.size());
-  for (const Endpoint& end : ends) {
+  for (const std::size_t size : {std::size_t{64} << 10U, expected.size()}) {
     const RemoteRegion remote = context.import_key(worker.receive(Tag{2}).get().bytes);
-    end.read(block, remote).get();
-    verify_and_clear(block.bytes(), expected);
-    end.send(Tag{1}, expected.first(8)).get();
+    for (const Endpoint& end : ends) {
+      do {
+        end.read(block.slice(0, size), remote.slice(0, size)).get();
+        verify_and_clear(block.bytes().first(size), expected);
+      } while (size == expected.size() &&
+               std::ranges::count_if(end.metrics().paths, [](const PathMetrics& path) { return path.chunks != 0; }) < 4);
+      end.send(Tag{1}, expected.first(8)).get();
+    }
   }
   worker.receive(Tag{3}).get();
 }
@@ -56,7 +62,7 @@ void weigh_peers(int peers) {
   ::getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &files);
-  std::vector<std::byte> expected(64 << 10);
+  std::vector<std::byte> expected(1 << 20);
   write_payload(expected);
   std::array<int, 2> pipe{};
   std::array<char, 64> address{};
@@ -89,8 +95,10 @@ void weigh_peers(int peers) {
   };
   while (std::ssize(ends) < peers) ends.push_back(listener.accept().get());
   report("after a message");
-  for (const Endpoint& end : ends) end.send(Tag{2}, key).get();
-  report("after a read");
+  for (const char* state : {"after a read", "after striping"}) {
+    ends.front().send(Tag{2}, key).get();
+    report(state);
+  }
   if (worker.metrics().fallbacks != 0) throw std::runtime_error("a slower way stood in");
   ends.front().send(Tag{3}, {}).get();
   ends.front().closed().wait_for(std::chrono::seconds{30});

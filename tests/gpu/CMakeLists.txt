@@ -42,3 +42,10 @@ foreach(shard IN LISTS shards)
   weft_simulated_gpu_test(shard_${shard} -${races}:${cases_for_the_other_sanitizer}
                           "GTEST_TOTAL_SHARDS=3;GTEST_SHARD_INDEX=${shard}")
 endforeach()
+
+if(COMMAND weft_simulated_verbs_test)
+  weft_simulated_verbs_test(gpu weft_gpu_tests */verbs_inline_together --hostile 4)
+  set_tests_properties(simulated.verbs.gpu PROPERTIES ENVIRONMENT "SIMULATED_CUDA_RDMA=1;TEST_VERBS=emulated"
+    ENVIRONMENT_MODIFICATION
+    "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
+endif()

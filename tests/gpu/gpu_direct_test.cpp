@@ -32,7 +32,7 @@ TEST_F(GpuDirect, AGpusAddressIsWrittenAsInSysfs) {
 
 TEST_F(GpuDirect, AGpuWithoutItSaysSo) {
   EXPECT_FALSE(gpus().allows_rdma(UINT8_MAX));
-  if (!is_simulated()) return;
+  if (!is_simulated() || std::getenv("SIMULATED_CUDA_RDMA") != nullptr) return;  // NOLINT(concurrency-mt-unsafe)
   EXPECT_FALSE(gpus().allows_rdma(0));
   EXPECT_FALSE(gpus().needs_rdma_flush(0));
   EXPECT_TRUE(check_failure(gpus().flush_rdma_writes(0), {Errc::gpu_failure}, "NOT_SUPPORTED"));

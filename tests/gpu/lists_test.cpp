@@ -151,7 +151,7 @@ TEST_P(GpuLists, OneBlockOfTheCopyKernelIsEnough) {
     expect_arrival(prepare(verb, pairing, scattered(4, {100'001})));
   });
   if (is_simulated()) {
-    EXPECT_EQ(take_widest_copy_grid(), 1U);
+    EXPECT_EQ(take_widest_copy_grid(), has_gpu_direct() ? 0U : 1U);
   }
 }
 

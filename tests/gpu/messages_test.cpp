@@ -13,7 +13,7 @@ TEST_P(GpuMessageRoutes, SmallOnesGoEagerlyInEveryPairing) {
       expect_message(*near, *far, pairing, size);
       expect_message(*far, *near, pairing, size);
       // From host memory, the lane's costs decide.
-      if (is_on_gpu(pairing.first)) {
+      if (is_on_gpu(pairing.first) && (size <= 12 * KiB || GetParam().transports != "verbs")) {
         ASSERT_EQ(bytes_by("eager", "") - before, 2 * size) << pairing << report();
       }
     }

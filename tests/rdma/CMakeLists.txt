@@ -26,7 +26,8 @@ if(WEFT_CUDA)
   target_link_libraries(weft_rdma_tests PRIVATE weft_cuda_headers)
   add_dependencies(weft_rdma_tests weft_simulated_cuda)
   weft_simulated_verbs_test(gpu_direct weft_rdma_tests SimulatedGpuDirect.*)
-  set_tests_properties(simulated.verbs.gpu_direct PROPERTIES
+  weft_simulated_verbs_test(gpu_rails weft_rdma_tests SimulatedGpuRails.* --cards 8 --gpus 4)
+  set_tests_properties(simulated.verbs.gpu_direct simulated.verbs.gpu_rails PROPERTIES
     ENVIRONMENT "SIMULATED_CUDA_RDMA=1;SIMULATED_CUDA_OPEN=1" ENVIRONMENT_MODIFICATION
     "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
 endif()

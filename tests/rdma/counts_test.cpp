@@ -100,16 +100,53 @@ TEST_P(Counts, EachOperationTakesTheRequestsThatTheManualLists) {
               [&] { send(local.size()); });
 }
 
-TEST_P(Counts, ABareBufferIsRegisteredOnceForItsOperationAndNotForEachChunk) {
+TEST_P(Counts, ABareBufferIsPagedInOrCopiedAndNeverRegistered) {
+  for (const bool may_page : {true, false}) {
+    limit_cards({.has_on_demand_paging = may_page});
+    connect_rails({{"paths", "1"}, {"max_rails", "1"}}, 1);
+    Bytes buffer = pattern(2 * MiB + 5, 1), other(buffer.size());
+    const Region target = b->memory(Memory::heap, buffer.size());
+    const RemoteRegion remote = a->import(target);
+    const auto expect_no_registration = [&](const std::function<void()>& operation) {
+      const RdmaMetrics cost = cost_of(operation);
+      EXPECT_EQ(cost.registrations, 0U);
+      EXPECT_THAT(seen.registrations_of(buffer), IsEmpty());
+      EXPECT_THAT(seen.registrations_of(other), IsEmpty());
+      return cost.bytes_copied;
+    };
+    const auto send = [&](const Side& from, ConstBuffer source, const Side& to, auto& destination) {
+      Future<Message> received = to.worker.receive(Tag{1}, destination);
+      must(from.peer.send(Tag{1}, source));
+      must(received);
+    };
+    std::uint64_t copied = expect_no_registration([&] { must(a->peer.put(buffer, remote)); });
+    clear(buffer);
+    copied += expect_no_registration([&] { must(a->peer.read(buffer, remote)); });
+    clear(target.bytes());
+    copied += expect_no_registration([&] { send(*a, buffer, *b, target); });
+    clear(buffer);
+    copied += expect_no_registration([&] { send(*b, target, *a, buffer); });
+    expect_no_registration([&] { send(*a, buffer, *b, other); });
+    EXPECT_TRUE(holds(other, 1));
+    if (!may_page || simulated_verbs::is_present()) {
+      EXPECT_EQ((copied + MiB) / buffer.size(), may_page ? 0U : 4U);
+    }
+    EXPECT_EQ(a->peer.metrics().fallbacks + b->peer.metrics().fallbacks, 0U);
+  }
+}
+
+TEST_P(Counts, AMessageFromAReadOnlyRegionRegistersNothing) {
+  if (ports[0].limits.max_mw == 0) GTEST_SKIP() << "this card has no memory windows, so each key is a registration";
   connect_rails({{"paths", "1"}, {"max_rails", "1"}}, 1);
-  Bytes buffer = pattern(5 * MiB, 1);
-  const Region target = b->memory(Memory::heap, buffer.size());
-  const RemoteRegion remote = a->import(target);
-  EXPECT_EQ(cost_of([&] { must(a->peer.put(buffer, remote)); }).registrations, 1U);
-  EXPECT_GE(seen.by_opcode[IBV_WR_RDMA_WRITE], 2U);
-  clear(buffer);
-  EXPECT_EQ(cost_of([&] { must(a->peer.read(buffer, remote)); }).registrations, 1U);
-  EXPECT_TRUE(holds(buffer, 1));
+  const Bytes constant = pattern(MiB, 1);
+  const Region source = a->context.register_read_only(constant), target = b->memory(Memory::heap, MiB);
+  const RdmaMetrics cost = cost_of([&] {
+    Future<Message> received = b->worker.receive(Tag{1}, target);
+    must(a->peer.send(Tag{1}, source));
+    must(received);
+  });
+  EXPECT_TRUE(holds(target.bytes(), 1));
+  EXPECT_EQ(cost.registrations + cost.bytes_copied, 0U);
 }
 
 TEST_P(Counts, AListOfPagesTakesOneRequestAPageAndFewDoorbellsAndCompletions) {

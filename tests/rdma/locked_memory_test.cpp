@@ -83,6 +83,7 @@ TEST_P(LockedMemory, LocalMemoryThatCannotBeRegisteredReachesATargetThatIs) {
 }
 
 TEST_P(LockedMemory, WithNoRoomLeftAtAllAConnectionStillCarriesEverything) {
+  limit_cards({.has_on_demand_paging = false});
   connect_rails();
   const Transfer earlier{*a, *b, {Verb::read}, one_block(4 * MiB)};
   ASSERT_TRUE(earlier.run());
@@ -95,7 +96,19 @@ TEST_P(LockedMemory, WithNoRoomLeftAtAllAConnectionStillCarriesEverything) {
   for (std::size_t i = 0; i < 200; ++i) sends.add(a->peer, Tag{1}, 10 * KiB, i);
   for (std::size_t i = 0; i < 200; ++i) ASSERT_TRUE(receives(b->worker, Tag{1}, 10 * KiB, i));
   EXPECT_TRUE(sends.finish());
-  EXPECT_TRUE(fell_back(a->peer, the_fix));
+}
+
+TEST_P(LockedMemory, UnderAGenerousLimitAWorkerThatIsNotDrivenStillTakesABurst) {
+  if (ports[0].limits.max_srq == 0) GTEST_SKIP() << "this card has no shared receive queues";
+  leave_room_for(32 * MiB);
+  connect_rails();
+  settle();
+  for (std::size_t i = 0; i < 100; ++i) {
+    const Bytes payload = pattern(8, i);
+    Future<void> sent = a->peer.send(Tag{1}, payload);
+    ASSERT_TRUE(drive_until(a->worker, [&] { return sent.ready(); })) << i;
+  }
+  for (std::size_t i = 0; i < 100; ++i) ASSERT_TRUE(receives(b->worker, Tag{1}, 8, i));
 }
 
 TEST_P(LockedMemory, WithFallbacksForbiddenTheOperationFailsAndNamesTheFix) {

@@ -142,6 +142,55 @@ TEST_P(SimulatedRails, APathThatACardCannotMakeCostsNeitherTheRailNorTheTransfer
   }
 }
 
+TEST_P(SimulatedRails, TheRefusalOfAnEarlierDialDoesNotCostThePathThatFollowedIt) {
+  sim::change([](sim::Fabric& fabric) { fabric.cards[0].is_ethernet = fabric.cards[1].is_ethernet = false; });
+  connect_hosts(1, 1, {{"transports", "verbs,tcp"}, {"paths", "1"}, {"packing", "never"}});
+  const Transfer outward{*a, *b, {Verb::put}, one_block(size)}, inward{*b, *a, {Verb::put}, one_block(size)};
+  const auto made = [] { return sim::calls("ibv_create_qp"); };
+  settle();
+
+  // `b` reads neither the path's dial, nor that of the whole rail after `a`'s port has changed.
+  const std::uint64_t at_first = made();
+  Future<void> put = outward.start();
+  for (bool is_a = true; made() == at_first; is_a = !is_a) (is_a ? a : b)->worker.progress();
+  a->worker.progress();
+  put.cancel();
+  const std::uint64_t dialled = made();
+  sim::change([](sim::Fabric& fabric) { fabric.cards[0].lid = 9; });
+  ASSERT_TRUE(drive_until(a->worker, [&] { return made() >= dialled + 3; }));
+  limit_cards({.refuses_paths = true});
+  static_cast<void>(wait(put));
+
+  ASSERT_TRUE(eventually([&] { return b->peer.metrics().paths_lost != 0; }));
+  EXPECT_TRUE(comes_to_use(inward, {1})) << b->peer.explain();
+}
+
+TEST_P(SimulatedRails, PeersThatAllStripeTakeSmallQueuesAfterTheFirstFew) {
+  connect_hosts(2, 2, {{"packing", "never"}});
+  const Region local = a->memory(Memory::heap, size), target = b->filled(Memory::heap, size, 1);
+  const RemoteRegion remote = a->import(target);
+  std::vector<Endpoint> ends;
+  const auto bytes_with_more = [&](std::size_t peers) {
+    for (std::size_t peer = 0; peer < peers && !HasFailure(); ++peer) {
+      const Endpoint end = ends.emplace_back(must(a->worker.connect(listener.address())));
+      ends.push_back(must(listener.accept()));
+      clear(local.bytes());
+      EXPECT_TRUE(eventually([&] {
+        must(end.read(local, remote));
+        return paths_used(end.metrics()) == 4;
+      }));
+      EXPECT_TRUE(holds(local.bytes(), 1));
+    }
+    return sim::usage().queue_bytes;
+  };
+  // Besides these, each of 1,000 peers has 130 KiB for completion queues, buffers and the heap.
+  const std::uint64_t before = bytes_with_more(32);
+  EXPECT_LE((bytes_with_more(4) - before) / (2 * 4), 64 * KiB);
+  const Transfer pages{*a, *b, {Verb::put}, scattered(300, {2 * KiB})};
+  EXPECT_TRUE(succeeds(post(ends[ends.size() - 2], Verb::put, pages.elements())));
+  EXPECT_TRUE(pages.arrived());
+}
+
 TEST_P(SimulatedRails, FurtherPeersTakeNoReceiveBuffersAndLittleElse) {
   constexpr std::size_t first = 56, further = 32;
   connect_hosts(2, 2);

@@ -1,4 +1,4 @@
-// When memory is registered: a region once, and a bare buffer for its one operation or not at all.
+// When memory is registered: a region once, and a bare buffer not at all.
 #include "rdma/support/verbs_pair.hpp"
 
 #include <sys/mman.h>
@@ -117,14 +117,18 @@ TEST_P(Registration, ASmallBareBufferIsCopied) {
   EXPECT_EQ(a->peer.metrics().rdma.bytes_copied, 2 * size);
 }
 
-TEST_P(Registration, ALargeBareBufferIsRegistered) {
-  constexpr std::size_t size = 2 * MiB;
-  connect_rails();
+TEST_P(Registration, ALargeBareBufferThatIsCopiedGoesThroughFewBuffers) {
+  constexpr std::size_t size = 4 * MiB;
+  limit_cards({.has_on_demand_paging = false});
+  connect_rails({{"paths", "1"}, {"max_rails", "1"}}, 1);
   const MappedPages buffer{size};
-  put_and_read_back(buffer.bytes(), b->memory(Memory::heap, size), 1);
-  EXPECT_THAT(take_card_log().registrations_of(buffer.bytes()), Not(IsEmpty()));
-  EXPECT_GE(a->peer.metrics().rdma.registrations, 2U);
-  EXPECT_LT(a->peer.metrics().rdma.bytes_copied, size / 2);
+  const Region target = b->memory(Memory::heap, size);
+  put_and_read_back(buffer.bytes(), target, 1);
+  EXPECT_EQ(a->peer.metrics().rdma.bytes_copied, 2 * size);
+  std::size_t of_buffers = 0;
+  for (const CardLog::Registration& each : take_card_log().registrations)
+    of_buffers += each.bytes.data() != target.bytes().data() ? each.bytes.size() : 0;
+  EXPECT_LE(of_buffers, 2 * MiB);
 }
 
 // A registration that outlived its operation would still hold the old pages.
@@ -151,7 +155,6 @@ TEST_P(Registration, NewPagesAtAnOldAddressAreTheOnesThatMove) {
       buffer.map_afresh();
     }
   }
-  EXPECT_GT(a->peer.metrics().rdma.registrations, 0U);
 }
 
 TEST_P(Registration, PagesThatCannotBeWrittenCanBeSentAndRead) {

@@ -36,7 +36,7 @@ TEST_P(SimulatedSlowRegistration, BothWorkersGoOnMeanwhile) {
   const Guest& guest = add_peer();
   const Region local = a->filled(Memory::heap, size, 1);
   const Region target = b->memory(Memory::heap, size);
-  const Bytes bare = pattern(size, 2);
+  const Region other = a->filled(Memory::heap, size, 2);
   const auto expect_only_it_waits = [&](const std::function<Future<void>()>& start, std::uint64_t seed) {
     Future<void> put = start_held(start);
     settle();
@@ -46,9 +46,9 @@ TEST_P(SimulatedSlowRegistration, BothWorkersGoOnMeanwhile) {
     EXPECT_TRUE(succeeds(put));
     EXPECT_TRUE(holds(target.bytes(), seed));
   };
-  // The target's region, and then this side's bare buffer.
+  // The target's region, and then this side's.
   expect_only_it_waits([&] { return a->peer.put(local, a->import(target)); }, 1);
-  expect_only_it_waits([&] { return a->peer.put(bare, a->import(target)); }, 2);
+  expect_only_it_waits([&] { return a->peer.put(other, a->import(target)); }, 2);
   EXPECT_EQ(a->peer.metrics().fallbacks, 0U) << a->peer.explain();
 }
 
@@ -59,11 +59,11 @@ TEST_P(SimulatedSlowRegistration, ACancelAndAReleaseDoNotWaitForIt) {
   must(a->peer.put(local, a->import(known)));
   clear(known.bytes());
 
-  Bytes bare = pattern(size, 2);
-  Future<void> cancelled = start_held([&] { return a->peer.put(bare, a->import(known)); });
+  Region source = a->filled(Memory::allocated, size, 2);
+  Future<void> cancelled = start_held([&] { return a->peer.put(source, a->import(known)); });
   cancelled.cancel();
   EXPECT_TRUE(fails(cancelled, Errc::cancelled));
-  bare = {};
+  source.release();
 
   Region released = b->memory(Memory::allocated, size);
   Future<void> refused = start_held([&] { return a->peer.put(local, a->import(released)); });

@@ -21,7 +21,8 @@
 
 namespace weft::simulated {
 
-inline constexpr int device_count = 2;
+/// Two of them show, unless SIMULATED_CUDA_GPUS says otherwise.
+inline constexpr int device_count = 4;
 
 /// Ends a call with `result`. On a stream, it poisons the context.
 struct Failure {

@@ -19,7 +19,7 @@ enum class Life { unborn, initialised, forked };
 std::atomic<Life> life{Life::unborn};
 
 struct Contexts {
-  std::array<CUctx_st, device_count> primary{{{0}, {1}}};
+  std::array<CUctx_st, device_count> primary{{{0}, {1}, {2}, {3}}};
   std::mutex mutex;
   std::list<CUctx_st> others;
 };
@@ -29,7 +29,11 @@ thread_local std::array<CUcontext, 64> stack{};
 thread_local std::size_t depth = 0;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
-std::atomic<int> visible_devices{device_count};
+int installed_devices() {
+  const int wanted = number_in("SIMULATED_CUDA_GPUS");
+  return wanted > 0 && wanted <= device_count ? wanted : 2;
+}
+std::atomic<int> visible_devices{installed_devices()};
 
 CUcontext top() { return depth == 0 ? nullptr : stack[depth - 1]; }
 
@@ -214,4 +218,4 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 }
 
 /// For tests: does to the second GPU what CUDA_VISIBLE_DEVICES=0 would have.
-extern "C" void simulated_cuda_hide_second_gpu(bool is_hidden) { visible_devices = is_hidden ? 1 : device_count; }
+extern "C" void simulated_cuda_hide_second_gpu(bool is_hidden) { visible_devices = is_hidden ? 1 : installed_devices(); }

@@ -16,8 +16,9 @@ namespace weft::simulated_verbs {
 
 inline constexpr unsigned max_cards = 16;
 
-/// A card with one port. Card 0 is named sim0. A change to the port raises its event.
+/// A card with one port, and with implicit on-demand paging. Card 0 is named sim0. A change to the port raises its event.
 struct Card {
+  bool is_second_port = false;  ///< It is no device of its own, but port 2 of the card before it.
   bool is_up = true;
   bool has_failed = false;  ///< Fatal to all that is open on it. It cannot be opened meanwhile.
   bool is_ethernet = true;
@@ -74,6 +75,10 @@ struct Fabric {
   std::array<Card, max_cards> cards{};
   std::array<std::array<Route, max_cards>, max_cards> routes{};  ///< From, and then to.
   Liberties liberties;
+
+  [[nodiscard]] unsigned ports_of(unsigned card) const {
+    return card + 1 < card_count && cards[card + 1].is_second_port ? 2 : 1;
+  }
 };
 
 struct Usage {

@@ -15,7 +15,7 @@ inline constexpr auto milestone_names = std::to_array<std::string_view>({
     "a short frame sent in one call", "a short frame taken in one call",
     "a chunk overtook another", "a lane overtook another", "a chunk lost with its path", "a chunk abandoned",
     "a chunk released early", "a chunk refused", "a route unusable", "a copy inside its call", "an atomic by the card",
-    "an atomic in doubt", "a copy through the cached mapping",
+    "an atomic in doubt", "a copy through the cached mapping", "a counted chunk unusable",
     // The two forms of each operation.
     "an immediate send", "a queued send", "an immediate receive", "a queued receive", "an immediate put", "a queued put",
     "an immediate read", "a queued read", "an immediate atomic", "a queued atomic",

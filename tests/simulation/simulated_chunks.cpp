@@ -101,16 +101,12 @@ void SimulatedLane::reach_target(std::uint64_t number) {
   InFlight* flight = find_flying(number);
   if (flight == nullptr || end_.far->is_mute) return;  // Then it comes back when the lane closes.
   ChunkStatus status = ChunkStatus::unusable;
-  // As `LaneSink::admits_repeat` demands, such a chunk is not handed back as unusable.
-  const auto needs_admission = [&] {
-    return flight->chunk->is_repeat && flight->chunk->tally != 0 && capabilities_.has_tallies;
-  };
   if (const detail::LaneAtomic* atomic = flight->atomic) {
     if (!simulator_.rng.one_in(6) && apply(atomic->key, atomic->offset, atomic->request, flight->before))
       status = ChunkStatus::done;
   } else if (flight->chunk->is_abandoned && simulator_.rng.one_in(3)) {
     status = ChunkStatus::dropped;
-  } else if (simulator_.rng.one_in(style_.unusable_one_in) && !needs_admission()) {
+  } else if (simulator_.rng.one_in(style_.unusable_one_in)) {
     simulator_.reach("a route unusable");
   } else if (flight->chunk->tally != 0 && capabilities_.has_tallies) {
     if (SimulatedLane* target = end_.far->lane) {
@@ -130,11 +126,15 @@ void SimulatedLane::serve(std::uint64_t number, SimulatedLane& target) {
   if (flight == nullptr) return;
   const Chunk& chunk = *flight->chunk;
   flight->was_served = true;
-  const bool is_admitted = !chunk.is_repeat || target.sink_->admits_repeat(chunk.tally);
-  const ChunkStatus status = is_admitted ? touch_target(*flight, UINT64_MAX) : ChunkStatus::done;
-  if (!chunk.is_repeat && status == ChunkStatus::done) {
+  ChunkStatus status = touch_target(*flight, UINT64_MAX);
+  if (status == ChunkStatus::done) {
     target.sink_->on_landed(chunk.tally, chunk.range.bytes);
     target.end_.host->on_handled(chunk.tally);
+    // As when a card's flush fails behind a write that has been counted.
+    if (simulator_.rng.one_in(style_.unusable_one_in)) {
+      simulator_.reach("a counted chunk unusable");
+      status = ChunkStatus::unusable;
+    }
   }
   later([number, status](SimulatedLane& lane) { lane.finish(number, status); });
 }
@@ -203,8 +203,7 @@ void SimulatedLane::lose_any_path() {
     for (auto& [number, flight] : flights_) {
       if (flight.path != path || flight.is_over) continue;
       const bool is_write = flight.chunk != nullptr && flight.chunk->direction == Direction::write;
-      const bool needs_worker = is_write && flight.chunk->tally != 0 && flight.chunk->is_repeat;
-      if (is_write && !needs_worker && !flight.was_served && !end_.far->is_mute)
+      if (is_write && !flight.was_served && !end_.far->is_mute)
         touch_target(flight, simulator_.rng.below(128));
       finish(number, ChunkStatus::path_lost);
     }

@@ -94,7 +94,7 @@ struct Chunk : Link<Chunk> {
   bool spans_regions = false;   ///< Its local bytes may lie in more than one region.
   std::uint32_t path = 0;       ///< A lane that moves it to another path says so here.
   std::uint32_t tally = 0;      ///< Unless 0, it names the put to the peer's sink, if the lane `has_tallies`.
-  bool is_repeat = false;       ///< Its bytes have been posted before, and may have landed.
+  bool is_repeat = false;       ///< Its bytes have been posted before, and may have landed. It has no tally.
   Handle key;
   SegmentRange range;
   const PagePlan* pages = nullptr;      ///< If set, it replaces `key` and `range`, except for `range.bytes`.

@@ -72,11 +72,8 @@ class LaneSink {
   virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
   /// A chunk that `abandon` could not free has let go of its local bytes, ahead of its completion.
   virtual void on_released(Chunk& /*chunk*/) {}
-  /// A write of the peer's that has a tally, and is no repeat, has landed whole.
+  /// A write of the peer's that has a tally has landed whole.
   virtual void on_landed(std::uint32_t /*tally*/, std::uint64_t /*bytes*/) {}
-  /// One that is a repeat is about to land. After false it lands nothing, and completes as done.
-  /// Frames do not ask, so a lane must not call a lost write unusable before its target has been asked this.
-  virtual bool admits_repeat(std::uint32_t /*tally*/) { return true; }
   /// The paths or routes in the capabilities have changed.
   virtual void on_change() = 0;
   virtual void on_path_lost(const std::string& reason) = 0;

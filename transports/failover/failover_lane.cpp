@@ -145,12 +145,9 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
       lane_.sink_->on_chunk(chunk, status);
     }
     void on_released(Chunk& chunk) override { lane_.sink_->on_released(chunk); }
-    // Only the primary's chunks are counted. The backup's would be repeated on the primary without asking.
+    // Only the primary's chunks are counted. The backup counts in other units.
     void on_landed(std::uint32_t tally, std::uint64_t amount) override {
       if (is_primary_ && lane_.state_ == State::live) lane_.sink_->on_landed(tally, amount);
-    }
-    bool admits_repeat(std::uint32_t tally) override {
-      return !is_primary_ || lane_.state_ != State::live || lane_.sink_->admits_repeat(tally);
     }
     void on_fallback(const std::string& reason) override { lane_.sink_->on_fallback(reason); }
     void on_closed() override {

@@ -187,10 +187,7 @@ void PathSocket::serve(const Record& record, Bytes body) {
     if (refusal == Refusal::none) pieces.push_back({pin->data + extent.offset, extent.size});
   }
   if (total != record.size) return fail_for_violation("sent a chunk whose elements do not add up to its size");
-  if (is_write) {
-    is_superfluous_ = record.number != 0 && record.acknowledged != 0 && !owner_.admits_repeat(record.number);
-    return receiver_.start_payload(key, is_superfluous_ ? Refusal::gone : refusal);
-  }
+  if (is_write) return receiver_.start_payload(key, refusal);
   if (refusal == Refusal::none) {
     sender_.add(key, pieces, record.size);
     flush_soon();
@@ -215,8 +212,8 @@ void PathSocket::receive_read_data(const Record& record) {
 
 void PathSocket::on_payload_end(const Record& record, Refusal refusal) {
   if (record.type == Record::Type::write) {
-    add({.type = Record::Type::done, .refusal = is_superfluous_ ? Refusal::none : refusal});
-    if (record.number != 0 && record.acknowledged == 0 && refusal == Refusal::none)
+    add({.type = Record::Type::done, .refusal = refusal});
+    if (record.number != 0 && refusal == Refusal::none)
       owner_.on_landed(record.number, record.size);
     return;
   }

@@ -22,9 +22,8 @@ class PathSocket final : Poller, Receiver::Handler {
     /// A batch of records has been handled, or some were sent.
     virtual void on_progress() = 0;
     virtual void on_chunk(Chunk& chunk, ChunkStatus status) = 0;
-    /// These two are as in `LaneSink`.
+    /// As in `LaneSink`.
     virtual void on_landed(std::uint32_t tally, std::uint64_t bytes) = 0;
-    virtual bool admits_repeat(std::uint32_t tally) = 0;
     /// This socket has a `failure`, and does nothing more, or it has become proven. It must not be destroyed inside
     /// the call.
     virtual void on_socket_change() = 0;
@@ -113,7 +112,6 @@ class PathSocket final : Poller, Receiver::Handler {
   State state_ = State::open;
   ReadData read_data_ = ReadData::awaited;
   bool is_amid_bulk_ = false;
-  bool is_superfluous_ = false;  // The write that is arriving is a repeat that was not admitted.
   bool has_backlog_ = false;     // The last flush left records for a later poll.
   bool is_proven_ = true;
   bool is_blocked_ = false;   // The stream is full, and will call `on_ready` when it has room.

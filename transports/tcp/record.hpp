@@ -30,7 +30,7 @@ struct Record {
     // These belong to their socket. Answers come in the order of the requests.
     ping,
     pong,   ///< Also sent unasked, to acknowledge.
-    write,  ///< A `Handle`, `extents` extents, and `size` bytes. `acknowledged` is 1 in a repeat.
+    write,  ///< A `Handle`, `extents` extents, and `size` bytes.
     read,   ///< A `Handle` and `extents` extents.
     data,   ///< The `size` bytes of a read. Its `done` follows.
     done,

@@ -28,8 +28,7 @@ void Sender::add(Chunk& chunk) {
   const Record head{.type = is_write ? Record::Type::write : Record::Type::read,
                     .extents = static_cast<std::uint16_t>(chunk.range.count),
                     .size = static_cast<std::uint32_t>(chunk.range.bytes),
-                    .number = chunk.tally,
-                    .acknowledged = chunk.is_repeat ? 1U : 0U};
+                    .number = chunk.tally};
   std::byte* at = put_bytes(put_bytes(record.head.data(), bytes_of(head)), bytes_of(chunk.key));
   if (is_write) record.pieces.reserve(1 + chunk.range.count);
   chunk.range.for_each([&](const Segment& segment) {

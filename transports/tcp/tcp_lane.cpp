@@ -224,7 +224,6 @@ class TcpLane final : public Lane, public FrameChannel, PathSocket::Owner, KeepA
   void on_landed(std::uint32_t tally, std::uint64_t bytes) override {
     if (state_ == State::open) sink_->on_landed(tally, bytes);
   }
-  bool admits_repeat(std::uint32_t tally) override { return sink_->admits_repeat(tally); }
 
   // Sockets that come and go.
 

@@ -66,8 +66,10 @@ class BufferPool final : public failover::PacketPool, Immovable {
     give_back(packet);
   }
   [[nodiscard]] bool is_small() const noexcept { return bytes_ < 16 * mib; }
-  /// Whether buffers may be set aside before they are needed.
-  [[nodiscard]] bool has_plenty() const noexcept { return is_small() && !locked_memory_limit(); }
+  /// Whether buffers may be set aside before they are needed. That stops at half of the locked-memory limit.
+  [[nodiscard]] bool has_plenty() const noexcept {
+    return is_small() && bytes_in_process.load(std::memory_order_relaxed) <= locked_memory_limit().value_or(SIZE_MAX) / 2;
+  }
   /// No slab may be larger than what a card registers at once.
   void fit(const Card& card) noexcept {
     slab_buffers_ = std::clamp<std::uint64_t>(card.limits().max_mr_size / max_packet, 1, slab_buffers_);
@@ -75,10 +77,17 @@ class BufferPool final : public failover::PacketPool, Immovable {
 
  private:
   static constexpr std::size_t small_packet = 128;
+  /// Of full-sized buffers. Relaxed: it is only an estimate.
+  static inline std::atomic<std::size_t> bytes_in_process{0};
 
   struct Slab {
     Slab(std::size_t count, std::size_t each)
-        : size(count * each), is_small(each == small_packet), memory(Mapping::anonymous(size)), buffers(count) {}
+        : size(count * each), is_small(each == small_packet), memory(Mapping::anonymous(size)), buffers(count) {
+      if (!is_small) bytes_in_process.fetch_add(size, std::memory_order_relaxed);
+    }
+    ~Slab() {
+      if (!is_small) bytes_in_process.fetch_sub(size, std::memory_order_relaxed);
+    }
 
     [[nodiscard]] const Registration* find(const Card& card) const noexcept {
       for (const auto& [known, registration] : registrations) {

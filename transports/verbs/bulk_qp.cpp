@@ -12,6 +12,10 @@ namespace {
 /// A chain ends with the job that takes it past this, so that completions come often enough to keep the path full.
 constexpr std::uint64_t enough_for_a_chain = 64 * kib;
 constexpr std::uint64_t bounce_size = 16 * kib;
+/// Twice what a link of 400 Gb/s holds in a round trip, and few enough to stay in the cache.
+constexpr unsigned most_buffers = 32;
+/// Copying a bare buffer costs about 0.1 ns a byte. Paging it in for the card takes a system call for each chunk.
+constexpr std::uint64_t worth_paging_in = 256 * kib;
 /// How long an abandoned chunk may keep its buffer before the path is reset.
 constexpr std::chrono::milliseconds abandon_timeout{100};
 /// The bits of a mark above its tally name the GPU to flush, as `RkeyReply` does.
@@ -21,6 +25,7 @@ constexpr unsigned mark_gpu_shift = std::bit_width(Chunk::max_tally);
 
 BulkQp::~BulkQp() {
   stop();
+  --worker_paths_;
   for (List<Job>* jobs : {&parked_, &queued_, &in_flight_}) jobs->clear_and_dispose(std::default_delete<Job>{});
 }
 
@@ -90,14 +95,14 @@ void BulkQp::find_stretches(Job& job) {
     region = chunk.region_holding(segment.local, segment.size);
     if (region != nullptr && is_read && !region->is_writable()) region = nullptr;
     if (region != nullptr) {
-      job.stretches.push_back({at, {}, registrar_.of(*region, card, client_->metrics)});
+      job.stretches.push_back({at, registrar_.of(*region, card, client_->metrics), nullptr});
     } else if (chunk.location.is_gpu()) {
       make_error(Errc::unreachable, "the list's regions of GPU memory overlap").raise();
-    } else if (at->size >= worth_registering) {
-      const Ref<Registrar::BareBuffer> bare = registrar_.bare(at->local, at->size, is_read);
-      job.stretches.push_back({at, bare, bare->on(card, client_->metrics)});
-    } else if (job.stretches.empty() || job.stretches.back().range) {
-      job.stretches.push_back({at, {}, {}});
+    } else {
+      const Registration* paged =
+          at->size >= worth_paging_in ? card.page_in(segment.local, segment.size, is_read) : nullptr;
+      if (paged != nullptr || job.stretches.empty() || !job.stretches.back().is_copied())
+        job.stretches.push_back({at, {}, paged});
     }
   });
 }
@@ -122,7 +127,7 @@ void BulkQp::unpark() {
 /// A nearly full queue would cut a list into many short chains, so a job waits for room for a long one.
 bool BulkQp::has_room_for(const Job& job) const noexcept {
   const unsigned long_chain = std::min(depth_ / 2, CompletionQueue::max_chain - 2);
-  return room() >= std::clamp<std::size_t>(job.rest.count, 1, long_chain) + flush_requests(job);
+  return buffers_held_ < most_buffers && room() >= std::clamp<std::size_t>(job.rest.count, 1, long_chain) + flush_requests(job);
 }
 
 void BulkQp::flush() {
@@ -143,7 +148,7 @@ void BulkQp::chain(Job& job) {
   WEFT_ASSERT(job.state != Job::State::released);
   if (!job.has_begun()) job.before = sequence();
   try {
-    while (job.rest.bytes != 0 && room() > flush_requests(job))
+    while (job.rest.bytes != 0 && room() > flush_requests(job) && buffers_held_ < most_buffers)
       job.atomic != nullptr ? chain_atomic(job) : chain_piece(job);
   } catch (const Exception& failure) {
     refuse(job, failure.error());
@@ -190,7 +195,7 @@ void BulkQp::chain_piece(Job& job) {
 
 void BulkQp::add_mark(Job& job) {
   const std::uint32_t gpu = job.target->gpu;
-  if (job.chunk->is_repeat || marks_posted_ - marks_taken_ >= peer_.credits || gpu > UINT32_MAX >> mark_gpu_shift)
+  if (marks_posted_ - marks_taken_ >= peer_.credits || gpu > UINT32_MAX >> mark_gpu_shift)
     return;
   last().opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
   last().imm_data = htonl(job.chunk->tally | gpu << mark_gpu_shift);
@@ -201,6 +206,7 @@ void BulkQp::add_mark(Job& job) {
 ibv_sge BulkQp::local_sge(Job& job, std::byte* data, std::uint64_t size) {
   while (job.stretch + 1 < job.stretches.size() && job.stretches[job.stretch + 1].first <= job.rest.first)
     ++job.stretch;
+  if (const Registration* paged = job.stretches[job.stretch].on_demand) return paged->piece(data, size);
   if (const RegisteredRange* range = job.stretches[job.stretch].range.get()) {
     if (!range->failure()) {
       const Registration& part = range->find(data, size);
@@ -214,8 +220,7 @@ ibv_sge BulkQp::local_sge(Job& job, std::byte* data, std::uint64_t size) {
 
 ibv_sge BulkQp::bounce(Job& job, std::byte* data, std::uint64_t size) {
   Card& card = queue().card();
-  if (job.buffers.empty() || job.buffers.back().used + size > bounce_size)
-    job.buffers.push_back(queue().buffers().take(card));
+  if (job.buffers.empty() || job.buffers.back().used + size > bounce_size) add_buffer(job);
   Buffer& buffer = job.buffers.back();
   const ibv_sge piece = buffer.piece(card, buffer.used, size);
   std::byte* copy = buffer.data + std::exchange(buffer.used, buffer.used + size);
@@ -228,12 +233,29 @@ ibv_sge BulkQp::bounce(Job& job, std::byte* data, std::uint64_t size) {
   return piece;
 }
 
+void BulkQp::add_buffer(Job& job) {
+  job.buffers.push_back(queue().buffers().take(queue().card()));
+  ++buffers_held_;
+}
+
+void BulkQp::drop_buffers(Job& job) noexcept {
+  buffers_held_ -= static_cast<unsigned>(job.buffers.size());
+  queue().buffers().give_back(job.buffers);
+}
+
+/// The card has done all that the job has posted so far.
+void BulkQp::finish_copies(Job& job) noexcept {
+  for (const BounceCopy& copy : job.bounce_copies) std::memcpy(copy.to, copy.from, copy.size);
+  job.bounce_copies.clear();
+  drop_buffers(job);
+}
+
 void BulkQp::chain_atomic(Job& job) {
   const AtomicRequest& request = job.atomic->request;
   const std::uint64_t offset = job.atomic->offset;
   const RkeyRange& range = *job.target->range(id(), offset);
   Card& card = queue().card();
-  job.buffers.push_back(queue().buffers().take(card));
+  add_buffer(job);
   const ibv_sge result = job.buffers.back().piece(card, 0, sizeof request.operand);
   const bool is_add = request.kind == AtomicKind::add;
   add(is_add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP).wr.atomic = {
@@ -292,7 +314,10 @@ bool BulkQp::has_port_changed() {
 }
 
 void BulkQp::on_completed() {
-  if (!queued_.empty()) flush_soon();
+  if (!queued_.empty()) {
+    if (Job& next = queued_.front(); next.state == Job::State::begun && has_done(next.last)) finish_copies(next);
+    flush_soon();
+  }
   const GpuFlush* flushed = nullptr;
   while (!in_flight_.empty() && has_done(in_flight_.front().done_at)) {
     Job& job = in_flight_.front();
@@ -314,20 +339,14 @@ void BulkQp::complete(Job& job, ChunkStatus status, LaneAtomic::Outcome outcome)
   std::uint64_t before = 0;
   if (job.atomic != nullptr && outcome == LaneAtomic::Outcome::applied)
     std::memcpy(&before, job.buffers.front().data, sizeof before);
-  if (status == ChunkStatus::done) {
-    for (const BounceCopy& copy : job.bounce_copies) std::memcpy(copy.to, copy.from, copy.size);
-  }
+  if (status == ChunkStatus::done) finish_copies(job);
   Chunk* chunk = job.chunk;
   LaneAtomic* atomic = job.atomic;
   const Ref<const RemoteMemory> target = std::move(job.target);
-  const bool is_in_doubt = job.mark && status == ChunkStatus::path_lost && !chunk->is_abandoned;
-  // The next chunk of a bare buffer is posted from inside the calls below, and so finds it registered.
-  const PoolVector<Stretch> stretches = std::move(job.stretches);
   delete &job;
   if (fallback_cause_)
     client_->sink->on_fallback("RDMA cannot reach some memory in place, so it is copied: " +
                                std::exchange(fallback_cause_, {}).message());
-  if (is_in_doubt) return client_->on_marked_chunk_lost(*chunk);
   if (atomic == nullptr) return client_->on_chunk_done(*chunk, *target, status);
   const bool may_go_again = status == ChunkStatus::path_lost && outcome == LaneAtomic::Outcome::declined;
   client_->on_atomic(*atomic, may_go_again ? std::nullopt : std::optional{outcome}, before);

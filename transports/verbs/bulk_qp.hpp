@@ -15,16 +15,15 @@
 
 namespace weft::detail::verbs {
 
-/// Copying a bare buffer costs about 0.1 ns a byte. Registering it and taking that back costs about 25 us, and less
-/// than a third of that a byte.
-inline constexpr std::uint64_t worth_registering = 256 * kib;
-
 class BulkQp final : public QueuePair {
  public:
   explicit BulkQp(const Setup& setup)
       : QueuePair(setup),
         registrar_(setup.resources.registrar),
-        registrations_(setup.resources, Callback::to<&BulkQp::unpark>(this)) {}
+        worker_paths_(setup.resources.paths),
+        registrations_(setup.resources, Callback::to<&BulkQp::unpark>(this)) {
+    ++worker_paths_;
+  }
   ~BulkQp() override;
 
   /// These queue work that the caller has checked against `target`. It starts at the next `flush`.
@@ -50,11 +49,13 @@ class BulkQp final : public QueuePair {
     const std::byte* from;
     std::uint64_t size;
   };
-  /// How the card reaches a chunk's segments, from `first` on. Without a range they are copied.
+  /// How the card reaches a chunk's segments, from `first` on. 
   struct Stretch {
+    [[nodiscard]] bool is_copied() const noexcept { return !range && on_demand == nullptr; }
+
     const Segment* first;
-    Ref<Registrar::BareBuffer> bare;
     Ref<RegisteredRange> range;
+    const Registration* on_demand;
   };
   /// One chunk or one atomic, which may take many work requests.
   struct Job : Link<Job>, Pooled {
@@ -66,7 +67,7 @@ class BulkQp final : public QueuePair {
     };
     [[nodiscard]] bool has_begun() const noexcept { return state > State::queued; }
     Job(BulkQp& owner, const RemoteMemory& reply) noexcept : qp(owner), target(&reply) {}
-    ~Job() { qp.queue().buffers().give_back(buffers); }
+    ~Job() { qp.drop_buffers(*this); }
 
     BulkQp& qp;
     Ref<const RemoteMemory> target;
@@ -107,6 +108,9 @@ class BulkQp final : public QueuePair {
   void add_flush();
   ibv_sge local_sge(Job& job, std::byte* data, std::uint64_t size);
   ibv_sge bounce(Job& job, std::byte* data, std::uint64_t size);
+  void add_buffer(Job& job);
+  void drop_buffers(Job& job) noexcept;
+  void finish_copies(Job& job) noexcept;
   void end_chain();
   void on_mark(std::uint32_t immediate) override;
   bool has_port_changed();
@@ -115,12 +119,14 @@ class BulkQp final : public QueuePair {
   void check_abandoned();
 
   Registrar& registrar_;
+  unsigned& worker_paths_;
   WorkerResources::TaskWait registrations_;
   const std::uint64_t port_events_ = queue().card().port_events();
   List<Job> parked_;
   List<Job> queued_;
   List<Job> in_chain_;
   List<Job> in_flight_;
+  unsigned buffers_held_ = 0;  // By all its jobs.
   // Of the chain that is being built.
   std::uint64_t chain_bytes_ = 0;
   bool has_writes_ = false;

@@ -126,6 +126,27 @@ Registration Card::register_memory(std::byte* data, std::size_t size, unsigned a
   throw_device_error(context(), concat("register ", gpu != nullptr ? "a piece" + no_dma_buf : "memory"), error);
 }
 
+void Card::register_address_space() {
+  constexpr unsigned needed = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
+  ibv_device_attr_ex device{};
+  const verbs_context* calls = verbs_get_ctx_op(context(), query_device_ex);
+  if (calls == nullptr || calls->query_device_ex(context(), nullptr, &device, sizeof device) != 0 ||
+      (device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT) == 0 ||
+      (device.odp_caps.per_transport_caps.rc_odp_caps & needed) != needed)
+    return;
+  address_space_.region.reset(
+      ibv_reg_mr_iova2(domain(), nullptr, SIZE_MAX, 0, IBV_ACCESS_ON_DEMAND | IBV_ACCESS_LOCAL_WRITE | forced_access_));
+}
+
+/// A page fault on the card would stall its queue pair, or break it where the pages are a driver's.
+const Registration* Card::page_in(std::byte* data, std::uint64_t size, bool is_written) {
+  std::call_once(has_tried_paging_, [this] { register_address_space(); });
+  if (!address_space_.region) return nullptr;
+  ibv_sge pages = address_space_.piece(data, size);
+  const auto advice = is_written ? IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE : IBV_ADVISE_MR_ADVICE_PREFETCH;
+  return ibv_advise_mr(domain(), advice, IBV_ADVISE_MR_FLAG_FLUSH, &pages, 1) == 0 ? &address_space_ : nullptr;
+}
+
 bool Card::is_inherited() const noexcept { return forks_ != forks_so_far; }
 
 /// Records an event, and says whether the listeners have to be woken for it.

@@ -53,6 +53,9 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   /// the card refuses.
   [[nodiscard]] Registration register_memory(std::byte* data, std::size_t size, unsigned access,
                                              const GpuAllocation* gpu = nullptr);
+  /// Has a card with on-demand paging map these bytes of host memory, and gives its one registration of the whole
+  /// address space. That pins nothing, follows every `munmap`, and gives peers no rights. Null if they must be copied.
+  [[nodiscard]] const Registration* page_in(std::byte* data, std::uint64_t size, bool is_written);
   /// Held while a region or a key gets its attachment, so that two workers do not both register it.
   std::mutex registering;
 
@@ -72,6 +75,7 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   enum class GpuWay : std::uint8_t { undecided, own_function, data_direct };
 
   void register_proof_page();
+  void register_address_space();
   /// False if the memory is to be registered in the usual way. Throws if it can be in neither.
   bool register_directly(Registration& made, std::byte* data, std::size_t size, unsigned access,
                          const GpuAllocation& gpu);
@@ -89,6 +93,8 @@ class Card : public std::enable_shared_from_this<Card>, Immovable {
   Mapping flush_page_;
   Registration flush_source_;
   Registration flush_landing_;
+  std::once_flag has_tried_paging_;
+  Registration address_space_;
   std::optional<WindowPool> windows_;
 
   std::mutex listeners_mutex_;

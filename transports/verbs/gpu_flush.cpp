@@ -20,7 +20,9 @@ void GpuFlush::run() {
 }
 
 void GpuFlush::start_over(const PathRecord& path) {
-  port_events_ = card_->port_events();
+  if (const std::uint64_t events = card_->port_events(); std::exchange(port_events_, events) != events)
+    ports_tried_.reset();
+  ports_tried_.set(path.port);
   loopback_.reset();
   obstacle_ = last_failure_ = {};
   path_ = path;
@@ -106,7 +108,8 @@ void GpuFlush::perform(ibv_send_wr request) {
 Error GpuFlush::obstacle(const PathRecord& path) {
   // Rails learn of an event a little later, so the path that came with it may still have had the old address.
   const auto address = [](const PathRecord& of) { return std::tie(of.gid_index, of.local.gid, of.local.lid); };
-  if (card_->port_events() != port_events_ || (path.port == path_.port && address(path) != address(path_)))
+  if (card_->port_events() != port_events_ || (path.port == path_.port && address(path) != address(path_)) ||
+      ((obstacle_ || last_failure_) && !ports_tried_[path.port]))
     start_over(path);
   return obstacle_;
 }

@@ -3,8 +3,11 @@
 // A completion goes to host memory, and so says nothing of writes that take another way over PCIe. So the card gets a
 // word of that GPU's memory, which belongs to no key and is strictly ordered. A write to it cannot pass the relaxed
 // writes before it, and a read of it cannot pass that write. A peer ends each chain of writes with those two. This side
-// posts them on a queue pair that is connected to itself.
+// posts them on a queue pair that is connected to itself. The ports of a card share its way over PCIe, so any port that
+// works flushes for all.
 #pragma once
+
+#include <bitset>
 
 #include "transports/verbs/card.hpp"
 #include "transports/verbs/slow_task.hpp"
@@ -40,6 +43,7 @@ class GpuFlush final : public SlowTask {
   std::shared_ptr<Card> card_;
   PathRecord path_;  // With the port's own partition key, not that of a rail.
   std::uint64_t port_events_ = 0;
+  std::bitset<UINT8_MAX + 1> ports_tried_;  // Since the last event.
   std::uint8_t device_;
   std::shared_ptr<const GpuAllocation> memory_;
   Registration word_;

@@ -1,7 +1,11 @@
 // Making and connecting queue pairs.
 #include "transports/verbs/objects.hpp"
 
+#include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -54,11 +58,23 @@ ibv_qp* try_create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes, std::uint64_
   return pair;
 }
 
+/// CAP_IPC_LOCK lifts the limit, as in most pods that have a card. It counts only in the first user namespace, which has
+/// a fixed inode.
+bool may_lock_any_memory() noexcept {
+  constexpr ino_t first_namespace = 0xefff'fffd;
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> rights{};
+  struct stat users{};
+  return ::syscall(SYS_capget, &header, rights.data()) == 0 &&
+         (rights[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK)) != 0 &&
+         ::stat("/proc/self/ns/user", &users) == 0 && users.st_ino == first_namespace;
+}
+
 }  // namespace
 
 std::optional<std::uint64_t> locked_memory_limit() noexcept {
   rlimit limit{};
-  if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return std::nullopt;
+  if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY || may_lock_any_memory()) return std::nullopt;
   return limit.rlim_cur;
 }
 

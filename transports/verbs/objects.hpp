@@ -23,7 +23,7 @@ struct Destroy {
 template <class Object>
 using Owned = std::unique_ptr<Object, Destroy>;
 
-/// Empty if there is no limit.
+/// Empty if no limit binds this thread.
 std::optional<std::uint64_t> locked_memory_limit() noexcept;
 
 /// Throws "DEVICE cannot WHAT: reason", and names the locked-memory limit where that may be the cause.

@@ -18,8 +18,9 @@ constexpr char through_a_card = 0;
 
 using namespace std::chrono_literals;
 
-/// Every peer has queue pairs for packets, and each place in one takes 256 bytes or more.
-constexpr unsigned path_depth = 256, packet_depth = 32;
+/// Each place in a queue takes 256 bytes or more. So only a worker's first paths are deep: a few peers need that to fill
+/// a card with small pages, and many do it together.
+constexpr unsigned deep_queue = 256, shallow_queue = 32, most_deep_paths = 128;
 constexpr unsigned most_unsignalled = 16;
 /// A gate's receives have no buffers.
 constexpr unsigned gate_receives = 32;
@@ -53,7 +54,7 @@ QueuePair::QueuePair(const Setup& setup)
   const ibv_device_attr& limits = card.limits();
   const auto longest = static_cast<unsigned>(std::min(limits.max_qp_wr, limits.max_cqe / 3));
   if (longest < 2 * credit_sends) throw_device_error(card.context(), "hold enough requests", ENOSPC);
-  depth_ = std::min(takes_packets ? packet_depth : path_depth, longest);
+  depth_ = std::min(takes_packets || setup.resources.paths >= most_deep_paths ? shallow_queue : deep_queue, longest);
   const unsigned receives =
       takes_packets ? std::min(own_credits + credit_sends, longest) : std::min(gate_receives, longest);
   queue_ = &setup.resources.queue_on(setup.card, depth_ + receives);
@@ -64,7 +65,7 @@ QueuePair::QueuePair(const Setup& setup)
   attributes.send_cq = attributes.recv_cq = queue_->get();
   attributes.srq = takes_packets ? queue_->shared_receives().get() : nullptr;
   const unsigned own_receives = attributes.srq == nullptr ? receives : 0;
-  attributes.cap = {depth_, takes_packets ? own_receives : 1, max_pieces_, 1, 0};
+  attributes.cap = {depth_, takes_packets ? own_receives : 0, max_pieces_, 1, 0};
   pair_ = create_qp(card.domain(), attributes, wr_operations(limits));
   // It would read past the end of some other drivers' queue pairs.
   if (wr_operations(limits) != 0) wr_pair_ = ibv_qp_to_qp_ex(pair_.get());

@@ -23,8 +23,6 @@ class QpClient {
  public:
   virtual void on_violation(ProtocolViolation violation) = 0;
   virtual void on_chunk_done(Chunk& chunk, const RemoteMemory& target, ChunkStatus status) = 0;
-  /// The chunk's path was lost after its mark had been posted, so the peer may have raised the put's signal.
-  virtual void on_marked_chunk_lost(Chunk& chunk) = 0;
   /// Queues a control message. One that is not urgent leaves with the next.
   virtual void tell_peer(ControlType type, const MarkCount& marks, bool is_urgent) = 0;
   /// Without an outcome the atomic was not applied, and may be posted on another queue pair.

@@ -1,4 +1,4 @@
-// Registrations of regions, of GPU allocations and of bare buffers.
+// Registrations of regions and of GPU allocations.
 #include "transports/verbs/registrar.hpp"
 
 namespace weft::detail::verbs {
@@ -127,30 +127,6 @@ void Registrar::sweep() {
   if (!allocations_.empty()) loop_.set(sweep_, allocation_check_period);
   lock.unlock();
   for (Ref<RegisteredRange>& range : freed) let_go(std::move(range));
-}
-
-// Bare buffers in host memory.
-
-Ref<Registrar::BareBuffer> Registrar::bare(std::byte* data, std::uint64_t size, bool is_written) {
-  const BareName name{data, size, is_written};
-  if (const auto known = bare_.find(name); known != bare_.end()) return Ref{known->second};
-  Ref<BareBuffer> buffer{new BareBuffer{*this, name}};
-  bare_.emplace(name, buffer.get());
-  return buffer;
-}
-
-Registrar::BareBuffer::~BareBuffer() {
-  registrar_.bare_.erase(name_);
-  for (Ref<RegisteredRange>& range : ranges_) registrar_.let_go(std::move(range));
-}
-
-Ref<RegisteredRange> Registrar::BareBuffer::on(Card& card, RdmaMetrics& metrics) {
-  for (const Ref<RegisteredRange>& range : ranges_) {
-    if (&range->card() == &card) return range;
-  }
-  const auto [data, size, is_written] = name_;
-  return ranges_.emplace_back(
-      registrar_.start(card, {data, size}, is_written ? IBV_ACCESS_LOCAL_WRITE : 0, nullptr, metrics));
 }
 
 }  // namespace weft::detail::verbs

@@ -2,7 +2,7 @@
 //
 // How long one lasts depends on what is known of its memory. A region's ends with the region. A GPU allocation has an
 // id that is never used again, so that of a bare buffer in it lasts until the allocation is freed. Nothing tells when
-// host memory is unmapped, so that of a bare buffer there lasts only while operations hold the buffer.
+// host memory is unmapped, so a bare buffer there is not registered at all.
 #pragma once
 
 #include <weft/metrics.hpp>
@@ -14,23 +14,7 @@
 namespace weft::detail::verbs {
 
 class Registrar : Immovable {
-  /// The address and size, and whether the card writes to it.
-  using BareName = std::tuple<std::byte*, std::uint64_t, bool>;
-
  public:
-  /// Host memory in no region. Each holder must know that it is still mapped.
-  class BareBuffer final : public Counted {
-   public:
-    BareBuffer(Registrar& registrar, const BareName& name) : registrar_(registrar), name_(name) {}
-    ~BareBuffer() override;
-    Ref<RegisteredRange> on(Card& card, RdmaMetrics& metrics);
-
-   private:
-    Registrar& registrar_;
-    BareName name_;
-    PoolVector<Ref<RegisteredRange>> ranges_;
-  };
-
   /// `wakeup` is the worker's eventfd.
   Registrar(EventLoop& loop, const std::shared_ptr<Fd>& wakeup) noexcept : loop_(loop), wakeup_(wakeup) {}
 
@@ -45,7 +29,6 @@ class Registrar : Immovable {
   [[nodiscard]] bool takes_windows(const RegionState& region, Card& card) const noexcept;
   /// The registration that holds all of a region, and gives peers no rights.
   Ref<RegisteredRange> of(const RegionState& region, Card& card, RdmaMetrics& metrics);
-  Ref<BareBuffer> bare(std::byte* data, std::uint64_t size, bool is_written);
   /// One that is the caller's alone.
   Ref<RegisteredRange> start(Card& card, std::span<std::byte> memory, unsigned access, const GpuAllocation* gpu,
                              RdmaMetrics& metrics);
@@ -64,7 +47,6 @@ class Registrar : Immovable {
   EventLoop& loop_;
   const std::shared_ptr<Fd>& wakeup_;
   std::vector<Ref<GpuFlush>> gpu_flushes_;
-  std::map<BareName, BareBuffer*, std::less<>, PoolAllocator<std::pair<const BareName, BareBuffer*>>> bare_;
   std::mutex mutex_;  // A task that finds no room on a GPU empties the map below.
   std::map<AllocationName, Ref<RegisteredRange>> allocations_;
   Timer sweep_{Callback::to<&Registrar::sweep>(this), Timer::Kind::quiet};

@@ -1,6 +1,5 @@
 // The costs are typical of a 200 Gb/s card, and were not measured on one. Only where their lines cross matters.
 #include "transports/api/striped_routes.hpp"
-#include "transports/verbs/bulk_qp.hpp"
 #include "transports/verbs/verbs_lane.hpp"
 
 namespace weft::detail::verbs {
@@ -28,7 +27,7 @@ Capabilities describe() {
           .has_direct_send = true,
           .has_tallies = true,
           .counts_chunks = true,
-          .least_bare_window = worth_registering,
+          .least_bare_window = UINT64_MAX,
           .max_segments = 1024,
           .long_list_segments = 64,
           .max_chunk = 4 * mib,

@@ -41,7 +41,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
     dispatch(chunk, rkeys_.find(chunk.key));
   }
   [[nodiscard]] bool moves_chunks_alone() const noexcept override {
-    return waiting_.empty() && recalled_.empty() && manager_.is_steady() &&
+    return waiting_.empty() && manager_.is_steady() &&
            std::ranges::any_of(capabilities_.paths, &Path::is_up);
   }
   void cork(bool is_corked) override { is_corked_ = is_corked; }
@@ -107,7 +107,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   enum ChunkState : std::uint8_t {
     posted,
     unplaced,  ///< It waits for the first word of its key, and its rail may not suit that memory.
-    waiting,   ///< For its path's queue pair, its rkey on that, or its recall.
+    waiting,   ///< For its path's queue pair, or its rkey on that.
     on_qp,
     returning,  ///< It is about to complete without one.
   };
@@ -148,10 +148,6 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
       case ControlType::marks_taken:
       case ControlType::marks_done:
         return on_mark_count(type, body);
-      case ControlType::recall:
-        return on_recall(body);
-      case ControlType::recalled:
-        return on_recalled(body);
       default:
         return manager_.on(type, body);
     }
@@ -191,31 +187,6 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
     if (marks.qp.rail >= rails.size() || marks.qp.index >= rails[marks.qp.rail].slots.size()) return true;
     QueuePair* qp = rails[marks.qp.rail].slots[marks.qp.index].qp.get();
     if (qp != nullptr && qp->id() == marks.qp) static_cast<BulkQp*>(qp)->on(type, marks.count);
-    return true;
-  }
-
-  /// Once the signal is raised, the program may be using those bytes, so the chunk must not be written again.
-  void on_marked_chunk_lost(Chunk& chunk) override {
-    chunk.lane_state = waiting;
-    recalled_.push_back(chunk);
-    control_.send(ControlType::recall, bytes_of(chunk.tally));
-  }
-
-  bool on_recall(Bytes body) {
-    std::uint32_t tally = 0;
-    if (!take_front(body, tally)) return false;
-    control_.send(Recalled{tally, sink->admits_repeat(tally) ? 0U : 1U});
-    return true;
-  }
-
-  bool on_recalled(Bytes body) {
-    Recalled answer;
-    if (!take_front(body, answer)) return false;
-    recalled_.remove_and_dispose_if([&](const Chunk& chunk) { return chunk.tally == answer.tally; },
-                                    [&](Chunk* chunk) {
-                                      complete_later(
-                                          *chunk, answer.is_raised != 0 ? ChunkStatus::done : ChunkStatus::path_lost);
-                                    });
     return true;
   }
 
@@ -386,7 +357,6 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   }
 
   void drop_waiting_chunks() {
-    waiting_.splice(waiting_.end(), recalled_);
     while (Chunk* chunk = pop_front(waiting_)) complete_later(*chunk, ChunkStatus::dropped);
     return_chunks();
   }
@@ -421,7 +391,6 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
   std::vector<PathSlot> slots_;
   RailsBySite rails_told_;
   List<Chunk> waiting_;
-  List<Chunk> recalled_;
   PoolVector<Returning> returning_;
   bool is_corked_ = false;
 

@@ -35,8 +35,6 @@ enum class ControlType : std::uint32_t {
   // About marks: see bulk_qp.hpp.
   marks_taken,  ///< A `MarkCount`: the sender has posted a receive again for each of so many.
   marks_done,  ///< A `MarkCount`: the chunks of so many have completed, so those that are still to be polled are stale.
-  recall,      ///< A tally, in 4 bytes: a chunk with its mark was lost with its path.
-  recalled,    ///< A `Recalled`.
 };
 
 struct RemoteAddress {
@@ -156,13 +154,6 @@ struct Closed {
 struct MarkCount {
   QpId qp;
   std::uint32_t count = 0;  ///< Since the queue pair was made.
-};
-
-struct Recalled {
-  static constexpr ControlType type = ControlType::recalled;
-  std::uint32_t tally = 0;
-  /// If so, all of the put has landed. If not, no count will ever raise its signal.
-  std::uint32_t is_raised = 0;
 };
 
 /// The rkey for one stretch of the memory behind a key.

@@ -101,6 +101,7 @@ class WorkerResources : public std::enable_shared_from_this<WorkerResources>, Im
   EventLoop& loop;
   const std::shared_ptr<CardRegistry> cards;
   BufferPool buffers;
+  unsigned paths = 0;  ///< How many have queue pairs, in all lanes.
   Registrar registrar{loop, wakeup_};
 
  private:

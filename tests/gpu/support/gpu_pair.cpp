@@ -2,7 +2,10 @@
 #include "gpu/support/gpu_pair.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <thread>
+
+#include "engine/gpu/gpus.hpp"
 
 namespace weft::test {
 namespace {
@@ -49,6 +52,8 @@ std::vector<Route> main_routes() {
                             {"tcp,cuda_ipc", threaded, together},
                             {"tcp,cuda_ipc", driven, apart}};
   if (with_verbs) routes.push_back({"verbs", driven, together});
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  if (with_verbs && std::getenv("SIMULATED_CUDA_RDMA") != nullptr) routes.push_back({"verbs", threaded, apart});
   return routes;
 }
 
@@ -99,8 +104,13 @@ void GpuPair::connect(Settings settings) {
   outcome(accepted).value();
 }
 
+bool GpuPair::has_gpu_direct() { return GetParam().transports == "verbs" && detail::Gpus::get()->allows_rdma(0); }
+
 std::string GpuPair::route_for(Pairing pairing, std::size_t size) {
   const auto [mine, theirs] = pairing;
+  // The simulated driver exports no dma-buf across the granules of virtual memory.
+  const auto has_granules = [](Kind kind) { return kind == Kind::virtual_shared || kind == Kind::virtual_private; };
+  if (has_gpu_direct()) return is_simulated() && (has_granules(mine) || has_granules(theirs)) ? "staged" : "verbs";
   const bool is_between_gpus = is_on_gpu(mine) && is_on_gpu(theirs);
   const auto is_pageable = [](Kind kind) { return kind == Kind::heap || kind == Kind::managed; };
   if (!has_cuda_ipc() || is_pageable(mine) || is_pageable(theirs) || (!is_between_gpus && size < 64 * KiB))
@@ -184,6 +194,9 @@ Bytes GpuPair::image(const Move& move) {
 }
 
 void GpuPair::expect_arrival(const Move& move, const std::function<Future<void>()>& post, std::string route) {
+  // A card would take a request for each tiny element.
+  if (route.empty() && has_gpu_direct() && move.layout.size() > 1000 && total_size(move.layout) < 100 * move.layout.size())
+    route = "staged";
   if (route.empty()) route = route_for({move.local.kind, move.remote.kind}, total_size(move.layout));
   const auto counted = [&] { return used(here->peer.metrics(), name_of(move.verb), route).bytes; };
   const std::uint64_t before = counted();

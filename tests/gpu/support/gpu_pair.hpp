@@ -62,6 +62,7 @@ class GpuPair : public ::testing::TestWithParam<Route> {
 
   [[nodiscard]] static bool is_apart() { return GetParam().place != Place::same_process; }
   [[nodiscard]] static bool has_cuda_ipc() { return GetParam().transports.ends_with("cuda_ipc"); }
+  [[nodiscard]] static bool has_gpu_direct();
   /// The route of a put or read between these kinds, as metrics name it.
   [[nodiscard]] static std::string route_for(Pairing pairing, std::size_t size = 0);
 

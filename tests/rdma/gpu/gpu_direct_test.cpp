@@ -6,21 +6,22 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 namespace weft::test {
 namespace {
 
 class GpuBytes {
  public:
-  explicit GpuBytes(std::size_t size, std::uint64_t seed = 0) : size_(size) {
-    const OnGpu on_gpu;
+  explicit GpuBytes(std::size_t size, std::uint64_t seed = 0, int gpu = 0) : size_(size), gpu_(gpu) {
+    const OnGpu on_gpu{gpu};
     WEFT_CUDA_CALL(cuMemAlloc, &address_, size);
     seed != 0 ? fill(bytes(), seed) : clear(bytes());
   }
   GpuBytes(const GpuBytes&) = delete;
   GpuBytes& operator=(const GpuBytes&) = delete;
   ~GpuBytes() {
-    const OnGpu on_gpu;
+    const OnGpu on_gpu{gpu_};
     WEFT_TRY_CUDA(cuMemFree, address_);
   }
   [[nodiscard]] std::span<std::byte> bytes() const { return {reinterpret_cast<std::byte*>(address_), size_}; }
@@ -28,6 +29,7 @@ class GpuBytes {
  private:
   CUdeviceptr address_ = 0;
   std::size_t size_;
+  int gpu_;
 };
 
 /// The thread that has made a registration holds it for a moment longer.
@@ -206,6 +208,46 @@ TEST_P(SimulatedGpuDirect, AReadWhosePortChangesBeforeItsFlushIsNotBlamedOnItsMe
   EXPECT_THAT(a->peer.explain(), Not(HasSubstr("cannot reach some memory in place")));
 }
 
+TEST_P(SimulatedGpuDirect, EitherPortOfACardFlushesForBoth) {
+  // Each port in turn is a limited member, which cannot hear itself. Then the other goes down.
+  for (const unsigned limited : {0U, 1U}) {
+    SCOPED_TRACE(::testing::Message() << "port " << limited + 1 << " is limited");
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) {
+      fabric.card_count = 4;
+      for (unsigned number = 0; number < 4; ++number) {
+        simulated_verbs::Card& card = fabric.cards.at(number);
+        card.is_up = true;
+        card.is_ethernet = false;
+        card.is_second_port = number == 1;
+        card.pkeys = {static_cast<std::uint16_t>(number == limited ? 0x0005 : 0x8005)};
+      }
+    });
+    const auto on = [](const char* cards) { return Settings{{"net_devices", cards}, {"paths", "1"}}; };
+    connect_rails(on("sim0"), on("sim2,sim3"), 2);
+    const GpuBytes memory{size};
+    const Region target = b->memory(Memory::heap, size);
+    std::uint64_t seed = 0;
+    const auto comes_to_read_in_place_from = [&](std::initializer_list<unsigned> cards) {
+      return eventually([&] {
+        const auto sent = simulated_verbs::usage().bytes_sent;
+        const std::uint64_t staged = used(a->peer.metrics(), "", "staged").bytes;
+        read_into(memory, target, ++seed);
+        const auto has_sent = [&](unsigned card) {
+          return simulated_verbs::usage().bytes_sent.at(card) - sent.at(card) >= one_chunk;
+        };
+        return HasFailure() ||
+               (used(a->peer.metrics(), "", "staged").bytes == staged && std::ranges::all_of(cards, has_sent));
+      });
+    };
+    ASSERT_TRUE(comes_to_read_in_place_from({2, 3})) << a->peer.explain();
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) {
+      fabric.cards.at(limited).pkeys = {0x8005};
+      fabric.cards.at(1 - limited).is_up = false;
+    });
+    EXPECT_TRUE(comes_to_read_in_place_from({})) << a->peer.explain();
+  }
+}
+
 TEST_P(SimulatedGpuDirect, TheDriverIsToldToFinishSynchronousCopies) {
   connect_one_path();
   const GpuBytes source{size}, destination{size};
@@ -322,6 +364,89 @@ TEST_P(SimulatedGpuDirect, DataDirectGivesNoPeerTheBytesInFrontOfItsKey) {
 }
 
 WEFT_ON_VERBS(SimulatedGpuDirect);
+
+/// Two hosts with a card behind the switch of each of four GPUs. `a` has cards 0 to 3, and `b` has 4 to 7.
+class SimulatedGpuRails : public SimulatedGpuDirect {
+ protected:
+  static constexpr unsigned gpus = 4;
+  using Cards = std::set<unsigned>;
+
+  void SetUp() override {
+    SimulatedGpuDirect::SetUp();
+    if (!IsSkipped() && gpu_count() != gpus) GTEST_SKIP() << "it needs weft_simulated_fabric --cards 8 --gpus 4";
+  }
+  void connect_hosts(bool is_rail_only) {
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) {
+      for (unsigned from = 0; from < 2 * gpus; ++from) {
+        for (unsigned to = 0; to < 2 * gpus; ++to)
+          fabric.routes.at(from).at(to).is_open = !is_rail_only || from % gpus == to % gpus;
+      }
+    });
+    // No case can pass by a time-out.
+    const auto on = [](const char* cards) { return Settings{{"net_devices", cards}, {"path_timeout", "1h"}}; };
+    connect_rails(on("sim0,sim1,sim2,sim3"), on("sim4,sim5,sim6,sim7"), 1);
+  }
+  /// Puts from a GPU to one of the peer's and reads that back. Gives the cards that have sent more than proofs do.
+  static Cards cards_between(const Side& from, unsigned here, const Side& to, unsigned there) {
+    static std::uint64_t seed = 0;
+    constexpr std::size_t bytes = 256 * KiB;
+    const GpuBytes source{bytes, ++seed, static_cast<int>(here)}, memory{bytes, 0, static_cast<int>(there)};
+    const Region target = to.context.register_memory(memory.bytes());
+    const auto before = simulated_verbs::usage().bytes_sent;
+    must(from.peer.put(source.bytes(), from.import(target), Signal::note(seed)));
+    must(to.worker.next_note());
+    EXPECT_TRUE(holds(memory.bytes(), seed));
+    clear(source.bytes());
+    must(from.peer.read(source.bytes(), from.import(target)));
+    EXPECT_TRUE(holds(source.bytes(), seed));
+    const auto after = simulated_verbs::usage().bytes_sent;
+    Cards cards;
+    for (unsigned card = 0; card < 2 * gpus; ++card) {
+      if (after.at(card) - before.at(card) >= 64 * KiB) cards.insert(card);
+    }
+    return cards;
+  }
+};
+
+TEST_P(SimulatedGpuRails, OnARailOnlyFabricEachPairOfGpusTakesTheRailOfTheConnectingSides) {
+  connect_hosts(true);
+  for (unsigned of_a = 0; of_a < gpus; ++of_a) {
+    for (unsigned of_b = 0; of_b < gpus; ++of_b) {
+      SCOPED_TRACE(::testing::Message() << "GPU " << of_a << " and GPU " << of_b);
+      const Cards rail{of_a, gpus + of_a};
+      EXPECT_EQ(cards_between(*a, of_a, *b, of_b), rail);
+      EXPECT_EQ(cards_between(*b, of_b, *a, of_a), rail);
+    }
+  }
+  expect_no_fallback();
+  EXPECT_EQ(a->peer.metrics().paths_lost, 0U);
+}
+
+TEST_P(SimulatedGpuRails, WhereAllCardsMeetEachGpuComesToTakeItsOwn) {
+  connect_hosts(false);
+  for (const auto& [of_a, of_b] : {std::pair{0U, 0U}, {0U, 1U}, {3U, 0U}, {2U, 2U}}) {
+    const Cards own{of_a, gpus + of_b};
+    const auto gpu_pair = std::pair{of_a, of_b};
+    EXPECT_TRUE(eventually([&] { return cards_between(*a, gpu_pair.first, *b, gpu_pair.second) == own || HasFailure(); }));
+    EXPECT_TRUE(eventually([&] { return cards_between(*b, gpu_pair.second, *a, gpu_pair.first) == own || HasFailure(); }));
+  }
+  expect_no_fallback();
+}
+
+TEST_P(SimulatedGpuRails, AGpuWhoseCardGoesDownTakesAnotherRailUntilItReturns) {
+  connect_hosts(true);
+  const Cards own{2, gpus + 2};
+  for (const unsigned victim : own) {
+    ASSERT_TRUE(eventually([&] { return cards_between(*a, 2, *b, 2) == own || HasFailure(); })) << a->peer.explain();
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) { fabric.cards.at(victim).is_up = false; });
+    EXPECT_EQ(cards_between(*a, 2, *b, 2), (Cards{3, gpus + 3})) << "the other on its NUMA node";
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) { fabric.cards.at(victim).is_up = true; });
+  }
+  EXPECT_TRUE(eventually([&] { return cards_between(*b, 2, *a, 2) == own || HasFailure(); }));
+  expect_no_fallback();
+}
+
+WEFT_ON_VERBS(SimulatedGpuRails);
 
 }  // namespace
 }  // namespace weft::test

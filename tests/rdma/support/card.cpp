@@ -145,6 +145,7 @@ int lowering_query_device(ibv_context* context, const ibv_query_device_ex_input*
                           std::size_t size) {
   const int error = driver_of(context).query_device(context, input, device, size);
   if (error == 0) lower_device(device->orig_attr);
+  if (!card_limits().has_on_demand_paging) device->odp_caps = {};
   return error;
 }
 
@@ -206,6 +207,7 @@ int __wrap_ibv_query_device(ibv_context* context, ibv_device_attr* device) {
 
 ibv_qp* __wrap_ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* wanted) {
   if (wanted->qp_type == IBV_QPT_RC && !card_limits().has_reliable_connections) return refuse(EOPNOTSUPP);
+  if (with_cards([&](Cards& cards) { return cards.limits.refuses_paths &= wanted->srq == nullptr; })) return refuse(ENOMEM);
   if (ibv_qp_cap asked = wanted->cap; !lower_queue_pair(asked)) return refuse(EINVAL);
   ibv_qp* queue_pair = __real_ibv_create_qp(domain, wanted);
   if (queue_pair != nullptr) lower_queue_pair(wanted->cap);  // The driver may have rounded up.
@@ -239,7 +241,7 @@ ibv_mr* __wrap_ibv_reg_mr_iova2(ibv_pd* domain, void* address, std::size_t size,
   if (size > limits.max_registration_bytes) return refuse(EINVAL);
   if ((access & IBV_ACCESS_MW_BIND) != 0 && !limits.has_memory_windows) return refuse(EINVAL);
   ibv_mr* registration = __real_ibv_reg_mr_iova2(domain, address, size, iova, access);
-  if (registration == nullptr) return nullptr;
+  if (registration == nullptr || (access & IBV_ACCESS_ON_DEMAND) != 0) return registration;
   with_cards([&](Cards& cards) {
     cards.log.registrations.push_back({domain->context->device->name, {static_cast<std::byte*>(address), size}});
     if ((access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)) != 0)

@@ -20,12 +20,14 @@ struct CardLimits {
   bool has_shared_receive_queues = true;
   bool has_atomics = true;
   bool has_memory_windows = true;
+  bool has_on_demand_paging = true;
   std::uint32_t max_scatter_entries = none;
   std::uint32_t max_queue_depth = none;
   std::uint32_t max_reads_in_flight = none;
   std::uint32_t max_inline_bytes = none;
   std::uint32_t max_message_bytes = none;
   std::uint64_t max_registration_bytes = std::numeric_limits<std::uint64_t>::max();
+  bool refuses_paths = false;  ///< Until the next queue pair that draws on a shared receive queue is made.
   bool finds_peers = true;    ///< If not, connecting a queue pair blocks and then fails.
   bool has_wr_calls = false;  ///< The log does not see what is posted through them.
 };

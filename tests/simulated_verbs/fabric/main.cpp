@@ -24,7 +24,7 @@ int checked(long result, const char* what) {
 }
 
 /// Takes the options off the front of `words`. Empty if they are wrong.
-std::optional<Fabric> fabric_from(std::span<char*>& words) {
+std::optional<Fabric> fabric_from(std::span<char*>& words, unsigned& gpus) {
   Fabric fabric;
   bool is_ethernet = true;
   for (; !words.empty() && words[0][0] == '-'; words = words.subspan(1)) {
@@ -33,11 +33,13 @@ std::optional<Fabric> fabric_from(std::span<char*>& words) {
       is_ethernet = false;
       continue;
     }
-    if ((option != "--cards" && option != "--hostile") || words.size() < 2) return std::nullopt;
+    if ((option != "--cards" && option != "--gpus" && option != "--hostile") || words.size() < 2) return std::nullopt;
     words = words.subspan(1);
     const std::uint64_t number = std::stoull(words[0]);
     if (option == "--cards") {
       fabric.card_count = static_cast<unsigned>(std::min<std::uint64_t>(number, max_cards));
+    } else if (option == "--gpus") {
+      gpus = static_cast<unsigned>(std::min<std::uint64_t>(number, 4));
     } else {
       fabric.liberties = {.delays_requests = true, .delays_writes = true, .hides_gpu_writes = true, .seed = number};
     }
@@ -132,15 +134,17 @@ class Server {
 };
 
 int run(std::span<char*> words) {
-  const std::optional<Fabric> fabric = fabric_from(words);
+  unsigned gpus = 0;
+  const std::optional<Fabric> fabric = fabric_from(words, gpus);
   if (!fabric) {
-    std::cerr << "Usage: weft_simulated_fabric [--cards COUNT] [--infiniband] [--hostile SEED] COMMAND...\n";
+    std::cerr << "Usage: weft_simulated_fabric [--cards COUNT] [--gpus COUNT] [--infiniband] [--hostile SEED] COMMAND...\n";
     return 2;
   }
-  if (!make_private_sysfs()) {
+  if (!make_private_sysfs() || (gpus != 0 && !show_gpus_in_sysfs(gpus, fabric->card_count))) {
     std::cout << "Skipped: the simulated cards need a mount namespace, which this user may not make.\n";
     return cannot_run;
   }
+  if (gpus != 0) ::setenv("SIMULATED_CUDA_GPUS", std::to_string(gpus).c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
   set_fabric(world.at_first = *fabric);
   Server server;
   const pid_t command = start_command(words);

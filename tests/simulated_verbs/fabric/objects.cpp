@@ -17,7 +17,8 @@ constexpr std::uint64_t page_bytes = 4096;
 std::uint64_t whole_pages(std::uint64_t bytes) { return (bytes + page_bytes - 1) / page_bytes * page_bytes; }
 
 std::uint64_t pinned_by(const Key& key) {
-  return key.is_window || key.start.dma_buf ? 0 : whole_pages(key.start.address % page_bytes + key.size);
+  const bool is_pinned = !key.is_window && !key.start.dma_buf && (key.access & IBV_ACCESS_ON_DEMAND) == 0;
+  return !is_pinned ? 0 : whole_pages(key.start.address % page_bytes + key.size);
 }
 
 /// A send request takes whole blocks of 64 bytes, and each queue a power of two of its entries.
@@ -26,7 +27,7 @@ std::uint64_t queue_bytes_of(const order::MakePair& made) {
   const std::uint64_t entry = std::max({48 + 16 * capacity.max_send_sge, 36 + capacity.max_inline_data, 192U});
   const std::uint64_t receives = std::uint64_t{capacity.max_recv_wr} * 16 * capacity.max_recv_sge;
   return whole_pages(std::bit_ceil(capacity.max_send_wr * ((entry + 63) / 64 * 64)) +
-                     (made.shared_receives != 0 ? 0 : std::bit_ceil(receives)));
+                     (made.shared_receives != 0 || receives == 0 ? 0 : std::bit_ceil(receives)));
 }
 
 Usage usage_of(pid_t process) {
@@ -140,6 +141,8 @@ struct Driver {
     }
     if ((card().takes_only_relaxed_ordering && !is_relaxed) || (memory.is_data_direct && !card().has_data_direct))
       return {EOPNOTSUPP};
+    if ((memory.access & IBV_ACCESS_ON_DEMAND) != 0 && (is_written || (memory.access & IBV_ACCESS_REMOTE_READ) != 0))
+      return misuse(EINVAL, "peers are given rights on memory that is paged on demand");
     Key key{
         .owner = &client, .domain = memory.domain, .access = memory.access, .iova = memory.iova, .size = memory.size};
     key.start = {client.process, memory.address, nullptr, 0, is_relaxed, memory.is_data_direct};
@@ -241,7 +244,7 @@ struct Driver {
     }
     const bool is_routed =
         next.ah_attr.is_global != 0 ? next.ah_attr.grh.sgid_index < gid_count(card()) : !card().is_ethernet;
-    if (next.port_num != 1 || next.pkey_index >= card().pkeys.size() || next.timeout > 31 || next.retry_cnt > 7 ||
+    if ((next.port_num != 1 && next.port_num != world.fabric.ports_of(client.card)) || next.pkey_index >= card().pkeys.size() || next.timeout > 31 || next.retry_cnt > 7 ||
         next.rnr_retry > 7 || std::max(next.max_rd_atomic, next.max_dest_rd_atomic) > max_reads ||
         (to == IBV_QPS_RTR && (!is_routed || next.path_mtu < IBV_MTU_256 || next.path_mtu > IBV_MTU_4096))) {
       return {EINVAL};
@@ -346,6 +349,8 @@ void set_fabric(const Fabric& fabric) {
     if (!fabric.liberties.delays_writes || fabric.liberties.linger != before.liberties.linger) land_writes_of(client);
     if (!fabric.liberties.hides_gpu_writes) flush_gpu_writes(client.process);
     tell_of_changes(client, before.cards[client.card], fabric.cards[client.card], client.card >= fabric.card_count);
+    if (fabric.ports_of(client.card) == 2 && !client.is_dead)
+      tell_of_changes(client, before.cards[client.card + 1], fabric.cards[client.card + 1], false);
   }
 }
 

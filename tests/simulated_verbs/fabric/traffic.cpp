@@ -69,9 +69,11 @@ void finish_first(QueuePair& pair, ibv_wc_status status) {
 
 // Routes.
 
-const Card& card_of(const QueuePair& pair) { return world.fabric.cards[pair.owner->card]; }
+/// Its number among the `cards`.
+unsigned port_of(const QueuePair& pair) { return pair.owner->card + (pair.attributes.port_num == 2 ? 1 : 0); }
+const Card& card_of(const QueuePair& pair) { return world.fabric.cards[port_of(pair)]; }
 const Route& route(const QueuePair& from, const QueuePair& to) {
-  return world.fabric.routes[from.owner->card][to.owner->card];
+  return world.fabric.routes[port_of(from)][port_of(to)];
 }
 std::uint64_t mtu_of(const QueuePair& pair) { return 128U << pair.attributes.path_mtu; }
 
@@ -89,7 +91,7 @@ QueuePair* hearer_of(const QueuePair& from) {
   QueuePair& to = found->second;
   const Card &here = card_of(from), &there = card_of(to);
   const ibv_ah_attr& address = from.attributes.ah_attr;
-  const ibv_gid gid = gid_of(there, to.owner->card, address.grh.sgid_index);
+  const ibv_gid gid = gid_of(there, port_of(to), address.grh.sgid_index);
   const bool is_addressed = (there.is_ethernet || address.dlid == there.lid) &&
                             (address.is_global == 0 || std::ranges::equal(address.grh.dgid.raw, gid.raw));
   const bool is_linked = here.is_up && there.is_up && here.is_ethernet == there.is_ethernet && route(from, to).is_open;
@@ -99,8 +101,8 @@ QueuePair* hearer_of(const QueuePair& from) {
 
 /// Charges a step to both cards.
 void pace(QueuePair& pair, const QueuePair& from, const QueuePair& to, std::uint64_t size) {
-  world.totals.bytes_sent[from.owner->card] += size;
-  for (const unsigned card : {from.owner->card, to.owner->card}) {
+  world.totals.bytes_sent[port_of(from)] += size;
+  for (const unsigned card : {port_of(from), port_of(to)}) {
     const std::uint64_t rate = world.fabric.cards[card].bytes_per_second;
     if (rate == 0) continue;
     Time& until = world.busy_until[card];

@@ -182,6 +182,8 @@ Time move_traffic();
 // sysfs.cpp
 /// Enters a mount namespace whose /sys/class has room for the cards. False if the system forbids that.
 bool make_private_sysfs();
+/// Gives each GPU a PCIe switch, on one of two NUMA nodes, and deals the cards out among those in turn.
+bool show_gpus_in_sysfs(unsigned gpus, unsigned cards);
 void show_in_sysfs(const Fabric& fabric);
 
 }  // namespace weft::simulated_verbs

@@ -46,7 +46,9 @@ struct Pair;
 
 struct Device : verbs_context {
   static Device& of(ibv_context* context) { return static_cast<Device&>(*verbs_get_ctx(context)); }
-  Card card() { return line.get<Fabric>(order::GetFabric{}).cards.at(number); }
+  Fabric fabric() { return line.get<Fabric>(order::GetFabric{}); }
+  Card card(unsigned port = 1) { return fabric().cards.at(number + port - 1); }
+  bool has_port(unsigned port) { return port == 1 || port == fabric().ports_of(number); }
 
   unsigned number = 0;
   Line line;
@@ -92,6 +94,6 @@ void add_queue_calls(Device& device);
 void add_posting_calls(Device& device);
 void add_wr_calls(Pair& pair);
 // keys.cpp
-void add_window_calls(Device& device);
+void add_key_calls(Device& device);
 
 }  // namespace weft::simulated_verbs

@@ -28,13 +28,16 @@ std::array<ibv_device, max_cards> devices = [] {
 int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* /*input*/, ibv_device_attr_ex* attributes,
                     std::size_t size) {
   std::memset(attributes, 0, size);
+  attributes->odp_caps.general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
+  attributes->odp_caps.per_transport_caps.rc_odp_caps =
+      IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
   return ibv_query_device(context, &attributes->orig_attr);
 }
 
 int query_port(ibv_context* context, std::uint8_t number, ibv_port_attr* port, std::size_t size) {
   COUNT_CALL("ibv_query_port");
-  if (number != 1) return EINVAL;
-  const Card card = Device::of(context).card();
+  if (!Device::of(context).has_port(number)) return EINVAL;
+  const Card card = Device::of(context).card(number);
   std::memset(port, 0, size);
   port->state = card.is_up && !card.has_failed ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
   port->max_mtu = IBV_MTU_4096;
@@ -102,8 +105,10 @@ ibv_device** ibv_get_device_list(int* count) {
   if (const int error = Line{}.ask(order::GetFabric{}, -1, {}, std::as_writable_bytes(std::span{&fabric, 1})).error)
     return refuse(error);
   auto* list = new ibv_device*[fabric.card_count + 1]();
-  for (unsigned number = 0; number < fabric.card_count; ++number) list[number] = &devices[number];
-  if (count != nullptr) *count = static_cast<int>(fabric.card_count);
+  int listed = 0;
+  for (unsigned number = 0; number < fabric.card_count; number += fabric.ports_of(number))
+    list[listed++] = &devices[number];
+  if (count != nullptr) *count = listed;
   return list;
 }
 
@@ -126,7 +131,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
   context.async_fd = ::eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
   add_queue_calls(*opened);
   add_posting_calls(*opened);
-  add_window_calls(*opened);
+  add_key_calls(*opened);
   const int error =
       context.async_fd < 0 ? errno : opened->line.ask(order::Open{opened->number}, context.async_fd).error;
   if (error == 0) return &context;
@@ -153,7 +158,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
   limits->device_cap_flags = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
   limits->atomic_cap = Device::of(context).card().has_atomics ? IBV_ATOMIC_HCA : IBV_ATOMIC_NONE;
   limits->max_pkeys = Card{}.pkeys.size();
-  limits->phys_port_cnt = 1;
+  limits->phys_port_cnt = Device::of(context).has_port(2) ? 2 : 1;
   return 0;
 }
 
@@ -168,19 +173,25 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::
                              std::size_t /*entry_size*/) {
   COUNT_CALL("ibv_query_gid_table");
   Device& device = Device::of(context);
-  const Card card = device.card();
-  if (room < gid_count(card)) return -EINVAL;
-  for (unsigned index = 0; index < gid_count(card); ++index) {
-    const ibv_gid_type roce = index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
-    entries[index] = {gid_of(card, device.number, index), index, 1, card.is_ethernet ? roce : IBV_GID_TYPE_IB, 0};
+  const Fabric fabric = device.fabric();
+  std::size_t count = 0;
+  for (unsigned port = 1; port <= fabric.ports_of(device.number); ++port) {
+    const unsigned number = device.number + port - 1;
+    const Card& card = fabric.cards[number];
+    if (room < count + gid_count(card)) return -EINVAL;
+    for (unsigned index = 0; index < gid_count(card); ++index) {
+      const ibv_gid_type roce = index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+      entries[count++] = {gid_of(card, number, index), index, port, card.is_ethernet ? roce : IBV_GID_TYPE_IB, 0};
+    }
   }
-  return gid_count(card);
+  return static_cast<ssize_t>(count);
 }
 
 int ibv_query_pkey(ibv_context* context, std::uint8_t port, int index, __be16* pkey) {
   COUNT_CALL(__func__);
-  const Card card = Device::of(context).card();
-  if (port != 1 || static_cast<std::size_t>(index) >= card.pkeys.size()) return -1;
+  if (!Device::of(context).has_port(port)) return -1;
+  const Card card = Device::of(context).card(port);
+  if (static_cast<std::size_t>(index) >= card.pkeys.size()) return -1;
   *pkey = htons(card.pkeys[static_cast<std::size_t>(index)]);
   return 0;
 }

@@ -43,17 +43,28 @@ ibv_mr* register_memory(ibv_pd* domain, std::uint64_t address, std::size_t size,
   if (dma_buf < 0 && is_on_gpu(address)) return refuse(EFAULT);
   Device& device = Device::of(domain->context);
   const Card card = device.card();
+  const bool pins = (access & IBV_ACCESS_ON_DEMAND) == 0;
   std::this_thread::sleep_for(card.registration_time);
-  while (size >= card.holds_registrations_from && size >= device.card().holds_registrations_from)
+  while (pins && size >= card.holds_registrations_from && size >= device.card().holds_registrations_from)
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
   const Answer made = device.line.ask(
       order::Register{domain->handle, access, address, size, iova, pin_limit(), is_data_direct}, dma_buf);
   if (made.error != 0) return refuse(made.error);
   auto* region = new ibv_mr{domain->context, domain,     reinterpret_cast<void*>(address), size, made.handle,
                             made.handle,     made.handle};
-  if (dma_buf >= 0 || !card.touches_pages || fault_in(address, size, access)) return region;
+  if (dma_buf >= 0 || !pins || !card.touches_pages || fault_in(address, size, access)) return region;
   ibv_dereg_mr(region);
   return refuse(EFAULT);
+}
+
+int advise_mr(ibv_pd* /*domain*/, ibv_advise_mr_advice advice, std::uint32_t /*flags*/, ibv_sge* pieces,
+              std::uint32_t count) {
+  COUNT_CALL("ibv_advise_mr");
+  const unsigned access = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE ? IBV_ACCESS_LOCAL_WRITE : 0;
+  for (const ibv_sge& piece : std::span{pieces, count}) {
+    if (is_on_gpu(piece.addr) || !fault_in(piece.addr, piece.length, access)) return EFAULT;
+  }
+  return 0;
 }
 
 int drop_key(auto* object) {
@@ -76,7 +87,8 @@ int dealloc_mw(ibv_mw* window) {
 
 }  // namespace
 
-void add_window_calls(Device& device) {
+void add_key_calls(Device& device) {
+  device.advise_mr = advise_mr;
   device.context.ops.alloc_mw = alloc_mw;
   device.context.ops.dealloc_mw = dealloc_mw;
 }
