@@ -202,7 +202,9 @@ class Client {
 
   void run_trials(Memory memory) {
     const bool is_gpu = memory == Memory::gpu;
-    if (is_gpu) why_no_gpu_ = why_no("cuda_ipc");
+    // Between two hosts, GPU memory needs no cuda_ipc. If that is only left out, the first trial tells.
+    if (const std::string why = why_no("cuda_ipc"); is_gpu && why.find("left out") == std::string::npos)
+      why_no_gpu_ = why;
     for (const Trial& trial : trials) {
       if (trial.memory != memory && trial.memory != Memory::either) continue;
       if (!why_no_gpu_.empty()) break;
@@ -211,7 +213,10 @@ class Client {
       const Outcome outcome = run_tool({}, std::string{"--verify --json "} + (is_gpu ? "-m cuda " : "") +
                                                (flags_.quick ? "-n 4 -O 1 -E sleep " : "-n 1000 ") + trial.flags);
       const std::string route = between(outcome.output, R"("route":")", "\"");
-      if (outcome.failure.find("this build has no CUDA support") != std::string::npos) {
+      const bool has_no_gpu = outcome.failure.find("cannot use GPU") != std::string::npos;
+      if (has_no_gpu && std::string_view{trial.flags}.ends_with("-a cuda")) {
+        skip(name, outcome.failure);
+      } else if (has_no_gpu) {
         why_no_gpu_ = outcome.failure;
       } else if (!outcome.failure.empty()) {
         fail(name, outcome.failure);

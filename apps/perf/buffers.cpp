@@ -38,7 +38,7 @@ Layout::Layout(const Plan& run, Role owner) : slots(run.slots()), element_offset
   slot_size = round_up(place_size * run.posters(), line);
 }
 
-Buffers::Buffers(const Context& context, const Plan& run, Role owner, Gpu* gpu)
+Buffers::Buffers(const Context& context, const Plan& run, Role owner, GpuMemory* gpu)
     : sizes_(run.sizes),
       layout_(run, owner),
       memory_(context, size_that_fits(layout_, run, gpu == nullptr || run.verify), gpu, run.heap),

@@ -32,7 +32,7 @@ struct Layout {
 class Buffers {
  public:
   /// Writes all of the memory, so that no page is first touched while the clock runs. A null `gpu` means host memory.
-  Buffers(const Context& context, const Plan& run, Role owner, Gpu* gpu);
+  Buffers(const Context& context, const Plan& run, Role owner, GpuMemory* gpu);
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const Memory& memory() const { return memory_; }

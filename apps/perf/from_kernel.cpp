@@ -14,7 +14,7 @@ class FromKernel final : public Workload {
  public:
   FromKernel(Link& link, const Plan& run)
       : Workload(link, run), adds_(run.verb() == Verb::counter_inc), posts_(source_ != nullptr) {
-    if (posts_) check_fit(gpu_->load(run.posting, run.verb()));
+    if (posts_) check_fit(gpu().load(run.posting, run.verb()));
     if (!target_ || !(ping_pong_ || adds_)) return;
     // A kernel can wait only for words in GPU memory, wherever the data goes.
     const std::vector<std::byte> zeros(run.posters() * word_size);
@@ -25,7 +25,7 @@ class FromKernel final : public Workload {
   FromKernel& operator=(const FromKernel&) = delete;
   // After a failure the kernel may still run. The worker is gone by now, which ends it.
   ~FromKernel() override {
-    if (posts_) gpu_->settle();
+    if (posts_) gpu().settle();
   }
 
   void open() override {
@@ -50,6 +50,8 @@ class FromKernel final : public Workload {
   }
 
  private:
+  [[nodiscard]] Gpu& gpu() const noexcept { return static_cast<Gpu&>(*gpu_); }
+
   /// Blocks that wait for others must all run at once. In a ping-pong the peer's blocks, and Weft's own kernels, may
   /// need room on the same GPU.
   void check_fit(std::uint64_t resident_blocks) const {
@@ -168,11 +170,11 @@ class FromKernel final : public Workload {
     job_.first = iterations.first;
     job_.end = iterations.end;
     job_.first_slot = static_cast<std::uint32_t>(source_->layout().slot_of(iterations.first));
-    gpu_->launch(job_);
+    gpu().launch(job_);
 
     std::uint64_t recorded = 0;
     Progress progress;
-    while ((progress = gpu_->progress()).status == device::Status::pending) {
+    while ((progress = gpu().progress()).status == device::Status::pending) {
       link_.poll();
       if (progress.iterations <= recorded) continue;
       meter.record(progress.iterations - recorded);

@@ -9,20 +9,25 @@
 
 namespace weft::apps::perf {
 
-/// One GPU, and a stream on it. A call that fails throws, with CUDA's words.
-class Gpu {
+/// One GPU. A call that fails throws, with CUDA's words.
+class GpuMemory {
  public:
   using Allocation = std::shared_ptr<std::byte>;
 
-  Gpu() = default;
-  Gpu(const Gpu&) = delete;
-  Gpu& operator=(const Gpu&) = delete;
-  virtual ~Gpu() = default;
+  GpuMemory() = default;
+  GpuMemory(const GpuMemory&) = delete;
+  GpuMemory& operator=(const GpuMemory&) = delete;
+  virtual ~GpuMemory() = default;
 
+  /// It must not outlive this object.
   [[nodiscard]] virtual Allocation allocate(std::size_t size) = 0;
   /// Between host and GPU memory, either way. The bytes are there when it returns.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t size) = 0;
+};
 
+/// The same with the measuring kernel, which takes CUDA's runtime.
+class Gpu : public GpuMemory {
+ public:
   /// Loads the kernel, which could not be done later while another one waits. Returns how many of its blocks the GPU
   /// can run at once.
   virtual std::uint64_t load(const Posting& posting, Verb verb) = 0;
@@ -33,7 +38,8 @@ class Gpu {
   virtual void settle() noexcept = 0;
 };
 
-/// Starts CUDA, and makes this GPU the calling thread's. Throws, saying why, if it cannot be used.
+/// These start CUDA, and make this GPU the calling thread's. They throw, saying why, if it cannot be used.
+std::unique_ptr<GpuMemory> open_gpu_memory(int id);
 std::unique_ptr<Gpu> open_gpu(int id);
 
 }  // namespace weft::apps::perf

@@ -23,7 +23,7 @@ std::shared_ptr<std::byte> allocate_heap(std::size_t size) {
 
 }  // namespace
 
-Memory::Memory(const Context& context, std::size_t size, Gpu* gpu, bool heap) : gpu_(gpu) {
+Memory::Memory(const Context& context, std::size_t size, GpuMemory* gpu, bool heap) : gpu_(gpu) {
   if (is_on_gpu() || heap) owned_ = is_on_gpu() ? gpu_->allocate(size) : allocate_heap(size);
   region_ = owned_ ? context.register_memory({owned_.get(), size}) : context.allocate(size);
 }

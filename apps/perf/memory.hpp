@@ -15,7 +15,7 @@ constexpr std::size_t round_up(std::size_t size, std::size_t unit) { return (siz
 class Memory {
  public:
   /// On `gpu` if that is not null, and otherwise from the heap or from the library.
-  Memory(const Context& context, std::size_t size, Gpu* gpu, bool heap);
+  Memory(const Context& context, std::size_t size, GpuMemory* gpu, bool heap);
 
   [[nodiscard]] const Region& region() const { return region_; }
   [[nodiscard]] bool is_on_gpu() const { return gpu_ != nullptr; }
@@ -26,7 +26,7 @@ class Memory {
  private:
   void copy(std::byte* to, const std::byte* from, std::size_t size) const;
 
-  Gpu* gpu_;
+  GpuMemory* gpu_;
   std::shared_ptr<std::byte> owned_;  // Outlives the region.
   Region region_;
 };

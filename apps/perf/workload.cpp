@@ -17,8 +17,8 @@ Workload::Workload(Link& link, const Plan& run)
     : link_(link), run_(run), ping_pong_(run.ping_pong()), in_flight_(run.window) {
   const Role sender = run.test().operation == Operation::get ? Role::server : Role::client;
   const auto allocate = [&](bool on_gpu) {
-    if (on_gpu && !gpu_)
-      gpu_ = open_gpu(static_cast<int>(link.role() == Role::client ? run.client_gpu : run.server_gpu));
+    const auto id = static_cast<int>(link.role() == Role::client ? run.client_gpu : run.server_gpu);
+    if (on_gpu && !gpu_) gpu_ = run.from_kernel ? open_gpu(id) : open_gpu_memory(id);
     return std::make_unique<Buffers>(link.context(), run, link.role(), on_gpu ? gpu_.get() : nullptr);
   };
   if (ping_pong_ || link.role() == sender) source_ = allocate(run.source_on_gpu);

@@ -67,7 +67,7 @@ class Workload {
   Link& link_;
   const Plan run_;
   const bool ping_pong_;
-  std::unique_ptr<Gpu> gpu_;         ///< Null on a side that needs none, which then never starts CUDA.
+  std::unique_ptr<GpuMemory> gpu_;   ///< Null on a side that needs none, which then never starts CUDA.
   std::unique_ptr<Buffers> source_;  ///< Null on the side that only receives.
   std::unique_ptr<Buffers> target_;  ///< Null on the side that only sends.
   std::vector<Future<void>> in_flight_;

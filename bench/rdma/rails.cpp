@@ -47,8 +47,9 @@ void be_peers(const std::string& address, int peers, std::span<const std::byte> 
       do {
         end.read(block.slice(0, size), remote.slice(0, size)).get();
         verify_and_clear(block.bytes().first(size), expected);
-      } while (size == expected.size() &&
-               std::ranges::count_if(end.metrics().paths, [](const PathMetrics& path) { return path.chunks != 0; }) < 4);
+      } while (size == expected.size() && std::ranges::count_if(end.metrics().paths, [](const PathMetrics& path) {
+                                            return path.chunks != 0;
+                                          }) < 4);
       end.send(Tag{1}, expected.first(8)).get();
     }
   }

@@ -18,7 +18,7 @@ using ::testing::HasSubstr;
 class CheckCommand : public ::testing::Test {
  protected:
   [[nodiscard]] Variables variables(const std::string& transports = "tcp") const {
-    return {"PATH=" + folder.path(), "WEFT_TRANSPORTS=" + transports};
+    return {"PATH=" + folder.path(), "WEFT_TRANSPORTS=" + transports, "CUDA_VISIBLE_DEVICES="};
   }
   std::string listen(const Variables& its_variables) {
     server.emplace(weft_path(), "check --listen 127.0.0.1:0", its_variables);
@@ -49,10 +49,11 @@ TEST_F(CheckCommand, VerifiesEachOperationComparesAndSaysWhatItSkipped) {
   EXPECT_TRUE(ran_cleanly(run));
   EXPECT_TRUE(ran_cleanly(server->finish()));
   EXPECT_EQ(run.out, report() + "The report is in " + report_path + '\n');
-  EXPECT_THAT(report(), AllOf(HasSubstr("== The server, 127.0.0.1:"), HasSubstr("tcp: usable"), HasSubstr("rendezvous"),
-                              HasSubstr("ok       host: puts of 64 scattered pages (tcp"),
-                              HasSubstr("skipped  verbs: on this host, left out by WEFT_TRANSPORTS"),
-                              HasSubstr("skipped  GPU memory: on this host, "), HasSubstr("17 passed, 0 failed")));
+  EXPECT_THAT(report(),
+              AllOf(HasSubstr("== The server, 127.0.0.1:"), HasSubstr("tcp: usable"), HasSubstr("rendezvous"),
+                    HasSubstr("ok       host: puts of 64 scattered pages (tcp"),
+                    HasSubstr("skipped  verbs: on this host, left out by WEFT_TRANSPORTS"),
+                    ContainsRegex("skipped  GPU memory: [^\n]*cannot use GPU 0"), HasSubstr("17 passed, 0 failed")));
   EXPECT_THAT(report(), AllOf(ContainsRegex("puts of 1 MiB by Weft: [0-9.]+ MiB/s"),
                               HasSubstr("puts of 1 MiB by ucx_perftest: 5.50 MiB/s. Weft is "),
                               HasSubstr("one way by ucx_perftest: 3.50 us"),
@@ -89,6 +90,19 @@ TEST_F(SimulatedCheck, RunsOnTheCardsAndGivesPerftestWeftsOwnPortAndGid) {
   EXPECT_THAT(report(), AllOf(HasSubstr("ok       host: reads of 1 MiB (verbs"), HasSubstr("17 passed, 0 failed"),
                               HasSubstr("on sim1:1 here and sim0:1 there"),
                               HasSubstr("puts of 1 MiB by ib_write_bw: 11750.25 MiB/s")));
+}
+
+TEST_F(SimulatedCheck, VerifiesEachOperationOnGpuMemoryByGpuDirect) {
+  if (std::getenv("SIMULATED_CUDA_RDMA") == nullptr)  // NOLINT(concurrency-mt-unsafe)
+    GTEST_SKIP() << "it needs the simulated CUDA driver, with SIMULATED_CUDA_RDMA=1";
+  const auto with_gpu = [&](const std::string& card) {
+    return Variables{"PATH=" + folder.path(), "WEFT_TRANSPORTS=verbs,tcp", "WEFT_NET_DEVICES=" + card};
+  };
+  const std::string address = listen(with_gpu("sim0"));
+  EXPECT_TRUE(ran_cleanly(weft_command("check --quick --report " + report_path + ' ' + address, with_gpu("sim1"))));
+  EXPECT_THAT(report(), AllOf(HasSubstr("ok       GPU: reads of 1 MiB (verbs"), HasSubstr("34 passed, 0 failed"),
+                              HasSubstr("skipped  GPU: a kernel's puts"),
+                              ContainsRegex("puts of 1 MiB between GPUs by Weft: [0-9.]+ MiB/s")));
 }
 
 TEST_F(SimulatedCheck, FailsIfTcpStandsInForCardsThatBothHostsHave) {

@@ -1,6 +1,7 @@
 // A put's signal travels beside its data: it takes one trip, and is raised once, after all the data, or not at all.
 #include "rdma/support/verbs_pair.hpp"
 
+#include <random>
 #include <set>
 
 namespace weft::test {
@@ -190,6 +191,40 @@ TEST_P(SimulatedEarlySignal, APathThatDiesAfterTheNoteDoesNotWriteAgain) {
   EXPECT_GT(a->peer.metrics().paths_lost, 0U);
   expect_no_further_note();
   EXPECT_TRUE(holds(piece, 2));
+}
+
+// Chunks move between rails, and to tcp and back.
+TEST_P(SimulatedEarlySignal, WhilePortsComeAndGoNothingIsWrittenAfterItsNote) {
+  std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed)
+  for (std::uint64_t round = 1; round <= 18; ++round) {
+    const std::size_t bytes = round % 2 == 0 ? one_chunk : size / 2;
+    const std::span<std::byte> piece = target.bytes().first(bytes);
+    fill(local.bytes().first(bytes), round);
+    Future<void> put = a->peer.put(local.slice(0, bytes), remote.slice(0, bytes), Signal::note(round));
+    Future<void> reused = b->worker.next_note().then([&](const Note& note) {
+      EXPECT_EQ(note.id(), round);
+      EXPECT_TRUE(holds(piece, round));
+      clear(piece);
+    });
+    // In every third round, acknowledgements are lost until the ports go down.
+    if (round % 3 == 0) change_routes([](auto& route, unsigned /*from*/, unsigned to) { route.is_open = to >= 2; });
+    advance(static_cast<int>(random() % 6));
+    simulated_verbs::change([&](simulated_verbs::Fabric& fabric) {
+      fabric.routes = {};
+      for (unsigned card = 0; card < 4; ++card) fabric.cards.at(card).is_up = round % 3 != 0 && random() % 4 != 0;
+    });
+    ASSERT_TRUE(succeeds(put)) << round;
+    must(reused);
+    must(a->peer.flush());
+    ASSERT_TRUE(untouched(piece)) << round;
+    simulated_verbs::change([](simulated_verbs::Fabric& fabric) {
+      for (simulated_verbs::Card& card : fabric.cards) card.is_up = true;
+    });
+    if (random() % 4 != 0) {
+      ASSERT_TRUE(eventually([&] { return queue_pairs_up(a->peer.metrics()).size() == 2; })) << a->peer.explain();
+    }
+  }
+  expect_no_further_note();
 }
 
 TEST_P(SimulatedEarlySignal, AKeyThatIsRevokedUnderThePutLeavesNoNote) {

@@ -218,4 +218,6 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 }
 
 /// For tests: does to the second GPU what CUDA_VISIBLE_DEVICES=0 would have.
-extern "C" void simulated_cuda_hide_second_gpu(bool is_hidden) { visible_devices = is_hidden ? 1 : installed_devices(); }
+extern "C" void simulated_cuda_hide_second_gpu(bool is_hidden) {
+  visible_devices = is_hidden ? 1 : installed_devices();
+}

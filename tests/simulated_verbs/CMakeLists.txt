@@ -39,6 +39,11 @@ weft_simulated_verbs_test(checker weft_checker_tests *verbs* --hostile 2 --infin
 set_tests_properties(simulated.verbs.conformance simulated.verbs.checker PROPERTIES ENVIRONMENT TEST_VERBS=emulated)
 if(WEFT_BUILD_APPS)
   weft_simulated_verbs_test(check weft_apps_tests SimulatedCheck.*)
+  if(WEFT_CUDA)
+    add_dependencies(weft_apps_tests weft_simulated_cuda)
+    set_tests_properties(simulated.verbs.check PROPERTIES ENVIRONMENT SIMULATED_CUDA_RDMA=1 ENVIRONMENT_MODIFICATION
+      "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
+  endif()
 endif()
 
 # A program starts where libibverbs is missing or broken, and says what the cards lack.

@@ -16,7 +16,8 @@ namespace weft::simulated_verbs {
 
 inline constexpr unsigned max_cards = 16;
 
-/// A card with one port, and with implicit on-demand paging. Card 0 is named sim0. A change to the port raises its event.
+/// A card with one port, and with implicit on-demand paging. Card 0 is named sim0. A change to the port raises its
+/// event.
 struct Card {
   bool is_second_port = false;  ///< It is no device of its own, but port 2 of the card before it.
   bool is_up = true;

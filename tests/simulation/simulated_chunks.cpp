@@ -203,8 +203,7 @@ void SimulatedLane::lose_any_path() {
     for (auto& [number, flight] : flights_) {
       if (flight.path != path || flight.is_over) continue;
       const bool is_write = flight.chunk != nullptr && flight.chunk->direction == Direction::write;
-      if (is_write && !flight.was_served && !end_.far->is_mute)
-        touch_target(flight, simulator_.rng.below(128));
+      if (is_write && !flight.was_served && !end_.far->is_mute) touch_target(flight, simulator_.rng.below(128));
       finish(number, ChunkStatus::path_lost);
     }
     set_path(path, false);

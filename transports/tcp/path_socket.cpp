@@ -213,8 +213,7 @@ void PathSocket::receive_read_data(const Record& record) {
 void PathSocket::on_payload_end(const Record& record, Refusal refusal) {
   if (record.type == Record::Type::write) {
     add({.type = Record::Type::done, .refusal = refusal});
-    if (record.number != 0 && refusal == Refusal::none)
-      owner_.on_landed(record.number, record.size);
+    if (record.number != 0 && refusal == Refusal::none) owner_.on_landed(record.number, record.size);
     return;
   }
   WEFT_ASSERT(read_data_ == ReadData::arriving);

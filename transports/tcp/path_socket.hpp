@@ -112,7 +112,7 @@ class PathSocket final : Poller, Receiver::Handler {
   State state_ = State::open;
   ReadData read_data_ = ReadData::awaited;
   bool is_amid_bulk_ = false;
-  bool has_backlog_ = false;     // The last flush left records for a later poll.
+  bool has_backlog_ = false;  // The last flush left records for a later poll.
   bool is_proven_ = true;
   bool is_blocked_ = false;   // The stream is full, and will call `on_ready` when it has room.
   bool was_holding_ = false;  // The stream has held bytes back since the owner last heard of progress.

@@ -68,7 +68,8 @@ class BufferPool final : public failover::PacketPool, Immovable {
   [[nodiscard]] bool is_small() const noexcept { return bytes_ < 16 * mib; }
   /// Whether buffers may be set aside before they are needed. That stops at half of the locked-memory limit.
   [[nodiscard]] bool has_plenty() const noexcept {
-    return is_small() && bytes_in_process.load(std::memory_order_relaxed) <= locked_memory_limit().value_or(SIZE_MAX) / 2;
+    return is_small() &&
+           bytes_in_process.load(std::memory_order_relaxed) <= locked_memory_limit().value_or(SIZE_MAX) / 2;
   }
   /// No slab may be larger than what a card registers at once.
   void fit(const Card& card) noexcept {

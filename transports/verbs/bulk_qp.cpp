@@ -127,7 +127,8 @@ void BulkQp::unpark() {
 /// A nearly full queue would cut a list into many short chains, so a job waits for room for a long one.
 bool BulkQp::has_room_for(const Job& job) const noexcept {
   const unsigned long_chain = std::min(depth_ / 2, CompletionQueue::max_chain - 2);
-  return buffers_held_ < most_buffers && room() >= std::clamp<std::size_t>(job.rest.count, 1, long_chain) + flush_requests(job);
+  return buffers_held_ < most_buffers &&
+         room() >= std::clamp<std::size_t>(job.rest.count, 1, long_chain) + flush_requests(job);
 }
 
 void BulkQp::flush() {
@@ -195,8 +196,7 @@ void BulkQp::chain_piece(Job& job) {
 
 void BulkQp::add_mark(Job& job) {
   const std::uint32_t gpu = job.target->gpu;
-  if (marks_posted_ - marks_taken_ >= peer_.credits || gpu > UINT32_MAX >> mark_gpu_shift)
-    return;
+  if (marks_posted_ - marks_taken_ >= peer_.credits || gpu > UINT32_MAX >> mark_gpu_shift) return;
   last().opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
   last().imm_data = htonl(job.chunk->tally | gpu << mark_gpu_shift);
   job.mark = ++marks_posted_;

@@ -49,7 +49,7 @@ class BulkQp final : public QueuePair {
     const std::byte* from;
     std::uint64_t size;
   };
-  /// How the card reaches a chunk's segments, from `first` on. 
+  /// How the card reaches a chunk's segments, from `first` on.
   struct Stretch {
     [[nodiscard]] bool is_copied() const noexcept { return !range && on_demand == nullptr; }
 

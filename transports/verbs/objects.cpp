@@ -58,8 +58,8 @@ ibv_qp* try_create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes, std::uint64_
   return pair;
 }
 
-/// CAP_IPC_LOCK lifts the limit, as in most pods that have a card. It counts only in the first user namespace, which has
-/// a fixed inode.
+/// CAP_IPC_LOCK lifts the limit, as in most pods that have a card. It counts only in the first user namespace, which
+/// has a fixed inode.
 bool may_lock_any_memory() noexcept {
   constexpr ino_t first_namespace = 0xefff'fffd;
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
@@ -74,7 +74,8 @@ bool may_lock_any_memory() noexcept {
 
 std::optional<std::uint64_t> locked_memory_limit() noexcept {
   rlimit limit{};
-  if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY || may_lock_any_memory()) return std::nullopt;
+  if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY || may_lock_any_memory())
+    return std::nullopt;
   return limit.rlim_cur;
 }
 

@@ -18,8 +18,8 @@ constexpr char through_a_card = 0;
 
 using namespace std::chrono_literals;
 
-/// Each place in a queue takes 256 bytes or more. So only a worker's first paths are deep: a few peers need that to fill
-/// a card with small pages, and many do it together.
+/// Each place in a queue takes 256 bytes or more. So only a worker's first paths are deep: a few peers need that to
+/// fill a card with small pages, and many do it together.
 constexpr unsigned deep_queue = 256, shallow_queue = 32, most_deep_paths = 128;
 constexpr unsigned most_unsignalled = 16;
 /// A gate's receives have no buffers.

@@ -41,8 +41,7 @@ class VerbsLane final : public failover::PrimaryLane, QpClient {
     dispatch(chunk, rkeys_.find(chunk.key));
   }
   [[nodiscard]] bool moves_chunks_alone() const noexcept override {
-    return waiting_.empty() && manager_.is_steady() &&
-           std::ranges::any_of(capabilities_.paths, &Path::is_up);
+    return waiting_.empty() && manager_.is_steady() && std::ranges::any_of(capabilities_.paths, &Path::is_up);
   }
   void cork(bool is_corked) override { is_corked_ = is_corked; }
 

@@ -7,7 +7,7 @@
 namespace weft::apps::perf {
 
 std::unique_ptr<Gpu> open_gpu(int id) {
-  throw std::runtime_error{"cannot use GPU " + std::to_string(id) + ": this build has no CUDA support"};
+  throw std::runtime_error{"cannot use GPU " + std::to_string(id) + ": this build has no CUDA support for kernels"};
 }
 
 }  // namespace weft::apps::perf

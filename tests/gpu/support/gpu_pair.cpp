@@ -195,7 +195,8 @@ Bytes GpuPair::image(const Move& move) {
 
 void GpuPair::expect_arrival(const Move& move, const std::function<Future<void>()>& post, std::string route) {
   // A card would take a request for each tiny element.
-  if (route.empty() && has_gpu_direct() && move.layout.size() > 1000 && total_size(move.layout) < 100 * move.layout.size())
+  if (route.empty() && has_gpu_direct() && move.layout.size() > 1000 &&
+      total_size(move.layout) < 100 * move.layout.size())
     route = "staged";
   if (route.empty()) route = route_for({move.local.kind, move.remote.kind}, total_size(move.layout));
   const auto counted = [&] { return used(here->peer.metrics(), name_of(move.verb), route).bytes; };

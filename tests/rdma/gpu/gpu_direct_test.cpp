@@ -427,8 +427,10 @@ TEST_P(SimulatedGpuRails, WhereAllCardsMeetEachGpuComesToTakeItsOwn) {
   for (const auto& [of_a, of_b] : {std::pair{0U, 0U}, {0U, 1U}, {3U, 0U}, {2U, 2U}}) {
     const Cards own{of_a, gpus + of_b};
     const auto gpu_pair = std::pair{of_a, of_b};
-    EXPECT_TRUE(eventually([&] { return cards_between(*a, gpu_pair.first, *b, gpu_pair.second) == own || HasFailure(); }));
-    EXPECT_TRUE(eventually([&] { return cards_between(*b, gpu_pair.second, *a, gpu_pair.first) == own || HasFailure(); }));
+    EXPECT_TRUE(
+        eventually([&] { return cards_between(*a, gpu_pair.first, *b, gpu_pair.second) == own || HasFailure(); }));
+    EXPECT_TRUE(
+        eventually([&] { return cards_between(*b, gpu_pair.second, *a, gpu_pair.first) == own || HasFailure(); }));
   }
   expect_no_fallback();
 }

@@ -28,8 +28,8 @@ struct CardLimits {
   std::uint32_t max_message_bytes = none;
   std::uint64_t max_registration_bytes = std::numeric_limits<std::uint64_t>::max();
   bool refuses_paths = false;  ///< Until the next queue pair that draws on a shared receive queue is made.
-  bool finds_peers = true;    ///< If not, connecting a queue pair blocks and then fails.
-  bool has_wr_calls = false;  ///< The log does not see what is posted through them.
+  bool finds_peers = true;     ///< If not, connecting a queue pair blocks and then fails.
+  bool has_wr_calls = false;   ///< The log does not see what is posted through them.
 };
 
 /// What all of this process's workers have asked for.

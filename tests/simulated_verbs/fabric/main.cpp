@@ -137,7 +137,8 @@ int run(std::span<char*> words) {
   unsigned gpus = 0;
   const std::optional<Fabric> fabric = fabric_from(words, gpus);
   if (!fabric) {
-    std::cerr << "Usage: weft_simulated_fabric [--cards COUNT] [--gpus COUNT] [--infiniband] [--hostile SEED] COMMAND...\n";
+    std::cerr
+        << "Usage: weft_simulated_fabric [--cards COUNT] [--gpus COUNT] [--infiniband] [--hostile SEED] COMMAND...\n";
     return 2;
   }
   if (!make_private_sysfs() || (gpus != 0 && !show_gpus_in_sysfs(gpus, fabric->card_count))) {

@@ -244,8 +244,9 @@ struct Driver {
     }
     const bool is_routed =
         next.ah_attr.is_global != 0 ? next.ah_attr.grh.sgid_index < gid_count(card()) : !card().is_ethernet;
-    if ((next.port_num != 1 && next.port_num != world.fabric.ports_of(client.card)) || next.pkey_index >= card().pkeys.size() || next.timeout > 31 || next.retry_cnt > 7 ||
-        next.rnr_retry > 7 || std::max(next.max_rd_atomic, next.max_dest_rd_atomic) > max_reads ||
+    if ((next.port_num != 1 && next.port_num != world.fabric.ports_of(client.card)) ||
+        next.pkey_index >= card().pkeys.size() || next.timeout > 31 || next.retry_cnt > 7 || next.rnr_retry > 7 ||
+        std::max(next.max_rd_atomic, next.max_dest_rd_atomic) > max_reads ||
         (to == IBV_QPS_RTR && (!is_routed || next.path_mtu < IBV_MTU_256 || next.path_mtu > IBV_MTU_4096))) {
       return {EINVAL};
     }

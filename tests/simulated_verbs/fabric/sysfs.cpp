@@ -63,7 +63,8 @@ bool show_gpus_in_sysfs(unsigned gpus, unsigned cards) {
   if (::mount("tmpfs", "/sys/bus", "tmpfs", 0, "mode=755") != 0) return false;
   for (unsigned gpu = 0; gpu < gpus; ++gpu) {
     const unsigned root = 0x20 * (gpu + 1);
-    const fs::path upstream = bus / ("pci" + pci_address(root).substr(0, 7)) / pci_address(root) / pci_address(root + 1);
+    const fs::path upstream =
+        bus / ("pci" + pci_address(root).substr(0, 7)) / pci_address(root) / pci_address(root + 1);
     const auto plug = [&](unsigned slot, unsigned its_bus, const fs::path& link) {
       const fs::path function = upstream / pci_address(root + 2, slot) / pci_address(its_bus);
       fs::create_directories(function);
