@@ -34,9 +34,11 @@ if(WEFT_SANITIZE)
   add_link_options(-fsanitize=${WEFT_SANITIZE})
 endif()
 
+include(cmake/requirements.cmake)
+weft_require_compiler()
+weft_require_boost()
+weft_require_openssl()
 find_package(Threads REQUIRED)
-find_package(Boost 1.81 CONFIG REQUIRED)
-find_package(OpenSSL 3.0 REQUIRED)
 
 # One library for each room, made of every source file in its folder but those that a third argument matches.
 # Internal headers are found from the project's root, which only the rooms, their tests and the benchmarks can see.

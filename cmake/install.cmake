@@ -26,7 +26,7 @@ set(recommended libssl-dev)
 if(WEFT_VERBS)
   list(APPEND recommended libibverbs1 ibverbs-providers)
 endif()
-list(APPEND system_libraries ${CMAKE_DL_LIBS} pthread)
+list(APPEND system_libraries ${CMAKE_DL_LIBS} rt pthread)
 
 set(generated ${PROJECT_BINARY_DIR}/package)
 configure_file(cmake/weft-config.cmake.in ${generated}/weft-config.cmake @ONLY)

@@ -120,3 +120,11 @@ install_build_packages() {
   has_header rdma/fabric.h || missing+=(libfabric-dev)
   install_compiler_packages "${missing[@]}"
 }
+
+# Takes a checkout, and makes a repository of its files as they stand, committed or not, in a second folder.
+commit_working_tree() {
+  local git=(git --git-dir="$2" --work-tree="$1" -c user.name=test -c user.email=test@localhost)
+  git init -q --bare --initial-branch=main "$2"
+  "${git[@]}" add --all
+  "${git[@]}" commit -q --no-gpg-sign -m "The working tree"
+}

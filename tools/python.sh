@@ -4,6 +4,8 @@
 own_python=${XDG_CACHE_HOME:-$HOME/.cache}/weft-python
 # Pinned, since weft.nixl is compared with this release.
 nixl_version=1.5.2
+# shellcheck disable=SC2034 # For the scripts that make and test the wheel.
+wheel_tools=${XDG_CACHE_HOME:-$HOME/.cache}/weft-wheel wheel_glibc=2.28
 
 has_module() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$2"; }
 
@@ -20,6 +22,12 @@ exec_in_own_network() {
 }
 
 pip_install() { "$1" -m pip install --quiet --root-user-action=ignore "${@:2}" >&2; }
+
+# Takes a folder and packages.
+conda_environment() {
+  has_program micromamba || fail "put micromamba on PATH. It installs these from conda-forge: ${*:2}"
+  micromamba create -q -y --no-pyc -p "$1" -c conda-forge "${@:2}" >&2
+}
 
 has_python_tools() {
   "$1" - 2>/dev/null <<'CHECK'
@@ -43,7 +51,7 @@ python_with_tools() {
   echo "Making a Python environment in $own" >&2
   rm -rf "$own"
   if has_program micromamba; then
-    micromamba create -q -y --no-pyc -p "$own" -c conda-forge python=3.12 pip "${tools[@]}" >&2
+    conda_environment "$own" python=3.12 pip "${tools[@]}"
   else
     install_packages python3-dev python3-venv
     python3 -m venv "$own" && "$own/bin/python" -m pip install --quiet "${tools[@]}" >&2
@@ -66,7 +74,9 @@ install_test_peers() {
 }
 
 # Takes a Python, a folder and further arguments for pip, and installs this checkout's package into that folder.
+# The wheel stays beside it, in FOLDER-wheel.
 install_weft() {
-  rm -rf "$2"
-  pip_install "$1" --target "$2" "${@:3}" .
+  rm -rf "$2" "$2-wheel"
+  "$1" -m pip wheel --quiet --no-deps --wheel-dir "$2-wheel" "${@:3}" . >&2
+  pip_install "$1" --no-index --target "$2" "$2-wheel"/*.whl
 }

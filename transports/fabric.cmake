@@ -16,7 +16,7 @@ get_target_property(sources weft_transports SOURCES)
 if(WEFT_FABRIC)
   list(FILTER sources EXCLUDE REGEX /transports/fabric/without_fabric.cpp$)
   target_include_directories(weft_transports SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
-  target_link_libraries(weft_transports PRIVATE ${CMAKE_DL_LIBS})
+  target_link_libraries(weft_transports PRIVATE ${CMAKE_DL_LIBS} rt) # Before glibc 2.34, that has shm_unlink.
 else()
   message(STATUS "Weft is built without EFA and Slingshot, which need the headers of libfabric 1.17 or newer")
   list(FILTER sources EXCLUDE REGEX "/transports/fabric/[^/]*$")

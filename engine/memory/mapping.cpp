@@ -13,12 +13,11 @@
 
 #include "engine/memory/memory_limit.hpp"
 #include "engine/memory/race_hints.hpp"
+#include "engine/support/newer_linux.hpp"
 #include "engine/support/text.hpp"
 
 namespace weft::detail {
 namespace {
-
-constexpr int advise_collapse = 25;  // MADV_COLLAPSE, which older C libraries lack.
 
 /// With its swap.
 std::size_t machine_memory() {
@@ -126,7 +125,7 @@ void reserve_pages(int fd, const Mapping& mapping) {
     for (std::size_t offset = first; offset + huge_page <= end; offset += huge_page) {
       if (reserve(fd, offset, 1) != 0) break;
       static_cast<void>(*static_cast<const volatile std::byte*>(mapping.data() + offset));
-      if (::madvise(mapping.data() + offset, huge_page, advise_collapse) != 0 && errno != EAGAIN) break;
+      if (::madvise(mapping.data() + offset, huge_page, MADV_COLLAPSE) != 0 && errno != EAGAIN) break;
     }
     if (reserve(fd, first, end - first) != 0 && errno != EOPNOTSUPP) {
       const char* remedy = errno == ENOSPC ? "Free some memory, or allow more (sysctl vm.overcommit_memory)." : "";

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <charconv>
 
+#include "engine/support/newer_linux.hpp"
 #include "engine/support/system.hpp"
 
 namespace weft::detail {

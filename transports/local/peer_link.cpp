@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <charconv>
 
+#include "engine/support/newer_linux.hpp"
 #include "engine/support/own_sockets.hpp"
 #include "engine/support/text.hpp"
 #include "transports/local/unix_socket.hpp"

@@ -1,7 +1,6 @@
 // Places, from the PCI tree in sysfs.
 #include "transports/topology/place.hpp"
 
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -36,7 +35,7 @@ Place place_of_host(const void* memory) {
     return {status, {}};
   }
   unsigned node = 0;
-  return {::getcpu(nullptr, &node) == 0 ? static_cast<int>(node) : -1, {}};
+  return {::syscall(SYS_getcpu, nullptr, &node, nullptr) == 0 ? static_cast<int>(node) : -1, {}};
 }
 
 Place place_of_pci(const std::string& address, const std::string& sysfs) {

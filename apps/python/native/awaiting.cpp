@@ -53,8 +53,8 @@ struct Finished {
   static PyObject* end(PyObject* self) {
     PyObject* const result = nb::inst_ptr<Finished>(self)->value.ptr();
     if (result == Py_None) return nullptr;
-    if (const nb::object stop = nb::steal(PyObject_CallOneArg(PyExc_StopIteration, result)); stop.is_valid())
-      PyErr_SetObject(PyExc_StopIteration, stop.ptr());
+    const nb::object stop = nb::steal(PyObject_CallFunctionObjArgs(PyExc_StopIteration, result, nullptr));
+    if (stop.is_valid()) PyErr_SetObject(PyExc_StopIteration, stop.ptr());
     return nullptr;
   }
 };
@@ -88,7 +88,7 @@ nb::object step_as_task(FutureSelf self, nb::handle error) {
 
 bool is_cancel_overdue() {
   static constinit FromPackage is_overdue{"weft._asyncio", "is_overdue"};
-  return overdue_tasks != nullptr && PySet_GET_SIZE(overdue_tasks) != 0 && is_overdue().ptr() == Py_True;
+  return overdue_tasks != nullptr && PySet_Size(overdue_tasks) != 0 && is_overdue().ptr() == Py_True;
 }
 
 PyFuture never_started() {

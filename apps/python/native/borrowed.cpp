@@ -51,11 +51,18 @@ bool has_objects_in_dtype(nb::handle array) {
   return nb::getattr(nb::getattr(array, "dtype", nb::none()), "hasobject", nb::none()).ptr() == Py_True;
 }
 
-bool is_numpy_array(nb::handle object) noexcept {
-  for (const PyTypeObject* type = Py_TYPE(object.ptr()); type != nullptr; type = type->tp_base) {
-    if (std::strcmp(type->tp_name, "numpy.ndarray") == 0) return true;
+/// It imports nothing: there is no such array before the program has imported NumPy.
+bool is_numpy_array(nb::handle object) {
+  static constinit Name numpy{"numpy"};
+  static constinit PyTypeObject* array_type = nullptr;
+  if (array_type == nullptr) {
+    const nb::object module = nb::borrow(PyDict_GetItem(PyImport_GetModuleDict(), numpy.interned().ptr()));
+    if (!module.is_valid()) return false;
+    nb::object type = nb::getattr(module, "ndarray", nb::none());
+    if (!PyType_Check(type.ptr())) return false;
+    array_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   }
-  return false;
+  return PyObject_TypeCheck(object.ptr(), array_type);
 }
 
 /// `first * second + more`, for numbers that a producer may have got wrong.
@@ -187,7 +194,7 @@ void Borrowed::through_framework(nb::handle object, Purpose purpose) {
     }
     exported = export_other(object, role_, !gpu.is_none());
   }
-  const auto part = [&](Py_ssize_t at) { return nb::handle{PyTuple_GET_ITEM(exported.ptr(), at)}; };
+  const auto part = [&](Py_ssize_t at) { return nb::handle{PyTuple_GetItem(exported.ptr(), at)}; };
   keeper_ = nb::borrow(part(0));
   const int device = PyTuple_Check(keeper_.ptr()) ? read_cuda_array(keeper_) : read_dlpack(keeper_);
   std::int64_t bytes = item_size_;
@@ -393,10 +400,9 @@ std::vector<std::int64_t> indices_of(nb::handle object) {
   if (PyIndex_Check(object.ptr()) != 0) {
     append(object);
   } else if (is_list) {
-    indices.reserve(static_cast<std::size_t>(PyList_GET_SIZE(object.ptr())));
+    indices.reserve(static_cast<std::size_t>(Py_SIZE(object.ptr())));
     // An item's `__index__` may change the list, so its size is read anew and the item is held.
-    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(object.ptr()); ++at)
-      append(nb::borrow(PyList_GET_ITEM(object.ptr(), at)));
+    for (Py_ssize_t at = 0; at < Py_SIZE(object.ptr()); ++at) append(nb::borrow(PyList_GetItem(object.ptr(), at)));
   } else {
     // A slice of a peer's table can be of any length, and costs nothing until it is spelt out.
     constexpr std::size_t longest_list = std::size_t{1} << 27U;

@@ -51,18 +51,33 @@ Signal signal_of(nb::handle note, const PyRemoteSlice* counter, std::uint64_t am
   return Signal::note(note_of(note));
 }
 
-/// None unless `pair` is one.
-nb::handle side_of(nb::handle pair, Py_ssize_t side) {
-  const bool is_pair = (PyTuple_Check(pair.ptr()) || PyList_Check(pair.ptr())) && nb::len(pair) == 2;
-  return is_pair ? PySequence_Fast_GET_ITEM(pair.ptr(), side) : Py_None;
-}
+/// The items of a list or a tuple. Anything else has none.
+class Items {
+ public:
+  explicit Items(nb::handle object) noexcept : object_(object.ptr()) {
+    // The checks for an exact type make no call.
+    if (PyTuple_CheckExact(object_) || (!PyList_CheckExact(object_) && PyTuple_Check(object_))) {
+      item_at_ = PyTuple_GetItem;
+    } else if (PyList_CheckExact(object_) || PyList_Check(object_)) {
+      item_at_ = PyList_GetItem;
+    }
+  }
+  [[nodiscard]] Py_ssize_t size() const noexcept { return item_at_ != nullptr ? Py_SIZE(object_) : 0; }
+  nb::handle operator[](Py_ssize_t index) const noexcept { return item_at_(object_, index); }
+
+ private:
+  PyObject* object_;
+  PyObject* (*item_at_)(PyObject*, Py_ssize_t) = nullptr;
+};
 
 /// Calls `take(local, remote)` for each of `[(local, remote), ...]`, which is a list or a tuple.
 template <class Local, class Remote, class Take>
-void for_each_pair(nb::handle pairs, const char* kinds, Take take) {
-  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(pairs.ptr()); ++index) {
-    const auto* local = bound<Local>(side_of(PySequence_Fast_GET_ITEM(pairs.ptr(), index), 0));
-    const auto* remote = bound<Remote>(side_of(PySequence_Fast_GET_ITEM(pairs.ptr(), index), 1));
+void for_each_pair(nb::handle given, const char* kinds, Take take) {
+  const Items pairs{given};
+  for (Py_ssize_t index = 0; index < pairs.size(); ++index) {
+    const Items pair{pairs[index]};
+    const auto* local = pair.size() == 2 ? bound<Local>(pair[0]) : nullptr;
+    const auto* remote = pair.size() == 2 ? bound<Remote>(pair[1]) : nullptr;
     if (local == nullptr || remote == nullptr)
       throw nb::type_error(("element " + std::to_string(index) + " is not a pair of " + kinds).c_str());
     take(*local, *remote);
@@ -159,7 +174,8 @@ PyFuture transfer(EndpointSelf self, const Transfer& move, nb::handle local, nb:
   }
   if (PyObject_CheckBuffer(local.ptr()) != 0 || mine != nullptr) throw nb::type_error("the remote side is missing");
   const nb::tuple pairs{local};
-  const bool has_pages = !pairs.empty() && bound<PyPages<Slice>>(side_of(pairs[0], 0)) != nullptr;
+  const Items first{pairs.empty() ? nb::handle{Py_None} : nb::handle{pairs[0]}};
+  const bool has_pages = first.size() == 2 && bound<PyPages<Slice>>(first[0]) != nullptr;
   return has_pages ? transfer_page_pairs(self, move, pairs, after) : transfer_elements(self, move, pairs, after);
 }
 

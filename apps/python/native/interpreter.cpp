@@ -64,8 +64,9 @@ void FromPackage::find() {
   found_ = nb::getattr(module, name_).release().ptr();
 }
 
-nb::object FromPackage::call(const nb::tuple& arguments) const {
-  PyObject* result = taking_gil([&] { return PyObject_CallObject(found_, arguments.ptr()); });
+nb::object FromPackage::call(std::initializer_list<PyObject*> arguments) const {
+  PyObject* result =
+      taking_gil([&] { return PyObject_Vectorcall(found_, arguments.begin(), arguments.size(), nullptr); });
   if (result == nullptr) throw nb::python_error{};
   return nb::steal(result);
 }

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <initializer_list>
 #include <memory>
 #include <string_view>
 #include <utility>
@@ -123,7 +124,8 @@ class FromPackage {
   template <class... Arguments>
   nb::object operator()(Arguments&&... arguments) {
     if (found_ == nullptr) find();
-    return call(nb::make_tuple(std::forward<Arguments>(arguments)...));
+    // Each converted argument lives until the call has returned.
+    return call({nb::cast(std::forward<Arguments>(arguments)).ptr()...});
   }
   nb::handle get() {
     if (found_ == nullptr) find();
@@ -134,7 +136,7 @@ class FromPackage {
 
  private:
   void find();
-  [[nodiscard]] nb::object call(const nb::tuple& arguments) const;
+  [[nodiscard]] nb::object call(std::initializer_list<PyObject*> arguments) const;
 
   const char* module_;
   const char* name_;

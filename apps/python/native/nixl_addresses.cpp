@@ -23,19 +23,19 @@ bool share_a_device(const Extent& one, const Extent& other) {
 nb::object list_of_triples(nb::handle rows, nb::handle type) {
   static constinit FromPackage list_class{"weft.nixl._descriptors", "nixlXferDList"};
   static constinit FromPackage one_row{"weft.nixl._descriptors", "_ONE_ROW"};
-  if (!PyList_CheckExact(rows.ptr()) || PyList_GET_SIZE(rows.ptr()) == 0 || type.is_none()) return nb::none();
-  const Py_ssize_t count = PyList_GET_SIZE(rows.ptr());
+  if (!PyList_CheckExact(rows.ptr()) || Py_SIZE(rows.ptr()) == 0 || type.is_none()) return nb::none();
+  const Py_ssize_t count = Py_SIZE(rows.ptr());
   const nb::object array = nb::steal(PySequence_Repeat(one_row.get().ptr(), count));
   Py_buffer view;
   if (!array.is_valid() || PyObject_GetBuffer(array.ptr(), &view, PyBUF_WRITABLE) != 0) throw nb::python_error{};
   auto* words = static_cast<std::uint64_t*>(view.buf);
   PyBuffer_Release(&view);  // Nobody else has the array.
-  if (PyList_GET_SIZE(rows.ptr()) != count) return nb::none();
+  if (Py_SIZE(rows.ptr()) != count) return nb::none();
   for (Py_ssize_t at = 0; at < count; ++at) {
-    PyObject* const row = PyList_GET_ITEM(rows.ptr(), at);
-    if (!PyTuple_Check(row) || PyTuple_GET_SIZE(row) != 3) return nb::none();
+    PyObject* const row = PyList_GetItem(rows.ptr(), at);
+    if ((!PyTuple_CheckExact(row) && !PyTuple_Check(row)) || Py_SIZE(row) != 3) return nb::none();
     for (Py_ssize_t field = 0; field < 3; ++field) {
-      *words = PyLong_AsUnsignedLong(PyTuple_GET_ITEM(row, field));
+      *words = PyLong_AsUnsignedLong(PyTuple_GetItem(row, field));
       if (*words++ == UINT64_MAX) return PyErr_Clear(), nb::none();
     }
   }
