@@ -96,7 +96,12 @@ bool PageList::suits_kernel() const noexcept {
     }
     keys += pair.remote.regions.size();
   }
-  return keys <= UseTable::most_for_a_job && page_count() >= fewest_pages + (plan_.size() - 1) * pages_per_launch;
+  // For a list, the processor also cuts each long segment into tiles. One segment alone it does not cut.
+  constexpr std::uint64_t tile = 32 * kib, fewest_tiles = 1024;
+  const std::uint64_t pages = page_count(), further_launches = (plan_.size() - 1) * pages_per_launch;
+  const bool is_long = pages > 1 && there.is_gpu() && plan_[0].local.table->location.is_gpu() &&
+                       bytes_ / tile >= fewest_tiles + further_launches;
+  return keys <= UseTable::most_for_a_job && (is_long || pages >= fewest_pages + further_launches);
 }
 
 PageList::Run PageList::next_segments(std::span<Segment> room) noexcept {
