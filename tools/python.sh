@@ -29,6 +29,15 @@ conda_environment() {
   micromamba create -q -y --no-pyc -p "$1" -c conda-forge "${@:2}" >&2
 }
 
+# Takes a Python and a model's name on Hugging Face, and prints the model's folder.
+download_model() {
+  "$1" - "$2" <<'PYTHON'
+import sys
+from huggingface_hub import snapshot_download
+print(snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*"))
+PYTHON
+}
+
 has_python_tools() {
   "$1" - 2>/dev/null <<'CHECK'
 import importlib.util, os, sys, sysconfig

@@ -1,0 +1,135 @@
+"""What publishers and readers share: a worker that listens, a board, and an end that lets others finish."""
+
+import atexit
+import hashlib
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+from .._native import Context, Worker
+from ..errors import Closed, InvalidArgument
+from ._board import Board, Entry
+from ._torch import torch
+
+SILENCE = 2.0
+"""A reader whose pin has stood still for this many seconds is not waited for."""
+_LONGEST_CLOSE = 30.0
+_OWN_PROOF = "WEFT_SECRET", "WEFT_SECRET_FILE", "WEFT_CERTIFICATE_FILE"
+
+
+@dataclass(frozen=True)
+class Handle:
+    """All that a reader needs. Pickle it, or send its fields. Whoever has it can read the weights."""
+
+    address: str
+    ranks: int
+    key: str = field(repr=False)
+    secret: str | None = field(repr=False)
+    """None if the publisher's settings have a secret or a certificate, which the readers' then need too."""
+
+
+def first_context(settings: Mapping[str, Any]) -> tuple[Context, str | None]:
+    """With a new secret, unless the settings say how peers prove themselves."""
+    context = Context(**settings)
+    if any(context.settings()[name].source != "default" for name in _OWN_PROOF):
+        return context, None
+    secret = secrets.token_hex(32)
+    return Context(**settings, secret=secret), secret
+
+
+def context_for(handle: Handle, settings: Mapping[str, Any]) -> Context:
+    if not isinstance(handle, Handle):
+        raise TypeError(f"this takes a Publisher's handle, and not a {type(handle).__name__}")
+    return Context(**{**settings, **({} if handle.secret is None else {"secret": handle.secret})})
+
+
+def listen_beside(handle: Handle) -> str:
+    """A publisher that keeps to its host has peers that do."""
+    if handle.address.startswith("["):
+        return "[::1]:0" if handle.address.startswith("[::1]") else "[::]:0"
+    return "127.0.0.1:0" if handle.address.startswith("127.") else "0.0.0.0:0"
+
+
+def device_named(device: Any) -> Any:
+    if device is not None and (device := torch.device(device)).type not in ("cpu", "cuda"):
+        raise InvalidArgument(f"a copy of the weights lies on the CPU or a GPU, and not on {device}")
+    return device
+
+
+@cache
+def this_host() -> bytes:
+    """Only a hint of which relay is near."""
+    try:
+        name = Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/net").readlink())
+    except OSError:
+        name = os.uname().nodename
+    return hashlib.blake2b(name.encode(), digest_size=16).digest()
+
+
+class Node:
+    def __init__(self, context: Context, listen: str, ranks: int = 0) -> None:
+        self._context = context
+        self._server = Worker(context, on_peer_loss="keep_waiting")
+        self._listener = self._server.listen(listen)
+        self.address = self._listener.address
+        self._board = Board(context, ranks)
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._process = os.getpid()
+        _open_nodes.add(self)
+
+    def _entry(self, version: int = 0, generation: int = 0, digest: bytes = b"") -> Entry:
+        return Entry(0, version, generation, digest, this_host(), self._board.key, self.address.encode())
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            raise InvalidArgument(f"another call is using this {type(self).__name__}")
+        try:
+            if self._is_closed:
+                raise Closed(f"this {type(self).__name__} has been closed")
+            yield
+        finally:
+            if self._is_closed:
+                self._release()
+            self._lock.release()
+
+    def _release(self) -> None:
+        """Gives back what a call in another thread may have been using."""
+
+    def close(self) -> None:
+        """Lets those who are reading from here finish, for up to 30 s. A call in another thread fails with `Closed`."""
+        if self._is_closed or self._process != os.getpid():
+            return
+        self._is_closed = True
+        is_idle = self._lock.acquire(blocking=False)
+        try:
+            if is_idle:
+                self._board.withdraw(SILENCE, _LONGEST_CLOSE)
+        finally:
+            self._server.close()
+            if is_idle:
+                self._release()
+                self._lock.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *args: object) -> None:
+        self.close()
+
+
+_open_nodes: weakref.WeakSet[Node] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for node in list(_open_nodes):
+        node.close()
