@@ -130,7 +130,7 @@ void PeerMetrics::start_range(OperationKind kind, Stopwatch watch, std::uint64_t
                               std::string_view route) const noexcept {
   std::ignore = attempt([&] {
     std::string name = operation_name(kind);
-    if (kind != OperationKind::flush) name += " " + size_text(size);
+    if (kind != OperationKind::flush) name += concat(" ", size_text(size));
     if (!peer_.empty()) {
       name += concat(is_receiving(kind) || kind == OperationKind::read ? " from " : " to ", peer_, " over ",
                      lane_of_route(route.empty() ? frame_route_ : route));

@@ -73,8 +73,8 @@ TEST_P(GpuUntrustedPeer, GetsGrantsAndMessagesWithoutAMapping) {
   }
   expect_message(*far, *near, gpu_to_gpu, size);
   expect_message(*near, *far, gpu_to_gpu, size);
-  for (const char* protocol : {"rendezvous read", "rendezvous direct"})
-    EXPECT_EQ(used(here->peer.metrics(), protocol, "cuda_ipc").bytes, 0U) << report();
+  // The far end may map this one's memory, but this end's GPU copies nothing.
+  for (const PathMetrics& path : here->peer.metrics().paths) EXPECT_NE(path.lane, "cuda_ipc") << report();
 }
 
 WEFT_ON_ROUTES(GpuUntrustedPeer, (std::vector<Route>{{"shm,cuda_ipc", Mode::inline_progress, Place::other_process}}));
