@@ -108,6 +108,18 @@ cuda("cuStreamCreate", byref(stream), 1)
 here, there = weft.Worker(), weft.Worker()
 listener = there.listen()
 peer, back = here.connect(listener.address).wait(), listener.accept().wait()
+
+# A list may mix kinds of memory, and one transfer takes one kind on each side.
+sources, targets = [GpuArray(), GpuArray(), b"\3" * SIZE], [GpuArray(), GpuArray(), GpuArray()]
+sources[0].fill(1, None)
+sources[1].fill(2, None)
+with there.context.register_all(sources, "read") as offered, here.context.register_all(targets, "none") as mine:
+    theirs = here.context.import_all(offered.key)
+    for rows in [(0, 0, SIZE), (1, 0, SIZE)], [(2, 0, SIZE)]:
+        peer.read(mine.pages(rows), theirs.pages(rows)).wait()
+    with pytest.raises(weft.MixedMemory):
+        offered.pages()
+assert [target.values() for target in targets] == [{1}, {2}, {3}]
 source, target = GpuArray(), GpuArray()
 region, exposed = here.context.register(source), there.context.register(target)
 remote = here.context.import_key(exposed.key)

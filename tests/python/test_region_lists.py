@@ -73,6 +73,15 @@ def test_a_bad_tensor_is_named():
         context.register_all(np.ones((4, 4)))
 
 
+def test_addresses_are_taken_and_checked(pair):
+    target = np.zeros(3, np.uint8)
+    _offered, theirs, mine = open_both(pair, [b"abc"], [(0, 0), (target.ctypes.data, 3)])
+    pair.peer.read(mine.pages(), theirs.pages()).wait()
+    assert target.tobytes() == b"abc"
+    with pytest.raises(weft.InvalidArgument, match="not all readable"):
+        pair.here.context.register_all([(8, 8)])
+
+
 def test_a_damaged_key_is_refused():
     context = weft.Context()
     key = context.register_all([b"a", b"bc", b"def"]).key

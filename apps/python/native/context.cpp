@@ -52,10 +52,7 @@ std::unique_ptr<const Borrowed> borrow_whole(nb::handle memory) {
     borrowed->require_dense();
     return borrowed;
   }
-  std::uintptr_t address = 0;
-  std::size_t length = 0;
-  if (nb::len(memory) != 2 || !nb::try_cast(memory[0], address) || !nb::try_cast(memory[1], length))
-    throw nb::type_error("a tuple to register is (address, length): two integers that are not negative");
+  const auto [address, length] = address_and_length(memory);
   return std::make_unique<const Borrowed>(address, length);
 }
 
@@ -123,6 +120,16 @@ void set_log_handler(const PyContext& self, nb::handle handler) {
 }
 
 }  // namespace
+
+std::pair<std::uintptr_t, std::size_t> address_and_length(nb::handle tuple) {
+  std::uintptr_t address = 0;
+  std::size_t length = 0;
+  if (PyTuple_Size(tuple.ptr()) != 2 || !nb::try_cast(nb::handle{PyTuple_GetItem(tuple.ptr(), 0)}, address) ||
+      !nb::try_cast(nb::handle{PyTuple_GetItem(tuple.ptr(), 1)}, length)) {
+    throw nb::type_error("a tuple to register is (address, length): two integers that are not negative");
+  }
+  return {address, length};
+}
 
 void wait_until_idle(const Context& context, Stream of_tensor) {
   if (const Stream stream = stream_for(nb::none(), of_tensor)) {

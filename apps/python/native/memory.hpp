@@ -71,6 +71,7 @@ struct LocalArgument {
 };
 
 Access access_named(std::string_view name);
+std::pair<std::uintptr_t, std::size_t> address_and_length(nb::handle tuple);
 /// Before a tensor is registered: a kernel that is still filling it would write over what a peer puts there.
 void wait_until_idle(const Context& context, Stream of_tensor);
 /// Makes a region of `borrowed->span()`, once its stream is idle. By default peers get all that the memory allows.

@@ -23,17 +23,44 @@ struct ListedMemory {
   Memory memory;
 };
 
-class ListReader {
+/// A method without arguments, or a property, that is looked up once for all the objects of a list.
+class Member {
  public:
-  explicit ListReader(const Context& context) : context_(context) {
-    static constinit FromPackage plain_types{"weft._tensors", "plain_tensor_types"};
-    const nb::object types = plain_types();
-    tensor_type_ = types[0];
-    parameter_type_ = types[1];
+  /// `type` is None if PyTorch has not been imported.
+  Member(nb::handle type, const char* name)
+      : descriptor_(nb::getattr(type, name, nb::none())),
+        get_(PyCallable_Check(descriptor_.ptr()) != 0 ? nullptr : getter_of(descriptor_)) {}
+
+  nb::object operator()(nb::handle object) const {
+    PyObject* const answer = get_ != nullptr ? get_(descriptor_.ptr(), object.ptr(), nullptr)
+                                             : PyObject_CallFunctionObjArgs(descriptor_.ptr(), object.ptr(), nullptr);
+    if (answer == nullptr) throw nb::python_error{};
+    return nb::steal(answer);
+  }
+  [[nodiscard]] bool holds_for(nb::handle object) const { return (*this)(object).ptr() == Py_True; }
+  [[nodiscard]] std::size_t number_of(nb::handle object) const { return nb::cast<std::size_t>((*this)(object)); }
+
+ private:
+  static descrgetfunc getter_of(nb::handle descriptor) noexcept {
+    return reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor.ptr()), Py_tp_descr_get));
   }
 
+  nb::object descriptor_;
+  descrgetfunc get_;
+};
+
+class ListReader {
+ public:
+  /// `types` are those of `_tensors.plain_types`.
+  ListReader(const Context& context, nb::handle types)
+      : context_(context), tensor_type_(types[0]), parameter_type_(types[1]), storage_type_(types[2]) {}
+
   HeldBytes read(nb::handle tensor, std::size_t index) {
-    if (tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_)) {
+    if (PyTuple_Check(tensor.ptr())) {
+      const auto [address, length] = address_and_length(tensor);
+      return {{byte_at(address), length}, {}, true, length != 0 && gpu_of(byte_at(address)) != -1};
+    }
+    if (is_of_plain_type(tensor)) {
       try {
         if (std::optional<HeldBytes> plain = read_plain(tensor)) return std::move(*plain);
       } catch (const nb::python_error& error) {  // It has no bytes of its own, and `Borrowed` says why.
@@ -44,31 +71,31 @@ class ListReader {
   }
 
  private:
-  /// The usual PyTorch tensor, in a fifth of the time that a `Borrowed` takes. It declines all else.
-  std::optional<HeldBytes> read_plain(nb::handle tensor) {
-    static constinit Name is_cpu{"is_cpu"}, is_cuda{"is_cuda"}, get_device{"get_device"}, is_nested{"is_nested"},
-        is_quantized{"is_quantized"}, is_contiguous{"is_contiguous"}, is_conj{"is_conj"}, is_neg{"is_neg"},
-        untyped_storage{"untyped_storage"}, is_shared{"is_shared"}, data_ptr{"data_ptr"}, nbytes{"nbytes"};
-    const auto holds = [](const nb::object& answer) { return answer.ptr() == Py_True; };
-    const bool is_on_gpu = !holds(is_cpu.of(tensor));
-    if (is_on_gpu) {
-      if (!holds(is_cuda.of(tensor))) return {};
-      if (std::ranges::count(idle_gpus_, nb::cast<int>(get_device.of(tensor)())) == 0) return {};
-    }
-    if (holds(is_nested.of(tensor)) || holds(is_quantized.of(tensor)) || !holds(is_contiguous.of(tensor)()) ||
-        holds(is_conj.of(tensor)()) || holds(is_neg.of(tensor)())) {
+  static std::byte* byte_at(std::uintptr_t address) noexcept {
+    return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr): Python knows it as a number.
+  }
+  [[nodiscard]] bool is_of_plain_type(nb::handle tensor) const noexcept {
+    return tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_);
+  }
+
+  /// The usual PyTorch tensor, in a fraction of the time that a `Borrowed` takes. It declines all else.
+  [[nodiscard]] std::optional<HeldBytes> read_plain(nb::handle tensor) const {
+    const bool is_on_gpu = !is_cpu_.holds_for(tensor);
+    if (is_on_gpu &&
+        (!is_cuda_.holds_for(tensor) || std::ranges::count(idle_gpus_, nb::cast<int>(get_device_(tensor))) == 0)) {
       return {};
     }
-    nb::object storage = untyped_storage.of(tensor)();
-    if (!is_on_gpu && holds(is_shared.of(storage)())) return {};
-    const auto first = nb::cast<std::uintptr_t>(data_ptr.of(tensor)());
-    const auto base = nb::cast<std::uintptr_t>(data_ptr.of(storage)());
-    const auto size = nb::cast<std::size_t>(nbytes.of(tensor));
+    if (is_nested_.holds_for(tensor) || is_quantized_.holds_for(tensor) || !is_contiguous_.holds_for(tensor) ||
+        is_conj_.holds_for(tensor) || is_neg_.holds_for(tensor)) {
+      return {};
+    }
+    nb::object storage = untyped_storage_(tensor);
+    if (!is_on_gpu && is_shared_.holds_for(storage)) return {};
+    const std::size_t size = nbytes_.number_of(tensor);
     if (size == 0) return HeldBytes{};
-    if (base == 0 || first - base + size > nb::cast<std::size_t>(nbytes.of(storage)())) return {};
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows it as a number.
-    const std::span bytes{reinterpret_cast<std::byte*>(first), size};
-    return HeldBytes{bytes, hold_torch_storage(std::move(storage), is_on_gpu), true, is_on_gpu};
+    const std::uintptr_t first = data_ptr_.number_of(tensor), base = storage_data_ptr_.number_of(storage);
+    if (base == 0 || first - base + size > storage_nbytes_.number_of(storage)) return {};
+    return HeldBytes{{byte_at(first), size}, hold_torch_storage(std::move(storage), is_on_gpu), true, is_on_gpu};
   }
 
   HeldBytes read_any(nb::handle tensor, std::size_t index) {
@@ -76,14 +103,21 @@ class ListReader {
     const auto borrowed = std::make_shared<const Borrowed>(tensor, role.c_str(), Borrowed::Purpose::to_write);
     borrowed->require_contiguous();
     wait_until_idle(context_, borrowed->busy_stream);
-    if (borrowed->busy_stream && (tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_)))
-      idle_gpus_.push_back(borrowed->busy_stream->gpu);
+    if (borrowed->busy_stream && is_of_plain_type(tensor)) idle_gpus_.push_back(borrowed->busy_stream->gpu);
     return {borrowed->span(), borrowed, borrowed->is_writable, borrowed->is_on_gpu};
   }
 
   const Context& context_;
   nb::object tensor_type_;
   nb::object parameter_type_;
+  nb::object storage_type_;
+  Member is_cpu_{tensor_type_, "is_cpu"}, is_cuda_{tensor_type_, "is_cuda"}, get_device_{tensor_type_, "get_device"};
+  Member is_nested_{tensor_type_, "is_nested"}, is_quantized_{tensor_type_, "is_quantized"};
+  Member is_conj_{tensor_type_, "is_conj"}, is_neg_{tensor_type_, "is_neg"};
+  Member is_contiguous_{tensor_type_, "is_contiguous"}, untyped_storage_{tensor_type_, "untyped_storage"};
+  Member data_ptr_{tensor_type_, "data_ptr"}, nbytes_{tensor_type_, "nbytes"};
+  Member storage_data_ptr_{storage_type_, "data_ptr"}, storage_nbytes_{storage_type_, "nbytes"};
+  Member is_shared_{storage_type_, "is_shared"};
   std::vector<int> idle_gpus_;  // Those whose current stream has been waited for.
 };
 
@@ -219,7 +253,8 @@ PyRegionList register_all(const Context& context, nb::handle tensors, std::optio
   if (nb::hasattr(tensors, "shape") || PyObject_CheckBuffer(tensors.ptr()) != 0)
     throw nb::type_error("register_all takes a list or a mapping of tensors. For one, use register.");
   const nb::object all = nb::hasattr(tensors, "values") ? tensors.attr("values")() : nb::borrow(tensors);
-  ListReader reader{context};
+  static constinit FromPackage plain_types{"weft._tensors", "plain_types"};
+  ListReader reader{context, plain_types()};
   std::vector<HeldBytes> held;
   for (const nb::handle tensor : all) held.push_back(reader.read(tensor, held.size()));
 

@@ -327,9 +327,9 @@ class Context:
         """Opens a key, or its `hex()`. Needs no connection."""
 
     def register_all(
-        self, tensors: Iterable[_Buffer] | Mapping[Any, _Buffer], access: _Access | None = None
+        self, tensors: Iterable[_Buffer | tuple[int, int]] | Mapping[Any, _Buffer], access: _Access | None = None
     ) -> RegionList:
-        """Registers contiguous tensors of any shapes in one call, without a copy."""
+        """Registers contiguous tensors of any shapes, or each `(address, length)`, in one call and without a copy."""
 
     def import_all(self, key: _Bytes) -> RemoteRegionList: ...
     def page_table(

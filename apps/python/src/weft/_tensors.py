@@ -93,10 +93,10 @@ def _end_in_storage(tensor: Any) -> int:
     return int(tensor.storage_offset() * tensor.itemsize + size)
 
 
-def plain_tensor_types() -> tuple[type | None, type | None]:
-    """PyTorch's two classes whose methods can be believed."""
+def plain_types() -> tuple[type | None, ...]:
+    """PyTorch's two classes of tensors whose methods can be believed, and the class of their storages."""
     torch = sys.modules.get("torch")
-    return (torch.Tensor, torch.nn.Parameter) if torch else (None, None)
+    return (torch.Tensor, torch.nn.Parameter, torch.UntypedStorage) if torch else (None, None, None)
 
 
 def storage_of(owner: Any) -> object:
