@@ -4,6 +4,7 @@
 own_python=${XDG_CACHE_HOME:-$HOME/.cache}/weft-python
 # Pinned, since weft.nixl is compared with this release.
 nixl_version=1.5.2
+ray_version=2.61.0
 # shellcheck disable=SC2034 # For the scripts that make and test the wheel.
 wheel_tools=${XDG_CACHE_HOME:-$HOME/.cache}/weft-wheel wheel_glibc=2.28
 
@@ -80,6 +81,8 @@ install_test_peers() {
     micromamba install -q -y --no-pyc -p "$own_python" -c conda-forge python=3.12 pytorch-cpu=2.13 >&2
   fi
   compgen -G "$own_python/lib/python*/site-packages/nixl-$nixl_version.dist-info" >/dev/null || install_nixl "$1"
+  compgen -G "$own_python/lib/python*/site-packages/ray-$ray_version.dist-info" >/dev/null ||
+    pip_install "$1" --no-compile "ray==$ray_version"
 }
 
 # Takes a Python, a folder and further arguments for pip, and installs this checkout's package into that folder.

@@ -61,7 +61,9 @@ class RecentBuffers:
                     spare[buffer.size].append(buffer)
             given = [spare[size].pop() if spare[size] else _Buffer(size) for size in sizes]
             now, room = time.monotonic(), max(_SPARE_BYTES, sum(sizes))
-            kept = in_use + [buffer for alike in spare.values() for buffer in alike if (room := room - buffer.size) >= 0]
+            kept = in_use + [
+                buffer for alike in spare.values() for buffer in alike if (room := room - buffer.size) >= 0
+            ]
             kept.sort(key=lambda buffer: buffer.given_at)
             for buffer in given:
                 buffer.given_at = now
@@ -73,7 +75,7 @@ class RecentBuffers:
 
     def _expire(self) -> None:
         while True:
-            time.sleep(KEPT_SECONDS / 4)
+            time.sleep(0.5)
             with self._lock:
                 oldest = time.monotonic() - KEPT_SECONDS
                 self._recent = [buffer for buffer in self._recent if buffer.given_at > oldest]

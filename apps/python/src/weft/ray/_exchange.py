@@ -12,48 +12,57 @@ from typing import Any
 
 import torch
 
-from .._native import Context, Endpoint, Future, RegionList, Worker
-from ..errors import Cancelled, InvalidArgument, TimedOut
+from .._native import Context, Endpoint, Future, Pages, RegionList, RemotePages, Worker
+from ..errors import Cancelled, Error, InvalidArgument, TimedOut
 from ._buffers import LEAST_REUSED, RecentBuffers
 
 Layout = tuple[tuple[int, ...], Any]
 """A shape and a dtype."""
+Origin = tuple[str, str]
+"""A sender's address, and its worker's name, which tells it from an earlier one there."""
 
 _CPU = torch.device("cpu")
 
 
 @dataclass
 class Offer:
-    """All that a receiver needs. It is small and quick to pickle, since equal layouts are one object."""
+    """All that a receiver needs."""
 
-    origin: bytes = b""
-    """The metadata of the sender's worker."""
+    origin: Origin
     key: bytes = b""
     layouts: list[Layout] = field(default_factory=list)
+    """Each distinct one once."""
+    kinds: list[int] = field(default_factory=list)
+    """For each tensor, the place of its layout."""
     gpus: dict[int, int] = field(default_factory=dict)
     """For the place of each tensor on a GPU, the GPU's number."""
     with_gradient: list[int] = field(default_factory=list)
     pickled: dict[int, bytes] = field(default_factory=dict)
     """Those that are not plain bytes, such as sparse ones. An empty tensor keeps the place of each."""
+    secret: str | None = field(default=None, repr=False)
+    """The sender's, unless the receiver is to have that already."""
 
 
 class Exchange:
     """Any thread may call."""
 
-    def __init__(self, context: Context, host: str) -> None:
+    def __init__(self, context: Context, host: str, secret: str | None = None) -> None:
+        """`secret` is the context's, if offers are to carry it."""
         self.worker = Worker(context)
+        self._secret = secret
         self._host = f"[{host}]" if ":" in host else host
         self._lock = threading.Lock()
-        self._origin = b""
+        self._origin: Origin | None = None
         self._offered: dict[str, tuple[Offer, RegionList]] = {}
-        self._connections: dict[bytes, Future[Endpoint]] = {}
+        self._connections: dict[Origin, Future[Endpoint]] = {}
         self._buffers = RecentBuffers()
 
     def offer(self, name: str, tensors: Sequence[Any]) -> Offer:
         """Lets the tensors be read where they lie, until `withdraw(name)`."""
         if known := self._offered.get(name):
             return known[0]
-        offer = Offer(self._listen(), with_gradient=[at for at, tensor in enumerate(tensors) if tensor.requires_grad])
+        offer = Offer(self._listen(), secret=self._secret)
+        offer.with_gradient = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
         try:
             regions = self.worker.context.register_all(tensors, "read")
         except (BufferError, InvalidArgument):
@@ -63,7 +72,10 @@ class Exchange:
                 for at, tensor in enumerate(tensors)
             ]
             regions = _register(self.worker.context, tensors, "read")
-        offer.key, offer.layouts, offer.gpus = regions.key, _layouts(tensors), _gpus(tensors)
+        places: dict[Layout, int] = {}
+        offer.kinds = [places.setdefault((tensor.shape, tensor.dtype), len(places)) for tensor in tensors]
+        offer.layouts = [(tuple(shape), dtype) for shape, dtype in places]
+        offer.key, offer.gpus = regions.key, _gpus(tensors)
         for gpu in set(offer.gpus.values()):
             torch.cuda.synchronize(gpu)  # Any stream may be filling them.
         self._offered[name] = offer, regions
@@ -75,64 +87,83 @@ class Exchange:
 
     def fetch(self, offer: Offer, targets: Sequence[Any] | None = None) -> "Fetch":
         """Starts to read into `targets`, which have the offer's layouts, or else into new tensors."""
-        tensors = list(targets) if targets is not None else self._allocate(offer)
-        fetch = Fetch(self.worker.context, self._connect(offer.origin), offer, tensors)
-        if targets is None:
-            for at in offer.with_gradient:
-                tensors[at].requires_grad_()
+        context, connection = self.worker.context, self._connect(offer.origin, offer.secret)
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in offer.layouts]
+        tensors = list(targets) if targets is not None else self._allocate(offer, sizes)
+        if targets is not None or offer.gpus:
+            regions, gpus = _register(context, tensors, "none"), _gpus(tensors)
+        else:  # Only the fetch can reach these, and it keeps them, so their storages need no guard.
+            extents = zip(map(torch.Tensor.data_ptr, tensors), map(sizes.__getitem__, offer.kinds), strict=True)
+            regions, gpus = context.register_all(extents, "none"), {}
+        for at in offer.with_gradient if targets is None else ():
+            tensors[at].requires_grad_()
         for at, pickled in offer.pickled.items():
             tensors[at] = pickle.loads(pickled)
-        return fetch
 
-    def _listen(self) -> bytes:
+        theirs = context.import_all(offer.key)
+        if not gpus and not offer.gpus:
+            return Fetch(connection, tensors, regions, [(regions.pages(), theirs.pages())])
+        rows = defaultdict(list)  # A read takes host memory or one GPU's on each side.
+        for at, kind in enumerate(offer.kinds):
+            rows[gpus.get(at), offer.gpus.get(at)].append((at, 0, sizes[kind]))
+        return Fetch(
+            connection, tensors, regions, [(regions.pages(each), theirs.pages(each)) for each in rows.values()]
+        )
+
+    def _listen(self) -> Origin:
         with self._lock:
             if not self._origin:
-                self._origin = self.worker.metadata(self.worker.listen(f"{self._host}:0"))
+                self._origin = self.worker.listen(f"{self._host}:0").address, self.worker.name
             return self._origin
 
-    def _connect(self, origin: bytes) -> Future[Endpoint]:
+    def _connect(self, origin: Origin, secret: str | None) -> Future[Endpoint]:
         with self._lock:
             if (connection := self._connections.get(origin)) is None or _has_ended(connection):
                 self._connections = {key: each for key, each in self._connections.items() if not _has_ended(each)}
-                connection = self.worker.connect(self.worker.context.import_metadata(origin))
-                self._connections[origin] = connection
+                connection = self._connections[origin] = self.worker.connect(origin[0], secret=secret)
             return connection
 
-    def _allocate(self, offer: Offer) -> list[Any]:
+    def _allocate(self, offer: Offer, sizes: list[int]) -> list[Any]:
         if offer.gpus and not torch.cuda.is_available():
             raise InvalidArgument("the tensors are on a GPU, and this process has none")
-        layouts, gpus, empty = offer.layouts, offer.gpus, torch.empty
-        sizes = {layout: math.prod(layout[0]) * layout[1].itemsize for layout in set(layouts)}
-        large = {}
-        if max(sizes.values(), default=0) >= LEAST_REUSED:
-            places = [at for at, layout in enumerate(layouts) if sizes[layout] >= LEAST_REUSED and at not in gpus]
-            large = dict(zip(places, self._buffers.storages([sizes[layouts[at]] for at in places]), strict=True))
-        return [
-            empty(0, dtype=dtype, device=_CPU).set_(large[at], 0, shape)
-            if at in large
-            else empty(shape, dtype=dtype, device="cuda" if at in gpus else _CPU)
-            for at, (shape, dtype) in enumerate(layouts)
-        ]
+        gpus, large = offer.gpus, {}
+        if max(sizes) >= LEAST_REUSED:
+            wanted = {at: sizes[kind] for at, kind in enumerate(offer.kinds) if sizes[kind] >= LEAST_REUSED}
+            places = [at for at in wanted if at not in gpus]
+            large = dict(zip(places, self._buffers.storages([wanted[at] for at in places]), strict=True))
+        tensors, models, empty_like = [], {}, torch.empty_like
+        for at, kind in enumerate(offer.kinds):
+            if kind in models and at not in gpus:
+                tensors.append(empty_like(models[kind]))  # This takes half as long as `empty`.
+                continue
+            shape, dtype = offer.layouts[kind]
+            if at in large:
+                tensors.append(torch.empty(0, dtype=dtype, device=_CPU).set_(large[at], 0, shape))
+            elif at in gpus:
+                tensors.append(torch.empty(shape, dtype=dtype, device="cuda"))
+            else:
+                tensors.append(models.setdefault(kind, torch.empty(shape, dtype=dtype, device=_CPU)))
+        return tensors
 
 
 class Fetch:
-    """One read of an offer. After `wait` or `close`, nothing more lands in its tensors."""
+    """One read of an offer. Once `wait` has ended, or it is dropped, nothing more lands in its tensors."""
 
-    def __init__(self, context: Context, connection: Future[Endpoint], offer: Offer, tensors: list[Any]) -> None:
-        self._tensors, self._connection, self._is_cancelled = tensors, connection, False
+    def __init__(
+        self,
+        connection: Future[Endpoint],
+        tensors: list[Any],
+        regions: RegionList,
+        pairs: list[tuple[Pages, RemotePages]],
+    ) -> None:
+        self._connection, self._tensors, self._regions, self._unposted = connection, tensors, regions, pairs
         self._reads: list[Future[None]] = []
-        theirs = context.import_all(offer.key)
-        self._mine = mine = _register(context, tensors, "none")
-        if (gpus := _gpus(tensors)) or offer.gpus:
-            # A read takes host memory or one GPU's on each side.
-            rows = defaultdict(list)
-            for at in range(len(tensors)):
-                rows[gpus.get(at), offer.gpus.get(at)].append((at, 0, len(theirs[at])))
-            self._unposted = [(mine.pages(alike), theirs.pages(alike)) for alike in rows.values()]
-        else:
-            self._unposted = [(mine.pages(), theirs.pages())]
+        self._is_cancelled = False
         if connection.done() and not connection.error():
             self._post()
+
+    def __del__(self) -> None:
+        self._close()
 
     def wait(self, seconds: float) -> list[Any]:
         deadline = time.monotonic() + seconds
@@ -146,7 +177,7 @@ class Fetch:
             for read in self._reads:
                 read.wait(max(deadline - time.monotonic(), 0))
         finally:
-            self.close()
+            self._close()
         return self._tensors
 
     def cancel(self) -> None:
@@ -154,13 +185,13 @@ class Fetch:
         for read in self._reads:
             read.cancel()
 
-    def close(self) -> None:
-        reads, self._reads, self._unposted = self._reads, [], []
-        for read in reads:
+    def _close(self) -> None:
+        for read in self._reads:
             if not read.done():
-                with contextlib.suppress(Exception):
-                    read.wait(0)
-        self._mine.release()
+                with contextlib.suppress(Error):
+                    read.wait(0)  # It stops the read, and returns when that has let go of the tensors.
+        self._reads, self._unposted = [], []
+        self._regions.release()
 
     def _post(self) -> None:
         peer = self._connection.wait()
@@ -187,12 +218,6 @@ def _register(context: Context, tensors: Sequence[Any], access: Any) -> RegionLi
     except BufferError:  # DLPack has no name for some dtypes.
         as_bytes = [tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8) for tensor in tensors]
         return context.register_all(as_bytes, access)
-
-
-def _layouts(tensors: Sequence[Any]) -> list[Layout]:
-    each = [(tensor.shape, tensor.dtype) for tensor in tensors]
-    distinct = {layout: (tuple(layout[0]), layout[1]) for layout in set(each)}
-    return list(map(distinct.__getitem__, each))
 
 
 def _gpus(tensors: Sequence[Any]) -> dict[int, int]:

@@ -2,12 +2,11 @@
 
 from .._frameworks import Framework
 
-_load = Framework("weft.ray", "Ray", "2.60 and 2.61", package="ray").load
+_load = Framework("weft.ray", "Ray", "2.60 or newer", package="ray").load
 
 registry = _load("ray.experimental.rdt.util", "register_tensor_transport")
 interface = _load("ray.experimental.rdt.tensor_transport_manager", "TensorTransportManager", "FetchRequest")
 exceptions = _load("ray.exceptions", "RayDirectTransportError")
 constants = _load("ray._private.ray_constants", "RDT_FETCH_FAIL_TIMEOUT_SECONDS")
-store = _load("ray.experimental.internal_kv", "_internal_kv_put", "_internal_kv_get")
-ray = _load("ray", "get_runtime_context")
+ray = _load("ray", "is_initialized")
 torch = Framework("weft.ray", "PyTorch", "2.1 or newer", package="torch").load("torch", "UntypedStorage")

@@ -1,11 +1,10 @@
 """What Ray calls. The transport is one-sided: a sender offers its tensors, and each receiver reads them."""
 
-import contextlib
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from ._cluster import exchange, exchange_if_any
+from ._cluster import exchange, exchanges
 from ._exchange import Fetch, Offer
 from ._ray import constants, exceptions, interface, ray, registry, torch
 
@@ -20,14 +19,9 @@ class Description(interface.TensorTransportMetadata):  # type: ignore[name-defin
     failure: str = ""
 
 
+@dataclass(eq=False)
 class Request(interface.FetchRequest):  # type: ignore[name-defined,misc]
-    def __init__(self, obj_id: str, fetch: Fetch | None) -> None:
-        super().__init__(obj_id, [])
-        self.fetch = fetch
-
-    def __del__(self) -> None:
-        if self.fetch:  # Ray drops the other requests of a `ray.get` when one fails.
-            self.fetch.close()
+    fetch: Fetch | None
 
 
 class WeftTransport(interface.TensorTransportManager):  # type: ignore[name-defined,misc]
@@ -51,9 +45,10 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[name-defi
         if (may_restart := self._may_restart.get(actor)) is None:
             may_restart = self._may_restart[actor] = _may_restart(actor)
         if may_restart:
-            with contextlib.suppress(exceptions.RayActorError):  # The call itself will tell of a dead actor.
-                ray.get(actor.__ray_call__.options(**_ASIDE).remote(_be_imported))
-        return True
+            # This group's thread is idle while the actor runs methods and receives.
+            aside = actor.__ray_call__.options(concurrency_group="_ray_system_error", max_task_retries=-1)
+            ray.wait([aside.remote(_be_imported)], timeout=constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS)
+        return True  # The call itself will tell of a dead actor.
 
     def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: str | None = None) -> Any:
         return interface.CommunicatorMetadata()
@@ -65,13 +60,15 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[name-defi
             offer = exchange().offer(obj_id, rdt_object)
         except Exception as error:  # Ray has stored the tensors, and frees them only if it gets a description.
             return Description([], failure=f"their sender could not offer them: {type(error).__name__}: {error}")
-        return Description(offer.layouts, "cuda" if offer.gpus else "cpu", offer)
+        return Description(list(map(offer.layouts.__getitem__, offer.kinds)), "cuda" if offer.gpus else "cpu", offer)
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Description, tensors: list[Any]) -> None:
-        if joined := exchange_if_any():
-            joined.withdraw(obj_id)
+        for each in list(exchanges.values()):
+            each.withdraw(obj_id)
 
-    def send_multiple_tensors(self, tensors: list[Any], tensor_transport_metadata: Any, communicator_metadata: Any) -> None:
+    def send_multiple_tensors(
+        self, tensors: list[Any], tensor_transport_metadata: Any, communicator_metadata: Any
+    ) -> None:
         raise NotImplementedError("weft.ray is one-sided, so only a receiver moves tensors")
 
     def recv_multiple_tensors(
@@ -95,7 +92,7 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[name-defi
             raise _failed(obj_id, failure)
         offer = tensor_transport_metadata.offer
         try:
-            return Request(obj_id, exchange().fetch(offer, target_buffers) if offer else None)
+            return Request(obj_id, [], exchange().fetch(offer, target_buffers) if offer else None)
         except Exception as error:
             raise _failed(obj_id, _cause(error)) from error
 
@@ -116,10 +113,6 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[name-defi
         for fetch, name in self._awaited.copy().items():
             if name == obj_id:
                 fetch.cancel()
-
-
-# This group's thread is idle while the actor runs methods and receives. The call waits out a restart.
-_ASIDE = {"concurrency_group": "_ray_system_error", "max_task_retries": -1}
 
 
 def _be_imported(actor: object) -> None:
