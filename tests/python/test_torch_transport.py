@@ -181,7 +181,7 @@ def test_bad_input_is_refused_with_its_cause(make):
 
 def test_a_secret_of_the_users_is_kept_out_of_the_url(make):
     secret = "random:" + "5" * 64
-    first, second = make(secret=secret), make(secret=secret)
+    first, second = make(secret=secret), make(secret=secret, log="off")
     assert secret.encode() not in second.bind() and first.connect(second.bind()) == 0
     with pytest.raises(RuntimeError, match="secret"):
         make().connect(second.bind())
@@ -227,6 +227,7 @@ def test_a_stopped_peer_times_waits_out_and_a_killed_one_fails_them(make, spawn)
         future = work.get_future()
         peer.send_signal(signal.SIGCONT)
         assert future.wait() == [] and work.is_success()
+        weft.wait_all(transport._pending.all())  # Those whose waits timed out have gone on.
         copy = torch.zeros(4 << 20, dtype=torch.uint8)
         transport.read(transport.register_memory(copy).to_mutable_view(), remote)
         assert copy.all()
