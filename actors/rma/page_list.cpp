@@ -121,8 +121,10 @@ PageList::Run PageList::next_segments(std::span<Segment> room) noexcept {
   std::size_t count = 0;
   Segment last{data + local_->page().offset, remote_->page().offset, 0};
   while (left != 0 && local_->page().region == local_region && remote_->page().region == remote_region) {
-    const Segment piece{data + local_->page().offset, remote_->page().offset,
-                        std::min(local_->page().size, remote_->page().size)};
+    Segment piece{data + local_->page().offset, remote_->page().offset, 0};
+    // An engine's list of single tokens is mostly long runs. To scan one costs far less than to step through it.
+    if (last.size > local_->page().size && last.try_append(piece)) local_->join_following_pages(*remote_);
+    piece.size = std::min(local_->page().size, remote_->page().size);
     if (!last.try_append(piece)) {
       if (count + 1 == room.size()) break;
       segments[count++] = std::exchange(last, piece);

@@ -116,6 +116,23 @@ Error pair_up(PageGrid& local, PageGrid& remote) {
   return {};
 }
 
+void GridCursor::join_following_pages(GridCursor& other) noexcept {
+  const std::uint64_t size = grid_->page_size;
+  const auto lists_packed_pages = [&](const GridCursor& side) {
+    return side.row_.indices != nullptr && !side.row_.picks_start && side.row_.stride == size &&
+           side.grid_->page_size == size;
+  };
+  if (page_.size != other.page_.size || !lists_packed_pages(*this) || !lists_packed_pages(other)) return;
+  const std::uint32_t *const mine = row_.indices + step_, *const theirs = other.row_.indices + other.step_;
+  const std::uint64_t most = std::min(row_.count - step_, other.row_.count - other.step_);
+  std::uint64_t pages = 1;
+  while (pages != most && mine[pages] == mine[0] + pages && theirs[pages] == theirs[0] + pages) ++pages;
+  for (GridCursor* side : {this, &other}) {
+    side->step_ += pages - 1;
+    side->page_.size += (pages - 1) * size;
+  }
+}
+
 void GridCursor::next_row() noexcept {
   for (std::size_t index = std::max<std::size_t>(grid_->axes.size(), 1) - 1; index-- != 0;) {
     if (++outer_steps_[index] != grid_->axes[index].count) break;

@@ -60,6 +60,8 @@ class GridCursor {
     if (++step_ == row_.count) return next_row();
     find_page();
   }
+  /// Lengthens the present pages of both cursors by the listed pages that follow them in memory on both sides.
+  void join_following_pages(GridCursor& other) noexcept;
 
  private:
   /// The innermost loop.

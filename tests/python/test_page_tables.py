@@ -171,3 +171,25 @@ def test_a_slice_of_a_huge_table_is_refused_before_it_is_spelt_out(run):
             with pytest.raises(weft.LimitExceeded, match="268435456 pages, and the limit is 134217728"):
                 choose()
         """)
+
+
+@pytest.mark.parametrize(("my_page", "their_page", "their_stride"), [(8, 8, 8), (8, 8, 16), (8, 16, 16), (16, 8, 8)])
+def test_runs_of_neighbouring_pages_may_end_anywhere_on_either_side(pair, my_page, their_page, their_stride):
+    dice, size = np.random.default_rng(7), 16_000
+
+    def in_runs(count):
+        runs = np.split(np.arange(count), np.sort(dice.choice(count, 40)))
+        return np.concatenate([runs[at] for at in dice.permutation(len(runs))])
+
+    source = dice.integers(1, 256, (LAYERS, size // my_page, my_page), np.uint8)
+    target = np.zeros((LAYERS, size // their_page, their_stride), np.uint8)
+    region, remote = pair.expose(target)
+    mine = weft.PageTable(pair.here.context.register(source), my_page, dims={"layer": LAYERS, "page": size // my_page})
+    theirs = weft.RemotePageTable(
+        remote, their_page, dims={"layer": LAYERS, "page": (size // their_page, their_stride)}
+    )
+    here, there = in_runs(size // my_page), in_runs(size // their_page)
+    pair.peer.put(mine.select(page=here), theirs.select(page=there), visible=True).wait()
+    assert np.array_equal(target[:, there, :their_page].ravel(), source[:, here].ravel())
+    assert not target[..., their_page:].any()
+    region.release()

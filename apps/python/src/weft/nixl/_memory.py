@@ -80,7 +80,8 @@ class _Runs:
 
     def __init__(self, rows: _Rows, families: Integers) -> None:
         order, firsts, self.of_row = _group(rows.regions, rows.lengths, families)
-        self.regions, self.lengths = rows.regions[order[firsts]], rows.lengths[order[firsts]]
+        self.first_rows = order[firsts]
+        self.regions, self.lengths = rows.regions[self.first_rows], rows.lengths[self.first_rows]
         self.starts = np.minimum.reduceat(rows.offsets[order], firsts)
         distances = np.gcd(rows.offsets - self.starts[self.of_row], rows.strides)
         spacing = np.gcd.reduceat(distances[order], firsts)
@@ -101,6 +102,8 @@ class _Runs:
         is_empty = self.lengths == 0
         is_single = (self.counts == 1) & ~is_empty
         longer, singles = np.flatnonzero(~is_single & ~is_empty), np.flatnonzero(is_single)
+        # In the list's order, wherever its layers lie in memory, a transfer's indices need no translation.
+        longer = longer[np.argsort(self.first_rows[longer])]
         columns = (column[longer].tolist() for column in (self.regions, self.starts, self.lengths, self.strides))
         for region, start, length, stride, count in zip(*columns, self.counts[longer].tolist(), strict=True):
             table.add(regions[region][start:], length, stride=stride, count=count)
