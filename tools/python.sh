@@ -92,3 +92,26 @@ install_weft() {
   "$1" -m pip wheel --quiet --no-deps --wheel-dir "$2-wheel" "${@:3}" . >&2
   pip_install "$1" --no-index --target "$2" "$2-wheel"/*.whl
 }
+
+# Takes an engine's Python, a folder, and a build tree or nothing for the release build. The package lands in
+# FOLDER/site, so that nothing is added to that Python.
+install_weft_for_engine() {
+  local folder=$2 tree=${3:-$PWD/build}
+  install_build_packages
+  if [[ -z $3 ]]; then
+    cmake --preset release --log-level=WARNING >/dev/null
+    cmake --build --preset release --target weft_installed -- --quiet >&2
+  fi
+  cmake --install "$tree" --prefix "$folder/weft" >/dev/null
+  pip_install "$1" --target "$folder/tools" --upgrade --no-warn-conflicts nanobind scikit-build-core
+  PYTHONPATH=$folder/tools install_weft "$1" "$folder/site" --no-build-isolation --no-index \
+    "--config-settings=cmake.define.WEFT_PREFIX=$folder/weft" "--config-settings=build-dir=$folder/{wheel_tag}"
+}
+
+# Takes a Python and a folder, and prints a folder in that which has NIXL for it.
+nixl_folder_for() {
+  local nixl
+  nixl=$2/nixl-$nixl_version-$(cache_tag_of "$1")
+  [[ -d $nixl ]] || install_nixl "$1" --target "$nixl" || return
+  echo "$nixl"
+}

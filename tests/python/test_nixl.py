@@ -262,9 +262,9 @@ def test_a_restarted_agent_can_be_added_under_its_old_name(spawn, lane):
     for _ in range(2):
         server, data[:] = spawn(SERVER), 0
         finish(here, here.initialize_xfer("READ", mine, add_server(here, server), "server"))
-        assert data.all()
+        assert data.all() and here.weft_is_connected("server") and not here.weft_is_connected("stranger")
         server.kill()
-        until(lambda: not here._backend.known("server").endpoint.alive)
+        until(lambda: not here.weft_is_connected("server"))
 
 
 def test_a_notification_leaves_although_its_sender_exits_at_once(run, lane):

@@ -161,6 +161,11 @@ class nixl_agent:
         """Blocks without the GIL until the transfer has ended, or `seconds` have passed since it was posted."""
         handle._wait(seconds)
 
+    def weft_is_connected(self, agent: str | bytes) -> bool:
+        """False once that agent is lost, whereas `check_remote_metadata` learns of a loss only from a transfer."""
+        remote = self._known(agent)
+        return remote is not None and remote.endpoint.alive
+
     # Plugins and backends
 
     def get_plugin_list(self) -> list[str]:

@@ -104,6 +104,7 @@ class Backend(_Mover):
             self.worker = weft.Worker(weft.Context(**settings), name=name, on_peer_loss="keep_waiting")
             self._listener = self.worker.listen(address)
         self.name, self.host = name, address.rpartition(":")[0]
+        self.takes_host_memory_as_vram = False
         self._process = os.getpid()
         self._token = secrets.randbits(63) | _TOKEN_BIT
         self.inbox = Inbox(self.worker, self._token)
@@ -184,7 +185,8 @@ class Backend(_Mover):
         else:
             region = self.worker.context.register((extent.address, extent.length))
             exposed = _Registration(region, region, self._last_serial)
-        if extent.memory_type == nixl_mem_t.VRAM_SEG and _is_on_host(exposed.memory):
+        must_be_on_gpu = extent.memory_type == nixl_mem_t.VRAM_SEG and not self.takes_host_memory_as_vram
+        if must_be_on_gpu and _is_on_host(exposed.memory):
             raise nixlBackendError(f"{extent} are host memory")
         return exposed
 
