@@ -396,7 +396,8 @@ def test_ranks_at_different_versions_give_a_whole_one_or_none(make):
         reader.pull(model, 2)
 
 
-def test_a_pull_keeps_its_version_while_newer_ones_are_published(make, lane):
+def test_a_pull_keeps_its_version_while_newer_ones_are_published(make, lane, monkeypatch):
+    monkeypatch.setattr(weights._publisher, "_SPARED_SECONDS", FOR_EVER)
     publisher, model = make.publisher(), eight_steps(0)
     publisher.publish(eight_steps(1))
     reader = make.reader(publisher)

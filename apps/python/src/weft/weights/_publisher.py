@@ -14,7 +14,7 @@ from ._state import Description, Model, State
 from ._store import GPU_STEP, InPlace, Packed, Packing, Store, step_size
 from ._torch import torch
 
-_SPARED_SECONDS = 10.0
+_SPARED_SECONDS = 1.0  # Four heartbeats. A dead reader's pin leaves the others no spare slot for this long.
 _JOIN_SECONDS = 60.0
 _CONVERTED = torch.float16, torch.bfloat16, torch.float32, torch.float64
 

@@ -133,6 +133,7 @@ class Reader(Node):
         if timeout is not None and not timeout >= 0:
             raise InvalidArgument(f"a timeout is a number of seconds or None, and not {timeout}")
         with self._in_use():
+            self.worker.progress()  # A connection that has ended since the last call is dialled again.
             try:
                 yield Wait(
                     self.worker, math.inf if timeout is None else timeout, self._patience, lambda: self._is_closed
@@ -144,10 +145,11 @@ class Reader(Node):
     def _error_for(failure: Failure) -> Error:
         if failure.error is None:
             return VersionGone(f"{failure.peer.title} has replaced or withdrawn the version")
+        text = f"{failure.peer.title}: {failure.error}"
         # Whether the end was seen on the connection or on dialling again is a matter of timing.
-        has_ended = failure.peer.was_connected and isinstance(failure.error, Closed | ConnectionRefused)
-        error_type: type[Error] = PeerLost if has_ended else type(failure.error)
-        return error_type(f"{failure.peer.title}: {failure.error}")
+        if failure.peer.was_connected and isinstance(failure.error, Closed | ConnectionRefused):
+            return PeerLost(text)
+        return type(failure.error)(text)
 
     def _fetch_together(
         self,
