@@ -140,11 +140,13 @@ def test_bad_input_is_refused_with_its_cause(make):
     first.connect(second.bind())
     target = torch.zeros(8, dtype=torch.uint8)
     memory, remote = first.register_memory(torch.ones(16, dtype=torch.uint8)), exposed(second, target)
-    view, kind = memory.to_view(0, 8), type(remote)
+    view, kind, phases = memory.to_view(0, 8), type(remote), torch.ones(4, dtype=torch.cfloat)
+    first.register_memory(phases)
     for error, words, call in [
         (TypeError, "must be a torch.Tensor", lambda: first.register_memory(b"bytes")),
         (ValueError, "contiguous", lambda: first.register_memory(torch.ones(4, 4).t())),
         (ValueError, "contiguous", lambda: first.register_memory(torch.ones(4).to_sparse())),
+        (ValueError, "lazy view", lambda: first.register_memory(phases.conj())),
         (ValueError, "empty", lambda: first.register_memory(torch.ones(0))),
         (ValueError, "expected a tensor on cpu", lambda: first.register_memory(torch.ones(4, device="meta"))),
         (ValueError, "CPU or CUDA", lambda: second.register_memory(torch.ones(4, device="meta"))),
@@ -163,6 +165,7 @@ def test_bad_input_is_refused_with_its_cause(make):
         (RuntimeError, "8", lambda: first.write(view, kind(remote.peer_id, remote.key, -1, 4, 8))),
         (ValueError, "nonnegative", lambda: first.write(view, remote, timeout=-1)),
         (ValueError, "finite", lambda: first.write(view, remote, timeout=float("nan"))),
+        (TypeError, "number of seconds", lambda: first.write(view, remote, timeout=timedelta(seconds=1))),
         (ValueError, "zero-byte", lambda: first.write(view[:0], remote, notification=b"x")),
         (TypeError, "must be bytes", lambda: first.write(view, remote, notification="text")),
         (ValueError, "not connected", lambda: first.send_notification("nobody", b"x")),
@@ -179,12 +182,13 @@ def test_bad_input_is_refused_with_its_cause(make):
         first.write(view, remote)
 
 
-def test_a_secret_of_the_users_is_kept_out_of_the_url(make):
+def test_a_secret_of_the_users_is_kept_out_of_the_url_and_no_url_replaces_it(make):
     secret = "random:" + "5" * 64
     first, second = make(secret=secret), make(secret=secret, log="off")
     assert secret.encode() not in second.bind() and first.connect(second.bind()) == 0
-    with pytest.raises(RuntimeError, match="secret"):
-        make().connect(second.bind())
+    for caller, called in (make(), second), (first, make(log="off")):
+        with pytest.raises(RuntimeError, match="secret"):
+            caller.connect(called.bind())
 
 
 def test_a_stopped_peer_times_waits_out_and_a_killed_one_fails_them(make, spawn):

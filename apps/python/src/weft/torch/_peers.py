@@ -54,7 +54,8 @@ class Peers:
         peer, address, secret = _parse(url)
         if self._urls.get(peer) == url and self.endpoints[peer].alive:
             return
-        endpoint = self.worker.connect(address, secret=secret).wait(timeout)
+        # No URL takes the place of the user's own secret or certificates, or its writer would choose the proof.
+        endpoint = self.worker.connect(address, secret=secret if self._secret else None).wait(timeout)
         if endpoint.peer_name != peer:
             raise weft.WrongPeer(f'the URL is that of "{peer}", but "{endpoint.peer_name}" listens at {address} now')
         self.endpoints[peer], self._urls[peer] = endpoint, url

@@ -27,6 +27,8 @@ _with_registrations: set[WeftTransport] = set()
 
 
 def _checked(timeout: float) -> float:
+    if not hasattr(timeout, "__float__"):
+        raise TypeError(f"the timeout must be a number of seconds, and not {timeout!r}")
     if not 0 <= timeout < math.inf:
         raise ValueError(f"the timeout must be finite and nonnegative, and not {timeout}")
     return timeout
@@ -142,6 +144,8 @@ class WeftTransport(Transport):  # type: ignore[misc]
             raise TypeError(f"the memory must be a torch.Tensor, and not {type(tensor).__name__}")
         if tensor.layout != torch.strided or not tensor.is_contiguous():
             raise ValueError("the transport needs a contiguous tensor. Register its contiguous(), or its base.")
+        if tensor.is_conj() or tensor.is_neg():
+            raise ValueError("the bytes of a lazy view are not its values. Register its resolve_conj().resolve_neg().")
         if tensor.numel() == 0:
             raise ValueError("cannot register an empty tensor")
         self._check_device(tensor.device)
