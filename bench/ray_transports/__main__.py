@@ -78,7 +78,9 @@ def main() -> int:
     payloads = {payload: sizes_of(payload, options.seed) for payload in options.payloads}
     ray.init("auto", logging_level="ERROR", log_to_driver=False)
     contestants = [
-        each for each in all_contestants(max(map(sum, payloads.values()))) if each.name not in options.without
+        each
+        for each in all_contestants(max(sum(sizes) for sizes in payloads.values()))
+        if each.name not in options.without
     ]
     columns = ["tensors", "Weft", *(peer for peer in PEERS if peer not in options.without), "floor"]
     print(f"Seed {options.seed}.\n\n|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|", flush=True)

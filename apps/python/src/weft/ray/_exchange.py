@@ -131,7 +131,8 @@ class Exchange:
             wanted = {at: sizes[kind] for at, kind in enumerate(offer.kinds) if sizes[kind] >= LEAST_REUSED}
             places = [at for at in wanted if at not in gpus]
             large = dict(zip(places, self._buffers.storages([wanted[at] for at in places]), strict=True))
-        tensors, models, empty_like = [], {}, torch.empty_like
+        models: dict[int, Any] = {}
+        tensors, empty_like = [], torch.empty_like
         for at, kind in enumerate(offer.kinds):
             if kind in models and at not in gpus:
                 tensors.append(empty_like(models[kind]))  # This takes half as long as `empty`.

@@ -12,7 +12,7 @@ NAME = "WEFT"
 
 
 @dataclass(eq=False)
-class Description(interface.TensorTransportMetadata):  # type: ignore[name-defined,misc]
+class Description(interface.TensorTransportMetadata):  # type: ignore[misc]
     """Ray takes this from the sender to each receiver. Unpickling it registers the transport there."""
 
     offer: Offer | None = None
@@ -20,11 +20,11 @@ class Description(interface.TensorTransportMetadata):  # type: ignore[name-defin
 
 
 @dataclass(eq=False)
-class Request(interface.FetchRequest):  # type: ignore[name-defined,misc]
+class Request(interface.FetchRequest):  # type: ignore[misc]
     fetch: Fetch | None
 
 
-class WeftTransport(interface.TensorTransportManager):  # type: ignore[name-defined,misc]
+class WeftTransport(interface.TensorTransportManager):  # type: ignore[misc]
     def __init__(self) -> None:
         self._awaited: dict[Fetch, str] = {}
         self._may_restart: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
