@@ -21,15 +21,15 @@ if(WEFT_SANITIZE)
   return()
 endif()
 
-add_executable(weft_fabric_tests bad_peer_test.cpp operations_test.cpp rails_test.cpp ../processes/child.cpp
-               ../processes/party.cpp ../processes/main.cpp)
+add_executable(weft_fabric_tests bad_peer_test.cpp choice_test.cpp counts_test.cpp operations_test.cpp rails_test.cpp
+               ../processes/child.cpp ../processes/party.cpp ../processes/main.cpp)
 target_link_libraries(weft_fabric_tests PRIVATE weft_test_support weft_internals ${CMAKE_DL_LIBS})
 target_include_directories(weft_fabric_tests SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
 target_compile_options(weft_fabric_tests PRIVATE -O0)
 add_dependencies(weft_fabric_tests weft_simulated_libfabric)
 add_test(NAME fabric.no_card COMMAND weft_fabric_tests --gtest_filter=FabricChoice.*)
 weft_on_double(efa efa weft_fabric_tests -*Gpu*:*WithoutACard*)
-weft_on_double(cxi cxi weft_fabric_tests *PinsARegion*)
+weft_on_double(cxi cxi weft_fabric_tests *PinsARegion*:*DoesNotClose*:*Registration*)
 weft_on_double(conformance cxi weft_conformance_tests */fabric)
 
 if(WEFT_CUDA)

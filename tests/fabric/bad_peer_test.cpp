@@ -25,7 +25,7 @@ class BadFabricPeer : public LaneFixture, ControlChannel, failover::PacketPool {
     own.transport_state = &stations;
     owner.emplace(own, static_cast<ControlChannel&>(*this), static_cast<failover::PacketPool&>(*this));
     owner->sink = &heard;
-    rail.emplace(*owner, 0, devices.front());
+    rail.emplace(*owner, RailEnds{}, devices.front());
     rail->restart();
     ASSERT_TRUE(run_until([&] { return rail->station() != nullptr; }));
   }
@@ -36,7 +36,7 @@ class BadFabricPeer : public LaneFixture, ControlChannel, failover::PacketPool {
   }
 
   RecordingSink heard;
-  SharedStations stations;
+  Stations stations;
   std::optional<Owner> owner;
   std::optional<Rail> rail;
 
@@ -57,6 +57,7 @@ TEST_F(BadFabricPeer, MalformedControlMessagesAreRefused) {
   EXPECT_TRUE(is_refused(ControlType::greeting, bytes_of(Greeting{.address = {.size = 128}})));
   EXPECT_TRUE(is_refused(ControlType::greeting, bytes_of(Greeting{}).first(sizeof(Greeting) - 1)));
   EXPECT_TRUE(is_refused(ControlType::borrow, bytes_of(Handle{}).first(15)));
+  EXPECT_TRUE(is_refused(ControlType::marked, bytes_of(MarkedChunk{.key = {}, .slot = Mark::slots})));
   EXPECT_TRUE(is_refused(ControlType{99}, bytes_of(Handle{})));
   EXPECT_TRUE(is_refused(ControlType::offer, bytes_of(KeyLoan{.handle = {}, .refusal = Refusal{99}})));
   EXPECT_TRUE(is_refused(ControlType::loan, bytes_of(KeyLoan{}))) << "nobody has asked for it";

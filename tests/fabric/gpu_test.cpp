@@ -1,7 +1,9 @@
 // GPU memory as FI_HMEM, on the double and the simulated driver.
+#include "engine/support/text.hpp"
 #include "fabric/support.hpp"
 #include "gpu/support/allocation.hpp"
 #include "gpu/support/cuda.hpp"
+#include "transports/scratch_sysfs.hpp"
 
 namespace weft::test {
 namespace {
@@ -31,6 +33,49 @@ TEST_P(FabricGpu, TheCardMovesGpuMemoryInPlace) {
     EXPECT_GE(count_of_double("simulated_libfabric_gpu_bytes"), before + 3 * large_size);
   }
   EXPECT_EQ(a->peer.metrics().fallbacks, 0U) << a->peer.explain();
+}
+
+TEST(FabricGpus, EachEndOfATransferTakesTheCardBesideItsBuffer) {
+  if (!provider_is("efa") || !why_no_gpu().empty() || !is_simulated()) GTEST_SKIP() << "this needs both doubles";
+  ScratchSysfs sysfs;
+  for (const int number : {0, 1}) {
+    const std::string below =
+        detail::concat("pci0000:1", number, "/0000:1", number, ":00.0/0000:2", number, ":00.0/0000:3", number);
+    sysfs.add_pci(detail::concat(below, ":00.0/0fab:0", number, ":00.0"), 0);
+    sysfs.add_pci(detail::concat(below, ":01.0/0000:", number == 0 ? "fa" : "fb", ":00.0"), 0);
+  }
+  std::vector<std::string> launcher{
+      "unshare",   "--user", "--map-root-user", "--mount", "sh", "-c", "mount --bind \"$0\" /sys && exec \"$@\"",
+      sysfs.path()};
+  launcher.emplace_back("true");
+  if (const auto failure = failure_of(launcher)) GTEST_SKIP() << *failure;
+  launcher.pop_back();
+  const auto role = [](const Channel& /*parent*/) {
+    const Settings settings{{"transports", "fabric"}, {"packing", "never"}};
+    Side near{settings, Mode::threaded}, far{settings, Mode::threaded};
+    const Listener door = far.worker.listen();
+    near.peer = must(near.worker.connect(door.address()));
+    far.peer = must(door.accept());
+    const auto registered = [] {
+      return std::array{count_of_double("simulated_libfabric_gpu_registrations_0"),
+                        count_of_double("simulated_libfabric_gpu_registrations_1")};
+    };
+    std::deque<Allocation> all;  // The key of one that has ended would make a later one register twice.
+    for (const auto& [here, there] : {std::pair{1, 0}, {1, 1}, {0, 1}, {0, 0}}) {
+      SCOPED_TRACE(::testing::Message() << "GPU " << here << " to GPU " << there);
+      Allocation& local = all.emplace_back(near.context, Kind::gpu, large_size, here);
+      Allocation& remote = all.emplace_back(far.context, Kind::gpu, large_size, there);
+      local.assign(pattern(large_size, 1));
+      auto wanted = registered();
+      for (const int gpu : {here, there}) ++wanted.at(static_cast<std::size_t>(gpu));
+      must(near.peer.put(local.region(), near.import(remote.region()), Signal::note(1)));
+      must(far.worker.next_note());
+      EXPECT_TRUE(holds(remote.contents(), 1));
+      EXPECT_EQ(registered(), wanted);
+    }
+    EXPECT_EQ(near.peer.metrics().fallbacks, 0U) << near.peer.explain();
+  };
+  const Child child{role, launcher};
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // The public API on each provider, between real processes: what moves, and what a stopped or killed peer leaves.
 #include "fabric/support.hpp"
-#include "transports/fabric/library.hpp"
 
 #include <csignal>
 #include <filesystem>
@@ -22,30 +21,14 @@ TEST(FabricChoice, AProviderThatIsNamedAndMissingIsAnError) {
                     "no provider \"unheard_of\""));
 }
 
-TEST(FabricChoice, AGpuTakesTheCardsOfItsSwitchAndHostMemoryThoseOfItsNode) {
-  // Four switches on two nodes, each with a GPU and four cards, as in an AWS p5.
-  const auto under = [](int bus, int slot) {
-    const std::string root = std::to_string(bus);
-    return detail::Place{bus / 2, root + "/port/switch/" + std::to_string(slot) + "/function"};
-  };
-  std::vector<detail::fabric::Device> cards;
-  cards.reserve(16);
-  for (int card = 0; card < 16; ++card) cards.push_back({std::to_string(card), "efa", under(card / 4, card % 4), {}});
-  const auto chosen = [&](const detail::Place& place) {
-    std::vector<int> numbers(detail::fabric::sort_by_distance(cards, place));
-    for (std::size_t index = 0; index < numbers.size(); ++index) numbers[index] = std::stoi(cards[index].name);
-    return numbers;
-  };
-  EXPECT_THAT(chosen(under(2, 4)), ::testing::UnorderedElementsAre(8, 9, 10, 11));
-  EXPECT_THAT(chosen({0, ""}), ::testing::ElementsAre(::testing::Lt(8), ::testing::Lt(8)));
-}
-
 class FabricProcesses : public ::testing::Test {
  protected:
   void SetUp() override {
     if (!with_fabric) GTEST_SKIP() << why_no_provider;
     host.emplace(Settings{{"transports", "fabric"}, {"packing", "never"}});
   }
+
+  void TearDown() override { control_double("simulated_libfabric_hold", 0); }
 
   /// Starts a child that offers a region with pattern 1, and otherwise only runs.
   RemoteRegion meet_owner() {
@@ -146,6 +129,46 @@ TEST_F(FabricProcesses, AStoppedPeerKeepsNoBufferPastADeadlineAndIsUsableAfterwa
   EXPECT_TRUE(holds(fresh.bytes(), 1)) << "the put read its source late";
   EXPECT_TRUE(untouched(room.bytes())) << "the read landed late";
   child->finish();
+}
+
+TEST_F(FabricProcesses, AnEndpointThatDoesNotCloseKeepsItsBuffersAndHoldsUpNothingElse) {
+  if (libfabric_symbol("simulated_libfabric_hold") == nullptr) GTEST_SKIP() << "this needs the double";
+  const RemoteRegion whole = meet_owner();
+  const RemoteSlice remote = whole.slice(0, 64 * KiB);
+  const Endpoint stopped = host->peer;
+  Child other{[](const Channel& parent) {
+    Visitor visitor{parent};
+    const Region source = visitor.filled(Memory::heap, 64 * KiB, 2);
+    while (const std::optional<std::string> key = parent.next_command())
+      must(visitor.peer.put(source, visitor.context.import_key(*key), Signal::note(1)));
+  }};
+  host->admit(other);
+  const auto serve_other = [&] {
+    Region pages = host->memory(Memory::heap, 64 * KiB);
+    tell_key(other, *host, pages.key());
+    must(host->worker.next_note());
+    EXPECT_TRUE(holds(pages.bytes(), 2));
+    return pages;
+  };
+  Region lent = serve_other();
+  const Region room = host->memory(Memory::heap, 64 * KiB);
+  child->stop();
+  control_double("simulated_libfabric_hold", 1);
+  Future<void> read = stopped.read(room, remote);
+  catch_up(host->worker);
+  read.cancel();
+  ASSERT_TRUE(comes_true([] { return count_of_double("simulated_libfabric_held_calls") == 1; }));
+
+  lent.release();
+  serve_other();
+  EXPECT_TRUE(fails(host->worker.receive(Tag{1}).timeout(1ms), Errc::timed_out));
+  EXPECT_FALSE(read.wait_for(0s)) << "the provider still has its buffer";
+  control_double("simulated_libfabric_hold", 0);
+  EXPECT_TRUE(fails(read, Errc::cancelled));
+  child->resume();
+  must(stopped.read(room, remote));
+  EXPECT_TRUE(holds(room.bytes(), 1));
+  EXPECT_EQ(host->peer.metrics().fallbacks, 0U) << host->peer.explain();
 }
 
 TEST_F(FabricProcesses, AStoppedPeerIsWaitedForAndItsSilenceIsNoFailureOfTheRail) {

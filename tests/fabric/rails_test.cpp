@@ -133,8 +133,50 @@ TEST_P(FabricCards, TrafficLeavesACardThatIsSilentAndComesBack) {
   EXPECT_TRUE(moves_until(0));
   EXPECT_THAT(a->peer.explain(), ::testing::HasSubstr("tcp stands in for fabric"));
   cut(0);
-  ASSERT_TRUE(comes_to_rails(2));
+  // Crossed ones may have been tried too.
+  ASSERT_TRUE(eventually([&] { return rails_up(*a) >= 2 && rails_up(*b) >= 2; }));
   all_moves();
+}
+
+TEST_P(FabricCards, TrafficMovesFromACardThatFailsToASpareWithNoTimeOutAndBack) {
+  connect_unpacked({{"path_timeout", "10min"}});
+  const auto bytes_on = [&](char card) {
+    std::uint64_t bytes = 0;
+    for (const PathMetrics& path : a->peer.metrics().paths) bytes += path.rail.back() == card ? path.bytes : 0;
+    return bytes;
+  };
+  const auto takes_only = [&](char card) {
+    const std::uint64_t before = bytes_on(card);
+    EXPECT_TRUE(Transfer(*a, *b, {Verb::put}, one_block(large_size)).run());
+    return bytes_on(card) - before == large_size;
+  };
+  EXPECT_TRUE(takes_only('0'));
+  EXPECT_EQ(a->peer.metrics().paths.size(), 1U) << "a spare is dialled only when it is needed";
+  control_double("simulated_libfabric_fail", 1);
+  EXPECT_TRUE(takes_only('1'));
+  EXPECT_TRUE(delivers(a->peer, b->worker));
+  control_double("simulated_libfabric_fail", 0);
+  EXPECT_TRUE(eventually([&] { return takes_only('0'); }));
+  EXPECT_EQ(a->peer.metrics().fallbacks, 0U) << a->peer.explain();
+}
+
+TEST_P(FabricCards, ALargeRegistrationOnEitherSideHoldsUpNothingElse) {
+  const auto held = [] { return count_of_double("simulated_libfabric_held_calls"); };
+  const Region source = a->filled(Memory::heap, 4 * MiB, 1), target = b->memory(Memory::heap, 4 * MiB);
+  const Region small = b->memory(Memory::heap, 64 * KiB);
+  control_double("simulated_libfabric_hold", 1);
+  Future<void> cancelled = a->peer.put(source.slice(0, 64 * KiB), a->import(small));
+  ASSERT_TRUE(eventually([&] { return held() == 1; }));
+  cancelled.cancel();
+  EXPECT_TRUE(fails(cancelled, Errc::cancelled));
+  Future<void> put = a->peer.put(source.slice(0, 64 * KiB), a->import(target).slice(0, 64 * KiB));
+  ASSERT_TRUE(eventually([&] { return held() == 2; }));
+  EXPECT_TRUE(delivers(a->peer, b->worker));
+  EXPECT_TRUE(Transfer(*a, *b, {Verb::read}, one_block(32 * KiB)).run());
+  control_double("simulated_libfabric_hold", 0);
+  EXPECT_TRUE(succeeds(put));
+  EXPECT_TRUE(holds(target.bytes().first(64 * KiB), 1));
+  EXPECT_TRUE(untouched(small.bytes()));
 }
 
 TEST_P(FabricCards, AFabricThatCarriesNothingIsNamedWhenTcpMayNotStandIn) {

@@ -17,6 +17,12 @@ inline void* libfabric_symbol(const char* name) {
 inline std::uint64_t count_of_double(const char* name) {
   return reinterpret_cast<std::uint64_t (*)()>(libfabric_symbol(name))();
 }
+inline void control_double(const char* name, unsigned value) {
+  if (void* function = libfabric_symbol(name)) reinterpret_cast<void (*)(unsigned)>(function)(value);
+}
+inline bool provider_is(std::string_view name) {
+  return with_fabric && std::getenv("WEFT_FABRIC_PROVIDER") == name;  // NOLINT(concurrency-mt-unsafe)
+}
 
 inline constexpr const char* why_no_provider = "no provider of libfabric is named: see ./run test-fabric";
 
@@ -25,8 +31,6 @@ class FabricPair : public Pair {
  protected:
   void SetUp() override {
     if (!with_fabric) GTEST_SKIP() << why_no_provider;
-    if (std::getenv("WEFT_FABRIC_PROVIDER") == std::string_view{"shm"})  // NOLINT(concurrency-mt-unsafe)
-      GTEST_SKIP() << "that provider cannot connect two endpoints of one process";
     connect_unpacked();
   }
   /// Weft would otherwise time puts and reads in frames, and might prefer that.
@@ -41,12 +45,11 @@ class CardPair : public FabricPair {
     if (with_fabric && libfabric_symbol("simulated_libfabric_cut") == nullptr) GTEST_SKIP() << "this needs the double";
   }
   void TearDown() override {
-    if (libfabric_symbol("simulated_libfabric_cut") != nullptr) cut(0);
+    for (const std::string name : {"cut", "fail", "hold", "replies"})
+      control_double(("simulated_libfabric_" + name).c_str(), 0);
   }
   /// A bit for each card that is to lose all packets.
-  static void cut(unsigned cards) {
-    reinterpret_cast<void (*)(unsigned)>(libfabric_symbol("simulated_libfabric_cut"))(cards);
-  }
+  static void cut(unsigned cards) { control_double("simulated_libfabric_cut", cards); }
   static std::uint64_t endpoints_opened() { return count_of_double("simulated_libfabric_endpoints"); }
 
   static std::ptrdiff_t rails_up(const Side& side) {

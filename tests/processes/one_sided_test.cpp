@@ -94,9 +94,9 @@ TEST_P(OneSided, ALargeReadArrivesWholeBetweenAllKindsOfMemory) {
     }
   }
   const Metrics metrics = host.peer.metrics();
-  EXPECT_EQ(used(metrics, "read", lane() == "shm" ? "shm mapped" : lane() + " 4 paths").bytes,
-            (lane() == "shm" ? 2 : 4) * read_size)
-      << describe(metrics);
+  // A rail of libfabric's is one path.
+  const std::string route = lane() == "shm" ? "shm mapped" : lane() == "fabric" ? "fabric 1 path" : lane() + " 4 paths";
+  EXPECT_EQ(used(metrics, "read", route).bytes, (lane() == "shm" ? 2 : 4) * read_size) << describe(metrics);
 }
 
 TEST_P(OneSided, ASignalWakesASleepingWorker) {

@@ -42,8 +42,8 @@ TEST_P(StoppedPeer, DoesNotKeepDeadlinesFromFiringAndIsUsableAfterwards) {
 
   EXPECT_TRUE(fails(host.peer.receive(Tag{1}, room).timeout(soon), Errc::timed_out));
   EXPECT_TRUE(fails(host.peer.send_sync(Tag{1}, ConstBuffer{}).timeout(soon), Errc::outcome_unknown));
-  // A card can read the whole message without a word from its process.
-  const Errc stopped_send = lane() == "verbs" ? Errc::outcome_unknown : Errc::timed_out;
+  // A card, or libfabric, can read the whole message without a word from its process.
+  const Errc stopped_send = lane() == "verbs" || lane() == "fabric" ? Errc::outcome_unknown : Errc::timed_out;
   EXPECT_TRUE(fails(host.peer.send(Tag{1}, source).timeout(soon), stopped_send));
   EXPECT_TRUE(fails(host.peer.fetch_add(remote.slice(0, 8), 0).timeout(soon), Errc::timed_out));
   EXPECT_TRUE(fails(host.peer.read(room, remote).timeout(soon), Errc::timed_out));

@@ -266,6 +266,8 @@ TEST_P(AOneSidedRead, GoesOnThoughItsSenderIsNotDriven) {
 std::vector<std::string> one_sided_lanes() {
   std::vector<std::string> lanes = all_lanes();
   std::erase(lanes, "tcp");
+  std::erase(lanes,
+             "fabric");  // No provider that the tests have is a card, and software serves only when it is driven.
   return lanes;
 }
 INSTANTIATE_TEST_SUITE_P(Lanes, AOneSidedRead, ::testing::ValuesIn(one_sided_lanes()), lane_name);
@@ -310,8 +312,8 @@ TEST_P(ASendToAStoppedPeer, ThatTimesOutIsNeverReceived) {
   child.stop();
   const Region source = host.filled(Memory::allocated, large_size, 1);
   const Result<void> sent = wait(host.peer.send(Tag{1}, source).timeout(10ms));
-  // A card reads without the sender's knowledge.
-  if (lane() == "verbs" && sent.failure().is_outcome_unknown()) return child.kill();
+  // A card, or libfabric, reads without the sender's knowledge.
+  if ((lane() == "verbs" || lane() == "fabric") && sent.failure().is_outcome_unknown()) return child.kill();
   EXPECT_TRUE(fails(sent, Errc::timed_out));
   EXPECT_FALSE(sent.failure().is_outcome_unknown());
   must(host.peer.send(Tag{1}, {}));

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "transports/api/transport.hpp"
+#include "transports/fabric/card_plan.hpp"
 #include "transports/fabric/library.hpp"
 
 namespace weft::detail::fabric {
 
 struct LaneSetup {
-  std::vector<Device> devices;  ///< One for each rail. The peer has as many.
-  bool is_connecting_side = false;
+  std::vector<Device> devices;  ///< Those of `plan.mine`.
+  CardPlan plan;
   bool has_gpus = false;  ///< Whether this side has a driver, and a provider that takes GPU memory.
   bool peer_has_gpus = false;
   Error fallback_ban;

@@ -13,6 +13,7 @@
 #include "engine/settings/words.hpp"
 #include "engine/support/fork.hpp"
 #include "engine/support/text.hpp"
+#include "transports/fabric/imports.hpp"
 
 namespace weft::detail::fabric {
 namespace {
@@ -50,6 +51,7 @@ Library load_library() {
     if (function == nullptr) make_error(Errc::unreachable, "libfabric.so.1 lacks ", name).raise();
   };
   Library library;
+  library.handle = handle;
   decltype(&fi_version) version = nullptr;
   find(version, "fi_version");
   find(library.get_info, "fi_getinfo");
@@ -78,6 +80,8 @@ Info ask_provider(const std::string& provider, std::uint64_t capabilities, int m
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
   hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
   hints->domain_attr->control_progress = hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+  // Slingshot carries data beside a write only as an experiment, and with keys that it chooses itself.
+  if (provider != "cxi") hints->domain_attr->cq_data_size = sizeof(std::uint32_t);
   fi_info* found = nullptr;
   const int status = library.get_info(library.version, nullptr, nullptr, 0, hints.get(), &found);
   return {status == 0 ? found : nullptr, library.free_info};
@@ -94,7 +98,7 @@ Device device_of(const fi_info& info, const std::string& provider) {
     std::array<char, 20> address{};
     static_cast<void>(std::snprintf(address.data(), address.size(), "%04x:%02x:%02x.%x", pci.domain_id, pci.bus_id,
                                     pci.device_id, pci.function_id));
-    device.place = place_of_pci(address.data());
+    device.site = site_of(place_of_pci(address.data()));
   }
   return device;
 }
@@ -116,6 +120,12 @@ std::string provider_of_cards() {
 
 std::vector<Device> find_devices(const std::string& provider, bool wants_gpus) {
   const SignalKeeper keeper;
+  if (!drives_cards(provider)) {
+    made_once([] {
+      make_imports_close_on_exec(Library::get().handle);
+      return true;
+    });
+  }
   std::vector<Device> devices;
   for (const std::uint64_t capabilities : {wants_gpus ? std::uint64_t{FI_HMEM} : 0, std::uint64_t{0}}) {
     // Keys that Weft draws are hard to guess, and do not come again.
@@ -138,24 +148,6 @@ std::vector<Device> find_devices(const std::string& provider, bool wants_gpus) {
   }
   make_error(Errc::unreachable, "libfabric has no provider \"", provider, "\" with a device for messages and RMA")
       .raise();
-}
-
-std::size_t sort_by_distance(std::vector<Device>& devices, const Place& place) {
-  if (devices.front().place.pci_path.empty()) return 1;
-  const std::filesystem::path gpu = place.pci_path;
-  const auto distance = [&](const Device& device) {
-    const std::filesystem::path card = device.place.pci_path;
-    // Past the root complex and its port, the two are under one switch.
-    const auto shared =
-        std::distance(gpu.begin(), std::mismatch(gpu.begin(), gpu.end(), card.begin(), card.end()).first);
-    return std::pair{-shared, device.place.numa_node != place.numa_node};
-  };
-  std::ranges::sort(devices, {}, [&](const Device& device) { return std::pair{distance(device), device.name}; });
-  const auto nearest = std::ranges::count(devices, distance(devices.front()), distance);
-  // A GPU has up to four cards of its own. Processes that share more than they use begin at different ones.
-  const std::ptrdiff_t usual = std::min<std::ptrdiff_t>(nearest, gpu.empty() ? 2 : 4);
-  if (usual < nearest) std::rotate(devices.begin(), devices.begin() + ::getpid() % nearest, devices.begin() + nearest);
-  return static_cast<std::size_t>(usual);
 }
 
 SignalKeeper::SignalKeeper() noexcept {

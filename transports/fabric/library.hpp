@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "engine/support/system.hpp"
-#include "transports/topology/place.hpp"
+#include "transports/topology/site.hpp"
 
 namespace weft::detail::fabric {
 
@@ -17,6 +17,7 @@ struct Library {
   /// Throws `Errc::unreachable` if there is none. It is never unloaded.
   static const Library& get();
 
+  void* handle = nullptr;
   std::uint32_t version = 0;  ///< Of the interface that Weft asks for.
   decltype(&fi_getinfo) get_info = nullptr;
   decltype(&fi_dupinfo) copy_info = nullptr;
@@ -29,7 +30,7 @@ struct Library {
 struct Device {
   std::string name;
   std::string provider;
-  Place place;
+  Site site;
   std::shared_ptr<fi_info> info;
 };
 
@@ -38,8 +39,8 @@ std::string provider_of_cards();
 /// Never empty: it throws `Errc::unreachable` instead.
 std::vector<Device> find_devices(const std::string& provider, bool wants_gpus);
 
-/// Puts the cards that are nearest to a GPU or a NUMA node first, and returns how many of them to use by default.
-std::size_t sort_by_distance(std::vector<Device>& devices, const Place& place);
+/// Whether it is one for EFA or Slingshot, which pins memory. Any other is taken to be software.
+inline bool drives_cards(std::string_view provider) noexcept { return provider == "efa" || provider == "cxi"; }
 
 /// Undoes the signal handlers that libfabric and its drivers install while this lives.
 class SignalKeeper : Immovable {

@@ -16,7 +16,7 @@ constexpr std::uint8_t most_failures = 4;
 
 Mover::~Mover() {
   for (auto& [handle, key] : keys_) held_.splice(held_.end(), key.waiting);
-  for (List<Job>* jobs : {&held_, &queued_, &posted_, &fenced_, &retired_})
+  for (List<Job>* jobs : {&held_, &queued_, &parked_, &posted_, &fenced_, &retired_})
     jobs->clear_and_dispose(std::default_delete<Job>{});
 }
 
@@ -43,7 +43,7 @@ void Mover::admit(Job& job) {
   job.key->waiting.push_back(job);
   if (!is_new) return;
   ++awaited_;
-  rail_.tell(ControlType::borrow, bytes_of(job.chunk.key));
+  rail_.tell(ControlType::borrow, bytes_of(KeyWish{job.chunk.key, rail_.owner.sites.of_remote(job.chunk.key)}));
 }
 
 void Mover::start(Job& job) {
@@ -67,42 +67,74 @@ void Mover::start(Job& job) {
 }
 
 void Mover::pump() {
+  if (queued_.empty()) return;
+  Station& station = *rail_.station();
+  // An idle provider starts at once. A busy one loses nothing if these wait for more to join them.
+  const bool may_wait = station.port().most_joined() > 1 && (loop().in_turn() || requests_ >= Mark::max_pieces);
   while (!queued_.empty() && requests_ < most_requests) {
     Job& job = queued_.front();
     try {
-      if (job.rest.bytes != 0) post_piece(job);
-      if (job.rest.bytes == 0) cut_short(job, ChunkStatus::done);
+      if (job.rest.bytes != 0 && !post_piece(job)) parked_.push_back(*pop_front(queued_));
+      if (job.rest.bytes != 0) continue;
+      if (job.slot) tell_marks(job, job.chunk.tally);
+      cut_short(job, ChunkStatus::done);
     } catch (const Exception& failure) {
-      if (rail_.station()->port().is_closed()) return;  // The rail is about to hear of it.
+      if (station.port().is_closed()) return;  // The rail is about to hear of it.
       job.chunk.failure = failure.error();
       cut_short(job, ChunkStatus::unusable);
     }
   }
+  may_wait ? station.flush_soon() : station.flush(rail_);
 }
 
-void Mover::post_piece(Job& job) {
+/// False if it has to wait for a registration.
+bool Mover::post_piece(Job& job) {
   SegmentRange& rest = job.rest;
   const Segment& segment = *rest.first;
   std::uint64_t size = std::min({segment.size - rest.skip, rest.bytes, rail_.station()->port().largest_request()});
   if (size != 0) {
-    Request& request = prepare(job, segment.local + rest.skip, size);
-    request.owner = &job;
-    request.local.iov_len = size;
-    request.address = job.key->loan->base + segment.offset + rest.skip;
-    request.key = job.key->loan->key;
-    job.has_begun = true;
+    Request* request = prepare(job, segment.local + rest.skip, size);
+    if (request == nullptr) return false;
+    if (!job.has_begun) begin(job);
+    request->owner = &job;
+    request->local.iov_len = size;
+    request->address = job.key->loan->base + segment.offset + rest.skip;
+    request->key = job.key->loan->key;
+    if (job.slot) {
+      request->mark = rail_.next_mark(*job.slot);
+      ++job.untold_marks;
+    }
     ++job.requests;
     ++requests_;
-    rail_.post(request);
+    rail_.queue(*request);
   }
   rest.bytes -= size;
   rest.skip += size;
   if (rest.skip == segment.size) rest = {rest.first + 1, 0, rest.bytes, rest.count - 1};
+  return true;
+}
+
+void Mover::begin(Job& job) {
+  const Chunk& chunk = job.chunk;
+  job.has_begun = true;
+  job.station = rail_.station();
+  if (chunk.tally == 0 || chunk.direction != Direction::write) return;
+  const Port& port = job.station->port();
+  const bool may_be_copied =
+      port.needs_descriptors() && chunk.regions.empty() && chunk.range.first->size < worth_registering;
+  job.slot = rail_.marks().take_slot(chunk.range.count +
+                                     chunk.range.bytes / (may_be_copied ? max_message : port.largest_request()));
+}
+
+/// Says what the marks so far stand for. With a tally of 0 the peer only keeps its count right.
+void Mover::tell_marks(Job& job, std::uint32_t tally) {
+  const MarkedChunk marked{job.chunk.key, tally, job.slot.value_or(0), std::exchange(job.untold_marks, 0)};
+  rail_.tell(ControlType::marked, bytes_of(marked));
 }
 
 /// Makes those local bytes, or the first of them, reachable for the provider: as they are, in a region, by a
-/// registration, or by a copy.
-Request& Mover::prepare(const Job& job, std::byte* data, std::uint64_t& size) {
+/// registration, or by a copy. Null while a thread registers the region.
+Request* Mover::prepare(const Job& job, std::byte* data, std::uint64_t& size) {
   const Chunk& chunk = job.chunk;
   Station& station = *rail_.station();
   Port& port = station.port();
@@ -116,8 +148,9 @@ Request& Mover::prepare(const Job& job, std::byte* data, std::uint64_t& size) {
   void* descriptor = nullptr;
   if (region != nullptr) {
     // A provider that can do without may still be able to pin this part of the region.
-    const Result<void*> described = port.describe(*region, metrics);
-    if (described || is_gpu || port.needs_descriptors()) descriptor = described.value();
+    const Result<std::optional<void*>> described = port.describe(*region, metrics);
+    if (described && !*described) return nullptr;
+    if (described || is_gpu || port.needs_descriptors()) descriptor = described.value().value_or(nullptr);
   }
   const bool is_bare = region == nullptr && port.needs_descriptors();
   const bool is_copied = is_bare && job.rest.first->size < worth_registering;
@@ -126,7 +159,7 @@ Request& Mover::prepare(const Job& job, std::byte* data, std::uint64_t& size) {
     size = std::min<std::uint64_t>(size, max_message);
     metrics.bytes_copied += size;
     is_read ? void(request.copy_to = data) : void(std::memcpy(request.buffer->data, data, size));
-    return request;
+    return &request;
   }
   if (is_bare) {
     const Result<void*> registered = port.describe(&request, {data, size}, is_read, metrics);
@@ -136,7 +169,7 @@ Request& Mover::prepare(const Job& job, std::byte* data, std::uint64_t& size) {
   }
   request.local.iov_base = data;
   request.descriptor = descriptor;
-  return request;
+  return &request;
 }
 
 // Completing.
@@ -191,6 +224,10 @@ void Mover::report() {
     sink.on_released(at->chunk);
   }
   while (!retired_.empty()) {
+    if (const std::optional<std::uint8_t> slot = retired_.front().slot) {
+      tell_marks(retired_.front(), 0);  // The put's `TallyEnd` follows, after which a late mark must not count.
+      rail_.marks().free_slot(*slot);
+    }
     std::unique_ptr<Job> job{pop_front(retired_)};
     Chunk& chunk = job->chunk;
     ChunkStatus status = job->status;
@@ -228,7 +265,7 @@ bool Mover::give_up(Job& job) {
 
 /// A card ends its requests by itself, and its port serves other peers too.
 void Mover::set_deadline(Job& job) {
-  const bool is_card = rail_.station()->port().is_card();
+  const bool is_card = job.station->port().is_card();
   const std::chrono::milliseconds grace{is_card ? 1000 : on_closed_ ? 0 : 100};
   job.deadline = std::min(job.deadline, time_after(grace));
   if (!deadlines_.is_set() || on_closed_) loop().set(deadlines_, job.deadline);
@@ -236,16 +273,25 @@ void Mover::set_deadline(Job& job) {
 
 void Mover::check_deadlines() {
   if (rail_.station() != nullptr) rail_.station()->drain();  // The worker may not have been driven for a while.
-  Clock::time_point first = Clock::time_point::max();
-  for (const Job& job : posted_) first = std::min(first, job.deadline);
-  if (first <= Clock::now()) return rail_.restart(true);
-  if (first != Clock::time_point::max()) loop().set(deadlines_, first);
+  const Clock::time_point now = Clock::now();
+  Clock::time_point next = Clock::time_point::max();
+  bool is_stuck = false;
+  for (Job& job : posted_) {
+    if (job.deadline <= now) {
+      is_stuck |= job.station == rail_.station();
+      job.deadline = Clock::time_point::max();
+      job.station->give_up_on(rail_);
+    }
+    next = std::min(next, job.deadline);
+  }
+  if (next != Clock::time_point::max()) loop().set(deadlines_, next);
+  if (is_stuck) rail_.restart();  // Which ends those that the provider has not taken.
 }
 
 void Mover::close(Callback on_closed) {
   on_closed_ = on_closed;
   for (auto& [handle, key] : keys_) held_.splice(held_.end(), key.waiting);
-  for (List<Job>* jobs : {&held_, &queued_, &fenced_}) {
+  for (List<Job>* jobs : {&held_, &queued_, &parked_, &fenced_}) {
     while (!jobs->empty()) cut_short(jobs->front(), ChunkStatus::dropped);
   }
   for (Job& job : posted_) set_deadline(job);
@@ -254,27 +300,27 @@ void Mover::close(Callback on_closed) {
 
 // Epochs.
 
-void Mover::on_restart(bool has_port_closed) {
+void Mover::on_restart() {
   for (auto& [handle, key] : keys_) held_.splice(held_.end(), key.waiting);
-  if (has_port_closed) requests_ = 0;
-  List<Job> under_way;
-  under_way.splice(under_way.end(), posted_);
-  under_way.splice(under_way.end(), queued_);
-  while (Job* job = pop_front(under_way)) {
-    if (has_port_closed) job->requests = 0;
-    if (!job->has_begun) {
-      held_.push_back(*job);
-    } else if (has_port_closed || job->rest.bytes != 0) {
-      cut_short(*job, ChunkStatus::path_lost);
-    } else {
-      posted_.push_back(*job);
+  queued_.splice(queued_.end(), parked_);
+  while (!queued_.empty())
+    queued_.front().has_begun ? cut_short(queued_.front(), ChunkStatus::path_lost)
+                              : held_.push_back(*pop_front(queued_));
+  for (List<Job>* jobs : {&held_, &posted_, &fenced_, &retired_}) {
+    for (Job& job : *jobs) {
+      job.key = nullptr;
+      job.slot.reset();
     }
   }
-  for (List<Job>* jobs : {&held_, &posted_, &fenced_, &retired_}) {
-    for (Job& job : *jobs) job.key = nullptr;
-  }
   keys_.clear();
+  wished_.clear();
   awaited_ = 0;
+}
+
+void Mover::on_registered() {
+  std::erase_if(wished_, [&](const auto& wish) { return try_lend({wish.first, wish.second}, ControlType::loan); });
+  queued_.splice(queued_.begin(), parked_);
+  pump();
 }
 
 void Mover::on_peer_agreed() {
@@ -311,9 +357,13 @@ void Mover::give_back_if_due(const Handle& handle, const Borrowed& key) {
 bool Mover::on_loan(Bytes body, bool is_offer) {
   KeyLoan loan;
   if (!take_front(body, loan) || loan.refusal > Refusal::failed || loan.access > Access::read_write) return false;
-  if (keys_.contains(loan.handle) == is_offer) return false;
+  if (keys_.contains(loan.handle) == is_offer || (!is_offer && keys_[loan.handle].loan)) return false;
+  rail_.owner.sites.learn(loan);
+  if (loan.is_elsewhere != 0) {
+    if (!is_offer) send_elsewhere(loan.handle);
+    return true;
+  }
   Borrowed& key = keys_[loan.handle];
-  if (key.loan) return false;
   key.loan = loan;
   if (loan.is_lent == 0) key.why_not_lent = make_error(Errc::unreachable, "at the peer, ", failover::reason_in(body));
   if (is_offer) {
@@ -327,46 +377,77 @@ bool Mover::on_loan(Bytes body, bool is_offer) {
   return true;
 }
 
-void Mover::lend(const Handle& handle, ControlType as) {
-  if (rail_.station() == nullptr) return;
+/// The chunks that wait for a key go back, to take the rails that suit its memory.
+void Mover::send_elsewhere(const Handle& handle) {
+  --awaited_;
+  Borrowed& key = keys_[handle];
+  while (!key.waiting.empty()) cut_short(key.waiting.front(), ChunkStatus::path_lost);
+  for (Job& job : retired_) job.key = job.key != &key ? job.key : nullptr;
+  keys_.erase(handle);
+}
+
+void Mover::offer(const Handle& handle, bool suits) { try_lend({handle, {}}, ControlType::offer, suits); }
+
+/// False if the peer has asked, and has to wait for a registration.
+bool Mover::try_lend(const KeyWish& wish, ControlType as, bool suits) {
+  if (rail_.station() == nullptr) return true;
   Port& port = rail_.station()->port();
-  KeyLoan loan{.handle = handle};
+  KeyLoan loan{.handle = wish.handle};
   Error failure;
   {
-    const KeyTable::Pin pin{rail_.owner.environment.domain.keys, handle, Access::none, KeyTable::Reach::gpu_too};
+    const KeyTable::Pin pin{rail_.owner.environment.domain.keys, wish.handle, Access::none, KeyTable::Reach::gpu_too};
     loan.refusal = pin && pin->gpu != nullptr && !Gpus::get()->is_intact(*pin->gpu) ? Refusal::freed : pin.refusal();
     if (loan.refusal == Refusal::none) {
-      const Result<Port::Loan> way = port.lend(pin, rail_.owner.metrics);
+      loan.site = rail_.owner.sites.of_local(*pin);
+      if (as == ControlType::loan) suits = rail_.owner.plan.are_alike(wish.site, loan.site);
+      const Result<std::optional<Port::Loan>> way =
+          suits ? port.lend(pin, rail_.owner.metrics) : std::optional<Port::Loan>{};
+      const Port::Loan* lent = way && *way ? &**way : nullptr;
+      loan.is_elsewhere = way && lent == nullptr ? 1 : 0;
+      if (loan.is_elsewhere != 0 && suits && as == ControlType::loan) return false;
       failure = way.failure();
       loan.size = pin->size;
       loan.access = pin->access;
-      loan.base = way ? (*way).base : 0;
-      loan.key = way ? (*way).key : 0;
-      loan.is_lent = way ? 1 : 0;
-      loan.is_lasting = pin->region != nullptr && pin->region->is_own_key(handle) ? 1 : 0;
+      loan.base = lent != nullptr ? lent->base : 0;
+      loan.key = lent != nullptr ? lent->key : 0;
+      loan.is_lent = lent != nullptr ? 1 : 0;
+      loan.is_lasting = pin->region != nullptr && pin->region->is_own_key(wish.handle) ? 1 : 0;
       loan.needs_gpu_flush = pin->gpu != nullptr && Gpus::get()->needs_rdma_flush(pin->gpu->device) ? 1 : 0;
     }
   }
   // The peer asks again in the next epoch.
   if (!port.is_closed()) rail_.tell(as, bytes_of(loan), failure.message());
+  return true;
+}
+
+bool Mover::flush_to_gpu(const Handle& handle) {
+  if (Gpus::get() == nullptr) return true;
+  std::optional<std::uint8_t> gpu;
+  if (const KeyTable::Pin pin{rail_.owner.environment.domain.keys, handle, Access::none, KeyTable::Reach::gpu_too};
+      pin && pin->gpu != nullptr && Gpus::get()->needs_rdma_flush(pin->gpu->device))
+    gpu = pin->gpu->device;
+  // A failure ends the connection, because no signal may follow data that kernels might not see.
+  const Error failure = gpu ? Gpus::get()->flush_rdma_writes(*gpu) : Error{};
+  if (failure) rail_.owner.fail(failure);
+  return !failure;
 }
 
 bool Mover::on_control(ControlType type, Bytes body) {
   if (type == ControlType::loan || type == ControlType::offer) return on_loan(body, type == ControlType::offer);
-  Handle handle;
-  if (type > ControlType::flush_to_gpu || !take_front(body, handle)) return false;
-  if (type == ControlType::borrow) {
-    lend(handle, ControlType::loan);
+  if (KeyWish wish; type == ControlType::borrow) {
+    if (!take_front(body, wish)) return false;
+    if (!try_lend(wish, ControlType::loan)) wished_[wish.handle] = wish.site;
     return true;
   }
-  std::optional<std::uint8_t> gpu;
-  if (const KeyTable::Pin pin{rail_.owner.environment.domain.keys, handle, Access::none, KeyTable::Reach::gpu_too};
-      pin) {
-    if (type == ControlType::give_back && rail_.station() != nullptr) rail_.station()->port().take_back(pin);
-    if (type == ControlType::flush_to_gpu && pin->gpu != nullptr) gpu = pin->gpu->device;
+  Handle handle;
+  if ((type != ControlType::give_back && type != ControlType::flush_to_gpu) || !take_front(body, handle)) return false;
+  if (type == ControlType::flush_to_gpu) {
+    flush_to_gpu(handle);
+  } else if (const KeyTable::Pin pin{rail_.owner.environment.domain.keys, handle, Access::none,
+                                     KeyTable::Reach::gpu_too};
+             pin && rail_.station() != nullptr) {
+    rail_.station()->port().take_back(pin);
   }
-  // A failure ends the connection, because no signal may follow data that kernels might not see.
-  if (const Error failure = gpu ? Gpus::get()->flush_rdma_writes(*gpu) : Error{}) rail_.owner.fail(failure);
   return true;
 }
 

@@ -1,7 +1,7 @@
 // Turns the chunks of one rail into writes and reads, with keys that it borrows, and lends this side's keys.
 #pragma once
 
-#include "transports/fabric/station.hpp"
+#include "transports/fabric/key_sites.hpp"
 
 namespace weft::detail::fabric {
 
@@ -26,11 +26,14 @@ class Mover : Immovable {
   [[nodiscard]] bool holds_buffers() const noexcept { return requests_ != 0; }
   [[nodiscard]] bool awaits_keys() const noexcept { return awaited_ != 0; }
 
-  /// Sends the peer a `loan` or an `offer`.
-  void lend(const Handle& handle, ControlType as);
+  /// Lends a key unasked if this rail's card suits its memory, and otherwise only says where that lies.
+  void offer(const Handle& handle, bool suits);
+  /// Makes what was written through a key of this side's visible to kernels. After false the connection has failed.
+  bool flush_to_gpu(const Handle& handle);
 
   // What the rail reports.
-  void on_restart(bool has_port_closed);
+  void on_restart();
+  void on_registered();
   void on_peer_agreed();
   void on_ready();
   void on_down();
@@ -49,7 +52,10 @@ class Mover : Immovable {
     SegmentRange rest;  ///< What has not been posted.
     Borrowed* key = nullptr;
     ChunkStatus status = ChunkStatus::done;
+    Station* station = nullptr;  ///< That of its requests, while it has any.
     unsigned requests = 0;
+    std::optional<std::uint8_t> slot;  ///< While its writes carry marks in this epoch.
+    std::uint16_t untold_marks = 0;
     bool has_begun = false;
     bool needs_gpu_flush = false;
     bool owes_release = false;                              ///< It was abandoned while the provider had its bytes.
@@ -61,16 +67,15 @@ class Mover : Immovable {
     std::size_t users = 0;
     List<Job> waiting;
   };
-  struct HashOfHandle {
-    std::size_t operator()(const Handle& handle) const noexcept { return handle.id() ^ handle.secret; }
-  };
 
   [[nodiscard]] EventLoop& loop() const noexcept;
   void admit(Job& job);
   void start(Job& job);
   void pump();
-  void post_piece(Job& job);
-  Request& prepare(const Job& job, std::byte* data, std::uint64_t& size);
+  bool post_piece(Job& job);
+  void begin(Job& job);
+  void tell_marks(Job& job, std::uint32_t tally);
+  Request* prepare(const Job& job, std::byte* data, std::uint64_t& size);
   bool give_up(Job& job);
   void cut_short(Job& job, ChunkStatus status);
   void retire(Job& job);
@@ -80,16 +85,19 @@ class Mover : Immovable {
   void set_deadline(Job& job);
   void check_deadlines();
   bool on_loan(Bytes body, bool is_offer);
+  void send_elsewhere(const Handle& handle);
+  bool try_lend(const KeyWish& wish, ControlType as, bool suits = true);
 
   Rail& rail_;
-  std::unordered_map<Handle, Borrowed, HashOfHandle, std::equal_to<>, PoolAllocator<std::pair<const Handle, Borrowed>>>
-      keys_;
+  ByHandle<Borrowed> keys_;
+  ByHandle<Site> wished_;  // The keys of this side's that the peer waits for, while threads register them.
   std::size_t awaited_ = 0;
   PoolVector<Handle> offered_;  // In this turn.
   unsigned requests_ = 0;
   // A job is in one of these, or waits for its key.
   List<Job> held_;     // Until the rail is ready.
   List<Job> queued_;   // Until all of it is posted.
+  List<Job> parked_;   // While a thread registers its region.
   List<Job> posted_;   // Until its requests have completed.
   List<Job> fenced_;   // A write that has failed, until nothing of it can land.
   List<Job> retired_;  // Until the sink has been told.

@@ -37,6 +37,10 @@ struct WithRoom : Struct {
 constexpr std::size_t most_stale_keys = 16 * 1024, most_addresses = 128 * 1024;
 constexpr unsigned most_tries_for_a_key = 16;
 
+std::optional<GpuAllocation> copy_of(const GpuAllocation* gpu) {
+  return gpu != nullptr ? std::optional{*gpu} : std::nullopt;
+}
+
 /// The ports that know a region or a key. Its address stands for that memory there.
 class Ties final : MemoryAttachment, public Pooled {
  public:
@@ -78,7 +82,14 @@ class Ties final : MemoryAttachment, public Pooled {
 
 // Opening and closing.
 
-Port::Port(const Device& device) : name_(device.name), info_(device.info), forks_(forks_so_far) {
+Port::Port(const Device& device, TaskThreads& threads, std::shared_ptr<void> kept)
+    : kept_(std::move(kept)),
+      name_(device.name),
+      info_(device.info),
+      drives_card_(drives_cards(device.provider)),
+      is_shm_(device.provider == "shm"),
+      forks_(forks_so_far),
+      threads_(threads) {
   const SignalKeeper keeper;
   const auto make = [&]<class Object>(Owned<Object>& owner, const char* what, auto call) {
     Object* object = nullptr;
@@ -124,7 +135,7 @@ void Port::offer_descriptors_to_cxi() {
 
 void Port::open_queue() {
   fi_cq_attr attributes{};
-  attributes.format = FI_CQ_FORMAT_MSG;
+  attributes.format = FI_CQ_FORMAT_DATA;
   attributes.wait_obj = FI_WAIT_FD;
   fid_cq* queue = nullptr;
   if (fi_cq_open(domain_.get(), &attributes, &queue, nullptr) != 0) {
@@ -149,6 +160,12 @@ void Port::set_options(const std::string& provider) {
   reaches_gpus_ = (info_->caps & FI_HMEM) != 0 && forbid(option_cuda_calls) != -FI_EOPNOTSUPP;
   is_card_ = provider == "cxi" || (provider == "efa" && forbid(option_shared_memory) == 0 &&
                                    !is_emulated(option_efa_emulates_reads) && !is_emulated(option_efa_emulates_writes));
+  carries_marks_ = provider != "cxi" && info_->domain_attr->cq_data_size >= sizeof(std::uint32_t);
+  const fi_tx_attr& limits = *info_->tx_attr;
+  if (!drives_card_)
+    most_joined_ = std::clamp<std::size_t>(std::min(limits.iov_limit, limits.rma_iov_limit), 1, Mark::max_pieces);
+  // The others may only have queued what they were given. A longer message waits there for the one before it.
+  if (is_shm_ && limits.inject_size >= kib) most_injected_ = limits.inject_size;
 }
 
 void Port::on_peer_attached() const noexcept {
@@ -156,43 +173,81 @@ void Port::on_peer_attached() const noexcept {
   if (std::string_view{address_.bytes.data()}.starts_with(scheme)) ::shm_unlink(&address_.bytes[scheme.size()]);
 }
 
-/// A worker that spins on `poll` would hardly ever let a plain waiter in.
-std::unique_lock<std::mutex> Port::lock() noexcept {
-  std::unique_lock held{mutex_, std::try_to_lock};
-  if (held) return held;
+void Port::Lock::wait() noexcept {
+  // Not only yields, which would starve a thread of lower priority on the same core.
+  const auto pause_while = [](auto holds) {
+    for (unsigned tries = 0; holds(); ++tries)
+      tries < 64 ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds{20});
+  };
+  pause_while([&] { return waiters_ != 0; });
   ++waiters_;
-  held.lock();
+  pause_while([&] { return is_held_.exchange(true); });
   --waiters_;
-  return held;
 }
 
 void Port::close() noexcept {
-  if (forks_ == forks_so_far) {
-    const auto held = lock();
-    return close_locked();
+  if (forks_ != forks_so_far) {
+    // They are the parent's.
+    is_closed_ = is_quiet_ = true;
+    const auto leave = [](auto&... owners) { (static_cast<void>(owners.release()), ...); };
+    for (auto& [owner, known] : registrations_) leave(known.region);
+    return leave(fabric_, events_, domain_, queue_, peers_, endpoint_);
   }
-  // They are the parent's.
-  is_closed_ = true;
-  const auto leave = [](auto&... owners) { (static_cast<void>(owners.release()), ...); };
-  for (auto& [owner, known] : registrations_) leave(known.region);
-  leave(fabric_, events_, domain_, queue_, peers_, endpoint_);
+  if (is_closed()) return;
+  Held held{lock_};
+  close(held);
 }
 
-void Port::close_locked() noexcept {
+void Port::close(Held& held) noexcept {
   if (is_closed_.exchange(true)) return;
+  const std::shared_ptr<Port> self = drives_card_ ? weak_from_this().lock() : nullptr;
+  const auto on_thread = [self] {
+    Held own{self->lock_};
+    self->finish_closing(own);
+  };
+  if (!self || !attempt([&] { start_thread("weft-close", on_thread).detach(); })) return finish_closing(held);
+  ring_event_fd(bell_.get());
+}
+
+/// Keys may end meanwhile, so it holds the lock only while peers can reach a registration that it has taken away.
+void Port::finish_closing(Held& held) noexcept {
   // Memory that is bound to the endpoint has to go before it, and buffers of posted receives after it.
   if (has_mode(FI_MR_ENDPOINT)) registrations_.clear();
-  endpoint_.reset();
-  registrations_.clear();
+  Owned<fid_ep> endpoint = is_shm_ ? nullptr : std::move(endpoint_);  // See neighbours.hpp.
+  if (drives_card_) held.unlock();
+  endpoint.reset();
+  if (drives_card_) held.lock();
+  auto rest = std::exchange(registrations_, {});
+  if (drives_card_) held.unlock();
+  rest.clear();
+  if (drives_card_) held.lock();
+  is_quiet_ = true;
   ring_event_fd(bell_.get());
+}
+
+void Port::close_and_wait() noexcept {
+  close();
+  while (!is_quiet()) std::this_thread::sleep_for(std::chrono::microseconds{100});
 }
 
 // Requests.
 
+void Port::introduce(Port& one, Port& other) {
+  std::array held{Held{one.lock_}, Held{other.lock_}};
+  if (one.known_peers_.contains(other.address_)) return;
+  const std::array peers{one.add_peer(other.address_, held[0]), other.add_peer(one.address_, held[1])};
+  fi_inject(one.endpoint_.get(), "", 0, peers[0]);
+  fi_inject(other.endpoint_.get(), "", 0, peers[1]);
+}
+
 fi_addr_t Port::add_peer(const RawAddress& peer) {
-  const auto held = lock();
+  Held held{lock_};
+  return add_peer(peer, held);
+}
+
+fi_addr_t Port::add_peer(const RawAddress& peer, Held& held) {
   if (const auto known = known_peers_.find(peer); known != known_peers_.end()) return known->second;
-  if (known_peers_.size() >= most_addresses) close_locked();
+  if (known_peers_.size() >= most_addresses) close(held);
   fi_addr_t added = FI_ADDR_NOTAVAIL;
   const bool fits_format = info_->addr_format == FI_ADDR_STR || peer.size == address_.size;
   const bool is_added =
@@ -201,85 +256,125 @@ fi_addr_t Port::add_peer(const RawAddress& peer) {
   return known_peers_[peer] = added;
 }
 
-int Port::post(Work& work) noexcept {
-  const auto held = lock();
+int Port::post(std::span<Work* const> joined) noexcept {
   if (is_closed()) return FI_EAGAIN;
-  const fi_msg message{&work.local, &work.descriptor, 1, work.peer, &work, 0};
-  const fi_rma_iov remote{work.address, work.local.iov_len, work.key};
-  const fi_msg_rma access{&work.local, &work.descriptor, 1, work.peer, &remote, 1, &work, 0};
-  ssize_t status = 0;
-  switch (work.kind) {
-    case Work::Kind::send:
-      status = fi_sendmsg(endpoint_.get(), &message, FI_COMPLETION);
-      break;
-    case Work::Kind::receive:
-      status = fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION);
-      break;
-    case Work::Kind::write:  // Nothing orders two requests, so a signal waits until the bytes are in memory.
-      status = fi_writemsg(endpoint_.get(), &access, FI_COMPLETION | FI_DELIVERY_COMPLETE);
-      break;
-    case Work::Kind::read:
-      status = fi_readmsg(endpoint_.get(), &access, FI_COMPLETION);
+  const Held held{lock_};
+  if (is_closed()) return FI_EAGAIN;
+  Work& work = *joined.front();
+  if (work.kind == Work::Kind::send || work.kind == Work::Kind::receive) {
+    const fi_msg message{&work.local, &work.descriptor, 1, work.peer, &work, 0};
+    return static_cast<int>(work.kind == Work::Kind::send ? -fi_sendmsg(endpoint_.get(), &message, FI_COMPLETION)
+                                                          : -fi_recvmsg(endpoint_.get(), &message, FI_COMPLETION));
   }
-  return static_cast<int>(-status);
+  std::array<iovec, Mark::max_pieces> local;
+  std::array<void*, Mark::max_pieces> descriptors;
+  std::array<fi_rma_iov, Mark::max_pieces> remote;
+  Mark mark = work.mark;
+  mark.pieces = 0;
+  for (const Work* piece : joined) {
+    local[mark.pieces] = piece->local;
+    descriptors[mark.pieces] = piece->descriptor;
+    remote[mark.pieces++] = {piece->address, piece->local.iov_len, piece->key};
+  }
+  const fi_msg_rma access{local.data(),  descriptors.data(), joined.size(), work.peer,
+                          remote.data(), joined.size(),      &work,         mark.client != 0 ? mark.data() : 0};
+  if (work.kind == Work::Kind::read) return static_cast<int>(-fi_readmsg(endpoint_.get(), &access, FI_COMPLETION));
+  // Nothing orders two requests, so whatever follows a write waits until its bytes are in memory.
+  const std::uint64_t flags = FI_COMPLETION | FI_DELIVERY_COMPLETE | (mark.client != 0 ? FI_REMOTE_CQ_DATA : 0);
+  return static_cast<int>(-fi_writemsg(endpoint_.get(), &access, flags));
+}
+
+bool Port::inject(Bytes message, fi_addr_t peer) noexcept {
+  const Held held{lock_};
+  return !is_closed() && fi_inject(endpoint_.get(), message.data(), message.size(), peer) == 0;
 }
 
 std::size_t Port::poll(std::span<Completion> out) noexcept {
-  // Relaxed: it only gives way.
-  while (waiters_.load(std::memory_order_relaxed) != 0) ::sched_yield();
-  const std::scoped_lock held{mutex_};
+  Held held{lock_};
   if (is_closed()) return 0;
-  std::array<fi_cq_msg_entry, 32> entries;
+  std::array<fi_cq_data_entry, 32> entries;
   const ssize_t count = fi_cq_read(queue_.get(), entries.data(), std::min(entries.size(), out.size()));
+  if (count == -FI_EAGAIN) return 0;
   std::size_t filled = 0;
   const auto add = [&](const auto& entry, int error) {
-    if (entry.op_context != nullptr && (entry.flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) == 0)
-      out[filled++] = {static_cast<Work*>(entry.op_context), entry.len, error};
+    if ((entry.flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) == 0) {
+      if (entry.op_context != nullptr) out[filled++] = {static_cast<Work*>(entry.op_context), entry.len, error};
+    } else if ((entry.flags & FI_REMOTE_CQ_DATA) != 0 && error == 0) {
+      out[filled++] = {nullptr, entry.data, 0};
+    }
   };
   for (ssize_t index = 0; index < count; ++index) add(entries[static_cast<std::size_t>(index)], 0);
   if (count == -FI_EAVAIL) {
     WithRoom<fi_cq_err_entry> failure{};
     if (fi_cq_readerr(queue_.get(), &failure, 0) == 1) add(failure, failure.err != 0 ? std::abs(failure.err) : FI_EIO);
-  } else if (count < 0 && count != -FI_EAGAIN && count != -FI_EINTR) {
-    close_locked();
+  } else if (count < 0 && count != -FI_EINTR) {
+    close(held);
   }
   return filled;
 }
 
 bool Port::may_sleep() noexcept {
-  const auto held = lock();
+  const Held held{lock_};
   fid* queue = &queue_->fid;
   return is_closed() || fi_trywait(fabric_.get(), &queue, 1) != -FI_EAGAIN;
 }
 
 void Port::check_health() noexcept {
-  const auto held = lock();
+  Held held{lock_};
   std::uint32_t event = 0;
   fi_eq_entry entry{};
-  if (events_ && fi_eq_read(events_.get(), &event, &entry, sizeof entry, 0) == -FI_EAVAIL) close_locked();
+  if (!is_closed() && events_ && fi_eq_read(events_.get(), &event, &entry, sizeof entry, 0) == -FI_EAVAIL) close(held);
 }
 
 // Memory.
 
-Port::Owned<fid_mr> Port::register_memory(std::span<std::byte> memory, std::uint64_t access, const GpuAllocation* gpu) {
-  check(is_closed() ? -FI_ESHUTDOWN : 0, "register memory");
+class Port::Registering final : public SlowTask {
+ public:
+  Registering(Port& port, const void* owner, const Pinning& what)
+      : port_(port.shared_from_this()), owner_(owner), what_(what) {}
+
+ private:
+  void run() override {
+    Held held{port_->lock_};
+    Owned<fid_mr> region;
+    Error failure =
+        is_wanted() ? attempt([&] { region = port_->register_with_fresh_key(what_, &held); }).failure() : Error{};
+    if (is_wanted()) port_->registrations_[owner_] = {std::move(region), std::move(failure)};
+    ring_event_fd(port_->bell());
+  }
+  [[nodiscard]] bool is_wanted() const {
+    const auto found = port_->registrations_.find(owner_);
+    return !port_->is_closed() && found != port_->registrations_.end() && found->second.task == this;
+  }
+
+  const std::shared_ptr<Port> port_;
+  const void* owner_;
+  const Pinning what_;
+};
+
+std::uint64_t Port::draw_key() {
+  if (has_mode(FI_MR_PROV_KEY)) return 0;
+  if (random_keys_left_ == 0) fill_random(std::as_writable_bytes(std::span{random_keys_}));
+  random_keys_left_ = (random_keys_left_ != 0 ? random_keys_left_ : random_keys_.size()) - 1;
+  return random_keys_[random_keys_left_] >> (64 - 8 * std::clamp<std::size_t>(info_->domain_attr->mr_key_size, 1, 8));
+}
+
+/// The slow part, which needs no lock on a card: libfabric's control calls are safe beside any other. Null if the key
+/// is taken.
+Port::Owned<fid_mr> Port::pin_memory(const Pinning& what, std::uint64_t key) const {
+  const auto& [memory, access, gpu] = what;
   const iovec range{memory.data(), memory.size()};
   WithRoom<fi_mr_attr> attributes{};
   attributes.iov_count = 1;
   attributes.access = access;
-  const std::size_t key_bits = 8 * std::clamp<std::size_t>(info_->domain_attr->mr_key_size, 1, 8);
+  attributes.requested_key = key;
   fid_mr* made = nullptr;
-  const auto try_with = [&](const void* what, std::uint64_t flags) {
-    attributes.mr_iov = static_cast<const iovec*>(what);
-    int status = -FI_ENOKEY;
-    for (int tries = 0; status == -FI_ENOKEY && tries < 4; ++tries) {
-      if (!has_mode(FI_MR_PROV_KEY)) attributes.requested_key = random_value<std::uint64_t>() >> (64 - key_bits);
-      status = fi_mr_regattr(domain_.get(), &attributes, flags, &made);
-    }
-    return status;
+  const auto try_with = [&](const void* source, std::uint64_t flags) {
+    attributes.mr_iov = static_cast<const iovec*>(source);
+    return fi_mr_regattr(domain_.get(), &attributes, flags, &made);
   };
   int status = -FI_ENOSYS;
-  if (gpu != nullptr) {
+  if (gpu) {
     if (!reaches_gpus_ || !Gpus::get()->allows_rdma(gpu->device))
       make_error(Errc::unreachable, name_, " has no GPUDirect RDMA with GPU ", gpu->device).raise();
     Gpus::get()->prepare_for_rdma(*gpu);
@@ -291,20 +386,34 @@ Port::Owned<fid_mr> Port::register_memory(std::span<std::byte> memory, std::uint
       status = try_with(&part, from_dma_buf);
     }
   }
-  check(status == 0 ? 0 : try_with(&range, 0), gpu != nullptr ? "register GPU memory" : "register memory");
-  Owned<fid_mr> region{made};
+  if (status != 0 && status != -FI_ENOKEY) status = try_with(&range, 0);
+  if (status == -FI_ENOKEY) return nullptr;
+  check(status, gpu ? "register GPU memory" : "register memory");
+  return Owned<fid_mr>{made};
+}
+
+/// Under the lock, but for the slow part if `to_let_go` is set.
+Port::Owned<fid_mr> Port::register_memory(const Pinning& what, Held* to_let_go) {
+  Owned<fid_mr> region;
+  for (unsigned tries = 0; !region; ++tries) {
+    check(is_closed() ? -FI_ESHUTDOWN : tries == most_tries_for_a_key ? -FI_ENOKEY : 0, "register memory");
+    const std::uint64_t key = draw_key();
+    if (to_let_go != nullptr) to_let_go->unlock();
+    const Result<void> pinned = attempt([&] { region = pin_memory(what, key); });
+    if (to_let_go != nullptr) to_let_go->lock();
+    if (!pinned) pinned.failure().raise();
+  }
   if (has_mode(FI_MR_ENDPOINT)) {
-    check(fi_mr_bind(made, &endpoint_->fid, 0), "register memory");
-    check(fi_mr_enable(made), "register memory");
+    check(is_closed() ? -FI_ESHUTDOWN : fi_mr_bind(region.get(), &endpoint_->fid, 0), "register memory");
+    check(fi_mr_enable(region.get()), "register memory");
   }
   return region;
 }
 
 /// Local ones need that too, since EFA opens them to peers whatever `access` says.
-Port::Owned<fid_mr> Port::register_with_fresh_key(std::span<std::byte> memory, std::uint64_t access,
-                                                  const GpuAllocation* gpu) {
+Port::Owned<fid_mr> Port::register_with_fresh_key(const Pinning& what, Held* to_let_go) {
   for (unsigned tries = 0; tries < most_tries_for_a_key; ++tries) {
-    Owned<fid_mr> region = register_memory(memory, access, gpu);
+    Owned<fid_mr> region = register_memory(what, to_let_go);
     if (!stale_keys_.contains(fi_mr_key(region.get()))) return region;
     region.reset();
     occupy_stale_keys();
@@ -316,76 +425,97 @@ Port::Owned<fid_mr> Port::register_with_fresh_key(std::span<std::byte> memory, s
 void Port::occupy_stale_keys() {
   if (!spare_page_) spare_page_ = Mapping::anonymous(system_page_size());
   while (true) {
-    Owned<fid_mr> occupant = register_memory({spare_page_.data(), spare_page_.size()}, FI_REMOTE_READ, nullptr);
+    Owned<fid_mr> occupant = register_memory({{spare_page_.data(), spare_page_.size()}, FI_REMOTE_READ, {}}, nullptr);
     if (!stale_keys_.contains(fi_mr_key(occupant.get()))) return;
     Registration& kept = registrations_[occupant.get()];
     kept.region = std::move(occupant);
   }
 }
 
-/// Finds it or makes it, under the lock. A failure is remembered too.
-Port::Registration& Port::registration(const void* owner, std::span<std::byte> memory, std::uint64_t access,
-                                       const GpuAllocation* gpu, RdmaMetrics& metrics) {
-  Registration& known = registrations_[owner];
-  if (known.region || known.failure) return known;
-  known.failure = attempt([&] {
-                    known.region = register_with_fresh_key(memory, access, gpu);
-                    ++metrics.registrations;
-                  }).failure();
-  return known;
+/// Finds it, makes it, or gives null and lets go of the lock while a thread makes it. A failure is remembered too.
+Result<Port::Registration*> Port::registration(Attachments& attachments, const Pinning& what, Held& held,
+                                               RdmaMetrics& metrics) {
+  Ties& ties = Ties::of(attachments);
+  held.lock();
+  if (is_closed()) return Error{Errc::unreachable, "the endpoint has closed"};
+  if (!registrations_.contains(&ties)) ties.add(*this);
+  Registration& known = registrations_[&ties];
+  if (!known.region && !known.failure && known.task == nullptr) {
+    ++metrics.registrations;
+    if (drives_card_ && is_slow_to_register(what.memory.size(), what.gpu.has_value())) {
+      Ref<SlowTask> task{new Registering{*this, &ties, what}};
+      known.task = task.get();
+      held.unlock();
+      threads_.add(std::move(task));
+      return static_cast<Registration*>(nullptr);
+    }
+    known.failure = attempt([&] { known.region = register_with_fresh_key(what); }).failure();
+  }
+  if (known.failure) return known.failure;
+  return known.region ? &known : nullptr;
 }
 
-Result<void*> Port::describe(const RegionState& region, RdmaMetrics& metrics) {
-  Ties& ties = Ties::of(region.attachments());
-  const auto held = lock();
-  if (!registrations_.contains(&ties)) ties.add(*this);
-  const Registration& known = registration(&ties, {region.data(), region.size()},
-                                           FI_WRITE | (region.is_writable() ? FI_READ : 0), region.gpu(), metrics);
-  if (known.failure) return known.failure;
-  return fi_mr_desc(known.region.get());
+Result<std::optional<void*>> Port::describe(const RegionState& region, RdmaMetrics& metrics) {
+  Held held{lock_, std::defer_lock};
+  const std::uint64_t access = FI_WRITE | (region.is_writable() ? FI_READ : 0);
+  const Result<Registration*> known = registration(
+      region.attachments(), {{region.data(), region.size()}, access, copy_of(region.gpu())}, held, metrics);
+  if (!known) return known.failure();
+  return *known != nullptr ? std::optional{fi_mr_desc((*known)->region.get())} : std::nullopt;
 }
 
 Result<void*> Port::describe(const void* owner, std::span<std::byte> memory, bool is_written, RdmaMetrics& metrics) {
-  const auto held = lock();
-  const Registration& known =
-      registration(owner, memory, FI_SEND | FI_WRITE | (is_written ? FI_RECV | FI_READ : 0), nullptr, metrics);
-  if (known.region) return fi_mr_desc(known.region.get());
-  return registrations_.extract(owner).mapped().failure;
+  const Held held{lock_};
+  return attempt([&] {
+    Owned<fid_mr> region =
+        register_with_fresh_key({memory, FI_SEND | FI_WRITE | (is_written ? FI_RECV | FI_READ : 0), {}});
+    ++metrics.registrations;
+    Registration& kept = registrations_[owner];
+    kept.region = std::move(region);
+    return fi_mr_desc(kept.region.get());
+  });
 }
 
-Result<Port::Loan> Port::lend(const KeyTable::Pin& pin, RdmaMetrics& metrics) {
+Result<std::optional<Port::Loan>> Port::lend(const KeyTable::Pin& pin, RdmaMetrics& metrics) {
   if (pin->mask != nullptr) return Error{Errc::access_denied, "a card cannot keep a peer to the pages of a grant"};
-  Ties& ties = Ties::of(pin.attachments());
-  const auto held = lock();
-  if (!registrations_.contains(&ties)) ties.add(*this);
+  Held held{lock_, std::defer_lock};
   const std::uint64_t access = (allows(pin->access, Access::read) ? FI_REMOTE_READ : 0) |
                                (allows(pin->access, Access::write) ? FI_REMOTE_WRITE : 0);
-  Registration& known = registration(&ties, {pin->data, pin->size}, access, pin->gpu, metrics);
-  if (known.failure) return known.failure;
-  ++known.loans;
-  return Loan{has_mode(FI_MR_VIRT_ADDR) ? reinterpret_cast<std::uintptr_t>(pin->data) : 0,
-              fi_mr_key(known.region.get())};
+  const Result<Registration*> known =
+      registration(pin.attachments(), {{pin->data, pin->size}, access, copy_of(pin->gpu)}, held, metrics);
+  if (!known) return known.failure();
+  if (*known == nullptr) return std::optional<Loan>{};
+  ++(*known)->loans;
+  return std::optional{Loan{has_mode(FI_MR_VIRT_ADDR) ? reinterpret_cast<std::uintptr_t>(pin->data) : 0,
+                            fi_mr_key((*known)->region.get())}};
 }
 
 void Port::take_back(const KeyTable::Pin& pin) noexcept {
-  const auto held = lock();
+  const Held held{lock_};
   const auto found = registrations_.find(Ties::find(pin.attachments()));
   if (found == registrations_.end() || found->second.loans == 0) return;
   // In software it is closed while the peer is known not to use it.
-  if (--found->second.loans == 0 && !is_card_) registrations_.erase(found);
+  if (--found->second.loans == 0 && !drives_card_) registrations_.erase(found);
 }
 
 void Port::forget(const void* owner) noexcept {
   if (forks_ != forks_so_far) return;
-  const auto held = lock();
+  Held held{lock_};
   const auto found = registrations_.find(owner);
   if (found == registrations_.end()) return;
-  const auto is_remembered = [&] {
-    return stale_keys_.size() < most_stale_keys &&
-           attempt([&] { stale_keys_.insert(fi_mr_key(found->second.region.get())); });
-  };
-  if (found->second.loans != 0 && (!is_card_ || (has_mode(FI_MR_PROV_KEY) && !is_remembered()))) return close_locked();
-  registrations_.erase(found);
+  const bool is_lent = found->second.loans != 0;
+  if (is_lent && !is_card_) {
+    held.unlock();
+    return close_and_wait();
+  }
+  const bool is_forgotten = is_lent && has_mode(FI_MR_PROV_KEY) &&
+                            (stale_keys_.size() >= most_stale_keys ||
+                             !attempt([&] { stale_keys_.insert(fi_mr_key(found->second.region.get())); }));
+  // Unpinning takes long, and the worker need not wait for that unless the registration is bound to the endpoint.
+  auto ended = registrations_.extract(found);
+  if (!drives_card_ || has_mode(FI_MR_ENDPOINT)) ended = {};
+  if (is_forgotten) close(held);
+  held.unlock();
 }
 
 }  // namespace weft::detail::fabric

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "engine/settings/words.hpp"
 #include "engine/support/text.hpp"
 #include "transports/fabric/fabric_lane.hpp"
 #include "transports/fabric/rail.hpp"
@@ -10,33 +11,62 @@
 namespace weft::detail::fabric {
 namespace {
 
-/// Every card of these fabrics reaches every other, so each side chooses by itself: near its main GPU, or else near
-/// this thread. Returns how many of the devices, which it sorts, to use by default.
-std::size_t choose_devices(std::vector<Device>& devices, const Environment& environment) {
-  std::erase_if(devices, [&](const Device& device) { return !environment.config.allows_device(device.name); });
-  if (devices.empty()) Error{Errc::unreachable, "WEFT_NET_DEVICES names none of the provider's devices"}.raise();
-  const std::optional<std::uint8_t> gpu = environment.domain.main_gpu();
-  return sort_by_distance(devices, gpu ? place_of_pci(Gpus::get()->pci_address(*gpu)) : place_of_host(nullptr));
+std::vector<Device> allowed_devices(std::vector<Device> devices, const Config& config) {
+  std::erase_if(devices, [&](const Device& device) { return !config.allows_device(device.name); });
+  devices.resize(std::min<std::size_t>(devices.size(), CardOffer::max_cards));
+  return devices;
+}
+
+CardOffer offer_of(std::span<const Device> devices, const Config& config) {
+  CardOffer offer{.count = static_cast<std::uint32_t>(devices.size()),
+                  .max_rails = static_cast<std::uint32_t>(config.max_rails.value_or(0)),
+                  .turn = static_cast<std::uint64_t>(::getpid()),
+                  .home = site_of_host(nullptr)};
+  std::ranges::transform(devices, offer.sites.begin(), &Device::site);
+  return offer;
+}
+
+/// For `weft info`.
+void explain_choices(std::span<const Device> devices, const Config& config, std::vector<std::string>& lines) {
+  const CardOffer offer = offer_of(devices, config);
+  const auto explain = [&](const std::string& memory, Site site) {
+    const CardRanking ranking{offer, site};
+    std::vector<std::string> names;
+    for (const std::uint32_t card : std::span{ranking.order}.first(ranking.usual)) names.push_back(devices[card].name);
+    const Closeness how = closeness(site, offer.sites[ranking.order.front()]);
+    lines.push_back(concat(memory, " uses ", joined(names),
+                           how <= Closeness::pci_switches ? " (behind its PCIe switches)"
+                           : how <= Closeness::node       ? " (on its NUMA node)"
+                                                          : " (no card is known to be on its NUMA node)",
+                           ranking.usual < devices.size() ? "; the others are spares" : ""));
+  };
+  std::map<std::uint8_t, std::uint8_t> sockets;
+  for (const Device& device : devices) {
+    if (device.site.node != 0) sockets[device.site.node] = device.site.socket;
+  }
+  for (const auto& [node, socket] : sockets) explain(concat("NUMA node ", node - 1), {.node = node, .socket = socket});
+  for (const ListedGpu& gpu : gpus_of_machine()) explain(concat("GPU ", gpu.site.gpu - 1), gpu.site);
 }
 
 class FabricNegotiation final : public Negotiation {
  public:
   FabricNegotiation(const Environment& environment, const PeerInfo& peer, const std::vector<Device>& devices)
       : Negotiation(environment, peer) {
-    setup_.devices = devices;
-    const std::size_t usual = choose_devices(setup_.devices, environment);
+    setup_.devices = allowed_devices(devices, environment.config);
+    if (setup_.devices.empty())
+      Error{Errc::unreachable, "WEFT_NET_DEVICES names none of the provider's devices"}.raise();
     setup_.has_gpus = environment.gpu_support != nullptr && (devices.front().info->caps & FI_HMEM) != 0;
-    const std::size_t most = std::min<std::size_t>(environment.config.max_rails.value_or(most_rails), most_rails);
     mine_ = {.provider = std::string_view{devices.front().provider},
-             .most_rails = static_cast<std::uint32_t>(std::min(setup_.devices.size(), most)),
-             .wanted_rails = static_cast<std::uint32_t>(environment.config.max_rails.value_or(usual)),
              .has_gpus = setup_.has_gpus ? 1U : 0U,
-             .allows_fallback = environment.config.allow_fallback ? 1U : 0U};
+             .allows_fallback = environment.config.allow_fallback ? 1U : 0U,
+             .cards = offer_of(setup_.devices, environment.config)};
+    if (const std::optional<std::uint8_t> gpu = environment.domain.main_gpu())
+      mine_.cards.home = site_of_gpu(Gpus::get()->pci_address(*gpu));
   }
 
   HandshakeSection offer() override { return HandshakeSection::of(mine_); }
   HandshakeSection answer(const HandshakeSection& offer) override {
-    setup_.is_connecting_side = true;
+    setup_.plan.is_connecting_side = true;
     agree_with(offer.as<Terms>());
     return HandshakeSection::of(mine_);
   }
@@ -53,11 +83,9 @@ class FabricNegotiation final : public Negotiation {
  private:
   struct Terms {
     WireText<64> provider;
-    std::int32_t process = ::getpid();
-    std::uint32_t most_rails = 0;
-    std::uint32_t wanted_rails = 0;
     std::uint32_t has_gpus = 0;
     std::uint32_t allows_fallback = 0;
+    CardOffer cards;
   };
 
   void agree_with(const Terms& theirs) {
@@ -66,14 +94,20 @@ class FabricNegotiation final : public Negotiation {
       make_error(Errc::unreachable, "libfabric's provider is ", provider, " on one side and ", theirs.provider.text(),
                  " on the other")
           .raise();
-    // Within a process that provider shares its mappings, and one endpoint that closes unmaps them under the other.
-    if (provider == "shm" && (!peer_.is_on_this_host || theirs.process == mine_.process))
-      Error{Errc::unreachable, "libfabric's provider shm reaches only other processes on this host"}.raise();
-    if (theirs.most_rails == 0) Error{Errc::protocol_error, "the peer offers no rail"}.raise();
-    setup_.devices.resize(
-        std::min({std::max({mine_.wanted_rails, theirs.wanted_rails, 1U}), mine_.most_rails, theirs.most_rails}));
+    if (provider == "shm" && !peer_.is_on_this_host)
+      Error{Errc::unreachable, "libfabric's provider shm reaches only this host"}.raise();
+    if (theirs.cards.count == 0 || theirs.cards.count > CardOffer::max_cards)
+      Error{Errc::protocol_error, "the peer offers no card, or too many"}.raise();
+    CardPlan& plan = setup_.plan;
+    plan.mine = mine_.cards;
+    plan.theirs = theirs.cards;
+    // An interface need not reach every other, so software has no spares.
+    if (!drives_cards(provider)) {
+      plan.mine.count = plan.theirs.count =
+          std::min({std::max({plan.mine.max_rails, plan.theirs.max_rails, 1U}), plan.mine.count, plan.theirs.count});
+    }
     setup_.peer_has_gpus = theirs.has_gpus != 0;
-    if (mine_.allows_fallback == 0 || (setup_.is_connecting_side && theirs.allows_fallback == 0))
+    if (mine_.allows_fallback == 0 || (setup_.plan.is_connecting_side && theirs.allows_fallback == 0))
       setup_.fallback_ban = {Errc::fallback_forbidden, "WEFT_FALLBACK is error, and "};
   }
 
@@ -110,12 +144,14 @@ class FabricTransport final : public Transport {
                                       (device.info->caps & FI_HMEM) != 0 ? ", takes GPU memory" : "",
                                       is_allowed ? "" : ", left out by WEFT_NET_DEVICES"));
     }
+    if (survey.is_usable && drives_cards(devices_.front().provider))
+      explain_choices(allowed_devices(devices_, config), config, survey.details);
     if (!survey.is_usable) survey.details.emplace_back("fix: name one in WEFT_NET_DEVICES, or unset that");
     return survey;
   }
 
   [[nodiscard]] std::shared_ptr<void> open_worker(EventLoop& /*loop*/) const override {
-    return devices_.empty() ? nullptr : std::make_shared<SharedStations>();
+    return devices_.empty() ? nullptr : std::make_shared<Stations>();
   }
   [[nodiscard]] std::unique_ptr<Negotiation> negotiate(const Environment& environment,
                                                        const PeerInfo& peer) const override {

@@ -192,13 +192,18 @@ class FailoverLane final : public StartingLane, public FrameChannel, public Dire
 
   /// Whether a frame closely follows one that has not left yet, so that it may wait to share a packet with the next.
   bool is_in_burst(Urgency urgency) noexcept {
-    if (sender_.link() == nullptr || sender_.link()->unfinished() == 0) return false;
+    if (sender_.link() == nullptr || !sender_.link()->has_just_sent()) return false;
     const std::uint64_t now = rough_time_ns();
     const bool is_close = now - std::exchange(committed_at_ns_, now) < burst_gap_ns;
     return is_close && urgency == Urgency::may_wait && sender_.waiting() <= busy_packets / 2;
   }
 
   void on_packet(Bytes packet) {
+    // It may say that the peer is leaving, and bring the acknowledgement of the last frames that it has had.
+    if (reported_mark_ < owed_mark_ && state_ == State::live) {
+      sender_.count_sent();
+      report_sent();
+    }
     if (has_ended()) return;
     const auto handle = [this](RecordType type, Bytes body) {
       return has_ended() || coming_loss_ ? nullptr : on_record(type, body);

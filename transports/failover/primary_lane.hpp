@@ -45,6 +45,8 @@ class PacketLink {
   virtual std::size_t transmit(List<Packet>& unsent, List<Packet>& in_flight) = 0;
   /// How many of the last packets that it has taken would not arrive yet if this worker were driven no more.
   [[nodiscard]] virtual std::size_t unfinished() const noexcept { return 0; }
+  /// Whether a packet has gone to it so recently that the next frame may be part of a burst.
+  [[nodiscard]] virtual bool has_just_sent() const noexcept { return unfinished() != 0; }
   /// Provokes an acknowledgement of everything sent so far. If none comes, the link fails.
   virtual void probe() = 0;
 

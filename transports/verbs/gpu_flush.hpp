@@ -9,8 +9,8 @@
 
 #include <bitset>
 
+#include "transports/api/slow_task.hpp"
 #include "transports/verbs/card.hpp"
-#include "transports/verbs/slow_task.hpp"
 
 namespace weft::detail::verbs {
 

@@ -7,8 +7,8 @@
 #pragma once
 
 #include "engine/memory/region_state.hpp"
+#include "transports/api/slow_task.hpp"
 #include "transports/verbs/card.hpp"
-#include "transports/verbs/slow_task.hpp"
 
 namespace weft::detail::verbs {
 
@@ -27,8 +27,7 @@ class RegisteredRange final : public SlowTask, public MemoryAttachment {
   [[nodiscard]] const GpuAllocation* gpu() const noexcept { return gpu_ ? &*gpu_ : nullptr; }
   [[nodiscard]] bool takes_windows() const noexcept { return (access_ & IBV_ACCESS_MW_BIND) != 0; }
   [[nodiscard]] std::uint64_t part_count() const noexcept { return round_up(memory_.size(), part_size_) / part_size_; }
-  /// Whether it would keep a worker from its other peers for more than about 100 us.
-  [[nodiscard]] bool is_slow() const noexcept { return gpu_ || memory_.size() >= 4 * mib; }
+  [[nodiscard]] bool is_slow() const noexcept { return is_slow_to_register(memory_.size(), gpu_.has_value()); }
 
   /// Once its task has succeeded: the registration that holds `data`. Cuts `size` down to what lies in it.
   const Registration& find(const std::byte* data, std::uint64_t& size) const noexcept {

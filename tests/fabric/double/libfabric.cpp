@@ -4,6 +4,7 @@
 // polled. It reads a source as late as it can, says FI_EAGAIN at random, and never completes what a closed peer had
 // taken. "efa" gives a key out again at once, and has nothing to sleep on. Like a card, it checks a key at each piece.
 // "efa" opens every registration to peers, as before libfabric 2.5. "cxi" ignores descriptors unless it is told not to.
+// A test can hold up large registrations, and the closing of an endpoint that has requests, as both providers may.
 // A call that breaks one of the provider's modes aborts the process.
 #include <fcntl.h>
 #include <rdma/fi_cm.h>
@@ -14,6 +15,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdio>
@@ -21,8 +23,10 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <random>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -38,6 +42,20 @@ std::atomic<unsigned> endpoints_opened{0};
 std::atomic<std::uint64_t> gpu_bytes{0};
 std::atomic<std::uint64_t> registrations{0};
 std::atomic<std::uint64_t> pinned_requests{0};
+std::atomic<unsigned> failing_cards{0};
+enum Replies : unsigned { sent, withheld, failed };
+std::atomic<unsigned> replies{sent};
+std::atomic<bool> is_holding{false};
+std::atomic<std::uint64_t> held_calls{0};
+std::atomic<std::uint64_t> sends{0}, reads{0}, writes{0}, marked_writes{0};
+std::array<std::atomic<std::uint64_t>, 2> gpu_registrations{};
+
+void wait_while_held() {
+  if (!is_holding) return;
+  ++held_calls;
+  while (is_holding) std::this_thread::sleep_for(std::chrono::milliseconds{1});
+  --held_calls;
+}
 
 void demand(bool is_so, const char* rule) {
   if (is_so) return;
@@ -51,6 +69,8 @@ struct Description : fi_info {
   fi_ep_attr ep;
   fi_domain_attr domain;
   fi_fabric_attr fabric;
+  fid_nic card;
+  fi_bus_attr bus;
 };
 
 struct Memory : fid_mr {
@@ -71,8 +91,20 @@ struct Domain : fid_domain {
   int modes;
   unsigned card;
   bool heeds_descriptors;
+  std::mutex mutex;  ///< Control calls may come from any thread, beside the others.
   std::map<std::uint64_t, Memory*> keys;
 };
+
+/// One call. libfabric is C, so a full heap makes it fail, and not throw.
+template <class Call>
+auto in_domain(Domain& domain, int when_full, Call call) -> decltype(call()) {
+  const std::scoped_lock lock{domain.mutex};
+  try {
+    return call();
+  } catch (const std::bad_alloc&) {
+    return when_full;
+  }
+}
 
 struct Piece {
   enum Kind : std::uint32_t { send, write, read, reply };
@@ -84,6 +116,8 @@ struct Piece {
   std::uint64_t size;
   std::uint64_t address;
   std::uint64_t key;
+  std::uint64_t whole;  ///< Of a write with CQ data: its size. Otherwise 0.
+  std::uint32_t data;
 };
 struct Datagram {
   Piece head;
@@ -137,10 +171,12 @@ struct Endpoint : fid_ep {
   std::deque<Request> receives;
   std::deque<std::vector<std::byte>> unexpected;
   std::map<Name, Peer> peers;
+  std::map<std::pair<Name, std::uint64_t>, std::uint64_t> landed;  ///< The bytes so far of writes with CQ data.
   std::minstd_rand draws;  // NOLINT(bugprone-random-generator-seed, cert-msc32-c, cert-msc51-cpp): runs should repeat.
 
   [[nodiscard]] bool is_efa() const { return domain->modes == efa_modes; }
-  [[nodiscard]] bool is_cut() const { return (cut_cards >> domain->card & 1U) != 0; }
+  [[nodiscard]] bool is_cut() const { return ((cut_cards | failing_cards) >> domain->card & 1U) != 0; }
+  [[nodiscard]] bool is_failing() const { return (failing_cards >> domain->card & 1U) != 0; }
   bool is_alive(Name other) {
     Peer& peer = peers[other];
     if (peer.socket < 0) peer.socket = make_socket();
@@ -167,18 +203,36 @@ struct Endpoint : fid_ep {
     return request.data;
   }
 
-  ssize_t start(Request request, fi_addr_t to, const fi_rma_iov& remote) {
+  ssize_t start(Request request, fi_addr_t to, const fi_rma_iov& remote, const std::uint64_t* data = nullptr) {
     const Name target = table->names.at(to);
     if (draws() % 8 == 0 || peers[target].outgoing.size() > 64) return -FI_EAGAIN;
     const std::uint64_t number = ++requests_made;
+    auto& outgoing = peers[target].outgoing;
+    outgoing.reserve(outgoing.size() + request.size / piece_size + 1);
+    Request& kept = requests[number];
     for (std::size_t at = 0; at < request.size; at += piece_size, ++request.pieces) {
-      const Piece piece{request.kind,     0,         name, number, at, std::min(piece_size, request.size - at),
-                        remote.addr + at, remote.key};
-      peers[target].outgoing.push_back({piece, {}});
+      const Piece piece{request.kind,
+                        0,
+                        name,
+                        number,
+                        at,
+                        std::min(piece_size, request.size - at),
+                        remote.addr + at,
+                        remote.key,
+                        data != nullptr ? request.size : 0,
+                        data != nullptr ? static_cast<std::uint32_t>(*data) : 0};
+      outgoing.push_back({piece, {}});
     }
+    ++(request.kind == Piece::send   ? sends
+       : request.kind == Piece::read ? reads
+       : data != nullptr             ? marked_writes
+                                     : writes);
     demand(request.pieces != 0 && (request.kind != Piece::send || request.pieces == 1), "a request has a bad size");
-    requests[number] = request;
-    if (draws() % 2 == 0) transmit();
+    kept = request;
+    try {
+      if (draws() % 2 == 0) transmit();
+    } catch (const std::bad_alloc&) {  // It has been taken.
+    }
     return 0;
   }
 
@@ -191,17 +245,19 @@ struct Endpoint : fid_ep {
   void end_piece(std::uint64_t number, int error) {
     Request& request = requests.at(number);
     if (error != 0) request.error = error;
-    if (--request.pieces != 0) return;
-    complete(request, 0);
-    requests.erase(number);
+    if (request.pieces == 1) complete(request, 0);
+    if (--request.pieces == 0) requests.erase(number);
   }
 
   void transmit() {
     for (auto& [target, peer] : peers) {
-      const bool is_there = !peer.outgoing.empty() && is_alive(target);
+      if (peer.outgoing.empty() && draws() % 16 == 0) ::close(std::exchange(peer.socket, -1));
+      const bool is_there = !peer.outgoing.empty() && !is_failing() && is_alive(target);
       for (unsigned count = 1 + draws() % 16; count != 0 && !peer.outgoing.empty(); --count) {
         std::swap(peer.outgoing[draws() % peer.outgoing.size()], peer.outgoing.back());
         auto& [piece, reply] = peer.outgoing.back();
+        if (piece.kind == Piece::reply && replies == withheld) continue;
+        if (piece.kind == Piece::reply && replies == failed) piece.error = FI_EIO;
         std::array<iovec, 2> parts{{{&piece, sizeof piece}, {reply.data(), reply.size()}}};
         if (piece.kind == Piece::send || piece.kind == Piece::write)
           parts[1] = {bytes_of(requests.at(piece.request)) + piece.at, piece.size};
@@ -229,6 +285,14 @@ struct Endpoint : fid_ep {
     } else {
       if (memory->is_gpu) gpu_bytes += piece.size;
       is_write ? void(std::memcpy(data, datagram.bytes.data(), piece.size)) : reply.assign(data, data + piece.size);
+      const std::pair request{piece.from, piece.request};
+      if (piece.whole != 0) landed[request] += piece.size;
+      if (piece.whole != 0 && landed[request] == piece.whole) {
+        landed.erase(request);
+        fi_cq_err_entry& entry = queue->entries.emplace_back();
+        entry.flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+        entry.data = piece.data;
+      }
     }
     piece.kind = Piece::reply;
     peers[piece.from].outgoing.emplace_back(piece, std::move(reply));
@@ -286,14 +350,26 @@ Object* make() {
   return object;
 }
 
-void on_close(Memory& memory) { memory.domain->keys.erase(memory.key); }
+void on_close(Memory& memory) {
+  const std::scoped_lock lock{memory.domain->mutex};
+  memory.domain->keys.erase(memory.key);
+}
 void on_close(Queue& queue) {
   demand(queue.endpoint == nullptr, "a queue was closed before its endpoint");
   ::close(queue.socket);
 }
 void on_close(Domain& domain) { demand(domain.keys.empty(), "a domain was closed before its registrations"); }
 void on_close(Endpoint& endpoint) {
-  demand(endpoint.is_efa() || endpoint.domain->keys.empty(), "FI_MR_ENDPOINT: a registration outlives its endpoint");
+  if (!endpoint.requests.empty()) wait_while_held();
+  const std::scoped_lock lock{endpoint.domain->mutex};
+  demand(endpoint.is_efa() ||
+             std::ranges::none_of(endpoint.domain->keys, [](const auto& each) { return each.second->is_bound; }),
+         "FI_MR_ENDPOINT: a registration outlives its endpoint");
+  // All of these are the provider's until now.
+  for (const Request& receive : endpoint.receives) *receive.data = {};
+  for (const auto& [number, request] : endpoint.requests) {
+    std::memset(request.context, 0, sizeof(fi_context2));
+  }
   for (const auto& [name, peer] : endpoint.peers) ::close(peer.socket);
   if (endpoint.queue == nullptr) return;
   endpoint.queue->endpoint = nullptr;
@@ -373,14 +449,18 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** out, void* /*c
   endpoint->msg = table_of<fi_ops_msg>([](auto& made) {
     made.sendmsg = [](fid_ep* ep, const fi_msg* call, std::uint64_t) {
       auto& self = *static_cast<Endpoint*>(ep);
-      return self.start(self.request_for(Piece::send, *call->msg_iov, *call->desc, call->context, FI_SEND), call->addr,
-                        {});
+      return in_domain(*self.domain, -FI_EAGAIN, [&] {
+        return self.start(self.request_for(Piece::send, *call->msg_iov, *call->desc, call->context, FI_SEND),
+                          call->addr, {});
+      });
     };
     made.recvmsg = [](fid_ep* ep, const fi_msg* call, std::uint64_t) -> ssize_t {
       auto& self = *static_cast<Endpoint*>(ep);
       if (self.draws() % 16 == 0) return -FI_EAGAIN;
-      self.receives.push_back(self.request_for(Piece::send, *call->msg_iov, *call->desc, call->context, FI_RECV));
-      return 0;
+      return in_domain(*self.domain, -FI_EAGAIN, [&] {
+        self.receives.push_back(self.request_for(Piece::send, *call->msg_iov, *call->desc, call->context, FI_RECV));
+        return 0;
+      });
     };
   });
   endpoint->rma = table_of<fi_ops_rma>([](auto& made) {
@@ -388,13 +468,16 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** out, void* /*c
       auto& self = *static_cast<Endpoint*>(ep);
       Request request = self.request_for(Piece::write, *call->msg_iov, *call->desc, call->context, FI_WRITE);
       request.awaits_replies = (flags & FI_DELIVERY_COMPLETE) != 0;
-      return self.start(request, call->addr, *call->rma_iov);
+      const std::uint64_t* data = (flags & FI_REMOTE_CQ_DATA) != 0 ? &call->data : nullptr;
+      demand(data == nullptr || self.is_efa(), "cxi has no remote CQ data for writes");
+      demand(call->iov_count == 1 && call->rma_iov_count == 1, "a write has several pieces");
+      return in_domain(*self.domain, -FI_EAGAIN, [&] { return self.start(request, call->addr, *call->rma_iov, data); });
     };
     made.readmsg = [](fid_ep* ep, const fi_msg_rma* call, std::uint64_t) {
       auto& self = *static_cast<Endpoint*>(ep);
       Request request = self.request_for(Piece::read, *call->msg_iov, *call->desc, call->context, FI_READ);
       request.awaits_replies = true;
-      return self.start(request, call->addr, *call->rma_iov);
+      return in_domain(*self.domain, -FI_EAGAIN, [&] { return self.start(request, call->addr, *call->rma_iov); });
     };
   });
   return 0;
@@ -402,7 +485,7 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** out, void* /*c
 
 int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** out, void* /*context*/) {
   if (attributes->wait_obj != FI_WAIT_NONE && static_cast<Domain*>(domain)->modes == efa_modes) return -FI_ENOSYS;
-  demand(attributes->format == FI_CQ_FORMAT_MSG, "only FI_CQ_FORMAT_MSG is simulated");
+  demand(attributes->format == FI_CQ_FORMAT_DATA, "only FI_CQ_FORMAT_DATA is simulated");
   auto* queue = make<Queue>();
   *out = queue;
   queue->fid.fclass = FI_CLASS_CQ;
@@ -410,11 +493,16 @@ int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** out, void* /
   queue->ops = table_of<fi_ops_cq>([](auto& made) {
     made.read = [](fid_cq* cq, void* entries, std::size_t most) -> ssize_t {
       auto& self = *static_cast<Queue*>(cq);
-      self.endpoint->progress();
+      in_domain(*self.endpoint->domain, 0, [&] {
+        self.endpoint->progress();
+        return 0;
+      });
       std::size_t count = 0;
-      for (; count < most && !self.entries.empty() && self.entries.front().err == 0; self.entries.pop_front())
-        static_cast<fi_cq_msg_entry*>(entries)[count++] = {self.entries.front().op_context, 0,
-                                                           self.entries.front().len};
+      for (; count < most && !self.entries.empty() && self.entries.front().err == 0; self.entries.pop_front()) {
+        const fi_cq_err_entry& entry = self.entries.front();
+        static_cast<fi_cq_data_entry*>(entries)[count++] = {entry.op_context, entry.flags, entry.len, nullptr,
+                                                            entry.data};
+      }
       return count != 0 ? static_cast<ssize_t>(count) : self.entries.empty() ? -FI_EAGAIN : -FI_EAVAIL;
     };
     made.readerr = [](fid_cq* cq, fi_cq_err_entry* entry, std::uint64_t) -> ssize_t {
@@ -440,8 +528,7 @@ int open_table(fid_domain* /*domain*/, fi_av_attr* /*attributes*/, fid_av** out,
   return 0;
 }
 
-int register_memory(fid* owner, const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** out) {
-  auto& domain = *reinterpret_cast<Domain*>(owner);
+int add_memory(Domain& domain, const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** out) {
   std::uint64_t key = domain.modes == efa_modes ? 0 : attributes->requested_key;
   while (domain.modes == efa_modes && domain.keys.contains(key)) ++key;
   if (key > UINT32_MAX) return -FI_EKEYREJECTED;
@@ -469,7 +556,14 @@ int register_memory(fid* owner, const fi_mr_attr* attributes, std::uint64_t flag
   memory->access = attributes->access;
   memory->is_gpu = attributes->iface == FI_HMEM_CUDA;
   memory->is_enabled = (domain.modes & FI_MR_ENDPOINT) == 0;
+  if (memory->is_gpu) ++gpu_registrations.at(domain.card);
   return 0;
+}
+
+int register_memory(fid* owner, const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** out) {
+  auto& domain = *reinterpret_cast<Domain*>(owner);
+  if (attributes->iface == FI_HMEM_CUDA || attributes->mr_iov->iov_len >= std::size_t{4} << 20U) wait_while_held();
+  return in_domain(domain, -FI_ENOMEM, [&] { return add_memory(domain, attributes, flags, out); });
 }
 
 int open_domain(fid_fabric* /*fabric*/, fi_info* info, fid_domain** out, void* /*context*/) {
@@ -493,6 +587,18 @@ extern "C" {
 // For tests.
 /// The cards whose bits are set lose all that they send and receive in this process.
 void simulated_libfabric_cut(unsigned cards) { cut_cards = cards; }
+/// These also fail each request that they start.
+void simulated_libfabric_fail(unsigned cards) { failing_cards = cards; }
+/// Writes and reads take effect, and their answers are sent (0), withheld (1), or turned into errors (2).
+void simulated_libfabric_replies(unsigned how) { replies = how; }
+void simulated_libfabric_hold(unsigned is_on) { is_holding = is_on != 0; }
+std::uint64_t simulated_libfabric_held_calls() { return held_calls; }
+std::uint64_t simulated_libfabric_sends() { return sends; }
+std::uint64_t simulated_libfabric_reads() { return reads; }
+std::uint64_t simulated_libfabric_writes() { return writes; }
+std::uint64_t simulated_libfabric_marked_writes() { return marked_writes; }
+std::uint64_t simulated_libfabric_gpu_registrations_0() { return gpu_registrations[0]; }
+std::uint64_t simulated_libfabric_gpu_registrations_1() { return gpu_registrations[1]; }
 std::uint64_t simulated_libfabric_endpoints() { return endpoints_opened; }
 std::uint64_t simulated_libfabric_gpu_bytes() { return gpu_bytes; }
 std::uint64_t simulated_libfabric_registrations() { return registrations; }
@@ -512,6 +618,8 @@ fi_info* fi_dupinfo(const fi_info* info) {
   copy->ep_attr = &copy->ep;
   copy->domain_attr = &copy->domain;
   copy->fabric_attr = &copy->fabric;
+  copy->nic = &copy->card;
+  copy->card.bus_attr = &copy->bus;
   for (char** text : {&copy->domain.name, &copy->fabric.name, &copy->fabric.prov_name})
     *text = *text != nullptr ? ::strdup(*text) : nullptr;
   return copy;
@@ -544,6 +652,9 @@ int fi_getinfo(std::uint32_t /*version*/, const char* /*node*/, const char* /*se
     (*info)->domain_attr->mr_mode = modes;
     (*info)->domain_attr->mr_key_size = 4;
     (*info)->ep_attr->max_msg_size = 300'000;
+    (*info)->domain_attr->cq_data_size = 4;
+    (*info)->nic->bus_attr->bus_type = FI_BUS_PCI;
+    (*info)->nic->bus_attr->attr.pci = {0xfab, static_cast<std::uint8_t>(*card - '0'), 0, 0};
     info = &(*info)->next;
   }
   return 0;
@@ -564,7 +675,10 @@ int fi_fabric(fi_fabric_attr* /*attributes*/, fid_fabric** fabric, void* /*conte
     made.trywait = [](fid_fabric*, fid** queues, int) {
       const Queue& queue = *reinterpret_cast<Queue*>(*queues);
       bool has_work = !queue.entries.empty() || !queue.endpoint->unexpected.empty();
-      for (const auto& [name, peer] : queue.endpoint->peers) has_work |= !peer.outgoing.empty();
+      for (auto& [name, peer] : queue.endpoint->peers) {
+        has_work |= !peer.outgoing.empty();
+        if (peer.outgoing.empty()) ::close(std::exchange(peer.socket, -1));
+      }
       return has_work ? -FI_EAGAIN : 0;
     };
   });

@@ -1,6 +1,9 @@
 // Work that would hold a worker up, such as pinning a large region, and the threads that do it.
 #pragma once
 
+#include <weft/result.hpp>
+
+#include <algorithm>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -9,7 +12,10 @@
 #include "engine/support/fork.hpp"
 #include "engine/support/system.hpp"
 
-namespace weft::detail::verbs {
+namespace weft::detail {
+
+/// Whether registering it would keep a worker from its other peers for more than about 100 us.
+constexpr bool is_slow_to_register(std::uint64_t size, bool is_on_gpu) noexcept { return is_on_gpu || size >= 4 * mib; }
 
 /// It runs once. Any thread may call.
 class SlowTask : public Counted {
@@ -95,4 +101,4 @@ class TaskThreads : Immovable {
   std::array<Runner, 4> runners_;
 };
 
-}  // namespace weft::detail::verbs
+}  // namespace weft::detail
