@@ -83,6 +83,7 @@ install_test_peers() {
   compgen -G "$own_python/lib/python*/site-packages/nixl-$nixl_version.dist-info" >/dev/null || install_nixl "$1"
   compgen -G "$own_python/lib/python*/site-packages/ray-$ray_version.dist-info" >/dev/null ||
     pip_install "$1" --no-compile "ray==$ray_version"
+  has_module "$1" prometheus_client || pip_install "$1" prometheus-client==0.21.1
 }
 
 # Takes a Python, a folder and further arguments for pip, and installs this checkout's package into that folder.
