@@ -183,8 +183,8 @@ TEST_P(SimulatedRails, PeersThatAllStripeTakeSmallQueuesAfterTheFirstFew) {
     }
     return sim::usage().queue_bytes;
   };
-  // Besides these, each of 1,000 peers has 130 KiB for completion queues, buffers and the heap.
-  const std::uint64_t before = bytes_with_more(32);
+  // Besides these, each of 1,000 peers has 130 KiB for buffers, the heap and completion queues, which grow in steps.
+  const std::uint64_t before = bytes_with_more(24);
   EXPECT_LE((bytes_with_more(4) - before) / (2 * 4), 64 * KiB);
   const Transfer pages{*a, *b, {Verb::put}, scattered(300, {2 * KiB})};
   EXPECT_TRUE(succeeds(post(ends[ends.size() - 2], Verb::put, pages.elements())));

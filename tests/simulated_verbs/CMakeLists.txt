@@ -37,6 +37,11 @@ endfunction()
 weft_simulated_verbs_test(conformance weft_conformance_tests */verbs --hostile 1)
 weft_simulated_verbs_test(checker weft_checker_tests *verbs* --hostile 2 --infiniband)
 set_tests_properties(simulated.verbs.conformance simulated.verbs.checker PROPERTIES ENVIRONMENT TEST_VERBS=emulated)
+if(WEFT_CUDA)
+  set_tests_properties(simulated.verbs.checker PROPERTIES ENVIRONMENT "TEST_VERBS=emulated;SIMULATED_CUDA_RDMA=1"
+    ENVIRONMENT_MODIFICATION
+    "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")
+endif()
 if(WEFT_BUILD_APPS)
   weft_simulated_verbs_test(check weft_apps_tests SimulatedCheck.*)
   if(WEFT_CUDA)

@@ -20,9 +20,9 @@ using namespace std::chrono_literals;
 
 /// Each place in a queue takes 256 bytes or more. So only a worker's first paths are deep: a few peers need that to
 /// fill a card with small pages, and many do it together.
-constexpr unsigned deep_queue = 256, shallow_queue = 32, most_deep_paths = 128;
+constexpr unsigned deep_queue = 256, shallow_queue = 32, most_deep_paths = 64;
 constexpr unsigned most_unsignalled = 16;
-/// A gate's receives have no buffers.
+/// A gate's receives have no buffers. It gets no more than a shallow queue has chains.
 constexpr unsigned gate_receives = 32;
 /// A shared queue starts a peer with few receives and adds more. A pair's own queue has them all from the start.
 constexpr unsigned first_shared_credits = 16, own_credits = 32;
@@ -55,8 +55,8 @@ QueuePair::QueuePair(const Setup& setup)
   const auto longest = static_cast<unsigned>(std::min(limits.max_qp_wr, limits.max_cqe / 3));
   if (longest < 2 * credit_sends) throw_device_error(card.context(), "hold enough requests", ENOSPC);
   depth_ = std::min(takes_packets || setup.resources.paths >= most_deep_paths ? shallow_queue : deep_queue, longest);
-  const unsigned receives =
-      takes_packets ? std::min(own_credits + credit_sends, longest) : std::min(gate_receives, longest);
+  const unsigned receives = takes_packets ? std::min(own_credits + credit_sends, longest)
+                                          : std::min({gate_receives, longest, std::max(depth_ / 2, 2U)});
   queue_ = &setup.resources.queue_on(setup.card, depth_ + receives);
   max_pieces_ = std::clamp<int>(std::min(limits.max_sge, limits.max_sge_rd), 1, CompletionQueue::max_pieces);
 

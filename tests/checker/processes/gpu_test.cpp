@@ -1,7 +1,8 @@
-// The checker on GPU memory: mapped over cuda_ipc, and staged over shm and tcp.
+// The checker on GPU memory: mapped over cuda_ipc, staged over shm and tcp, and by GPUDirect over verbs.
 #include "checker/processes/process_stage.hpp"
 #include "gpu/support/allocation.hpp"
 #include "gpu/support/cuda.hpp"
+#include "support/lanes.hpp"
 
 namespace weft::checker {
 namespace {
@@ -58,8 +59,16 @@ TEST_P(GpuMemoryChecker, APoolHoldsOnlyWhatItMay) {
   check_processes(GetParam(), scale, spawn_on_gpu);
 }
 
-INSTANTIATE_TEST_SUITE_P(Lanes, GpuMemoryChecker, ::testing::Values("shm,cuda_ipc", "shm", "tcp"),
-                         [](const ::testing::TestParamInfo<std::string>& lanes) {
+std::vector<std::string> lanes_for_gpus() {
+  std::vector<std::string> lanes{"shm,cuda_ipc", "shm", "tcp"};
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  if (test::with_verbs && std::getenv("SIMULATED_CUDA_RDMA") != nullptr) lanes.emplace_back("verbs");
+  return lanes;
+}
+
+INSTANTIATE_TEST_SUITE_P(Lanes, GpuMemoryChecker, ::testing::ValuesIn(lanes_for_gpus()),
+                         [](const ::testing::TestParamInfo<std::string>& lanes) -> std::string {
+                           if (lanes.param == "verbs") return lanes.param;
                            return lanes.param.ends_with("cuda_ipc") ? "cuda_ipc" : "staged_" + lanes.param;
                          });
 
