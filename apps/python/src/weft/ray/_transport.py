@@ -9,6 +9,8 @@ from ._exchange import Fetch, Offer
 from ._ray import constants, exceptions, interface, ray, registry, torch
 
 NAME = "WEFT"
+# If Ray gave up first, its error would name no cause, and Weft's would be left for the next call with that object.
+_LONGEST_WAIT = 0.9 * constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS
 
 
 @dataclass(eq=False)
@@ -47,7 +49,7 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[misc]
         if may_restart:
             # This group's thread is idle while the actor runs methods and receives.
             aside = actor.__ray_call__.options(concurrency_group="_ray_system_error", max_task_retries=-1)
-            ray.wait([aside.remote(_be_imported)], timeout=constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS)
+            ray.wait([aside.remote(_be_imported)], timeout=_LONGEST_WAIT)
         return True  # The call itself will tell of a dead actor.
 
     def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: str | None = None) -> Any:
@@ -101,7 +103,7 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[misc]
             return []
         self._awaited[fetch] = fetch_request.obj_id
         try:
-            return fetch.wait(timeout if timeout >= 0 else constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS)
+            return fetch.wait(timeout if timeout >= 0 else _LONGEST_WAIT)
         except Exception as error:
             if isinstance(error, TimeoutError) and timeout >= 0:  # Ray makes its own kind of that.
                 raise
