@@ -1,6 +1,7 @@
 // Having a stream wait for the host. It waits for a word in pinned memory, which takes no SM, and a plain store lets it
 // go: no CUDA call is needed for that, since the driver may be blocked behind that very stream.
 #include <weft/cuda.hpp>
+#include <weft/detail/steady_condition.hpp>
 
 #include <map>
 
@@ -42,7 +43,7 @@ class Latches : Immovable {
     const auto closed =
         *closed_.emplace(Name{deadline, ++serial_}, Latch{spare_.back().word, spare_.back().opens_at + 1}).first;
     spare_.pop_back();
-    if (deadline < next_look_) earlier_deadline_.notify_one();
+    if (deadline < next_look_) earlier_deadline_.notify_all();
     return closed;
   }
 
@@ -98,7 +99,7 @@ class Latches : Immovable {
     for (std::uint64_t seen = 0; std::exchange(seen, serial_) != serial_ || !closed_.empty();) {
       next_look_ = time_after(longest_sleep);
       if (!closed_.empty()) next_look_ = std::min(next_look_, closed_.begin()->first.first);
-      earlier_deadline_.wait_until(lock, next_look_);
+      earlier_deadline_.wait_for(lock, next_look_ - Clock::now());
       while (!closed_.empty() && closed_.begin()->first.first <= Clock::now()) open(closed_.begin());
     }
     has_watch_ = false;
@@ -106,7 +107,7 @@ class Latches : Immovable {
 
   const pid_t process_ = ::getpid();
   std::mutex mutex_;
-  std::condition_variable earlier_deadline_;
+  SteadyCondition earlier_deadline_;
   Closed closed_;
   std::vector<Latch> spare_;
   std::uint64_t serial_ = 0;

@@ -32,7 +32,9 @@ void DriverThread::stop_for_exit() {
   if (process_ != ::getpid()) return;
   std::unique_lock lock{mutex_};
   ++pauses_;
-  has_stopped_.wait_for(lock, std::chrono::seconds{2}, [&] { return !is_running_; });
+  using Steady = std::chrono::steady_clock;
+  const auto end = Steady::now() + std::chrono::seconds{2};
+  while (is_running_ && Steady::now() < end) has_stopped_.wait_for(lock, end - Steady::now());
 }
 
 void DriverThread::add(std::function<void()> task) {
@@ -47,7 +49,7 @@ void DriverThread::add(std::function<void()> task) {
 
 void DriverThread::await_idle() {
   std::unique_lock lock{mutex_};
-  has_stopped_.wait(lock, [&] { return !is_running_; });
+  while (is_running_) has_stopped_.wait(lock);
 }
 
 bool DriverThread::is_paused() {

@@ -5,9 +5,9 @@
 
 #include <unistd.h>
 #include <weft/detail/pooled.hpp>
+#include <weft/detail/steady_condition.hpp>
 
 #include <atomic>
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -43,7 +43,7 @@ class DriverThread : Immovable {
   const char* name_;
   const pid_t process_ = ::getpid();
   std::mutex mutex_;
-  std::condition_variable has_stopped_;
+  SteadyCondition has_stopped_;
   std::deque<std::function<void()>> waiting_;
   unsigned pauses_ = 0;
   bool is_running_ = false;

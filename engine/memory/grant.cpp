@@ -1,5 +1,5 @@
 // Grants, and waiting until a revoked one is out of use.
-#include <condition_variable>
+#include <weft/detail/steady_condition.hpp>
 
 #include "engine/memory/region_state.hpp"
 #include "engine/support/text.hpp"
@@ -62,12 +62,12 @@ class Revocation final : public State<void> {
     if (when >= give_up_at_) return;
     reason_ = reason;
     give_up_at_ = when;
-    interrupted_.notify_one();
+    interrupted_.notify_all();
   }
   Executor* driver() noexcept override { return nullptr; }
 
   std::mutex mutex_;
-  std::condition_variable interrupted_;
+  SteadyCondition interrupted_;
   Errc reason_ = Errc::timed_out;
   Clock::time_point give_up_at_ = time_after(longest_gpu_copy);
 };

@@ -85,7 +85,7 @@ void Line::give_up(std::uint64_t ticket, Errc reason, detail::Clock::time_point 
   if (!waiting_.contains(ticket) || when == detail::Clock::time_point::max()) return;
   if (when > detail::Clock::now()) {
     const auto deadline = deadlines_.emplace(when, std::pair{ticket, reason});
-    if (deadline == deadlines_.begin()) earlier_deadline_.notify_one();
+    if (deadline == deadlines_.begin()) earlier_deadline_.notify_all();
     // Without a thread, the deadline holds from the operation's start.
     has_timekeeper_ = has_timekeeper_ || attempt([&] { std::thread{&Line::keep_time, shared_from_this()}.detach(); });
     return;
@@ -103,7 +103,7 @@ void Line::keep_time() {
   while (!deadlines_.empty()) {
     const auto [when, whose] = *deadlines_.begin();
     if (const auto now = detail::Clock::now(); when > now) {
-      earlier_deadline_.wait_until(lock, std::min(when, now + longest_sleep));
+      earlier_deadline_.wait_for(lock, std::min(when, now + longest_sleep) - now);
       continue;
     }
     deadlines_.erase(deadlines_.begin());

@@ -1,10 +1,10 @@
 // Operations that wait for a CUDA stream before they start, and those posted behind them, which must not overtake.
 #pragma once
 
+#include <weft/detail/steady_condition.hpp>
 #include <weft/future.hpp>
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
@@ -64,7 +64,7 @@ class Line : public std::enable_shared_from_this<Line> {
 
   // Those who wait here are unknown to the worker, so their deadlines need a thread, which ends when it is idle.
   std::multimap<detail::Clock::time_point, std::pair<std::uint64_t, Errc>> deadlines_;
-  std::condition_variable earlier_deadline_;
+  detail::SteadyCondition earlier_deadline_;
   bool has_timekeeper_ = false;
 };
 
