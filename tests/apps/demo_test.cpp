@@ -1,4 +1,4 @@
-// `weft demo`, and the example that the README shows.
+// `weft demo`, and the first example.
 #include <gmock/gmock.h>
 
 #include "apps/program.hpp"

@@ -38,6 +38,12 @@ class Manual : public ::testing::Test {
   std::string buffer = std::string(bytes.size(), ' ');
 };
 
+TEST(Readme, FirstLines) {
+#include <README/top.inc>
+  EXPECT_EQ(note.id(), 42U);
+  EXPECT_EQ(text_of(inbox.slice(0, 5).bytes()), "hello");
+}
+
 TEST_F(Manual, WorkersAndModes) {
   const int core = ::sched_getcpu();
 #include <guide/workers_and_modes.inc>

@@ -106,7 +106,9 @@ def in_mid_transfer():
 
 
 def case_the_manuals_example():
-    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/ray.md").read_text(), re.S)[1]
+    root = Path(__file__).parents[2]
+    example = re.search(r"```python\n(.*?)```", (root / "docs/ray.md").read_text(), re.S)[1]
+    assert example in (root / "README.md").read_text()
     exec(example, {"__name__": "__main__"})
 
 

@@ -76,8 +76,8 @@ def test_there_is_one_version():
     ("page", "fewest"), [("README.md", 1), ("docs/python.md", 3), ("docs/caches.md", 2), ("docs/recipes.md", 4)]
 )
 def test_the_manuals_examples_run(run, lane, page, fewest):
-    """They make one program, and their assertions are the checks. Those that need a GPU say so in their first line."""
+    """They make one program, and their assertions are the checks. The first line shows those that need a GPU or Ray."""
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    on_host = [example for example in examples if not example.startswith("# On a GPU")]
+    on_host = [example for example in examples if not example.startswith(("# On a GPU", "import ray"))]
     assert len(on_host) >= fewest
     run("\n".join(on_host), WEFT_TRANSPORTS=lane)

@@ -1,7 +1,12 @@
 """`weft.vllm` without vLLM, and on a stand-in with the names that it builds on. `./run vllm` tests the real engine."""
 
 import importlib.util
+import json
+import os
+import re
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -111,3 +116,14 @@ def test_the_worker_gets_an_agent_of_weft_and_a_cache_that_peers_can_map(run, tm
             connector("WeftConnector", context_width=2)
     """
     run(program, str(install(tmp_path, STAND_IN)))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+def test_the_readmes_command_names_the_connector(run, tmp_path):
+    """vLLM takes the class of that name from that module."""
+    text = (Path(__file__).parents[2] / "README.md").read_text()
+    config = json.loads(re.search(r"--kv-transfer-config \\\n *'(.*)'", text)[1])
+    module, name = config["kv_connector_module_path"], config["kv_connector"]
+    program = f"import {module}; print({module}.{name}.__name__)"
+    path = os.pathsep.join([str(install(tmp_path, STAND_IN)), *sys.path])
+    assert run(program, PYTHONPATH=path) == "WeftConnector\n" and config["kv_role"] == "kv_producer"
