@@ -8,7 +8,7 @@
 namespace weft::detail {
 
 /// Both sides of a connection speak the same version. Any change to what crosses the wire raises it.
-inline constexpr std::uint32_t wire_version = 6;
+inline constexpr std::uint32_t wire_version = 7;
 
 struct Connection {
   std::string name;         ///< The peer's `host:port`.

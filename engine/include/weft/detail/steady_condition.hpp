@@ -25,7 +25,9 @@ class SteadyCondition {
   void notify_all() noexcept { ::pthread_cond_broadcast(&condition_); }
 
   // Both may return early, as any wait on a condition may.
-  void wait(std::unique_lock<std::mutex>& lock) noexcept { ::pthread_cond_wait(&condition_, lock.mutex()->native_handle()); }
+  void wait(std::unique_lock<std::mutex>& lock) noexcept {
+    ::pthread_cond_wait(&condition_, lock.mutex()->native_handle());
+  }
   void wait_for(std::unique_lock<std::mutex>& lock, std::chrono::nanoseconds time) noexcept {
     timespec end{};
     ::clock_gettime(CLOCK_MONOTONIC, &end);
