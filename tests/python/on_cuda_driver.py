@@ -273,9 +273,20 @@ for stop, failure in (weft.Future.cancel, weft.Cancelled), (lambda it: it.timeou
     assert isinstance(never.error(), failure)
 warned = queue.SimpleQueue()
 warnings.showwarning = lambda message, *_: warned.put(str(message))
-there.wait_counter(arrived, 1000).hold_up(consumer.value, limit=0.01)
-cuda("cuStreamSynchronize", consumer)
-assert "has gone on without its operation" in warned.get(timeout=60)
+for _ in range(2):
+    there.wait_counter(arrived, 1000).hold_up(consumer.value, limit=0.01)
+    cuda("cuStreamSynchronize", consumer)
+    assert "has gone on without its operation" in warned.get(timeout=60)
+assert peer.flush().done(within=60)  # It takes the failures of the futures that were dropped above.
+gone = there.context.allocate(8)
+stale = here.context.import_key(gone.key)
+gone.release()
+assert peer.read(region[:8], stale).done(within=60)
+peer.flush().hold_up(consumer.value)
+warning = warned.get(timeout=60)
+with pytest.raises(weft.StaleKey) as reported:
+    peer.flush().wait()
+assert str(reported.value) in warning, warning
 with pytest.raises(weft.InvalidArgument, match="above 0"):
     put.hold_up(consumer.value, limit=0)
 with pytest.raises(TypeError, match="a CUDA stream is"):
@@ -311,7 +322,9 @@ go_on()
 cuda("cuStreamSynchronize", stream)
 cuda("cuStreamSynchronize", consumer)
 
-# So does the exit.
+# So does the exit, which warns of only the failures before it that nobody has asked for.
+warnings.showwarning = lambda message, *_: print("passed" if "the deadline passed" in str(message) else message)
 with_no_peer = weft.Worker()
 with_no_peer.next_note().hold_up(consumer.value, limit=float("inf"))
-print("passed")
+unasked = with_no_peer.next_note().hold_up(producer.value, limit=0.01)
+assert unasked.done(within=60)

@@ -29,7 +29,8 @@ void Outcome::hold(StreamHold stream) {
 void Outcome::publish() {
   const std::scoped_lock lock{mutex_};
   for (StreamHold& stream : streams_) {
-    if (const Error lapse = stream.end_limit(); !error) error = lapse;
+    // The exit closes what is left, which is no news. That a stream has gone on before is.
+    if (const Error lapse = stream.end_limit(); lapse && (!error || error.code() == Errc::closed)) error = lapse;
   }
   // Release: publishes the outcome to the acquire load in `is_finished`.
   is_finished_.store(true, std::memory_order_release);
@@ -40,6 +41,11 @@ void Outcome::publish() {
 void Unseen::add(std::shared_ptr<Outcome> outcome) {
   undecided_.push_back(std::move(outcome));
   if (undecided_.size() >= sift_at_) sift();
+}
+
+Error Unseen::failure() {
+  sift();
+  return first_;
 }
 
 Error Unseen::take_failure() {
@@ -145,6 +151,8 @@ nb::object PyFuture::error() {
   return error_ ? exception_for(error_) : nb::none();
 }
 
+nb::object PyFuture::unseen_error() { return is_seen_ || birth_.is_inherited() ? nb::none() : error(); }
+
 nb::object PyFuture::timing() {
   static constinit FromPackage make{"weft.records", "Timing"};
   if (!called_at_) refuse(Errc::invalid_argument, "only a put or a read has a timing");
@@ -189,15 +197,19 @@ void PyFuture::hold_up(nb::handle stream, double limit_seconds) {
 /// needed.
 void PyFuture::warn_if_it_fails() {
   static constinit FromPackage warn{"weft._callbacks", "warn_of_released_stream"};
-  if ((outcome_->is_finished() && !outcome_->error) || Py_IsInitialized() == 0) return;
+  if (Py_IsInitialized() == 0) return;
+  Unseen* const flushed = role_ == Role::flush && !is_settled_ ? &endpoint_of(owner_).unseen : nullptr;
+  if (outcome_->is_finished() && !outcome_->error && !error_ && flushed == nullptr) return;
   const nb::error_scope earlier_exception;
   static_cast<void>(attempt([&] {
     auto subscription =
         Queue::for_callbacks().subscribe(nb::borrow(warn.get()), std::make_shared<const nb::object>(owner_));
     // The outcome holds the subscription only until it has finished, which it always does.
-    subscription->last_words = [outcome = outcome_] {
-      const bool is_news = outcome->error && outcome->error.code() != Errc::cancelled;
-      return is_news ? nb::object{nb::make_tuple(exception_for(outcome->error))} : nb::object{};
+    subscription->last_words = [outcome = outcome_, known = error_, flushed] {
+      Error failure = known ? known : outcome->error;
+      if (!failure && flushed != nullptr) failure = flushed->failure();
+      const bool is_news = failure && failure.code() != Errc::cancelled;
+      return is_news ? nb::object{nb::make_tuple(exception_for(failure))} : nb::object{};
     };
     outcome_->hold(std::move(subscription));
   }));
@@ -212,6 +224,7 @@ void PyFuture::refuse_if_undriven(const char* what) const {
 void bind_future(nb::module_& module) {
   static constinit FromPackage bound_to{"functools", "partial"};
   static constinit FromPackage checked{"weft._callbacks", "checked"};
+  static constinit FromPackage ask_at_exit{"weft._callbacks", "ask_at_exit"};
   using Self = nb::pointer_and_handle<PyFuture>;
   nb::class_<PyFuture> future{module, "Future", nb::is_generic(), nb::is_weak_referenceable()};
   future.def("wait", &PyFuture::wait, "timeout"_a = nb::none())
@@ -230,6 +243,7 @@ void bind_future(nb::module_& module) {
           "hold_up",
           [](Self self, nb::handle stream, double limit) {
             self.p->hold_up(stream, limit);
+            ask_at_exit(self.h);
             return nb::borrow(self.h);
           },
           "stream"_a, "limit"_a = Seconds{StreamHold::default_limit}.count())
@@ -239,6 +253,7 @@ void bind_future(nb::module_& module) {
             self.p->notify(Queue::for_callbacks(), bound_to(checked(callback), self.h));
           },
           "callback"_a)
+      .def("_unseen_error", &PyFuture::unseen_error)
       .def("_notify", &PyFuture::notify, "queue"_a, "listener"_a);
   bind_awaiting(module, future);
 }

@@ -57,6 +57,7 @@ class Outcome {
 class Unseen {
  public:
   void add(std::shared_ptr<Outcome> outcome);
+  Error failure();
   Error take_failure();
 
  private:
@@ -122,6 +123,8 @@ class PyFuture {
   bool poll(double seconds);
   nb::object wait(std::optional<double> seconds);
   nb::object error();
+  /// `error`, unless the program has had it.
+  nb::object unseen_error();
   nb::object timing();
   /// Waits for a put or a read.
   Transferred transferred();
