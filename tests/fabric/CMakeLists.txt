@@ -21,12 +21,20 @@ if(WEFT_SANITIZE)
   return()
 endif()
 
-add_executable(weft_fabric_tests bad_peer_test.cpp choice_test.cpp counts_test.cpp operations_test.cpp rails_test.cpp
-               ../processes/child.cpp ../processes/party.cpp ../processes/main.cpp)
+add_executable(weft_fabric_tests bad_peer_test.cpp choice_test.cpp counts_test.cpp imports_test.cpp operations_test.cpp
+               rails_test.cpp ../processes/child.cpp ../processes/party.cpp ../processes/main.cpp)
 target_link_libraries(weft_fabric_tests PRIVATE weft_test_support weft_internals ${CMAKE_DL_LIBS})
 target_include_directories(weft_fabric_tests SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
 target_compile_options(weft_fabric_tests PRIVATE -O0)
-add_dependencies(weft_fabric_tests weft_simulated_libfabric)
+add_library(weft_fabric_opener MODULE double/opener.cpp)
+target_link_options(weft_fabric_opener PRIVATE LINKER:-z,relro,-z,now)
+add_library(weft_fabric_plugin MODULE double/plugin.cpp)
+target_include_directories(weft_fabric_plugin PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/engine/include)
+target_compile_features(weft_fabric_plugin PRIVATE cxx_std_20)
+target_compile_options(weft_fabric_plugin PRIVATE -O0 -fvisibility=hidden)
+target_compile_definitions(weft_fabric_tests PRIVATE OPENER_LIBRARY="$<TARGET_FILE:weft_fabric_opener>"
+                                                     PLUGIN_LIBRARY="$<TARGET_FILE:weft_fabric_plugin>")
+add_dependencies(weft_fabric_tests weft_fabric_opener weft_fabric_plugin weft_simulated_libfabric)
 add_test(NAME fabric.no_card COMMAND weft_fabric_tests --gtest_filter=FabricChoice.*)
 weft_on_double(efa efa weft_fabric_tests -*Gpu*:*WithoutACard*)
 weft_on_double(cxi cxi weft_fabric_tests *PinsARegion*:*DoesNotClose*:*Registration*)

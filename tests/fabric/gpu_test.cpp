@@ -35,21 +35,55 @@ TEST_P(FabricGpu, TheCardMovesGpuMemoryInPlace) {
   EXPECT_EQ(a->peer.metrics().fallbacks, 0U) << a->peer.explain();
 }
 
-TEST(FabricGpus, EachEndOfATransferTakesTheCardBesideItsBuffer) {
-  if (!provider_is("efa") || !why_no_gpu().empty() || !is_simulated()) GTEST_SKIP() << "this needs both doubles";
-  ScratchSysfs sysfs;
-  for (const int number : {0, 1}) {
-    const std::string below =
-        detail::concat("pci0000:1", number, "/0000:1", number, ":00.0/0000:2", number, ":00.0/0000:3", number);
-    sysfs.add_pci(detail::concat(below, ":00.0/0fab:0", number, ":00.0"), 0);
-    sysfs.add_pci(detail::concat(below, ":01.0/0000:", number == 0 ? "fa" : "fb", ":00.0"), 0);
+/// Two NUMA nodes, each with a switch that has a card and a GPU.
+class FabricGpus : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!provider_is("efa") || !why_no_gpu().empty() || !is_simulated()) GTEST_SKIP() << "this needs both doubles";
+    for (const int number : {0, 1}) {
+      const std::string below =
+          detail::concat("pci0000:1", number, "/0000:1", number, ":00.0/0000:2", number, ":00.0/0000:3", number);
+      const std::string gpu = number == 0 ? "0000:fa:00.0" : "0000:fb:00.0";
+      sysfs.add_pci(detail::concat(below, ":00.0/0fab:0", number, ":00.0"), number);
+      sysfs.add_pci(detail::concat(below, ":01.0/", gpu), number);
+      sysfs.link("bus/pci/drivers/nvidia/" + gpu, detail::concat(below, ":01.0/", gpu));
+    }
+    launcher.emplace_back("true");
+    if (const auto failure = failure_of(launcher)) GTEST_SKIP() << *failure;
+    launcher.pop_back();
   }
+
+  ScratchSysfs sysfs;
   std::vector<std::string> launcher{
       "unshare",   "--user", "--map-root-user", "--mount", "sh", "-c", "mount --bind \"$0\" /sys && exec \"$@\"",
       sysfs.path()};
-  launcher.emplace_back("true");
-  if (const auto failure = failure_of(launcher)) GTEST_SKIP() << *failure;
-  launcher.pop_back();
+};
+
+TEST_F(FabricGpus, TheListOfTransportsNamesTheCardsThatEachMemoryTakes) {
+  const auto role = [](const Channel& /*parent*/) {
+    const auto listing = [](const Settings& settings) {
+      const std::vector<TransportInfo> rows = Context{settings}.transports();
+      return std::ranges::find(rows, "fabric", &TransportInfo::name)->details;
+    };
+    EXPECT_THAT(listing({}),
+                ::testing::ElementsAre(
+                    "efa0: provider efa, takes GPU memory", "efa1: provider efa, takes GPU memory",
+                    "this process's memory on NUMA node 0 uses efa0 (on its NUMA node); the others are spares",
+                    "this process's memory on NUMA node 1 uses efa1 (on its NUMA node); the others are spares",
+                    "GPU 0 uses efa0 (behind its PCIe switches); the others are spares",
+                    "GPU 1 uses efa1 (behind its PCIe switches); the others are spares"));
+    EXPECT_THAT(listing({{"max_rails", "2"}}),
+                ::testing::IsSupersetOf({"this process's memory on NUMA node 1 uses efa1, efa0 (on its NUMA node)",
+                                         "GPU 1 uses efa1 (behind its PCIe switches); the others are spares"}));
+    EXPECT_THAT(listing({{"net_devices", "efa0"}}),
+                ::testing::IsSupersetOf({"efa1: provider efa, takes GPU memory, left out by WEFT_NET_DEVICES",
+                                         "GPU 1 uses efa0 (no card is known to be on its NUMA node)"}));
+  };
+  sysfs.write("class/infiniband/efa0/node_type", "");
+  const Child child{role, launcher};
+}
+
+TEST_F(FabricGpus, EachEndOfATransferTakesTheCardBesideItsBuffer) {
   const auto role = [](const Channel& /*parent*/) {
     const Settings settings{{"transports", "fabric"}, {"packing", "never"}};
     Side near{settings, Mode::threaded}, far{settings, Mode::threaded};

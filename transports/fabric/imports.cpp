@@ -53,11 +53,20 @@ void replace_import(std::uintptr_t slot, void* function) noexcept {
   if (was_sealed) ::mprotect(reinterpret_cast<void*>(page), system_page_size(), PROT_READ);
 }
 
+/// The library goes on calling the replacements for its other users, after a plug-in that holds Weft was closed.
+void keep_replacements_loaded() noexcept {
+  Dl_info origin{};
+  void* object = nullptr;
+  if (::dladdr1(reinterpret_cast<void*>(&replacement_for), &origin, &object, RTLD_DL_LINKMAP) != 0)
+    ::dlopen(static_cast<link_map*>(object)->l_name, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
 }  // namespace
 
 void make_imports_close_on_exec(void* library) noexcept {
   link_map* object = nullptr;
   if (::dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&object)) != 0) return;
+  keep_replacements_loaded();
   std::array<std::uintptr_t, DT_JMPREL + 1> values{};
   for (const Elf64_Dyn* entry = object->l_ld; entry->d_tag != DT_NULL; ++entry) {
     if (const auto tag = static_cast<std::size_t>(entry->d_tag); tag < values.size()) values[tag] = entry->d_un.d_val;

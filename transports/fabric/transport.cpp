@@ -30,21 +30,23 @@ CardOffer offer_of(std::span<const Device> devices, const Config& config) {
 void explain_choices(std::span<const Device> devices, const Config& config, std::vector<std::string>& lines) {
   const CardOffer offer = offer_of(devices, config);
   const auto explain = [&](const std::string& memory, Site site) {
-    const CardRanking ranking{offer, site};
+    const std::vector<RailEnds> rails = CardPlan{offer, offer}.choose(site, site);
     std::vector<std::string> names;
-    for (const std::uint32_t card : std::span{ranking.order}.first(ranking.usual)) names.push_back(devices[card].name);
-    const Closeness how = closeness(site, offer.sites[ranking.order.front()]);
+    names.reserve(rails.size());
+    for (const RailEnds ends : rails) names.push_back(devices[ends.local].name);
+    const Closeness how = closeness(site, offer.sites[rails.front().local]);
     lines.push_back(concat(memory, " uses ", joined(names),
                            how <= Closeness::pci_switches ? " (behind its PCIe switches)"
                            : how <= Closeness::node       ? " (on its NUMA node)"
                                                           : " (no card is known to be on its NUMA node)",
-                           ranking.usual < devices.size() ? "; the others are spares" : ""));
+                           rails.size() < devices.size() ? "; the others are spares" : ""));
   };
   std::map<std::uint8_t, std::uint8_t> sockets;
   for (const Device& device : devices) {
     if (device.site.node != 0) sockets[device.site.node] = device.site.socket;
   }
-  for (const auto& [node, socket] : sockets) explain(concat("NUMA node ", node - 1), {.node = node, .socket = socket});
+  for (const auto& [node, socket] : sockets)
+    explain(concat("this process's memory on NUMA node ", node - 1), {.node = node, .socket = socket});
   for (const ListedGpu& gpu : gpus_of_machine()) explain(concat("GPU ", gpu.site.gpu - 1), gpu.site);
 }
 
