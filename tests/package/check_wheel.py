@@ -49,7 +49,10 @@ PATH= LD_LIBRARY_PATH=/libraries exec "$chroot" "$root" "$@"
 
 def output_of(*command: str | Path, **environment: str) -> str:
     own = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "WEFT_"))}
-    ended = subprocess.run(command, env=own | environment, cwd="/", capture_output=True, text=True, check=False)
+    patience = 1800 if "install" in command else 300
+    ended = subprocess.run(
+        command, env=own | environment, cwd="/", capture_output=True, text=True, check=False, timeout=patience
+    )
     if ended.returncode != 0:
         sys.exit(f"This failed with {ended.returncode}: {' '.join(map(str, command))}\n{ended.stdout}{ended.stderr}")
     return ended.stdout
