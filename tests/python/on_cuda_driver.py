@@ -281,7 +281,7 @@ assert peer.flush().done(within=60)  # It takes the failures of the futures that
 gone = there.context.allocate(8)
 stale = here.context.import_key(gone.key)
 gone.release()
-assert peer.read(region[:8], stale).done(within=60)
+peer.read(region[:8], stale)
 peer.flush().hold_up(consumer.value)
 warning = warned.get(timeout=60)
 with pytest.raises(weft.StaleKey) as reported:

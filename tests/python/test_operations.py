@@ -148,6 +148,16 @@ def test_a_flush_reports_a_dropped_put_that_failed_and_no_other(connect):
     pair.peer.flush().wait()
 
 
+def test_a_flush_reports_a_failure_that_came_in_the_same_turn(pair):
+    region, remote = pair.expose(bytearray(4))
+    region.release()
+    errors = queue.SimpleQueue()
+    for _ in range(30):
+        pair.peer.read(bytearray(4), remote)
+        pair.peer.flush().add_done_callback(lambda flush: errors.put(flush.error()))
+        assert isinstance(errors.get(timeout=60), weft.StaleKey)
+
+
 def test_a_grant_opens_its_part_until_it_is_revoked(pair):
     region = pair.there.context.allocate(64)
     with region.grant(8, 4, "write") as grant:

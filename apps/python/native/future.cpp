@@ -3,6 +3,8 @@
 
 #include <nanobind/stl/optional.h>
 
+#include <thread>
+
 #include "awaiting.hpp"
 #include "streams.hpp"
 #include "worker.hpp"
@@ -43,13 +45,23 @@ void Unseen::add(std::shared_ptr<Outcome> outcome) {
   if (undecided_.size() >= sift_at_) sift();
 }
 
-Error Unseen::failure() {
+/// The earlier operations have ended, but their outcomes may take a few more steps to get here than the flush's did.
+Error Unseen::failure(const Outcome& flush) {
+  constexpr std::chrono::seconds patience{1};  // An inline worker takes no step meanwhile.
+  std::optional<Clock::time_point> deadline;
+  for (const std::shared_ptr<Outcome>& outcome : undecided_) {
+    while (outcome->serial < flush.serial && !outcome->is_finished()) {
+      if (!deadline) deadline = Clock::now() + patience;
+      if (Clock::now() > *deadline) break;
+      std::this_thread::yield();
+    }
+  }
   sift();
   return first_;
 }
 
-Error Unseen::take_failure() {
-  sift();
+Error Unseen::take_failure(const Outcome& flush) {
+  first_ = failure(flush);
   return std::exchange(first_, {});
 }
 
@@ -119,7 +131,7 @@ bool PyFuture::poll(double seconds) {
 void PyFuture::settle() {
   const nb::object owner = owner_;
   error_ = outcome_->error;
-  if (role_ == Role::flush && !error_) error_ = endpoint_of(owner).unseen.take_failure();
+  if (role_ == Role::flush && !error_) error_ = endpoint_of(owner).unseen.take_failure(*outcome_);
   is_settled_ = true;
   if (!error_ && (called_at_ || std::holds_alternative<std::monostate>(outcome_->value))) {
     value_ = nb::none();
@@ -207,7 +219,7 @@ void PyFuture::warn_if_it_fails() {
     // The outcome holds the subscription only until it has finished, which it always does.
     subscription->last_words = [outcome = outcome_, known = error_, flushed] {
       Error failure = known ? known : outcome->error;
-      if (!failure && flushed != nullptr) failure = flushed->failure();
+      if (!failure && flushed != nullptr) failure = flushed->failure(*outcome);
       const bool is_news = failure && failure.code() != Errc::cancelled;
       return is_news ? nb::object{nb::make_tuple(exception_for(failure))} : nb::object{};
     };

@@ -42,6 +42,8 @@ class Outcome {
 
   Value value;
   Error error;
+  /// Its place among all that were posted.
+  std::uint64_t serial = 0;
 
  private:
   void publish();
@@ -57,8 +59,9 @@ class Outcome {
 class Unseen {
  public:
   void add(std::shared_ptr<Outcome> outcome);
-  Error failure();
-  Error take_failure();
+  /// For a flush that has succeeded.
+  Error failure(const Outcome& flush);
+  Error take_failure(const Outcome& flush);
 
  private:
   void sift();
@@ -105,6 +108,7 @@ class PyFuture {
   template <class T>
   PyFuture(Future<T> future, nb::object owner, Role role = Role::plain, Keep keep = {})
       : owner_(std::move(owner)), keep_(std::move(keep)), role_(role) {
+    outcome_->serial = ++latest_serial_;
     if (detail::StateBase* state = future.detail_state()) state->read_by_proxy();
     if (future.ready()) {
       outcome_->finish(future.result());
@@ -160,6 +164,7 @@ class PyFuture {
   void mark_seen();
   void warn_if_it_fails();
 
+  static inline constinit std::uint64_t latest_serial_ = 0;  // The GIL guards it.
   std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
   /// Its outcome is never taken, and so it stays good for waiting and cancelling.
   Future<void> finished_;
