@@ -83,26 +83,23 @@ class SimulatedCheck : public CheckCommand {
 };
 
 TEST_F(SimulatedCheck, RunsOnTheCardsAndGivesPerftestWeftsOwnPortAndGid) {
+  const bool has_gpu = std::getenv("SIMULATED_CUDA_RDMA") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+  const auto on = [&](const std::string& card) {
+    Variables all = with_cards("WEFT_NET_DEVICES=" + card);
+    if (has_gpu) std::erase(all, "CUDA_VISIBLE_DEVICES=");
+    return all;
+  };
   mock("ib_write_bw", "*'-d sim1 -i 1 -x 3 '*127.0.0.1) echo ' 11750.25';; *127.0.0.1) exit 1;;");
-  const std::string address = listen(with_cards("WEFT_NET_DEVICES=sim0"));
-  EXPECT_TRUE(ran_cleanly(
-      weft_command("check --quick --report " + report_path + ' ' + address, with_cards("WEFT_NET_DEVICES=sim1"))));
-  EXPECT_THAT(report(), AllOf(HasSubstr("ok       host: reads of 1 MiB (verbs"), HasSubstr("17 passed, 0 failed"),
+  const std::string address = listen(on("sim0"));
+  EXPECT_TRUE(ran_cleanly(weft_command("check --quick --report " + report_path + ' ' + address, on("sim1"))));
+  EXPECT_THAT(report(), AllOf(HasSubstr("ok       host: reads of 1 MiB (verbs"),
+                              HasSubstr(has_gpu ? "34 passed, 0 failed" : "17 passed, 0 failed"),
                               HasSubstr("on sim1:1 here and sim0:1 there"),
                               HasSubstr("puts of 1 MiB by ib_write_bw: 11750.25 MiB/s")));
-}
-
-TEST_F(SimulatedCheck, VerifiesEachOperationOnGpuMemoryByGpuDirect) {
-  if (std::getenv("SIMULATED_CUDA_RDMA") == nullptr)  // NOLINT(concurrency-mt-unsafe)
-    GTEST_SKIP() << "it needs the simulated CUDA driver, with SIMULATED_CUDA_RDMA=1";
-  const auto with_gpu = [&](const std::string& card) {
-    return Variables{"PATH=" + folder.path(), "WEFT_TRANSPORTS=verbs,tcp", "WEFT_NET_DEVICES=" + card};
-  };
-  const std::string address = listen(with_gpu("sim0"));
-  EXPECT_TRUE(ran_cleanly(weft_command("check --quick --report " + report_path + ' ' + address, with_gpu("sim1"))));
-  EXPECT_THAT(report(), AllOf(HasSubstr("ok       GPU: reads of 1 MiB (verbs"), HasSubstr("34 passed, 0 failed"),
-                              HasSubstr("skipped  GPU: a kernel's puts"),
-                              ContainsRegex("puts of 1 MiB between GPUs by Weft: [0-9.]+ MiB/s")));
+  if (!has_gpu) return;
+  EXPECT_THAT(report(),
+              AllOf(HasSubstr("ok       GPU: reads of 1 MiB (verbs"), HasSubstr("skipped  GPU: a kernel's puts"),
+                    ContainsRegex("puts of 1 MiB between GPUs by Weft: [0-9.]+ MiB/s")));
 }
 
 TEST_F(SimulatedCheck, FailsIfTcpStandsInForCardsThatBothHostsHave) {

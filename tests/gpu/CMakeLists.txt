@@ -44,7 +44,12 @@ foreach(shard IN LISTS shards)
 endforeach()
 
 if(COMMAND weft_simulated_verbs_test)
-  weft_simulated_verbs_test(gpu weft_gpu_tests */verbs_inline_together --hostile 4)
+  # Those cases that depend most on the card. The others pass there too, and take four times as long.
+  set(card_cases GpuCancelling.APut* GpuEndings.Cutting* GpuKinds.PrivateVirtual* GpuTransferRoutes.* GpuMessageRoutes.*
+                 GpuPages.Shuffled* GpuTakingBack.NothingMoves* GpuWords.ACounter* GpuWords.ANote*)
+  list(TRANSFORM card_cases REPLACE ".+" "Routes/\\0/verbs_inline_together")
+  list(JOIN card_cases : card_cases)
+  weft_simulated_verbs_test(gpu weft_gpu_tests ${card_cases} --hostile 4)
   set_tests_properties(simulated.verbs.gpu PROPERTIES ENVIRONMENT "SIMULATED_CUDA_RDMA=1;TEST_VERBS=emulated"
     ENVIRONMENT_MODIFICATION
     "LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:weft_simulated_cuda>;CUDA_VISIBLE_DEVICES=unset:")

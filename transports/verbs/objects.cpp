@@ -147,6 +147,11 @@ Owned<ibv_qp> create_qp(ibv_pd* domain, ibv_qp_init_attr& attributes, std::uint6
     ibv_qp_init_attr asked = attributes;
     asked.cap.max_inline_data = size;
     ibv_qp* pair = try_create_qp(domain, asked, operations);
+    // Nor whether it makes a pair without a receive queue. Alibaba's does not.
+    if (pair == nullptr && asked.srq == nullptr && asked.cap.max_recv_wr == 0) {
+      asked.cap.max_recv_wr = 1;
+      pair = try_create_qp(domain, asked, operations);
+    }
     if (pair == nullptr && size != 0) continue;
     attributes.cap.max_inline_data = std::min(asked.cap.max_inline_data, most_inline);
     return own(pair, domain->context, "make a reliable (RC) queue pair");

@@ -209,6 +209,8 @@ ibv_qp* __wrap_ibv_create_qp(ibv_pd* domain, ibv_qp_init_attr* wanted) {
   if (wanted->qp_type == IBV_QPT_RC && !card_limits().has_reliable_connections) return refuse(EOPNOTSUPP);
   if (with_cards([&](Cards& cards) { return cards.limits.refuses_paths &= wanted->srq == nullptr; }))
     return refuse(ENOMEM);
+  // As Alibaba's card does, which has no shared queues.
+  if (!card_limits().has_shared_receive_queues && wanted->cap.max_recv_wr == 0) return refuse(EINVAL);
   if (ibv_qp_cap asked = wanted->cap; !lower_queue_pair(asked)) return refuse(EINVAL);
   ibv_qp* queue_pair = __real_ibv_create_qp(domain, wanted);
   if (queue_pair != nullptr) lower_queue_pair(wanted->cap);  // The driver may have rounded up.
