@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -223,6 +224,30 @@ def test_a_tensor_that_is_turned_in_place_between_pulls(make, staged, device):
         assert same(model, trainer)
 
 
+@pytest.mark.parametrize("settings", [{}, {"paths": 1}], ids=["by_weft", "by_pytorch"])
+def test_tensors_that_come_again_are_copied_alike_and_not_kept_alive(make, connect, settings):
+    def state(version):
+        items = torch.arange(8 * STEP // 4.0) + version * 8 * STEP // 4
+        long, turned, wide, odd = (part.clone() for part in items.split([STEP, STEP // 2, STEP // 2 - 7, 7]))
+        return {"long": long, "turned": turned.view(256, -1).T, "wide": wide.double(), "odd": odd[1:]}
+
+    trainer, model = state(0), state(0)
+    publisher = make.publisher(dtype={"wide": torch.float32}, settings=settings)
+    reader = make.reader(publisher, cast=True, settings=settings)
+    for version in range(1, 6):
+        if version == 4:
+            trainer["long"].data, model["long"].data = trainer["long"].clone(), model["long"].clone()
+        torch._foreach_copy_(list(trainer.values()), list(state(version).values()))
+        publisher.publish(trainer)
+        writes = model["long"]._version
+        assert reader.pull(model) == version and same(model, state(version))
+        assert model["long"]._version > writes  # Autograd knows.
+    has_route = "shm peer copies" in connect(**settings).peer.explain()
+    assert publisher._loopback.is_usable == reader._loopback.is_usable == has_route  # A failure would end its use.
+    storages = [weakref.ref(each.pop("long").untyped_storage()) for each in (trainer, model)]
+    assert not any(storage() is not None for storage in storages)
+
+
 def tensor_parallel(whole, rank, ranks, scale):
     """As an inference engine holds them: Q, K and V in one tensor, a padded vocabulary, and a split by columns."""
     vocabulary = whole["embed"].chunk(ranks)[rank]
@@ -371,7 +396,9 @@ def test_copies_and_tensors_on_either_side_of_the_bus(make, copies_on):
     assert same(model, trainer)
 
 
-def test_ranks_at_different_versions_give_a_whole_one_or_none(make):
+def test_ranks_at_different_versions_give_a_whole_one_or_none(make, monkeypatch):
+    monkeypatch.setattr(weights._peers, "_GRACE_SECONDS", FOR_EVER)  # A slow answer would be another time-out.
+
     def publish(rank, version):
         rank.publish({"w": weights.split(torch.full([2], version), 0, rank is not first, 2)}, version)
 

@@ -96,12 +96,14 @@ class Directory:
             ranks.setdefault(state, []).append(rank)
         return ", while ".join(f"{_ranks_text(numbers)} {state}" for state, numbers in ranks.items())
 
+    def take_ticket(self, wait: Wait) -> int:
+        return wait.answer(self._first, self._first.endpoint.fetch_add(self._arrivals, 1), "for relays")
+
     def arrive(self, own: Entry, first_arrival: int, wait: Wait) -> list[Entry]:
         """Offers this reader to later ones, and gives the earlier ones, best first. So no two wait for each other."""
-        first = self._first
-        ticket = wait.answer(first, first.endpoint.fetch_add(self._arrivals, 1), "for relays")
+        first, ticket = self._first, own.ticket
         place = self._ring.slice(ticket % RING_ENTRIES * ENTRY_SIZE, ENTRY_SIZE)
-        first.endpoint.put(Entry(ticket, *own[1:]).pack(), place, priority="background")
+        first.endpoint.put(own.pack(), place, priority="background")
         unseen = range(max(first_arrival, ticket - RING_ENTRIES // 2), ticket)
         if own.version == self._arrival[0]:
             unseen = range(max(unseen.start, self._arrival[1] + 1), ticket)

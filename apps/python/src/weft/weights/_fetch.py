@@ -52,7 +52,7 @@ class Fetch:
         patience, windows, silent, best = self._wait.patience, 0, 0, math.inf
         while self._steps_done < len(self._sizes):
             try:
-                route = self._route(self._shunned)
+                route = self._route(self._shunned) if self._relays else self._ranks
                 pace = self._follow(route, len(self._sizes), patience)
                 if self._steps_done == len(self._sizes):
                     return

@@ -6,8 +6,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, Self
 from .._native import Context, Worker
 from ..errors import Closed, InvalidArgument
 from ._board import Board, Entry
+from ._loopback import Loopback
 from ._torch import torch
 
 SILENCE = 2.0
@@ -80,29 +80,33 @@ class Node:
         self._listener = self._server.listen(listen)
         self.address = self._listener.address
         self._board = Board(context, ranks)
+        self._loopback = Loopback(context)
         self._lock = threading.Lock()
         self._is_closed = False
         self._process = os.getpid()
         _open_nodes.add(self)
 
-    def _entry(self, version: int = 0, generation: int = 0, digest: bytes = b"") -> Entry:
-        return Entry(0, version, generation, digest, this_host(), self._board.key, self.address.encode())
+    def _entry(self, ticket: int = 0, version: int = 0, generation: int = 0, digest: bytes = b"") -> Entry:
+        return Entry(ticket, version, generation, digest, this_host(), self._board.key, self.address.encode())
 
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
+    def _begin_call(self) -> None:
+        """Not a context manager, which would add a tenth to a small pull."""
         if not self._lock.acquire(blocking=False):
             raise InvalidArgument(f"another call is using this {type(self).__name__}")
+        if self._is_closed:
+            self._end_call()
+            raise Closed(f"this {type(self).__name__} has been closed")
+
+    def _end_call(self) -> None:
         try:
             if self._is_closed:
-                raise Closed(f"this {type(self).__name__} has been closed")
-            yield
-        finally:
-            if self._is_closed:
                 self._release()
+        finally:
             self._lock.release()
 
     def _release(self) -> None:
         """Gives back what a call in another thread may have been using."""
+        self._loopback.close()
 
     def close(self) -> None:
         """Lets those who are reading from here finish, for up to 30 s. A call in another thread fails with `Closed`."""

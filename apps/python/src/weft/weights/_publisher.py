@@ -96,35 +96,44 @@ class Publisher(Node):
 
         `version` is by default one above the last, from 1 on. On return the tensors may change.
         """
-        with self._in_use():
-            least = 0 if self.version is None else self.version + 1
-            version = (least or 1) if version is None else index(version)
-            if not least <= version < 1 << 63:
-                raise InvalidArgument(f"versions rise, so this one is at least {least}, below 2**63, and not {version}")
-            state, number = State(model), self._choose_slot()
-            slot = self._slots.get(number)
-            if slot is None or slot.fingerprint != state.fingerprint:
-                del slot  # Its memory may be needed.
-                slot = self._prepare(number, state)
-            steps = len(slot.store.layout.step_sizes)
-            try:
-                self._board.begin(number, version, steps, slot.store.card_key)
-                if slot.copies is not None:
-                    slot.copies.run(state.tensors, to_store=True, on_step=partial(self._board.advance, number))
-                else:
-                    wait_for_stream(slot.store.device)
-                    self._board.advance(number, steps)
-            except BaseException:
-                self._board.hide(number)
-                raise
-            finally:
-                self.version = version  # Even after a failure: a reader may hold some of these bytes under that number.
-            return version
+        self._begin_call()
+        try:
+            return self._publish(model, version)
+        finally:
+            self._end_call()
+
+    def _publish(self, model: Model, version: int | None) -> int:
+        least = 0 if self.version is None else self.version + 1
+        version = (least or 1) if version is None else index(version)
+        if not least <= version < 1 << 63:
+            raise InvalidArgument(f"versions rise, so this one is at least {least}, below 2**63, and not {version}")
+        state, number = State(model), self._choose_slot()
+        slot = self._slots.get(number)
+        if slot is None or slot.fingerprint != state.fingerprint:
+            del slot  # Its memory may be needed.
+            slot = self._prepare(number, state)
+        steps = len(slot.store.layout.step_sizes)
+        try:
+            self._board.begin(number, version, steps, slot.store.card_key)
+            if slot.copies is not None:
+                slot.copies.run(state.tensors, to_store=True, on_step=partial(self._board.advance, number))
+            else:
+                wait_for_stream(slot.store.device)
+                self._board.advance(number, steps)
+        except BaseException:
+            self._board.hide(number)
+            raise
+        finally:
+            self.version = version  # Even after a failure: a reader may hold some of these bytes under that number.
+        return version
 
     def withdraw(self, timeout: float = 30.0) -> None:
         """Takes all versions back, once the pulls under way have finished or `timeout` seconds have passed."""
-        with self._in_use():
+        self._begin_call()
+        try:
             self._board.withdraw(SILENCE, timeout)
+        finally:
+            self._end_call()
 
     def _choose_slot(self) -> int:
         """One that nobody reads, or a spare one. Failing that, the oldest pull goes on, so that every pull ends."""
@@ -160,7 +169,7 @@ class Publisher(Node):
                 del store
                 self._drop(number)
                 store = Packed(context, packing.layout, device, may_spill=self._device is None)
-            slot = _Slot(store, state.fingerprint, Copies(store, packing.placed, state.tensors))
+            slot = _Slot(store, state.fingerprint, Copies(store, packing.placed, state.tensors, self._loopback))
         self._slots[number] = slot
         return slot
 
@@ -170,6 +179,7 @@ class Publisher(Node):
             self._slots.pop(number).store.release()
 
     def _release(self) -> None:
+        super()._release()
         for number in list(self._slots):
             self._drop(number)
 

@@ -1,17 +1,15 @@
 """The inference side: matches a model to what is published, fetches one version, and writes it into the model."""
 
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import index
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from .._native import Worker
 from ..errors import Closed, ConnectionRefused, Error, InvalidArgument, PeerLost, TimedOut
-from ._board import NO_VERSION
+from ._board import NO_VERSION, Entry
 from ._catalog import Catalog
 from ._copies import Copies, wait_for_stream
 from ._directory import Directory
@@ -24,6 +22,7 @@ from ._state import Description, Model, State
 from ._store import GPU_STEP, InPlace, Packed, Packing, Store, step_size
 from ._torch import torch
 
+T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]
 
 
@@ -84,8 +83,7 @@ class Reader(Node):
 
     def latest(self, timeout: float = 30.0) -> int | None:
         """The newest version that all ranks have published, if there is one. It waits only for their answers."""
-        with self._call(timeout) as wait:
-            return self._directory.latest(wait)
+        return self._call(timeout, self._directory.latest)
 
     def pull(
         self,
@@ -101,15 +99,18 @@ class Reader(Node):
         That is `version`, or the newest above `after`, or else the newest. It waits until there is one.
         `progress(done, total)` is called with counts of bytes.
         """
+
+        def pull(wait: Wait) -> int:
+            state, fetched = self._fetch_together(model, version, after, wait, progress, must_stage=False)
+            assert self._target is not None
+            if (copies := self._target.copies) is not None:
+                self.version, self._is_torn = None, True
+                copies.run(state.tensors, to_store=False)
+            self.version, self._is_torn = fetched, False
+            return fetched
+
         try:
-            with self._call(timeout) as wait:
-                state, version = self._fetch_together(model, version, after, wait, progress, must_stage=False)
-                assert self._target is not None
-                if (copies := self._target.copies) is not None:
-                    self.version, self._is_torn = None, True
-                    copies.run(state.tensors, to_store=False)
-                self.version, self._is_torn = version, False
-                return version
+            return self._call(timeout, pull)
         except Exception as error:
             if self._is_torn:
                 raise PartlyWritten(f"the model is partly written, so pull again before it runs: {error}") from error
@@ -125,21 +126,20 @@ class Reader(Node):
         progress: Progress | None = None,
     ) -> int:
         """Only stages a version, while the model may run. A `pull` of that version then needs no other process."""
-        with self._call(timeout) as wait:
-            return self._fetch_together(model, version, after, wait, progress, must_stage=True)[1]
+        return self._call(timeout, lambda wait: self._fetch_together(model, version, after, wait, progress, True)[1])
 
-    @contextmanager
-    def _call(self, timeout: float | None) -> Iterator[Wait]:
+    def _call(self, timeout: float | None, work: Callable[[Wait], T]) -> T:
         if timeout is not None and not timeout >= 0:
             raise InvalidArgument(f"a timeout is a number of seconds or None, and not {timeout}")
-        with self._in_use():
+        self._begin_call()
+        try:
             self.worker.progress()  # A connection that has ended since the last call is dialled again.
-            try:
-                yield Wait(
-                    self.worker, math.inf if timeout is None else timeout, self._patience, lambda: self._is_closed
-                )
-            except Failure as failure:
-                raise self._error_for(failure) from None
+            seconds = math.inf if timeout is None else timeout
+            return work(Wait(self.worker, seconds, self._patience, lambda: self._is_closed))
+        except Failure as failure:
+            raise self._error_for(failure) from None
+        finally:
+            self._end_call()
 
     @staticmethod
     def _error_for(failure: Failure) -> Error:
@@ -173,6 +173,8 @@ class Reader(Node):
                 cause = self._error_for(error) if isinstance(error, Failure) else error
                 self._gather((type(cause) if isinstance(cause, Error) else Error, str(cause)))
                 raise
+            if self._group is None:
+                return state, fetched
             outcomes = self._gather((fetched, wait.now() > wait.deadline))
             for rank, (kind, cause) in enumerate(outcomes):
                 if isinstance(kind, type):
@@ -231,17 +233,24 @@ class Reader(Node):
 
     def _fill(self, target: _Target, state: State, ranks: Route, wait: Wait, progress: Progress | None) -> None:
         store, version, is_in_place = target.store, ranks[0].record.version, target.copies is None
-        done = list(itertools.accumulate(store.layout.step_sizes, initial=0))
+        sizes = store.layout.step_sizes
 
         def on_step(steps: int) -> None:
             self._board.advance(0, steps)
             if progress is not None:
-                progress(done[steps], done[-1])
+                progress(sum(sizes[:steps]), store.layout.size)
+
+        def arrive() -> list[Entry]:
+            generation = self._board.begin(0, version, len(sizes), store.card_key)
+            own = self._entry(ticket, version, generation, store.layout.digest)
+            return self._directory.arrive(own, ranks[0].record.first_arrival, wait)
 
         def meanwhile() -> None:
             """On a GPU this takes as long as a small model's copy."""
+            if arrives_later:
+                arrive()
             torch.autograd.graph.increment_version(state.tensors)
-            if state.fingerprint != target.fingerprint:
+            if state.take_fingerprint() != target.fingerprint:
                 target.state = None
                 raise _Reshaped
 
@@ -250,10 +259,11 @@ class Reader(Node):
             _wait_until_whole(ranks, wait)
             wait_for_stream(store.device)
         try:
-            generation = self._board.begin(0, version, len(done) - 1, store.card_key)
-            own = self._entry(version, generation, store.layout.digest)
-            relays = self._directory.arrive(own, ranks[0].record.first_arrival, wait)
-            if is_in_place and self._staged is None:
+            ticket = self._directory.take_ticket(wait)
+            # The first has no relays to learn of, and between pulls a reader without a copy offers nothing.
+            arrives_later = is_in_place and bool(sizes) and ticket == ranks[0].record.first_arrival
+            relays = [] if arrives_later else arrive()
+            if relays and is_in_place and self._staged is None:
                 relays = [entry for entry in relays if entry.host == this_host()]
             fetch.run(relays, meanwhile if is_in_place else None)
         except BaseException:
@@ -294,7 +304,7 @@ class Reader(Node):
                 self._drop_target()
                 store = Packed(context, packing.layout, self._device or wanted.devices[0], self._device is None)
                 plans = Plans(store.layout)
-            copies = Copies(store, packing.placed, state.tensors)
+            copies = Copies(store, packing.placed, state.tensors, self._loopback)
         plans.get([source.card for source in ranks], 0)  # Raises if the ranks lack anything.
         self._target = _Target(state.fingerprint, digests, store, plans, copies, state if copies is None else None)
         return self._target
@@ -317,6 +327,7 @@ class Reader(Node):
         return obstacle is None
 
     def _release(self) -> None:
+        super()._release()
         self.worker.close()
         self._drop_target()
 
@@ -329,7 +340,7 @@ class Reader(Node):
 
 def _wait_until_whole(ranks: Route, wait: Wait) -> None:
     """A publish that is under way may yet fail."""
-    start = wait.now()
+    start = time.monotonic()
     for source in ranks:
         while source.record.steps_done < source.record.steps:
             if wait.now() > wait.deadline:

@@ -15,7 +15,7 @@ from ._torch import Tensor, torch
 Model: TypeAlias = Any
 """A `torch.nn.Module`, or a mapping from names to tensors, DTensors, parts and lists of parts."""
 
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
+PLAIN = {torch.Tensor, torch.nn.Parameter}
 _FACTS = torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("shape"), attrgetter("dtype")
 
 
@@ -89,19 +89,22 @@ class State:
     def __init__(self, model: Model) -> None:
         self._module = model if isinstance(model, torch.nn.Module) else None
         values = model if self._module is None else model.state_dict()
-        if not isinstance(values, Mapping):
+        if not isinstance(values, dict) and not isinstance(values, Mapping):
             raise TypeError(f"a model is a torch.nn.Module or a state_dict, and not a {type(model).__name__}")
         if not values:
             raise InvalidArgument("the state_dict is empty")
         self.tensors = list(values.values())
         self._roles: list[Any] = list(values)
-        if not _PLAIN.issuperset(map(type, self.tensors)):
+        if not PLAIN.issuperset(map(type, self.tensors)):
             with torch.no_grad():
                 pairs = [pair for name, value in values.items() for pair in _unwrap(name, value)]
             self.tensors, self._roles = [tensor for tensor, _ in pairs], [role for _, role in pairs]
 
     @cached_property
     def fingerprint(self) -> tuple[list[Any], ...]:
+        return self.take_fingerprint()
+
+    def take_fingerprint(self) -> tuple[list[Any], ...]:
         try:
             return self._roles, *[list(map(fact, self.tensors)) for fact in _FACTS]
         except (RuntimeError, ValueError):

@@ -135,6 +135,9 @@ class Packed(Store):
             self._bytes = torch.frombuffer(region, dtype=torch.uint8)
         super().__init__(context, layout, [region], self._bytes.device)
 
+    def dtype_of(self, piece: Piece) -> Any:
+        return self.layout.kinds[piece.name].dtype
+
     def view(self, piece: Piece) -> Tensor:
         size = self.layout.size_of(piece.name, piece.box)
-        return self._bytes[piece.offset :][:size].view(self.layout.kinds[piece.name].dtype).view(piece.box.size)
+        return self._bytes[piece.offset :][:size].view(self.dtype_of(piece)).view(piece.box.size)
