@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import pickle
 import re
 import signal
 import subprocess
@@ -172,6 +173,20 @@ def case_it_encrypts_where_ray_does_and_keeps_to_the_users_settings():
     assert made_with() == ("trusted", True)
     assert made_with(RAY_USE_TLS="1") == made_with(WEFT_NETWORK="untrusted") == ("untrusted", True)
     assert made_with(WEFT_SECRET="the user's own") == ("untrusted", False)
+
+
+def case_only_the_transfer_that_ray_names_is_called_off():
+    transport, fetch = weft.ray.WeftTransport(), mock.Mock()
+    earlier, current = (transport.get_communicator_metadata(None, None) for _ in range(2))
+
+    def wait(seconds):
+        transport.abort_transport("object", earlier)
+        assert not fetch.cancel.called
+        transport.abort_transport("object", pickle.loads(pickle.dumps(current)))
+
+    fetch.wait = wait
+    transport.wait_fetch_complete(weft.ray._transport.Request("object", [], fetch, current))
+    assert fetch.cancel.called
 
 
 def case_what_cannot_be_sent_gives_the_receiver_an_error():

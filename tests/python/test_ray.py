@@ -19,7 +19,8 @@ def output():
         pytest.skip("Ray or PyTorch is not installed")
     if not can_make_networks():
         pytest.skip("this kernel lets users make no network namespace")
-    command = [sys.executable, CLUSTER, "timeout", "600", sys.executable, PROGRAM]
+    patient = ["env", "RAY_rdt_fetch_fail_timeout_milliseconds=300000"]  # A fetch may include an import of PyTorch.
+    command = [*patient, sys.executable, CLUSTER, "timeout", "600", sys.executable, PROGRAM]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False).stdout
 
 

@@ -1,7 +1,8 @@
 """What Ray calls. The transport is one-sided: a sender offers its tensors, and each receiver reads them."""
 
+import os
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._cluster import exchange, exchanges
@@ -21,14 +22,22 @@ class Description(interface.TensorTransportMetadata):  # type: ignore[misc]
     failure: str = ""
 
 
+@dataclass
+class Transfer(interface.CommunicatorMetadata):  # type: ignore[misc]
+    """Ray may call one off late, when the receiver has restarted and fetches the same object again."""
+
+    name: bytes = field(default_factory=lambda: os.urandom(8))
+
+
 @dataclass(eq=False)
 class Request(interface.FetchRequest):  # type: ignore[misc]
     fetch: Fetch | None
+    transfer: Transfer
 
 
 class WeftTransport(interface.TensorTransportManager):  # type: ignore[misc]
     def __init__(self) -> None:
-        self._awaited: dict[Fetch, str] = {}
+        self._awaited: dict[Fetch, Transfer] = {}
         self._may_restart: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def tensor_transport_backend(self) -> str:
@@ -52,8 +61,8 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[misc]
             ray.wait([aside.remote(_be_imported)], timeout=_LONGEST_WAIT)
         return True  # The call itself will tell of a dead actor.
 
-    def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: str | None = None) -> Any:
-        return interface.CommunicatorMetadata()
+    def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: str | None = None) -> Transfer:
+        return Transfer()
 
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> Description:
         if not rdt_object:
@@ -94,14 +103,15 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[misc]
             raise _failed(obj_id, failure)
         offer = tensor_transport_metadata.offer
         try:
-            return Request(obj_id, [], exchange().fetch(offer, target_buffers) if offer else None)
+            fetch = exchange().fetch(offer, target_buffers) if offer else None
         except Exception as error:
             raise _failed(obj_id, _cause(error)) from error
+        return Request(obj_id, [], fetch, communicator_metadata)
 
     def wait_fetch_complete(self, fetch_request: Request, timeout: float = -1) -> list[Any]:
         if (fetch := fetch_request.fetch) is None:
             return []
-        self._awaited[fetch] = fetch_request.obj_id
+        self._awaited[fetch] = fetch_request.transfer
         try:
             return fetch.wait(timeout if timeout >= 0 else _LONGEST_WAIT)
         except Exception as error:
@@ -112,8 +122,8 @@ class WeftTransport(interface.TensorTransportManager):  # type: ignore[misc]
             del self._awaited[fetch]
 
     def abort_transport(self, obj_id: str, communicator_metadata: Any) -> None:
-        for fetch, name in self._awaited.copy().items():
-            if name == obj_id:
+        for fetch, transfer in self._awaited.copy().items():
+            if transfer == communicator_metadata:
                 fetch.cancel()
 
 
