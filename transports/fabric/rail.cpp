@@ -12,6 +12,8 @@ namespace {
 constexpr unsigned ticks_per_timeout = 8;
 /// For the first messages of an epoch. A spare that is dialled in vain costs only an endpoint.
 constexpr std::chrono::milliseconds longest_probe{10};
+/// Pieces arrive sooner, and cost the receiver a copy. A longer packet is part of a stream, which that would slow.
+constexpr std::size_t most_in_pieces = 13 * kib;
 /// A request's `label` is its epoch, and below that a packet's number or this bit.
 constexpr std::uint64_t no_packet = std::uint64_t{1} << 32U;
 constexpr unsigned epoch_shift = 33;
@@ -215,8 +217,8 @@ bool Rail::send(const failover::Packet* packet, bool wants_answer) {
                    .marks_heard = flow_.marks_told,
                    .wants_answer = static_cast<std::uint8_t>(wants_answer || !is_ready()),
                    .has_heard = static_cast<std::uint8_t>(flow_.has_heard)};
-  const std::size_t most_injected = station_->port().most_injected();
   std::span<std::byte> rest = packet != nullptr ? std::span{packet->data, packet->used} : std::span<std::byte>{};
+  const std::size_t most_injected = rest.size() <= most_in_pieces ? station_->port().most_injected() : 0;
   bool has_left = false;
   do {
     const std::span piece = most_injected != 0 ? rest.first(std::min(rest.size(), most_injected - sizeof head)) : rest;
