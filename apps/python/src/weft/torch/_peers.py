@@ -6,17 +6,16 @@ Unless the user has set a secret or certificates, each transport draws a secret,
 import asyncio
 import contextlib
 import json
-import secrets
 import threading
 from typing import Any
 
 import weft
 from weft._asyncio import _end_of
+from weft._secret import context_with_secret
 
 from ._framework import Notification
 
 _FORMAT = "weft-transport/1"
-_CREDENTIALS = ("WEFT_SECRET", "WEFT_SECRET_FILE", "WEFT_CERTIFICATE_FILE")
 
 
 def _parse(url: bytes) -> tuple[str, str, str | None]:
@@ -31,10 +30,7 @@ def _parse(url: bytes) -> tuple[str, str, str | None]:
 
 class Peers:
     def __init__(self, name: str | None, listen: str, settings: dict[str, Any]) -> None:
-        context, self._secret = weft.Context(**settings), None
-        if all(context.settings()[setting].source == "default" for setting in _CREDENTIALS):
-            self._secret = "random:" + secrets.token_hex(32)
-            context = weft.Context(**settings, secret=self._secret)
+        context, self._secret = context_with_secret(settings)
         self.worker = weft.Worker(context, name=name, on_peer_loss="keep_waiting")
         self.endpoints: dict[str, weft.Endpoint] = {}
         self._listen, self._url = listen, b""

@@ -3,7 +3,6 @@
 import atexit
 import hashlib
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Mapping
@@ -21,7 +20,6 @@ from ._torch import torch
 SILENCE = 2.0
 """A reader whose pin has stood still for this many seconds is not waited for."""
 _LONGEST_CLOSE = 30.0
-_OWN_PROOF = "WEFT_SECRET", "WEFT_SECRET_FILE", "WEFT_CERTIFICATE_FILE"
 
 
 @dataclass(frozen=True)
@@ -33,15 +31,6 @@ class Handle:
     key: str = field(repr=False)
     secret: str | None = field(repr=False)
     """None if the publisher's settings have a secret or a certificate, which the readers' then need too."""
-
-
-def first_context(settings: Mapping[str, Any]) -> tuple[Context, str | None]:
-    """With a new secret, unless the settings say how peers prove themselves."""
-    context = Context(**settings)
-    if any(context.settings()[name].source != "default" for name in _OWN_PROOF):
-        return context, None
-    secret = secrets.token_hex(32)
-    return Context(**settings, secret=secret), secret
 
 
 def context_for(handle: Handle, settings: Mapping[str, Any]) -> Context:

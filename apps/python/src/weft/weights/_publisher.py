@@ -6,10 +6,11 @@ from functools import partial
 from operator import index
 from typing import Any
 
+from .._secret import context_with_secret
 from ..errors import InvalidArgument
 from ._board import NO_VERSION, RANK_SIZE, RANKS, SLOTS
 from ._copies import Copies, wait_for_stream
-from ._node import SILENCE, Handle, Node, context_for, device_named, first_context, listen_beside
+from ._node import SILENCE, Handle, Node, context_for, device_named, listen_beside
 from ._state import Description, Model, State
 from ._store import GPU_STEP, InPlace, Packed, Packing, Store, step_size
 from ._torch import torch
@@ -71,7 +72,7 @@ class Publisher(Node):
         if handle is None:
             if rank != 0 or index(ranks) < 1:
                 raise InvalidArgument("rank 0 gives ranks, which is at least 1, and each other rank gives its handle")
-            context, secret = first_context(settings or {})
+            context, secret = context_with_secret(settings or {})
             super().__init__(context, listen or "0.0.0.0:0", ranks)
             handle = Handle(self.address, ranks, self._board.key.hex(), secret)
             if group is not None:
