@@ -74,16 +74,13 @@ def _small_steps_and_one_thread(monkeypatch):
 
 @pytest.fixture
 def make(request, monkeypatch):
-    """Makes publishers and readers on loopback. They have no secret unless asked, since each would cost 0.1 s."""
+    """Makes publishers and readers on loopback."""
     nodes = []
     if "lane" in request.fixturenames:
         monkeypatch.setenv("WEFT_TRANSPORTS", request.getfixturevalue("lane"))
 
-    def publisher(*handle, has_secret=False, **options):
-        with monkeypatch.context() as patch:
-            if not has_secret:
-                patch.setattr(weights._publisher, "first_context", lambda settings: (weft.Context(**settings), None))
-            nodes.append(weights.Publisher(*handle, listen="127.0.0.1:0", **options))
+    def publisher(*handle, **options):
+        nodes.append(weights.Publisher(*handle, listen="127.0.0.1:0", **options))
         return nodes[-1]
 
     def reader(source, **options):
@@ -563,14 +560,14 @@ def test_the_source_sends_under_twice_the_model_for_eight_readers(make, lane, wi
 
 def test_the_handle_lets_its_holder_in_and_nobody_else(make, monkeypatch):
     monkeypatch.setenv("WEFT_TRANSPORTS", "tcp")
-    publisher, model = make.publisher(has_secret=True), {"w": torch.zeros(3)}
+    publisher, model = make.publisher(), {"w": torch.zeros(3)}
     publisher.publish({"w": torch.ones(3)})
     handle = pickle.loads(pickle.dumps(publisher.handle))
     assert handle.secret not in repr(handle) and handle.key not in repr(handle)
     with pytest.raises(weft.ConnectionRefused, match="secret"):
         make.reader(dataclasses.replace(handle, secret=None)).pull(model)
     assert make.reader(handle).pull(model) == 1 and model["w"].all()
-    assert make.publisher(has_secret=True, settings={"secret": "the site's own"}).handle.secret is None
+    assert make.publisher(settings={"secret": "the site's own"}).handle.secret is None
 
 
 def test_closing_ends_a_pull_that_waits(make):
