@@ -48,8 +48,8 @@ TEST(Secret, BothSidesSayWhichLacksItOrThatTheyDiffer) {
 
 TEST(Secret, OfTheListenerMayBeGivenToConnect) {
   const std::string drawn = "random:" + std::string(64, 'a'), own = "random:" + std::string(64, 'b');
-  const Server server{with_secret(drawn.c_str())};
-  for (const Settings& settings : {Settings{}, with_secret(own.c_str())}) {
+  const Server server{with_secret(drawn)};
+  for (const Settings& settings : {Settings{}, with_secret(own)}) {
     const Side client{settings, Mode::threaded};
     const std::string address = server.listener.address();
     EXPECT_THAT(must(client.worker.connect(address, drawn + "\n")).explain(), HasSubstr("secret proved"));

@@ -108,7 +108,7 @@ class PyFuture {
   template <class T>
   PyFuture(Future<T> future, nb::object owner, Role role = Role::plain, Keep keep = {})
       : owner_(std::move(owner)), keep_(std::move(keep)), role_(role) {
-    outcome_->serial = ++latest_serial_;
+    outcome_->serial = ++latest_serial;
     if (detail::StateBase* state = future.detail_state()) state->read_by_proxy();
     if (future.ready()) {
       outcome_->finish(future.result());
@@ -164,7 +164,7 @@ class PyFuture {
   void mark_seen();
   void warn_if_it_fails();
 
-  static inline constinit std::uint64_t latest_serial_ = 0;  // The GIL guards it.
+  static inline constinit std::uint64_t latest_serial = 0;  // The GIL guards it.
   std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
   /// Its outcome is never taken, and so it stays good for waiting and cancelling.
   Future<void> finished_;
