@@ -78,7 +78,7 @@ def test_addresses_are_taken_and_checked(pair):
     _offered, theirs, mine = open_both(pair, [b"abc"], [(0, 0), (target.ctypes.data, 3)])
     pair.peer.read(mine.pages(), theirs.pages()).wait()
     assert target.tobytes() == b"abc"
-    with pytest.raises(weft.InvalidArgument, match="not all readable"):
+    with pytest.raises(weft.InvalidArgument, match="freed"):
         pair.here.context.register_all([(8, 8)])
 
 
